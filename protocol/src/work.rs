@@ -1,0 +1,83 @@
+//! What a job runs, and how that ended.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Hash, Span, Time};
+
+/// A file, named by its content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub hash: Hash,
+    pub size: u64,
+}
+
+/// The files that belong to a contract.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    /// A tar archive that is unpacked into the working folder.
+    Inputs,
+    Stdout,
+    Stderr,
+    /// A tar archive of the files that the task names.
+    Outputs,
+}
+
+/// Why a contract ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// The command has not run and never will under this contract.
+    NotStarted,
+    Exited(u8),
+    Signalled(u8),
+    TimedOut,
+    OutOfMemory,
+    /// The job wrote more than its contract's output limit.
+    OutputLimit,
+    Cancelled,
+    Preempted,
+    /// The command may have run, and nothing is known of its end.
+    Lost,
+}
+
+/// What became of a contract.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub ending: Ending,
+    /// For the user: why it did not start, or which outputs were left out. Often empty.
+    pub note: String,
+    pub started: Option<Time>,
+    pub ended: Time,
+    pub cpu_time: Span,
+    pub peak_memory: u64,
+    /// An empty file is `None`.
+    pub stdout: Option<Blob>,
+    pub stderr: Option<Blob>,
+    pub outputs: Option<Blob>,
+}
+
+impl Outcome {
+    /// The longest `note` in bytes.
+    pub const LONGEST_NOTE: usize = 1024;
+
+    /// An outcome with no usage and no files.
+    pub fn bare(ending: Ending, ended: Time, note: &str) -> Self {
+        Self {
+            ending,
+            note: note[..note.floor_char_boundary(Self::LONGEST_NOTE)].to_owned(),
+            started: None,
+            ended,
+            cpu_time: Span::ZERO,
+            peak_memory: 0,
+            stdout: None,
+            stderr: None,
+            outputs: None,
+        }
+    }
+
+    /// The files that the job left.
+    pub fn files(&self) -> impl Iterator<Item = (Part, Blob)> + use<> {
+        [(Part::Stdout, self.stdout), (Part::Stderr, self.stderr), (Part::Outputs, self.outputs)]
+            .into_iter()
+            .filter_map(|(part, blob)| Some((part, blob?)))
+    }
+}
