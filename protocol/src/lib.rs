@@ -1,12 +1,33 @@
-//! What Intertie sites say and sign.
+//! What Intertie sites say and sign, and how to check it offline. `docs/protocol.md` is the specification.
 
+mod agreement;
+mod card;
+mod charter;
+pub mod codec;
+mod contract;
+mod evidence;
 mod ids;
+mod keys;
+mod message;
+mod refusal;
 mod resources;
+mod signed;
+mod task;
 mod time;
 mod work;
 
+pub use agreement::{Acceptance, Agreement, Budget, Invitation, Offer, Rates, Terms};
+pub use card::{Advert, Card, Guests, Pool, Protection, Step, Vacancy};
+pub use charter::{Allowance, Charter, Manager};
+pub use contract::{Contract, Grade, Grant, Permit, Proposal, Receipt, Received, Work};
+pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
+pub use keys::{Certificate, Keyring, RootKey, WorkingKey};
+pub use message::{Delivery, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish};
+pub use refusal::{Outlook, Refusal};
 pub use resources::{Amount, Shape, Size};
+pub use signed::{Document, Invalid, Signed};
+pub use task::Task;
 pub use time::{Span, Time};
 pub use work::{Blob, Ending, Outcome, Part};
 

@@ -1,0 +1,108 @@
+//! Whether a pool could ever serve a request. Home and provider both judge with these rules, one from the
+//! partner's card and the other from its own config, so the reason that a user reads is the one that decides.
+
+use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms, VoId};
+use serde::{Deserialize, Serialize};
+
+use crate::calendar::Cap;
+use crate::wording::Asked;
+
+/// A request's size, before it is fitted to a pool. Amounts are totals over its nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Demand {
+    pub cpus: u64,
+    pub nodes: u32,
+    /// `None` is in proportion to the CPUs.
+    pub memory: Option<u64>,
+    pub gpus: u64,
+}
+
+impl Demand {
+    /// The shape at a pool of which `share` may be used. Memory that the user left open never exceeds the
+    /// CPUs' part of that share, so that a limit on memory does not refuse a job that asked for none.
+    pub fn shape(self, pool: &Pool, share: Amount) -> Shape {
+        let nodes = u64::from(self.nodes.max(1));
+        let cpus = self.cpus.div_ceil(nodes);
+        let share = share.zip(pool.total(), u64::min);
+        let in_proportion = |of: Amount| (of.memory / of.cpus.max(1)).saturating_mul(cpus);
+        let open = || in_proportion(pool.node).min(in_proportion(share));
+        let memory = self.memory.map_or_else(open, |memory| memory.div_ceil(nodes));
+        Shape { nodes: self.nodes, each: Amount { cpus, memory, gpus: self.gpus.div_ceil(nodes) } }
+    }
+}
+
+fn within(asked: Amount, limit: Amount, rule: &str, what: impl FnOnce() -> String) -> Result<(), Refusal> {
+    if asked.within(limit) {
+        return Ok(());
+    }
+    let asked = Asked::short_of(asked, limit);
+    Err(Refusal::never(rule, format!("needs {asked}; {} {}", what(), asked.of(limit))))
+}
+
+/// The rules for every job, at home or guest.
+pub fn check_pool(pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refusal> {
+    let name = &pool.name;
+    if shape.nodes > pool.nodes {
+        return Err(Refusal::never(
+            "pool.size",
+            format!("needs {} nodes; pool {name} has {}", shape.nodes, pool.nodes),
+        ));
+    }
+    within(shape.each, pool.node, "pool.size", || format!("a node of pool {name} has"))?;
+    if duration > pool.longest {
+        return Err(Refusal::never(
+            "pool.longest",
+            format!("needs {duration}; pool {name} allows {}", pool.longest),
+        ));
+    }
+    Ok(())
+}
+
+/// The rules for a guest under an agreement's terms.
+pub fn check_guest(
+    pool: &Pool,
+    terms: &Terms,
+    vo: VoId,
+    shape: Shape,
+    duration: Span,
+) -> Result<(), Refusal> {
+    let name = &pool.name;
+    if !terms.vos.contains(&vo) {
+        return Err(Refusal::never("agreement.vo", "the agreement does not cover the job's VO"));
+    }
+    check_pool(pool, shape, duration)?;
+    let protection = match &pool.guests {
+        Guests::Welcome(protection) => protection,
+        Guests::Refused(why) => {
+            return Err(Refusal::never("pool.guests", format!("pool {name} takes no guests: {why}")));
+        }
+    };
+    within(shape.total(), terms.at_once, "agreement.at-once", || "the agreement allows".into())?;
+    if duration > terms.longest {
+        let reason = format!("needs {duration}; the agreement allows {}", terms.longest);
+        return Err(Refusal::never("agreement.longest", reason));
+    }
+    let open = pool.total() - protection.keep;
+    within(shape.total(), open, "pool.keep", || format!("guests of pool {name} may hold"))?;
+    if pool.is_long(duration) {
+        let what = || format!("guests of pool {name} that are longer than {} may hold", protection.recall);
+        within(shape.total(), protection.lend, "pool.lend", what)?;
+    }
+    Ok(())
+}
+
+/// The rule on a job's input files.
+pub fn check_inputs(bytes: u64, limit: u64) -> Result<(), Refusal> {
+    if bytes <= limit {
+        return Ok(());
+    }
+    Err(Refusal::never(
+        "files.input",
+        format!("brings {} of input; the site takes {}", Size(bytes), Size(limit)),
+    ))
+}
+
+/// The caps of a pool that a guest counts against.
+pub fn guest_caps(index: usize, pool: &Pool, duration: Span) -> impl Iterator<Item = Cap> + use<> {
+    [Cap::Guests(index)].into_iter().chain(pool.is_long(duration).then_some(Cap::LongGuests(index)))
+}

@@ -1,0 +1,225 @@
+//! Who has which node when. The calendar knows times and amounts, and nothing of jobs.
+
+use std::collections::BTreeMap;
+
+use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, Span, Step, Time, Vacancy};
+use serde::{Deserialize, Serialize};
+
+use crate::gauge::Gauge;
+
+/// A limit on a sum of bookings, whichever nodes they are on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Cap {
+    /// What is lent under one agreement.
+    Agreement(Hash),
+    /// All guests of a pool: everything but `keep`.
+    Guests(usize),
+    /// A pool's guests that are longer than `recall`: `lend`.
+    LongGuests(usize),
+}
+
+/// One way to serve a request: a pool (by its index), a shape there, and the caps that it counts against.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fit {
+    pub pool: usize,
+    pub shape: Shape,
+    pub caps: Vec<Cap>,
+}
+
+/// Nodes for an interval. Totals would hide fragmentation, so a slot names its nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slot {
+    pub start: Time,
+    pub end: Time,
+    pub nodes: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+struct Nodes {
+    each: Vec<Gauge>,
+    /// The sum over the nodes, kept only where there are several.
+    sum: Option<Gauge>,
+}
+
+impl Nodes {
+    fn total(&self) -> &Gauge {
+        self.sum.as_ref().unwrap_or(&self.each[0])
+    }
+
+    /// The first start in `from..=latest` at which enough nodes are free together, and the first such nodes.
+    fn earliest(&self, shape: Shape, duration: Span, from: Time, latest: Time) -> Option<(Time, Vec<u32>)> {
+        let wanted = shape.nodes as usize;
+        let mut start = self.total().earliest(shape.total(), duration, from, latest)?;
+        if self.sum.is_none() {
+            return (wanted == 1).then(|| (start, vec![0]));
+        }
+        let mut candidates: Vec<(Time, u32)> =
+            (0..self.each.len() as u32).map(|node| (Time(0), node)).collect();
+        loop {
+            let (mut ready, mut later) = (Vec::new(), Vec::new());
+            for (known, node) in candidates {
+                let gauge = &self.each[node as usize];
+                match if known > start {
+                    Some(known)
+                } else {
+                    gauge.earliest(shape.each, duration, start, latest)
+                } {
+                    Some(time) if time == start => ready.push((time, node)),
+                    Some(time) => later.push((time, node)),
+                    None => {}
+                }
+                if ready.len() == wanted {
+                    return Some((start, ready.into_iter().map(|(_, node)| node).collect()));
+                }
+            }
+            // Nothing can start before the last missing node is free.
+            later.sort_unstable();
+            start = later.get(wanted.checked_sub(ready.len() + 1)?)?.0;
+            candidates = [ready, later].concat();
+            candidates.sort_unstable_by_key(|candidate| candidate.1);
+        }
+    }
+}
+
+/// The bookings of a site's pools.
+#[derive(Clone, Debug)]
+pub struct Calendar {
+    pools: Vec<Nodes>,
+    caps: BTreeMap<Cap, Gauge>,
+}
+
+impl Calendar {
+    pub fn new(pools: &[Pool]) -> Self {
+        let nodes = |pool: &Pool| Nodes {
+            each: vec![Gauge::new(pool.node); pool.nodes as usize],
+            sum: (pool.nodes > 1).then(|| Gauge::new(pool.total())),
+        };
+        let mut calendar = Self { pools: pools.iter().map(nodes).collect(), caps: BTreeMap::new() };
+        for (index, pool) in pools.iter().enumerate() {
+            if let Guests::Welcome(protection) = pool.guests {
+                calendar.set_cap(Cap::Guests(index), pool.total() - protection.keep);
+                calendar.set_cap(Cap::LongGuests(index), protection.lend);
+            }
+        }
+        calendar
+    }
+
+    /// Bookings stay as they are, even above the new limit.
+    pub fn set_cap(&mut self, cap: Cap, limit: Amount) {
+        self.caps.entry(cap).or_insert_with(|| Gauge::new(limit)).limit = limit;
+    }
+
+    /// The first slot that starts in `from..=latest`. A cap that was never set allows nothing.
+    pub fn earliest(&self, fit: &Fit, duration: Span, from: Time, latest: Time) -> Option<Slot> {
+        let mut from = from;
+        loop {
+            let (start, nodes) = self.pools[fit.pool].earliest(fit.shape, duration, from, latest)?;
+            from = start;
+            for cap in &fit.caps {
+                from = self.caps.get(cap)?.earliest(fit.shape.total(), duration, from, latest)?;
+            }
+            if from == start {
+                return Some(Slot { start, end: start + duration, nodes });
+            }
+        }
+    }
+
+    pub fn book(&mut self, fit: &Fit, slot: &Slot) {
+        self.each_gauge(fit, slot, |gauge, amount| gauge.book(slot.start, slot.end, amount));
+    }
+
+    pub fn release(&mut self, fit: &Fit, slot: &Slot) {
+        self.each_gauge(fit, slot, |gauge, amount| gauge.release(slot.start, slot.end, amount));
+    }
+
+    /// Whether the slot's nodes and caps are free at this moment, whatever the plan says.
+    pub(crate) fn can_hold(&self, fit: &Fit, slot: &Slot) -> bool {
+        let nodes = &self.pools[fit.pool].each;
+        slot.nodes.iter().all(|&node| nodes[node as usize].can_hold(fit.shape.each))
+            && fit
+                .caps
+                .iter()
+                .all(|cap| self.caps.get(cap).is_some_and(|cap| cap.can_hold(fit.shape.total())))
+    }
+
+    pub(crate) fn hold(&mut self, fit: &Fit, slot: &Slot) {
+        self.each_gauge(fit, slot, |gauge, amount| gauge.held = gauge.held + amount);
+    }
+
+    pub(crate) fn let_go(&mut self, fit: &Fit, slot: &Slot) {
+        self.each_gauge(fit, slot, |gauge, amount| gauge.held = gauge.held - amount);
+    }
+
+    /// A job may still run on nodes or under caps that the config no longer has; it counts against the rest.
+    fn each_gauge(&mut self, fit: &Fit, slot: &Slot, mut f: impl FnMut(&mut Gauge, Amount)) {
+        if let Some(pool) = self.pools.get_mut(fit.pool) {
+            let last = pool.each.len() - 1;
+            for &node in &slot.nodes {
+                f(&mut pool.each[last.min(node as usize)], fit.shape.each);
+            }
+            pool.sum.iter_mut().for_each(|sum| f(sum, fit.shape.total()));
+        }
+        for cap in &fit.caps {
+            self.caps.get_mut(cap).into_iter().for_each(|gauge| f(gauge, fit.shape.total()));
+        }
+    }
+
+    /// What keeps `fit` from starting at `start`: a cap, or else the nodes. With the limit and what is booked.
+    pub(crate) fn obstacle(&self, fit: &Fit, duration: Span, start: Time) -> (Option<Cap>, Amount, Amount) {
+        let caps = fit.caps.iter().filter_map(|cap| Some((Some(*cap), self.caps.get(cap)?)));
+        let mut full =
+            caps.filter(|(_, gauge)| gauge.earliest(fit.shape.total(), duration, start, start).is_none());
+        let (cap, gauge) = full.next().unwrap_or((None, self.pools[fit.pool].total()));
+        (cap, gauge.limit, gauge.peak(start, start + duration))
+    }
+
+    /// What running jobs hold of a pool.
+    pub fn held(&self, pool: usize) -> Amount {
+        self.pools[pool].total().held
+    }
+
+    /// What guests under the agreements could start in a pool now.
+    pub fn vacancy(&self, index: usize, pool: &Pool, agreements: &[Hash], now: Time) -> Option<Vacancy> {
+        let nodes = &self.pools[index];
+        let free = |gauge: &Gauge, until| gauge.limit - gauge.peak(now, until);
+        let most = |one: Amount, other| one.zip(other, u64::max);
+        let lent = agreements.iter().filter_map(|id| self.caps.get(&Cap::Agreement(*id)));
+        let lent =
+            lent.map(|gauge| gauge.staircase(now)).reduce(|one, other| merge(&one, &other, u64::max))?;
+        let guests = self.caps.get(&Cap::Guests(index))?.staircase(now);
+        let mut steps = merge(&merge(&nodes.total().staircase(now), &guests, u64::min), &lent, u64::min);
+        steps.retain(|step| step.free.cpus > 0);
+        while steps.len() > Vacancy::MOST_STEPS {
+            // A dropped step's jobs are judged by the next, smaller one, which errs on the safe side.
+            steps = steps.chunks(2).filter_map(|pair| pair.last().copied()).collect();
+        }
+        // A full pool reads the same whatever runs in it, so that it causes no adverts.
+        let (mut widest, mut long) = (Amount::ZERO, Amount::ZERO);
+        if let Some(first) = steps.first() {
+            widest = nodes.each.iter().map(|node| free(node, now + Span(1))).fold(Amount::ZERO, most);
+            widest = widest.zip(first.free, u64::min);
+            long = free(self.caps.get(&Cap::LongGuests(index))?, Time::NEVER).zip(first.free, u64::min);
+        }
+        Some(Vacancy { pool: pool.name.clone(), widest, steps, long })
+    }
+
+    /// Whether nothing is booked or held.
+    pub fn is_idle(&self) -> bool {
+        let nodes = self.pools.iter().flat_map(|pool| pool.each.iter().chain(&pool.sum));
+        nodes.chain(self.caps.values()).all(Gauge::is_idle)
+    }
+}
+
+/// Combines two staircases that never end.
+fn merge(mut one: &[Step], mut other: &[Step], pick: fn(u64, u64) -> u64) -> Vec<Step> {
+    let mut steps: Vec<Step> = Vec::new();
+    while let (Some(a), Some(b)) = (one.first(), other.first()) {
+        let step = Step { until: a.until.min(b.until), free: a.free.zip(b.free, pick) };
+        steps.pop_if(|last| last.free == step.free);
+        steps.push(step);
+        one = &one[usize::from(a.until == step.until)..];
+        other = &other[usize::from(b.until == step.until)..];
+    }
+    steps
+}

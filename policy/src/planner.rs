@@ -1,0 +1,248 @@
+//! Conservative backfilling: waiting work holds its place, and only ever moves up.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie_protocol::{Amount, Hash, Pool, Refusal, Span, Time};
+
+use crate::calendar::{Calendar, Cap, Fit, Slot};
+use crate::wording::Asked;
+
+/// What a booking needs: any one of `fits`, for `duration`.
+#[derive(Clone, Debug)]
+pub struct Need {
+    pub fits: Vec<Fit>,
+    pub duration: Span,
+    pub not_before: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// A guest without a permit: it neither moves nor starts.
+    Pinned,
+    /// A guest with a permit, or a home job that could start as it came, so that it needed no place.
+    Confirmed,
+    /// A home job that holds one of the places.
+    Queued,
+    Running,
+}
+
+#[derive(Clone, Debug)]
+struct Booking {
+    need: Need,
+    /// An index into `need.fits`.
+    fit: usize,
+    slot: Slot,
+    stage: Stage,
+}
+
+impl Booking {
+    fn fit(&self) -> &Fit {
+        &self.need.fits[self.fit]
+    }
+}
+
+/// The queue in front of a [`Calendar`]. Smaller keys move up first.
+#[derive(Clone, Debug)]
+pub struct Planner<K> {
+    calendar: Calendar,
+    /// Bookings that may move and start.
+    waiting: BTreeMap<K, Booking>,
+    /// Bookings that are pinned or running.
+    fixed: BTreeMap<K, Booking>,
+    starts: BTreeSet<(Time, K)>,
+    /// Home jobs that hold no place yet. Planning all of a long queue would cost its square at every end.
+    backlog: BTreeMap<K, Need>,
+    /// How many more home jobs may hold a place.
+    places: usize,
+    capacity_returned: bool,
+}
+
+impl<K: Ord + Copy> Planner<K> {
+    /// The first `depth` waiting home jobs hold a place.
+    pub fn new(pools: &[Pool], depth: usize) -> Self {
+        Self {
+            calendar: Calendar::new(pools),
+            waiting: BTreeMap::new(),
+            fixed: BTreeMap::new(),
+            starts: BTreeSet::new(),
+            backlog: BTreeMap::new(),
+            places: depth,
+            capacity_returned: false,
+        }
+    }
+
+    pub fn calendar(&self) -> &Calendar {
+        &self.calendar
+    }
+
+    pub fn set_agreement(&mut self, agreement: Hash, at_once: Amount) {
+        self.calendar.set_cap(Cap::Agreement(agreement), at_once);
+    }
+
+    /// Queues a home job. One of its fits must be possible on an empty calendar.
+    pub fn enqueue(&mut self, key: K, need: Need, now: Time) {
+        let has_place = self.places > 0 && self.backlog.is_empty();
+        match best(&self.calendar, &need, now, if has_place { Time::NEVER } else { now }) {
+            Some((fit, slot)) => {
+                let stage = if has_place { Stage::Queued } else { Stage::Confirmed };
+                self.insert(key, Booking { need, fit, slot, stage });
+            }
+            None => drop(self.backlog.insert(key, need)),
+        }
+    }
+
+    /// Books a guest that starts no later than `start_by`, without moving anything. The booking is long enough
+    /// for a permit that comes as late as `permit_by`.
+    pub fn admit(
+        &mut self,
+        key: K,
+        need: Need,
+        permit_by: Time,
+        start_by: Time,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let fit = &need.fits[0];
+        let from = now.max(need.not_before);
+        let padded = need.duration + (permit_by - from);
+        let later = || self.calendar.earliest(fit, need.duration, from.max(permit_by), Time::NEVER);
+        match self.calendar.earliest(fit, padded, from, from).or_else(later) {
+            Some(slot) if slot.start <= start_by => {
+                self.insert(key, Booking { need, fit: 0, slot, stage: Stage::Pinned });
+                Ok(())
+            }
+            slot => Err(self.refusal(fit, padded, from, slot.map(|slot| slot.start))),
+        }
+    }
+
+    /// Lets an admitted guest move up and start.
+    pub fn confirm(&mut self, key: K, now: Time) {
+        let Some(mut booking) = self.take(key) else { return };
+        if let Some((fit, slot)) = best(&self.calendar, &booking.need, now, now.max(booking.slot.start)) {
+            (booking.fit, booking.slot) = (fit, slot);
+        }
+        self.insert(key, Booking { stage: Stage::Confirmed, ..booking });
+    }
+
+    /// Books what already runs, whether or not it fits.
+    pub fn occupy(&mut self, key: K, fit: Fit, slot: Slot) {
+        let need = Need { fits: vec![fit], duration: slot.end - slot.start, not_before: slot.start };
+        self.insert(key, Booking { need, fit: 0, slot, stage: Stage::Running });
+    }
+
+    pub fn remove(&mut self, key: K) {
+        if self.backlog.remove(&key).is_none() {
+            self.capacity_returned |= self.take(key).is_some();
+        }
+    }
+
+    /// When waiting work is planned to start; `None` in the backlog.
+    pub fn planned_start(&self, key: K) -> Option<Time> {
+        self.waiting.get(&key).or(self.fixed.get(&key)).map(|booking| booking.slot.start)
+    }
+
+    /// Why a waiting booking does not start now.
+    pub fn why_waiting(&self, key: K, now: Time) -> Option<Refusal> {
+        if self.backlog.contains_key(&key) {
+            return Some(Refusal::later("pool.backlog", "earlier jobs hold every place in the plan", None));
+        }
+        let booking = self.waiting.get(&key)?;
+        Some(self.refusal(booking.fit(), booking.need.duration, now, Some(booking.slot.start)))
+    }
+
+    fn refusal(&self, fit: &Fit, duration: Span, now: Time, earliest: Option<Time>) -> Refusal {
+        let (cap, limit, booked) = self.calendar.obstacle(fit, duration, now);
+        let (rule, what) = match cap {
+            Some(Cap::Agreement(_)) => ("agreement.at-once", "the agreement allows"),
+            Some(Cap::Guests(_)) => ("pool.keep", "guests together may hold"),
+            Some(Cap::LongGuests(_)) => ("pool.lend", "long guests together may hold"),
+            None => ("pool.busy", "the pool has"),
+        };
+        let asked = Asked::short_of(fit.shape.total(), limit - booked);
+        let reason =
+            format!("needs {asked}; {what} {}, with up to {} booked", asked.of(limit), asked.of(booked));
+        Refusal::later(rule, reason, earliest)
+    }
+
+    /// Moves waiting work up into returned capacity, and gives free places to the backlog.
+    pub fn replan(&mut self, now: Time) {
+        if std::mem::take(&mut self.capacity_returned) {
+            for (&key, booking) in self.waiting.iter_mut().filter(|(_, booking)| booking.slot.start > now) {
+                self.calendar.release(booking.fit(), &booking.slot);
+                if let Some((fit, slot)) =
+                    best(&self.calendar, &booking.need, now, booking.slot.start - Span(1))
+                {
+                    self.starts.remove(&(booking.slot.start, key));
+                    self.starts.insert((slot.start, key));
+                    (booking.fit, booking.slot) = (fit, slot);
+                }
+                self.calendar.book(booking.fit(), &booking.slot);
+            }
+        }
+        while self.places > 0
+            && let Some((key, need)) = self.backlog.pop_first()
+        {
+            let (fit, slot) =
+                best(&self.calendar, &need, now, Time::NEVER).expect("queued jobs fit an empty pool");
+            self.insert(key, Booking { need, fit, slot, stage: Stage::Queued });
+        }
+    }
+
+    /// Takes out one booking whose time has come and whose nodes are really free. The caller then occupies them.
+    pub fn take_due(&mut self, now: Time) -> Option<(K, Fit, Slot)> {
+        let mut due = self.starts.iter().take_while(|(start, _)| *start <= now).map(|&(_, key)| key);
+        let key = due.find(|key| self.calendar.can_hold(self.waiting[key].fit(), &self.waiting[key].slot))?;
+        let Booking { mut need, fit, slot, .. } = self.take(key)?;
+        Some((key, need.fits.swap_remove(fit), Slot { start: now, end: now + need.duration, ..slot }))
+    }
+
+    /// The first planned start after `now`.
+    pub fn next_start(&self, now: Time) -> Option<Time> {
+        self.starts.iter().map(|&(start, _)| start).find(|&start| start > now)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.fixed.is_empty() && self.backlog.is_empty() && self.calendar.is_idle()
+    }
+
+    fn insert(&mut self, key: K, booking: Booking) {
+        self.calendar.book(booking.fit(), &booking.slot);
+        match booking.stage {
+            Stage::Running => self.calendar.hold(booking.fit(), &booking.slot),
+            Stage::Queued => self.places -= 1,
+            Stage::Pinned | Stage::Confirmed => {}
+        }
+        let earlier = if matches!(booking.stage, Stage::Queued | Stage::Confirmed) {
+            self.starts.insert((booking.slot.start, key));
+            self.waiting.insert(key, booking)
+        } else {
+            self.fixed.insert(key, booking)
+        };
+        assert!(earlier.is_none(), "a key is booked once");
+    }
+
+    fn take(&mut self, key: K) -> Option<Booking> {
+        let booking = self.waiting.remove(&key).or_else(|| self.fixed.remove(&key))?;
+        self.calendar.release(booking.fit(), &booking.slot);
+        self.starts.remove(&(booking.slot.start, key));
+        match booking.stage {
+            Stage::Running => self.calendar.let_go(booking.fit(), &booking.slot),
+            Stage::Queued => self.places += 1,
+            Stage::Pinned | Stage::Confirmed => {}
+        }
+        Some(booking)
+    }
+}
+
+/// The fit that starts first, no later than `latest`. Ties go to the earlier fit.
+fn best(calendar: &Calendar, need: &Need, now: Time, latest: Time) -> Option<(usize, Slot)> {
+    let from = now.max(need.not_before);
+    let mut best: Option<(usize, Slot)> = None;
+    for (index, fit) in need.fits.iter().enumerate() {
+        let latest = best.as_ref().map_or(latest, |(_, slot)| slot.start);
+        let slot = calendar.earliest(fit, need.duration, from, latest);
+        if let Some(slot) = slot.filter(|slot| best.is_none() || slot.start < latest) {
+            best = Some((index, slot));
+        }
+    }
+    best
+}

@@ -1,0 +1,218 @@
+//! The calendar and the planner against a model that tries every start on every node.
+
+use intertie_policy::{Calendar, Cap, Fit, Need, Planner, Slot, room_after};
+use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, Span, Time};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const AGREEMENT: Hash = Hash([7; 32]);
+const NODE: Amount = Amount { cpus: 8, memory: 16, gpus: 2 };
+
+fn pool(nodes: u32) -> Pool {
+    let protection = Protection { keep: Amount::ZERO, lend: Amount::UNLIMITED, recall: Span::LONGEST };
+    Pool {
+        name: "main".parse().expect("a name"),
+        nodes,
+        node: NODE,
+        attributes: vec![],
+        speed: 1000,
+        longest: Span::LONGEST,
+        guests: Guests::Welcome(protection),
+    }
+}
+
+fn cpus(cpus: u64) -> Fit {
+    Fit { pool: 0, shape: Shape { nodes: 1, each: Amount { cpus, ..Amount::ZERO } }, caps: vec![] }
+}
+
+fn need(fit: Fit, duration: u64) -> Need {
+    Need { fits: vec![fit], duration: Span(duration), not_before: Time(0) }
+}
+
+struct Model {
+    nodes: u32,
+    cap: Amount,
+    booked: Vec<(Fit, Slot)>,
+}
+
+impl Model {
+    fn at(&self, time: u64) -> impl Iterator<Item = &(Fit, Slot)> {
+        self.booked.iter().filter(move |(_, slot)| (slot.start.0..slot.end.0).contains(&time))
+    }
+
+    fn slot_at(&self, fit: &Fit, duration: u64, start: u64) -> Option<Slot> {
+        let ticks = || start..start + duration;
+        let node_is_free = |node: &u32| {
+            ticks().all(|time| {
+                let here = self.at(time).filter(|(_, slot)| slot.nodes.contains(node));
+                here.fold(fit.shape.each, |sum, (other, _)| sum + other.shape.each).within(NODE)
+            })
+        };
+        let under_cap = ticks().all(|time| {
+            let capped = self.at(time).filter(|(other, _)| !other.caps.is_empty());
+            capped.fold(fit.shape.total(), |sum, (other, _)| sum + other.shape.total()).within(self.cap)
+        });
+        let nodes: Vec<u32> = (0..self.nodes).filter(node_is_free).take(fit.shape.nodes as usize).collect();
+        let fits = nodes.len() == fit.shape.nodes as usize && (fit.caps.is_empty() || under_cap);
+        fits.then_some(Slot { start: Time(start), end: Time(start + duration), nodes })
+    }
+
+    fn earliest(&self, fit: &Fit, duration: u64, from: u64, latest: u64) -> Option<Slot> {
+        let horizon = self.booked.iter().map(|(_, slot)| slot.end.0).fold(from, u64::max);
+        (from..=latest.min(horizon)).find_map(|start| self.slot_at(fit, duration, start))
+    }
+}
+
+fn any_fit() -> impl Strategy<Value = Fit> {
+    (1..4u32, 1..10u64, 0..14u64, 0..3u64, any::<bool>()).prop_map(|(nodes, cpus, memory, gpus, capped)| {
+        Fit {
+            pool: 0,
+            shape: Shape { nodes, each: Amount { cpus, memory, gpus } },
+            caps: capped.then_some(Cap::Agreement(AGREEMENT)).into_iter().collect(),
+        }
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn the_earliest_slot_is_the_one_that_brute_force_finds(
+        nodes in 1..5u32,
+        cap in 1..24u64,
+        steps in prop::collection::vec((any_fit(), 1..9u64, 0..20u64, 0..60u64, 0..12usize), 1..40),
+    ) {
+        let cap = Amount { cpus: cap, ..Amount::UNLIMITED };
+        let mut model = Model { nodes, cap, booked: vec![] };
+        let mut calendar = Calendar::new(&[pool(nodes)]);
+        calendar.set_cap(Cap::Agreement(AGREEMENT), cap);
+        for (fit, duration, from, latest, release) in steps {
+            let slot = calendar.earliest(&fit, Span(duration), Time(from), Time(latest));
+            prop_assert_eq!(&slot, &model.earliest(&fit, duration, from, latest));
+            if let Some(slot) = slot {
+                calendar.book(&fit, &slot);
+                model.booked.push((fit, slot));
+            }
+            if release < model.booked.len() {
+                let (fit, slot) = model.booked.remove(release);
+                calendar.release(&fit, &slot);
+            }
+        }
+        model.booked.iter().for_each(|(fit, slot)| calendar.release(fit, slot));
+        prop_assert!(calendar.is_idle());
+    }
+
+    #[test]
+    fn on_one_node_an_advert_offers_exactly_what_can_start_now(
+        booked in prop::collection::vec((any_fit(), 1..9u64, 0..12u64), 0..12),
+        (mut asked, duration) in (any_fit(), 1..20u64),
+    ) {
+        let mut calendar = Calendar::new(&[pool(1)]);
+        calendar.set_cap(Cap::Agreement(AGREEMENT), Amount { cpus: 6, ..Amount::UNLIMITED });
+        for (fit, duration, from) in booked {
+            if let Some(slot) = calendar.earliest(&fit, Span(duration), Time(from), Time::NEVER) {
+                calendar.book(&fit, &slot);
+            }
+        }
+        (asked.shape.nodes, asked.caps) = (1, vec![Cap::Agreement(AGREEMENT)]);
+        let vacancy = calendar.vacancy(0, &pool(1), &[AGREEMENT], Time(3)).expect("guests are welcome");
+        let offered = room_after(&vacancy, &pool(1), asked.shape, Span(duration), Time(3 + duration));
+        prop_assert_eq!(offered.is_some(), calendar.earliest(&asked, Span(duration), Time(3), Time(3)).is_some());
+    }
+
+    #[test]
+    fn every_job_starts_no_later_than_it_was_first_told_and_no_node_is_overfilled(
+        jobs in prop::collection::vec((any_fit(), 1..12u64, 1..12u64, 0..4u64), 1..30),
+    ) {
+        let mut planner = Planner::new(&[pool(3)], 100);
+        let mut running = Model { nodes: 3, cap: Amount::UNLIMITED, booked: vec![] };
+        let mut arrivals = jobs.iter().scan(0, |time, job| { *time += job.3; Some(*time) }).enumerate().peekable();
+        let (mut promised, mut ends) = (vec![Time(0); jobs.len()], vec![None; jobs.len()]);
+        for now in (0..500).map(Time) {
+            while let Some((key, _)) = arrivals.next_if(|(_, time)| *time == now.0) {
+                let shape = Shape { each: jobs[key].0.shape.each.zip(NODE, u64::min), ..jobs[key].0.shape };
+                planner.enqueue(key, need(Fit { pool: 0, shape, caps: vec![] }, jobs[key].1), now);
+                promised[key] = planner.planned_start(key).expect("it holds a place");
+            }
+            (0..jobs.len()).filter(|&key| ends[key] == Some(now)).for_each(|key| planner.remove(key));
+            planner.replan(now);
+            while let Some((key, fit, slot)) = planner.take_due(now) {
+                prop_assert!(now <= promised[key]);
+                let end = now + Span(jobs[key].1.min(jobs[key].2));
+                ends[key] = Some(end);
+                planner.occupy(key, fit.clone(), slot.clone());
+                running.booked.push((fit, Slot { end, ..slot }));
+            }
+            for node in 0..3 {
+                let here = running.at(now.0).filter(|(_, slot)| slot.nodes.contains(&node));
+                prop_assert!(here.fold(Amount::ZERO, |sum, (fit, _)| sum + fit.shape.each).within(NODE));
+            }
+        }
+        prop_assert!(ends.iter().all(Option::is_some) && planner.is_idle());
+    }
+}
+
+fn start_due(planner: &mut Planner<u32>, now: u64) -> Vec<u32> {
+    planner.replan(Time(now));
+    let start = || {
+        let (key, fit, slot) = planner.take_due(Time(now))?;
+        planner.occupy(key, fit, slot);
+        Some(key)
+    };
+    std::iter::from_fn(start).collect()
+}
+
+#[test]
+fn three_five_cpu_jobs_do_not_fit_on_two_eight_cpu_nodes() {
+    let mut planner = Planner::new(&[pool(2)], 10);
+    (0..3).for_each(|key| planner.enqueue(key, need(cpus(5), 10), Time(0)));
+    assert_eq!(start_due(&mut planner, 0), [0, 1]);
+    assert_eq!(planner.planned_start(2), Some(Time(10)));
+}
+
+#[test]
+fn a_small_job_passes_a_large_one_only_if_it_is_over_in_time() {
+    let mut planner = Planner::new(&[pool(1)], 10);
+    for (key, (size, duration)) in (0..).zip([(4, 10), (8, 10), (2, 11), (2, 10)]) {
+        planner.enqueue(key, need(cpus(size), duration), Time(0));
+    }
+    assert_eq!(start_due(&mut planner, 0), [0, 3]);
+}
+
+#[test]
+fn a_job_that_overruns_holds_back_the_next() {
+    let mut planner = Planner::new(&[pool(1)], 10);
+    (0..2).for_each(|key| planner.enqueue(key, need(cpus(8), 10), Time(0)));
+    assert_eq!(start_due(&mut planner, 0), [0]);
+    assert!(start_due(&mut planner, 12).is_empty());
+    planner.remove(0);
+    assert_eq!(start_due(&mut planner, 13), [1]);
+}
+
+#[test]
+fn jobs_beyond_the_depth_get_their_place_in_order() {
+    let mut planner = Planner::new(&[pool(1)], 1);
+    (0..3).for_each(|key| planner.enqueue(key, need(cpus(8), 10), Time(0)));
+    assert_eq!(planner.planned_start(2), None);
+    for key in 0..3 {
+        assert_eq!(start_due(&mut planner, key.into()), [key]);
+        planner.remove(key);
+    }
+}
+
+#[test]
+fn a_guest_is_refused_with_the_rule_and_the_earliest_start() {
+    let mut planner = Planner::new(&[pool(1)], 10);
+    planner.set_agreement(AGREEMENT, Amount { cpus: 3, ..Amount::UNLIMITED });
+    let guest = || need(Fit { caps: vec![Cap::Agreement(AGREEMENT)], ..cpus(2) }, 10);
+    assert_eq!(planner.admit(0, guest(), Time(5), Time(0), Time(0)), Ok(()));
+    let refusal = planner.admit(1, guest(), Time(5), Time(0), Time(0)).expect_err("4 CPUs are over the cap");
+    assert_eq!(
+        refusal.to_string(),
+        "needs 2 CPUs; the agreement allows 3 CPUs, with up to 2 CPUs booked [agreement.at-once]"
+    );
+    assert_eq!(refusal.outlook, Outlook::Later(Some(Time(15))));
+    assert!(start_due(&mut planner, 1).is_empty(), "nothing starts without a permit");
+    planner.confirm(0, Time(2));
+    assert_eq!(start_due(&mut planner, 2), [0]);
+}

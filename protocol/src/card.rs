@@ -1,0 +1,136 @@
+//! What a site says about itself: its card, which lasts, and its adverts, which expire.
+
+use serde::{Deserialize, Serialize};
+
+use crate::signed::require;
+use crate::{Amount, Document, Invalid, Name, Span, Time};
+
+/// Where a site is and what it has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    /// A later card replaces an earlier one.
+    pub issued: Time,
+    /// Each `host:port`.
+    pub addresses: Vec<String>,
+    pub pools: Vec<Pool>,
+    /// The most bytes that one job may bring.
+    pub input_limit: u64,
+    /// The most bytes that one job may leave.
+    pub output_limit: u64,
+}
+
+impl Card {
+    pub const MOST_ADDRESSES: usize = 16;
+    pub const MOST_POOLS: usize = 64;
+}
+
+pub(crate) fn check_addresses(addresses: &[String]) -> Result<(), Invalid> {
+    require(addresses.len() <= Card::MOST_ADDRESSES, "more than 16 addresses")?;
+    let plain = |address: &String| address.len() <= 300 && address.bytes().all(|b| b.is_ascii_graphic());
+    require(addresses.iter().all(plain), "an address is not host:port")
+}
+
+impl Document for Card {
+    const TAG: &'static str = "intertie/card/1";
+
+    fn check(&self) -> Result<(), Invalid> {
+        check_addresses(&self.addresses)?;
+        require(self.pools.len() <= Self::MOST_POOLS, "a card has more than 64 pools")?;
+        self.pools.iter().try_for_each(Pool::check)
+    }
+}
+
+/// A set of alike nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pool {
+    pub name: Name,
+    pub nodes: u32,
+    pub node: Amount,
+    pub attributes: Vec<Name>,
+    /// In thousandths of a reference CPU.
+    pub speed: u32,
+    /// The longest job, at home or guest.
+    pub longest: Span,
+    pub guests: Guests,
+}
+
+/// Whether a pool takes guests.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Guests {
+    /// With the reason.
+    Refused(String),
+    Welcome(Protection),
+}
+
+/// What a pool holds back from guests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Protection {
+    /// Guests never use this much.
+    pub keep: Amount,
+    /// The most that guests longer than `recall` may hold together.
+    pub lend: Amount,
+    pub recall: Span,
+}
+
+impl Pool {
+    pub const MOST_NODES: u32 = 100_000;
+    /// Small enough that no sum over a pool overflows.
+    pub const LARGEST_NODE: Amount = Amount { cpus: 1 << 24, memory: 1 << 46, gpus: 1 << 16 };
+
+    pub fn total(&self) -> Amount {
+        self.node * u64::from(self.nodes)
+    }
+
+    /// Whether a guest of this duration counts against `lend`.
+    pub fn is_long(&self, duration: Span) -> bool {
+        matches!(self.guests, Guests::Welcome(protection) if duration > protection.recall)
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        require((1..=Self::MOST_NODES).contains(&self.nodes), "a pool has 1 to 100000 nodes")?;
+        require(self.node.cpus > 0 && self.node.within(Self::LARGEST_NODE), "a node's size is out of range")?;
+        require(self.attributes.len() <= 64, "a pool has more than 64 attributes")?;
+        let wordy = matches!(&self.guests, Guests::Refused(reason) if reason.len() > 1024);
+        require(!wordy, "a reason is longer than 1024 bytes")
+    }
+}
+
+/// What one partner's guests could start now. A hint, which binds nobody.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Advert {
+    /// Counts from its arrival, so that clocks do not matter.
+    pub lasts: Span,
+    pub pools: Vec<Vacancy>,
+}
+
+/// The room in one pool.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vacancy {
+    pub pool: Name,
+    /// The most that is free on any one node.
+    pub widest: Amount,
+    /// What stays free from now until each step's end, shrinking from step to step.
+    pub steps: Vec<Step>,
+    /// What is left of `lend`.
+    pub long: Amount,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Step {
+    pub until: Time,
+    pub free: Amount,
+}
+
+impl Vacancy {
+    pub const MOST_STEPS: usize = 32;
+}
+
+impl Advert {
+    pub fn check(&self) -> Result<(), Invalid> {
+        let small = |pool: &Vacancy| pool.steps.len() <= Vacancy::MOST_STEPS;
+        require(
+            self.pools.len() <= Card::MOST_POOLS && self.pools.iter().all(small),
+            "an advert is too large",
+        )
+    }
+}

@@ -1,0 +1,62 @@
+//! Offline verification of one contract.
+
+use crate::signed::require;
+use crate::{Agreement, Certificate, Charter, Contract, Invalid, Keyring, Signed};
+
+/// A contract with all that is needed to check it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Evidence {
+    pub certificates: Vec<Signed<Certificate>>,
+    pub charter: Signed<Charter>,
+    pub agreement: Option<Agreement>,
+    pub contract: Contract,
+}
+
+impl Evidence {
+    /// Checks every signature and every link between the documents. The keyring gives the sites' names.
+    pub fn verify(&self) -> Result<Keyring, Invalid> {
+        let mut keys = Keyring::default();
+        self.certificates.iter().try_for_each(|certificate| keys.add(certificate))?;
+        let contract = &self.contract;
+        let proposal = &contract.proposal;
+        keys.verify(proposal, contract.consumer())?;
+        require(proposal.path.last() == Some(&contract.consumer()), "the path does not end at the consumer")?;
+        contract.verify_grant(&keys)?;
+
+        self.charter.verify_root()?;
+        let named = self.charter.id() == proposal.charter && self.charter.vo() == proposal.vo;
+        require(named, "the contract names another charter")?;
+        require(
+            self.charter.vouchers.contains(&proposal.path[0]),
+            "the home site may not vouch for this VO",
+        )?;
+        self.verify_agreement(&keys)?;
+
+        contract.permit.iter().try_for_each(|permit| contract.verify_permit(permit, &keys))?;
+        contract.receipt.iter().try_for_each(|receipt| contract.verify_receipt(receipt, &keys))?;
+        contract.received.iter().try_for_each(|received| contract.verify_received(received, &keys))?;
+        Ok(keys)
+    }
+
+    fn verify_agreement(&self, keys: &Keyring) -> Result<(), Invalid> {
+        let (consumer, provider) = (self.contract.consumer(), self.contract.provider());
+        let proposal = &self.contract.proposal;
+        let named = proposal.agreement == self.agreement.as_ref().map(Agreement::id);
+        require(named, "the contract names another agreement")?;
+        let Some(agreement) = &self.agreement else {
+            return require(consumer == provider, "a contract between two sites needs an agreement");
+        };
+        agreement.verify(keys)?;
+        require(agreement.offer.is_between(consumer, provider), "the agreement is between other sites")?;
+        let terms = agreement.offer.lent_by(provider);
+        require(terms.vos.contains(&proposal.vo), "the agreement does not cover the VO")?;
+        require(
+            proposal.shape.total().within(terms.at_once),
+            "the contract is larger than the agreement allows",
+        )?;
+        require(proposal.duration <= terms.longest, "the contract is longer than the agreement allows")?;
+        require(proposal.end_by() <= agreement.offer.expires, "the contract outlasts the agreement")?;
+        let same = proposal.rates == terms.rates && proposal.preemptible == terms.preemptible;
+        require(same, "the contract's rates or preemption differ from the agreement's")
+    }
+}

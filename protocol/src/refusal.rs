@@ -1,0 +1,46 @@
+//! Every no has a reason.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Time;
+
+/// Why a site will not do something.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// A stable name for the rule, such as `agreement.at-once`.
+    pub rule: String,
+    /// A sentence with the numbers.
+    pub reason: String,
+    pub outlook: Outlook,
+}
+
+/// Whether waiting can help.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outlook {
+    Never,
+    /// With the earliest start, where it is known.
+    Later(Option<Time>),
+}
+
+impl Refusal {
+    pub fn never(rule: &str, reason: impl Into<String>) -> Self {
+        Self { rule: rule.into(), reason: reason.into(), outlook: Outlook::Never }
+    }
+
+    pub fn later(rule: &str, reason: impl Into<String>, earliest: Option<Time>) -> Self {
+        Self { rule: rule.into(), reason: reason.into(), outlook: Outlook::Later(earliest) }
+    }
+
+    /// Whether a peer's refusal is small enough to keep.
+    pub fn is_brief(&self) -> bool {
+        self.rule.len() <= 64 && self.reason.len() <= 2048
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} [{}]", self.reason, self.rule)
+    }
+}
