@@ -1,0 +1,283 @@
+//! The local backend: runs jobs on the daemon's own machine.
+//!
+//! ```text
+//! daemon    this file; may die and come back at any moment
+//! └ wrapper    claims the contract, holds the clock and the limits, writes the job's files
+//!   └ keeper      has the job's rights; unpacks, starts the command, reaps, packs
+//!     └ command
+//! ```
+
+mod capture;
+mod cgroup;
+mod channel;
+mod folder;
+mod followers;
+mod gpus;
+mod inputs;
+mod keeper;
+mod outputs;
+mod probe;
+mod process;
+mod removal;
+mod sandbox;
+mod syscalls;
+mod tree;
+mod view;
+mod watch;
+mod wrapper;
+
+use std::path::PathBuf;
+use std::process::{ExitCode, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{env, fs, io};
+
+use intertie_protocol::{Amount, Ending, Hash, Outcome, Part, Span, Time};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
+
+use self::cgroup::Hierarchy;
+use self::folder::Folder;
+
+/// The time between SIGTERM and SIGKILL.
+pub const KILL_GRACE: Span = Span::seconds(5);
+
+/// The program names under which the binary acts for this module.
+const WRAPPER: &str = "intertie-wrapper";
+const PROBE: &str = "intertie-probe";
+
+pub struct Settings {
+    /// The site folder, as an absolute path.
+    pub site: PathBuf,
+    /// The `intertie` binary.
+    pub program: PathBuf,
+    /// Further host folders that guests may read, at the same path.
+    pub share: Vec<PathBuf>,
+    /// How many of this machine's GPUs jobs may use.
+    pub gpus: u64,
+}
+
+/// What to run, and within which bounds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub command: Vec<String>,
+    pub env: Vec<(String, String)>,
+    /// An untrusted tar archive.
+    pub inputs: Option<PathBuf>,
+    /// Untrusted relative paths of files or folders.
+    pub outputs: Vec<String>,
+    /// In bytes, for stdout, stderr and the outputs archive together.
+    pub output_limit: u64,
+    /// A memory of zero sets no limit.
+    pub amount: Amount,
+    pub start_by: Time,
+    pub duration: Span,
+    pub sandbox: bool,
+}
+
+/// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Abilities {
+    /// An error gives the cause and a remedy.
+    pub sandbox: Result<(), String>,
+    pub memory: Option<String>,
+    pub cpu: Option<String>,
+    /// How a whole process tree is ended.
+    pub processes: Option<String>,
+}
+
+/// What a wrapper is told about the machine.
+#[derive(Debug, Serialize, Deserialize)]
+struct Host {
+    site: PathBuf,
+    share: Vec<PathBuf>,
+    gpus: u64,
+    cgroups: Vec<Hierarchy>,
+}
+
+#[derive(Clone)]
+pub struct Backend {
+    program: PathBuf,
+    host: Arc<Host>,
+}
+
+impl Backend {
+    pub fn new(settings: Settings) -> io::Result<Self> {
+        let Settings { site, program, share, gpus } = settings;
+        folder::create_jobs(&site)?;
+        let site = site.canonicalize()?;
+        for shared in &share {
+            view::check_share(shared, &site)?;
+        }
+        Ok(Self { program, host: Arc::new(Host { site, share, gpus, cgroups: cgroup::discover()? }) })
+    }
+
+    /// Finds what can be enforced, and tries to reach the site's secrets from inside a sandbox.
+    pub async fn probe(&self) -> Abilities {
+        let sandbox = match self.spawn(PROBE, &*self.host).await {
+            Ok((mut child, said)) => {
+                let _ = child.wait().await;
+                serde_json::from_str(&said).unwrap_or_else(|_| Err(self.unusable("it gave no answer")))
+            }
+            Err(error) => Err(self.unusable(error)),
+        };
+        probe::abilities(&self.host, sandbox)
+    }
+
+    /// Starts the wrapper unless the contract was claimed before, and follows it to its end. Every
+    /// call for one contract gives the same outcome, until it is purged.
+    pub async fn run(&self, contract: Hash, order: Order, started: impl FnOnce(Time) + Send) -> Outcome {
+        let folder = Folder::of(&self.host.site, contract);
+        let mut started = Some(started);
+        let mut announce = |time| started.take().map_or((), |started| started(time));
+        let wrapper = loop {
+            // A wrapper reads the clock after it claims, so the clock is read here before the claim.
+            let too_late = now() > order.start_by;
+            match self.launch(contract, &order).await {
+                Ok(wrapper) => break wrapper,
+                Err(error) if too_late && matches!(folder.is_claimed(), Ok(false)) => {
+                    let note = format!("the site could not write the job's claim: {error}");
+                    return Outcome::bare(Ending::NotStarted, order.start_by, &note);
+                }
+                Err(error) => pause(contract, "launch", error).await,
+            }
+        };
+        // From here on nothing is launched, even if the claim vanishes.
+        while let Err(error) = followers::follow(&folder, &mut announce).await {
+            pause(contract, "follow", error).await;
+        }
+        if let Some(mut wrapper) = wrapper {
+            let _ = wrapper.wait().await;
+        }
+        let outcome = loop {
+            match on_disk(&folder, Folder::settle).await {
+                Ok(outcome) => break outcome,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    break Outcome::bare(Ending::Lost, now(), "the job's folder was removed");
+                }
+                Err(error) => pause(contract, "settle", error).await,
+            }
+        };
+        outcome.started.map(announce);
+        outcome
+    }
+
+    /// Cancels a contract, before or while it runs. `run` tells how it ended.
+    pub async fn stop(&self, contract: Hash) {
+        let folder = Folder::of(&self.host.site, contract);
+        let attempt = async || {
+            on_disk(&folder, |folder| folder.withdraw("cancelled before it started")).await?;
+            followers::cancel(&folder).await
+        };
+        while let Err(error) = attempt().await {
+            pause(contract, "cancel", error).await;
+        }
+    }
+
+    /// Where a contract's stdout, stderr or outputs are. An empty one may be absent.
+    pub fn file(&self, contract: Hash, part: Part) -> PathBuf {
+        Folder::of(&self.host.site, contract).file(part)
+    }
+
+    /// Removes all of a finished contract, its claim included. One that still runs is left alone.
+    pub async fn purge(&self, contract: Hash) {
+        if let Err(error) = on_disk(&Folder::of(&self.host.site, contract), Folder::purge).await {
+            tracing::warn!(?contract, %error, "cannot remove a job's folder");
+        }
+    }
+
+    /// The contracts that have a folder.
+    pub fn contracts(&self) -> io::Result<Vec<Hash>> {
+        let mut contracts = Vec::new();
+        for entry in fs::read_dir(folder::jobs(&self.host.site))? {
+            contracts.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Hash>().ok()));
+        }
+        contracts.sort();
+        Ok(contracts)
+    }
+
+    /// Sees to it that the contract is claimed: by an earlier wrapper, a new one, or else withdrawn.
+    async fn launch(&self, contract: Hash, order: &Order) -> io::Result<Option<Child>> {
+        let folder = Folder::of(&self.host.site, contract);
+        if on_disk(&folder, |folder| folder.create().and_then(|()| folder.is_claimed())).await? {
+            return Ok(None);
+        }
+        let (wrapper, complaint) = match self.spawn(WRAPPER, &(&*self.host, contract, order)).await {
+            Ok((child, said)) => (Some(child), said),
+            Err(error) => (None, error.to_string()),
+        };
+        let complaint = if complaint.is_empty() { "it ended without a word" } else { &complaint };
+        let note = format!("the site could not start its job wrapper: {complaint}");
+        on_disk(&folder, move |folder| folder.withdraw(&note)).await?;
+        Ok(wrapper)
+    }
+
+    /// Starts the binary in a role and returns what it says before it closes its stdout. The
+    /// request goes through a pipe, since an order may hold secrets.
+    async fn spawn(&self, role: &str, request: &impl Serialize) -> io::Result<(Child, String)> {
+        let request = serde_json::to_vec(request)?;
+        let mut mark = [0; 16];
+        getrandom::fill(&mut mark).map_err(|error| io::Error::other(error.to_string()))?;
+        let mut child = Command::new(&self.program)
+            .arg0(role)
+            .arg(hex::encode(mark))
+            .env_clear()
+            .envs(["PATH", "HOME", "USER"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))))
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
+        if let Some(mut stdin) = child.stdin.take() {
+            stdin.write_all(&request).await?;
+        }
+        let mut said = String::new();
+        if let Some(mut stdout) = child.stdout.take() {
+            stdout.read_to_string(&mut said).await?;
+        }
+        Ok((child, said))
+    }
+
+    fn unusable(&self, why: impl std::fmt::Display) -> String {
+        format!("cannot run {} as a probe: {why}; it must be the intertie binary", self.program.display())
+    }
+}
+
+/// Acts as the wrapper or the probe if this process was started as one. It forks, so `main` must
+/// call it before any thread exists.
+pub fn wrapper_main() -> Option<ExitCode> {
+    let mut arguments = env::args_os();
+    let role = match arguments.next()?.to_str()? {
+        WRAPPER => wrapper::main,
+        PROBE => probe::main,
+        _ => return None,
+    };
+    let mark = arguments.next()?.into_string().ok()?;
+    Some(match role(&mark) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = io::Write::write_all(&mut io::stdout(), format!("{error:#}").as_bytes());
+            ExitCode::FAILURE
+        }
+    })
+}
+
+async fn on_disk<T: Send + 'static>(
+    folder: &Folder,
+    work: impl FnOnce(&Folder) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let folder = folder.clone();
+    tokio::task::spawn_blocking(move || work(&folder)).await?
+}
+
+/// A full disk or descriptor table says nothing about a job, so the step is tried again.
+async fn pause(contract: Hash, step: &str, error: io::Error) {
+    tracing::warn!(?contract, %error, "cannot {step} a job; trying again");
+    tokio::time::sleep(Duration::from_secs(2)).await;
+}
+
+fn now() -> Time {
+    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Time(since_1970.as_millis().try_into().unwrap_or(u64::MAX))
+}

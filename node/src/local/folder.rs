@@ -1,0 +1,204 @@
+//! A contract's folder: the claim that lets it start at most once, and the record of its end.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use super::cgroup::Cgroups;
+use super::{capture, now, removal, tree};
+
+const CLAIM: &str = "claim";
+const SOCKET: &str = "socket";
+const STARTED: &str = "started";
+const OUTCOME: &str = "outcome";
+
+#[derive(Serialize, Deserialize)]
+enum Claim {
+    /// The daemon came first, so the command never runs.
+    Withdrawn(Outcome),
+    /// A wrapper came first. These find what it leaves behind if it is killed.
+    Wrapper { mark: String, cgroups: Cgroups },
+}
+
+#[derive(Clone)]
+pub(super) struct Folder(PathBuf);
+
+/// A path to the wrapper's socket that fits a socket address however long the site's path is.
+pub(super) struct Address {
+    pub(super) path: PathBuf,
+    _folder: File,
+}
+
+pub(super) fn jobs(site: &Path) -> PathBuf {
+    site.join("jobs")
+}
+
+pub(super) fn create_jobs(site: &Path) -> io::Result<()> {
+    create_private(&jobs(site))?;
+    File::open(site)?.sync_all()
+}
+
+pub(super) fn create_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+impl Folder {
+    pub(super) fn of(site: &Path, contract: Hash) -> Self {
+        Self(jobs(site).join(contract.to_string()))
+    }
+
+    /// Only the daemon creates the folder, so a wrapper that comes after a purge finds nothing to claim.
+    pub(super) fn create(&self) -> io::Result<()> {
+        create_private(&self.0)
+    }
+
+    pub(super) fn file(&self, part: Part) -> PathBuf {
+        self.0.join(match part {
+            Part::Inputs => "inputs.tar",
+            Part::Stdout => "stdout",
+            Part::Stderr => "stderr",
+            Part::Outputs => "outputs.tar",
+        })
+    }
+
+    /// Holds all that the job may write.
+    pub(super) fn scratch(&self) -> PathBuf {
+        self.0.join("scratch")
+    }
+
+    pub(super) fn address(&self) -> io::Result<Address> {
+        let folder = File::open(&self.0)?;
+        Ok(Address { path: format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into(), _folder: folder })
+    }
+
+    pub(super) fn is_claimed(&self) -> io::Result<bool> {
+        self.0.join(CLAIM).try_exists()
+    }
+
+    /// Claims the contract for a wrapper, unless it is taken. The socket is bound first, so a claim
+    /// with nobody listening always means that the wrapper is dead.
+    pub(super) fn claim(&self, mark: &str, cgroups: &Cgroups) -> io::Result<Option<UnixListener>> {
+        let _lock = self.lock()?;
+        if self.is_claimed()? {
+            return Ok(None);
+        }
+        let _ = fs::remove_file(self.0.join(SOCKET));
+        let listener = UnixListener::bind(&self.address()?.path)?;
+        self.write_claim(&Claim::Wrapper { mark: mark.to_owned(), cgroups: cgroups.clone() })?;
+        Ok(Some(listener))
+    }
+
+    /// Claims the contract so that it never starts, unless it is taken.
+    pub(super) fn withdraw(&self, note: &str) -> io::Result<()> {
+        if self.is_claimed()? {
+            return Ok(());
+        }
+        self.create()?;
+        let _lock = self.lock()?;
+        if self.is_claimed()? {
+            return Ok(());
+        }
+        self.write_claim(&Claim::Withdrawn(Outcome::bare(Ending::NotStarted, now(), note)))
+    }
+
+    /// Only a lost job's outcome needs this, so it is not worth a sync.
+    pub(super) fn note_start(&self, time: Time) {
+        let _ = fs::write(self.0.join(STARTED), time.0.to_string());
+    }
+
+    pub(super) fn record(&self, outcome: &Outcome) -> io::Result<()> {
+        let draft = self.draft(outcome)?;
+        draft.as_file().sync_all()?;
+        draft.persist(self.0.join(OUTCOME))?;
+        File::open(&self.0)?.sync_all()
+    }
+
+    /// The outcome of a claimed contract whose wrapper, if it had one, is gone.
+    pub(super) fn settle(&self) -> io::Result<Outcome> {
+        let lock = self.lock()?;
+        let outcome = match (self.read(OUTCOME)?, self.read(CLAIM)?) {
+            (Some(outcome), _) | (None, Some(Claim::Withdrawn(outcome))) => outcome,
+            (None, claim) => {
+                end_leftovers(claim);
+                let _ = removal::remove(&self.scratch());
+                let _ = fs::remove_file(self.file(Part::Outputs));
+                let outcome = Outcome {
+                    started: self.read(STARTED)?,
+                    stdout: capture::salvage(&self.file(Part::Stdout))?,
+                    stderr: capture::salvage(&self.file(Part::Stderr))?,
+                    ..Outcome::bare(
+                        Ending::Lost,
+                        now(),
+                        "the job's wrapper was killed, or its machine went down",
+                    )
+                };
+                self.record(&outcome)?;
+                outcome
+            }
+        };
+        // Whoever wrote it may have died before syncing.
+        lock.sync_all()?;
+        Ok(outcome)
+    }
+
+    pub(super) fn purge(&self) -> io::Result<()> {
+        let _lock = match self.lock() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            lock => lock?,
+        };
+        match UnixStream::connect(&self.address()?.path) {
+            Ok(_) => return Err(io::Error::other("the job is still running")),
+            Err(error) if !nobody_listens(&error) => return Err(error),
+            Err(_) if self.0.join(OUTCOME).try_exists()? => {}
+            Err(_) => end_leftovers(self.read(CLAIM)?),
+        }
+        // The slow part goes first, so that a crash in it leaves the claim and the outcome whole.
+        removal::remove(&self.scratch())?;
+        removal::remove(&self.0)
+    }
+
+    fn lock(&self) -> io::Result<File> {
+        let folder = File::open(&self.0)?;
+        folder.lock()?;
+        Ok(folder)
+    }
+
+    fn write_claim(&self, claim: &Claim) -> io::Result<()> {
+        self.draft(claim)?.persist_noclobber(self.0.join(CLAIM))?.sync_all()?;
+        self.0.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
+    }
+
+    fn draft(&self, content: &impl Serialize) -> io::Result<NamedTempFile> {
+        let mut draft = NamedTempFile::new_in(&self.0)?;
+        draft.write_all(&serde_json::to_vec(content)?)?;
+        Ok(draft)
+    }
+
+    /// A file that power loss left torn says nothing, which leads to the safe answer: lost.
+    fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
+        match fs::read(self.0.join(name)) {
+            Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub(super) fn nobody_listens(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound)
+}
+
+fn end_leftovers(claim: Option<Claim>) {
+    if let Some(Claim::Wrapper { mark, cgroups }) = claim {
+        tree::end_marked(&mark);
+        cgroups.remove();
+    }
+}

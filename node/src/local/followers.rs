@@ -1,0 +1,89 @@
+//! Both ends of the socket between daemon and wrapper.
+//!
+//! The wrapper sends the start time; any byte from the daemon cancels; the kernel closes the socket
+//! when the wrapper ends. No process id is involved, so none can be stale.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use intertie_protocol::Time;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::folder::{Folder, nobody_listens};
+
+/// Returns once the contract has no live wrapper.
+pub(super) async fn follow(folder: &Folder, started: &mut impl FnMut(Time)) -> io::Result<()> {
+    // Only a refused connection proves the wrapper dead; a closed one does not.
+    while let Some(mut wrapper) = connect(folder).await? {
+        while let Ok(time) = wrapper.read_u64().await {
+            started(Time(time));
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn cancel(folder: &Folder) -> io::Result<()> {
+    while let Some(mut wrapper) = connect(folder).await? {
+        if wrapper.write_u8(0).await.is_ok() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+async fn connect(folder: &Folder) -> io::Result<Option<tokio::net::UnixStream>> {
+    let attempt = async { tokio::net::UnixStream::connect(&folder.address()?.path).await };
+    match attempt.await {
+        Ok(wrapper) => Ok(Some(wrapper)),
+        // A reset means that the listener closed while this connection waited in its queue.
+        Err(error) if nobody_listens(&error) || error.kind() == ErrorKind::ConnectionReset => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// The wrapper's end.
+pub(super) struct Followers {
+    listener: UnixListener,
+    connected: Vec<UnixStream>,
+    started: Option<Time>,
+}
+
+impl Followers {
+    pub(super) fn new(listener: UnixListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener, connected: Vec::new(), started: None })
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.connected.iter().map(AsFd::as_fd).chain([self.listener.as_fd()])
+    }
+
+    pub(super) fn announce(&mut self, started: Time) {
+        self.started = Some(started);
+        self.connected.iter().for_each(|follower| tell(follower, started));
+    }
+
+    /// Greets newcomers, forgets those who left, and says whether anyone has cancelled.
+    pub(super) fn serve(&mut self) -> bool {
+        while let Ok((follower, _)) = self.listener.accept() {
+            if follower.set_nonblocking(true).is_ok() {
+                self.started.inspect(|started| tell(&follower, *started));
+                self.connected.push(follower);
+            }
+        }
+        let mut cancelled = false;
+        self.connected.retain_mut(|follower| match follower.read(&mut [0]) {
+            Ok(length) => {
+                cancelled |= length > 0;
+                false
+            }
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
+        });
+        cancelled
+    }
+}
+
+fn tell(mut follower: &UnixStream, started: Time) {
+    let _ = follower.write_all(&started.0.to_be_bytes());
+}

@@ -1,0 +1,160 @@
+//! A guest's namespaces, identity and rights.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::fs::{chown, fchown};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use intertie_protocol::Amount;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{DumpableBehavior, Gid, Pid, Resource, Rlimit, Uid};
+use rustix::process::{getegid, geteuid, getrlimit, set_dumpable_behavior, setrlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use super::process::{self, checked};
+use super::view::View;
+use super::{Host, cgroup, syscalls};
+
+const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS;
+
+/// The guest's user and group as it sees them. Programs that look their user up find this one.
+const NOBODY: u32 = 65534;
+
+/// The start of a range of ids that neither distributions nor systemd hand out.
+const SPARE_IDS: u32 = 0x7000_0000;
+
+pub(super) struct Sandbox {
+    pub(super) view: View,
+    amount: Amount,
+    /// The guest's user and group on the host. Only root can give it others than its own.
+    host_id: Option<u32>,
+}
+
+impl Sandbox {
+    /// `scratch` holds the folders `work` and `tmp`, and becomes this process's current folder.
+    pub(super) fn new(host: &Host, scratch: &Path, amount: Amount, gpus: &[PathBuf]) -> Result<Self> {
+        env::set_current_dir(scratch)?;
+        let host_id = geteuid().is_root().then(spare_id);
+        for folder in ["work", "tmp"] {
+            chown(folder, host_id, host_id).context("cannot give the guest a user id other than root's")?;
+        }
+        Ok(Self { view: View::plan(host, gpus)?, amount, host_id })
+    }
+
+    /// Opening `/dev/stdout` checks who owns the pipe behind it.
+    pub(super) fn hand_over(&self, pipe: impl AsFd) -> io::Result<()> {
+        fchown(pipe, self.host_id, self.host_id)
+    }
+
+    /// Runs `body` as the first process of the sandbox, with no more rights than the guest. If it is
+    /// given an error it is not confined, and must only report that.
+    pub(super) fn fork(&self, keep: &[RawFd], body: impl FnOnce(Result<()>)) -> Result<Pid> {
+        let (mut mapped, mut tell_mapped) = io::pipe()?;
+        let keep = [keep, &[mapped.as_raw_fd()]].concat();
+        let child = process::fork(NAMESPACES, &keep, move || {
+            if mapped.read_exact(&mut [0]).is_ok() {
+                drop(mapped);
+                body(self.confine());
+            }
+        })
+        .context("cannot create namespaces")?;
+        self.map_ids(child).context("cannot map the guest's user id")?;
+        tell_mapped.write_all(&[0])?;
+        Ok(child)
+    }
+
+    fn map_ids(&self, child: Pid) -> io::Result<()> {
+        let write = |file: &str, text: &str| fs::write(format!("/proc/{child}/{file}"), text);
+        if self.host_id.is_none() {
+            write("setgroups", "deny")?;
+        }
+        write("uid_map", &format!("{NOBODY} {} 1", self.host_id.unwrap_or(geteuid().as_raw())))?;
+        write("gid_map", &format!("{NOBODY} {} 1", self.host_id.unwrap_or(getegid().as_raw())))
+    }
+
+    fn confine(&self) -> Result<()> {
+        // When the machine itself runs out of memory, guests should go first.
+        let _ = fs::write("/proc/self/oom_score_adj", "500");
+        let gathered = self.view.gather()?;
+        self.become_guest().context("cannot become the guest's user")?;
+        self.view.enter(gathered, cgroup::memory_limit(self.amount))?;
+        // Every /etc/hosts resolves this name.
+        rustix::system::sethostname(b"localhost")?;
+        raise_loopback().context("cannot bring up the loopback interface")?;
+        // A nested user namespace would hand back the capabilities that are dropped below.
+        fs::write("/proc/sys/user/max_user_namespaces", "0").context("cannot forbid nested namespaces")?;
+        leave_keyring();
+        lower(Resource::Nproc, cgroup::process_limit(self.amount))?;
+        lower(Resource::Core, 0)?;
+        drop_capabilities().context("cannot drop capabilities")?;
+        // The job has the same user id; this keeps it from this process's memory and descriptors.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        thread::set_no_new_privs(true)?;
+        syscalls::restrict().context("cannot filter system calls")
+    }
+
+    fn become_guest(&self) -> Result<(), Errno> {
+        if self.host_id.is_some() {
+            thread::set_thread_groups(&[])?;
+        }
+        let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        thread::set_thread_res_gid(group, group, group)?;
+        thread::set_thread_res_uid(user, user, user)
+    }
+}
+
+/// An id that no other live job has. A container may have too few ids for that.
+fn spare_id() -> u32 {
+    let id = SPARE_IDS + std::process::id();
+    let covers = |line: &str| {
+        let numbers: Vec<u64> = line.split_whitespace().filter_map(|number| number.parse().ok()).collect();
+        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))
+    };
+    let exists = |map| fs::read_to_string(map).is_ok_and(|map| map.lines().any(covers));
+    if exists("/proc/self/uid_map") && exists("/proc/self/gid_map") { id } else { NOBODY }
+}
+
+fn lower(resource: Resource, limit: u64) -> Result<(), Errno> {
+    let limit = Some(getrlimit(resource).maximum.map_or(limit, |maximum| maximum.min(limit)));
+    setrlimit(resource, Rlimit { current: limit, maximum: limit })
+}
+
+fn drop_capabilities() -> Result<(), Errno> {
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(Errno::INVAL) if bit > 0 => break,
+            removed => removed?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+}
+
+#[allow(unsafe_code)]
+fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: `ifreq` is plain data for which zero is valid, and the call reads only that value.
+    let result = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
+    };
+    checked(result).map(drop)
+}
+
+/// Keeps file systems from using the daemon's keys on the guest's behalf. It fails where the kernel
+/// has no keyrings or a container forbids them; the guest cannot ask for a key itself either way.
+#[allow(unsafe_code)]
+fn leave_keyring() {
+    // SAFETY: a null name asks for a new anonymous keyring.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) };
+}

@@ -1,0 +1,213 @@
+//! The file system that a guest sees: an empty root, and only what is listed here.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::symlink;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::CWD;
+use rustix::io::Errno;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::process::{chdir, pivot_root};
+
+use super::Host;
+use super::process::checked;
+
+pub(super) const WORK: &str = "/work";
+pub(super) const TMP: &str = "/tmp";
+
+const SYSTEM: [&str; 10] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/etc",
+    "/opt",
+    "/sys/devices/system/cpu",
+];
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+const WRITABLE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+const READ_ONLY: u64 = WRITABLE | libc::MOUNT_ATTR_RDONLY;
+const DEVICE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC | libc::MOUNT_ATTR_RDONLY;
+const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+pub(super) struct View {
+    binds: Vec<Bind>,
+    links: Vec<(PathBuf, PathBuf)>,
+    /// Every place where a bind would show the site folder.
+    hidden: Vec<PathBuf>,
+}
+
+struct Bind {
+    source: PathBuf,
+    place: PathBuf,
+    attributes: u64,
+}
+
+/// A copy of each bind's mounts, not yet attached anywhere.
+pub(super) struct Gathered(Vec<OwnedFd>);
+
+/// Refuses a shared folder that would show the site or cover what the sandbox provides.
+pub(super) fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
+    let real = shared.canonicalize().unwrap_or_else(|_| shared.to_owned());
+    let why = if !shared.is_absolute() || shared.components().any(|part| part == Component::ParentDir) {
+        "give an absolute path without `..`"
+    } else if real.starts_with(site) {
+        "it is inside the site folder"
+    } else if ["/", WORK, TMP].iter().any(|own| shared == Path::new(own))
+        || ["/proc", "/dev"].iter().any(|own| shared.starts_with(own) || real.starts_with(own))
+        || real == Path::new("/")
+    {
+        "a guest has its own /, /work, /tmp, /proc and /dev; share a narrower folder"
+    } else {
+        return Ok(());
+    };
+    Err(io::Error::new(
+        ErrorKind::InvalidInput,
+        format!("cannot share {} with guests: {why}", shared.display()),
+    ))
+}
+
+impl View {
+    /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
+    pub(super) fn plan(host: &Host, gpus: &[PathBuf]) -> Result<Self> {
+        let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
+        let mut view = Self { binds: Vec::new(), links, hidden: Vec::new() };
+        view.bind("work", WORK, WRITABLE);
+        view.bind("tmp", TMP, WRITABLE);
+        for device in DEVICES.iter().map(Path::new).chain(gpus.iter().map(PathBuf::as_path)) {
+            view.bind(device, device, DEVICE);
+        }
+        if Path::new("/proc/keys").exists() {
+            view.bind("/dev/null", "/proc/keys", DEVICE);
+        }
+        for place in SYSTEM.map(Path::new) {
+            match place.canonicalize() {
+                Ok(real) if real != place && real.starts_with("/usr") => {
+                    view.links.push((place.into(), real))
+                }
+                Ok(real) => view.show(real, place, &host.site),
+                Err(_) => {}
+            }
+        }
+        for place in &host.share {
+            check_share(place, &host.site)?;
+            let real = place.canonicalize().with_context(|| format!("cannot share {}", place.display()))?;
+            view.show(real, place, &host.site);
+        }
+        Ok(view)
+    }
+
+    /// The places where a guest would find the site folder if it were not covered.
+    pub(super) fn hidden(&self) -> &[PathBuf] {
+        &self.hidden
+    }
+
+    /// The first half, in the new mount namespace but still with the daemon's access to the host.
+    pub(super) fn gather(&self) -> Result<Gathered> {
+        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+            .context("cannot make mounts private")?;
+        let copy = |bind: &Bind| -> io::Result<_> {
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+            let tree = mount::open_tree(CWD, &bind.source, flags | OpenTreeFlags::AT_RECURSIVE)?;
+            restrict(&tree, bind.attributes)?;
+            Ok(tree)
+        };
+        let named = |bind: &Bind| format!("cannot bind {}", bind.source.display());
+        self.binds
+            .iter()
+            .map(|bind| copy(bind).with_context(|| named(bind)))
+            .collect::<Result<_>>()
+            .map(Gathered)
+    }
+
+    /// The second half, as the guest's user. The host's root is gone before anything is attached, so
+    /// no link in a shared folder can lead a mount astray.
+    pub(super) fn enter(&self, gathered: Gathered, shared_memory: Option<u64>) -> Result<()> {
+        // Any folder would do as the place to build in; this one always exists.
+        fresh("tmpfs", "/dev", PLAIN, c"mode=755,size=1m")?;
+        chdir("/dev")?;
+        // The kernel grants a new /proc only while the old one is in sight.
+        fresh("proc", "proc", PLAIN | MountFlags::NOEXEC, c"")?;
+        pivot_root(".", ".").context("cannot change the root")?;
+        mount::unmount(".", UnmountFlags::DETACH)?;
+        chdir("/")?;
+
+        let size = shared_memory.map_or(String::new(), |bytes| format!("size={bytes}"));
+        fresh("tmpfs", "/dev/shm", PLAIN, &std::ffi::CString::new(size)?)?;
+        fresh("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, c"ptmxmode=666,max=64")?;
+        for (place, target) in &self.links {
+            symlink(target, place)?;
+        }
+        for (bind, tree) in self.binds.iter().zip(gathered.0) {
+            attach(tree.into(), &bind.place)
+                .with_context(|| format!("cannot mount {}", bind.place.display()))?;
+        }
+        for place in &self.hidden {
+            match mount::mount("tmpfs", place, "tmpfs", PLAIN | MountFlags::RDONLY, c"mode=0") {
+                // What cannot be reached now cannot be reached with fewer rights either.
+                Ok(()) | Err(Errno::ACCESS | Errno::NOENT) => {}
+                Err(error) => return Err(error).context("cannot hide the site folder"),
+            }
+        }
+        Ok(mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?)
+    }
+
+    fn show(&mut self, real: PathBuf, place: &Path, site: &Path) {
+        self.hidden.extend(site.strip_prefix(&real).map(|rest| place.join(rest)));
+        self.bind(real, place, READ_ONLY);
+    }
+
+    fn bind(&mut self, source: impl Into<PathBuf>, place: impl Into<PathBuf>, attributes: u64) {
+        self.binds.push(Bind { source: source.into(), place: place.into(), attributes });
+    }
+}
+
+fn fresh(kind: &str, place: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(place)?;
+    mount::mount(kind, place, kind, flags, options).with_context(|| format!("cannot mount a new {kind}"))
+}
+
+fn attach(tree: File, place: &Path) -> io::Result<()> {
+    if tree.metadata()?.is_dir() {
+        fs::create_dir_all(place)?;
+    } else if !place.exists() {
+        place.parent().map_or(Ok(()), fs::create_dir_all)?;
+        File::create(place)?;
+    }
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(mount::move_mount(tree, "", CWD, place, flags)?)
+}
+
+/// Unlike a remount, this reaches the mounts beneath `tree` too.
+#[allow(unsafe_code)]
+fn restrict(tree: &OwnedFd, attributes: u64) -> io::Result<()> {
+    let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    // SAFETY: the path and `change` outlive the call, and the size is that of `change`.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &change,
+            size_of_val(&change),
+        )
+    };
+    checked(result).map(drop)
+}

@@ -1,0 +1,242 @@
+//! The wrapper's loop: follows the keeper, holds the job to its limits, and decides how it ended.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use intertie_protocol::{Ending, Outcome, Size};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::capture::Capture;
+use super::cgroup::{self, Cgroups};
+use super::channel::{Channel, Instruction, Report};
+use super::folder::Folder;
+use super::followers::Followers;
+use super::keeper::TOO_LATE;
+use super::tree::{self, PATIENCE};
+use super::{KILL_GRACE, Order, now, process};
+
+/// How often memory and the wall clock are looked at.
+pub(super) const SAMPLING: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The command cannot have run.
+    Preparing,
+    Running,
+    Terminating,
+    Killing,
+    Packing,
+    Done,
+}
+
+pub(super) struct Watch<'a> {
+    order: &'a Order,
+    folder: &'a Folder,
+    cgroups: &'a Cgroups,
+    keeper: Pid,
+    channel: Channel<Instruction, Report>,
+    capture: Capture,
+    stage: Stage,
+    /// When this stage has lasted too long.
+    due: Option<Instant>,
+    /// Why the wrapper ended the job. It overrides the command's own ending.
+    verdict: Option<Ending>,
+    packed: bool,
+    notes: Vec<String>,
+    outcome: Outcome,
+}
+
+impl<'a> Watch<'a> {
+    pub(super) fn new(
+        order: &'a Order,
+        folder: &'a Folder,
+        cgroups: &'a Cgroups,
+        keeper: Pid,
+        channel: Channel<Instruction, Report>,
+        capture: Capture,
+    ) -> Self {
+        Self {
+            order,
+            folder,
+            cgroups,
+            keeper,
+            channel,
+            capture,
+            stage: Stage::Preparing,
+            due: None,
+            verdict: None,
+            packed: false,
+            notes: Vec::new(),
+            outcome: Outcome::bare(Ending::Lost, now(), ""),
+        }
+    }
+
+    /// Returns when the job's processes are gone and its files are synced.
+    pub(super) fn run(mut self, followers: &mut Followers) -> Outcome {
+        let mut next_sample = Instant::now() + SAMPLING;
+        while self.stage != Stage::Done {
+            let wake = self.due.map_or(next_sample, |due| due.min(next_sample));
+            let descriptors = self.capture.descriptors().chain(followers.descriptors());
+            let timeout = wake.saturating_duration_since(Instant::now());
+            if let Err(error) = process::wait_for(descriptors.chain([self.channel.as_fd()]), Some(timeout)) {
+                self.abandon(&format!("the wrapper failed: {error}"));
+            }
+            if followers.serve() {
+                self.end(Ending::Cancelled, Stage::Terminating);
+            }
+            if self.capture.pump() && self.stage == Stage::Packing {
+                self.enter(Stage::Packing);
+            }
+            self.listen(followers);
+            if self.capture.overflowed {
+                self.end(Ending::OutputLimit, Stage::Killing);
+            }
+            if Instant::now() >= next_sample {
+                self.sample();
+                next_sample = Instant::now() + SAMPLING;
+            }
+            if self.due.is_some_and(|due| Instant::now() >= due) {
+                self.overdue();
+            }
+        }
+        self.finish()
+    }
+
+    fn listen(&mut self, followers: &mut Followers) {
+        while self.stage != Stage::Done {
+            match self.channel.try_receive() {
+                Ok(None) => return,
+                Err(_) => self.abandon("the job's keeper was killed"),
+                Ok(Some(Report::Ready)) => self.enter(Stage::Running),
+                Ok(Some(Report::Failed { ending, note })) => {
+                    self.verdict.get_or_insert(ending);
+                    self.notes.push(note);
+                    self.enter(Stage::Done);
+                }
+                Ok(Some(Report::Started(time))) => {
+                    self.outcome.started = Some(time);
+                    self.folder.note_start(time);
+                    followers.announce(time);
+                    if self.stage == Stage::Running {
+                        // The duration counts from here.
+                        self.enter(Stage::Running);
+                    }
+                }
+                Ok(Some(Report::Ended { ending, cpu_time, largest_process })) => {
+                    self.outcome.ending = ending;
+                    self.outcome.ended = now();
+                    self.outcome.cpu_time = cpu_time;
+                    self.outcome.peak_memory = self.outcome.peak_memory.max(largest_process);
+                    self.capture.drain();
+                    self.enter(Stage::Packing);
+                }
+                Ok(Some(Report::Packed { note, overflowed })) => {
+                    self.capture.drain();
+                    self.packed = !self.capture.overflowed;
+                    self.capture.overflowed |= overflowed;
+                    self.notes.push(note);
+                    self.enter(Stage::Done);
+                }
+            }
+        }
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        let (instruction, allowed) = match stage {
+            Stage::Preparing | Stage::Done => (None, None),
+            Stage::Running => (Some(Instruction::Start), Some(self.order.duration.into())),
+            Stage::Terminating => (Some(Instruction::Terminate), Some(KILL_GRACE.into())),
+            Stage::Killing => (Some(Instruction::Kill), Some(PATIENCE)),
+            Stage::Packing => (Some(Instruction::Pack { room: self.capture.room }), Some(4 * PATIENCE)),
+        };
+        if let Some(instruction) = instruction.filter(|_| stage != self.stage) {
+            self.channel.send(&instruction);
+            // A job outside a sandbox can stop its keeper. It is an unreaped child, so the id is good.
+            let _ = kill_process(self.keeper, Signal::CONT);
+        }
+        self.stage = stage;
+        self.due = allowed.and_then(|allowed| Instant::now().checked_add(allowed));
+    }
+
+    /// Ends the job by way of `stage`. The first reason stands.
+    fn end(&mut self, why: Ending, stage: Stage) {
+        match (self.stage, stage) {
+            (Stage::Preparing, _) => self.enter(Stage::Done),
+            (Stage::Running, _) | (Stage::Terminating, Stage::Killing) => self.enter(stage),
+            _ => return,
+        }
+        self.verdict.get_or_insert(why);
+    }
+
+    fn sample(&mut self) {
+        match self.stage {
+            Stage::Preparing if now() > self.order.start_by => {
+                self.notes.push(format!("{TOO_LATE} before its inputs were unpacked"));
+                self.end(Ending::NotStarted, Stage::Done);
+            }
+            Stage::Running | Stage::Terminating => {
+                let limit = cgroup::memory_limit(self.order.amount).unwrap_or(u64::MAX);
+                let used = self.cgroups.memory().unwrap_or_else(|| tree::memory_below(self.keeper, limit));
+                self.outcome.peak_memory = self.outcome.peak_memory.max(used);
+                if used > limit || self.cgroups.ran_out_of_memory() {
+                    self.end(Ending::OutOfMemory, Stage::Killing);
+                }
+                // The duration runs on a clock that stops while the machine sleeps; this one does not.
+                if now() >= self.order.start_by + self.order.duration {
+                    self.end(Ending::TimedOut, Stage::Terminating);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn overdue(&mut self) {
+        match self.stage {
+            Stage::Running => self.end(Ending::TimedOut, Stage::Terminating),
+            Stage::Terminating => self.enter(Stage::Killing),
+            _ => self.abandon("the job's keeper stopped answering"),
+        }
+    }
+
+    fn abandon(&mut self, why: &str) {
+        match self.stage {
+            Stage::Preparing => self.outcome.ending = Ending::NotStarted,
+            Stage::Packing => self.notes.push("the outputs could not be packed".to_owned()),
+            _ => {}
+        }
+        self.notes.push(why.to_owned());
+        self.enter(Stage::Done);
+    }
+
+    fn finish(mut self) -> Outcome {
+        if !tree::end_descendants() {
+            self.notes.push("some of the job's processes could not be killed".to_owned());
+        }
+        self.capture.drain();
+        if !self.packed {
+            self.capture.discard_outputs();
+        }
+        let mut outcome = self.outcome;
+        if outcome.ending == Ending::Lost || outcome.started.is_none() {
+            outcome.ended = now();
+        }
+        let out_of_memory = self.cgroups.ran_out_of_memory().then_some(Ending::OutOfMemory);
+        let overflow = self.capture.overflowed.then_some(Ending::OutputLimit);
+        outcome.ending = self.verdict.or(out_of_memory).or(overflow).unwrap_or(outcome.ending);
+        // The keeper's figure misses children that nobody waited for.
+        outcome.cpu_time = outcome.cpu_time.max(self.cgroups.cpu_time().unwrap_or_default());
+
+        let cause = match (outcome.ending, self.capture.failure.take()) {
+            (_, Some(error)) => format!("the site could not store the job's output: {error}"),
+            (Ending::OutputLimit, _) => format!("the output limit is {}", Size(self.order.output_limit)),
+            _ => String::new(),
+        };
+        self.notes.insert(0, cause);
+        [outcome.stdout, outcome.stderr, outcome.outputs] = self.capture.finish().map(|blob| {
+            blob.inspect_err(|error| self.notes.push(format!("the site could not sync a file: {error}")))
+                .ok()?
+        });
+        self.notes.retain(|note| !note.is_empty());
+        Outcome { note: Outcome::bare(outcome.ending, outcome.ended, &self.notes.join("; ")).note, ..outcome }
+    }
+}
