@@ -1,1 +1,17 @@
-//! The Intertie peer.
+//! The Intertie peer. Its interface is the `intertie` command and the HTTP API. The hidden modules are shared with
+//! the testnet and the tests, and are no part of that interface.
+
+mod api;
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod config;
+mod daemon;
+mod export;
+mod folder;
+#[doc(hidden)]
+pub mod local;
+mod net;
+#[doc(hidden)]
+pub mod site;
+mod store;

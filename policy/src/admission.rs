@@ -71,6 +71,9 @@ pub fn check_guest(
         return Err(Refusal::never("agreement.vo", "the agreement does not cover the job's VO"));
     }
     check_pool(pool, shape, duration)?;
+    if shape.each.memory == 0 {
+        return Err(Refusal::never("request.memory", "a guest needs some memory, and would have none"));
+    }
     let protection = match &pool.guests {
         Guests::Welcome(protection) => protection,
         Guests::Refused(why) => {

@@ -62,6 +62,11 @@ impl WorkingKey {
         Ok(Self { key, certificate })
     }
 
+    /// For the transport, which proves the same key to the other end.
+    pub fn secret(&self) -> [u8; 32] {
+        self.key.to_bytes()
+    }
+
     pub fn site(&self) -> SiteId {
         self.certificate.signer()
     }

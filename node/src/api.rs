@@ -1,0 +1,139 @@
+//! The HTTP/JSON API on the site's Unix socket. `docs/api.md` lists the routes.
+
+mod agreements;
+mod contracts;
+mod error;
+mod jobs;
+mod output;
+mod site;
+pub(crate) mod types;
+
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::connect_info::Connected;
+use axum::extract::{ConnectInfo, Request};
+use axum::http::StatusCode;
+use axum::middleware::Next;
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::serve::IncomingStream;
+use serde::Deserialize;
+use tokio::net::UnixListener;
+
+use self::error::{Failure, Given, Params};
+use self::types::Page;
+use crate::daemon::Daemon;
+use crate::site::{Record, Site};
+use crate::store::Store;
+
+pub(crate) use self::agreements::{invitation_from_text, invitation_view};
+
+type State = axum::extract::State<Arc<Daemon>>;
+type Answer<T> = Result<axum::Json<T>, Failure>;
+
+/// Keeps one listing from holding up the state machine.
+const PAGE: usize = 200;
+
+/// The Unix user at the other end.
+#[derive(Clone, Copy)]
+struct Caller(Option<u32>);
+
+impl Connected<IncomingStream<'_, UnixListener>> for Caller {
+    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
+        Self(stream.io().peer_cred().ok().map(|credentials| credentials.uid()))
+    }
+}
+
+impl Caller {
+    fn name(self) -> String {
+        let uid = self.0.unwrap_or(u32::MAX);
+        uzers::get_user_by_uid(uid)
+            .map_or_else(|| uid.to_string(), |user| user.name().to_string_lossy().into())
+    }
+}
+
+/// The caller holds the folder's lock, so a socket that is there is a dead daemon's.
+pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
+    std::fs::remove_file(path).ok();
+    let listener = UnixListener::bind(path)?;
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Result<()> {
+    let routes = Router::new()
+        .route("/v1/status", get(site::status))
+        .route("/v1/peers", get(site::peers))
+        .route("/v1/invitations", post(agreements::invite))
+        .route("/v1/join", post(agreements::join))
+        .route("/v1/agreements", get(agreements::list))
+        .route("/v1/agreements/{id}", get(agreements::show))
+        .route("/v1/inputs", post(jobs::upload))
+        .route("/v1/jobs", get(jobs::list).post(jobs::submit))
+        .route("/v1/jobs/{id}", get(jobs::show))
+        .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/v1/jobs/{id}/files/{part}", get(output::read))
+        .route("/v1/contracts", get(contracts::list))
+        .route("/v1/contracts/{id}", get(contracts::show))
+        .route("/v1/contracts/{id}/export", get(contracts::export))
+        .fallback(async || Failure::missing("there is no such route"))
+        .layer(axum::middleware::from_fn(admit))
+        .with_state(daemon);
+    axum::serve(listener, routes.into_make_service_with_connect_info::<Caller>()).await
+}
+
+/// Home jobs run as the daemon's user, so only that user and root may give it any.
+async fn admit(
+    ConnectInfo(caller): ConnectInfo<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    if caller.0.is_some_and(|uid| uid == 0 || uid == rustix::process::geteuid().as_raw()) {
+        return Ok(next.run(request).await);
+    }
+    Err(Failure::new(
+        StatusCode::FORBIDDEN,
+        "forbidden",
+        "only the daemon's own user and root may use this site",
+    ))
+}
+
+/// The one id that begins with what the user typed.
+fn complete<T>(what: &str, typed: &str, find: impl FnOnce(&str) -> Vec<T>) -> Result<T, Failure> {
+    let digits = typed.trim().to_ascii_lowercase();
+    let mut found = if (1..=64).contains(&digits.len()) { find(&digits) } else { vec![] };
+    match (found.pop(), found.is_empty()) {
+        (Some(one), true) => Ok(one),
+        (Some(_), false) => {
+            Err(Failure::invalid(format!("several {what}s begin with {typed:?}; type more of the id")))
+        }
+        (None, _) => Err(Failure::missing(format!("this site has no {what} whose id begins with {typed:?}"))),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Paging {
+    after: Option<String>,
+}
+
+async fn page<T: Send + 'static>(
+    daemon: &Daemon,
+    kind: u8,
+    paging: Paging,
+    view: fn(&Site, Record) -> Option<T>,
+) -> Answer<Page<T>> {
+    let after = hex::decode(paging.after.unwrap_or_default());
+    let after = after.map_err(|_| Failure::invalid("`after` must be the `next` of an earlier page"))?;
+    let store: Store = daemon.store.clone();
+    let read = move |site: &mut Site| {
+        let rows: Vec<_> = store.page(kind, &after).take(PAGE).collect();
+        let next = rows.get(PAGE - 1).map(|(cursor, _)| hex::encode(cursor));
+        Page { items: rows.into_iter().filter_map(|(_, record)| view(site, record)).collect(), next }
+    };
+    Ok(axum::Json(daemon.engine.call(read).await))
+}

@@ -1,0 +1,66 @@
+//! One shape for every error.
+
+use axum::Json;
+use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+
+use super::types::{ErrorBody, Problem, RefusalView};
+
+pub(super) struct Failure(StatusCode, Problem);
+
+impl Failure {
+    pub(super) fn new(status: StatusCode, code: &str, message: impl ToString) -> Self {
+        Self(status, Problem { code: code.into(), message: message.to_string(), refusals: vec![] })
+    }
+
+    pub(super) fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid", message)
+    }
+
+    pub(super) fn missing(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "missing", message)
+    }
+
+    pub(super) fn refused(message: impl ToString, refusals: Vec<RefusalView>) -> Self {
+        Self(StatusCode::CONFLICT, Problem { code: "refused".into(), message: message.to_string(), refusals })
+    }
+
+    pub(super) fn failed(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "failed", message)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.0, Json(ErrorBody { error: self.1 })).into_response()
+    }
+}
+
+/// A JSON body.
+pub(super) struct Given<T>(pub(super) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Given<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+        let body = Json::from_request(request, state).await;
+        body.map(|Json(body)| Self(body))
+            .map_err(|error| Failure::new(error.status(), "invalid", error.body_text()))
+    }
+}
+
+/// A query string.
+pub(super) struct Params<T>(pub(super) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Params<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        Query::try_from_uri(&parts.uri)
+            .map(|Query(params)| Self(params))
+            .map_err(|error| Failure::invalid(error.body_text()))
+    }
+}

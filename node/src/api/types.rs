@@ -1,0 +1,260 @@
+//! The JSON that the API takes and gives, which `--json` prints as it is. Fields may be added, never changed.
+
+use std::collections::BTreeMap;
+
+use intertie_protocol::{Amount, Guests, Outlook, Pool, Refusal};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ErrorBody {
+    pub(crate) error: Problem,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Problem {
+    pub(crate) code: String,
+    pub(crate) message: String,
+    pub(crate) refusals: Vec<RefusalView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RefusalView {
+    pub(crate) site: String,
+    /// `later` or `never`.
+    pub(crate) fits: String,
+    pub(crate) rule: String,
+    pub(crate) reason: String,
+    pub(crate) earliest_start: Option<String>,
+}
+
+impl RefusalView {
+    pub(crate) fn of(site: String, Refusal { rule, reason, outlook }: Refusal) -> Self {
+        let (fits, earliest) = match outlook {
+            Outlook::Never => ("never", None),
+            Outlook::Later(earliest) => ("later", earliest),
+        };
+        Self { site, fits: fits.into(), rule, reason, earliest_start: earliest.map(|time| time.to_string()) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Page<T> {
+    pub(crate) items: Vec<T>,
+    pub(crate) next: Option<String>,
+}
+
+/// A part that is null is unlimited.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Amounts {
+    pub(crate) cpus: Option<u64>,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) gpus: Option<u64>,
+}
+
+impl From<Amount> for Amounts {
+    fn from(amount: Amount) -> Self {
+        let limited = |part| (part != u64::MAX).then_some(part);
+        Self { cpus: limited(amount.cpus), memory_bytes: limited(amount.memory), gpus: limited(amount.gpus) }
+    }
+}
+
+impl From<Amounts> for Amount {
+    fn from(amounts: Amounts) -> Self {
+        let [cpus, memory, gpus] =
+            [amounts.cpus, amounts.memory_bytes, amounts.gpus].map(|part| part.unwrap_or(u64::MAX));
+        Self { cpus, memory, gpus }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub(crate) name: String,
+    pub(crate) id: String,
+    pub(crate) version: String,
+    pub(crate) addresses: Vec<String>,
+    pub(crate) pools: Vec<PoolView>,
+    pub(crate) partners: usize,
+    pub(crate) connected: usize,
+    pub(crate) waiting_jobs: usize,
+    pub(crate) running_jobs: usize,
+    pub(crate) running_guests: usize,
+    pub(crate) input_limit_bytes: u64,
+    pub(crate) enforced: Enforced,
+    pub(crate) dropped: BTreeMap<String, u64>,
+}
+
+/// How each limit is enforced; null where it is not.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Enforced {
+    pub(crate) sandbox: bool,
+    pub(crate) sandbox_problem: Option<String>,
+    pub(crate) memory: Option<String>,
+    pub(crate) cpu: Option<String>,
+    pub(crate) processes: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PoolView {
+    pub(crate) name: String,
+    pub(crate) nodes: u32,
+    /// Over all nodes.
+    pub(crate) cpus: u64,
+    pub(crate) memory_bytes: u64,
+    pub(crate) gpus: u64,
+    /// Why it takes no guests.
+    pub(crate) no_guests: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) in_use: Option<Amounts>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) isolation: Option<String>,
+}
+
+impl PoolView {
+    pub(crate) fn of(pool: &Pool) -> Self {
+        let Amount { cpus, memory, gpus } = pool.total();
+        let no_guests = if let Guests::Refused(why) = &pool.guests { Some(why.clone()) } else { None };
+        let (name, nodes) = (pool.name.to_string(), pool.nodes);
+        Self { name, nodes, cpus, memory_bytes: memory, gpus, no_guests, in_use: None, isolation: None }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PeerView {
+    pub(crate) name: String,
+    pub(crate) id: String,
+    pub(crate) connected: bool,
+    pub(crate) addresses: Vec<String>,
+    pub(crate) pools: Vec<PoolView>,
+    /// What it advertises to this site now.
+    pub(crate) free: Option<Amounts>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NewInvitation {
+    #[serde(default)]
+    pub(crate) give: Amounts,
+    #[serde(default)]
+    pub(crate) take: Amounts,
+    #[serde(default)]
+    pub(crate) vos: Vec<String>,
+    pub(crate) expires_in_s: Option<u64>,
+    pub(crate) lasts_s: Option<u64>,
+}
+
+/// `give` and `take` are the inviter's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct InvitationView {
+    pub(crate) invitation: String,
+    pub(crate) site: String,
+    pub(crate) site_id: String,
+    pub(crate) addresses: Vec<String>,
+    pub(crate) give: Amounts,
+    pub(crate) take: Amounts,
+    /// Their ids.
+    pub(crate) vos: Vec<String>,
+    pub(crate) covers_joiners_vo: bool,
+    pub(crate) expires: String,
+    pub(crate) lasts_s: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Join {
+    pub(crate) invitation: String,
+}
+
+/// `give` and `take` are this site's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct AgreementView {
+    pub(crate) id: String,
+    pub(crate) partner: String,
+    pub(crate) partner_id: String,
+    pub(crate) state: String,
+    pub(crate) give: TermsView,
+    pub(crate) take: TermsView,
+    pub(crate) signed: String,
+    pub(crate) expires: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TermsView {
+    pub(crate) cpus: Option<u64>,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) gpus: Option<u64>,
+    pub(crate) vos: Vec<String>,
+}
+
+impl TermsView {
+    pub(crate) fn at_once(&self) -> Amount {
+        Amounts { cpus: self.cpus, memory_bytes: self.memory_bytes, gpus: self.gpus }.into()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Uploaded {
+    pub(crate) inputs: String,
+    pub(crate) bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NewJob {
+    pub(crate) key: Option<String>,
+    pub(crate) command: Vec<String>,
+    #[serde(default)]
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) name: Option<String>,
+    pub(crate) vo: Option<String>,
+    pub(crate) cpus: Option<u64>,
+    pub(crate) nodes: Option<u32>,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) gpus: Option<u64>,
+    pub(crate) time_s: Option<u64>,
+    pub(crate) at: Option<String>,
+    #[serde(default)]
+    pub(crate) rerun: bool,
+    pub(crate) inputs: Option<String>,
+    #[serde(default)]
+    pub(crate) outputs: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct JobView {
+    pub(crate) id: String,
+    pub(crate) name: Option<String>,
+    pub(crate) user: String,
+    pub(crate) vo: String,
+    pub(crate) state: String,
+    /// Why it waits, or why it ended as it did.
+    pub(crate) reason: Option<String>,
+    pub(crate) site: Option<String>,
+    pub(crate) contract: Option<String>,
+    pub(crate) attempt: u32,
+    pub(crate) ending: Option<String>,
+    pub(crate) exit_code: Option<u8>,
+    pub(crate) submitted: String,
+    pub(crate) planned_start: Option<String>,
+    pub(crate) started: Option<String>,
+    pub(crate) ended: Option<String>,
+    pub(crate) cpus: u64,
+    pub(crate) nodes: u32,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) gpus: u64,
+    pub(crate) time_s: u64,
+    pub(crate) rerun: bool,
+    pub(crate) command: Vec<String>,
+    pub(crate) outputs: Vec<String>,
+}
+
+impl JobView {
+    pub(crate) fn is_over(&self) -> bool {
+        !matches!(self.state.as_str(), "waiting" | "running")
+    }
+}
+
+/// On a job's file: `true` once the body reaches the end of all that there will ever be.
+pub(crate) const COMPLETE_HEADER: &str = "intertie-complete";
+/// On a job's file: the attempt that wrote it.
+pub(crate) const ATTEMPT_HEADER: &str = "intertie-attempt";

@@ -1,0 +1,102 @@
+//! The `intertie` command.
+
+mod agreement;
+mod bundle;
+mod client;
+mod contract;
+mod follow;
+mod init;
+mod job;
+pub mod screen;
+mod status;
+mod submit;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+use self::client::Client;
+use self::screen::Screen;
+use crate::folder::Folder;
+
+/// Share compute with other sites under signed agreements
+#[derive(Parser)]
+#[command(name = "intertie", version)]
+struct Arguments {
+    /// The site's folder [default: ~/.intertie]
+    #[arg(long, global = true, env = "INTERTIE_DIR", value_name = "PATH")]
+    dir: Option<PathBuf>,
+    /// Print one JSON value, and nothing else, on standard output
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a site: keys, config, a pool, and a VO for its users
+    Init(init::Init),
+    /// Run the site's daemon in the foreground
+    Serve,
+    /// Show the site, its pools, and which limits are enforced
+    Status,
+    /// Print a single-use invitation for another site
+    Invite(agreement::Invite),
+    /// Take up another site's invitation
+    Join(agreement::Join),
+    /// List the partner sites
+    Peers,
+    /// Look at the agreements with other sites
+    #[command(subcommand)]
+    Agreement(agreement::Command),
+    /// Run a command wherever it fits, show its output, and exit with its status
+    Run(submit::Submit),
+    /// Submit a command, and print the job's id
+    Submit(submit::Submit),
+    /// List this site's jobs, finished ones too
+    Jobs,
+    /// Look at, wait for or cancel a job
+    #[command(subcommand)]
+    Job(job::Command),
+    /// Look at the ledger
+    #[command(subcommand)]
+    Contract(contract::Command),
+    /// Check an exported contract; needs no daemon and no site
+    Verify {
+        /// The export, or - for standard input
+        file: PathBuf,
+    },
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let screen = Screen { json: arguments.json };
+    run(arguments, screen).unwrap_or_else(|error| screen::fail(&error, screen))
+}
+
+fn run(Arguments { dir, command, .. }: Arguments, screen: Screen) -> Result<ExitCode> {
+    let folder = || {
+        let home = || std::env::home_dir().map(|home| home.join(".intertie"));
+        Folder::new(&dir.clone().or_else(home).context("name the site's folder with --dir or INTERTIE_DIR")?)
+    };
+    let client = || Client::new(folder()?);
+    match command {
+        Command::Init(init) => init.run(&folder()?, screen)?,
+        Command::Serve => crate::daemon::serve(&folder()?)?,
+        Command::Status => status::status(&client()?, screen)?,
+        Command::Peers => status::peers(&client()?, screen)?,
+        Command::Invite(invite) => invite.run(&client()?, screen)?,
+        Command::Join(join) => join.run(client, screen)?,
+        Command::Agreement(command) => command.run(&client()?, screen)?,
+        Command::Submit(submit) => submit.submit(&client()?, screen)?,
+        Command::Jobs => job::list(&client()?, screen)?,
+        Command::Contract(command) => command.run(&client()?, screen)?,
+        Command::Run(submit) => return submit.run(&client()?, screen),
+        Command::Job(command) => return command.run(&client()?, screen),
+        Command::Verify { file } => return contract::verify(&file, screen),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,149 @@
+//! Calls to the daemon.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use reqwest::blocking::{Body, RequestBuilder, Response};
+use reqwest::{Method, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::screen::{plain, tell};
+use crate::api::types::{ErrorBody, JobView, NewJob, Page, Problem};
+use crate::folder::{Folder, SocketPath};
+
+/// How long a command that waits for a job bears with a daemon that has gone.
+const RESTART_WITHIN: Duration = Duration::from_secs(300);
+
+pub(super) struct Client {
+    http: reqwest::blocking::Client,
+    folder: Folder,
+    _socket: SocketPath,
+}
+
+/// The daemon is not there, or went away in mid-call.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Unreachable(String);
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&plain(&self.message))?;
+        let mut further = self.refusals.iter().filter(|refusal| refusal.reason != self.message);
+        further.try_for_each(|refusal| {
+            write!(f, "\n  {}: {} [{}]", refusal.site, plain(&refusal.reason), plain(&refusal.rule))
+        })
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl Client {
+    pub(super) fn new(folder: Folder) -> Result<Self> {
+        folder.require_site()?;
+        let socket = folder.socket()?;
+        let http = reqwest::blocking::Client::builder()
+            .unix_socket(socket.path.clone())
+            .no_proxy()
+            .timeout(None)
+            .build()?;
+        Ok(Self { http, folder, _socket: socket })
+    }
+
+    /// Each segment is escaped, so an id that a user typed stays one segment.
+    fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = Url::parse("http://localhost/v1").expect("it is a URL");
+        url.path_segments_mut().expect("it has a path").extend(path);
+        self.http.request(method, url)
+    }
+
+    pub(super) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        let kind = causes
+            .filter_map(|cause| cause.downcast_ref::<std::io::Error>())
+            .map(std::io::Error::kind)
+            .last();
+        let folder = self.folder.path().display();
+        anyhow::Error::new(Unreachable(match kind {
+            Some(std::io::ErrorKind::PermissionDenied) => {
+                format!("only the daemon's own user and root may use the site in {folder}")
+            }
+            _ => format!(
+                "the daemon of the site in {folder} is not running; start it with `intertie --dir {folder} serve`"
+            ),
+        }))
+    }
+
+    fn send(&self, request: RequestBuilder) -> Result<Response> {
+        self.checked(request.send().map_err(|error| self.unreachable(&error))?)
+    }
+
+    fn checked(&self, response: Response) -> Result<Response> {
+        if response.status().is_success() {
+            Ok(response)
+        } else {
+            Err(self.decode::<ErrorBody>(response)?.error.into())
+        }
+    }
+
+    fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+        Ok(serde_json::from_slice(&response.bytes().map_err(|error| self.unreachable(&error))?)?)
+    }
+
+    pub(super) fn open(&self, path: &[&str], query: &[(&str, String)]) -> Result<Response> {
+        self.send(self.request(Method::GET, path).query(query))
+    }
+
+    pub(super) fn get<T: DeserializeOwned>(&self, path: &[&str], query: &[(&str, String)]) -> Result<T> {
+        self.decode(self.open(path, query)?)
+    }
+
+    pub(super) fn post<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
+        self.decode(self.send(self.request(Method::POST, path).json(body))?)
+    }
+
+    pub(super) fn upload<T: DeserializeOwned>(&self, path: &[&str], body: Body) -> Result<T> {
+        self.decode(self.send(self.request(Method::POST, path).body(body))?)
+    }
+
+    /// If the daemon goes away in mid-call, the job may exist; the request's key makes it safe to ask again.
+    pub(super) fn submit(&self, job: &NewJob) -> Result<JobView> {
+        let request = || self.request(Method::POST, &["jobs"]).json(job);
+        match request().send() {
+            Err(error) if error.is_connect() => Err(self.unreachable(&error)),
+            Ok(response) => self.decode(self.checked(response)?),
+            Err(_) => patiently(true, || self.decode(self.send(request())?)),
+        }
+    }
+
+    pub(super) fn list<T: DeserializeOwned>(&self, route: &str) -> Result<Vec<T>> {
+        let (mut items, mut after) = (Vec::new(), Some(String::new()));
+        while let Some(cursor) = after {
+            let page: Page<T> = self.get(&[route], &[("after", cursor)])?;
+            items.extend(page.items);
+            after = page.next;
+        }
+        Ok(items)
+    }
+}
+
+/// Repeats a call across a restart of the daemon, which does not disturb the job.
+pub(super) fn patiently<T>(announce: bool, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut gone_since = None;
+    loop {
+        match call() {
+            Err(error)
+                if error.is::<Unreachable>()
+                    && gone_since.is_none_or(|since: Instant| since.elapsed() < RESTART_WITHIN) =>
+            {
+                if announce && gone_since.is_none() {
+                    tell("the daemon has gone; waiting up to 5 minutes for it to come back");
+                }
+                gone_since.get_or_insert_with(Instant::now);
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! `intertie contract` and `intertie verify`.
+
+use std::io::Read;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use intertie_protocol::{Size, Span};
+use serde_json::json;
+
+use super::client::Client;
+use super::screen::{Screen, complain, fields, or_dash, short, table, when};
+use crate::export::{self, ReceiptSummary, Summary};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// List every contract, as consumer and as provider
+    List,
+    /// Show a contract and its receipt
+    Show { id: String },
+    /// Print a contract with all that is needed to verify it
+    Export { id: String },
+}
+
+impl Command {
+    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
+        match self {
+            Self::List => screen.show(&client.list("contracts")?, |contracts: &Vec<_>| listing(contracts)),
+            Self::Show { id } => screen.show(&client.get(&["contracts", &id], &[])?, details),
+            Self::Export { id } => {
+                std::io::copy(&mut client.open(&["contracts", &id, "export"], &[])?, &mut std::io::stdout())?;
+                Ok(())
+            }
+        }
+    }
+}
+
+fn ending(receipt: &ReceiptSummary) -> String {
+    receipt.exit_code.map_or(receipt.ending.clone(), |code| format!("{} ({code})", receipt.ending))
+}
+
+fn listing(contracts: &[Summary]) -> String {
+    if contracts.is_empty() {
+        return "No contracts yet. Each job that starts has one.".into();
+    }
+    let row = |one: &Summary| {
+        let parties = [&one.consumer, &one.provider, &one.vo, &one.state].map(String::clone);
+        let facts = [one.cpus.to_string(), or_dash(one.receipt.as_ref().map(ending)), when(&one.granted)];
+        [short(&one.id), short(&one.job)].into_iter().chain(parties).chain(facts).collect()
+    };
+    table(
+        &["id", "job", "consumer", "provider", "vo", "state", "cpus", "ending", "granted"],
+        contracts.iter().map(row),
+    )
+}
+
+fn details(contract: &Summary) -> String {
+    let receipt = contract.receipt.as_ref();
+    let Summary { cpus, gpus, nodes, pool, .. } = contract;
+    let (memory, time) = (Size(contract.memory_bytes), Span::seconds(contract.time_s));
+    fields([
+        ("contract", Some(contract.id.clone())),
+        ("state", Some(contract.state.clone())),
+        ("consumer", Some(format!("{} ({})", contract.consumer, contract.consumer_id))),
+        ("provider", Some(format!("{} ({})", contract.provider, contract.provider_id))),
+        ("agreement", contract.agreement.clone()),
+        ("job", Some(format!("{}, attempt {}", short(&contract.job), contract.attempt))),
+        ("user", Some(format!("{} of the VO {}", contract.user, contract.vo))),
+        (
+            "booked",
+            Some(format!("cpus={cpus},memory={memory},gpus={gpus} for {time}, nodes={nodes} of pool {pool}")),
+        ),
+        ("granted", Some(when(&contract.granted))),
+        ("permit", contract.permit.clone()),
+        ("receipt", receipt.map(|receipt| receipt.id.clone())),
+        ("started", receipt.and_then(|receipt| receipt.started.as_deref()).map(when)),
+        ("ended", receipt.map(|receipt| format!("{}, {}", when(&receipt.ended), ending(receipt)))),
+        (
+            "used",
+            receipt.map(|used| {
+                format!("{} of CPU time, {} of memory", Span(used.cpu_ms), Size(used.peak_memory_bytes))
+            }),
+        ),
+    ])
+}
+
+fn read(path: &Path) -> Result<String> {
+    let file: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let text = std::io::read_to_string(file.take(export::LARGEST + 1))?;
+    ensure!(
+        text.len() as u64 <= export::LARGEST,
+        "it is larger than {}, which no export is",
+        Size(export::LARGEST)
+    );
+    Ok(text)
+}
+
+pub(super) fn verify(path: &Path, screen: Screen) -> Result<ExitCode> {
+    let text = read(path).with_context(|| format!("cannot read {}", path.display()));
+    match text
+        .and_then(|text| export::verify(&text).with_context(|| format!("{} is not valid", path.display())))
+    {
+        Ok(contract) => {
+            let words = |_: &_| {
+                format!(
+                    "Valid: every signature holds. Compare the site ids with those that you know.\n\n{}",
+                    details(&contract)
+                )
+            };
+            screen.show(&json!({ "valid": true, "contract": contract }), words)?;
+            Ok(ExitCode::SUCCESS)
+        }
+        Err(error) => {
+            complain(&error);
+            screen.show(&json!({ "valid": false, "reason": format!("{error:#}") }), |_| String::new())?;
+            Ok(ExitCode::FAILURE)
+        }
+    }
+}

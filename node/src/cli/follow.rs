@@ -1,0 +1,114 @@
+//! Staying with a job while it runs.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::client::{Client, patiently};
+use super::screen::{Relay, Screen, short, tell, when};
+use crate::api::types::{ATTEMPT_HEADER, COMPLETE_HEADER, JobView};
+
+/// Copies what the job has written to `part`; with `follow`, until it has ended.
+pub(super) fn copy_output(
+    client: &Client,
+    id: &str,
+    part: &str,
+    follow: bool,
+    to: &mut impl Write,
+) -> Result<()> {
+    let (mut offset, mut attempt) = (0, String::new());
+    let mut buffer = vec![0; 64 << 10];
+    let mut pass = || -> Result<bool> {
+        let query = [("offset", offset.to_string()), ("follow", follow.to_string())];
+        let mut response = client.open(&["jobs", id, "files", part], &query)?;
+        let header = |name| {
+            response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned()
+        };
+        let (complete, current) = (header(COMPLETE_HEADER) == "true", header(ATTEMPT_HEADER));
+        if std::mem::replace(&mut attempt, current) != attempt && offset > 0 {
+            tell(&format!("the job was lost and runs again; its {part} starts over"));
+            offset = 0;
+            return Ok(false);
+        }
+        while let count @ 1.. = response.read(&mut buffer).map_err(|error| client.unreachable(&error))? {
+            to.write_all(&buffer[..count])?;
+            to.flush()?;
+            offset += count as u64;
+        }
+        Ok(complete)
+    };
+    if follow {
+        while !patiently(false, &mut pass)? {}
+        return Ok(());
+    }
+    pass().map(drop)
+}
+
+/// Waits until the job is over, and says why whenever it waits for a new reason.
+pub(super) fn await_end(client: &Client, mut job: JobView) -> Result<JobView> {
+    let mut said = None;
+    while !job.is_over() {
+        let query = [("wait_s", if job.state == "waiting" { "2" } else { "30" }.to_owned())];
+        job = patiently(true, || client.get(&["jobs", &job.id], &query))?;
+        if let Some(reason) = job.reason.as_ref().filter(|_| !job.is_over() && job.reason != said) {
+            let planned =
+                job.planned_start.as_deref().map(|start| format!("; planned to start by {}", when(start)));
+            tell(&format!(
+                "job {} is {}: {reason}{}",
+                short(&job.id),
+                job.state,
+                planned.unwrap_or_default()
+            ));
+            said = job.reason.clone();
+        }
+    }
+    Ok(job)
+}
+
+/// Submits a job and shows its output until it is over. One Ctrl-C cancels it; a second leaves without waiting.
+pub(super) fn attend(
+    client: &Client,
+    screen: Screen,
+    submit: impl FnOnce() -> Result<JobView>,
+) -> Result<JobView> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 130, interrupted.clone())?;
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let stop_listening = signals.handle();
+    let job = submit()?;
+    let id = &job.id.clone();
+    let cancel = || patiently(false, || client.post::<JobView>(&["jobs", id, "cancel"], &()));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            if signals.forever().next().is_some() {
+                tell(&format!("cancelling job {}; press Ctrl-C again to leave without waiting", short(id)));
+                cancel().ok();
+            }
+        });
+        let stdout = scope.spawn(|| {
+            let copied = match screen.json {
+                true => copy_output(client, id, "stdout", true, &mut Relay::new(io::stderr())),
+                false => copy_output(client, id, "stdout", true, &mut Relay::new(io::stdout())),
+            };
+            // As a command that ran here would be ended by SIGPIPE.
+            if copied.as_ref().is_err_and(super::screen::reader_has_left)
+                && !interrupted.load(Ordering::Relaxed)
+            {
+                cancel().ok();
+            }
+            copied
+        });
+        let stderr = scope.spawn(|| copy_output(client, id, "stderr", true, &mut Relay::new(io::stderr())));
+        let job = await_end(client, job);
+        let copied = [stdout, stderr].map(|copier| copier.join().expect("copying does not panic"));
+        stop_listening.close();
+        copied.into_iter().collect::<Result<()>>().and(job)
+    })
+}

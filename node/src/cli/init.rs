@@ -1,0 +1,109 @@
+//! `intertie init`.
+
+use std::net::TcpListener;
+
+use anyhow::{Context, Result, ensure};
+use intertie_protocol::{Name, Size};
+
+use super::screen::{Screen, fields};
+use crate::config::{Address, Config, Isolation, Listen};
+use crate::folder::{Folder, make_private, sync};
+use crate::store::Store;
+
+#[derive(clap::Args)]
+pub(super) struct Init {
+    /// What partners call this site; its VO has the same name
+    name: Name,
+    /// The address to listen on; port 0 picks a free one now
+    #[arg(long, default_value = "0.0.0.0:7401", value_name = "IP:PORT")]
+    listen: Listen,
+    /// Where partners reach this site, if not at the listening address; may be repeated
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Vec<Address>,
+    /// CPUs to schedule [default: this machine's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    cpus: Option<u64>,
+    /// Memory to schedule [default: this machine's]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// GPUs to schedule [default: this machine's NVIDIA devices]
+    #[arg(long, value_name = "N")]
+    gpus: Option<u64>,
+    /// What runs the jobs
+    #[arg(long, default_value = "local", ignore_case = true)]
+    backend: Backend,
+    /// How guests are kept from the machine
+    #[arg(long, default_value = "sandbox", ignore_case = true, value_enum)]
+    isolation: Isolation,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Backend {
+    /// The daemon's own machine
+    Local,
+}
+
+fn exact(Size(bytes): Size) -> String {
+    let units = [("G", 30), ("M", 20), ("K", 10)].into_iter();
+    let (unit, shift) = { units }.find(|(_, shift)| bytes.trailing_zeros() >= *shift).unwrap_or(("B", 0));
+    format!("{}{unit}", bytes >> shift)
+}
+
+impl Init {
+    pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
+        let place = folder.path().display();
+        let taken = [folder.config(), folder.keys(), folder.store()].iter().any(|path| path.exists());
+        ensure!(!taken, "{place} already holds a site; name another folder with --dir");
+        let Backend::Local = self.backend;
+        let mut listen = self.listen.0;
+        if listen.port() == 0 {
+            listen = TcpListener::bind(listen)
+                .and_then(|free| free.local_addr())
+                .with_context(|| format!("cannot listen on {listen}"))?;
+        }
+        let machine = rustix::system::sysinfo();
+        let cpus = self
+            .cpus
+            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64));
+        let memory =
+            self.memory.unwrap_or(Size((machine.totalram * u64::from(machine.mem_unit)) >> 20 << 20));
+        let devices = || {
+            (0..).take_while(|index| std::path::Path::new(&format!("/dev/nvidia{index}")).exists()).count()
+        };
+        let gpus = self.gpus.unwrap_or_else(|| devices() as u64);
+        let advertise: Vec<_> = self.advertise.iter().map(|address| format!("\"{address}\"")).collect();
+        let text = format!(
+            include_str!("../config/site.toml"),
+            name = self.name,
+            listen = listen,
+            advertise = advertise.join(", "),
+            cpus = cpus,
+            memory = exact(memory),
+            gpus = gpus,
+            isolation = if self.isolation == Isolation::None { "none" } else { "sandbox" },
+        );
+        Config::parse(&text, &folder.config()).context("these flags make no sound config")?;
+
+        let create = || -> Result<_> {
+            make_private(folder.path())?;
+            let identity = folder.create_identity(&self.name, crate::daemon::now())?;
+            Store::create(&folder.store())?;
+            std::fs::write(folder.config(), &text)?;
+            sync(&folder.config())?;
+            folder.path().ancestors().take(2).try_for_each(sync)?;
+            Ok(identity)
+        };
+        let id = create().with_context(|| format!("cannot make a site in {place}"))?.key.site();
+        let made =
+            serde_json::json!({ "name": self.name.as_str(), "id": id.to_string(), "dir": place.to_string() });
+        screen.show(&made, |_| {
+            fields([
+                ("site", Some(format!("{} ({})", self.name, id.short()))),
+                ("pool", Some(format!("cpus={cpus},memory={memory},gpus={gpus}"))),
+                ("listen", Some(listen.to_string())),
+                ("config", Some(folder.config().display().to_string())),
+                ("next", Some(format!("intertie --dir {place} serve"))),
+            ])
+        })
+    }
+}

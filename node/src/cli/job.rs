@@ -1,0 +1,184 @@
+//! `intertie jobs` and `intertie job`.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use intertie_protocol::{Size, Span};
+use serde_json::json;
+
+use super::bundle::unpack;
+use super::client::Client;
+use super::follow::{await_end, copy_output};
+use super::screen::{Relay, Screen, fields, or_dash, plain, short, table, tell, when};
+use crate::api::types::JobView;
+
+/// How much of a command or a reason a listing shows.
+const COLUMN: usize = 60;
+/// `--json` holds the whole text in memory.
+const LARGEST_JSON_LOG: usize = 16 << 20;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show a job, and why it waits or how it ended
+    Show { id: String },
+    /// Wait until a job is over; fails unless it is done
+    Wait { id: String },
+    /// Print what a job has written: its standard output on standard output, its standard error on standard error
+    Logs {
+        id: String,
+        /// Keep printing until the job is over
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Write a finished job's --output files, replacing any of the same name
+    Fetch {
+        id: String,
+        /// The folder to write into
+        #[arg(long, default_value = ".", value_name = "FOLDER")]
+        to: PathBuf,
+    },
+    /// Cancel a job
+    Cancel { id: String },
+}
+
+impl Command {
+    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<ExitCode> {
+        let (Self::Show { id }
+        | Self::Wait { id }
+        | Self::Logs { id, .. }
+        | Self::Fetch { id, .. }
+        | Self::Cancel { id }) = &self;
+        let job: JobView = client.get(&["jobs", id], &[])?;
+        match self {
+            Self::Show { .. } => screen.show(&job, details)?,
+            Self::Wait { .. } => {
+                let job = await_end(client, job)?;
+                screen.show(&job, outcome)?;
+                return Ok(if job.state == "done" { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            }
+            Self::Logs { follow, .. } => logs(client, &job, follow, screen)?,
+            Self::Fetch { to, .. } => {
+                if job.outputs.is_empty() {
+                    bail!(
+                        "job {} named no --output; `intertie job logs` has what it printed",
+                        short(&job.id)
+                    );
+                }
+                let files: Vec<_> =
+                    fetch(client, &job, &to)?.iter().map(|path| path.display().to_string()).collect();
+                job.reason.iter().for_each(|reason| tell(reason));
+                let lines = |_: &_| files.iter().map(|file| plain(file)).collect::<Vec<_>>().join("\n");
+                screen.show(&json!({ "id": job.id, "files": files }), lines)?;
+            }
+            Self::Cancel { .. } => {
+                client.post::<JobView>(&["jobs", &job.id, "cancel"], &())?;
+                // Long enough for a job that ignores SIGTERM to be killed.
+                screen.show(&client.get(&["jobs", &job.id], &[("wait_s", "8".into())])?, outcome)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub(super) fn fetch(client: &Client, job: &JobView, to: &Path) -> Result<Vec<PathBuf>> {
+    let archive = client.open(&["jobs", &job.id, "files", "outputs"], &[])?;
+    let failed = || {
+        format!(
+            "cannot write the outputs into {}; try `intertie job fetch {} --to FOLDER`",
+            to.display(),
+            short(&job.id)
+        )
+    };
+    unpack(archive, &job.outputs, to).with_context(failed)
+}
+
+fn logs(client: &Client, job: &JobView, follow: bool, screen: Screen) -> Result<()> {
+    if screen.json {
+        let text = |part| -> Result<String> {
+            let mut buffer = std::io::Cursor::new(vec![0; LARGEST_JSON_LOG].into_boxed_slice());
+            let copied = copy_output(client, &job.id, part, follow, &mut buffer);
+            if copied.is_err() && buffer.position() == LARGEST_JSON_LOG as u64 {
+                bail!("the job's {part} is larger than 16M; read it without --json");
+            }
+            copied.map(|()| String::from_utf8_lossy(&buffer.get_ref()[..buffer.position() as usize]).into())
+        };
+        return screen
+            .show(&json!({ "id": job.id, "stdout": text("stdout")?, "stderr": text("stderr")? }), |_| {
+                String::new()
+            });
+    }
+    let stderr = || copy_output(client, &job.id, "stderr", follow, &mut Relay::new(std::io::stderr()));
+    std::thread::scope(|scope| {
+        let alongside = follow.then(|| scope.spawn(stderr));
+        copy_output(client, &job.id, "stdout", follow, &mut Relay::new(std::io::stdout()))?;
+        alongside.map_or_else(stderr, |copier| copier.join().expect("copying does not panic"))
+    })
+}
+
+fn clipped(text: &str) -> String {
+    text.char_indices().nth(COLUMN).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
+    screen.show(&client.list("jobs")?, |jobs: &Vec<JobView>| {
+        if jobs.is_empty() {
+            return "No jobs yet. Try `intertie run -- hostname`.".into();
+        }
+        let row = |job: &JobView| {
+            vec![
+                short(&job.id),
+                job.state.clone(),
+                or_dash(job.site.as_ref()),
+                job.cpus.to_string(),
+                or_dash(job.exit_code),
+                when(&job.submitted),
+                clipped(&job.name.clone().unwrap_or_else(|| job.command.join(" "))),
+                clipped(job.reason.as_deref().unwrap_or_default()),
+            ]
+        };
+        table(&["id", "state", "site", "cpus", "exit", "submitted", "job", "reason"], jobs.iter().map(row))
+    })
+}
+
+fn outcome(job: &JobView) -> String {
+    let site = job.site.as_ref().map(|site| format!(" at {site}"));
+    let code = job.exit_code.map(|code| format!(", exit status {code}"));
+    let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
+    plain(&format!(
+        "job {} {}{}",
+        short(&job.id),
+        job.state,
+        [site, code, reason].into_iter().flatten().collect::<String>()
+    ))
+}
+
+fn details(job: &JobView) -> String {
+    let memory = job.memory_bytes.map(|bytes| format!(",memory={}", Size(bytes))).unwrap_or_default();
+    let time = |time: &Option<String>| time.as_deref().map(when);
+    let asked = format!(
+        "cpus={}{memory},gpus={} for {}, nodes={}",
+        job.cpus,
+        job.gpus,
+        Span::seconds(job.time_s),
+        job.nodes
+    );
+    fields([
+        ("job", Some(job.id.clone())),
+        ("name", job.name.clone()),
+        ("state", Some(job.state.clone())),
+        ("reason", job.reason.clone()),
+        ("command", Some(job.command.join(" "))),
+        ("user", Some(format!("{} of the VO {}", job.user, job.vo))),
+        ("asked", Some(asked)),
+        ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
+        ("site", job.site.clone()),
+        ("contract", job.contract.clone()),
+        ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),
+        ("submitted", Some(when(&job.submitted))),
+        ("planned start", time(&job.planned_start)),
+        ("started", time(&job.started)),
+        ("ended", time(&job.ended)),
+        ("exit status", job.exit_code.map(|code| code.to_string())),
+    ])
+}

@@ -1,0 +1,219 @@
+//! `site.toml`.
+
+mod mistake;
+mod values;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use intertie_protocol::{Amount, Card, Guests, Name, Pool, Protection, Size, Span};
+use serde::Deserialize;
+use toml::Spanned;
+
+pub use self::mistake::{Mistake, parse_toml};
+pub use self::values::{Address, Isolation, Listen, Portion, Typed};
+use crate::site::Policy;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default)]
+    pub network: Network,
+    #[serde(default, rename = "pool")]
+    pub pools: Vec<PoolConfig>,
+    #[serde(default)]
+    pub jobs: Jobs,
+    #[serde(default)]
+    pub files: Files,
+    #[serde(default)]
+    pub sandbox: Sandbox,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    pub listen: Typed<Listen>,
+    pub advertise: Vec<Spanned<Typed<Address>>>,
+    pub transfer_rate: Spanned<Typed<Size>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolConfig {
+    pub name: Spanned<Typed<Name>>,
+    pub nodes: Option<Spanned<u32>>,
+    pub cpus: Spanned<u64>,
+    pub memory: Spanned<Typed<Size>>,
+    pub gpus: Option<Spanned<u64>>,
+    pub longest: Option<Typed<Span>>,
+    pub guests: Option<bool>,
+    pub isolation: Option<Typed<Isolation>>,
+    pub keep: Option<Typed<Portion>>,
+    pub lend: Option<Typed<Portion>>,
+    pub recall: Option<Typed<Span>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Jobs {
+    pub default_time: Spanned<Typed<Span>>,
+    pub longest_wait: Spanned<Typed<Span>>,
+    pub most_waiting: Spanned<u64>,
+    pub plan_depth: Spanned<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    pub input_limit: Typed<Size>,
+    pub output_limit: Typed<Size>,
+    pub keep_results: Typed<Span>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub share: Vec<Spanned<PathBuf>>,
+}
+
+fn unwritten<T>(value: T) -> Spanned<T> {
+    Spanned::new(0..0, value)
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self {
+            listen: Typed(Listen(SocketAddr::from(([0, 0, 0, 0], 7401)))),
+            advertise: vec![],
+            transfer_rate: unwritten(Typed(Size(10 << 20))),
+        }
+    }
+}
+
+impl Default for Jobs {
+    fn default() -> Self {
+        Self {
+            default_time: unwritten(Typed(Span::hours(1))),
+            longest_wait: unwritten(Typed(Span::days(30))),
+            most_waiting: unwritten(1_000_000),
+            plan_depth: unwritten(256),
+        }
+    }
+}
+
+impl Default for Files {
+    fn default() -> Self {
+        let limit = Typed(Size(16 << 30));
+        Self { input_limit: limit, output_limit: limit, keep_results: Typed(Span::days(30)) }
+    }
+}
+
+impl PoolConfig {
+    const KEEP: Portion = Portion::Percent(0.0);
+    const LEND: Portion = Portion::Percent(50.0);
+    const RECALL: Span = Span::hours(4);
+
+    pub fn is_sandboxed(&self) -> bool {
+        self.isolation.is_none_or(|isolation| isolation.0 == Isolation::Sandbox)
+    }
+
+    fn pool(&self, sandbox: &Result<(), String>) -> Pool {
+        let nodes = self.nodes.as_ref().map_or(1, |nodes| *nodes.get_ref());
+        let gpus = self.gpus.as_ref().map_or(0, |gpus| *gpus.get_ref());
+        let node = Amount { cpus: *self.cpus.get_ref(), memory: self.memory.get_ref().0.0, gpus };
+        let total = node * u64::from(nodes);
+        let guests = match sandbox {
+            _ if self.guests == Some(false) => Guests::Refused("its admin has set `guests = false`".into()),
+            Err(cause) if self.is_sandboxed() => {
+                Guests::Refused(cause[..cause.floor_char_boundary(1024)].into())
+            }
+            _ => Guests::Welcome(Protection {
+                keep: self.keep.as_ref().map_or(&Self::KEEP, |keep| &keep.0).of(total, Amount::ZERO),
+                lend: self.lend.as_ref().map_or(&Self::LEND, |lend| &lend.0).of(total, Amount::UNLIMITED),
+                recall: self.recall.map_or(Self::RECALL, |recall| recall.0),
+            }),
+        };
+        let longest = self.longest.map_or(Span::days(7), |longest| longest.0);
+        Pool {
+            name: self.name.get_ref().0.clone(),
+            nodes,
+            node,
+            attributes: vec![],
+            speed: 1000,
+            longest,
+            guests,
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let text =
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self::parse(&text, path)?)
+    }
+
+    pub fn parse(text: &str, path: &Path) -> Result<Self, Mistake> {
+        let config: Self = parse_toml(text, path)?;
+        config.check().map_err(|(span, message)| Mistake::at(text, path, span, message))?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), (std::ops::Range<usize>, String)> {
+        fn rule<T>(
+            value: &Spanned<T>,
+            holds: impl Fn(&T) -> bool,
+            message: &str,
+        ) -> Result<(), (std::ops::Range<usize>, String)> {
+            if holds(value.get_ref()) { Ok(()) } else { Err((value.span(), message.to_owned())) }
+        }
+        let largest = Pool::LARGEST_NODE;
+        for (index, pool) in self.pools.iter().enumerate() {
+            let earlier = &self.pools[..index];
+            let new = |name: &Typed<Name>| {
+                !earlier.iter().any(|other| other.name.get_ref().0.matches(name.0.as_str()))
+            };
+            rule(&pool.name, new, "an earlier pool has this name; give each its own")?;
+            rule(&pool.name, |_| index < Card::MOST_POOLS, "a site has at most 64 pools")?;
+            rule(&pool.cpus, |cpus| (1..=largest.cpus).contains(cpus), "a node has 1 to 16777216 CPUs")?;
+            let sane = |memory: &Typed<Size>| (1 << 20..=largest.memory).contains(&memory.0.0);
+            rule(&pool.memory, sane, "a node has 1M to 64T of memory; a bare number is mebibytes")?;
+            let counted = |nodes: &u32| (1..=Pool::MOST_NODES).contains(nodes);
+            pool.nodes.iter().try_for_each(|nodes| rule(nodes, counted, "a pool has 1 to 100000 nodes"))?;
+            let few = |gpus: &u64| *gpus <= largest.gpus;
+            pool.gpus.iter().try_for_each(|gpus| rule(gpus, few, "a node has at most 65536 GPUs"))?;
+        }
+        if let Some(extra) = self.network.advertise.get(Card::MOST_ADDRESSES) {
+            return Err((extra.span(), "a site advertises at most 16 addresses".into()));
+        }
+        for path in &self.sandbox.share {
+            rule(path, |path| path.is_absolute(), "a shared folder needs an absolute path")?;
+        }
+        rule(
+            &self.network.transfer_rate,
+            |rate| rate.0.0 > 0,
+            "the rate must be above zero, such as \"10M\"",
+        )?;
+        for span in [&self.jobs.default_time, &self.jobs.longest_wait] {
+            rule(span, |span| span.0 >= Span::seconds(1), "this must be at least \"1s\"")?;
+        }
+        rule(&self.jobs.most_waiting, |count| *count > 0, "this must be at least 1")?;
+        rule(&self.jobs.plan_depth, |depth| (1..=100_000).contains(depth), "the depth is 1 to 100000")
+    }
+
+    /// `sandbox` says whether guests can be isolated on this machine, and if not, why.
+    pub fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> Policy {
+        Policy {
+            addresses,
+            pools: self.pools.iter().map(|pool| pool.pool(sandbox)).collect(),
+            input_limit: self.files.input_limit.0.0,
+            output_limit: self.files.output_limit.0.0,
+            transfer_rate: self.network.transfer_rate.get_ref().0.0,
+            default_time: self.jobs.default_time.get_ref().0,
+            longest_wait: self.jobs.longest_wait.get_ref().0,
+            most_waiting: *self.jobs.most_waiting.get_ref() as usize,
+            plan_depth: *self.jobs.plan_depth.get_ref() as usize,
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! `intertie serve`: the state machine with a real store, network, backend and clock around it.
+
+mod dispatch;
+mod engine;
+mod files;
+mod transfer;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use intertie_protocol::{Card, Time};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub(crate) use self::dispatch::{Dispatcher, Notice};
+pub(crate) use self::engine::{Drops, Engine};
+pub(crate) use self::files::{Files, open_from};
+pub(crate) use self::transfer::fetch;
+use crate::config::Config;
+use crate::folder::{Folder, random};
+use crate::local::{Abilities, Backend, Settings};
+use crate::net::Net;
+use crate::site::Site;
+use crate::store::Store;
+
+/// The parts of a running daemon.
+pub(crate) struct Daemon {
+    pub(crate) config: Config,
+    pub(crate) engine: Engine,
+    pub(crate) store: Store,
+    pub(crate) net: Net,
+    pub(crate) backend: Backend,
+    pub(crate) abilities: Abilities,
+    pub(crate) files: Files,
+    pub(crate) dispatcher: Dispatcher,
+}
+
+pub(crate) fn now() -> Time {
+    Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64)
+}
+
+pub(crate) fn serve(folder: &Folder) -> Result<()> {
+    folder.require_site()?;
+    let config = Config::load(&folder.config())?;
+    let _lock = folder.lock()?;
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    // A thread that has panicked leaves the others waiting for it, whereas a restart loses nothing.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let result = runtime.block_on(run(folder, config));
+    runtime.shutdown_background();
+    result
+}
+
+async fn run(folder: &Folder, config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let identity = folder.identity()?;
+    let store = Store::open(&folder.store())?;
+    let (engine, inbox) = Engine::new();
+    let (net, fetches) = Net::start(config.network.listen.0.0, &identity.key, engine.clone())?;
+    let socket = folder.socket()?;
+    let listener = crate::api::bind(&socket.path)
+        .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
+
+    let pools = config.policy(vec![], &Ok(())).pools;
+    let backend = Backend::new(Settings {
+        site: folder.path().canonicalize()?,
+        // Still this version's wrapper after the file has been replaced by an upgrade.
+        program: "/proc/self/exe".into(),
+        share: config.sandbox.share.iter().map(|path| path.get_ref().clone()).collect(),
+        gpus: pools.iter().map(|pool| pool.total().gpus).sum(),
+    })?;
+    let abilities = backend.probe().await;
+    if let Err(cause) = &abilities.sandbox {
+        tracing::warn!("pools that need a sandbox take no guests: {cause}");
+    }
+
+    let policy = config.policy(addresses(&config)?, &abilities.sandbox);
+    let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
+    let records = store.live_records().context("the store is damaged")?;
+    let site =
+        Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
+    let files = Files::new(folder)?;
+    let daemon = Arc::new(Daemon {
+        config,
+        engine,
+        store,
+        net,
+        backend,
+        abilities,
+        files,
+        dispatcher: Dispatcher::new(),
+    });
+    inbox.start(site, &daemon)?;
+    tokio::spawn(transfer::serve(daemon.clone(), fetches));
+    tokio::spawn(sweep(daemon.clone()));
+    tracing::info!("site {name} listens on {listen}");
+
+    tokio::select! {
+        result = crate::api::serve(listener, daemon.clone()) => result.context("the API failed")?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    std::fs::remove_file(&socket.path).ok();
+    daemon.engine.call(|_| ()).await;
+    tracing::info!("stopped; running jobs carry on");
+    Ok(())
+}
+
+/// Where partners are told to reach this site.
+fn addresses(config: &Config) -> Result<Vec<String>> {
+    let listen = config.network.listen.0.0;
+    if !config.network.advertise.is_empty() {
+        return Ok(config.network.advertise.iter().map(|address| address.get_ref().0.to_string()).collect());
+    }
+    if !listen.ip().is_unspecified() {
+        return Ok(vec![listen.to_string()]);
+    }
+    let mut interfaces =
+        if_addrs::get_if_addrs().context("cannot list this machine's addresses; set `advertise`")?;
+    interfaces.retain(|interface| interface.ip().is_ipv4() == listen.is_ipv4() && !interface.is_link_local());
+    // A partner on this machine is reached without touching the network.
+    interfaces.sort_by_key(|interface| !interface.is_loopback());
+    let numeric = interfaces
+        .iter()
+        .map(|interface| std::net::SocketAddr::new(interface.ip(), listen.port()).to_string());
+    let host = format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port());
+    let named = host.parse::<crate::config::Address>().is_ok().then_some(host);
+    Ok(numeric.take(Card::MOST_ADDRESSES - 1).chain(named).collect())
+}
+
+/// Deletes what no job or contract needs any more.
+async fn sweep(daemon: Arc<Daemon>) {
+    loop {
+        // A purge that a crash cut short is not asked for again.
+        for contract in daemon.backend.contracts().unwrap_or_default() {
+            let entry = daemon.engine.call(move |site| site.entry(contract)).await;
+            if entry.is_some_and(|entry| {
+                !entry.is_live() || entry.slot.is_none() && entry.contract.receipt.is_some()
+            }) {
+                daemon.backend.purge(contract).await;
+            }
+        }
+        let needed = daemon.engine.call(|site| files::inputs_in_use(site)).await;
+        let (files, keep) = (daemon.files.clone(), daemon.config.files.keep_results.0);
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || files.sweep(&needed, keep)).await {
+            tracing::warn!("old files could not be deleted: {error}");
+        }
+        tokio::time::sleep(Duration::from_secs(300)).await;
+    }
+}

@@ -1,0 +1,127 @@
+//! Carrying out the state machine's outputs.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use intertie_protocol::{Hash, JobId, Refusal};
+use tokio::sync::broadcast;
+use tokio::task::AbortHandle;
+
+use super::Daemon;
+use crate::local::Order;
+use crate::site::{Effects, Event, JobState, Launch, Output, Record};
+
+/// News for API calls that are waiting.
+#[derive(Clone, Debug)]
+pub(crate) enum Notice {
+    Job(JobId),
+    Joined(Hash, Result<Hash, Refusal>),
+}
+
+pub(crate) struct Dispatcher {
+    pub(crate) notices: broadcast::Sender<Notice>,
+    transfers: Mutex<HashMap<Hash, AbortHandle>>,
+}
+
+impl Dispatcher {
+    pub(super) fn new() -> Self {
+        Self { notices: broadcast::channel(1024).0, transfers: Mutex::default() }
+    }
+
+    fn transfers(&self) -> std::sync::MutexGuard<'_, HashMap<Hash, AbortHandle>> {
+        self.transfers.lock().expect("a panic ends the process")
+    }
+}
+
+impl Daemon {
+    pub(super) fn carry_out(self: &Arc<Self>, effects: Effects) {
+        effects.outputs.into_iter().for_each(|output| self.output(output));
+        for record in effects.records {
+            match record {
+                Record::Job(job) => {
+                    if let JobState::Lost(_) = job.state {
+                        tracing::warn!("job {} is lost: {:?}", job.id.short(), job.note);
+                    }
+                    self.dispatcher.notices.send(Notice::Job(job.id)).ok();
+                }
+                Record::Agreement(agreement) => {
+                    tracing::info!("agreement {} is signed", agreement.id().short())
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn output(self: &Arc<Self>, output: Output) {
+        let daemon = self.clone();
+        match output {
+            Output::Send(site, message) => self.net.send(site, message),
+            Output::Dial(site, addresses) => self.net.keep_dialling(site, addresses),
+            Output::Joined { invitation, result } => {
+                drop(self.dispatcher.notices.send(Notice::Joined(invitation, result)))
+            }
+            Output::Stage { contract, from, inputs } => self.transfer(contract, async move {
+                Event::Staged(contract, daemon.stage(contract, from, inputs).await)
+            }),
+            Output::Collect { contract, from, outcome } => self.transfer(contract, async move {
+                Event::Collected(contract, daemon.collect(contract, from, &outcome).await)
+            }),
+            Output::Abandon(contract) => {
+                self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort)
+            }
+            Output::Launch(launch) => drop(tokio::spawn(async move { daemon.launch(launch).await })),
+            Output::Stop(contract) => drop(tokio::spawn(async move { daemon.backend.stop(contract).await })),
+            Output::Purge(contract) => {
+                drop(tokio::spawn(async move { daemon.backend.purge(contract).await }))
+            }
+        }
+    }
+
+    fn transfer(self: &Arc<Self>, contract: Hash, transfer: impl Future<Output = Event> + Send + 'static) {
+        let daemon = self.clone();
+        let mut transfers = self.dispatcher.transfers();
+        let task = tokio::spawn(async move {
+            let event = transfer.await;
+            daemon.dispatcher.transfers().remove(&contract);
+            daemon.engine.event(event).await;
+        });
+        transfers.insert(contract, task.abort_handle());
+    }
+
+    async fn launch(&self, Launch { proposal, task }: Launch) {
+        let (contract, total) = (proposal.id(), proposal.shape.total());
+        let work = proposal.work.expect("only jobs are launched");
+        let pool = self.config.pools.iter().find(|pool| pool.name.get_ref().0 == proposal.pool);
+        let facts = [
+            ("INTERTIE_JOB", proposal.job.to_string()),
+            ("INTERTIE_CONTRACT", contract.to_string()),
+            ("INTERTIE_ATTEMPT", proposal.attempt.to_string()),
+            ("INTERTIE_SITE", self.net.name().to_string()),
+            ("INTERTIE_CPUS", total.cpus.to_string()),
+            ("INTERTIE_NODES", proposal.shape.nodes.to_string()),
+            ("INTERTIE_MEMORY", total.memory.to_string()),
+        ];
+        let order = Order {
+            command: task.command.clone(),
+            env: task.env.iter().cloned().chain(facts.map(|(name, value)| (name.into(), value))).collect(),
+            inputs: work.inputs.map(|inputs| self.files.inputs(proposal.signer(), inputs.hash)),
+            outputs: task.outputs.clone(),
+            output_limit: work.output_limit,
+            amount: total,
+            start_by: proposal.start_by,
+            duration: proposal.duration,
+            sandbox: proposal.signer() != proposal.provider && pool.is_none_or(|pool| pool.is_sandboxed()),
+        };
+        let engine = self.engine.clone();
+        let started =
+            move |at| drop(tokio::spawn(async move { engine.event(Event::Started(contract, at)).await }));
+        let outcome = self.backend.run(contract, order, started).await;
+        tracing::info!(
+            "contract {} for job {} ended: {:?}",
+            contract.short(),
+            proposal.job.short(),
+            outcome.ending
+        );
+        self.engine.event(Event::Ended(contract, outcome)).await;
+    }
+}

@@ -1,0 +1,150 @@
+//! Inputs that wait for their jobs, and results that have come home.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io::{self, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, SystemTime};
+
+use intertie_protocol::{Blob, Hash, Part, SiteId, Span};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
+
+use crate::folder::{Folder, make_private, random, sync};
+use crate::site::Site;
+
+/// How long inputs outlive their last use: time to submit after an upload, or to resume a transfer.
+const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
+pub(super) const BUFFER: usize = 256 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Files {
+    inputs: PathBuf,
+    results: PathBuf,
+    writers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
+}
+
+/// Inputs are kept apart by the site that sent them, so that knowing a hash gives no access to another's file.
+fn inputs_name(owner: SiteId, hash: Hash) -> String {
+    format!("{owner}-{hash}")
+}
+
+pub(super) fn inputs_in_use(site: &Site) -> HashSet<String> {
+    let jobs = site.live_jobs().filter_map(|job| Some((site.id(), job.request.inputs?)));
+    let unended =
+        site.live_entries().map(|entry| &entry.contract).filter(|contract| contract.receipt.is_none());
+    let contracts =
+        unended.filter_map(|contract| Some((contract.consumer(), contract.proposal.work?.inputs?)));
+    jobs.chain(contracts).map(|(owner, inputs)| inputs_name(owner, inputs.hash)).collect()
+}
+
+/// What a file holds beyond `offset` at this moment.
+pub(crate) async fn open_from(path: &Path, offset: u64) -> io::Result<Take<tokio::fs::File>> {
+    let mut file = tokio::fs::File::open(path).await?;
+    let length = file.metadata().await?.len();
+    file.seek(SeekFrom::Start(offset.min(length))).await?;
+    Ok(file.take(length.saturating_sub(offset)))
+}
+
+impl Files {
+    pub(super) fn new(folder: &Folder) -> io::Result<Self> {
+        let (inputs, results) = (folder.path().join("inputs"), folder.path().join("results"));
+        make_private(&inputs)?;
+        make_private(&results)?;
+        sync(folder.path())?;
+        Ok(Self { inputs, results, writers: Arc::default() })
+    }
+
+    pub(crate) fn inputs(&self, owner: SiteId, hash: Hash) -> PathBuf {
+        self.inputs.join(inputs_name(owner, hash))
+    }
+
+    pub(crate) fn result(&self, contract: Hash, part: Part) -> PathBuf {
+        self.results.join(format!("{contract}-{part:?}").to_lowercase())
+    }
+
+    /// The size of a file that is complete, which this keeps from the next sweep.
+    pub(crate) fn renew(path: &Path) -> io::Result<u64> {
+        let file = fs::File::open(path)?;
+        file.set_modified(SystemTime::now())?;
+        Ok(file.metadata()?.len())
+    }
+
+    /// Several contracts may name the same inputs; one fetches them while the others wait.
+    pub(super) async fn exclusive(&self, path: &Path) -> tokio::sync::OwnedMutexGuard<()> {
+        let lock = {
+            let mut writers = self.writers.lock().expect("a panic ends the process");
+            writers.retain(|_, lock| lock.strong_count() > 0);
+            let lock = writers.get(path).and_then(Weak::upgrade).unwrap_or_default();
+            writers.insert(path.to_owned(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+
+    /// Stores a home job's inputs. `None` if they exceed `limit`.
+    pub(crate) async fn upload(
+        &self,
+        owner: SiteId,
+        body: impl AsyncRead + Unpin,
+        limit: u64,
+    ) -> io::Result<Option<Blob>> {
+        let partial = tempfile::TempPath::try_from_path(
+            self.inputs.join(format!("{}.part", hex::encode(random::<16>()))),
+        )?;
+        let mut file = tokio::io::BufWriter::with_capacity(BUFFER, tokio::fs::File::create(&partial).await?);
+        let size = tokio::io::copy(&mut body.take(limit.saturating_add(1)), &mut file).await?;
+        file.flush().await?;
+        if size > limit {
+            return Ok(None);
+        }
+        let blob = measure(&partial).await?;
+        publish(&partial, &self.inputs(owner, blob.hash)).await?;
+        Ok(Some(blob))
+    }
+
+    pub(super) fn sweep(&self, inputs_in_use: &HashSet<String>, keep_results: Span) -> io::Result<()> {
+        for (folder, keep) in [(&self.inputs, UNUSED_FOR), (&self.results, keep_results.into())] {
+            for file in fs::read_dir(folder)? {
+                let file = file?;
+                let age = file
+                    .metadata()
+                    .and_then(|metadata| metadata.modified())
+                    .ok()
+                    .and_then(|at| at.elapsed().ok());
+                let name = file.file_name().to_string_lossy().into_owned();
+                if age.is_some_and(|age| age > keep)
+                    && !inputs_in_use.contains(name.trim_end_matches(".part"))
+                {
+                    fs::remove_file(file.path())?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn measure(path: &Path) -> io::Result<Blob> {
+    let mut file = fs::File::open(path)?;
+    let measure = move || {
+        let (mut hasher, mut buffer, mut size) = (Sha256::new(), vec![0; BUFFER], 0);
+        while let count @ 1.. = io::Read::read(&mut file, &mut buffer)? {
+            hasher.update(&buffer[..count]);
+            size += count as u64;
+        }
+        Ok(Blob { hash: Hash(hasher.finalize().into()), size })
+    };
+    tokio::task::spawn_blocking(measure).await?
+}
+
+/// Gives a complete file its name, durably. Only complete files ever have one without `.part`.
+pub(super) async fn publish(partial: &Path, path: &Path) -> io::Result<()> {
+    let (partial, path) = (partial.to_owned(), path.to_owned());
+    let publish = move || {
+        sync(&partial)?;
+        fs::rename(&partial, &path)?;
+        path.parent().map_or(Ok(()), sync)
+    };
+    tokio::task::spawn_blocking(publish).await?
+}

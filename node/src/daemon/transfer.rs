@@ -1,0 +1,175 @@
+//! Moving files between sites. The site that needs a file fetches it, on a stream of its own, and resumes by offset.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use intertie_protocol::{Blob, Delivery, Hash, Opening, Outcome, Part, SiteId};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Take};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Daemon;
+use super::files::{BUFFER, Files, measure, open_from, publish};
+use crate::net::{Asked, Net, Stream, read_value, write_value};
+use crate::site::Source;
+
+/// A transfer that moves nothing for this long is started again.
+const STALL: Duration = Duration::from_secs(30);
+const FOLLOW_FOR: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+/// What the site has of a file beyond `offset`; `None` if it says that the file is missing.
+pub(crate) async fn fetch(
+    net: &Net,
+    site: SiteId,
+    contract: Hash,
+    part: Part,
+    offset: u64,
+    follow: bool,
+) -> io::Result<Option<Take<Stream>>> {
+    let mut stream = net.open(site, follow).await?;
+    write_value(&mut stream, &Opening::Fetch { contract, part, offset, follow }).await?;
+    match timeout(STALL, read_value(&mut stream)).await?? {
+        Delivery::Bytes(count) => Ok(Some(stream.take(count))),
+        Delivery::Missing => Ok(None),
+    }
+}
+
+async fn copy(from: &mut Take<impl AsyncRead + Unpin>, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    let mut buffer = vec![0; from.limit().min(BUFFER as u64) as usize];
+    while from.limit() > 0 {
+        let chunk = &mut buffer[..from.limit().min(BUFFER as u64) as usize];
+        timeout(STALL, from.read_exact(chunk)).await??;
+        timeout(STALL, to.write_all(chunk)).await??;
+    }
+    timeout(STALL, to.flush()).await?
+}
+
+pub(super) async fn serve(daemon: Arc<Daemon>, mut fetches: mpsc::Receiver<Asked>) {
+    while let Some(asked) = fetches.recv().await {
+        let daemon = daemon.clone();
+        // The asker sees a failure, and asks again.
+        tokio::spawn(async move { daemon.deliver(asked).await.ok() });
+    }
+}
+
+impl Daemon {
+    async fn deliver(
+        &self,
+        Asked { site, contract, part, offset, follow, mut stream }: Asked,
+    ) -> io::Result<()> {
+        let path = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
+            Some(Source::Inputs(hash)) => self.files.inputs(self.net.id(), hash),
+            Some(Source::Backend) => self.backend.file(contract, part),
+            None => return write_value(&mut stream, &Delivery::Missing).await,
+        };
+        if follow {
+            Self::await_growth(&path, offset).await;
+        }
+        match open_from(&path, offset).await {
+            Ok(mut file) => {
+                write_value(&mut stream, &Delivery::Bytes(file.limit())).await?;
+                copy(&mut file, &mut stream).await?;
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                write_value(&mut stream, &Delivery::Missing).await?
+            }
+            Err(error) => return Err(error),
+        }
+        timeout(STALL, stream.shutdown()).await?
+    }
+
+    /// Waits a while for a running job to write beyond `offset`.
+    pub(crate) async fn await_growth(path: &Path, offset: u64) {
+        let until = Instant::now() + FOLLOW_FOR;
+        while Instant::now() < until && !path.metadata().is_ok_and(|file| file.len() > offset) {
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    pub(super) async fn stage(&self, contract: Hash, from: SiteId, inputs: Blob) -> Result<(), String> {
+        self.obtain(from, contract, Part::Inputs, inputs, &self.files.inputs(from, inputs.hash)).await
+    }
+
+    pub(super) async fn collect(
+        &self,
+        contract: Hash,
+        from: SiteId,
+        outcome: &Outcome,
+    ) -> Result<(), String> {
+        let obtain = async |(part, blob)| {
+            self.obtain(from, contract, part, blob, &self.files.result(contract, part)).await
+        };
+        futures::future::join_all(outcome.files().map(obtain)).await.into_iter().collect()
+    }
+
+    /// Tries until the file is here, or the other site shows that it cannot give it.
+    async fn obtain(
+        &self,
+        from: SiteId,
+        contract: Hash,
+        part: Part,
+        blob: Blob,
+        path: &Path,
+    ) -> Result<(), String> {
+        let _only_writer = self.files.exclusive(path).await;
+        let what = format!("{part:?}").to_lowercase();
+        let mut pause = Duration::from_millis(100);
+        loop {
+            let attempt = match Files::renew(path) {
+                Ok(size) => Ok(size == blob.size),
+                Err(_) if from == self.net.id() => self.adopt(contract, part, path).await,
+                Err(_) => self.download(from, contract, part, blob, path).await,
+            };
+            match attempt {
+                Ok(true) => return Ok(()),
+                Ok(false) => return Err(format!("its {what} went missing or did not match the signed hash")),
+                Err(error) => tracing::warn!(
+                    "the {what} of contract {} will be fetched again: {error}",
+                    contract.short()
+                ),
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(STALL);
+        }
+    }
+
+    /// Takes over a file of a job that ran here.
+    async fn adopt(&self, contract: Hash, part: Part, path: &Path) -> io::Result<bool> {
+        match publish(&self.backend.file(contract, part), path).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    async fn download(
+        &self,
+        from: SiteId,
+        contract: Hash,
+        part: Part,
+        blob: Blob,
+        path: &Path,
+    ) -> io::Result<bool> {
+        self.net.until_connected(from).await;
+        let partial = path.with_extension("part");
+        let mut file = tokio::fs::File::options().create(true).append(true).open(&partial).await?;
+        let offset = file.metadata().await?.len();
+        if offset < blob.size {
+            match fetch(&self.net, from, contract, part, offset, false).await? {
+                Some(mut bytes) if bytes.limit() == blob.size - offset => {
+                    let copied = copy(&mut bytes, &mut file).await;
+                    file.flush().await.and(copied)?;
+                }
+                _ => return Ok(false),
+            }
+        }
+        if measure(&partial).await? == blob {
+            return publish(&partial, path).await.map(|()| true);
+        }
+        tokio::fs::remove_file(&partial).await?;
+        // The part from before may have been torn by a power cut, which is not the sender's fault.
+        if offset > 0 { Err(io::Error::other("a resumed file did not match its hash")) } else { Ok(false) }
+    }
+}

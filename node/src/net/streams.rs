@@ -1,0 +1,186 @@
+//! A libp2p behaviour that hands each connection's raw streams to a task of its own.
+//!
+//! request-response fails requests past its limits, and libp2p-stream drops inbound streams that are not taken at
+//! once. Here they queue.
+
+use std::convert::Infallible;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use libp2p::core::transport::PortUse;
+use libp2p::core::upgrade::ReadyUpgrade;
+use libp2p::core::{Endpoint, Multiaddr};
+use libp2p::swarm::handler::{ConnectionEvent, FullyNegotiatedInbound, FullyNegotiatedOutbound};
+use libp2p::swarm::{
+    ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, FromSwarm, NetworkBehaviour,
+    SubstreamProtocol, ToSwarm,
+};
+use libp2p::{PeerId, StreamProtocol};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
+
+const PROTOCOL: ReadyUpgrade<StreamProtocol> = ReadyUpgrade::new(StreamProtocol::new("/intertie/1"));
+
+pub(crate) struct Stream {
+    inner: Compat<libp2p::Stream>,
+    /// One of the connection's limited places, given back when the stream is dropped.
+    pub(super) place: Option<OwnedSemaphorePermit>,
+}
+
+type Wanted = oneshot::Sender<Stream>;
+
+/// One connection's streams. yamux bounds how many there are.
+#[derive(Debug)]
+pub(super) struct Connection {
+    pub(super) dialled: bool,
+    pub(super) opener: Opener,
+    pub(super) inbound: mpsc::UnboundedReceiver<Stream>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Opener(mpsc::UnboundedSender<Wanted>);
+
+impl Opener {
+    pub(super) async fn open(&self) -> io::Result<Stream> {
+        let (wanted, stream) = oneshot::channel();
+        self.0.send(wanted).ok();
+        stream.await.map_err(|_| io::ErrorKind::ConnectionAborted.into())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    ready: std::collections::VecDeque<(PeerId, ConnectionId, Connection)>,
+}
+
+pub(super) struct Handler {
+    /// Until the swarm has accepted the connection.
+    unannounced: Option<Connection>,
+    wanted: mpsc::UnboundedReceiver<Wanted>,
+    inbound: mpsc::UnboundedSender<Stream>,
+}
+
+impl Handler {
+    fn new(dialled: bool) -> Self {
+        let ((opener, wanted), (arrived, inbound)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        Self {
+            unannounced: Some(Connection { dialled, opener: Opener(opener), inbound }),
+            wanted,
+            inbound: arrived,
+        }
+    }
+}
+
+impl NetworkBehaviour for Streams {
+    type ConnectionHandler = Handler;
+    type ToSwarm = (PeerId, ConnectionId, Connection);
+
+    fn handle_established_inbound_connection(
+        &mut self,
+        _: ConnectionId,
+        _: PeerId,
+        _: &Multiaddr,
+        _: &Multiaddr,
+    ) -> Result<Handler, ConnectionDenied> {
+        Ok(Handler::new(false))
+    }
+
+    fn handle_established_outbound_connection(
+        &mut self,
+        _: ConnectionId,
+        _: PeerId,
+        _: &Multiaddr,
+        _: Endpoint,
+        _: PortUse,
+    ) -> Result<Handler, ConnectionDenied> {
+        Ok(Handler::new(true))
+    }
+
+    fn on_swarm_event(&mut self, _: FromSwarm) {}
+
+    fn on_connection_handler_event(&mut self, peer: PeerId, id: ConnectionId, connection: Connection) {
+        self.ready.push_back((peer, id, connection));
+    }
+
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Self::ToSwarm, Infallible>> {
+        self.ready.pop_front().map_or(Poll::Pending, |ready| Poll::Ready(ToSwarm::GenerateEvent(ready)))
+    }
+}
+
+impl ConnectionHandler for Handler {
+    type FromBehaviour = Infallible;
+    type ToBehaviour = Connection;
+    type InboundProtocol = ReadyUpgrade<StreamProtocol>;
+    type OutboundProtocol = ReadyUpgrade<StreamProtocol>;
+    type InboundOpenInfo = ();
+    type OutboundOpenInfo = Wanted;
+
+    fn listen_protocol(&self) -> SubstreamProtocol<Self::InboundProtocol> {
+        SubstreamProtocol::new(PROTOCOL, ())
+    }
+
+    /// The connection's task closes it.
+    fn connection_keep_alive(&self) -> bool {
+        true
+    }
+
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, Wanted, Connection>> {
+        if let Some(connection) = self.unannounced.take() {
+            return Poll::Ready(ConnectionHandlerEvent::NotifyBehaviour(connection));
+        }
+        let Poll::Ready(Some(wanted)) = self.wanted.poll_recv(cx) else { return Poll::Pending };
+        Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest {
+            protocol: SubstreamProtocol::new(PROTOCOL, wanted),
+        })
+    }
+
+    fn on_behaviour_event(&mut self, event: Infallible) {
+        match event {}
+    }
+
+    fn on_connection_event(
+        &mut self,
+        event: ConnectionEvent<Self::InboundProtocol, Self::OutboundProtocol, (), Wanted>,
+    ) {
+        let wrap = |stream: libp2p::Stream| Stream { inner: stream.compat(), place: None };
+        match event {
+            ConnectionEvent::FullyNegotiatedInbound(FullyNegotiatedInbound { protocol, .. }) => {
+                self.inbound.send(wrap(protocol)).ok();
+            }
+            ConnectionEvent::FullyNegotiatedOutbound(FullyNegotiatedOutbound { protocol, info }) => {
+                info.send(wrap(protocol)).ok();
+            }
+            // A failure drops the sender, which the opener sees.
+            _ => {}
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,243 @@
+//! The home site's side of a contract, up to the receipt: the permit, cancelling, and giving a job up for lost.
+
+use intertie_protocol::{
+    Contract, Hash, JobId, Message, Permit, Progress, SiteId, Span, Status, Time, Want, Wish,
+};
+
+use super::interface::authorise;
+use super::queue::Pursuit;
+use super::timers::Timer;
+use super::{Attempt, Dropped, Entry, JobState, Site};
+
+/// How often a job that waits at a partner is asked after.
+const ASK_EVERY: Span = Span::minutes(5);
+
+impl Site {
+    pub(super) fn restore_consumed(&mut self, id: Hash) {
+        let contract = &self.ledger.entry(id).contract;
+        if contract.receipt.is_some() {
+            self.collect(id);
+        } else if contract.proposal.start_by > contract.proposal.permit_by {
+            self.queue.ahead.insert(contract.provider(), id);
+        }
+        self.timers.set(Timer::Consumed(id), self.now);
+    }
+
+    pub(super) fn on_status(&mut self, from: SiteId, status: Status) -> Result<(), Dropped> {
+        let Status { proposal, grant, progress } = status;
+        let id = proposal.id();
+        authorise(
+            proposal.provider == from && proposal.signer() == self.me,
+            "a status of another's contract",
+        )?;
+        let known = self.entry(id);
+        let contract =
+            known.as_ref().map_or_else(|| Contract::new(proposal, grant), |entry| entry.contract.clone());
+        if known.is_none() {
+            if self.queue.unanswered.get(&id) != Some(&contract.proposal) {
+                self.peers.keys.verify(&contract.proposal, self.me)?;
+            }
+            contract.verify_grant(&self.peers.keys)?;
+        }
+        if let (Progress::Ended(receipt), None) = (&progress, &contract.receipt) {
+            contract.verify_receipt(receipt, &self.peers.keys)?;
+        }
+        if contract.received.is_some() {
+            self.send_countersignature(&contract);
+            return Ok(());
+        }
+        if known.is_none() {
+            self.adopt(contract);
+        }
+        self.on_progress(id, progress);
+        Ok(())
+    }
+
+    /// Stores a contract that a partner has granted. Its job takes it up if it is still free to.
+    fn adopt(&mut self, contract: Contract) {
+        let (id, proposal) = (contract.id(), contract.proposal.clone());
+        self.ledger.insert(Entry::new(contract));
+        self.queue.unanswered.remove(&id);
+        let waiting = self.queue.waiting.get(&proposal.job);
+        if waiting.is_some_and(|waiting| waiting.offer.is_none_or(|offer| offer.contract == id))
+            && self.jobs[&proposal.job].next_attempt() == proposal.attempt
+            && self.now < proposal.permit_by
+        {
+            self.pursue(
+                proposal.job,
+                Pursuit { contract: id, site: proposal.provider, give_up: proposal.permit_by },
+            );
+        }
+    }
+
+    pub(super) fn is_pursued(&self, job: JobId, contract: Hash) -> bool {
+        self.queue
+            .waiting
+            .get(&job)
+            .and_then(|waiting| waiting.offer)
+            .is_some_and(|offer| offer.contract == contract)
+    }
+
+    pub(super) fn on_progress(&mut self, id: Hash, progress: Progress) {
+        let live = self.ledger.annotate(id);
+        let contract = &live.entry.contract;
+        let (job, permitted) = (contract.proposal.job, contract.permit.is_some());
+        if contract.receipt.is_some() {
+            return;
+        }
+        if let Progress::Ended(receipt) = progress {
+            return self.on_receipt(id, receipt);
+        }
+        // Messages may overtake each other, and a job that runs does not go back to waiting.
+        let first = live.progress.is_none();
+        if live.is_open() {
+            live.progress = Some(progress.clone());
+        }
+        live.denied = false;
+        let wish = live.entry.wish;
+        match progress {
+            Progress::Ready if self.is_pursued(job, id) => {
+                self.permit(id);
+                self.send_want(id);
+            }
+            Progress::Ready => self.send_want(id),
+            Progress::Staging if first && self.is_pursued(job, id) => {
+                self.ledger.annotate(id).expect_answer(self.now)
+            }
+            Progress::Queued(_) if permitted && wish == Wish::Run => {
+                let live = self.ledger.annotate(id);
+                live.answered();
+                live.repeat_at = self.now + ASK_EVERY;
+            }
+            Progress::Running(since) if permitted => {
+                if wish != Wish::Cancel {
+                    self.ledger.annotate(id).answered();
+                }
+                self.note_start(job, id, since);
+            }
+            _ if first => self.send_want(id),
+            _ => {}
+        }
+        self.watch_consumed(id);
+    }
+
+    fn note_start(&mut self, job: JobId, contract: Hash, since: Time) {
+        let attempt = self.jobs.get(&job).and_then(|job| job.attempt_under(contract));
+        if attempt.is_some_and(|attempt| attempt.started.is_none())
+            && let Some(attempt) = &mut self.jobs.edit(job).attempt
+        {
+            attempt.started = Some(since);
+            self.queue.worth_offering = true;
+        }
+    }
+
+    /// The only place where a permit is signed, for a partner or for this site itself. The job leaves the queue in
+    /// the same batch, so it never has two.
+    pub(super) fn permit(&mut self, id: Hash) {
+        let proposal = self.ledger.entry(id).contract.proposal.clone();
+        let (job, site, number) = (proposal.job, proposal.provider, proposal.attempt);
+        assert_eq!(self.jobs[&job].state, JobState::Waiting, "a job has at most one open permit");
+        if self.is_pursued(job, id) {
+            self.stop_pursuing(job);
+        }
+        self.dequeue(job);
+        let permit = Permit { contract: id, site, job, attempt: number, issued: self.now };
+        self.ledger.edit(id).contract.permit = Some(self.identity.key.sign(permit));
+        let job = self.jobs.edit(job);
+        job.state = JobState::Placed;
+        job.attempt = Some(Attempt { number, contract: id, site, started: None, outcome: None });
+        self.watch_consumed(id);
+    }
+
+    /// Withdraws or cancels a contract that has a permit.
+    pub(super) fn wish(&mut self, id: Hash, wish: Wish) {
+        let contract = &self.ledger.entry(id).contract;
+        if contract.receipt.is_some() {
+            if wish == Wish::Cancel {
+                self.countersign(id, Err("it was cancelled before its files had arrived".into()));
+            }
+        } else if contract.provider() == self.me {
+            self.obey(id, wish);
+        } else {
+            self.ledger.edit(id).wish = wish;
+            self.ledger.annotate(id).answered();
+            self.send_want(id);
+        }
+    }
+
+    /// Frees what a partner holds, or is about to hold, for a proposal that no job pursues.
+    pub(super) fn disown(&mut self, site: SiteId, contract: Hash) {
+        if self.ledger.get(contract).is_some() {
+            return self.send_want(contract);
+        }
+        self.send(
+            site,
+            Message::Want(Want { contract, permit: None, task: None, wish: Wish::Cancel, received: None }),
+        );
+    }
+
+    fn send_want(&mut self, id: Hash) {
+        let live = self.ledger.annotate(id);
+        let Entry { contract, wish, .. } = live.entry.clone();
+        let held = matches!(live.progress, Some(Progress::Queued(_) | Progress::Running(_)));
+        if contract.receipt.is_some() || !self.peers.is_connected(contract.provider()) {
+            live.answered();
+            return self.watch_consumed(id);
+        }
+        live.expect_answer(self.now);
+        let job = contract.proposal.job;
+        let task = self.placed_under(job, id).then(|| self.jobs[&job].task.clone());
+        let wish = if task.is_some() || self.is_pursued(job, id) { wish } else { Wish::Cancel };
+        let (provider, permit) = (contract.provider(), contract.permit);
+        let want = Want { contract: id, permit, task: task.filter(|_| !held), wish, received: None };
+        self.send(provider, Message::Want(want));
+        self.watch_consumed(id);
+    }
+
+    fn placed_under(&self, job: JobId, contract: Hash) -> bool {
+        self.jobs
+            .get(&job)
+            .is_some_and(|job| job.state == JobState::Placed && job.attempt_under(contract).is_some())
+    }
+
+    pub(super) fn on_unknown(&mut self, from: SiteId, id: Hash) -> Result<(), Dropped> {
+        if let Some(live) = self.ledger.get(id) {
+            authorise(live.entry.contract.provider() == from, "a word on another site's contract")?;
+            self.ledger.annotate(id).denied = true;
+        }
+        Ok(())
+    }
+
+    /// The next thing that happens to the contract if the provider says nothing.
+    fn consumed_deadline(&self, id: Hash) -> Time {
+        let contract = &self.ledger.entry(id).contract;
+        match self.retained_until(id) {
+            _ if contract.received.is_some() => Time::NEVER,
+            Some(until) => until.max(self.surely_over(&contract.proposal)),
+            None if self.placed_under(contract.proposal.job, id) => self.surely_over(&contract.proposal),
+            None => Time::NEVER,
+        }
+    }
+
+    pub(super) fn watch_consumed(&mut self, id: Hash) {
+        let repeat_at = self.ledger.annotate(id).repeat_at;
+        self.timers.set(Timer::Consumed(id), self.consumed_deadline(id).min(repeat_at));
+    }
+
+    pub(super) fn review_consumed(&mut self, id: Hash) {
+        let Some(live) = self.ledger.get(id) else { return };
+        let (contract, repeat) = (live.entry.contract.clone(), live.repeat_at <= self.now);
+        if self.consumed_deadline(id) <= self.now {
+            if contract.receipt.is_some() {
+                return self
+                    .countersign(id, Err("its files could not be fetched while they were kept".into()));
+            }
+            let cause = format!("{} sent no receipt in time", self.name_of(contract.provider()));
+            self.lose(contract.proposal.job, &cause);
+        }
+        if repeat {
+            self.send_want(id);
+        }
+        self.watch_consumed(id);
+    }
+}

@@ -1,0 +1,88 @@
+//! What passes between the state machine and its driver.
+
+use std::sync::Arc;
+
+use intertie_protocol::{
+    Blob, Certificate, Hash, Invalid, JobId, Message, Outcome, Proposal, Refusal, Signed, SiteId, Task, Time,
+};
+
+use super::{Entry, Job, Record};
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// A link is up to the holder of the certified key. It may replace an earlier one, whose messages may be lost.
+    Connected(Signed<Certificate>),
+    Disconnected(SiteId),
+    Message(SiteId, Message),
+    /// The answer to [`Output::Stage`].
+    Staged(Hash, Result<(), String>),
+    /// The answers to [`Output::Launch`].
+    Started(Hash, Time),
+    Ended(Hash, Outcome),
+    /// The answer to [`Output::Collect`].
+    Collected(Hash, Result<(), String>),
+}
+
+/// Each is safe to repeat, and is repeated after a restart if it still matters.
+#[derive(Clone, Debug)]
+pub enum Output {
+    Send(SiteId, Message),
+    /// Keep a link to the site at these addresses; none means stop trying.
+    Dial(SiteId, Vec<String>),
+    /// How taking up an invitation ended: the agreement's id, or why there is none.
+    Joined {
+        invitation: Hash,
+        result: Result<Hash, Refusal>,
+    },
+    /// Fetch a contract's inputs, trying until [`Output::Abandon`].
+    Stage {
+        contract: Hash,
+        from: SiteId,
+        inputs: Blob,
+    },
+    /// Run the job unless it was ever started or stopped, and report how it ended.
+    Launch(Launch),
+    Stop(Hash),
+    /// Bring home the outcome's files, trying until [`Output::Abandon`].
+    Collect {
+        contract: Hash,
+        from: SiteId,
+        outcome: Outcome,
+    },
+    Abandon(Hash),
+    /// Delete what a launch left.
+    Purge(Hash),
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub proposal: Signed<Proposal>,
+    pub task: Arc<Task>,
+}
+
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub records: Vec<Record>,
+    pub outputs: Vec<Output>,
+}
+
+/// The records that the site has written, flushed or not. It keeps only live ones in memory.
+pub trait Archive: Send {
+    fn job(&self, id: JobId) -> Option<Job>;
+    fn entry(&self, id: Hash) -> Option<Entry>;
+}
+
+/// Why a message was ignored.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Dropped {
+    #[error("unauthorised: {0}")]
+    Unauthorised(&'static str),
+    #[error("invalid: {0}")]
+    Invalid(#[from] Invalid),
+    #[error("oversized: {0}")]
+    Oversized(&'static str),
+}
+
+pub(super) fn authorise(allowed: bool, otherwise: &'static str) -> Result<(), Dropped> {
+    if allowed { Ok(()) } else { Err(Dropped::Unauthorised(otherwise)) }
+}

@@ -1,0 +1,273 @@
+//! Late binding: a waiting job keeps its place at home and is offered to a partner that can start it now.
+
+use intertie_policy::room_after;
+use intertie_protocol::{
+    Grade, Hash, JobId, Message, Name, Offer, Outlook, Proposal, Refusal, Shape, SiteId, Span, Time, Wish,
+    Work,
+};
+
+use super::interface::authorise;
+use super::ledger::{RETENTION, time_for_permit};
+use super::queue::{Pursuit, Rebuff, Route, Waiting, check_term};
+use super::timers::{Timer, back_off};
+use super::{Dropped, Holder, Job, Site};
+
+const ANSWER_WITHIN: Span = Span::seconds(10);
+const OFFER_EVERY: Span = Span::minutes(1);
+/// Added to the start that a partner has named, so that a little drift does not cost the place.
+const SLACK: Span = Span::minutes(10);
+
+impl Site {
+    pub(super) fn offer_waiting_jobs(&mut self) {
+        if !std::mem::take(&mut self.queue.worth_offering) {
+            return;
+        }
+        self.withdraw_from_slow_queues();
+        let front = self.queue.front(self.policy.plan_depth);
+        if !front.is_empty() {
+            self.timers.no_later_than(Timer::Offers, self.now + OFFER_EVERY);
+        }
+        for id in front {
+            let waiting = &self.queue.waiting[&id];
+            if waiting.offer.is_some() {
+                continue;
+            }
+            let job = &self.jobs[&id];
+            let open = waiting.routes.iter().filter(|route| self.may_ask(waiting, route.site));
+            let vacant = self.vacant_routes(job, open.clone());
+            if vacant.is_empty() {
+                if let Some((route, start)) = self.place_ahead(waiting, open) {
+                    self.propose(id, route, Some(start + SLACK));
+                }
+            } else if !self.is_sooner_at_home(job) {
+                let route = vacant[self.rng.usize(..vacant.len())];
+                self.propose(id, route, None);
+            }
+        }
+    }
+
+    fn may_ask(&self, waiting: &Waiting, site: SiteId) -> bool {
+        waiting.rebuffs.get(&site).is_none_or(|rebuff| rebuff.until <= self.now)
+    }
+
+    /// The best of the routes whose adverts have room now: those that would have the most CPUs left.
+    fn vacant_routes<'a>(&self, job: &Job, routes: impl Iterator<Item = &'a Route>) -> Vec<Route> {
+        let room = |route: &Route| {
+            let vacancies = self.adverts.vacancies(route.site, self.now)?;
+            let pool = &self.peers.known[&route.site].card.pools[route.pool];
+            let vacancy =
+                vacancies.iter().find(|vacancy| vacancy.pool == pool.name && !vacancy.steps.is_empty())?;
+            let until = self.permit_by(job, route) + job.request.duration;
+            Some((room_after(vacancy, pool, route.shape, job.request.duration, until)?.cpus, *route))
+        };
+        let vacant: Vec<_> = routes.filter_map(room).collect();
+        let most = vacant.iter().map(|(room, _)| *room).max();
+        vacant.into_iter().filter(|(room, _)| Some(*room) == most).map(|(_, route)| route).collect()
+    }
+
+    fn is_sooner_at_home(&self, job: &Job) -> bool {
+        let bytes = job.request.inputs.map_or(0, |inputs| inputs.size);
+        let staging = Span(bytes.saturating_mul(1000) / self.policy.transfer_rate);
+        self.planner
+            .planned_start(Holder::Job(job.order, job.id))
+            .is_some_and(|start| start <= self.now + staging)
+    }
+
+    /// A job that home can never run would starve behind a busy partner's own, so the oldest takes a place in that
+    /// partner's calendar. One at a time, so that the others stay free to go wherever room comes first.
+    fn place_ahead<'a>(
+        &self,
+        waiting: &Waiting,
+        routes: impl Iterator<Item = &'a Route>,
+    ) -> Option<(Route, Time)> {
+        let free = |route: &&Route| {
+            let taken = self.queue.ahead.get(&route.site).is_some_and(|id| self.is_yet_to_start(*id));
+            !taken && self.adverts.vacancies(route.site, self.now).is_some()
+        };
+        let start =
+            |route: &Route| match waiting.rebuffs.get(&route.site).map(|rebuff| rebuff.refusal.outlook) {
+                Some(Outlook::Later(Some(start))) => {
+                    (*route, start.clamp(self.now, self.now + self.policy.longest_wait))
+                }
+                _ => (*route, self.now),
+            };
+        routes.filter(|_| !waiting.at_home).filter(free).map(start).min_by_key(|(_, start)| *start)
+    }
+
+    fn is_yet_to_start(&self, contract: Hash) -> bool {
+        self.queue.unanswered.contains_key(&contract)
+            || self.ledger.get(contract).is_some_and(|live| live.is_open())
+    }
+
+    /// Takes back a job that waits at one partner when another could start it now.
+    fn withdraw_from_slow_queues(&mut self) {
+        for contract in self.queue.ahead.values().copied().collect::<Vec<_>>() {
+            let Some(live) = self.ledger.get(contract).filter(|live| live.entry.wish == Wish::Run) else {
+                continue;
+            };
+            let proposal = &live.entry.contract.proposal;
+            let slow = live.planned_start().is_some_and(|start| start > self.now + SLACK);
+            let Some(job) = self.jobs.get(&proposal.job).filter(|_| slow) else { continue };
+            let routes = self.prospects(&job.request).routes;
+            let others = routes.iter().filter(|route| route.site != proposal.provider);
+            if let Some(route) = self.vacant_routes(job, others).first() {
+                // Keeps younger jobs out of that room until this one is back.
+                self.subtract_from_advert(&self.draft_for(job, route));
+                self.wish(contract, Wish::Withdraw);
+            }
+        }
+    }
+
+    fn permit_by(&self, job: &Job, route: &Route) -> Time {
+        self.now + self.peers.agreements[&route.agreement].offer.skew + time_for_permit(job.request.inputs)
+    }
+
+    /// A proposal to this site itself, for a start now.
+    pub(super) fn draft(&self, job: &Job, pool: &Name, shape: Shape) -> Proposal {
+        let charter = &self.identity.charter;
+        let start_by = self.now + Offer::DEFAULT_SKEW + time_for_permit(None);
+        Proposal {
+            provider: self.me,
+            agreement: None,
+            job: job.id,
+            attempt: job.next_attempt(),
+            nonce: 0,
+            vo: charter.vo(),
+            charter: charter.id(),
+            group: format!("/{}", charter.name),
+            user: job.request.user.clone(),
+            path: vec![self.me],
+            hops_left: 0,
+            pool: pool.clone(),
+            shape,
+            grade: Grade::Firm,
+            not_before: self.now,
+            start_by,
+            duration: job.request.duration,
+            permit_by: start_by,
+            rates: Default::default(),
+            preemptible: false,
+            work: Some(Work {
+                task: job.task.hash(),
+                inputs: job.request.inputs,
+                output_limit: self.policy.output_limit,
+                retention: RETENTION,
+            }),
+        }
+    }
+
+    fn draft_for(&self, job: &Job, route: &Route) -> Proposal {
+        let card = &self.peers.known[&route.site].card;
+        let offer = &self.peers.agreements[&route.agreement].offer;
+        let terms = offer.lent_by(route.site);
+        let draft = self.draft(job, &card.pools[route.pool].name, route.shape);
+        let permit_by = self.permit_by(job, route);
+        Proposal {
+            provider: route.site,
+            agreement: Some(route.agreement),
+            not_before: self.now - offer.skew,
+            start_by: permit_by,
+            permit_by,
+            rates: terms.rates,
+            preemptible: terms.preemptible,
+            work: draft
+                .work
+                .map(|work| Work { output_limit: work.output_limit.min(card.output_limit), ..work }),
+            ..draft
+        }
+    }
+
+    /// Asks for a start now, or with `start_by` for a place in the calendar.
+    fn propose(&mut self, id: JobId, route: Route, start_by: Option<Time>) {
+        let mut proposal = self.draft_for(&self.jobs[&id], &route);
+        proposal.nonce = self.rng.u64(..);
+        if let Some(start_by) = start_by {
+            proposal.start_by = start_by.max(proposal.permit_by + SLACK);
+        }
+        if let Err(refusal) =
+            check_term(self.peers.agreements[&route.agreement].offer.expires, proposal.end_by())
+        {
+            return self.drop_route(id, &proposal, refusal);
+        }
+        let proposal = self.identity.key.sign(proposal);
+        match start_by {
+            Some(_) => drop(self.queue.ahead.insert(route.site, proposal.id())),
+            None => self.subtract_from_advert(&proposal),
+        }
+        self.pursue(
+            id,
+            Pursuit { contract: proposal.id(), site: route.site, give_up: self.now + ANSWER_WITHIN },
+        );
+        self.queue.unanswered.insert(proposal.id(), proposal.clone());
+        self.send(route.site, Message::Propose(proposal));
+    }
+
+    pub(super) fn pursue(&mut self, id: JobId, pursuit: Pursuit) {
+        if let Some(waiting) = self.queue.waiting.get_mut(&id) {
+            waiting.offer = Some(pursuit);
+            self.timers.set(Timer::Job(id), pursuit.give_up.min(self.jobs[&id].wait_until));
+        }
+    }
+
+    /// Ends a pursuit that needs no cancel, since it was refused or has become the job's attempt.
+    pub(super) fn stop_pursuing(&mut self, id: JobId) -> Option<Pursuit> {
+        let pursuit = self.queue.waiting.get_mut(&id)?.offer.take()?;
+        self.queue.unanswered.remove(&pursuit.contract);
+        self.queue.worth_offering = true;
+        self.timers.set(Timer::Job(id), self.jobs[&id].wait_until);
+        Some(pursuit)
+    }
+
+    pub(super) fn walk_away(&mut self, id: JobId) {
+        if let Some(pursuit) = self.stop_pursuing(id) {
+            self.disown(pursuit.site, pursuit.contract);
+        }
+    }
+
+    pub(super) fn on_refuse(
+        &mut self,
+        from: SiteId,
+        contract: Hash,
+        refusal: Refusal,
+    ) -> Result<(), Dropped> {
+        if !refusal.is_brief() {
+            return Err(Dropped::Oversized("a refusal's text"));
+        }
+        let Some(proposal) = self.queue.unanswered.get(&contract).cloned() else { return Ok(()) };
+        authorise(proposal.provider == from, "a refusal of another site's proposal")?;
+        self.stop_pursuing(proposal.job);
+        match refusal.outlook {
+            Outlook::Never => self.drop_route(proposal.job, &proposal, refusal),
+            Outlook::Later(_) => self.rebuff(proposal.job, from, refusal),
+        }
+        Ok(())
+    }
+
+    fn drop_route(&mut self, id: JobId, proposal: &Proposal, refusal: Refusal) {
+        let Some(mut waiting) = self.queue.remove(id) else { return };
+        let pools = &self.peers.known[&proposal.provider].card.pools;
+        let refused = |route: &Route| {
+            Some(route.agreement) == proposal.agreement && pools[route.pool].name == proposal.pool
+        };
+        waiting.routes.retain(|route| !refused(route));
+        let hopeless = waiting.routes.is_empty() && !waiting.at_home;
+        self.queue.insert(id, waiting);
+        if hopeless {
+            self.give_up(id, &[(proposal.provider, refusal)]);
+        }
+    }
+
+    /// Leaves a partner alone for longer with each no, in case its advert keeps promising what it refuses.
+    pub(super) fn rebuff(&mut self, id: JobId, site: SiteId, refusal: Refusal) {
+        self.walk_away(id);
+        let earlier = self.queue.waiting.get(&id).and_then(|waiting| waiting.rebuffs.get(&site));
+        self.avoid(id, site, refusal, earlier.map_or(Span::ZERO, |rebuff| back_off(rebuff.count - 1)));
+    }
+
+    pub(super) fn avoid(&mut self, id: JobId, site: SiteId, refusal: Refusal, pause: Span) {
+        let Some(waiting) = self.queue.waiting.get_mut(&id) else { return };
+        let count = waiting.rebuffs.get(&site).map_or(1, |rebuff| rebuff.count + 1);
+        waiting.rebuffs.insert(site, Rebuff { refusal, count, until: self.now + pause });
+        self.timers.no_later_than(Timer::Offers, self.now + pause);
+    }
+}

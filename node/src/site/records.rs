@@ -1,0 +1,167 @@
+//! What a site stores. Changing a type here changes the store's format.
+
+use std::sync::Arc;
+
+use intertie_policy::{Demand, Slot};
+use intertie_protocol::{
+    Agreement, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Outcome, Signed, SiteId,
+    Span, Task, Time, Wish,
+};
+use serde::{Deserialize, Serialize};
+
+/// A later record with the same kind and key replaces an earlier one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly all records are of the large kinds")]
+pub enum Record {
+    /// The site's own card.
+    Card(Signed<Card>),
+    Peer(Peer),
+    Agreement(Agreement),
+    Invitation(Issued),
+    Job(Job),
+    Entry(Entry),
+}
+
+impl Record {
+    /// A letter for the kind, and the key within it.
+    pub fn key(&self) -> (u8, [u8; 32]) {
+        match self {
+            Self::Card(card) => (b's', card.signer().0),
+            Self::Peer(peer) => (b'p', peer.card.signer().0),
+            Self::Agreement(agreement) => (b'a', agreement.id().0),
+            Self::Invitation(issued) => (b'i', issued.invitation.id().0),
+            Self::Job(job) => (Job::KIND, job.id.0),
+            Self::Entry(entry) => (Entry::KIND, entry.contract.id().0),
+        }
+    }
+
+    /// Whether [`super::Site::open`] needs it.
+    pub fn is_live(&self) -> bool {
+        match self {
+            Self::Job(job) => job.is_live(),
+            Self::Entry(entry) => entry.is_live(),
+            _ => true,
+        }
+    }
+}
+
+/// A site with which this one has or had an agreement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub certificates: Vec<Signed<Certificate>>,
+    pub card: Signed<Card>,
+    pub charter: Signed<Charter>,
+}
+
+/// An invitation that this site made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Issued {
+    pub invitation: Signed<Invitation>,
+    pub used_by: Option<SiteId>,
+}
+
+/// What a user asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub user: String,
+    pub name: Option<String>,
+    pub demand: Demand,
+    pub duration: Span,
+    /// The only site that may run it.
+    pub at: Option<SiteId>,
+    /// Whether it may start again after being lost.
+    pub rerun: bool,
+    pub inputs: Option<Blob>,
+}
+
+/// A job at its home site.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    /// Rises with each submission.
+    pub order: u64,
+    pub submitted: Time,
+    pub request: Request,
+    pub task: Arc<Task>,
+    pub state: JobState,
+    /// When it fails if it is waiting.
+    pub wait_until: Time,
+    pub cancelled: bool,
+    /// The last permit that was signed.
+    pub attempt: Option<Attempt>,
+    /// Attempts that were lost or that a provider did not start.
+    pub setbacks: u32,
+    /// For the user: why it ended as it did.
+    pub note: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobState {
+    /// It has no open permit.
+    Waiting,
+    /// Its last permit is open.
+    Placed,
+    Done(Time),
+    Failed(Time),
+    Cancelled(Time),
+    Lost(Time),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u32,
+    pub contract: Hash,
+    pub site: SiteId,
+    pub started: Option<Time>,
+    pub outcome: Option<Outcome>,
+}
+
+impl Job {
+    pub const KIND: u8 = b'j';
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.state, JobState::Waiting | JobState::Placed)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == JobState::Placed
+            && self.attempt.as_ref().is_some_and(|attempt| attempt.started.is_some())
+    }
+
+    /// The last attempt, unless the job has gone back to waiting since.
+    pub fn current_attempt(&self) -> Option<&Attempt> {
+        self.attempt.as_ref().filter(|_| self.state != JobState::Waiting)
+    }
+
+    pub(super) fn next_attempt(&self) -> u32 {
+        self.attempt.as_ref().map_or(1, |attempt| attempt.number + 1)
+    }
+
+    /// The last attempt, if it is under this contract.
+    pub(super) fn attempt_under(&self, contract: Hash) -> Option<&Attempt> {
+        self.attempt.as_ref().filter(|attempt| attempt.contract == contract)
+    }
+}
+
+/// A contract in the ledger, with what only this site needs to know about it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub contract: Contract,
+    pub wish: Wish,
+    /// At the provider, from the permit until the receipt.
+    pub task: Option<Arc<Task>>,
+    /// At the provider, from the launch until its files are given up. No wrapper exists before this is durable.
+    pub slot: Option<Slot>,
+}
+
+impl Entry {
+    pub const KIND: u8 = b'c';
+
+    pub(super) fn new(contract: Contract) -> Self {
+        Self { contract, wish: Wish::Run, task: None, slot: None }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.contract.received.is_none()
+    }
+}
