@@ -1,1 +1,58 @@
-fn main() {}
+//! Intertie federations on one machine.
+
+mod demo;
+mod federation;
+mod member;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use intertie::cli::screen::{self, Screen};
+
+/// Try Intertie on one machine
+#[derive(Parser)]
+#[command(name = "intertie-testnet", version)]
+struct Arguments {
+    /// Print one JSON value, and nothing else, on standard output
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start three sites, give the smallest too much work, show where it ran, and clean up
+    Demo,
+    /// Start real daemons on loopback, every pair with an agreement, and leave them running
+    Up(federation::Up),
+    /// Cancel the jobs and stop the daemons that `up` started; their folders stay
+    Down {
+        /// The folder that was given to `up`
+        #[arg(long, value_name = "FOLDER")]
+        dir: PathBuf,
+    },
+}
+
+fn main() -> ExitCode {
+    if let Some(status) = intertie::local::wrapper_main() {
+        return status;
+    }
+    // Under that name this program is `intertie`, so a testnet needs no second one to be built or found.
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(member::PROGRAM)) {
+        return intertie::cli::main();
+    }
+    let Arguments { json, command } = Arguments::parse();
+    run(command, Screen { json }).unwrap_or_else(|error| screen::fail(&error, Screen { json }))
+}
+
+fn run(command: Command, screen: Screen) -> Result<ExitCode> {
+    match command {
+        Command::Demo => demo::run(screen)?,
+        Command::Up(up) => up.run(screen)?,
+        Command::Down { dir } => federation::down(&dir, screen)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,113 @@
+//! One real site of a testnet, driven through the `intertie` command as its admin would.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+pub(crate) const PROGRAM: &str = "intertie";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) struct Member {
+    pub(crate) name: String,
+    pub(crate) dir: PathBuf,
+}
+
+/// Asks until there is an answer.
+pub(crate) fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let since = Instant::now();
+    loop {
+        if let Some(found) = look()? {
+            return Ok(found);
+        }
+        ensure!(since.elapsed() < PATIENCE, "waited {}s in vain for {what}", PATIENCE.as_secs());
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+impl Member {
+    pub(crate) fn new(testnet: &Path, name: &str) -> Self {
+        Self { name: name.into(), dir: testnet.join(name) }
+    }
+
+    fn command(&self, arguments: &[&str]) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg0(PROGRAM).arg("--dir").arg(&self.dir).args(arguments).stdin(Stdio::null());
+        Ok(command)
+    }
+
+    pub(crate) fn text(&self, arguments: &[&str]) -> Result<String> {
+        let output = self.command(arguments)?.output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(
+            output.status.success(),
+            "at {}: {}",
+            self.name,
+            complaint.trim().trim_start_matches("error: ")
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    pub(crate) fn json(&self, arguments: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&self.text(&[&["--json"], arguments].concat())?)?)
+    }
+
+    pub(crate) fn list(&self, arguments: &[&str]) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.json(arguments)?)?)
+    }
+
+    /// The kernel names the process behind the site's socket, so no stale number is ever signalled.
+    fn daemon(&self) -> Option<Pid> {
+        let folder = File::open(&self.dir).ok()?;
+        let socket = UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd())).ok()?;
+        Some(rustix::net::sockopt::socket_peercred(&socket).ok()?.pid)
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.daemon().is_some()
+    }
+
+    /// Returns the site's status. The daemon has its own process group, so that Ctrl-C does not reach it.
+    pub(crate) fn start(&self) -> Result<Value> {
+        if !self.is_up() {
+            let path = self.dir.join("daemon.log");
+            let log = File::options().create(true).append(true).open(&path)?;
+            let mut daemon =
+                self.command(&["serve"])?.stdout(Stdio::null()).stderr(log).process_group(0).spawn()?;
+            eventually(&format!("the daemon of {}", self.name), || match daemon.try_wait()? {
+                None => Ok(self.daemon()),
+                Some(_) => {
+                    let log = std::fs::read_to_string(&path)?;
+                    let cause = log.rsplit_once("error: ").map_or(log.as_str(), |(_, cause)| cause);
+                    bail!("the daemon of {} did not start: {}", self.name, cause.trim())
+                }
+            })?;
+        }
+        self.json(&["status"])
+    }
+
+    /// Returns whether it was running.
+    pub(crate) fn stop(&self) -> Result<bool> {
+        let Some(daemon) = self.daemon() else { return Ok(false) };
+        kill_process(daemon, Signal::TERM)
+            .with_context(|| format!("cannot stop the daemon of {}", self.name))?;
+        let lock = File::open(self.dir.join("daemon.lock"))?;
+        eventually(&format!("the daemon of {} to stop", self.name), || Ok(lock.try_lock().ok()))?;
+        Ok(true)
+    }
+
+    /// Newest first, so that no waiting job starts in the room that a cancelled one leaves.
+    pub(crate) fn cancel_jobs(&self) -> Result<()> {
+        let jobs = self.list(&["jobs"])?;
+        let live = jobs.iter().rev().filter(|job| job["state"] == "waiting" || job["state"] == "running");
+        live.filter_map(|job| job["id"].as_str())
+            .try_for_each(|id| self.text(&["job", "cancel", id]).map(drop))
+    }
+}
