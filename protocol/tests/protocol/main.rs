@@ -1,0 +1,10 @@
+//! Holds the crate to `docs/protocol.md`.
+#![cfg(test)]
+
+mod checks;
+mod decoding;
+mod evidence;
+mod sample;
+mod signatures;
+mod typed;
+mod vectors;

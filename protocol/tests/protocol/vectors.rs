@@ -1,0 +1,159 @@
+//! The golden bytes in `tests/vectors.txt`. Signed documents outlive releases, so a line never changes: a new
+//! layout takes a new tag or wire version, and a new line.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use intertie_protocol::codec::{self, Malformed};
+use intertie_protocol::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::sample::{self, NORTH, SOUND, SOUTH, START};
+
+/// Decodes bytes, and tells whether they give the vector's value.
+type Decode = Box<dyn Fn(&[u8]) -> Result<bool, Malformed>>;
+
+pub(crate) struct Vector {
+    pub(crate) name: String,
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) decode: Decode,
+}
+
+fn value<T: Serialize + DeserializeOwned + PartialEq + 'static>(name: &str, value: T) -> Vector {
+    let bytes = codec::encode(&value);
+    Vector {
+        name: name.into(),
+        bytes,
+        decode: Box::new(move |bytes| Ok(codec::decode::<T>(bytes)? == value)),
+    }
+}
+
+/// Named by its type and variant, as `Message.Join`.
+fn variant<T: Serialize + DeserializeOwned + PartialEq + Debug + 'static>(of: T) -> Vector {
+    let kind = std::any::type_name::<T>().rsplit("::").next().unwrap();
+    let variant: String = format!("{of:?}").chars().take_while(char::is_ascii_alphabetic).collect();
+    value(&format!("{kind}.{variant}"), of)
+}
+
+/// Equality of signed documents compares only bytes, so this compares what is read from them.
+fn document<T: Document + PartialEq + 'static>(signed: Signed<T>) -> Vector {
+    let (name, bytes) = (T::TAG.into(), signed.bytes().to_vec());
+    let header = |of: &Signed<T>| (of.id(), of.signer(), of.key_serial());
+    let decode = move |bytes: &[u8]| {
+        let read = Signed::<T>::from_bytes(bytes.to_vec())?;
+        Ok(*read == *signed && header(&read) == header(&signed))
+    };
+    Vector { name, bytes, decode: Box::new(decode) }
+}
+
+fn documents() -> Vec<Vector> {
+    let Evidence { charter, agreement, contract, .. } = SOUND.evidence();
+    let Agreement { offer, acceptance } = agreement.unwrap();
+    vec![
+        document(NORTH.certificate()),
+        Vector { name: "intertie/certificate/1.south".into(), ..document(SOUTH.certificate()) },
+        document(charter),
+        document(NORTH.key().sign(sample::card())),
+        document(SOUTH.key().sign(sample::invitation())),
+        document(offer),
+        document(acceptance),
+        document(contract.proposal.clone()),
+        value("Hash.proposal", contract.id()),
+        document(contract.grant),
+        document(contract.permit.unwrap()),
+        document(contract.receipt.unwrap()),
+        document(contract.received.unwrap()),
+        value("Task", sample::task()),
+        value("Hash.task", sample::task().hash()),
+    ]
+}
+
+fn wire() -> Vec<Vector> {
+    let Evidence { charter, agreement, contract: whole, .. } = SOUND.evidence();
+    let (agreement, contract) = (agreement.unwrap(), whole.id());
+    let Contract { proposal, grant, permit, receipt, received } = whole;
+    let (card, task) = (NORTH.key().sign(sample::card()), Some(Arc::new(sample::task())));
+    let used = Refusal::never("invitation.used", "the invitation has already been used");
+    let busy = Refusal::later("pool.busy", "the pool has 4 CPUs", Some(START));
+    vec![
+        variant(Opening::Hello { oldest: 1, newest: 2, certificate: NORTH.certificate() }),
+        variant(Opening::Fetch { contract, part: Part::Stdout, offset: 300, follow: true }),
+        variant(Delivery::Bytes(100)),
+        variant(Delivery::Missing),
+        variant(Message::Join {
+            offer: agreement.offer.clone(),
+            card: card.clone(),
+            charter: charter.clone(),
+        }),
+        variant(Message::JoinRefused { offer: agreement.id(), refusal: used }),
+        variant(Message::Standing { card, charter, agreements: vec![agreement] }),
+        variant(Message::Advert(sample::advert())),
+        variant(Message::Propose(proposal.clone())),
+        variant(Message::Refuse { contract, refusal: busy }),
+        variant(Message::Want(Want { contract, permit, task, wish: Wish::Cancel, received })),
+        variant(Message::Status(Status { proposal, grant, progress: Progress::Ready })),
+        variant(Message::Unknown { contract }),
+        variant(Progress::Staging),
+        variant(Progress::Ready),
+        variant(Progress::Queued(START)),
+        variant(Progress::Running(START)),
+        variant(Progress::Ended(receipt.unwrap())),
+    ]
+}
+
+/// The order of variants is part of the layout, and a document shows only one of each enum's.
+fn small_enums() -> Vec<Vector> {
+    use Ending::*;
+    let endings =
+        [NotStarted, Exited(3), Signalled(9), TimedOut, OutOfMemory, OutputLimit, Cancelled, Preempted, Lost];
+    let mut vectors = Vec::from(endings.map(variant));
+    vectors.extend([Part::Inputs, Part::Stdout, Part::Stderr, Part::Outputs].map(variant));
+    vectors.extend([Wish::Run, Wish::Withdraw, Wish::Cancel].map(variant));
+    vectors.extend([Grade::Firm, Grade::BestEffort].map(variant));
+    vectors
+}
+
+pub(crate) fn all() -> Vec<Vector> {
+    [documents(), wire(), small_enums()].into_iter().flatten().collect()
+}
+
+fn lines() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let lines = include_str!("../vectors.txt").lines().filter(|line| !line.starts_with('#'));
+    lines.map(|line| line.split_once(' ').expect("a line is a name, a space and hexadecimal digits"))
+}
+
+fn golden(name: &str) -> &'static str {
+    lines().find(|line| line.0 == name).map_or("", |line| line.1)
+}
+
+#[test]
+fn each_value_encodes_to_its_golden_bytes() {
+    let made = all().into_iter().map(|vector| (vector.name, hex::encode(vector.bytes)));
+    let differing: Vec<_> =
+        made.filter(|(name, hex)| golden(name) != hex).map(|(name, hex)| format!("{name} {hex}")).collect();
+    assert!(differing.is_empty(), "these differ from vectors.txt:\n{}\n", differing.join("\n"));
+}
+
+#[test]
+fn the_golden_bytes_decode_to_each_value() {
+    for Vector { name, decode, .. } in all() {
+        assert_eq!(decode(&hex::decode(golden(&name)).unwrap()), Ok(true), "{name}");
+    }
+}
+
+#[test]
+fn the_file_has_one_line_for_each_value_and_no_other() {
+    let names: Vec<_> = all().into_iter().map(|vector| vector.name).collect();
+    assert_eq!(lines().map(|line| line.0).collect::<Vec<_>>(), names);
+}
+
+/// A tag beyond the last is refused with the number of variants, which shows a new one that has no vector.
+#[test]
+fn every_variant_has_a_vector() {
+    for kind in ["Opening.", "Delivery.", "Message.", "Progress.", "Ending.", "Part.", "Wish.", "Grade."] {
+        let vectors: Vec<_> = all().into_iter().filter(|vector| vector.name.starts_with(kind)).collect();
+        let error = (vectors[0].decode)(&u32::MAX.to_le_bytes()).unwrap_err().to_string();
+        assert!(error.contains(&format!("variant index 0 <= i < {}\"", vectors.len())), "{kind} {error}");
+    }
+}
