@@ -10,7 +10,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use intertie_protocol::{Card, Time};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 pub(crate) use self::dispatch::{Dispatcher, Notice};
 pub(crate) use self::engine::{Drops, Engine};
@@ -43,11 +47,13 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
     folder.require_site()?;
     let config = Config::load(&folder.config())?;
     let _lock = folder.lock()?;
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let levels = Targets::new().with_target("intertie", Level::INFO).with_default(Level::ERROR);
+    tracing_subscriber::registry().with(log.log_internal_errors(false)).with(levels).init();
+    // Each running job holds descriptors, and the usual soft limit is 1024.
+    let files = getrlimit(Resource::Nofile);
+    let wanted = files.maximum.unwrap_or(u64::MAX).min(65_536).max(files.current.unwrap_or(0));
+    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..files })?;
     // A thread that has panicked leaves the others waiting for it, whereas a restart loses nothing.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

@@ -9,6 +9,7 @@ const FORMAT: &str = "intertie-contract/1";
 pub(crate) const LARGEST: u64 = 16 << 20;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Export {
     format: String,
     summary: Summary,
@@ -26,6 +27,7 @@ struct Export {
 /// A contract in readable form. It follows from the signed documents alone, so both sites show the same.
 /// Its fields are part of the export format.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Summary {
     pub(crate) id: String,
     pub(crate) state: String,
@@ -51,6 +53,7 @@ pub(crate) struct Summary {
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct ReceiptSummary {
     pub(crate) id: String,
     pub(crate) ending: String,

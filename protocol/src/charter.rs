@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Amount, Document, Invalid, Name, Signed, SiteId, Time, VoId};
+use crate::{Amount, Document, Invalid, Name, Signed, SiteId, Time, VoId, codec};
 
 /// Signed by the VO's key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +54,7 @@ impl Document for Charter {
     fn check(&self) -> Result<(), Invalid> {
         let entries = self.vouchers.len() + self.managers.len() + self.allowances.len();
         require(entries <= 4096, "a charter has more than 4096 entries")?;
+        require(codec::encode(self).len() <= codec::LARGEST / 4, "a charter is larger than 256K")?;
         let managers = self.managers.iter().flat_map(|manager| [&manager.user, &manager.group]);
         let mut texts = managers.chain(self.allowances.iter().map(|allowance| &allowance.group));
         require(texts.all(|text| text.len() <= 255), "a user or group is longer than 255 bytes")

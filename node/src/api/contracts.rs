@@ -4,20 +4,27 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use intertie_protocol::{Contract, Hash};
+use intertie_protocol::{Contract, Hash, JobId};
 
 use super::agreements::vo_name;
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
-use crate::site::{Entry, Record, Site};
+use crate::site::{Archive, Entry, Job, Record, Site};
 
 fn view(site: &Site, contract: &Contract) -> Summary {
     Summary::of(contract, vo_name(site, contract.proposal.vo), |id| site.name_of(id))
 }
 
+/// A job's id names its last contract.
 fn find(daemon: &State, typed: &str) -> Result<Hash, Failure> {
-    complete("contract", typed, |digits| daemon.store.complete(Entry::KIND, digits)).map(Hash)
+    let store = &daemon.store;
+    complete("contract", typed, |digits| {
+        let contracts: Vec<_> = store.complete(Entry::KIND, digits).into_iter().map(Hash).collect();
+        let jobs = store.complete(Job::KIND, digits).into_iter().filter(|_| contracts.is_empty());
+        let attempts: Vec<_> = jobs.filter_map(|id| Some(store.job(JobId(id))?.attempt?.contract)).collect();
+        [contracts, attempts].concat()
+    })
 }
 
 pub(super) async fn list(daemon: State, Params(paging): Params<Paging>) -> Answer<Page<Summary>> {

@@ -33,6 +33,7 @@ const MOST_SERVED: usize = 256;
 pub(super) struct Link(Arc<Shared>);
 
 struct Shared {
+    certificate: Signed<Certificate>,
     outbox: mpsc::Sender<Box<Message>>,
     overflow: Notify,
     opener: Opener,
@@ -108,6 +109,9 @@ async fn greet(
         );
         return Err(io::Error::new(io::ErrorKind::Unsupported, why));
     }
+    let shown = certificate.clone();
+    let allowed = net.0.engine.call(move |own| own.may_link(&shown)).await;
+    allowed.map_err(|why| io::Error::new(io::ErrorKind::PermissionDenied, why))?;
     Ok((certificate, stream))
 }
 
@@ -115,13 +119,14 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
     let (site, name) = (certificate.signer(), certificate.name.clone());
     let (outbox, unsent) = mpsc::channel(MOST_UNSENT);
     let link = Link(Arc::new(Shared {
+        certificate,
         outbox,
         overflow: Notify::new(),
         opener: connection.opener,
         transfers: Arc::new(Semaphore::new(MOST_TRANSFERS)),
         followed: Arc::new(Semaphore::new(MOST_FOLLOWED)),
     }));
-    if change_links(net, &certificate, |links| links.push(link.clone())).await == 1 {
+    if change_links(net, site, |links| links.push(link.clone())).await == 1 {
         tracing::info!("connected to {name}");
     }
     let (reader, writer) = tokio::io::split(stream);
@@ -139,32 +144,21 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
         () = stranger => io::Error::other("it has no agreement"),
     };
     count(net, &error);
-    if change_links(net, &certificate, |links| links.retain(|other| !Arc::ptr_eq(&other.0, &link.0))).await
-        == 0
-    {
+    if change_links(net, site, |links| links.retain(|other| !Arc::ptr_eq(&other.0, &link.0))).await == 0 {
         tracing::info!("disconnected from {name}: {error}");
     }
 }
 
 /// Returns how many links to the site there now are.
-async fn change_links(
-    net: &Net,
-    certificate: &Signed<Certificate>,
-    change: impl FnOnce(&mut Vec<Link>),
-) -> usize {
-    let site = certificate.signer();
+async fn change_links(net: &Net, site: SiteId, change: impl FnOnce(&mut Vec<Link>)) -> usize {
     let _in_order = net.0.announcing.lock().await;
-    let mut count = 0;
+    let mut own = net.0.links.borrow().get(&site).cloned().unwrap_or_default();
+    change(&mut own);
+    let (count, newest) = (own.len(), own.last().map(|link| link.0.certificate.clone()));
     net.0.links.send_modify(|links| {
-        let mut own = links.remove(&site).unwrap_or_default();
-        change(&mut own);
-        count = own.len();
-        links.extend((count > 0).then_some((site, own)));
+        drop(if own.is_empty() { links.remove(&site) } else { links.insert(site, own) })
     });
-    net.0
-        .engine
-        .event(if count > 0 { Event::Connected(certificate.clone()) } else { Event::Disconnected(site) })
-        .await;
+    net.0.engine.event(newest.map_or(Event::Disconnected(site), Event::Connected)).await;
     count
 }
 

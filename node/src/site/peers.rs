@@ -110,14 +110,18 @@ impl Site {
         self.reroute_waiting_jobs();
     }
 
+    /// Whether the holder of the certified key may have a link at all.
+    pub fn may_link(&self, certificate: &Signed<Certificate>) -> Result<(), Dropped> {
+        authorise(certificate.signer() != self.me, "a link from this site to itself")?;
+        let newest = self.peers.keys.certificates(certificate.signer()).next_back();
+        let current = newest.is_none_or(|newest| newest == certificate || newest.serial < certificate.serial);
+        authorise(current, "a key that has been replaced")
+    }
+
     pub(super) fn on_connected(&mut self, certificate: Signed<Certificate>) -> Result<(), Dropped> {
         let site = certificate.signer();
         certificate.verify_root()?;
-        authorise(site != self.me, "a link from this site to itself")?;
-        let newest = self.peers.keys.certificates(site).next_back();
-        let current =
-            newest.is_none_or(|newest| *newest == certificate || newest.serial < certificate.serial);
-        authorise(current, "a key that has been replaced")?;
+        self.may_link(&certificate)?;
         self.peers.links.insert(site, certificate);
         self.resume_joins(site);
         if self.peers.get(site).is_some() {

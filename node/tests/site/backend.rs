@@ -127,7 +127,7 @@ async fn has_sandbox(backend: &Backend) -> bool {
     let Err(why) = backend.probe().await.sandbox else { return true };
     let unshare = Command::new("unshare").args(["-Urmpnf", "--mount-proc", "true"]).output();
     assert!(!unshare.is_ok_and(|unshare| unshare.status.success()), "{why}");
-    eprintln!("skipped in a sandbox: {why}");
+    crate::skipped(format_args!("in a sandbox: {why}"));
     false
 }
 
@@ -178,7 +178,9 @@ fn rerun(binary: &Path, name: &str) -> Command {
 #[test]
 fn all_of_it_holds_for_an_ordinary_user() {
     if !is_root() {
-        return eprintln!("skipped: only root can change user, and the other tests run as an ordinary one");
+        return crate::skipped(format_args!(
+            "only root can change user, and the other tests run as an ordinary one"
+        ));
     }
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();

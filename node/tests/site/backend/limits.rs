@@ -54,7 +54,7 @@ async fn cgroups_carry_the_limits_beneath_the_daemons_own_and_are_removed() {
     let site = Site::new();
     let abilities = site.backend.probe().await;
     if [abilities.memory, abilities.cpu].iter().any(|how| how.as_deref() != Some("cgroup v1")) {
-        return eprintln!("skipped: no cgroup v1 to write to");
+        return crate::skipped(format_args!("no cgroup v1 to write to"));
     }
     let group = |table: &str, controller: &str| {
         let fields = table.lines().map(|line| line.splitn(3, ':').collect::<Vec<_>>());

@@ -1,0 +1,210 @@
+//! A site with a real daemon, used through the `intertie` command.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) struct Site {
+    /// The user's current folder. The site's own is `site` in it.
+    home: TempDir,
+    daemon: Option<Child>,
+}
+
+/// What a command printed.
+#[derive(Debug)]
+pub(crate) struct Said {
+    pub(crate) status: i32,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl From<Output> for Said {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+}
+
+impl Said {
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.status, 0, "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub(crate) fn refused(&self, words: &[&str]) {
+        assert_eq!((self.status, self.stderr.matches("error:").count()), (1, 1), "{self:?}");
+        words.iter().for_each(|word| assert!(self.stderr.contains(word), "no {word:?} in {self:?}"));
+    }
+}
+
+#[track_caller]
+pub(crate) fn until(mut condition: impl FnMut() -> bool) {
+    let since = Instant::now();
+    while !condition() {
+        assert!(since.elapsed() < Duration::from_secs(90), "waited in vain");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+pub(crate) fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+/// Words up to ` -- `, after which the rest is a script for `sh`.
+fn arguments(line: &str) -> Vec<&str> {
+    match line.split_once(" -- ") {
+        Some((flags, script)) => flags.split_whitespace().chain(["--", "sh", "-c", script]).collect(),
+        None => line.split_whitespace().collect(),
+    }
+}
+
+impl Site {
+    /// `flags` are those of `init`.
+    pub(crate) fn new(flags: &str) -> Self {
+        let site = Self { home: tempfile::tempdir().unwrap(), daemon: None };
+        site.say(&format!("init {flags} --listen 127.0.0.1:0")).ok();
+        site
+    }
+
+    /// On a machine without a sandbox, guests run without.
+    pub(crate) fn serving(flags: &str) -> Self {
+        let mut site = Self::new(flags);
+        site.start();
+        if !site.has_sandbox() {
+            site.reconfigure("isolation = \"sandbox\"", "isolation = \"none\"");
+        }
+        site
+    }
+
+    /// A site of 1 CPU, and its partner of 8 that lends `amounts`.
+    pub(crate) fn pair(amounts: &str) -> (Self, Self) {
+        let (north, south) = (Self::serving("north --cpus 1"), Self::serving("south --cpus 8"));
+        south.lend(amounts, &north);
+        (north, south)
+    }
+
+    pub(crate) fn lend(&self, amounts: &str, to: &Self) {
+        to.say(&format!("join {}", self.say(&format!("invite --give {amounts}")).ok())).ok();
+    }
+
+    pub(crate) fn has_sandbox(&self) -> bool {
+        self.json("status")["enforced"]["sandbox"] == true
+    }
+
+    pub(crate) fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    pub(crate) fn dir(&self) -> PathBuf {
+        self.home().join("site")
+    }
+
+    pub(crate) fn address(&self) -> String {
+        text(&self.json("status")["addresses"][0])
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.daemon.as_ref().unwrap().id()
+    }
+
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_intertie"));
+        command.current_dir(self.home()).env("INTERTIE_DIR", self.dir()).args(arguments(line));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub(crate) fn say(&self, line: &str) -> Said {
+        self.command(line).output().unwrap().into()
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, line: &str) -> Value {
+        let said = self.say(&format!("--json {line}"));
+        serde_json::from_str(&said.stdout).unwrap_or_else(|_| panic!("{said:?}"))
+    }
+
+    #[track_caller]
+    pub(crate) fn list(&self, line: &str) -> Vec<Value> {
+        self.json(line).as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub(crate) fn submit(&self, line: &str) -> String {
+        self.say(&format!("submit {line}")).ok().trim().into()
+    }
+
+    pub(crate) fn await_output(&self, job: &str) {
+        until(|| !self.say(&format!("job logs {job}")).stdout.is_empty());
+    }
+
+    pub(crate) fn start(&mut self) {
+        let log = File::options().create(true).append(true).open(self.home().join("log")).unwrap();
+        self.daemon = Some(self.command("serve").stderr(log).spawn().unwrap());
+        until(|| {
+            assert!(self.daemon.as_mut().unwrap().try_wait().unwrap().is_none(), "the daemon has ended");
+            self.say("status").status == 0
+        });
+    }
+
+    pub(crate) fn end(&mut self, with: Signal) -> Option<i32> {
+        let mut daemon = self.daemon.take()?;
+        signal(&daemon, with);
+        daemon.wait().unwrap().code()
+    }
+
+    #[track_caller]
+    pub(crate) fn edit_config(&self, old: &str, new: &str) {
+        let path = self.dir().join("site.toml");
+        let text = fs::read_to_string(&path).unwrap();
+        assert!(text.contains(old), "no {old:?} in the config");
+        fs::write(path, text.replacen(old, new, 1)).unwrap();
+    }
+
+    #[track_caller]
+    pub(crate) fn reconfigure(&mut self, old: &str, new: &str) {
+        self.end(Signal::TERM);
+        self.edit_config(old, new);
+        self.start();
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if let Some(mut daemon) = self.daemon.take() {
+            daemon.kill().ok();
+            daemon.wait().ok();
+        }
+        if std::thread::panicking() {
+            eprintln!("{}", fs::read_to_string(self.home().join("log")).unwrap_or_default());
+        }
+    }
+}
+
+#[track_caller]
+pub(crate) fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_else(|| panic!("{value} is no string")).into()
+}
+
+/// The ledger that both sites hold once every contract between them is settled.
+pub(crate) fn settled(one: &Site, other: &Site) -> Vec<Value> {
+    let shared = |site: &Site| {
+        let mut contracts = site.list("contract list");
+        contracts.retain(|contract| contract["consumer"] != contract["provider"]);
+        contracts
+    };
+    until(|| [one, other].into_iter().flat_map(shared).all(|contract| contract["state"] == "settled"));
+    assert_eq!(shared(one), shared(other));
+    shared(one)
+}

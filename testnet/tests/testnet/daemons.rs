@@ -1,0 +1,53 @@
+//! `demo`, `up` and `down`.
+
+use std::process::Command;
+
+use crate::{json, testnet};
+
+#[test]
+fn the_demo_spreads_its_jobs_and_cleans_up() {
+    let scratch = tempfile::tempdir().unwrap();
+    let report = json(testnet().arg("demo").env("TMPDIR", scratch.path()));
+    let jobs = report["jobs"].as_array().unwrap();
+    assert!(jobs.iter().all(|job| job["valid"] == true));
+    assert!(jobs.iter().any(|job| job["site"] != "village"));
+    assert_eq!(report["primes"], 1923);
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn without_a_sandbox_the_demo_says_so_and_opts_out() {
+    // A user namespace that allows no further one is a machine without a sandbox.
+    let script = "echo 0 > /proc/sys/user/max_user_namespaces && echo 0 > /proc/sys/user/max_mnt_namespaces && exec \"$@\"";
+    let confined = |program: &[&str]| {
+        Command::new("unshare").args(["-Ur", "sh", "-c", script, "sh"]).args(program).output()
+    };
+    if !confined(&["true"]).is_ok_and(|output| output.status.success()) {
+        return crate::skipped(format_args!("this machine has no user namespaces"));
+    }
+    let output = confined(&[env!("CARGO_BIN_EXE_intertie-testnet"), "demo"]).unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{said}");
+    assert!(said.contains("north has no sandbox") && said.contains("isolation = \"none\""), "{said}");
+}
+
+#[test]
+fn up_leaves_a_federation_and_down_stops_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let control = |words: &[&str]| json(testnet().args(words).arg("--dir").arg(dir.path()));
+    let site = |words: &[&str]| {
+        let mut command = Command::new(dir.path().join("intertie"));
+        command.env("INTERTIE_DIR", dir.path().join("site1")).args(words).output().unwrap()
+    };
+    let sites = control(&["up", "--sites", "3"]);
+    let ran = site(&["run", "--cpus", "4", "--", "sh", "-c", "echo $INTERTIE_SITE"]);
+    site(&["submit", "--cpus", "2", "--", "sleep", "600"]);
+    assert_eq!(control(&["down"])["stopped"], 3);
+    assert_eq!(ran.stdout, b"site3\n");
+    assert!(!site(&["status"]).status.success());
+
+    assert_eq!(control(&["up"]), sites);
+    let jobs = site(&["jobs"]);
+    control(&["down"]);
+    assert!(String::from_utf8_lossy(&jobs.stdout).contains("cancelled"));
+}

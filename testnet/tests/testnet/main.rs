@@ -1,0 +1,26 @@
+//! The `intertie-testnet` command, as its users run it.
+
+#![allow(clippy::unwrap_used, reason = "the helpers of tests may fail as tests do")]
+
+mod daemons;
+
+use std::process::Command;
+
+use serde_json::Value;
+
+fn testnet() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_intertie-testnet"))
+}
+
+#[track_caller]
+fn json(command: &mut Command) -> Value {
+    let output = command.arg("--json").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// Written past the test runner, which hides what a passing test prints.
+fn skipped(why: std::fmt::Arguments) {
+    let line = format!("SKIPPED {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).ok();
+}
