@@ -151,6 +151,7 @@ impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let text =
             std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        anyhow::ensure!(!text.trim().is_empty(), "{} is empty; restore it from a copy", path.display());
         Ok(Self::parse(&text, path)?)
     }
 

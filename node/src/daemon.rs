@@ -149,9 +149,7 @@ async fn sweep(daemon: Arc<Daemon>) {
         // A purge that a crash cut short is not asked for again.
         for contract in daemon.backend.contracts().unwrap_or_default() {
             let entry = daemon.engine.call(move |site| site.entry(contract)).await;
-            if entry.is_some_and(|entry| {
-                !entry.is_live() || entry.slot.is_none() && entry.contract.receipt.is_some()
-            }) {
+            if entry.is_some_and(|entry| entry.is_purged()) {
                 daemon.backend.purge(contract).await;
             }
         }

@@ -31,6 +31,13 @@ impl Demand {
     }
 }
 
+/// The most that one guest of this duration could hold of a pool.
+pub fn guest_share(pool: &Pool, terms: &Terms, duration: Span) -> Amount {
+    let Guests::Welcome(protection) = pool.guests else { return terms.at_once };
+    let lent = if pool.is_long(duration) { protection.lend } else { Amount::UNLIMITED };
+    terms.at_once.zip(pool.total() - protection.keep, u64::min).zip(lent, u64::min)
+}
+
 fn within(asked: Amount, limit: Amount, rule: &str, what: impl FnOnce() -> String) -> Result<(), Refusal> {
     if asked.within(limit) {
         return Ok(());

@@ -134,8 +134,8 @@ impl Up {
             let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             let columns = ["name", "cpus", "address", "dir"];
             let rows = sites.iter().map(|site| columns.iter().map(|column| cell(&site[column])).collect());
-            let first = dir.join("site1");
-            let (link, first, dir) = (link.display(), first.display(), dir.display());
+            let quoted = |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
+            let (link, first, dir) = (quoted(&link), quoted(&dir.join("site1")), quoted(&dir));
             format!(
                 "{}\n\nTry:   {link} --dir {first} run --cpus {} -- hostname\nStop:  intertie-testnet down --dir {dir}",
                 table(&columns, rows),

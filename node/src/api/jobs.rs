@@ -145,7 +145,7 @@ pub(super) async fn submit(
         site.submit(now(), submission).map_err(|rejection| match rejection {
             Rejection::Invalid(cause) => Failure::invalid(cause),
             Rejection::KeyReused(other) => Failure::refused(
-                format!("the key belongs to a different job, {}; choose another key", other.short()),
+                format!("the key belongs to a different job, {}, whose flags, command or inputs (their times too) differ; choose another key", other.short()),
                 vec![],
             ),
             Rejection::Refused(refusals) => {

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Read};
 use anyhow::{Result, anyhow, bail};
 use intertie_protocol::{Amount, ParseError, Span};
 
-use super::client::Client;
+use super::client::{Client, Id};
 use super::screen::{Screen, fields, or_dash, short, table, tell, when};
 use crate::api::types::{self, AgreementView, InvitationView, NewInvitation, TermsView};
 use crate::api::{invitation_from_text, invitation_view};
@@ -115,7 +115,16 @@ impl Command {
         let Self::Show { id } = self else { return screen.show(&all, |all| listing(all)) };
         match all.iter().filter(|agreement| agreement.partner.eq_ignore_ascii_case(&id)).collect::<Vec<_>>()[..]
         {
-            [] => screen.show(&client.get(&["agreements", &id], &[])?, details),
+            [] => screen.show(
+                &client.get(
+                    &[
+                        "agreements",
+                        &id.parse::<Id>().map_err(|_| anyhow!("{id:?} is neither a partner nor an id"))?.0,
+                    ],
+                    &[],
+                )?,
+                details,
+            ),
             [only] => screen.show(only, details),
             _ => bail!(
                 "there are several agreements with {id}; name one by its id from `intertie agreement list`"

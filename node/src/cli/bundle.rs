@@ -23,7 +23,10 @@ fn beneath(path: &Path) -> Option<PathBuf> {
 impl Inputs {
     /// A path beneath the current folder keeps its place, so that a command works as it does here. Any other
     /// keeps its last part. Links are followed.
-    pub(super) fn gather(paths: &[PathBuf]) -> Result<Self> {
+    pub(super) fn gather(paths: &[PathBuf], keys: &Path) -> Result<Self> {
+        let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
+        let secrets = walkdir::WalkDir::new(keys).into_iter().flatten().flat_map(|key| key.metadata());
+        let secrets: Vec<_> = secrets.map(|key| identity(&key)).collect();
         let mut files = BTreeMap::new();
         for path in paths {
             let unreadable = || format!("cannot read the input {}", path.display());
@@ -44,9 +47,14 @@ impl Inputs {
                 );
                 let place: PathBuf =
                     name.components().chain(source.strip_prefix(path)?.components()).collect();
-                let identity = (metadata.dev(), metadata.ino());
+                let this = identity(&metadata);
+                ensure!(
+                    !secrets.contains(&this),
+                    "the input {} holds the site's keys; name only what the job needs",
+                    path.display()
+                );
                 if let Some((other, earlier)) = files.insert(place.clone(), (source.clone(), metadata))
-                    && (earlier.dev(), earlier.ino()) != identity
+                    && identity(&earlier) != this
                 {
                     bail!(
                         "the inputs {} and {} would both be {}; rename one",
@@ -115,7 +123,9 @@ pub(super) fn unpack(archive: impl Read, named: &[String], into: &Path) -> Resul
         };
         ensure!(written.len() + folders.len() < MOST_FILES, "there are more than {MOST_FILES} output files");
         if kind.is_file() {
-            entry.unpack_in(into)?;
+            // No archive makes a link, so one on this path is the user's own, and is followed.
+            into.join(&place).parent().map(std::fs::create_dir_all).transpose()?;
+            entry.unpack(into.join(&place))?;
             written.push(into.join(place));
         } else if !into.join(&place).is_dir() {
             folders.push((place, entry));
@@ -123,7 +133,10 @@ pub(super) fn unpack(archive: impl Read, named: &[String], into: &Path) -> Resul
     }
     // Last and deepest first, since a folder's mode may forbid writing in it. One that was there keeps its own.
     folders.sort_by(|one, other| other.0.cmp(&one.0));
-    folders.iter_mut().try_for_each(|(_, entry)| entry.unpack_in(into).map(drop))?;
+    folders.iter_mut().try_for_each(|(place, entry)| {
+        std::fs::create_dir_all(into.join(&place))?;
+        entry.unpack(into.join(place)).map(drop)
+    })?;
     Ok(written)
 }
 

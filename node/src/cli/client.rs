@@ -18,7 +18,7 @@ const RESTART_WITHIN: Duration = Duration::from_secs(300);
 
 pub(super) struct Client {
     http: reqwest::blocking::Client,
-    folder: Folder,
+    pub(super) folder: Folder,
     _socket: SocketPath,
 }
 
@@ -38,6 +38,22 @@ impl fmt::Display for Problem {
 }
 
 impl std::error::Error for Problem {}
+
+/// The beginning of an id, as a user types it.
+#[derive(Clone)]
+pub(super) struct Id(pub(super) String);
+
+impl std::str::FromStr for Id {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let digits =
+            Some(text.trim()).filter(|text| !text.is_empty() && text.chars().all(char::is_alphanumeric));
+        digits
+            .map(|digits| Self(digits.into()))
+            .ok_or("an id is hexadecimal digits, as the listings show them")
+    }
+}
 
 impl Client {
     pub(super) fn new(folder: Folder) -> Result<Self> {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use intertie_protocol::{Size, Span};
 use serde_json::json;
 
-use super::client::Client;
+use super::client::{Client, Id};
 use super::screen::{Screen, complain, fields, or_dash, short, table, when};
 use crate::export::{self, ReceiptSummary, Summary};
 
@@ -17,18 +17,21 @@ pub(super) enum Command {
     /// List every contract, as consumer and as provider
     List,
     /// Show a contract and its receipt
-    Show { id: String },
+    Show { id: Id },
     /// Print a contract with all that is needed to verify it
-    Export { id: String },
+    Export { id: Id },
 }
 
 impl Command {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
         match self {
             Self::List => screen.show(&client.list("contracts")?, |contracts: &Vec<_>| listing(contracts)),
-            Self::Show { id } => screen.show(&client.get(&["contracts", &id], &[])?, details),
+            Self::Show { id } => screen.show(&client.get(&["contracts", &id.0], &[])?, details),
             Self::Export { id } => {
-                std::io::copy(&mut client.open(&["contracts", &id, "export"], &[])?, &mut std::io::stdout())?;
+                std::io::copy(
+                    &mut client.open(&["contracts", &id.0, "export"], &[])?,
+                    &mut std::io::stdout(),
+                )?;
                 Ok(())
             }
         }

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -35,8 +35,10 @@ pub(super) fn copy_output(
             return Ok(false);
         }
         while let count @ 1.. = response.read(&mut buffer).map_err(|error| client.unreachable(&error))? {
-            to.write_all(&buffer[..count])?;
-            to.flush()?;
+            let written = to.write_all(&buffer[..count]).and_then(|()| to.flush());
+            written.with_context(|| {
+                format!("cannot pass on the {part} of job {}; `intertie job logs` has it", short(id))
+            })?;
             offset += count as u64;
         }
         Ok(complete)

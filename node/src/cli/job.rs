@@ -8,7 +8,7 @@ use intertie_protocol::{Size, Span};
 use serde_json::json;
 
 use super::bundle::unpack;
-use super::client::Client;
+use super::client::{Client, Id};
 use super::follow::{await_end, copy_output};
 use super::screen::{Relay, Screen, fields, or_dash, plain, short, table, tell, when};
 use crate::api::types::JobView;
@@ -21,25 +21,25 @@ const LARGEST_JSON_LOG: usize = 16 << 20;
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Show a job, and why it waits or how it ended
-    Show { id: String },
+    Show { id: Id },
     /// Wait until a job is over; fails unless it is done
-    Wait { id: String },
+    Wait { id: Id },
     /// Print what a job has written: its standard output on standard output, its standard error on standard error
     Logs {
-        id: String,
+        id: Id,
         /// Keep printing until the job is over
         #[arg(long, short)]
         follow: bool,
     },
     /// Write a finished job's --output files, replacing any of the same name
     Fetch {
-        id: String,
+        id: Id,
         /// The folder to write into
         #[arg(long, default_value = ".", value_name = "FOLDER")]
         to: PathBuf,
     },
     /// Cancel a job
-    Cancel { id: String },
+    Cancel { id: Id },
 }
 
 impl Command {
@@ -49,7 +49,7 @@ impl Command {
         | Self::Logs { id, .. }
         | Self::Fetch { id, .. }
         | Self::Cancel { id }) = &self;
-        let job: JobView = client.get(&["jobs", id], &[])?;
+        let job: JobView = client.get(&["jobs", &id.0], &[])?;
         match self {
             Self::Show { .. } => screen.show(&job, details)?,
             Self::Wait { .. } => {

@@ -69,7 +69,7 @@ fn variable(text: &str) -> Result<(String, String), String> {
 }
 
 fn upload(client: &Client, paths: &[PathBuf]) -> Result<String> {
-    let inputs = Inputs::gather(paths)?;
+    let inputs = Inputs::gather(paths, &client.folder.keys())?;
     let limit = client.get::<Status>(&["status"], &[])?.input_limit_bytes;
     ensure!(
         inputs.bytes() <= limit,

@@ -54,7 +54,7 @@ pub enum Portion {
 impl Portion {
     pub(super) fn of(&self, total: Amount, unnamed: Amount) -> Amount {
         match self {
-            Self::Percent(percent) => total.zip(total, |all, _| (all as f64 * percent / 100.0) as u64),
+            Self::Percent(percent) => total.zip(total, |all, _| (all as f64 * percent / 100.0).ceil() as u64),
             Self::Amounts(text) => Amount::parse(text, unnamed).expect("it was read once before"),
         }
     }

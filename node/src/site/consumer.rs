@@ -149,14 +149,13 @@ impl Site {
         self.watch_consumed(id);
     }
 
-    /// Withdraws or cancels a contract that has a permit.
+    /// Withdraws or cancels a contract that has a permit. One that has ended still brings its files home.
     pub(super) fn wish(&mut self, id: Hash, wish: Wish) {
         let contract = &self.ledger.entry(id).contract;
         if contract.receipt.is_some() {
-            if wish == Wish::Cancel {
-                self.countersign(id, Err("it was cancelled before its files had arrived".into()));
-            }
-        } else if contract.provider() == self.me {
+            return;
+        }
+        if contract.provider() == self.me {
             self.obey(id, wish);
         } else {
             self.ledger.edit(id).wish = wish;

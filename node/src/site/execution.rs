@@ -63,6 +63,7 @@ impl Site {
         let proposal = &entry.contract.proposal;
         let fit = self.fit_of(proposal);
         if entry.contract.receipt.is_some() {
+            *self.ledger.unsettled.entry(entry.contract.consumer()).or_default() += 1;
             return self.timers.set(Timer::Provided(id), self.now);
         }
         if let Some(slot) = entry.slot {
@@ -123,10 +124,12 @@ impl Site {
             (contract.permit.as_ref().map(|permit| permit.id()), contract.proposal.cost(&outcome));
         let receipt = self.identity.key.sign(Receipt { contract: id, permit, outcome, cost });
         entry.task = None;
-        if contract.consumer() == self.me {
+        let consumer = contract.consumer();
+        *self.ledger.unsettled.entry(consumer).or_default() += 1;
+        if consumer == self.me {
             self.on_receipt(id, receipt);
         } else {
-            contract.receipt = Some(receipt.clone());
+            self.ledger.edit(id).contract.receipt = Some(receipt.clone());
             self.ledger.annotate(id).progress = Some(Progress::Ended(receipt));
             self.report(id);
         }

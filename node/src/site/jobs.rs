@@ -11,6 +11,8 @@ use super::{Holder, Job, JobState, Request, Site};
 
 /// So many lost or unstarted attempts end a job, since the cause is then likely its own.
 const MOST_SETBACKS: u32 = 20;
+/// How long a job outlasts the last site that could serve it, whose admin may only have made a mistake.
+const STRANDED_FOR: Span = Span::hours(1);
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -96,14 +98,11 @@ impl Site {
     }
 
     fn wait_again(&mut self, id: JobId, not_before: Time) {
-        let prospects = self.prospects(&self.jobs[&id].request);
-        if prospects.is_hopeless() {
-            return self.give_up(id, &prospects.refusals);
-        }
-        self.enqueue(id, prospects, not_before);
+        self.enqueue(id, self.prospects(&self.jobs[&id].request), not_before);
     }
 
     fn enqueue(&mut self, id: JobId, prospects: Prospects, not_before: Time) {
+        let hopeless = prospects.is_hopeless();
         let job = &self.jobs[&id];
         let at_home = !prospects.home.is_empty();
         if at_home {
@@ -112,8 +111,12 @@ impl Site {
             self.adverts.stale = true;
         }
         let (routes, rebuffs) = (prospects.routes, Default::default());
-        self.queue.insert(id, Waiting { order: job.order, at_home, routes, offer: None, rebuffs });
+        self.queue
+            .insert(id, Waiting { order: job.order, at_home, routes, offer: None, rebuffs, stranded: None });
         self.timers.set(Timer::Job(id), job.wait_until);
+        if hopeless {
+            self.strand(id, &prospects.refusals);
+        }
     }
 
     /// Takes a job out of the queue, and walks away from the contract that it was after.
@@ -130,25 +133,33 @@ impl Site {
     pub(super) fn reroute_waiting_jobs(&mut self) {
         for id in self.queue.waiting.keys().copied().collect::<Vec<_>>() {
             let prospects = self.prospects(&self.jobs[&id].request);
-            if prospects.is_hopeless() {
-                self.give_up(id, &prospects.refusals);
-            } else if let Some(waiting) = self.queue.remove(id) {
-                self.queue
-                    .insert(id, Waiting { routes: prospects.routes, rebuffs: Default::default(), ..waiting });
+            let hopeless = prospects.is_hopeless();
+            let Some(waiting) = self.queue.remove(id) else { continue };
+            let (routes, stranded) = (prospects.routes, waiting.stranded.filter(|_| hopeless));
+            self.queue.insert(id, Waiting { routes, rebuffs: Default::default(), stranded, ..waiting });
+            if hopeless {
+                self.strand(id, &prospects.refusals);
             }
         }
     }
 
-    pub(super) fn give_up(&mut self, id: JobId, refusals: &[(SiteId, Refusal)]) {
+    pub(super) fn strand(&mut self, id: JobId, refusals: &[(SiteId, Refusal)]) {
         let note = format!("no site can serve it any more: {}", self.list_refusals(refusals));
-        self.end_job(id, JobState::Failed(self.now), note);
+        self.walk_away(id);
+        let Some(waiting) = self.queue.waiting.get_mut(&id) else { return };
+        let until = waiting.stranded.take().map_or(self.now + STRANDED_FOR, |(until, _)| until);
+        waiting.stranded = Some((until, note));
+        self.timers.no_later_than(Timer::Job(id), until);
     }
 
     pub(super) fn review_job(&mut self, id: JobId) {
         let Some(waiting) = self.queue.waiting.get(&id) else { return };
-        let wait_until = self.jobs[&id].wait_until;
+        let mut wait_until = self.jobs[&id].wait_until;
+        let mut note = format!("it found no place within {}", self.policy.longest_wait);
+        if let Some((until, cause)) = &waiting.stranded {
+            (wait_until, note) = (wait_until.min(*until), cause.clone());
+        }
         if self.now >= wait_until {
-            let note = format!("it found no place within {}", self.policy.longest_wait);
             return self.end_job(id, JobState::Failed(self.now), note);
         }
         if let Some(offer) = waiting.offer {

@@ -64,6 +64,8 @@ pub(super) struct Ledger {
     live: Table<Hash, Live>,
     /// By agreement: contracts that are granted here and neither launched nor over.
     pub(super) unstarted: BTreeMap<Hash, u32>,
+    /// By consumer: receipts that it has not countersigned.
+    pub(super) unsettled: BTreeMap<SiteId, u32>,
 }
 
 impl Ledger {

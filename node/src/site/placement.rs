@@ -125,7 +125,7 @@ impl Site {
     /// A proposal to this site itself, for a start now.
     pub(super) fn draft(&self, job: &Job, pool: &Name, shape: Shape) -> Proposal {
         let charter = &self.identity.charter;
-        let start_by = self.now + Offer::DEFAULT_SKEW + time_for_permit(None);
+        let start_by = self.now + Offer::DEFAULT_SKEW + time_for_permit(job.request.inputs);
         Proposal {
             provider: self.me,
             agreement: None,
@@ -181,12 +181,12 @@ impl Site {
     fn propose(&mut self, id: JobId, route: Route, start_by: Option<Time>) {
         let mut proposal = self.draft_for(&self.jobs[&id], &route);
         proposal.nonce = self.rng.u64(..);
+        let expires = self.peers.agreements[&route.agreement].offer.expires;
         if let Some(start_by) = start_by {
-            proposal.start_by = start_by.max(proposal.permit_by + SLACK);
+            let last = (expires - proposal.duration).max(proposal.permit_by);
+            proposal.start_by = start_by.max(proposal.permit_by + SLACK).min(last);
         }
-        if let Err(refusal) =
-            check_term(self.peers.agreements[&route.agreement].offer.expires, proposal.end_by())
-        {
+        if let Err(refusal) = check_term(expires, proposal.end_by()) {
             return self.drop_route(id, &proposal, refusal);
         }
         let proposal = self.identity.key.sign(proposal);
@@ -253,7 +253,7 @@ impl Site {
         let hopeless = waiting.routes.is_empty() && !waiting.at_home;
         self.queue.insert(id, waiting);
         if hopeless {
-            self.give_up(id, &[(proposal.provider, refusal)]);
+            self.strand(id, &[(proposal.provider, refusal)]);
         }
     }
 

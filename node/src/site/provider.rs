@@ -12,6 +12,9 @@ use super::queue::check_term;
 use super::timers::Timer;
 use super::{Dropped, Entry, Holder, Output, Site};
 
+/// A receipt stays in memory until it is countersigned.
+const MOST_UNSETTLED: u32 = 16_384;
+
 pub(super) fn holder(contract: &Contract) -> Holder {
     Holder::Contract(contract.grant.issued, contract.id())
 }
@@ -65,6 +68,10 @@ impl Site {
             let reason =
                 format!("the agreement allows {} contracts that have not started", terms.open_contracts);
             return Err(Refusal::later("agreement.open-contracts", reason, None));
+        }
+        if self.ledger.unsettled.get(&consumer).is_some_and(|count| *count >= MOST_UNSETTLED) {
+            let reason = format!("{MOST_UNSETTLED} receipts are waiting for their countersignature");
+            return Err(Refusal::later("ledger.unsettled", reason, None));
         }
         // A window that closes with the permit's asks for a start now.
         let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };

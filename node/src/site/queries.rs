@@ -111,7 +111,8 @@ impl Site {
                 Some(Progress::Ended(_)) => format!("fetching its files from {site}"),
                 _ if live.denied => format!("{site} has no record of its contract"),
                 _ if attempt.site != self.me && !self.peers.is_connected(attempt.site) => {
-                    format!("{site} cannot be reached")
+                    let pending = if job.cancelled { "; the job is cancelled as soon as it can" } else { "" };
+                    format!("{site} cannot be reached{pending}")
                 }
                 _ if job.cancelled => format!("being cancelled at {site}"),
                 Some(Progress::Running(_)) => String::new(),
@@ -120,6 +121,9 @@ impl Site {
             return (reason, live.planned_start());
         }
         let Some(waiting) = self.queue.waiting.get(&job.id) else { return Default::default() };
+        if let Some((until, cause)) = &waiting.stranded {
+            return (format!("{cause}; it fails at {until:.0} unless that changes"), None);
+        }
         let home = self.planner.why_waiting(Holder::Job(job.order, job.id), self.now);
         let start = home
             .as_ref()
@@ -151,7 +155,7 @@ impl Site {
     pub fn is_idle(&self) -> bool {
         self.live_jobs().next().is_none()
             && self.live_entries().next().is_none()
-            && self.ledger.unstarted.values().all(|count| *count == 0)
+            && self.ledger.unstarted.values().chain(self.ledger.unsettled.values()).all(|count| *count == 0)
             && self.queue.is_empty()
             && self.planner.is_idle()
             && !self.timers.has_business()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::{Fit, check_guest, check_inputs, check_pool};
+use intertie_policy::{Fit, check_guest, check_inputs, check_pool, guest_share};
 use intertie_protocol::{Amount, Hash, JobId, Proposal, Refusal, Shape, Signed, SiteId, Time};
 
 use super::{Request, Site};
@@ -38,6 +38,8 @@ pub(super) struct Waiting {
     /// The one proposal that is being pursued.
     pub(super) offer: Option<Pursuit>,
     pub(super) rebuffs: BTreeMap<SiteId, Rebuff>,
+    /// While no site could ever serve it: when it fails, and why.
+    pub(super) stranded: Option<(Time, String)>,
 }
 
 #[derive(Clone, Copy)]
@@ -137,7 +139,7 @@ impl Site {
         let pairs = offers.flat_map(|offer| card.pools.iter().enumerate().map(move |pool| (offer, pool)));
         any_of(pairs.map(|(offer, (index, pool))| {
             let terms = offer.lent_by(site);
-            let shape = request.demand.shape(pool, terms.at_once);
+            let shape = request.demand.shape(pool, guest_share(pool, terms, request.duration));
             check_term(offer.expires, self.now + request.duration)?;
             check_guest(pool, terms, self.identity.charter.vo(), shape, request.duration)?;
             Ok(Route { site, agreement: offer.id(), pool: index, shape })

@@ -164,4 +164,9 @@ impl Entry {
     pub fn is_live(&self) -> bool {
         self.contract.received.is_none()
     }
+
+    /// Whether the provider has no more need of what the launch left.
+    pub fn is_purged(&self) -> bool {
+        !self.is_live() || self.slot.is_none() && self.contract.receipt.is_some()
+    }
 }

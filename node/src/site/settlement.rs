@@ -71,7 +71,9 @@ impl Site {
     pub(super) fn settle(&mut self, id: Hash, received: Signed<Received>) {
         let entry = self.ledger.edit(id);
         entry.contract.received = Some(received);
-        if entry.slot.is_some() {
+        let (consumer, launched) = (entry.contract.consumer(), entry.slot.is_some());
+        *self.ledger.unsettled.entry(consumer).or_default() -= 1;
+        if launched {
             self.emit(Output::Purge(id));
         }
         self.timers.set(Timer::Provided(id), Time::NEVER);

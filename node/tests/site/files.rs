@@ -19,8 +19,11 @@ fn inputs_keep_their_modes_and_outputs_come_back() {
     let job = north.submit("--cpus 2 --input data --input shout --output out -- ./shout");
     north.say(&format!("job wait {job}")).ok();
     assert_eq!(north.say(&format!("job logs {job}")).ok(), "640\n");
+    fs::create_dir_all(home.join("results")).and(fs::create_dir(home.join("scratch"))).unwrap();
+    std::os::unix::fs::symlink("../scratch", home.join("results/out")).unwrap();
     north.say(&format!("job fetch {job} --to results")).ok();
-    assert_eq!(fs::read_to_string(home.join("results/out/loud")).unwrap(), "SOME WORDS");
+    assert_eq!(fs::read_to_string(home.join("scratch/loud")).unwrap(), "SOME WORDS");
+    north.say("submit --input site/keys -- true").refused(&["holds the site's keys"]);
     north.say("submit --input absent -- true").refused(&["cannot read the input absent"]);
 }
 

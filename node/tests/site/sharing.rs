@@ -122,3 +122,24 @@ fn a_pool_that_takes_no_guests_says_why() {
     until(|| !north.list("peers")[0]["pools"][0]["no_guests"].is_null());
     north.say("run --cpus 2 -- true").refused(&["south: pool main takes no guests", "guests = false"]);
 }
+
+#[test]
+fn a_busy_partner_is_waited_for_near_the_end_of_the_agreement() {
+    let (north, south) = (Site::serving("north --cpus 1"), Site::serving("south --cpus 4"));
+    south.lend("cpus=4 --for 15m", &north);
+    south.submit("--cpus 4 --time 5s -- sleep 2");
+    assert_eq!(north.say("run --cpus 4 --time 5m -- echo ran").ok(), "ran\n");
+}
+
+#[test]
+fn a_waiting_job_outlasts_a_partners_brief_closure() {
+    let (north, mut south) = Site::pair("cpus=8");
+    south.end(Signal::TERM);
+    let job = north.submit("--cpus 2 -- true");
+    south.reconfigure("# guests = true", "guests = false");
+    until(|| text(&north.json(&format!("job show {job}"))["reason"]).contains("unless that changes"));
+    south.reconfigure("guests = false", "keep = \"20%\"");
+    assert_eq!(north.json(&format!("job wait {job}"))["state"], "done");
+    north.say("run --cpus 7 -- true").refused(&["guests of pool main may hold 6 CPUs"]);
+    north.say("run --cpus 6 -- true").ok();
+}
