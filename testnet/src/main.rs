@@ -1,9 +1,14 @@
 //! Intertie federations on one machine.
 
 mod demo;
+mod faults;
 mod federation;
 mod member;
+mod replay;
+mod sim;
+mod workload;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -34,6 +39,22 @@ enum Command {
         #[arg(long, value_name = "FOLDER")]
         dir: PathBuf,
     },
+    /// Simulate sites with their logs, alone and federated, and compare how long jobs wait
+    Replay(replay::Replay),
+    /// Simulate sites under random faults, and check every promise
+    Faults(faults::Faults),
+}
+
+/// `7`, `0..200` or `1..=200`.
+fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
+    let number = |text: &str| text.trim().parse::<u64>().ok();
+    let (start, end) = match (text.split_once("..="), text.split_once("..")) {
+        (Some((first, last)), _) => (number(first), number(last).and_then(|last| last.checked_add(1))),
+        (None, Some((first, end))) => (number(first), number(end)),
+        (None, None) => (number(text), number(text).and_then(|only| only.checked_add(1))),
+    };
+    let range = start.zip(end).map(|(start, end)| start..end).filter(|range| !range.is_empty());
+    range.ok_or("write one seed, or a range such as 0..200, which ends before its second number")
 }
 
 fn main() -> ExitCode {
@@ -51,6 +72,8 @@ fn main() -> ExitCode {
 fn run(command: Command, screen: Screen) -> Result<ExitCode> {
     match command {
         Command::Demo => demo::run(screen)?,
+        Command::Replay(replay) => replay.run(screen)?,
+        Command::Faults(faults) => return faults.run(screen),
         Command::Up(up) => up.run(screen)?,
         Command::Down { dir } => federation::down(&dir, screen)?,
     }

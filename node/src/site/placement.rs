@@ -10,7 +10,7 @@ use super::interface::authorise;
 use super::ledger::{RETENTION, time_for_permit};
 use super::queue::{Pursuit, Rebuff, Route, Waiting, check_term};
 use super::timers::{Timer, back_off};
-use super::{Dropped, Holder, Job, Site};
+use super::{Dropped, Job, Site};
 
 const ANSWER_WITHIN: Span = Span::seconds(10);
 const OFFER_EVERY: Span = Span::minutes(1);
@@ -68,9 +68,7 @@ impl Site {
     fn is_sooner_at_home(&self, job: &Job) -> bool {
         let bytes = job.request.inputs.map_or(0, |inputs| inputs.size);
         let staging = Span(bytes.saturating_mul(1000) / self.policy.transfer_rate);
-        self.planner
-            .planned_start(Holder::Job(job.order, job.id))
-            .is_some_and(|start| start <= self.now + staging)
+        self.place_at_home(job).is_some_and(|start| start <= self.now + staging)
     }
 
     /// A job that home can never run would starve behind a busy partner's own, so the oldest takes a place in that

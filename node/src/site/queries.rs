@@ -1,8 +1,7 @@
 //! Questions to the site. None changes anything.
 
 use intertie_protocol::{
-    Agreement, Amount, Charter, Evidence, Hash, JobId, Outlook, Part, Pool, Progress, Refusal, Signed,
-    SiteId, Time,
+    Agreement, Amount, Charter, Evidence, Hash, JobId, Part, Pool, Progress, Refusal, Signed, SiteId, Time,
 };
 
 use super::{Entry, Holder, Job, JobState, Peer, Policy, Site};
@@ -102,6 +101,11 @@ impl Site {
             .then_some(Source::Inputs(proposal.work?.inputs?.hash))
     }
 
+    /// When a waiting job is planned to start at home.
+    pub fn place_at_home(&self, job: &Job) -> Option<Time> {
+        self.planner.planned_start(Holder::Job(job.order, job.id))
+    }
+
     /// Why a live job has not started or ended, and when it is expected to start.
     pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
         if let (JobState::Placed, Some(attempt)) = (job.state, &job.attempt) {
@@ -125,9 +129,7 @@ impl Site {
             return (format!("{cause}; it fails at {until:.0} unless that changes"), None);
         }
         let home = self.planner.why_waiting(Holder::Job(job.order, job.id), self.now);
-        let start = home
-            .as_ref()
-            .and_then(|refusal| if let Outlook::Later(start) = refusal.outlook { start } else { None });
+        let start = self.place_at_home(job);
         if let Some(offer) = waiting.offer {
             return (format!("offered to {}", self.name_of(offer.site)), start);
         }

@@ -112,6 +112,9 @@ impl Queue {
 impl Site {
     pub(super) fn prospects(&self, request: &Request) -> Prospects {
         let mut prospects = Prospects::default();
+        if let Some(at) = request.at.filter(|at| *at != self.me && !self.is_partner(*at)) {
+            prospects.refusals.push((at, Refusal::never("agreement.none", "there is no agreement with it")));
+        }
         let sites = [&self.me].into_iter().chain(self.peers.known.keys());
         for &site in sites.filter(|site| request.at.is_none_or(|at| at == **site)) {
             let found = if site == self.me {

@@ -1,0 +1,75 @@
+//! Nothing acknowledged is lost: all that a site has told a user or a peer is on its disk after every crash.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie::site::{Output, Record};
+use intertie_protocol::{Hash, Message, Progress, Signed, Time};
+
+use super::{Checker, Finding, Seen, require};
+use crate::sim::Fact;
+
+#[derive(Default)]
+pub(super) struct Durable {
+    /// By site: the ids of jobs and documents, with words for each.
+    told: BTreeMap<usize, BTreeMap<Hash, (&'static str, Hash)>>,
+}
+
+fn ids(record: &Record) -> Vec<Hash> {
+    match record {
+        Record::Job(job) => vec![Hash(job.id.0)],
+        Record::Agreement(agreement) => vec![agreement.id()],
+        Record::Entry(entry) => {
+            let contract = &entry.contract;
+            let (permit, receipt) =
+                (contract.permit.as_ref().map(Signed::id), contract.receipt.as_ref().map(Signed::id));
+            [Some(contract.grant.id()), permit, receipt, contract.received.as_ref().map(Signed::id)]
+                .into_iter()
+                .flatten()
+                .collect()
+        }
+        _ => vec![],
+    }
+}
+
+impl Checker for Durable {
+    fn see(&mut self, _: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+        let told = self.told.entry(site).or_default();
+        match fact {
+            Fact::Told(job) => drop(told.insert(Hash(job.0), ("job", Hash(job.0)))),
+            Fact::Spoke(Output::Joined { result: Ok(agreement), .. }) => {
+                told.insert(*agreement, ("agreement", *agreement));
+            }
+            Fact::Spoke(Output::Send(_, Message::Standing { agreements, .. })) => {
+                told.extend(
+                    agreements.iter().map(|agreement| (agreement.id(), ("agreement", agreement.id()))),
+                );
+            }
+            Fact::Spoke(Output::Send(_, Message::Status(status))) => {
+                told.insert(status.grant.id(), ("the grant of contract", status.proposal.id()));
+                if let Progress::Ended(receipt) = &status.progress {
+                    told.insert(receipt.id(), ("the receipt of contract", receipt.contract));
+                }
+            }
+            Fact::Spoke(Output::Send(_, Message::Want(want))) => {
+                told.extend(
+                    want.permit.iter().map(|permit| (permit.id(), ("the permit of contract", want.contract))),
+                );
+                told.extend(
+                    want.received
+                        .iter()
+                        .map(|received| (received.id(), ("the countersignature of contract", want.contract))),
+                );
+            }
+            Fact::Started(_, disk) => {
+                let stored: BTreeSet<_> = disk.records().iter().flat_map(ids).collect();
+                for (id, (what, about)) in told {
+                    require(stored.contains(id), || {
+                        format!("{what} {} was told of, and is gone after a crash", about.short())
+                    })?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

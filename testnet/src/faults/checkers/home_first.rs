@@ -1,0 +1,61 @@
+//! Home users come first: nothing moves a home job's place back, and guests stay out of what a pool holds back.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie::site::Entry;
+use intertie_protocol::{Guests, Hash, JobId, Time};
+
+use super::overcommitment::fits;
+use super::{Checker, Finding, Seen, entries, require};
+use crate::sim::Fact;
+
+#[derive(Default)]
+pub(super) struct HomeFirst {
+    /// By site: the start that each waiting job was last shown.
+    planned: BTreeMap<usize, BTreeMap<JobId, Time>>,
+    launched: BTreeSet<Hash>,
+}
+
+fn protects(host: &Seen, entry: &Entry) -> Finding {
+    let proposal = &entry.contract.proposal;
+    let Some(pool) = host.policy.pools.iter().find(|pool| pool.name == proposal.pool) else { return Ok(()) };
+    let Guests::Welcome(protection) = pool.guests else {
+        return Err(format!("contract {} starts in a pool that takes no guests", proposal.id().short()));
+    };
+    let is_guest =
+        |other: &&Entry| other.contract.consumer() != host.id && other.contract.proposal.pool == pool.name;
+    let guests = || host.provided().filter(is_guest).filter(|other| other.slot.is_some());
+    fits(entry, guests(), pool.total() - protection.keep).map_err(|what| format!("{what}, by `keep`"))?;
+    let is_long = |other: &&Entry| other.contract.proposal.duration > protection.recall;
+    if is_long(&entry) {
+        fits(entry, guests().filter(is_long), protection.lend)
+            .map_err(|what| format!("{what}, by `lend`"))?;
+    }
+    Ok(())
+}
+
+impl Checker for HomeFirst {
+    fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+        let host = &sites[site];
+        match fact {
+            Fact::Started(..) => drop(self.planned.remove(&site)),
+            Fact::Stepped(daemon, _) => {
+                let planned =
+                    daemon.live_jobs().filter_map(|job| Some((job.id, daemon.place_at_home(job)?))).collect();
+                let earlier = self.planned.insert(site, planned).unwrap_or_default();
+                for (job, start) in &self.planned[&site] {
+                    let kept = earlier.get(job).is_none_or(|earlier| start <= earlier);
+                    require(kept, || {
+                        format!("job {} was moved back by {}", job.short(), *start - earlier[job])
+                    })?;
+                }
+            }
+            _ => {}
+        }
+        let guests =
+            entries(fact).filter(|entry| entry.contract.consumer() != host.id && entry.slot.is_some());
+        guests
+            .filter(|entry| self.launched.insert(entry.contract.id()))
+            .try_for_each(|entry| protects(host, entry))
+    }
+}

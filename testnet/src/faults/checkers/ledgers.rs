@@ -1,0 +1,49 @@
+//! Ledgers agree: no two copies of a document ever differ, and in the end both sites hold all of them.
+
+use std::collections::BTreeMap;
+
+use intertie_protocol::{Hash, Signed, Time};
+
+use super::{Checker, Finding, Seen, entries, require};
+use crate::sim::Fact;
+
+#[derive(Default)]
+pub(super) struct Ledgers {
+    /// The first copy of each contract's documents, wherever it was written.
+    documents: BTreeMap<(Hash, &'static str), Hash>,
+}
+
+impl Checker for Ledgers {
+    fn see(&mut self, _: &[Seen], _: Time, _: usize, fact: &Fact) -> Finding {
+        for contract in entries(fact).map(|entry| &entry.contract) {
+            let documents = [
+                ("grant", Some(contract.grant.id())),
+                ("permit", contract.permit.as_ref().map(Signed::id)),
+                ("receipt", contract.receipt.as_ref().map(Signed::id)),
+            ];
+            for (kind, id) in documents.into_iter().filter_map(|(kind, id)| Some((kind, id?))) {
+                let first = *self.documents.entry((contract.id(), kind)).or_insert(id);
+                require(first == id, || format!("contract {} has a second {kind}", contract.id().short()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, sites: &[Seen]) -> Finding {
+        for (one, other) in sites.iter().flat_map(|one| sites.iter().map(move |other| (one, other))) {
+            let differs =
+                |what, id: &Hash| format!("{} and {} differ on {what} {}", one.name, other.name, id.short());
+            for (id, agreement) in
+                one.agreements.iter().filter(|(_, agreement)| agreement.offer.is_between(one.id, other.id))
+            {
+                require(other.agreements.get(id) == Some(agreement), || differs("agreement", id))?;
+            }
+            for (id, entry) in &one.entries {
+                let shared = [entry.contract.consumer(), entry.contract.provider()].contains(&other.id);
+                let same = other.entries.get(id).is_some_and(|theirs| theirs.contract == entry.contract);
+                require(same || !shared, || differs("contract", id))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! No overcommitment: of a node, a pool or an agreement.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie::site::Entry;
+use intertie_protocol::{Amount, Hash, Time};
+
+use super::{Checker, Finding, Seen, entries, require};
+use crate::sim::Fact;
+
+#[derive(Default)]
+pub(super) struct Overcommitment {
+    /// By site: what its present daemon has granted for a start now. A restart may move a booking within its window.
+    granted: BTreeMap<usize, BTreeSet<Hash>>,
+    known: BTreeSet<Hash>,
+    launched: BTreeSet<Hash>,
+    running: BTreeSet<Hash>,
+}
+
+/// Whether `entry` and those beside it fit. A resource that it does not ask for may be overdrawn from before.
+pub(super) fn fits<'a>(entry: &Entry, together: impl Iterator<Item = &'a Entry>, limit: Amount) -> Finding {
+    let sum = together.fold(Amount::ZERO, |sum, entry| sum + entry.contract.proposal.shape.total());
+    within(entry, sum, limit)
+}
+
+fn within(entry: &Entry, sum: Amount, limit: Amount) -> Finding {
+    let asked = sum.zip(entry.contract.proposal.shape.each, |sum, asked| if asked > 0 { sum } else { 0 });
+    require(asked.within(limit), || {
+        format!("contract {} makes {sum}, where the limit is {limit}", entry.contract.id().short())
+    })
+}
+
+fn within_agreement<'a>(host: &Seen, entry: &Entry, others: impl Iterator<Item = &'a Entry>) -> Finding {
+    let Some(agreement) = entry.contract.proposal.agreement.and_then(|id| host.agreements.get(&id)) else {
+        return Ok(());
+    };
+    let alike = others.filter(|other| other.contract.proposal.agreement == Some(agreement.id()));
+    fits(entry, alike, agreement.offer.lent_by(host.id).at_once)
+        .map_err(|what| format!("{what}, under its agreement"))
+}
+
+fn on_nodes(host: &Seen, entry: &Entry) -> Finding {
+    let name = &entry.contract.proposal.pool;
+    let pool =
+        host.policy.pools.iter().find(|pool| pool.name == *name).ok_or(format!("there is no pool {name}"))?;
+    for node in entry.slot.iter().flat_map(|slot| &slot.nodes) {
+        let here = |other: &&Entry| {
+            other.contract.proposal.pool == *name && other.slot.iter().any(|slot| slot.nodes.contains(node))
+        };
+        let sum = host
+            .provided()
+            .filter(here)
+            .fold(Amount::ZERO, |sum, other| sum + other.contract.proposal.shape.each);
+        let limit = if *node < pool.nodes { pool.node } else { Amount::ZERO };
+        within(entry, sum, limit).map_err(|what| format!("{what}, on node {node}"))?;
+    }
+    Ok(())
+}
+
+impl Checker for Overcommitment {
+    fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+        let host = &sites[site];
+        match fact {
+            Fact::Started(..) => drop(self.granted.remove(&site)),
+            Fact::Finished(proposal, _) => drop(self.running.remove(&proposal.id())),
+            Fact::Began(proposal, _) => {
+                self.running.insert(proposal.id());
+                let held =
+                    host.provided().any(|entry| entry.contract.id() == proposal.id() && entry.slot.is_some());
+                require(held, || {
+                    format!("contract {} runs on nodes that it does not hold", proposal.id().short())
+                })?;
+            }
+            _ => {}
+        }
+        for entry in entries(fact).filter(|entry| entry.contract.provider() == host.id) {
+            let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
+            if entry.contract.receipt.is_some() {
+                require(!self.running.contains(&id), || {
+                    format!("contract {} gave up its nodes while it runs", id.short())
+                })?;
+                continue;
+            }
+            if self.known.insert(id) && proposal.start_by == proposal.permit_by {
+                let granted = self.granted.entry(site).or_default();
+                granted.insert(id);
+                let at = entry.contract.grant.issued;
+                let booked = |other: &&Entry| {
+                    let from = other.contract.grant.issued.max(other.contract.proposal.not_before);
+                    granted.contains(&other.contract.id())
+                        && (from..from + other.contract.proposal.duration).contains(&at)
+                };
+                within_agreement(host, entry, host.provided().filter(booked))?;
+            }
+            if entry.slot.is_some() && self.launched.insert(id) {
+                within_agreement(host, entry, host.provided().filter(|other| other.slot.is_some()))?;
+                on_nodes(host, entry)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Nothing is stuck: deadlines pass on time whoever is silent, and after the healing all is over, as it really went.
+
+use std::collections::BTreeMap;
+
+use intertie::site::JobState;
+use intertie_protocol::{Ending, JobId, Span, Time};
+
+use super::{Checker, Finding, Seen, require};
+use crate::sim::Fact;
+
+/// Twice the skew, and the margin for a job's end.
+const SURELY_OVER: Span = Span::minutes(4);
+
+#[derive(Default)]
+pub(super) struct Progress {
+    /// When each daemon started.
+    started: BTreeMap<usize, Time>,
+    /// How each job's last run ended.
+    endings: BTreeMap<JobId, Ending>,
+}
+
+impl Checker for Progress {
+    fn see(&mut self, sites: &[Seen], now: Time, site: usize, fact: &Fact) -> Finding {
+        match fact {
+            Fact::Started(..) => drop(self.started.insert(site, now + sites[site].skew)),
+            Fact::Finished(proposal, outcome) => drop(self.endings.insert(proposal.job, outcome.ending)),
+            Fact::Stepped(daemon, clock) => {
+                for job in daemon.live_jobs().filter(|job| job.state == JobState::Waiting) {
+                    require(job.wait_until > *clock, || {
+                        format!("job {} waits past its deadline", job.id.short())
+                    })?;
+                }
+                for entry in daemon.live_entries().filter(|entry| entry.contract.receipt.is_none()) {
+                    let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
+                    let deadline = if proposal.provider == daemon.id() && entry.slot.is_none() {
+                        if entry.contract.permit.is_some() { proposal.start_by } else { proposal.permit_by }
+                    } else {
+                        proposal.end_by().max(self.started[&site]) + SURELY_OVER
+                    };
+                    let waits_on_it = || {
+                        let job = daemon.job(proposal.job).filter(|job| job.state == JobState::Placed);
+                        proposal.provider == daemon.id()
+                            || job.and_then(|job| job.attempt).is_some_and(|attempt| attempt.contract == id)
+                    };
+                    require(*clock <= deadline || !waits_on_it(), || {
+                        format!("contract {} is still open past its deadline", id.short())
+                    })?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, sites: &[Seen]) -> Finding {
+        for site in sites {
+            for job in site.jobs.values() {
+                let ending = self.endings.get(&job.id);
+                let truthful = match job.state {
+                    JobState::Waiting | JobState::Placed => false,
+                    JobState::Done(_) => ending == Some(&Ending::Exited(0)),
+                    JobState::Lost(_) => matches!(ending, None | Some(Ending::Lost)) || job.request.rerun,
+                    JobState::Cancelled(_) => job.cancelled,
+                    JobState::Failed(_) => ending != Some(&Ending::Exited(0)) || job.request.rerun,
+                };
+                require(truthful, || {
+                    format!("job {} is left {:?}, and its run ended {ending:?}", job.id.short(), job.state)
+                })?;
+            }
+            for (id, entry) in &site.entries {
+                require(!entry.is_live(), || {
+                    format!("contract {} is never settled at {}", id.short(), site.name)
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

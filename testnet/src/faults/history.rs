@@ -1,0 +1,184 @@
+//! What happened under one seed, counted and in words.
+
+use intertie::site::{Entry, Job, JobState, Output, Record};
+use intertie_protocol::{Message, Progress, SiteId, Time};
+
+use super::Counts;
+use crate::sim::{Fact, Plan, START, Weather};
+
+const MOST_LINES: usize = 60;
+/// Marks what bears on any violation.
+const FAULT: &str = "! ";
+
+pub(super) struct History {
+    names: Vec<(SiteId, String)>,
+    narrate: bool,
+    pub(super) lines: Vec<String>,
+    pub(super) counts: Counts,
+}
+
+impl History {
+    pub(super) fn new(plans: &[Plan], weather: Weather, narrate: bool) -> Self {
+        let names = plans.iter().map(|plan| (plan.id(), plan.name().to_string())).collect();
+        let mut history =
+            Self { names, narrate, lines: vec![format!("{FAULT}{weather:.2?}")], counts: Counts::new() };
+        for (site, plan) in plans.iter().enumerate() {
+            history.note(START, site, None, || {
+                format!("has a clock {} ahead, and takes up to {} to sync", plan.skew, plan.slowness)
+            });
+        }
+        history
+    }
+
+    /// Something that is done to a site.
+    pub(super) fn note(
+        &mut self,
+        now: Time,
+        site: usize,
+        kind: Option<&'static str>,
+        words: impl FnOnce() -> String,
+    ) {
+        kind.into_iter().for_each(|kind| *self.counts.entry(kind).or_default() += 1);
+        if self.narrate {
+            self.push(now, site, &format!("{FAULT}{}", words()));
+        }
+    }
+
+    fn push(&mut self, now: Time, site: usize, words: &str) {
+        self.lines.push(format!("{:10.3} {:5} {words}", (now - START).as_seconds(), self.names[site].1));
+    }
+
+    pub(super) fn see(&mut self, now: Time, site: usize, fact: &Fact) {
+        let mut count = |kind| *self.counts.entry(kind).or_default() += 1;
+        match fact {
+            Fact::Crashed => count("crashes"),
+            Fact::Dropped(_) => count("messages dropped as unauthorised"),
+            Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
+            Fact::Heard(..) => count("messages"),
+            Fact::Began(proposal, _) => {
+                count(if proposal.signer() == proposal.provider {
+                    "starts at home"
+                } else {
+                    "starts at a partner"
+                });
+                (proposal.attempt > 1).then(|| count("starts of a later attempt"));
+            }
+            Fact::Wrote(records) => {
+                let lost =
+                    |record: &&Record| matches!(record, Record::Job(Job { state: JobState::Lost(_), .. }));
+                records.iter().filter(lost).for_each(|_| count("jobs lost"));
+            }
+            _ => {}
+        }
+        if self.narrate {
+            self.words(fact).iter().for_each(|words| self.push(now, site, words));
+        }
+    }
+
+    fn name(&self, site: SiteId) -> &str {
+        self.names.iter().find(|(id, _)| *id == site).map_or("a stranger", |(_, name)| name)
+    }
+
+    fn words(&self, fact: &Fact) -> Vec<String> {
+        vec![match fact {
+            Fact::Wrote(records) => return records.iter().filter_map(|record| self.record(record)).collect(),
+            Fact::Spoke(Output::Send(to, sent)) => format!("sends to {}: {}", self.name(*to), message(sent)),
+            Fact::Heard(from, heard) => format!("hears from {}: {}", self.names[*from].1, message(heard)),
+            Fact::Spoke(Output::Launch(launch)) => {
+                format!("launches contract {}", launch.proposal.id().short())
+            }
+            Fact::Spoke(Output::Stop(contract)) => format!("stops contract {}", contract.short()),
+            Fact::Spoke(Output::Purge(contract)) => format!("purges contract {}", contract.short()),
+            Fact::Spoke(_) | Fact::Stepped(..) => return vec![],
+            Fact::Told(job) => format!("tells its user of job {}", job.short()),
+            Fact::Dropped(why) => format!("drops a message: {why}"),
+            Fact::Began(proposal, _) => {
+                format!("STARTS job {} under contract {}", proposal.job.short(), proposal.id().short())
+            }
+            Fact::Finished(proposal, outcome) => {
+                format!("sees contract {} end: {:?}", proposal.id().short(), outcome.ending)
+            }
+            Fact::Crashed => format!("{FAULT}crashes"),
+            Fact::Started(policy, _) => {
+                let pools: Vec<_> = policy
+                    .pools
+                    .iter()
+                    .map(|pool| format!("{} of {} x {}", pool.name, pool.nodes, pool.node))
+                    .collect();
+                format!("{FAULT}starts its daemon, with pools: {}", pools.join("; "))
+            }
+        }]
+    }
+
+    fn record(&self, record: &Record) -> Option<String> {
+        Some(match record {
+            Record::Job(job) => format!("stores job {}: {:?} {}", job.id.short(), job.state, job.note),
+            Record::Entry(Entry { contract, slot, .. }) => {
+                let parts = [
+                    contract.permit.as_ref().map(|_| "permit".to_owned()),
+                    slot.as_ref().map(|slot| format!("nodes {:?}", slot.nodes)),
+                    contract.receipt.as_ref().map(|receipt| format!("receipt {:?}", receipt.outcome.ending)),
+                    contract.received.as_ref().map(|_| "countersignature".to_owned()),
+                ];
+                let parts: String = parts.into_iter().flatten().map(|part| format!(", {part}")).collect();
+                let (id, job, provider) =
+                    (contract.id().short(), contract.proposal.job.short(), self.name(contract.provider()));
+                format!("stores contract {id} for job {job} at {provider}: grant{parts}")
+            }
+            Record::Agreement(agreement) => {
+                let (offer, id) = (&agreement.offer, agreement.id().short());
+                format!(
+                    "stores agreement {id}: {} gives {}, takes {}",
+                    self.name(offer.signer()),
+                    offer.give.at_once,
+                    offer.take.at_once
+                )
+            }
+            _ => return None,
+        })
+    }
+}
+
+fn message(message: &Message) -> String {
+    match message {
+        Message::Propose(proposal) => {
+            let (id, job, size) = (proposal.id().short(), proposal.job.short(), proposal.shape.total());
+            format!("propose {id} for job {job}, {size} for {}", proposal.duration)
+        }
+        Message::Refuse { contract, refusal } => format!("refuse {}: {refusal}", contract.short()),
+        Message::Want(want) if want.received.is_some() => {
+            format!("countersignature for {}", want.contract.short())
+        }
+        Message::Want(want) => format!(
+            "{:?} {}{}",
+            want.wish,
+            want.contract.short(),
+            if want.permit.is_some() { " with permit" } else { "" }
+        ),
+        Message::Status(status) => match &status.progress {
+            Progress::Ended(receipt) => {
+                format!("receipt for {}: {:?}", status.proposal.id().short(), receipt.outcome.ending)
+            }
+            progress => format!("status of {}: {progress:?}", status.proposal.id().short()),
+        },
+        other => {
+            format!("{other:?}").split(|c: char| !c.is_alphabetic()).next().unwrap_or_default().to_lowercase()
+        }
+    }
+}
+
+fn ids(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 12)
+}
+
+/// The last lines about the violation's jobs and contracts, with the faults among them.
+pub(super) fn bearing_on(violation: &str, lines: Vec<String>) -> Vec<String> {
+    let named = lines.iter().filter(|line| ids(violation).any(|id| line.contains(id)));
+    let related: Vec<_> = named.flat_map(|line| ids(line)).collect();
+    let bears = |line: &&String| {
+        related.is_empty() || line.contains(FAULT) || related.iter().any(|id| line.contains(id))
+    };
+    let mut last: Vec<_> = lines.iter().rev().filter(bears).take(MOST_LINES).cloned().collect();
+    last.reverse();
+    last
+}

@@ -1,0 +1,247 @@
+//! One seed: the storm, then healing, after which everything must finish.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use intertie::site::{Output, Record, Rejection};
+use intertie_protocol::{Amount, Invitation, JobId, Message, Proposal, Shape, Signed, Span, Time};
+
+use super::Counts;
+use super::checkers::{Broken, Panel};
+use super::history::History;
+use super::script::{Act, Script};
+use crate::sim::{Fact, Observer, Program, START, Weather, World};
+
+/// Longer than every job could take, one after another, and than files are kept.
+const HEALING: Span = Span::days(8);
+const JOIN_AGAIN: Span = Span::seconds(20);
+
+pub(super) struct Verdict {
+    pub(super) broken: Option<Broken>,
+    pub(super) counts: Counts,
+    pub(super) history: Vec<String>,
+}
+
+struct Witness {
+    panel: Panel,
+    history: History,
+    /// Sites that will fall silent, and for how long.
+    armed: BTreeMap<usize, Span>,
+    sprung: Vec<(usize, Span)>,
+    /// The last that each site sent, to forge others from.
+    proposals: BTreeMap<usize, Signed<Proposal>>,
+}
+
+impl Observer for Witness {
+    fn see(&mut self, now: Time, site: usize, fact: Fact) {
+        if self.panel.broken.is_some() {
+            return;
+        }
+        self.history.see(now, site, &fact);
+        self.panel.see(now, site, &fact);
+        match fact {
+            Fact::Spoke(Output::Send(_, Message::Propose(proposal))) => {
+                drop(self.proposals.insert(site, proposal.clone()))
+            }
+            Fact::Heard(_, Message::Want(want)) if want.task.is_some() => {
+                self.sprung.extend(self.armed.remove_entry(&site))
+            }
+            _ => {}
+        }
+    }
+}
+
+enum Step {
+    Scripted(Act),
+    Join(usize, Signed<Invitation>),
+    Send(usize, usize, Box<Message>),
+    Heal,
+}
+
+struct Trial {
+    world: World<Witness>,
+    sites: usize,
+    steps: BTreeMap<(Time, usize), Step>,
+    added: usize,
+    jobs: BTreeMap<usize, JobId>,
+    rng: fastrand::Rng,
+}
+
+pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
+    let Script { plans, wire, weather, acts, storm } = Script::draw(seed);
+    let (panel, history) = (Panel::new(&plans), History::new(&plans, weather, narrate));
+    let witness =
+        Witness { panel, history, armed: BTreeMap::new(), sprung: vec![], proposals: BTreeMap::new() };
+    let (sites, rng) = (plans.len(), fastrand::Rng::with_seed(!seed));
+    let world = World::new(plans, wire, Span::LONGEST, seed, witness);
+    let mut trial = Trial { world, sites, steps: BTreeMap::new(), added: 0, jobs: BTreeMap::new(), rng };
+    trial.world.weather = weather;
+    acts.into_iter().for_each(|(at, act)| trial.add(START + at, Step::Scripted(act)));
+    trial.add(START + storm, Step::Heal);
+    let panicked = catch_unwind(AssertUnwindSafe(|| trial.play())).err().map(|panic| {
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        ("no panic", text.unwrap_or("a panic").to_owned())
+    });
+    let Witness { panel, history, .. } = trial.world.observer;
+    Verdict { broken: panel.broken.or(panicked), counts: history.counts, history: history.lines }
+}
+
+impl Trial {
+    fn add(&mut self, at: Time, step: Step) {
+        self.added += 1;
+        self.steps.insert((at, self.added), step);
+    }
+
+    fn play(&mut self) {
+        while let Some(&(at, _)) =
+            self.steps.keys().next().filter(|_| self.world.observer.panel.broken.is_none())
+        {
+            if let Some((site, span)) = self.world.observer.sprung.pop() {
+                self.silence(site, span);
+            } else if self.world.next_time().is_some_and(|next| next < at) {
+                self.world.run_one();
+            } else if let Some((_, step)) = self.steps.pop_first() {
+                self.world.run_until(at);
+                self.take(step);
+            }
+        }
+        // An idle site may still hear a message that was held up.
+        self.world.run_until(self.world.now + Span::minutes(6));
+        let busy = |world: &World<Witness>| (0..self.sites).find(|site| !world.is_idle(*site));
+        let deadline = self.world.now + HEALING;
+        while busy(&self.world).is_some()
+            && self.world.now < deadline
+            && self.world.observer.panel.broken.is_none()
+        {
+            self.world.run_until(self.world.now + Span::minutes(5));
+        }
+        let busy = busy(&self.world);
+        self.world.observer.panel.conclude(busy);
+    }
+
+    fn silence(&mut self, site: usize, span: Span) {
+        self.note(site, "silences", || format!("takes a permit and falls silent for {span}"));
+        for other in (0..self.sites).filter(|other| *other != site) {
+            self.world.cut(site, other, false);
+            self.add(self.world.now + span, Step::Scripted(Act::Mend(site, other)));
+        }
+    }
+
+    fn note(&mut self, site: usize, kind: &'static str, words: impl FnOnce() -> String) {
+        self.world.observer.history.note(self.world.now, site, Some(kind), words);
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Scripted(act) => self.act(act),
+            Step::Send(from, to, message) => self.world.send(from, to, *message),
+            Step::Heal => self.world.weather = Weather::default(),
+            Step::Join(site, invitation) => {
+                let refused = self.world.call(site, |site, now| site.join(now, invitation.clone()).is_err());
+                if refused != Some(true) && self.world.now < invitation.expires {
+                    self.add(self.world.now + JOIN_AGAIN, Step::Join(site, invitation));
+                }
+            }
+        }
+    }
+
+    fn act(&mut self, act: Act) {
+        match act {
+            Act::Invite(site, other, invite) => {
+                // The inviter may yet lose it in a crash, as if its admin had been shown it too soon.
+                let invitation = self.world.call(site, |site, now| site.invite(now, invite));
+                invitation
+                    .into_iter()
+                    .for_each(|invitation| self.add(self.world.now, Step::Join(other, invitation)));
+            }
+            Act::Submit(site, submission) => {
+                let index = Program::of(&submission.task).index;
+                match self.world.call(site, |site, now| site.submit(now, submission)) {
+                    Some(Ok(job)) => {
+                        self.jobs.insert(index, job);
+                        self.world.answer(site, job);
+                    }
+                    Some(Err(rejection)) => self.reject(site, &rejection),
+                    None => {}
+                }
+            }
+            Act::Cancel(site, index) => {
+                if let Some(&job) = self.jobs.get(&index) {
+                    self.note(site, "cancels", || format!("is asked to cancel job {}", job.short()));
+                    self.world.call(site, |site, now| site.cancel(now, job));
+                }
+            }
+            Act::Kill(site) => self.world.crash(site),
+            Act::CutPower(site) => {
+                self.note(site, "power cuts", || "loses power".into());
+                self.world.cut_power(site);
+            }
+            Act::Start(site, policy) => {
+                policy.into_iter().for_each(|policy| self.world.reconfigure(site, policy));
+                self.world.start(site);
+            }
+            Act::Cut(from, to, notice) => {
+                let name = self.world.plan(to).name().clone();
+                self.note(from, "partitions", || format!("cannot reach {name}"));
+                self.world.cut(from, to, notice);
+            }
+            Act::Mend(from, to) => {
+                let name = self.world.plan(to).name().clone();
+                self.world
+                    .observer
+                    .history
+                    .note(self.world.now, from, None, || format!("has one cut less towards {name}"));
+                self.world.mend(from, to);
+            }
+            Act::FallSilent(site, span) => drop(self.world.observer.armed.insert(site, span)),
+            Act::Intrude(site, other) => self.intrude(site, other),
+        }
+    }
+
+    fn reject(&mut self, site: usize, rejection: &Rejection) {
+        self.note(site, "jobs refused at once", || format!("refuses a job: {rejection:?}"));
+        self.world.observer.panel.see_rejection(site, rejection);
+    }
+
+    /// Forges a proposal under some agreement of the other site. It is another site's, or this one's and exceeded.
+    fn intrude(&mut self, site: usize, other: usize) {
+        let agreements = self.world.disk(other).records().into_iter();
+        let offers: Vec<_> = agreements
+            .filter_map(|record| if let Record::Agreement(known) = record { Some(known.offer) } else { None })
+            .collect();
+        let (plan, host) = (self.world.plan(site), self.world.plan(other));
+        let model =
+            self.rng.choice(&self.world.observer.proposals).map(|(_, proposal)| Proposal::clone(proposal));
+        let (Some(offer), Some(pool), Some(model)) =
+            (self.rng.choice(&offers), host.policy.pools.first(), model)
+        else {
+            return;
+        };
+        let cpus = if offer.is_between(plan.id(), host.id()) {
+            offer.lent_by(host.id()).at_once.cpus.saturating_add(1)
+        } else {
+            1
+        };
+        let (charter, now) = (&plan.identity.charter, self.world.now + host.skew);
+        let forged = plan.identity.key.sign(Proposal {
+            provider: host.id(),
+            agreement: Some(offer.id()).filter(|_| self.rng.u8(..4) > 0),
+            vo: charter.vo(),
+            charter: charter.id(),
+            path: vec![plan.id()],
+            pool: pool.name.clone(),
+            shape: Shape { nodes: 1, each: Amount { cpus, memory: 1 << 20, gpus: 0 } },
+            not_before: now,
+            start_by: now + Span::minutes(1),
+            permit_by: now + Span::minutes(1),
+            ..model
+        });
+        self.note(site, "forged proposals", || format!("forges proposal {}", forged.id().short()));
+        self.world.dial(site, other, true);
+        self.add(
+            self.world.now + Span::seconds(7),
+            Step::Send(site, other, Box::new(Message::Propose(forged))),
+        );
+    }
+}

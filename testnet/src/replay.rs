@@ -1,0 +1,165 @@
+//! `intertie-testnet replay`: what would sites gain, and lose, by federating?
+
+mod central;
+mod html;
+mod plots;
+mod results;
+mod scenario;
+mod setting;
+mod simulated;
+mod tables;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use intertie::cli::screen::{Screen, tell};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use self::results::{Run, Trace};
+use self::scenario::{Draft, SiteFlag};
+use self::setting::Setting;
+
+const MOST_RUNS: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Mode {
+    /// Each site alone
+    Isolated,
+    /// The sites with their agreements, exchanging real messages
+    Federated,
+    /// One all-seeing queue over every pool, with no latency, failure or host protection
+    Central,
+}
+
+impl Mode {
+    const ALL: [Self; 3] = [Self::Isolated, Self::Federated, Self::Central];
+
+    fn name(self) -> &'static str {
+        ["isolated", "federated", "central"][self as usize]
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Replay {
+    /// A scenario file [default: three sites with made-up workloads]
+    #[arg(conflicts_with = "site")]
+    scenario: Option<PathBuf>,
+    /// A site of so many CPUs, with an SWF or sacct log, or without one for a made-up workload; may be repeated
+    #[arg(long, value_name = "NAME=CPUS[:LOG]")]
+    site: Vec<SiteFlag>,
+    /// Which to run; may be repeated [default: all three]
+    #[arg(long, ignore_case = true, value_delimiter = ',')]
+    mode: Vec<Mode>,
+    /// Change a key of the scenario, such as load=0.8, pool.lend=25% or site.north.cpus=64; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+    /// Run once for each value of one key, such as pool.recall=1h,4h,1d
+    #[arg(long, value_name = "KEY=VALUE,..", value_parser = assignment)]
+    sweep: Option<(String, String)>,
+    /// Seeds for made-up workloads and for ties: 7, or 0..5 for five [default: the scenario's]
+    #[arg(long, visible_alias = "seed", value_name = "A..B", value_parser = crate::seeds)]
+    seeds: Option<Range<u64>>,
+    /// Write a row for each job of each run
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Write a self-contained report with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write a key, `=` and a value")?;
+    Ok((key.trim().into(), value.trim().into()))
+}
+
+/// The first federated run, or else the first, stands at the top level.
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    headline: &'a Run,
+    swept: Option<&'a str>,
+    runs: &'a [Run],
+}
+
+impl Replay {
+    /// One for each value of the sweep and each seed.
+    fn settings(&self) -> Result<Vec<Setting>> {
+        let mut draft = Draft::new(self.scenario.as_deref(), &self.site)?;
+        self.set.iter().try_for_each(|(key, value)| draft.set(key, value))?;
+        let mut drafts = vec![(None, draft.clone())];
+        if let Some((key, values)) = &self.sweep {
+            let with = |value: &str| {
+                let mut draft = draft.clone();
+                draft.set(key, value.trim()).map(|()| (Some(value.trim().to_owned()), draft))
+            };
+            drafts = values.split(',').map(with).collect::<Result<_>>()?;
+        }
+        let seeds = self.seeds.as_ref().map_or(1, |seeds| seeds.end - seeds.start);
+        ensure!(
+            seeds.saturating_mul(drafts.len() as u64) <= MOST_RUNS as u64,
+            "a sweep has at most {MOST_RUNS} values times seeds"
+        );
+        let mut logs = setting::Logs::default();
+        let mut settings = Vec::new();
+        for (value, draft) in drafts {
+            let scenario = draft.scenario()?;
+            for seed in self.seeds.clone().unwrap_or(scenario.seed..scenario.seed.saturating_add(1)) {
+                settings.push(Setting::new(&scenario, value.clone(), seed, &mut logs)?);
+            }
+        }
+        Ok(settings)
+    }
+
+    pub(crate) fn run(self, screen: Screen) -> Result<()> {
+        let modes: Vec<_> =
+            Mode::ALL.into_iter().filter(|mode| self.mode.is_empty() || self.mode.contains(mode)).collect();
+        let settings = self.settings()?;
+        // Made first, so that a wrong path does not cost a long run.
+        let create = |path: &PathBuf| {
+            std::fs::File::create(path).with_context(|| format!("cannot write {}", path.display()))
+        };
+        let (csv, html) =
+            (self.csv.as_ref().map(create).transpose()?, self.html.as_ref().map(create).transpose()?);
+
+        let cases: Vec<_> =
+            settings.iter().flat_map(|setting| modes.iter().map(move |mode| (setting, *mode))).collect();
+        let progress = progress_bar(cases.len() as u64 * 1000);
+        let play = |&(setting, mode): &(&Setting, Mode)| {
+            let sites = setting.workloads();
+            let total = sites.iter().map(|workload| workload.jobs.len() as u64).sum::<u64>().max(1);
+            let mut submitted = 0;
+            let tick = || {
+                submitted += 1;
+                progress.inc(submitted * 1000 / total - (submitted - 1) * 1000 / total);
+            };
+            let trace: Trace = match mode {
+                Mode::Central => central::play(setting, &sites, tick),
+                _ => simulated::play(setting, &sites, mode == Mode::Federated, tick)?,
+            };
+            let rows = csv.is_some().then(|| tables::csv_rows(setting, mode, &sites, &trace)).transpose()?;
+            Ok((Run::of(setting, mode, &sites, &trace), rows.unwrap_or_default()))
+        };
+        let played: Result<(Vec<Run>, Vec<Vec<u8>>)> = cases.par_iter().with_max_len(1).map(play).collect();
+        progress.finish_and_clear();
+        let (runs, rows) = played?;
+
+        let swept = self.sweep.as_ref().map(|(key, _)| key.as_str());
+        csv.map(|file| tables::write_csv(file, &rows)).transpose().context("cannot write the CSV file")?;
+        let page = |mut file| std::io::Write::write_all(&mut file, html::page(&runs, swept).as_bytes());
+        html.map(page).transpose().context("cannot write the report")?;
+        let headline = runs.iter().find(|run| run.mode == Mode::Federated).unwrap_or(&runs[0]);
+        headline.notes.iter().for_each(|note| tell(note));
+        screen.show(&Report { headline, swept, runs: &runs }, |_| tables::terminal(&runs, swept))
+    }
+}
+
+/// Drawn only on a terminal.
+pub(crate) fn progress_bar(length: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {percent}%, {eta} left").expect("the template is sound");
+    ProgressBar::new(length).with_style(style)
+}

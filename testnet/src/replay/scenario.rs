@@ -1,0 +1,241 @@
+//! Scenario files, and the flags that stand for one or change one.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use intertie::config::{Portion, Typed, parse_toml};
+use intertie_protocol::{Amount, Name, Size, Span};
+use serde::Deserialize;
+use toml::{Table, Value};
+
+const DEFAULT: &str = include_str!("../../scenarios/three-sites.toml");
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Scenario {
+    #[serde(default)]
+    pub(super) seed: u64,
+    pub(super) load: Option<Typed<Load>>,
+    #[serde(default)]
+    pub(super) rerun: bool,
+    #[serde(default)]
+    pub(super) network: Network,
+    #[serde(default)]
+    pub(super) pool: Protection,
+    #[serde(rename = "site")]
+    pub(super) sites: Vec<Site>,
+    #[serde(default, rename = "link")]
+    pub(super) links: Vec<Link>,
+    #[serde(default, rename = "failure")]
+    pub(super) failures: Vec<Failure>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Network {
+    pub(super) topology: Option<Typed<Topology>>,
+    pub(super) latency: Option<Typed<Span>>,
+    pub(super) bandwidth: Option<Typed<Size>>,
+}
+
+/// Replaces these keys of a site's pools.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Protection {
+    pub(super) guests: Option<bool>,
+    pub(super) keep: Option<Typed<Portion>>,
+    pub(super) lend: Option<Typed<Portion>>,
+    pub(super) recall: Option<Typed<Span>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Site {
+    pub(super) name: Typed<Name>,
+    pub(super) cpus: Option<u64>,
+    pub(super) config: Option<PathBuf>,
+    #[serde(default)]
+    pub(super) pool: Protection,
+    pub(super) log: Option<PathBuf>,
+    pub(super) from: Option<Typed<Span>>,
+    #[serde(rename = "for")]
+    pub(super) span: Option<Typed<Span>>,
+    pub(super) load: Option<Typed<Load>>,
+    pub(super) input: Option<Typed<Size>>,
+    /// Each VO with the log's groups that belong to it.
+    #[serde(default)]
+    pub(super) vos: BTreeMap<Name, Vec<Typed<String>>>,
+    #[serde(default)]
+    pub(super) vo_per_group: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Link {
+    pub(super) between: [String; 2],
+    pub(super) latency: Option<Typed<Span>>,
+    pub(super) bandwidth: Option<Typed<Size>>,
+    pub(super) give: Option<Typed<Limit>>,
+    pub(super) take: Option<Typed<Limit>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Failure {
+    pub(super) site: String,
+    pub(super) kind: Typed<Outage>,
+    pub(super) at: Typed<Span>,
+    #[serde(rename = "for")]
+    pub(super) span: Typed<Span>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum Topology {
+    Mesh,
+    Line,
+    Ring,
+    Star,
+    None,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub(super) enum Outage {
+    Daemon,
+    Power,
+    Network,
+}
+
+impl FromStr for Topology {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        clap::ValueEnum::from_str(text, true)
+            .map_err(|_| format!("{text:?} is not mesh, line, ring, star or none"))
+    }
+}
+
+impl FromStr for Outage {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        clap::ValueEnum::from_str(text, true).map_err(|_| format!("{text:?} is not daemon, power or network"))
+    }
+}
+
+/// The part of a site's CPU time that its own jobs ask for.
+#[derive(Clone, Copy)]
+pub(super) struct Load(pub(super) f64);
+
+impl FromStr for Load {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (number, scale) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
+        let load = number
+            .trim()
+            .parse()
+            .ok()
+            .map(|number: f64| number / scale)
+            .filter(|load| (0.0..=10.0).contains(load));
+        load.map(Self).ok_or_else(|| format!("{text:?} is no load: write 0 to 10, such as 0.8, or \"80%\""))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Limit(pub(super) Amount);
+
+impl FromStr for Limit {
+    type Err = intertie_protocol::ParseError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Amount::parse(text, Amount::UNLIMITED).map(Self)
+    }
+}
+
+/// `--site NAME=CPUS:LOG`.
+#[derive(Clone)]
+pub(super) struct SiteFlag(Table);
+
+impl FromStr for SiteFlag {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let example = "write it like north=128:north.swf.gz";
+        let (name, rest) = text.split_once('=').context(example)?;
+        let (cpus, log) = rest.split_once(':').map_or((rest, None), |(cpus, log)| (cpus, Some(log)));
+        let cpus: u32 = cpus.trim().parse().ok().context(example)?;
+        let keys = [("name", name.trim().parse::<Name>()?.to_string().into()), ("cpus", cpus.into())];
+        let keys = keys.into_iter().chain(log.map(|log| ("log", Value::from(log))));
+        Ok(Self(keys.map(|(key, value)| (key.to_owned(), value)).collect()))
+    }
+}
+
+/// A scenario that can still be changed.
+#[derive(Clone)]
+pub(super) struct Draft {
+    table: Table,
+    /// What its paths are relative to.
+    folder: PathBuf,
+}
+
+impl Draft {
+    pub(super) fn new(path: Option<&Path>, sites: &[SiteFlag]) -> Result<Self> {
+        if !sites.is_empty() {
+            let sites: Vec<_> = sites.iter().map(|site| Value::Table(site.0.clone())).collect();
+            return Ok(Self {
+                table: [("site".to_owned(), sites.into())].into_iter().collect(),
+                folder: "".into(),
+            });
+        }
+        let read = |path: &Path| {
+            std::fs::read_to_string(path)
+                .with_context(|| format!("cannot read the scenario {}", path.display()))
+        };
+        let text = path.map_or(Ok(DEFAULT.into()), read)?;
+        let path = path.unwrap_or(Path::new(""));
+        // Only the text knows its lines.
+        parse_toml::<Scenario>(&text, path)?;
+        Ok(Self { table: parse_toml(&text, path)?, folder: path.parent().unwrap_or(path).into() })
+    }
+
+    /// `key` is a path of headings, with a site's name after `site`.
+    pub(super) fn set(&mut self, key: &str, text: &str) -> Result<()> {
+        let mut set = || {
+            let (mut table, mut key) = (&mut self.table, key);
+            if let Some(rest) = key.strip_prefix("site.") {
+                let sites = table.get_mut("site").and_then(Value::as_array_mut).into_iter().flatten();
+                let named = sites.filter_map(Value::as_table_mut).filter_map(|site| {
+                    let key = rest.strip_prefix(site.get("name")?.as_str()?)?.strip_prefix('.')?;
+                    Some((site, key))
+                });
+                (table, key) = named
+                    .min_by_key(|(_, key)| key.len())
+                    .context("write site.NAME.KEY, with one of the sites' names")?;
+            }
+            while let Some((heading, rest)) = key.split_once('.') {
+                let Value::Table(inner) = table.entry(heading).or_insert(Table::new().into()) else {
+                    bail!("{heading} has no keys beneath it");
+                };
+                (table, key) = (inner, rest);
+            }
+            table.insert(key.into(), text.parse().unwrap_or_else(|_| text.into()));
+            self.scenario().map(drop)
+        };
+        set().with_context(|| format!("cannot set {key} to {text:?}"))
+    }
+
+    pub(super) fn scenario(&self) -> Result<Scenario> {
+        let mut scenario: Scenario =
+            self.table.clone().try_into().map_err(|error| anyhow!("{}", error.message()))?;
+        ensure!(
+            (1..=1000).contains(&scenario.sites.len()),
+            "a scenario has 1 to 1000 sites, each under [[site]]"
+        );
+        for path in scenario.sites.iter_mut().flat_map(|site| [&mut site.log, &mut site.config]).flatten() {
+            *path = self.folder.join(&path);
+        }
+        Ok(scenario)
+    }
+}

@@ -1,0 +1,168 @@
+//! The isolated and federated modes: the workloads go through the production state machine.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use intertie::site::{Invite, JobState, Output, Record, Request, Submission};
+use intertie_protocol::{Blob, Hash, Message, Span, Time};
+
+use super::results::{Fate, Stay, Trace, arrivals};
+use super::scenario::Outage;
+use super::setting::Setting;
+use crate::sim::{Fact, Observer, Plan, Program, START, World};
+use crate::workload::Workload;
+
+/// When the logs begin: the agreements are signed by then.
+const ORIGIN: Time = Time(START.0 + Span::minutes(1).0);
+
+struct Recorder {
+    trace: Trace,
+    /// By job: its last start, while it runs.
+    running: BTreeMap<Hash, usize>,
+    /// Jobs that have been submitted and are not over.
+    open: usize,
+}
+
+impl Observer for Recorder {
+    fn see(&mut self, now: Time, site: usize, fact: Fact) {
+        let (trace, now) = (&mut self.trace, now - ORIGIN);
+        match fact {
+            Fact::Began(proposal, program) => {
+                trace.jobs[program.index].stay = Some(Stay { site, start: now, end: now });
+                self.running.insert(proposal.id(), program.index);
+            }
+            Fact::Finished(proposal, _) => {
+                let index = self.running.remove(&proposal.id());
+                index
+                    .and_then(|index| trace.jobs[index].stay.as_mut())
+                    .into_iter()
+                    .for_each(|stay| stay.end = now);
+            }
+            Fact::Spoke(Output::Send(..)) => trace.messages[site] += 1,
+            Fact::Heard(_, Message::Refuse { refusal, .. }) => {
+                *trace.refusals[site].entry(refusal.rule.clone()).or_default() += 1
+            }
+            Fact::Wrote(records) => {
+                for record in records {
+                    let Record::Job(job) = record else { continue };
+                    let fate = match job.state {
+                        JobState::Waiting | JobState::Placed => continue,
+                        JobState::Done(_) => Fate::Done,
+                        JobState::Lost(_) => Fate::Lost,
+                        JobState::Failed(_) | JobState::Cancelled(_) => Fate::Failed,
+                    };
+                    let earlier = std::mem::replace(&mut trace.jobs[Program::of(&job.task).index].fate, fate);
+                    self.open -= usize::from(earlier == Fate::Open);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+struct Player<'a> {
+    setting: &'a Setting,
+    workloads: &'a [Workload],
+    world: World<Recorder>,
+    /// Jobs whose users wait for their site's daemon to come back.
+    held_up: Vec<Vec<usize>>,
+    /// How many failures keep each daemon down.
+    down: Vec<u32>,
+}
+
+pub(super) fn play(
+    setting: &Setting,
+    workloads: &[Workload],
+    federated: bool,
+    mut tick: impl FnMut(),
+) -> Result<Trace> {
+    let count = setting.sites.len();
+    let plans = setting.sites.iter().map(|site| Plan::new(&site.name, site.policy.clone())).collect();
+    let recorder =
+        Recorder { trace: Trace::new(count, arrivals(workloads)), running: BTreeMap::new(), open: 0 };
+    let world = World::new(plans, setting.wire, Span::hours(1), setting.seed, recorder);
+    let mut player = Player { setting, workloads, world, held_up: vec![vec![]; count], down: vec![0; count] };
+    if federated {
+        player.make_agreements()?;
+    }
+    let changes = setting
+        .failures
+        .iter()
+        .flat_map(|one| [(one.at, false), (one.at + one.span, true)].map(|at| (at, one.site, one.kind)));
+    let mut changes: Vec<_> = changes.collect();
+    changes.sort_by(|one, other| other.cmp(one));
+    let mut fail_until = |player: &mut Player, time: Span| {
+        while let Some(((at, over), site, kind)) = changes.pop_if(|((at, _), ..)| *at <= time) {
+            player.world.run_until(ORIGIN + at);
+            player.change(site, kind, over);
+        }
+    };
+    for index in 0..player.world.observer.trace.jobs.len() {
+        let submit = player.world.observer.trace.jobs[index].arrival(workloads).submit;
+        fail_until(&mut player, submit);
+        player.world.run_until(ORIGIN + submit);
+        player.submit(index);
+        tick();
+    }
+    fail_until(&mut player, Span(u64::MAX));
+    while player.world.observer.open > 0 && player.world.run_one() {}
+    Ok(player.world.observer.trace)
+}
+
+impl Player<'_> {
+    fn make_agreements(&mut self) -> Result<()> {
+        for (number, (&(one, other), link)) in self.setting.links.iter().enumerate() {
+            self.world.lay(one, other, link.wire);
+            let (give, take, secret) = (link.give, link.take, (number as u128).to_le_bytes());
+            let invite = Invite { give, take, vos: vec![], valid_for: Span::days(1), lasts: None, secret };
+            if let Some(invitation) = self.world.call(one, |site, now| site.invite(now, invite)) {
+                self.world.call(other, |site, now| site.join(now, invitation));
+            }
+        }
+        self.world.run_until(ORIGIN);
+        let signed: usize = (0..self.down.len())
+            .filter_map(|site| self.world.site(site))
+            .map(|site| site.agreements().count())
+            .sum();
+        ensure!(signed == 2 * self.setting.links.len(), "the sites could not sign all their agreements");
+        Ok(())
+    }
+
+    fn change(&mut self, site: usize, kind: Outage, over: bool) {
+        let others = (0..self.down.len()).filter(|other| *other != site);
+        match (kind, over) {
+            (Outage::Network, false) => others.for_each(|other| self.world.cut(site, other, true)),
+            (Outage::Network, true) => others.for_each(|other| self.world.mend(site, other)),
+            (_, false) => {
+                self.down[site] += 1;
+                if kind == Outage::Power { self.world.cut_power(site) } else { self.world.crash(site) }
+            }
+            (_, true) => {
+                self.down[site] -= 1;
+                if self.down[site] == 0 {
+                    self.world.start(site);
+                    std::mem::take(&mut self.held_up[site]).into_iter().for_each(|index| self.submit(index));
+                }
+            }
+        }
+    }
+
+    fn submit(&mut self, index: usize) {
+        let traced = &self.world.observer.trace.jobs[index];
+        let (home, job) = (traced.home, traced.arrival(self.workloads));
+        let site = &self.setting.sites[home];
+        let inputs =
+            (site.input > 0).then(|| Blob { hash: Hash::of(&index.to_le_bytes()), size: site.input });
+        let (demand, duration, rerun) = (site.demand(job), job.estimate, self.setting.rerun);
+        let submission = Submission {
+            key: index.to_string(),
+            request: Request { user: String::new(), name: None, demand, duration, at: None, rerun, inputs },
+            task: Program { index, runs_for: job.run, ..Program::default() }.task(),
+        };
+        match self.world.call(home, |site, now| site.submit(now, submission)) {
+            Some(Ok(_)) => self.world.observer.open += 1,
+            Some(Err(_)) => self.world.observer.trace.jobs[index].fate = Fate::Refused,
+            None => self.held_up[home].push(index),
+        }
+    }
+}

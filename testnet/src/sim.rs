@@ -1,0 +1,342 @@
+//! The production state machine under a virtual clock, network, disk and backend. Everything follows from one seed.
+
+mod disk;
+mod machine;
+mod network;
+mod transfers;
+
+use std::collections::BTreeMap;
+
+use intertie::site::{Dropped, Effects, Event, Identity, Output, Policy, Record, Site};
+use intertie_protocol::{
+    Charter, Hash, JobId, Message, Name, Outcome, Proposal, RootKey, Signed, SiteId, Span, Time, codec,
+};
+
+pub(crate) use self::disk::Disk;
+pub(crate) use self::machine::Program;
+use self::machine::{Chore, Machine};
+pub(crate) use self::network::{Weather, Wire};
+use self::transfers::Transfer;
+
+/// When every simulation begins: 2030-01-01.
+pub(crate) const START: Time = Time(1_893_456_000_000);
+
+/// What someone outside the state machines can see happen at a site.
+pub(crate) enum Fact<'a> {
+    /// One batch has become durable.
+    Wrote(&'a [Record]),
+    Spoke(&'a Output),
+    /// A user has been told that this job exists.
+    Told(JobId),
+    Heard(usize, &'a Message),
+    Dropped(&'a Dropped),
+    /// The daemon has done all that was due, by its own clock.
+    Stepped(&'a Site, Time),
+    Began(&'a Signed<Proposal>, &'a Program),
+    Finished(&'a Signed<Proposal>, &'a Outcome),
+    Crashed,
+    /// With what its disk holds.
+    Started(&'a Policy, &'a Disk),
+}
+
+pub(crate) trait Observer {
+    fn see(&mut self, now: Time, site: usize, fact: Fact);
+}
+
+/// A site before it is first started.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub(crate) identity: Identity,
+    pub(crate) policy: Policy,
+    /// How far its clock is ahead.
+    pub(crate) skew: Span,
+    /// The longest that a sync or a launch takes.
+    pub(crate) slowness: Span,
+}
+
+impl Plan {
+    pub(crate) fn new(name: &Name, policy: Policy) -> Self {
+        let secret = |role: &str| Hash::of(format!("{name} {role}").as_bytes()).0;
+        let key = RootKey::from_secret(&secret("root")).certify(name.clone(), 1, &secret("working"), START);
+        let charter =
+            RootKey::from_secret(&secret("vo")).sign(Charter::of_site(name.clone(), key.site(), START));
+        let policy = Policy { addresses: vec![format!("{name}:7401")], ..policy };
+        Self { identity: Identity { key, charter }, policy, skew: Span::ZERO, slowness: Span::ZERO }
+    }
+
+    pub(crate) fn id(&self) -> SiteId {
+        self.identity.key.site()
+    }
+
+    pub(crate) fn name(&self) -> &Name {
+        &self.identity.key.certificate().name
+    }
+}
+
+/// All of a site that a crash destroys.
+struct Daemon {
+    site: Site,
+    step: Option<Turn>,
+    /// Users who wait for the answer to a submission.
+    asking: Vec<JobId>,
+    /// Outputs and answers that wait for a sync.
+    held: Vec<(Vec<Output>, Vec<JobId>)>,
+    syncing: bool,
+    dialling: Vec<usize>,
+    transfers: BTreeMap<Hash, Transfer>,
+}
+
+struct Node {
+    plan: Plan,
+    daemon: Option<Daemon>,
+    /// Counts crashes, so that what a dead daemon had begun does not reach the next.
+    life: u32,
+    disk: Disk,
+    machine: Machine,
+}
+
+enum Happening {
+    Step,
+    /// A sync that began with so many batches held has ended.
+    Synced(usize),
+    Chore(Chore),
+    Transfer(Hash),
+    Arrival(usize, Box<Message>),
+    /// The link to this other site is looked at.
+    Link(usize),
+    /// A job's process ends, whatever has become of the daemon.
+    Exit(Hash),
+}
+
+/// At one instant a site takes in every event before it steps, as the daemon does with a batch.
+type Turn = (Time, bool, u64);
+
+pub(crate) struct World<O> {
+    pub(crate) now: Time,
+    pub(crate) observer: O,
+    pub(crate) weather: Weather,
+    nodes: Vec<Node>,
+    places: BTreeMap<SiteId, usize>,
+    network: network::Network,
+    agenda: BTreeMap<Turn, (usize, u32, Happening)>,
+    scheduled: u64,
+    rng: fastrand::Rng,
+}
+
+impl<O: Observer> World<O> {
+    /// Starts every site. Disks drop final records after `memory`.
+    pub(crate) fn new(plans: Vec<Plan>, wire: Wire, memory: Span, seed: u64, observer: O) -> Self {
+        let node =
+            |plan| Node { plan, daemon: None, life: 0, disk: Disk::new(memory), machine: Machine::default() };
+        let mut world = Self {
+            now: START,
+            observer,
+            weather: Weather::default(),
+            places: plans.iter().enumerate().map(|(index, plan)| (plan.id(), index)).collect(),
+            nodes: plans.into_iter().map(node).collect(),
+            network: network::Network::new(wire),
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        (0..world.nodes.len()).for_each(|site| world.start(site));
+        world
+    }
+
+    pub(crate) fn plan(&self, site: usize) -> &Plan {
+        &self.nodes[site].plan
+    }
+
+    pub(crate) fn disk(&self, site: usize) -> &Disk {
+        &self.nodes[site].disk
+    }
+
+    /// `None` while its daemon is down.
+    pub(crate) fn site(&self, site: usize) -> Option<&Site> {
+        self.nodes[site].daemon.as_ref().map(|daemon| &daemon.site)
+    }
+
+    /// Whether the site has no business, job folder or transfer left.
+    pub(crate) fn is_idle(&self, site: usize) -> bool {
+        let Node { daemon, machine, .. } = &self.nodes[site];
+        let idle = |daemon: &Daemon| daemon.site.is_idle() && daemon.transfers.is_empty() && !daemon.syncing;
+        daemon.as_ref().is_some_and(idle) && machine.is_empty()
+    }
+
+    fn clock(&self, site: usize) -> Time {
+        self.now + self.nodes[site].plan.skew
+    }
+
+    /// Does what a call to the API would; `None` while the daemon is down.
+    pub(crate) fn call<T>(&mut self, site: usize, call: impl FnOnce(&mut Site, Time) -> T) -> Option<T> {
+        let now = self.clock(site);
+        let answer = call(&mut self.nodes[site].daemon.as_mut()?.site, now);
+        self.step_at(site, self.now);
+        Some(answer)
+    }
+
+    /// Answers a submission once its job is durable.
+    pub(crate) fn answer(&mut self, site: usize, job: JobId) {
+        self.nodes[site].daemon.iter_mut().for_each(|daemon| daemon.asking.push(job));
+    }
+
+    fn event(&mut self, site: usize, event: Event) {
+        if let Some(Err(dropped)) = self.call(site, |site, now| site.handle(now, event)) {
+            self.observer.see(self.now, site, Fact::Dropped(&dropped));
+        }
+    }
+
+    /// Does nothing to a site that is up.
+    pub(crate) fn start(&mut self, site: usize) {
+        let now = self.clock(site);
+        let Node { plan, daemon: daemon @ None, disk, .. } = &mut self.nodes[site] else { return };
+        let stored = |record| codec::decode(&codec::encode(&record)).expect("a record can be read back");
+        let records = disk.records().into_iter().filter(Record::is_live).map(stored).collect();
+        let (identity, policy) = (plan.identity.clone(), plan.policy.clone());
+        *daemon = Some(Daemon {
+            site: Site::open(identity, policy, Box::new(disk.clone()), records, self.rng.u64(..), now),
+            step: None,
+            asking: vec![],
+            held: vec![],
+            syncing: false,
+            dialling: vec![],
+            transfers: BTreeMap::new(),
+        });
+        self.observer.see(self.now, site, Fact::Started(&plan.policy, disk));
+        self.sweep(site);
+        self.step_at(site, self.now);
+        self.review_links(site);
+    }
+
+    /// Takes effect when the daemon next starts.
+    pub(crate) fn reconfigure(&mut self, site: usize, policy: Policy) {
+        let old = &mut self.nodes[site].plan.policy;
+        *old = Policy { addresses: old.addresses.clone(), ..policy };
+    }
+
+    /// Kills the daemon. Of the batches that were not synced, the first few may survive.
+    pub(crate) fn crash(&mut self, site: usize) {
+        let Some(daemon) = self.nodes[site].daemon.take() else { return };
+        self.nodes[site].life += 1;
+        let survivors = self.rng.usize(..=daemon.held.len());
+        self.make_durable(site, survivors);
+        self.nodes[site].disk.lose_unsynced();
+        self.observer.see(self.now, site, Fact::Crashed);
+        self.drop_links(site);
+    }
+
+    pub(crate) fn next_time(&self) -> Option<Time> {
+        self.agenda.keys().next().map(|turn| turn.0)
+    }
+
+    /// Runs all that happens before `time`.
+    pub(crate) fn run_until(&mut self, time: Time) {
+        while self.next_time().is_some_and(|next| next < time) {
+            self.run_one();
+        }
+        self.now = self.now.max(time);
+    }
+
+    /// `false` if nothing is left to happen.
+    pub(crate) fn run_one(&mut self) -> bool {
+        let Some(((time, ..), (site, life, happening))) = self.agenda.pop_first() else { return false };
+        self.now = time;
+        match happening {
+            Happening::Arrival(from, message) => self.arrive(from, site, *message),
+            Happening::Link(other) => self.review_link(site, other),
+            Happening::Exit(contract) => self.exit(site, contract),
+            _ if life != self.nodes[site].life => {}
+            Happening::Step => self.step(site),
+            Happening::Synced(batches) => self.release(site, batches),
+            Happening::Chore(chore) => self.do_chore(site, chore),
+            Happening::Transfer(contract) => self.continue_transfer(site, contract),
+        }
+        true
+    }
+
+    fn schedule(&mut self, site: usize, at: Time, happening: Happening) -> Turn {
+        self.scheduled += 1;
+        let turn = (at, matches!(happening, Happening::Step), self.scheduled);
+        self.agenda.insert(turn, (site, self.nodes[site].life, happening));
+        turn
+    }
+
+    fn soon(&mut self, site: usize, happening: Happening) {
+        let delay = Span(self.rng.u64(..=self.nodes[site].plan.slowness.0));
+        self.schedule(site, self.now + delay, happening);
+    }
+
+    fn daemon(&mut self, site: usize) -> &mut Daemon {
+        self.nodes[site].daemon.as_mut().expect("a dead daemon does nothing")
+    }
+
+    fn step_at(&mut self, site: usize, at: Time) {
+        if self.daemon(site).step.is_none_or(|turn| turn.0 > at) {
+            let turn = self.schedule(site, at, Happening::Step);
+            self.daemon(site).step.replace(turn).map(|later| self.agenda.remove(&later));
+        }
+    }
+
+    fn step(&mut self, site: usize) {
+        let clock = self.clock(site);
+        let Node { daemon: Some(daemon), disk, plan, .. } = &mut self.nodes[site] else { return };
+        daemon.step = None;
+        daemon.site.advance(clock);
+        let Effects { records, outputs } = daemon.site.take_effects();
+        disk.write(records);
+        daemon.held.push((outputs, std::mem::take(&mut daemon.asking)));
+        self.observer.see(self.now, site, Fact::Stepped(&daemon.site, clock));
+        if let Some(wake) = daemon.site.next_wake().map(|wake| wake - plan.skew) {
+            assert!(wake > self.now, "a site that has done all that is due wants to be woken at once");
+            self.step_at(site, wake);
+        }
+        if !self.daemon(site).syncing {
+            self.sync(site);
+        }
+    }
+
+    fn sync(&mut self, site: usize) {
+        let batches = self.daemon(site).held.len();
+        if self.nodes[site].plan.slowness == Span::ZERO || self.nodes[site].disk.is_synced() {
+            return self.release(site, batches);
+        }
+        self.daemon(site).syncing = true;
+        self.soon(site, Happening::Synced(batches));
+    }
+
+    fn make_durable(&mut self, site: usize, batches: usize) {
+        for _ in 0..batches {
+            self.nodes[site]
+                .disk
+                .sync_oldest(self.now, |records| self.observer.see(self.now, site, Fact::Wrote(records)));
+        }
+    }
+
+    /// Write, then speak.
+    fn release(&mut self, site: usize, batches: usize) {
+        self.make_durable(site, batches);
+        self.daemon(site).syncing = false;
+        for (outputs, answers) in self.daemon(site).held.drain(..batches).collect::<Vec<_>>() {
+            outputs.into_iter().for_each(|output| self.carry_out(site, output));
+            answers.into_iter().for_each(|job| self.observer.see(self.now, site, Fact::Told(job)));
+        }
+        if !self.daemon(site).held.is_empty() {
+            self.sync(site);
+        }
+    }
+
+    fn carry_out(&mut self, site: usize, output: Output) {
+        self.observer.see(self.now, site, Fact::Spoke(&output));
+        match output {
+            Output::Send(to, message) => self.send(site, self.places[&to], message),
+            Output::Dial(other, addresses) => self.dial(site, self.places[&other], !addresses.is_empty()),
+            Output::Joined { .. } => {}
+            Output::Stage { contract, from, inputs } => self.fetch_inputs(site, contract, from, inputs),
+            Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
+            Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
+            Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch))),
+            Output::Stop(contract) => self.soon(site, Happening::Chore(Chore::Stop(contract))),
+            Output::Purge(contract) => self.soon(site, Happening::Chore(Chore::Purge(contract))),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! A store whose writes are visible at once and durable only when synced.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use intertie::site::{Archive, Entry, Job, Record};
+use intertie_protocol::{Hash, JobId, Span, Time};
+
+type Key = (u8, [u8; 32]);
+
+#[derive(Clone)]
+pub(crate) struct Disk(Arc<Mutex<Content>>);
+
+#[derive(Default)]
+struct Content {
+    durable: BTreeMap<Key, Record>,
+    unsynced: VecDeque<Vec<Record>>,
+    /// Final records are dropped after this long, so that a long replay does not hold its whole history.
+    memory: Span,
+    to_drop: VecDeque<(Time, Key)>,
+}
+
+impl Disk {
+    pub(super) fn new(memory: Span) -> Self {
+        Self(Arc::new(Mutex::new(Content { memory, ..Content::default() })))
+    }
+
+    fn content(&self) -> MutexGuard<'_, Content> {
+        self.0.lock().expect("a panic ends the simulation")
+    }
+
+    pub(super) fn write(&self, batch: Vec<Record>) {
+        self.content().unsynced.push_back(batch);
+    }
+
+    pub(super) fn is_synced(&self) -> bool {
+        self.content().unsynced.iter().all(Vec::is_empty)
+    }
+
+    pub(super) fn sync_oldest(&self, now: Time, synced: impl FnOnce(&[Record])) {
+        let mut content = self.content();
+        let Some(batch) = content.unsynced.pop_front().filter(|batch| !batch.is_empty()) else { return };
+        synced(&batch);
+        for record in batch {
+            if !record.is_live() {
+                let until = now + content.memory;
+                content.to_drop.push_back((until, record.key()));
+            }
+            content.durable.insert(record.key(), record);
+        }
+        while let Some((_, key)) = content.to_drop.pop_front_if(|(until, _)| *until < now) {
+            if content.durable.get(&key).is_some_and(|record| !record.is_live()) {
+                content.durable.remove(&key);
+            }
+        }
+    }
+
+    pub(super) fn lose_unsynced(&self) {
+        self.content().unsynced.clear();
+    }
+
+    /// The durable ones.
+    pub(crate) fn records(&self) -> Vec<Record> {
+        self.content().durable.values().cloned().collect()
+    }
+
+    fn read(&self, key: Key) -> Option<Record> {
+        let content = self.content();
+        let unsynced = content.unsynced.iter().flatten().rfind(|record| record.key() == key);
+        unsynced.or(content.durable.get(&key)).cloned()
+    }
+}
+
+impl Archive for Disk {
+    fn job(&self, id: JobId) -> Option<Job> {
+        if let Record::Job(job) = self.read((Job::KIND, id.0))? { Some(job) } else { None }
+    }
+
+    fn entry(&self, id: Hash) -> Option<Entry> {
+        if let Record::Entry(entry) = self.read((Entry::KIND, id.0))? { Some(entry) } else { None }
+    }
+}

@@ -1,0 +1,162 @@
+//! The backend: claims and processes that outlive the daemon, as the real wrapper's do.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie::site::{Archive, Event, Launch};
+use intertie_protocol::{Blob, Ending, Hash, Outcome, Proposal, Signed, Span, Task, Time};
+use serde::{Deserialize, Serialize};
+
+use super::{Fact, Happening, Observer, World};
+
+/// What a simulated job does. It travels as the job's command.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Program {
+    /// The workload's number for the job.
+    pub(crate) index: usize,
+    pub(crate) runs_for: Span,
+    pub(crate) status: u8,
+    pub(crate) prints: u64,
+    /// How long it takes to die when it is told to.
+    pub(crate) lingers: Span,
+}
+
+impl Program {
+    pub(crate) fn task(self) -> Task {
+        let command = vec![serde_json::to_string(&self).expect("numbers are JSON")];
+        Task { salt: [0; 16], command, env: vec![], outputs: vec![] }
+    }
+
+    pub(crate) fn of(task: &Task) -> Self {
+        serde_json::from_str(&task.command[0]).expect("every simulated task is a program")
+    }
+}
+
+pub(super) enum Chore {
+    Launch(Launch),
+    Stop(Hash),
+    Purge(Hash),
+}
+
+enum Claim {
+    Running(Process),
+    Over(Outcome),
+}
+
+struct Process {
+    proposal: Signed<Proposal>,
+    program: Program,
+    /// By the site's clock.
+    started: Time,
+    exit: (Time, Ending),
+}
+
+#[derive(Default)]
+pub(super) struct Machine {
+    claims: BTreeMap<Hash, Claim>,
+    /// The contracts whose end the present daemon waits for.
+    followed: BTreeSet<Hash>,
+}
+
+impl Machine {
+    pub(super) fn is_empty(&self) -> bool {
+        self.claims.is_empty()
+    }
+
+    pub(super) fn has_files(&self, contract: Hash) -> bool {
+        self.claims.contains_key(&contract)
+    }
+}
+
+impl<O: Observer> World<O> {
+    pub(super) fn do_chore(&mut self, site: usize, chore: Chore) {
+        let clock = self.clock(site);
+        let claims = &mut self.nodes[site].machine.claims;
+        match chore {
+            Chore::Launch(launch) => self.launch(site, launch),
+            Chore::Stop(contract) => {
+                let withdrawn =
+                    Claim::Over(Outcome::bare(Ending::NotStarted, clock, "cancelled before it started"));
+                if let Claim::Running(process) = claims.entry(contract).or_insert(withdrawn)
+                    && self.now + process.program.lingers < process.exit.0
+                {
+                    let at = self.now + process.program.lingers;
+                    process.exit = (at, Ending::Cancelled);
+                    self.schedule(site, at, Happening::Exit(contract));
+                }
+            }
+            Chore::Purge(contract) => {
+                if let Some(Claim::Over(_)) = claims.get(&contract) {
+                    claims.remove(&contract);
+                }
+            }
+        }
+    }
+
+    fn launch(&mut self, site: usize, Launch { proposal, task }: Launch) {
+        let (contract, clock) = (proposal.id(), self.clock(site));
+        if !self.nodes[site].machine.claims.contains_key(&contract) {
+            let claim = if clock > proposal.start_by {
+                Claim::Over(Outcome::bare(Ending::NotStarted, clock, "its start window had closed"))
+            } else {
+                let program = Program::of(&task);
+                let exit = match program.runs_for <= proposal.duration {
+                    true => (self.now + program.runs_for, Ending::Exited(program.status)),
+                    false => (self.now + proposal.duration + program.lingers, Ending::TimedOut),
+                };
+                self.observer.see(self.now, site, Fact::Began(&proposal, &program));
+                self.schedule(site, exit.0, Happening::Exit(contract));
+                Claim::Running(Process { proposal, program, started: clock, exit })
+            };
+            self.nodes[site].machine.claims.insert(contract, claim);
+        }
+        self.nodes[site].machine.followed.insert(contract);
+        self.report(site, contract);
+    }
+
+    fn report(&mut self, site: usize, contract: Hash) {
+        let Machine { claims, followed } = &mut self.nodes[site].machine;
+        let event = match &claims[&contract] {
+            Claim::Running(process) => Event::Started(contract, process.started),
+            Claim::Over(outcome) if followed.remove(&contract) => Event::Ended(contract, outcome.clone()),
+            Claim::Over(_) => return,
+        };
+        self.event(site, event);
+    }
+
+    pub(super) fn exit(&mut self, site: usize, contract: Hash) {
+        if let Some(Claim::Running(process)) = self.nodes[site].machine.claims.get(&contract) {
+            self.end_process(site, contract, process.exit.1);
+        }
+    }
+
+    fn end_process(&mut self, site: usize, contract: Hash, ending: Ending) {
+        let clock = self.clock(site);
+        let claims = &mut self.nodes[site].machine.claims;
+        let Some(Claim::Running(Process { proposal, program, started, .. })) = claims.get(&contract) else {
+            return;
+        };
+        let stdout = (program.prints > 0).then_some(Blob { hash: contract, size: program.prints });
+        let outcome = Outcome { started: Some(*started), stdout, ..Outcome::bare(ending, clock, "") };
+        self.observer.see(self.now, site, Fact::Finished(proposal, &outcome));
+        claims.insert(contract, Claim::Over(outcome));
+        self.report(site, contract);
+    }
+
+    /// Ends the daemon and every job.
+    pub(crate) fn cut_power(&mut self, site: usize) {
+        self.crash(site);
+        for contract in self.nodes[site].machine.claims.keys().copied().collect::<Vec<_>>() {
+            self.end_process(site, contract, Ending::Lost);
+        }
+    }
+
+    /// What a starting daemon does about folders whose purge a crash cut short.
+    pub(super) fn sweep(&mut self, site: usize) {
+        let node = &mut self.nodes[site];
+        node.machine.followed.clear();
+        let needless = |contract: &Hash| node.disk.entry(*contract).is_some_and(|entry| entry.is_purged());
+        node.machine
+            .claims
+            .retain(|contract, claim| matches!(claim, Claim::Running(_)) || !needless(contract));
+    }
+}
