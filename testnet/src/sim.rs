@@ -218,6 +218,7 @@ impl<O: Observer> World<O> {
     pub(crate) fn crash(&mut self, site: usize) {
         let Some(daemon) = self.nodes[site].daemon.take() else { return };
         self.nodes[site].life += 1;
+        self.nodes[site].machine.followed.clear();
         let survivors = self.rng.usize(..=daemon.held.len());
         self.make_durable(site, survivors);
         self.nodes[site].disk.lose_unsynced();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Said, Site, settled, text, until};
 
@@ -69,4 +69,33 @@ fn a_job_waits_for_a_partner_that_is_down() {
     assert!(text(&north.json(&format!("job show {job}"))["reason"]).contains("south: cannot be reached"));
     kill_and_start([&mut north, &mut south]);
     assert_eq!(north.json(&format!("job wait {job}"))["state"], "done");
+}
+
+/// Kills what a power cut would: the daemon, and the wrapper of its one running job.
+fn cut_power(site: &mut Site) {
+    let children = fs::read_dir(format!("/proc/{}/task", site.pid())).unwrap();
+    let children: String =
+        children.map(|task| fs::read_to_string(task.unwrap().path().join("children")).unwrap()).collect();
+    site.end(Signal::KILL);
+    for child in children.split_whitespace() {
+        kill_process(Pid::from_raw(child.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    }
+    site.start();
+}
+
+#[test]
+fn a_job_that_dies_with_its_site_is_lost_unless_it_may_be_rerun() {
+    let (north, mut south) = Site::pair("cpus=8");
+    for (flag, state, attempt) in [("", "lost", 1), ("--rerun", "done", 2)] {
+        let job = north.submit(&format!(
+            "--cpus 4 {flag} -- echo $INTERTIE_ATTEMPT; test $INTERTIE_ATTEMPT = 2 || sleep 60"
+        ));
+        north.await_output(&job);
+        cut_power(&mut south);
+        let ended = north.json(&format!("job wait {job}"));
+        assert_eq!((text(&ended["state"]).as_str(), &ended["attempt"]), (state, &attempt.into()));
+    }
+    let endings: Vec<_> =
+        settled(&north, &south).iter().map(|contract| text(&contract["receipt"]["ending"])).collect();
+    assert_eq!(endings, ["lost", "lost", "exited"]);
 }

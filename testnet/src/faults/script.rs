@@ -76,7 +76,7 @@ impl Dice {
         let mut part = |odds, most: u64, unit: u64| {
             if self.chance(odds) { self.0.u64(0..=most) * unit } else { u64::MAX }
         };
-        Amount { cpus: part(0.7, 12, 1), memory: part(0.2, 16, GIB), gpus: part(0.2, 2, 1) }
+        Amount { cpus: part(0.7, 12, 1), memory: part(0.2, 24, GIB), gpus: part(0.2, 2, 1) }
     }
 
     fn pool(&mut self, name: &str) -> Pool {
@@ -117,7 +117,7 @@ impl Dice {
     fn job(&mut self, index: usize, plans: &[Plan]) -> Submission {
         let nodes = if self.chance(0.15) { 2 } else { 1 };
         let demand = Demand {
-            cpus: self.0.u64(1..=6).min(self.0.u64(1..=8)) * u64::from(nodes),
+            cpus: self.0.u64(1..=4).min(self.0.u64(1..=8)) * u64::from(nodes),
             nodes,
             memory: self.chance(0.2).then(|| self.0.u64(1..=8) * GIB),
             gpus: self.chance(0.1).into(),
@@ -125,7 +125,7 @@ impl Dice {
         let duration = self.span(5..=900);
         let inputs =
             self.chance(0.3).then(|| Blob { hash: Hash::of(&[index as u8]), size: 1 << self.0.u32(10..28) });
-        let at = self.chance(0.25).then(|| plans[self.0.usize(..plans.len())].id());
+        let at = self.chance(0.15).then(|| plans[self.0.usize(..plans.len())].id());
         let request = Request {
             user: "user".into(),
             name: None,
@@ -180,7 +180,7 @@ impl Script {
 
     fn draw_agreements(&mut self, dice: &mut Dice) {
         let count = self.plans.len();
-        for number in 0..dice.0.usize(1..=count * (count - 1) / 2 + 1) {
+        for number in 0..dice.0.usize(1..=count * (count - 1)) {
             let site = dice.0.usize(..count);
             let invite = Invite {
                 give: dice.limit(),
@@ -196,9 +196,9 @@ impl Script {
     }
 
     fn draw_jobs(&mut self, dice: &mut Dice) {
-        let mut at = Span::ZERO;
-        for index in 0..dice.0.usize(10..=60) {
-            at = if dice.chance(0.5) { at + dice.span(0..=2) } else { dice.before(self.storm) };
+        let mut at = Span::seconds(20);
+        for index in 0..dice.0.usize(20..=120) {
+            at = if dice.chance(0.7) { at + dice.span(0..=2) } else { dice.before(self.storm) };
             // One site is the busiest.
             let site = dice.0.usize(..self.plans.len()).min(dice.0.usize(..self.plans.len()));
             let submit = Act::Submit(site, dice.job(index, &self.plans));

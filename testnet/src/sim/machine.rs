@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Fact, Happening, Observer, World};
 
+const SWEEP_EVERY: Span = Span::minutes(5);
+
 /// What a simulated job does. It travels as the job's command.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Program {
@@ -35,6 +37,7 @@ pub(super) enum Chore {
     Launch(Launch),
     Stop(Hash),
     Purge(Hash),
+    Sweep,
 }
 
 enum Claim {
@@ -54,7 +57,7 @@ struct Process {
 pub(super) struct Machine {
     claims: BTreeMap<Hash, Claim>,
     /// The contracts whose end the present daemon waits for.
-    followed: BTreeSet<Hash>,
+    pub(super) followed: BTreeSet<Hash>,
 }
 
 impl Machine {
@@ -83,7 +86,9 @@ impl<O: Observer> World<O> {
                     process.exit = (at, Ending::Cancelled);
                     self.schedule(site, at, Happening::Exit(contract));
                 }
+                self.schedule(site, self.now + SWEEP_EVERY, Happening::Chore(Chore::Sweep));
             }
+            Chore::Sweep => self.sweep(site),
             Chore::Purge(contract) => {
                 if let Some(Claim::Over(_)) = claims.get(&contract) {
                     claims.remove(&contract);
@@ -150,10 +155,9 @@ impl<O: Observer> World<O> {
         }
     }
 
-    /// What a starting daemon does about folders whose purge a crash cut short.
+    /// What a daemon does now and then about folders whose purge was cut short, or overtaken by a stop.
     pub(super) fn sweep(&mut self, site: usize) {
         let node = &mut self.nodes[site];
-        node.machine.followed.clear();
         let needless = |contract: &Hash| node.disk.entry(*contract).is_some_and(|entry| entry.is_purged());
         node.machine
             .claims

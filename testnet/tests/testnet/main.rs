@@ -3,6 +3,9 @@
 #![allow(clippy::unwrap_used, reason = "the helpers of tests may fail as tests do")]
 
 mod daemons;
+mod faults;
+mod logs;
+mod replay;
 
 use std::process::Command;
 

@@ -1,0 +1,139 @@
+//! `replay`, on logs and scenarios small enough to work out by hand.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{json, testnet};
+
+/// A busy site of 2 CPUs, with two jobs of an hour that each need both, and an idle partner.
+struct Case(TempDir);
+
+const SCENARIO: &str =
+    "[[site]]\nname = 'busy'\ncpus = 2\nlog = 'busy.swf'\n[[site]]\nname = 'idle'\ncpus = 2\nload = 0\n";
+
+impl Case {
+    fn new(more: &str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let job = |id, group| format!("{id} 0 -1 3600 2 -1 -1 2 3600 -1 1 1 {group} -1 -1 -1 -1 -1\n");
+        fs::write(dir.path().join("busy.swf"), job("1", "7") + &job("=2", "<b>")).unwrap();
+        fs::write(dir.path().join("case.toml"), format!("{SCENARIO}{more}")).unwrap();
+        Self(dir)
+    }
+
+    fn command(&self, flags: &str) -> Command {
+        let mut command = testnet();
+        command.current_dir(&self.0).args(["replay", "case.toml"]).args(flags.split_whitespace());
+        command
+    }
+
+    fn run(&self, flags: &str) -> Value {
+        json(&mut self.command(flags))
+    }
+
+    /// Of the second job, in whole seconds.
+    fn wait(&self, flags: &str) -> u64 {
+        self.run(&format!("--mode federated {flags}"))["p95_wait_s"].as_f64().unwrap() as u64
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+}
+
+#[test]
+fn the_three_modes_are_compared_by_site_and_vo() {
+    let report = Case::new("").run("--set site.busy.vos.atlas=[7]");
+    let [isolated, federated, central] = [0, 1, 2].map(|mode| &report["runs"][mode]);
+    assert_eq!((&isolated["mean_wait_s"], &isolated["mean_bounded_slowdown"]), (&json!(1800.0), &json!(1.5)));
+    assert_eq!((&central["mean_wait_s"], &isolated["messages"]), (&json!(0.0), &json!(0)));
+    // A proposal, its answer and the permit each take 20 ms.
+    assert_eq!((&report["mode"], &federated["p95_wait_s"]), (&json!("federated"), &json!(0.06)));
+    assert_eq!(
+        [&federated["sites"][0]["cpu_hours_borrowed"], &federated["sites"][1]["cpu_hours_lent"]],
+        [2.0; 2]
+    );
+    assert_eq!([&isolated["vos"][0]["name"], &isolated["vos"][1]["name"]], ["atlas", "busy"]);
+}
+
+#[test]
+fn each_key_of_a_scenario_has_its_effect() {
+    let case = Case::new("");
+    let waits = [
+        ("--set network.latency=1s", 3),
+        ("--set site.busy.input=1G --set network.bandwidth=16M", 64),
+        ("--set network.topology=none", 3600),
+        ("--set pool.guests=false", 3600),
+        ("--set site.idle.pool.keep=cpus=1", 3600),
+        ("--set pool.recall=59m", 3600),
+        ("--set pool.recall=59m --set pool.lend=100%", 0),
+    ];
+    waits.into_iter().for_each(|(flags, wait)| assert_eq!(case.wait(flags), wait, "{flags}"));
+    assert_eq!(Case::new("[[link]]\nbetween = ['idle', 'busy']\ngive = 'cpus=1'").wait(""), 3600);
+    assert_eq!(Case::new("[[link]]\nbetween = ['idle', 'busy']\ntake = 'cpus=1'").wait(""), 0);
+}
+
+#[test]
+fn a_job_lost_in_a_power_cut_runs_again_only_with_rerun() {
+    let failure = |kind, at| {
+        Case::new(&format!("[[failure]]\nsite = 'idle'\nkind = '{kind}'\nat = '{at}'\nfor = '10m'"))
+    };
+    let unfinished = |case: &Case, flags| case.run(flags)["unfinished"].clone();
+    assert_eq!(unfinished(&failure("power", "5m"), ""), 1);
+    assert_eq!(unfinished(&failure("power", "5m"), "--set rerun=true"), 0);
+    assert_eq!(unfinished(&failure("daemon", "5m"), ""), 0);
+    assert!((600..700).contains(&failure("network", "0s").wait("")));
+}
+
+#[test]
+fn text_from_a_log_stays_text_in_the_csv_and_the_report() {
+    let case = Case::new("");
+    case.run("--mode isolated --csv jobs.csv --html report.html --set site.busy.vo_per_group=true");
+    let last = "isolated,0,,busy,'=2,busy-<b>,2,3600.0,0.0,done,busy,3600.0,7200.0,3600.0";
+    assert_eq!(case.read("jobs.csv").lines().nth(2), Some(last));
+    let page = case.read("report.html");
+    assert!(page.contains("busy-&lt;b&gt;") && page.contains("<svg") && !page.contains("src="));
+}
+
+#[test]
+fn a_sweep_runs_each_value_and_seed_and_the_same_seed_gives_the_same_bytes() {
+    let case = Case::new("for = '2d'");
+    let flags =
+        "--sweep site.idle.load=0.5,0.9 --seeds 1..3 --mode federated --csv jobs.csv --html report.html";
+    let bytes = || (case.run(flags), case.read("jobs.csv"), case.read("report.html"));
+    let first = bytes();
+    assert_eq!(first, bytes());
+    let runs = first.0["runs"].as_array().unwrap();
+    let cases: Vec<_> = runs.iter().map(|run| format!("{} {}", run["value"], run["seed"])).collect();
+    assert_eq!(cases, ["\"0.5\" 1", "\"0.5\" 2", "\"0.9\" 1", "\"0.9\" 2"]);
+    assert_ne!(runs[0]["cpu_hours"], runs[1]["cpu_hours"]);
+}
+
+#[test]
+fn a_mistake_in_a_scenario_is_named() {
+    let cases = [
+        ("cpsu = 3", "", "case.toml:9: unknown key `cpsu`"),
+        ("[[failure]]\nsite = 'far'\nkind = 'power'\nat = 1\nfor = 1", "", "no [[site]] has that name"),
+        ("log = 'absent.swf'", "", "cannot read the log absent.swf"),
+        ("", "--set pool.lend=lots", "cannot set pool.lend"),
+        ("", "--sweep site.far.cpus=1,2", "one of the sites' names"),
+    ];
+    for (more, flags, words) in cases {
+        let output = Case::new(more).command(flags).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && said.contains(words), "{said}");
+    }
+}
+
+#[test]
+fn in_each_shipped_scenario_federating_shortens_the_wait() {
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios")).unwrap();
+    let paths = files.map(|file| file.unwrap().path());
+    for path in paths.filter(|path| !path.to_string_lossy().ends_with(".site.toml")) {
+        let report = json(testnet().args(["replay", "--mode", "isolated,federated"]).arg(&path));
+        assert!(report["mean_wait_s"].as_f64() < report["runs"][0]["mean_wait_s"].as_f64(), "{path:?}");
+        assert_eq!(report["unfinished"], 0, "{path:?}");
+    }
+}
