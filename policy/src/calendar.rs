@@ -125,6 +125,26 @@ impl Calendar {
         }
     }
 
+    /// A bound on how early a booking could move within its pool, found without releasing it.
+    pub(crate) fn earlier(&self, fit: &Fit, slot: &Slot, duration: Span, from: Time) -> Option<Time> {
+        self.pools[fit.pool].total().earlier(fit.shape.total(), duration, from, slot.start)
+    }
+
+    /// Whether that bound is the answer.
+    pub(crate) fn is_simple(&self, fit: &Fit) -> bool {
+        self.pools[fit.pool].sum.is_none() && fit.caps.is_empty()
+    }
+
+    /// Moves a booking to an earlier start on the same nodes, touching only the times that differ.
+    pub(crate) fn shift(&mut self, fit: &Fit, slot: &mut Slot, start: Time, duration: Span) {
+        let (old, end) = (slot.start..slot.end, start + duration);
+        self.each_gauge(fit, slot, |gauge, amount| {
+            gauge.book(start, end.min(old.start), amount);
+            gauge.release(end.max(old.start), old.end, amount);
+        });
+        (slot.start, slot.end) = (start, end);
+    }
+
     pub fn book(&mut self, fit: &Fit, slot: &Slot) {
         self.each_gauge(fit, slot, |gauge, amount| gauge.book(slot.start, slot.end, amount));
     }

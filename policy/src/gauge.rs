@@ -63,14 +63,24 @@ impl Gauge {
 
     /// The first start in `from..=latest` at which `amount` fits for `duration`.
     pub(crate) fn earliest(&self, amount: Amount, duration: Span, from: Time, latest: Time) -> Option<Time> {
+        self.scan(amount, duration, from, latest, Time::NEVER)
+    }
+
+    /// The first start before `booked` to which a booking that now starts there could move.
+    pub(crate) fn earlier(&self, amount: Amount, duration: Span, from: Time, booked: Time) -> Option<Time> {
+        self.scan(amount, duration, from, booked - Span(1), booked)
+    }
+
+    /// Takes room for granted from `sure` on.
+    fn scan(&self, amount: Amount, duration: Span, from: Time, latest: Time, sure: Time) -> Option<Time> {
         let room = self.room_beside(amount)?;
-        let mut start = from;
+        let (mut start, mut end) = (from, sure.min(from + duration));
         for pair in self.plan[self.index(from)..].windows(2) {
-            if pair[0].0 >= start + duration || start > latest {
+            if pair[0].0 >= end || start > latest {
                 break;
             }
             if !pair[0].1.within(room) {
-                start = pair[1].0;
+                (start, end) = (pair[1].0, sure.min(pair[1].0 + duration));
             }
         }
         (start <= latest).then_some(start)

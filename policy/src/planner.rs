@@ -8,7 +8,7 @@ use crate::calendar::{Calendar, Cap, Fit, Slot};
 use crate::wording::Asked;
 
 /// What a booking needs: any one of `fits`, for `duration`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Need {
     pub fits: Vec<Fit>,
     pub duration: Span,
@@ -38,6 +38,14 @@ struct Booking {
 impl Booking {
     fn fit(&self) -> &Fit {
         &self.need.fits[self.fit]
+    }
+
+    fn move_up(&mut self, calendar: &mut Calendar, from: Time) {
+        calendar.release(self.fit(), &self.slot);
+        if let Some((fit, slot)) = best(calendar, &self.need, from, self.slot.start - Span(1)) {
+            (self.fit, self.slot) = (fit, slot);
+        }
+        calendar.book(self.fit(), &self.slot);
     }
 }
 
@@ -166,17 +174,7 @@ impl<K: Ord + Copy> Planner<K> {
     /// Moves waiting work up into returned capacity, and gives free places to the backlog.
     pub fn replan(&mut self, now: Time) {
         if std::mem::take(&mut self.capacity_returned) {
-            for (&key, booking) in self.waiting.iter_mut().filter(|(_, booking)| booking.slot.start > now) {
-                self.calendar.release(booking.fit(), &booking.slot);
-                if let Some((fit, slot)) =
-                    best(&self.calendar, &booking.need, now, booking.slot.start - Span(1))
-                {
-                    self.starts.remove(&(booking.slot.start, key));
-                    self.starts.insert((slot.start, key));
-                    (booking.fit, booking.slot) = (fit, slot);
-                }
-                self.calendar.book(booking.fit(), &booking.slot);
-            }
+            self.move_up(now);
         }
         while self.places > 0
             && let Some((key, need)) = self.backlog.pop_first()
@@ -184,6 +182,31 @@ impl<K: Ord + Copy> Planner<K> {
             let (fit, slot) =
                 best(&self.calendar, &need, now, Time::NEVER).expect("queued jobs fit an empty pool");
             self.insert(key, Booking { need, fit, slot, stage: Stage::Queued });
+        }
+    }
+
+    fn move_up(&mut self, now: Time) {
+        let mut previous: Option<&Booking> = None;
+        for (&key, booking) in self.waiting.iter_mut().filter(|(_, booking)| booking.slot.start > now) {
+            let (before, duration) = (booking.slot.start, booking.need.duration);
+            // A job cannot get ahead of the like one that has just tried. Most of a long queue is runs of those.
+            let alike = previous.filter(|other| other.need == booking.need && other.slot.start <= before);
+            let from = alike.map_or(now.max(booking.need.not_before), |other| other.slot.start);
+            match booking.need.fits.as_slice() {
+                [fit] => match self.calendar.earlier(fit, &booking.slot, duration, from) {
+                    Some(start) if self.calendar.is_simple(fit) => {
+                        self.calendar.shift(fit, &mut booking.slot, start, duration)
+                    }
+                    Some(bound) => booking.move_up(&mut self.calendar, bound),
+                    None => {}
+                },
+                _ => booking.move_up(&mut self.calendar, now),
+            }
+            if booking.slot.start < before {
+                self.starts.remove(&(before, key));
+                self.starts.insert((booking.slot.start, key));
+            }
+            previous = Some(&*booking).filter(|booking| self.calendar.is_simple(booking.fit()));
         }
     }
 

@@ -67,7 +67,7 @@ impl Site {
             note: String::new(),
         };
         self.jobs.insert(id, job);
-        self.enqueue(id, prospects, self.now);
+        self.enqueue(id, prospects, Time(0));
         Ok(id)
     }
 
@@ -93,7 +93,7 @@ impl Site {
         self.queue.last_order = self.queue.last_order.max(job.order);
         self.jobs.restore(id, job);
         if state == JobState::Waiting {
-            self.wait_again(id, self.now);
+            self.wait_again(id, Time(0));
         }
     }
 

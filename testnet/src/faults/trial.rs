@@ -218,12 +218,12 @@ impl Trial {
         else {
             return;
         };
-        let cpus = if offer.is_between(plan.id(), host.id()) {
-            offer.lent_by(host.id()).at_once.cpus.saturating_add(1)
-        } else {
-            1
-        };
         let (charter, now) = (&plan.identity.charter, self.world.now + host.skew);
+        let (cpus, duration) = match offer.is_between(plan.id(), host.id()) {
+            true if offer.expires != Time::NEVER => (1, offer.expires - now + Span(1)),
+            true => (offer.lent_by(host.id()).at_once.cpus.saturating_add(1), model.duration),
+            false => (1, model.duration),
+        };
         let forged = plan.identity.key.sign(Proposal {
             provider: host.id(),
             agreement: Some(offer.id()).filter(|_| self.rng.u8(..4) > 0),
@@ -232,6 +232,7 @@ impl Trial {
             path: vec![plan.id()],
             pool: pool.name.clone(),
             shape: Shape { nodes: 1, each: Amount { cpus, memory: 1 << 20, gpus: 0 } },
+            duration,
             not_before: now,
             start_by: now + Span::minutes(1),
             permit_by: now + Span::minutes(1),

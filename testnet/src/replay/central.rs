@@ -44,7 +44,7 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
             if fits.is_empty() {
                 traced.fate = Fate::Refused;
             } else {
-                planner.enqueue(next, Need { fits, duration: job.estimate, not_before: now }, now);
+                planner.enqueue(next, Need { fits, duration: job.estimate, not_before: Time(0) }, now);
             }
             next += 1;
             tick();
