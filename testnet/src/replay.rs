@@ -54,7 +54,7 @@ pub(crate) struct Replay {
     /// Which to run; may be repeated [default: all three]
     #[arg(long, ignore_case = true, value_delimiter = ',')]
     mode: Vec<Mode>,
-    /// Change a key of the scenario, such as load=0.8, pool.lend=25% or site.north.cpus=64; may be repeated
+    /// Change a key of the scenario, such as pool.lend=25% or site.north.load=0.8; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
     /// Run once for each value of one key, such as pool.recall=1h,4h,1d
@@ -98,6 +98,8 @@ impl Replay {
             };
             drafts = values.split(',').map(with).collect::<Result<_>>()?;
         }
+        let sweeps_seed = self.sweep.as_ref().is_some_and(|(key, _)| key == "seed");
+        ensure!(!sweeps_seed, "seeds are swept with --seeds, such as --seeds 0..5");
         let seeds = self.seeds.as_ref().map_or(1, |seeds| seeds.end - seeds.start);
         ensure!(
             seeds.saturating_mul(drafts.len() as u64) <= MOST_RUNS as u64,
@@ -107,6 +109,16 @@ impl Replay {
         let mut settings = Vec::new();
         for (value, draft) in drafts {
             let scenario = draft.scenario()?;
+            let inputs =
+                scenario.sites.iter().flat_map(|site| [&site.log, &site.config]).chain([&self.scenario]);
+            for input in inputs.flatten().filter_map(|path| path.canonicalize().ok()) {
+                let overwrites = |path: &PathBuf| path.canonicalize().is_ok_and(|path| path == input);
+                ensure!(
+                    !self.csv.iter().chain(&self.html).any(overwrites),
+                    "{} is an input; write to another file",
+                    input.display()
+                );
+            }
             for seed in self.seeds.clone().unwrap_or(scenario.seed..scenario.seed.saturating_add(1)) {
                 settings.push(Setting::new(&scenario, value.clone(), seed, &mut logs)?);
             }
@@ -118,6 +130,7 @@ impl Replay {
         let modes: Vec<_> =
             Mode::ALL.into_iter().filter(|mode| self.mode.is_empty() || self.mode.contains(mode)).collect();
         let settings = self.settings()?;
+        ensure!(self.csv.is_none() || self.csv != self.html, "--csv and --html name the same file");
         // Made first, so that a wrong path does not cost a long run.
         let create = |path: &PathBuf| {
             std::fs::File::create(path).with_context(|| format!("cannot write {}", path.display()))
@@ -152,7 +165,9 @@ impl Replay {
         let page = |mut file| std::io::Write::write_all(&mut file, html::page(&runs, swept).as_bytes());
         html.map(page).transpose().context("cannot write the report")?;
         let headline = runs.iter().find(|run| run.mode == Mode::Federated).unwrap_or(&runs[0]);
-        headline.notes.iter().for_each(|note| tell(note));
+        let notes: std::collections::BTreeSet<_> = runs.iter().flat_map(|run| &run.notes).collect();
+        notes.into_iter().take(20).for_each(|note| tell(note));
+        ensure!(runs.iter().any(|run| run.all.service.jobs > 0), "no job is left to replay");
         screen.show(&Report { headline, swept, runs: &runs }, |_| tables::terminal(&runs, swept))
     }
 }

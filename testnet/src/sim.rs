@@ -26,8 +26,7 @@ pub(crate) enum Fact<'a> {
     /// One batch has become durable.
     Wrote(&'a [Record]),
     Spoke(&'a Output),
-    /// A user has been told that this job exists.
-    Told(JobId),
+    Told(Answer),
     Heard(usize, &'a Message),
     Dropped(&'a Dropped),
     /// The daemon has done all that was due, by its own clock.
@@ -37,6 +36,13 @@ pub(crate) enum Fact<'a> {
     Crashed,
     /// With what its disk holds.
     Started(&'a Policy, &'a Disk),
+}
+
+/// What a user is told.
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Submitted(JobId),
+    Cancelled(JobId),
 }
 
 pub(crate) trait Observer {
@@ -77,10 +83,9 @@ impl Plan {
 struct Daemon {
     site: Site,
     step: Option<Turn>,
-    /// Users who wait for the answer to a submission.
-    asking: Vec<JobId>,
+    asking: Vec<Answer>,
     /// Outputs and answers that wait for a sync.
-    held: Vec<(Vec<Output>, Vec<JobId>)>,
+    held: Vec<(Vec<Output>, Vec<Answer>)>,
     syncing: bool,
     dialling: Vec<usize>,
     transfers: BTreeMap<Hash, Transfer>,
@@ -175,9 +180,9 @@ impl<O: Observer> World<O> {
         Some(answer)
     }
 
-    /// Answers a submission once its job is durable.
-    pub(crate) fn answer(&mut self, site: usize, job: JobId) {
-        self.nodes[site].daemon.iter_mut().for_each(|daemon| daemon.asking.push(job));
+    /// Gives the answer once all before it is durable.
+    pub(crate) fn answer(&mut self, site: usize, answer: Answer) {
+        self.nodes[site].daemon.iter_mut().for_each(|daemon| daemon.asking.push(answer));
     }
 
     fn event(&mut self, site: usize, event: Event) {
@@ -319,7 +324,7 @@ impl<O: Observer> World<O> {
         self.daemon(site).syncing = false;
         for (outputs, answers) in self.daemon(site).held.drain(..batches).collect::<Vec<_>>() {
             outputs.into_iter().for_each(|output| self.carry_out(site, output));
-            answers.into_iter().for_each(|job| self.observer.see(self.now, site, Fact::Told(job)));
+            answers.into_iter().for_each(|answer| self.observer.see(self.now, site, Fact::Told(answer)));
         }
         if !self.daemon(site).held.is_empty() {
             self.sync(site);

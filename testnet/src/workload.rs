@@ -93,7 +93,8 @@ impl Log {
             matches!(lines.peek(), Some(Ok((_, first))) if first.contains('|') && !first.starts_with(';'));
         let log = if is_sacct { sacct::read(lines)? } else { swf::read(lines)? };
         if log.jobs.is_empty() {
-            let cause = log.notes.first().map_or("it holds no job", String::as_str);
+            let cause =
+                log.notes.first().map_or("it holds no job, or its lines end in CR alone", String::as_str);
             bail!(
                 "{cause}; a log is in the Standard Workload Format, or from `sacct --parsable2` with its header"
             );
@@ -156,6 +157,10 @@ impl Log {
                 Ok(arrival) => workload.jobs.push(arrival),
                 Err(reason) => *workload.skipped.entry(reason).or_default() += 1,
             }
+        }
+        if !self.jobs.iter().any(|job| within(&job)) {
+            let begins = Span(first.0 - origin);
+            workload.notes.push(format!("no job is in the window; the log begins {begins} after its origin"));
         }
         workload.jobs.sort_by_key(|job| job.submit);
         workload

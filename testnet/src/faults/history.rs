@@ -4,7 +4,7 @@ use intertie::site::{Entry, Job, JobState, Output, Record};
 use intertie_protocol::{Message, Progress, SiteId, Time};
 
 use super::Counts;
-use crate::sim::{Fact, Plan, START, Weather};
+use crate::sim::{Answer, Fact, Plan, START, Weather};
 
 const MOST_LINES: usize = 60;
 /// Marks what bears on any violation.
@@ -90,7 +90,8 @@ impl History {
             Fact::Spoke(Output::Stop(contract)) => format!("stops contract {}", contract.short()),
             Fact::Spoke(Output::Purge(contract)) => format!("purges contract {}", contract.short()),
             Fact::Spoke(_) | Fact::Stepped(..) => return vec![],
-            Fact::Told(job) => format!("tells its user of job {}", job.short()),
+            Fact::Told(Answer::Cancelled(job)) => format!("confirms the cancel of job {}", job.short()),
+            Fact::Told(Answer::Submitted(job)) => format!("tells its user of job {}", job.short()),
             Fact::Dropped(why) => format!("drops a message: {why}"),
             Fact::Began(proposal, _) => {
                 format!("STARTS job {} under contract {}", proposal.job.short(), proposal.id().short())

@@ -10,7 +10,7 @@ use super::Counts;
 use super::checkers::{Broken, Panel};
 use super::history::History;
 use super::script::{Act, Script};
-use crate::sim::{Fact, Observer, Program, START, Weather, World};
+use crate::sim::{Answer, Fact, Observer, Program, START, Weather, World};
 
 /// Longer than every job could take, one after another, and than files are kept.
 const HEALING: Span = Span::days(8);
@@ -51,6 +51,7 @@ impl Observer for Witness {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "most steps are scripted")]
 enum Step {
     Scripted(Act),
     Join(usize, Signed<Invitation>),
@@ -160,7 +161,7 @@ impl Trial {
                 match self.world.call(site, |site, now| site.submit(now, submission)) {
                     Some(Ok(job)) => {
                         self.jobs.insert(index, job);
-                        self.world.answer(site, job);
+                        self.world.answer(site, Answer::Submitted(job));
                     }
                     Some(Err(rejection)) => self.reject(site, &rejection),
                     None => {}
@@ -170,6 +171,9 @@ impl Trial {
                 if let Some(&job) = self.jobs.get(&index) {
                     self.note(site, "cancels", || format!("is asked to cancel job {}", job.short()));
                     self.world.call(site, |site, now| site.cancel(now, job));
+                    if self.world.site(site).and_then(|site| site.job(job)).is_some() {
+                        self.world.answer(site, Answer::Cancelled(job));
+                    }
                 }
             }
             Act::Kill(site) => self.world.crash(site),

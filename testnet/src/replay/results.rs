@@ -37,9 +37,15 @@ pub(super) struct Traced {
     place: usize,
     pub(super) fate: Fate,
     pub(super) stay: Option<Stay>,
+    /// Runs before that, which were lost.
+    pub(super) wasted: Vec<Stay>,
 }
 
 impl Traced {
+    fn stays(&self) -> impl Iterator<Item = Stay> {
+        self.wasted.iter().copied().chain(self.stay)
+    }
+
     pub(super) fn arrival<'a>(&self, workloads: &'a [Workload]) -> &'a Arrival {
         &workloads[self.home].jobs[self.place]
     }
@@ -48,7 +54,13 @@ impl Traced {
 /// Every site's jobs, in the order of submission.
 pub(super) fn arrivals(workloads: &[Workload]) -> Vec<Traced> {
     let of = |(home, workload): (usize, &Workload)| {
-        (0..workload.jobs.len()).map(move |place| Traced { home, place, fate: Fate::Open, stay: None })
+        (0..workload.jobs.len()).map(move |place| Traced {
+            home,
+            place,
+            fate: Fate::Open,
+            stay: None,
+            wasted: vec![],
+        })
     };
     let mut jobs: Vec<_> = workloads.iter().enumerate().flat_map(of).collect();
     jobs.sort_by_key(|job| job.arrival(workloads).submit);
@@ -61,11 +73,13 @@ pub(super) struct Trace {
     pub(super) messages: Vec<u64>,
     /// Received, by site and rule.
     pub(super) refusals: Vec<BTreeMap<String, u64>>,
+    /// Why the first job that did not finish did not.
+    pub(super) mishap: Option<String>,
 }
 
 impl Trace {
     pub(super) fn new(sites: usize, jobs: Vec<Traced>) -> Self {
-        Self { jobs, messages: vec![0; sites], refusals: vec![BTreeMap::new(); sites] }
+        Self { jobs, messages: vec![0; sites], refusals: vec![BTreeMap::new(); sites], mishap: None }
     }
 }
 
@@ -146,6 +160,8 @@ impl Service {
         };
         let hours =
             |(_, job, stay): (usize, &Arrival, Stay)| cpu_hours(job.cpus, Span(stay.end.0 - stay.start.0));
+        let stays =
+            || jobs.iter().flat_map(|job| job.stays().map(|stay| (job.home, job.arrival(workloads), stay)));
         let mut waits: Vec<_> = started().map(|(_, job, stay)| wait(job, stay)).collect();
         waits.sort_by(f64::total_cmp);
         let count = waits.len().max(1);
@@ -159,8 +175,8 @@ impl Service {
             median_wait_s: rank(0.5),
             p95_wait_s: rank(0.95),
             mean_bounded_slowdown: total(started().map(|(_, job, stay)| slowdown(job, stay))) / count as f64,
-            cpu_hours: total(started().map(hours)),
-            cpu_hours_borrowed: total(started().filter(|(home, _, stay)| *home != stay.site).map(hours)),
+            cpu_hours: total(stays().map(hours)),
+            cpu_hours_borrowed: total(stays().filter(|(home, _, stay)| *home != stay.site).map(hours)),
             waits: (0..=POINTS).map(|point| rank(point as f64 / POINTS as f64)).collect(),
         }
     }
@@ -183,10 +199,11 @@ impl Run {
             let arrival = job.arrival(workloads);
             by_home[job.home].push(job);
             by_vo.entry(setting.sites[job.home].vo(arrival)).or_default().push(job);
-            let Some(Stay { site, start, end }) = job.stay else { continue };
-            used[site] += cpu_hours(arrival.cpus, overlap((start, end), window));
-            if site != job.home {
-                lent[site] += cpu_hours(arrival.cpus, Span(end.0 - start.0));
+            for Stay { site, start, end } in job.stays() {
+                used[site] += cpu_hours(arrival.cpus, overlap((start, end), window));
+                if site != job.home {
+                    lent[site] += cpu_hours(arrival.cpus, Span(end.0 - start.0));
+                }
             }
         }
         let figures = |sites: std::ops::Range<usize>| {
@@ -228,18 +245,30 @@ impl Run {
                 .sites
                 .iter()
                 .zip(workloads)
-                .flat_map(|(site, workload)| notes(site.name.as_str(), workload))
+                .flat_map(|(site, workload)| notes(site.name.as_str(), workload, window.1))
+                .chain(
+                    trace
+                        .mishap
+                        .iter()
+                        .map(|cause| format!("{}: the first unfinished job: {cause}", mode.name())),
+                )
                 .collect(),
             queue: queue(trace, workloads, window.1),
         }
     }
 }
 
-fn notes(site: &str, workload: &Workload) -> Vec<String> {
+fn notes(site: &str, workload: &Workload, until: Span) -> Vec<String> {
     let reasons: Vec<_> =
         workload.skipped.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
     let skipped = (!reasons.is_empty()).then(|| format!("skipped {}", reasons.join(", ")));
-    skipped.iter().chain(&workload.notes).map(|note| format!("{site}: {note}")).collect()
+    let days = |span: Span| span.0 / Span::days(1).0;
+    let last =
+        workload.jobs.last().map(|job| job.submit).filter(|last| days(until) > 1 && last.0 < until.0 / 4 * 3);
+    let short = last.map(|last| {
+        format!("its jobs stop on day {} of {}, and it is an idle lender after", days(last), days(until))
+    });
+    skipped.iter().chain(&short).chain(&workload.notes).map(|note| format!("{site}: {note}")).collect()
 }
 
 fn queue(trace: &Trace, workloads: &[Workload], until: Span) -> Vec<(f64, f64)> {

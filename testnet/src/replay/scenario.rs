@@ -203,6 +203,10 @@ impl Draft {
     /// `key` is a path of headings, with a site's name after `site`.
     pub(super) fn set(&mut self, key: &str, text: &str) -> Result<()> {
         let mut set = || {
+            ensure!(
+                !key.starts_with("link.") && !key.starts_with("failure."),
+                "links and failures are changed in the file"
+            );
             let (mut table, mut key) = (&mut self.table, key);
             if let Some(rest) = key.strip_prefix("site.") {
                 let sites = table.get_mut("site").and_then(Value::as_array_mut).into_iter().flatten();
@@ -233,6 +237,8 @@ impl Draft {
             (1..=1000).contains(&scenario.sites.len()),
             "a scenario has 1 to 1000 sites, each under [[site]]"
         );
+        let unused = scenario.load.is_some() && scenario.sites.iter().all(|site| site.load.is_some());
+        ensure!(!unused, "`load` has no effect, since every site names its own; change site.NAME.load");
         for path in scenario.sites.iter_mut().flat_map(|site| [&mut site.log, &mut site.config]).flatten() {
             *path = self.folder.join(&path);
         }

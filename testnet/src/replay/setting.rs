@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use intertie::config::Config;
 use intertie::site::Policy;
 use intertie_policy::Demand;
-use intertie_protocol::{Amount, Hash, Name, Span, codec};
+use intertie_protocol::{Amount, Hash, Name, Size, Span, codec};
 
 use super::scenario::{self, Outage, Scenario, Topology};
 use crate::sim::Wire;
@@ -79,6 +79,15 @@ impl Setting {
                 place(site.name.as_str())? == index,
                 "two sites are named {}; give each its own name",
                 site.name
+            );
+        }
+        let limit = sites.iter().map(|site| site.policy.input_limit).max().unwrap_or(0);
+        if let Some(site) = sites.iter().find(|site| site.input > limit) {
+            bail!(
+                "the `input` of {} is {}, and no site takes more than {}; a bare number is mebibytes",
+                site.name,
+                Size(site.input),
+                Size(limit)
             );
         }
         let network = &scenario.network;
@@ -170,6 +179,8 @@ impl Site {
             .vos
             .iter()
             .flat_map(|(vo, groups)| groups.iter().map(|group| (group.0.clone(), vo.to_string())));
+        let vos: BTreeMap<_, _> = groups.clone().collect();
+        ensure!(vos.len() == groups.count(), "a group is listed twice under `vos`");
         Ok(Self {
             name: site.name.0.clone(),
             policy: config.policy(vec![], &Ok(())),
@@ -178,7 +189,7 @@ impl Site {
             from: site.from.map_or(Span::ZERO, |from| from.0),
             span: site.span.map(|span| span.0),
             load: site.load.or(scenario.load).map(|load| load.0.0),
-            vos: groups.collect(),
+            vos,
             vo_per_group: site.vo_per_group,
         })
     }

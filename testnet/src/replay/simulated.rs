@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use intertie::site::{Invite, JobState, Output, Record, Request, Submission};
+use intertie::site::{Invite, JobState, Output, Record, Rejection, Request, Submission};
 use intertie_protocol::{Blob, Hash, Message, Span, Time};
 
 use super::results::{Fate, Stay, Trace, arrivals};
@@ -28,7 +28,8 @@ impl Observer for Recorder {
         let (trace, now) = (&mut self.trace, now - ORIGIN);
         match fact {
             Fact::Began(proposal, program) => {
-                trace.jobs[program.index].stay = Some(Stay { site, start: now, end: now });
+                let job = &mut trace.jobs[program.index];
+                job.wasted.extend(job.stay.replace(Stay { site, start: now, end: now }));
                 self.running.insert(proposal.id(), program.index);
             }
             Fact::Finished(proposal, _) => {
@@ -51,6 +52,9 @@ impl Observer for Recorder {
                         JobState::Lost(_) => Fate::Lost,
                         JobState::Failed(_) | JobState::Cancelled(_) => Fate::Failed,
                     };
+                    if fate != Fate::Done {
+                        trace.mishap.get_or_insert_with(|| job.note.clone());
+                    }
                     let earlier = std::mem::replace(&mut trace.jobs[Program::of(&job.task).index].fate, fate);
                     self.open -= usize::from(earlier == Fate::Open);
                 }
@@ -161,7 +165,14 @@ impl Player<'_> {
         };
         match self.world.call(home, |site, now| site.submit(now, submission)) {
             Some(Ok(_)) => self.world.observer.open += 1,
-            Some(Err(_)) => self.world.observer.trace.jobs[index].fate = Fate::Refused,
+            Some(Err(rejection)) => {
+                let trace = &mut self.world.observer.trace;
+                trace.jobs[index].fate = Fate::Refused;
+                if let Rejection::Refused(refusals) = rejection {
+                    trace.mishap =
+                        trace.mishap.take().or(refusals.first().map(|(_, refusal)| refusal.to_string()));
+                }
+            }
             None => self.held_up[home].push(index),
         }
     }

@@ -85,6 +85,7 @@ fn sweep(runs: &[Run], swept: Option<&str>) -> Table {
         let all = [
             group[0].mode.name().into(),
             group.len().to_string(),
+            format!("{:.0}", mean(&group, |run| run.all.service.unfinished as f64).ceil()),
             duration(mean(&group, |run| run.all.service.mean_wait_s)),
             range,
             format!("{:.2}", mean(&group, |run| run.all.service.mean_bounded_slowdown)),
@@ -98,7 +99,7 @@ fn sweep(runs: &[Run], swept: Option<&str>) -> Table {
         title: "Means over the seeds, and the mean wait of each site's own jobs".into(),
         headings: owned(&[
             swept.as_slice(),
-            &["mode", "seeds", "mean wait", "range", "slowdown", "utilisation"],
+            &["mode", "seeds", "unfinished", "mean wait", "range", "slowdown", "utilisation"],
             &names,
         ]),
         rows: by_value(runs).into_iter().map(row).collect(),

@@ -41,8 +41,12 @@ struct Header {
 impl Header {
     fn new(line: &str) -> Result<Self> {
         let columns: Vec<_> = line.split('|').map(|column| column.trim().to_ascii_lowercase()).collect();
-        for wanted in [&["submit"][..], &["elapsedraw", "elapsed", "end"], &["alloccpus", "ncpus", "reqcpus"]]
-        {
+        let ends: &[_] = if columns.iter().any(|column| column == "start") {
+            &["elapsedraw", "elapsed", "end"]
+        } else {
+            &["elapsedraw", "elapsed"]
+        };
+        for wanted in [&["submit"][..], ends, &["alloccpus", "ncpus", "reqcpus"]] {
             let example = "sacct -aX --parsable2 -o JobID,Submit,Elapsed,AllocCPUS,Timelimit,State,Account";
             let found = wanted.iter().find(|name| columns.iter().any(|column| column == *name));
             found.with_context(|| {

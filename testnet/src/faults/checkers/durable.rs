@@ -6,7 +6,7 @@ use intertie::site::{Output, Record};
 use intertie_protocol::{Hash, Message, Progress, Signed, Time};
 
 use super::{Checker, Finding, Seen, require};
-use crate::sim::Fact;
+use crate::sim::{Answer, Fact};
 
 #[derive(Default)]
 pub(super) struct Durable {
@@ -16,6 +16,8 @@ pub(super) struct Durable {
 
 fn ids(record: &Record) -> Vec<Hash> {
     match record {
+        // The second stands for its cancel, which a job that is over does not need.
+        Record::Job(job) if job.cancelled || !job.is_live() => vec![Hash(job.id.0), Hash::of(&job.id.0)],
         Record::Job(job) => vec![Hash(job.id.0)],
         Record::Agreement(agreement) => vec![agreement.id()],
         Record::Entry(entry) => {
@@ -35,7 +37,10 @@ impl Checker for Durable {
     fn see(&mut self, _: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let told = self.told.entry(site).or_default();
         match fact {
-            Fact::Told(job) => drop(told.insert(Hash(job.0), ("job", Hash(job.0)))),
+            Fact::Told(Answer::Cancelled(job)) => {
+                told.insert(Hash::of(&job.0), ("the cancel of job", Hash(job.0)));
+            }
+            Fact::Told(Answer::Submitted(job)) => drop(told.insert(Hash(job.0), ("job", Hash(job.0)))),
             Fact::Spoke(Output::Joined { result: Ok(agreement), .. }) => {
                 told.insert(*agreement, ("agreement", *agreement));
             }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Ending, Hash, JobId, Time};
+use intertie_protocol::{Ending, Hash, JobId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
 use crate::sim::Fact;
@@ -37,12 +37,17 @@ impl Checker for Once {
             .filter(|permit| permit.signer() == home.id)
         {
             let permits = self.permits.entry(permit.job).or_default();
-            permits.insert(permit.contract);
-            let open = permits.iter().filter(|contract| {
-                let receipt = home.entries[contract].contract.receipt.as_ref();
-                receipt.is_none_or(|receipt| receipt.outcome.ending != Ending::NotStarted)
-            });
-            require(open.count() <= 1 || may_rerun(permit.job), || {
+            let closed = |contract: &Hash| {
+                let contract = &home.entries[contract].contract;
+                let over = permit.issued >= contract.proposal.end_by() + Span::minutes(2);
+                match contract.receipt.as_ref().map(|receipt| receipt.outcome.ending) {
+                    Some(Ending::NotStarted) => true,
+                    Some(Ending::Lost | Ending::Preempted) => may_rerun(permit.job),
+                    _ => over && may_rerun(permit.job),
+                }
+            };
+            let new = permits.insert(permit.contract);
+            require(!new || permits.iter().all(|other| *other == permit.contract || closed(other)), || {
                 format!("job {} has a second open permit", permit.job.short())
             })?;
         }

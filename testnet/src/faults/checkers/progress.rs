@@ -26,6 +26,8 @@ impl Checker for Progress {
             Fact::Finished(proposal, outcome) => drop(self.endings.insert(proposal.job, outcome.ending)),
             Fact::Stepped(daemon, clock) => {
                 for job in daemon.live_jobs().filter(|job| job.state == JobState::Waiting) {
+                    let due = daemon.place_at_home(job).is_some_and(|start| start + SURELY_OVER < *clock);
+                    require(!due, || format!("job {} does not start when its place comes", job.id.short()))?;
                     require(job.wait_until > *clock, || {
                         format!("job {} waits past its deadline", job.id.short())
                     })?;
