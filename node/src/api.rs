@@ -1,12 +1,17 @@
 //! The HTTP/JSON API on the site's Unix socket. `docs/api.md` lists the routes.
 
+mod access;
 mod agreements;
 mod contracts;
 mod error;
 mod jobs;
+mod naming;
 mod output;
+mod requests;
 mod site;
 pub(crate) mod types;
+pub(crate) mod vo_types;
+mod vos;
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -14,13 +19,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::connect_info::Connected;
-use axum::extract::{ConnectInfo, Request};
-use axum::http::StatusCode;
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
-use axum::serve::IncomingStream;
 use serde::Deserialize;
 use tokio::net::UnixListener;
 
@@ -38,68 +38,46 @@ type Answer<T> = Result<axum::Json<T>, Failure>;
 /// Keeps one listing from holding up the state machine.
 const PAGE: usize = 200;
 
-/// The Unix user at the other end.
-#[derive(Clone, Copy)]
-struct Caller(Option<u32>);
-
-impl Connected<IncomingStream<'_, UnixListener>> for Caller {
-    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        Self(stream.io().peer_cred().ok().map(|credentials| credentials.uid()))
-    }
-}
-
-impl Caller {
-    fn name(self) -> String {
-        let uid = self.0.unwrap_or(u32::MAX);
-        uzers::get_user_by_uid(uid)
-            .map_or_else(|| uid.to_string(), |user| user.name().to_string_lossy().into())
-    }
-}
-
 /// The caller holds the folder's lock, so a socket that is there is a dead daemon's.
 pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
     std::fs::remove_file(path).ok();
     let listener = UnixListener::bind(path)?;
-    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o666))?;
     Ok(listener)
 }
 
 pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Result<()> {
+    let for_admins = Router::new()
+        .route("/v1/invitations", post(agreements::invite))
+        .route("/v1/join", post(agreements::join))
+        .route("/v1/vos", post(vos::create))
+        .route("/v1/policy", get(site::policy))
+        .route("/v1/policy/reload", post(site::reload))
+        .route_layer(from_fn(access::admins_only));
     let routes = Router::new()
         .route("/v1/status", get(site::status))
         .route("/v1/peers", get(site::peers))
-        .route("/v1/invitations", post(agreements::invite))
-        .route("/v1/join", post(agreements::join))
         .route("/v1/agreements", get(agreements::list))
         .route("/v1/agreements/{id}", get(agreements::show))
+        .route("/v1/vos", get(vos::list))
+        .route("/v1/vos/{vo}", get(vos::show))
+        .route("/v1/amendments", post(vos::amend))
+        .route("/v1/quotas", get(vos::quotas))
         .route("/v1/inputs", post(jobs::upload))
-        .route("/v1/jobs", get(jobs::list).post(jobs::submit))
+        .route("/v1/explain", post(requests::dry_run))
+        .route("/v1/jobs", get(jobs::list).post(requests::submit))
         .route("/v1/jobs/{id}", get(jobs::show))
+        .route("/v1/jobs/{id}/explain", get(requests::explain))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/jobs/{id}/files/{part}", get(output::read))
         .route("/v1/contracts", get(contracts::list))
         .route("/v1/contracts/{id}", get(contracts::show))
         .route("/v1/contracts/{id}/export", get(contracts::export))
+        .merge(for_admins)
         .fallback(async || Failure::missing("there is no such route"))
-        .layer(axum::middleware::from_fn(admit))
+        .layer(from_fn_with_state(daemon.clone(), access::identify))
         .with_state(daemon);
-    axum::serve(listener, routes.into_make_service_with_connect_info::<Caller>()).await
-}
-
-/// Home jobs run as the daemon's user, so only that user and root may give it any.
-async fn admit(
-    ConnectInfo(caller): ConnectInfo<Caller>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Failure> {
-    if caller.0.is_some_and(|uid| uid == 0 || uid == rustix::process::geteuid().as_raw()) {
-        return Ok(next.run(request).await);
-    }
-    Err(Failure::new(
-        StatusCode::FORBIDDEN,
-        "forbidden",
-        "only the daemon's own user and root may use this site",
-    ))
+    axum::serve(listener, routes.into_make_service_with_connect_info::<access::Credentials>()).await
 }
 
 /// The one id that begins with what the user typed.
@@ -111,7 +89,7 @@ fn complete<T>(what: &str, typed: &str, find: impl FnOnce(&str) -> Vec<T>) -> Re
         (Some(_), false) => {
             Err(Failure::invalid(format!("several {what}s begin with {typed:?}; type more of the id")))
         }
-        (None, _) => Err(Failure::missing(format!("this site has no {what} whose id begins with {typed:?}"))),
+        (None, _) => Err(Failure::missing(format!("you have no {what} here whose id begins with {typed:?}"))),
     }
 }
 
@@ -125,7 +103,7 @@ async fn page<T: Send + 'static>(
     daemon: &Daemon,
     kind: u8,
     paging: Paging,
-    view: fn(&Site, Record) -> Option<T>,
+    view: impl Fn(&Site, Record) -> Option<T> + Send + 'static,
 ) -> Answer<Page<T>> {
     let after = hex::decode(paging.after.unwrap_or_default());
     let after = after.map_err(|_| Failure::invalid("`after` must be the `next` of an earlier page"))?;

@@ -4,12 +4,17 @@ mod agreement;
 mod bundle;
 mod client;
 mod contract;
+mod explain;
 mod follow;
 mod init;
 mod job;
+mod policy;
+mod quota;
 pub mod screen;
 mod status;
 mod submit;
+mod token;
+mod vo;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -31,6 +36,9 @@ struct Arguments {
     /// Print one JSON value, and nothing else, on standard output
     #[arg(long, global = true)]
     json: bool,
+    /// Act as your Unix user, even if you have a bearer token
+    #[arg(long, global = true)]
+    no_token: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -52,6 +60,17 @@ enum Command {
     /// Look at the agreements with other sites
     #[command(subcommand)]
     Agreement(agreement::Command),
+    /// Make and manage virtual organisations
+    #[command(subcommand)]
+    Vo(vo::Command),
+    /// Set and show a VO's quotas
+    #[command(subcommand)]
+    Quota(quota::Command),
+    /// Check or reload site.toml
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Say, site by site, why a job waits or where a request would fit
+    Explain(explain::Explain),
     /// Run a command wherever it fits, show its output, and exit with its status
     Run(submit::Submit),
     /// Submit a command, and print the job's id
@@ -77,12 +96,24 @@ pub fn main() -> ExitCode {
     run(arguments, screen).unwrap_or_else(|error| screen::fail(&error, screen))
 }
 
-fn run(Arguments { dir, command, .. }: Arguments, screen: Screen) -> Result<ExitCode> {
+fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> Result<ExitCode> {
     let folder = || {
         let home = || std::env::home_dir().map(|home| home.join(".intertie"));
         Folder::new(&dir.clone().or_else(home).context("name the site's folder with --dir or INTERTIE_DIR")?)
     };
-    let client = || Client::new(folder()?);
+    // An admin's commands never go by a token.
+    let by_token = match &command {
+        Command::Vo(command) => !matches!(command, vo::Command::Create { .. }),
+        Command::Quota(_)
+        | Command::Explain(_)
+        | Command::Run(_)
+        | Command::Submit(_)
+        | Command::Jobs
+        | Command::Job(_)
+        | Command::Contract(_) => true,
+        _ => false,
+    };
+    let client = || Client::new(folder()?, if by_token && !no_token { token::discover()? } else { None });
     match command {
         Command::Init(init) => init.run(&folder()?, screen)?,
         Command::Serve => crate::daemon::serve(&folder()?)?,
@@ -92,6 +123,10 @@ fn run(Arguments { dir, command, .. }: Arguments, screen: Screen) -> Result<Exit
         Command::Join(join) => join.run(client, screen)?,
         Command::Agreement(command) => command.run(&client()?, screen)?,
         Command::Submit(submit) => submit.submit(&client()?, screen)?,
+        Command::Vo(command) => command.run(&client()?, screen)?,
+        Command::Quota(command) => command.run(&client()?, screen)?,
+        Command::Policy(command) => command.run(folder()?, screen)?,
+        Command::Explain(explain) => explain.run(&client()?, screen)?,
         Command::Jobs => job::list(&client()?, screen)?,
         Command::Contract(command) => command.run(&client()?, screen)?,
         Command::Run(submit) => return submit.run(&client()?, screen),

@@ -1,19 +1,23 @@
 //! `site.toml`.
 
+mod loaded;
 mod mistake;
+mod rules;
 mod values;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use intertie_protocol::{Amount, Card, Guests, Name, Pool, Protection, Size, Span};
+use intertie_protocol::{Amount, Card, Guests, Label, Name, Pool, Protection, Rule, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
 
+pub(crate) use self::loaded::{Difference, Loaded};
 pub use self::mistake::{Mistake, parse_toml};
+pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
 pub use self::values::{Address, Isolation, Listen, Portion, Typed};
-use crate::site::Policy;
+use crate::site::{Policy, SiteRule};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +32,12 @@ pub struct Config {
     pub files: Files,
     #[serde(default)]
     pub sandbox: Sandbox,
+    #[serde(default)]
+    pub access: Access,
+    #[serde(default, rename = "vo")]
+    pub vos: Vec<VoConfig>,
+    #[serde(default, rename = "issuer")]
+    pub issuers: Vec<IssuerConfig>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -61,6 +71,7 @@ pub struct Jobs {
     pub longest_wait: Spanned<Typed<Span>>,
     pub most_waiting: Spanned<u64>,
     pub plan_depth: Spanned<u64>,
+    pub half_life: Spanned<Typed<Span>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -98,6 +109,7 @@ impl Default for Jobs {
             longest_wait: unwritten(Typed(Span::days(30))),
             most_waiting: unwritten(1_000_000),
             plan_depth: unwritten(256),
+            half_life: unwritten(Typed(Span::days(7))),
         }
     }
 }
@@ -147,12 +159,15 @@ impl PoolConfig {
     }
 }
 
+fn read(path: &Path) -> anyhow::Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    anyhow::ensure!(!text.trim().is_empty(), "{} is empty; restore it from a copy", path.display());
+    Ok(text)
+}
+
 impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let text =
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        anyhow::ensure!(!text.trim().is_empty(), "{} is empty; restore it from a copy", path.display());
-        Ok(Self::parse(&text, path)?)
+        Ok(Self::parse(&read(path)?, path)?)
     }
 
     pub fn parse(text: &str, path: &Path) -> Result<Self, Mistake> {
@@ -185,6 +200,31 @@ impl Config {
             let few = |gpus: &u64| *gpus <= largest.gpus;
             pool.gpus.iter().try_for_each(|gpus| rule(gpus, few, "a node has at most 65536 GPUs"))?;
         }
+        for (index, vo) in self.vos.iter().enumerate() {
+            let spelled = |name: &Typed<Label>| name.0.to_string().to_ascii_lowercase();
+            let new = |name: &Typed<Label>| {
+                !self.vos[..index].iter().any(|other| spelled(other.name.get_ref()) == spelled(name))
+            };
+            rule(&vo.name, new, "an earlier [[vo]] has this name; make the two into one")?;
+            rule(&vo.name, |_| index < Rule::MOST, "a site has rules for at most 256 VOs")?;
+            let known = |name: &Typed<Name>| {
+                self.pools.iter().any(|pool| pool.name.get_ref().0.matches(name.0.as_str()))
+            };
+            vo.pools.iter().flatten().try_for_each(|pool| rule(pool, known, "no [[pool]] has this name"))?;
+        }
+        if let Some(last) = self.vos.last() {
+            let told = |one: SiteRule| Rule {
+                banned_users: one.banned_users.into_iter().map(|user| user.0).collect(),
+                ..one.rule
+            };
+            let fits = Rule::check_all(&self.rules().into_iter().map(told).collect::<Vec<_>>()).is_ok();
+            rule(&last.name, |_| fits, "the rules and their bans come to more than 256K")?;
+        }
+        for (index, issuer) in self.issuers.iter().enumerate() {
+            let new = |url: &String| !self.issuers[..index].iter().any(|other| other.url.get_ref() == url);
+            rule(&issuer.url, new, "an earlier [[issuer]] has this url; keep one")?;
+        }
+        rule(&self.jobs.half_life, |span| span.0 >= Span::hours(1), "this must be at least \"1h\"")?;
         if let Some(extra) = self.network.advertise.get(Card::MOST_ADDRESSES) {
             return Err((extra.span(), "a site advertises at most 16 addresses".into()));
         }
@@ -203,9 +243,23 @@ impl Config {
         rule(&self.jobs.plan_depth, |depth| (1..=100_000).contains(depth), "the depth is 1 to 100000")
     }
 
+    fn rules(&self) -> Vec<SiteRule> {
+        let all = self.vos.iter().find(|vo| vo.name.get_ref().0.precision() == 0);
+        self.vos.iter().map(|vo| vo.rule(all)).collect()
+    }
+
     /// `sandbox` says whether guests can be isolated on this machine, and if not, why.
     pub fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> Policy {
+        let unsafe_pool = |pool: &PoolConfig| Some((pool.name.get_ref().0.clone(), sandbox.clone().err()?));
         Policy {
+            unsafe_pools: self
+                .pools
+                .iter()
+                .filter(|pool| pool.is_sandboxed())
+                .filter_map(unsafe_pool)
+                .collect(),
+            rules: self.rules(),
+            half_life: self.jobs.half_life.get_ref().0,
             addresses,
             pools: self.pools.iter().map(|pool| pool.pool(sandbox)).collect(),
             input_limit: self.files.input_limit.0.0,

@@ -3,24 +3,25 @@
 mod dispatch;
 mod engine;
 mod files;
+mod reload;
 mod transfer;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Card, Time};
+use intertie_protocol::Time;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-pub(crate) use self::dispatch::{Dispatcher, Notice};
+pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
 pub(crate) use self::engine::{Drops, Engine};
 pub(crate) use self::files::{Files, open_from};
 pub(crate) use self::transfer::fetch;
-use crate::config::Config;
+use crate::config::Loaded;
 use crate::folder::{Folder, random};
 use crate::local::{Abilities, Backend, Settings};
 use crate::net::Net;
@@ -29,7 +30,9 @@ use crate::store::Store;
 
 /// The parts of a running daemon.
 pub(crate) struct Daemon {
-    pub(crate) config: Config,
+    pub(crate) folder: Folder,
+    loaded: tokio::sync::watch::Sender<Arc<Loaded>>,
+    reloading: tokio::sync::Mutex<()>,
     pub(crate) engine: Engine,
     pub(crate) store: Store,
     pub(crate) net: Net,
@@ -45,7 +48,7 @@ pub(crate) fn now() -> Time {
 
 pub(crate) fn serve(folder: &Folder) -> Result<()> {
     folder.require_site()?;
-    let config = Config::load(&folder.config())?;
+    let loaded = Loaded::read(&folder.config(), rustix::process::geteuid().is_root(), now())?;
     let _lock = folder.lock()?;
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let levels = Targets::new().with_target("intertie", Level::INFO).with_default(Level::ERROR);
@@ -61,12 +64,13 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
         std::process::exit(101);
     }));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let result = runtime.block_on(run(folder, config));
+    let result = runtime.block_on(run(folder, loaded));
     runtime.shutdown_background();
     result
 }
 
-async fn run(folder: &Folder, config: Config) -> Result<()> {
+async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
+    let (config, mut hang_up) = (&loaded.config, signal(SignalKind::hangup())?);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let identity = folder.identity()?;
     let store = Store::open(&folder.store())?;
@@ -89,14 +93,16 @@ async fn run(folder: &Folder, config: Config) -> Result<()> {
         tracing::warn!("pools that need a sandbox take no guests: {cause}");
     }
 
-    let policy = config.policy(addresses(&config)?, &abilities.sandbox);
+    let policy = config.policy(reload::addresses(config)?, &abilities.sandbox);
     let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
     let records = store.live_records().context("the store is damaged")?;
     let site =
         Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
     let files = Files::new(folder)?;
     let daemon = Arc::new(Daemon {
-        config,
+        folder: folder.clone(),
+        loaded: tokio::sync::watch::Sender::new(Arc::new(loaded)),
+        reloading: Default::default(),
         engine,
         store,
         net,
@@ -108,6 +114,14 @@ async fn run(folder: &Folder, config: Config) -> Result<()> {
     inbox.start(site, &daemon)?;
     tokio::spawn(transfer::serve(daemon.clone(), fetches));
     tokio::spawn(sweep(daemon.clone()));
+    let reloader = daemon.clone();
+    tokio::spawn(async move {
+        while hang_up.recv().await.is_some() {
+            if let Err(error) = reloader.reload().await {
+                tracing::error!("policy {} stays in force: {error:#}", reloader.loaded().version());
+            }
+        }
+    });
     tracing::info!("site {name} listens on {listen}");
 
     tokio::select! {
@@ -121,28 +135,6 @@ async fn run(folder: &Folder, config: Config) -> Result<()> {
     Ok(())
 }
 
-/// Where partners are told to reach this site.
-fn addresses(config: &Config) -> Result<Vec<String>> {
-    let listen = config.network.listen.0.0;
-    if !config.network.advertise.is_empty() {
-        return Ok(config.network.advertise.iter().map(|address| address.get_ref().0.to_string()).collect());
-    }
-    if !listen.ip().is_unspecified() {
-        return Ok(vec![listen.to_string()]);
-    }
-    let mut interfaces =
-        if_addrs::get_if_addrs().context("cannot list this machine's addresses; set `advertise`")?;
-    interfaces.retain(|interface| interface.ip().is_ipv4() == listen.is_ipv4() && !interface.is_link_local());
-    // A partner on this machine is reached without touching the network.
-    interfaces.sort_by_key(|interface| !interface.is_loopback());
-    let numeric = interfaces
-        .iter()
-        .map(|interface| std::net::SocketAddr::new(interface.ip(), listen.port()).to_string());
-    let host = format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port());
-    let named = host.parse::<crate::config::Address>().is_ok().then_some(host);
-    Ok(numeric.take(Card::MOST_ADDRESSES - 1).chain(named).collect())
-}
-
 /// Deletes what no job or contract needs any more.
 async fn sweep(daemon: Arc<Daemon>) {
     loop {
@@ -154,7 +146,7 @@ async fn sweep(daemon: Arc<Daemon>) {
             }
         }
         let needed = daemon.engine.call(|site| files::inputs_in_use(site)).await;
-        let (files, keep) = (daemon.files.clone(), daemon.config.files.keep_results.0);
+        let (files, keep) = (daemon.files.clone(), daemon.loaded().config.files.keep_results.0);
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || files.sweep(&needed, keep)).await {
             tracing::warn!("old files could not be deleted: {error}");
         }

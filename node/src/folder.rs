@@ -57,7 +57,8 @@ impl Folder {
     }
 
     pub(crate) fn socket(&self) -> io::Result<SocketPath> {
-        let folder = File::open(&self.0)?;
+        // Other users may pass through the folder, but not list it.
+        let folder = File::options().read(true).custom_flags(libc::O_PATH).open(&self.0)?;
         Ok(SocketPath {
             path: format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()).into(),
             _folder: folder,
@@ -71,14 +72,22 @@ impl Folder {
                 "there is no site in {}; make one with `intertie init NAME`, or name its folder with --dir or INTERTIE_DIR",
                 self.0.display()
             ),
-            Err(error) => bail!("cannot open {}: {error}; run this as the site's own user", self.0.display()),
+            Err(error) => bail!(
+                "cannot open {}: {error}; its admin can let others through with `chmod o+x` on it and the folders above",
+                self.0.display()
+            ),
         }
     }
 
     /// Held for as long as the file is open.
     pub(crate) fn lock(&self) -> Result<File> {
         let path = self.0.join("daemon.lock");
-        let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         if file.try_lock().is_err() {
             bail!(
                 "a daemon already serves {}; stop it first, or name another folder with --dir",
@@ -107,10 +116,10 @@ impl Folder {
             file.sync_all()?;
         }
         sync(&self.keys())?;
-        Ok(Identity { key, charter })
+        Ok(Identity { key, charter, vo_secret: vo })
     }
 
-    /// Needs neither the root key nor the VO's.
+    /// Does not need the root key.
     pub(crate) fn identity(&self) -> Result<Identity> {
         let read = |name: &str| -> Result<Vec<u8>> {
             let text = fs::read_to_string(self.keys().join(name)).with_context(|| name.to_owned())?;
@@ -121,7 +130,8 @@ impl Folder {
             let key = WorkingKey::new(&secret, Signed::from_bytes(read("certificate")?)?)?;
             let charter = Signed::<Charter>::from_bytes(read("charter")?)?;
             charter.verify_root()?;
-            Ok(Identity { key, charter })
+            let vo_secret = read("vo.key")?.try_into().ok().context("vo.key is not 32 bytes")?;
+            Ok(Identity { key, charter, vo_secret })
         };
         load().with_context(|| {
             format!("the keys in {} cannot be used; restore them from a copy", self.keys().display())

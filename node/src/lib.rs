@@ -15,3 +15,4 @@ mod net;
 #[doc(hidden)]
 pub mod site;
 mod store;
+mod tokens;

@@ -74,6 +74,8 @@ pub struct Order {
     pub start_by: Time,
     pub duration: Span,
     pub sandbox: bool,
+    /// A sandboxed job's user and group on the host, in place of ids of its own.
+    pub account: Option<(u32, u32)>,
 }
 
 /// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.

@@ -4,61 +4,64 @@
 //! A driver owes it one thing: to carry out no output until every record taken before or with it is durable.
 
 mod adverts;
+mod charters;
 mod consumer;
 mod execution;
+mod explain;
 mod interface;
 mod invitations;
 mod jobs;
+mod keeper;
 mod ledger;
 mod peers;
 mod placement;
+mod prospects;
 mod provider;
 mod queries;
 mod queue;
+mod reclaim;
 mod records;
+mod reload;
+mod rules;
 mod settlement;
 mod table;
 mod timers;
+mod usage;
+mod waiting;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use intertie_policy::Planner;
-use intertie_protocol::{Card, Charter, Hash, JobId, Message, Pool, Signed, SiteId, Span, Time, WorkingKey};
+use intertie_protocol::{Card, Charter, Hash, JobId, Message, Signed, SiteId, Time, VoId, WorkingKey};
 
+pub use explain::Verdict;
 pub use interface::{Archive, Dropped, Effects, Event, Launch, Output};
 pub use invitations::Invite;
 pub use jobs::{Rejection, Submission};
+pub use keeper::Governor;
 pub use queries::{PeerState, Source};
-pub use records::{Attempt, Entry, Issued, Job, JobState, Peer, Record, Request};
+pub use records::{Attempt, Entry, Issued, Job, JobState, Peer, Record, Request, Spent};
+pub use rules::{Policy, SiteRule};
+pub use usage::REPORT_GAP;
 
 use self::timers::{Timer, Timers};
-
-/// What the admin has decided.
-#[derive(Clone, Debug)]
-pub struct Policy {
-    pub addresses: Vec<String>,
-    pub pools: Vec<Pool>,
-    pub input_limit: u64,
-    pub output_limit: u64,
-    /// Bytes a second that are assumed when weighing a transfer against a wait.
-    pub transfer_rate: u64,
-    pub default_time: Span,
-    pub longest_wait: Span,
-    pub most_waiting: usize,
-    pub plan_depth: usize,
-}
 
 /// Who the site is.
 #[derive(Clone)]
 pub struct Identity {
     pub key: WorkingKey,
-    /// Of the VO that holds the site's own users.
+    /// The first charter of the VO that holds the site's own users, and its key.
     pub charter: Signed<Charter>,
+    pub vo_secret: [u8; 32],
 }
 
-/// Whose a booking is. The order is that in which bookings move up: home jobs first, oldest first.
+/// Whose a booking is. The order is that in which bookings move up: home jobs first, then guests by
+/// their priority, and the oldest of equals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Holder {
     Job(u64, JobId),
-    Contract(Time, Hash),
+    Contract(Reverse<i32>, Time, Hash),
 }
 
 pub struct Site {
@@ -75,6 +78,8 @@ pub struct Site {
 
     peers: peers::Peers,
     invitations: invitations::Invitations,
+    vos: BTreeMap<VoId, charters::Vo>,
+    holds: usage::Holds,
     jobs: table::Table<JobId, Job>,
     queue: queue::Queue,
     ledger: ledger::Ledger,
@@ -96,13 +101,7 @@ impl Site {
             Record::Card(card) => Some(card.issued),
             _ => None,
         });
-        let card = identity.key.sign(Card {
-            issued: last_card.map_or(now, |last| now.max(last + Span(1))),
-            addresses: policy.addresses.clone(),
-            pools: policy.pools.clone(),
-            input_limit: policy.input_limit,
-            output_limit: policy.output_limit,
-        });
+        let card = reload::card(&identity, identity.charter.vo(), &policy, last_card, now);
         let mut site = Self {
             me: identity.key.site(),
             peers: peers::Peers::new(identity.key.certificate()),
@@ -112,6 +111,8 @@ impl Site {
             opened: now,
             timers: Timers::default(),
             invitations: Default::default(),
+            vos: BTreeMap::new(),
+            holds: Default::default(),
             jobs: Default::default(),
             queue: Default::default(),
             ledger: Default::default(),
@@ -122,23 +123,40 @@ impl Site {
             archive,
             now,
         };
-        let (mut entries, mut jobs) = (Vec::new(), Vec::new());
+        site.restore(records);
+        site
+    }
+
+    fn restore(&mut self, mut records: Vec<Record>) {
+        self.restore_charter(self.identity.charter.clone());
+        self.vo_mut(self.card.vo).secret = Some(self.identity.vo_secret);
+        // Each needs those before it. What runs is booked first, then what was promised, then what waits at home.
+        records.sort_by_key(|record| match record {
+            Record::Card(_)
+            | Record::Peer(_)
+            | Record::Agreement(_)
+            | Record::Invitation(_)
+            | Record::Charter(_) => (0, 0),
+            Record::Edition(_) | Record::Secret(..) | Record::Release(_) | Record::Spent(_) => (1, 0),
+            Record::Entry(entry) => (2 + u8::from(entry.booking_order().0), entry.booking_order().1.0),
+            Record::Job(job) => (4 + u8::from(job.state == JobState::Waiting), job.order),
+        });
         for record in records {
             match record {
-                Record::Card(_) => {}
-                Record::Peer(peer) => site.restore_peer(peer),
-                Record::Agreement(agreement) => site.restore_agreement(agreement),
-                Record::Invitation(issued) => site.restore_invitation(issued),
-                Record::Entry(entry) => entries.push(entry),
-                Record::Job(job) => jobs.push(job),
+                Record::Card(_) | Record::Edition(_) => {}
+                Record::Peer(peer) => self.restore_peer(peer),
+                Record::Agreement(agreement) => self.restore_agreement(agreement),
+                Record::Invitation(issued) => self.restore_invitation(issued),
+                Record::Charter(charter) => self.restore_charter(charter),
+                Record::Secret(vo, secret) => self.vo_mut(vo).secret = Some(secret),
+                Record::Release(release) => {
+                    drop(self.vo_mut(release.vo).releases.insert(release.signer(), release))
+                }
+                Record::Spent(spent) => self.restore_spent(spent),
+                Record::Entry(entry) => self.restore_entry(entry),
+                Record::Job(job) => self.restore_job(job),
             }
         }
-        // What runs is booked first, then what was promised to partners, then what waits at home.
-        entries.sort_by_key(|entry| (entry.slot.is_none(), entry.contract.proposal.start_by));
-        jobs.sort_by_key(|job| job.order);
-        entries.into_iter().for_each(|entry| site.restore_entry(entry));
-        jobs.into_iter().for_each(|job| site.restore_job(job));
-        site
     }
 
     /// A message that is dropped has changed nothing.
@@ -158,11 +176,9 @@ impl Site {
 
     fn on_message(&mut self, from: SiteId, message: Message) -> Result<(), Dropped> {
         match message {
-            Message::Join { offer, card, charter } => self.on_join(from, offer, card, charter),
+            Message::Join { offer, about } => self.on_join(from, offer, about),
             Message::JoinRefused { offer, refusal } => self.on_join_refused(from, offer, refusal),
-            Message::Standing { card, charter, agreements } => {
-                self.on_standing(from, card, charter, agreements)
-            }
+            Message::Standing { about, agreements } => self.on_standing(from, about, agreements),
             _ if self.peers.get(from).is_none() => Err(Dropped::Unauthorised("no agreement with that site")),
             Message::Advert(advert) => self.on_advert(from, advert),
             Message::Propose(proposal) => self.on_propose(from, proposal),
@@ -170,6 +186,11 @@ impl Site {
             Message::Refuse { contract, refusal } => self.on_refuse(from, contract, refusal),
             Message::Status(status) => self.on_status(from, status),
             Message::Unknown { contract } => self.on_unknown(from, contract),
+            Message::Charter(charter) => self.on_charter(from, charter),
+            Message::Release(release) => self.on_release(from, release),
+            Message::Petition(petition) => self.on_petition(from, petition),
+            Message::Ask { id, proposal } => self.on_ask(from, id, &proposal),
+            Message::Answer { id, refusal } => self.on_answer(from, id, refusal),
         }
     }
 
@@ -185,12 +206,17 @@ impl Site {
                     Timer::Provided(contract) => self.review_provided(contract),
                     Timer::Offers => self.queue.worth_offering = true,
                     Timer::Refresh => self.refresh_partners(),
+                    Timer::Vo(vo) => self.review_vo(vo),
+                    Timer::Gates => self.review_gates(),
                     Timer::Adverts => {}
                 }
             }
+            self.open_gates();
             self.start_what_is_due();
             self.offer_waiting_jobs();
-            if self.timers.next().is_none_or(|next| next > self.now) {
+            self.reclaim_quota();
+            let woken = self.timers.next().is_some_and(|next| next <= self.now);
+            if !woken && self.queue.gates.is_empty() && !self.planner.is_unsettled() {
                 break;
             }
         }

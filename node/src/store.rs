@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use intertie_protocol::{Hash, JobId, codec};
+use intertie_protocol::{Charter, Hash, JobId, Signed, codec};
 
 use crate::folder::{make_private, sync};
 use crate::site::{Archive, Entry, Job, Record};
@@ -149,17 +149,28 @@ impl Store {
         })
     }
 
-    /// The first two ids of that kind that begin with these lower-case hexadecimal digits.
-    pub(crate) fn complete(&self, kind: u8, digits: &str) -> Vec<Id> {
+    /// The first two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen.
+    pub(crate) fn complete(&self, kind: u8, digits: &str, visible: impl Fn(&Record) -> bool) -> Vec<Id> {
         let Ok(lowest) = hex::decode(format!("{digits:0<64}")) else { return vec![] };
         let keys = self.db.range(key(RECORD, kind, &lowest)..key(RECORD, kind + 1, &[])).keys();
         let firsts = keys.map(|key| or_stop(key.map_err(Into::into))).filter(|key| key.ends_with(&[0, 0]));
         let ids = firsts.filter_map(|key| key[2..].first_chunk().copied());
-        ids.take_while(|id: &Id| hex::encode(id).starts_with(digits)).take(2).collect()
+        ids.take_while(|id: &Id| hex::encode(id).starts_with(digits))
+            .filter(|id| or_stop(self.record(kind, id)).is_some_and(|record| visible(&record)))
+            .take(2)
+            .collect()
     }
 }
 
 impl Archive for Store {
+    fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
+        if let Record::Edition(charter) = or_stop(self.record(Record::EDITION, &id.0))? {
+            Some(charter)
+        } else {
+            None
+        }
+    }
+
     fn job(&self, id: JobId) -> Option<Job> {
         if let Record::Job(job) = or_stop(self.record(Job::KIND, &id.0))? { Some(job) } else { None }
     }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::calendar::Cap;
 use crate::wording::Asked;
 
+/// To a backend, no memory would be no limit.
+const LEAST_MEMORY: u64 = 1 << 20;
+
 /// A request's size, before it is fitted to a pool. Amounts are totals over its nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Demand {
@@ -25,7 +28,7 @@ impl Demand {
         let cpus = self.cpus.div_ceil(nodes);
         let share = share.zip(pool.total(), u64::min);
         let in_proportion = |of: Amount| (of.memory / of.cpus.max(1)).saturating_mul(cpus);
-        let open = || in_proportion(pool.node).min(in_proportion(share));
+        let open = || in_proportion(pool.node).min(in_proportion(share)).max(LEAST_MEMORY);
         let memory = self.memory.map_or_else(open, |memory| memory.div_ceil(nodes));
         Shape { nodes: self.nodes, each: Amount { cpus, memory, gpus: self.gpus.div_ceil(nodes) } }
     }
@@ -38,7 +41,12 @@ pub fn guest_share(pool: &Pool, terms: &Terms, duration: Span) -> Amount {
     terms.at_once.zip(pool.total() - protection.keep, u64::min).zip(lent, u64::min)
 }
 
-fn within(asked: Amount, limit: Amount, rule: &str, what: impl FnOnce() -> String) -> Result<(), Refusal> {
+pub(crate) fn within(
+    asked: Amount,
+    limit: Amount,
+    rule: &str,
+    what: impl FnOnce() -> String,
+) -> Result<(), Refusal> {
     if asked.within(limit) {
         return Ok(());
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, Span, Step, Time, Vacancy};
+use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, Span, Step, Time, Vacancy, VoId, Week};
 use serde::{Deserialize, Serialize};
 
 use crate::gauge::Gauge;
@@ -17,6 +17,8 @@ pub enum Cap {
     Guests(usize),
     /// A pool's guests that are longer than `recall`: `lend`.
     LongGuests(usize),
+    /// All jobs of a VO, at home or guests.
+    Vo(VoId),
 }
 
 /// One way to serve a request: a pool (by its index), a shape there, and the caps that it counts against.
@@ -25,6 +27,15 @@ pub struct Fit {
     pub pool: usize,
     pub shape: Shape,
     pub caps: Vec<Cap>,
+    /// The whole job runs within these.
+    pub hours: Week,
+}
+
+impl Fit {
+    /// Under no cap, at any hour.
+    pub fn new(pool: usize, shape: Shape) -> Self {
+        Self { pool, shape, caps: vec![], hours: Week::ALWAYS }
+    }
 }
 
 /// Nodes for an interval. Totals would hide fragmentation, so a slot names its nodes.
@@ -115,7 +126,7 @@ impl Calendar {
         let mut from = from;
         loop {
             let (start, nodes) = self.pools[fit.pool].earliest(fit.shape, duration, from, latest)?;
-            from = start;
+            from = fit.hours.earliest(start, duration).filter(|open| *open <= latest)?;
             for cap in &fit.caps {
                 from = self.caps.get(cap)?.earliest(fit.shape.total(), duration, from, latest)?;
             }
@@ -132,7 +143,7 @@ impl Calendar {
 
     /// Whether that bound is the answer.
     pub(crate) fn is_simple(&self, fit: &Fit) -> bool {
-        self.pools[fit.pool].sum.is_none() && fit.caps.is_empty()
+        self.pools[fit.pool].sum.is_none() && fit.caps.is_empty() && fit.hours == Week::ALWAYS
     }
 
     /// Moves a booking to an earlier start on the same nodes, touching only the times that differ.
@@ -192,6 +203,11 @@ impl Calendar {
             caps.filter(|(_, gauge)| gauge.earliest(fit.shape.total(), duration, start, start).is_none());
         let (cap, gauge) = full.next().unwrap_or((None, self.pools[fit.pool].total()));
         (cap, gauge.limit, gauge.peak(start, start + duration))
+    }
+
+    /// What is left under a cap at this moment.
+    pub fn left(&self, cap: Cap, now: Time) -> Option<Amount> {
+        self.caps.get(&cap).map(|gauge| gauge.limit - gauge.peak(now, now + Span(1)))
     }
 
     /// What running jobs hold of a pool.

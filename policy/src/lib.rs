@@ -1,13 +1,25 @@
 //! What an Intertie site decides: who fits where, and when. Nothing here has a clock, a disk or a socket.
 
 mod admission;
+mod allowances;
 mod calendar;
+mod fair;
 mod gauge;
+mod governance;
 mod planner;
+mod quotas;
+mod reclaim;
+mod rules;
 mod vacancy;
 mod wording;
 
 pub use admission::{Demand, check_guest, check_inputs, check_pool, guest_caps, guest_share};
+pub use allowances::reallocate;
 pub use calendar::{Calendar, Cap, Fit, Slot};
+pub use fair::{Jobs, Rank, fair_order};
+pub use governance::{amend, check_manager};
 pub use planner::{Need, Planner};
+pub use quotas::{Account, Denial, Quotas};
+pub use reclaim::fewest;
+pub use rules::{check_rule, check_welcome, rates, rule_for};
 pub use vacancy::{room_after, subtract};

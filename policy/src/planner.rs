@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Amount, Hash, Pool, Refusal, Span, Time};
+use intertie_protocol::{Amount, Pool, Refusal, Span, Time};
 
 use crate::calendar::{Calendar, Cap, Fit, Slot};
 use crate::wording::Asked;
@@ -83,8 +83,8 @@ impl<K: Ord + Copy> Planner<K> {
         &self.calendar
     }
 
-    pub fn set_agreement(&mut self, agreement: Hash, at_once: Amount) {
-        self.calendar.set_cap(Cap::Agreement(agreement), at_once);
+    pub fn set_cap(&mut self, cap: Cap, limit: Amount) {
+        self.calendar.set_cap(cap, limit);
     }
 
     /// Queues a home job. One of its fits must be possible on an empty calendar.
@@ -109,16 +109,87 @@ impl<K: Ord + Copy> Planner<K> {
         start_by: Time,
         now: Time,
     ) -> Result<(), Refusal> {
+        let slot = self.place_for(&need, permit_by, start_by, now)?;
+        self.insert(key, Booking { need, fit: 0, slot, stage: Stage::Pinned });
+        Ok(())
+    }
+
+    /// What [`Self::admit`] would book.
+    pub fn place_for(
+        &self,
+        need: &Need,
+        permit_by: Time,
+        start_by: Time,
+        now: Time,
+    ) -> Result<Slot, Refusal> {
         let fit = &need.fits[0];
         let from = now.max(need.not_before);
         let padded = need.duration + (permit_by - from);
         let later = || self.calendar.earliest(fit, need.duration, from.max(permit_by), Time::NEVER);
         match self.calendar.earliest(fit, padded, from, from).or_else(later) {
-            Some(slot) if slot.start <= start_by => {
-                self.insert(key, Booking { need, fit: 0, slot, stage: Stage::Pinned });
-                Ok(())
-            }
+            Some(slot) if slot.start <= start_by => Ok(slot),
             slot => Err(self.refusal(fit, padded, from, slot.map(|slot| slot.start))),
+        }
+    }
+
+    /// Why a new home job would not start now.
+    pub fn forecast(&self, need: &Need, now: Time) -> Result<(), Refusal> {
+        match best(&self.calendar, need, now, Time::NEVER) {
+            Some((_, slot)) if slot.start == now => Ok(()),
+            found => {
+                let (fit, start) = found.map_or((0, None), |(fit, slot)| (fit, Some(slot.start)));
+                Err(self.refusal(&need.fits[fit], need.duration, now, start))
+            }
+        }
+    }
+
+    /// Takes away the home jobs' places, and gives them out again in this order.
+    pub fn reorder(&mut self, keys: impl IntoIterator<Item = K>, now: Time) {
+        let queued: Vec<_> = self
+            .waiting
+            .iter()
+            .filter(|(_, booking)| booking.stage == Stage::Queued)
+            .map(|(key, _)| *key)
+            .collect();
+        for key in queued {
+            let booking = self.take(key);
+            self.backlog.extend(booking.map(|booking| (key, booking.need)));
+        }
+        for key in keys {
+            if self.places == 0 {
+                break;
+            }
+            self.backlog.remove(&key).into_iter().for_each(|need| self.place(key, need, now));
+        }
+    }
+
+    fn place(&mut self, key: K, need: Need, now: Time) {
+        let (fit, slot) =
+            best(&self.calendar, &need, now, Time::NEVER).expect("queued jobs fit an empty pool");
+        self.insert(key, Booking { need, fit, slot, stage: Stage::Queued });
+    }
+
+    /// Whether a waiting job could start by `latest` if each of these running bookings ended then.
+    pub fn could_start(&mut self, key: K, ending: &[K], latest: Time, now: Time) -> bool {
+        let Some(own) = self.waiting.get(&key) else { return false };
+        let tail = |booking: &Booking| Slot { start: latest.min(booking.slot.end), ..booking.slot.clone() };
+        let others =
+            ending.iter().filter_map(|key| self.fixed.get(key)).map(|booking| (booking.fit(), tail(booking)));
+        let freed: Vec<_> = others.chain([(own.fit(), own.slot.clone())]).collect();
+        freed.iter().for_each(|(fit, slot)| self.calendar.release(fit, slot));
+        let found = best(&self.calendar, &own.need, now, latest).is_some();
+        freed.iter().for_each(|(fit, slot)| self.calendar.book(fit, slot));
+        found
+    }
+
+    /// Ends a running booking sooner.
+    pub fn cut_short(&mut self, key: K, end: Time) {
+        if let Some(booking) =
+            self.fixed.get_mut(&key).filter(|booking| (booking.slot.start..booking.slot.end).contains(&end))
+        {
+            self.calendar
+                .release(&booking.need.fits[booking.fit], &Slot { start: end, ..booking.slot.clone() });
+            (booking.slot.end, self.capacity_returned) = (end, true);
         }
     }
 
@@ -158,11 +229,19 @@ impl<K: Ord + Copy> Planner<K> {
     }
 
     fn refusal(&self, fit: &Fit, duration: Span, now: Time, earliest: Option<Time>) -> Refusal {
+        if let Some(open) = fit.hours.earliest(now, duration).filter(|open| *open > now) {
+            return Refusal::later(
+                "site.hours",
+                format!("the VO's hours at the site next hold it from {open:.0}"),
+                earliest,
+            );
+        }
         let (cap, limit, booked) = self.calendar.obstacle(fit, duration, now);
         let (rule, what) = match cap {
             Some(Cap::Agreement(_)) => ("agreement.at-once", "the agreement allows"),
             Some(Cap::Guests(_)) => ("pool.keep", "guests together may hold"),
             Some(Cap::LongGuests(_)) => ("pool.lend", "long guests together may hold"),
+            Some(Cap::Vo(_)) => ("site.cap", "the site allows the VO"),
             None => ("pool.busy", "the pool has"),
         };
         let asked = Asked::short_of(fit.shape.total(), limit - booked);
@@ -179,9 +258,7 @@ impl<K: Ord + Copy> Planner<K> {
         while self.places > 0
             && let Some((key, need)) = self.backlog.pop_first()
         {
-            let (fit, slot) =
-                best(&self.calendar, &need, now, Time::NEVER).expect("queued jobs fit an empty pool");
-            self.insert(key, Booking { need, fit, slot, stage: Stage::Queued });
+            self.place(key, need, now);
         }
     }
 
@@ -216,6 +293,16 @@ impl<K: Ord + Copy> Planner<K> {
         let key = due.find(|key| self.calendar.can_hold(self.waiting[key].fit(), &self.waiting[key].slot))?;
         let Booking { mut need, fit, slot, .. } = self.take(key)?;
         Some((key, need.fits.swap_remove(fit), Slot { start: now, end: now + need.duration, ..slot }))
+    }
+
+    /// For a booking that was taken when due, and is not occupied after all.
+    pub fn pass_over(&mut self) {
+        self.capacity_returned = true;
+    }
+
+    /// Whether capacity has returned since the last [`Self::replan`].
+    pub fn is_unsettled(&self) -> bool {
+        self.capacity_returned
     }
 
     /// The first planned start after `now`.

@@ -22,7 +22,7 @@ fn pool(nodes: u32) -> Pool {
 }
 
 fn cpus(cpus: u64) -> Fit {
-    Fit { pool: 0, shape: Shape { nodes: 1, each: Amount { cpus, ..Amount::ZERO } }, caps: vec![] }
+    Fit::new(0, Shape { nodes: 1, each: Amount { cpus, ..Amount::ZERO } })
 }
 
 fn need(fit: Fit, duration: u64) -> Need {
@@ -66,6 +66,7 @@ impl Model {
 fn any_fit() -> impl Strategy<Value = Fit> {
     (1..4u32, 1..10u64, 0..14u64, 0..3u64, any::<bool>()).prop_map(|(nodes, cpus, memory, gpus, capped)| {
         Fit {
+            hours: intertie_protocol::Week::ALWAYS,
             pool: 0,
             shape: Shape { nodes, each: Amount { cpus, memory, gpus } },
             caps: capped.then_some(Cap::Agreement(AGREEMENT)).into_iter().collect(),
@@ -131,7 +132,7 @@ proptest! {
         for now in (0..500).map(Time) {
             while let Some((key, _)) = arrivals.next_if(|(_, time)| *time == now.0) {
                 let shape = Shape { each: jobs[key].0.shape.each.zip(NODE, u64::min), ..jobs[key].0.shape };
-                planner.enqueue(key, need(Fit { pool: 0, shape, caps: vec![] }, jobs[key].1), now);
+                planner.enqueue(key, need(Fit::new(0, shape), jobs[key].1), now);
                 promised[key] = planner.planned_start(key).expect("it holds a place");
             }
             (0..jobs.len()).filter(|&key| ends[key] == Some(now)).for_each(|key| planner.remove(key));
@@ -203,7 +204,7 @@ fn jobs_beyond_the_depth_get_their_place_in_order() {
 #[test]
 fn a_guest_is_refused_with_the_rule_and_the_earliest_start() {
     let mut planner = Planner::new(&[pool(1)], 10);
-    planner.set_agreement(AGREEMENT, Amount { cpus: 3, ..Amount::UNLIMITED });
+    planner.set_cap(Cap::Agreement(AGREEMENT), Amount { cpus: 3, ..Amount::UNLIMITED });
     let guest = || need(Fit { caps: vec![Cap::Agreement(AGREEMENT)], ..cpus(2) }, 10);
     assert_eq!(planner.admit(0, guest(), Time(5), Time(0), Time(0)), Ok(()));
     let refusal = planner.admit(1, guest(), Time(5), Time(0), Time(0)).expect_err("4 CPUs are over the cap");

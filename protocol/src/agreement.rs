@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::card::check_addresses;
 use crate::signed::require;
-use crate::{Amount, Certificate, Document, Hash, Invalid, Keyring, Signed, SiteId, Span, Time, VoId};
+use crate::{
+    Amount, Certificate, Document, Hash, Invalid, Keyring, ParseError, Signed, SiteId, Span, Time, VoId,
+};
 
 /// What one site lends to the other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +19,10 @@ pub struct Terms {
     /// The most contracts that may be granted and not yet started.
     pub open_contracts: u32,
     pub budget: Option<Budget>,
+    /// The lender's price for a contract is from `rates` to `top_rates`.
     pub rates: Rates,
+    pub top_rates: Rates,
+    /// Whether a job that runs on borrowed quota may be ended after the notice.
     pub preemptible: bool,
     /// Whether the lender may pass jobs on to its own partners.
     pub transit: bool,
@@ -38,7 +43,38 @@ pub struct Rates {
     pub gpu_hour: u64,
 }
 
+/// `cpu-hour=0.02,gpu-hour=1.5`, in credits.
+impl std::fmt::Display for Rates {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "cpu-hour={},gpu-hour={}", self.cpu_hour as f64 / 1e6, self.gpu_hour as f64 / 1e6)
+    }
+}
+
+/// A bare number is the price of a CPU-hour.
+impl std::str::FromStr for Rates {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let add = |rates: Self, part: &str| {
+            let (key, value) = part.split_once('=').unwrap_or(("cpu-hour", part));
+            let credits = value.trim().parse().ok().filter(|credits| (0.0..=1e6).contains(credits));
+            let price = credits.map(|credits: f64| (credits * 1e6).round() as u64)?;
+            match key.trim().to_ascii_lowercase().replace('_', "-").trim_end_matches('s') {
+                "cpu-hour" => Some(Self { cpu_hour: price, ..rates }),
+                "gpu-hour" => Some(Self { gpu_hour: price, ..rates }),
+                _ => None,
+            }
+        };
+        let hint = "write up to 1000000 credits, like 0.02 or cpu-hour=0.02,gpu-hour=1.5";
+        text.split(',').try_fold(Self::default(), add).ok_or_else(|| ParseError::new(text, "a price", hint))
+    }
+}
+
 impl Rates {
+    pub fn within(self, top: Self) -> bool {
+        self.cpu_hour <= top.cpu_hour && self.gpu_hour <= top.gpu_hour
+    }
+
     /// The price of holding `amount` for `span`, rounded down.
     pub fn price(self, amount: Amount, span: Span) -> u64 {
         let times = |rate: u64, count: u64| u128::from(rate) * u128::from(count);
@@ -59,9 +95,15 @@ impl Terms {
             open_contracts: 1024,
             budget: None,
             rates: Rates::default(),
+            top_rates: Rates::default(),
             preemptible: false,
             transit: false,
         }
+    }
+
+    /// Whether a contract's price and preemption are within these terms.
+    pub fn allow(&self, rates: Rates, preemptible: bool) -> bool {
+        self.rates.within(rates) && rates.within(self.top_rates) && (self.preemptible || !preemptible)
     }
 
     fn check(&self) -> Result<(), Invalid> {
@@ -163,6 +205,7 @@ pub struct Invitation {
     pub joiners_vo: bool,
     /// How long the agreement lasts; `None` is until it is ended.
     pub lasts: Option<Span>,
+    pub notice: Span,
 }
 
 impl Document for Invitation {
@@ -195,7 +238,7 @@ impl Signed<Invitation> {
             issued,
             expires: self.lasts.map_or(Time::NEVER, |lasts| issued + lasts),
             skew: Offer::DEFAULT_SKEW,
-            notice: Span::ZERO,
+            notice: self.notice,
             invitation: Some(self.id()),
             replaces: None,
         }

@@ -3,13 +3,15 @@
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Amount, Document, Invalid, Name, Span, Time};
+use crate::{Amount, Document, Invalid, Name, Span, Time, VoId};
 
 /// Where a site is and what it has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
     /// A later card replaces an earlier one.
     pub issued: Time,
+    /// The VO that holds the site's own users.
+    pub vo: VoId,
     /// Each `host:port`.
     pub addresses: Vec<String>,
     pub pools: Vec<Pool>,
@@ -101,6 +103,8 @@ pub struct Advert {
     /// Counts from its arrival, so that clocks do not matter.
     pub lasts: Span,
     pub pools: Vec<Vacancy>,
+    /// What is left now for each VO that the site caps.
+    pub capped: Vec<(VoId, Amount)>,
 }
 
 /// The room in one pool.
@@ -129,7 +133,7 @@ impl Advert {
     pub fn check(&self) -> Result<(), Invalid> {
         let small = |pool: &Vacancy| pool.steps.len() <= Vacancy::MOST_STEPS;
         require(
-            self.pools.len() <= Card::MOST_POOLS && self.pools.iter().all(small),
+            self.pools.len() <= Card::MOST_POOLS && self.pools.iter().all(small) && self.capped.len() <= 8192,
             "an advert is too large",
         )
     }

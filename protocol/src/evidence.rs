@@ -56,7 +56,9 @@ impl Evidence {
         )?;
         require(proposal.duration <= terms.longest, "the contract is longer than the agreement allows")?;
         require(proposal.end_by() <= agreement.offer.expires, "the contract outlasts the agreement")?;
-        let same = proposal.rates == terms.rates && proposal.preemptible == terms.preemptible;
-        require(same, "the contract's rates or preemption differ from the agreement's")
+        require(
+            terms.allow(proposal.rates, proposal.preemptible),
+            "the contract's rates or preemption are outside the agreement's",
+        )
     }
 }

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod card;
+mod change;
 mod charter;
 pub mod codec;
 mod contract;
@@ -9,8 +10,10 @@ mod evidence;
 mod ids;
 mod keys;
 mod message;
+mod quota;
 mod refusal;
 mod resources;
+mod rules;
 mod signed;
 mod task;
 mod time;
@@ -18,14 +21,17 @@ mod work;
 
 pub use agreement::{Acceptance, Agreement, Budget, Invitation, Offer, Rates, Terms};
 pub use card::{Advert, Card, Guests, Pool, Protection, Step, Vacancy};
-pub use charter::{Allowance, Charter, Manager};
+pub use change::{Change, Petition};
+pub use charter::{Allowance, Charter, Group, Holder, Person, Release, Usage};
 pub use contract::{Contract, Grade, Grant, Permit, Proposal, Receipt, Received, Work};
 pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
 pub use keys::{Certificate, Keyring, RootKey, WorkingKey};
-pub use message::{Delivery, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish};
+pub use message::{About, Delivery, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish};
+pub use quota::{Measure, Mode, Quota, Tally};
 pub use refusal::{Outlook, Refusal};
 pub use resources::{Amount, Shape, Size};
+pub use rules::{Label, Rule, Week};
 pub use signed::{Document, Invalid, Signed};
 pub use task::Task;
 pub use time::{Span, Time};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Advert, Agreement, Card, Certificate, Charter, Grant, Hash, Offer, Part, Permit, Proposal, Receipt,
-    Received, Refusal, Signed, Task, Time,
+    Advert, Agreement, Card, Certificate, Charter, Grant, Hash, Offer, Part, Permit, Petition, Proposal,
+    Receipt, Received, Refusal, Release, Rule, Signed, Task, Time,
 };
 
 /// The first frame on a stream. Its layout never changes, so that any two versions can compare theirs.
@@ -35,17 +35,15 @@ pub enum Message {
     /// Takes up an invitation.
     Join {
         offer: Signed<Offer>,
-        card: Signed<Card>,
-        charter: Signed<Charter>,
+        about: About,
     },
     JoinRefused {
         offer: Hash,
         refusal: Refusal,
     },
-    /// The sender's card and own VO, and every agreement between the two sites.
+    /// With every agreement between the two sites.
     Standing {
-        card: Signed<Card>,
-        charter: Signed<Charter>,
+        about: About,
         agreements: Vec<Agreement>,
     },
     Advert(Advert),
@@ -60,6 +58,27 @@ pub enum Message {
     Unknown {
         contract: Hash,
     },
+    Charter(Signed<Charter>),
+    Release(Signed<Release>),
+    Petition(Petition),
+    /// Whether a proposal would be granted. It is not signed, and books nothing.
+    Ask {
+        id: u64,
+        proposal: Box<Proposal>,
+    },
+    /// To a petition or a question; no refusal is yes.
+    Answer {
+        id: u64,
+        refusal: Option<Refusal>,
+    },
+}
+
+/// What a site tells a partner of itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct About {
+    pub card: Signed<Card>,
+    /// For that partner's jobs, as of the card's time.
+    pub rules: Vec<Rule>,
 }
 
 /// All that a consumer has to say about a contract: permit, question, cancel and countersignature in one.
@@ -73,12 +92,14 @@ pub struct Want {
     pub received: Option<Signed<Received>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wish {
     Run,
     /// End the contract unless the job has started.
     Withdraw,
     Cancel,
+    /// The same, and give a preemptible job that has started its notice.
+    Reclaim,
 }
 
 /// All that a provider has to say about a contract.
@@ -100,4 +121,6 @@ pub enum Progress {
     Queued(Time),
     Running(Time),
     Ended(Signed<Receipt>),
+    /// It has run since the first time, and is preempted at the second.
+    Noticed(Time, Time),
 }

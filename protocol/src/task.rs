@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::signed::require;
 use crate::{Hash, Invalid, codec};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
     /// Keeps a reader of the ledger from testing guesses against the hash.
     pub salt: [u8; 16],

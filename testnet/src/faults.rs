@@ -1,6 +1,8 @@
 //! `intertie-testnet faults`: break the network, the disks and the clocks, and hold the sites to their promises.
 
 mod checkers;
+mod dice;
+mod governance;
 mod history;
 mod script;
 mod trial;

@@ -1,5 +1,6 @@
 //! Intertie federations on one machine.
 
+mod bench;
 mod demo;
 mod faults;
 mod federation;
@@ -43,6 +44,8 @@ enum Command {
     Replay(replay::Replay),
     /// Simulate sites under random faults, and check every promise
     Faults(faults::Faults),
+    /// Run one benchmark beside what it is compared with
+    Bench { name: bench::Benchmark },
 }
 
 /// `7`, `0..200` or `1..=200`.
@@ -74,6 +77,7 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
         Command::Demo => demo::run(screen)?,
         Command::Replay(replay) => replay.run(screen)?,
         Command::Faults(faults) => return faults.run(screen),
+        Command::Bench { name } => name.run(screen)?,
         Command::Up(up) => up.run(screen)?,
         Command::Down { dir } => federation::down(&dir, screen)?,
     }

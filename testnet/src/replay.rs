@@ -8,6 +8,7 @@ mod scenario;
 mod setting;
 mod simulated;
 mod tables;
+mod vos;
 
 use std::ops::Range;
 use std::path::PathBuf;

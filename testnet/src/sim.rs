@@ -34,6 +34,7 @@ pub(crate) enum Fact<'a> {
     Began(&'a Signed<Proposal>, &'a Program),
     Finished(&'a Signed<Proposal>, &'a Outcome),
     Crashed,
+    Reloaded(&'a Policy),
     /// With what its disk holds.
     Started(&'a Policy, &'a Disk),
 }
@@ -54,6 +55,8 @@ pub(crate) trait Observer {
 pub(crate) struct Plan {
     pub(crate) identity: Identity,
     pub(crate) policy: Policy,
+    /// What its disk holds at first.
+    pub(crate) records: Vec<Record>,
     /// How far its clock is ahead.
     pub(crate) skew: Span,
     /// The longest that a sync or a launch takes.
@@ -67,7 +70,13 @@ impl Plan {
         let charter =
             RootKey::from_secret(&secret("vo")).sign(Charter::of_site(name.clone(), key.site(), START));
         let policy = Policy { addresses: vec![format!("{name}:7401")], ..policy };
-        Self { identity: Identity { key, charter }, policy, skew: Span::ZERO, slowness: Span::ZERO }
+        Self {
+            identity: Identity { key, charter, vo_secret: secret("vo") },
+            policy,
+            records: vec![],
+            skew: Span::ZERO,
+            slowness: Span::ZERO,
+        }
     }
 
     pub(crate) fn id(&self) -> SiteId {
@@ -131,8 +140,13 @@ pub(crate) struct World<O> {
 impl<O: Observer> World<O> {
     /// Starts every site. Disks drop final records after `memory`.
     pub(crate) fn new(plans: Vec<Plan>, wire: Wire, memory: Span, seed: u64, observer: O) -> Self {
-        let node =
-            |plan| Node { plan, daemon: None, life: 0, disk: Disk::new(memory), machine: Machine::default() };
+        let node = |plan: Plan| Node {
+            disk: Disk::new(memory, plan.records.clone()),
+            plan,
+            daemon: None,
+            life: 0,
+            machine: Machine::default(),
+        };
         let mut world = Self {
             now: START,
             observer,
@@ -219,6 +233,21 @@ impl<O: Observer> World<O> {
         *old = Policy { addresses: old.addresses.clone(), ..policy };
     }
 
+    /// Does nothing while the daemon is down.
+    pub(crate) fn reload(&mut self, site: usize, policy: Policy) {
+        if self.site(site).is_some() {
+            // What was decided under the old policy is judged under it.
+            self.step(site);
+            let batches = self.daemon(site).held.len();
+            self.make_durable(site, batches);
+            (0..batches).for_each(|_| self.nodes[site].disk.write(vec![]));
+            self.reconfigure(site, policy);
+            let policy = self.plan(site).policy.clone();
+            self.observer.see(self.now, site, Fact::Reloaded(&policy));
+            self.call(site, |site, now| site.reload(now, policy));
+        }
+    }
+
     /// Kills the daemon. Of the batches that were not synced, the first few may survive.
     pub(crate) fn crash(&mut self, site: usize) {
         let Some(daemon) = self.nodes[site].daemon.take() else { return };
@@ -286,7 +315,7 @@ impl<O: Observer> World<O> {
     fn step(&mut self, site: usize) {
         let clock = self.clock(site);
         let Node { daemon: Some(daemon), disk, plan, .. } = &mut self.nodes[site] else { return };
-        daemon.step = None;
+        daemon.step.take().map(|turn| self.agenda.remove(&turn));
         daemon.site.advance(clock);
         let Effects { records, outputs } = daemon.site.take_effects();
         disk.write(records);
@@ -336,7 +365,7 @@ impl<O: Observer> World<O> {
         match output {
             Output::Send(to, message) => self.send(site, self.places[&to], message),
             Output::Dial(other, addresses) => self.dial(site, self.places[&other], !addresses.is_empty()),
-            Output::Joined { .. } => {}
+            Output::Joined { .. } | Output::Answered { .. } => {}
             Output::Stage { contract, from, inputs } => self.fetch_inputs(site, contract, from, inputs),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),

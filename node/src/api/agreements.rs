@@ -4,10 +4,11 @@ use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use intertie_protocol::{Agreement, Invitation, Refusal, Signed, Span, Terms, Time, VoId};
+use intertie_protocol::{Agreement, Invitation, Label, Signed, Span, Terms, Time, VoId};
 use tokio::sync::broadcast::error::RecvError;
 
-use super::types::{AgreementView, Amounts, InvitationView, Join, NewInvitation, RefusalView, TermsView};
+use super::naming::{vo_label, vo_named};
+use super::types::{AgreementView, Amounts, InvitationView, Join, NewInvitation, TermsView};
 use super::{Answer, Failure, Given, State, complete};
 use crate::daemon::{Notice, now};
 use crate::folder::random;
@@ -36,24 +37,18 @@ pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView
         give: invitation.give.at_once.into(),
         take: invitation.take.at_once.into(),
         vos: invitation.take.vos.iter().map(VoId::to_string).collect(),
+        notice_s: invitation.take.preemptible.then_some(invitation.notice.0 / 1000),
+        top_price: invitation.give.top_rates.into(),
         covers_joiners_vo: invitation.joiners_vo,
         expires: invitation.expires.to_string(),
         lasts_s: invitation.lasts.map(|lasts| lasts.0 / 1000),
     }
 }
 
-pub(super) fn vo_name(site: &Site, vo: VoId) -> String {
-    site.charters()
-        .find(|charter| charter.vo() == vo)
-        .map_or_else(|| vo.short(), |charter| charter.name.to_string())
-}
-
-fn vo_named(site: &Site, typed: &str) -> Result<VoId, Failure> {
-    let name = typed.trim().trim_start_matches('/');
-    site.charters().find(|charter| charter.name.matches(name)).map(|charter| charter.vo()).ok_or_else(|| {
-        let known: Vec<_> = site.charters().map(|charter| charter.name.as_str()).collect();
-        Failure::missing(format!("this site knows no VO {typed:?}; it knows {}", known.join(", ")))
-    })
+/// A VO that this site has not heard of is named by its whole id.
+fn vo_typed(site: &Site, typed: &str) -> Result<VoId, Failure> {
+    let label: Label = typed.parse().map_err(Failure::invalid)?;
+    label.whole_id().map_or_else(|| vo_named(site, &label, |_| false).map(|charter| charter.vo()), Ok)
 }
 
 pub(super) async fn invite(daemon: State, Given(asked): Given<NewInvitation>) -> Answer<InvitationView> {
@@ -66,15 +61,16 @@ pub(super) async fn invite(daemon: State, Given(asked): Given<NewInvitation>) ->
         return Err(Failure::invalid("an invitation covers at most 256 VOs"));
     }
     let invite = move |site: &mut Site| {
-        let vos = asked.vos.iter().map(|name| vo_named(site, name)).collect::<Result<_, _>>()?;
-        let invite = Invite {
-            give: asked.give.into(),
-            take: asked.take.into(),
-            vos,
-            valid_for,
-            lasts,
-            secret: random(),
+        let vos: Vec<_> = asked.vos.iter().map(|name| vo_typed(site, name)).collect::<Result<_, _>>()?;
+        let terms = |at_once: Amounts| Terms {
+            top_rates: asked.top_price.map(Into::into).unwrap_or_default(),
+            preemptible: asked.notice_s.is_some(),
+            ..Terms::lending(at_once.into(), vos.clone())
         };
+        let (give, take, notice) =
+            (terms(asked.give), terms(asked.take), Span::seconds(asked.notice_s.unwrap_or(0)));
+        let invite =
+            Invite { give, take, own_vos: vos.is_empty(), notice, valid_for, lasts, secret: random() };
         Ok(Json(invitation_view(&site.invite(now(), invite))))
     };
     daemon.engine.call(invite).await
@@ -83,9 +79,7 @@ pub(super) async fn invite(daemon: State, Given(asked): Given<NewInvitation>) ->
 pub(super) async fn join(daemon: State, Given(asked): Given<Join>) -> Answer<AgreementView> {
     let invitation = invitation_from_text(&asked.invitation).map_err(Failure::invalid)?;
     let (id, inviter) = (invitation.id(), invitation.certificate.name.to_string());
-    let refused = |refusal: Refusal| {
-        Failure::refused(refusal.reason.clone(), vec![RefusalView::of(inviter.clone(), refusal)])
-    };
+    let refused = |refusal| Failure::refusal(inviter.clone(), refusal);
     let mut notices = daemon.dispatcher.notices.subscribe();
     daemon.engine.call(move |site| site.join(now(), invitation)).await.map_err(refused)?;
     let agreement = loop {
@@ -104,7 +98,14 @@ fn view(site: &Site, agreement: &Agreement) -> AgreementView {
     let (offer, partner) = (&agreement.offer, agreement.offer.other(site.id()));
     let terms = |terms: &Terms| {
         let Amounts { cpus, memory_bytes, gpus } = terms.at_once.into();
-        TermsView { cpus, memory_bytes, gpus, vos: terms.vos.iter().map(|vo| vo_name(site, *vo)).collect() }
+        TermsView {
+            cpus,
+            memory_bytes,
+            gpus,
+            vos: terms.vos.iter().map(|vo| vo_label(site, *vo)).collect(),
+            notice_s: terms.preemptible.then_some(offer.notice.0 / 1000),
+            top_price: terms.top_rates.into(),
+        }
     };
     AgreementView {
         id: agreement.id().to_string(),

@@ -4,45 +4,72 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use intertie_protocol::{Contract, Hash, JobId};
+use intertie_protocol::{Contract, Hash, JobId, SiteId};
 
-use super::agreements::vo_name;
+use super::access::{Caller, Who};
+use super::jobs::is_own;
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
 use crate::site::{Archive, Entry, Job, Record, Site};
+use crate::tokens::Right;
 
 fn view(site: &Site, contract: &Contract) -> Summary {
-    Summary::of(contract, vo_name(site, contract.proposal.vo), |id| site.name_of(id))
+    let vo = site.charter(contract.proposal.vo).map(|charter| charter.name.to_string());
+    Summary::of(contract, vo.unwrap_or_default(), |id| site.name_of(id))
+}
+
+/// A guest's user is another site's, whatever the name.
+fn may_see(caller: &Caller, me: SiteId, record: &Record) -> bool {
+    let Record::Entry(Entry { contract, .. }) = record else { return false };
+    caller.is_admin || contract.consumer() == me && caller.owns(&contract.proposal.user)
 }
 
 /// A job's id names its last contract.
-fn find(daemon: &State, typed: &str) -> Result<Hash, Failure> {
+fn find(daemon: &State, caller: &Caller, typed: &str) -> Result<Hash, Failure> {
+    caller.may(Right::Read)?;
     let store = &daemon.store;
     complete("contract", typed, |digits| {
-        let contracts: Vec<_> = store.complete(Entry::KIND, digits).into_iter().map(Hash).collect();
-        let jobs = store.complete(Job::KIND, digits).into_iter().filter(|_| contracts.is_empty());
+        let contracts: Vec<_> = store
+            .complete(Entry::KIND, digits, |record| may_see(caller, daemon.net.id(), record))
+            .into_iter()
+            .map(Hash)
+            .collect();
+        let jobs = store
+            .complete(Job::KIND, digits, |record| is_own(caller, record))
+            .into_iter()
+            .filter(|_| contracts.is_empty());
         let attempts: Vec<_> = jobs.filter_map(|id| Some(store.job(JobId(id))?.attempt?.contract)).collect();
         [contracts, attempts].concat()
     })
 }
 
-pub(super) async fn list(daemon: State, Params(paging): Params<Paging>) -> Answer<Page<Summary>> {
-    let view = |site: &Site, record| {
-        if let Record::Entry(entry) = record { Some(view(site, &entry.contract)) } else { None }
+pub(super) async fn list(
+    daemon: State,
+    caller: Who,
+    Params(paging): Params<Paging>,
+) -> Answer<Page<Summary>> {
+    caller.may(Right::Read)?;
+    let view = move |site: &Site, record| match (may_see(&caller, site.id(), &record), record) {
+        (true, Record::Entry(entry)) => Some(view(site, &entry.contract)),
+        _ => None,
     };
     page(&daemon, Entry::KIND, paging, view).await
 }
 
-pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<Summary> {
-    let id = find(&daemon, &typed)?;
+pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Summary> {
+    let id = find(&daemon, &caller, &typed)?;
     let summary =
         daemon.engine.call(move |site| site.entry(id).map(|entry| view(site, &entry.contract))).await;
     summary.map(Json).ok_or_else(|| Failure::failed("the contract is missing from the store"))
 }
 
-pub(super) async fn export(daemon: State, Path(typed): Path<String>) -> Result<impl IntoResponse, Failure> {
-    let id = find(&daemon, &typed)?;
+pub(super) async fn export(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+) -> Result<impl IntoResponse, Failure> {
+    let id = find(&daemon, &caller, &typed)?;
     let evidence = daemon.engine.call(move |site| site.evidence(id)).await;
     let evidence =
         evidence.ok_or_else(|| Failure::failed("a document of the contract is missing from the store"))?;

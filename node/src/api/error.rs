@@ -5,6 +5,7 @@ use axum::extract::{FromRequest, FromRequestParts, Query, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
+use intertie_protocol::Refusal;
 use serde::de::DeserializeOwned;
 
 use super::types::{ErrorBody, Problem, RefusalView};
@@ -26,6 +27,12 @@ impl Failure {
 
     pub(super) fn refused(message: impl ToString, refusals: Vec<RefusalView>) -> Self {
         Self(StatusCode::CONFLICT, Problem { code: "refused".into(), message: message.to_string(), refusals })
+    }
+
+    /// Another site's words get no line of their own.
+    pub(super) fn refusal(site: String, mut refusal: Refusal) -> Self {
+        refusal.reason = refusal.reason.replace('\n', " ");
+        Self::refused(refusal.reason.clone(), vec![RefusalView::of(site, refusal)])
     }
 
     pub(super) fn failed(message: impl ToString) -> Self {

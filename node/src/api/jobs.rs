@@ -1,23 +1,23 @@
-//! Submitting, watching and cancelling jobs.
+//! Watching and cancelling jobs.
 
 use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::{ConnectInfo, Path};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use futures::TryStreamExt;
-use intertie_policy::Demand;
-use intertie_protocol::{Blob, JobId, Size, Span, Task, Time};
+use intertie_protocol::{JobId, Size, Time};
 use serde::Deserialize;
 use tokio::sync::broadcast::Receiver;
 
-use super::types::{JobView, NewJob, Page, RefusalView, Uploaded};
-use super::{Answer, Caller, Failure, Given, Paging, Params, State, complete, page};
-use crate::daemon::{Daemon, Files, Notice, now};
+use super::access::{Caller, Who};
+use super::types::{JobView, Page, Uploaded};
+use super::{Answer, Failure, Paging, Params, State, complete, page};
+use crate::daemon::{Daemon, Notice, now};
 use crate::export::{ending_name, exit_code};
-use crate::folder::random;
-use crate::site::{Job, JobState, Record, Rejection, Request, Site, Submission};
+use crate::site::{Job, JobState, Record, Request, Site};
+use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
 
@@ -40,7 +40,9 @@ fn view(site: &Site, job: &Job) -> JobView {
         id: job.id.to_string(),
         name: job.request.name.clone(),
         user: job.request.user.clone(),
-        vo: site.name_of(site.id()),
+        vo: site.charter(job.request.vo).map(|charter| charter.name.to_string()).unwrap_or_default(),
+        vo_id: job.request.vo.to_string(),
+        group: job.request.group.clone(),
         state: state.into(),
         reason: Some(reason).filter(|reason| !reason.is_empty()),
         site: attempt.map(|attempt| site.name_of(attempt.site)),
@@ -63,15 +65,22 @@ fn view(site: &Site, job: &Job) -> JobView {
     }
 }
 
-pub(super) fn find(daemon: &Daemon, typed: &str) -> Result<JobId, Failure> {
-    complete("job", typed, |digits| daemon.store.complete(Job::KIND, digits)).map(JobId)
+pub(super) fn is_own(caller: &Caller, record: &Record) -> bool {
+    matches!(record, Record::Job(job) if caller.owns(&job.request.user))
+}
+
+/// Another user's job is as good as missing.
+pub(super) fn find(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
+    caller.may(right)?;
+    complete("job", typed, |digits| daemon.store.complete(Job::KIND, digits, |record| is_own(caller, record)))
+        .map(JobId)
 }
 
 pub(super) fn gone() -> Failure {
     Failure::failed("the job is missing from the store")
 }
 
-async fn look(daemon: &Daemon, id: JobId) -> Answer<JobView> {
+pub(super) async fn look(daemon: &Daemon, id: JobId) -> Answer<JobView> {
     daemon.engine.call(move |site| site.job(id).map(|job| Json(view(site, &job)))).await.ok_or_else(gone)
 }
 
@@ -80,8 +89,9 @@ pub(super) async fn changed(notices: &mut Receiver<Notice>, id: JobId) {
     while notices.recv().await.is_ok_and(|notice| !matches!(notice, Notice::Job(job) if job == id)) {}
 }
 
-pub(super) async fn upload(daemon: State, body: Body) -> Answer<Uploaded> {
-    let limit = daemon.config.files.input_limit.0.0;
+pub(super) async fn upload(daemon: State, caller: Who, body: Body) -> Answer<Uploaded> {
+    caller.may(Right::Create)?;
+    let limit = daemon.loaded().config.files.input_limit.0.0;
     let body = tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
     match daemon.files.upload(daemon.net.id(), body, limit).await {
         Ok(Some(blob)) => Ok(Json(Uploaded { inputs: blob.hash.to_string(), bytes: blob.size })),
@@ -93,75 +103,14 @@ pub(super) async fn upload(daemon: State, body: Body) -> Answer<Uploaded> {
     }
 }
 
-fn uploaded(daemon: &Daemon, hash: &str) -> Result<Blob, Failure> {
-    let hash = hash.parse().map_err(Failure::invalid)?;
-    let size = Files::renew(&daemon.files.inputs(daemon.net.id(), hash));
-    Ok(Blob {
-        hash,
-        size: size.map_err(|_| Failure::missing("those inputs are not here; upload them again"))?,
-    })
-}
-
-pub(super) async fn submit(
+pub(super) async fn list(
     daemon: State,
-    ConnectInfo(caller): ConnectInfo<Caller>,
-    Given(job): Given<NewJob>,
-) -> Answer<JobView> {
-    let inputs = job.inputs.as_deref().map(|hash| uploaded(&daemon, hash)).transpose()?;
-    let own = daemon.net.name();
-    if let Some(vo) = job.vo.as_ref().filter(|vo| !own.matches(vo.trim().trim_matches('/'))) {
-        return Err(Failure::refused(
-            format!("this site cannot vouch for {vo:?}; its users belong to the VO {own}"),
-            vec![],
-        ));
-    }
-    let user = caller.name();
-    let submit = move |site: &mut Site| {
-        let unknown = |name: &str| {
-            Failure::missing(format!(
-                "this site has no agreement with a site named {name:?}; see `intertie peers`"
-            ))
-        };
-        let at =
-            job.at.as_deref().map(|name| site.site_named(name).ok_or_else(|| unknown(name))).transpose()?;
-        let nodes = job.nodes.unwrap_or(1);
-        let demand = Demand {
-            cpus: job.cpus.unwrap_or(nodes.into()),
-            nodes,
-            memory: job.memory_bytes,
-            gpus: job.gpus.unwrap_or(0),
-        };
-        let duration = job.time_s.map_or(site.policy().default_time, Span::seconds);
-        let submission = Submission {
-            key: job.key.unwrap_or_else(|| hex::encode(random::<16>())),
-            request: Request { user, name: job.name, demand, duration, at, rerun: job.rerun, inputs },
-            task: Task {
-                salt: random(),
-                command: job.command,
-                env: job.env.into_iter().collect(),
-                outputs: job.outputs,
-            },
-        };
-        site.submit(now(), submission).map_err(|rejection| match rejection {
-            Rejection::Invalid(cause) => Failure::invalid(cause),
-            Rejection::KeyReused(other) => Failure::refused(
-                format!("the key belongs to a different job, {}, whose flags, command or inputs (their times too) differ; choose another key", other.short()),
-                vec![],
-            ),
-            Rejection::Refused(refusals) => {
-                let views =
-                    refusals.into_iter().map(|(id, refusal)| RefusalView::of(site.name_of(id), refusal));
-                Failure::refused("no site can take this job", views.collect())
-            }
-        })
-    };
-    let id = daemon.engine.call(submit).await?;
-    look(&daemon, id).await
-}
-
-pub(super) async fn list(daemon: State, Params(paging): Params<Paging>) -> Answer<Page<JobView>> {
-    let view = |site: &Site, record| {
-        let Record::Job(stored) = record else { return None };
+    caller: Who,
+    Params(paging): Params<Paging>,
+) -> Answer<Page<JobView>> {
+    caller.may(Right::Read)?;
+    let view = move |site: &Site, record| {
+        let (true, Record::Job(stored)) = (is_own(&caller, &record), record) else { return None };
         Some(view(site, &if stored.is_live() { site.job(stored.id)? } else { stored }))
     };
     page(&daemon, Job::KIND, paging, view).await
@@ -176,10 +125,11 @@ pub(super) struct Patience {
 /// With `wait_s`, answers when the job is over or that time has passed.
 pub(super) async fn show(
     daemon: State,
+    caller: Who,
     Path(typed): Path<String>,
     Params(patience): Params<Patience>,
 ) -> Answer<JobView> {
-    let id = find(&daemon, &typed)?;
+    let id = find(&daemon, &caller, Right::Read, &typed)?;
     let until =
         tokio::time::Instant::now() + Duration::from_secs(patience.wait_s.unwrap_or(0).min(LONGEST_WAIT_S));
     let mut notices = daemon.dispatcher.notices.subscribe();
@@ -192,8 +142,8 @@ pub(super) async fn show(
     }
 }
 
-pub(super) async fn cancel(daemon: State, Path(typed): Path<String>) -> Answer<JobView> {
-    let id = find(&daemon, &typed)?;
+pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
+    let id = find(&daemon, &caller, Right::Cancel, &typed)?;
     daemon.engine.call(move |site| site.cancel(now(), id)).await;
     look(&daemon, id).await
 }

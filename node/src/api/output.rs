@@ -17,6 +17,7 @@ use super::types::{ATTEMPT_HEADER, COMPLETE_HEADER};
 use super::{Failure, Params, State};
 use crate::daemon::{Daemon, fetch, open_from};
 use crate::site::{Attempt, Job};
+use crate::tokens::Right;
 
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -41,6 +42,7 @@ fn nothing() -> Response {
 
 pub(super) async fn read(
     daemon: State,
+    caller: super::access::Who,
     Path((typed, part)): Path<(String, String)>,
     Params(window): Params<Window>,
 ) -> Result<Response, Failure> {
@@ -50,7 +52,7 @@ pub(super) async fn read(
         "outputs" => Part::Outputs,
         _ => return Err(Failure::missing("a job's files are stdout, stderr and outputs")),
     };
-    let id = find(&daemon, &typed)?;
+    let id = find(&daemon, &caller, Right::Read, &typed)?;
     let mut notices = daemon.dispatcher.notices.subscribe();
     let job = daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?;
     let body = if !job.is_live() {
@@ -88,7 +90,7 @@ async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result
     };
     let Some(attempt) = job.current_attempt().filter(left) else { return Ok(nothing()) };
     open_from(&daemon.files.result(attempt.contract, part), offset).await.map(stream).map_err(|_| {
-        let keep = daemon.config.files.keep_results.0;
+        let keep = daemon.loaded().config.files.keep_results.0;
         Failure::missing(format!(
             "the job's files are not here: they never arrived, or are older than `keep_results`, {keep}"
         ))

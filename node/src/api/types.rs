@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Guests, Outlook, Pool, Refusal};
+use intertie_protocol::{Amount, Guests, Outlook, Pool, Rates, Refusal, Time};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +34,32 @@ impl RefusalView {
             Outlook::Later(earliest) => ("later", earliest),
         };
         Self { site, fits: fits.into(), rule, reason, earliest_start: earliest.map(|time| time.to_string()) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct VerdictView {
+    pub(crate) site: String,
+    /// `now`, `later` or `never`.
+    pub(crate) fits: String,
+    pub(crate) rule: Option<String>,
+    pub(crate) reason: String,
+    pub(crate) earliest_start: Option<String>,
+}
+
+impl VerdictView {
+    pub(crate) fn of(site: String, refusal: Option<Refusal>, now: Time) -> Self {
+        let Some(refusal) = refusal else {
+            return Self {
+                site,
+                fits: "now".into(),
+                rule: None,
+                reason: "nothing stands in its way".into(),
+                earliest_start: Some(now.to_string()),
+            };
+        };
+        let RefusalView { site, fits, rule, reason, earliest_start } = RefusalView::of(site, refusal);
+        Self { site, fits, rule: Some(rule), reason, earliest_start }
     }
 }
 
@@ -80,6 +106,7 @@ pub(crate) struct Status {
     pub(crate) running_jobs: usize,
     pub(crate) running_guests: usize,
     pub(crate) input_limit_bytes: u64,
+    pub(crate) policy: super::vo_types::PolicyView,
     pub(crate) enforced: Enforced,
     pub(crate) dropped: BTreeMap<String, u64>,
 }
@@ -141,6 +168,29 @@ pub(crate) struct NewInvitation {
     pub(crate) vos: Vec<String>,
     pub(crate) expires_in_s: Option<u64>,
     pub(crate) lasts_s: Option<u64>,
+    /// Makes both directions preemptible, with this notice.
+    pub(crate) notice_s: Option<u64>,
+    pub(crate) top_price: Option<Price>,
+}
+
+/// In millionths of a credit.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Price {
+    cpu_hour: u64,
+    gpu_hour: u64,
+}
+
+impl From<Rates> for Price {
+    fn from(Rates { cpu_hour, gpu_hour }: Rates) -> Self {
+        Self { cpu_hour, gpu_hour }
+    }
+}
+
+impl From<Price> for Rates {
+    fn from(Price { cpu_hour, gpu_hour }: Price) -> Self {
+        Self { cpu_hour, gpu_hour }
+    }
 }
 
 /// `give` and `take` are the inviter's.
@@ -155,6 +205,8 @@ pub(crate) struct InvitationView {
     /// Their ids.
     pub(crate) vos: Vec<String>,
     pub(crate) covers_joiners_vo: bool,
+    pub(crate) notice_s: Option<u64>,
+    pub(crate) top_price: Price,
     pub(crate) expires: String,
     pub(crate) lasts_s: Option<u64>,
 }
@@ -184,6 +236,9 @@ pub(crate) struct TermsView {
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) gpus: Option<u64>,
     pub(crate) vos: Vec<String>,
+    /// Null unless it is preemptible.
+    pub(crate) notice_s: Option<u64>,
+    pub(crate) top_price: Price,
 }
 
 impl TermsView {
@@ -202,6 +257,7 @@ pub(crate) struct Uploaded {
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewJob {
     pub(crate) key: Option<String>,
+    #[serde(default)]
     pub(crate) command: Vec<String>,
     #[serde(default)]
     pub(crate) env: BTreeMap<String, String>,
@@ -216,6 +272,8 @@ pub(crate) struct NewJob {
     #[serde(default)]
     pub(crate) rerun: bool,
     pub(crate) inputs: Option<String>,
+    /// In a dry run, which uploads nothing.
+    pub(crate) input_bytes: Option<u64>,
     #[serde(default)]
     pub(crate) outputs: Vec<String>,
 }
@@ -226,6 +284,8 @@ pub(crate) struct JobView {
     pub(crate) name: Option<String>,
     pub(crate) user: String,
     pub(crate) vo: String,
+    pub(crate) vo_id: String,
+    pub(crate) group: String,
     pub(crate) state: String,
     /// Why it waits, or why it ended as it did.
     pub(crate) reason: Option<String>,

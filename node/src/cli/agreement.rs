@@ -3,25 +3,22 @@
 use std::io::{IsTerminal, Read};
 
 use anyhow::{Result, anyhow, bail};
-use intertie_protocol::{Amount, ParseError, Span};
+use intertie_protocol::{Amount, Rates, Span};
 
 use super::client::{Client, Id};
 use super::screen::{Screen, fields, or_dash, short, table, tell, when};
 use crate::api::types::{self, AgreementView, InvitationView, NewInvitation, TermsView};
 use crate::api::{invitation_from_text, invitation_view};
-
-fn limit(text: &str) -> Result<Amount, ParseError> {
-    Amount::parse(text, Amount::UNLIMITED)
-}
+use crate::config::Limit;
 
 #[derive(clap::Args)]
 pub(super) struct Invite {
     /// The most that this site lends at once, such as cpus=8,memory=32G; what is not named is unlimited
-    #[arg(long, value_name = "AMOUNTS", value_parser = limit, default_value = "unlimited")]
-    give: Amount,
+    #[arg(long, value_name = "AMOUNTS", default_value = "unlimited")]
+    give: Limit,
     /// The most that this site may borrow at once
-    #[arg(long, value_name = "AMOUNTS", value_parser = limit, default_value = "unlimited")]
-    take: Amount,
+    #[arg(long, value_name = "AMOUNTS", default_value = "unlimited")]
+    take: Limit,
     /// Cover only this VO's jobs; may be repeated [default: the two sites' own VOs]
     #[arg(long, value_name = "VO")]
     vo: Vec<String>,
@@ -31,14 +28,25 @@ pub(super) struct Invite {
     /// How long the agreement lasts [default: without end]
     #[arg(long = "for", value_name = "DURATION")]
     lasts: Option<Span>,
+    /// Let guests that run on borrowed quota be ended after a notice
+    #[arg(long)]
+    preemptible: bool,
+    /// That notice
+    #[arg(long, value_name = "DURATION", default_value = "5m", requires = "preemptible")]
+    notice: Span,
+    /// The most that either site's rules may charge, such as 0.05 or cpu-hour=0.05,gpu-hour=2 [default: nothing]
+    #[arg(long, value_name = "PRICE")]
+    top_price: Option<Rates>,
 }
 
 impl Invite {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
         let asked = NewInvitation {
-            give: self.give.into(),
-            take: self.take.into(),
+            give: self.give.0.into(),
+            take: self.take.0.into(),
             vos: self.vo,
+            notice_s: self.preemptible.then_some(self.notice.0 / 1000),
+            top_price: self.top_price.map(Into::into),
             expires_in_s: Some(self.expires.0 / 1000),
             lasts_s: self.lasts.map(|lasts| lasts.0 / 1000),
         };
@@ -49,7 +57,7 @@ impl Invite {
                 "Whoever holds this line can join once, until {}. Send it privately.",
                 when(&made.expires)
             ));
-            tell(&format!("This site would lend {} and borrow {}.", self.give, self.take));
+            tell(&format!("This site would lend {} and borrow {}.", self.give.0, self.take.0));
         }
         Ok(())
     }
@@ -80,13 +88,23 @@ impl Join {
     }
 }
 
+/// What is out of the ordinary.
+fn small_print(notice_s: Option<u64>, top_price: types::Price) -> String {
+    let notice = notice_s.map(|seconds| format!("; preemptible after {}", Span::seconds(seconds)));
+    let price = Some(Rates::from(top_price))
+        .filter(|price| *price != Rates::default())
+        .map(|price| format!("; for up to {price}"));
+    [notice, price].into_iter().flatten().collect()
+}
+
 fn terms_offered(invitation: &InvitationView) -> String {
+    let more = small_print(invitation.notice_s, invitation.top_price);
     let named = || invitation.vos.iter().map(|vo| short(vo)).collect::<Vec<_>>().join(", ");
     fields([
         ("from", Some(format!("{} at {}", invitation.site, invitation.addresses.join(", ")))),
         ("site id", Some(invitation.site_id.clone())),
-        ("this site lends", Some(Amount::from(invitation.take).to_string())),
-        ("this site borrows", Some(Amount::from(invitation.give).to_string())),
+        ("this site lends", Some(format!("{}{more}", Amount::from(invitation.take)))),
+        ("this site borrows", Some(format!("{}{more}", Amount::from(invitation.give)))),
         ("for the VOs", Some(if invitation.covers_joiners_vo { "of the two sites".into() } else { named() })),
         (
             "lasts",
@@ -153,7 +171,12 @@ fn listing(agreements: &[AgreementView]) -> String {
 
 fn details(agreement: &AgreementView) -> String {
     let terms = |terms: &TermsView| {
-        Some(format!("{} at once, for the VOs {}", terms.at_once(), terms.vos.join(", ")))
+        Some(format!(
+            "{} at once, for the VOs {}{}",
+            terms.at_once(),
+            terms.vos.join(", "),
+            small_print(terms.notice_s, terms.top_price)
+        ))
     };
     fields([
         ("agreement", Some(agreement.id.clone())),

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use reqwest::blocking::{Body, RequestBuilder, Response};
+use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Method, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,6 +19,7 @@ const RESTART_WITHIN: Duration = Duration::from_secs(300);
 
 pub(super) struct Client {
     http: reqwest::blocking::Client,
+    token: Option<HeaderValue>,
     pub(super) folder: Folder,
     _socket: SocketPath,
 }
@@ -29,7 +31,7 @@ pub(super) struct Unreachable(String);
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&plain(&self.message))?;
+        f.write_str(&self.message.lines().map(plain).collect::<Vec<_>>().join("\n"))?;
         let mut further = self.refusals.iter().filter(|refusal| refusal.reason != self.message);
         further.try_for_each(|refusal| {
             write!(f, "\n  {}: {} [{}]", refusal.site, plain(&refusal.reason), plain(&refusal.rule))
@@ -56,22 +58,29 @@ impl std::str::FromStr for Id {
 }
 
 impl Client {
-    pub(super) fn new(folder: Folder) -> Result<Self> {
+    pub(super) fn new(folder: Folder, token: Option<String>) -> Result<Self> {
         folder.require_site()?;
         let socket = folder.socket()?;
         let http = reqwest::blocking::Client::builder()
             .unix_socket(socket.path.clone())
             .no_proxy()
+            .tls_built_in_root_certs(false)
             .timeout(None)
             .build()?;
-        Ok(Self { http, folder, _socket: socket })
+        let header = token.map(|token| HeaderValue::try_from(format!("Bearer {token}")));
+        let token = header
+            .transpose()
+            .context("your bearer token is not one line of text; mend it, or pass --no-token")?;
+        Ok(Self { http, token, folder, _socket: socket })
     }
 
     /// Each segment is escaped, so an id that a user typed stays one segment.
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = Url::parse("http://localhost/v1").expect("it is a URL");
         url.path_segments_mut().expect("it has a path").extend(path);
-        self.http.request(method, url)
+        self.http
+            .request(method, url)
+            .headers(self.token.clone().map(|token| (AUTHORIZATION, token)).into_iter().collect())
     }
 
     pub(super) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
@@ -83,7 +92,7 @@ impl Client {
         let folder = self.folder.path().display();
         anyhow::Error::new(Unreachable(match kind {
             Some(std::io::ErrorKind::PermissionDenied) => {
-                format!("only the daemon's own user and root may use the site in {folder}")
+                format!("you may not enter {folder}; its admin can let others through with `chmod o+x`")
             }
             _ => format!(
                 "the daemon of the site in {folder} is not running; start it with `intertie --dir {folder} serve`"

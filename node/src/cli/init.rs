@@ -1,13 +1,14 @@
 //! `intertie init`.
 
 use std::net::TcpListener;
+use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::{Context, Result, ensure};
 use intertie_protocol::{Name, Size};
 
 use super::screen::{Screen, fields};
 use crate::config::{Address, Config, Isolation, Listen};
-use crate::folder::{Folder, make_private, sync};
+use crate::folder::{Folder, sync};
 use crate::store::Store;
 
 #[derive(clap::Args)]
@@ -85,7 +86,9 @@ impl Init {
         Config::parse(&text, &folder.config()).context("these flags make no sound config")?;
 
         let create = || -> Result<_> {
-            make_private(folder.path())?;
+            // Other users need the socket, and nothing else: the folders inside are closed to them.
+            std::fs::create_dir_all(folder.path().parent().unwrap_or(folder.path()))?;
+            std::fs::DirBuilder::new().recursive(true).mode(0o711).create(folder.path())?;
             let identity = folder.create_identity(&self.name, crate::daemon::now())?;
             Store::create(&folder.store())?;
             std::fs::write(folder.config(), &text)?;

@@ -14,7 +14,7 @@ use super::screen::{Relay, Screen, fields, or_dash, plain, short, table, tell, w
 use crate::api::types::JobView;
 
 /// How much of a command or a reason a listing shows.
-const COLUMN: usize = 60;
+const COLUMN: usize = 80;
 /// `--json` holds the whole text in memory.
 const LARGEST_JSON_LOG: usize = 16 << 20;
 
@@ -129,6 +129,8 @@ pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
             vec![
                 short(&job.id),
                 job.state.clone(),
+                clipped(&job.user),
+                job.group.clone(),
                 or_dash(job.site.as_ref()),
                 job.cpus.to_string(),
                 or_dash(job.exit_code),
@@ -137,11 +139,14 @@ pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
                 clipped(job.reason.as_deref().unwrap_or_default()),
             ]
         };
-        table(&["id", "state", "site", "cpus", "exit", "submitted", "job", "reason"], jobs.iter().map(row))
+        table(
+            &["id", "state", "user", "group", "site", "cpus", "exit", "submitted", "job", "reason"],
+            jobs.iter().map(row),
+        )
     })
 }
 
-fn outcome(job: &JobView) -> String {
+pub(super) fn outcome(job: &JobView) -> String {
     let site = job.site.as_ref().map(|site| format!(" at {site}"));
     let code = job.exit_code.map(|code| format!(", exit status {code}"));
     let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
@@ -169,7 +174,7 @@ fn details(job: &JobView) -> String {
         ("state", Some(job.state.clone())),
         ("reason", job.reason.clone()),
         ("command", Some(job.command.join(" "))),
-        ("user", Some(format!("{} of the VO {}", job.user, job.vo))),
+        ("user", Some(format!("{} of {}", job.user, job.group))),
         ("asked", Some(asked)),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
         ("site", job.site.clone()),

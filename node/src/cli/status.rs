@@ -4,7 +4,7 @@ use anyhow::Result;
 use intertie_protocol::{Amount, Size};
 
 use super::client::Client;
-use super::screen::{Screen, fields, or_dash, short, table};
+use super::screen::{Screen, fields, or_dash, short, table, when};
 use crate::api::types::{PeerView, PoolView, Status};
 
 pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
@@ -18,6 +18,10 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             ("site", Some(status.name.clone())),
             ("id", Some(status.id.clone())),
             ("version", Some(status.version.clone())),
+            (
+                "policy",
+                Some(format!("{}, in force since {}", status.policy.version, when(&status.policy.loaded))),
+            ),
             ("addresses", Some(status.addresses.join(", "))),
             ("partners", Some(format!("{}, {} connected", status.partners, status.connected))),
             ("home jobs", Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs))),

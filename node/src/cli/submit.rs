@@ -15,6 +15,15 @@ use crate::api::types::{JobView, NewJob, Status, Uploaded};
 
 #[derive(clap::Args)]
 pub(super) struct Submit {
+    #[command(flatten)]
+    asked: Asked,
+    /// The program and its arguments; no shell reads them
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Asked {
     /// CPUs in all [default: one a node]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     cpus: Option<u64>,
@@ -30,7 +39,7 @@ pub(super) struct Submit {
     /// The time limit, such as 90s, 1h30m or 01:30:00 [default: the site's `default_time`]
     #[arg(long, value_name = "DURATION")]
     time: Option<Span>,
-    /// The VO that the job belongs to [default: this site's own]
+    /// The VO or group that the job belongs to, such as atlas/production [default: your token's, or this site's own]
     #[arg(long, value_name = "GROUP")]
     vo: Option<String>,
     /// Run only at this site
@@ -54,9 +63,6 @@ pub(super) struct Submit {
     /// Makes a retry safe: the same key gives the same job, never a second one
     #[arg(long)]
     key: Option<String>,
-    /// The program and its arguments; no shell reads them
-    #[arg(last = true, required = true)]
-    command: Vec<String>,
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {
@@ -84,13 +90,21 @@ fn upload(client: &Client, paths: &[PathBuf]) -> Result<String> {
     Ok(uploaded.inputs)
 }
 
-impl Submit {
-    /// Uploads the inputs, and gives the request that names them.
-    fn prepare(self, client: &Client) -> Result<NewJob> {
-        Ok(NewJob {
+impl Asked {
+    /// For a dry run.
+    pub(super) fn described(self, client: &Client, command: Vec<String>) -> Result<NewJob> {
+        let inputs = (!self.input.is_empty())
+            .then(|| Inputs::gather(&self.input, &client.folder.keys()))
+            .transpose()?;
+        Ok(NewJob { input_bytes: inputs.map(|inputs| inputs.bytes()), ..self.job(command, None) })
+    }
+
+    fn job(self, command: Vec<String>, inputs: Option<String>) -> NewJob {
+        NewJob {
             key: Some(self.key.unwrap_or_else(|| hex::encode(crate::folder::random::<16>()))),
-            inputs: (!self.input.is_empty()).then(|| upload(client, &self.input)).transpose()?,
-            command: self.command,
+            inputs,
+            input_bytes: None,
+            command,
             env: self.env.into_iter().collect(),
             name: self.name,
             vo: self.vo,
@@ -102,7 +116,15 @@ impl Submit {
             at: self.at,
             rerun: self.rerun,
             outputs: self.output,
-        })
+        }
+    }
+}
+
+impl Submit {
+    /// Uploads the inputs, and gives the request that names them.
+    fn prepare(self, client: &Client) -> Result<NewJob> {
+        let inputs = (!self.asked.input.is_empty()).then(|| upload(client, &self.asked.input)).transpose()?;
+        Ok(self.asked.job(self.command, inputs))
     }
 
     pub(super) fn submit(self, client: &Client, screen: Screen) -> Result<()> {

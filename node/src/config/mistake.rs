@@ -51,6 +51,8 @@ fn hint(message: &str) -> Option<String> {
         ("missing key", "add that key under this heading"),
         ("map, expected a sequence", "a heading that can repeat has double brackets, such as [[pool]]"),
         ("expected a sequence", "put the value in square brackets, such as [\"one\"]"),
+        ("nonzero", "write a whole number from 1 up"),
+        ("expected i32", "write a whole number, without quotes"),
         ("expected a boolean", "write true or false, without quotes"),
         ("expected u", "write a whole number that is not negative, without quotes"),
         ("duplicate key", "keep only one of the two"),

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use intertie_protocol::{Hash, JobId, Refusal};
+use intertie_protocol::{Hash, JobId, Refusal, SiteId};
 use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
@@ -16,6 +17,27 @@ use crate::site::{Effects, Event, JobState, Launch, Output, Record};
 pub(crate) enum Notice {
     Job(JobId),
     Joined(Hash, Result<Hash, Refusal>),
+    Answered((SiteId, u64), Option<Refusal>),
+}
+
+/// For each question, the site's yes or no, if it came in time. `notices` must be from before they were asked.
+pub(crate) async fn answers(
+    mut notices: broadcast::Receiver<Notice>,
+    asked: &[(SiteId, u64)],
+    within: Duration,
+) -> Vec<Option<Result<(), Refusal>>> {
+    let mut answers = vec![None; asked.len()];
+    let gather = async {
+        while answers.contains(&None) {
+            if let Ok(Notice::Answered(question, refusal)) = notices.recv().await
+                && let Some(index) = asked.iter().position(|known| *known == question)
+            {
+                answers[index] = Some(refusal.map_or(Ok(()), Err));
+            }
+        }
+    };
+    tokio::time::timeout(within, gather).await.ok();
+    answers
 }
 
 pub(crate) struct Dispatcher {
@@ -60,6 +82,9 @@ impl Daemon {
             Output::Joined { invitation, result } => {
                 drop(self.dispatcher.notices.send(Notice::Joined(invitation, result)))
             }
+            Output::Answered { from, id, refusal } => {
+                drop(self.dispatcher.notices.send(Notice::Answered((from, id), refusal)))
+            }
             Output::Stage { contract, from, inputs } => self.transfer(contract, async move {
                 Event::Staged(contract, daemon.stage(contract, from, inputs).await)
             }),
@@ -88,15 +113,17 @@ impl Daemon {
         transfers.insert(contract, task.abort_handle());
     }
 
-    async fn launch(&self, Launch { proposal, task }: Launch) {
+    async fn launch(&self, Launch { proposal, task, confined, account }: Launch) {
         let (contract, total) = (proposal.id(), proposal.shape.total());
         let work = proposal.work.expect("only jobs are launched");
-        let pool = self.config.pools.iter().find(|pool| pool.name.get_ref().0 == proposal.pool);
+        let loaded = self.loaded();
+        let pool = loaded.config.pools.iter().find(|pool| pool.name.get_ref().0 == proposal.pool);
         let facts = [
             ("INTERTIE_JOB", proposal.job.to_string()),
             ("INTERTIE_CONTRACT", contract.to_string()),
             ("INTERTIE_ATTEMPT", proposal.attempt.to_string()),
             ("INTERTIE_SITE", self.net.name().to_string()),
+            ("INTERTIE_GROUP", proposal.group.clone()),
             ("INTERTIE_CPUS", total.cpus.to_string()),
             ("INTERTIE_NODES", proposal.shape.nodes.to_string()),
             ("INTERTIE_MEMORY", total.memory.to_string()),
@@ -110,7 +137,8 @@ impl Daemon {
             amount: total,
             start_by: proposal.start_by,
             duration: proposal.duration,
-            sandbox: proposal.signer() != proposal.provider && pool.is_none_or(|pool| pool.is_sandboxed()),
+            account,
+            sandbox: confined && pool.is_none_or(|pool| pool.is_sandboxed()),
         };
         let engine = self.engine.clone();
         let started =

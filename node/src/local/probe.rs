@@ -55,7 +55,7 @@ pub(super) fn main(mark: &str) -> Result<()> {
 fn attempt(host: &Host, scratch: &Path, cgroups: &Cgroups) -> Result<Result<(), String>> {
     wrapper::create_scratch(scratch).context("cannot make a working folder in the site folder")?;
     let doors = cgroups.create(AMOUNT)?;
-    let sandbox = Sandbox::new(host, scratch, AMOUNT, &[])?;
+    let sandbox = Sandbox::new(host, scratch, AMOUNT, &[], None)?;
     let secrets = secrets(host, sandbox.view.hidden());
     let (from_job, to_probe) = channel::pair::<(), Result<(), String>>()?;
     // Looked up out here, since a sandbox has settings of its own.

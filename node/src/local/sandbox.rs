@@ -35,23 +35,31 @@ pub(super) struct Sandbox {
     pub(super) view: View,
     amount: Amount,
     /// The guest's user and group on the host. Only root can give it others than its own.
-    host_id: Option<u32>,
+    host_id: Option<(u32, u32)>,
 }
 
 impl Sandbox {
     /// `scratch` holds the folders `work` and `tmp`, and becomes this process's current folder.
-    pub(super) fn new(host: &Host, scratch: &Path, amount: Amount, gpus: &[PathBuf]) -> Result<Self> {
+    pub(super) fn new(
+        host: &Host,
+        scratch: &Path,
+        amount: Amount,
+        gpus: &[PathBuf],
+        account: Option<(u32, u32)>,
+    ) -> Result<Self> {
         env::set_current_dir(scratch)?;
-        let host_id = geteuid().is_root().then(spare_id);
+        let host_id = geteuid().is_root().then(|| account.unwrap_or_else(|| (spare_id(), spare_id())));
+        let (user, group) = host_id.unzip();
         for folder in ["work", "tmp"] {
-            chown(folder, host_id, host_id).context("cannot give the guest a user id other than root's")?;
+            chown(folder, user, group).context("cannot give the guest a user id other than root's")?;
         }
         Ok(Self { view: View::plan(host, gpus)?, amount, host_id })
     }
 
     /// Opening `/dev/stdout` checks who owns the pipe behind it.
     pub(super) fn hand_over(&self, pipe: impl AsFd) -> io::Result<()> {
-        fchown(pipe, self.host_id, self.host_id)
+        let (user, group) = self.host_id.unzip();
+        fchown(pipe, user, group)
     }
 
     /// Runs `body` as the first process of the sandbox, with no more rights than the guest. If it is
@@ -76,8 +84,9 @@ impl Sandbox {
         if self.host_id.is_none() {
             write("setgroups", "deny")?;
         }
-        write("uid_map", &format!("{NOBODY} {} 1", self.host_id.unwrap_or(geteuid().as_raw())))?;
-        write("gid_map", &format!("{NOBODY} {} 1", self.host_id.unwrap_or(getegid().as_raw())))
+        let (user, group) = self.host_id.unwrap_or((geteuid().as_raw(), getegid().as_raw()));
+        write("uid_map", &format!("{NOBODY} {user} 1"))?;
+        write("gid_map", &format!("{NOBODY} {group} 1"))
     }
 
     fn confine(&self) -> Result<()> {

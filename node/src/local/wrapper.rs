@@ -92,7 +92,7 @@ impl Wrapper<'_> {
         };
         let keep = keeper.descriptors();
         let keeper = if order.sandbox {
-            Sandbox::new(host, &scratch, order.amount, &gpus.devices())
+            Sandbox::new(host, &scratch, order.amount, &gpus.devices(), order.account)
                 .and_then(|sandbox| {
                     sandbox.hand_over(&keeper.pipes.stdout)?;
                     sandbox.hand_over(&keeper.pipes.stderr)?;

@@ -1,8 +1,9 @@
 //! Telling partners what they could start here, and keeping what they have told this site.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Advert, Message, Name, Proposal, SiteId, Span, Time, Vacancy};
+use intertie_policy::Cap;
+use intertie_protocol::{Advert, Amount, Message, Name, Proposal, SiteId, Span, Time, Vacancy, VoId};
 
 use super::timers::Timer;
 use super::{Dropped, Site};
@@ -32,7 +33,14 @@ impl Adverts {
         self.heard.get(&site).filter(|(expires, _)| *expires > now).map(|(_, advert)| advert.pools.as_slice())
     }
 
-    pub(super) fn vacancy_mut(&mut self, site: SiteId, pool: &Name) -> Option<&mut Vacancy> {
+    /// What the site's cap leaves a VO.
+    pub(super) fn left_for(&self, site: SiteId, vo: VoId) -> Amount {
+        let capped =
+            self.heard.get(&site).and_then(|(_, advert)| advert.capped.iter().find(|capped| capped.0 == vo));
+        capped.map_or(Amount::UNLIMITED, |capped| capped.1)
+    }
+
+    fn vacancy_mut(&mut self, site: SiteId, pool: &Name) -> Option<&mut Vacancy> {
         self.heard.get_mut(&site)?.1.pools.iter_mut().find(|vacancy| vacancy.pool == *pool)
     }
 }
@@ -52,10 +60,6 @@ impl Site {
         }
     }
 
-    fn connected_partners(&self) -> Vec<SiteId> {
-        self.peers.known.keys().copied().filter(|site| self.peers.is_connected(*site)).collect()
-    }
-
     pub(super) fn send_adverts(&mut self) {
         if !self.adverts.stale {
             return;
@@ -68,7 +72,14 @@ impl Site {
             let agreements: Vec<_> = self.peers.active_with(site, self.now).map(|offer| offer.id()).collect();
             let vacancy = |(index, pool)| self.planner.calendar().vacancy(index, pool, &agreements, self.now);
             let pools = self.policy.pools.iter().enumerate().filter_map(vacancy).collect();
-            let advert = Advert { lasts: LASTS, pools };
+            let covered: BTreeSet<_> = self
+                .peers
+                .active_with(site, self.now)
+                .flat_map(|offer| &offer.lent_by(self.me).vos)
+                .collect();
+            let left = |vo: &VoId| Some((*vo, self.planner.calendar().left(Cap::Vo(*vo), self.now)?));
+            let advert =
+                Advert { lasts: LASTS, pools, capped: covered.into_iter().filter_map(left).collect() };
             if self.adverts.sent.get(&site) != Some(&advert) {
                 self.adverts.not_before = self.now + LEAST_GAP;
                 self.adverts.sent.insert(site, advert.clone());
@@ -89,7 +100,16 @@ impl Site {
     }
 
     pub(super) fn subtract_from_advert(&mut self, proposal: &Proposal) {
-        let pools = self.peers.get(proposal.provider).into_iter().flat_map(|peer| &peer.card.pools);
+        let capped = self
+            .adverts
+            .heard
+            .get_mut(&proposal.provider)
+            .into_iter()
+            .flat_map(|(_, advert)| &mut advert.capped);
+        capped
+            .filter(|(vo, _)| *vo == proposal.vo)
+            .for_each(|(_, left)| *left = *left - proposal.shape.total());
+        let pools = self.peers.get(proposal.provider).into_iter().flat_map(|peer| &peer.about.card.pools);
         if let Some(pool) = { pools }.find(|pool| pool.name == proposal.pool)
             && let Some(vacancy) = self.adverts.vacancy_mut(proposal.provider, &proposal.pool)
         {

@@ -1,7 +1,7 @@
 //! The home site's side of a contract, up to the receipt: the permit, cancelling, and giving a job up for lost.
 
 use intertie_protocol::{
-    Contract, Hash, JobId, Message, Permit, Progress, SiteId, Span, Status, Time, Want, Wish,
+    Contract, Hash, JobId, Message, Permit, Progress, Proposal, SiteId, Span, Status, Time, Want, Wish,
 };
 
 use super::interface::authorise;
@@ -59,13 +59,14 @@ impl Site {
         self.ledger.insert(Entry::new(contract));
         self.queue.unanswered.remove(&id);
         let waiting = self.queue.waiting.get(&proposal.job);
-        if waiting.is_some_and(|waiting| waiting.offer.is_none_or(|offer| offer.contract == id))
+        if waiting.is_some_and(|waiting| waiting.may_take(id, proposal.provider))
             && self.jobs[&proposal.job].next_attempt() == proposal.attempt
             && self.now < proposal.permit_by
         {
             self.pursue(
                 proposal.job,
                 Pursuit { contract: id, site: proposal.provider, give_up: proposal.permit_by },
+                proposal.shape.total(),
             );
         }
     }
@@ -90,14 +91,17 @@ impl Site {
         }
         // Messages may overtake each other, and a job that runs does not go back to waiting.
         let first = live.progress.is_none();
-        if live.is_open() {
+        if live.is_open() || matches!(progress, Progress::Noticed(..)) {
             live.progress = Some(progress.clone());
         }
         live.denied = false;
         let wish = live.entry.wish;
         match progress {
             Progress::Ready if self.is_pursued(job, id) => {
-                self.permit(id);
+                self.stop_pursuing(job);
+                if self.may_permit(job, &self.ledger.entry(id).contract.proposal.clone()) {
+                    self.permit(id);
+                }
                 self.send_want(id);
             }
             Progress::Ready => self.send_want(id),
@@ -109,8 +113,9 @@ impl Site {
                 live.answered();
                 live.repeat_at = self.now + ASK_EVERY;
             }
-            Progress::Running(since) if permitted => {
-                if wish != Wish::Cancel {
+            Progress::Running(since) | Progress::Noticed(since, _) if permitted => {
+                let obeyed = wish != Wish::Reclaim || matches!(progress, Progress::Noticed(..));
+                if wish != Wish::Cancel && obeyed {
                     self.ledger.annotate(id).answered();
                 }
                 self.note_start(job, id, since);
@@ -131,21 +136,29 @@ impl Site {
         }
     }
 
+    /// The quotas' last word, since they may have changed. A job that they do not allow is parked.
+    pub(super) fn may_permit(&mut self, job: JobId, proposal: &Proposal) -> bool {
+        let size = proposal.shape.total();
+        let allowed = self.check_quota(&self.jobs[&job].request, size, proposal.end_by()).is_ok();
+        if !allowed {
+            self.park(job, size);
+        }
+        allowed
+    }
+
     /// The only place where a permit is signed, for a partner or for this site itself. The job leaves the queue in
     /// the same batch, so it never has two.
     pub(super) fn permit(&mut self, id: Hash) {
         let proposal = self.ledger.entry(id).contract.proposal.clone();
         let (job, site, number) = (proposal.job, proposal.provider, proposal.attempt);
         assert_eq!(self.jobs[&job].state, JobState::Waiting, "a job has at most one open permit");
-        if self.is_pursued(job, id) {
-            self.stop_pursuing(job);
-        }
         self.dequeue(job);
         let permit = Permit { contract: id, site, job, attempt: number, issued: self.now };
         self.ledger.edit(id).contract.permit = Some(self.identity.key.sign(permit));
         let job = self.jobs.edit(job);
         job.state = JobState::Placed;
         job.attempt = Some(Attempt { number, contract: id, site, started: None, outcome: None });
+        self.charge(id);
         self.watch_consumed(id);
     }
 
@@ -178,7 +191,8 @@ impl Site {
     fn send_want(&mut self, id: Hash) {
         let live = self.ledger.annotate(id);
         let Entry { contract, wish, .. } = live.entry.clone();
-        let held = matches!(live.progress, Some(Progress::Queued(_) | Progress::Running(_)));
+        let held =
+            matches!(live.progress, Some(Progress::Queued(_) | Progress::Running(_) | Progress::Noticed(..)));
         if contract.receipt.is_some() || !self.peers.is_connected(contract.provider()) {
             live.answered();
             return self.watch_consumed(id);

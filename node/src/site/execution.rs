@@ -3,45 +3,79 @@
 use intertie_policy::{Cap, Fit, Slot};
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Progress, Receipt, Span, Time, Wish};
 
-use super::provider::holder;
+use super::queue::Lane;
 use super::timers::Timer;
-use super::{Holder, Launch, Output, Site};
+use super::{Entry, Holder, Launch, Output, Site};
 
 /// How long the backend has to answer once it is told to stop an overdue job.
 const LAST_CHANCE: Span = Span::minutes(5);
 
 impl Site {
     pub(super) fn start_what_is_due(&mut self) {
+        let changed = std::mem::take(&mut self.queue.worth_planning);
+        if changed && self.queue.accounts(&Lane::Home).nth(1).is_some() {
+            let keys =
+                self.in_turn(&Lane::Home).into_iter().map(|job| Holder::Job(self.jobs[&job].order, job));
+            self.planner.reorder(keys, self.now);
+            self.adverts.stale = true;
+        }
         self.planner.replan(self.now);
+        if changed {
+            self.reclaim_nodes();
+        }
         while let Some((holder, fit, slot)) = self.planner.take_due(self.now) {
             self.adverts.stale = true;
             let contract = match holder {
                 Holder::Job(_, job) => self.contract_with_self(job, &fit),
-                Holder::Contract(_, contract) => contract,
+                Holder::Contract(.., contract) => Some(contract),
+            };
+            let Some(contract) = contract else {
+                self.planner.pass_over();
+                self.planner.replan(self.now);
+                continue;
             };
             self.count_out(contract);
             self.ledger.edit(contract).slot = Some(slot.clone());
-            self.launch(contract, fit, slot);
+            self.occupy(contract, fit, slot);
+            self.launch(contract);
             self.planner.replan(self.now);
         }
     }
 
-    fn contract_with_self(&mut self, job: JobId, fit: &Fit) -> Hash {
-        let job = &self.jobs[&job];
-        let task = job.task.clone();
-        let proposal = self.identity.key.sign(self.draft(job, &self.policy.pools[fit.pool].name, fit.shape));
+    /// `None` if its quotas do not allow the job now.
+    fn contract_with_self(&mut self, job: JobId, fit: &Fit) -> Option<Hash> {
+        self.walk_away(job);
+        let proposal = self.draft(&self.jobs[&job], &self.policy.pools[fit.pool].name, fit.shape);
+        if !self.may_permit(job, &proposal) {
+            return None;
+        }
+        let proposal = self.identity.key.sign(proposal);
         let id = proposal.id();
         self.grant(proposal);
         self.permit(id);
-        self.ledger.edit(id).task = Some(task);
-        id
+        self.ledger.edit(id).task = Some(self.jobs[&job].task.clone());
+        Some(id)
     }
 
-    fn launch(&mut self, id: Hash, fit: Fit, slot: Slot) {
+    fn occupy(&mut self, id: Hash, fit: Fit, slot: Slot) {
         let entry = self.ledger.entry(id);
-        self.planner.occupy(holder(&entry.contract), fit, slot);
-        let task = entry.task.clone().expect("a task is kept from the permit until the receipt");
-        let launch = Launch { proposal: entry.contract.proposal.clone(), task };
+        let (holder, preemptible, reclaim_at) =
+            (self.holder(&entry.contract), entry.contract.proposal.preemptible, entry.reclaim_at);
+        if preemptible && reclaim_at.is_none() {
+            self.ledger.preemptible.insert((slot.start, id));
+        }
+        self.planner.occupy(holder, fit, slot);
+        reclaim_at.into_iter().for_each(|at| self.planner.cut_short(holder, at));
+    }
+
+    fn launch(&mut self, id: Hash) {
+        let entry = self.ledger.entry(id);
+        let (proposal, task) = (entry.contract.proposal.clone(), entry.task.clone());
+        let trusted =
+            proposal.signer() == self.me && self.job(proposal.job).is_some_and(|job| !job.request.confined);
+        let account = self.site_rule(proposal.vo).and_then(|rule| rule.account);
+        let task = task.expect("a task is kept from the permit until the receipt");
+        let launch = Launch { proposal, task, confined: !trusted || account.is_some(), account };
         if entry.wish == Wish::Cancel {
             self.emit(Output::Stop(id));
         }
@@ -59,31 +93,42 @@ impl Site {
     }
 
     pub(super) fn restore_provided(&mut self, id: Hash) {
-        let entry = self.ledger.entry(id).clone();
-        let proposal = &entry.contract.proposal;
-        let fit = self.fit_of(proposal);
-        if entry.contract.receipt.is_some() {
-            *self.ledger.unsettled.entry(entry.contract.consumer()).or_default() += 1;
+        let Entry { contract, slot, .. } = self.ledger.entry(id).clone();
+        if contract.receipt.is_some() {
+            *self.ledger.unsettled.entry(contract.consumer()).or_default() += 1;
             return self.timers.set(Timer::Provided(id), self.now);
         }
-        if let Some(slot) = entry.slot {
-            // A job whose pool has left the config still counts against its agreement.
-            let caps = proposal.agreement.map(Cap::Agreement).into_iter().collect();
-            return self.launch(
-                id,
-                fit.unwrap_or(Fit { pool: usize::MAX, shape: proposal.shape, caps }),
-                slot,
-            );
+        match (self.book_again(id), slot, contract.permit) {
+            (true, Some(_), _) => self.launch(id),
+            (true, None, None) => self.await_permit(id),
+            _ => {}
         }
-        let booked = fit
-            .is_some_and(|fit| self.book(holder(&entry.contract), proposal, fit, proposal.start_by).is_ok());
-        match (booked, entry.contract.permit) {
-            (false, _) => {
-                self.sign_receipt(id, self.not_started("its place was lost when the site restarted"))
-            }
-            (true, Some(_)) => self.confirm(id),
-            (true, None) => self.await_permit(id),
+    }
+
+    /// Puts an open contract into a new calendar. One that has not started and has no place there is ended.
+    pub(super) fn book_again(&mut self, id: Hash) -> bool {
+        let Entry { contract, slot, .. } = self.ledger.entry(id).clone();
+        let proposal = &contract.proposal;
+        if let Some(slot) = slot {
+            // A job whose pool has left the config still counts against its agreement and its VO.
+            let homeless = || {
+                let mut fit = self.fit_for(proposal.vo, usize::MAX, proposal.shape);
+                fit.caps.extend(proposal.agreement.map(Cap::Agreement));
+                fit
+            };
+            self.occupy(id, self.fit_of(proposal).unwrap_or_else(homeless), slot);
+            return true;
         }
+        let booked = self
+            .welcome(proposal)
+            .and_then(|need| self.book(self.holder(&contract), proposal, need, proposal.start_by));
+        match &booked {
+            Ok(()) if contract.permit.is_some() => self.confirm(id),
+            Ok(()) => {}
+            Err(refusal) => self
+                .close(id, self.not_started(&format!("it lost its place in a restart or reload: {refusal}"))),
+        }
+        booked.is_ok()
     }
 
     pub(super) fn on_started(&mut self, id: Hash, at: Time) {
@@ -105,13 +150,20 @@ impl Site {
         self.close(id, self.not_started(cause));
     }
 
-    pub(super) fn close(&mut self, id: Hash, outcome: Outcome) {
+    pub(super) fn close(&mut self, id: Hash, mut outcome: Outcome) {
         let Some(live) = self.ledger.get(id).filter(|live| live.entry.contract.receipt.is_none()) else {
             return;
         };
-        self.planner.remove(holder(&live.entry.contract));
-        self.adverts.stale = true;
-        if live.progress == Some(Progress::Staging) {
+        self.planner.remove(self.holder(&live.entry.contract));
+        (self.adverts.stale, self.queue.worth_planning) = (true, true);
+        let (entry, staging) = (&live.entry, live.progress == Some(Progress::Staging));
+        if outcome.ending == Ending::Cancelled && entry.wish != Wish::Cancel && entry.reclaim_at.is_some() {
+            outcome.ending = Ending::Preempted;
+        }
+        if let Some(start) = entry.slot.as_ref().map(|slot| slot.start) {
+            self.ledger.preemptible.remove(&(start, id));
+        }
+        if staging {
             self.emit(Output::Abandon(id));
         }
         self.sign_receipt(id, outcome);
@@ -154,7 +206,8 @@ impl Site {
     pub(super) fn watch_provided(&mut self, id: Hash) {
         let live = self.ledger.annotate(id);
         let repeat_at = if live.entry.is_live() { live.repeat_at } else { Time::NEVER };
-        self.timers.set(Timer::Provided(id), self.provided_deadline(id).min(repeat_at));
+        let next = repeat_at.min(live.preempt_at());
+        self.timers.set(Timer::Provided(id), self.provided_deadline(id).min(next));
     }
 
     pub(super) fn review_provided(&mut self, id: Hash) {
@@ -178,6 +231,9 @@ impl Site {
                 }
                 (None, None, None) => self.close_unstarted(id, "no permit came in time"),
             }
+        } else if live.preempt_at() <= self.now {
+            self.ledger.annotate(id).preempting = true;
+            self.emit(Output::Stop(id));
         } else if repeat {
             self.report(id);
         }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use intertie_protocol::{
-    Blob, Certificate, Hash, Invalid, JobId, Message, Outcome, Proposal, Refusal, Signed, SiteId, Task, Time,
+    Blob, Certificate, Charter, Hash, Invalid, JobId, Message, Outcome, Proposal, Refusal, Signed, SiteId,
+    Task, Time,
 };
 
 use super::{Entry, Job, Record};
@@ -34,6 +35,12 @@ pub enum Output {
         invitation: Hash,
         result: Result<Hash, Refusal>,
     },
+    /// A partner's answer to a petition or a question; no refusal is yes.
+    Answered {
+        from: SiteId,
+        id: u64,
+        refusal: Option<Refusal>,
+    },
     /// Fetch a contract's inputs, trying until [`Output::Abandon`].
     Stage {
         contract: Hash,
@@ -58,6 +65,10 @@ pub enum Output {
 pub struct Launch {
     pub proposal: Signed<Proposal>,
     pub task: Arc<Task>,
+    /// Whether it may not have the daemon's rights.
+    pub confined: bool,
+    /// Its user and group ids on this machine, if its VO has an account.
+    pub account: Option<(u32, u32)>,
 }
 
 #[derive(Debug, Default)]
@@ -70,6 +81,7 @@ pub struct Effects {
 pub trait Archive: Send {
     fn job(&self, id: JobId) -> Option<Job>;
     fn entry(&self, id: Hash) -> Option<Entry>;
+    fn edition(&self, id: Hash) -> Option<Signed<Charter>>;
 }
 
 /// Why a message was ignored.

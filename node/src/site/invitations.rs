@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{
-    Acceptance, Agreement, Amount, Card, Charter, Hash, Invitation, Message, Name, Offer, Refusal, Signed,
-    SiteId, Span, Terms, Time, VoId,
+    About, Acceptance, Agreement, Amount, Hash, Invitation, Message, Name, Offer, Refusal, Signed, SiteId,
+    Span, Terms, Time,
 };
 
 use super::interface::authorise;
@@ -23,10 +23,11 @@ const ASK_AGAIN: &str = "ask the inviting site for a new one";
 /// The terms of an invitation.
 #[derive(Clone, Debug)]
 pub struct Invite {
-    pub give: Amount,
-    pub take: Amount,
-    /// Empty for the two sites' own VOs.
-    pub vos: Vec<VoId>,
+    pub give: Terms,
+    pub take: Terms,
+    /// Whether the two sites' own VOs are added to those that the terms cover.
+    pub own_vos: bool,
+    pub notice: Span,
     pub valid_for: Span,
     pub lasts: Option<Span>,
     pub secret: [u8; 16],
@@ -43,6 +44,14 @@ struct Joining {
     offer: Signed<Offer>,
 }
 
+impl Invite {
+    /// Free of charge, for the two sites' own VOs, without end.
+    pub fn simple(give: Amount, take: Amount, secret: [u8; 16]) -> Self {
+        let [give, take] = [give, take].map(|at_once| Terms::lending(at_once, vec![]));
+        Self { give, take, own_vos: true, notice: Span::ZERO, valid_for: Span::days(1), lasts: None, secret }
+    }
+}
+
 impl Site {
     pub(super) fn restore_invitation(&mut self, issued: Issued) {
         self.invitations.issued.insert(issued.invitation.id(), issued);
@@ -55,16 +64,19 @@ impl Site {
 
     pub fn invite(&mut self, now: Time, invite: Invite) -> Signed<Invitation> {
         self.set_time(now);
-        let joiners_vo = invite.vos.is_empty();
-        let vos = if joiners_vo { vec![self.identity.charter.vo()] } else { invite.vos };
+        let covering = |mut terms: Terms| {
+            terms.vos.extend(invite.own_vos.then_some(self.card.vo));
+            terms
+        };
         let invitation = self.identity.key.sign(Invitation {
             certificate: self.identity.key.certificate().clone(),
             addresses: self.policy.addresses.clone(),
             secret: invite.secret,
             expires: self.now + invite.valid_for,
-            give: Terms::lending(invite.give, vos.clone()),
-            take: Terms::lending(invite.take, vos),
-            joiners_vo,
+            give: covering(invite.give),
+            take: covering(invite.take),
+            joiners_vo: invite.own_vos,
+            notice: invite.notice,
             lasts: invite.lasts,
         });
         self.store_invitation(Issued { invitation: invitation.clone(), used_by: None });
@@ -88,7 +100,7 @@ impl Site {
         self.check_invitation(&invitation, used)?;
         self.check_newcomer(inviter, &invitation.certificate.name)?;
         if !self.invitations.joining.contains_key(&id) {
-            let offer = self.identity.key.sign(invitation.offer(self.identity.charter.vo(), self.now));
+            let offer = self.identity.key.sign(invitation.offer(self.card.vo, self.now));
             self.emit(Output::Dial(inviter, invitation.addresses.clone()));
             self.invitations.joining.insert(id, Joining { invitation, offer });
             self.review_join(id);
@@ -142,8 +154,7 @@ impl Site {
             return self.end_join(id, Err(Refusal::later("site.unreachable", reason, None)));
         }
         self.timers.set(Timer::Join(id), (self.now + REPEAT_JOIN).min(offer.issued + JOIN_WITHIN));
-        let (card, charter) = (self.card.clone(), self.identity.charter.clone());
-        self.send(offer.partner, Message::Join { offer: offer.clone(), card, charter });
+        self.send(offer.partner, Message::Join { offer: offer.clone(), about: self.about(offer.partner) });
     }
 
     pub(super) fn finish_join(&mut self, agreement: &Agreement) {
@@ -157,7 +168,7 @@ impl Site {
         let inviter = joining.offer.partner;
         self.timers.set(Timer::Join(invitation), Time::NEVER);
         if result.is_err() {
-            let addresses = self.peers.get(inviter).map(|peer| peer.card.addresses.clone());
+            let addresses = self.peers.get(inviter).map(|peer| peer.about.card.addresses.clone());
             self.emit(Output::Dial(inviter, addresses.unwrap_or_default()));
         }
         self.emit(Output::Joined { invitation, result });
@@ -184,15 +195,14 @@ impl Site {
         &mut self,
         from: SiteId,
         offer: Signed<Offer>,
-        card: Signed<Card>,
-        charter: Signed<Charter>,
+        about: About,
     ) -> Result<(), Dropped> {
         // Looked up before any signature is checked, so that a stranger without an invitation costs little.
         let issued = offer.invitation.and_then(|id| self.invitations.issued.get(&id)).cloned();
         let Issued { invitation, used_by } = issued.ok_or(Dropped::Unauthorised("an unknown invitation"))?;
-        let (peer, keys) = self.peers.vet(from, card, charter, self.me)?;
+        let (peer, keys) = self.peers.vet(from, about, self.me)?;
         keys.verify(&offer, from)?;
-        let invited = invitation.offer(peer.charter.vo(), offer.issued);
+        let invited = invitation.offer(peer.about.card.vo, offer.issued);
         authorise(*offer == invited, "an offer that differs from its invitation")?;
         if used_by != Some(from) {
             let name = keys.name(from).expect("vetting found a certificate");
@@ -204,8 +214,9 @@ impl Site {
             self.store_invitation(Issued { invitation, used_by: Some(from) });
             let acceptance = self.identity.key.sign(Acceptance { offer: offer.id(), issued: self.now });
             self.remember(peer, vec![Agreement { offer, acceptance }]);
+        } else {
+            self.send_standing(from);
         }
-        self.send_standing(from);
         Ok(())
     }
 

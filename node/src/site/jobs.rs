@@ -2,17 +2,13 @@
 
 use std::sync::Arc;
 
-use intertie_policy::Need;
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish};
 
-use super::queue::{Prospects, Waiting};
-use super::timers::{Timer, back_off};
-use super::{Holder, Job, JobState, Request, Site};
+use super::timers::back_off;
+use super::{Job, JobState, Request, Site};
 
 /// So many lost or unstarted attempts end a job, since the cause is then likely its own.
 const MOST_SETBACKS: u32 = 20;
-/// How long a job outlasts the last site that could serve it, whose admin may only have made a mistake.
-const STRANDED_FOR: Span = Span::hours(1);
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -41,7 +37,7 @@ impl Site {
             return if same { Ok(id) } else { Err(Rejection::KeyReused(id)) };
         }
         task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
-        check_request(&request).map_err(|cause| Rejection::Invalid(cause.into()))?;
+        check_request(&request)?;
         if self.queue.waiting.len() >= self.policy.most_waiting {
             let reason =
                 format!("{} jobs are waiting, the most that the site allows", self.policy.most_waiting);
@@ -53,7 +49,13 @@ impl Site {
         }
         // Tied to the clock, so that it keeps rising after a restart that finds no live job.
         self.queue.last_order = (self.queue.last_order + 1).max(self.now.0 << 12);
-        let job = Job {
+        self.jobs.insert(id, self.new_job(id, request, task));
+        self.enqueue(id, prospects, Time(0));
+        Ok(id)
+    }
+
+    pub(super) fn new_job(&self, id: JobId, request: Request, task: Task) -> Job {
+        Job {
             id,
             order: self.queue.last_order,
             submitted: self.now,
@@ -65,10 +67,7 @@ impl Site {
             attempt: None,
             setbacks: 0,
             note: String::new(),
-        };
-        self.jobs.insert(id, job);
-        self.enqueue(id, prospects, Time(0));
-        Ok(id)
+        }
     }
 
     /// Does nothing to a job that is over.
@@ -91,86 +90,22 @@ impl Site {
     pub(super) fn restore_job(&mut self, job: Job) {
         let (id, state) = (job.id, job.state);
         self.queue.last_order = self.queue.last_order.max(job.order);
+        let contract = job
+            .attempt
+            .as_ref()
+            .and_then(|attempt| self.ledger.get(attempt.contract))
+            .map(|live| &live.entry.contract);
+        let open =
+            contract.filter(|contract| contract.receipt.is_none()).map(|contract| contract.proposal.clone());
         self.jobs.restore(id, job);
         if state == JobState::Waiting {
             self.wait_again(id, Time(0));
+        } else if let Some(proposal) = open {
+            self.hold(id, proposal.id(), proposal.shape.total());
         }
     }
 
-    fn wait_again(&mut self, id: JobId, not_before: Time) {
-        self.enqueue(id, self.prospects(&self.jobs[&id].request), not_before);
-    }
-
-    fn enqueue(&mut self, id: JobId, prospects: Prospects, not_before: Time) {
-        let hopeless = prospects.is_hopeless();
-        let job = &self.jobs[&id];
-        let at_home = !prospects.home.is_empty();
-        if at_home {
-            let need = Need { fits: prospects.home, duration: job.request.duration, not_before };
-            self.planner.enqueue(Holder::Job(job.order, id), need, self.now);
-            self.adverts.stale = true;
-        }
-        let (routes, rebuffs) = (prospects.routes, Default::default());
-        self.queue
-            .insert(id, Waiting { order: job.order, at_home, routes, offer: None, rebuffs, stranded: None });
-        self.timers.set(Timer::Job(id), job.wait_until);
-        if hopeless {
-            self.strand(id, &prospects.refusals);
-        }
-    }
-
-    /// Takes a job out of the queue, and walks away from the contract that it was after.
-    pub(super) fn dequeue(&mut self, id: JobId) {
-        self.walk_away(id);
-        self.timers.set(Timer::Job(id), Time::NEVER);
-        if let Some(waiting) = self.queue.remove(id) {
-            self.planner.remove(Holder::Job(waiting.order, id));
-            self.adverts.stale = true;
-        }
-    }
-
-    /// After a card or an agreement has changed.
-    pub(super) fn reroute_waiting_jobs(&mut self) {
-        for id in self.queue.waiting.keys().copied().collect::<Vec<_>>() {
-            let prospects = self.prospects(&self.jobs[&id].request);
-            let hopeless = prospects.is_hopeless();
-            let Some(waiting) = self.queue.remove(id) else { continue };
-            let (routes, stranded) = (prospects.routes, waiting.stranded.filter(|_| hopeless));
-            self.queue.insert(id, Waiting { routes, rebuffs: Default::default(), stranded, ..waiting });
-            if hopeless {
-                self.strand(id, &prospects.refusals);
-            }
-        }
-    }
-
-    pub(super) fn strand(&mut self, id: JobId, refusals: &[(SiteId, Refusal)]) {
-        let note = format!("no site can serve it any more: {}", self.list_refusals(refusals));
-        self.walk_away(id);
-        let Some(waiting) = self.queue.waiting.get_mut(&id) else { return };
-        let until = waiting.stranded.take().map_or(self.now + STRANDED_FOR, |(until, _)| until);
-        waiting.stranded = Some((until, note));
-        self.timers.no_later_than(Timer::Job(id), until);
-    }
-
-    pub(super) fn review_job(&mut self, id: JobId) {
-        let Some(waiting) = self.queue.waiting.get(&id) else { return };
-        let mut wait_until = self.jobs[&id].wait_until;
-        let mut note = format!("it found no place within {}", self.policy.longest_wait);
-        if let Some((until, cause)) = &waiting.stranded {
-            (wait_until, note) = (wait_until.min(*until), cause.clone());
-        }
-        if self.now >= wait_until {
-            return self.end_job(id, JobState::Failed(self.now), note);
-        }
-        if let Some(offer) = waiting.offer {
-            // Its advert is no guide while it does not answer.
-            self.adverts.forget(offer.site);
-            self.rebuff(id, offer.site, Refusal::later("site.silent", "it did not answer in time", None));
-        }
-        self.timers.no_later_than(Timer::Job(id), wait_until);
-    }
-
-    fn end_job(&mut self, id: JobId, state: JobState, note: String) {
+    pub(super) fn end_job(&mut self, id: JobId, state: JobState, note: String) {
         self.dequeue(id);
         let job = self.jobs.edit(id);
         (job.state, job.note) = (state, note);
@@ -187,7 +122,7 @@ impl Site {
     ) {
         let Some(job) = self.job(id).filter(|job| job.attempt_under(contract).is_some()) else { return };
         let state = job.state;
-        let unfinished = matches!(outcome.ending, Ending::NotStarted | Ending::Lost);
+        let unfinished = matches!(outcome.ending, Ending::NotStarted | Ending::Lost | Ending::Preempted);
         if !(matches!(state, JobState::Placed | JobState::Lost(_))
             || state == JobState::Waiting && !unfinished)
         {
@@ -203,7 +138,7 @@ impl Site {
         let (state, cause) = match outcome.ending {
             Ending::NotStarted if cancelled => (JobState::Cancelled(ended), String::new()),
             Ending::NotStarted if state == JobState::Placed => {
-                let withdrawn = self.ledger.entry(contract).wish == Wish::Withdraw;
+                let withdrawn = self.ledger.entry(contract).wish != Wish::Run;
                 return self.try_again(id, !withdrawn, &outcome.note);
             }
             Ending::NotStarted => (JobState::Failed(ended), "it never started".into()),
@@ -219,7 +154,13 @@ impl Site {
                 (JobState::Failed(ended), "it exceeded its memory; ask for more with --memory".into())
             }
             Ending::OutputLimit => (JobState::Failed(ended), "it exceeded its output limit".into()),
-            Ending::Preempted => (JobState::Failed(ended), "its site reclaimed the capacity".into()),
+            Ending::Preempted if job.request.rerun && !cancelled && state == JobState::Placed => {
+                return self.try_again(id, false, "");
+            }
+            Ending::Preempted => (
+                JobState::Failed(ended),
+                "it ran on borrowed quota and was preempted; --rerun would start it again".into(),
+            ),
             Ending::Cancelled if cancelled => (JobState::Cancelled(ended), String::new()),
             Ending::Cancelled => (JobState::Failed(ended), "its site ended it".into()),
         };
@@ -230,6 +171,7 @@ impl Site {
 
     /// For a placed job that is surely not running any more, and of whose end nothing is known.
     pub(super) fn lose(&mut self, id: JobId, cause: &str) {
+        self.let_go(id);
         let job = &self.jobs[&id];
         if job.request.rerun && !job.cancelled && job.setbacks < MOST_SETBACKS {
             return self.try_again(id, true, cause);
@@ -255,7 +197,7 @@ impl Site {
     }
 }
 
-fn check_request(request: &Request) -> Result<(), &'static str> {
+pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
     let demand = request.demand;
     let rules = [
         (demand.cpus > 0 && demand.nodes > 0, "a job needs at least one CPU and one node"),
@@ -264,5 +206,8 @@ fn check_request(request: &Request) -> Result<(), &'static str> {
         (request.user.len() <= 255, "a user's name may have 255 bytes"),
         (request.name.as_ref().is_none_or(|name| name.len() <= 255), "a job's name may have 255 bytes"),
     ];
-    rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, cause)| Err(cause))
+    rules
+        .into_iter()
+        .find(|(holds, _)| !holds)
+        .map_or(Ok(()), |(_, cause)| Err(Rejection::Invalid(cause.into())))
 }

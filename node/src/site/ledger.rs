@@ -1,6 +1,6 @@
 //! Contracts that are not yet settled, in either role, and the deadlines that both sites derive from them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_protocol::{Blob, Hash, Offer, Progress, Proposal, SiteId, Span, Time};
 
@@ -29,6 +29,8 @@ pub(super) struct Live {
     pub(super) denied: bool,
     /// At the provider: when the backend was told to stop a job that is overdue.
     pub(super) overdue_since: Option<Time>,
+    /// At the provider: whether it was told to stop one whose notice is over.
+    pub(super) preempting: bool,
     tries: u32,
     /// When to say the last thing again.
     pub(super) repeat_at: Time,
@@ -37,12 +39,28 @@ pub(super) struct Live {
 impl Live {
     fn new(entry: Entry) -> Self {
         let progress = entry.contract.receipt.clone().map(Progress::Ended);
-        Self { entry, progress, denied: false, overdue_since: None, tries: 0, repeat_at: Time::NEVER }
+        Self {
+            entry,
+            progress,
+            denied: false,
+            overdue_since: None,
+            preempting: false,
+            tries: 0,
+            repeat_at: Time::NEVER,
+        }
     }
 
     /// Neither running nor over.
     pub(super) fn is_open(&self) -> bool {
-        !matches!(self.progress, Some(Progress::Running(_) | Progress::Ended(_)))
+        !matches!(self.progress, Some(Progress::Running(_) | Progress::Noticed(..) | Progress::Ended(_)))
+    }
+
+    /// When the backend is to be told that a notice is over.
+    pub(super) fn preempt_at(&self) -> Time {
+        self.entry
+            .reclaim_at
+            .filter(|_| !self.preempting && self.entry.contract.receipt.is_none())
+            .unwrap_or(Time::NEVER)
     }
 
     pub(super) fn planned_start(&self) -> Option<Time> {
@@ -64,6 +82,8 @@ pub(super) struct Ledger {
     live: Table<Hash, Live>,
     /// By agreement: contracts that are granted here and neither launched nor over.
     pub(super) unstarted: BTreeMap<Hash, u32>,
+    /// Running guests that may be given notice, by their start.
+    pub(super) preemptible: BTreeSet<(Time, Hash)>,
     /// By consumer: receipts that it has not countersigned.
     pub(super) unsettled: BTreeMap<SiteId, u32>,
 }

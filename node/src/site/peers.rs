@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use intertie_policy::Cap;
 use intertie_protocol::{
-    Agreement, Card, Certificate, Charter, Hash, Keyring, Message, Name, Offer, Signed, SiteId, Time,
+    About, Agreement, Certificate, Hash, Keyring, Message, Name, Offer, Rule, Signed, SiteId, Time,
 };
 
 use super::interface::authorise;
@@ -46,25 +47,19 @@ impl Peers {
     }
 
     /// The record of a connected site, from what it says of itself; and a keyring for it and for `own`.
-    pub(super) fn vet(
-        &self,
-        site: SiteId,
-        card: Signed<Card>,
-        charter: Signed<Charter>,
-        own: SiteId,
-    ) -> Result<(Peer, Keyring), Dropped> {
+    pub(super) fn vet(&self, site: SiteId, about: About, own: SiteId) -> Result<(Peer, Keyring), Dropped> {
         let mut keys = Keyring::default();
         let linked = self.links.get(&site).ok_or(Dropped::Unauthorised("a message without a hello"))?;
         let known = self.keys.certificates(site).chain(self.keys.certificates(own));
         known.chain([linked]).try_for_each(|certificate| keys.add(certificate))?;
-        keys.verify(&card, site)?;
-        charter.verify_root()?;
-        authorise(charter.vouchers.contains(&site), "a site's own VO must name it")?;
-        let mut peer = Peer { certificates: keys.certificates(site).cloned().collect(), card, charter };
+        keys.verify(&about.card, site)?;
+        Rule::check_all(&about.rules)?;
+        let mut peer = Peer { certificates: keys.certificates(site).cloned().collect(), about };
         if let Some(known) = self.get(site) {
-            authorise(known.charter == peer.charter, "a site may not change its own VO")?;
-            if known.card.issued >= peer.card.issued {
-                peer.card = known.card.clone();
+            authorise(known.about.card.vo == peer.about.card.vo, "a site may not change its own VO")?;
+            // A site that joins cannot yet say which of its rules name the other.
+            if known.about.card.issued > peer.about.card.issued {
+                peer.about = known.about.clone();
             }
         }
         Ok((peer, keys))
@@ -73,17 +68,17 @@ impl Peers {
 
 impl Site {
     pub(super) fn restore_peer(&mut self, peer: Peer) {
-        let site = peer.card.signer();
+        let site = peer.about.card.signer();
         for certificate in &peer.certificates {
             self.peers.keys.add(certificate).expect("certificates are checked before they are stored");
         }
-        self.emit(Output::Dial(site, peer.card.addresses.clone()));
+        self.emit(Output::Dial(site, peer.about.card.addresses.clone()));
         self.peers.known.insert(site, peer);
     }
 
     pub(super) fn restore_agreement(&mut self, agreement: Agreement) {
         let offer = &agreement.offer;
-        self.planner.set_agreement(agreement.id(), offer.lent_by(self.me).at_once);
+        self.planner.set_cap(Cap::Agreement(agreement.id()), offer.lent_by(self.me).at_once);
         let ids = self.peers.agreements_with.entry(offer.other(self.me)).or_default();
         ids.push(agreement.id());
         ids.sort();
@@ -92,7 +87,7 @@ impl Site {
 
     /// Stores whatever is new of a vetted peer and its checked agreements.
     pub(super) fn remember(&mut self, peer: Peer, mut agreements: Vec<Agreement>) {
-        let site = peer.card.signer();
+        let site = peer.about.card.signer();
         agreements.sort_by_key(Agreement::id);
         agreements.dedup_by_key(|agreement| agreement.id());
         agreements.retain(|agreement| !self.peers.agreements.contains_key(&agreement.id()));
@@ -101,13 +96,18 @@ impl Site {
         }
         self.effects.records.push(Record::Peer(peer.clone()));
         self.restore_peer(peer);
+        let signed = !agreements.is_empty();
         for agreement in agreements {
             self.effects.records.push(Record::Agreement(agreement.clone()));
             self.restore_agreement(agreement.clone());
             self.finish_join(&agreement);
         }
+        if signed {
+            self.send_standing(site);
+            self.send_charters(site);
+        }
         self.advertise_afresh(site);
-        self.reroute_waiting_jobs();
+        self.reroute_waiting_jobs(None);
     }
 
     /// Whether the holder of the certified key may have a link at all.
@@ -126,6 +126,7 @@ impl Site {
         self.resume_joins(site);
         if self.peers.get(site).is_some() {
             self.send_standing(site);
+            self.send_charters(site);
             self.advertise_afresh(site);
             self.resume_contracts(site);
         }
@@ -139,16 +140,22 @@ impl Site {
 
     pub(super) fn send_standing(&mut self, site: SiteId) {
         let agreements = self.peers.agreements_with(site).cloned().collect();
-        let (card, charter) = (self.card.clone(), self.identity.charter.clone());
-        self.send(site, Message::Standing { card, charter, agreements });
+        self.send(site, Message::Standing { about: self.about(site), agreements });
+    }
+
+    pub(super) fn about(&self, to: SiteId) -> About {
+        About { card: self.card.clone(), rules: self.rules_for(to) }
+    }
+
+    pub(super) fn connected_partners(&self) -> Vec<SiteId> {
+        self.peers.known.keys().copied().filter(|site| self.peers.is_connected(*site)).collect()
     }
 
     /// A stranger is heard if it brings an agreement that this site signed: the answer to a join.
     pub(super) fn on_standing(
         &mut self,
         from: SiteId,
-        card: Signed<Card>,
-        charter: Signed<Charter>,
+        about: About,
         mut agreements: Vec<Agreement>,
     ) -> Result<(), Dropped> {
         if agreements.len() > MOST_AGREEMENTS {
@@ -156,10 +163,10 @@ impl Site {
         }
         agreements.retain(|agreement| !self.peers.agreements.contains_key(&agreement.id()));
         match self.peers.get(from) {
-            Some(known) if known.card == card && agreements.is_empty() => return Ok(()),
+            Some(known) if known.about == about && agreements.is_empty() => return Ok(()),
             known => authorise(known.is_some() || !agreements.is_empty(), "no agreement with that site")?,
         }
-        let (peer, keys) = self.peers.vet(from, card, charter, self.me)?;
+        let (peer, keys) = self.peers.vet(from, about, self.me)?;
         for agreement in &agreements {
             authorise(agreement.offer.is_between(self.me, from), "an agreement between other sites")?;
             agreement.verify(&keys)?;
@@ -170,6 +177,11 @@ impl Site {
 
     pub fn id(&self) -> SiteId {
         self.me
+    }
+
+    /// The VO that holds the site's own users.
+    pub fn own_vo(&self) -> intertie_protocol::VoId {
+        self.card.vo
     }
 
     /// The name of this site or of a partner.

@@ -2,13 +2,14 @@
 
 use intertie_policy::room_after;
 use intertie_protocol::{
-    Grade, Hash, JobId, Message, Name, Offer, Outlook, Proposal, Refusal, Shape, SiteId, Span, Time, Wish,
-    Work,
+    Grade, Hash, JobId, Message, Name, Offer, Outlook, Proposal, Refusal, Shape, SiteId, Span, Tally, Time,
+    Wish, Work,
 };
 
 use super::interface::authorise;
 use super::ledger::{RETENTION, time_for_permit};
-use super::queue::{Pursuit, Rebuff, Route, Waiting, check_term};
+use super::prospects::{Route, check_term};
+use super::queue::{Pursuit, Rebuff, Waiting};
 use super::timers::{Timer, back_off};
 use super::{Dropped, Job, Site};
 
@@ -23,15 +24,14 @@ impl Site {
             return;
         }
         self.withdraw_from_slow_queues();
-        let front = self.queue.front(self.policy.plan_depth);
+        let front = self.in_turn_for_partners();
         if !front.is_empty() {
             self.timers.no_later_than(Timer::Offers, self.now + OFFER_EVERY);
         }
         for id in front {
-            let waiting = &self.queue.waiting[&id];
-            if waiting.offer.is_some() {
+            let Some(waiting) = self.queue.waiting.get(&id).filter(|waiting| waiting.offer.is_none()) else {
                 continue;
-            }
+            };
             let job = &self.jobs[&id];
             let open = waiting.routes.iter().filter(|route| self.may_ask(waiting, route.site));
             let vacant = self.vacant_routes(job, open.clone());
@@ -54,11 +54,15 @@ impl Site {
     fn vacant_routes<'a>(&self, job: &Job, routes: impl Iterator<Item = &'a Route>) -> Vec<Route> {
         let room = |route: &Route| {
             let vacancies = self.adverts.vacancies(route.site, self.now)?;
-            let pool = &self.peers.known[&route.site].card.pools[route.pool];
+            let pool = &self.peers.known[&route.site].about.card.pools[route.pool];
             let vacancy =
                 vacancies.iter().find(|vacancy| vacancy.pool == pool.name && !vacancy.steps.is_empty())?;
             let until = self.permit_by(job, route) + job.request.duration;
-            Some((room_after(vacancy, pool, route.shape, job.request.duration, until)?.cpus, *route))
+            let room = room_after(vacancy, pool, route.shape, job.request.duration, until)?;
+            let is_open = self.rule_at(route.site, job.request.vo).hours.earliest(self.now, until - self.now)
+                == Some(self.now);
+            (is_open && route.shape.total().within(self.adverts.left_for(route.site, job.request.vo)))
+                .then_some((room.cpus, *route))
         };
         let vacant: Vec<_> = routes.filter_map(room).collect();
         let most = vacant.iter().map(|(room, _)| *room).max();
@@ -89,7 +93,7 @@ impl Site {
                 }
                 _ => (*route, self.now),
             };
-        routes.filter(|_| !waiting.at_home).filter(free).map(start).min_by_key(|(_, start)| *start)
+        routes.filter(|_| waiting.home.is_empty()).filter(free).map(start).min_by_key(|(_, start)| *start)
     }
 
     fn is_yet_to_start(&self, contract: Hash) -> bool {
@@ -122,7 +126,7 @@ impl Site {
 
     /// A proposal to this site itself, for a start now.
     pub(super) fn draft(&self, job: &Job, pool: &Name, shape: Shape) -> Proposal {
-        let charter = &self.identity.charter;
+        let charter = self.vos[&job.request.vo].charter();
         let start_by = self.now + Offer::DEFAULT_SKEW + time_for_permit(job.request.inputs);
         Proposal {
             provider: self.me,
@@ -132,7 +136,7 @@ impl Site {
             nonce: 0,
             vo: charter.vo(),
             charter: charter.id(),
-            group: format!("/{}", charter.name),
+            group: job.request.group.clone(),
             user: job.request.user.clone(),
             path: vec![self.me],
             hops_left: 0,
@@ -154,10 +158,10 @@ impl Site {
         }
     }
 
-    fn draft_for(&self, job: &Job, route: &Route) -> Proposal {
-        let card = &self.peers.known[&route.site].card;
+    pub(super) fn draft_for(&self, job: &Job, route: &Route) -> Proposal {
+        let card = &self.peers.known[&route.site].about.card;
         let offer = &self.peers.agreements[&route.agreement].offer;
-        let terms = offer.lent_by(route.site);
+        let (terms, quotas) = (offer.lent_by(route.site), &self.vos[&job.request.vo].quotas);
         let draft = self.draft(job, &card.pools[route.pool].name, route.shape);
         let permit_by = self.permit_by(job, route);
         Proposal {
@@ -166,8 +170,9 @@ impl Site {
             not_before: self.now - offer.skew,
             start_by: permit_by,
             permit_by,
-            rates: terms.rates,
-            preemptible: terms.preemptible,
+            rates: route.rates,
+            preemptible: terms.preemptible
+                && quotas.is_borrowing(&job.request.group, Tally::holding(route.shape.total())),
             work: draft
                 .work
                 .map(|work| Work { output_limit: work.output_limit.min(card.output_limit), ..work }),
@@ -187,6 +192,11 @@ impl Site {
         if let Err(refusal) = check_term(expires, proposal.end_by()) {
             return self.drop_route(id, &proposal, refusal);
         }
+        let size = route.shape.total();
+        if self.check_quota(&self.jobs[&id].request, size, proposal.end_by()).is_err() {
+            return self.park(id, size);
+        }
+        self.archive_charter(proposal.vo);
         let proposal = self.identity.key.sign(proposal);
         match start_by {
             Some(_) => drop(self.queue.ahead.insert(route.site, proposal.id())),
@@ -195,14 +205,17 @@ impl Site {
         self.pursue(
             id,
             Pursuit { contract: proposal.id(), site: route.site, give_up: self.now + ANSWER_WITHIN },
+            size,
         );
         self.queue.unanswered.insert(proposal.id(), proposal.clone());
         self.send(route.site, Message::Propose(proposal));
     }
 
-    pub(super) fn pursue(&mut self, id: JobId, pursuit: Pursuit) {
+    /// The quota is held meanwhile, so that one free place does not draw many proposals.
+    pub(super) fn pursue(&mut self, id: JobId, pursuit: Pursuit, size: intertie_protocol::Amount) {
         if let Some(waiting) = self.queue.waiting.get_mut(&id) {
             waiting.offer = Some(pursuit);
+            self.hold(id, pursuit.contract, size);
             self.timers.set(Timer::Job(id), pursuit.give_up.min(self.jobs[&id].wait_until));
         }
     }
@@ -211,6 +224,7 @@ impl Site {
     pub(super) fn stop_pursuing(&mut self, id: JobId) -> Option<Pursuit> {
         let pursuit = self.queue.waiting.get_mut(&id)?.offer.take()?;
         self.queue.unanswered.remove(&pursuit.contract);
+        self.let_go(id);
         self.queue.worth_offering = true;
         self.timers.set(Timer::Job(id), self.jobs[&id].wait_until);
         Some(pursuit)
@@ -234,6 +248,9 @@ impl Site {
         let Some(proposal) = self.queue.unanswered.get(&contract).cloned() else { return Ok(()) };
         authorise(proposal.provider == from, "a refusal of another site's proposal")?;
         self.stop_pursuing(proposal.job);
+        if refusal.rule == "vo.charter" {
+            self.send_charter(from, proposal.vo);
+        }
         match refusal.outlook {
             Outlook::Never => self.drop_route(proposal.job, &proposal, refusal),
             Outlook::Later(_) => self.rebuff(proposal.job, from, refusal),
@@ -243,12 +260,12 @@ impl Site {
 
     fn drop_route(&mut self, id: JobId, proposal: &Proposal, refusal: Refusal) {
         let Some(mut waiting) = self.queue.remove(id) else { return };
-        let pools = &self.peers.known[&proposal.provider].card.pools;
+        let pools = &self.peers.known[&proposal.provider].about.card.pools;
         let refused = |route: &Route| {
             Some(route.agreement) == proposal.agreement && pools[route.pool].name == proposal.pool
         };
         waiting.routes.retain(|route| !refused(route));
-        let hopeless = waiting.routes.is_empty() && !waiting.at_home;
+        let hopeless = waiting.routes.is_empty() && waiting.home.is_empty();
         self.queue.insert(id, waiting);
         if hopeless {
             self.strand(id, &[(proposal.provider, refusal)]);

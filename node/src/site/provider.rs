@@ -1,6 +1,8 @@
 //! The provider's side of a contract, up to the launch: admission, the grant, and the consumer's wishes.
 
-use intertie_policy::{Cap, Fit, Need, check_guest, check_inputs, guest_caps};
+use std::cmp::Reverse;
+
+use intertie_policy::{Cap, Fit, Need, check_guest, check_inputs, guest_caps, rates};
 use intertie_protocol::{
     Contract, Grant, Hash, Message, Offer, Progress, Proposal, Refusal, Signed, SiteId, Status, Time, Want,
     Wish, Work,
@@ -8,18 +10,27 @@ use intertie_protocol::{
 
 use super::interface::authorise;
 use super::ledger::{RETENTION, time_for_permit};
-use super::queue::check_term;
+use super::prospects::check_term;
+use super::rules::check_all;
 use super::timers::Timer;
 use super::{Dropped, Entry, Holder, Output, Site};
 
 /// A receipt stays in memory until it is countersigned.
 const MOST_UNSETTLED: u32 = 16_384;
 
-pub(super) fn holder(contract: &Contract) -> Holder {
-    Holder::Contract(contract.grant.issued, contract.id())
-}
-
 impl Site {
+    pub(super) fn holder(&self, contract: &Contract) -> Holder {
+        self.holder_of(&contract.proposal, contract.grant.issued)
+    }
+
+    fn holder_of(&self, proposal: &Signed<Proposal>, granted: Time) -> Holder {
+        Holder::Contract(
+            Reverse(self.site_rule(proposal.vo).map_or(0, |rule| rule.priority)),
+            granted,
+            proposal.id(),
+        )
+    }
+
     pub(super) fn on_propose(&mut self, from: SiteId, proposal: Signed<Proposal>) -> Result<(), Dropped> {
         let id = proposal.id();
         authorise(
@@ -35,6 +46,10 @@ impl Site {
         authorise(newest == Some(proposal.key_serial()), "a key that has been replaced")?;
         self.advertise_afresh(from);
         if let Err(refusal) = self.admit(&proposal) {
+            let vouches = |charter: &Signed<intertie_protocol::Charter>| charter.vouchers.contains(&from);
+            if refusal.rule == "vo.charter" && self.charter(proposal.vo).is_some_and(vouches) {
+                self.send_charter(from, proposal.vo);
+            }
             self.send(from, Message::Refuse { contract: id, refusal });
             return Ok(());
         }
@@ -47,12 +62,20 @@ impl Site {
     pub(super) fn grant(&mut self, proposal: Signed<Proposal>) {
         let grant =
             self.identity.key.sign(Grant { contract: proposal.id(), issued: self.now, downstream: None });
+        self.archive_charter(proposal.vo);
         self.ledger.insert(Entry::new(Contract::new(proposal, grant)));
     }
 
     /// Books the proposal, or says why not.
     fn admit(&mut self, proposal: &Signed<Proposal>) -> Result<(), Refusal> {
-        let consumer = proposal.signer();
+        let need = self.judge(proposal.signer(), proposal)?;
+        // A window that closes with the permit's asks for a start now.
+        let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
+        self.book(self.holder_of(proposal, self.now), proposal, need, latest)
+    }
+
+    /// Every rule but that there is room.
+    pub(super) fn judge(&self, consumer: SiteId, proposal: &Proposal) -> Result<Need, Refusal> {
         let agreement =
             self.peers.agreements_with(consumer).find(|known| Some(known.id()) == proposal.agreement);
         // The proposal may have overtaken the answer to a join.
@@ -60,10 +83,12 @@ impl Site {
         let offer = &agreement.ok_or_else(unknown)?.offer;
         let terms = offer.lent_by(self.me);
         check_term(offer.expires, proposal.end_by())?;
-        self.check_form(proposal, offer)?;
-        let fit =
-            self.fit_of(proposal).ok_or_else(|| Refusal::never("pool.none", "the site has no such pool"))?;
-        check_guest(&self.policy.pools[fit.pool], terms, proposal.vo, proposal.shape, proposal.duration)?;
+        self.check_form(consumer, proposal, offer)?;
+        self.check_charter(proposal)?;
+        let need = self.welcome(proposal)?;
+        if !rates(&self.own_rule(proposal.vo, consumer), terms)?.within(proposal.rates) {
+            return Err(Refusal::later("site.price", "the site's price for the VO has risen", None));
+        }
         if self.ledger.unstarted.get(&offer.id()).copied().unwrap_or(0) >= terms.open_contracts {
             let reason =
                 format!("the agreement allows {} contracts that have not started", terms.open_contracts);
@@ -73,14 +98,33 @@ impl Site {
             let reason = format!("{MOST_UNSETTLED} receipts are waiting for their countersignature");
             return Err(Refusal::later("ledger.unsettled", reason, None));
         }
-        // A window that closes with the permit's asks for a start now.
-        let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
-        self.book(Holder::Contract(self.now, proposal.id()), proposal, fit, latest)
+        Ok(need)
     }
 
-    fn check_form(&self, proposal: &Signed<Proposal>, offer: &Signed<Offer>) -> Result<(), Refusal> {
-        let consumer = proposal.signer();
-        let charter = &self.peers.known[&consumer].charter;
+    /// The rules that the admin can change, which a guest must still meet when it starts.
+    pub(super) fn welcome(&self, proposal: &Proposal) -> Result<Need, Refusal> {
+        let fit =
+            self.fit_of(proposal).ok_or_else(|| Refusal::never("pool.none", "the site has no such pool"))?;
+        let (pool, Proposal { vo, shape, duration, .. }) = (&self.policy.pools[fit.pool], proposal);
+        if let Some(agreement) = proposal.agreement.and_then(|id| self.peers.agreements.get(&id)) {
+            check_guest(pool, agreement.offer.lent_by(self.me), *vo, *shape, *duration)?;
+        }
+        check_all(
+            &self.own_rule(*vo, proposal.path[0]),
+            (&proposal.group, &proposal.user),
+            pool,
+            *shape,
+            *duration,
+        )?;
+        Ok(Need { fits: vec![fit], duration: *duration, not_before: proposal.not_before })
+    }
+
+    fn check_form(
+        &self,
+        consumer: SiteId,
+        proposal: &Proposal,
+        offer: &Signed<Offer>,
+    ) -> Result<(), Refusal> {
         let terms = offer.lent_by(self.me);
         let never = |rule, reason: &str| Err(Refusal::never(rule, reason));
         let Some(Work { inputs, output_limit, retention, .. }) = proposal.work else {
@@ -89,11 +133,8 @@ impl Site {
         if proposal.path != [consumer] {
             return never("agreement.transit", "the site takes no forwarded jobs");
         }
-        if (proposal.vo, proposal.charter) != (charter.vo(), charter.id()) {
-            return never("vo.charter", "the home site may not vouch for that VO");
-        }
-        if (proposal.rates, proposal.preemptible) != (terms.rates, terms.preemptible) {
-            return never("agreement.rates", "the rates or preemption differ from the agreement's");
+        if !terms.allow(proposal.rates, proposal.preemptible) {
+            return never("agreement.rates", "the rates or preemption are outside the agreement's");
         }
         check_inputs(inputs.map_or(0, |inputs| inputs.size), self.policy.input_limit)?;
         if output_limit > self.policy.output_limit || retention > RETENTION {
@@ -120,17 +161,18 @@ impl Site {
         let caps = proposal
             .agreement
             .map(|id| guest_caps(index, pool, proposal.duration).chain([Cap::Agreement(id)]));
-        Some(Fit { pool: index, shape: proposal.shape, caps: caps.into_iter().flatten().collect() })
+        let mut fit = self.fit_for(proposal.vo, index, proposal.shape);
+        fit.caps.extend(caps.into_iter().flatten());
+        Some(fit)
     }
 
     pub(super) fn book(
         &mut self,
         holder: Holder,
         proposal: &Proposal,
-        fit: Fit,
+        need: Need,
         latest: Time,
     ) -> Result<(), Refusal> {
-        let need = Need { fits: vec![fit], duration: proposal.duration, not_before: proposal.not_before };
         self.planner.admit(holder, need, proposal.permit_by, latest, self.now)?;
         self.adverts.stale = true;
         if let Some(agreement) = proposal.agreement {
@@ -197,7 +239,7 @@ impl Site {
             (entry.contract.permit, entry.task) = (Some(permit), Some(task));
             self.confirm(id);
             // A job that starts at once is reported when it has.
-            if self.planner.planned_start(holder(&contract)) <= Some(self.now) {
+            if self.planner.planned_start(self.holder(&contract)) <= Some(self.now) {
                 return Ok(());
             }
         }
@@ -208,7 +250,7 @@ impl Site {
     }
 
     pub(super) fn confirm(&mut self, id: Hash) {
-        self.planner.confirm(holder(&self.ledger.entry(id).contract), self.now);
+        self.planner.confirm(self.holder(&self.ledger.entry(id).contract), self.now);
         self.adverts.stale = true;
         self.ledger.annotate(id).progress = Some(Progress::Queued(self.now));
         self.watch_provided(id);
@@ -224,6 +266,9 @@ impl Site {
         if wish == Wish::Cancel && entry.wish != Wish::Cancel {
             self.ledger.edit(id).wish = Wish::Cancel;
             self.emit(Output::Stop(id));
+        }
+        if wish == Wish::Reclaim {
+            self.give_notice(id);
         }
         false
     }
@@ -259,7 +304,10 @@ impl Site {
         ) {
             (Some(receipt), _) => Progress::Ended(receipt.clone()),
             (None, Some(Progress::Queued(_)) | None) => {
-                Progress::Queued(self.planner.planned_start(holder(contract)).unwrap_or(self.now))
+                Progress::Queued(self.planner.planned_start(self.holder(contract)).unwrap_or(self.now))
+            }
+            (None, Some(Progress::Running(since))) => {
+                entry.reclaim_at.map_or(Progress::Running(since), |at| Progress::Noticed(since, at))
             }
             (None, Some(progress)) => progress,
         };

@@ -1,40 +1,28 @@
-//! Waiting jobs and where each could go. Nothing here is stored: it follows from the jobs, cards and agreements.
+//! Waiting jobs, and the order in which they get their turn. Nothing here is stored: it follows from the jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::{Fit, check_guest, check_inputs, check_pool, guest_share};
-use intertie_protocol::{Amount, Hash, JobId, Proposal, Refusal, Shape, Signed, SiteId, Time};
+use intertie_policy::{Fit, Jobs, Rank, fair_order};
+use intertie_protocol::{Amount, Hash, JobId, Proposal, Refusal, Signed, SiteId, Time, VoId};
 
-use super::{Request, Site};
+use super::Site;
+use super::prospects::Route;
 
-/// A partner's pool that could serve a job.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Route {
-    pub(super) site: SiteId,
-    pub(super) agreement: Hash,
-    /// An index into the partner's card.
-    pub(super) pool: usize,
-    pub(super) shape: Shape,
-}
-
-/// Where a request could ever run, and why not elsewhere.
-#[derive(Default)]
-pub(super) struct Prospects {
-    pub(super) home: Vec<Fit>,
-    pub(super) routes: Vec<Route>,
-    pub(super) refusals: Vec<(SiteId, Refusal)>,
-}
-
-impl Prospects {
-    pub(super) fn is_hopeless(&self) -> bool {
-        self.home.is_empty() && self.routes.is_empty()
-    }
-}
+/// A VO and one of its groups.
+pub(super) type Account = (VoId, String);
+type InOrder = BTreeSet<(u64, JobId)>;
 
 pub(super) struct Waiting {
     pub(super) order: u64,
-    pub(super) at_home: bool,
+    pub(super) account: Account,
+    /// The least that it would hold anywhere.
+    pub(super) size: Amount,
+    /// CPU-milliseconds.
+    pub(super) cost: f64,
+    pub(super) home: Vec<Fit>,
     pub(super) routes: Vec<Route>,
+    /// Held back by a quota: it has no place at home and is offered to nobody.
+    pub(super) parked: bool,
     /// The one proposal that is being pursued.
     pub(super) offer: Option<Pursuit>,
     pub(super) rebuffs: BTreeMap<SiteId, Rebuff>,
@@ -56,122 +44,146 @@ pub(super) struct Rebuff {
     pub(super) until: Time,
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Lane {
+    Home,
+    Parked(VoId),
+    /// By the partners that could take them, so that jobs for a silent one stand in nobody else's way.
+    Away(Vec<SiteId>),
+}
+
 impl Waiting {
-    fn lane(&self) -> Vec<SiteId> {
+    /// Whether it is still free to take up a contract that a partner has granted.
+    pub(super) fn may_take(&self, contract: Hash, site: SiteId) -> bool {
+        let is_open = !self.parked && self.routes.iter().any(|route| route.site == site);
+        is_open && self.offer.is_none_or(|offer| offer.contract == contract)
+    }
+
+    fn lanes(&self) -> Vec<Lane> {
+        if self.parked {
+            return vec![Lane::Parked(self.account.0)];
+        }
         let mut sites: Vec<_> = self.routes.iter().map(|route| route.site).collect();
         sites.dedup();
-        sites
+        let away = (!sites.is_empty()).then_some(Lane::Away(sites));
+        (!self.home.is_empty()).then_some(Lane::Home).into_iter().chain(away).collect()
     }
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) waiting: BTreeMap<JobId, Waiting>,
-    /// Jobs by the partners that could take them, so that those for a silent one stand in nobody else's way.
-    lanes: BTreeMap<Vec<SiteId>, BTreeSet<(u64, JobId)>>,
+    pub(super) lanes: BTreeMap<Lane, BTreeMap<Account, InOrder>>,
+    /// CPUs that are waited for.
+    pub(super) demand: BTreeMap<Account, u64>,
     pub(super) unanswered: BTreeMap<Hash, Signed<Proposal>>,
     /// The last contract for a later start that each partner was asked for.
     pub(super) ahead: BTreeMap<SiteId, Hash>,
     pub(super) worth_offering: bool,
+    /// Whether a home job has come, or a job has ended here, since the places were given out.
+    pub(super) worth_planning: bool,
+    /// VOs whose parked jobs are worth another look.
+    pub(super) gates: BTreeSet<VoId>,
+    /// And those in which borrowed quota may be wanted back.
+    pub(super) reclaims: BTreeSet<VoId>,
     pub(super) last_order: u64,
 }
 
 impl Queue {
     pub(super) fn insert(&mut self, job: JobId, waiting: Waiting) {
-        if !waiting.routes.is_empty() {
-            self.lanes.entry(waiting.lane()).or_default().insert((waiting.order, job));
-            self.worth_offering = true;
+        for lane in waiting.lanes() {
+            self.worth_offering |= matches!(lane, Lane::Away(_));
+            self.worth_planning |= lane == Lane::Home;
+            self.lanes
+                .entry(lane)
+                .or_default()
+                .entry(waiting.account.clone())
+                .or_default()
+                .insert((waiting.order, job));
         }
+        *self.demand.entry(waiting.account.clone()).or_default() += waiting.size.cpus;
         self.waiting.insert(job, waiting);
     }
 
     pub(super) fn remove(&mut self, job: JobId) -> Option<Waiting> {
         let waiting = self.waiting.remove(&job)?;
-        let lane = waiting.lane();
-        if let Some(jobs) = self.lanes.get_mut(&lane) {
+        for lane in waiting.lanes() {
+            let accounts = self.lanes.get_mut(&lane)?;
+            let jobs = accounts.get_mut(&waiting.account)?;
             jobs.remove(&(waiting.order, job));
-            if jobs.is_empty() {
-                self.lanes.remove(&lane);
-            }
+            jobs.is_empty().then(|| accounts.remove(&waiting.account));
+            accounts.is_empty().then(|| self.lanes.remove(&lane));
+        }
+        if let Some((account, left @ 1..)) = self
+            .demand
+            .remove_entry(&waiting.account)
+            .map(|(account, cpus)| (account, cpus - waiting.size.cpus))
+        {
+            self.demand.insert(account, left);
         }
         Some(waiting)
     }
 
-    /// The first `depth` jobs of each lane, oldest first.
-    pub(super) fn front(&self, depth: usize) -> Vec<JobId> {
-        let mut jobs: Vec<_> = self.lanes.values().flat_map(|lane| lane.iter().take(depth)).collect();
-        jobs.sort_by_key(|(order, _)| order);
-        jobs.into_iter().map(|(_, job)| *job).collect()
+    pub(super) fn accounts(&self, lane: &Lane) -> impl Iterator<Item = (&Account, &InOrder)> + use<'_> {
+        self.lanes.get(lane).into_iter().flatten()
+    }
+
+    pub(super) fn costed<'a>(&'a self, jobs: impl Iterator<Item = &'a (u64, JobId)> + 'a) -> Jobs<'a, JobId> {
+        Box::new(jobs.map(|(_, job)| (*job, self.waiting[job].cost)))
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.lanes.is_empty() && self.unanswered.is_empty()
+        self.waiting.is_empty()
+            && self.lanes.is_empty()
+            && self.demand.is_empty()
+            && self.unanswered.is_empty()
     }
 }
 
 impl Site {
-    pub(super) fn prospects(&self, request: &Request) -> Prospects {
-        let mut prospects = Prospects::default();
-        if let Some(at) = request.at.filter(|at| *at != self.me && !self.is_partner(*at)) {
-            prospects.refusals.push((at, Refusal::never("agreement.none", "there is no agreement with it")));
+    /// How each account stands. Between VOs the site's rules decide, and within one its charter.
+    pub(super) fn ranks<'a>(&self, accounts: impl Iterator<Item = &'a Account>) -> Vec<Vec<Rank>> {
+        let mut vos = BTreeMap::new();
+        let of = |(number, (vo, group)): (usize, &Account)| {
+            let mut ranks = self.vos[vo].quotas.ranks(group, self.now);
+            let (priority, share) = self.site_rule(*vo).map_or((0, 1), |rule| (rule.priority, rule.share));
+            ranks[0] =
+                Rank { key: *vos.entry(*vo).or_insert(number), priority, share: share.into(), ..ranks[0] };
+            // Groups that have been removed share the ranks of the one that is left.
+            ranks.push(Rank { key: number, ..ranks[0] });
+            ranks
+        };
+        accounts.enumerate().map(of).collect()
+    }
+
+    fn merged<'a>(&self, queues: Vec<(&Account, Jobs<'a, JobId>)>) -> impl Iterator<Item = JobId> + use<'a> {
+        let ranks =
+            if queues.len() > 1 { self.ranks(queues.iter().map(|queue| queue.0)) } else { vec![vec![]] };
+        fair_order(ranks.into_iter().zip(queues.into_iter().map(|queue| queue.1)).collect())
+    }
+
+    /// The first `plan_depth` jobs of a lane: by fair share between accounts, and oldest first within one.
+    pub(super) fn in_turn(&self, lane: &Lane) -> Vec<JobId> {
+        let queues =
+            self.queue.accounts(lane).map(|(account, jobs)| (account, self.queue.costed(jobs.iter())));
+        self.merged(queues.collect()).take(self.policy.plan_depth).collect()
+    }
+
+    /// The same of every lane to partners, in one order.
+    pub(super) fn in_turn_for_partners(&self) -> Vec<JobId> {
+        let lanes: Vec<_> = self.queue.lanes.keys().filter(|lane| matches!(lane, Lane::Away(_))).collect();
+        if let [lane] = lanes[..] {
+            return self.in_turn(lane);
         }
-        let sites = [&self.me].into_iter().chain(self.peers.known.keys());
-        for &site in sites.filter(|site| request.at.is_none_or(|at| at == **site)) {
-            let found = if site == self.me {
-                self.fits_at_home(request).map(|fits| prospects.home = fits)
-            } else {
-                self.routes_to(site, request).map(|routes| prospects.routes.extend(routes))
-            };
-            prospects.refusals.extend(found.err().into_iter().flatten().map(|refusal| (site, refusal)));
+        let mut accounts: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for job in lanes.into_iter().flat_map(|lane| self.in_turn(lane)) {
+            let waiting = &self.queue.waiting[&job];
+            accounts.entry(&waiting.account).or_default().push((waiting.order, job));
         }
-        prospects
+        accounts.values_mut().for_each(|jobs| jobs.sort_by_key(|(order, _)| *order));
+        self.merged(
+            accounts.iter().map(|(account, jobs)| (*account, self.queue.costed(jobs.iter()))).collect(),
+        )
+        .collect()
     }
-
-    fn fits_at_home(&self, request: &Request) -> Result<Vec<Fit>, Vec<Refusal>> {
-        any_of(self.policy.pools.iter().enumerate().map(|(index, pool)| {
-            let shape = request.demand.shape(pool, Amount::UNLIMITED);
-            check_pool(pool, shape, request.duration).map(|()| Fit { pool: index, shape, caps: vec![] })
-        }))
-    }
-
-    fn routes_to(&self, site: SiteId, request: &Request) -> Result<Vec<Route>, Vec<Refusal>> {
-        let card = &self.peers.known[&site].card;
-        let input = request.inputs.map_or(0, |inputs| inputs.size);
-        check_inputs(input, card.input_limit).map_err(|refusal| vec![refusal])?;
-        let offers = self.peers.agreements_with(site).map(|agreement| &agreement.offer);
-        let pairs = offers.flat_map(|offer| card.pools.iter().enumerate().map(move |pool| (offer, pool)));
-        any_of(pairs.map(|(offer, (index, pool))| {
-            let terms = offer.lent_by(site);
-            let shape = request.demand.shape(pool, guest_share(pool, terms, request.duration));
-            check_term(offer.expires, self.now + request.duration)?;
-            check_guest(pool, terms, self.identity.charter.vo(), shape, request.duration)?;
-            Ok(Route { site, agreement: offer.id(), pool: index, shape })
-        }))
-    }
-}
-
-pub(super) fn check_term(expires: Time, end: Time) -> Result<(), Refusal> {
-    if end <= expires {
-        return Ok(());
-    }
-    Err(Refusal::never(
-        "agreement.expires",
-        format!("the agreement ends at {expires:.0}, before the job would"),
-    ))
-}
-
-/// The ways that work, or else why each does not.
-fn any_of<T>(ways: impl Iterator<Item = Result<T, Refusal>>) -> Result<Vec<T>, Vec<Refusal>> {
-    let (mut found, mut refusals) = (Vec::new(), Vec::new());
-    for way in ways {
-        match way {
-            Ok(way) => found.push(way),
-            Err(refusal) if !refusals.contains(&refusal) => refusals.push(refusal),
-            Err(_) => {}
-        }
-    }
-    if found.is_empty() && refusals.is_empty() {
-        refusals.push(Refusal::never("pool.none", "the site has no pool"));
-    }
-    if found.is_empty() { Err(refusals) } else { Ok(found) }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use intertie_policy::{Demand, Slot};
 use intertie_protocol::{
-    Agreement, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Outcome, Signed, SiteId,
-    Span, Task, Time, Wish,
+    About, Agreement, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Outcome, Release,
+    Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
 };
 use serde::{Deserialize, Serialize};
 
@@ -20,16 +20,41 @@ pub enum Record {
     Invitation(Issued),
     Job(Job),
     Entry(Entry),
+    /// The newest of a VO.
+    Charter(Signed<Charter>),
+    /// A version of a charter that a contract names.
+    Edition(Signed<Charter>),
+    /// The key of a VO that this site keeps.
+    Secret(VoId, [u8; 32]),
+    /// A site's last that moved an allowance.
+    Release(Signed<Release>),
+    Spent(Spent),
+}
+
+/// The time that a group was charged for the permits of one hour, less refunds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spent {
+    pub vo: VoId,
+    pub group: String,
+    pub hour: Time,
+    pub time: Tally,
 }
 
 impl Record {
+    pub const EDITION: u8 = b'h';
+
     /// A letter for the kind, and the key within it.
     pub fn key(&self) -> (u8, [u8; 32]) {
         match self {
             Self::Card(card) => (b's', card.signer().0),
-            Self::Peer(peer) => (b'p', peer.card.signer().0),
+            Self::Peer(peer) => (b'p', peer.about.card.signer().0),
             Self::Agreement(agreement) => (b'a', agreement.id().0),
             Self::Invitation(issued) => (b'i', issued.invitation.id().0),
+            Self::Charter(charter) => (b'v', charter.vo().0),
+            Self::Edition(charter) => (Self::EDITION, charter.id().0),
+            Self::Secret(vo, _) => (b'k', vo.0),
+            Self::Release(release) => (b'e', Hash::of(&codec::encode(&(release.vo, release.signer()))).0),
+            Self::Spent(spent) => (b'u', Hash::of(&codec::encode(&(spent.vo, &spent.group, spent.hour))).0),
             Self::Job(job) => (Job::KIND, job.id.0),
             Self::Entry(entry) => (Entry::KIND, entry.contract.id().0),
         }
@@ -40,6 +65,8 @@ impl Record {
         match self {
             Self::Job(job) => job.is_live(),
             Self::Entry(entry) => entry.is_live(),
+            Self::Edition(_) => false,
+            Self::Spent(spent) => spent.time != Tally::ZERO,
             _ => true,
         }
     }
@@ -49,8 +76,7 @@ impl Record {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub certificates: Vec<Signed<Certificate>>,
-    pub card: Signed<Card>,
-    pub charter: Signed<Charter>,
+    pub about: About,
 }
 
 /// An invitation that this site made.
@@ -64,6 +90,12 @@ pub struct Issued {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub user: String,
+    pub vo: VoId,
+    pub group: String,
+    /// Whether a token, and not the charter, made the user a member.
+    pub by_token: bool,
+    /// Whether it needs a sandbox at home too, its user being no admin.
+    pub confined: bool,
     pub name: Option<String>,
     pub demand: Demand,
     pub duration: Span,
@@ -72,6 +104,26 @@ pub struct Request {
     /// Whether it may start again after being lost.
     pub rerun: bool,
     pub inputs: Option<Blob>,
+}
+
+impl Request {
+    /// Of a nameless admin, for any site, without files.
+    pub fn simple(vo: VoId, group: String, demand: Demand, duration: Span) -> Self {
+        let (user, name, at, inputs) = Default::default();
+        Self {
+            user,
+            vo,
+            group,
+            by_token: false,
+            confined: false,
+            name,
+            demand,
+            duration,
+            at,
+            rerun: false,
+            inputs,
+        }
+    }
 }
 
 /// A job at its home site.
@@ -152,13 +204,20 @@ pub struct Entry {
     pub task: Option<Arc<Task>>,
     /// At the provider, from the launch until its files are given up. No wrapper exists before this is durable.
     pub slot: Option<Slot>,
+    /// At the provider: when a job that has had its notice is preempted.
+    pub reclaim_at: Option<Time>,
 }
 
 impl Entry {
     pub const KIND: u8 = b'c';
 
     pub(super) fn new(contract: Contract) -> Self {
-        Self { contract, wish: Wish::Run, task: None, slot: None }
+        Self { contract, wish: Wish::Run, task: None, slot: None, reclaim_at: None }
+    }
+
+    /// What runs comes first.
+    pub(super) fn booking_order(&self) -> (bool, Time) {
+        (self.slot.is_none(), self.contract.proposal.start_by)
     }
 
     pub fn is_live(&self) -> bool {

@@ -17,6 +17,7 @@ impl Site {
         live.progress = Some(Progress::Ended(receipt.clone()));
         live.answered();
         self.queue.worth_offering = true;
+        self.refund(id);
         if self.is_pursued(job, id) {
             self.stop_pursuing(job);
             self.rebuff(job, provider, Refusal::later("site.lapsed", &receipt.outcome.note, None));

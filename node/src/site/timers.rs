@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Hash, JobId, Span, Time};
+use intertie_protocol::{Hash, JobId, Span, Time, VoId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
@@ -13,6 +13,8 @@ pub(super) enum Timer {
     Offers,
     Adverts,
     Refresh,
+    Gates,
+    Vo(VoId),
 }
 
 #[derive(Default)]

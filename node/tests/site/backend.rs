@@ -154,6 +154,7 @@ fn shell(script: &str, sandbox: bool) -> Order {
         start_by: now() + Span::minutes(2),
         duration: Span::minutes(2),
         sandbox,
+        account: None,
     }
 }
 

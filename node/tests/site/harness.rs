@@ -62,7 +62,7 @@ pub(crate) fn signal(child: &Child, signal: Signal) {
 }
 
 /// Words up to ` -- `, after which the rest is a script for `sh`.
-fn arguments(line: &str) -> Vec<&str> {
+pub(crate) fn arguments(line: &str) -> Vec<&str> {
     match line.split_once(" -- ") {
         Some((flags, script)) => flags.split_whitespace().chain(["--", "sh", "-c", script]).collect(),
         None => line.split_whitespace().collect(),
@@ -121,6 +121,11 @@ impl Site {
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_intertie"));
         command.current_dir(self.home()).env("INTERTIE_DIR", self.dir()).args(arguments(line));
+        // Keeps out any token of whoever runs the tests.
+        command
+            .env_remove("BEARER_TOKEN")
+            .env_remove("BEARER_TOKEN_FILE")
+            .env("XDG_RUNTIME_DIR", self.home());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -172,6 +177,13 @@ impl Site {
         fs::write(path, text.replacen(old, new, 1)).unwrap();
     }
 
+    /// In place of what was appended before.
+    pub(crate) fn append_config(&self, lines: &str) {
+        let (path, mark) = (self.dir().join("site.toml"), "\n# Appended\n");
+        let text = fs::read_to_string(&path).unwrap();
+        fs::write(path, format!("{}{mark}{lines}\n", text.split(mark).next().unwrap())).unwrap();
+    }
+
     #[track_caller]
     pub(crate) fn reconfigure(&mut self, old: &str, new: &str) {
         self.end(Signal::TERM);
@@ -207,4 +219,20 @@ pub(crate) fn settled(one: &Site, other: &Site) -> Vec<Value> {
     until(|| [one, other].into_iter().flat_map(shared).all(|contract| contract["state"] == "settled"));
     assert_eq!(shared(one), shared(other));
     shared(one)
+}
+
+/// The most CPUs held at one instant, by the jobs' own clocks.
+pub(crate) fn most_at_once(site: &Site, jobs: &[String]) -> i64 {
+    let mut changes = Vec::new();
+    for job in jobs {
+        assert_eq!(site.json(&format!("job wait {job}"))["state"], "done");
+        let log = site.say(&format!("job logs {job}")).ok();
+        changes.extend(log.lines().map(|time| time.parse::<u128>().unwrap()).zip([1, -1]));
+    }
+    changes.sort();
+    let held = changes.iter().scan(0, |held, (_, change)| {
+        *held += change;
+        Some(*held)
+    });
+    held.max().unwrap()
 }

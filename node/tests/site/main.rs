@@ -6,8 +6,12 @@ mod backend;
 mod crashes;
 mod files;
 mod harness;
+mod manual;
 mod mistakes;
+mod policy;
+mod quotas;
 mod sharing;
+mod tokens;
 mod wire;
 
 /// Written past the test runner, which hides what a passing test prints.

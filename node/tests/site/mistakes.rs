@@ -13,6 +13,7 @@ fn a_mistake_in_the_config_gives_file_line_and_hint() {
         ("cpus = 2", "cpus = 0", "1 to 16777216 CPUs"),
         ("cpus = 2", "cpus = \"two\"", "whole number"),
         ("[[pool]]", "[pool]", "[[pool]]"),
+        ("# half_life = \"7d\"", "half_life = \"1m\"", "at least"),
         ("[jobs]", "[job]", "did you mean `jobs`?"),
         ("# recall = \"4h\"", "recall = 4h", "double quotes"),
         ("# recall = \"4h\"", "recall = \"soon\"", "1h30m"),

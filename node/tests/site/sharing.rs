@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Said, Site, settled, signal, text, until};
+use crate::harness::{Said, Site, most_at_once, settled, signal, text, until};
 
 #[test]
 fn a_job_too_large_for_home_runs_at_the_partner() {
@@ -28,22 +28,6 @@ fn a_job_too_large_for_home_runs_at_the_partner() {
 
     assert_eq!(north.say("run -- echo $INTERTIE_SITE").ok(), "north\n");
     assert_eq!(north.say("run --at SOUTH -- echo $INTERTIE_SITE").ok(), "south\n");
-}
-
-/// The most CPUs held at one instant, by the jobs' own clocks.
-fn most_at_once(site: &Site, jobs: &[String]) -> i64 {
-    let mut changes = Vec::new();
-    for job in jobs {
-        assert_eq!(site.json(&format!("job wait {job}"))["state"], "done");
-        let log = site.say(&format!("job logs {job}")).ok();
-        changes.extend(log.lines().map(|time| time.parse::<u128>().unwrap()).zip([1, -1]));
-    }
-    changes.sort();
-    let held = changes.iter().scan(0, |held, (_, change)| {
-        *held += change;
-        Some(*held)
-    });
-    held.max().unwrap()
 }
 
 #[test]

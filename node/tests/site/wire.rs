@@ -71,7 +71,7 @@ async fn bad_messages_are_dropped_and_counted_and_change_nothing() {
     let messages = [
         Message::Propose(intertie_protocol::Signed::from_bytes(proposal).unwrap()),
         Message::Want(cancel),
-        Message::Advert(Advert { lasts: Span::days(1), pools: vec![] }),
+        Message::Advert(Advert { lasts: Span::days(1), pools: vec![], capped: vec![] }),
     ];
     for message in messages {
         link.send(&codec::encode(&message)).await;

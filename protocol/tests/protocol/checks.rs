@@ -31,7 +31,7 @@ fn subject<T: Document + Clone>(sound: &T) -> Subject<T> {
 #[test]
 fn evidence_applies_each_documents_own_rules() {
     let long_user = "a user or group is longer than 255 bytes";
-    refused(Recipe { charter: |c| c.managers[0].user = text(256), ..SOUND }, long_user);
+    refused(Recipe { charter: |c| c.groups[0].managers[0].user = text(256), ..SOUND }, long_user);
     refused(Recipe { offer: |o| o.skew = Span::hours(2), ..SOUND }, "the skew is more than an hour");
     refused(Recipe { proposal: |p| p.path.clear(), ..SOUND }, "a path has 1 to 16 sites");
     refused(Recipe { outcome: |o| o.note = text(1025), ..SOUND }, "a note is longer than 1024 bytes");
@@ -99,13 +99,40 @@ fn an_invitation_is_bounded() {
 #[test]
 fn a_charter_is_bounded() {
     let it = &subject::<Charter>(&SOUND.evidence().charter);
-    // The sample has one manager and one allowance.
-    let entries = |c: &mut Charter, n: usize| c.vouchers = vec![NORTH.id(); n - 2];
-    bounded(it, [4096, 4097], entries, "a charter has more than 4096 entries");
-    let long = "a user or group is longer than 255 bytes";
-    bounded(it, [255, 256], |c, n| c.managers[0].user = text(n), long);
-    bounded(it, [255, 256], |c, n| c.managers[0].group = text(n), long);
-    bounded(it, [255, 256], |c, n| c.allowances[0].group = text(n), long);
+    bounded(it, [256, 257], |c, n| c.vouchers = vec![NORTH.id(); n], "a charter has more than 256 sites");
+    bounded(
+        it,
+        [255, 256],
+        |c, n| c.groups[0].managers[0].user = text(n),
+        "a user or group is longer than 255 bytes",
+    );
+    bounded(
+        it,
+        [18_000, 19_000],
+        |c, n| c.groups[0].members = vec![ada(); n],
+        "a charter is larger than 768K",
+    );
+    bounded(it, [1, 0], |c, n| c.groups[1].share = n as u32, "a group's share is zero");
+    bounded(
+        it,
+        [1, 2],
+        |c, n| c.holders = vec![c.holders[0]; n],
+        "a group's allowances do not match the holders",
+    );
+    for edge in [[60, 0], [120, 90]] {
+        bounded(
+            it,
+            edge,
+            |c, n| c.groups[1].quota.period = Span::minutes(n as u64),
+            "a period is whole hours, from 1h to 366d",
+        );
+    }
+    bounded(it, [0, 1], |c, n| c.groups.rotate_left(n), "a charter's groups are out of order");
+    bounded(it, [0, 1], |c, n| c.groups[1].path += &"/x".repeat(n), "a group has no name or no parent");
+    let deepen = |c: &mut Charter, n: usize| {
+        c.groups.extend((1..n).map(|depth| Group::new(format!("/atlas{}", "/x".repeat(depth)))))
+    };
+    bounded(it, [8, 9], deepen, "groups are more than 8 deep");
 }
 
 #[test]

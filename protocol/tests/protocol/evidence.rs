@@ -127,8 +127,9 @@ fn the_contract_ends_within_the_agreement() {
 
 #[test]
 fn rates_and_preemption_are_the_agreements() {
-    let reason = "the contract's rates or preemption differ from the agreement's";
+    let reason = "the contract's rates or preemption are outside the agreement's";
     refused(Recipe { proposal: |p| p.rates.cpu_hour -= 1, ..SOUND }, reason);
+    accepted(Recipe { proposal: |p| p.rates.cpu_hour = 2000, ..SOUND });
     refused(Recipe { proposal: |p| p.rates.gpu_hour += 1, ..SOUND }, reason);
     refused(Recipe { proposal: |p| p.preemptible = true, ..SOUND }, reason);
 }

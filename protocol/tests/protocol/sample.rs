@@ -69,6 +69,7 @@ pub(crate) fn card() -> Card {
     let own = Pool { name: name("own"), guests: Guests::Refused("no sandbox".into()), ..main.clone() };
     Card {
         issued: START,
+        vo: OTHER_VO,
         addresses: vec!["north.example:7401".into()],
         pools: vec![main, own],
         input_limit: 1 << 30,
@@ -79,7 +80,7 @@ pub(crate) fn card() -> Card {
 pub(crate) fn advert() -> Advert {
     let steps = vec![Step { until: START + Span::hours(2), free: amount(24, 96, 3) }];
     let vacancy = Vacancy { pool: name("main"), widest: amount(16, 64, 2), steps, long: amount(8, 32, 1) };
-    Advert { lasts: Span::minutes(11), pools: vec![vacancy] }
+    Advert { lasts: Span::minutes(11), pools: vec![vacancy], capped: vec![(OTHER_VO, amount(3, 6, 0))] }
 }
 
 pub(crate) fn invitation() -> Invitation {
@@ -92,18 +93,50 @@ pub(crate) fn invitation() -> Invitation {
         take: Terms::lending(Amount::UNLIMITED, vec![OTHER_VO]),
         joiners_vo: true,
         lasts: Some(Span::days(30)),
+        notice: Span::minutes(5),
+    }
+}
+
+pub(crate) fn ada() -> Person {
+    Person { site: NORTH.id(), user: "ada".into() }
+}
+
+pub(crate) fn quota() -> Quota {
+    let (limit, borrow, lend) = (Tally([1, 2, 3, 4, 5, 6]), Tally([7; 6]), Tally([8; 6]));
+    Quota { mode: Mode::Extensible, limit, borrow, lend, period: Span::days(7) }
+}
+
+pub(crate) fn rule() -> Rule {
+    Rule {
+        vo: "atlas@1f".parse().unwrap(),
+        welcome: true,
+        banned_groups: vec!["/atlas/test".into()],
+        banned_users: vec!["mallory".into()],
+        pools: Some(vec![name("main")]),
+        cap: amount(8, 16, 0),
+        longest: Span::hours(12),
+        price: Rates { cpu_hour: 1500, gpu_hour: 0 },
+        hours: "Mon-Fri 18:00-08:00".parse().unwrap(),
     }
 }
 
 fn charter() -> Charter {
-    let (site, group) = (NORTH.id(), "/atlas/production".to_owned());
+    let [nominal, cap, held, excess] = [1, 2, 3, 4].map(|part| Tally([part; 6]));
+    let allowances = vec![Allowance { weight: 5, nominal, cap, held, excess }];
+    let production = Group {
+        members: vec![ada()],
+        share: 3,
+        quota: quota(),
+        allowances,
+        ..Group::new("/atlas/production".into())
+    };
     Charter {
-        name: name("atlas"),
         version: 3,
-        issued: START,
-        vouchers: vec![site, EAST.id()],
-        managers: vec![Manager { site, user: "ada".into(), group: "/atlas".into() }],
-        allowances: vec![Allowance { site, group, at_once: amount(100, 400, 4), expires: Time::NEVER }],
+        edition: 2,
+        vouchers: vec![NORTH.id(), EAST.id()],
+        holders: vec![Holder { site: EAST.id(), expires: START + Span::days(30) }],
+        groups: vec![Group { managers: vec![ada()], ..Group::new("/atlas".into()) }, production],
+        ..Charter::new(name("atlas"), NORTH.id(), START)
     }
 }
 
@@ -116,6 +149,7 @@ fn offer(partner: SiteId, vo: VoId) -> Offer {
         open_contracts: 10,
         budget: Some(Budget { period: Span::days(30), cpu_hours: 5000, gpu_hours: 100 }),
         rates: Rates { cpu_hour: 1000, gpu_hour: 50_000 },
+        top_rates: Rates { cpu_hour: 2000, gpu_hour: 50_000 },
         preemptible: false,
         transit: true,
     };

@@ -178,3 +178,23 @@ fn an_error_quotes_at_most_80_characters() {
     let error = Name::from_str(&"é".repeat(500)).unwrap_err().to_string();
     assert!(error.starts_with(&format!("\"{}\" is not a name", "é".repeat(80))), "{error}");
 }
+
+#[test]
+fn quotas_prices_and_hours_are_read_as_people_type_them() {
+    use intertie_protocol::{Rates, Tally, Time, Week};
+    let quota = Tally::parse(" CPU=8, mem = 2G, Jobs=3, gpu_hours=1.5,").unwrap();
+    assert_eq!(quota.to_string(), "cpus=8,memory=2G,jobs=3,gpu-hours=1.5");
+    assert!(
+        ["cpus=1,cpus=2", "cpus=-1", "cores=4", "cpu-hours=nan", ""]
+            .iter()
+            .all(|text| Tally::parse(text).is_err())
+    );
+    assert_eq!("0.02, GPU-hour=1".parse(), Ok(Rates { cpu_hour: 20_000, gpu_hour: 1_000_000 }));
+
+    // 1970 began on a Thursday.
+    let nights: Week = "mon - FRIDAY 18:00-8, Sat-Sun".parse().unwrap();
+    let earliest =
+        |hours| nights.earliest(Time(0), Span::hours(hours)).map(|start| start.0 / Span::hours(1).0);
+    assert_eq!([8, 9, 15, 54, 55].map(earliest), [Some(0), Some(18), Some(42), Some(42), None]);
+    assert!(["", "Mon 9:30-10", "Mo", "Mon 9", "Mon 9-25"].iter().all(|text| text.parse::<Week>().is_err()));
+}

@@ -47,6 +47,11 @@ fn document<T: Document + PartialEq + 'static>(signed: Signed<T>) -> Vector {
     Vector { name, bytes, decode: Box::new(decode) }
 }
 
+fn release() -> Signed<Release> {
+    let groups = vec![Usage { path: "/atlas".into(), used: Tally([6, 5, 4, 3, 2, 1]), waiting: 7 }];
+    NORTH.key().sign(Release { vo: sample::OTHER_VO, version: 3, issued: START, groups })
+}
+
 fn documents() -> Vec<Vector> {
     let Evidence { charter, agreement, contract, .. } = SOUND.evidence();
     let Agreement { offer, acceptance } = agreement.unwrap();
@@ -64,6 +69,7 @@ fn documents() -> Vec<Vector> {
         document(contract.permit.unwrap()),
         document(contract.receipt.unwrap()),
         document(contract.received.unwrap()),
+        document(release()),
         value("Task", sample::task()),
         value("Hash.task", sample::task().hash()),
     ]
@@ -74,6 +80,11 @@ fn wire() -> Vec<Vector> {
     let (agreement, contract) = (agreement.unwrap(), whole.id());
     let Contract { proposal, grant, permit, receipt, received } = whole;
     let (card, task) = (NORTH.key().sign(sample::card()), Some(Arc::new(sample::task())));
+    let about = About { card, rules: vec![sample::rule()] };
+    let (user, group) = ("ada".into(), "/atlas".into());
+    let petition =
+        Petition { id: 9, vo: sample::OTHER_VO, edition: 2, user, group, change: Change::Rebalance };
+    let ask = Message::Ask { id: 9, proposal: Box::new(Proposal::clone(&proposal)) };
     let used = Refusal::never("invitation.used", "the invitation has already been used");
     let busy = Refusal::later("pool.busy", "the pool has 4 CPUs", Some(START));
     vec![
@@ -81,24 +92,26 @@ fn wire() -> Vec<Vector> {
         variant(Opening::Fetch { contract, part: Part::Stdout, offset: 300, follow: true }),
         variant(Delivery::Bytes(100)),
         variant(Delivery::Missing),
-        variant(Message::Join {
-            offer: agreement.offer.clone(),
-            card: card.clone(),
-            charter: charter.clone(),
-        }),
+        variant(Message::Join { offer: agreement.offer.clone(), about: about.clone() }),
         variant(Message::JoinRefused { offer: agreement.id(), refusal: used }),
-        variant(Message::Standing { card, charter, agreements: vec![agreement] }),
+        variant(Message::Standing { about, agreements: vec![agreement] }),
         variant(Message::Advert(sample::advert())),
         variant(Message::Propose(proposal.clone())),
         variant(Message::Refuse { contract, refusal: busy }),
         variant(Message::Want(Want { contract, permit, task, wish: Wish::Cancel, received })),
         variant(Message::Status(Status { proposal, grant, progress: Progress::Ready })),
         variant(Message::Unknown { contract }),
+        variant(Message::Charter(charter)),
+        variant(Message::Release(release())),
+        variant(Message::Petition(petition)),
+        variant(ask),
+        variant(Message::Answer { id: 9, refusal: None }),
         variant(Progress::Staging),
         variant(Progress::Ready),
         variant(Progress::Queued(START)),
         variant(Progress::Running(START)),
         variant(Progress::Ended(receipt.unwrap())),
+        variant(Progress::Noticed(START, START + Span::minutes(5))),
     ]
 }
 
@@ -109,7 +122,24 @@ fn small_enums() -> Vec<Vector> {
         [NotStarted, Exited(3), Signalled(9), TimedOut, OutOfMemory, OutputLimit, Cancelled, Preempted, Lost];
     let mut vectors = Vec::from(endings.map(variant));
     vectors.extend([Part::Inputs, Part::Stdout, Part::Stderr, Part::Outputs].map(variant));
-    vectors.extend([Wish::Run, Wish::Withdraw, Wish::Cancel].map(variant));
+    vectors.extend([Wish::Run, Wish::Withdraw, Wish::Cancel, Wish::Reclaim].map(variant));
+    vectors.extend(Mode::ALL.map(variant));
+    vectors.extend([Change::AddGroup, Change::RemoveGroup].map(variant));
+    let people = [Change::AddMember, Change::RemoveMember, Change::AddManager, Change::RemoveManager];
+    vectors.extend(people.map(|change| variant(change(sample::ada()))));
+    vectors.extend([Change::AddSite, Change::RemoveSite].map(|change| variant(change(SOUTH.id()))));
+    let (quota, split) = (Change::SetQuota(Box::new(sample::quota())), Change::Split(vec![(SOUTH.id(), 2)]));
+    vectors.extend(
+        [
+            quota,
+            Change::SetShare(3),
+            split,
+            Change::Rebalance,
+            Change::SetLease(Span::days(9)),
+            Change::Dissolve,
+        ]
+        .map(variant),
+    );
     vectors.extend([Grade::Firm, Grade::BestEffort].map(variant));
     vectors
 }
@@ -151,7 +181,18 @@ fn the_file_has_one_line_for_each_value_and_no_other() {
 /// A tag beyond the last is refused with the number of variants, which shows a new one that has no vector.
 #[test]
 fn every_variant_has_a_vector() {
-    for kind in ["Opening.", "Delivery.", "Message.", "Progress.", "Ending.", "Part.", "Wish.", "Grade."] {
+    for kind in [
+        "Opening.",
+        "Delivery.",
+        "Message.",
+        "Progress.",
+        "Ending.",
+        "Part.",
+        "Wish.",
+        "Grade.",
+        "Mode.",
+        "Change.",
+    ] {
         let vectors: Vec<_> = all().into_iter().filter(|vector| vector.name.starts_with(kind)).collect();
         let error = (vectors[0].decode)(&u32::MAX.to_le_bytes()).unwrap_err().to_string();
         assert!(error.contains(&format!("variant index 0 <= i < {}\"", vectors.len())), "{kind} {error}");

@@ -7,6 +7,7 @@ mod ledgers;
 mod once;
 mod overcommitment;
 mod progress;
+mod quotas;
 mod reasons;
 
 use std::collections::BTreeMap;
@@ -86,6 +87,7 @@ impl Panel {
             ("nothing acknowledged is lost", Box::<durable::Durable>::default()),
             ("no job runs twice", Box::<once::Once>::default()),
             ("ledgers agree", Box::<ledgers::Ledgers>::default()),
+            ("quotas hold across sites", Box::<quotas::Quotas>::default()),
             (NOTHING_STUCK, Box::<progress::Progress>::default()),
             (REASONS, Box::new(reasons::Reasons)),
             ("home users come first", Box::<home_first::HomeFirst>::default()),
@@ -96,7 +98,7 @@ impl Panel {
     pub(super) fn see(&mut self, now: Time, site: usize, fact: &Fact) {
         let seen = &mut self.sites[site];
         match fact {
-            Fact::Started(policy, _) => seen.policy = Policy::clone(policy),
+            Fact::Started(policy, _) | Fact::Reloaded(policy) => seen.policy = Policy::clone(policy),
             Fact::Wrote(records) => {
                 for record in records.iter().cloned() {
                     match record {

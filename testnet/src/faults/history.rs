@@ -1,7 +1,7 @@
 //! What happened under one seed, counted and in words.
 
 use intertie::site::{Entry, Job, JobState, Output, Record};
-use intertie_protocol::{Message, Progress, SiteId, Time};
+use intertie_protocol::{Group, Message, Progress, SiteId, Time};
 
 use super::Counts;
 use crate::sim::{Answer, Fact, Plan, START, Weather};
@@ -52,6 +52,8 @@ impl History {
         let mut count = |kind| *self.counts.entry(kind).or_default() += 1;
         match fact {
             Fact::Crashed => count("crashes"),
+            Fact::Reloaded(_) => count("reloads"),
+            Fact::Heard(_, Message::Release(_)) => count("releases of allowances"),
             Fact::Dropped(_) => count("messages dropped as unauthorised"),
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
             Fact::Heard(..) => count("messages"),
@@ -66,6 +68,8 @@ impl History {
             Fact::Wrote(records) => {
                 let lost =
                     |record: &&Record| matches!(record, Record::Job(Job { state: JobState::Lost(_), .. }));
+                let preempted = |record: &&Record| matches!(record, Record::Entry(entry) if entry.reclaim_at.is_some() && !entry.is_live());
+                records.iter().filter(preempted).for_each(|_| count("notices of preemption"));
                 records.iter().filter(lost).for_each(|_| count("jobs lost"));
             }
             _ => {}
@@ -100,13 +104,13 @@ impl History {
                 format!("sees contract {} end: {:?}", proposal.id().short(), outcome.ending)
             }
             Fact::Crashed => format!("{FAULT}crashes"),
-            Fact::Started(policy, _) => {
+            Fact::Started(policy, _) | Fact::Reloaded(policy) => {
                 let pools: Vec<_> = policy
                     .pools
                     .iter()
                     .map(|pool| format!("{} of {} x {}", pool.name, pool.nodes, pool.node))
                     .collect();
-                format!("{FAULT}starts its daemon, with pools: {}", pools.join("; "))
+                format!("{FAULT}starts or reloads, with pools: {}", pools.join("; "))
             }
         }]
     }
@@ -125,6 +129,21 @@ impl History {
                 let (id, job, provider) =
                     (contract.id().short(), contract.proposal.job.short(), self.name(contract.provider()));
                 format!("stores contract {id} for job {job} at {provider}: grant{parts}")
+            }
+            Record::Charter(charter) => {
+                let caps = |group: &Group| {
+                    group
+                        .allowances
+                        .iter()
+                        .map(|allowance| format!(" [{}]", allowance.cap))
+                        .collect::<String>()
+                };
+                let groups: Vec<_> = charter
+                    .groups
+                    .iter()
+                    .map(|group| format!("{} {}{}", group.path, group.quota.cap(), caps(group)))
+                    .collect();
+                format!("{FAULT}stores version {} of {}", charter.version, groups.join("; "))
             }
             Record::Agreement(agreement) => {
                 let (offer, id) = (&agreement.offer, agreement.id().short());

@@ -1,16 +1,15 @@
 //! All that one seed picks: sites, agreements, jobs, and what goes wrong when.
 
-use std::ops::RangeInclusive;
-
 use fastrand::Rng;
 use intertie::site::{Invite, Policy, Request, Submission};
 use intertie_policy::Demand;
-use intertie_protocol::{Amount, Blob, Guests, Hash, Name, Pool, Protection, Span};
+use intertie_protocol::{Amount, Blob, Change, Guests, Hash, Name, Pool, Protection, Span, VoId};
 
+use super::dice::{Dice, GIB};
+use super::governance::{self, GROUPS, USER};
 use crate::sim::{Plan, Program, Weather, Wire};
 
 const NAMES: [&str; 5] = ["north", "south", "east", "west", "mid"];
-const GIB: u64 = 1 << 30;
 
 #[derive(Clone)]
 pub(super) enum Act {
@@ -23,6 +22,11 @@ pub(super) enum Act {
     CutPower(usize),
     /// With a changed config, if any.
     Start(usize, Option<Policy>),
+    Reload(usize, Policy),
+    /// The first site makes the VO that spans the sites.
+    Found,
+    /// A manager at the site asks for a change to a group of it.
+    Govern(usize, &'static str, Change),
     /// From, to, and whether the sites notice.
     Cut(usize, usize, bool),
     Mend(usize, usize),
@@ -39,46 +43,11 @@ pub(super) struct Script {
     pub(super) acts: Vec<(Span, Act)>,
     /// When the network heals, and every site is started.
     pub(super) storm: Span,
+    /// The part of the jobs that belong to the VO that spans the sites.
+    in_vo: f64,
 }
 
-struct Dice(Rng);
-
 impl Dice {
-    fn chance(&mut self, of: f64) -> bool {
-        self.0.f64() < of
-    }
-
-    /// A rate that is off for a third of the seeds, so that no kind of fault always hides another.
-    fn rate(&mut self, most: f64) -> f64 {
-        if self.chance(0.33) { 0.0 } else { self.0.f64().powi(2) * most }
-    }
-
-    fn times(&mut self, most: usize) -> usize {
-        if self.chance(0.33) { 0 } else { self.0.usize(1..=most) }
-    }
-
-    /// As likely short as long.
-    fn span(&mut self, seconds: RangeInclusive<u64>) -> Span {
-        let (least, most) = (Span::seconds(*seconds.start()).0.max(1), Span::seconds(*seconds.end()).0);
-        let top = (least << self.0.u32(0..=(most / least).ilog2() + 1)).min(most);
-        Span(self.0.u64((top / 2).max(least)..=top))
-    }
-
-    fn before(&mut self, end: Span) -> Span {
-        Span(self.0.u64(..end.0))
-    }
-
-    fn other(&mut self, site: usize, count: usize) -> usize {
-        (site + self.0.usize(1..count)) % count
-    }
-
-    fn limit(&mut self) -> Amount {
-        let mut part = |odds, most: u64, unit: u64| {
-            if self.chance(odds) { self.0.u64(0..=most) * unit } else { u64::MAX }
-        };
-        Amount { cpus: part(0.7, 12, 1), memory: part(0.2, 24, GIB), gpus: part(0.2, 2, 1) }
-    }
-
     fn pool(&mut self, name: &str) -> Pool {
         let cpus = self.0.u64(1..=8);
         let (nodes, node) =
@@ -103,6 +72,9 @@ impl Dice {
         let pools = if self.chance(0.1) { 0 } else { self.0.usize(1..=2) };
         Policy {
             addresses: vec![],
+            unsafe_pools: Default::default(),
+            rules: Vec::from_iter(self.chance(0.3).then(|| self.rule())),
+            half_life: Span::hours(1),
             pools: ["main", "spare"].into_iter().take(pools).map(|name| self.pool(name)).collect(),
             input_limit: GIB,
             output_limit: GIB,
@@ -114,7 +86,7 @@ impl Dice {
         }
     }
 
-    fn job(&mut self, index: usize, plans: &[Plan]) -> Submission {
+    fn job(&mut self, index: usize, plans: &[Plan], (vo, group): (VoId, String)) -> Submission {
         let nodes = if self.chance(0.15) { 2 } else { 1 };
         let demand = Demand {
             cpus: self.0.u64(1..=4).min(self.0.u64(1..=8)) * u64::from(nodes),
@@ -127,13 +99,11 @@ impl Dice {
             self.chance(0.3).then(|| Blob { hash: Hash::of(&[index as u8]), size: 1 << self.0.u32(10..28) });
         let at = self.chance(0.15).then(|| plans[self.0.usize(..plans.len())].id());
         let request = Request {
-            user: "user".into(),
-            name: None,
-            demand,
-            duration,
+            user: USER.into(),
             at,
             rerun: self.chance(0.3),
             inputs,
+            ..Request::simple(vo, group, demand, duration)
         };
         let program = Program {
             index,
@@ -170,8 +140,12 @@ impl Script {
                 boasting: dice.rate(1.0),
             },
             acts: vec![],
-            storm: dice.span(120..=1800),
+            storm: dice.span(120..=5400),
+            in_vo: if dice.chance(0.6) { 0.8 } else { 0.0 },
         };
+        if script.in_vo > 0.0 {
+            script.draw_vo(&mut dice);
+        }
         script.draw_agreements(&mut dice);
         script.draw_jobs(&mut dice);
         script.draw_faults(&mut dice);
@@ -180,28 +154,40 @@ impl Script {
 
     fn draw_agreements(&mut self, dice: &mut Dice) {
         let count = self.plans.len();
-        for number in 0..dice.0.usize(1..=count * (count - 1)) {
+        // A VO's keeper needs each vouching site as its partner.
+        let spokes = if self.in_vo > 0.0 { count - 1 } else { 0 };
+        let (vos, preemptible) = (vec![governance::vo()], dice.chance(0.5));
+        for number in 0..spokes + dice.0.usize(1..=count * (count - 1) / 2 + 1) {
             let site = dice.0.usize(..count);
-            let invite = Invite {
-                give: dice.limit(),
-                take: dice.limit(),
-                vos: vec![],
+            let (site, other) =
+                if number < spokes { (0, number + 1) } else { (site, dice.other(site, count)) };
+            let mut invite = Invite {
                 valid_for: Span::minutes(10),
                 lasts: dice.chance(0.15).then(|| dice.span(300..=3600)),
-                secret: [number as u8; 16],
+                notice: dice.span(0..=120),
+                ..Invite::simple(dice.limit(), dice.limit(), [number as u8; 16])
             };
-            let at = if dice.chance(0.8) { Span::ZERO } else { dice.before(self.storm) };
-            self.acts.push((at, Act::Invite(site, dice.other(site, count), invite)));
+            for terms in [&mut invite.give, &mut invite.take] {
+                (terms.vos, terms.preemptible) = (vos.clone(), preemptible);
+            }
+            let at = if number < spokes || dice.chance(0.8) { Span::ZERO } else { dice.before(self.storm) };
+            self.acts.push((at, Act::Invite(site, other, invite)));
         }
     }
 
     fn draw_jobs(&mut self, dice: &mut Dice) {
-        let mut at = Span::seconds(20);
+        let (mut at, vo) = (Span::seconds(20), governance::vo());
         for index in 0..dice.0.usize(20..=120) {
             at = if dice.chance(0.7) { at + dice.span(0..=2) } else { dice.before(self.storm) };
             // One site is the busiest.
             let site = dice.0.usize(..self.plans.len()).min(dice.0.usize(..self.plans.len()));
-            let submit = Act::Submit(site, dice.job(index, &self.plans));
+            let own = &self.plans[site].identity.charter;
+            let account = if dice.chance(self.in_vo) {
+                (vo, GROUPS[dice.0.usize(..GROUPS.len())].into())
+            } else {
+                (own.vo(), own.groups[0].path.clone())
+            };
+            let submit = Act::Submit(site, dice.job(index, &self.plans, account));
             if dice.chance(0.3) {
                 self.acts.push((at + dice.span(0..=120), submit.clone()));
             }
@@ -225,10 +211,17 @@ impl Script {
             self.acts.push((at, if dice.chance(0.25) { Act::CutPower(site) } else { Act::Kill(site) }));
             self.acts.push((at + dice.span(0..=900), Act::Start(site, policy)));
         }
+        for _ in 0..dice.times(2) {
+            let (at, site) = when(dice, &self.acts);
+            let policy = dice.policy();
+            let pools =
+                if dice.chance(0.7) { self.plans[site].policy.pools.clone() } else { policy.pools.clone() };
+            self.acts.push((at, Act::Reload(site, Policy { pools, ..policy })));
+        }
         for _ in 0..dice.times(8) {
             let (at, site) = when(dice, &self.acts);
             let (other, notice, until) =
-                (dice.other(site, count), dice.chance(0.6), at + dice.span(1..=1800));
+                (dice.other(site, count), dice.chance(0.6), at + dice.span(1..=3600));
             for (from, to) in [(site, other), (other, site)].into_iter().take(dice.0.usize(1..=2)) {
                 self.acts.extend([(at, Act::Cut(from, to, notice)), (until, Act::Mend(from, to))]);
             }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use intertie::site::{Output, Record, Rejection};
+use intertie::site::{Governor, Output, Record, Rejection};
 use intertie_protocol::{Amount, Invitation, JobId, Message, Proposal, Shape, Signed, Span, Time};
 
 use super::Counts;
 use super::checkers::{Broken, Panel};
+use super::governance::{self, USER};
 use super::history::History;
 use super::script::{Act, Script};
 use crate::sim::{Answer, Fact, Observer, Program, START, Weather, World};
@@ -69,7 +70,7 @@ struct Trial {
 }
 
 pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
-    let Script { plans, wire, weather, acts, storm } = Script::draw(seed);
+    let Script { plans, wire, weather, acts, storm, .. } = Script::draw(seed);
     let (panel, history) = (Panel::new(&plans), History::new(&plans, weather, narrate));
     let witness =
         Witness { panel, history, armed: BTreeMap::new(), sprung: vec![], proposals: BTreeMap::new() };
@@ -176,6 +177,17 @@ impl Trial {
                     }
                 }
             }
+            Act::Reload(site, policy) => self.world.reload(site, policy),
+            Act::Found => {
+                let name = governance::NAME.parse().expect("it is a name");
+                self.world.call(0, |site, now| site.create_vo(now, name, USER.into(), governance::SECRET));
+            }
+            Act::Govern(site, group, change) => {
+                self.note(site, "changes to a VO", || format!("asks for {group}: {change:?}"));
+                let who = Governor { user: USER.into(), is_admin: false };
+                self.world
+                    .call(site, |site, now| site.govern(now, who, governance::vo(), group.into(), change));
+            }
             Act::Kill(site) => self.world.crash(site),
             Act::CutPower(site) => {
                 self.note(site, "power cuts", || "loses power".into());
@@ -233,6 +245,7 @@ impl Trial {
             agreement: Some(offer.id()).filter(|_| self.rng.u8(..4) > 0),
             vo: charter.vo(),
             charter: charter.id(),
+            group: charter.groups[0].path.clone(),
             path: vec![plan.id()],
             pool: pool.name.clone(),
             shape: Shape { nodes: 1, each: Amount { cpus, memory: 1 << 20, gpus: 0 } },

@@ -36,7 +36,7 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
             let job = traced.arrival(workloads);
             let fit = |(index, pool)| {
                 let shape = setting.sites[traced.home].demand(job).shape(pool, Amount::UNLIMITED);
-                check_pool(pool, shape, job.estimate).ok().map(|()| Fit { pool: index, shape, caps: vec![] })
+                check_pool(pool, shape, job.estimate).ok().map(|()| Fit::new(index, shape))
             };
             let mut fits: Vec<_> = pools.iter().enumerate().filter_map(fit).collect();
             // Of equal starts, the one at home is taken.

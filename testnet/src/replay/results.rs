@@ -95,6 +95,8 @@ pub(super) struct Service {
     pub(super) mean_bounded_slowdown: f64,
     pub(super) cpu_hours: f64,
     pub(super) cpu_hours_borrowed: f64,
+    /// Up to the last submission at any site. In the end all jobs run, whatever their share.
+    pub(super) cpu_hours_in_window: f64,
     /// The wait in seconds at each of 201 evenly spaced ranks.
     #[serde(skip)]
     pub(super) waits: Vec<f64>,
@@ -152,7 +154,7 @@ fn overlap(one: (Span, Span), other: (Span, Span)) -> Span {
 }
 
 impl Service {
-    fn of(jobs: &[&Traced], workloads: &[Workload]) -> Self {
+    fn of(jobs: &[&Traced], workloads: &[Workload], window: (Span, Span)) -> Self {
         let started = || jobs.iter().filter_map(|job| Some((job.home, job.arrival(workloads), job.stay?)));
         let wait = |job: &Arrival, stay: Stay| Span(stay.start.0 - job.submit.0).as_seconds();
         let slowdown = |job: &Arrival, stay| {
@@ -177,6 +179,9 @@ impl Service {
             mean_bounded_slowdown: total(started().map(|(_, job, stay)| slowdown(job, stay))) / count as f64,
             cpu_hours: total(stays().map(hours)),
             cpu_hours_borrowed: total(stays().filter(|(home, _, stay)| *home != stay.site).map(hours)),
+            cpu_hours_in_window: total(
+                stays().map(|(_, job, stay)| cpu_hours(job.cpus, overlap((stay.start, stay.end), window))),
+            ),
             waits: (0..=POINTS).map(|point| rank(point as f64 / POINTS as f64)).collect(),
         }
     }
@@ -212,7 +217,7 @@ impl Run {
             let cpus = setting.sites[sites.clone()].iter().map(|site| site.cpus()).sum();
             let capacity = cpu_hours(cpus, overlap(window, window));
             Figures {
-                service: Service::of(&by_home[sites.clone()].concat(), workloads),
+                service: Service::of(&by_home[sites.clone()].concat(), workloads, window),
                 skipped: skipped_by_reason.values().sum(),
                 skipped_by_reason,
                 cpus,
@@ -239,7 +244,7 @@ impl Run {
             sites: (0..count).map(site).collect(),
             vos: by_vo
                 .into_iter()
-                .map(|(name, jobs)| Named { name, figures: Service::of(&jobs, workloads) })
+                .map(|(name, jobs)| Named { name, figures: Service::of(&jobs, workloads, window) })
                 .collect(),
             notes: setting
                 .sites

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use intertie::config::{Portion, Typed, parse_toml};
-use intertie_protocol::{Amount, Name, Size, Span};
+use intertie::config::{Limit, Portion, Typed, parse_toml};
+use intertie_protocol::{Name, Size, Span, Tally};
 use serde::Deserialize;
 use toml::{Table, Value};
 
@@ -26,6 +26,8 @@ pub(super) struct Scenario {
     pub(super) pool: Protection,
     #[serde(rename = "site")]
     pub(super) sites: Vec<Site>,
+    #[serde(default, rename = "vo")]
+    pub(super) vos: Vec<Vo>,
     #[serde(default, rename = "link")]
     pub(super) links: Vec<Link>,
     #[serde(default, rename = "failure")]
@@ -69,6 +71,15 @@ pub(super) struct Site {
     pub(super) vos: BTreeMap<Name, Vec<Typed<String>>>,
     #[serde(default)]
     pub(super) vo_per_group: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Vo {
+    pub(super) name: Typed<Name>,
+    pub(super) share: Option<std::num::NonZeroU32>,
+    pub(super) priority: Option<i32>,
+    pub(super) quota: Option<Typed<Amounts>>,
 }
 
 #[derive(Deserialize)]
@@ -144,13 +155,13 @@ impl FromStr for Load {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Limit(pub(super) Amount);
+pub(super) struct Amounts(pub(super) Tally);
 
-impl FromStr for Limit {
+impl FromStr for Amounts {
     type Err = intertie_protocol::ParseError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Amount::parse(text, Amount::UNLIMITED).map(Self)
+        Tally::parse(text).map(Self)
     }
 }
 
@@ -200,7 +211,7 @@ impl Draft {
         Ok(Self { table: parse_toml(&text, path)?, folder: path.parent().unwrap_or(path).into() })
     }
 
-    /// `key` is a path of headings, with a site's name after `site`.
+    /// `key` is a path of headings, with a name after `site` or `vo`.
     pub(super) fn set(&mut self, key: &str, text: &str) -> Result<()> {
         let mut set = || {
             ensure!(
@@ -208,15 +219,15 @@ impl Draft {
                 "links and failures are changed in the file"
             );
             let (mut table, mut key) = (&mut self.table, key);
-            if let Some(rest) = key.strip_prefix("site.") {
-                let sites = table.get_mut("site").and_then(Value::as_array_mut).into_iter().flatten();
+            if let Some((list @ ("site" | "vo"), rest)) = key.split_once('.') {
+                let sites = table.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
                 let named = sites.filter_map(Value::as_table_mut).filter_map(|site| {
                     let key = rest.strip_prefix(site.get("name")?.as_str()?)?.strip_prefix('.')?;
                     Some((site, key))
                 });
                 (table, key) = named
                     .min_by_key(|(_, key)| key.len())
-                    .context("write site.NAME.KEY, with one of the sites' names")?;
+                    .with_context(|| format!("write {list}.NAME.KEY, with one of the {list}s' names"))?;
             }
             while let Some((heading, rest)) = key.split_once('.') {
                 let Value::Table(inner) = table.entry(heading).or_insert(Table::new().into()) else {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie::config::Config;
-use intertie::site::Policy;
+use intertie::site::{Policy, SiteRule};
 use intertie_policy::Demand;
-use intertie_protocol::{Amount, Hash, Name, Size, Span, codec};
+use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rule, Size, Span, codec};
 
 use super::scenario::{self, Outage, Scenario, Topology};
 use crate::sim::Wire;
@@ -28,6 +28,8 @@ pub(super) struct Setting {
     pub(super) rerun: bool,
     pub(super) wire: Wire,
     pub(super) sites: Vec<Site>,
+    /// Those that some site names.
+    pub(super) vos: BTreeMap<Name, Quota>,
     pub(super) links: BTreeMap<(usize, usize), Link>,
     pub(super) failures: Vec<Failure>,
 }
@@ -90,6 +92,20 @@ impl Setting {
                 Size(limit)
             );
         }
+        let named =
+            scenario.sites.iter().flat_map(|site| site.vos.iter().filter(|(_, groups)| !groups.is_empty()));
+        let mut vos: BTreeMap<_, _> = named.map(|(name, _)| (name.clone(), Quota::NONE)).collect();
+        ensure!(vos.len() <= 250, "a scenario has at most 250 VOs");
+        for vo in &scenario.vos {
+            let quota = vos
+                .get_mut(&vo.name.0)
+                .with_context(|| format!("no site puts a group into the VO {} with `vos`", vo.name.0))?;
+            *quota = vo.quota.map_or(Quota::NONE, |limit| Quota {
+                mode: Mode::Fixed,
+                limit: limit.0.0,
+                ..Quota::NONE
+            });
+        }
         let network = &scenario.network;
         let wire = |usual: Wire, latency: Option<Span>, bandwidth: Option<u64>| {
             let wire = Wire {
@@ -123,7 +139,7 @@ impl Setting {
             })
         };
         let failures = scenario.failures.iter().map(failure).collect::<Result<_>>()?;
-        Ok(Self { value, seed, rerun: scenario.rerun, wire: usual, sites, links, failures })
+        Ok(Self { value, seed, rerun: scenario.rerun, wire: usual, sites, vos, links, failures })
     }
 
     /// Each site's. They are made for each run, so that a large sweep holds only those that are playing.
@@ -181,9 +197,20 @@ impl Site {
             .flat_map(|(vo, groups)| groups.iter().map(|group| (group.0.clone(), vo.to_string())));
         let vos: BTreeMap<_, _> = groups.clone().collect();
         ensure!(vos.len() == groups.count(), "a group is listed twice under `vos`");
+        let mut policy = config.policy(vec![], &Ok(()));
+        for vo in &scenario.vos {
+            let label: Label = vo.name.0.as_str().parse()?;
+            let like = |label: &Label| policy.rules.iter().find(|rule| rule.rule.vo == *label).cloned();
+            let mut rule =
+                like(&label).or_else(|| like(&Rule::OPEN.vo)).unwrap_or(SiteRule::open(label.clone()));
+            policy.rules.retain(|rule| rule.rule.vo != label);
+            (rule.rule.vo, rule.share, rule.priority) =
+                (label, vo.share.map_or(rule.share, u32::from), vo.priority.unwrap_or(rule.priority));
+            policy.rules.push(rule);
+        }
         Ok(Self {
             name: site.name.0.clone(),
-            policy: config.policy(vec![], &Ok(())),
+            policy,
             input: site.input.map_or(0, |size| size.0.0),
             log,
             from: site.from.map_or(Span::ZERO, |from| from.0),
@@ -224,6 +251,10 @@ impl Site {
         let pool = self.policy.pools.iter().max_by_key(|pool| pool.total().cpus);
         let nodes = job.cpus.div_ceil(pool.map_or(1, |pool| pool.node.cpus));
         Demand { cpus: job.cpus, nodes: nodes as u32, memory: None, gpus: 0 }
+    }
+
+    pub(super) fn vouches_for(&self, vo: &Name) -> bool {
+        self.vos.values().any(|name| name == vo.as_str())
     }
 
     pub(super) fn vo(&self, job: &Arrival) -> String {

@@ -9,6 +9,7 @@ use intertie_protocol::{Blob, Hash, Message, Span, Time};
 use super::results::{Fate, Stay, Trace, arrivals};
 use super::scenario::Outage;
 use super::setting::Setting;
+use super::vos::Vos;
 use crate::sim::{Fact, Observer, Plan, Program, START, World};
 use crate::workload::Workload;
 
@@ -67,6 +68,7 @@ impl Observer for Recorder {
 struct Player<'a> {
     setting: &'a Setting,
     workloads: &'a [Workload],
+    vos: Vos,
     world: World<Recorder>,
     /// Jobs whose users wait for their site's daemon to come back.
     held_up: Vec<Vec<usize>>,
@@ -81,11 +83,14 @@ pub(super) fn play(
     mut tick: impl FnMut(),
 ) -> Result<Trace> {
     let count = setting.sites.len();
-    let plans = setting.sites.iter().map(|site| Plan::new(&site.name, site.policy.clone())).collect();
+    let mut plans: Vec<_> =
+        setting.sites.iter().map(|site| Plan::new(&site.name, site.policy.clone())).collect();
+    let vos = Vos::found(setting, workloads, &mut plans)?;
     let recorder =
         Recorder { trace: Trace::new(count, arrivals(workloads)), running: BTreeMap::new(), open: 0 };
     let world = World::new(plans, setting.wire, Span::hours(1), setting.seed, recorder);
-    let mut player = Player { setting, workloads, world, held_up: vec![vec![]; count], down: vec![0; count] };
+    let mut player =
+        Player { setting, workloads, vos, world, held_up: vec![vec![]; count], down: vec![0; count] };
     if federated {
         player.make_agreements()?;
     }
@@ -117,8 +122,8 @@ impl Player<'_> {
     fn make_agreements(&mut self) -> Result<()> {
         for (number, (&(one, other), link)) in self.setting.links.iter().enumerate() {
             self.world.lay(one, other, link.wire);
-            let (give, take, secret) = (link.give, link.take, (number as u128).to_le_bytes());
-            let invite = Invite { give, take, vos: vec![], valid_for: Span::days(1), lasts: None, secret };
+            let mut invite = Invite::simple(link.give, link.take, (number as u128).to_le_bytes());
+            (invite.give.vos, invite.take.vos) = (self.vos.shared.clone(), self.vos.shared.clone());
             if let Some(invitation) = self.world.call(one, |site, now| site.invite(now, invite)) {
                 self.world.call(other, |site, now| site.join(now, invitation));
             }
@@ -157,10 +162,14 @@ impl Player<'_> {
         let site = &self.setting.sites[home];
         let inputs =
             (site.input > 0).then(|| Blob { hash: Hash::of(&index.to_le_bytes()), size: site.input });
-        let (demand, duration, rerun) = (site.demand(job), job.estimate, self.setting.rerun);
+        let (vo, group) = self.vos.account(self.setting, home, job);
         let submission = Submission {
             key: index.to_string(),
-            request: Request { user: String::new(), name: None, demand, duration, at: None, rerun, inputs },
+            request: Request {
+                rerun: self.setting.rerun,
+                inputs,
+                ..Request::simple(vo, group, site.demand(job), job.estimate)
+            },
             task: Program { index, runs_for: job.run, ..Program::default() }.task(),
         };
         match self.world.call(home, |site, now| site.submit(now, submission)) {

@@ -39,6 +39,10 @@ fn service(of: &Service) -> Vec<String> {
     [[of.jobs, of.unfinished].map(|count| count.to_string()).as_slice(), &waits, &rest].concat()
 }
 
+fn vo(of: &Service) -> Vec<String> {
+    [service(of), vec![format!("{:.0}", of.cpu_hours_in_window)]].concat()
+}
+
 fn site(of: &Figures) -> Vec<String> {
     let own = [
         format!("{:.0}", of.cpu_hours_lent),
@@ -123,7 +127,7 @@ fn details(runs: &[Run]) -> Vec<Table> {
         let mut largest: Vec<_> = (0..vos.len()).collect();
         largest.sort_by(|one, other| vos[*other].figures.cpu_hours.total_cmp(&vos[*one].figures.cpu_hours));
         let rows = |index: usize| {
-            runs.iter().map(move |run| row(&vos[index].name, run, service(&run.vos[index].figures)))
+            runs.iter().map(move |run| row(&vos[index].name, run, vo(&run.vos[index].figures)))
         };
         tables.push(Table {
             title: if vos.len() > MOST_VOS {
@@ -131,7 +135,7 @@ fn details(runs: &[Run]) -> Vec<Table> {
             } else {
                 "By VO".into()
             },
-            headings: owned(&[&["vo", "mode"], &SERVICE]),
+            headings: owned(&[&["vo", "mode"], &SERVICE, &["used in window"]]),
             rows: largest.into_iter().take(MOST_VOS).flat_map(rows).collect(),
         });
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use intertie::site::{Archive, Entry, Job, Record};
-use intertie_protocol::{Hash, JobId, Span, Time};
+use intertie_protocol::{Charter, Hash, JobId, Signed, Span, Time};
 
 type Key = (u8, [u8; 32]);
 
@@ -21,8 +21,9 @@ struct Content {
 }
 
 impl Disk {
-    pub(super) fn new(memory: Span) -> Self {
-        Self(Arc::new(Mutex::new(Content { memory, ..Content::default() })))
+    pub(crate) fn new(memory: Span, records: Vec<Record>) -> Self {
+        let durable = records.into_iter().map(|record| (record.key(), record)).collect();
+        Self(Arc::new(Mutex::new(Content { memory, durable, ..Content::default() })))
     }
 
     fn content(&self) -> MutexGuard<'_, Content> {
@@ -42,7 +43,7 @@ impl Disk {
         let Some(batch) = content.unsynced.pop_front().filter(|batch| !batch.is_empty()) else { return };
         synced(&batch);
         for record in batch {
-            if !record.is_live() {
+            if !record.is_live() && !matches!(record, Record::Edition(_)) {
                 let until = now + content.memory;
                 content.to_drop.push_back((until, record.key()));
             }
@@ -72,6 +73,10 @@ impl Disk {
 }
 
 impl Archive for Disk {
+    fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
+        if let Record::Edition(charter) = self.read((Record::EDITION, id.0))? { Some(charter) } else { None }
+    }
+
     fn job(&self, id: JobId) -> Option<Job> {
         if let Record::Job(job) = self.read((Job::KIND, id.0))? { Some(job) } else { None }
     }

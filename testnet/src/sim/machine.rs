@@ -97,7 +97,7 @@ impl<O: Observer> World<O> {
         }
     }
 
-    fn launch(&mut self, site: usize, Launch { proposal, task }: Launch) {
+    fn launch(&mut self, site: usize, Launch { proposal, task, .. }: Launch) {
         let (contract, clock) = (proposal.id(), self.clock(site));
         if !self.nodes[site].machine.claims.contains_key(&contract) {
             let claim = if clock > proposal.start_by {

@@ -150,6 +150,7 @@ impl<O: Observer> World<O> {
         if let Message::Advert(advert) = &mut message
             && self.chance(boasting)
         {
+            advert.capped.clear();
             for pool in &mut advert.pools {
                 (pool.widest, pool.long) = (Amount::UNLIMITED, Amount::UNLIMITED);
                 pool.steps = vec![Step { until: Time::NEVER, free: Amount::UNLIMITED }];

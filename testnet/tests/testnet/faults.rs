@@ -8,7 +8,12 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
     assert_eq!((&report["seeds"], &report["violations"]), (&200.into(), &serde_json::json!([])));
     let kinds =
         ["crashes", "power cuts", "partitions", "silences", "forged proposals", "jobs lost", "refusals"];
-    for kind in kinds.into_iter().chain(["starts at a partner", "starts of a later attempt"]) {
+    for kind in kinds.into_iter().chain([
+        "releases of allowances",
+        "reloads",
+        "starts at a partner",
+        "starts of a later attempt",
+    ]) {
         assert!(report["counts"][kind].as_u64() > Some(20), "{kind}: {}", report["counts"]);
     }
 }

@@ -131,9 +131,27 @@ fn a_mistake_in_a_scenario_is_named() {
 fn in_each_shipped_scenario_federating_shortens_the_wait() {
     let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios")).unwrap();
     let paths = files.map(|file| file.unwrap().path());
-    for path in paths.filter(|path| !path.to_string_lossy().ends_with(".site.toml")) {
+    for path in paths
+        .filter(|path| !path.to_string_lossy().ends_with(".site.toml") && !path.ends_with("fair-share.toml"))
+    {
         let report = json(testnet().args(["replay", "--mode", "isolated,federated"]).arg(&path));
         assert!(report["mean_wait_s"].as_f64() < report["runs"][0]["mean_wait_s"].as_f64(), "{path:?}");
         assert_eq!(report["unfinished"], 0, "{path:?}");
     }
+}
+
+#[test]
+fn two_saturating_vos_get_cpu_hours_by_their_shares() {
+    let scenario = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/fair-share.toml");
+    let report = json(testnet().args(["replay", "--mode", "isolated", scenario]));
+    let [atlas, cms] = [0, 1].map(|vo| report["vos"][vo]["cpu_hours_in_window"].as_f64().unwrap());
+    assert!((atlas / cms / 3.0 - 1.0).abs() < 0.05, "{atlas} to {cms}");
+}
+
+#[test]
+fn a_scenarios_quota_holds_over_all_sites() {
+    let case = Case::new("[[vo]]\nname = 'atlas'\nquota = 'cpus=2'");
+    let both = "--set site.busy.vos.atlas=[7,'<b>']";
+    assert!((3600..3602).contains(&case.wait(both)));
+    assert_eq!(case.wait(&format!("{both} --set vo.atlas.quota=cpus=4")), 0);
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie::site::Entry;
-use intertie_protocol::{Guests, Hash, JobId, Time};
+use intertie_protocol::{Ending, Guests, Hash, JobId, Time, Wish};
 
 use super::overcommitment::fits;
 use super::{Checker, Finding, Seen, entries, require};
@@ -38,7 +38,11 @@ impl Checker for HomeFirst {
     fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let host = &sites[site];
         match fact {
-            Fact::Started(..) => drop(self.planned.remove(&site)),
+            Fact::Started(..) | Fact::Reloaded(_) => drop(self.planned.remove(&site)),
+            // Fair share and quotas reorder a site's own jobs, which they leave alone while all are of its own VO.
+            Fact::Stepped(daemon, _) if daemon.live_jobs().any(|job| job.request.vo != daemon.own_vo()) => {
+                drop(self.planned.remove(&site))
+            }
             Fact::Stepped(daemon, _) => {
                 let planned =
                     daemon.live_jobs().filter_map(|job| Some((job.id, daemon.place_at_home(job)?))).collect();
@@ -51,6 +55,20 @@ impl Checker for HomeFirst {
                 }
             }
             _ => {}
+        }
+        for entry in entries(fact).filter(|entry| entry.contract.provider() == host.id) {
+            let contract = &entry.contract;
+            let Some(outcome) = contract.receipt.as_ref().map(|receipt| &receipt.outcome) else { continue };
+            let rightful = match outcome.ending {
+                Ending::Preempted => {
+                    contract.proposal.preemptible && entry.reclaim_at.is_some_and(|at| at <= outcome.ended)
+                }
+                Ending::Cancelled => entry.wish == Wish::Cancel,
+                _ => true,
+            };
+            require(rightful, || {
+                format!("contract {} was ended unasked, or without its notice", contract.id().short())
+            })?;
         }
         let guests =
             entries(fact).filter(|entry| entry.contract.consumer() != host.id && entry.slot.is_some());

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Entry;
+use intertie::site::{Entry, SiteRule};
 use intertie_protocol::{Amount, Hash, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
@@ -39,6 +39,19 @@ fn within_agreement<'a>(host: &Seen, entry: &Entry, others: impl Iterator<Item =
         .map_err(|what| format!("{what}, under its agreement"))
 }
 
+/// A simulated site has at most one rule: for the VO that spans the sites, or for all but its own.
+fn within_cap(host: &Seen, entry: &Entry) -> Finding {
+    let proposal = &entry.contract.proposal;
+    let is_shared = proposal.group.starts_with("/atlas");
+    let applies = |rule: &&SiteRule| {
+        is_shared || rule.rule.vo.precision() == 0 && proposal.group != format!("/{}", host.name)
+    };
+    let alike =
+        host.provided().filter(|other| other.slot.is_some() && other.contract.proposal.vo == proposal.vo);
+    let cap = host.policy.rules.iter().find(applies).map_or(Amount::UNLIMITED, |rule| rule.rule.cap);
+    fits(entry, alike, cap).map_err(|what| format!("{what}, under the site's cap on its VO"))
+}
+
 fn on_nodes(host: &Seen, entry: &Entry) -> Finding {
     let name = &entry.contract.proposal.pool;
     let pool =
@@ -61,7 +74,7 @@ impl Checker for Overcommitment {
     fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let host = &sites[site];
         match fact {
-            Fact::Started(..) => drop(self.granted.remove(&site)),
+            Fact::Started(..) | Fact::Reloaded(_) => drop(self.granted.remove(&site)),
             Fact::Finished(proposal, _) => drop(self.running.remove(&proposal.id())),
             Fact::Began(proposal, _) => {
                 self.running.insert(proposal.id());
@@ -89,12 +102,14 @@ impl Checker for Overcommitment {
                     let from = other.contract.grant.issued.max(other.contract.proposal.not_before);
                     granted.contains(&other.contract.id())
                         && (from..from + other.contract.proposal.duration).contains(&at)
+                        && other.reclaim_at.is_none()
                 };
                 within_agreement(host, entry, host.provided().filter(booked))?;
             }
             if entry.slot.is_some() && self.launched.insert(id) {
                 within_agreement(host, entry, host.provided().filter(|other| other.slot.is_some()))?;
                 on_nodes(host, entry)?;
+                within_cap(host, entry)?;
             }
         }
         Ok(())

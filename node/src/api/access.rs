@@ -1,0 +1,118 @@
+//! Who is calling, and what they may do.
+
+use axum::Extension;
+use axum::extract::connect_info::Connected;
+use axum::extract::{ConnectInfo, Request};
+use axum::http::StatusCode;
+use axum::http::header::AUTHORIZATION;
+use axum::middleware::Next;
+use axum::response::Response;
+use axum::serve::IncomingStream;
+use tokio::net::UnixListener;
+
+use super::{Failure, State};
+use crate::daemon::now;
+use crate::tokens::{self, Bearer, Right};
+
+/// The Unix user at the other end.
+#[derive(Clone, Copy)]
+pub(super) struct Credentials(Option<u32>);
+
+impl Connected<IncomingStream<'_, UnixListener>> for Credentials {
+    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
+        Self(stream.io().peer_cred().ok().map(|credentials| credentials.uid()))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) user: String,
+    pub(super) is_admin: bool,
+    /// A caller with a token is its user, and no admin.
+    pub(super) token: Option<Bearer>,
+}
+
+pub(super) type Who = Extension<Caller>;
+
+fn forbidden(message: impl ToString) -> Failure {
+    Failure::new(StatusCode::FORBIDDEN, "forbidden", message)
+}
+
+pub(super) fn token_refused(status: StatusCode, cause: &str) -> Failure {
+    Failure::new(
+        status,
+        "token",
+        format!("the token is refused: {cause}\nhint: --no-token makes the call as your Unix user"),
+    )
+}
+
+impl Caller {
+    pub(super) fn may(&self, right: Right) -> Result<(), Failure> {
+        self.token
+            .iter()
+            .try_for_each(|token| token.check(right))
+            .map_err(|cause| token_refused(StatusCode::FORBIDDEN, &cause))
+    }
+
+    /// `user` is that of a home job.
+    pub(super) fn owns(&self, user: &str) -> bool {
+        self.is_admin || self.user == user
+    }
+}
+
+/// The name, and what `[access]` can list it by.
+fn unix_user(uid: u32) -> (String, Vec<String>) {
+    let user = uzers::get_user_by_uid(uid);
+    let name = user.as_ref().map_or_else(|| uid.to_string(), |user| user.name().to_string_lossy().into());
+    let groups = user.and_then(|user| user.groups()).unwrap_or_default();
+    // The list that the C library fills is padded with zeros, which would make everyone a member of group 0.
+    let groups = groups
+        .iter()
+        .filter(|group| group.gid() != 0)
+        .map(|group| format!("@{}", group.name().to_string_lossy()));
+    (name.clone(), groups.chain([name, "*".into()]).collect())
+}
+
+pub(super) async fn identify(
+    daemon: State,
+    ConnectInfo(peer): ConnectInfo<Credentials>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Failure> {
+    let loaded = daemon.loaded();
+    let header =
+        request.headers().get(AUTHORIZATION).map(|value| value.to_str().unwrap_or_default().to_owned());
+    // A site that trusts no issuer has no use for the token that a user keeps for something else.
+    let caller = if let Some(header) = header.filter(|_| !loaded.issuers.is_empty()) {
+        let token = header
+            .split_once(' ')
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .map_or("", |(_, token)| token.trim());
+        let bearer =
+            tokens::verify(token, &loaded.issuers, &daemon.folder.path().join("issuers"), now()).await;
+        let bearer = bearer.map_err(|cause| token_refused(StatusCode::UNAUTHORIZED, &cause))?;
+        Caller { user: bearer.user.clone(), is_admin: false, token: Some(bearer) }
+    } else {
+        let uid = peer.0.ok_or_else(|| forbidden("the caller has no credentials"))?;
+        let (user, labels) =
+            tokio::task::spawn_blocking(move || unix_user(uid)).await.map_err(Failure::failed)?;
+        let listed = |list: &[String]| list.iter().any(|label| labels.contains(label));
+        let is_admin =
+            uid == 0 || uid == rustix::process::geteuid().as_raw() || listed(&loaded.config.access.admins);
+        if !is_admin && !listed(&loaded.config.access.users) {
+            return Err(forbidden(format!(
+                "{user} may not use this site; its admin can add them to `users` under [access]"
+            )));
+        }
+        Caller { user, is_admin, token: None }
+    };
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+pub(super) async fn admins_only(caller: Who, request: Request, next: Next) -> Result<Response, Failure> {
+    if !caller.is_admin {
+        return Err(forbidden(format!("only the site's admins may do that, and {} is none", caller.user)));
+    }
+    Ok(next.run(request).await)
+}

@@ -1,0 +1,71 @@
+//! VOs, groups and sites as users name them, and as they are shown.
+
+use intertie_protocol::{Charter, Label, Name, Signed, SiteId, VoId};
+
+use super::Failure;
+use crate::site::Site;
+
+/// With the beginning of its id if the site knows another of that name.
+pub(super) fn vo_label(site: &Site, vo: VoId) -> String {
+    let Some(charter) = site.charter(vo) else { return vo.short() };
+    let twin = site
+        .charters()
+        .any(|other| other.vo() != vo && !other.is_dissolved() && other.name.matches(charter.name.as_str()));
+    if twin { format!("{}@{}", charter.name, vo.short()) } else { charter.name.to_string() }
+}
+
+/// Of several with one name, the only one that is `preferred` is meant.
+pub(super) fn vo_named<'a>(
+    site: &'a Site,
+    label: &Label,
+    preferred: impl Fn(&Charter) -> bool,
+) -> Result<&'a Signed<Charter>, Failure> {
+    let living = || site.charters().filter(|charter| !charter.is_dissolved());
+    let mut found: Vec<_> =
+        living().filter(|charter| label.matches(&charter.name, &charter.vo().0)).collect();
+    if found.iter().any(|charter| preferred(charter)) {
+        found.retain(|charter| preferred(charter));
+    }
+    let labels = |charters: &[&Signed<Charter>]| {
+        charters.iter().take(20).map(|charter| vo_label(site, charter.vo())).collect::<Vec<_>>().join(", ")
+    };
+    match found[..] {
+        [one] => Ok(one),
+        [] => Err(Failure::missing(format!(
+            "this site knows no VO {label}; it knows {}",
+            labels(&living().collect::<Vec<_>>())
+        ))),
+        _ => Err(Failure::invalid(format!("several VOs are named {label}; write one of {}", labels(&found)))),
+    }
+}
+
+/// A path beneath a VO, in the charter's letter case as far as its groups exist.
+pub(super) fn path_in<'a>(
+    charter: &Charter,
+    names: impl Iterator<Item = &'a str>,
+) -> Result<String, Failure> {
+    names.filter(|name| !name.is_empty()).take(64).try_fold(format!("/{}", charter.name), |parent, name| {
+        let path = format!("{parent}/{}", name.trim().parse::<Name>().map_err(Failure::invalid)?);
+        let known = charter
+            .find(&path)
+            .or_else(|| charter.groups.iter().position(|group| group.path.eq_ignore_ascii_case(&path)));
+        Ok(known.map_or(path, |index| charter.groups[index].path.clone()))
+    })
+}
+
+/// Reads `atlas`, `/atlas/production` or `atlas@1f2e/production`. A VO that this site vouches for comes first.
+pub(super) fn group_named<'a>(site: &'a Site, typed: &str) -> Result<(&'a Signed<Charter>, String), Failure> {
+    let mut names = typed.trim().trim_start_matches('/').split('/');
+    let label = names.next().unwrap_or_default().parse().map_err(Failure::invalid)?;
+    let charter = vo_named(site, &label, |charter| charter.vouchers.contains(&site.id()))?;
+    Ok((charter, path_in(charter, names)?))
+}
+
+/// This site or a partner.
+pub(super) fn site_named(site: &Site, name: &str) -> Result<SiteId, Failure> {
+    site.site_named(name).ok_or_else(|| {
+        Failure::missing(format!(
+            "this site has no agreement with a site named {name:?}; see `intertie peers`"
+        ))
+    })
+}

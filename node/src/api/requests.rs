@@ -1,0 +1,175 @@
+//! From what a caller asks for to a request, which is then submitted or explained.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::Path;
+use axum::http::StatusCode;
+use intertie_policy::Demand;
+use intertie_protocol::{Blob, Outlook, Refusal, SiteId, Span, Task, VoId};
+
+use super::access::{Caller, Who, token_refused};
+use super::jobs::{find, look};
+use super::naming::{group_named, path_in, site_named, vo_named};
+use super::types::{JobView, NewJob, RefusalView, VerdictView};
+use super::{Answer, Failure, Given, State};
+use crate::daemon::{Daemon, Files, answers, now};
+use crate::folder::random;
+use crate::site::{Rejection, Request, Site, Submission, Verdict};
+use crate::tokens::{Bearer, Right};
+
+const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
+
+fn uploaded(daemon: &Daemon, hash: &str) -> Result<Blob, Failure> {
+    let hash = hash.parse().map_err(Failure::invalid)?;
+    let size = Files::renew(&daemon.files.inputs(daemon.net.id(), hash));
+    Ok(Blob {
+        hash,
+        size: size.map_err(|_| Failure::missing("those inputs are not here; upload them again"))?,
+    })
+}
+
+/// The issuer says which VO. The token's groups are beneath it, whatever the issuer calls their top.
+fn group_by_token(site: &Site, token: &Bearer, typed: Option<&str>) -> Result<(VoId, String), Failure> {
+    let charter = vo_named(site, &token.vo, |charter| charter.vouchers.contains(&site.id()))?;
+    let beneath = token
+        .groups
+        .iter()
+        .filter_map(|group| path_in(charter, group.trim_start_matches('/').split('/').skip(1)).ok());
+    let allowed: Vec<_> =
+        beneath.chain(token.groups.is_empty().then(|| charter.groups[0].path.clone())).collect();
+    let group = match typed.map(|typed| group_named(site, typed)).transpose()? {
+        Some((named, path)) => Some(path).filter(|path| named.vo() == charter.vo() && allowed.contains(path)),
+        None => allowed.iter().find(|path| charter.find(path).is_some()).cloned(),
+    };
+    let cause = || format!("it is good only for {}, of the groups that the VO has", allowed.join(", "));
+    Ok((charter.vo(), group.ok_or_else(|| token_refused(StatusCode::FORBIDDEN, &cause()))?))
+}
+
+fn request(site: &Site, caller: &Caller, job: &NewJob, inputs: Option<Blob>) -> Result<Request, Failure> {
+    let (vo, group) = match (&caller.token, job.vo.as_deref()) {
+        (Some(token), typed) => group_by_token(site, token, typed)?,
+        (None, typed) => group_named(site, typed.unwrap_or(&site.own_vo().to_string()))
+            .map(|(charter, path)| (charter.vo(), path))?,
+    };
+    let nodes = job.nodes.unwrap_or(1);
+    Ok(Request {
+        user: caller.user.clone(),
+        vo,
+        group,
+        by_token: caller.token.is_some(),
+        confined: !caller.is_admin,
+        name: job.name.clone(),
+        demand: Demand {
+            cpus: job.cpus.unwrap_or(nodes.into()),
+            nodes,
+            memory: job.memory_bytes,
+            gpus: job.gpus.unwrap_or(0),
+        },
+        duration: job.time_s.map_or(site.policy().default_time, Span::seconds),
+        at: job.at.as_deref().map(|name| site_named(site, name)).transpose()?,
+        rerun: job.rerun,
+        inputs,
+    })
+}
+
+fn rejected(site: &Site, rejection: Rejection) -> Failure {
+    match rejection {
+        Rejection::Invalid(cause) => Failure::invalid(cause),
+        Rejection::KeyReused(other) => {
+            let differs = "whose flags, command or inputs (their times too) differ";
+            Failure::refused(
+                format!(
+                    "the key belongs to a different job, {}, {differs}; choose another key",
+                    other.short()
+                ),
+                vec![],
+            )
+        }
+        Rejection::Refused(refusals) => {
+            let views = refusals.into_iter().map(|(id, refusal)| RefusalView::of(site.name_of(id), refusal));
+            Failure::refused("no site can take this job", views.collect())
+        }
+    }
+}
+
+pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
+    caller.may(Right::Create)?;
+    if job.input_bytes.is_some() {
+        return Err(Failure::invalid("`input_bytes` is for a dry run; upload the inputs, and give `inputs`"));
+    }
+    let inputs = job.inputs.as_deref().map(|hash| uploaded(&daemon, hash)).transpose()?;
+    let submit = move |site: &mut Site| {
+        let submission = Submission {
+            request: request(site, &caller, &job, inputs)?,
+            key: job.key.unwrap_or_else(|| hex::encode(random::<16>())),
+            task: Task {
+                salt: random(),
+                command: job.command,
+                env: job.env.into_iter().collect(),
+                outputs: job.outputs,
+            },
+        };
+        site.submit(now(), submission).map_err(|rejection| rejected(site, rejection))
+    };
+    let id = daemon.engine.call(submit).await?;
+    look(&daemon, id).await
+}
+
+pub(super) async fn dry_run(
+    daemon: State,
+    caller: Who,
+    Given(job): Given<NewJob>,
+) -> Answer<Vec<VerdictView>> {
+    caller.may(Right::Create)?;
+    let inputs = job.input_bytes.map(|size| Blob { hash: intertie_protocol::Hash([0; 32]), size });
+    let ask = move |site: &mut Site| {
+        let request = request(site, &caller, &job, inputs)?;
+        site.explain(now(), request).map_err(|rejection| rejected(site, rejection))
+    };
+    gather(&daemon, ask).await
+}
+
+pub(super) async fn explain(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+) -> Answer<Vec<VerdictView>> {
+    let id = find(&daemon, &caller, Right::Read, &typed)?;
+    gather(&daemon, move |site| Ok(site.explain_job(now(), id))).await
+}
+
+/// Waits for the partners, and keeps each site's best verdict.
+async fn gather(
+    daemon: &Daemon,
+    ask: impl FnOnce(&mut Site) -> Result<Vec<(SiteId, Verdict)>, Failure> + Send + 'static,
+) -> Answer<Vec<VerdictView>> {
+    let notices = daemon.dispatcher.notices.subscribe();
+    let verdicts = daemon.engine.call(ask).await?;
+    let asked: Vec<_> = verdicts
+        .iter()
+        .filter_map(
+            |(site, verdict)| if let Verdict::Asked(id) = verdict { Some((*site, *id)) } else { None },
+        )
+        .collect();
+    let mut answers = answers(notices, &asked, PARTNERS_ANSWER_WITHIN).await.into_iter();
+    let silent = || Some(Refusal::later("site.silent", "it did not answer in time", None));
+    let settle = |(site, verdict)| match verdict {
+        Verdict::Known(refusal) => (site, refusal),
+        Verdict::Asked(_) => (site, answers.next().flatten().map_or_else(silent, Result::err)),
+    };
+    let mut verdicts: Vec<(SiteId, Option<Refusal>)> = verdicts.into_iter().map(settle).collect();
+    verdicts.sort_by_key(|(site, refusal)| {
+        let wait = refusal.as_ref().map(|refusal| match refusal.outlook {
+            Outlook::Later(start) => (false, start.is_none(), start),
+            Outlook::Never => (true, true, None),
+        });
+        (*site, wait)
+    });
+    verdicts.dedup_by_key(|(site, _)| *site);
+    let name = move |site: &mut Site| {
+        verdicts.sort_by_cached_key(|(id, _)| (*id != site.id(), site.name_of(*id)));
+        verdicts.into_iter().map(|(id, refusal)| VerdictView::of(site.name_of(id), refusal, now())).collect()
+    };
+    Ok(Json(daemon.engine.call(name).await))
+}

@@ -1,0 +1,178 @@
+//! `intertie quota`.
+
+use anyhow::Result;
+use intertie_protocol::{Measure, Span, Tally};
+
+use super::client::Client;
+use super::screen::{Screen, or_dash, table, tell, when};
+use super::vo::amend;
+use crate::api::vo_types::{ChangeView, NewQuota, QuotaView, Tallies};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Replace a group's quota, adding the group if need be
+    Set(Box<Set>),
+    /// Take away a group's quota
+    #[command(visible_alias = "delete")]
+    Remove { group: String },
+    /// Show quotas and usage
+    Show {
+        /// Only this group and those beneath it
+        group: Option<String>,
+    },
+    /// Set a group's weight beside its siblings when waiting jobs are ordered
+    Share {
+        group: String,
+        #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+        weight: u32,
+    },
+    /// Split the quotas of a group and those beneath it between the vouching sites
+    Split {
+        group: String,
+        /// Such as north=3 south=1; a site that is left out gets nothing [default: evenly]
+        #[arg(value_name = "SITE=WEIGHT", value_delimiter = ',', value_parser = weight)]
+        weights: Vec<(String, u32)>,
+    },
+    /// Split them by what each site holds and waits for now
+    Rebalance { group: String },
+}
+
+#[derive(clap::Args)]
+pub(super) struct Set {
+    /// Such as /atlas/production
+    group: String,
+    /// Such as cpus=8,memory=32G,gpus=1,jobs=4,cpu-hours=1000,gpu-hours=10; what is not named is unlimited
+    #[arg(value_parser = Tally::parse)]
+    amounts: Tally,
+    #[arg(long, ignore_case = true, default_value = "fixed", value_parser = ["none", "fixed", "extensible", "commitment"])]
+    mode: String,
+    /// How far beyond the amounts it may go [default: extensible without limit, commitment as much again]
+    #[arg(long, value_name = "AMOUNTS", value_parser = Tally::parse)]
+    borrow: Option<Tally>,
+    /// How much of them its siblings may use while it does not [default: all]
+    #[arg(long, value_name = "AMOUNTS", value_parser = Tally::parse)]
+    lend: Option<Tally>,
+    /// Over which hours are counted [default: 30d]
+    #[arg(long, value_name = "DURATION")]
+    period: Option<Span>,
+}
+
+fn weight(text: &str) -> Result<(String, u32), &'static str> {
+    let read = text
+        .split_once('=')
+        .and_then(|(site, weight)| Some((site.trim().into(), weight.trim().parse().ok()?)));
+    read.ok_or("write a site and a whole number, such as north=3")
+}
+
+impl Command {
+    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
+        let show = |group: Option<String>| {
+            client.get::<Vec<QuotaView>>(&["quotas"], &Vec::from_iter(group.map(|group| ("group", group))))
+        };
+        let set = |limit: Tally, mode, borrow: Option<Tally>, lend: Option<Tally>, period: Option<Span>| {
+            let (borrow, lend, period_s) =
+                (borrow.map(Into::into), lend.map(Into::into), period.map(|period| period.0 / 1000));
+            ChangeView::SetQuota(Box::new(NewQuota {
+                limit: limit.into(),
+                mode: Some(mode),
+                borrow,
+                lend,
+                period_s,
+            }))
+        };
+        let (group, change) = match self {
+            Self::Show { group } => return screen.show(&show(group)?, |quotas| listing(quotas)),
+            Self::Set(asked) => {
+                (asked.group, set(asked.amounts, asked.mode, asked.borrow, asked.lend, asked.period))
+            }
+            Self::Remove { group } => {
+                show(Some(group.clone()))?;
+                (group, set(Tally::UNLIMITED, "none".into(), None, None, None))
+            }
+            Self::Share { group, weight } => (group, ChangeView::SetShare(weight)),
+            Self::Split { group, weights } => (group, ChangeView::Split(weights.into_iter().collect())),
+            Self::Rebalance { group } => (group, ChangeView::Rebalance),
+        };
+        let is_new = show(Some(group.clone())).is_err();
+        amend(client, &group, change)?;
+        let releasing = |quotas: &[QuotaView]| {
+            quotas.iter().flat_map(|quota| &quota.allowances).any(|allowance| allowance.releasing)
+        };
+        let mut quotas = show(Some(group.clone()))?;
+        // Sites that can be reached have let go within moments.
+        for _ in 0..10 {
+            if releasing(&quotas) {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+                quotas = show(Some(group.clone()))?;
+            }
+        }
+        if is_new {
+            tell(&format!("added the group {}", quotas[0].group));
+        }
+        screen.show(&quotas, |quotas| listing(quotas))
+    }
+}
+
+/// CPUs and jobs, and whatever else the quota names.
+fn usage(used: Tallies, quota: &QuotaView) -> String {
+    let (used, limit) = (Tally::from(used), Tally::from(quota.limit));
+    let committed = |measure| quota.mode == "commitment" && measure == Measure::CpuTime;
+    let shown = |measure| {
+        matches!(measure, Measure::Cpus | Measure::Jobs) || limit[measure] != u64::MAX || committed(measure)
+    };
+    Tally::from_fn(|measure| if shown(measure) { used[measure] } else { u64::MAX }).to_string()
+}
+
+fn listing(quotas: &[QuotaView]) -> String {
+    let row = |quota: &QuotaView| {
+        let limit = Tally::from(quota.limit);
+        let spends = quota.mode == "commitment"
+            || Measure::ALL.iter().any(|measure| measure.is_spent() && limit[*measure] != u64::MAX);
+        let extra = |word, limit: Tallies| {
+            Some(Tally::from(limit))
+                .filter(|limit| *limit != Tally::UNLIMITED)
+                .map(|limit| format!("{word} {limit}"))
+        };
+        let period = spends.then(|| format!("every {}", Span::seconds(quota.period_s)));
+        let terms: Vec<_> =
+            [Some(limit.to_string()), period, extra("borrow", quota.borrow), extra("lend", quota.lend)]
+                .into_iter()
+                .flatten()
+                .collect();
+        vec![
+            quota.group.clone(),
+            quota.mode.clone(),
+            terms.join("; "),
+            usage(quota.used, quota),
+            quota.waiting_cpus.to_string(),
+            quota.share.to_string(),
+        ]
+    };
+    let groups = table(&["group", "mode", "quota", "used", "waiting cpus", "share"], quotas.iter().map(row));
+    let parts = quotas.iter().flat_map(|quota| {
+        quota.allowances.iter().map(move |part| {
+            let allowance = format!(
+                "{}{}",
+                Tally::from(part.allowance),
+                if part.releasing { " (yet to release more)" } else { "" }
+            );
+            let (used, expires) =
+                (part.used.map(|used| usage(used, quota)), part.expires.as_deref().map(when));
+            vec![
+                quota.group.clone(),
+                part.site.clone(),
+                allowance,
+                or_dash(used),
+                or_dash(part.waiting_cpus),
+                or_dash(expires),
+            ]
+        })
+    });
+    match parts.collect::<Vec<_>>() {
+        parts if parts.is_empty() => groups,
+        parts => format!(
+            "{groups}\n\n{}",
+            table(&["group", "home site", "allowance", "used", "waiting cpus", "lease ends"], parts)
+        ),
+    }
+}

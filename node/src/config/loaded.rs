@@ -1,0 +1,98 @@
+//! A config with all that it names on this machine looked up, and how two configs differ.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use intertie_protocol::{Hash, Time};
+use serde::{Deserialize, Serialize};
+use toml::Value;
+
+use super::{Config, Mistake, read};
+use crate::tokens::Issuer;
+
+/// What a running daemon cannot change.
+const FIXED: [&str; 2] = ["network.listen", "sandbox.share"];
+
+pub(crate) struct Loaded {
+    pub(crate) config: Config,
+    pub(crate) issuers: Vec<Issuer>,
+    pub(crate) text: String,
+    pub(crate) at: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Difference {
+    pub(crate) key: String,
+    pub(crate) old: Option<String>,
+    pub(crate) new: Option<String>,
+    pub(crate) needs_restart: bool,
+}
+
+impl Loaded {
+    /// `is_root` says whether the daemon is.
+    pub(crate) fn read(path: &Path, is_root: bool, now: Time) -> Result<Self> {
+        let text = read(path)?;
+        let config = Config::parse(&text, path)?;
+        for account in config.vos.iter().filter_map(|vo| vo.account.as_ref()) {
+            let cause = match uzers::get_user_by_name(account.get_ref()) {
+                None => "this machine has no such user; make it with `useradd --system`",
+                Some(user) if user.uid() == 0 => "jobs may not run as root; name another user",
+                Some(_) if !is_root => "only a daemon that runs as root can give jobs another account",
+                Some(_) if !config.pools.iter().all(|pool| pool.is_sandboxed()) => {
+                    "an account needs `isolation = \"sandbox\"` in every pool"
+                }
+                Some(_) => continue,
+            };
+            return Err(Mistake::at(&text, path, account.span(), cause.into()).into());
+        }
+        let issuer = |issuer: &super::IssuerConfig| {
+            let place = issuer.keys.as_ref().map_or(issuer.url.span(), |keys| keys.span());
+            Issuer::new(issuer, path.parent().unwrap_or(path))
+                .map_err(|error| Mistake::at(&text, path, place, format!("{error:#}")))
+        };
+        let issuers = config.issuers.iter().map(issuer).collect::<Result<_, _>>()?;
+        Ok(Self { config, issuers, text, at: now })
+    }
+
+    /// The beginning of the file's SHA-256.
+    pub(crate) fn version(&self) -> String {
+        Hash::of(self.text.as_bytes()).short()
+    }
+
+    /// The keys that differ as they are written.
+    pub(crate) fn since(&self, old: &str) -> Result<Vec<Difference>> {
+        let keys = |text: &str| -> Result<_> {
+            let mut keys = BTreeMap::new();
+            flatten(
+                "",
+                &Value::Table(toml::from_str(text).context("the earlier config is unreadable")?),
+                &mut keys,
+            );
+            Ok(keys)
+        };
+        let (old, new) = (keys(old)?, keys(&self.text)?);
+        let names: std::collections::BTreeSet<_> = old.keys().chain(new.keys()).collect();
+        let difference = |key: &String| {
+            let (old, new) = (old.get(key).cloned(), new.get(key).cloned());
+            let gpus = key.ends_with(".gpus") && [&old, &new].into_iter().flatten().any(|count| count != "0");
+            Difference { key: key.clone(), old, new, needs_restart: gpus || FIXED.contains(&key.as_str()) }
+        };
+        Ok(names.into_iter().map(difference).filter(|one| one.old != one.new).collect())
+    }
+}
+
+/// A heading that repeats is told apart by its name.
+fn flatten(prefix: &str, value: &Value, keys: &mut BTreeMap<String, String>) {
+    let join = |key: &str| if prefix.is_empty() { key.to_owned() } else { format!("{prefix}.{key}") };
+    match value {
+        Value::Table(table) => table.iter().for_each(|(key, value)| flatten(&join(key), value, keys)),
+        Value::Array(tables) if tables.iter().any(Value::is_table) => {
+            for table in tables {
+                let name = table.get("name").or(table.get("url")).and_then(Value::as_str);
+                flatten(&join(name.unwrap_or_default()), table, keys);
+            }
+        }
+        value => drop(keys.insert(prefix.into(), value.to_string())),
+    }
+}

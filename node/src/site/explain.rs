@@ -1,0 +1,192 @@
+//! Why a request does not run, site by site, from the code that would admit it.
+
+use intertie_policy::Need;
+use intertie_protocol::{Document, JobId, Message, Outlook, Progress, Proposal, Refusal, SiteId, Time};
+
+use super::jobs::check_request;
+use super::{Attempt, Dropped, Holder, Job, JobState, Output, Rejection, Request, Site};
+
+/// Of one partner, for one explanation.
+const MOST_QUESTIONS: usize = 8;
+
+pub enum Verdict {
+    /// No refusal is a start now.
+    Known(Option<Refusal>),
+    /// The partner has been asked, and [`Output::Answered`] will bear this number.
+    Asked(u64),
+}
+
+impl Site {
+    /// A site has a verdict for each way in which it could serve the request. Nothing is booked.
+    pub fn explain(&mut self, now: Time, request: Request) -> Result<Vec<(SiteId, Verdict)>, Rejection> {
+        self.set_time(now);
+        check_request(&request)?;
+        let job = self.new_job(JobId([0; 32]), request, Default::default());
+        Ok(self.verdicts(&job))
+    }
+
+    /// Empty for a job that is over.
+    pub fn explain_job(&mut self, now: Time, id: JobId) -> Vec<(SiteId, Verdict)> {
+        self.set_time(now);
+        match self.jobs.get(&id).cloned() {
+            Some(job @ Job { state: JobState::Waiting, .. }) => self.verdicts(&job),
+            Some(ref job @ Job { state: JobState::Placed, attempt: Some(ref attempt), .. }) => {
+                let (reason, start) = self.why_placed(job, attempt);
+                vec![(
+                    attempt.site,
+                    Verdict::Known(
+                        (!job.is_running()).then(|| Refusal::later("contract.booked", reason, start)),
+                    ),
+                )]
+            }
+            _ => vec![],
+        }
+    }
+
+    fn verdicts(&mut self, job: &Job) -> Vec<(SiteId, Verdict)> {
+        let prospects = self.prospects(&job.request);
+        let quota = (!prospects.is_hopeless()).then(|| self.held_back(job, prospects.size())).flatten();
+        let mut verdicts: Vec<_> = prospects
+            .refusals
+            .into_iter()
+            .map(|(site, refusal)| (site, Verdict::Known(Some(refusal))))
+            .collect();
+        if !prospects.home.is_empty() {
+            let need = Need { fits: prospects.home, duration: job.request.duration, not_before: Time(0) };
+            let planned = || self.planner.why_waiting(Holder::Job(job.order, job.id), self.now);
+            verdicts.push((
+                self.me,
+                Verdict::Known(
+                    quota.clone().or_else(planned).or_else(|| self.planner.forecast(&need, self.now).err()),
+                ),
+            ));
+        }
+        for route in prospects
+            .routes
+            .chunk_by(|one, other| one.site == other.site)
+            .flat_map(|routes| routes.iter().take(MOST_QUESTIONS))
+        {
+            let verdict = match quota.clone().or_else(|| self.unreachable(route.site)) {
+                Some(refusal) => Verdict::Known(Some(refusal)),
+                None => {
+                    let id = self.rng.u64(..);
+                    self.send(
+                        route.site,
+                        Message::Ask { id, proposal: Box::new(self.draft_for(job, route)) },
+                    );
+                    Verdict::Asked(id)
+                }
+            };
+            verdicts.push((route.site, verdict));
+        }
+        verdicts
+    }
+
+    fn unreachable(&self, site: SiteId) -> Option<Refusal> {
+        (!self.peers.is_connected(site))
+            .then(|| Refusal::later("site.unreachable", "cannot be reached", None))
+    }
+
+    /// The quota that keeps a job waiting, wherever it might run.
+    fn held_back(&self, job: &Job, size: intertie_protocol::Amount) -> Option<Refusal> {
+        let waiting = self.queue.waiting.get(&job.id);
+        if waiting.is_some_and(|waiting| waiting.offer.is_some()) {
+            return None;
+        }
+        let behind = || {
+            Refusal::later(
+                "quota.turn",
+                format!("earlier jobs of {} wait for its quota", job.request.group),
+                None,
+            )
+        };
+        let denial = self.gate(job, waiting.map_or(size, |waiting| waiting.size)).err();
+        denial.map(|denial| denial.refusal).or(waiting.filter(|waiting| waiting.parked).map(|_| behind()))
+    }
+
+    pub(super) fn on_ask(&mut self, from: SiteId, id: u64, proposal: &Proposal) -> Result<(), Dropped> {
+        proposal.check()?;
+        let judged = self
+            .judge(from, proposal)
+            .and_then(|need| self.planner.place_for(&need, proposal.permit_by, self.now, self.now));
+        self.send(from, Message::Answer { id, refusal: judged.err() });
+        Ok(())
+    }
+
+    pub(super) fn on_answer(
+        &mut self,
+        from: SiteId,
+        id: u64,
+        refusal: Option<Refusal>,
+    ) -> Result<(), Dropped> {
+        if refusal.as_ref().is_some_and(|refusal| !refusal.is_brief()) {
+            return Err(Dropped::Oversized("a refusal's text"));
+        }
+        self.emit(Output::Answered { from, id, refusal });
+        Ok(())
+    }
+
+    /// When a waiting job is planned to start at home.
+    pub fn place_at_home(&self, job: &Job) -> Option<Time> {
+        self.planner.planned_start(Holder::Job(job.order, job.id))
+    }
+
+    fn why_placed(&self, job: &Job, attempt: &Attempt) -> (String, Option<Time>) {
+        let site = self.name_of(attempt.site);
+        let Some(live) = self.ledger.get(attempt.contract) else { return Default::default() };
+        let reason = match &live.progress {
+            Some(Progress::Ended(_)) => format!("fetching its files from {site}"),
+            _ if live.denied => format!("{site} has no record of its contract"),
+            _ if attempt.site != self.me && !self.peers.is_connected(attempt.site) => {
+                let pending = if job.cancelled { "; the job is cancelled as soon as it can" } else { "" };
+                format!("{site} cannot be reached{pending}")
+            }
+            _ if job.cancelled => format!("being cancelled at {site}"),
+            Some(Progress::Noticed(_, at)) => {
+                format!("it runs on borrowed quota, which is reclaimed at {at:.0}")
+            }
+            Some(Progress::Running(_)) => String::new(),
+            _ => format!("booked at {site}"),
+        };
+        (reason, live.planned_start())
+    }
+
+    /// In short, why a live job has not started or ended, and when it is expected to start. It asks nobody.
+    pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
+        if let (JobState::Placed, Some(attempt)) = (job.state, &job.attempt) {
+            return self.why_placed(job, attempt);
+        }
+        let Some(waiting) = self.queue.waiting.get(&job.id) else { return Default::default() };
+        if let Some((until, cause)) = &waiting.stranded {
+            return (format!("{cause}; it fails at {until:.0} unless that changes"), None);
+        }
+        if let Some(refusal) = self.held_back(job, waiting.size) {
+            return (
+                refusal.to_string(),
+                if let Outlook::Later(start) = refusal.outlook { start } else { None },
+            );
+        }
+        let start = self.place_at_home(job);
+        if let Some(offer) = waiting.offer {
+            return (format!("offered to {}", self.name_of(offer.site)), start);
+        }
+        let mut sites: Vec<_> = waiting.routes.iter().map(|route| route.site).collect();
+        sites.dedup();
+        let away = sites.into_iter().map(|site| {
+            let known = self
+                .unreachable(site)
+                .or_else(|| waiting.rebuffs.get(&site).map(|rebuff| rebuff.refusal.clone()));
+            (site, known.unwrap_or_else(|| Refusal::later("site.full", "advertises no room for it", None)))
+        });
+        let home = self.planner.why_waiting(Holder::Job(job.order, job.id), self.now);
+        let refusals: Vec<_> = home.map(|refusal| (self.me, refusal)).into_iter().chain(away).collect();
+        (self.list_refusals(&refusals), start)
+    }
+
+    pub(super) fn list_refusals(&self, refusals: &[(SiteId, Refusal)]) -> String {
+        const SHOWN: usize = 8;
+        let line = |(site, refusal): &(SiteId, Refusal)| format!("{}: {refusal}", self.name_of(*site));
+        let more = (refusals.len() > SHOWN).then(|| format!("and {} more", refusals.len() - SHOWN));
+        refusals.iter().take(SHOWN).map(line).chain(more).collect::<Vec<_>>().join(" | ")
+    }
+}

@@ -1,0 +1,135 @@
+//! The admin's rules for each VO, and what they come to for one home site.
+
+use std::collections::BTreeMap;
+
+use intertie_policy::{Cap, Fit, check_rule, check_welcome, rule_for};
+use intertie_protocol::{Amount, Label, Name, Pool, Refusal, Rule, Shape, SiteId, Span, VoId};
+
+use super::Site;
+
+/// What the admin has decided.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub addresses: Vec<String>,
+    pub pools: Vec<Pool>,
+    /// Pools that should sandbox a job and cannot, with the cause.
+    pub unsafe_pools: BTreeMap<Name, String>,
+    pub rules: Vec<SiteRule>,
+    pub input_limit: u64,
+    pub output_limit: u64,
+    /// Bytes a second that are assumed when weighing a transfer against a wait.
+    pub transfer_rate: u64,
+    pub default_time: Span,
+    pub longest_wait: Span,
+    pub most_waiting: usize,
+    pub plan_depth: usize,
+    /// Of past usage, in fair share.
+    pub half_life: Span,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SiteRule {
+    /// What holds for every home site.
+    pub rule: Rule,
+    pub banned_sites: Vec<Label>,
+    /// Each with the home site, if only one is meant.
+    pub banned_users: Vec<(String, Option<Label>)>,
+    pub priority: i32,
+    pub share: u32,
+    /// The user and group ids that its sandboxed jobs have on this machine.
+    pub account: Option<(u32, u32)>,
+    /// The partners that home jobs may go to; `None` is all.
+    pub forward: Option<Vec<Label>>,
+}
+
+impl SiteRule {
+    /// Changes nothing.
+    pub fn open(vo: Label) -> Self {
+        let rule = Rule { vo, ..Rule::OPEN.clone() };
+        Self {
+            rule,
+            banned_sites: vec![],
+            banned_users: vec![],
+            priority: 0,
+            share: 1,
+            account: None,
+            forward: None,
+        }
+    }
+}
+
+impl Site {
+    /// A rule for `*` is meant for other sites' VOs, and must not shut out this site's own.
+    pub fn site_rule(&self, vo: VoId) -> Option<&SiteRule> {
+        let rule = rule_for(&self.policy.rules, |one| &one.rule, &self.charter(vo)?.name, vo)?;
+        Some(rule).filter(|one| vo != self.card.vo || one.rule.vo.precision() > 0)
+    }
+
+    pub(super) fn is_named(&self, label: &Label, site: SiteId) -> bool {
+        self.peers.keys.name(site).is_some_and(|name| label.matches(name, &site.0))
+    }
+
+    fn resolve(&self, rule: &SiteRule, home: SiteId) -> Rule {
+        let here = rule
+            .banned_users
+            .iter()
+            .filter(|(_, site)| site.as_ref().is_none_or(|site| self.is_named(site, home)));
+        Rule {
+            welcome: rule.rule.welcome && !rule.banned_sites.iter().any(|site| self.is_named(site, home)),
+            banned_users: here.map(|(user, _)| user.clone()).collect(),
+            ..rule.rule.clone()
+        }
+    }
+
+    /// What a partner is told.
+    pub(super) fn rules_for(&self, home: SiteId) -> Vec<Rule> {
+        self.policy.rules.iter().map(|rule| self.resolve(rule, home)).collect()
+    }
+
+    pub(super) fn own_rule(&self, vo: VoId, home: SiteId) -> Rule {
+        self.site_rule(vo).map_or_else(|| Rule::OPEN.clone(), |rule| self.resolve(rule, home))
+    }
+
+    /// A partner's rule for this site's jobs of a VO.
+    pub(super) fn rule_at(&self, site: SiteId, vo: VoId) -> &Rule {
+        let about = &self.peers.known[&site].about;
+        let rule =
+            self.charter(vo).and_then(|charter| rule_for(&about.rules, |rule| rule, &charter.name, vo));
+        rule.filter(|rule| vo != about.card.vo || rule.vo.precision() > 0).unwrap_or(Rule::OPEN)
+    }
+
+    pub(super) fn check_forward(&self, vo: VoId, site: SiteId) -> Result<(), Refusal> {
+        let allowed = self.site_rule(vo).and_then(|rule| rule.forward.as_ref());
+        if allowed.is_none_or(|labels| labels.iter().any(|label| self.is_named(label, site))) {
+            return Ok(());
+        }
+        Err(Refusal::never(
+            "site.forward",
+            format!("{} does not send the VO's jobs there", self.name_of(self.me)),
+        ))
+    }
+
+    pub(super) fn cap_of(&self, vo: VoId) -> Option<Amount> {
+        self.site_rule(vo).map(|rule| rule.rule.cap).filter(|cap| *cap != Amount::UNLIMITED)
+    }
+
+    /// A shape in one of this site's pools, under the VO's cap and hours.
+    pub(super) fn fit_for(&self, vo: VoId, pool: usize, shape: Shape) -> Fit {
+        let hours = self.site_rule(vo).map_or(Rule::OPEN.hours, |rule| rule.rule.hours);
+        Fit {
+            caps: self.cap_of(vo).map(|_| Cap::Vo(vo)).into_iter().collect(),
+            hours,
+            ..Fit::new(pool, shape)
+        }
+    }
+}
+
+pub(super) fn check_all(
+    rule: &Rule,
+    who: (&str, &str),
+    pool: &Pool,
+    shape: Shape,
+    duration: Span,
+) -> Result<(), Refusal> {
+    check_welcome(rule, who.0, who.1).and_then(|()| check_rule(rule, pool, shape, duration))
+}

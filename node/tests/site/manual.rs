@@ -1,0 +1,53 @@
+//! The examples in the manual.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::{Said, Site, until};
+
+fn examples(page: &str, language: &str) -> Vec<String> {
+    let text =
+        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page)).unwrap();
+    let blocks: Vec<_> = text
+        .split("```")
+        .filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n'))
+        .map(str::to_owned)
+        .collect();
+    assert!(!blocks.is_empty(), "{page} has no {language}");
+    blocks
+}
+
+fn run(site: &Site, script: &str) -> String {
+    let programs = Path::new(env!("CARGO_BIN_EXE_intertie")).parent().unwrap().display();
+    let mut shell = Command::new("sh");
+    shell.args(["-exc", script]).current_dir(site.home()).env("INTERTIE_DIR", site.dir());
+    Said::from(shell.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap())).output().unwrap())
+        .ok()
+}
+
+#[test]
+fn the_vo_managers_guide_can_be_followed() {
+    let [north, south, east] =
+        ["north", "south", "east"].map(|name| Site::serving(&format!("{name} --cpus 8")));
+    for partner in [&south, &east] {
+        north.lend("cpus=8", partner);
+    }
+    std::os::unix::fs::symlink(south.dir(), north.home().join("south")).unwrap();
+    let said = run(&north, &examples("vo-manager.md", "sh").concat());
+    assert!(said.contains("the quota of /atlas/analysis allows 7 CPUs"), "{said}");
+    until(|| east.say("vo show atlas").stdout.contains("carol@east"));
+}
+
+#[test]
+fn the_policy_references_examples_are_put_in_force() {
+    let site = Site::serving("north --cpus 8");
+    let before = site.json("status")["policy"]["version"].clone();
+    site.edit_config("[access]", "");
+    site.append_config(&examples("policy.md", "toml").concat());
+    let said = run(&site, &examples("policy.md", "sh").concat());
+    assert!(
+        ["vo.atlas.hours", "access.admins", "issuer.https"].iter().all(|key| said.contains(key)),
+        "{said}"
+    );
+    assert_ne!(site.json("status")["policy"]["version"], before);
+}

@@ -1,0 +1,177 @@
+//! A manager's change to a charter: who may make it, and what it does.
+
+use intertie_protocol::{
+    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, SiteId, Span,
+};
+
+fn refuse<T>(rule: &str, reason: String) -> Result<T, Refusal> {
+    Err(Refusal::never(rule, reason))
+}
+
+/// Whether a person may make a change. A group's own quota and share are what it is given from above, so they
+/// belong to the managers of its parent.
+pub fn check_manager(charter: &Charter, person: &Person, path: &str, change: &Change) -> Result<(), Refusal> {
+    let over = match change {
+        Change::AddSite(_) | Change::RemoveSite(_) | Change::SetLease(_) | Change::Dissolve => {
+            &charter.groups[0].path
+        }
+        Change::SetQuota(_) | Change::SetShare(_) | Change::AddGroup | Change::RemoveGroup => {
+            Group::lineage(path).nth(1).unwrap_or(path)
+        }
+        _ => path,
+    };
+    if charter.manages(person, over) {
+        return Ok(());
+    }
+    refuse("vo.manager", format!("that takes a manager of {over}, and {} is none", person.user))
+}
+
+/// Gives the next edition, whose allowances are still to be moved. `demand` has each site's last release.
+pub fn amend(
+    before: &Charter,
+    path: &str,
+    change: &Change,
+    demand: &[(SiteId, &Release)],
+) -> Result<Charter, Refusal> {
+    let mut charter = Charter { edition: before.edition + 1, ..before.clone() };
+    if charter.is_dissolved() {
+        return refuse("vo.dissolved", format!("the VO {} is dissolved", charter.name));
+    }
+    if matches!(change, Change::AddGroup | Change::SetQuota(_) | Change::SetShare(_)) {
+        for missing in
+            Group::lineage(path).take(Group::DEEPEST + 1).filter(|path| before.find(path).is_none())
+        {
+            charter.groups.push(Group::new(missing.into()));
+        }
+        charter.groups.sort_by(|one, other| one.path.cmp(&other.path));
+    }
+    let Some(index) = charter.find(path) else {
+        return refuse("vo.group", format!("there is no group {path}; add it with `intertie vo group add`"));
+    };
+    let beneath = |group: &Group| Group::lineage(&group.path).any(|above| above == path);
+    let group = &mut charter.groups[index];
+    match change {
+        Change::AddGroup => {}
+        Change::RemoveGroup if index == 0 => {
+            return refuse("vo.group", format!("{path} is the whole VO; see `intertie vo dissolve`"));
+        }
+        Change::RemoveGroup => charter.groups.retain(|group| !beneath(group)),
+        Change::AddMember(person) | Change::AddManager(person)
+            if !charter.vouchers.contains(&person.site) =>
+        {
+            return refuse(
+                "vo.voucher",
+                "that site does not vouch for the VO; add it with `intertie vo site add`".into(),
+            );
+        }
+        Change::AddManager(person) if person.user == "*" => {
+            return refuse("vo.person", "managers are named one by one".into());
+        }
+        Change::AddMember(person) => add(&mut group.members, person),
+        Change::AddManager(person) => add(&mut group.managers, person),
+        Change::RemoveMember(person) => remove(&mut group.members, person, "member", path)?,
+        Change::RemoveManager(person) => remove(&mut group.managers, person, "manager", path)?,
+        Change::AddSite(site) => add(&mut charter.vouchers, site),
+        Change::RemoveSite(site) if *site == charter.keeper || !charter.vouchers.contains(site) => {
+            return refuse(
+                "vo.voucher",
+                "only a vouching site other than the VO's keeper can be removed".into(),
+            );
+        }
+        Change::RemoveSite(site) => {
+            charter.vouchers.retain(|voucher| voucher != site);
+            let lists = charter.groups.iter_mut().flat_map(|group| [&mut group.members, &mut group.managers]);
+            lists.for_each(|people| people.retain(|person| person.site != *site));
+        }
+        Change::SetQuota(quota) => group.quota = checked(quota)?,
+        Change::SetShare(share) => group.share = *share,
+        Change::SetLease(lease) if !(Span::minutes(15)..=Span::LONGEST).contains(lease) => {
+            return refuse("vo.lease", "a lease is from 15m to 3650d".into());
+        }
+        Change::SetLease(lease) => charter.lease = *lease,
+        Change::Dissolve => charter.vouchers.clear(),
+        Change::Split(weights) if weights.iter().any(|(site, _)| !charter.vouchers.contains(site)) => {
+            return refuse("vo.voucher", "a site in the split does not vouch for the VO".into());
+        }
+        Change::Split(_) | Change::Rebalance => {
+            let groups: Vec<_> = charter
+                .groups
+                .iter_mut()
+                .filter(|group| beneath(group) && !group.allowances.is_empty())
+                .collect();
+            if groups.is_empty() {
+                return refuse(
+                    "quota.split",
+                    format!(
+                        "nothing is split: that takes a quota at or beneath {path}, and several vouching sites"
+                    ),
+                );
+            }
+            groups.into_iter().for_each(|group| weigh(before, group, change, demand));
+        }
+    }
+    Ok(charter)
+}
+
+fn add<T: Clone + PartialEq>(list: &mut Vec<T>, one: &T) {
+    if !list.contains(one) {
+        list.push(one.clone());
+    }
+}
+
+fn remove(people: &mut Vec<Person>, person: &Person, role: &str, path: &str) -> Result<(), Refusal> {
+    let Some(index) = people.iter().position(|known| known == person) else {
+        return refuse(
+            "vo.person",
+            format!("{} is no {role} of {path}; see `intertie vo show`", person.user),
+        );
+    };
+    people.remove(index);
+    Ok(())
+}
+
+fn checked(quota: &Quota) -> Result<Quota, Refusal> {
+    quota.check().or_else(|invalid| refuse("quota.period", invalid.to_string()))?;
+    let names = |tally: intertie_protocol::Tally, spent| {
+        Measure::ALL.iter().any(|measure| measure.is_spent() == spent && tally[*measure] != u64::MAX)
+    };
+    let cause = match quota.mode {
+        _ if names(quota.borrow, true) || names(quota.lend, true) => "hours are neither borrowed nor lent",
+        Mode::None if names(quota.limit, false) || names(quota.lend, false) => {
+            "mode none limits only cpu-hours and gpu-hours"
+        }
+        Mode::None | Mode::Fixed if names(quota.borrow, false) => {
+            "only modes extensible and commitment borrow"
+        }
+        _ => return Ok(*quota),
+    };
+    refuse("quota.mode", cause.into())
+}
+
+/// By demand, each site gets what it holds and waits for, and an even part of what is left over.
+fn weigh(charter: &Charter, group: &mut Group, change: &Change, releases: &[(SiteId, &Release)]) {
+    let demand = |site: SiteId| {
+        let usage = releases
+            .iter()
+            .find(|release| release.0 == site)
+            .and_then(|release| release.1.usage(&group.path));
+        usage.map_or(0, |usage| usage.used[Measure::Cpus].saturating_add(usage.waiting)).min(1 << 22)
+    };
+    let count = charter.vouchers.len() as u64;
+    let cpus =
+        Some(group.quota.limit[Measure::Cpus]).filter(|cpus| *cpus != u64::MAX).unwrap_or(0).min(1 << 22);
+    let spare = cpus.saturating_sub(charter.vouchers.iter().map(|site| demand(*site)).sum());
+    let weight = |site: SiteId| match change {
+        Change::Split(weights) => weights
+            .iter()
+            .find(|weight| weight.0 == site)
+            .map_or(weights.is_empty().into(), |weight| weight.1),
+        _ => (demand(site) * count + spare) as u32,
+    };
+    let weights: Vec<_> = charter.holders.iter().map(|holder| weight(holder.site)).collect();
+    group
+        .allowances
+        .iter_mut()
+        .zip(weights)
+        .for_each(|(allowance, weight): (&mut Allowance, _)| allowance.weight = weight);
+}

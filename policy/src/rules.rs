@@ -1,0 +1,51 @@
+//! A site's own rules for a VO. They hold for home jobs and guests alike, whatever charter and agreement allow.
+
+use intertie_protocol::{Group, Name, Pool, Rates, Refusal, Rule, Shape, Span, Terms, Time, VoId};
+
+use crate::admission::within;
+
+/// Of the rules that match a VO, the one that names it most exactly.
+pub fn rule_for<'a, T>(rules: &'a [T], rule: impl Fn(&T) -> &Rule, name: &Name, vo: VoId) -> Option<&'a T> {
+    rules.iter().filter(|one| rule(one).vo.matches(name, &vo.0)).max_by_key(|one| rule(one).vo.precision())
+}
+
+/// The rules on who asks.
+pub fn check_welcome(rule: &Rule, group: &str, user: &str) -> Result<(), Refusal> {
+    let vo = Group::lineage(group).last().unwrap_or(group);
+    let banned = |path: &&str| rule.banned_groups.iter().any(|banned| banned.eq_ignore_ascii_case(path));
+    let reason = match Group::lineage(group).find(banned) {
+        _ if !rule.welcome => format!("the site takes no jobs of {vo} from this home"),
+        Some(path) => format!("the site has banned the group {path}"),
+        None if rule.banned_users.iter().any(|banned| banned == user) => {
+            format!("the site has banned the user {user}")
+        }
+        None => return Ok(()),
+    };
+    Err(Refusal::never("site.ban", reason))
+}
+
+/// The rules on what is asked.
+pub fn check_rule(rule: &Rule, pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refusal> {
+    if rule.pools.as_ref().is_some_and(|pools| !pools.iter().any(|name| name.matches(pool.name.as_str()))) {
+        return Err(Refusal::never("site.pools", format!("pool {} is not open to the VO", pool.name)));
+    }
+    within(shape.total(), rule.cap, "site.cap", || "the site allows the VO".into())?;
+    if duration > rule.longest {
+        return Err(Refusal::never(
+            "site.longest",
+            format!("needs {duration}; the site allows the VO {}", rule.longest),
+        ));
+    }
+    let reason = || format!("needs {duration}; the VO's hours at the site have no stretch so long");
+    rule.hours.earliest(Time(0), duration).map(drop).ok_or_else(|| Refusal::never("site.hours", reason()))
+}
+
+/// What a guest pays: the site's price for its VO, within the agreement's range.
+pub fn rates(rule: &Rule, terms: &Terms) -> Result<Rates, Refusal> {
+    let (price, least) = (rule.price, terms.rates);
+    let rates =
+        Rates { cpu_hour: price.cpu_hour.max(least.cpu_hour), gpu_hour: price.gpu_hour.max(least.gpu_hour) };
+    let reason =
+        || format!("the site's price for the VO is {rates}; the agreement allows {}", terms.top_rates);
+    if rates.within(terms.top_rates) { Ok(rates) } else { Err(Refusal::never("site.price", reason())) }
+}

@@ -1,0 +1,25 @@
+//! `intertie-testnet bench`: each benchmark runs beside what it is compared with.
+
+mod admission;
+
+use anyhow::Result;
+use intertie::cli::screen::Screen;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Benchmark {
+    /// Admitting a job with 1,000 groups and 100,000 live contracts, beside 100 and 10,000
+    Admission,
+}
+
+impl Benchmark {
+    pub(crate) fn run(self, screen: Screen) -> Result<()> {
+        if cfg!(debug_assertions) {
+            intertie::cli::screen::tell(
+                "This is a debug build; for figures that mean something, build with --release.",
+            );
+        }
+        match self {
+            Self::Admission => admission::run(screen),
+        }
+    }
+}
