@@ -207,6 +207,7 @@ impl Config {
             };
             rule(&vo.name, new, "an earlier [[vo]] has this name; make the two into one")?;
             rule(&vo.name, |_| index < Rule::MOST, "a site has rules for at most 256 VOs")?;
+            vo.check()?;
             let known = |name: &Typed<Name>| {
                 self.pools.iter().any(|pool| pool.name.get_ref().0.matches(name.0.as_str()))
             };

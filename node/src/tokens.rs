@@ -126,6 +126,7 @@ pub(crate) async fn verify(
     let user = claims
         .sub
         .as_ref()
+        .filter(|subject| !subject.is_empty())
         .map(|subject| format!("{}#{subject}", issuer.url))
         .filter(|user| user.len() <= 255);
     let user = user.ok_or("it has no `sub`, or issuer and subject are longer than 254 bytes")?;

@@ -46,7 +46,7 @@ pub fn reallocate(charter: &mut Charter, before: &Charter, releases: &[(SiteId, 
         let earlier = before.find(&group.path).map(|index| &before.groups[index]);
         let start = |(index, holder): (usize, &Holder)| {
             // A site that could use the group until now may go on doing so until it hears.
-            let had = if before.vouchers.contains(&holder.site) {
+            let had = if index < before.holders.len() || before.vouchers.contains(&holder.site) {
                 earlier.map_or(Tally::UNLIMITED, |group| group.quota.cap())
             } else {
                 Tally::ZERO
@@ -80,16 +80,20 @@ pub fn reallocate(charter: &mut Charter, before: &Charter, releases: &[(SiteId, 
         Measure::ALL.into_iter().for_each(|measure| divide(group, &sites, measure, now));
     }
 
-    let needed = |index: usize, site: &SiteId| {
+    // A site that has been removed stays until it says that its jobs are over, or its lease is.
+    let needed = |(index, holder): (usize, &Holder)| {
         let holds = |group: &Group| {
             group.allowances.get(index).is_some_and(|allowance| allowance.held != Tally::ZERO)
         };
-        charter.vouchers.contains(site) || charter.groups.iter().any(holds)
+        let idle = |release: &Release| release.groups.iter().all(|usage| usage.used[Measure::Jobs] == 0);
+        let gone = !before.vouchers.contains(&holder.site) && release(holder.site).is_some_and(idle);
+        charter.vouchers.contains(&holder.site)
+            || charter.groups.iter().any(holds)
+            || !(gone || now >= holder.expires + MARGIN)
     };
-    let mut kept: Vec<_> =
-        holders.iter().enumerate().map(|(index, holder)| needed(index, &holder.site)).collect();
+    let mut kept: Vec<_> = holders.iter().enumerate().map(needed).collect();
     let shared = holders.iter().zip(&kept).any(|(holder, kept)| *kept && holder.site != charter.keeper);
-    if !shared || charter.is_dissolved() || !charter.groups.iter().any(|group| group.quota.limits()) {
+    if !shared || charter.is_dissolved() {
         kept.fill(false);
     }
     charter.holders = only(&holders, &kept);

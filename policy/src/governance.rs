@@ -23,7 +23,7 @@ pub fn check_manager(charter: &Charter, person: &Person, path: &str, change: &Ch
     if charter.manages(person, over) {
         return Ok(());
     }
-    refuse("vo.manager", format!("that takes a manager of {over}, and {} is none", person.user))
+    refuse("vo.manager", format!("only a manager of {over}, or of a group above it, may do that"))
 }
 
 /// Gives the next edition, whose allowances are still to be moved. `demand` has each site's last release.
@@ -136,6 +136,12 @@ fn checked(quota: &Quota) -> Result<Quota, Refusal> {
         Measure::ALL.iter().any(|measure| measure.is_spent() == spent && tally[*measure] != u64::MAX)
     };
     let cause = match quota.mode {
+        _ if Measure::ALL.iter().any(|measure| {
+            quota.limit[*measure] == u64::MAX && quota.borrow[*measure].min(quota.lend[*measure]) != u64::MAX
+        }) =>
+        {
+            "only what the quota limits can be borrowed or lent"
+        }
         _ if names(quota.borrow, true) || names(quota.lend, true) => "hours are neither borrowed nor lent",
         Mode::None if names(quota.limit, false) || names(quota.lend, false) => {
             "mode none limits only cpu-hours and gpu-hours"

@@ -305,9 +305,9 @@ impl Quotas {
                 words(ask)
             );
             Refusal::later("quota.allowance", reason, None)
-        } else if until > self.expires && whole != u64::MAX {
+        } else if until > self.expires {
             let reason = format!(
-                "this site's allowance in the quota of {path} ends at {:.0}, before the job would, unless the VO's keeper renews it",
+                "this site's lease from the VO of {path} ends at {:.0}, before the job would, unless the VO's keeper renews it",
                 self.expires
             );
             Refusal::later("quota.lease", reason, None)

@@ -16,7 +16,7 @@ pub fn check_welcome(rule: &Rule, group: &str, user: &str) -> Result<(), Refusal
     let reason = match Group::lineage(group).find(banned) {
         _ if !rule.welcome => format!("the site takes no jobs of {vo} from this home"),
         Some(path) => format!("the site has banned the group {path}"),
-        None if rule.banned_users.iter().any(|banned| banned == user) => {
+        None if rule.banned_users.iter().any(|banned| banned == user || banned == "*") => {
             format!("the site has banned the user {user}")
         }
         None => return Ok(()),

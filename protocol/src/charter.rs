@@ -20,7 +20,7 @@ pub struct Charter {
     pub vouchers: Vec<SiteId>,
     /// How long an allowance lasts unless it is renewed.
     pub lease: Span,
-    /// The sites that have allowances or may still use some. Empty if the keeper alone does, or nothing is limited.
+    /// The sites that vouch, or may still run jobs from when they did. Empty if that is the keeper alone.
     pub holders: Vec<Holder>,
     /// In the order of their paths; the first is the whole VO.
     pub groups: Vec<Group>,
@@ -29,7 +29,7 @@ pub struct Charter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
     pub site: SiteId,
-    /// No permit under its allowances outlasts this.
+    /// No permit of that site outlasts this, so that a change binds even a site that never hears of it.
     pub expires: Time,
 }
 

@@ -26,6 +26,10 @@ impl Label {
         self.digits.len() + usize::from(self.name.is_some())
     }
 
+    pub fn name(&self) -> Option<&Name> {
+        self.name.as_ref()
+    }
+
     pub fn whole_id(&self) -> Option<VoId> {
         self.digits.parse().ok()
     }

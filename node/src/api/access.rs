@@ -91,6 +91,9 @@ pub(super) async fn identify(
         let bearer =
             tokens::verify(token, &loaded.issuers, &daemon.folder.path().join("issuers"), now()).await;
         let bearer = bearer.map_err(|cause| token_refused(StatusCode::UNAUTHORIZED, &cause))?;
+        let useful =
+            bearer.check(Right::Read).or(bearer.check(Right::Cancel)).or(bearer.check(Right::Create));
+        useful.map_err(|cause| token_refused(StatusCode::FORBIDDEN, &cause))?;
         Caller { user: bearer.user.clone(), is_admin: false, token: Some(bearer) }
     } else {
         let uid = peer.0.ok_or_else(|| forbidden("the caller has no credentials"))?;
@@ -112,7 +115,10 @@ pub(super) async fn identify(
 
 pub(super) async fn admins_only(caller: Who, request: Request, next: Next) -> Result<Response, Failure> {
     if !caller.is_admin {
-        return Err(forbidden(format!("only the site's admins may do that, and {} is none", caller.user)));
+        return Err(forbidden(format!(
+            "only the site's admins may do that, and the user {} is not one",
+            caller.user
+        )));
     }
     Ok(next.run(request).await)
 }

@@ -48,7 +48,7 @@ pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView
 /// A VO that this site has not heard of is named by its whole id.
 fn vo_typed(site: &Site, typed: &str) -> Result<VoId, Failure> {
     let label: Label = typed.parse().map_err(Failure::invalid)?;
-    label.whole_id().map_or_else(|| vo_named(site, &label, |_| false).map(|charter| charter.vo()), Ok)
+    label.whole_id().map_or_else(|| vo_named(site, &label).map(|charter| charter.vo()), Ok)
 }
 
 pub(super) async fn invite(daemon: State, Given(asked): Given<NewInvitation>) -> Answer<InvitationView> {

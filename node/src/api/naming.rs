@@ -14,18 +14,15 @@ pub(super) fn vo_label(site: &Site, vo: VoId) -> String {
     if twin { format!("{}@{}", charter.name, vo.short()) } else { charter.name.to_string() }
 }
 
-/// Of several with one name, the only one that is `preferred` is meant.
-pub(super) fn vo_named<'a>(
-    site: &'a Site,
-    label: &Label,
-    preferred: impl Fn(&Charter) -> bool,
-) -> Result<&'a Signed<Charter>, Failure> {
+/// Of several with one name, one that is kept here is meant before one that is vouched for, and that before the rest.
+/// So a partner cannot take a name from a VO of this site.
+pub(super) fn vo_named<'a>(site: &'a Site, label: &Label) -> Result<&'a Signed<Charter>, Failure> {
     let living = || site.charters().filter(|charter| !charter.is_dissolved());
     let mut found: Vec<_> =
         living().filter(|charter| label.matches(&charter.name, &charter.vo().0)).collect();
-    if found.iter().any(|charter| preferred(charter)) {
-        found.retain(|charter| preferred(charter));
-    }
+    let nearness = |charter: &Charter| (charter.keeper == site.id(), charter.vouchers.contains(&site.id()));
+    let nearest = found.iter().map(|charter| nearness(charter)).max();
+    found.retain(|charter| Some(nearness(charter)) == nearest);
     let labels = |charters: &[&Signed<Charter>]| {
         charters.iter().take(20).map(|charter| vo_label(site, charter.vo())).collect::<Vec<_>>().join(", ")
     };
@@ -53,11 +50,11 @@ pub(super) fn path_in<'a>(
     })
 }
 
-/// Reads `atlas`, `/atlas/production` or `atlas@1f2e/production`. A VO that this site vouches for comes first.
+/// Reads `atlas`, `/atlas/production` or `atlas@1f2e/production`.
 pub(super) fn group_named<'a>(site: &'a Site, typed: &str) -> Result<(&'a Signed<Charter>, String), Failure> {
     let mut names = typed.trim().trim_start_matches('/').split('/');
     let label = names.next().unwrap_or_default().parse().map_err(Failure::invalid)?;
-    let charter = vo_named(site, &label, |charter| charter.vouchers.contains(&site.id()))?;
+    let charter = vo_named(site, &label)?;
     Ok((charter, path_in(charter, names)?))
 }
 

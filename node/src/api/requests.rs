@@ -29,20 +29,24 @@ fn uploaded(daemon: &Daemon, hash: &str) -> Result<Blob, Failure> {
     })
 }
 
-/// The issuer says which VO. The token's groups are beneath it, whatever the issuer calls their top.
+/// The issuer says which VO. It may serve others too, so only the token's groups under that VO's name count.
 fn group_by_token(site: &Site, token: &Bearer, typed: Option<&str>) -> Result<(VoId, String), Failure> {
-    let charter = vo_named(site, &token.vo, |charter| charter.vouchers.contains(&site.id()))?;
-    let beneath = token
-        .groups
-        .iter()
-        .filter_map(|group| path_in(charter, group.trim_start_matches('/').split('/').skip(1)).ok());
+    let charter = vo_named(site, &token.vo)?;
+    let within = |group: &String| {
+        let mut names = group.trim_start_matches('/').split('/');
+        names.next().filter(|top| charter.name.matches(top)).and_then(|_| path_in(charter, names).ok())
+    };
+    let beneath = token.groups.iter().filter_map(within);
     let allowed: Vec<_> =
         beneath.chain(token.groups.is_empty().then(|| charter.groups[0].path.clone())).collect();
     let group = match typed.map(|typed| group_named(site, typed)).transpose()? {
         Some((named, path)) => Some(path).filter(|path| named.vo() == charter.vo() && allowed.contains(path)),
         None => allowed.iter().find(|path| charter.find(path).is_some()).cloned(),
     };
-    let cause = || format!("it is good only for {}, of the groups that the VO has", allowed.join(", "));
+    let cause = || match allowed.is_empty() {
+        true => format!("none of its groups is under /{}", charter.name),
+        false => format!("it is good only for {}, of the groups that the VO has", allowed.join(", ")),
+    };
     Ok((charter.vo(), group.ok_or_else(|| token_refused(StatusCode::FORBIDDEN, &cause()))?))
 }
 

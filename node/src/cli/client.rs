@@ -74,6 +74,10 @@ impl Client {
         Ok(Self { http, token, folder, _socket: socket })
     }
 
+    pub(super) fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+
     /// Each segment is escaped, so an id that a user typed stays one segment.
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = Url::parse("http://localhost/v1").expect("it is a URL");

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use intertie_protocol::{Hash, Label, Name};
 
 use super::client::Client;
-use super::screen::{Screen, or_dash, table};
+use super::screen::{Screen, or_dash, table, tell};
 use crate::api::vo_types::{PolicyChange, PolicyView};
-use crate::config::{Difference, Loaded};
+use crate::config::{Config, Difference, Loaded};
 use crate::folder::Folder;
 
 #[derive(clap::Subcommand)]
@@ -24,7 +25,9 @@ pub(super) enum Command {
 impl Command {
     pub(super) fn run(self, folder: Folder, screen: Screen) -> Result<()> {
         let Self::Check { file } = self else {
-            let done: PolicyChange = Client::new(folder, None)?.post(&["policy", "reload"], &())?;
+            let client = Client::new(folder.clone(), None)?;
+            let done: PolicyChange = client.post(&["policy", "reload"], &())?;
+            Config::load(&folder.config()).and_then(|config| warn_of_strangers(&client, &config)).ok();
             return screen.show(&done, |done| {
                 format!("Policy {} is in force.{}", done.version, listing(&done.changes))
             });
@@ -34,11 +37,12 @@ impl Command {
             .ok();
         let as_root = in_force.as_ref().is_none_or(|policy| policy.as_root);
         let new = Loaded::read(&file.unwrap_or(folder.config()), as_root, crate::daemon::now())?;
+        Client::new(folder.clone(), None).and_then(|client| warn_of_strangers(&client, &new.config)).ok();
         let (old, than) = match in_force {
             Some(policy) => (policy.text, format!("Policy {} is in force", policy.version)),
             None => (
                 std::fs::read_to_string(folder.config()).ok(),
-                "No daemon answers, so it is compared with site.toml".into(),
+                "The daemon is down or you are no admin, so it is compared with site.toml".into(),
             ),
         };
         let changes = new.since(&old.unwrap_or_default())?;
@@ -48,6 +52,30 @@ impl Command {
             format!("Valid, as version {}. {than}; {verdict}{}", new.version(), listing(&changes))
         })
     }
+}
+
+/// A rule may name a VO or a site that is yet to come, or be a slip of the finger.
+fn warn_of_strangers(client: &Client, config: &Config) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Known {
+        name: Name,
+        id: String,
+    }
+    let vos: Vec<Known> = client.get(&["vos"], &[])?;
+    let mut sites: Vec<Known> = client.get(&["peers"], &[])?;
+    sites.push(client.get(&["status"], &[])?);
+    let warn = |kind, label: &Label, known: &[Known]| {
+        if !known.iter().any(|one| one.id.parse().is_ok_and(|id: Hash| label.matches(&one.name, &id.0))) {
+            tell(&format!(
+                "warning: a [[vo]] rule names the {kind} {label}, which this site does not know yet"
+            ));
+        }
+    };
+    for rule in &config.vos {
+        warn("VO", &rule.name.get_ref().0, &vos);
+        rule.sites().for_each(|site| warn("site", site, &sites));
+    }
+    Ok(())
 }
 
 fn listing(changes: &[Difference]) -> String {

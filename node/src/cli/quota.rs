@@ -90,7 +90,12 @@ impl Command {
                 (group, set(Tally::UNLIMITED, "none".into(), None, None, None))
             }
             Self::Share { group, weight } => (group, ChangeView::SetShare(weight)),
-            Self::Split { group, weights } => (group, ChangeView::Split(weights.into_iter().collect())),
+            Self::Split { group, weights } => {
+                let split: std::collections::BTreeMap<_, _> =
+                    weights.iter().map(|(site, weight)| (site.to_lowercase(), *weight)).collect();
+                anyhow::ensure!(split.len() == weights.len(), "a site is named twice; give each one weight");
+                (group, ChangeView::Split(split))
+            }
             Self::Rebalance { group } => (group, ChangeView::Rebalance),
         };
         let is_new = show(Some(group.clone())).is_err();
@@ -105,6 +110,11 @@ impl Command {
                 std::thread::sleep(std::time::Duration::from_millis(50));
                 quotas = show(Some(group.clone()))?;
             }
+        }
+        if releasing(&quotas) {
+            tell(
+                "some allowance has yet to move: its site must be reached and its jobs end, or its lease must run out",
+            );
         }
         if is_new {
             tell(&format!("added the group {}", quotas[0].group));

@@ -132,6 +132,10 @@ impl Submit {
     }
 
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<ExitCode> {
+        if client.has_token() {
+            // A token that cannot follow the job must not leave one behind. This asks for the page after the last.
+            client.open(&["jobs"], &[("after", "ff".repeat(40))])?;
+        }
         let request = self.prepare(client)?;
         let job = attend(client, screen, || client.submit(&request))?;
         if !job.outputs.is_empty() {

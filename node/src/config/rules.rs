@@ -16,7 +16,7 @@ pub struct VoConfig {
     pub name: Spanned<Typed<Label>>,
     welcome: Option<bool>,
     #[serde(default)]
-    ban_groups: Vec<Typed<GroupPath>>,
+    ban_groups: Vec<Spanned<Typed<GroupPath>>>,
     #[serde(default)]
     ban_users: Vec<Typed<UserAt>>,
     #[serde(default)]
@@ -40,6 +40,37 @@ enum Forward {
 }
 
 impl VoConfig {
+    /// What would be accepted and then do nothing, or too much.
+    pub(super) fn check(&self) -> Result<(), (std::ops::Range<usize>, String)> {
+        let label = &self.name.get_ref().0;
+        for group in &self.ban_groups {
+            let top = group.get_ref().0.0.split('/').nth(1).unwrap_or_default();
+            if let Some(name) = label.name().filter(|name| !name.matches(top)) {
+                return Err((
+                    group.span(),
+                    format!("write the group's whole path, which begins with /{name}"),
+                ));
+            }
+        }
+        match &self.account {
+            Some(account) if (1..12).contains(&label.precision()) => {
+                let why = "any partner can give a VO this name, so a rule with an account needs its id";
+                Err((
+                    account.span(),
+                    format!("{why}: write the name as NAME@ID, with 12 digits from `intertie vo list`"),
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The sites that it names.
+    pub(crate) fn sites(&self) -> impl Iterator<Item = &Label> {
+        let forward = if let Some(Forward::To(sites)) = &self.forward { sites.as_slice() } else { &[] };
+        let users = self.ban_users.iter().filter_map(|user| user.0.site.as_ref());
+        self.ban_sites.iter().chain(forward).map(|site| &site.0).chain(users)
+    }
+
     /// What it leaves out comes from the rule for `*`, and bans add up.
     pub(super) fn rule(&self, all: Option<&Self>) -> SiteRule {
         let layers = || [self].into_iter().chain(all.filter(|all| !std::ptr::eq(*all, self)));
@@ -54,7 +85,10 @@ impl VoConfig {
         let rule = Rule {
             vo: self.name.get_ref().0.clone(),
             welcome: layers().find_map(|vo| vo.welcome).unwrap_or(true),
-            banned_groups: layers().flat_map(|vo| &vo.ban_groups).map(|group| group.0.0.clone()).collect(),
+            banned_groups: layers()
+                .flat_map(|vo| &vo.ban_groups)
+                .map(|group| group.get_ref().0.0.clone())
+                .collect(),
             banned_users: vec![],
             pools: pools.map(|pools| pools.iter().map(|name| name.get_ref().0.clone()).collect()),
             cap: layers().find_map(|vo| vo.cap).map_or(Amount::UNLIMITED, |cap| cap.0.0),
@@ -141,8 +175,10 @@ impl FromStr for UserAt {
             .split_once('@')
             .filter(|_| !text.contains('#'))
             .map_or((text, None), |(user, site)| (user, Some(site)));
-        if !(1..=255).contains(&user.len()) {
-            return Err("a user's name has 1 to 255 bytes".into());
+        if !(1..=255).contains(&user.len()) || !user.contains('#') && user.contains([',', ' ']) {
+            return Err(format!(
+                "{text:?} is not one user: write USER or USER@SITE, of up to 255 bytes; Unix groups do not count here"
+            ));
         }
         Ok(Self {
             user: user.into(),

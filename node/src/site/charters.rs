@@ -19,6 +19,8 @@ pub(super) struct Vo {
     pub(super) secret: Option<[u8; 32]>,
     pub(super) releases: BTreeMap<SiteId, Signed<Release>>,
     pub(super) last_report: Time,
+    /// Whether its keeper needs to hear of each change in usage.
+    pub(super) is_watched: bool,
     /// Whether this version is in the store for good, as one that a contract names must be.
     archived: bool,
 }
@@ -60,8 +62,11 @@ impl Site {
             }
             None => (Account::default(), None, BTreeMap::new(), false),
         };
+        let matters =
+            charter.groups.iter().any(|group| group.quota.limits()) || !charter.vouchers.contains(&self.me);
+        let is_watched = matters && !charter.holders.is_empty();
         let quotas = Quotas::new(charter, self.me, account, self.policy.half_life, self.now);
-        self.vos.insert(id, Vo { quotas, secret, releases, last_report: Time(0), archived });
+        self.vos.insert(id, Vo { quotas, secret, releases, last_report: Time(0), is_watched, archived });
         self.cap_of(id).into_iter().for_each(|cap| self.planner.set_cap(Cap::Vo(id), cap));
         self.timers.set(Timer::Vo(id), self.now);
         self.queue.gates.insert(id);

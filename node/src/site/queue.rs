@@ -12,6 +12,10 @@ use super::prospects::Route;
 pub(super) type Account = (VoId, String);
 type InOrder = BTreeSet<(u64, JobId)>;
 
+/// How much a job that is only ahead in the queue counts in fair share. In full, a deep queue would outweigh what was
+/// really used, and an account beyond its share would keep getting places to backfill from.
+const UNSTARTED: f64 = 1.0 / 32.0;
+
 pub(super) struct Waiting {
     pub(super) order: u64,
     pub(super) account: Account,
@@ -129,7 +133,7 @@ impl Queue {
     }
 
     pub(super) fn costed<'a>(&'a self, jobs: impl Iterator<Item = &'a (u64, JobId)> + 'a) -> Jobs<'a, JobId> {
-        Box::new(jobs.map(|(_, job)| (*job, self.waiting[job].cost)))
+        Box::new(jobs.map(|(_, job)| (*job, self.waiting[job].cost * UNSTARTED)))
     }
 
     pub(super) fn is_empty(&self) -> bool {

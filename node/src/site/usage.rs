@@ -9,6 +9,7 @@ use intertie_protocol::{
 };
 
 use super::timers::Timer;
+use super::waiting::START_WITHIN;
 use super::{Record, Request, Site, Spent};
 
 /// Bounds how often a VO's keeper hears of a change.
@@ -66,6 +67,14 @@ impl Site {
     }
 
     pub(super) fn check_quota_ever(&self, request: &Request, amount: Amount) -> Result<(), Refusal> {
+        let charter = self.vos[&request.vo].charter();
+        if charter.keeper != self.me && request.duration + START_WITHIN >= charter.lease {
+            let reason = format!(
+                "needs {}; the VO's lease to this site is {}, which `intertie vo lease` can lengthen",
+                request.duration, charter.lease
+            );
+            return Err(Refusal::never("quota.lease", reason));
+        }
         let denial = self.check_quota(request, amount, self.now).err();
         denial
             .map(|denial| denial.refusal)
@@ -154,7 +163,7 @@ impl Site {
 
     pub(super) fn report_soon(&mut self, id: VoId) {
         let vo = &self.vos[&id];
-        if !vo.charter().holders.is_empty() {
+        if vo.is_watched {
             self.timers.no_later_than(Timer::Vo(id), vo.last_report + REPORT_GAP);
         }
     }

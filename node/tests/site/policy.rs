@@ -50,7 +50,7 @@ fn a_guest_pays_the_hosts_price_within_the_agreed_range() {
     rule(&south, "[[vo]]\nname = 'north'\nprice = 3600", &north, "now");
     north.say("run --cpus 2 -- sleep 1").ok();
     let cost = settled(&north, &south)[0]["receipt"]["cost"].as_u64().unwrap();
-    assert!(cost >= 2_000_000 && cost % 2000 == 0, "{cost}");
+    assert!(cost >= 2_000_000 && cost.is_multiple_of(2000), "{cost}");
 }
 
 #[test]
@@ -64,6 +64,8 @@ fn a_reload_is_all_or_nothing_and_ends_no_job() {
     south.say("policy check").refused(&["site.toml:", "no [[pool]]"]);
     south.say("policy reload").refused(&["nothing has changed", &first]);
 
+    south.append_config("[[vo]]\nname = 'nroth'");
+    assert!(south.say("policy check").stderr.contains("names the VO nroth, which this site does not know"));
     south.append_config("[[vo]]\nname = 'north'\ncap = 'cpus=4'");
     let checked = south.json("policy check");
     assert_eq!(
@@ -132,6 +134,11 @@ fn users_managers_and_admins_have_their_own_rights() {
     nobody("run --vo atlas -- true").refused(&["no member"]);
 
     site.append_config("[[vo]]\nname = 'atlas'\naccount = 'daemon'");
+    site.say("policy check").refused(&["NAME@ID"]);
+    site.append_config(&format!(
+        "[[vo]]\nname = 'atlas@{}'\naccount = 'daemon'",
+        &text(&site.json("vo show atlas")["id"])[..12]
+    ));
     site.edit_config("# users = [\"*\"]", "users = [\"@root\", \"daemon\"]");
     site.say("policy reload").ok();
     nobody("jobs").refused(&["nobody may not use this site"]);

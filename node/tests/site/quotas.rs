@@ -95,7 +95,9 @@ fn two_vos_with_one_name_are_told_apart() {
     let ids = [&north, &south].map(|site| text(&site.json("vo create atlas")["id"]));
     south.lend("cpus=8 --vo atlas", &north);
     until(|| north.list("vo list").len() == 3);
-    north.say("invite --vo atlas").refused(&["several VOs", &format!("atlas@{}", &ids[1][..12])]);
+    assert!(north.say("vo list").ok().contains(&format!("atlas@{}", &ids[1][..12])));
+    south.say("vo site add atlas north").ok();
+    until(|| north.list("quota show").len() == 3);
     north.say("run --vo atlas --cpus 2 -- true").refused(&["south: the agreement does not cover"]);
     north.say(&format!("quota set atlas@{} cpus=1", &ids[1][..8])).refused(&["manager"]);
     assert_eq!(north.list("quota set atlas cpus=1")[0]["vo_id"], json!(ids[0]));
@@ -129,4 +131,22 @@ fn borrowed_quota_goes_back_to_its_group_and_to_the_host_newest_first() {
     let endings: Vec<_> =
         settled(&north, &south).iter().map(|contract| text(&contract["receipt"]["ending"])).collect();
     assert_eq!(endings, ["cancelled", "preempted", "preempted"]);
+}
+
+#[test]
+fn a_site_that_vouched_before_the_first_quota_is_leased_and_its_jobs_count() {
+    let (north, [south]) = atlas(["south --cpus 8"], "");
+    for line in ["vo lease atlas 2h", "vo site add atlas south", "vo member add atlas *@south"] {
+        north.say(line).ok();
+    }
+    until(|| south.say("run --vo atlas -- true").status == 0);
+    south.say("run --vo atlas --time 3h -- true").refused(&["lease to this site is 2h"]);
+    let job = south.submit("--vo atlas --cpus 2 -- echo up; sleep 60");
+    south.await_output(&job);
+    north.say("vo site remove atlas south").ok();
+    north.say("quota set atlas cpus=2").ok();
+    until(|| north.list("explain --vo atlas")[0]["rule"] == "quota.allowance");
+    assert_eq!(north.list("quota show atlas")[0]["used"]["cpus"], 2);
+    south.say(&format!("job cancel {job}")).ok();
+    north.say("run --vo atlas --cpus 2 -- true").ok();
 }

@@ -75,6 +75,7 @@ fn each_bad_token_is_refused_with_its_cause() {
         (json!({ "scope": "compute.read" }), "lacks the scope compute.create"),
         (json!({ "scope": "storage.read:/", "wlcg.groups": ["/atlas"] }), "lacks the scope compute.create"),
         (json!({ "scope": "openid" }), "neither a compute scope nor wlcg.groups"),
+        (json!({ "scope": "", "wlcg.groups": ["/cms/a"] }), "none of its groups is under /atlas"),
         (json!({ "wlcg.ver": "2.0" }), "wlcg.ver"),
     ];
     for (changes, cause) in cases {
@@ -82,6 +83,8 @@ fn each_bad_token_is_refused_with_its_cause() {
     }
     bearing(&site, &Issuer::new().token(json!({})), "submit -- true").refused(&["signature"]);
     bearing(&site, "a.b", "submit -- true").refused(&["no JSON Web Token", "--no-token"]);
+    bearing(&site, &issuer.token(json!({ "scope": "compute.create" })), "run -- true")
+        .refused(&["compute.read"]);
     assert!(site.list("jobs").is_empty());
     bearing(&site, "a.b", "--no-token jobs").ok();
 }

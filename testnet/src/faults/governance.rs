@@ -38,7 +38,8 @@ impl Dice {
         let mut cpus =
             |odds| Tally::from_fn(|measure| if measure == Measure::Cpus { part(odds, 4) } else { u64::MAX });
         let borrows = matches!(mode, Mode::Extensible | Mode::Commitment);
-        let (borrow, lend) = (cpus(if borrows { 0.7 } else { 0.0 }), cpus(at_once * 0.2));
+        let limited = if limit[Measure::Cpus] == u64::MAX { 0.0 } else { 1.0 };
+        let (borrow, lend) = (cpus(if borrows { limited * 0.7 } else { 0.0 }), cpus(limited * 0.2));
         Change::SetQuota(Box::new(Quota { mode, limit, borrow, lend, period: Span::hours(1) }))
     }
 

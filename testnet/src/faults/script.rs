@@ -156,7 +156,7 @@ impl Script {
         let count = self.plans.len();
         // A VO's keeper needs each vouching site as its partner.
         let spokes = if self.in_vo > 0.0 { count - 1 } else { 0 };
-        let (vos, preemptible) = (vec![governance::vo()], dice.chance(0.5));
+        let (vos, preemptible) = (vec![governance::vo()], dice.chance(0.8));
         for number in 0..spokes + dice.0.usize(1..=count * (count - 1) / 2 + 1) {
             let site = dice.0.usize(..count);
             let (site, other) =
