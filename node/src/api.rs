@@ -1,14 +1,19 @@
 //! The HTTP/JSON API on the site's Unix socket. `docs/api.md` lists the routes.
 
 mod access;
+pub(crate) mod agreement_types;
 mod agreements;
 mod contracts;
 mod error;
+mod invitations;
 mod jobs;
+mod ledger;
+pub(crate) mod ledger_types;
 mod naming;
 mod output;
 mod requests;
 mod site;
+mod terms;
 pub(crate) mod types;
 pub(crate) mod vo_types;
 mod vos;
@@ -30,7 +35,7 @@ use crate::daemon::Daemon;
 use crate::site::{Record, Site};
 use crate::store::Store;
 
-pub(crate) use self::agreements::{invitation_from_text, invitation_view};
+pub(crate) use self::invitations::{invitation_from_text, invitation_view};
 
 type State = axum::extract::State<Arc<Daemon>>;
 type Answer<T> = Result<axum::Json<T>, Failure>;
@@ -48,8 +53,20 @@ pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
 
 pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Result<()> {
     let for_admins = Router::new()
-        .route("/v1/invitations", post(agreements::invite))
-        .route("/v1/join", post(agreements::join))
+        .route("/v1/invitations", post(invitations::invite))
+        .route("/v1/join", post(invitations::join))
+        .route("/v1/agreements", post(agreements::propose))
+        .route("/v1/agreements/{id}/counter", post(agreements::counter))
+        .route("/v1/agreements/{id}/amend", post(agreements::amend))
+        .route("/v1/agreements/{id}/renew", post(agreements::renew))
+        .route("/v1/agreements/{id}/accept", post(agreements::accept))
+        .route("/v1/agreements/{id}/reject", post(agreements::reject))
+        .route("/v1/agreements/{id}/end", post(agreements::end))
+        .route("/v1/drain", post(site::drain))
+        .route("/v1/resume", post(site::resume))
+        .route("/v1/ledger/statements", post(ledger::state))
+        .route("/v1/ledger/compare/{site}", get(ledger::compare))
+        .route("/v1/ledger/export", get(ledger::export))
         .route("/v1/vos", post(vos::create))
         .route("/v1/policy", get(site::policy))
         .route("/v1/policy/reload", post(site::reload))
@@ -73,6 +90,8 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .route("/v1/contracts", get(contracts::list))
         .route("/v1/contracts/{id}", get(contracts::show))
         .route("/v1/contracts/{id}/export", get(contracts::export))
+        .route("/v1/usage", get(ledger::usage))
+        .route("/v1/ledger/balances", get(ledger::balances))
         .merge(for_admins)
         .fallback(async || Failure::missing("there is no such route"))
         .layer(from_fn_with_state(daemon.clone(), access::identify))

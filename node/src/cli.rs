@@ -7,13 +7,17 @@ mod contract;
 mod explain;
 mod follow;
 mod init;
+mod invitation;
 mod job;
+mod ledger;
 mod policy;
 mod quota;
 pub mod screen;
 mod status;
 mod submit;
+mod terms;
 mod token;
+mod verify;
 mod vo;
 
 use std::path::PathBuf;
@@ -52,14 +56,29 @@ enum Command {
     /// Show the site, its pools, and which limits are enforced
     Status,
     /// Print a single-use invitation for another site
-    Invite(agreement::Invite),
+    Invite(Box<invitation::Invite>),
     /// Take up another site's invitation
-    Join(agreement::Join),
-    /// List the partner sites
+    Join(invitation::Join),
+    /// List the federation's other members
     Peers,
-    /// Look at the agreements with other sites
+    /// Negotiate, show and end agreements with other sites
     #[command(subcommand)]
-    Agreement(agreement::Command),
+    Agreement(Box<agreement::Command>),
+    /// Start nothing new here; what has a contract finishes
+    Drain {
+        /// Only in this pool
+        #[arg(long)]
+        pool: Option<String>,
+        /// Still start this site's own jobs
+        #[arg(long)]
+        guests: bool,
+    },
+    /// Undo `drain`
+    Resume {
+        /// Only the drain of this pool
+        #[arg(long)]
+        pool: Option<String>,
+    },
     /// Make and manage virtual organisations
     #[command(subcommand)]
     Vo(vo::Command),
@@ -80,10 +99,15 @@ enum Command {
     /// Look at, wait for or cancel a job
     #[command(subcommand)]
     Job(job::Command),
-    /// Look at the ledger
+    /// Sum up what has run, by partner, VO and period
+    Usage(ledger::Usage),
+    /// Show balances, sign statements, and compare or export the ledger
+    #[command(subcommand)]
+    Ledger(ledger::Command),
+    /// Look at the contracts in the ledger
     #[command(subcommand)]
     Contract(contract::Command),
-    /// Check an exported contract; needs no daemon and no site
+    /// Check an exported contract or ledger; needs no daemon and no site
     Verify {
         /// The export, or - for standard input
         file: PathBuf,
@@ -131,7 +155,11 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         Command::Contract(command) => command.run(&client()?, screen)?,
         Command::Run(submit) => return submit.run(&client()?, screen),
         Command::Job(command) => return command.run(&client()?, screen),
-        Command::Verify { file } => return contract::verify(&file, screen),
+        Command::Drain { pool, guests } => status::drain(&client()?, pool, guests, screen)?,
+        Command::Resume { pool } => status::resume(&client()?, pool, screen)?,
+        Command::Usage(usage) => usage.run(&client()?, screen)?,
+        Command::Ledger(command) => return command.run(&client()?, screen),
+        Command::Verify { file } => return verify::verify(&file, screen),
     }
     Ok(ExitCode::SUCCESS)
 }

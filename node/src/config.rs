@@ -1,5 +1,6 @@
 //! `site.toml`.
 
+mod federation;
 mod loaded;
 mod mistake;
 mod rules;
@@ -13,10 +14,12 @@ use intertie_protocol::{Amount, Card, Guests, Label, Name, Pool, Protection, Rul
 use serde::Deserialize;
 use toml::Spanned;
 
+pub(crate) use self::federation::DEFAULT_NOTICE;
+pub use self::federation::{Chosen, FederationConfig, Prices, StandingConfig};
 pub(crate) use self::loaded::{Difference, Loaded};
 pub use self::mistake::{Mistake, parse_toml};
 pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
-pub use self::values::{Address, Isolation, Listen, Portion, Typed};
+pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
 use crate::site::{Policy, SiteRule};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -38,6 +41,10 @@ pub struct Config {
     pub vos: Vec<VoConfig>,
     #[serde(default, rename = "issuer")]
     pub issuers: Vec<IssuerConfig>,
+    #[serde(default)]
+    pub federation: FederationConfig,
+    #[serde(default)]
+    pub standing: Vec<StandingConfig>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -46,6 +53,7 @@ pub struct Network {
     pub listen: Typed<Listen>,
     pub advertise: Vec<Spanned<Typed<Address>>>,
     pub transfer_rate: Spanned<Typed<Size>>,
+    pub transports: Spanned<Vec<Typed<Transport>>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -98,6 +106,7 @@ impl Default for Network {
             listen: Typed(Listen(SocketAddr::from(([0, 0, 0, 0], 7401)))),
             advertise: vec![],
             transfer_rate: unwritten(Typed(Size(10 << 20))),
+            transports: unwritten(vec![Typed(Transport::Tcp), Typed(Transport::Quic)]),
         }
     }
 }
@@ -225,6 +234,9 @@ impl Config {
             let new = |url: &String| !self.issuers[..index].iter().any(|other| other.url.get_ref() == url);
             rule(&issuer.url, new, "an earlier [[issuer]] has this url; keep one")?;
         }
+        self.federation.check(&self.standing)?;
+        let distinct = |all: &Vec<_>| all.len() == 1 || all.len() == 2 && all[0] != all[1];
+        rule(&self.network.transports, distinct, "write \"tcp\", \"quic\", or each once")?;
         rule(&self.jobs.half_life, |span| span.0 >= Span::hours(1), "this must be at least \"1h\"")?;
         if let Some(extra) = self.network.advertise.get(Card::MOST_ADDRESSES) {
             return Err((extra.span(), "a site advertises at most 16 addresses".into()));
@@ -244,6 +256,12 @@ impl Config {
         rule(&self.jobs.plan_depth, |depth| (1..=100_000).contains(depth), "the depth is 1 to 100000")
     }
 
+    pub(crate) fn net(&self) -> crate::net::Settings {
+        let crate::site::Federation { discovery, relays, .. } = self.federation.with(&[]);
+        let transports = self.network.transports.get_ref().iter().map(|transport| transport.0).collect();
+        crate::net::Settings { listen: self.network.listen.0.0, transports, discovery, relays }
+    }
+
     fn rules(&self) -> Vec<SiteRule> {
         let all = self.vos.iter().find(|vo| vo.name.get_ref().0.precision() == 0);
         self.vos.iter().map(|vo| vo.rule(all)).collect()
@@ -260,6 +278,7 @@ impl Config {
                 .filter_map(unsafe_pool)
                 .collect(),
             rules: self.rules(),
+            federation: self.federation.with(&self.standing),
             half_life: self.jobs.half_life.get_ref().0,
             addresses,
             pools: self.pools.iter().map(|pool| pool.pool(sandbox)).collect(),

@@ -3,6 +3,7 @@
 mod dispatch;
 mod engine;
 mod files;
+mod fingerprints;
 mod reload;
 mod transfer;
 
@@ -33,6 +34,7 @@ pub(crate) struct Daemon {
     pub(crate) folder: Folder,
     loaded: tokio::sync::watch::Sender<Arc<Loaded>>,
     reloading: tokio::sync::Mutex<()>,
+    scanning: Arc<tokio::sync::Mutex<()>>,
     pub(crate) engine: Engine,
     pub(crate) store: Store,
     pub(crate) net: Net,
@@ -40,6 +42,17 @@ pub(crate) struct Daemon {
     pub(crate) abilities: Abilities,
     pub(crate) files: Files,
     pub(crate) dispatcher: Dispatcher,
+}
+
+impl Daemon {
+    /// For work that reads the whole ledger: beside the state machine, and one at a time.
+    pub(crate) async fn scan<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> T + Send + 'static,
+    ) -> Result<T, tokio::task::JoinError> {
+        let (turn, store) = (self.scanning.clone().lock_owned().await, self.store.clone());
+        tokio::task::spawn_blocking(move || (work(&store), drop(turn)).0).await
+    }
 }
 
 pub(crate) fn now() -> Time {
@@ -75,7 +88,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let identity = folder.identity()?;
     let store = Store::open(&folder.store())?;
     let (engine, inbox) = Engine::new();
-    let (net, fetches) = Net::start(config.network.listen.0.0, &identity.key, engine.clone())?;
+    let (net, requests) = Net::start(config.net(), &identity.key, engine.clone())?;
     let socket = folder.socket()?;
     let listener = crate::api::bind(&socket.path)
         .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
@@ -103,6 +116,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         folder: folder.clone(),
         loaded: tokio::sync::watch::Sender::new(Arc::new(loaded)),
         reloading: Default::default(),
+        scanning: Default::default(),
         engine,
         store,
         net,
@@ -112,7 +126,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         dispatcher: Dispatcher::new(),
     });
     inbox.start(site, &daemon)?;
-    tokio::spawn(transfer::serve(daemon.clone(), fetches));
+    tokio::spawn(transfer::serve(daemon.clone(), requests));
     tokio::spawn(sweep(daemon.clone()));
     let reloader = daemon.clone();
     tokio::spawn(async move {

@@ -1,7 +1,11 @@
 //! A contract as a self-contained file, and the offline check of such a file.
 
+pub(crate) mod ledger;
+
 use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Agreement, Contract, Document, Ending, Evidence, Name, Receipt, Signed, SiteId};
+use intertie_protocol::{
+    Agreement, Contract, Document, Ending, Evidence, Leg, Name, Receipt, Signed, SiteId,
+};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: &str = "intertie-contract/1";
@@ -19,7 +23,10 @@ struct Export {
     acceptance: Option<String>,
     proposal: String,
     grant: String,
+    /// The proposal and the grant of each further contract.
+    onward: Vec<[String; 2]>,
     permit: Option<String>,
+    original: Option<String>,
     receipt: Option<String>,
     received: Option<String>,
 }
@@ -35,6 +42,8 @@ pub(crate) struct Summary {
     pub(crate) consumer_id: String,
     pub(crate) provider: String,
     pub(crate) provider_id: String,
+    /// Every site of its chain: the job's home first, the site that runs it last.
+    pub(crate) path: Vec<String>,
     pub(crate) agreement: Option<String>,
     pub(crate) vo: String,
     pub(crate) user: String,
@@ -91,6 +100,8 @@ pub(crate) fn ending_name(ending: Ending) -> &'static str {
 impl Summary {
     pub(crate) fn of(contract: &Contract, vo: String, name_of: impl Fn(SiteId) -> String) -> Self {
         let (proposal, total) = (&contract.proposal, contract.proposal.shape.total());
+        let mut sites = [&proposal.path[..], &[proposal.provider], &proposal.onward].concat();
+        sites.dedup();
         let state = match contract {
             Contract { received: Some(_), .. } => "settled",
             Contract { receipt: Some(_), .. } => "ended",
@@ -114,6 +125,7 @@ impl Summary {
             consumer_id: contract.consumer().to_string(),
             provider: name_of(contract.provider()),
             provider_id: contract.provider().to_string(),
+            path: sites.into_iter().map(&name_of).collect(),
             agreement: proposal.agreement.map(|id| id.to_string()),
             vo,
             user: proposal.user.clone(),
@@ -146,7 +158,7 @@ impl Export {
     fn of(evidence: &Evidence) -> Result<Self> {
         let keys = evidence.verify()?;
         let Evidence { certificates, charter, agreement, contract } = evidence;
-        let name_of = |site| keys.name(site).map(Name::to_string).unwrap_or_default();
+        let name_of = |site: SiteId| keys.name(site).map_or_else(|| site.short(), Name::to_string);
         Ok(Self {
             format: FORMAT.into(),
             summary: Summary::of(contract, charter.name.to_string(), name_of),
@@ -156,7 +168,9 @@ impl Export {
             acceptance: agreement.as_ref().map(|agreement| to_hex(&agreement.acceptance)),
             proposal: to_hex(&contract.proposal),
             grant: to_hex(&contract.grant),
+            onward: contract.onward.iter().map(|leg| [to_hex(&leg.proposal), to_hex(&leg.grant)]).collect(),
             permit: contract.permit.as_ref().map(to_hex),
+            original: contract.original.as_ref().map(to_hex),
             receipt: contract.receipt.as_ref().map(to_hex),
             received: contract.received.as_ref().map(to_hex),
         })
@@ -169,6 +183,9 @@ impl Export {
             }
             _ => None,
         };
+        let leg = |[proposal, grant]: &[String; 2]| {
+            Ok(Leg { proposal: from_hex(proposal)?, grant: from_hex(grant)? })
+        };
         Ok(Evidence {
             certificates: self.certificates.iter().map(|text| from_hex(text)).collect::<Result<_>>()?,
             charter: from_hex(&self.charter)?,
@@ -176,7 +193,9 @@ impl Export {
             contract: Contract {
                 proposal: from_hex(&self.proposal)?,
                 grant: from_hex(&self.grant)?,
+                onward: self.onward.iter().map(leg).collect::<Result<_>>()?,
                 permit: self.permit.as_deref().map(from_hex).transpose()?,
+                original: self.original.as_deref().map(from_hex).transpose()?,
                 receipt: self.receipt.as_deref().map(from_hex).transpose()?,
                 received: self.received.as_deref().map(from_hex).transpose()?,
             },

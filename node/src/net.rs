@@ -1,39 +1,47 @@
-//! libp2p: TCP, Noise and yamux, with one long-lived stream of messages on each connection.
+//! libp2p: TCP with Noise and yamux, QUIC, and circuits through relays, with one long-lived stream of messages on
+//! each connection. Members also share gossipsub and Kademlia.
 
+mod dial;
 mod frames;
+mod gate;
 mod link;
+mod members;
+mod stack;
 mod streams;
 mod swarm;
+mod upkeep;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use intertie_protocol::{Certificate, Hash, Message, Name, Part, Signed, SiteId, WorkingKey};
+use intertie_protocol::{Certificate, Listing, Message, Name, Opening, Signed, SiteId, WorkingKey};
+use libp2p::PeerId;
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
-use tokio::time::{sleep, timeout};
 
 pub(crate) use self::frames::{read_value, write_value};
 use self::link::Link;
+use self::members::Members;
 pub(crate) use self::streams::Stream;
 use self::swarm::Command;
+use crate::config::Transport;
 use crate::daemon::Engine;
+use crate::site::Discovery;
 
-/// The head start that each address of a site has over its next.
-const STAGGER: Duration = Duration::from_millis(300);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+pub(crate) struct Settings {
+    pub(crate) listen: SocketAddr,
+    /// In the order in which they are tried.
+    pub(crate) transports: Vec<Transport>,
+    pub(crate) discovery: Discovery,
+    pub(crate) relays: bool,
+}
 
-/// Another site's request for a file.
+/// Another site's request for a file or for the ledger.
 pub(crate) struct Asked {
     pub(crate) site: SiteId,
-    pub(crate) contract: Hash,
-    pub(crate) part: Part,
-    pub(crate) offset: u64,
-    pub(crate) follow: bool,
+    pub(crate) opening: Opening,
     pub(crate) stream: Stream,
 }
 
@@ -42,11 +50,13 @@ pub(crate) struct Net(Arc<Shared>);
 
 struct Shared {
     certificate: Signed<Certificate>,
+    transports: Vec<Transport>,
     engine: Engine,
     commands: mpsc::UnboundedSender<Command>,
-    fetches: mpsc::Sender<Asked>,
-    /// Two sites that dial each other at once have two links. Both are read, and the newest is written to.
-    links: watch::Sender<HashMap<SiteId, Vec<Link>>>,
+    requests: mpsc::Sender<Asked>,
+    /// Two sites that dial each other at once have two links. All are read, and the last, the best, is written to.
+    links: watch::Sender<BTreeMap<SiteId, Vec<Link>>>,
+    members: watch::Sender<Members>,
     /// Keeps the state machine's news of links in the order in which they changed.
     announcing: tokio::sync::Mutex<()>,
     diallers: Mutex<HashMap<SiteId, AbortHandle>>,
@@ -54,19 +64,22 @@ struct Shared {
 
 impl Net {
     pub(crate) fn start(
-        listen: SocketAddr,
+        settings: Settings,
         key: &WorkingKey,
         engine: Engine,
     ) -> anyhow::Result<(Self, mpsc::Receiver<Asked>)> {
-        let swarm = swarm::listen(listen, key)?;
+        let members = watch::Sender::default();
+        let swarm = stack::listen(&settings, key, members.subscribe())?;
         let (commands, orders) = mpsc::unbounded_channel();
-        let (fetches, asked) = mpsc::channel(64);
+        let (requests, asked) = mpsc::channel(64);
         let net = Self(Arc::new(Shared {
             certificate: key.certificate().clone(),
+            transports: settings.transports,
             engine,
             commands,
-            fetches,
+            requests,
             links: watch::Sender::default(),
+            members,
             announcing: Default::default(),
             diallers: Mutex::default(),
         }));
@@ -82,8 +95,50 @@ impl Net {
         &self.0.certificate.name
     }
 
+    fn command(&self, command: Command) {
+        self.0.commands.send(command).ok();
+    }
+
+    fn diallers(&self) -> MutexGuard<'_, HashMap<SiteId, AbortHandle>> {
+        self.0.diallers.lock().expect("a panic ends the process")
+    }
+
     fn link(&self, site: SiteId) -> Option<Link> {
         self.0.links.borrow().get(&site)?.last().cloned()
+    }
+
+    /// A link that was made before its site joined, or left, has the wrong protocols.
+    fn is_rightly_judged(&self, link: &Link) -> bool {
+        link.way().admitted == self.0.members.borrow().has(link.way().peer)
+    }
+
+    fn own_relays(&self) -> Vec<PeerId> {
+        let (links, members) = (self.0.links.borrow().clone(), self.0.members.borrow());
+        let relays = links.iter().filter(|(site, _)| members.relays_for(**site, self.id()));
+        let best = relays.filter_map(|(_, links)| links.last()).filter(|link| link.is_direct());
+        best.map(Link::way).filter(|way| way.admitted).map(|way| way.peer).collect()
+    }
+
+    /// `tcp`, `quic` or `relay`.
+    pub(crate) fn transport_to(&self, site: SiteId) -> Option<&'static str> {
+        Some(match self.link(site)?.way().direct {
+            Some((_, Transport::Tcp)) => "tcp",
+            Some((_, Transport::Quic)) => "quic",
+            None => "relay",
+        })
+    }
+
+    pub(crate) fn set_member(&self, site: SiteId, listing: Option<Listing>) {
+        self.0.members.send_if_modified(|members| {
+            let before = members.peer(site);
+            members.set(site, listing);
+            // Those who watch care only for who is a member.
+            before != members.peer(site)
+        });
+    }
+
+    pub(crate) fn publish(&self, cards: Vec<Listing>) {
+        self.command(Command::Publish(cards));
     }
 
     /// Never waits. A message that finds no link is dropped, since all is said again on the next.
@@ -100,47 +155,5 @@ impl Net {
 
     pub(crate) async fn until_connected(&self, site: SiteId) {
         self.0.links.subscribe().wait_for(|links| links.contains_key(&site)).await.ok();
-    }
-
-    /// Replaces the site's earlier addresses. libp2p itself never dials again.
-    pub(crate) fn keep_dialling(&self, site: SiteId, addresses: Vec<String>) {
-        let mut diallers = self.0.diallers.lock().expect("a panic ends the process");
-        diallers.remove(&site).iter().for_each(AbortHandle::abort);
-        if !addresses.is_empty() {
-            diallers.insert(site, tokio::spawn(self.clone().redial(site, addresses)).abort_handle());
-        }
-    }
-
-    async fn redial(self, site: SiteId, addresses: Vec<String>) {
-        let mut pause = FIRST_PAUSE;
-        loop {
-            let since = tokio::time::Instant::now();
-            self.0.links.subscribe().wait_for(|links| !links.contains_key(&site)).await.ok();
-            // A link that dies at once does not earn a quick retry.
-            if since.elapsed() > LONGEST_PAUSE {
-                pause = FIRST_PAUSE;
-            }
-            tokio::select! {
-                biased;
-                () = self.until_connected(site) => {}
-                () = self.dial_each(&addresses) => {}
-            }
-            let jitter = f64::from(crate::folder::random::<1>()[0]) / 512.0;
-            sleep(pause.mul_f64(0.75 + jitter)).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
-        }
-    }
-
-    /// Names go through the system's resolver, so that they mean what they do to every other program here.
-    async fn dial_each(&self, addresses: &[String]) {
-        for address in addresses {
-            let Ok(Ok(found)) = timeout(LONGEST_PAUSE, tokio::net::lookup_host(address)).await else {
-                continue;
-            };
-            for socket in found.take(4).collect::<Vec<_>>() {
-                self.0.commands.send(Command::Dial(socket)).ok();
-                sleep(STAGGER).await;
-            }
-        }
     }
 }

@@ -3,16 +3,24 @@
 //!
 //! A driver owes it one thing: to carry out no output until every record taken before or with it is durable.
 
+mod accounts;
+mod admission;
 mod adverts;
 mod charters;
 mod consumer;
+mod directory;
+mod dossier;
 mod execution;
 mod explain;
+mod forwarding;
 mod interface;
 mod invitations;
 mod jobs;
 mod keeper;
+mod leaving;
 mod ledger;
+mod negotiation;
+mod papers;
 mod peers;
 mod placement;
 mod prospects;
@@ -22,27 +30,36 @@ mod queue;
 mod reclaim;
 mod records;
 mod reload;
+mod reputation;
 mod rules;
 mod settlement;
+mod standing;
 mod table;
 mod timers;
 mod usage;
 mod waiting;
+mod ways;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use intertie_policy::Planner;
-use intertie_protocol::{Card, Charter, Hash, JobId, Message, Signed, SiteId, Time, VoId, WorkingKey};
+use intertie_protocol::{Card, Charter, Hash, JobId, Message, Paper, Signed, SiteId, Time, VoId, WorkingKey};
 
+pub use accounts::Account;
+pub use directory::Discovery;
+pub use dossier::{Fate, Series};
 pub use explain::Verdict;
 pub use interface::{Archive, Dropped, Effects, Event, Launch, Output};
 pub use invitations::Invite;
 pub use jobs::{Rejection, Submission};
 pub use keeper::Governor;
+pub use leaving::Drain;
+pub use peers::Contact;
 pub use queries::{PeerState, Source};
 pub use records::{Attempt, Entry, Issued, Job, JobState, Peer, Record, Request, Spent};
-pub use rules::{Policy, SiteRule};
+pub use rules::{Federation, Policy, SiteRule};
+pub use standing::StandingRule;
 pub use usage::REPORT_GAP;
 
 use self::timers::{Timer, Timers};
@@ -62,6 +79,8 @@ pub struct Identity {
 enum Holder {
     Job(u64, JobId),
     Contract(Reverse<i32>, Time, Hash),
+    /// A job that this site passes on, which holds a part of an agreement and no node.
+    Passing(Hash),
 }
 
 pub struct Site {
@@ -85,6 +104,13 @@ pub struct Site {
     ledger: ledger::Ledger,
     planner: Planner<Holder>,
     adverts: adverts::Adverts,
+    directory: directory::Directory,
+    standing: standing::Standing,
+    reaches: ways::Reaches,
+    forwarding: forwarding::Forwarding,
+    accounts: accounts::Accounts,
+    reputation: reputation::Reputation,
+    drains: Vec<Drain>,
 }
 
 impl Site {
@@ -101,12 +127,12 @@ impl Site {
             Record::Card(card) => Some(card.issued),
             _ => None,
         });
-        let card = reload::card(&identity, identity.charter.vo(), &policy, last_card, now);
+        let card = identity.key.sign(reload::card(&identity, &policy, last_card.unwrap_or_default(), now));
         let mut site = Self {
             me: identity.key.site(),
             peers: peers::Peers::new(identity.key.certificate()),
             planner: Planner::new(&policy.pools, policy.plan_depth),
-            effects: Effects { records: vec![Record::Card(card.clone())], outputs: vec![] },
+            effects: Effects::default(),
             rng: fastrand::Rng::with_seed(seed),
             opened: now,
             timers: Timers::default(),
@@ -117,6 +143,13 @@ impl Site {
             queue: Default::default(),
             ledger: Default::default(),
             adverts: Default::default(),
+            directory: Default::default(),
+            standing: Default::default(),
+            reaches: Default::default(),
+            forwarding: Default::default(),
+            accounts: Default::default(),
+            reputation: Default::default(),
+            drains: Vec::new(),
             identity,
             policy,
             card,
@@ -124,6 +157,7 @@ impl Site {
             now,
         };
         site.restore(records);
+        site.announce_policy();
         site
     }
 
@@ -132,9 +166,14 @@ impl Site {
         self.vo_mut(self.card.vo).secret = Some(self.identity.vo_secret);
         // Each needs those before it. What runs is booked first, then what was promised, then what waits at home.
         records.sort_by_key(|record| match record {
+            Record::Paper(Paper::Decline(_) | Paper::Termination(_)) => (0, 1),
             Record::Card(_)
             | Record::Peer(_)
-            | Record::Agreement(_)
+            | Record::Paper(_)
+            | Record::Listing(..)
+            | Record::Certificate(_)
+            | Record::Account(_)
+            | Record::Drains(_)
             | Record::Invitation(_)
             | Record::Charter(_) => (0, 0),
             Record::Edition(_) | Record::Secret(..) | Record::Release(_) | Record::Spent(_) => (1, 0),
@@ -145,7 +184,11 @@ impl Site {
             match record {
                 Record::Card(_) | Record::Edition(_) => {}
                 Record::Peer(peer) => self.restore_peer(peer),
-                Record::Agreement(agreement) => self.restore_agreement(agreement),
+                Record::Paper(paper) => self.restore_paper(paper),
+                Record::Listing(_, listing) => listing.into_iter().for_each(|one| self.restore_listing(one)),
+                Record::Certificate(certificate) => self.peers.restore_certificate(&certificate),
+                Record::Account(account) => self.accounts.all.restore(account.partner, account),
+                Record::Drains(drains) => self.drains = drains,
                 Record::Invitation(issued) => self.restore_invitation(issued),
                 Record::Charter(charter) => self.restore_charter(charter),
                 Record::Secret(vo, secret) => self.vo_mut(vo).secret = Some(secret),
@@ -166,6 +209,11 @@ impl Site {
             Event::Connected(certificate) => return self.on_connected(certificate),
             Event::Message(from, message) => return self.on_message(from, message),
             Event::Disconnected(site) => self.on_disconnected(site),
+            Event::Measured { site, round_trip, offset } => {
+                if let Some(contact) = self.note_contact(site) {
+                    (contact.round_trip, contact.offset) = (Some(round_trip), Some(offset));
+                }
+            }
             Event::Staged(contract, result) => self.on_staged(contract, result),
             Event::Started(contract, at) => self.on_started(contract, at),
             Event::Ended(contract, outcome) => self.close(contract, outcome),
@@ -175,13 +223,22 @@ impl Site {
     }
 
     fn on_message(&mut self, from: SiteId, message: Message) -> Result<(), Dropped> {
+        self.note_contact(from);
         match message {
             Message::Join { offer, about } => self.on_join(from, offer, about),
             Message::JoinRefused { offer, refusal } => self.on_join_refused(from, offer, refusal),
-            Message::Standing { about, agreements } => self.on_standing(from, about, agreements),
-            _ if self.peers.get(from).is_none() => Err(Dropped::Unauthorised("no agreement with that site")),
+            Message::Standing { about, agreements, papers } => {
+                self.on_standing(from, about, agreements, papers)
+            }
+            Message::Paper(paper) => self.on_paper(from, paper),
+            Message::Directory { own, digest } => self.on_directory(from, own, digest),
+            Message::Cards(cards) => self.on_cards(from, cards),
+            _ if !self.is_partner(from) => Err(Dropped::Unauthorised("no agreement with that site")),
             Message::Advert(advert) => self.on_advert(from, advert),
-            Message::Propose(proposal) => self.on_propose(from, proposal),
+            Message::Propose { proposal, certificate } => self.on_propose(from, proposal, certificate),
+            Message::Statement { id, statement, unsettled } => {
+                self.on_statement(from, id, statement, unsettled)
+            }
             Message::Want(want) => self.on_want(from, want),
             Message::Refuse { contract, refusal } => self.on_refuse(from, contract, refusal),
             Message::Status(status) => self.on_status(from, status),
@@ -205,18 +262,29 @@ impl Site {
                     Timer::Consumed(contract) => self.review_consumed(contract),
                     Timer::Provided(contract) => self.review_provided(contract),
                     Timer::Offers => self.queue.worth_offering = true,
-                    Timer::Refresh => self.refresh_partners(),
+                    Timer::Passing(contract) => self.give_up_forwarding(contract),
+                    Timer::Refresh => self.refresh_links(),
+                    Timer::Standing(site) => drop(self.standing.due.insert(site)),
+                    Timer::Directory => self.directory.stale = true,
+                    Timer::Publish => self.publish_card(),
                     Timer::Vo(vo) => self.review_vo(vo),
                     Timer::Gates => self.review_gates(),
-                    Timer::Adverts => {}
+                    Timer::Adverts => self.adverts.stale = true,
                 }
             }
+            self.apply_standing_rules();
+            self.review_directory();
+            self.review_reaches();
             self.open_gates();
             self.start_what_is_due();
             self.offer_waiting_jobs();
             self.reclaim_quota();
             let woken = self.timers.next().is_some_and(|next| next <= self.now);
-            if !woken && self.queue.gates.is_empty() && !self.planner.is_unsettled() {
+            if !woken
+                && self.standing.due.is_empty()
+                && self.queue.gates.is_empty()
+                && !self.planner.is_unsettled()
+            {
                 break;
             }
         }
@@ -232,6 +300,7 @@ impl Site {
         let mut effects = std::mem::take(&mut self.effects);
         self.jobs.flush(Job::is_live, |job| effects.records.push(Record::Job(job.clone())));
         self.ledger.flush(|entry| effects.records.push(Record::Entry(entry.clone())));
+        self.accounts.all.flush(|_| true, |account| effects.records.push(Record::Account(account.clone())));
         effects
     }
 

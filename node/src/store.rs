@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use intertie_protocol::{Charter, Hash, JobId, Signed, codec};
+use intertie_protocol::{Charter, Contract, Hash, JobId, Signed, codec};
 
 use crate::folder::{make_private, sync};
 use crate::site::{Archive, Entry, Job, Record};
@@ -147,6 +147,12 @@ impl Store {
             let key = or_stop(key.map_err(Into::into));
             (key[2..].to_vec(), or_stop(self.indexed(&key)))
         })
+    }
+
+    pub(crate) fn contracts(&self) -> impl Iterator<Item = Contract> {
+        let contract =
+            |(_, record)| if let Record::Entry(entry) = record { Some(entry.contract) } else { None };
+        self.page(Entry::KIND, &[]).filter_map(contract)
     }
 
     /// The first two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen.

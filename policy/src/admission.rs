@@ -1,7 +1,7 @@
 //! Whether a pool could ever serve a request. Home and provider both judge with these rules, one from the
 //! partner's card and the other from its own config, so the reason that a user reads is the one that decides.
 
-use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms, VoId};
+use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms};
 use serde::{Deserialize, Serialize};
 
 use crate::calendar::Cap;
@@ -73,18 +73,27 @@ pub fn check_pool(pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refus
     Ok(())
 }
 
-/// The rules for a guest under an agreement's terms.
-pub fn check_guest(
-    pool: &Pool,
-    terms: &Terms,
-    vo: VoId,
-    shape: Shape,
-    duration: Span,
-) -> Result<(), Refusal> {
-    let name = &pool.name;
-    if !terms.vos.contains(&vo) {
-        return Err(Refusal::never("agreement.vo", "the agreement does not cover the job's VO"));
+/// The rules of an agreement on a job's size.
+pub fn check_terms(terms: &Terms, shape: Shape, duration: Span) -> Result<(), Refusal> {
+    within(shape.total(), terms.at_once, "agreement.at-once", || "the agreement allows".into())?;
+    if duration > terms.longest {
+        let reason = format!("needs {duration}; the agreement allows {}", terms.longest);
+        return Err(Refusal::never("agreement.longest", reason));
     }
+    let (amount, budget) = (shape.total(), terms.budget);
+    let exceeds = |count, hours| duration * count > Span::hours(hours);
+    if let Some(budget) =
+        budget.filter(|all| exceeds(amount.cpus, all.cpu_hours) || exceeds(amount.gpus, all.gpu_hours))
+    {
+        let reason = format!("needs more in {duration} than the agreement's whole budget, {budget}");
+        return Err(Refusal::never("agreement.budget", reason));
+    }
+    Ok(())
+}
+
+/// The rules for a guest under an agreement's terms.
+pub fn check_guest(pool: &Pool, terms: &Terms, shape: Shape, duration: Span) -> Result<(), Refusal> {
+    let name = &pool.name;
     check_pool(pool, shape, duration)?;
     if shape.each.memory == 0 {
         return Err(Refusal::never("request.memory", "a guest needs some memory, and would have none"));
@@ -95,11 +104,7 @@ pub fn check_guest(
             return Err(Refusal::never("pool.guests", format!("pool {name} takes no guests: {why}")));
         }
     };
-    within(shape.total(), terms.at_once, "agreement.at-once", || "the agreement allows".into())?;
-    if duration > terms.longest {
-        let reason = format!("needs {duration}; the agreement allows {}", terms.longest);
-        return Err(Refusal::never("agreement.longest", reason));
-    }
+    check_terms(terms, shape, duration)?;
     let open = pool.total() - protection.keep;
     within(shape.total(), open, "pool.keep", || format!("guests of pool {name} may hold"))?;
     if pool.is_long(duration) {

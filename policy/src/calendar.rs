@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, Span, Step, Time, Vacancy, VoId, Week};
+use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, SiteId, Span, Step, Time, Vacancy, VoId, Week};
 use serde::{Deserialize, Serialize};
 
 use crate::gauge::Gauge;
@@ -11,8 +11,8 @@ use crate::gauge::Gauge;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Cap {
-    /// What is lent under one agreement.
-    Agreement(Hash),
+    /// What is lent to a site under all versions of one agreement, by their series.
+    Agreement(SiteId, Hash),
     /// All guests of a pool: everything but `keep`.
     Guests(usize),
     /// A pool's guests that are longer than `recall`: `lend`.
@@ -210,17 +210,29 @@ impl Calendar {
         self.caps.get(&cap).map(|gauge| gauge.limit - gauge.peak(now, now + Span(1)))
     }
 
+    /// What is left under a cap all the way from `now` to `until`, jobs that overrun their booking included.
+    pub fn left_until(&self, cap: Cap, now: Time, until: Time) -> Amount {
+        let left = |gauge: &Gauge| gauge.limit - gauge.peak(now, until).zip(gauge.held, u64::max);
+        self.caps.get(&cap).map_or(Amount::ZERO, left)
+    }
+
+    /// Thousandths of a pool's CPUs that running jobs hold.
+    pub fn load(&self, pool: usize) -> u16 {
+        let total = self.pools[pool].total();
+        (total.held.cpus.min(total.limit.cpus) * 1000 / total.limit.cpus.max(1)) as u16
+    }
+
     /// What running jobs hold of a pool.
     pub fn held(&self, pool: usize) -> Amount {
         self.pools[pool].total().held
     }
 
     /// What guests under the agreements could start in a pool now.
-    pub fn vacancy(&self, index: usize, pool: &Pool, agreements: &[Hash], now: Time) -> Option<Vacancy> {
+    pub fn vacancy(&self, index: usize, pool: &Pool, agreements: &[Cap], now: Time) -> Option<Vacancy> {
         let nodes = &self.pools[index];
         let free = |gauge: &Gauge, until| gauge.limit - gauge.peak(now, until);
         let most = |one: Amount, other| one.zip(other, u64::max);
-        let lent = agreements.iter().filter_map(|id| self.caps.get(&Cap::Agreement(*id)));
+        let lent = agreements.iter().filter_map(|cap| self.caps.get(cap));
         let lent =
             lent.map(|gauge| gauge.staircase(now)).reduce(|one, other| merge(&one, &other, u64::max))?;
         let guests = self.caps.get(&Cap::Guests(index))?.staircase(now);
@@ -231,13 +243,14 @@ impl Calendar {
             steps = steps.chunks(2).filter_map(|pair| pair.last().copied()).collect();
         }
         // A full pool reads the same whatever runs in it, so that it causes no adverts.
-        let (mut widest, mut long) = (Amount::ZERO, Amount::ZERO);
+        let (mut widest, mut long, mut load) = (Amount::ZERO, Amount::ZERO, 1000);
         if let Some(first) = steps.first() {
+            load = self.load(index);
             widest = nodes.each.iter().map(|node| free(node, now + Span(1))).fold(Amount::ZERO, most);
             widest = widest.zip(first.free, u64::min);
             long = free(self.caps.get(&Cap::LongGuests(index))?, Time::NEVER).zip(first.free, u64::min);
         }
-        Some(Vacancy { pool: pool.name.clone(), widest, steps, long })
+        Some(Vacancy { pool: pool.name.clone(), widest, steps, long, load })
     }
 
     /// Whether nothing is booked or held.

@@ -2,24 +2,30 @@
 
 mod admission;
 mod allowances;
+mod bargain;
 mod calendar;
+mod choice;
 mod fair;
 mod gauge;
 mod governance;
 mod planner;
 mod quotas;
 mod reclaim;
+mod reliability;
 mod rules;
 mod vacancy;
 mod wording;
 
-pub use admission::{Demand, check_guest, check_inputs, check_pool, guest_caps, guest_share};
+pub use admission::{Demand, check_guest, check_inputs, check_pool, check_terms, guest_caps, guest_share};
 pub use allowances::reallocate;
+pub use bargain::{Bounds, Deal, Reply, narrow, prices};
 pub use calendar::{Calendar, Cap, Fit, Slot};
+pub use choice::{Candidate, Choice, favour, head_start};
 pub use fair::{Jobs, Rank, fair_order};
 pub use governance::{amend, check_manager};
 pub use planner::{Need, Planner};
 pub use quotas::{Account, Denial, Quotas};
 pub use reclaim::fewest;
+pub use reliability::Suspicion;
 pub use rules::{check_rule, check_welcome, rates, rule_for};
-pub use vacancy::{room_after, subtract};
+pub use vacancy::{limit_to, room_after, subtract};

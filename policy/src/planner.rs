@@ -238,7 +238,7 @@ impl<K: Ord + Copy> Planner<K> {
         }
         let (cap, limit, booked) = self.calendar.obstacle(fit, duration, now);
         let (rule, what) = match cap {
-            Some(Cap::Agreement(_)) => ("agreement.at-once", "the agreement allows"),
+            Some(Cap::Agreement(..)) => ("agreement.at-once", "the agreement allows"),
             Some(Cap::Guests(_)) => ("pool.keep", "guests together may hold"),
             Some(Cap::LongGuests(_)) => ("pool.lend", "long guests together may hold"),
             Some(Cap::Vo(_)) => ("site.cap", "the site allows the VO"),

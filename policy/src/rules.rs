@@ -1,6 +1,6 @@
 //! A site's own rules for a VO. They hold for home jobs and guests alike, whatever charter and agreement allow.
 
-use intertie_protocol::{Group, Name, Pool, Rates, Refusal, Rule, Shape, Span, Terms, Time, VoId};
+use intertie_protocol::{Group, Name, Pool, Rates, Refusal, Rule, Shape, Span, Time, VoId};
 
 use crate::admission::within;
 
@@ -40,12 +40,13 @@ pub fn check_rule(rule: &Rule, pool: &Pool, shape: Shape, duration: Span) -> Res
     rule.hours.earliest(Time(0), duration).map(drop).ok_or_else(|| Refusal::never("site.hours", reason()))
 }
 
-/// What a guest pays: the site's price for its VO, within the agreement's range.
-pub fn rates(rule: &Rule, terms: &Terms) -> Result<Rates, Refusal> {
-    let (price, least) = (rule.price, terms.rates);
-    let rates =
-        Rates { cpu_hour: price.cpu_hour.max(least.cpu_hour), gpu_hour: price.gpu_hour.max(least.gpu_hour) };
-    let reason =
-        || format!("the site's price for the VO is {rates}; the agreement allows {}", terms.top_rates);
-    if rates.within(terms.top_rates) { Ok(rates) } else { Err(Refusal::never("site.price", reason())) }
+/// What a guest pays. From an empty pool to a full one, at a `load` of 1000, the price rises through the agreed
+/// range; and it is never below the site's price for the VO.
+pub fn rates(rule: &Rule, (least, top): (Rates, Rates), load: u16) -> Result<Rates, Refusal> {
+    let rise = |least: u64, top: u64| {
+        least + (u128::from(top.saturating_sub(least)) * u128::from(load.min(1000)) / 1000) as u64
+    };
+    let rates = least.zip(top, rise).zip(rule.price, u64::max);
+    let reason = || format!("the site's price for the VO is {rates}; the agreement allows {top}");
+    if rates.within(top) { Ok(rates) } else { Err(Refusal::never("site.price", reason())) }
 }

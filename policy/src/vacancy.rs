@@ -1,6 +1,6 @@
 //! Reading a partner's advert.
 
-use intertie_protocol::{Amount, Pool, Shape, Span, Time, Vacancy};
+use intertie_protocol::{Amount, Pool, Shape, Span, Step, Time, Vacancy};
 
 /// What would be left free if a guest started now and held its shape until `until`; `None` if it does not fit.
 pub fn room_after(
@@ -22,4 +22,11 @@ pub fn subtract(vacancy: &mut Vacancy, pool: &Pool, shape: Shape, duration: Span
     if pool.is_long(duration) {
         vacancy.long = vacancy.long - shape.total();
     }
+}
+
+/// The same room, for a guest that may hold no more than `limit`.
+pub fn limit_to(vacancy: &Vacancy, limit: Amount) -> Vacancy {
+    let least = |amount: Amount| amount.zip(limit, u64::min);
+    let steps = vacancy.steps.iter().map(|step| Step { free: least(step.free), ..*step });
+    Vacancy { steps: steps.filter(|step| step.free.cpus > 0).collect(), ..vacancy.clone() }
 }

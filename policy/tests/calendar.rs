@@ -1,11 +1,11 @@
 //! The calendar and the planner against a model that tries every start on every node.
 
 use intertie_policy::{Calendar, Cap, Fit, Need, Planner, Slot, room_after};
-use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, Span, Time};
+use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, SiteId, Span, Time};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-const AGREEMENT: Hash = Hash([7; 32]);
+const AGREEMENT: Cap = Cap::Agreement(SiteId([1; 32]), Hash([7; 32]));
 const NODE: Amount = Amount { cpus: 8, memory: 16, gpus: 2 };
 
 fn pool(nodes: u32) -> Pool {
@@ -69,7 +69,7 @@ fn any_fit() -> impl Strategy<Value = Fit> {
             hours: intertie_protocol::Week::ALWAYS,
             pool: 0,
             shape: Shape { nodes, each: Amount { cpus, memory, gpus } },
-            caps: capped.then_some(Cap::Agreement(AGREEMENT)).into_iter().collect(),
+            caps: capped.then_some(AGREEMENT).into_iter().collect(),
         }
     })
 }
@@ -86,7 +86,7 @@ proptest! {
         let cap = Amount { cpus: cap, ..Amount::UNLIMITED };
         let mut model = Model { nodes, cap, booked: vec![] };
         let mut calendar = Calendar::new(&[pool(nodes)]);
-        calendar.set_cap(Cap::Agreement(AGREEMENT), cap);
+        calendar.set_cap(AGREEMENT, cap);
         for (fit, duration, from, latest, release) in steps {
             let slot = calendar.earliest(&fit, Span(duration), Time(from), Time(latest));
             prop_assert_eq!(&slot, &model.earliest(&fit, duration, from, latest));
@@ -109,13 +109,13 @@ proptest! {
         (mut asked, duration) in (any_fit(), 1..20u64),
     ) {
         let mut calendar = Calendar::new(&[pool(1)]);
-        calendar.set_cap(Cap::Agreement(AGREEMENT), Amount { cpus: 6, ..Amount::UNLIMITED });
+        calendar.set_cap(AGREEMENT, Amount { cpus: 6, ..Amount::UNLIMITED });
         for (fit, duration, from) in booked {
             if let Some(slot) = calendar.earliest(&fit, Span(duration), Time(from), Time::NEVER) {
                 calendar.book(&fit, &slot);
             }
         }
-        (asked.shape.nodes, asked.caps) = (1, vec![Cap::Agreement(AGREEMENT)]);
+        (asked.shape.nodes, asked.caps) = (1, vec![AGREEMENT]);
         let vacancy = calendar.vacancy(0, &pool(1), &[AGREEMENT], Time(3)).expect("guests are welcome");
         let offered = room_after(&vacancy, &pool(1), asked.shape, Span(duration), Time(3 + duration));
         prop_assert_eq!(offered.is_some(), calendar.earliest(&asked, Span(duration), Time(3), Time(3)).is_some());
@@ -204,8 +204,8 @@ fn jobs_beyond_the_depth_get_their_place_in_order() {
 #[test]
 fn a_guest_is_refused_with_the_rule_and_the_earliest_start() {
     let mut planner = Planner::new(&[pool(1)], 10);
-    planner.set_cap(Cap::Agreement(AGREEMENT), Amount { cpus: 3, ..Amount::UNLIMITED });
-    let guest = || need(Fit { caps: vec![Cap::Agreement(AGREEMENT)], ..cpus(2) }, 10);
+    planner.set_cap(AGREEMENT, Amount { cpus: 3, ..Amount::UNLIMITED });
+    let guest = || need(Fit { caps: vec![AGREEMENT], ..cpus(2) }, 10);
     assert_eq!(planner.admit(0, guest(), Time(5), Time(0), Time(0)), Ok(()));
     let refusal = planner.admit(1, guest(), Time(5), Time(0), Time(0)).expect_err("4 CPUs are over the cap");
     assert_eq!(

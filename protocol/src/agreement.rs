@@ -4,112 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::card::check_addresses;
 use crate::signed::require;
-use crate::{
-    Amount, Certificate, Document, Hash, Invalid, Keyring, ParseError, Signed, SiteId, Span, Time, VoId,
-};
-
-/// What one site lends to the other.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
-    /// Whose jobs are covered.
-    pub vos: Vec<VoId>,
-    pub at_once: Amount,
-    /// The longest job.
-    pub longest: Span,
-    /// The most contracts that may be granted and not yet started.
-    pub open_contracts: u32,
-    pub budget: Option<Budget>,
-    /// The lender's price for a contract is from `rates` to `top_rates`.
-    pub rates: Rates,
-    pub top_rates: Rates,
-    /// Whether a job that runs on borrowed quota may be ended after the notice.
-    pub preemptible: bool,
-    /// Whether the lender may pass jobs on to its own partners.
-    pub transit: bool,
-}
-
-/// The most that may be used in each period.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Budget {
-    pub period: Span,
-    pub cpu_hours: u64,
-    pub gpu_hours: u64,
-}
-
-/// Prices in millionths of a credit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rates {
-    pub cpu_hour: u64,
-    pub gpu_hour: u64,
-}
-
-/// `cpu-hour=0.02,gpu-hour=1.5`, in credits.
-impl std::fmt::Display for Rates {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cpu-hour={},gpu-hour={}", self.cpu_hour as f64 / 1e6, self.gpu_hour as f64 / 1e6)
-    }
-}
-
-/// A bare number is the price of a CPU-hour.
-impl std::str::FromStr for Rates {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let add = |rates: Self, part: &str| {
-            let (key, value) = part.split_once('=').unwrap_or(("cpu-hour", part));
-            let credits = value.trim().parse().ok().filter(|credits| (0.0..=1e6).contains(credits));
-            let price = credits.map(|credits: f64| (credits * 1e6).round() as u64)?;
-            match key.trim().to_ascii_lowercase().replace('_', "-").trim_end_matches('s') {
-                "cpu-hour" => Some(Self { cpu_hour: price, ..rates }),
-                "gpu-hour" => Some(Self { gpu_hour: price, ..rates }),
-                _ => None,
-            }
-        };
-        let hint = "write up to 1000000 credits, like 0.02 or cpu-hour=0.02,gpu-hour=1.5";
-        text.split(',').try_fold(Self::default(), add).ok_or_else(|| ParseError::new(text, "a price", hint))
-    }
-}
-
-impl Rates {
-    pub fn within(self, top: Self) -> bool {
-        self.cpu_hour <= top.cpu_hour && self.gpu_hour <= top.gpu_hour
-    }
-
-    /// The price of holding `amount` for `span`, rounded down.
-    pub fn price(self, amount: Amount, span: Span) -> u64 {
-        let times = |rate: u64, count: u64| u128::from(rate) * u128::from(count);
-        let hourly = times(self.cpu_hour, amount.cpus).saturating_add(times(self.gpu_hour, amount.gpus));
-        (hourly.saturating_mul(span.0.into()) / u128::from(Span::hours(1).0)).try_into().unwrap_or(u64::MAX)
-    }
-}
-
-impl Terms {
-    pub const MOST_VOS: usize = 256;
-
-    /// Free of charge, and limited only in what is held at once.
-    pub fn lending(at_once: Amount, vos: Vec<VoId>) -> Self {
-        Self {
-            vos,
-            at_once,
-            longest: Span::LONGEST,
-            open_contracts: 1024,
-            budget: None,
-            rates: Rates::default(),
-            top_rates: Rates::default(),
-            preemptible: false,
-            transit: false,
-        }
-    }
-
-    /// Whether a contract's price and preemption are within these terms.
-    pub fn allow(&self, rates: Rates, preemptible: bool) -> bool {
-        self.rates.within(rates) && rates.within(self.top_rates) && (self.preemptible || !preemptible)
-    }
-
-    fn check(&self) -> Result<(), Invalid> {
-        require(self.vos.len() <= Self::MOST_VOS, "terms cover more than 256 VOs")
-    }
-}
+use crate::{Certificate, Document, Hash, Invalid, Keyring, Signed, SiteId, Span, Terms, Time, VoId};
 
 /// One site's half of an agreement. Its id is the agreement's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,12 +22,22 @@ pub struct Offer {
     /// The warning that a preemptible guest gets.
     pub notice: Span,
     pub invitation: Option<Hash>,
-    /// The agreement that this one amends or renews.
-    pub replaces: Option<Hash>,
+    /// Shared by an agreement, the offers that led to it, and its amendments.
+    pub series: Hash,
+    /// Rises with each offer of a series.
+    pub version: u32,
+    /// How many counter-offers have led to this one.
+    pub round: u8,
+    /// For the partner's admin.
+    pub note: String,
 }
 
 impl Offer {
     pub const DEFAULT_SKEW: Span = Span::seconds(60);
+    /// In bytes.
+    pub const LONGEST_NOTE: usize = 1024;
+    /// How long an offer can be accepted.
+    pub const OPEN_FOR: Span = Span::days(14);
 }
 
 impl Document for Offer {
@@ -140,6 +45,10 @@ impl Document for Offer {
 
     fn check(&self) -> Result<(), Invalid> {
         require(self.skew <= Span::hours(1), "the skew is more than an hour")?;
+        // Home cannot see the agreements further on, and must know when a forwarded job is surely over.
+        let transit = self.give.transit || self.take.transit;
+        require(!transit || self.skew <= Self::DEFAULT_SKEW, "transit needs a skew of at most 60 s")?;
+        require(self.note.len() <= Self::LONGEST_NOTE, "a note is longer than 1024 bytes")?;
         self.give.check().and(self.take.check())
     }
 }
@@ -162,6 +71,11 @@ pub struct Agreement {
 }
 
 impl Signed<Offer> {
+    /// Of two offers of a series the higher prevails, also where they have crossed.
+    pub fn rank(&self) -> (u32, Hash) {
+        (self.version, self.id())
+    }
+
     /// The party that is not `site`.
     pub fn other(&self, site: SiteId) -> SiteId {
         if self.signer() == site { self.partner } else { self.signer() }
@@ -240,7 +154,10 @@ impl Signed<Invitation> {
             skew: Offer::DEFAULT_SKEW,
             notice: self.notice,
             invitation: Some(self.id()),
-            replaces: None,
+            series: self.id(),
+            version: 1,
+            round: 0,
+            note: String::new(),
         }
     }
 }

@@ -3,13 +3,21 @@
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Amount, Document, Invalid, Name, Span, Time, VoId};
+use crate::{Amount, Certificate, Document, Invalid, Keyring, Name, Signed, SiteId, Span, Time, VoId};
 
 /// Where a site is and what it has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
     /// A later card replaces an earlier one.
     pub issued: Time,
+    /// When the site last started or reloaded its policy.
+    pub configured: Time,
+    /// The release that it runs.
+    pub version: Name,
+    /// The sites with which it has an agreement. Whoever hears this site hears those too.
+    pub partners: Vec<SiteId>,
+    /// Whether it carries connections between other members.
+    pub relays: bool,
     /// The VO that holds the site's own users.
     pub vo: VoId,
     /// Each `host:port`.
@@ -24,6 +32,31 @@ pub struct Card {
 impl Card {
     pub const MOST_ADDRESSES: usize = 16;
     pub const MOST_POOLS: usize = 64;
+    pub const MOST_PARTNERS: usize = 1024;
+}
+
+/// A card that can be checked by itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    pub certificate: Signed<Certificate>,
+    pub card: Signed<Card>,
+}
+
+impl Listing {
+    pub fn site(&self) -> SiteId {
+        self.certificate.signer()
+    }
+
+    /// A higher one replaces a lower.
+    pub fn rank(&self) -> (u32, Time) {
+        (self.certificate.serial, self.card.issued)
+    }
+
+    pub fn verify(&self) -> Result<(), Invalid> {
+        let mut keys = Keyring::default();
+        keys.add(&self.certificate)?;
+        keys.verify(&self.card, self.site())
+    }
 }
 
 pub(crate) fn check_addresses(addresses: &[String]) -> Result<(), Invalid> {
@@ -37,6 +70,7 @@ impl Document for Card {
 
     fn check(&self) -> Result<(), Invalid> {
         check_addresses(&self.addresses)?;
+        require(self.partners.len() <= Self::MOST_PARTNERS, "a card has more than 1024 partners")?;
         require(self.pools.len() <= Self::MOST_POOLS, "a card has more than 64 pools")?;
         self.pools.iter().try_for_each(Pool::check)
     }
@@ -105,6 +139,10 @@ pub struct Advert {
     pub pools: Vec<Vacancy>,
     /// What is left now for each VO that the site caps.
     pub capped: Vec<(VoId, Amount)>,
+    /// The room at each site of its [`crate::Reach`] that it hears from.
+    pub beyond: Vec<(SiteId, Vec<Vacancy>)>,
+    /// Whether its own jobs wait for room at that partner.
+    pub seeking: bool,
 }
 
 /// The room in one pool.
@@ -117,6 +155,8 @@ pub struct Vacancy {
     pub steps: Vec<Step>,
     /// What is left of `lend`.
     pub long: Amount,
+    /// Thousandths of its CPUs that are in use, which set the price.
+    pub load: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,10 +171,12 @@ impl Vacancy {
 
 impl Advert {
     pub fn check(&self) -> Result<(), Invalid> {
-        let small = |pool: &Vacancy| pool.steps.len() <= Vacancy::MOST_STEPS;
-        require(
-            self.pools.len() <= Card::MOST_POOLS && self.pools.iter().all(small) && self.capped.len() <= 8192,
-            "an advert is too large",
-        )
+        let small = |pools: &Vec<Vacancy>| {
+            pools.len() <= Card::MOST_POOLS
+                && pools.iter().all(|pool| pool.steps.len() <= Vacancy::MOST_STEPS)
+        };
+        let near =
+            self.beyond.len() <= crate::Reach::MOST && self.beyond.iter().all(|(_, pools)| small(pools));
+        require(small(&self.pools) && near && self.capped.len() <= 8192, "an advert is too large")
     }
 }

@@ -25,8 +25,9 @@ pub struct Proposal {
     pub user: String,
     /// The sites that the request has come through: its home first, the consumer last.
     pub path: Vec<SiteId>,
-    /// How many more sites may pass it on.
-    pub hops_left: u8,
+    /// The sites that the provider is to pass it through. The last of them runs it; with none, the provider does.
+    pub onward: Vec<SiteId>,
+    /// At the site that runs it.
     pub pool: Name,
     pub shape: Shape,
     pub grade: Grade,
@@ -59,15 +60,49 @@ pub struct Work {
 }
 
 impl Proposal {
+    /// The most agreements that one job crosses.
+    pub const MOST_HOPS: usize = 8;
+
+    /// The site that runs the job.
+    pub fn host(&self) -> SiteId {
+        self.onward.last().copied().unwrap_or(self.provider)
+    }
+
+    /// The site that makes it, in one that has been checked.
+    pub fn consumer(&self) -> SiteId {
+        self.path.last().copied().unwrap_or(self.provider)
+    }
+
+    /// How many contracts its chain has.
+    pub fn hops(&self) -> usize {
+        self.path.len() + self.onward.len()
+    }
+
+    /// Whether its consumer passes it on for another site.
+    pub fn is_forwarded(&self) -> bool {
+        self.path.len() > 1
+    }
+
+    /// What the provider proposes to the next site: the same request, one step further.
+    pub fn passed_on(&self, agreement: Option<Hash>, nonce: u64, rates: Rates) -> Option<Self> {
+        let (next, onward) = self.onward.split_first()?;
+        let path = self.path.iter().copied().chain([self.provider]).collect();
+        Some(Self { provider: *next, agreement, nonce, path, onward: onward.into(), rates, ..self.clone() })
+    }
+
     /// The instant by which the job is over, wherever it started in its window.
     pub fn end_by(&self) -> Time {
         self.start_by + self.duration
     }
 
+    /// The time that an outcome is charged for.
+    pub fn held(&self, outcome: &Outcome) -> Span {
+        outcome.started.map_or(Span::ZERO, |started| outcome.ended - started).min(self.duration)
+    }
+
     /// The charge for an outcome: what was booked, for the time that it was held.
     pub fn cost(&self, outcome: &Outcome) -> u64 {
-        let held = outcome.started.map_or(Span::ZERO, |started| outcome.ended - started);
-        self.rates.price(self.shape.total(), held.min(self.duration))
+        self.rates.price(self.shape.total(), self.held(outcome))
     }
 }
 
@@ -85,7 +120,10 @@ impl Document for Proposal {
             self.group.len() <= 255 && self.user.len() <= 255,
             "a user or group is longer than 255 bytes",
         )?;
-        require((1..=16).contains(&self.path.len()), "a path has 1 to 16 sites")
+        require(!self.path.is_empty() && self.hops() <= Self::MOST_HOPS, "a chain has 1 to 8 contracts")?;
+        let sites: std::collections::BTreeSet<_> =
+            self.path.iter().chain(&self.onward).chain([&self.provider]).collect();
+        require(self.hops() == 1 || sites.len() > self.hops(), "a chain comes to a site twice")
     }
 }
 
@@ -105,6 +143,7 @@ impl Document for Grant {
 /// The home site's leave to start one job under one contract.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Permit {
+    /// The last of a chain.
     pub contract: Hash,
     /// The site that runs the job.
     pub site: SiteId,
@@ -151,19 +190,30 @@ impl Document for Received {
     const TAG: &'static str = "intertie/received/1";
 }
 
+/// A further contract of a chain.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leg {
+    pub proposal: Signed<Proposal>,
+    pub grant: Signed<Grant>,
+}
+
 /// A contract and what has been signed under it so far. Both sites end up with the same bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contract {
     pub proposal: Signed<Proposal>,
     pub grant: Signed<Grant>,
+    /// The contracts that back this one, where the provider passes the job on.
+    pub onward: Vec<Leg>,
     pub permit: Option<Signed<Permit>>,
+    /// The receipt of the last of those, which `receipt` repeats at this contract's rates.
+    pub original: Option<Signed<Receipt>>,
     pub receipt: Option<Signed<Receipt>>,
     pub received: Option<Signed<Received>>,
 }
 
 impl Contract {
     pub fn new(proposal: Signed<Proposal>, grant: Signed<Grant>) -> Self {
-        Self { proposal, grant, permit: None, receipt: None, received: None }
+        Self { proposal, grant, onward: vec![], permit: None, original: None, receipt: None, received: None }
     }
 
     pub fn id(&self) -> Hash {
@@ -178,16 +228,37 @@ impl Contract {
         self.proposal.provider
     }
 
+    /// The proposal under which the job runs.
+    pub fn last(&self) -> &Signed<Proposal> {
+        self.onward.last().map_or(&self.proposal, |leg| &leg.proposal)
+    }
+
+    /// With the whole chain that backs it.
     pub fn verify_grant(&self, keys: &Keyring) -> Result<(), Invalid> {
-        keys.verify(&self.grant, self.provider())?;
-        require(self.grant.contract == self.id(), "the grant is for another proposal")
+        let (mut proposal, mut grant, mut legs) = (&self.proposal, &self.grant, self.onward.iter());
+        loop {
+            keys.verify(grant, proposal.provider)?;
+            require(grant.contract == proposal.id(), "the grant is for another proposal")?;
+            let next = legs.next();
+            let named = grant.downstream == next.map(|leg| leg.proposal.id());
+            require(
+                named && next.is_none() == proposal.onward.is_empty(),
+                "the chain of contracts is broken",
+            )?;
+            let Some(leg) = next else { return Ok(()) };
+            keys.verify(&leg.proposal, proposal.provider)?;
+            let Proposal { agreement, nonce, rates, .. } = *leg.proposal;
+            let faithful = proposal.passed_on(agreement, nonce, rates).as_ref() == Some(&*leg.proposal);
+            require(faithful, "a further contract is for another request")?;
+            (proposal, grant) = (&leg.proposal, &leg.grant);
+        }
     }
 
     pub fn verify_permit(&self, permit: &Signed<Permit>, keys: &Keyring) -> Result<(), Invalid> {
         let proposal = &self.proposal;
         keys.verify(permit, proposal.path.first().copied().unwrap_or(self.consumer()))?;
         require(
-            permit.contract == self.id() && permit.site == self.provider(),
+            permit.contract == self.last().id() && permit.site == proposal.host(),
             "the permit is for another contract",
         )?;
         require(
@@ -196,8 +267,21 @@ impl Contract {
         )
     }
 
-    pub fn verify_receipt(&self, receipt: &Signed<Receipt>, keys: &Keyring) -> Result<(), Invalid> {
+    /// A site in between can only repeat what the host has signed as `original`.
+    pub fn verify_receipt(
+        &self,
+        receipt: &Signed<Receipt>,
+        original: Option<&Signed<Receipt>>,
+        keys: &Keyring,
+    ) -> Result<(), Invalid> {
         keys.verify(receipt, self.provider())?;
+        original.iter().try_for_each(|original| keys.verify(original, self.proposal.host()))?;
+        let repeats = |original: &Signed<Receipt>| {
+            original.contract == self.last().id()
+                && (original.permit, &original.outcome) == (receipt.permit, &receipt.outcome)
+        };
+        let backed = if self.onward.is_empty() { original.is_none() } else { original.is_some_and(repeats) };
+        require(backed, "the receipt differs from that of the site that had the job")?;
         require(receipt.contract == self.id(), "the receipt is for another contract")?;
         let permit = self.permit.as_ref().map(Signed::id);
         require(receipt.permit.is_none() || receipt.permit == permit, "the receipt names another permit")?;

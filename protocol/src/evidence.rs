@@ -33,7 +33,9 @@ impl Evidence {
         self.verify_agreement(&keys)?;
 
         contract.permit.iter().try_for_each(|permit| contract.verify_permit(permit, &keys))?;
-        contract.receipt.iter().try_for_each(|receipt| contract.verify_receipt(receipt, &keys))?;
+        let original = contract.original.as_ref();
+        contract.receipt.iter().try_for_each(|receipt| contract.verify_receipt(receipt, original, &keys))?;
+        require(original.is_none() || contract.receipt.is_some(), "a further receipt backs none")?;
         contract.received.iter().try_for_each(|received| contract.verify_received(received, &keys))?;
         Ok(keys)
     }
@@ -49,7 +51,8 @@ impl Evidence {
         agreement.verify(keys)?;
         require(agreement.offer.is_between(consumer, provider), "the agreement is between other sites")?;
         let terms = agreement.offer.lent_by(provider);
-        require(terms.vos.contains(&proposal.vo), "the agreement does not cover the VO")?;
+        require(terms.transit || proposal.hops() == 1, "the agreement does not allow transit")?;
+        require(terms.covers(proposal.vo, proposal.is_forwarded()), "the agreement does not cover the VO")?;
         require(
             proposal.shape.total().within(terms.at_once),
             "the contract is larger than the agreement allows",

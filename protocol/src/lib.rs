@@ -10,30 +10,40 @@ mod evidence;
 mod ids;
 mod keys;
 mod message;
+mod paper;
 mod quota;
+mod reach;
 mod refusal;
 mod resources;
 mod rules;
 mod signed;
+mod statement;
 mod task;
+mod terms;
 mod time;
 mod work;
 
-pub use agreement::{Acceptance, Agreement, Budget, Invitation, Offer, Rates, Terms};
-pub use card::{Advert, Card, Guests, Pool, Protection, Step, Vacancy};
+pub use agreement::{Acceptance, Agreement, Invitation, Offer};
+pub use card::{Advert, Card, Guests, Listing, Pool, Protection, Step, Vacancy};
 pub use change::{Change, Petition};
 pub use charter::{Allowance, Charter, Group, Holder, Person, Release, Usage};
-pub use contract::{Contract, Grade, Grant, Permit, Proposal, Receipt, Received, Work};
+pub use contract::{Contract, Grade, Grant, Leg, Permit, Proposal, Receipt, Received, Work};
 pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
 pub use keys::{Certificate, Keyring, RootKey, WorkingKey};
-pub use message::{About, Delivery, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish};
+pub use message::{
+    About, Delivery, Fingerprint, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
+};
+pub use paper::{Decline, Paper, Termination};
 pub use quota::{Measure, Mode, Quota, Tally};
+pub use reach::Reach;
 pub use refusal::{Outlook, Refusal};
 pub use resources::{Amount, Shape, Size};
 pub use rules::{Label, Rule, Week};
 pub use signed::{Document, Invalid, Signed};
+pub use statement::{Endorsement, Seal, Settlement, Statement, Totals};
 pub use task::Task;
+pub use terms::{Budget, Credits, Rates, Terms};
 pub use time::{Span, Time};
 pub use work::{Blob, Ending, Outcome, Part};
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Advert, Agreement, Card, Certificate, Charter, Grant, Hash, Offer, Part, Permit, Petition, Proposal,
-    Receipt, Received, Refusal, Release, Rule, Signed, Task, Time,
+    Advert, Agreement, Card, Certificate, Charter, Contract, Grant, Hash, Leg, Listing, Offer, Paper, Part,
+    Permit, Petition, Proposal, Reach, Receipt, Received, Refusal, Release, Rule, Signed, Statement, Task,
+    Time,
 };
 
 /// The first frame on a stream. Its layout never changes, so that any two versions can compare theirs.
@@ -16,6 +17,27 @@ pub enum Opening {
     Hello { oldest: u32, newest: u32, certificate: Signed<Certificate> },
     /// Asks for a contract's file from `offset`. With `follow`, the answer waits a while for more bytes.
     Fetch { contract: Hash, part: Part, offset: u64, follow: bool },
+    /// Asks for the other site's [`Time`].
+    Clock,
+    /// Asks for an optional [`Fingerprint`] a frame: one for each contract between the two sites, then none.
+    Ledger,
+}
+
+/// A contract's documents by their ids, which is enough to compare two ledgers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub contract: Hash,
+    /// Grant, permit, receipt and countersignature.
+    pub documents: [Option<Hash>; 4],
+}
+
+impl Fingerprint {
+    pub fn of(contract: &Contract) -> Self {
+        let Contract { grant, permit, receipt, received, .. } = contract;
+        let (permit, receipt) = (permit.as_ref().map(Signed::id), receipt.as_ref().map(Signed::id));
+        let documents = [Some(grant.id()), permit, receipt, received.as_ref().map(Signed::id)];
+        Self { contract: contract.id(), documents }
+    }
 }
 
 /// The wire version that this release speaks.
@@ -41,13 +63,19 @@ pub enum Message {
         offer: Hash,
         refusal: Refusal,
     },
-    /// With every agreement between the two sites.
     Standing {
         about: About,
+        /// Those in force between the two sites.
         agreements: Vec<Agreement>,
+        /// A digest of all the papers between them. A site whose own differs sends its papers.
+        papers: Hash,
     },
     Advert(Advert),
-    Propose(Signed<Proposal>),
+    Propose {
+        proposal: Signed<Proposal>,
+        /// Of a forwarded job's home.
+        certificate: Option<Signed<Certificate>>,
+    },
     Refuse {
         contract: Hash,
         refusal: Refusal,
@@ -66,19 +94,38 @@ pub enum Message {
         id: u64,
         proposal: Box<Proposal>,
     },
-    /// To a petition or a question; no refusal is yes.
+    /// To a petition, a question or a statement; no refusal is yes.
     Answer {
         id: u64,
         refusal: Option<Refusal>,
     },
+    Paper(Paper),
+    /// Asks for an endorsement.
+    Statement {
+        id: u64,
+        statement: Signed<Statement>,
+        /// The sender's receipts that it has not seen countersigned, by contract, and so has not counted.
+        unsettled: Vec<Hash>,
+    },
+    /// The sender's own card, and a digest of all that it holds. A site whose own differs sends its cards.
+    Directory {
+        own: Listing,
+        digest: Hash,
+    },
+    /// Each after one that lists it as a partner.
+    Cards(Vec<Listing>),
 }
 
 /// What a site tells a partner of itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct About {
     pub card: Signed<Card>,
-    /// For that partner's jobs, as of the card's time.
+    /// Orders those with the same card.
+    pub revision: u64,
+    /// For that partner's jobs.
     pub rules: Vec<Rule>,
+    /// Where that partner's jobs could be passed on to.
+    pub reach: Vec<Reach>,
 }
 
 /// All that a consumer has to say about a contract: permit, question, cancel and countersignature in one.
@@ -109,6 +156,11 @@ pub struct Status {
     pub proposal: Signed<Proposal>,
     pub grant: Signed<Grant>,
     pub progress: Progress,
+    /// As in [`Contract`].
+    pub onward: Vec<Leg>,
+    pub original: Option<Signed<Receipt>>,
+    /// Of the sites further on.
+    pub certificates: Vec<Signed<Certificate>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

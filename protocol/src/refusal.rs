@@ -33,6 +33,13 @@ impl Refusal {
         Self { rule: rule.into(), reason: reason.into(), outlook: Outlook::Later(earliest) }
     }
 
+    /// A further site's refusal, as the site before it tells it.
+    pub fn at(self, site: &str) -> Self {
+        let mut reason = format!("{site}: {}", self.reason);
+        reason.truncate(reason.floor_char_boundary(2048));
+        Self { reason, ..self }
+    }
+
     /// Whether a peer's refusal is small enough to keep.
     pub fn is_brief(&self) -> bool {
         self.rule.len() <= 64 && self.reason.len() <= 2048

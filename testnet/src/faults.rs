@@ -1,6 +1,7 @@
 //! `intertie-testnet faults`: break the network, the disks and the clocks, and hold the sites to their promises.
 
 mod checkers;
+mod dealings;
 mod dice;
 mod governance;
 mod history;

@@ -41,9 +41,9 @@ impl Federation {
     pub(crate) fn start(&self) -> Result<Vec<Value>> {
         let statuses = self.members.iter().map(start_for_guests).collect::<Result<_>>()?;
         for (index, member) in self.members.iter().enumerate() {
-            let partners = member.list(&["peers"])?;
+            let agreements = member.list(&["agreement", "list"])?;
             for earlier in &self.members[..index] {
-                if !partners.iter().any(|partner| partner["name"] == earlier.name) {
+                if !agreements.iter().any(|one| one["partner"] == earlier.name && one["state"] == "active") {
                     member.text(&["join", earlier.text(&["invite"])?.trim()])?;
                 }
             }

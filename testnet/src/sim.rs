@@ -1,6 +1,7 @@
 //! The production state machine under a virtual clock, network, disk and backend. Everything follows from one seed.
 
 mod disk;
+mod gossip;
 mod machine;
 mod network;
 mod transfers;
@@ -116,6 +117,7 @@ enum Happening {
     Chore(Chore),
     Transfer(Hash),
     Arrival(usize, Box<Message>),
+    Gossip(usize, std::rc::Rc<gossip::Rumour>),
     /// The link to this other site is looked at.
     Link(usize),
     /// A job's process ends, whatever has become of the daemon.
@@ -278,6 +280,7 @@ impl<O: Observer> World<O> {
         self.now = time;
         match happening {
             Happening::Arrival(from, message) => self.arrive(from, site, *message),
+            Happening::Gossip(from, rumour) => self.overhear(from, site, &rumour),
             Happening::Link(other) => self.review_link(site, other),
             Happening::Exit(contract) => self.exit(site, contract),
             _ if life != self.nodes[site].life => {}
@@ -364,9 +367,11 @@ impl<O: Observer> World<O> {
         self.observer.see(self.now, site, Fact::Spoke(&output));
         match output {
             Output::Send(to, message) => self.send(site, self.places[&to], message),
-            Output::Dial(other, addresses) => self.dial(site, self.places[&other], !addresses.is_empty()),
-            Output::Joined { .. } | Output::Answered { .. } => {}
-            Output::Stage { contract, from, inputs } => self.fetch_inputs(site, contract, from, inputs),
+            Output::Dial(other, _) => self.dial(site, self.places[&other], true),
+            Output::HangUp(other) => self.dial(site, self.places[&other], false),
+            Output::Publish(cards) => self.publish(site, cards),
+            Output::Member(..) | Output::Joined { .. } | Output::Answered { .. } => {}
+            Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
             Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch))),

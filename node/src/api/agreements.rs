@@ -1,137 +1,226 @@
-//! Invitations and agreements.
+//! Offers and agreements.
 
 use axum::Json;
 use axum::extract::Path;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use intertie_protocol::{Agreement, Invitation, Label, Signed, Span, Terms, Time, VoId};
-use tokio::sync::broadcast::error::RecvError;
+use intertie_policy::Deal;
+use intertie_protocol::{Hash, Offer, Refusal, Signed, Span, Time};
 
-use super::naming::{vo_label, vo_named};
-use super::types::{AgreementView, Amounts, InvitationView, Join, NewInvitation, TermsView};
-use super::{Answer, Failure, Given, State, complete};
-use crate::daemon::{Notice, now};
-use crate::folder::random;
-use crate::site::{Invite, Site};
+use super::agreement_types::{AgreementView, Changed, NewTerms, Parting, Version};
+use super::naming::{site_named, vo_label};
+use super::{Answer, Failure, Given, State, complete, terms};
+use crate::daemon::now;
+use crate::site::{Fate, Series, Site};
 
-const PREFIX: &str = "intertie1-";
-
-/// White space and quotes are what mail and chat add to a long line.
-pub(crate) fn invitation_from_text(text: &str) -> Result<Signed<Invitation>, String> {
-    let line: String = text.split(|c: char| c.is_whitespace() || "\"'`<>\u{feff}".contains(c)).collect();
-    let encoded = line
-        .strip_prefix(PREFIX)
-        .ok_or(format!("that is no invitation: one is a line that begins with {PREFIX}"))?;
-    let invitation =
-        URL_SAFE_NO_PAD.decode(encoded).ok().and_then(|bytes| Signed::<Invitation>::from_bytes(bytes).ok());
-    let sound = invitation.filter(|invitation| invitation.verify().is_ok());
-    sound.ok_or_else(|| "the invitation is damaged or cut short; copy the whole line again".into())
-}
-
-pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView {
-    InvitationView {
-        invitation: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(invitation.bytes())),
-        site: invitation.certificate.name.to_string(),
-        site_id: invitation.signer().to_string(),
-        addresses: invitation.addresses.clone(),
-        give: invitation.give.at_once.into(),
-        take: invitation.take.at_once.into(),
-        vos: invitation.take.vos.iter().map(VoId::to_string).collect(),
-        notice_s: invitation.take.preemptible.then_some(invitation.notice.0 / 1000),
-        top_price: invitation.give.top_rates.into(),
-        covers_joiners_vo: invitation.joiners_vo,
-        expires: invitation.expires.to_string(),
-        lasts_s: invitation.lasts.map(|lasts| lasts.0 / 1000),
-    }
-}
-
-/// A VO that this site has not heard of is named by its whole id.
-fn vo_typed(site: &Site, typed: &str) -> Result<VoId, Failure> {
-    let label: Label = typed.parse().map_err(Failure::invalid)?;
-    label.whole_id().map_or_else(|| vo_named(site, &label).map(|charter| charter.vo()), Ok)
-}
-
-pub(super) async fn invite(daemon: State, Given(asked): Given<NewInvitation>) -> Answer<InvitationView> {
-    let valid_for = asked.expires_in_s.map_or(Span::days(1), Span::seconds);
-    let lasts = asked.lasts_s.map(Span::seconds);
-    if [Some(valid_for), lasts].into_iter().flatten().any(|span| span == Span::ZERO || span > Span::LONGEST) {
-        return Err(Failure::invalid("an invitation and its agreement each last from 1s to 3650d"));
-    }
-    if asked.vos.len() > Terms::MOST_VOS {
-        return Err(Failure::invalid("an invitation covers at most 256 VOs"));
-    }
-    let invite = move |site: &mut Site| {
-        let vos: Vec<_> = asked.vos.iter().map(|name| vo_typed(site, name)).collect::<Result<_, _>>()?;
-        let terms = |at_once: Amounts| Terms {
-            top_rates: asked.top_price.map(Into::into).unwrap_or_default(),
-            preemptible: asked.notice_s.is_some(),
-            ..Terms::lending(at_once.into(), vos.clone())
-        };
-        let (give, take, notice) =
-            (terms(asked.give), terms(asked.take), Span::seconds(asked.notice_s.unwrap_or(0)));
-        let invite =
-            Invite { give, take, own_vos: vos.is_empty(), notice, valid_for, lasts, secret: random() };
-        Ok(Json(invitation_view(&site.invite(now(), invite))))
-    };
-    daemon.engine.call(invite).await
-}
-
-pub(super) async fn join(daemon: State, Given(asked): Given<Join>) -> Answer<AgreementView> {
-    let invitation = invitation_from_text(&asked.invitation).map_err(Failure::invalid)?;
-    let (id, inviter) = (invitation.id(), invitation.certificate.name.to_string());
-    let refused = |refusal| Failure::refusal(inviter.clone(), refusal);
-    let mut notices = daemon.dispatcher.notices.subscribe();
-    daemon.engine.call(move |site| site.join(now(), invitation)).await.map_err(refused)?;
-    let agreement = loop {
-        match notices.recv().await {
-            Ok(Notice::Joined(invitation, result)) if invitation == id => break result.map_err(refused)?,
-            Ok(_) => {}
-            Err(RecvError::Lagged(_) | RecvError::Closed) => {
-                return Err(Failure::failed("the site is too busy to tell; see `intertie agreement list`"));
-            }
-        }
-    };
-    show(daemon, Path(agreement.to_string())).await
-}
-
-fn view(site: &Site, agreement: &Agreement) -> AgreementView {
-    let (offer, partner) = (&agreement.offer, agreement.offer.other(site.id()));
-    let terms = |terms: &Terms| {
-        let Amounts { cpus, memory_bytes, gpus } = terms.at_once.into();
-        TermsView {
-            cpus,
-            memory_bytes,
-            gpus,
-            vos: terms.vos.iter().map(|vo| vo_label(site, *vo)).collect(),
-            notice_s: terms.preemptible.then_some(offer.notice.0 / 1000),
-            top_price: terms.top_rates.into(),
-        }
+fn view(site: &Site, series: &Series, offer: &Signed<Offer>) -> AgreementView {
+    let (partner, fate) = (offer.other(site.id()), series.fate(offer, now()));
+    let (state, reason) = match fate {
+        Fate::Open => ("proposed", Some(format!("it waits for {}", site.name_of(offer.partner)))),
+        Fate::Active => ("active", None),
+        Fate::Countered(_) | Fate::Declined(_) | Fate::Lapsed => ("rejected", Some(site.fate_in_words(fate))),
+        Fate::Amended(_) | Fate::Expired | Fate::Terminated(_) => ("ended", Some(site.fate_in_words(fate))),
     };
     AgreementView {
-        id: agreement.id().to_string(),
+        id: offer.id().to_string(),
         partner: site.name_of(partner),
         partner_id: partner.to_string(),
-        state: if offer.expires > now() { "active" } else { "ended" }.into(),
-        give: terms(offer.lent_by(site.id())),
-        take: terms(offer.lent_by(partner)),
-        signed: agreement.acceptance.issued.to_string(),
+        state: state.into(),
+        reason,
+        version: offer.version,
+        offered_by: site.name_of(offer.signer()),
+        offered: offer.issued.to_string(),
+        note: offer.note.clone(),
+        give: terms::view(offer.lent_by(site.id()), |vo| vo_label(site, vo)),
+        take: terms::view(offer.lent_by(partner), |vo| vo_label(site, vo)),
+        notice_s: offer.notice.0 / 1000,
+        signed: series.agreement(offer).map(|agreement| agreement.acceptance.issued.to_string()),
         expires: (offer.expires != Time::NEVER).then(|| offer.expires.to_string()),
+        history: vec![],
     }
+}
+
+fn changes(old: &AgreementView, new: &AgreementView) -> Vec<Changed> {
+    let words = |view: &AgreementView| {
+        let give = view.give.in_words().map(|(term, words)| (format!("lends: {term}"), words));
+        let take = view.take.in_words().map(|(term, words)| (format!("borrows: {term}"), words));
+        let rest = [
+            ("notice".into(), Span::seconds(view.notice_s).to_string()),
+            ("expires".into(), view.expires.clone().unwrap_or("never".into())),
+        ];
+        give.into_iter().chain(take).chain(rest)
+    };
+    let pairs = words(old).zip(words(new)).filter(|(old, new)| old != new);
+    pairs.map(|((term, old), (_, new))| Changed { term, old, new }).collect()
+}
+
+fn with_history(site: &Site, id: Hash) -> Answer<AgreementView> {
+    let (series, offer) = site.find_offer(id).map_err(|refusal| refused(site, refusal))?;
+    let (mut history, mut earlier) = (Vec::new(), None::<AgreementView>);
+    for new in series.offers().map(|offer| view(site, series, offer)) {
+        history.push(Version {
+            id: new.id.clone(),
+            version: new.version,
+            offered_by: new.offered_by.clone(),
+            offered: new.offered.clone(),
+            state: new.state.clone(),
+            reason: new.reason.clone(),
+            note: new.note.clone(),
+            changes: earlier.iter().flat_map(|old| changes(old, &new)).collect(),
+        });
+        if new.signed.is_some() || earlier.as_ref().is_none_or(|old| old.signed.is_none()) {
+            earlier = Some(new);
+        }
+    }
+    Ok(Json(AgreementView { history, ..view(site, series, offer) }))
+}
+
+/// The last version that both have signed, and the last offer if it is later.
+fn latest(series: &Series) -> impl Iterator<Item = &Signed<Offer>> {
+    let current = series.current().map(|agreement| &agreement.offer);
+    current.into_iter().chain(series.offers().next_back().filter(|last| Some(*last) != current))
+}
+
+/// A partner's name means its one offer or agreement that best `suits`.
+fn find(site: &Site, typed: &str, suits: fn(Fate) -> u8) -> Result<Hash, Failure> {
+    let with_it =
+        site.all_series().filter(|(partner, _)| site.name_of(*partner).eq_ignore_ascii_case(typed.trim()));
+    let rated = with_it
+        .flat_map(|(_, series)| latest(series).map(|offer| (suits(series.fate(offer, now())), offer.id())));
+    let mut found: Vec<_> = rated.collect();
+    let best = found.iter().map(|(rating, _)| *rating).max();
+    found.retain(|(rating, _)| Some(*rating) == best);
+    match found[..] {
+        [(_, only)] => Ok(only),
+        [] => complete("agreement", typed, |digits| {
+            let ids = site.all_series().flat_map(|(_, series)| series.offers()).map(Signed::id);
+            ids.filter(|id| id.to_string().starts_with(digits)).take(2).collect()
+        }),
+        _ => {
+            let ids: Vec<_> = found.iter().take(20).map(|(_, id)| id.short()).collect();
+            Err(Failure::invalid(format!("there are several with {typed}; name one of {}", ids.join(", "))))
+        }
+    }
+}
+
+fn open_first(fate: Fate) -> u8 {
+    u8::from(fate == Fate::Open) * 2 + u8::from(fate == Fate::Active)
+}
+
+fn in_force_first(fate: Fate) -> u8 {
+    u8::from(fate == Fate::Active) * 2 + u8::from(fate == Fate::Expired)
+}
+
+fn refused(site: &Site, refusal: Refusal) -> Failure {
+    Failure::refusal(site.name_of(site.id()), refusal)
 }
 
 pub(super) async fn list(daemon: State) -> Json<Vec<AgreementView>> {
-    let read = |site: &mut Site| site.agreements().map(|agreement| view(site, agreement)).collect::<Vec<_>>();
+    let read = |site: &mut Site| {
+        let site = &*site;
+        let all =
+            site.all_series().flat_map(|(_, series)| latest(series).map(|offer| view(site, series, offer)));
+        all.collect::<Vec<_>>()
+    };
     let mut agreements = daemon.engine.call(read).await;
-    agreements.sort_by(|one, other| one.signed.cmp(&other.signed));
+    agreements.sort_by(|one, other| one.offered.cmp(&other.offered));
     Json(agreements)
 }
 
 pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<AgreementView> {
-    let read = move |site: &mut Site| {
-        let find = |digits: &str| {
-            site.agreements().filter(|known| known.id().to_string().starts_with(digits)).collect()
-        };
-        complete("agreement", &typed, find).map(|agreement| Json(view(site, agreement)))
+    daemon.engine.call(move |site| with_history(site, find(site, &typed, open_first)?)).await
+}
+
+pub(super) async fn propose(daemon: State, Given(asked): Given<NewTerms>) -> Answer<AgreementView> {
+    terms::only(&asked, &["site", "note"])?;
+    let propose = move |site: &mut Site| {
+        let partner =
+            site_named(site, asked.site.as_deref().ok_or_else(|| Failure::invalid("name a `site`"))?)?;
+        if partner == site.id() {
+            return Err(Failure::invalid("that is this site; name another from `intertie peers`"));
+        }
+        let vos = [site.own_vo()].into_iter().chain(site.card_of(partner).map(|card| card.vo)).collect();
+        let deal = terms::deal(site, terms::plain_deal(vos), &asked, now())?;
+        let id = site.propose(now(), partner, deal, asked.note.unwrap_or_default());
+        with_history(site, id.map_err(|refusal| refused(site, refusal))?)
     };
-    daemon.engine.call(read).await
+    daemon.engine.call(propose).await
+}
+
+/// `counter`, `amend` and `renew` each offer a further version.
+fn follow(site: &mut Site, typed: &str, asked: NewTerms, how: &str) -> Answer<AgreementView> {
+    terms::only(&asked, &["note"])?;
+    let id = find(site, typed, if how == "counter" { open_first } else { in_force_first })?;
+    let (_, offer) = site.find_offer(id).map_err(|refusal| refused(site, refusal))?;
+    let [give, take] = [site.id(), offer.other(site.id())].map(|lender| offer.lent_by(lender).clone());
+    let old = Deal { give, take, expires: offer.expires, notice: offer.notice };
+    let mut deal = terms::deal(site, old.clone(), &asked, now())?;
+    if how == "renew" && asked.lasts_s.is_none() && offer.expires != Time::NEVER {
+        deal.expires = now() + (offer.expires - offer.issued);
+    }
+    if deal == old && how != "counter" {
+        return Err(Failure::invalid("that would change nothing; name the terms that should differ"));
+    }
+    let id = site.counter(now(), id, deal, asked.note.unwrap_or_default());
+    with_history(site, id.map_err(|refusal| refused(site, refusal))?)
+}
+
+pub(super) async fn counter(
+    daemon: State,
+    Path(id): Path<String>,
+    Given(asked): Given<NewTerms>,
+) -> Answer<AgreementView> {
+    daemon.engine.call(move |site| follow(site, &id, asked, "counter")).await
+}
+
+pub(super) async fn amend(
+    daemon: State,
+    Path(id): Path<String>,
+    Given(asked): Given<NewTerms>,
+) -> Answer<AgreementView> {
+    daemon.engine.call(move |site| follow(site, &id, asked, "amend")).await
+}
+
+pub(super) async fn renew(
+    daemon: State,
+    Path(id): Path<String>,
+    Given(asked): Given<NewTerms>,
+) -> Answer<AgreementView> {
+    daemon.engine.call(move |site| follow(site, &id, asked, "renew")).await
+}
+
+async fn decide(
+    daemon: State,
+    (typed, suits): (String, fn(Fate) -> u8),
+    decision: impl FnOnce(&mut Site, Hash) -> Result<(), Refusal> + Send + 'static,
+) -> Answer<AgreementView> {
+    let decide = move |site: &mut Site| {
+        let id = find(site, &typed, suits)?;
+        decision(site, id).map_err(|refusal| refused(site, refusal))?;
+        with_history(site, id)
+    };
+    daemon.engine.call(decide).await
+}
+
+pub(super) async fn accept(daemon: State, Path(typed): Path<String>) -> Answer<AgreementView> {
+    decide(daemon, (typed, open_first), |site, id| site.accept(now(), id)).await
+}
+
+pub(super) async fn reject(
+    daemon: State,
+    Path(typed): Path<String>,
+    Given(asked): Given<Parting>,
+) -> Answer<AgreementView> {
+    if asked.now || asked.reason.len() > Offer::LONGEST_NOTE {
+        return Err(Failure::invalid("a rejection has only a reason, of at most 1024 bytes"));
+    }
+    let refusal = Refusal::never("offer.rejected", asked.reason);
+    decide(daemon, (typed, open_first), |site, id| site.reject(now(), id, refusal)).await
+}
+
+pub(super) async fn end(
+    daemon: State,
+    Path(typed): Path<String>,
+    Given(asked): Given<Parting>,
+) -> Answer<AgreementView> {
+    decide(daemon, (typed, in_force_first), move |site, id| site.end(now(), id, asked.now, asked.reason))
+        .await
 }

@@ -22,7 +22,7 @@ fn view(site: &Site, contract: &Contract) -> Summary {
 /// A guest's user is another site's, whatever the name.
 fn may_see(caller: &Caller, me: SiteId, record: &Record) -> bool {
     let Record::Entry(Entry { contract, .. }) = record else { return false };
-    caller.is_admin || contract.consumer() == me && caller.owns(&contract.proposal.user)
+    caller.is_admin || contract.proposal.path[0] == me && caller.owns(&contract.proposal.user)
 }
 
 /// A job's id names its last contract.

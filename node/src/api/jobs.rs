@@ -46,6 +46,9 @@ fn view(site: &Site, job: &Job) -> JobView {
         state: state.into(),
         reason: Some(reason).filter(|reason| !reason.is_empty()),
         site: attempt.map(|attempt| site.name_of(attempt.site)),
+        via: attempt
+            .filter(|attempt| attempt.provider != attempt.site)
+            .map(|attempt| site.name_of(attempt.provider)),
         contract: attempt.map(|attempt| attempt.contract.to_string()),
         attempt: job.attempt.as_ref().map_or(0, |attempt| attempt.number),
         ending: ending.map(|ending| ending_name(ending).into()),

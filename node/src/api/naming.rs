@@ -1,5 +1,7 @@
 //! VOs, groups and sites as users name them, and as they are shown.
 
+use std::collections::BTreeMap;
+
 use intertie_protocol::{Charter, Label, Name, Signed, SiteId, VoId};
 
 use super::Failure;
@@ -59,10 +61,33 @@ pub(super) fn group_named<'a>(site: &'a Site, typed: &str) -> Result<(&'a Signed
 }
 
 /// This site or a partner.
-pub(super) fn site_named(site: &Site, name: &str) -> Result<SiteId, Failure> {
+pub(super) fn partner_named(site: &Site, name: &str) -> Result<SiteId, Failure> {
     site.site_named(name).ok_or_else(|| {
         Failure::missing(format!(
             "this site has no agreement with a site named {name:?}; see `intertie peers`"
         ))
     })
+}
+
+/// The same, or else a member, or a site beyond a partner. Those may share a name.
+pub(super) fn site_named(site: &Site, typed: &str) -> Result<SiteId, Failure> {
+    if let Some(partner) = site.site_named(typed.trim()) {
+        return Ok(partner);
+    }
+    let label: Label = typed.parse().map_err(Failure::invalid)?;
+    let members = site.members().map(|listing| (listing.site(), &listing.certificate.name));
+    let all = members.chain(site.sites_beyond().map(|(id, name)| (*id, name)));
+    let found: BTreeMap<_, _> =
+        all.filter(|(id, name)| label.precision() > 0 && label.matches(name, &id.0)).collect();
+    let labels: Vec<_> = found.iter().take(20).map(|(id, name)| format!("{name}@{}", id.short())).collect();
+    match found.first_key_value() {
+        Some((id, _)) if found.len() == 1 => Ok(*id),
+        Some(_) => Err(Failure::invalid(format!(
+            "several sites are named {label}; write one of {}",
+            labels.join(", ")
+        ))),
+        None => {
+            Err(Failure::missing(format!("this site knows no site named {typed:?}; see `intertie peers`")))
+        }
+    }
 }

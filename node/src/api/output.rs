@@ -101,7 +101,8 @@ async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io:
     let Some(attempt) = job.current_attempt().filter(|_| job.is_running()) else { return Ok(None) };
     if attempt.site != daemon.net.id() {
         let bytes =
-            fetch(&daemon.net, attempt.site, attempt.contract, part, window.offset, window.follow).await?;
+            fetch(&daemon.net, attempt.provider, attempt.contract, part, window.offset, window.follow)
+                .await?;
         return Ok(bytes.map(stream));
     }
     let path = daemon.backend.file(attempt.contract, part);

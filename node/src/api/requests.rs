@@ -72,6 +72,8 @@ fn request(site: &Site, caller: &Caller, job: &NewJob, inputs: Option<Blob>) -> 
         },
         duration: job.time_s.map_or(site.policy().default_time, Span::seconds),
         at: job.at.as_deref().map(|name| site_named(site, name)).transpose()?,
+        transit: job.transit,
+        top_price: job.max_price,
         rerun: job.rerun,
         inputs,
     })
@@ -153,27 +155,36 @@ async fn gather(
     let asked: Vec<_> = verdicts
         .iter()
         .filter_map(
-            |(site, verdict)| if let Verdict::Asked(id) = verdict { Some((*site, *id)) } else { None },
+            |(_, verdict)| {
+                if let Verdict::Asked(partner, id) = verdict { Some((*partner, *id)) } else { None }
+            },
         )
         .collect();
     let mut answers = answers(notices, &asked, PARTNERS_ANSWER_WITHIN).await.into_iter();
     let silent = || Some(Refusal::later("site.silent", "it did not answer in time", None));
     let settle = |(site, verdict)| match verdict {
-        Verdict::Known(refusal) => (site, refusal),
-        Verdict::Asked(_) => (site, answers.next().flatten().map_or_else(silent, Result::err)),
+        Verdict::Known(refusal) => (site, site, refusal),
+        Verdict::Asked(partner, _) => {
+            (site, partner, answers.next().flatten().map_or_else(silent, Result::err))
+        }
     };
-    let mut verdicts: Vec<(SiteId, Option<Refusal>)> = verdicts.into_iter().map(settle).collect();
-    verdicts.sort_by_key(|(site, refusal)| {
+    let mut verdicts: Vec<(SiteId, SiteId, Option<Refusal>)> = verdicts.into_iter().map(settle).collect();
+    verdicts.sort_by_key(|(site, _, refusal)| {
         let wait = refusal.as_ref().map(|refusal| match refusal.outlook {
             Outlook::Later(start) => (false, start.is_none(), start),
             Outlook::Never => (true, true, None),
         });
         (*site, wait)
     });
-    verdicts.dedup_by_key(|(site, _)| *site);
+    verdicts.dedup_by_key(|(site, ..)| *site);
     let name = move |site: &mut Site| {
-        verdicts.sort_by_cached_key(|(id, _)| (*id != site.id(), site.name_of(*id)));
-        verdicts.into_iter().map(|(id, refusal)| VerdictView::of(site.name_of(id), refusal, now())).collect()
+        verdicts.sort_by_cached_key(|(id, ..)| (*id != site.id(), site.name_of(*id)));
+        let view = |(id, asked, refusal): (_, _, Option<Refusal>)| {
+            let refusal =
+                refusal.map(|refusal| if asked == id { refusal } else { refusal.at(&site.name_of(asked)) });
+            VerdictView::of(site.name_of(id), refusal, now())
+        };
+        verdicts.into_iter().map(view).collect()
     };
     Ok(Json(daemon.engine.call(name).await))
 }

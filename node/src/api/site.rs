@@ -3,12 +3,14 @@
 use std::sync::atomic::Ordering;
 
 use axum::Json;
+use intertie_protocol::Name;
 
-use super::types::{Enforced, PeerView, PoolView, Status};
+use super::types::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
 use super::vo_types::{PolicyChange, PolicyView};
-use super::{Answer, Failure, State};
+use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
-use crate::site::{PeerState, Site};
+use crate::daemon::now;
+use crate::site::{Drain, PeerState, Site};
 
 pub(super) async fn status(daemon: State) -> Json<Status> {
     let (abilities, drops) = (daemon.abilities.clone(), &daemon.engine.drops);
@@ -35,14 +37,23 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
         });
         let running_jobs = site.live_jobs().filter(|job| job.is_running()).count();
         let guests = site.live_entries().filter(|entry| entry.contract.consumer() != site.id());
+        let partners: Vec<_> = site.peers().filter(|(_, state)| state.agreements > 0).collect();
+        let waiting = site.inbox().map(|(offer, reason)| Waiting {
+            id: offer.id().to_string(),
+            partner: site.name_of(offer.signer()),
+            reason,
+        });
         Status {
             name: site.name_of(site.id()),
             id: site.id().to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             addresses: site.policy().addresses.clone(),
             pools: pools.collect(),
-            partners: site.peers().count(),
-            connected: site.peers().filter(|(_, state)| state.connected).count(),
+            members: site.members().count(),
+            inbox: waiting.collect(),
+            drains: drains(site),
+            partners: partners.len(),
+            connected: partners.iter().filter(|(_, state)| state.connected).count(),
             waiting_jobs: site.live_jobs().count() - running_jobs,
             running_jobs,
             running_guests: guests
@@ -58,20 +69,71 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
 }
 
 pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
-    let read = |site: &mut Site| {
-        let view = |(id, PeerState { peer, connected, free })| PeerView {
+    let net = daemon.net.clone();
+    let read = move |site: &mut Site| {
+        let view = |(id, PeerState { card, connected, agreements, contact, free })| PeerView {
             name: site.name_of(id),
             id: format!("{id}"),
             connected,
-            addresses: peer.about.card.addresses.clone(),
-            pools: peer.about.card.pools.iter().map(PoolView::of).collect(),
+            addresses: card.addresses.clone(),
+            pools: card.pools.iter().map(PoolView::of).collect(),
             free: free.map(Into::into),
+            agreements,
+            version: card.version.to_string(),
+            transport: net.transport_to(id).map(Into::into),
+            round_trip_ms: contact.and_then(|contact| Some(contact.round_trip? as f64 / 1000.0)),
+            clock_offset_ms: contact.and_then(|contact| contact.offset),
+            last_contact: contact.map(|contact| contact.last.to_string()),
+            backed_off_until: site.backed_off_until(id).map(|time| time.to_string()),
         };
         site.peers().map(view).collect::<Vec<_>>()
     };
     let mut peers = daemon.engine.call(read).await;
     peers.sort_by(|one, other| one.name.cmp(&other.name));
     Json(peers)
+}
+
+fn drains(site: &Site) -> Vec<DrainView> {
+    let view = |drain: &Drain| DrainView {
+        pool: drain.pool.as_ref().map(Name::to_string),
+        guests_only: drain.guests_only,
+    };
+    site.drains().iter().map(view).collect()
+}
+
+/// A drain outlasts a pool that is taken out of the config, and can still be lifted.
+fn pool_named(site: &Site, typed: Option<&str>) -> Result<Option<Name>, Failure> {
+    let drained = site.drains().iter().filter_map(|drain| drain.pool.as_ref());
+    let mut pools = site.policy().pools.iter().map(|pool| &pool.name).chain(drained);
+    let unknown = |typed| Failure::missing(format!("this site has no pool {typed:?}; see `intertie status`"));
+    typed
+        .map(|typed| pools.find(|name| name.matches(typed)).cloned().ok_or_else(|| unknown(typed)))
+        .transpose()
+}
+
+pub(super) async fn drain(daemon: State, Given(asked): Given<DrainView>) -> Answer<Vec<DrainView>> {
+    let drain = move |site: &mut Site| {
+        site.drain(
+            now(),
+            Drain { pool: pool_named(site, asked.pool.as_deref())?, guests_only: asked.guests_only },
+        );
+        Ok(Json(drains(site)))
+    };
+    daemon.engine.call(drain).await
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Resume {
+    pool: Option<String>,
+}
+
+pub(super) async fn resume(daemon: State, Given(asked): Given<Resume>) -> Answer<Vec<DrainView>> {
+    let resume = move |site: &mut Site| {
+        site.resume(now(), pool_named(site, asked.pool.as_deref())?.as_ref());
+        Ok(Json(drains(site)))
+    };
+    daemon.engine.call(resume).await
 }
 
 fn policy_view(loaded: &Loaded) -> PolicyView {

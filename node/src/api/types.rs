@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Guests, Outlook, Pool, Rates, Refusal, Time};
+use intertie_protocol::{Amount, Guests, Outlook, Pool, Refusal, Time};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,8 +100,14 @@ pub(crate) struct Status {
     pub(crate) version: String,
     pub(crate) addresses: Vec<String>,
     pub(crate) pools: Vec<PoolView>,
+    /// Of the federation, besides this site.
+    pub(crate) members: usize,
+    /// With an agreement in force, and how many of those have a link.
     pub(crate) partners: usize,
     pub(crate) connected: usize,
+    /// Offers that wait for an admin.
+    pub(crate) inbox: Vec<Waiting>,
+    pub(crate) drains: Vec<DrainView>,
     pub(crate) waiting_jobs: usize,
     pub(crate) running_jobs: usize,
     pub(crate) running_guests: usize,
@@ -155,96 +161,34 @@ pub(crate) struct PeerView {
     pub(crate) pools: Vec<PoolView>,
     /// What it advertises to this site now.
     pub(crate) free: Option<Amounts>,
+    /// Those in force.
+    pub(crate) agreements: usize,
+    pub(crate) version: String,
+    /// `tcp`, `quic` or `relay`.
+    pub(crate) transport: Option<String>,
+    pub(crate) round_trip_ms: Option<f64>,
+    /// By which its clock is ahead.
+    pub(crate) clock_offset_ms: Option<i64>,
+    /// Since the daemon started.
+    pub(crate) last_contact: Option<String>,
+    /// When it gets a job again, if it has swallowed one.
+    pub(crate) backed_off_until: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct NewInvitation {
-    #[serde(default)]
-    pub(crate) give: Amounts,
-    #[serde(default)]
-    pub(crate) take: Amounts,
-    #[serde(default)]
-    pub(crate) vos: Vec<String>,
-    pub(crate) expires_in_s: Option<u64>,
-    pub(crate) lasts_s: Option<u64>,
-    /// Makes both directions preemptible, with this notice.
-    pub(crate) notice_s: Option<u64>,
-    pub(crate) top_price: Option<Price>,
-}
-
-/// In millionths of a credit.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Price {
-    cpu_hour: u64,
-    gpu_hour: u64,
-}
-
-impl From<Rates> for Price {
-    fn from(Rates { cpu_hour, gpu_hour }: Rates) -> Self {
-        Self { cpu_hour, gpu_hour }
-    }
-}
-
-impl From<Price> for Rates {
-    fn from(Price { cpu_hour, gpu_hour }: Price) -> Self {
-        Self { cpu_hour, gpu_hour }
-    }
-}
-
-/// `give` and `take` are the inviter's.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct InvitationView {
-    pub(crate) invitation: String,
-    pub(crate) site: String,
-    pub(crate) site_id: String,
-    pub(crate) addresses: Vec<String>,
-    pub(crate) give: Amounts,
-    pub(crate) take: Amounts,
-    /// Their ids.
-    pub(crate) vos: Vec<String>,
-    pub(crate) covers_joiners_vo: bool,
-    pub(crate) notice_s: Option<u64>,
-    pub(crate) top_price: Price,
-    pub(crate) expires: String,
-    pub(crate) lasts_s: Option<u64>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Join {
-    pub(crate) invitation: String,
-}
-
-/// `give` and `take` are this site's.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct AgreementView {
+pub(crate) struct Waiting {
     pub(crate) id: String,
     pub(crate) partner: String,
-    pub(crate) partner_id: String,
-    pub(crate) state: String,
-    pub(crate) give: TermsView,
-    pub(crate) take: TermsView,
-    pub(crate) signed: String,
-    pub(crate) expires: Option<String>,
+    /// Why no standing rule has answered it.
+    pub(crate) reason: String,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct TermsView {
-    pub(crate) cpus: Option<u64>,
-    pub(crate) memory_bytes: Option<u64>,
-    pub(crate) gpus: Option<u64>,
-    pub(crate) vos: Vec<String>,
-    /// Null unless it is preemptible.
-    pub(crate) notice_s: Option<u64>,
-    pub(crate) top_price: Price,
-}
-
-impl TermsView {
-    pub(crate) fn at_once(&self) -> Amount {
-        Amounts { cpus: self.cpus, memory_bytes: self.memory_bytes, gpus: self.gpus }.into()
-    }
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct DrainView {
+    /// Null is the whole site.
+    pub(crate) pool: Option<String>,
+    pub(crate) guests_only: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -270,6 +214,10 @@ pub(crate) struct NewJob {
     pub(crate) time_s: Option<u64>,
     pub(crate) at: Option<String>,
     #[serde(default)]
+    pub(crate) transit: bool,
+    /// In millionths of a credit.
+    pub(crate) max_price: Option<u64>,
+    #[serde(default)]
     pub(crate) rerun: bool,
     pub(crate) inputs: Option<String>,
     /// In a dry run, which uploads nothing.
@@ -290,6 +238,8 @@ pub(crate) struct JobView {
     /// Why it waits, or why it ended as it did.
     pub(crate) reason: Option<String>,
     pub(crate) site: Option<String>,
+    /// The partner through which that site is reached, if it is another.
+    pub(crate) via: Option<String>,
     pub(crate) contract: Option<String>,
     pub(crate) attempt: u32,
     pub(crate) ending: Option<String>,

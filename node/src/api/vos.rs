@@ -11,7 +11,7 @@ use intertie_protocol::{
 use serde::Deserialize;
 
 use super::access::{Who, token_refused};
-use super::naming::{group_named, site_named, vo_label};
+use super::naming::{group_named, partner_named, vo_label};
 use super::vo_types::{AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView};
 use super::{Answer, Failure, Given, Params, State};
 use crate::config::UserAt;
@@ -97,7 +97,7 @@ fn change(site: &Site, charter: &Charter, asked: &ChangeView) -> Result<Change, 
     // A vouching site need not be this one's partner, and is then known by its id.
     let place = |name: &str| {
         let by_id = charter.vouchers.iter().find(|id| name.len() >= 12 && id.to_string().starts_with(name));
-        by_id.map_or_else(|| site_named(site, name), |id| Ok(*id))
+        by_id.map_or_else(|| partner_named(site, name), |id| Ok(*id))
     };
     let person = |text: &str| {
         let UserAt { user, site: at } = text.trim().parse().map_err(Failure::invalid)?;

@@ -1,153 +1,114 @@
-//! `intertie invite`, `join` and `agreement`.
+//! `intertie agreement`.
 
-use std::io::{IsTerminal, Read};
+use anyhow::Result;
+use intertie_protocol::Span;
 
-use anyhow::{Result, anyhow, bail};
-use intertie_protocol::{Amount, Rates, Span};
-
-use super::client::{Client, Id};
-use super::screen::{Screen, fields, or_dash, short, table, tell, when};
-use crate::api::types::{self, AgreementView, InvitationView, NewInvitation, TermsView};
-use crate::api::{invitation_from_text, invitation_view};
-use crate::config::Limit;
+use super::client::Client;
+use super::screen::{Screen, fields, or_dash, plain, short, table, when};
+use super::terms::{Flags, side_by_side};
+use crate::api::agreement_types::{AgreementView, NewTerms, Parting, Version};
 
 #[derive(clap::Args)]
-pub(super) struct Invite {
-    /// The most that this site lends at once, such as cpus=8,memory=32G; what is not named is unlimited
-    #[arg(long, value_name = "AMOUNTS", default_value = "unlimited")]
-    give: Limit,
-    /// The most that this site may borrow at once
-    #[arg(long, value_name = "AMOUNTS", default_value = "unlimited")]
-    take: Limit,
-    /// Cover only this VO's jobs; may be repeated [default: the two sites' own VOs]
-    #[arg(long, value_name = "VO")]
-    vo: Vec<String>,
-    /// How long the invitation can be used
-    #[arg(long, value_name = "DURATION", default_value = "1d")]
-    expires: Span,
-    /// How long the agreement lasts [default: without end]
-    #[arg(long = "for", value_name = "DURATION")]
-    lasts: Option<Span>,
-    /// Let guests that run on borrowed quota be ended after a notice
-    #[arg(long)]
-    preemptible: bool,
-    /// That notice
-    #[arg(long, value_name = "DURATION", default_value = "5m", requires = "preemptible")]
-    notice: Span,
-    /// The most that either site's rules may charge, such as 0.05 or cpu-hour=0.05,gpu-hour=2 [default: nothing]
-    #[arg(long, value_name = "PRICE")]
-    top_price: Option<Rates>,
+pub(super) struct Which {
+    /// The beginning of its id, or the partner's name
+    #[arg(value_parser = word)]
+    id: String,
 }
 
-impl Invite {
-    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
-        let asked = NewInvitation {
-            give: self.give.0.into(),
-            take: self.take.0.into(),
-            vos: self.vo,
-            notice_s: self.preemptible.then_some(self.notice.0 / 1000),
-            top_price: self.top_price.map(Into::into),
-            expires_in_s: Some(self.expires.0 / 1000),
-            lasts_s: self.lasts.map(|lasts| lasts.0 / 1000),
-        };
-        let made: InvitationView = client.post(&["invitations"], &asked)?;
-        screen.show(&made, |made| made.invitation.clone())?;
-        if std::io::stdout().is_terminal() {
-            tell(&format!(
-                "Whoever holds this line can join once, until {}. Send it privately.",
-                when(&made.expires)
-            ));
-            tell(&format!("This site would lend {} and borrow {}.", self.give.0, self.take.0));
-        }
-        Ok(())
-    }
+fn word(text: &str) -> Result<String, &'static str> {
+    let word = Some(text.trim()).filter(|text| text.starts_with(char::is_alphanumeric));
+    word.map(Into::into).ok_or("that is neither an id nor a site's name")
 }
 
 #[derive(clap::Args)]
-pub(super) struct Join {
-    /// The line that `intertie invite` printed, or - to read it from standard input
-    invitation: String,
-    /// Show the terms, and sign nothing
-    #[arg(long)]
-    dry_run: bool,
+pub(super) struct Offer {
+    /// A message for the other site's admin
+    #[arg(long, value_name = "TEXT")]
+    note: Option<String>,
+    #[command(flatten)]
+    terms: Flags,
 }
 
-impl Join {
-    pub(super) fn run(mut self, client: impl FnOnce() -> Result<Client>, screen: Screen) -> Result<()> {
-        if self.invitation == "-" {
-            self.invitation.clear();
-            std::io::stdin().take(1 << 20).read_to_string(&mut self.invitation)?;
-        }
-        let invitation =
-            invitation_view(&invitation_from_text(&self.invitation).map_err(|cause| anyhow!(cause))?);
-        if self.dry_run {
-            return screen.show(&invitation, terms_offered);
-        }
-        let agreement = client()?.post(&["join"], &types::Join { invitation: invitation.invitation })?;
-        screen.show(&agreement, details)
-    }
-}
-
-/// What is out of the ordinary.
-fn small_print(notice_s: Option<u64>, top_price: types::Price) -> String {
-    let notice = notice_s.map(|seconds| format!("; preemptible after {}", Span::seconds(seconds)));
-    let price = Some(Rates::from(top_price))
-        .filter(|price| *price != Rates::default())
-        .map(|price| format!("; for up to {price}"));
-    [notice, price].into_iter().flatten().collect()
-}
-
-fn terms_offered(invitation: &InvitationView) -> String {
-    let more = small_print(invitation.notice_s, invitation.top_price);
-    let named = || invitation.vos.iter().map(|vo| short(vo)).collect::<Vec<_>>().join(", ");
-    fields([
-        ("from", Some(format!("{} at {}", invitation.site, invitation.addresses.join(", ")))),
-        ("site id", Some(invitation.site_id.clone())),
-        ("this site lends", Some(format!("{}{more}", Amount::from(invitation.take)))),
-        ("this site borrows", Some(format!("{}{more}", Amount::from(invitation.give)))),
-        ("for the VOs", Some(if invitation.covers_joiners_vo { "of the two sites".into() } else { named() })),
-        (
-            "lasts",
-            Some(
-                invitation.lasts_s.map_or("without end".into(), |seconds| Span::seconds(seconds).to_string()),
-            ),
-        ),
-        ("join by", Some(when(&invitation.expires))),
-    ])
+#[derive(clap::Args)]
+pub(super) struct Further {
+    #[command(flatten)]
+    which: Which,
+    #[command(flatten)]
+    offer: Offer,
 }
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// List the agreements
+    /// List the agreements, and the last offer of each negotiation
     List,
-    /// Show one agreement's terms
-    Show {
-        /// The beginning of its id, or the partner's name
-        id: String,
+    /// Show the terms of an agreement or an offer, and how they have changed
+    Show(Which),
+    /// Offer an agreement to a member of the federation
+    Propose {
+        /// From `intertie peers`
+        site: String,
+        #[command(flatten)]
+        offer: Offer,
     },
+    /// Answer an offer with other terms; those that you do not name stay
+    Counter(Further),
+    /// Offer to change an agreement, which holds until the other site accepts; terms that you do not name stay
+    Amend(Further),
+    /// Offer another term, as long as the last unless --for says otherwise
+    Renew(Further),
+    /// Sign another site's offer
+    Accept(Which),
+    /// Turn down another site's offer, or withdraw your own
+    Reject {
+        #[command(flatten)]
+        which: Which,
+        /// For the other site's admin
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// End an agreement, without the other site; jobs that have a contract finish
+    End {
+        #[command(flatten)]
+        which: Which,
+        /// End its guests here after the agreement's notice
+        #[arg(long)]
+        now: bool,
+        /// For the other site's admin
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+}
+
+impl From<Offer> for NewTerms {
+    fn from(offer: Offer) -> Self {
+        Self { note: offer.note, ..offer.terms.into() }
+    }
 }
 
 impl Command {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
-        let all: Vec<AgreementView> = client.get(&["agreements"], &[])?;
-        let Self::Show { id } = self else { return screen.show(&all, |all| listing(all)) };
-        match all.iter().filter(|agreement| agreement.partner.eq_ignore_ascii_case(&id)).collect::<Vec<_>>()[..]
-        {
-            [] => screen.show(
-                &client.get(
-                    &[
-                        "agreements",
-                        &id.parse::<Id>().map_err(|_| anyhow!("{id:?} is neither a partner nor an id"))?.0,
-                    ],
-                    &[],
-                )?,
-                details,
-            ),
-            [only] => screen.show(only, details),
-            _ => bail!(
-                "there are several agreements with {id}; name one by its id from `intertie agreement list`"
-            ),
-        }
+        let further = |how, Further { which, offer }| {
+            client.post(&["agreements", &which.id, how], &NewTerms::from(offer))
+        };
+        let part = |how, which: Which, reason: Option<String>, now| {
+            client.post(&["agreements", &which.id, how], &Parting { reason: reason.unwrap_or_default(), now })
+        };
+        let agreement = match self {
+            Self::List => {
+                return screen.show(&client.get(&["agreements"], &[])?, |all: &Vec<_>| listing(all));
+            }
+            Self::Show(which) => client.get(&["agreements", &which.id], &[]),
+            Self::Propose { site, offer } => {
+                client.post(&["agreements"], &NewTerms { site: Some(site), ..offer.into() })
+            }
+            Self::Counter(asked) => further("counter", asked),
+            Self::Amend(asked) => further("amend", asked),
+            Self::Renew(asked) => further("renew", asked),
+            Self::Accept(which) => client.post(&["agreements", &which.id, "accept"], &()),
+            Self::Reject { which, reason } => part("reject", which, reason, false),
+            Self::End { which, now, reason } => part("end", which, reason, now),
+        };
+        screen.show(&agreement?, details)
     }
 }
 
@@ -157,34 +118,44 @@ fn listing(agreements: &[AgreementView]) -> String {
     }
     let row = |one: &AgreementView| {
         let (give, take) = (one.give.at_once().to_string(), one.take.at_once().to_string());
-        vec![
-            short(&one.id),
-            one.partner.clone(),
-            one.state.clone(),
-            give,
-            take,
-            or_dash(one.expires.as_deref().map(when)),
-        ]
+        let (expires, reason) =
+            (or_dash(one.expires.as_deref().map(when)), one.reason.clone().unwrap_or_default());
+        vec![short(&one.id), one.partner.clone(), one.state.clone(), give, take, expires, reason]
     };
-    table(&["id", "partner", "state", "give", "take", "expires"], agreements.iter().map(row))
+    table(&["id", "partner", "state", "give", "take", "expires", "reason"], agreements.iter().map(row))
 }
 
-fn details(agreement: &AgreementView) -> String {
-    let terms = |terms: &TermsView| {
-        Some(format!(
-            "{} at once, for the VOs {}{}",
-            terms.at_once(),
-            terms.vos.join(", "),
-            small_print(terms.notice_s, terms.top_price)
-        ))
-    };
-    fields([
-        ("agreement", Some(agreement.id.clone())),
+fn step(version: &Version) -> String {
+    let Version { offered_by, state, .. } = version;
+    let head =
+        format!("{}  offered by {offered_by} at {}, {state}", short(&version.id), when(&version.offered));
+    let note = Some(format!("  note: {}", version.note)).filter(|_| !version.note.is_empty());
+    let changes =
+        version.changes.iter().map(|change| format!("  {}: {} -> {}", change.term, change.old, change.new));
+    let last = version.reason.iter().filter(|_| state == "rejected").map(|reason| format!("  {reason}"));
+    [head]
+        .into_iter()
+        .chain(note)
+        .chain(changes)
+        .chain(last)
+        .map(|line| plain(&line))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+pub(super) fn details(agreement: &AgreementView) -> String {
+    let reason = agreement.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    let head = fields([
+        (if agreement.signed.is_some() { "agreement" } else { "offer" }, Some(agreement.id.clone())),
         ("partner", Some(format!("{} ({})", agreement.partner, short(&agreement.partner_id)))),
-        ("state", Some(agreement.state.clone())),
-        ("this site lends", terms(&agreement.give)),
-        ("this site borrows", terms(&agreement.take)),
-        ("signed", Some(when(&agreement.signed))),
+        ("state", Some(format!("{}{reason}", agreement.state))),
+        ("note", Some(agreement.note.clone()).filter(|note| !note.is_empty())),
+        ("signed", agreement.signed.as_deref().map(when)),
         ("expires", Some(agreement.expires.as_deref().map_or("never".into(), when))),
-    ])
+        ("notice", Some(Span::seconds(agreement.notice_s).to_string())),
+    ]);
+    let history = (agreement.history.len() > 1)
+        .then(|| agreement.history.iter().map(step).collect::<Vec<_>>().join("\n"));
+    let terms = side_by_side(agreement.give.in_words(), agreement.take.in_words());
+    [head, terms].into_iter().chain(history).collect::<Vec<_>>().join("\n\n")
 }

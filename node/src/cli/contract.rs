@@ -1,16 +1,11 @@
-//! `intertie contract` and `intertie verify`.
+//! `intertie contract`.
 
-use std::io::Read;
-use std::path::Path;
-use std::process::ExitCode;
-
-use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Size, Span};
-use serde_json::json;
+use anyhow::Result;
+use intertie_protocol::{Credits, Size, Span};
 
 use super::client::{Client, Id};
-use super::screen::{Screen, complain, fields, or_dash, short, table, when};
-use crate::export::{self, ReceiptSummary, Summary};
+use super::screen::{Screen, fields, or_dash, short, table, when};
+use crate::export::{ReceiptSummary, Summary};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -57,7 +52,7 @@ fn listing(contracts: &[Summary]) -> String {
     )
 }
 
-fn details(contract: &Summary) -> String {
+pub(super) fn details(contract: &Summary) -> String {
     let receipt = contract.receipt.as_ref();
     let Summary { cpus, gpus, nodes, pool, .. } = contract;
     let (memory, time) = (Size(contract.memory_bytes), Span::seconds(contract.time_s));
@@ -66,6 +61,7 @@ fn details(contract: &Summary) -> String {
         ("state", Some(contract.state.clone())),
         ("consumer", Some(format!("{} ({})", contract.consumer, contract.consumer_id))),
         ("provider", Some(format!("{} ({})", contract.provider, contract.provider_id))),
+        ("chain", (contract.path.len() > 2).then(|| contract.path.join(" > "))),
         ("agreement", contract.agreement.clone()),
         ("job", Some(format!("{}, attempt {}", short(&contract.job), contract.attempt))),
         ("user", Some(format!("{} of the VO {}", contract.user, contract.vo))),
@@ -79,45 +75,16 @@ fn details(contract: &Summary) -> String {
         ("started", receipt.and_then(|receipt| receipt.started.as_deref()).map(when)),
         ("ended", receipt.map(|receipt| format!("{}, {}", when(&receipt.ended), ending(receipt)))),
         (
+            "cost",
+            receipt
+                .filter(|receipt| receipt.cost > 0)
+                .map(|receipt| format!("{} credits", Credits(receipt.cost.into()))),
+        ),
+        (
             "used",
             receipt.map(|used| {
                 format!("{} of CPU time, {} of memory", Span(used.cpu_ms), Size(used.peak_memory_bytes))
             }),
         ),
     ])
-}
-
-fn read(path: &Path) -> Result<String> {
-    let file: Box<dyn Read> =
-        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
-    let text = std::io::read_to_string(file.take(export::LARGEST + 1))?;
-    ensure!(
-        text.len() as u64 <= export::LARGEST,
-        "it is larger than {}, which no export is",
-        Size(export::LARGEST)
-    );
-    Ok(text)
-}
-
-pub(super) fn verify(path: &Path, screen: Screen) -> Result<ExitCode> {
-    let text = read(path).with_context(|| format!("cannot read {}", path.display()));
-    match text
-        .and_then(|text| export::verify(&text).with_context(|| format!("{} is not valid", path.display())))
-    {
-        Ok(contract) => {
-            let words = |_: &_| {
-                format!(
-                    "Valid: every signature holds. Compare the site ids with those that you know.\n\n{}",
-                    details(&contract)
-                )
-            };
-            screen.show(&json!({ "valid": true, "contract": contract }), words)?;
-            Ok(ExitCode::SUCCESS)
-        }
-        Err(error) => {
-            complain(&error);
-            screen.show(&json!({ "valid": false, "reason": format!("{error:#}") }), |_| String::new())?;
-            Ok(ExitCode::FAILURE)
-        }
-    }
 }

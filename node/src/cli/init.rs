@@ -1,6 +1,6 @@
 //! `intertie init`.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::{Context, Result, ensure};
@@ -21,8 +21,11 @@ pub(super) struct Init {
     /// Where partners reach this site, if not at the listening address; may be repeated
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Vec<Address>,
-    /// CPUs to schedule [default: this machine's]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    /// Make a site without a pool, which passes jobs between two federations and keeps their members apart
+    #[arg(long, conflicts_with_all = ["cpus", "memory", "gpus", "isolation"])]
+    gateway: bool,
+    /// CPUs to schedule; 0 makes no pool [default: this machine's]
+    #[arg(long, value_name = "N")]
     cpus: Option<u64>,
     /// Memory to schedule [default: this machine's]
     #[arg(long, value_name = "SIZE")]
@@ -50,6 +53,12 @@ fn exact(Size(bytes): Size) -> String {
     format!("{}{unit}", bytes >> shift)
 }
 
+/// One that is free for both TCP and QUIC.
+fn free_port(address: SocketAddr) -> std::io::Result<SocketAddr> {
+    let pick = || UdpSocket::bind(TcpListener::bind(address)?.local_addr()?)?.local_addr();
+    (0..16).find_map(|_| pick().ok()).map_or_else(pick, Ok)
+}
+
 impl Init {
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         let place = folder.path().display();
@@ -58,9 +67,7 @@ impl Init {
         let Backend::Local = self.backend;
         let mut listen = self.listen.0;
         if listen.port() == 0 {
-            listen = TcpListener::bind(listen)
-                .and_then(|free| free.local_addr())
-                .with_context(|| format!("cannot listen on {listen}"))?;
+            listen = free_port(listen).with_context(|| format!("cannot listen on {listen}"))?;
         }
         let machine = rustix::system::sysinfo();
         let cpus = self
@@ -73,15 +80,22 @@ impl Init {
         };
         let gpus = self.gpus.unwrap_or_else(|| devices() as u64);
         let advertise: Vec<_> = self.advertise.iter().map(|address| format!("\"{address}\"")).collect();
+        let isolation = if self.isolation == Isolation::None { "none" } else { "sandbox" };
+        let pool = format!(
+            include_str!("../config/pool.toml"),
+            cpus = cpus,
+            memory = exact(memory),
+            gpus = gpus,
+            isolation = isolation
+        );
+        let has_pool = !self.gateway && cpus > 0;
         let text = format!(
             include_str!("../config/site.toml"),
             name = self.name,
             listen = listen,
             advertise = advertise.join(", "),
-            cpus = cpus,
-            memory = exact(memory),
-            gpus = gpus,
-            isolation = if self.isolation == Isolation::None { "none" } else { "sandbox" },
+            discovery = if self.gateway { "discovery = \"gateway\"" } else { "# discovery = \"on\"" },
+            pool = if has_pool { pool.as_str() } else { "" },
         );
         Config::parse(&text, &folder.config()).context("these flags make no sound config")?;
 
@@ -102,7 +116,14 @@ impl Init {
         screen.show(&made, |_| {
             fields([
                 ("site", Some(format!("{} ({})", self.name, id.short()))),
-                ("pool", Some(format!("cpus={cpus},memory={memory},gpus={gpus}"))),
+                (
+                    "pool",
+                    Some(if has_pool {
+                        format!("cpus={cpus},memory={memory},gpus={gpus}")
+                    } else {
+                        "none".into()
+                    }),
+                ),
                 ("listen", Some(listen.to_string())),
                 ("config", Some(folder.config().display().to_string())),
                 ("next", Some(format!("intertie --dir {place} serve"))),

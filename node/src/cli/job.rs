@@ -178,6 +178,7 @@ fn details(job: &JobView) -> String {
         ("asked", Some(asked)),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
         ("site", job.site.clone()),
+        ("through", job.via.clone()),
         ("contract", job.contract.clone()),
         ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),
         ("submitted", Some(when(&job.submitted))),

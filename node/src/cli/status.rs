@@ -1,11 +1,11 @@
-//! `intertie status` and `intertie peers`.
+//! `intertie status`, `peers`, `drain` and `resume`.
 
 use anyhow::Result;
 use intertie_protocol::{Amount, Size};
 
 use super::client::Client;
 use super::screen::{Screen, fields, or_dash, short, table, when};
-use crate::api::types::{PeerView, PoolView, Status};
+use crate::api::types::{DrainView, PeerView, PoolView, Status, Waiting};
 
 pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
     screen.show(&client.get(&["status"], &[])?, |status: &Status| {
@@ -23,7 +23,9 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                 Some(format!("{}, in force since {}", status.policy.version, when(&status.policy.loaded))),
             ),
             ("addresses", Some(status.addresses.join(", "))),
+            ("other members", Some(status.members.to_string())),
             ("partners", Some(format!("{}, {} connected", status.partners, status.connected))),
+            ("drained", drained(&status.drains)),
             ("home jobs", Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs))),
             ("guests", Some(format!("{} running", status.running_guests))),
             (
@@ -51,10 +53,16 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             let memory = format!("{}/{}", Size(used.memory), Size(pool.memory_bytes));
             vec![pool.name.clone(), pool.nodes.to_string(), cpus, memory, gpus, guests]
         };
-        format!(
-            "{site}\n\n{}",
-            table(&["pool", "nodes", "cpus", "memory", "gpus", "guests"], status.pools.iter().map(row))
-        )
+        let pools =
+            table(&["pool", "nodes", "cpus", "memory", "gpus", "guests"], status.pools.iter().map(row));
+        let row = |offer: &Waiting| vec![short(&offer.id), offer.partner.clone(), offer.reason.clone()];
+        let inbox = table(&["offer", "from", "why it waits for you"], status.inbox.iter().map(row));
+        let parts = [(site, false), (pools, status.pools.is_empty()), (inbox, status.inbox.is_empty())];
+        parts
+            .into_iter()
+            .filter_map(|(text, is_empty)| (!is_empty).then_some(text))
+            .collect::<Vec<_>>()
+            .join("\n\n")
     })
 }
 
@@ -64,15 +72,45 @@ pub(super) fn peers(client: &Client, screen: Screen) -> Result<()> {
             return "No partners yet. Make one with `intertie invite`, or with `intertie join` if you hold an invitation.".into();
         }
         let row = |peer: &PeerView| {
-            vec![
-                peer.name.clone(),
-                short(&peer.id),
-                if peer.connected { "yes" } else { "no" }.into(),
-                peer.pools.iter().map(|pool| pool.cpus).sum::<u64>().to_string(),
-                or_dash(peer.free.and_then(|free| free.cpus)),
-                peer.addresses.join(", "),
-            ]
-        };
-        table(&["name", "id", "connected", "cpus", "offered now", "addresses"], peers.iter().map(row))
+    let pools: Vec<_> = peer.pools.iter().map(|pool| format!("{}:{}", pool.name, pool.cpus)).collect();
+    let offered = peer.free.and_then(|free| free.cpus).map(|cpus| cpus.to_string());
+    let backed_off = peer.backed_off_until.as_ref().map(|until| format!("backed off until {}", when(until)));
+    vec![
+        peer.name.clone(),
+        short(&peer.id),
+        peer.agreements.to_string(),
+        or_dash(peer.transport.as_ref().filter(|_| peer.connected)),
+        or_dash((!pools.is_empty()).then(|| pools.join(","))),
+        or_dash(backed_off.or(offered)),
+        peer.version.clone(),
+        or_dash(peer.round_trip_ms.map(|time| format!("{time:.1} ms"))),
+        or_dash(peer.clock_offset_ms.map(|offset| format!("{offset:+} ms"))),
+        or_dash(peer.last_contact.as_deref().map(when)),
+    ]
+};
+let headings = ["name", "id", "agreements", "link", "pools:cpus", "offered now", "version", "round trip", "clock", "last contact"];
+table(&headings, peers.iter().map(row))
     })
+}
+
+fn drained(drains: &[DrainView]) -> Option<String> {
+    let words = |drain: &DrainView| {
+        let what = drain.pool.as_ref().map_or("the whole site".into(), |pool| format!("pool {pool}"));
+        if drain.guests_only { format!("{what}, for guests") } else { what }
+    };
+    (!drains.is_empty()).then(|| drains.iter().map(words).collect::<Vec<_>>().join("; "))
+}
+
+fn show_drains(drains: Vec<DrainView>, screen: Screen) -> Result<()> {
+    screen.show(&drains, |drains| {
+        drained(drains).map_or("Nothing is drained.".into(), |what| format!("Drained: {what}."))
+    })
+}
+
+pub(super) fn drain(client: &Client, pool: Option<String>, guests_only: bool, screen: Screen) -> Result<()> {
+    show_drains(client.post(&["drain"], &DrainView { pool, guests_only })?, screen)
+}
+
+pub(super) fn resume(client: &Client, pool: Option<String>, screen: Screen) -> Result<()> {
+    show_drains(client.post(&["resume"], &serde_json::json!({ "pool": pool }))?, screen)
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use intertie_protocol::{Size, Span};
+use intertie_protocol::{Credits, Size, Span};
 
 use super::bundle::Inputs;
 use super::client::Client;
@@ -45,6 +45,12 @@ pub(super) struct Asked {
     /// Run only at this site
     #[arg(long, value_name = "SITE")]
     at: Option<String>,
+    /// Let partners pass the job on to their partners, where the agreements allow it
+    #[arg(long)]
+    transit: bool,
+    /// The most credits that the job may cost if it uses all its time
+    #[arg(long, value_name = "CREDITS")]
+    max_price: Option<Credits>,
     /// Start the job again if it is lost; it never runs in two places at once
     #[arg(long)]
     rerun: bool,
@@ -114,6 +120,8 @@ impl Asked {
             gpus: self.gpus,
             time_s: self.time.map(|time| time.0.div_ceil(1000)),
             at: self.at,
+            transit: self.transit,
+            max_price: self.max_price.map(|price| price.0 as u64),
             rerun: self.rerun,
             outputs: self.output,
         }

@@ -12,7 +12,8 @@ use super::{Config, Mistake, read};
 use crate::tokens::Issuer;
 
 /// What a running daemon cannot change.
-const FIXED: [&str; 2] = ["network.listen", "sandbox.share"];
+const FIXED: [&str; 5] =
+    ["network.listen", "network.transports", "federation.discovery", "federation.relay", "sandbox.share"];
 
 pub(crate) struct Loaded {
     pub(crate) config: Config,
@@ -82,15 +83,15 @@ impl Loaded {
     }
 }
 
-/// A heading that repeats is told apart by its name.
+/// A heading that repeats is told apart by its name, or else by its number.
 fn flatten(prefix: &str, value: &Value, keys: &mut BTreeMap<String, String>) {
     let join = |key: &str| if prefix.is_empty() { key.to_owned() } else { format!("{prefix}.{key}") };
     match value {
         Value::Table(table) => table.iter().for_each(|(key, value)| flatten(&join(key), value, keys)),
         Value::Array(tables) if tables.iter().any(Value::is_table) => {
-            for table in tables {
+            for (number, table) in (1..).zip(tables) {
                 let name = table.get("name").or(table.get("url")).and_then(Value::as_str);
-                flatten(&join(name.unwrap_or_default()), table, keys);
+                flatten(&join(name.unwrap_or(&format!("{number}"))), table, keys);
             }
         }
         value => drop(keys.insert(prefix.into(), value.to_string())),

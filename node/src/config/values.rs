@@ -44,6 +44,29 @@ impl FromStr for Isolation {
     }
 }
 
+/// In any letter case.
+pub(super) fn one_of<T: Copy>(text: &str, all: &[(&str, T)]) -> Result<T, String> {
+    let words = || all.iter().map(|(word, _)| format!("{word:?}")).collect::<Vec<_>>().join(", ");
+    let found = all.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+    found
+        .map(|(_, value)| *value)
+        .ok_or_else(|| format!("{text:?} means nothing here: write one of {}", words()))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    Quic,
+}
+
+impl FromStr for Transport {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        one_of(text, &[("tcp", Self::Tcp), ("quic", Self::Quic)])
+    }
+}
+
 /// A part of a pool: `25%` of everything, or amounts such as `cpus=8`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Portion {

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use intertie_protocol::{Hash, JobId, Refusal, SiteId};
+use intertie_protocol::{Hash, JobId, Paper, Refusal, SiteId};
 use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
 use super::Daemon;
+use super::files::inputs_owner;
 use crate::local::Order;
 use crate::site::{Effects, Event, JobState, Launch, Output, Record};
 
@@ -40,6 +41,22 @@ pub(crate) async fn answers(
     answers
 }
 
+fn log(paper: &Paper) {
+    match paper {
+        Paper::Offer(offer) => tracing::info!("offer {} is made", offer.id().short()),
+        Paper::Agreement(agreement) => tracing::info!("agreement {} is signed", agreement.id().short()),
+        Paper::Decline(decline) => {
+            tracing::info!("offer {} is closed: {:?}", decline.offer.short(), decline.refusal.reason)
+        }
+        Paper::Termination(end) => {
+            tracing::info!("site {} ends an agreement: {:?}", end.signer().short(), end.reason)
+        }
+        Paper::Settlement(settlement) => {
+            tracing::info!("statement {} is signed", settlement.statement.id().short())
+        }
+    }
+}
+
 pub(crate) struct Dispatcher {
     pub(crate) notices: broadcast::Sender<Notice>,
     transfers: Mutex<HashMap<Hash, AbortHandle>>,
@@ -66,9 +83,7 @@ impl Daemon {
                     }
                     self.dispatcher.notices.send(Notice::Job(job.id)).ok();
                 }
-                Record::Agreement(agreement) => {
-                    tracing::info!("agreement {} is signed", agreement.id().short())
-                }
+                Record::Paper(paper) => log(&paper),
                 _ => {}
             }
         }
@@ -79,14 +94,17 @@ impl Daemon {
         match output {
             Output::Send(site, message) => self.net.send(site, message),
             Output::Dial(site, addresses) => self.net.keep_dialling(site, addresses),
+            Output::HangUp(site) => self.net.hang_up(site),
+            Output::Member(site, listing) => self.net.set_member(site, listing),
+            Output::Publish(cards) => self.net.publish(cards),
             Output::Joined { invitation, result } => {
                 drop(self.dispatcher.notices.send(Notice::Joined(invitation, result)))
             }
             Output::Answered { from, id, refusal } => {
                 drop(self.dispatcher.notices.send(Notice::Answered((from, id), refusal)))
             }
-            Output::Stage { contract, from, inputs } => self.transfer(contract, async move {
-                Event::Staged(contract, daemon.stage(contract, from, inputs).await)
+            Output::Stage { contract, from, home, inputs } => self.transfer(contract, async move {
+                Event::Staged(contract, daemon.stage(contract, from, home, inputs).await)
             }),
             Output::Collect { contract, from, outcome } => self.transfer(contract, async move {
                 Event::Collected(contract, daemon.collect(contract, from, &outcome).await)
@@ -131,7 +149,9 @@ impl Daemon {
         let order = Order {
             command: task.command.clone(),
             env: task.env.iter().cloned().chain(facts.map(|(name, value)| (name.into(), value))).collect(),
-            inputs: work.inputs.map(|inputs| self.files.inputs(proposal.signer(), inputs.hash)),
+            inputs: work.inputs.map(|inputs| {
+                self.files.inputs(inputs_owner(proposal.signer(), proposal.path[0]), inputs.hash)
+            }),
             outputs: task.outputs.clone(),
             output_limit: work.output_limit,
             amount: total,

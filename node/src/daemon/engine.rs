@@ -40,7 +40,7 @@ impl Drops {
         }
     }
 
-    fn note(&self, dropped: Dropped) {
+    pub(crate) fn note(&self, dropped: Dropped) {
         let counter = match dropped {
             Dropped::Unauthorised(_) => &self.unauthorised,
             Dropped::Invalid(_) => &self.malformed,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
-use intertie_protocol::{Blob, Hash, Part, SiteId, Span};
+use intertie_protocol::{Blob, Hash, Part, SiteId, Span, codec};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
@@ -30,12 +30,18 @@ fn inputs_name(owner: SiteId, hash: Hash) -> String {
     format!("{owner}-{hash}")
 }
 
+/// The same goes for the sites behind one that passes jobs on.
+pub(super) fn inputs_owner(consumer: SiteId, home: SiteId) -> SiteId {
+    if consumer == home { home } else { SiteId(Hash::of(&codec::encode(&(consumer, home))).0) }
+}
+
 pub(super) fn inputs_in_use(site: &Site) -> HashSet<String> {
     let jobs = site.live_jobs().filter_map(|job| Some((site.id(), job.request.inputs?)));
     let unended =
         site.live_entries().map(|entry| &entry.contract).filter(|contract| contract.receipt.is_none());
-    let contracts =
-        unended.filter_map(|contract| Some((contract.consumer(), contract.proposal.work?.inputs?)));
+    let contracts = unended.filter_map(|contract| {
+        Some((inputs_owner(contract.consumer(), contract.proposal.path[0]), contract.proposal.work?.inputs?))
+    });
     jobs.chain(contracts).map(|(owner, inputs)| inputs_name(owner, inputs.hash)).collect()
 }
 

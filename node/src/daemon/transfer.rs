@@ -11,12 +11,12 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Daemon;
-use super::files::{BUFFER, Files, measure, open_from, publish};
+use super::files::{BUFFER, Files, inputs_owner, measure, open_from, publish};
 use crate::net::{Asked, Net, Stream, read_value, write_value};
 use crate::site::Source;
 
 /// A transfer that moves nothing for this long is started again.
-const STALL: Duration = Duration::from_secs(30);
+pub(super) const STALL: Duration = Duration::from_secs(30);
 const FOLLOW_FOR: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
@@ -47,8 +47,8 @@ async fn copy(from: &mut Take<impl AsyncRead + Unpin>, to: &mut (impl AsyncWrite
     timeout(STALL, to.flush()).await?
 }
 
-pub(super) async fn serve(daemon: Arc<Daemon>, mut fetches: mpsc::Receiver<Asked>) {
-    while let Some(asked) = fetches.recv().await {
+pub(super) async fn serve(daemon: Arc<Daemon>, mut requests: mpsc::Receiver<Asked>) {
+    while let Some(asked) = requests.recv().await {
         let daemon = daemon.clone();
         // The asker sees a failure, and asks again.
         tokio::spawn(async move { daemon.deliver(asked).await.ok() });
@@ -56,13 +56,24 @@ pub(super) async fn serve(daemon: Arc<Daemon>, mut fetches: mpsc::Receiver<Asked
 }
 
 impl Daemon {
-    async fn deliver(
-        &self,
-        Asked { site, contract, part, offset, follow, mut stream }: Asked,
-    ) -> io::Result<()> {
+    async fn deliver(&self, Asked { site, opening, mut stream }: Asked) -> io::Result<()> {
+        let Opening::Fetch { contract, part, offset, follow } = opening else {
+            return self.list_ledger(site, stream).await;
+        };
         let path = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
             Some(Source::Inputs(hash)) => self.files.inputs(self.net.id(), hash),
             Some(Source::Backend) => self.backend.file(contract, part),
+            // Nothing is stored on the way. A break anywhere makes the asker resume.
+            Some(Source::Onward(next, further)) => {
+                let Some(mut bytes) =
+                    timeout(STALL, fetch(&self.net, next, further, part, offset, follow)).await??
+                else {
+                    return write_value(&mut stream, &Delivery::Missing).await;
+                };
+                write_value(&mut stream, &Delivery::Bytes(bytes.limit())).await?;
+                copy(&mut bytes, &mut stream).await?;
+                return timeout(STALL, stream.shutdown()).await?;
+            }
             None => return write_value(&mut stream, &Delivery::Missing).await,
         };
         if follow {
@@ -89,8 +100,15 @@ impl Daemon {
         }
     }
 
-    pub(super) async fn stage(&self, contract: Hash, from: SiteId, inputs: Blob) -> Result<(), String> {
-        self.obtain(from, contract, Part::Inputs, inputs, &self.files.inputs(from, inputs.hash)).await
+    pub(super) async fn stage(
+        &self,
+        contract: Hash,
+        from: SiteId,
+        home: SiteId,
+        inputs: Blob,
+    ) -> Result<(), String> {
+        let path = self.files.inputs(inputs_owner(from, home), inputs.hash);
+        self.obtain(from, contract, Part::Inputs, inputs, &path).await
     }
 
     pub(super) async fn collect(

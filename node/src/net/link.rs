@@ -5,24 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use intertie_protocol::{Certificate, Message, Opening, Signed, SiteId, WIRE_VERSION, codec};
-use libp2p::PeerId;
-use libp2p::identity::{PublicKey, ed25519};
+
 use libp2p::swarm::ConnectionId;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{Notify, Semaphore, mpsc};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::frames::{push_frame, read_frame, read_value, write_value};
-use super::streams::{Connection, Opener, Stream};
+use super::members::peer_id;
+use super::streams::{Connection, Opener, Stream, Way};
 use super::swarm::Command;
-use super::{Asked, Net};
-use crate::daemon::Drops;
+use super::{Asked, Net, upkeep};
+use crate::daemon::{Drops, now};
 use crate::site::Event;
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(30);
-/// A site that has no agreement by then is cut off.
-const STRANGER_FOR: Duration = Duration::from_secs(30);
+
 const MOST_UNSENT: usize = 65_536;
 /// Both sites' streams together stay below yamux's 512, past which it closes the connection.
 const MOST_TRANSFERS: usize = 16;
@@ -34,6 +33,7 @@ pub(super) struct Link(Arc<Shared>);
 
 struct Shared {
     certificate: Signed<Certificate>,
+    way: Way,
     outbox: mpsc::Sender<Box<Message>>,
     overflow: Notify,
     opener: Opener,
@@ -42,6 +42,14 @@ struct Shared {
 }
 
 impl Link {
+    pub(super) fn way(&self) -> Way {
+        self.0.way
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.0.way.direct.is_some()
+    }
+
     /// A site that does not read loses the link rather than one message, so that both say everything again.
     pub(super) fn send(&self, message: Message) {
         if self.0.outbox.try_send(Box::new(message)).is_err() {
@@ -58,13 +66,13 @@ impl Link {
     }
 }
 
-pub(super) async fn run(net: Net, peer: PeerId, id: ConnectionId, mut connection: Connection) {
-    match timeout(HEARTBEAT, greet(&net, peer, &mut connection)).await {
+pub(super) async fn run(net: Net, id: ConnectionId, mut connection: Connection) {
+    match timeout(HEARTBEAT, greet(&net, &mut connection)).await {
         Ok(Ok((certificate, stream))) => converse(&net, certificate, stream, connection).await,
         Ok(Err(error)) => count(&net, &error),
         Err(_) => {}
     }
-    net.0.commands.send(Command::Close(id)).ok();
+    net.command(Command::Close(id));
 }
 
 /// Counts the errors that are the other site's doing.
@@ -78,12 +86,8 @@ fn count(net: &Net, error: &io::Error) {
     }
 }
 
-async fn greet(
-    net: &Net,
-    peer: PeerId,
-    connection: &mut Connection,
-) -> io::Result<(Signed<Certificate>, Stream)> {
-    let mut stream = if connection.dialled {
+async fn greet(net: &Net, connection: &mut Connection) -> io::Result<(Signed<Certificate>, Stream)> {
+    let mut stream = if connection.way.dialled {
         connection.opener.open().await?
     } else {
         connection.inbound.recv().await.ok_or(io::ErrorKind::ConnectionAborted)?
@@ -98,8 +102,7 @@ async fn greet(
     let Opening::Hello { oldest, newest, certificate } = read_value(&mut stream).await? else {
         return Err(denied("a request before the hello"));
     };
-    let key = ed25519::PublicKey::try_from_bytes(&certificate.key).map(PublicKey::from);
-    if certificate.verify_root().is_err() || !key.is_ok_and(|key| key.to_peer_id() == peer) {
+    if certificate.verify_root().is_err() || peer_id(&certificate) != Some(connection.way.peer) {
         return Err(denied("a hello whose certificate is not for the connection's key"));
     }
     if !(oldest..=newest).contains(&WIRE_VERSION) {
@@ -120,32 +123,38 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
     let (outbox, unsent) = mpsc::channel(MOST_UNSENT);
     let link = Link(Arc::new(Shared {
         certificate,
+        way: connection.way,
         outbox,
         overflow: Notify::new(),
         opener: connection.opener,
         transfers: Arc::new(Semaphore::new(MOST_TRANSFERS)),
         followed: Arc::new(Semaphore::new(MOST_FOLLOWED)),
     }));
+    note_address(net, site, connection.way);
     if change_links(net, site, |links| links.push(link.clone())).await == 1 {
         tracing::info!("connected to {name}");
     }
     let (reader, writer) = tokio::io::split(stream);
-    let stranger = async {
-        sleep(STRANGER_FOR).await;
-        if net.0.engine.call(move |own| own.is_partner(site)).await {
-            std::future::pending::<()>().await;
-        }
-    };
     let error = tokio::select! {
         Err(error) = receive(net, site, reader) => error,
         Err(error) = transmit(unsent, writer) => error,
         () = accept(net, site, connection.inbound) => io::Error::other("the connection closed"),
         () = link.0.overflow.notified() => io::Error::other("it does not read what is sent"),
-        () = stranger => io::Error::other("it has no agreement"),
+        why = upkeep::outlive(net, site, &link) => io::Error::other(why),
+        never = upkeep::measure(net, site, &link) => match never {},
     };
     count(net, &error);
     if change_links(net, site, |links| links.retain(|other| !Arc::ptr_eq(&other.0, &link.0))).await == 0 {
         tracing::info!("disconnected from {name}: {error}");
+    }
+}
+
+/// Where a member calls from, with the port on its card, is worth trying when its card's addresses fail.
+fn note_address(net: &Net, site: SiteId, way: Way) {
+    let members = net.0.members.borrow();
+    let port = members.card(site).and_then(|card| card.addresses.first()?.rsplit(':').next()?.parse().ok());
+    if let (Some((host, transport)), Some(port), false) = (way.direct, port, way.dialled) {
+        net.command(Command::Seen(way.peer, (host, port).into(), transport));
     }
 }
 
@@ -154,6 +163,7 @@ async fn change_links(net: &Net, site: SiteId, change: impl FnOnce(&mut Vec<Link
     let _in_order = net.0.announcing.lock().await;
     let mut own = net.0.links.borrow().get(&site).cloned().unwrap_or_default();
     change(&mut own);
+    own.sort_by_key(|link| (link.is_direct(), net.is_rightly_judged(link)));
     let (count, newest) = (own.len(), own.last().map(|link| link.0.certificate.clone()));
     net.0.links.send_modify(|links| {
         drop(if own.is_empty() { links.remove(&site) } else { links.insert(site, own) })
@@ -199,8 +209,13 @@ async fn accept(net: &Net, site: SiteId, mut inbound: mpsc::UnboundedReceiver<St
         let net = net.clone();
         tokio::spawn(async move {
             match timeout(HEARTBEAT, read_value(&mut stream)).await {
-                Ok(Ok(Opening::Fetch { contract, part, offset, follow })) => {
-                    net.0.fetches.send(Asked { site, contract, part, offset, follow, stream }).await.ok();
+                Ok(Ok(opening @ (Opening::Fetch { .. } | Opening::Ledger))) => {
+                    net.0.requests.send(Asked { site, opening, stream }).await.ok();
+                }
+                Ok(Ok(Opening::Clock)) => {
+                    let answer =
+                        async { write_value(&mut stream, &now()).await.and(stream.shutdown().await) };
+                    timeout(HEARTBEAT, answer).await.ok();
                 }
                 Ok(Ok(Opening::Hello { .. })) => {
                     Drops::count(&net.0.engine.drops.malformed, "a second hello")

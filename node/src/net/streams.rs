@@ -5,12 +5,14 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use libp2p::core::transport::PortUse;
 use libp2p::core::upgrade::ReadyUpgrade;
 use libp2p::core::{Endpoint, Multiaddr};
+use libp2p::multiaddr::Protocol;
 use libp2p::swarm::handler::{ConnectionEvent, FullyNegotiatedInbound, FullyNegotiatedOutbound};
 use libp2p::swarm::{
     ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, FromSwarm, NetworkBehaviour,
@@ -20,6 +22,8 @@ use libp2p::{PeerId, StreamProtocol};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
+
+use crate::config::Transport;
 
 const PROTOCOL: ReadyUpgrade<StreamProtocol> = ReadyUpgrade::new(StreamProtocol::new("/intertie/1"));
 
@@ -31,10 +35,40 @@ pub(crate) struct Stream {
 
 type Wanted = oneshot::Sender<Stream>;
 
-/// One connection's streams. yamux bounds how many there are.
+/// How a connection came about.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Way {
+    pub(super) peer: PeerId,
+    pub(super) dialled: bool,
+    /// Where it comes from, unless it is relayed.
+    pub(super) direct: Option<(IpAddr, Transport)>,
+    pub(super) relay: Option<PeerId>,
+    /// Whether it has the protocols that are for members.
+    pub(super) admitted: bool,
+}
+
+impl Way {
+    /// `route` names the relay, if there is one.
+    fn new(peer: PeerId, dialled: bool, route: &Multiaddr, remote: &Multiaddr) -> Self {
+        let relay = route.iter().zip(route.iter().skip(1)).find_map(|pair| match pair {
+            (Protocol::P2p(relay), Protocol::P2pCircuit) => Some(relay),
+            _ => None,
+        });
+        let transport =
+            if remote.iter().any(|part| part == Protocol::QuicV1) { Transport::Quic } else { Transport::Tcp };
+        let host = match remote.iter().next().filter(|_| relay.is_none()) {
+            Some(Protocol::Ip4(host)) => Some(host.into()),
+            Some(Protocol::Ip6(host)) => Some(host.into()),
+            _ => None,
+        };
+        Self { peer, dialled, direct: host.map(|host| (host, transport)), relay, admitted: false }
+    }
+}
+
+/// One connection's streams. yamux or QUIC bounds how many there are.
 #[derive(Debug)]
 pub(super) struct Connection {
-    pub(super) dialled: bool,
+    pub(super) way: Way,
     pub(super) opener: Opener,
     pub(super) inbound: mpsc::UnboundedReceiver<Stream>,
 }
@@ -52,7 +86,7 @@ impl Opener {
 
 #[derive(Default)]
 pub(super) struct Streams {
-    ready: std::collections::VecDeque<(PeerId, ConnectionId, Connection)>,
+    ready: std::collections::VecDeque<(ConnectionId, Connection)>,
 }
 
 pub(super) struct Handler {
@@ -63,10 +97,10 @@ pub(super) struct Handler {
 }
 
 impl Handler {
-    fn new(dialled: bool) -> Self {
+    fn new(way: Way) -> Self {
         let ((opener, wanted), (arrived, inbound)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         Self {
-            unannounced: Some(Connection { dialled, opener: Opener(opener), inbound }),
+            unannounced: Some(Connection { way, opener: Opener(opener), inbound }),
             wanted,
             inbound: arrived,
         }
@@ -75,33 +109,33 @@ impl Handler {
 
 impl NetworkBehaviour for Streams {
     type ConnectionHandler = Handler;
-    type ToSwarm = (PeerId, ConnectionId, Connection);
+    type ToSwarm = (ConnectionId, Connection);
 
     fn handle_established_inbound_connection(
         &mut self,
         _: ConnectionId,
-        _: PeerId,
-        _: &Multiaddr,
-        _: &Multiaddr,
+        peer: PeerId,
+        local: &Multiaddr,
+        remote: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler::new(false))
+        Ok(Handler::new(Way::new(peer, false, local, remote)))
     }
 
     fn handle_established_outbound_connection(
         &mut self,
         _: ConnectionId,
-        _: PeerId,
-        _: &Multiaddr,
+        peer: PeerId,
+        address: &Multiaddr,
         _: Endpoint,
         _: PortUse,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler::new(true))
+        Ok(Handler::new(Way::new(peer, true, address, address)))
     }
 
     fn on_swarm_event(&mut self, _: FromSwarm) {}
 
-    fn on_connection_handler_event(&mut self, peer: PeerId, id: ConnectionId, connection: Connection) {
-        self.ready.push_back((peer, id, connection));
+    fn on_connection_handler_event(&mut self, _: PeerId, id: ConnectionId, connection: Connection) {
+        self.ready.push_back((id, connection));
     }
 
     fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Self::ToSwarm, Infallible>> {

@@ -1,85 +1,149 @@
-//! The one task that owns the swarm. It only opens and closes connections.
+//! The one task that owns the swarm.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use futures::StreamExt;
-use intertie_protocol::WorkingKey;
-use libp2p::connection_limits::{self, ConnectionLimits};
-use libp2p::core::upgrade::Version;
-use libp2p::identity::Keypair;
+use intertie_protocol::{Listing, codec};
+use libp2p::core::transport::ListenerId;
+use libp2p::gossipsub::{self, MessageAcceptance, MessageId};
 use libp2p::multiaddr::Protocol;
-use libp2p::swarm::dial_opts::DialOpts;
-use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
-use libp2p::{Multiaddr, Swarm, Transport, noise, tcp, yamux};
-use tokio::sync::mpsc;
+use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
+use libp2p::swarm::{ConnectionId, SwarmEvent};
+use libp2p::{Multiaddr, PeerId, Swarm};
+use tokio::sync::{Semaphore, mpsc};
 
-use super::streams::Streams;
-use super::{Net, link};
+use super::stack::{Behaviour, BehaviourEvent, ForMembers, ForMembersEvent, multiaddr, topic};
+use super::{Net, Transport, link};
+use crate::daemon::Drops;
+
+/// Gossip past this is ignored, and made up for when two sites next compare their cards.
+const MOST_UNCHECKED: usize = 64;
 
 pub(super) enum Command {
-    Dial(SocketAddr),
+    Dial(SocketAddr, Transport),
+    Circuit {
+        relay: PeerId,
+        peer: PeerId,
+    },
+    /// Kademlia dials the site if any member has seen it.
+    Search(PeerId),
+    Seen(PeerId, SocketAddr, Transport),
     Close(ConnectionId),
+    Publish(Vec<Listing>),
+    Checked(MessageId, PeerId, MessageAcceptance),
 }
 
-#[derive(NetworkBehaviour)]
-pub(super) struct Behaviour {
-    limits: connection_limits::Behaviour,
-    streams: Streams,
-}
-
-fn multiaddr(socket: SocketAddr) -> Multiaddr {
-    Multiaddr::from(socket.ip()).with(Protocol::Tcp(socket.port()))
-}
-
-pub(super) fn listen(address: SocketAddr, key: &WorkingKey) -> Result<Swarm<Behaviour>> {
-    let failed =
-        || format!("cannot listen on {address} (stop what uses it, or change `listen` in site.toml)");
-    // libp2p sets SO_REUSEPORT, so it would silently share the port with another daemon.
-    drop(std::net::TcpListener::bind(address).with_context(failed)?);
-
-    // Noise signs under a prefix of its own, which no document's tag shares.
-    let keys = Keypair::ed25519_from_bytes(key.secret())?;
-    let transport = tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))
-        .upgrade(Version::V1)
-        .authenticate(noise::Config::new(&keys)?)
-        .multiplex(yamux::Config::default())
-        .timeout(Duration::from_secs(10))
-        .boxed();
-    let limits = ConnectionLimits::default()
-        .with_max_pending_incoming(Some(256))
-        .with_max_established_incoming(Some(4096))
-        .with_max_established_per_peer(Some(8));
-    let behaviour =
-        Behaviour { limits: connection_limits::Behaviour::new(limits), streams: Streams::default() };
-    let config = libp2p::swarm::Config::with_tokio_executor().with_max_negotiating_inbound_streams(256);
-    let mut swarm = Swarm::new(transport, behaviour, keys.public().to_peer_id(), config);
-    swarm.listen_on(multiaddr(address)).with_context(failed)?;
-    Ok(swarm)
-}
-
-pub(super) async fn drive(
-    mut swarm: Swarm<Behaviour>,
-    mut commands: mpsc::UnboundedReceiver<Command>,
+struct Driver {
+    swarm: Swarm<Behaviour>,
     net: Net,
-) {
+    reservations: HashMap<PeerId, ListenerId>,
+    unchecked: Arc<Semaphore>,
+}
+
+/// Through a relay to which there is a link already, so its own address does not matter.
+fn circuit(relay: PeerId) -> Multiaddr {
+    [Protocol::Memory(0), Protocol::P2p(relay), Protocol::P2pCircuit].into_iter().collect()
+}
+
+pub(super) async fn drive(swarm: Swarm<Behaviour>, mut commands: mpsc::UnboundedReceiver<Command>, net: Net) {
+    // By then the site has said who its members are.
+    net.0.engine.call(|_| ()).await;
+    let unchecked = Arc::new(Semaphore::new(MOST_UNCHECKED));
+    let mut driver = Driver { swarm, net, reservations: HashMap::new(), unchecked };
+    let mut ticks = tokio::time::interval(Duration::from_secs(1));
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            Some(command) = commands.recv() => match command {
-                // A site is known by its hello, not by a peer id, which changes with its working key.
-                Command::Dial(socket) => {
-                    swarm.dial(DialOpts::unknown_peer_id().address(multiaddr(socket)).allocate_new_port().build()).ok();
+            Some(command) = commands.recv() => driver.obey(command),
+            event = driver.swarm.select_next_some() => driver.note(event),
+            _ = ticks.tick() => driver.reserve(),
+        }
+    }
+}
+
+impl Driver {
+    fn protocols(&mut self) -> &mut ForMembers {
+        &mut self.swarm.behaviour_mut().gate.inner
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            // A site is known by its hello, not by a peer id, which changes with its working key.
+            Command::Dial(socket, transport) => {
+                let dial = DialOpts::unknown_peer_id().address(multiaddr(socket, transport));
+                // From their listening ports, two TCP dials at once make one connection that neither side accepts.
+                let dial = if transport == Transport::Tcp { dial.allocate_new_port() } else { dial };
+                self.swarm.dial(dial.build()).ok();
+            }
+            Command::Circuit { relay, peer } => {
+                let dial = DialOpts::peer_id(peer).condition(PeerCondition::Always);
+                self.swarm.dial(dial.addresses(vec![circuit(relay)]).build()).ok();
+            }
+            Command::Search(peer) => _ = self.protocols().kad.as_mut().map(|kad| kad.get_closest_peers(peer)),
+            Command::Seen(peer, socket, transport) => {
+                self.protocols().kad.as_mut().map(|kad| kad.add_address(&peer, multiaddr(socket, transport)));
+            }
+            Command::Close(connection) => drop(self.swarm.close_connection(connection)),
+            // With nobody to hear it yet, the card goes out when a link is made.
+            Command::Publish(cards) => {
+                self.protocols().gossip.as_mut().map(|gossip| gossip.publish(topic(), codec::encode(&cards)));
+            }
+            Command::Checked(id, from, verdict) => {
+                self.protocols()
+                    .gossip
+                    .as_mut()
+                    .map(|all| all.report_message_validation_result(&id, &from, verdict));
+            }
+        }
+    }
+
+    fn note(&mut self, event: SwarmEvent<BehaviourEvent>) {
+        match event {
+            SwarmEvent::Behaviour(BehaviourEvent::Streams((id, mut connection))) => {
+                connection.way.admitted = self.swarm.behaviour().gate.is_admitted(id);
+                tokio::spawn(link::run(self.net.clone(), id, connection));
+            }
+            SwarmEvent::Behaviour(BehaviourEvent::Gate(ForMembersEvent::Gossip(
+                gossipsub::Event::Message { propagation_source, message_id, message },
+            ))) => self.check(message_id, propagation_source, &message.data),
+            SwarmEvent::ListenerClosed { listener_id, reason, .. } => {
+                if self.reservations.extract_if(|_, listener| *listener == listener_id).count() == 0 {
+                    tracing::error!("a listener has closed: {reason:?}");
                 }
-                Command::Close(connection) => drop(swarm.close_connection(connection)),
-            },
-            event = swarm.select_next_some() => match event {
-                SwarmEvent::Behaviour(BehaviourEvent::Streams((peer, id, connection))) => {
-                    tokio::spawn(link::run(net.clone(), peer, id, connection));
-                }
-                SwarmEvent::ListenerClosed { reason, .. } => tracing::error!("the listener has closed: {reason:?}"),
-                _ => {}
-            },
+            }
+            _ => {}
+        }
+    }
+
+    fn check(&mut self, id: MessageId, from: PeerId, bytes: &[u8]) {
+        let net = self.net.clone();
+        let cards =
+            codec::decode(bytes).inspect_err(|error| Drops::count(&net.0.engine.drops.malformed, error));
+        let (Ok(cards), Ok(place)) = (cards, self.unchecked.clone().try_acquire_owned()) else {
+            return self.obey(Command::Checked(id, from, MessageAcceptance::Ignore));
+        };
+        tokio::spawn(async move {
+            let heard = net.0.engine.call(move |site| site.hear(cards)).await;
+            let verdict = match heard.map_err(|why| net.0.engine.drops.note(why)) {
+                Ok(true) => MessageAcceptance::Accept,
+                Ok(false) => MessageAcceptance::Ignore,
+                Err(()) => MessageAcceptance::Reject,
+            };
+            net.command(Command::Checked(id, from, verdict));
+            drop(place);
+        });
+    }
+
+    /// A site cannot know whether others can reach it, so it always listens at its partners too.
+    fn reserve(&mut self) {
+        for relay in self.net.own_relays() {
+            if !self.reservations.contains_key(&relay) {
+                self.reservations
+                    .extend(self.swarm.listen_on(circuit(relay)).map(|listener| (relay, listener)));
+            }
         }
     }
 }

@@ -147,8 +147,12 @@ impl Site {
                 let kept_there = self.charters().filter(|known| known.keeper == from).count();
                 let invited =
                     charter.keeper == from && names(&charter, self.me) && kept_there < MOST_FROM_ONE;
+                // VOs whose jobs are passed on may take up half of the room.
+                let passing = self.vos.len() < MOST_VOS / 2
+                    && !names(&charter, self.me)
+                    && self.peers.active_with(from, self.now).any(|offer| offer.lent_by(self.me).transit);
                 authorise(
-                    invited || self.is_covered(vo, from),
+                    invited || passing || self.is_covered(vo, from),
                     "the charter of a VO that does not concern this site",
                 )?;
                 authorise(

@@ -1,4 +1,4 @@
-//! The home site's side of a contract, up to the receipt: the permit, cancelling, and giving a job up for lost.
+//! The consumer's side of a contract, up to the receipt: the permit, cancelling, and giving a job up for lost.
 
 use intertie_protocol::{
     Contract, Hash, JobId, Message, Permit, Progress, Proposal, SiteId, Span, Status, Time, Want, Wish,
@@ -12,42 +12,55 @@ use super::{Attempt, Dropped, Entry, JobState, Site};
 /// How often a job that waits at a partner is asked after.
 const ASK_EVERY: Span = Span::minutes(5);
 
+/// So many unanswered permits count against a site that is connected.
+const SILENCE: u32 = 3;
+
 impl Site {
     pub(super) fn restore_consumed(&mut self, id: Hash) {
         let contract = &self.ledger.entry(id).contract;
         if contract.receipt.is_some() {
             self.collect(id);
-        } else if contract.proposal.start_by > contract.proposal.permit_by {
-            self.queue.ahead.insert(contract.provider(), id);
+        } else if contract.proposal.start_by > contract.proposal.permit_by
+            && !contract.proposal.is_forwarded()
+        {
+            self.queue.ahead.insert(contract.proposal.host(), id);
         }
         self.timers.set(Timer::Consumed(id), self.now);
     }
 
     pub(super) fn on_status(&mut self, from: SiteId, status: Status) -> Result<(), Dropped> {
-        let Status { proposal, grant, progress } = status;
+        let Status { proposal, grant, progress, onward, original, certificates } = status;
         let id = proposal.id();
         authorise(
             proposal.provider == from && proposal.signer() == self.me,
             "a status of another's contract",
         )?;
         let known = self.entry(id);
-        let contract =
-            known.as_ref().map_or_else(|| Contract::new(proposal, grant), |entry| entry.contract.clone());
+        let granted = || Contract { onward, ..Contract::new(proposal, grant) };
+        let contract = known.as_ref().map_or_else(granted, |entry| entry.contract.clone());
+        if known.is_none() && self.queue.unanswered.get(&id) != Some(&contract.proposal) {
+            self.peers.keys.verify(&contract.proposal, self.me)?;
+        }
+        let keys = self.peers.keys_with(&[&[from], &contract.proposal.onward[..]].concat(), &certificates)?;
         if known.is_none() {
-            if self.queue.unanswered.get(&id) != Some(&contract.proposal) {
-                self.peers.keys.verify(&contract.proposal, self.me)?;
-            }
-            contract.verify_grant(&self.peers.keys)?;
+            contract.verify_grant(&keys)?;
         }
-        if let (Progress::Ended(receipt), None) = (&progress, &contract.receipt) {
-            contract.verify_receipt(receipt, &self.peers.keys)?;
-        }
+        let receipt = if let (Progress::Ended(receipt), None) = (&progress, &contract.receipt) {
+            Some(receipt)
+        } else {
+            None
+        };
+        receipt.iter().try_for_each(|receipt| contract.verify_receipt(receipt, original.as_ref(), &keys))?;
+        self.learn(&certificates);
         if contract.received.is_some() {
             self.send_countersignature(&contract);
             return Ok(());
         }
         if known.is_none() {
             self.adopt(contract);
+        }
+        if receipt.is_some() {
+            self.ledger.edit(id).contract.original = original;
         }
         self.on_progress(id, progress);
         Ok(())
@@ -57,15 +70,19 @@ impl Site {
     fn adopt(&mut self, contract: Contract) {
         let (id, proposal) = (contract.id(), contract.proposal.clone());
         self.ledger.insert(Entry::new(contract));
+        if proposal.is_forwarded() {
+            return self.grant_upstream(id);
+        }
         self.queue.unanswered.remove(&id);
+        let lead = (proposal.provider, proposal.host());
         let waiting = self.queue.waiting.get(&proposal.job);
-        if waiting.is_some_and(|waiting| waiting.may_take(id, proposal.provider))
+        if waiting.is_some_and(|waiting| waiting.may_take(id, lead))
             && self.jobs[&proposal.job].next_attempt() == proposal.attempt
             && self.now < proposal.permit_by
         {
             self.pursue(
                 proposal.job,
-                Pursuit { contract: id, site: proposal.provider, give_up: proposal.permit_by },
+                Pursuit { contract: id, lead, give_up: proposal.permit_by },
                 proposal.shape.total(),
             );
         }
@@ -96,10 +113,17 @@ impl Site {
         }
         live.denied = false;
         let wish = live.entry.wish;
+        if let Some(upstream) = live.entry.upstream {
+            let newest = live.progress.clone().unwrap_or(progress);
+            return self.pass_progress(upstream, newest);
+        }
         match progress {
             Progress::Ready if self.is_pursued(job, id) => {
                 self.stop_pursuing(job);
-                if self.may_permit(job, &self.ledger.entry(id).contract.proposal.clone()) {
+                let proposal = self.ledger.entry(id).contract.proposal.clone();
+                if self.backed_off(&self.jobs[&job].request, proposal.host()).is_none()
+                    && self.may_permit(job, &proposal)
+                {
                     self.permit(id);
                 }
                 self.send_want(id);
@@ -150,14 +174,17 @@ impl Site {
     /// the same batch, so it never has two.
     pub(super) fn permit(&mut self, id: Hash) {
         let proposal = self.ledger.entry(id).contract.proposal.clone();
-        let (job, site, number) = (proposal.job, proposal.provider, proposal.attempt);
+        let (job, site, provider, number) =
+            (proposal.job, proposal.host(), proposal.provider, proposal.attempt);
+        let last = self.ledger.entry(id).contract.last().id();
+        self.reputation.suspects.get_mut(&site).into_iter().for_each(|suspicion| suspicion.probe(self.now));
         assert_eq!(self.jobs[&job].state, JobState::Waiting, "a job has at most one open permit");
         self.dequeue(job);
-        let permit = Permit { contract: id, site, job, attempt: number, issued: self.now };
+        let permit = Permit { contract: last, site, job, attempt: number, issued: self.now };
         self.ledger.edit(id).contract.permit = Some(self.identity.key.sign(permit));
         let job = self.jobs.edit(job);
         job.state = JobState::Placed;
-        job.attempt = Some(Attempt { number, contract: id, site, started: None, outcome: None });
+        job.attempt = Some(Attempt { number, contract: id, site, provider, started: None, outcome: None });
         self.charge(id);
         self.watch_consumed(id);
     }
@@ -190,24 +217,33 @@ impl Site {
 
     fn send_want(&mut self, id: Hash) {
         let live = self.ledger.annotate(id);
-        let Entry { contract, wish, .. } = live.entry.clone();
+        let Entry { contract, wish, upstream, .. } = live.entry.clone();
         let held =
             matches!(live.progress, Some(Progress::Queued(_) | Progress::Running(_) | Progress::Noticed(..)));
         if contract.receipt.is_some() || !self.peers.is_connected(contract.provider()) {
             live.answered();
             return self.watch_consumed(id);
         }
-        live.expect_answer(self.now);
+        // A site in between only asks, and once: it is for home to wish and to insist.
+        if upstream.is_some() {
+            live.answered()
+        } else {
+            live.expect_answer(self.now)
+        }
         let job = contract.proposal.job;
         let task = self.placed_under(job, id).then(|| self.jobs[&job].task.clone());
-        let wish = if task.is_some() || self.is_pursued(job, id) { wish } else { Wish::Cancel };
+        let wish = if task.is_some() || upstream.is_some() || self.is_pursued(job, id) {
+            wish
+        } else {
+            Wish::Cancel
+        };
         let (provider, permit) = (contract.provider(), contract.permit);
         let want = Want { contract: id, permit, task: task.filter(|_| !held), wish, received: None };
         self.send(provider, Message::Want(want));
         self.watch_consumed(id);
     }
 
-    fn placed_under(&self, job: JobId, contract: Hash) -> bool {
+    pub(super) fn placed_under(&self, job: JobId, contract: Hash) -> bool {
         self.jobs
             .get(&job)
             .is_some_and(|job| job.state == JobState::Placed && job.attempt_under(contract).is_some())
@@ -216,7 +252,10 @@ impl Site {
     pub(super) fn on_unknown(&mut self, from: SiteId, id: Hash) -> Result<(), Dropped> {
         if let Some(live) = self.ledger.get(id) {
             authorise(live.entry.contract.provider() == from, "a word on another site's contract")?;
+            let upstream =
+                live.entry.upstream.zip(live.entry.contract.proposal.path.iter().rev().nth(1).copied());
             self.ledger.annotate(id).denied = true;
+            upstream.into_iter().for_each(|(contract, site)| self.send(site, Message::Unknown { contract }));
         }
         Ok(())
     }
@@ -240,12 +279,17 @@ impl Site {
     pub(super) fn review_consumed(&mut self, id: Hash) {
         let Some(live) = self.ledger.get(id) else { return };
         let (contract, repeat) = (live.entry.contract.clone(), live.repeat_at <= self.now);
+        let is_ignored = repeat && live.tries >= SILENCE && live.is_open() && live.entry.wish == Wish::Run;
+        if is_ignored && self.placed_under(contract.proposal.job, id) {
+            self.suspect(&contract);
+        }
         if self.consumed_deadline(id) <= self.now {
             if contract.receipt.is_some() {
                 return self
                     .countersign(id, Err("its files could not be fetched while they were kept".into()));
             }
-            let cause = format!("{} sent no receipt in time", self.name_of(contract.provider()));
+            let cause = format!("{} sent no receipt in time", self.name_of(contract.proposal.host()));
+            self.suspect(&contract);
             self.lose(contract.proposal.job, &cause);
         }
         if repeat {

@@ -1,6 +1,6 @@
 //! Starting what is due, home jobs and guests alike, and signing how it ended.
 
-use intertie_policy::{Cap, Fit, Slot};
+use intertie_policy::{Fit, Slot};
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Progress, Receipt, Span, Time, Wish};
 
 use super::queue::Lane;
@@ -28,6 +28,7 @@ impl Site {
             let contract = match holder {
                 Holder::Job(_, job) => self.contract_with_self(job, &fit),
                 Holder::Contract(.., contract) => Some(contract),
+                Holder::Passing(_) => unreachable!("a job that passes through waits for no node"),
             };
             let Some(contract) = contract else {
                 self.planner.pass_over();
@@ -94,13 +95,14 @@ impl Site {
 
     pub(super) fn restore_provided(&mut self, id: Hash) {
         let Entry { contract, slot, .. } = self.ledger.entry(id).clone();
+        self.expose(&contract);
         if contract.receipt.is_some() {
             *self.ledger.unsettled.entry(contract.consumer()).or_default() += 1;
             return self.timers.set(Timer::Provided(id), self.now);
         }
         match (self.book_again(id), slot, contract.permit) {
             (true, Some(_), _) => self.launch(id),
-            (true, None, None) => self.await_permit(id),
+            (true, None, None) if contract.onward.is_empty() => self.await_permit(id),
             _ => {}
         }
     }
@@ -109,11 +111,15 @@ impl Site {
     pub(super) fn book_again(&mut self, id: Hash) -> bool {
         let Entry { contract, slot, .. } = self.ledger.entry(id).clone();
         let proposal = &contract.proposal;
+        if !contract.onward.is_empty() {
+            self.book_passage_again(id);
+            return true;
+        }
         if let Some(slot) = slot {
             // A job whose pool has left the config still counts against its agreement and its VO.
             let homeless = || {
                 let mut fit = self.fit_for(proposal.vo, usize::MAX, proposal.shape);
-                fit.caps.extend(proposal.agreement.map(Cap::Agreement));
+                fit.caps.extend(self.offer_of(proposal).map(|offer| self.cap_under(offer)));
                 fit
             };
             self.occupy(id, self.fit_of(proposal).unwrap_or_else(homeless), slot);
@@ -160,23 +166,27 @@ impl Site {
         if outcome.ending == Ending::Cancelled && entry.wish != Wish::Cancel && entry.reclaim_at.is_some() {
             outcome.ending = Ending::Preempted;
         }
+        let (proposal, permit) =
+            (entry.contract.proposal.clone(), entry.contract.permit.as_ref().map(|one| one.id()));
         if let Some(start) = entry.slot.as_ref().map(|slot| slot.start) {
             self.ledger.preemptible.remove(&(start, id));
+            let pool = self.policy.pools.iter().position(|pool| pool.name == proposal.pool);
+            pool.into_iter().for_each(|pool| self.note_freed(pool, proposal.shape.total()));
         }
         if staging {
             self.emit(Output::Abandon(id));
         }
-        self.sign_receipt(id, outcome);
+        self.sign_receipt(id, permit, outcome);
     }
 
-    fn sign_receipt(&mut self, id: Hash, outcome: Outcome) {
+    pub(super) fn sign_receipt(&mut self, id: Hash, permit: Option<Hash>, outcome: Outcome) {
         let entry = self.ledger.edit(id);
-        let contract = &mut entry.contract;
-        let (permit, cost) =
-            (contract.permit.as_ref().map(|permit| permit.id()), contract.proposal.cost(&outcome));
-        let receipt = self.identity.key.sign(Receipt { contract: id, permit, outcome, cost });
         entry.task = None;
-        let consumer = contract.consumer();
+        let contract = entry.contract.clone();
+        let (consumer, proposal) = (contract.consumer(), &contract.proposal);
+        self.draw(&contract, Span(proposal.duration.0 - proposal.held(&outcome).0), u64::saturating_sub);
+        let receipt =
+            self.identity.key.sign(Receipt { contract: id, permit, cost: proposal.cost(&outcome), outcome });
         *self.ledger.unsettled.entry(consumer).or_default() += 1;
         if consumer == self.me {
             self.on_receipt(id, receipt);
@@ -195,6 +205,7 @@ impl Site {
         match (&contract.receipt, &live.entry.slot, &contract.permit) {
             (Some(_), None, _) => Time::NEVER,
             (Some(_), Some(_), _) => self.retained_until(id).unwrap_or(Time::NEVER),
+            (None, ..) if !contract.onward.is_empty() => self.passage_ends(contract),
             (None, Some(_), _) => {
                 live.overdue_since.map_or(self.surely_over(&contract.proposal), |t| t + LAST_CHANCE)
             }
@@ -218,6 +229,9 @@ impl Site {
                 (Some(_), _, _) => {
                     self.ledger.edit(id).slot = None;
                     self.emit(Output::Purge(id));
+                }
+                (None, ..) if !entry.contract.onward.is_empty() => {
+                    self.free_passage(&entry.contract.proposal.clone())
                 }
                 (None, Some(_), _) if live.overdue_since.is_none() => {
                     self.ledger.annotate(id).overdue_since = Some(self.now);

@@ -3,17 +3,19 @@
 use intertie_policy::Need;
 use intertie_protocol::{Document, JobId, Message, Outlook, Progress, Proposal, Refusal, SiteId, Time};
 
+use super::interface::authorise;
 use super::jobs::check_request;
+use super::prospects::Route;
 use super::{Attempt, Dropped, Holder, Job, JobState, Output, Rejection, Request, Site};
 
-/// Of one partner, for one explanation.
+/// Of one host, for one explanation.
 const MOST_QUESTIONS: usize = 8;
 
 pub enum Verdict {
     /// No refusal is a start now.
     Known(Option<Refusal>),
-    /// The partner has been asked, and [`Output::Answered`] will bear this number.
-    Asked(u64),
+    /// This partner has been asked, and [`Output::Answered`] will bear this number.
+    Asked(SiteId, u64),
 }
 
 impl Site {
@@ -46,9 +48,11 @@ impl Site {
     fn verdicts(&mut self, job: &Job) -> Vec<(SiteId, Verdict)> {
         let prospects = self.prospects(&job.request);
         let quota = (!prospects.is_hopeless()).then(|| self.held_back(job, prospects.size())).flatten();
+        let paused = prospects.paused.map(|(refusal, _)| (self.me, refusal));
         let mut verdicts: Vec<_> = prospects
             .refusals
             .into_iter()
+            .chain(paused)
             .map(|(site, refusal)| (site, Verdict::Known(Some(refusal))))
             .collect();
         if !prospects.home.is_empty() {
@@ -63,26 +67,33 @@ impl Site {
         }
         for route in prospects
             .routes
-            .chunk_by(|one, other| one.site == other.site)
+            .chunk_by(|one, other| one.host == other.host)
             .flat_map(|routes| routes.iter().take(MOST_QUESTIONS))
         {
-            let verdict = match quota.clone().or_else(|| self.unreachable(route.site)) {
-                Some(refusal) => Verdict::Known(Some(refusal)),
-                None => {
-                    let id = self.rng.u64(..);
-                    self.send(
-                        route.site,
-                        Message::Ask { id, proposal: Box::new(self.draft_for(job, route)) },
-                    );
-                    Verdict::Asked(id)
+            let verdict = match quota.clone().map_or_else(|| self.open_rates(job, route), Err) {
+                Err(refusal) => Verdict::Known(Some(refusal)),
+                Ok(rates) => {
+                    let (id, proposal) = (self.rng.u64(..), Box::new(self.draft_for(job, route, rates)));
+                    self.send(route.site, Message::Ask { id, proposal });
+                    Verdict::Asked(route.site, id)
                 }
             };
-            verdicts.push((route.site, verdict));
+            verdicts.push((route.host, verdict));
         }
         verdicts
     }
 
-    fn unreachable(&self, site: SiteId) -> Option<Refusal> {
+    /// The rates that a job would be offered at, or why this site would not offer it now.
+    fn open_rates(&self, job: &Job, route: &Route) -> Result<intertie_protocol::Rates, Refusal> {
+        let nested = |refusal: Refusal| {
+            if route.site == route.host { refusal } else { refusal.at(&self.name_of(route.site)) }
+        };
+        let obstacle =
+            self.unreachable(route.site).map(nested).or_else(|| self.backed_off(&job.request, route.host));
+        obstacle.map_or_else(|| self.present_rates(&job.request, route), Err)
+    }
+
+    pub(super) fn unreachable(&self, site: SiteId) -> Option<Refusal> {
         (!self.peers.is_connected(site))
             .then(|| Refusal::later("site.unreachable", "cannot be reached", None))
     }
@@ -106,8 +117,19 @@ impl Site {
 
     pub(super) fn on_ask(&mut self, from: SiteId, id: u64, proposal: &Proposal) -> Result<(), Dropped> {
         proposal.check()?;
+        authorise(
+            proposal.consumer() == from && proposal.provider == self.me,
+            "a question between other sites",
+        )?;
+        if !proposal.onward.is_empty() {
+            let refusal = self.pass_question(from, id, proposal).err();
+            refusal
+                .into_iter()
+                .for_each(|refusal| self.send(from, Message::Answer { id, refusal: Some(refusal) }));
+            return Ok(());
+        }
         let judged = self
-            .judge(from, proposal)
+            .judge(proposal)
             .and_then(|need| self.planner.place_for(&need, proposal.permit_by, self.now, self.now));
         self.send(from, Message::Answer { id, refusal: judged.err() });
         Ok(())
@@ -122,7 +144,9 @@ impl Site {
         if refusal.as_ref().is_some_and(|refusal| !refusal.is_brief()) {
             return Err(Dropped::Oversized("a refusal's text"));
         }
-        self.emit(Output::Answered { from, id, refusal });
+        if !self.pass_answer(from, id, &refusal) {
+            self.emit(Output::Answered { from, id, refusal });
+        }
         Ok(())
     }
 
@@ -137,13 +161,13 @@ impl Site {
         let reason = match &live.progress {
             Some(Progress::Ended(_)) => format!("fetching its files from {site}"),
             _ if live.denied => format!("{site} has no record of its contract"),
-            _ if attempt.site != self.me && !self.peers.is_connected(attempt.site) => {
+            _ if attempt.site != self.me && !self.peers.is_connected(attempt.provider) => {
                 let pending = if job.cancelled { "; the job is cancelled as soon as it can" } else { "" };
-                format!("{site} cannot be reached{pending}")
+                format!("{} cannot be reached{pending}", self.name_of(attempt.provider))
             }
             _ if job.cancelled => format!("being cancelled at {site}"),
             Some(Progress::Noticed(_, at)) => {
-                format!("it runs on borrowed quota, which is reclaimed at {at:.0}")
+                format!("it has had its notice, and is preempted at {at:.0}")
             }
             Some(Progress::Running(_)) => String::new(),
             _ => format!("booked at {site}"),
@@ -168,17 +192,19 @@ impl Site {
         }
         let start = self.place_at_home(job);
         if let Some(offer) = waiting.offer {
-            return (format!("offered to {}", self.name_of(offer.site)), start);
+            return (format!("offered to {}", self.name_of(offer.lead.1)), start);
         }
-        let mut sites: Vec<_> = waiting.routes.iter().map(|route| route.site).collect();
-        sites.dedup();
-        let away = sites.into_iter().map(|site| {
-            let known = self
-                .unreachable(site)
-                .or_else(|| waiting.rebuffs.get(&site).map(|rebuff| rebuff.refusal.clone()));
-            (site, known.unwrap_or_else(|| Refusal::later("site.full", "advertises no room for it", None)))
+        let away = waiting.routes.chunk_by(|one, other| one.host == other.host).map(|routes| {
+            let rebuffed =
+                || routes.iter().find_map(|route| Some(waiting.rebuffs.get(&route.lead())?.refusal.clone()));
+            let known = self.open_rates(job, &routes[0]).err().or_else(rebuffed);
+            (
+                routes[0].host,
+                known.unwrap_or_else(|| Refusal::later("site.full", "advertises no room for it", None)),
+            )
         });
-        let home = self.planner.why_waiting(Holder::Job(job.order, job.id), self.now);
+        let home =
+            self.planner.why_waiting(Holder::Job(job.order, job.id), self.now).or(waiting.paused.clone());
         let refusals: Vec<_> = home.map(|refusal| (self.me, refusal)).into_iter().chain(away).collect();
         (self.list_refusals(&refusals), start)
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use intertie_protocol::{
-    Blob, Certificate, Charter, Hash, Invalid, JobId, Message, Outcome, Proposal, Refusal, Signed, SiteId,
-    Task, Time,
+    Blob, Certificate, Charter, Hash, Invalid, JobId, Listing, Message, Outcome, Proposal, Refusal, Signed,
+    SiteId, Task, Time,
 };
 
 use super::{Entry, Job, Record};
@@ -15,6 +15,12 @@ pub enum Event {
     Connected(Signed<Certificate>),
     Disconnected(SiteId),
     Message(SiteId, Message),
+    /// A link's round trip in microseconds, and the milliseconds by which the other clock is ahead.
+    Measured {
+        site: SiteId,
+        round_trip: u64,
+        offset: i64,
+    },
     /// The answer to [`Output::Stage`].
     Staged(Hash, Result<(), String>),
     /// The answers to [`Output::Launch`].
@@ -28,14 +34,20 @@ pub enum Event {
 #[derive(Clone, Debug)]
 pub enum Output {
     Send(SiteId, Message),
-    /// Keep a link to the site at these addresses; none means stop trying.
+    /// Keep a link to the site, at these addresses or through a relay.
     Dial(SiteId, Vec<String>),
+    /// Stop trying.
+    HangUp(SiteId),
+    /// A member's newest card; `None` once it is no member.
+    Member(SiteId, Option<Listing>),
+    /// Gossip these cards, which others take in with [`super::Site::hear`].
+    Publish(Vec<Listing>),
     /// How taking up an invitation ended: the agreement's id, or why there is none.
     Joined {
         invitation: Hash,
         result: Result<Hash, Refusal>,
     },
-    /// A partner's answer to a petition or a question; no refusal is yes.
+    /// A partner's answer to a petition, a question or a statement; no refusal is yes.
     Answered {
         from: SiteId,
         id: u64,
@@ -45,6 +57,7 @@ pub enum Output {
     Stage {
         contract: Hash,
         from: SiteId,
+        home: SiteId,
         inputs: Blob,
     },
     /// Run the job unless it was ever started or stopped, and report how it ended.

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{
-    About, Acceptance, Agreement, Amount, Hash, Invitation, Message, Name, Offer, Refusal, Signed, SiteId,
-    Span, Terms, Time,
+    About, Acceptance, Agreement, Amount, Card, Hash, Invitation, Message, Name, Offer, Paper, Refusal,
+    Signed, SiteId, Span, Terms, Time,
 };
 
 use super::interface::authorise;
@@ -17,7 +17,7 @@ use super::{Dropped, Issued, Output, Record, Site};
 
 const JOIN_WITHIN: Span = Span::seconds(15);
 const REPEAT_JOIN: Span = Span::seconds(2);
-const MOST_PARTNERS: usize = 1024;
+const MOST_PARTNERS: usize = Card::MOST_PARTNERS;
 const ASK_AGAIN: &str = "ask the inviting site for a new one";
 
 /// The terms of an invitation.
@@ -42,6 +42,15 @@ pub(super) struct Invitations {
 struct Joining {
     invitation: Signed<Invitation>,
     offer: Signed<Offer>,
+}
+
+impl Invitations {
+    /// The sites that are being joined, with their addresses.
+    pub(super) fn inviters(&self) -> impl Iterator<Item = (SiteId, Vec<String>)> {
+        self.joining
+            .values()
+            .map(|Joining { invitation, .. }| (invitation.signer(), invitation.addresses.clone()))
+    }
 }
 
 impl Invite {
@@ -95,13 +104,12 @@ impl Site {
             let reason = "this site made the invitation; run `intertie join` at the other site";
             return Err(Refusal::never("invitation.own", reason));
         }
-        let used =
-            self.peers.agreements_with(inviter).any(|agreement| agreement.offer.invitation == Some(id));
+        let used = self.peers.agreements_with(inviter).any(|agreement| agreement.offer.series == id);
         self.check_invitation(&invitation, used)?;
         self.check_newcomer(inviter, &invitation.certificate.name)?;
         if !self.invitations.joining.contains_key(&id) {
             let offer = self.identity.key.sign(invitation.offer(self.card.vo, self.now));
-            self.emit(Output::Dial(inviter, invitation.addresses.clone()));
+            self.directory.stale = true;
             self.invitations.joining.insert(id, Joining { invitation, offer });
             self.review_join(id);
         }
@@ -120,15 +128,15 @@ impl Site {
         Ok(())
     }
 
-    fn check_newcomer(&self, site: SiteId, name: &Name) -> Result<(), Refusal> {
+    pub(super) fn check_newcomer(&self, site: SiteId, name: &Name) -> Result<(), Refusal> {
         let own = self.name_of(self.me);
         if self.site_named(name.as_str()).is_some_and(|known| known != site) {
             let reason =
                 format!("{own} already knows another site as {name}; sites that meet need different names");
             return Err(Refusal::never("site.name", reason));
         }
-        let crowded = self.peers.get(site).is_none() && self.peers.known.len() >= MOST_PARTNERS;
-        if crowded || self.peers.agreements_with(site).count() >= MOST_AGREEMENTS {
+        let crowded = !self.card.partners.contains(&site) && self.card.partners.len() >= MOST_PARTNERS;
+        if crowded || self.peers.active_with(site, self.now).count() >= MOST_AGREEMENTS {
             let reason = format!(
                 "{own} holds at most {MOST_PARTNERS} partners and {MOST_AGREEMENTS} agreements with each"
             );
@@ -154,7 +162,9 @@ impl Site {
             return self.end_join(id, Err(Refusal::later("site.unreachable", reason, None)));
         }
         self.timers.set(Timer::Join(id), (self.now + REPEAT_JOIN).min(offer.issued + JOIN_WITHIN));
-        self.send(offer.partner, Message::Join { offer: offer.clone(), about: self.about(offer.partner) });
+        let offer = offer.clone();
+        let about = self.about(offer.partner);
+        self.send(offer.partner, Message::Join { offer, about });
     }
 
     pub(super) fn finish_join(&mut self, agreement: &Agreement) {
@@ -164,14 +174,11 @@ impl Site {
     }
 
     fn end_join(&mut self, invitation: Hash, result: Result<Hash, Refusal>) {
-        let Some(joining) = self.invitations.joining.remove(&invitation) else { return };
-        let inviter = joining.offer.partner;
-        self.timers.set(Timer::Join(invitation), Time::NEVER);
-        if result.is_err() {
-            let addresses = self.peers.get(inviter).map(|peer| peer.about.card.addresses.clone());
-            self.emit(Output::Dial(inviter, addresses.unwrap_or_default()));
+        if self.invitations.joining.remove(&invitation).is_some() {
+            self.timers.set(Timer::Join(invitation), Time::NEVER);
+            self.directory.stale = true;
+            self.emit(Output::Joined { invitation, result });
         }
-        self.emit(Output::Joined { invitation, result });
     }
 
     pub(super) fn on_join_refused(
@@ -213,7 +220,8 @@ impl Site {
             }
             self.store_invitation(Issued { invitation, used_by: Some(from) });
             let acceptance = self.identity.key.sign(Acceptance { offer: offer.id(), issued: self.now });
-            self.remember(peer, vec![Agreement { offer, acceptance }]);
+            self.remember(peer);
+            self.keep(Paper::Agreement(Agreement { offer, acceptance }));
         } else {
             self.send_standing(from);
         }

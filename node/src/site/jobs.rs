@@ -159,7 +159,7 @@ impl Site {
             }
             Ending::Preempted => (
                 JobState::Failed(ended),
-                "it ran on borrowed quota and was preempted; --rerun would start it again".into(),
+                "it was preempted, as borrowed quota was reclaimed or its host left the agreement; --rerun would start it again".into(),
             ),
             Ending::Cancelled if cancelled => (JobState::Cancelled(ended), String::new()),
             Ending::Cancelled => (JobState::Failed(ended), "its site ended it".into()),
@@ -188,11 +188,11 @@ impl Site {
         }
         job.state = JobState::Waiting;
         job.wait_until = self.now + self.policy.longest_wait;
-        let last = job.attempt.as_ref().map(|attempt| attempt.site).filter(|_| setback);
+        let last = job.attempt.as_ref().map(|attempt| (attempt.provider, attempt.site)).filter(|_| setback);
         let pause = back_off(job.setbacks);
-        self.wait_again(id, if last == Some(self.me) { self.now + pause } else { self.now });
-        if let Some(site) = last {
-            self.avoid(id, site, Refusal::later("site.attempt", cause, None), pause);
+        self.wait_again(id, if last == Some((self.me, self.me)) { self.now + pause } else { self.now });
+        if let Some(lead) = last {
+            self.avoid(id, lead, Refusal::later("site.attempt", cause, None), pause);
         }
     }
 }

@@ -20,6 +20,11 @@ pub(super) fn time_for_permit(inputs: Option<Blob>) -> Span {
     Span::seconds(30 + inputs.map_or(0, |inputs| inputs.size / SLOWEST_TRANSFER))
 }
 
+/// How far the clocks at the two ends of a chain may differ, when its first agreement allows `skew`.
+pub(super) fn skew_over(hops: usize, skew: Span) -> Span {
+    if hops == 1 { skew } else { Offer::DEFAULT_SKEW * hops as u64 }
+}
+
 /// An entry with what is known of it since start-up.
 pub(super) struct Live {
     pub(super) entry: Entry,
@@ -31,7 +36,7 @@ pub(super) struct Live {
     pub(super) overdue_since: Option<Time>,
     /// At the provider: whether it was told to stop one whose notice is over.
     pub(super) preempting: bool,
-    tries: u32,
+    pub(super) tries: u32,
     /// When to say the last thing again.
     pub(super) repeat_at: Time,
 }
@@ -147,9 +152,11 @@ impl Site {
     /// When, by this site's clock, a job under the contract is surely over by the other's. A site that has just
     /// started gives the news a moment to arrive.
     pub(super) fn surely_over(&self, proposal: &Proposal) -> Time {
-        let agreement = proposal.agreement.and_then(|id| self.peers.agreements.get(&id));
-        let skew = agreement.map_or(Offer::DEFAULT_SKEW, |agreement| agreement.offer.skew);
-        (proposal.end_by() + skew * 2).max(self.opened) + END_MARGIN
+        (proposal.end_by() + self.skew_of(proposal) * 2).max(self.opened) + END_MARGIN
+    }
+
+    pub(super) fn skew_of(&self, proposal: &Proposal) -> Span {
+        skew_over(proposal.hops(), self.offer_of(proposal).map_or(Offer::DEFAULT_SKEW, |offer| offer.skew))
     }
 
     /// When the files of a contract with a receipt are given up.

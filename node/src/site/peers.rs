@@ -1,33 +1,50 @@
 //! Other sites: who they are, which agreements bind them, and whether they can be reached.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::Cap;
 use intertie_protocol::{
-    About, Agreement, Certificate, Hash, Keyring, Message, Name, Offer, Rule, Signed, SiteId, Time,
+    About, Agreement, Certificate, Hash, Keyring, Name, Offer, Reach, Rule, Signed, SiteId, Time,
 };
 
+use super::dossier::{Dossier, Series};
 use super::interface::authorise;
-use super::{Dropped, Output, Peer, Record, Site};
+use super::{Dropped, Peer, Record, Site};
 
-/// Keeps a [`Message::Standing`] well below the largest message.
+/// In force with one site. Keeps a [`intertie_protocol::Message::Standing`] well below the largest message.
 pub(super) const MOST_AGREEMENTS: usize = 32;
+/// Of sites that this one has met only in a chain of contracts.
+const MOST_CERTIFICATES: usize = 65_536;
 
+/// What is known of a link since start-up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Contact {
+    pub last: Time,
+    /// In microseconds.
+    pub round_trip: Option<u64>,
+    /// The milliseconds by which its clock is ahead.
+    pub offset: Option<i64>,
+}
+
+#[derive(Default)]
 pub(super) struct Peers {
-    /// Of this site and of `known`. A stranger's key is not kept beyond its link.
+    /// Of this site, of `known`, and of the sites in its contracts. A stranger's key is not kept beyond its link.
     pub(super) keys: Keyring,
+    /// The sites with which a paper has been exchanged.
     pub(super) known: BTreeMap<SiteId, Peer>,
+    pub(super) dossiers: BTreeMap<SiteId, Dossier>,
+    /// Every version, since contracts name them.
     pub(super) agreements: BTreeMap<Hash, Agreement>,
-    agreements_with: BTreeMap<SiteId, Vec<Hash>>,
-    links: BTreeMap<SiteId, Signed<Certificate>>,
+    pub(super) links: BTreeMap<SiteId, Signed<Certificate>>,
+    pub(super) contacts: BTreeMap<SiteId, Contact>,
+    learned: usize,
 }
 
 impl Peers {
     pub(super) fn new(own: &Signed<Certificate>) -> Self {
-        let mut keys = Keyring::default();
-        keys.add(own).expect("a working key has a sound certificate");
-        let (known, agreements, agreements_with, links) = Default::default();
-        Self { keys, known, agreements, agreements_with, links }
+        let mut peers = Self::default();
+        peers.keys.add(own).expect("a working key has a sound certificate");
+        peers
     }
 
     pub(super) fn get(&self, site: SiteId) -> Option<&Peer> {
@@ -38,12 +55,17 @@ impl Peers {
         self.links.contains_key(&site)
     }
 
+    pub(super) fn series_with(&self, site: SiteId) -> impl Iterator<Item = &Series> {
+        self.dossiers.get(&site).into_iter().flat_map(|dossier| dossier.series.values())
+    }
+
+    /// The last version of each, in force or not.
     pub(super) fn agreements_with(&self, site: SiteId) -> impl Iterator<Item = &Agreement> {
-        self.agreements_with.get(&site).into_iter().flatten().map(|id| &self.agreements[id])
+        self.series_with(site).filter_map(Series::current)
     }
 
     pub(super) fn active_with(&self, site: SiteId, now: Time) -> impl Iterator<Item = &Signed<Offer>> {
-        self.agreements_with(site).map(|agreement| &agreement.offer).filter(move |offer| offer.expires > now)
+        self.series_with(site).filter_map(move |series| Some(&series.in_force(now)?.offer))
     }
 
     /// The record of a connected site, from what it says of itself; and a keyring for it and for `own`.
@@ -54,60 +76,91 @@ impl Peers {
         known.chain([linked]).try_for_each(|certificate| keys.add(certificate))?;
         keys.verify(&about.card, site)?;
         Rule::check_all(&about.rules)?;
+        about.reach.iter().try_for_each(Reach::check)?;
+        let hosts: BTreeSet<_> = about.reach.iter().map(Reach::host).collect();
+        if about.reach.len() > hosts.len().min(Reach::MOST) {
+            return Err(Dropped::Oversized("too many ways, or two to one site"));
+        }
         let mut peer = Peer { certificates: keys.certificates(site).cloned().collect(), about };
         if let Some(known) = self.get(site) {
             authorise(known.about.card.vo == peer.about.card.vo, "a site may not change its own VO")?;
-            // A site that joins cannot yet say which of its rules name the other.
-            if known.about.card.issued > peer.about.card.issued {
+            // An equal one still counts: a site that joins cannot yet say which of its rules name the other.
+            let order = |about: &About| (about.card.issued, about.revision);
+            if order(&known.about) > order(&peer.about) {
                 peer.about = known.about.clone();
             }
         }
         Ok((peer, keys))
     }
+
+    fn holds(&self, certificate: &Signed<Certificate>) -> bool {
+        self.keys.certificates(certificate.signer()).any(|known| known == certificate)
+    }
+
+    /// The keys with which to check what a chain of `sites` has signed, given the certificates that came with it.
+    pub(super) fn keys_with(
+        &self,
+        sites: &[SiteId],
+        certificates: &[Signed<Certificate>],
+    ) -> Result<Cow<'_, Keyring>, Dropped> {
+        if certificates.iter().all(|certificate| self.holds(certificate)) {
+            return Ok(Cow::Borrowed(&self.keys));
+        }
+        if certificates.len() > 64 || self.learned >= MOST_CERTIFICATES {
+            return Err(Dropped::Oversized("more certificates than this site keeps"));
+        }
+        let concerned = certificates.iter().all(|certificate| sites.contains(&certificate.signer()));
+        authorise(concerned, "the certificate of a site that has no part in the contract")?;
+        let (mut keys, known) =
+            (Keyring::default(), sites.iter().flat_map(|site| self.keys.certificates(*site)));
+        known.chain(certificates).try_for_each(|certificate| keys.add(certificate))?;
+        Ok(Cow::Owned(keys))
+    }
+
+    pub(super) fn restore_certificate(&mut self, certificate: &Signed<Certificate>) {
+        self.keys.add(certificate).expect("certificates are checked before they are stored");
+        self.learned += 1;
+    }
 }
 
 impl Site {
     pub(super) fn restore_peer(&mut self, peer: Peer) {
-        let site = peer.about.card.signer();
         for certificate in &peer.certificates {
             self.peers.keys.add(certificate).expect("certificates are checked before they are stored");
         }
-        self.emit(Output::Dial(site, peer.about.card.addresses.clone()));
-        self.peers.known.insert(site, peer);
+        self.peers.known.insert(peer.about.card.signer(), peer);
     }
 
-    pub(super) fn restore_agreement(&mut self, agreement: Agreement) {
-        let offer = &agreement.offer;
-        self.planner.set_cap(Cap::Agreement(agreement.id()), offer.lent_by(self.me).at_once);
-        let ids = self.peers.agreements_with.entry(offer.other(self.me)).or_default();
-        ids.push(agreement.id());
-        ids.sort();
-        self.peers.agreements.insert(agreement.id(), agreement);
+    /// Stores certificates that [`Peers::keys_with`] has taken.
+    pub(super) fn learn(&mut self, certificates: &[Signed<Certificate>]) {
+        for certificate in certificates {
+            if !self.peers.holds(certificate) {
+                self.peers.restore_certificate(certificate);
+                self.effects.records.push(Record::Certificate(certificate.clone()));
+            }
+        }
     }
 
-    /// Stores whatever is new of a vetted peer and its checked agreements.
-    pub(super) fn remember(&mut self, peer: Peer, mut agreements: Vec<Agreement>) {
+    /// Stores whatever is new of a vetted peer.
+    pub(super) fn remember(&mut self, peer: Peer) {
         let site = peer.about.card.signer();
-        agreements.sort_by_key(Agreement::id);
-        agreements.dedup_by_key(|agreement| agreement.id());
-        agreements.retain(|agreement| !self.peers.agreements.contains_key(&agreement.id()));
-        if agreements.is_empty() && self.peers.get(site) == Some(&peer) {
+        if self.peers.get(site) == Some(&peer) {
             return;
         }
+        let serves_alike = self.peers.get(site).is_some_and(|Peer { about: old, .. }| {
+            let new = &peer.about;
+            (&old.card.pools, old.card.input_limit, &old.rules, &old.reach)
+                == (&new.card.pools, new.card.input_limit, &new.rules, &new.reach)
+        });
         self.effects.records.push(Record::Peer(peer.clone()));
+        let listing = peer.listing();
         self.restore_peer(peer);
-        let signed = !agreements.is_empty();
-        for agreement in agreements {
-            self.effects.records.push(Record::Agreement(agreement.clone()));
-            self.restore_agreement(agreement.clone());
-            self.finish_join(&agreement);
+        listing.into_iter().for_each(|listing| self.list(listing));
+        (self.directory.stale, self.reaches.stale) = (true, true);
+        if !serves_alike && self.is_partner(site) {
+            self.advertise_afresh(site);
+            self.reroute_waiting_jobs(None);
         }
-        if signed {
-            self.send_standing(site);
-            self.send_charters(site);
-        }
-        self.advertise_afresh(site);
-        self.reroute_waiting_jobs(None);
     }
 
     /// Whether the holder of the certified key may have a link at all.
@@ -123,11 +176,13 @@ impl Site {
         certificate.verify_root()?;
         self.may_link(&certificate)?;
         self.peers.links.insert(site, certificate);
+        self.forwarding.shown.remove(&site);
+        self.note_contact(site);
         self.resume_joins(site);
-        if self.peers.get(site).is_some() {
-            self.send_standing(site);
+        self.refresh(site);
+        if self.is_partner(site) {
+            self.reaches.stale = true;
             self.send_charters(site);
-            self.advertise_afresh(site);
             self.resume_contracts(site);
         }
         Ok(())
@@ -135,44 +190,36 @@ impl Site {
 
     pub(super) fn on_disconnected(&mut self, site: SiteId) {
         self.peers.links.remove(&site);
+        self.forwarding.shown.remove(&site);
         self.adverts.forget(site);
+        self.reaches.stale |= self.is_partner(site);
     }
 
-    pub(super) fn send_standing(&mut self, site: SiteId) {
-        let agreements = self.peers.agreements_with(site).cloned().collect();
-        self.send(site, Message::Standing { about: self.about(site), agreements });
+    pub(super) fn note_contact(&mut self, site: SiteId) -> Option<&mut Contact> {
+        let contact = self.knows(site).then(|| self.peers.contacts.entry(site).or_default())?;
+        contact.last = self.now;
+        Some(contact)
     }
 
-    pub(super) fn about(&self, to: SiteId) -> About {
-        About { card: self.card.clone(), rules: self.rules_for(to) }
+    pub(super) fn about(&mut self, to: SiteId) -> About {
+        let (reach, told) = (self.reach_for(to), &mut self.reaches.told);
+        let earlier = if reach.is_empty() { told.remove(&to) } else { told.insert(to, reach.clone()) };
+        self.reaches.revision += u64::from(earlier.unwrap_or_default() != reach);
+        About { card: self.card.clone(), revision: self.reaches.revision, rules: self.rules_for(to), reach }
+    }
+
+    /// Whether an agreement with the site is in force, or ever was.
+    pub fn is_partner(&self, site: SiteId) -> bool {
+        self.peers.agreements_with(site).next().is_some()
+    }
+
+    /// Whether the site is a member of the federation, or has exchanged a paper with this one.
+    pub fn knows(&self, site: SiteId) -> bool {
+        self.is_member(site) || self.peers.get(site).is_some()
     }
 
     pub(super) fn connected_partners(&self) -> Vec<SiteId> {
-        self.peers.known.keys().copied().filter(|site| self.peers.is_connected(*site)).collect()
-    }
-
-    /// A stranger is heard if it brings an agreement that this site signed: the answer to a join.
-    pub(super) fn on_standing(
-        &mut self,
-        from: SiteId,
-        about: About,
-        mut agreements: Vec<Agreement>,
-    ) -> Result<(), Dropped> {
-        if agreements.len() > MOST_AGREEMENTS {
-            return Err(Dropped::Oversized("too many agreements"));
-        }
-        agreements.retain(|agreement| !self.peers.agreements.contains_key(&agreement.id()));
-        match self.peers.get(from) {
-            Some(known) if known.about == about && agreements.is_empty() => return Ok(()),
-            known => authorise(known.is_some() || !agreements.is_empty(), "no agreement with that site")?,
-        }
-        let (peer, keys) = self.peers.vet(from, about, self.me)?;
-        for agreement in &agreements {
-            authorise(agreement.offer.is_between(self.me, from), "an agreement between other sites")?;
-            agreement.verify(&keys)?;
-        }
-        self.remember(peer, agreements);
-        Ok(())
+        self.peers.links.keys().copied().filter(|site| self.is_partner(*site)).collect()
     }
 
     pub fn id(&self) -> SiteId {
@@ -184,14 +231,26 @@ impl Site {
         self.card.vo
     }
 
-    /// The name of this site or of a partner.
-    pub fn name_of(&self, site: SiteId) -> String {
-        self.peers.keys.name(site).map_or_else(|| site.short(), Name::to_string)
+    pub(super) fn certified_name(&self, site: SiteId) -> Option<&Name> {
+        self.peers.keys.name(site).or_else(|| Some(&self.member(site)?.certificate.name))
     }
 
-    /// This site or a partner, by name.
+    /// The sites that partners would pass jobs through or to, by the names that they give them.
+    pub fn sites_beyond(&self) -> impl Iterator<Item = &(SiteId, Name)> {
+        self.peers.known.values().flat_map(|peer| &peer.about.reach).flat_map(|reach| &reach.via)
+    }
+
+    pub fn name_of(&self, site: SiteId) -> String {
+        let told = || self.sites_beyond().find(|(beyond, _)| *beyond == site).map(|(_, name)| name);
+        self.certified_name(site).or_else(told).map_or_else(|| site.short(), Name::to_string)
+    }
+
+    /// This site or a partner, by name. No two of them have the same.
     pub fn site_named(&self, name: &str) -> Option<SiteId> {
         let mut sites = [&self.me].into_iter().chain(self.peers.known.keys()).copied();
-        sites.find(|site| self.peers.keys.name(*site).is_some_and(|known| known.matches(name)))
+        sites.find(|site| {
+            self.peers.keys.name(*site).is_some_and(|known| known.matches(name))
+                && (*site == self.me || self.is_partner(*site))
+        })
     }
 }

@@ -1,19 +1,20 @@
 //! Late binding: a waiting job keeps its place at home and is offered to a partner that can start it now.
 
-use intertie_policy::room_after;
+use intertie_policy::{Candidate, room_after};
 use intertie_protocol::{
-    Grade, Hash, JobId, Message, Name, Offer, Outlook, Proposal, Refusal, Shape, SiteId, Span, Tally, Time,
-    Wish, Work,
+    Grade, Hash, JobId, Message, Name, Offer, Outlook, Proposal, Rates, Refusal, Shape, SiteId, Span, Tally,
+    Time, Wish, Work,
 };
 
 use super::interface::authorise;
 use super::ledger::{RETENTION, time_for_permit};
-use super::prospects::{Route, check_term};
+use super::prospects::{Lead, Route, check_term};
 use super::queue::{Pursuit, Rebuff, Waiting};
 use super::timers::{Timer, back_off};
 use super::{Dropped, Job, Site};
 
-const ANSWER_WITHIN: Span = Span::seconds(10);
+/// For each contract of a chain.
+pub(super) const ANSWER_WITHIN: Span = Span::seconds(10);
 const OFFER_EVERY: Span = Span::minutes(1);
 /// Added to the start that a partner has named, so that a little drift does not cost the place.
 const SLACK: Span = Span::minutes(10);
@@ -33,40 +34,54 @@ impl Site {
                 continue;
             };
             let job = &self.jobs[&id];
-            let open = waiting.routes.iter().filter(|route| self.may_ask(waiting, route.site));
+            let open = waiting.routes.iter().filter(|route| self.may_ask(job, waiting, route));
             let vacant = self.vacant_routes(job, open.clone());
             if vacant.is_empty() {
-                if let Some((route, start)) = self.place_ahead(waiting, open) {
-                    self.propose(id, route, Some(start + SLACK));
+                if let Some((route, start)) = self.place_ahead(job, waiting, open) {
+                    self.offer_job(id, route, Some(start + SLACK));
                 }
             } else if !self.is_sooner_at_home(job) {
                 let route = vacant[self.rng.usize(..vacant.len())];
-                self.propose(id, route, None);
+                self.offer_job(id, route, None);
             }
         }
     }
 
-    fn may_ask(&self, waiting: &Waiting, site: SiteId) -> bool {
-        waiting.rebuffs.get(&site).is_none_or(|rebuff| rebuff.until <= self.now)
+    fn may_ask(&self, job: &Job, waiting: &Waiting, route: &Route) -> bool {
+        waiting.rebuffs.get(&route.lead()).is_none_or(|rebuff| rebuff.until <= self.now)
+            && self.backed_off(&job.request, route.host).is_none()
     }
 
-    /// The best of the routes whose adverts have room now: those that would have the most CPUs left.
+    /// Of the routes whose adverts have room now, the best by the site's rule of choice.
     fn vacant_routes<'a>(&self, job: &Job, routes: impl Iterator<Item = &'a Route>) -> Vec<Route> {
-        let room = |route: &Route| {
-            let vacancies = self.adverts.vacancies(route.site, self.now)?;
-            let pool = &self.peers.known[&route.site].about.card.pools[route.pool];
-            let vacancy =
-                vacancies.iter().find(|vacancy| vacancy.pool == pool.name && !vacancy.steps.is_empty())?;
-            let until = self.permit_by(job, route) + job.request.duration;
-            let room = room_after(vacancy, pool, route.shape, job.request.duration, until)?;
-            let is_open = self.rule_at(route.site, job.request.vo).hours.earliest(self.now, until - self.now)
-                == Some(self.now);
-            (is_open && route.shape.total().within(self.adverts.left_for(route.site, job.request.vo)))
-                .then_some((room.cpus, *route))
-        };
-        let vacant: Vec<_> = routes.filter_map(room).collect();
-        let most = vacant.iter().map(|(room, _)| *room).max();
-        vacant.into_iter().filter(|(room, _)| Some(*room) == most).map(|(_, route)| route).collect()
+        let ranked =
+            |route: &Route| Some((self.policy.federation.choice.rank(self.candidate(job, route)?), *route));
+        let vacant: Vec<_> = routes.filter_map(ranked).collect();
+        let best = vacant.iter().map(|(rank, _)| *rank).min();
+        vacant.into_iter().filter(|(rank, _)| Some(*rank) == best).map(|(_, route)| route).collect()
+    }
+
+    fn candidate(&self, job: &Job, route: &Route) -> Option<Candidate> {
+        let vacancies = self.adverts.vacancies(route.lead(), self.now)?;
+        vacancies.iter().find(|vacancy| !vacancy.steps.is_empty())?;
+        let (request, way, size) = (&job.request, self.way(route), route.shape.total());
+        let pool = &way.card.pools[route.pool];
+        let vacancy = vacancies.iter().find(|vacancy| vacancy.pool == pool.name)?;
+        let until = self.now + way.skew() + time_for_permit(request.inputs) + request.duration;
+        let room = room_after(vacancy, pool, route.shape, request.duration, until)?.cpus;
+        let hours = way.rule(self.vos[&request.vo].charter()).hours;
+        let is_capped = way.hops() == 1 && !size.within(self.adverts.left_for(route.site, request.vo));
+        if is_capped || hours.earliest(self.now, until - self.now) != Some(self.now) {
+            return None;
+        }
+        let account = self.accounts.all.get(&route.site);
+        Some(Candidate {
+            hops: way.hops(),
+            room,
+            price: self.present_rates(request, route).ok()?.price(size, request.duration),
+            round_trip: self.peers.contacts.get(&route.site).and_then(|contact| contact.round_trip),
+            owes: account.map_or(0, |one| i128::from(one.lent.cpu_ms) - i128::from(one.borrowed.cpu_ms)),
+        })
     }
 
     fn is_sooner_at_home(&self, job: &Job) -> bool {
@@ -79,15 +94,18 @@ impl Site {
     /// partner's calendar. One at a time, so that the others stay free to go wherever room comes first.
     fn place_ahead<'a>(
         &self,
+        job: &Job,
         waiting: &Waiting,
         routes: impl Iterator<Item = &'a Route>,
     ) -> Option<(Route, Time)> {
         let free = |route: &&Route| {
-            let taken = self.queue.ahead.get(&route.site).is_some_and(|id| self.is_yet_to_start(*id));
-            !taken && self.adverts.vacancies(route.site, self.now).is_some()
+            let taken = self.queue.ahead.get(&route.host).is_some_and(|id| self.is_yet_to_start(*id));
+            !taken
+                && self.adverts.vacancies(route.lead(), self.now).is_some_and(|pools| !pools.is_empty())
+                && self.present_rates(&job.request, route).is_ok()
         };
         let start =
-            |route: &Route| match waiting.rebuffs.get(&route.site).map(|rebuff| rebuff.refusal.outlook) {
+            |route: &Route| match waiting.rebuffs.get(&route.lead()).map(|rebuff| rebuff.refusal.outlook) {
                 Some(Outlook::Later(Some(start))) => {
                     (*route, start.clamp(self.now, self.now + self.policy.longest_wait))
                 }
@@ -111,17 +129,15 @@ impl Site {
             let slow = live.planned_start().is_some_and(|start| start > self.now + SLACK);
             let Some(job) = self.jobs.get(&proposal.job).filter(|_| slow) else { continue };
             let routes = self.prospects(&job.request).routes;
-            let others = routes.iter().filter(|route| route.site != proposal.provider);
+            let others = routes.iter().filter(|route| {
+                route.host != proposal.host() && self.backed_off(&job.request, route.host).is_none()
+            });
             if let Some(route) = self.vacant_routes(job, others).first() {
                 // Keeps younger jobs out of that room until this one is back.
-                self.subtract_from_advert(&self.draft_for(job, route));
+                self.subtract_from_advert(&self.draft_for(job, route, Rates::default()));
                 self.wish(contract, Wish::Withdraw);
             }
         }
-    }
-
-    fn permit_by(&self, job: &Job, route: &Route) -> Time {
-        self.now + self.peers.agreements[&route.agreement].offer.skew + time_for_permit(job.request.inputs)
     }
 
     /// A proposal to this site itself, for a start now.
@@ -139,7 +155,7 @@ impl Site {
             group: job.request.group.clone(),
             user: job.request.user.clone(),
             path: vec![self.me],
-            hops_left: 0,
+            onward: vec![],
             pool: pool.clone(),
             shape,
             grade: Grade::Firm,
@@ -158,19 +174,19 @@ impl Site {
         }
     }
 
-    pub(super) fn draft_for(&self, job: &Job, route: &Route) -> Proposal {
-        let card = &self.peers.known[&route.site].about.card;
-        let offer = &self.peers.agreements[&route.agreement].offer;
-        let (terms, quotas) = (offer.lent_by(route.site), &self.vos[&job.request.vo].quotas);
+    pub(super) fn draft_for(&self, job: &Job, route: &Route, rates: Rates) -> Proposal {
+        let way = self.way(route);
+        let (card, terms, quotas) = (way.card, way.terms(), &self.vos[&job.request.vo].quotas);
         let draft = self.draft(job, &card.pools[route.pool].name, route.shape);
-        let permit_by = self.permit_by(job, route);
+        let permit_by = self.now + way.skew() + time_for_permit(job.request.inputs);
         Proposal {
             provider: route.site,
+            onward: way.onward(),
             agreement: Some(route.agreement),
-            not_before: self.now - offer.skew,
+            not_before: self.now - way.skew(),
             start_by: permit_by,
             permit_by,
-            rates: route.rates,
+            rates,
             preemptible: terms.preemptible
                 && quotas.is_borrowing(&job.request.group, Tally::holding(route.shape.total())),
             work: draft
@@ -181,10 +197,11 @@ impl Site {
     }
 
     /// Asks for a start now, or with `start_by` for a place in the calendar.
-    fn propose(&mut self, id: JobId, route: Route, start_by: Option<Time>) {
-        let mut proposal = self.draft_for(&self.jobs[&id], &route);
+    fn offer_job(&mut self, id: JobId, route: Route, start_by: Option<Time>) {
+        let Ok(rates) = self.present_rates(&self.jobs[&id].request, &route) else { return };
+        let mut proposal = self.draft_for(&self.jobs[&id], &route, rates);
         proposal.nonce = self.rng.u64(..);
-        let expires = self.peers.agreements[&route.agreement].offer.expires;
+        let expires = self.way(&route).expires();
         if let Some(start_by) = start_by {
             let last = (expires - proposal.duration).max(proposal.permit_by);
             proposal.start_by = start_by.max(proposal.permit_by + SLACK).min(last);
@@ -199,16 +216,20 @@ impl Site {
         self.archive_charter(proposal.vo);
         let proposal = self.identity.key.sign(proposal);
         match start_by {
-            Some(_) => drop(self.queue.ahead.insert(route.site, proposal.id())),
+            Some(_) => drop(self.queue.ahead.insert(route.host, proposal.id())),
             None => self.subtract_from_advert(&proposal),
         }
         self.pursue(
             id,
-            Pursuit { contract: proposal.id(), site: route.site, give_up: self.now + ANSWER_WITHIN },
+            Pursuit {
+                contract: proposal.id(),
+                lead: route.lead(),
+                give_up: self.now + ANSWER_WITHIN * proposal.hops() as u64,
+            },
             size,
         );
         self.queue.unanswered.insert(proposal.id(), proposal.clone());
-        self.send(route.site, Message::Propose(proposal));
+        self.send(route.site, Message::Propose { proposal, certificate: None });
     }
 
     /// The quota is held meanwhile, so that one free place does not draw many proposals.
@@ -232,7 +253,7 @@ impl Site {
 
     pub(super) fn walk_away(&mut self, id: JobId) {
         if let Some(pursuit) = self.stop_pursuing(id) {
-            self.disown(pursuit.site, pursuit.contract);
+            self.disown(pursuit.lead.0, pursuit.contract);
         }
     }
 
@@ -245,44 +266,49 @@ impl Site {
         if !refusal.is_brief() {
             return Err(Dropped::Oversized("a refusal's text"));
         }
+        if self.forwarding.pending.get(&contract).is_some_and(|(_, proposal)| proposal.provider == from) {
+            self.on_refused_onward(contract, refusal);
+            return Ok(());
+        }
         let Some(proposal) = self.queue.unanswered.get(&contract).cloned() else { return Ok(()) };
         authorise(proposal.provider == from, "a refusal of another site's proposal")?;
         self.stop_pursuing(proposal.job);
         if refusal.rule == "vo.charter" {
             self.send_charter(from, proposal.vo);
         }
+        let refusal = if proposal.onward.is_empty() { refusal } else { refusal.at(&self.name_of(from)) };
         match refusal.outlook {
             Outlook::Never => self.drop_route(proposal.job, &proposal, refusal),
-            Outlook::Later(_) => self.rebuff(proposal.job, from, refusal),
+            Outlook::Later(_) => self.rebuff(proposal.job, (from, proposal.host()), refusal),
         }
         Ok(())
     }
 
     fn drop_route(&mut self, id: JobId, proposal: &Proposal, refusal: Refusal) {
         let Some(mut waiting) = self.queue.remove(id) else { return };
-        let pools = &self.peers.known[&proposal.provider].about.card.pools;
         let refused = |route: &Route| {
-            Some(route.agreement) == proposal.agreement && pools[route.pool].name == proposal.pool
+            (Some(route.agreement), route.host) == (proposal.agreement, proposal.host())
+                && self.way(route).card.pools[route.pool].name == proposal.pool
         };
         waiting.routes.retain(|route| !refused(route));
-        let hopeless = waiting.routes.is_empty() && waiting.home.is_empty();
+        let hopeless = waiting.routes.is_empty() && waiting.home.is_empty() && waiting.paused.is_none();
         self.queue.insert(id, waiting);
         if hopeless {
-            self.strand(id, &[(proposal.provider, refusal)]);
+            self.strand(id, &[(proposal.host(), refusal)]);
         }
     }
 
     /// Leaves a partner alone for longer with each no, in case its advert keeps promising what it refuses.
-    pub(super) fn rebuff(&mut self, id: JobId, site: SiteId, refusal: Refusal) {
+    pub(super) fn rebuff(&mut self, id: JobId, lead: Lead, refusal: Refusal) {
         self.walk_away(id);
-        let earlier = self.queue.waiting.get(&id).and_then(|waiting| waiting.rebuffs.get(&site));
-        self.avoid(id, site, refusal, earlier.map_or(Span::ZERO, |rebuff| back_off(rebuff.count - 1)));
+        let earlier = self.queue.waiting.get(&id).and_then(|waiting| waiting.rebuffs.get(&lead));
+        self.avoid(id, lead, refusal, earlier.map_or(Span::ZERO, |rebuff| back_off(rebuff.count - 1)));
     }
 
-    pub(super) fn avoid(&mut self, id: JobId, site: SiteId, refusal: Refusal, pause: Span) {
+    pub(super) fn avoid(&mut self, id: JobId, lead: Lead, refusal: Refusal, pause: Span) {
         let Some(waiting) = self.queue.waiting.get_mut(&id) else { return };
-        let count = waiting.rebuffs.get(&site).map_or(1, |rebuff| rebuff.count + 1);
-        waiting.rebuffs.insert(site, Rebuff { refusal, count, until: self.now + pause });
+        let count = waiting.rebuffs.get(&lead).map_or(1, |rebuff| rebuff.count + 1);
+        waiting.rebuffs.insert(lead, Rebuff { refusal, count, until: self.now + pause });
         self.timers.no_later_than(Timer::Offers, self.now + pause);
     }
 }

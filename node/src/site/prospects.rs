@@ -1,25 +1,42 @@
 //! Where a request could ever run.
 
-use intertie_policy::{Fit, check_guest, check_inputs, check_pool, check_welcome, guest_share, rates};
-use intertie_protocol::{Amount, Hash, Rates, Refusal, Rule, Shape, SiteId, Time};
+use std::collections::BTreeMap;
 
+use intertie_policy::{Fit, check_guest, check_inputs, check_pool, check_welcome, guest_share};
+use intertie_protocol::{Amount, Credits, Hash, Rates, Refusal, Rule, Shape, SiteId, Time};
+
+use super::admission::check_covered;
+use super::dossier::Fate;
 use super::rules::check_all;
+use super::ways::Way;
 use super::{Request, Site};
 
-/// A partner's pool that could serve a job.
+/// A partner, and the site that would run the job: itself, or one beyond it.
+pub(super) type Lead = (SiteId, SiteId);
+
+/// Another site's pool that could serve a job.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Route {
     pub(super) site: SiteId,
     pub(super) agreement: Hash,
-    /// An index into the partner's card.
+    pub(super) host: SiteId,
+    /// An index into the host's card.
     pub(super) pool: usize,
     pub(super) shape: Shape,
-    pub(super) rates: Rates,
+}
+
+impl Route {
+    pub(super) fn lead(&self) -> Lead {
+        (self.site, self.host)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Prospects {
     pub(super) home: Vec<Fit>,
+    /// A pool at home that is drained, with the job's shape there.
+    pub(super) paused: Option<(Refusal, Shape)>,
+    /// In the order of their hosts.
     pub(super) routes: Vec<Route>,
     /// Why not elsewhere.
     pub(super) refusals: Vec<(SiteId, Refusal)>,
@@ -27,13 +44,17 @@ pub(super) struct Prospects {
 
 impl Prospects {
     pub(super) fn is_hopeless(&self) -> bool {
-        self.home.is_empty() && self.routes.is_empty()
+        self.home.is_empty() && self.paused.is_none() && self.routes.is_empty()
     }
 
     /// The least that it would hold anywhere.
     pub(super) fn size(&self) -> Amount {
         let shapes = self.home.iter().map(|fit| fit.shape).chain(self.routes.iter().map(|route| route.shape));
-        shapes.map(Shape::total).min().unwrap_or_default()
+        shapes
+            .chain(self.paused.as_ref().map(|(_, shape)| *shape))
+            .map(Shape::total)
+            .min()
+            .unwrap_or_default()
     }
 }
 
@@ -48,19 +69,54 @@ impl Site {
             prospects.refusals.push((self.me, refusal));
             return prospects;
         }
-        if let Some(at) = request.at.filter(|at| *at != self.me && !self.is_partner(*at)) {
-            prospects.refusals.push((at, Refusal::never("agreement.none", "there is no agreement with it")));
+        if request.at.is_none_or(|at| at == self.me) {
+            match self.fits_at_home(request, &rule) {
+                Ok(fits) => fits.into_iter().for_each(|fit| {
+                    match self.check_drain(Some(&self.policy.pools[fit.pool].name), false) {
+                        Ok(()) => prospects.home.push(fit),
+                        Err(refusal) => prospects.paused = Some((refusal, fit.shape)),
+                    }
+                }),
+                Err(refusals) => {
+                    prospects.refusals.extend(refusals.into_iter().map(|refusal| (self.me, refusal)))
+                }
+            }
         }
-        let sites = [&self.me].into_iter().chain(self.peers.known.keys());
-        for &site in sites.filter(|site| request.at.is_none_or(|at| at == **site)) {
-            let found = if site == self.me {
-                self.fits_at_home(request, &rule).map(|fits| prospects.home = fits)
-            } else {
-                self.routes_to(site, request).map(|routes| prospects.routes.extend(routes))
-            };
-            prospects.refusals.extend(found.err().into_iter().flatten().map(|refusal| (site, refusal)));
+        for (host, routes) in self.routes_by_host(request) {
+            match any_of(routes.into_iter()) {
+                Ok(routes) => prospects.routes.extend(routes),
+                Err(refusals) => {
+                    prospects.refusals.extend(refusals.into_iter().map(|refusal| (host, refusal)))
+                }
+            }
         }
         prospects
+    }
+
+    fn routes_by_host(&self, request: &Request) -> BTreeMap<SiteId, Vec<Result<Route, Refusal>>> {
+        let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let is_wanted = |host| request.at.is_none_or(|at| at == host);
+        for (site, series) in self.all_series() {
+            let Some(offer) = series.current().map(|agreement| &agreement.offer) else { continue };
+            match series.fate(offer, self.now) {
+                Fate::Active => {
+                    for way in self.ways_under(offer).filter(|way| is_wanted(way.host)) {
+                        let routes = (0..way.card.pools.len()).map(|pool| self.route(request, way, pool));
+                        hosts.entry(way.host).or_default().extend(routes);
+                    }
+                }
+                fate if is_wanted(site) => {
+                    let reason = format!("the agreement is over: {}", self.fate_in_words(fate));
+                    hosts.entry(site).or_default().push(Err(Refusal::never("agreement.ended", reason)));
+                }
+                _ => {}
+            }
+        }
+        if let Some(at) = request.at.filter(|at| *at != self.me) {
+            let reason = "there is no agreement with it, and no partner passes jobs on to it";
+            hosts.entry(at).or_insert_with(|| vec![Err(Refusal::never("agreement.none", reason))]);
+        }
+        hosts
     }
 
     /// The most that quotas and a site's rule let one job hold.
@@ -84,26 +140,49 @@ impl Site {
         }))
     }
 
-    fn routes_to(&self, site: SiteId, request: &Request) -> Result<Vec<Route>, Vec<Refusal>> {
-        let (card, rule) = (&self.peers.known[&site].about.card, self.rule_at(site, request.vo));
-        let input = request.inputs.map_or(0, |inputs| inputs.size);
-        self.check_forward(request.vo, site)
-            .and(check_inputs(input, card.input_limit))
-            .map_err(|refusal| vec![refusal])?;
-        let offers = self.peers.agreements_with(site).map(|agreement| &agreement.offer);
-        let pairs = offers.flat_map(|offer| card.pools.iter().enumerate().map(move |pool| (offer, pool)));
-        any_of(pairs.map(|(offer, (index, pool))| {
-            let terms = offer.lent_by(site);
-            let share =
-                guest_share(pool, terms, request.duration).zip(self.share_under(request, rule), u64::min);
-            let shape = request.demand.shape(pool, share);
-            self.check_quota_ever(request, shape.total())?;
-            check_term(offer.expires, self.now + request.duration)?;
-            check_guest(pool, terms, request.vo, shape, request.duration)?;
-            check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
-            Ok(Route { site, agreement: offer.id(), pool: index, shape, rates: rates(rule, terms)? })
-        }))
+    fn route(&self, request: &Request, way: Way, index: usize) -> Result<Route, Refusal> {
+        let (pool, terms, rule) =
+            (&way.card.pools[index], way.terms(), way.rule(self.vos[&request.vo].charter()));
+        check_covered(way.first_terms(), request.vo, false)?;
+        if way.hops() > 1 && !request.transit {
+            let reason =
+                format!("it is reached only through {}, which --transit allows", self.name_of(way.site));
+            return Err(Refusal::never("job.transit", reason));
+        }
+        [way.site]
+            .into_iter()
+            .chain(way.onward())
+            .try_for_each(|site| self.check_forward(request.vo, site))?;
+        check_inputs(request.inputs.map_or(0, |inputs| inputs.size), way.card.input_limit)?;
+        let share =
+            guest_share(pool, &terms, request.duration).zip(self.share_under(request, rule), u64::min);
+        let shape = request.demand.shape(pool, share);
+        self.check_quota_ever(request, shape.total())?;
+        check_term(way.expires(), self.now + request.duration)?;
+        check_guest(pool, &terms, shape, request.duration)?;
+        check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
+        check_price(request, shape, way.price(rule, 0)?)?;
+        Ok(Route { site: way.site, agreement: way.offer.id(), host: way.host, pool: index, shape })
     }
+
+    /// The rates on a route at the load that its host last advertised; without an advert, at no load.
+    pub(super) fn present_rates(&self, request: &Request, route: &Route) -> Result<Rates, Refusal> {
+        let way = self.way(route);
+        let vacancy = self.adverts.vacancy(route.lead(), &way.card.pools[route.pool].name, self.now);
+        let rates =
+            way.price(way.rule(self.vos[&request.vo].charter()), vacancy.map_or(0, |vacancy| vacancy.load));
+        let affordable = rates.and_then(|rates| check_price(request, route.shape, rates).map(|()| rates));
+        affordable.map_err(|refusal| {
+            Refusal::later(&refusal.rule, format!("at its present load {}", refusal.reason), None)
+        })
+    }
+}
+
+fn check_price(request: &Request, shape: Shape, rates: Rates) -> Result<(), Refusal> {
+    let price = rates.price(shape.total(), request.duration);
+    let Some(top) = request.top_price.filter(|top| price > *top) else { return Ok(()) };
+    let [price, top] = [price, top].map(|sum| Credits(sum.into()));
+    Err(Refusal::never("job.price", format!("the job could cost {price} credits; --max-price allows {top}")))
 }
 
 pub(super) fn check_term(expires: Time, end: Time) -> Result<(), Refusal> {
@@ -126,9 +205,11 @@ fn any_of<T>(ways: impl Iterator<Item = Result<T, Refusal>>) -> Result<Vec<T>, V
             Err(_) => {}
         }
     }
-    // That another agreement is for other VOs is no news.
-    if refusals.iter().any(|refusal| refusal.rule != "agreement.vo") {
-        refusals.retain(|refusal| refusal.rule != "agreement.vo");
+    // That another agreement is over, or is for other VOs, is no news.
+    for rule in ["agreement.ended", "agreement.vo"] {
+        if refusals.iter().any(|refusal| refusal.rule != rule) {
+            refusals.retain(|refusal| refusal.rule != rule);
+        }
     }
     if found.is_empty() && refusals.is_empty() {
         refusals.push(Refusal::never("pool.none", "the site has no pool"));

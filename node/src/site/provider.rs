@@ -1,22 +1,16 @@
-//! The provider's side of a contract, up to the launch: admission, the grant, and the consumer's wishes.
+//! The provider's side of a contract, up to the launch: the grant, and the consumer's wishes.
 
 use std::cmp::Reverse;
 
-use intertie_policy::{Cap, Fit, Need, check_guest, check_inputs, guest_caps, rates};
+use intertie_policy::Need;
 use intertie_protocol::{
-    Contract, Grant, Hash, Message, Offer, Progress, Proposal, Refusal, Signed, SiteId, Status, Time, Want,
-    Wish, Work,
+    Certificate, Contract, Grant, Hash, Message, Progress, Proposal, Refusal, Signed, SiteId, Status, Time,
+    Want, Wish,
 };
 
 use super::interface::authorise;
-use super::ledger::{RETENTION, time_for_permit};
-use super::prospects::check_term;
-use super::rules::check_all;
 use super::timers::Timer;
 use super::{Dropped, Entry, Holder, Output, Site};
-
-/// A receipt stays in memory until it is countersigned.
-const MOST_UNSETTLED: u32 = 16_384;
 
 impl Site {
     pub(super) fn holder(&self, contract: &Contract) -> Holder {
@@ -31,10 +25,15 @@ impl Site {
         )
     }
 
-    pub(super) fn on_propose(&mut self, from: SiteId, proposal: Signed<Proposal>) -> Result<(), Dropped> {
+    pub(super) fn on_propose(
+        &mut self,
+        from: SiteId,
+        proposal: Signed<Proposal>,
+        home: Option<Signed<Certificate>>,
+    ) -> Result<(), Dropped> {
         let id = proposal.id();
         authorise(
-            proposal.signer() == from && proposal.provider == self.me,
+            proposal.signer() == from && proposal.consumer() == from && proposal.provider == self.me,
             "a proposal between other sites",
         )?;
         if let Some(entry) = self.entry(id) {
@@ -44,18 +43,23 @@ impl Site {
         self.peers.keys.verify(&proposal, from)?;
         let newest = self.peers.keys.certificates(from).next_back().map(|certificate| certificate.serial);
         authorise(newest == Some(proposal.key_serial()), "a key that has been replaced")?;
+        if proposal.is_forwarded()
+            && self.agreement_for(&proposal).is_ok_and(|offer| offer.lent_by(self.me).transit)
+        {
+            authorise(home.is_some(), "a forwarded job without its home's certificate")?;
+            self.peers.keys_with(&proposal.path[..1], home.as_slice())?;
+            self.learn(home.as_slice());
+        }
         self.advertise_afresh(from);
-        if let Err(refusal) = self.admit(&proposal) {
+        let taken =
+            if proposal.onward.is_empty() { self.admit(&proposal) } else { self.forward(proposal.clone()) };
+        if let Err(refusal) = taken {
             let vouches = |charter: &Signed<intertie_protocol::Charter>| charter.vouchers.contains(&from);
             if refusal.rule == "vo.charter" && self.charter(proposal.vo).is_some_and(vouches) {
                 self.send_charter(from, proposal.vo);
             }
             self.send(from, Message::Refuse { contract: id, refusal });
-            return Ok(());
         }
-        self.grant(proposal);
-        self.await_permit(id);
-        self.report(id);
         Ok(())
     }
 
@@ -63,107 +67,25 @@ impl Site {
         let grant =
             self.identity.key.sign(Grant { contract: proposal.id(), issued: self.now, downstream: None });
         self.archive_charter(proposal.vo);
-        self.ledger.insert(Entry::new(Contract::new(proposal, grant)));
+        self.enter_provided(Entry::new(Contract::new(proposal, grant)));
     }
 
-    /// Books the proposal, or says why not.
+    pub(super) fn enter_provided(&mut self, entry: Entry) {
+        self.expose(&entry.contract);
+        self.draw(&entry.contract, entry.contract.proposal.duration, u64::saturating_add);
+        self.ledger.insert(entry);
+    }
+
+    /// Books and grants the proposal, or says why not.
     fn admit(&mut self, proposal: &Signed<Proposal>) -> Result<(), Refusal> {
-        let need = self.judge(proposal.signer(), proposal)?;
+        let need = self.judge(proposal)?;
         // A window that closes with the permit's asks for a start now.
         let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
-        self.book(self.holder_of(proposal, self.now), proposal, need, latest)
-    }
-
-    /// Every rule but that there is room.
-    pub(super) fn judge(&self, consumer: SiteId, proposal: &Proposal) -> Result<Need, Refusal> {
-        let agreement =
-            self.peers.agreements_with(consumer).find(|known| Some(known.id()) == proposal.agreement);
-        // The proposal may have overtaken the answer to a join.
-        let unknown = || Refusal::later("agreement.unknown", "the site does not hold that agreement", None);
-        let offer = &agreement.ok_or_else(unknown)?.offer;
-        let terms = offer.lent_by(self.me);
-        check_term(offer.expires, proposal.end_by())?;
-        self.check_form(consumer, proposal, offer)?;
-        self.check_charter(proposal)?;
-        let need = self.welcome(proposal)?;
-        if !rates(&self.own_rule(proposal.vo, consumer), terms)?.within(proposal.rates) {
-            return Err(Refusal::later("site.price", "the site's price for the VO has risen", None));
-        }
-        if self.ledger.unstarted.get(&offer.id()).copied().unwrap_or(0) >= terms.open_contracts {
-            let reason =
-                format!("the agreement allows {} contracts that have not started", terms.open_contracts);
-            return Err(Refusal::later("agreement.open-contracts", reason, None));
-        }
-        if self.ledger.unsettled.get(&consumer).is_some_and(|count| *count >= MOST_UNSETTLED) {
-            let reason = format!("{MOST_UNSETTLED} receipts are waiting for their countersignature");
-            return Err(Refusal::later("ledger.unsettled", reason, None));
-        }
-        Ok(need)
-    }
-
-    /// The rules that the admin can change, which a guest must still meet when it starts.
-    pub(super) fn welcome(&self, proposal: &Proposal) -> Result<Need, Refusal> {
-        let fit =
-            self.fit_of(proposal).ok_or_else(|| Refusal::never("pool.none", "the site has no such pool"))?;
-        let (pool, Proposal { vo, shape, duration, .. }) = (&self.policy.pools[fit.pool], proposal);
-        if let Some(agreement) = proposal.agreement.and_then(|id| self.peers.agreements.get(&id)) {
-            check_guest(pool, agreement.offer.lent_by(self.me), *vo, *shape, *duration)?;
-        }
-        check_all(
-            &self.own_rule(*vo, proposal.path[0]),
-            (&proposal.group, &proposal.user),
-            pool,
-            *shape,
-            *duration,
-        )?;
-        Ok(Need { fits: vec![fit], duration: *duration, not_before: proposal.not_before })
-    }
-
-    fn check_form(
-        &self,
-        consumer: SiteId,
-        proposal: &Proposal,
-        offer: &Signed<Offer>,
-    ) -> Result<(), Refusal> {
-        let terms = offer.lent_by(self.me);
-        let never = |rule, reason: &str| Err(Refusal::never(rule, reason));
-        let Some(Work { inputs, output_limit, retention, .. }) = proposal.work else {
-            return never("request.reservation", "the site takes no reservations");
-        };
-        if proposal.path != [consumer] {
-            return never("agreement.transit", "the site takes no forwarded jobs");
-        }
-        if !terms.allow(proposal.rates, proposal.preemptible) {
-            return never("agreement.rates", "the rates or preemption are outside the agreement's");
-        }
-        check_inputs(inputs.map_or(0, |inputs| inputs.size), self.policy.input_limit)?;
-        if output_limit > self.policy.output_limit || retention > RETENTION {
-            return never("files.output", "the job may leave more, or for longer, than the site keeps");
-        }
-        if proposal.permit_by <= self.now
-            || proposal.permit_by > self.now + offer.skew * 2 + time_for_permit(inputs)
-        {
-            let reason =
-                format!("the proposal is stale, or the two sites' clocks differ by more than {}", offer.skew);
-            return Err(Refusal::later("site.clock", reason, None));
-        }
-        if proposal.start_by > proposal.permit_by + self.policy.longest_wait * 2 {
-            let reason = format!("the site books at most {} ahead", self.policy.longest_wait * 2);
-            return Err(Refusal::later("request.ahead", reason, None));
-        }
+        self.book(self.holder_of(proposal, self.now), proposal, need, latest)?;
+        self.grant(proposal.clone());
+        self.await_permit(proposal.id());
+        self.report(proposal.id());
         Ok(())
-    }
-
-    /// `None` if the config no longer has the pool.
-    pub(super) fn fit_of(&self, proposal: &Proposal) -> Option<Fit> {
-        let (index, pool) =
-            self.policy.pools.iter().enumerate().find(|(_, pool)| pool.name == proposal.pool)?;
-        let caps = proposal
-            .agreement
-            .map(|id| guest_caps(index, pool, proposal.duration).chain([Cap::Agreement(id)]));
-        let mut fit = self.fit_for(proposal.vo, index, proposal.shape);
-        fit.caps.extend(caps.into_iter().flatten());
-        Some(fit)
     }
 
     pub(super) fn book(
@@ -185,7 +107,12 @@ impl Site {
         let contract = &self.ledger.entry(id).contract;
         let inputs = contract.proposal.work.and_then(|work| work.inputs);
         if let Some(inputs) = inputs {
-            self.emit(Output::Stage { contract: id, from: contract.consumer(), inputs });
+            self.emit(Output::Stage {
+                contract: id,
+                from: contract.consumer(),
+                home: contract.proposal.path[0],
+                inputs,
+            });
         }
         self.ledger.annotate(id).progress =
             Some(if inputs.is_some() { Progress::Staging } else { Progress::Ready });
@@ -206,6 +133,7 @@ impl Site {
     pub(super) fn on_want(&mut self, from: SiteId, want: Want) -> Result<(), Dropped> {
         let id = want.contract;
         let Some(Entry { contract, .. }) = self.entry(id) else {
+            self.on_walked_away(from, id);
             self.advertise_afresh(from);
             self.send(from, Message::Unknown { contract: id });
             return Ok(());
@@ -217,12 +145,16 @@ impl Site {
         if contract.received.is_some() {
             return Ok(());
         }
-        let permit = want.permit.filter(|_| contract.permit.is_none());
+        let permit = want.permit.clone().filter(|_| contract.permit.is_none());
         permit.iter().try_for_each(|permit| contract.verify_permit(permit, &self.peers.keys))?;
         if let Some(received) = want.received {
             contract.verify_received(&received, &self.peers.keys)?;
             self.ledger.edit(id).contract.permit = contract.permit.or(permit);
             self.settle(id, received);
+            return Ok(());
+        }
+        if !contract.onward.is_empty() && contract.receipt.is_none() {
+            self.pass_want(want, permit);
             return Ok(());
         }
         let ready = self.ledger.annotate(id).progress == Some(Progress::Ready);
@@ -303,6 +235,9 @@ impl Site {
             self.ledger.get(contract.id()).and_then(|live| live.progress.clone()),
         ) {
             (Some(receipt), _) => Progress::Ended(receipt.clone()),
+            // A site in between knows only what it has heard since it started.
+            (None, None) if !contract.onward.is_empty() => return,
+            (None, Some(progress)) if !contract.onward.is_empty() => progress,
             (None, Some(Progress::Queued(_)) | None) => {
                 Progress::Queued(self.planner.planned_start(self.holder(contract)).unwrap_or(self.now))
             }
@@ -311,7 +246,10 @@ impl Site {
             }
             (None, Some(progress)) => progress,
         };
-        let status = Status { proposal: contract.proposal.clone(), grant: contract.grant.clone(), progress };
+        let Contract { proposal, grant, onward, original, .. } = contract.clone();
+        let certificates = proposal.onward.iter().flat_map(|site| self.peers.keys.certificates(*site));
+        let certificates = certificates.cloned().collect();
+        let status = Status { proposal, grant, progress, onward, original, certificates };
         self.send(contract.consumer(), Message::Status(status));
     }
 }

@@ -1,12 +1,17 @@
 //! Questions to the site. None changes anything.
 
-use intertie_protocol::{Agreement, Amount, Evidence, Hash, JobId, Part, Pool, SiteId};
+use std::collections::BTreeSet;
 
-use super::{Entry, Job, Peer, Policy, Site};
+use intertie_protocol::{Agreement, Amount, Card, Evidence, Hash, JobId, Part, Pool, SiteId};
+
+use super::{Contact, Entry, Job, Policy, Site};
 
 pub struct PeerState<'a> {
-    pub peer: &'a Peer,
+    pub card: &'a Card,
     pub connected: bool,
+    /// The agreements with it that are in force.
+    pub agreements: usize,
+    pub contact: Option<Contact>,
     /// What its advert offers now, over all pools.
     pub free: Option<Amount>,
 }
@@ -18,6 +23,8 @@ pub enum Source {
     Inputs(Hash),
     /// With the backend.
     Backend,
+    /// At this partner, under this contract.
+    Onward(SiteId, Hash),
 }
 
 impl Site {
@@ -41,23 +48,30 @@ impl Site {
         self.ledger.all().map(|live| &live.entry).filter(|entry| entry.is_live())
     }
 
+    /// Every version that both sites have signed.
     pub fn agreements(&self) -> impl Iterator<Item = &Agreement> {
         self.peers.agreements.values()
     }
 
+    /// The federation's other members, and former partners.
     pub fn peers(&self) -> impl Iterator<Item = (SiteId, PeerState<'_>)> {
-        self.peers.known.iter().map(|(&site, peer)| {
-            let free = self.adverts.vacancies(site, self.now).map(|pools| {
+        let former = self.peers.known.keys().copied().filter(|site| self.is_partner(*site));
+        let sites: BTreeSet<_> = self.members().map(|listing| listing.site()).chain(former).collect();
+        sites.into_iter().filter_map(|site| {
+            let free = self.adverts.vacancies((site, site), self.now).map(|pools| {
                 let now =
                     pools.iter().filter_map(|pool| pool.steps.iter().find(|step| step.until > self.now));
                 now.fold(Amount::ZERO, |sum, step| sum + step.free)
             });
-            (site, PeerState { peer, connected: self.peers.is_connected(site), free })
+            let state = PeerState {
+                card: self.card_of(site)?,
+                connected: self.peers.is_connected(site),
+                agreements: self.peers.active_with(site, self.now).count(),
+                contact: self.peers.contacts.get(&site).copied(),
+                free,
+            };
+            Some((site, state))
         })
-    }
-
-    pub fn is_partner(&self, site: SiteId) -> bool {
-        self.peers.get(site).is_some()
     }
 
     /// Each pool with what running jobs hold of it.
@@ -67,7 +81,8 @@ impl Site {
 
     pub fn evidence(&self, id: Hash) -> Option<Evidence> {
         let contract = self.entry(id)?.contract;
-        let mut sites = vec![contract.consumer(), contract.provider()];
+        let mut sites = vec![contract.proposal.path[0], contract.consumer(), contract.provider()];
+        sites.extend(&contract.proposal.onward);
         sites.dedup();
         Some(Evidence {
             certificates: sites
@@ -85,13 +100,21 @@ impl Site {
     pub fn file_for(&self, site: SiteId, contract: Hash, part: Part) -> Option<Source> {
         let entry = self.ledger.get(contract).map(|live| &live.entry).filter(|entry| entry.is_live());
         if part != Part::Inputs {
-            let launched = |entry: &&Entry| entry.contract.consumer() == site && entry.slot.is_some();
-            return entry.filter(launched).map(|_| Source::Backend);
+            let Entry { contract, slot, .. } = entry.filter(|entry| entry.contract.consumer() == site)?;
+            let onward =
+                contract.onward.first().map(|leg| Source::Onward(leg.proposal.provider, leg.proposal.id()));
+            return onward.or(slot.as_ref().map(|_| Source::Backend));
         }
+        let pending = self.forwarding.pending.get(&contract);
+        let proposal = entry.map(|entry| &entry.contract.proposal).or(self.queue.unanswered.get(&contract));
+        let proposal = proposal.or(pending.map(|(_, proposal)| proposal));
         let proposal =
-            entry.map(|entry| &entry.contract.proposal).or(self.queue.unanswered.get(&contract))?;
-        (proposal.provider == site && proposal.signer() == self.me)
-            .then_some(Source::Inputs(proposal.work?.inputs?.hash))
+            proposal.filter(|proposal| proposal.provider == site && proposal.signer() == self.me)?;
+        let upstream = entry.and_then(|entry| entry.upstream).or(pending.map(|(upstream, _)| upstream.id()));
+        match proposal.path[..] {
+            [.., earlier, _] => Some(Source::Onward(earlier, upstream?)),
+            _ => Some(Source::Inputs(proposal.work?.inputs?.hash)),
+        }
     }
 
     /// Whether nothing is left: no job, contract, booking, count or deadline.
@@ -100,6 +123,8 @@ impl Site {
             && self.live_entries().next().is_none()
             && self.ledger.unstarted.values().chain(self.ledger.unsettled.values()).all(|count| *count == 0)
             && self.queue.is_empty()
+            && self.forwarding.pending.is_empty()
+            && self.accounts.exposure.values().all(|sum| *sum == 0)
             && self.ledger.preemptible.is_empty()
             && self.vos.values().all(|vo| vo.quotas.is_idle())
             && self.planner.is_idle()

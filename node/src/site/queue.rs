@@ -6,7 +6,7 @@ use intertie_policy::{Fit, Jobs, Rank, fair_order};
 use intertie_protocol::{Amount, Hash, JobId, Proposal, Refusal, Signed, SiteId, Time, VoId};
 
 use super::Site;
-use super::prospects::Route;
+use super::prospects::{Lead, Route};
 
 /// A VO and one of its groups.
 pub(super) type Account = (VoId, String);
@@ -24,12 +24,14 @@ pub(super) struct Waiting {
     /// CPU-milliseconds.
     pub(super) cost: f64,
     pub(super) home: Vec<Fit>,
+    /// Why a pool at home that could serve it does not for now.
+    pub(super) paused: Option<Refusal>,
     pub(super) routes: Vec<Route>,
     /// Held back by a quota: it has no place at home and is offered to nobody.
     pub(super) parked: bool,
     /// The one proposal that is being pursued.
     pub(super) offer: Option<Pursuit>,
-    pub(super) rebuffs: BTreeMap<SiteId, Rebuff>,
+    pub(super) rebuffs: BTreeMap<Lead, Rebuff>,
     /// While no site could ever serve it: when it fails, and why.
     pub(super) stranded: Option<(Time, String)>,
 }
@@ -37,7 +39,7 @@ pub(super) struct Waiting {
 #[derive(Clone, Copy)]
 pub(super) struct Pursuit {
     pub(super) contract: Hash,
-    pub(super) site: SiteId,
+    pub(super) lead: Lead,
     pub(super) give_up: Time,
 }
 
@@ -52,14 +54,14 @@ pub(super) struct Rebuff {
 pub(super) enum Lane {
     Home,
     Parked(VoId),
-    /// By the partners that could take them, so that jobs for a silent one stand in nobody else's way.
+    /// By the sites that could run them, so that jobs for a silent one stand in nobody else's way.
     Away(Vec<SiteId>),
 }
 
 impl Waiting {
     /// Whether it is still free to take up a contract that a partner has granted.
-    pub(super) fn may_take(&self, contract: Hash, site: SiteId) -> bool {
-        let is_open = !self.parked && self.routes.iter().any(|route| route.site == site);
+    pub(super) fn may_take(&self, contract: Hash, lead: Lead) -> bool {
+        let is_open = !self.parked && self.routes.iter().any(|route| route.lead() == lead);
         is_open && self.offer.is_none_or(|offer| offer.contract == contract)
     }
 
@@ -67,7 +69,7 @@ impl Waiting {
         if self.parked {
             return vec![Lane::Parked(self.account.0)];
         }
-        let mut sites: Vec<_> = self.routes.iter().map(|route| route.site).collect();
+        let mut sites: Vec<_> = self.routes.iter().map(|route| route.host).collect();
         sites.dedup();
         let away = (!sites.is_empty()).then_some(Lane::Away(sites));
         (!self.home.is_empty()).then_some(Lane::Home).into_iter().chain(away).collect()
@@ -81,7 +83,7 @@ pub(super) struct Queue {
     /// CPUs that are waited for.
     pub(super) demand: BTreeMap<Account, u64>,
     pub(super) unanswered: BTreeMap<Hash, Signed<Proposal>>,
-    /// The last contract for a later start that each partner was asked for.
+    /// The last contract for a later start that each host was asked for.
     pub(super) ahead: BTreeMap<SiteId, Hash>,
     pub(super) worth_offering: bool,
     /// Whether a home job has come, or a job has ended here, since the places were given out.

@@ -59,9 +59,7 @@ impl Site {
     }
 
     fn notice_for(&self, id: Hash) -> Span {
-        let agreement =
-            self.ledger.entry(id).contract.proposal.agreement.and_then(|id| self.peers.agreements.get(&id));
-        agreement.map_or(Span::ZERO, |agreement| agreement.offer.notice)
+        self.offer_of(&self.ledger.entry(id).contract.proposal).map_or(Span::ZERO, |offer| offer.notice)
     }
 
     /// At a host, for home jobs that would otherwise wait longer than the notice.
@@ -100,7 +98,17 @@ impl Site {
     /// Does nothing unless the contract is preemptible, runs, and has had none.
     pub(super) fn give_notice(&mut self, id: Hash) {
         let since = self.ledger.entry(id).slot.as_ref().map(|slot| slot.start);
-        if since.is_some_and(|since| self.ledger.preemptible.remove(&(since, id))) {
+        if since.is_some_and(|since| self.ledger.preemptible.contains(&(since, id))) {
+            self.serve_notice(id);
+        }
+    }
+
+    /// For a contract that runs, preemptible or not.
+    pub(super) fn serve_notice(&mut self, id: Hash) {
+        let entry = self.ledger.entry(id);
+        if let Some(since) = entry.slot.as_ref().map(|slot| slot.start).filter(|_| entry.reclaim_at.is_none())
+        {
+            self.ledger.preemptible.remove(&(since, id));
             let at = self.now + self.notice_for(id);
             self.ledger.edit(id).reclaim_at = Some(at);
             self.planner.cut_short(self.holder(&self.ledger.entry(id).contract), at);

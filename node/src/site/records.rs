@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use intertie_policy::{Demand, Slot};
 use intertie_protocol::{
-    About, Agreement, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Outcome, Release,
-    Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
+    About, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Listing, Outcome, Paper,
+    Release, Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
 };
 use serde::{Deserialize, Serialize};
+
+use super::{Account, Drain};
 
 /// A later record with the same kind and key replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,7 +18,7 @@ pub enum Record {
     /// The site's own card.
     Card(Signed<Card>),
     Peer(Peer),
-    Agreement(Agreement),
+    Paper(Paper),
     Invitation(Issued),
     Job(Job),
     Entry(Entry),
@@ -29,6 +31,12 @@ pub enum Record {
     /// A site's last that moved an allowance.
     Release(Signed<Release>),
     Spent(Spent),
+    /// A member's card; `None` once it is no member.
+    Listing(SiteId, Option<Listing>),
+    /// Of a site that is known only from a chain of contracts.
+    Certificate(Signed<Certificate>),
+    Account(Account),
+    Drains(Vec<Drain>),
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
@@ -48,7 +56,11 @@ impl Record {
         match self {
             Self::Card(card) => (b's', card.signer().0),
             Self::Peer(peer) => (b'p', peer.about.card.signer().0),
-            Self::Agreement(agreement) => (b'a', agreement.id().0),
+            Self::Paper(paper) => (b'a', paper.id().0),
+            Self::Listing(site, _) => (b'm', site.0),
+            Self::Certificate(certificate) => (b't', certificate.id().0),
+            Self::Account(account) => (b'b', account.partner.0),
+            Self::Drains(_) => (b'd', [0; 32]),
             Self::Invitation(issued) => (b'i', issued.invitation.id().0),
             Self::Charter(charter) => (b'v', charter.vo().0),
             Self::Edition(charter) => (Self::EDITION, charter.id().0),
@@ -65,18 +77,26 @@ impl Record {
         match self {
             Self::Job(job) => job.is_live(),
             Self::Entry(entry) => entry.is_live(),
-            Self::Edition(_) => false,
+            Self::Edition(_) | Self::Listing(_, None) => false,
             Self::Spent(spent) => spent.time != Tally::ZERO,
             _ => true,
         }
     }
 }
 
-/// A site with which this one has or had an agreement.
+/// A site with which this one has exchanged a paper.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub certificates: Vec<Signed<Certificate>>,
     pub about: About,
+}
+
+impl Peer {
+    pub(super) fn listing(&self) -> Option<Listing> {
+        let card = self.about.card.clone();
+        let certificate = self.certificates.iter().find(|one| one.serial == card.key_serial())?.clone();
+        Some(Listing { certificate, card })
+    }
 }
 
 /// An invitation that this site made.
@@ -101,6 +121,10 @@ pub struct Request {
     pub duration: Span,
     /// The only site that may run it.
     pub at: Option<SiteId>,
+    /// Whether partners may pass it on.
+    pub transit: bool,
+    /// The most that it may cost if it uses all its time, in millionths of a credit.
+    pub top_price: Option<u64>,
     /// Whether it may start again after being lost.
     pub rerun: bool,
     pub inputs: Option<Blob>,
@@ -120,6 +144,8 @@ impl Request {
             demand,
             duration,
             at,
+            transit: false,
+            top_price: None,
             rerun: false,
             inputs,
         }
@@ -163,7 +189,9 @@ pub enum JobState {
 pub struct Attempt {
     pub number: u32,
     pub contract: Hash,
+    /// The site that runs it, and the partner through which that is reached.
     pub site: SiteId,
+    pub provider: SiteId,
     pub started: Option<Time>,
     pub outcome: Option<Outcome>,
 }
@@ -206,13 +234,15 @@ pub struct Entry {
     pub slot: Option<Slot>,
     /// At the provider: when a job that has had its notice is preempted.
     pub reclaim_at: Option<Time>,
+    /// At a site that passes the job on: the contract that this one backs.
+    pub upstream: Option<Hash>,
 }
 
 impl Entry {
     pub const KIND: u8 = b'c';
 
     pub(super) fn new(contract: Contract) -> Self {
-        Self { contract, wish: Wish::Run, task: None, slot: None, reclaim_at: None }
+        Self { contract, wish: Wish::Run, task: None, slot: None, reclaim_at: None, upstream: None }
     }
 
     /// What runs comes first.

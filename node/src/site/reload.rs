@@ -1,36 +1,41 @@
 //! A new policy for a running site. What runs goes on and still counts; all else is judged again.
 
-use intertie_policy::{Cap, Planner};
-use intertie_protocol::{Card, Signed, Span, Time, VoId};
+use intertie_policy::Planner;
+use intertie_protocol::{Card, Time};
 
-use super::{Identity, Policy, Record, Site};
+use super::{Identity, Policy, Site};
 
-pub(super) fn card(
-    identity: &Identity,
-    vo: VoId,
-    policy: &Policy,
-    last: Option<Time>,
-    now: Time,
-) -> Signed<Card> {
-    identity.key.sign(Card {
-        issued: last.map_or(now, |last| now.max(last + Span(1))),
-        vo,
+/// Without its partners.
+pub(super) fn card(identity: &Identity, policy: &Policy, issued: Time, now: Time) -> Card {
+    Card {
+        issued,
+        configured: now,
+        version: env!("CARGO_PKG_VERSION").parse().expect("a release's number is a name"),
+        partners: vec![],
+        relays: policy.federation.relays,
+        vo: identity.charter.vo(),
         addresses: policy.addresses.clone(),
         pools: policy.pools.clone(),
         input_limit: policy.input_limit,
         output_limit: policy.output_limit,
-    })
+    }
 }
 
 impl Site {
+    pub(super) fn announce_policy(&mut self) {
+        let card = card(&self.identity, &self.policy, self.card.issued, self.now);
+        self.issue_card(Card { partners: self.present_partners(), ..card });
+        self.restart_standing_rules();
+    }
+
     pub fn reload(&mut self, now: Time, policy: Policy) {
         self.set_time(now);
-        self.card = card(&self.identity, self.card.vo, &policy, Some(self.card.issued), self.now);
-        self.effects.records.push(Record::Card(self.card.clone()));
         self.planner = Planner::new(&policy.pools, policy.plan_depth);
         self.policy = policy;
-        for agreement in self.peers.agreements.values() {
-            self.planner.set_cap(Cap::Agreement(agreement.id()), agreement.offer.lent_by(self.me).at_once);
+        self.reputation = Default::default();
+        self.announce_policy();
+        for site in self.peers.known.keys().copied().collect::<Vec<_>>() {
+            self.set_caps(site);
         }
         self.charters()
             .cloned()
@@ -44,6 +49,7 @@ impl Site {
             provided.map(|entry| (entry.booking_order(), entry.contract.id())).collect();
         provided.sort();
         self.ledger.unstarted.clear();
+        self.book_pending_again();
         for (_, id) in provided {
             self.book_again(id);
         }
@@ -51,6 +57,6 @@ impl Site {
         let mut jobs: Vec<_> = self.queue.waiting.iter().map(|(id, waiting)| (waiting.order, *id)).collect();
         jobs.sort();
         jobs.into_iter().for_each(|(_, id)| self.reroute(id, true));
-        self.refresh_partners();
+        self.refresh_links();
     }
 }

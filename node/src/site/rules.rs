@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use intertie_policy::{Cap, Fit, check_rule, check_welcome, rule_for};
+use intertie_policy::{Cap, Choice, Fit, check_rule, check_welcome, rule_for};
 use intertie_protocol::{Amount, Label, Name, Pool, Refusal, Rule, Shape, SiteId, Span, VoId};
 
-use super::Site;
+use super::{Discovery, Site, StandingRule};
 
 /// What the admin has decided.
 #[derive(Clone, Debug)]
@@ -25,6 +25,28 @@ pub struct Policy {
     pub plan_depth: usize,
     /// Of past usage, in fair share.
     pub half_life: Span,
+    pub federation: Federation,
+}
+
+/// How the site deals with others.
+#[derive(Clone, Debug)]
+pub struct Federation {
+    pub discovery: Discovery,
+    /// Whether it carries connections between members.
+    pub relays: bool,
+    /// The most contracts in a chain that it starts or passes on.
+    pub hops: usize,
+    pub choice: Choice,
+    pub favour_lenders: bool,
+    /// The first that names a site applies.
+    pub standing: Vec<StandingRule>,
+}
+
+impl Default for Federation {
+    fn default() -> Self {
+        let (discovery, choice, standing) = Default::default();
+        Self { discovery, relays: true, hops: 4, choice, favour_lenders: true, standing }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -66,7 +88,7 @@ impl Site {
     }
 
     pub(super) fn is_named(&self, label: &Label, site: SiteId) -> bool {
-        self.peers.keys.name(site).is_some_and(|name| label.matches(name, &site.0))
+        self.certified_name(site).is_some_and(|name| label.matches(name, &site.0))
     }
 
     fn resolve(&self, rule: &SiteRule, home: SiteId) -> Rule {
@@ -88,14 +110,6 @@ impl Site {
 
     pub(super) fn own_rule(&self, vo: VoId, home: SiteId) -> Rule {
         self.site_rule(vo).map_or_else(|| Rule::OPEN.clone(), |rule| self.resolve(rule, home))
-    }
-
-    /// A partner's rule for this site's jobs of a VO.
-    pub(super) fn rule_at(&self, site: SiteId, vo: VoId) -> &Rule {
-        let about = &self.peers.known[&site].about;
-        let rule =
-            self.charter(vo).and_then(|charter| rule_for(&about.rules, |rule| rule, &charter.name, vo));
-        rule.filter(|rule| vo != about.card.vo || rule.vo.precision() > 0).unwrap_or(Rule::OPEN)
     }
 
     pub(super) fn check_forward(&self, vo: VoId, site: SiteId) -> Result<(), Refusal> {

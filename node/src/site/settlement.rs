@@ -5,38 +5,45 @@ use intertie_protocol::{
 };
 
 use super::timers::Timer;
-use super::{Output, Site};
+use super::{Entry, Output, Site};
 
 impl Site {
     /// At the consumer, with a receipt that has been checked.
     pub(super) fn on_receipt(&mut self, id: Hash, receipt: Signed<Receipt>) {
         let contract = &mut self.ledger.edit(id).contract;
         contract.receipt = Some(receipt.clone());
-        let (job, provider) = (contract.proposal.job, contract.provider());
+        let proposal = contract.proposal.clone();
         let live = self.ledger.annotate(id);
         live.progress = Some(Progress::Ended(receipt.clone()));
         live.answered();
         self.queue.worth_offering = true;
-        self.refund(id);
-        if self.is_pursued(job, id) {
-            self.stop_pursuing(job);
-            self.rebuff(job, provider, Refusal::later("site.lapsed", &receipt.outcome.note, None));
+        let entry = self.ledger.entry(id).clone();
+        if let Some(upstream) = entry.upstream {
+            self.pass_receipt(id, upstream);
+        } else if !proposal.is_forwarded() {
+            self.refund(id);
+            self.judge_host(&entry);
+        }
+        if self.is_pursued(proposal.job, id) {
+            self.stop_pursuing(proposal.job);
+            let refusal = Refusal::later("site.lapsed", &receipt.outcome.note, None);
+            self.rebuff(proposal.job, (proposal.provider, proposal.host()), refusal);
         }
         self.collect(id);
     }
 
     /// A job ends only once its files are home, so that whoever sees it done can read them.
     pub(super) fn collect(&mut self, id: Hash) {
-        let contract = &self.ledger.entry(id).contract;
+        let Entry { contract, upstream, .. } = self.ledger.entry(id);
         let Some(receipt) = &contract.receipt else { return };
         if receipt.outcome.files().next().is_none() {
             return self.countersign(id, Ok(()));
         }
-        self.emit(Output::Collect {
-            contract: id,
-            from: contract.provider(),
-            outcome: receipt.outcome.clone(),
-        });
+        // A site in between has the host keep the files until home has countersigned.
+        if upstream.is_none() {
+            let outcome = receipt.outcome.clone();
+            self.emit(Output::Collect { contract: id, from: contract.provider(), outcome });
+        }
         self.watch_consumed(id);
     }
 
@@ -56,6 +63,7 @@ impl Site {
             self.settle(id, received);
         } else {
             self.ledger.edit(id).contract.received = Some(received);
+            self.enter_settled(&contract);
             self.send_countersignature(&contract);
         }
         self.conclude(contract.proposal.job, id, &receipt.outcome, files);
@@ -72,8 +80,10 @@ impl Site {
     pub(super) fn settle(&mut self, id: Hash, received: Signed<Received>) {
         let entry = self.ledger.edit(id);
         entry.contract.received = Some(received);
-        let (consumer, launched) = (entry.contract.consumer(), entry.slot.is_some());
-        *self.ledger.unsettled.entry(consumer).or_default() -= 1;
+        let (contract, launched) = (entry.contract.clone(), entry.slot.is_some());
+        *self.ledger.unsettled.entry(contract.consumer()).or_default() -= 1;
+        self.enter_settled(&contract);
+        contract.onward.first().into_iter().for_each(|leg| self.countersign(leg.proposal.id(), Ok(())));
         if launched {
             self.emit(Output::Purge(id));
         }

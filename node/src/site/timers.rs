@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Hash, JobId, Span, Time, VoId};
+use intertie_protocol::{Hash, JobId, SiteId, Span, Time, VoId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
@@ -10,7 +10,11 @@ pub(super) enum Timer {
     Job(JobId),
     Consumed(Hash),
     Provided(Hash),
+    Passing(Hash),
     Offers,
+    Standing(SiteId),
+    Directory,
+    Publish,
     Adverts,
     Refresh,
     Gates,

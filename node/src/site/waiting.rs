@@ -41,6 +41,7 @@ impl Site {
             size,
             cost: size.cpus as f64 * job.request.duration.0 as f64,
             home: prospects.home,
+            paused: prospects.paused.map(|(refusal, _)| refusal),
             routes: prospects.routes,
             parked: !hopeless && (behind || self.gate(job, size).is_err()),
             offer: None,
@@ -65,8 +66,8 @@ impl Site {
             let need =
                 Need { fits: waiting.home.clone(), duration: self.jobs[&id].request.duration, not_before };
             self.planner.enqueue(Holder::Job(waiting.order, id), need, self.now);
-            self.adverts.stale = true;
         }
+        self.adverts.stale |= !waiting.parked;
         self.queue.insert(id, waiting);
     }
 
@@ -178,11 +179,13 @@ impl Site {
                 self.timers.no_later_than(Timer::Job(id), until);
             }
         } else if let Some(waiting) = self.queue.remove(id) {
-            let offer =
-                waiting.offer.filter(|offer| !prospects.routes.iter().any(|route| route.site == offer.site));
+            let offer = waiting
+                .offer
+                .filter(|offer| !prospects.routes.iter().any(|route| route.lead() == offer.lead));
+            let paused = prospects.paused.map(|(refusal, _)| refusal);
             self.queue.insert(
                 id,
-                Waiting { routes: prospects.routes, size, rebuffs: Default::default(), ..waiting },
+                Waiting { routes: prospects.routes, paused, size, rebuffs: Default::default(), ..waiting },
             );
             offer.into_iter().for_each(|_| self.walk_away(id));
         }
@@ -210,8 +213,8 @@ impl Site {
         }
         if let Some(offer) = waiting.offer {
             // Its advert is no guide while it does not answer.
-            self.adverts.forget(offer.site);
-            self.rebuff(id, offer.site, Refusal::later("site.silent", "it did not answer in time", None));
+            self.adverts.forget(offer.lead.0);
+            self.rebuff(id, offer.lead, Refusal::later("site.silent", "it did not answer in time", None));
         }
         self.timers.no_later_than(Timer::Job(id), wait_until);
     }

@@ -88,7 +88,7 @@ fn a_job_that_dies_with_its_site_is_lost_unless_it_may_be_rerun() {
     let (north, mut south) = Site::pair("cpus=8");
     for (flag, state, attempt) in [("", "lost", 1), ("--rerun", "done", 2)] {
         let job = north.submit(&format!(
-            "--cpus 4 {flag} -- echo $INTERTIE_ATTEMPT; test $INTERTIE_ATTEMPT = 2 || sleep 60"
+            "--cpus 4 --at south {flag} -- echo $INTERTIE_ATTEMPT; test $INTERTIE_ATTEMPT = 2 || sleep 60"
         ));
         north.await_output(&job);
         cut_power(&mut south);

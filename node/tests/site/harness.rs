@@ -77,11 +77,23 @@ impl Site {
         site
     }
 
-    /// On a machine without a sandbox, guests run without.
     pub(crate) fn serving(flags: &str) -> Self {
+        Self::configured(flags, "")
+    }
+
+    /// Each has an agreement with the next, whose invitation has the flags `terms`.
+    pub(crate) fn line<const N: usize>(flags: [&str; N], terms: &str) -> [Self; N] {
+        let sites = flags.map(Self::serving);
+        sites.windows(2).for_each(|pair| pair[0].lend(&format!("unlimited {terms}"), &pair[1]));
+        sites
+    }
+
+    /// With `lines` at the end of its config. On a machine without a sandbox, guests run without.
+    pub(crate) fn configured(flags: &str, lines: &str) -> Self {
         let mut site = Self::new(flags);
+        site.append_config(lines);
         site.start();
-        if !site.has_sandbox() {
+        if !site.has_sandbox() && site.json("status")["pools"][0].is_object() {
             site.reconfigure("isolation = \"sandbox\"", "isolation = \"none\"");
         }
         site

@@ -4,12 +4,17 @@
 
 mod backend;
 mod crashes;
+mod discovery;
 mod files;
+mod forwarding;
 mod harness;
 mod manual;
 mod mistakes;
+mod negotiation;
 mod policy;
 mod quotas;
+mod relay;
+mod settlement;
 mod sharing;
 mod tokens;
 mod wire;

@@ -46,7 +46,7 @@ fn each_rule_of_the_host_refuses_with_its_own_reason() {
 
 #[test]
 fn a_guest_pays_the_hosts_price_within_the_agreed_range() {
-    let (north, south) = Site::pair("cpus=8 --top-price 5000");
+    let (north, south) = Site::pair("cpus=8 --price 0..5000");
     rule(&south, "[[vo]]\nname = 'north'\nprice = 3600", &north, "now");
     north.say("run --cpus 2 -- sleep 1").ok();
     let cost = settled(&north, &south)[0]["receipt"]["cost"].as_u64().unwrap();

@@ -13,7 +13,10 @@ fn a_job_too_large_for_home_runs_at_the_partner() {
     let invitation = north.say("invite --give cpus=2 --take cpus=8").ok();
     assert_eq!(invitation.lines().count(), 1);
     let terms = south.say(&format!("join {invitation}")).ok();
-    assert!(terms.contains("lends    cpus=8") && terms.contains("borrows  cpus=2"), "{terms}");
+    assert!(
+        terms.split_whitespace().collect::<Vec<_>>().join(" ").contains("BORROWS at once cpus=8 cpus=2"),
+        "{terms}"
+    );
 
     let said =
         north.say("run --cpus 4 --time 5m -- echo $INTERTIE_SITE $INTERTIE_CPUS; echo warning >&2; exit 3");
@@ -46,6 +49,7 @@ fn a_partner_of_a_partner_gets_nothing() {
     let east = Site::serving("east --cpus 1");
     north.lend("cpus=1", &east);
     east.say("run --cpus 4 -- true").refused(&["east: needs 4 CPUs", "north: needs 4 CPUs"]);
+    until(|| east.json("status")["members"] == 2);
     east.say("run --at south -- true").refused(&["no agreement", "south"]);
     assert!(south.list("contract list").is_empty());
 }

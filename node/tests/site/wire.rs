@@ -69,9 +69,18 @@ async fn bad_messages_are_dropped_and_counted_and_change_nothing() {
     let cancel =
         Want { contract: Hash::of(b""), permit: None, task: None, wish: Wish::Cancel, received: None };
     let messages = [
-        Message::Propose(intertie_protocol::Signed::from_bytes(proposal).unwrap()),
+        Message::Propose {
+            proposal: intertie_protocol::Signed::from_bytes(proposal).unwrap(),
+            certificate: None,
+        },
         Message::Want(cancel),
-        Message::Advert(Advert { lasts: Span::days(1), pools: vec![], capped: vec![] }),
+        Message::Advert(Advert {
+            lasts: Span::days(1),
+            pools: vec![],
+            capped: vec![],
+            beyond: vec![],
+            seeking: false,
+        }),
     ];
     for message in messages {
         link.send(&codec::encode(&message)).await;

@@ -33,7 +33,7 @@ fn evidence_applies_each_documents_own_rules() {
     let long_user = "a user or group is longer than 255 bytes";
     refused(Recipe { charter: |c| c.groups[0].managers[0].user = text(256), ..SOUND }, long_user);
     refused(Recipe { offer: |o| o.skew = Span::hours(2), ..SOUND }, "the skew is more than an hour");
-    refused(Recipe { proposal: |p| p.path.clear(), ..SOUND }, "a path has 1 to 16 sites");
+    refused(Recipe { proposal: |p| p.path.clear(), ..SOUND }, "a chain has 1 to 8 contracts");
     refused(Recipe { outcome: |o| o.note = text(1025), ..SOUND }, "a note is longer than 1024 bytes");
 }
 
@@ -55,9 +55,15 @@ fn a_proposal_is_bounded() {
     bounded(it, [0, 1], |p, n| p.permit_by = p.start_by + Span(n as u64), late);
     bounded(it, [255, 256], |p, n| p.user = text(n), "a user or group is longer than 255 bytes");
     bounded(it, [255, 256], |p, n| p.group = text(n), "a user or group is longer than 255 bytes");
-    for edge in [[1, 0], [16, 17]] {
-        bounded(it, edge, |p, n| p.path = vec![NORTH.id(); n], "a path has 1 to 16 sites");
+    for edge in [[1, 0], [8, 9]] {
+        bounded(
+            it,
+            edge,
+            |p, n| p.path = (0..n as u8).map(|n| SiteId([n; 32])).collect(),
+            "a chain has 1 to 8 contracts",
+        );
     }
+    bounded(it, [0, 1], |p, n| p.onward = vec![[EAST, NORTH][n].id()], "a chain comes to a site twice");
 }
 
 #[test]
@@ -83,7 +89,15 @@ fn a_job_that_may_have_run_had_a_permit() {
 #[test]
 fn an_offer_is_bounded() {
     let it = &subject::<Offer>(&SOUND.evidence().agreement.unwrap().offer);
-    bounded(it, [3_600_000, 3_600_001], |o, n| o.skew = Span(n as u64), "the skew is more than an hour");
+    bounded(
+        it,
+        [3_600_000, 3_600_001],
+        |o, n| (o.skew, o.take.transit) = (Span(n as u64), false),
+        "the skew is more than an hour",
+    );
+    bounded(it, [60_000, 60_001], |o, n| o.skew = Span(n as u64), "transit needs a skew of at most 60 s");
+    bounded(it, [1024, 1025], |o, n| o.note = text(n), "a note is longer than 1024 bytes");
+    bounded(it, [2000, 2001], |o, n| o.take.rates.cpu_hour = n as u64, "a range of prices is empty");
     bounded(it, [256, 257], |o, n| o.give.vos = vec![OTHER_VO; n], "terms cover more than 256 VOs");
     bounded(it, [256, 257], |o, n| o.take.vos = vec![OTHER_VO; n], "terms cover more than 256 VOs");
 }
@@ -139,6 +153,7 @@ fn a_charter_is_bounded() {
 fn a_card_is_bounded() {
     let it = &subject(&card());
     bounded(it, [16, 17], |c, n| c.addresses = vec![text(1); n], "more than 16 addresses");
+    bounded(it, [1024, 1025], |c, n| c.partners = vec![EAST.id(); n], "a card has more than 1024 partners");
     bounded(it, [300, 301], |c, n| c.addresses[0] = text(n), "an address is not host:port");
     for edge in [[0x21, 0x20], [0x7e, 0x7f]] {
         bounded(it, edge, |c, n| c.addresses[0].push(char::from(n as u8)), "an address is not host:port");

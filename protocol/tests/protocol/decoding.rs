@@ -67,7 +67,7 @@ fn trailing_bytes_are_refused() {
 fn a_huge_length_is_refused_without_a_large_allocation() {
     let vectors = vectors::all();
     // A nested document, a string, a sequence of structures, and a sequence inside a document.
-    let fields = [("Message.Propose", 4), ("Message.Refuse", 36), ("Message.Advert", 12), (Card::TAG, 92)];
+    let fields = [("Message.Propose", 4), ("Message.Refuse", 36), ("Message.Advert", 12), (Card::TAG, 81)];
     for (name, offset) in fields {
         let vector = vectors.iter().find(|vector| vector.name == name).unwrap();
         for length in HUGE {

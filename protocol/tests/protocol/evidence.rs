@@ -210,3 +210,30 @@ fn the_countersignature_names_the_receipt() {
     refused(Recipe { received: |r| r.receipt = ELSE, ..SOUND }, reason);
     assert_eq!(verdict(&edited(SOUND.evidence(), |e| e.contract.receipt = None)), Err(reason.into()));
 }
+
+#[test]
+fn a_site_in_between_can_only_repeat_the_request_and_the_hosts_receipt() {
+    let sound = || chain(|_| {}, |_| {});
+    assert_eq!(verdict(&sound()), Ok(()));
+    let differs = "the receipt differs from that of the site that had the job";
+    let resign = |e: &mut Evidence| {
+        e.contract.original = Some(SOUTH.key().sign(Receipt::clone(e.contract.original.as_ref().unwrap())))
+    };
+    for (evidence, reason) in [
+        (chain(|p| p.user = "bob".into(), |_| {}), "a further contract is for another request"),
+        (chain(|_| {}, |r| r.outcome.ending = Ending::Exited(0)), differs),
+        (edited(sound(), |e| e.contract.original = None), differs),
+        (edited(sound(), resign), "intertie/receipt/1 is signed by the wrong site"),
+        (edited(sound(), |e| e.contract.onward.clear()), "the chain of contracts is broken"),
+    ] {
+        assert_eq!(verdict(&evidence), Err(reason.into()));
+    }
+}
+
+#[test]
+fn a_forwarded_job_needs_transit() {
+    refused(
+        Recipe { offer: |o| o.take.transit = false, ..FORWARDED },
+        "the agreement does not allow transit",
+    );
+}

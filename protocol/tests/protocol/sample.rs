@@ -69,6 +69,10 @@ pub(crate) fn card() -> Card {
     let own = Pool { name: name("own"), guests: Guests::Refused("no sandbox".into()), ..main.clone() };
     Card {
         issued: START,
+        configured: START - Span::hours(1),
+        version: name("0.1.0"),
+        partners: vec![SOUTH.id()],
+        relays: true,
         vo: OTHER_VO,
         addresses: vec!["north.example:7401".into()],
         pools: vec![main, own],
@@ -79,8 +83,15 @@ pub(crate) fn card() -> Card {
 
 pub(crate) fn advert() -> Advert {
     let steps = vec![Step { until: START + Span::hours(2), free: amount(24, 96, 3) }];
-    let vacancy = Vacancy { pool: name("main"), widest: amount(16, 64, 2), steps, long: amount(8, 32, 1) };
-    Advert { lasts: Span::minutes(11), pools: vec![vacancy], capped: vec![(OTHER_VO, amount(3, 6, 0))] }
+    let vacancy =
+        Vacancy { pool: name("main"), widest: amount(16, 64, 2), steps, long: amount(8, 32, 1), load: 625 };
+    Advert {
+        beyond: vec![(EAST.id(), vec![vacancy.clone()])],
+        seeking: true,
+        lasts: Span::minutes(11),
+        pools: vec![vacancy],
+        capped: vec![(OTHER_VO, amount(3, 6, 0))],
+    }
 }
 
 pub(crate) fn invitation() -> Invitation {
@@ -148,6 +159,7 @@ fn offer(partner: SiteId, vo: VoId) -> Offer {
         longest: Span::hours(4),
         open_contracts: 10,
         budget: Some(Budget { period: Span::days(30), cpu_hours: 5000, gpu_hours: 100 }),
+        credit: Some(9_000_000),
         rates: Rates { cpu_hour: 1000, gpu_hour: 50_000 },
         top_rates: Rates { cpu_hour: 2000, gpu_hour: 50_000 },
         preemptible: false,
@@ -162,7 +174,10 @@ fn offer(partner: SiteId, vo: VoId) -> Offer {
         skew: Span::seconds(60),
         notice: Span::minutes(5),
         invitation: Some(Hash([0x61; 32])),
-        replaces: None,
+        series: Hash([0x61; 32]),
+        version: 2,
+        round: 1,
+        note: "for the spring".into(),
     }
 }
 
@@ -179,7 +194,7 @@ fn proposal(provider: SiteId, agreement: Option<Hash>, charter: &Signed<Charter>
         group: "/atlas/production".into(),
         user: "ada".into(),
         path: vec![NORTH.id()],
-        hops_left: 2,
+        onward: vec![],
         pool: name("main"),
         shape: Shape { nodes: 2, each: amount(4, 8, 1) },
         grade: Grade::BestEffort,
@@ -276,9 +291,35 @@ impl Recipe {
             certificates: [NORTH, SOUTH, EAST].map(Party::certificate).into(),
             charter,
             agreement,
-            contract: Contract { proposal, grant, permit: Some(permit), receipt: Some(receipt), received },
+            contract: Contract {
+                permit: Some(permit),
+                receipt: Some(receipt),
+                received,
+                ..Contract::new(proposal, grant)
+            },
         }
     }
+}
+
+/// South passes north's job on to east. The edits are to east's proposal and receipt.
+pub(crate) fn chain(onward: fn(&mut Proposal), original: fn(&mut Receipt)) -> Evidence {
+    let mut evidence = Recipe { proposal: |p| p.onward = vec![EAST.id()], ..SOUND }.evidence();
+    let Contract { proposal, grant, permit, receipt, .. } = evidence.contract.clone();
+    let further = proposal.passed_on(Some(Hash([0x62; 32])), 7, Rates::default()).unwrap();
+    let further = SOUTH.key().sign(edited(further, onward));
+    let id = further.id();
+    let leg = Leg { proposal: further, grant: EAST.key().sign(Grant { contract: id, ..*grant }) };
+    let permit = NORTH.key().sign(Permit { contract: id, site: EAST.id(), ..*permit.unwrap() });
+    let receipt = Receipt { permit: Some(permit.id()), ..Receipt::clone(&receipt.unwrap()) };
+    let original = edited(Receipt { contract: id, cost: 0, ..receipt.clone() }, original);
+    evidence.contract = Contract {
+        onward: vec![leg],
+        permit: Some(permit),
+        original: Some(EAST.key().sign(original)),
+        receipt: Some(SOUTH.key().sign(receipt)),
+        ..Contract::new(proposal, SOUTH.key().sign(Grant { downstream: Some(id), ..*grant }))
+    };
+    evidence
 }
 
 pub(crate) fn verdict(evidence: &Evidence) -> Result<(), String> {

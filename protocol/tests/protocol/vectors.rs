@@ -52,6 +52,37 @@ fn release() -> Signed<Release> {
     NORTH.key().sign(Release { vo: sample::OTHER_VO, version: 3, issued: START, groups })
 }
 
+fn decline() -> Signed<Decline> {
+    let refusal = Refusal::never("offer.rejected", "too dear");
+    SOUTH.key().sign(Decline { partner: NORTH.id(), offer: Hash([0x63; 32]), issued: START, refusal })
+}
+
+fn termination() -> Signed<Termination> {
+    let (series, reason) = (Hash([0x61; 32]), "closing".into());
+    SOUTH.key().sign(Termination { partner: NORTH.id(), series, issued: START, evicts: true, reason })
+}
+
+fn settlement() -> Settlement {
+    let (lent, borrowed) = (Totals::default(), Totals::of(&SOUND.evidence().contract));
+    let statement =
+        Statement { partner: SOUTH.id(), issued: START, lent, borrowed, paid: 1000, balance: -55_000 };
+    let statement = NORTH.key().sign(statement);
+    Settlement { endorsement: SOUTH.key().sign(Endorsement { statement: statement.id() }), statement }
+}
+
+fn reach() -> Reach {
+    let Invitation { give: terms, expires, .. } = sample::invitation();
+    let range = (Rates::default(), Rates { cpu_hour: 5, gpu_hour: 6 });
+    Reach {
+        via: vec![(SOUTH.id(), sample::name("south"))],
+        card: sample::card(),
+        rules: vec![],
+        terms,
+        range,
+        expires,
+    }
+}
+
 fn documents() -> Vec<Vector> {
     let Evidence { charter, agreement, contract, .. } = SOUND.evidence();
     let Agreement { offer, acceptance } = agreement.unwrap();
@@ -70,6 +101,11 @@ fn documents() -> Vec<Vector> {
         document(contract.receipt.unwrap()),
         document(contract.received.unwrap()),
         document(release()),
+        document(decline()),
+        document(termination()),
+        document(settlement().statement),
+        document(settlement().endorsement),
+        document(NORTH.key().sign(Seal { issued: START, content: Hash([0x64; 32]) })),
         value("Task", sample::task()),
         value("Hash.task", sample::task().hash()),
     ]
@@ -78,9 +114,13 @@ fn documents() -> Vec<Vector> {
 fn wire() -> Vec<Vector> {
     let Evidence { charter, agreement, contract: whole, .. } = SOUND.evidence();
     let (agreement, contract) = (agreement.unwrap(), whole.id());
-    let Contract { proposal, grant, permit, receipt, received } = whole;
+    let fingerprint = value("Fingerprint", Some(Fingerprint::of(&whole)));
+    let Contract { proposal, grant, permit, receipt, received, .. } = whole;
+    let Contract { onward, original, .. } = sample::chain(|_| {}, |_| {}).contract;
+    let certificates = vec![SOUTH.certificate()];
     let (card, task) = (NORTH.key().sign(sample::card()), Some(Arc::new(sample::task())));
-    let about = About { card, rules: vec![sample::rule()] };
+    let own = Listing { certificate: NORTH.certificate(), card: card.clone() };
+    let about = About { card, revision: 4, rules: vec![sample::rule()], reach: vec![reach()] };
     let (user, group) = ("ada".into(), "/atlas".into());
     let petition =
         Petition { id: 9, vo: sample::OTHER_VO, edition: 2, user, group, change: Change::Rebalance };
@@ -90,22 +130,41 @@ fn wire() -> Vec<Vector> {
     vec![
         variant(Opening::Hello { oldest: 1, newest: 2, certificate: NORTH.certificate() }),
         variant(Opening::Fetch { contract, part: Part::Stdout, offset: 300, follow: true }),
+        variant(Opening::Clock),
+        variant(Opening::Ledger),
+        fingerprint,
         variant(Delivery::Bytes(100)),
         variant(Delivery::Missing),
         variant(Message::Join { offer: agreement.offer.clone(), about: about.clone() }),
         variant(Message::JoinRefused { offer: agreement.id(), refusal: used }),
-        variant(Message::Standing { about, agreements: vec![agreement] }),
+        variant(Message::Standing { about, agreements: vec![agreement.clone()], papers: Hash([0x65; 32]) }),
         variant(Message::Advert(sample::advert())),
-        variant(Message::Propose(proposal.clone())),
+        variant(Message::Propose { proposal: proposal.clone(), certificate: Some(NORTH.certificate()) }),
         variant(Message::Refuse { contract, refusal: busy }),
         variant(Message::Want(Want { contract, permit, task, wish: Wish::Cancel, received })),
-        variant(Message::Status(Status { proposal, grant, progress: Progress::Ready })),
+        variant(Message::Status(Status {
+            proposal,
+            grant,
+            progress: Progress::Ready,
+            onward,
+            original,
+            certificates,
+        })),
         variant(Message::Unknown { contract }),
         variant(Message::Charter(charter)),
         variant(Message::Release(release())),
         variant(Message::Petition(petition)),
         variant(ask),
         variant(Message::Answer { id: 9, refusal: None }),
+        variant(Message::Paper(Paper::Decline(decline()))),
+        variant(Message::Statement { id: 9, statement: settlement().statement, unsettled: vec![contract] }),
+        variant(Message::Directory { own: own.clone(), digest: Hash([0x66; 32]) }),
+        variant(Message::Cards(vec![own])),
+        variant(Paper::Offer(agreement.offer.clone())),
+        variant(Paper::Agreement(agreement)),
+        variant(Paper::Decline(decline())),
+        variant(Paper::Termination(termination())),
+        variant(Paper::Settlement(settlement())),
         variant(Progress::Staging),
         variant(Progress::Ready),
         variant(Progress::Queued(START)),
@@ -185,6 +244,7 @@ fn every_variant_has_a_vector() {
         "Opening.",
         "Delivery.",
         "Message.",
+        "Paper.",
         "Progress.",
         "Ending.",
         "Part.",

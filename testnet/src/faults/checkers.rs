@@ -1,19 +1,24 @@
 //! A checker for each promise. They judge from what sites write, say and run, with arithmetic of their own.
 
 mod agreed;
+mod balances;
+mod chains;
 mod durable;
 mod home_first;
+mod leaving;
 mod ledgers;
+mod members;
 mod once;
 mod overcommitment;
 mod progress;
 mod quotas;
 mod reasons;
+mod versions;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Entry, Job, Policy, Record, Rejection};
-use intertie_protocol::{Agreement, Hash, JobId, SiteId, Span, Time};
+use intertie::site::{Account, Entry, Job, Policy, Record, Rejection};
+use intertie_protocol::{Agreement, Hash, JobId, Offer, Paper, Signed, SiteId, Span, Time};
 
 use crate::sim::{Fact, Plan};
 
@@ -38,11 +43,38 @@ struct Seen {
     skew: Span,
     policy: Policy,
     agreements: BTreeMap<Hash, Agreement>,
+    papers: BTreeMap<Hash, Paper>,
+    /// The offers that its admin has made or accepted.
+    by_admin: BTreeSet<Hash>,
+    members: BTreeSet<SiteId>,
+    accounts: BTreeMap<SiteId, Account>,
     jobs: BTreeMap<JobId, Job>,
     entries: BTreeMap<Hash, Entry>,
 }
 
 impl Seen {
+    fn has_ended(&self, offer: &Signed<Offer>) -> bool {
+        let ends = |paper: &Paper| matches!(paper, Paper::Termination(end) if end.series == offer.series);
+        self.papers.values().any(|paper| ends(paper) && paper.other(self.id) == offer.other(self.id))
+    }
+
+    fn store(&mut self, record: Record) {
+        match record {
+            Record::Paper(paper) => {
+                if let Paper::Agreement(agreement) = &paper {
+                    self.agreements.insert(agreement.id(), agreement.clone());
+                }
+                self.papers.insert(paper.id(), paper);
+            }
+            Record::Listing(site, Some(_)) => drop(self.members.insert(site)),
+            Record::Listing(site, None) => drop(self.members.remove(&site)),
+            Record::Account(account) => drop(self.accounts.insert(account.partner, account)),
+            Record::Job(job) => drop(self.jobs.insert(job.id, job)),
+            Record::Entry(entry) => drop(self.entries.insert(entry.contract.id(), entry)),
+            _ => {}
+        }
+    }
+
     /// Contracts that this site provides and that have not ended.
     fn provided(&self) -> impl Iterator<Item = &Entry> {
         self.entries
@@ -78,6 +110,10 @@ impl Panel {
             skew: plan.skew,
             policy: plan.policy.clone(),
             agreements: BTreeMap::new(),
+            papers: BTreeMap::new(),
+            by_admin: BTreeSet::new(),
+            members: BTreeSet::new(),
+            accounts: BTreeMap::new(),
             jobs: BTreeMap::new(),
             entries: BTreeMap::new(),
         };
@@ -91,6 +127,11 @@ impl Panel {
             (NOTHING_STUCK, Box::<progress::Progress>::default()),
             (REASONS, Box::new(reasons::Reasons)),
             ("home users come first", Box::<home_first::HomeFirst>::default()),
+            ("a site can leave on its own", Box::<leaving::Leaving>::default()),
+            ("chains are whole", Box::<chains::Chains>::default()),
+            ("negotiations end in one version", Box::new(versions::Versions)),
+            ("balances sum to zero", Box::<balances::Balances>::default()),
+            ("a federation is closed, and finds itself", Box::new(members::Members)),
         ];
         Self { sites: plans.iter().map(seen).collect(), checkers, broken: None }
     }
@@ -99,23 +140,16 @@ impl Panel {
         let seen = &mut self.sites[site];
         match fact {
             Fact::Started(policy, _) | Fact::Reloaded(policy) => seen.policy = Policy::clone(policy),
-            Fact::Wrote(records) => {
-                for record in records.iter().cloned() {
-                    match record {
-                        Record::Agreement(agreement) => {
-                            drop(seen.agreements.insert(agreement.id(), agreement))
-                        }
-                        Record::Job(job) => drop(seen.jobs.insert(job.id, job)),
-                        Record::Entry(entry) => drop(seen.entries.insert(entry.contract.id(), entry)),
-                        _ => {}
-                    }
-                }
-            }
+            Fact::Wrote(records) => records.iter().cloned().for_each(|record| seen.store(record)),
             _ => {}
         }
         self.judge(|checker, sites| {
             checker.see(sites, now, site, fact).map_err(|what| format!("at {}, {what}", sites[site].name))
         });
+    }
+
+    pub(super) fn see_admin_sign(&mut self, site: usize, offer: Hash) {
+        self.sites[site].by_admin.insert(offer);
     }
 
     pub(super) fn see_rejection(&mut self, site: usize, rejection: &Rejection) {

@@ -1,7 +1,7 @@
 //! What happened under one seed, counted and in words.
 
 use intertie::site::{Entry, Job, JobState, Output, Record};
-use intertie_protocol::{Group, Message, Progress, SiteId, Time};
+use intertie_protocol::{Group, Message, Paper, Progress, SiteId, Time};
 
 use super::Counts;
 use crate::sim::{Answer, Fact, Plan, START, Weather};
@@ -63,6 +63,8 @@ impl History {
                 } else {
                     "starts at a partner"
                 });
+                (proposal.hops() > 1).then(|| count("starts at the end of a chain"));
+                (proposal.hops() > 2).then(|| count("starts after three hops or more"));
                 (proposal.attempt > 1).then(|| count("starts of a later attempt"));
             }
             Fact::Wrote(records) => {
@@ -71,6 +73,7 @@ impl History {
                 let preempted = |record: &&Record| matches!(record, Record::Entry(entry) if entry.reclaim_at.is_some() && !entry.is_live());
                 records.iter().filter(preempted).for_each(|_| count("notices of preemption"));
                 records.iter().filter(lost).for_each(|_| count("jobs lost"));
+                records.iter().filter_map(|record| kind_of_paper(record, self.names[site].0)).for_each(count);
             }
             _ => {}
         }
@@ -145,7 +148,31 @@ impl History {
                     .collect();
                 format!("{FAULT}stores version {} of {}", charter.version, groups.join("; "))
             }
-            Record::Agreement(agreement) => {
+            Record::Paper(Paper::Offer(offer)) => {
+                let (id, by, series) = (offer.id().short(), self.name(offer.signer()), offer.series.short());
+                format!(
+                    "stores offer {id} of {by} to {}, version {} of {series}",
+                    self.name(offer.partner),
+                    offer.version
+                )
+            }
+            Record::Paper(Paper::Decline(decline)) => {
+                format!(
+                    "stores paper {}, which closes offer {}: {}",
+                    decline.id().short(),
+                    decline.offer.short(),
+                    decline.refusal
+                )
+            }
+            Record::Paper(Paper::Termination(end)) => {
+                format!(
+                    "stores paper {}, by which {} ends {}",
+                    end.id().short(),
+                    self.name(end.signer()),
+                    end.series.short()
+                )
+            }
+            Record::Paper(Paper::Agreement(agreement)) => {
                 let (offer, id) = (&agreement.offer, agreement.id().short());
                 format!(
                     "stores agreement {id}: {} gives {}, takes {}",
@@ -159,9 +186,25 @@ impl History {
     }
 }
 
+/// Each is counted at the site that signs last.
+fn kind_of_paper(record: &Record, site: SiteId) -> Option<&'static str> {
+    let Record::Paper(paper) = record else { return None };
+    let (kind, signer) = match paper {
+        Paper::Offer(offer) => (if offer.round > 0 { "counter-offers" } else { "offers" }, offer.signer()),
+        Paper::Agreement(one) if one.offer.invitation.is_some() => {
+            ("invitations taken up", one.offer.partner)
+        }
+        Paper::Agreement(one) => ("offers and amendments signed", one.offer.partner),
+        Paper::Decline(decline) => ("offers declined", decline.signer()),
+        Paper::Termination(end) => ("agreements ended", end.signer()),
+        Paper::Settlement(one) => ("statements signed", one.statement.partner),
+    };
+    (signer == site).then_some(kind)
+}
+
 fn message(message: &Message) -> String {
     match message {
-        Message::Propose(proposal) => {
+        Message::Propose { proposal, .. } => {
             let (id, job, size) = (proposal.id().short(), proposal.job.short(), proposal.shape.total());
             format!("propose {id} for job {job}, {size} for {}", proposal.duration)
         }

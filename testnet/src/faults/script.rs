@@ -5,6 +5,7 @@ use intertie::site::{Invite, Policy, Request, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Blob, Change, Guests, Hash, Name, Pool, Protection, Span, VoId};
 
+use super::dealings::Move;
 use super::dice::{Dice, GIB};
 use super::governance::{self, GROUPS, USER};
 use crate::sim::{Plan, Program, Weather, Wire};
@@ -34,6 +35,10 @@ pub(super) enum Act {
     FallSilent(usize, Span),
     /// The first site asks the second for what no agreement gives it.
     Intrude(usize, usize),
+    /// The admin of the first site does something about the second.
+    Deal(usize, usize, Move),
+    /// The site's backend begins, or ceases, to lose every job.
+    Swallow(usize, bool),
 }
 
 pub(super) struct Script {
@@ -45,6 +50,8 @@ pub(super) struct Script {
     pub(super) storm: Span,
     /// The part of the jobs that belong to the VO that spans the sites.
     in_vo: f64,
+    /// The part of the jobs and of the terms that allow transit.
+    pub(super) transit: f64,
 }
 
 impl Dice {
@@ -75,6 +82,7 @@ impl Dice {
             unsafe_pools: Default::default(),
             rules: Vec::from_iter(self.chance(0.3).then(|| self.rule())),
             half_life: Span::hours(1),
+            federation: self.federation(),
             pools: ["main", "spare"].into_iter().take(pools).map(|name| self.pool(name)).collect(),
             input_limit: GIB,
             output_limit: GIB,
@@ -86,7 +94,7 @@ impl Dice {
         }
     }
 
-    fn job(&mut self, index: usize, plans: &[Plan], (vo, group): (VoId, String)) -> Submission {
+    fn job(&mut self, index: usize, plans: &[Plan], (vo, group): (VoId, String), transit: f64) -> Submission {
         let nodes = if self.chance(0.15) { 2 } else { 1 };
         let demand = Demand {
             cpus: self.0.u64(1..=4).min(self.0.u64(1..=8)) * u64::from(nodes),
@@ -102,6 +110,8 @@ impl Dice {
             user: USER.into(),
             at,
             rerun: self.chance(0.3),
+            transit: self.chance(transit),
+            top_price: self.chance(0.1).then(|| self.0.u64(..200_000)),
             inputs,
             ..Request::simple(vo, group, demand, duration)
         };
@@ -142,12 +152,14 @@ impl Script {
             acts: vec![],
             storm: dice.span(120..=5400),
             in_vo: if dice.chance(0.6) { 0.8 } else { 0.0 },
+            transit: if dice.chance(0.6) { 0.9 } else { 0.0 },
         };
         if script.in_vo > 0.0 {
             script.draw_vo(&mut dice);
         }
         script.draw_agreements(&mut dice);
         script.draw_jobs(&mut dice);
+        script.draw_dealings(&mut dice);
         script.draw_faults(&mut dice);
         script
     }
@@ -155,21 +167,27 @@ impl Script {
     fn draw_agreements(&mut self, dice: &mut Dice) {
         let count = self.plans.len();
         // A VO's keeper needs each vouching site as its partner.
-        let spokes = if self.in_vo > 0.0 { count - 1 } else { 0 };
-        let (vos, preemptible) = (vec![governance::vo()], dice.chance(0.8));
-        for number in 0..spokes + dice.0.usize(1..=count * (count - 1) / 2 + 1) {
+        let mut pairs: Vec<_> =
+            (1..count).map(|site| (if self.in_vo > 0.0 { 0 } else { site - 1 }, site)).collect();
+        // Chains need sites that are joined, and not each to each.
+        pairs.retain(|_| self.in_vo + self.transit > 0.0);
+        let spokes = pairs.len();
+        let more =
+            if self.transit > 0.0 { dice.times(2) } else { dice.0.usize(1..=count * (count - 1) / 2 + 1) };
+        for _ in 0..more {
             let site = dice.0.usize(..count);
-            let (site, other) =
-                if number < spokes { (0, number + 1) } else { (site, dice.other(site, count)) };
-            let mut invite = Invite {
+            pairs.push((site, dice.other(site, count)));
+        }
+        for (number, (site, other)) in pairs.into_iter().enumerate() {
+            let invite = Invite {
+                give: dice.terms(vec![governance::vo()], self.transit),
+                take: dice.terms(vec![governance::vo()], self.transit),
+                own_vos: true,
+                secret: [number as u8; 16],
                 valid_for: Span::minutes(10),
                 lasts: dice.chance(0.15).then(|| dice.span(300..=3600)),
                 notice: dice.span(0..=120),
-                ..Invite::simple(dice.limit(), dice.limit(), [number as u8; 16])
             };
-            for terms in [&mut invite.give, &mut invite.take] {
-                (terms.vos, terms.preemptible) = (vos.clone(), preemptible);
-            }
             let at = if number < spokes || dice.chance(0.8) { Span::ZERO } else { dice.before(self.storm) };
             self.acts.push((at, Act::Invite(site, other, invite)));
         }
@@ -187,7 +205,7 @@ impl Script {
             } else {
                 (own.vo(), own.groups[0].path.clone())
             };
-            let submit = Act::Submit(site, dice.job(index, &self.plans, account));
+            let submit = Act::Submit(site, dice.job(index, &self.plans, account, self.transit));
             if dice.chance(0.3) {
                 self.acts.push((at + dice.span(0..=120), submit.clone()));
             }
@@ -229,6 +247,13 @@ impl Script {
         for _ in 0..dice.times(2) {
             let (at, site) = when(dice, &self.acts);
             self.acts.push((at, Act::FallSilent(site, dice.span(60..=3600))));
+        }
+        if dice.chance(0.1) {
+            let (at, site) = when(dice, &self.acts);
+            self.acts.extend([
+                (at, Act::Swallow(site, true)),
+                (at + dice.span(1..=900), Act::Swallow(site, false)),
+            ]);
         }
         for _ in 0..dice.times(6) {
             let (at, site) = when(dice, &self.acts);

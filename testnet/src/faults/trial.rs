@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use intertie::site::{Governor, Output, Record, Rejection};
-use intertie_protocol::{Amount, Invitation, JobId, Message, Proposal, Shape, Signed, Span, Time};
+use intertie_protocol::{Amount, Invitation, JobId, Message, Paper, Proposal, Shape, Signed, Span, Time};
 
 use super::Counts;
 use super::checkers::{Broken, Panel};
@@ -31,6 +31,8 @@ struct Witness {
     sprung: Vec<(usize, Span)>,
     /// The last that each site sent, to forge others from.
     proposals: BTreeMap<usize, Signed<Proposal>>,
+    /// Standing rules go on renewing agreements for ever.
+    last_paper: Time,
 }
 
 impl Observer for Witness {
@@ -41,8 +43,11 @@ impl Observer for Witness {
         self.history.see(now, site, &fact);
         self.panel.see(now, site, &fact);
         match fact {
-            Fact::Spoke(Output::Send(_, Message::Propose(proposal))) => {
+            Fact::Spoke(Output::Send(_, Message::Propose { proposal, certificate: None })) => {
                 drop(self.proposals.insert(site, proposal.clone()))
+            }
+            Fact::Wrote(records) if records.iter().any(|record| matches!(record, Record::Paper(_))) => {
+                self.last_paper = now
             }
             Fact::Heard(_, Message::Want(want)) if want.task.is_some() => {
                 self.sprung.extend(self.armed.remove_entry(&site))
@@ -72,8 +77,14 @@ struct Trial {
 pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
     let Script { plans, wire, weather, acts, storm, .. } = Script::draw(seed);
     let (panel, history) = (Panel::new(&plans), History::new(&plans, weather, narrate));
-    let witness =
-        Witness { panel, history, armed: BTreeMap::new(), sprung: vec![], proposals: BTreeMap::new() };
+    let witness = Witness {
+        panel,
+        history,
+        armed: BTreeMap::new(),
+        sprung: vec![],
+        proposals: BTreeMap::new(),
+        last_paper: START,
+    };
     let (sites, rng) = (plans.len(), fastrand::Rng::with_seed(!seed));
     let world = World::new(plans, wire, Span::LONGEST, seed, witness);
     let mut trial = Trial { world, sites, steps: BTreeMap::new(), added: 0, jobs: BTreeMap::new(), rng };
@@ -108,11 +119,12 @@ impl Trial {
                 self.take(step);
             }
         }
-        // An idle site may still hear a message that was held up.
-        self.world.run_until(self.world.now + Span::minutes(6));
+        // An idle site may still hear a message that was held up, and a lost card is made up for one link at a time.
+        self.world.run_until(self.world.now + Span::minutes(6) * self.sites as u64);
+        let is_dealing = |world: &World<Witness>| world.now < world.observer.last_paper + Span::minutes(1);
         let busy = |world: &World<Witness>| (0..self.sites).find(|site| !world.is_idle(*site));
         let deadline = self.world.now + HEALING;
-        while busy(&self.world).is_some()
+        while (busy(&self.world).is_some() || is_dealing(&self.world))
             && self.world.now < deadline
             && self.world.observer.panel.broken.is_none()
         {
@@ -212,6 +224,20 @@ impl Trial {
             }
             Act::FallSilent(site, span) => drop(self.world.observer.armed.insert(site, span)),
             Act::Intrude(site, other) => self.intrude(site, other),
+            Act::Deal(site, other, step) => {
+                let (other, pick) = (self.world.plan(other).clone(), self.rng.usize(..));
+                let made = self.world.call(site, |site, now| step.clone().make(site, now, other.id(), pick));
+                self.note(site, "admins' moves", || {
+                    format!("has its admin deal with {}: {made:?} from {step:?}", other.name())
+                });
+                if let Some(Ok(Some(offer))) = made {
+                    self.world.observer.panel.see_admin_sign(site, offer);
+                }
+            }
+            Act::Swallow(site, begins) => {
+                self.note(site, "backends that change their ways", || format!("swallows jobs: {begins}"));
+                self.world.swallow(site, begins);
+            }
         }
     }
 
@@ -224,7 +250,9 @@ impl Trial {
     fn intrude(&mut self, site: usize, other: usize) {
         let agreements = self.world.disk(other).records().into_iter();
         let offers: Vec<_> = agreements
-            .filter_map(|record| if let Record::Agreement(known) = record { Some(known.offer) } else { None })
+            .filter_map(|record| {
+                if let Record::Paper(Paper::Agreement(known)) = record { Some(known.offer) } else { None }
+            })
             .collect();
         let (plan, host) = (self.world.plan(site), self.world.plan(other));
         let model =
@@ -247,6 +275,7 @@ impl Trial {
             charter: charter.id(),
             group: charter.groups[0].path.clone(),
             path: vec![plan.id()],
+            onward: vec![],
             pool: pool.name.clone(),
             shape: Shape { nodes: 1, each: Amount { cpus, memory: 1 << 20, gpus: 0 } },
             duration,
@@ -259,7 +288,7 @@ impl Trial {
         self.world.dial(site, other, true);
         self.add(
             self.world.now + Span::seconds(7),
-            Step::Send(site, other, Box::new(Message::Propose(forged))),
+            Step::Send(site, other, Box::new(Message::Propose { proposal: forged, certificate: None })),
         );
     }
 }

@@ -113,6 +113,8 @@ pub(super) struct Figures {
     /// From the first submission at any site to the last.
     pub(super) utilisation: f64,
     pub(super) cpu_hours_lent: f64,
+    /// Starts of other sites' jobs, lost ones too.
+    pub(super) guests: u64,
     pub(super) refusals: u64,
     pub(super) refusals_by_rule: BTreeMap<String, u64>,
     pub(super) messages: u64,
@@ -199,7 +201,7 @@ impl Run {
         let window = (submit(trace.jobs.first()), submit(trace.jobs.last()));
         let count = setting.sites.len();
         let (mut by_home, mut by_vo) = (vec![vec![]; count], BTreeMap::<_, Vec<_>>::new());
-        let (mut used, mut lent) = (vec![0.0; count], vec![0.0; count]);
+        let (mut used, mut lent, mut guests) = (vec![0.0; count], vec![0.0; count], vec![0; count]);
         for job in &trace.jobs {
             let arrival = job.arrival(workloads);
             by_home[job.home].push(job);
@@ -207,6 +209,7 @@ impl Run {
             for Stay { site, start, end } in job.stays() {
                 used[site] += cpu_hours(arrival.cpus, overlap((start, end), window));
                 if site != job.home {
+                    guests[site] += 1;
                     lent[site] += cpu_hours(arrival.cpus, Span(end.0 - start.0));
                 }
             }
@@ -227,6 +230,7 @@ impl Run {
                     0.0
                 },
                 cpu_hours_lent: total(lent[sites.clone()].iter().copied()),
+                guests: guests[sites.clone()].iter().sum(),
                 refusals: refusals_by_rule.values().sum(),
                 refusals_by_rule,
                 messages: trace.messages[sites].iter().sum(),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use intertie::config::{Limit, Portion, Typed, parse_toml};
+use intertie::config::{Chosen, Limit, Portion, Prices, Typed, parse_toml};
 use intertie_protocol::{Name, Size, Span, Tally};
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -20,6 +20,11 @@ pub(super) struct Scenario {
     pub(super) load: Option<Typed<Load>>,
     #[serde(default)]
     pub(super) rerun: bool,
+    #[serde(default)]
+    pub(super) transit: bool,
+
+    #[serde(default)]
+    pub(super) federation: Federation,
     #[serde(default)]
     pub(super) network: Network,
     #[serde(default)]
@@ -40,6 +45,15 @@ pub(super) struct Network {
     pub(super) topology: Option<Typed<Topology>>,
     pub(super) latency: Option<Typed<Span>>,
     pub(super) bandwidth: Option<Typed<Size>>,
+}
+
+/// Replaces these keys of each site's.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Federation {
+    pub(super) hops: Option<usize>,
+    pub(super) choice: Option<Typed<Chosen>>,
+    pub(super) favour_lenders: Option<bool>,
 }
 
 /// Replaces these keys of a site's pools.
@@ -90,6 +104,7 @@ pub(super) struct Link {
     pub(super) bandwidth: Option<Typed<Size>>,
     pub(super) give: Option<Typed<Limit>>,
     pub(super) take: Option<Typed<Limit>>,
+    pub(super) price: Option<Typed<Prices>>,
 }
 
 #[derive(Deserialize)]
@@ -116,6 +131,7 @@ pub(super) enum Outage {
     Daemon,
     Power,
     Network,
+    Swallow,
 }
 
 impl FromStr for Topology {
@@ -131,7 +147,8 @@ impl FromStr for Outage {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        clap::ValueEnum::from_str(text, true).map_err(|_| format!("{text:?} is not daemon, power or network"))
+        clap::ValueEnum::from_str(text, true)
+            .map_err(|_| format!("{text:?} is not daemon, power, network or swallow"))
     }
 }
 

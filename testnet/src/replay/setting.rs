@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie::config::Config;
-use intertie::site::{Policy, SiteRule};
+use intertie::site::{Discovery, Policy, SiteRule};
 use intertie_policy::Demand;
-use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rule, Size, Span, codec};
+use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rates, Rule, Size, Span, codec};
 
 use super::scenario::{self, Outage, Scenario, Topology};
 use crate::sim::Wire;
@@ -26,6 +26,7 @@ pub(super) struct Setting {
     pub(super) value: Option<String>,
     pub(super) seed: u64,
     pub(super) rerun: bool,
+    pub(super) transit: bool,
     pub(super) wire: Wire,
     pub(super) sites: Vec<Site>,
     /// Those that some site names.
@@ -52,6 +53,7 @@ pub(super) struct Link {
     pub(super) wire: Wire,
     pub(super) give: Amount,
     pub(super) take: Amount,
+    pub(super) prices: (Rates, Rates),
 }
 
 pub(super) struct Failure {
@@ -119,7 +121,17 @@ impl Setting {
         };
         let usual = wire(USUAL, network.latency.map(|span| span.0), network.bandwidth.map(|size| size.0.0))?;
         let topology = network.topology.map_or(Topology::Mesh, |topology| topology.0);
-        let full = |pair| (pair, Link { wire: usual, give: Amount::UNLIMITED, take: Amount::UNLIMITED });
+        let full = |pair| {
+            (
+                pair,
+                Link {
+                    wire: usual,
+                    give: Amount::UNLIMITED,
+                    take: Amount::UNLIMITED,
+                    prices: Default::default(),
+                },
+            )
+        };
         let mut links: BTreeMap<_, _> = topology.pairs(sites.len()).map(full).collect();
         for link in &scenario.links {
             let (one, other) = (place(&link.between[0])?, place(&link.between[1])?);
@@ -128,7 +140,15 @@ impl Setting {
                 [link.give, link.take].map(|limit| limit.map_or(Amount::UNLIMITED, |limit| limit.0.0));
             let wire = wire(usual, link.latency.map(|span| span.0), link.bandwidth.map(|size| size.0.0))?;
             links.remove(&(other, one));
-            links.insert((one, other), Link { wire, give, take });
+            links.insert(
+                (one, other),
+                Link {
+                    wire,
+                    give,
+                    take,
+                    prices: link.price.map(|price| price.0.range()).unwrap_or_default(),
+                },
+            );
         }
         let failure = |failure: &scenario::Failure| {
             Ok(Failure {
@@ -139,7 +159,17 @@ impl Setting {
             })
         };
         let failures = scenario.failures.iter().map(failure).collect::<Result<_>>()?;
-        Ok(Self { value, seed, rerun: scenario.rerun, wire: usual, sites, vos, links, failures })
+        Ok(Self {
+            value,
+            seed,
+            rerun: scenario.rerun,
+            transit: scenario.transit,
+            wire: usual,
+            sites,
+            vos,
+            links,
+            failures,
+        })
     }
 
     /// Each site's. They are made for each run, so that a large sweep holds only those that are playing.
@@ -198,6 +228,14 @@ impl Site {
         let vos: BTreeMap<_, _> = groups.clone().collect();
         ensure!(vos.len() == groups.count(), "a group is listed twice under `vos`");
         let mut policy = config.policy(vec![], &Ok(()));
+        let (own, given) = (&mut policy.federation, &scenario.federation);
+        // The scenario's links are all the agreements that there are.
+        own.discovery = Discovery::Off;
+        own.standing.clear();
+        own.hops = given.hops.unwrap_or(own.hops);
+        ensure!((1..=8).contains(&own.hops), "`hops` is 1 to 8");
+        own.choice = given.choice.map_or(own.choice, |choice| choice.0.0);
+        own.favour_lenders = given.favour_lenders.unwrap_or(own.favour_lenders);
         for vo in &scenario.vos {
             let label: Label = vo.name.0.as_str().parse()?;
             let like = |label: &Label| policy.rules.iter().find(|rule| rule.rule.vo == *label).cloned();

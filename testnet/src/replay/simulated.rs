@@ -123,7 +123,10 @@ impl Player<'_> {
         for (number, (&(one, other), link)) in self.setting.links.iter().enumerate() {
             self.world.lay(one, other, link.wire);
             let mut invite = Invite::simple(link.give, link.take, (number as u128).to_le_bytes());
-            (invite.give.vos, invite.take.vos) = (self.vos.shared.clone(), self.vos.shared.clone());
+            for terms in [&mut invite.give, &mut invite.take] {
+                (terms.vos, terms.transit) = (self.vos.shared.clone(), self.setting.transit);
+                (terms.rates, terms.top_rates) = link.prices;
+            }
             if let Some(invitation) = self.world.call(one, |site, now| site.invite(now, invite)) {
                 self.world.call(other, |site, now| site.join(now, invitation));
             }
@@ -142,6 +145,7 @@ impl Player<'_> {
         match (kind, over) {
             (Outage::Network, false) => others.for_each(|other| self.world.cut(site, other, true)),
             (Outage::Network, true) => others.for_each(|other| self.world.mend(site, other)),
+            (Outage::Swallow, _) => self.world.swallow(site, !over),
             (_, false) => {
                 self.down[site] += 1;
                 if kind == Outage::Power { self.world.cut_power(site) } else { self.world.crash(site) }
@@ -167,6 +171,7 @@ impl Player<'_> {
             key: index.to_string(),
             request: Request {
                 rerun: self.setting.rerun,
+                transit: self.setting.transit,
                 inputs,
                 ..Request::simple(vo, group, site.demand(job), job.estimate)
             },

@@ -58,6 +58,8 @@ pub(super) struct Machine {
     claims: BTreeMap<Hash, Claim>,
     /// The contracts whose end the present daemon waits for.
     pub(super) followed: BTreeSet<Hash>,
+    /// How many faults make it lose each job as it starts.
+    swallows: u32,
 }
 
 impl Machine {
@@ -105,6 +107,7 @@ impl<O: Observer> World<O> {
             } else {
                 let program = Program::of(&task);
                 let exit = match program.runs_for <= proposal.duration {
+                    _ if self.nodes[site].machine.swallows > 0 => (self.now, Ending::Lost),
                     true => (self.now + program.runs_for, Ending::Exited(program.status)),
                     false => (self.now + proposal.duration + program.lingers, Ending::TimedOut),
                 };
@@ -119,7 +122,7 @@ impl<O: Observer> World<O> {
     }
 
     fn report(&mut self, site: usize, contract: Hash) {
-        let Machine { claims, followed } = &mut self.nodes[site].machine;
+        let Machine { claims, followed, .. } = &mut self.nodes[site].machine;
         let event = match &claims[&contract] {
             Claim::Running(process) => Event::Started(contract, process.started),
             Claim::Over(outcome) if followed.remove(&contract) => Event::Ended(contract, outcome.clone()),
@@ -145,6 +148,11 @@ impl<O: Observer> World<O> {
         self.observer.see(self.now, site, Fact::Finished(proposal, &outcome));
         claims.insert(contract, Claim::Over(outcome));
         self.report(site, contract);
+    }
+
+    pub(crate) fn swallow(&mut self, site: usize, begins: bool) {
+        let swallows = &mut self.nodes[site].machine.swallows;
+        *swallows = if begins { *swallows + 1 } else { *swallows - 1 };
     }
 
     /// Ends the daemon and every job.

@@ -54,6 +54,10 @@ impl Network {
         self.wires.get(&pair(one, other)).copied().unwrap_or(self.usual)
     }
 
+    pub(super) fn linked_to(&self, site: usize) -> Vec<usize> {
+        self.linked.range((site, 0)..(site + 1, 0)).map(|link| link.1).collect()
+    }
+
     fn is_clear(&self, one: usize, other: usize) -> bool {
         !self.cuts.contains_key(&(one, other)) && !self.cuts.contains_key(&(other, one))
     }
@@ -118,6 +122,9 @@ impl<O: Observer> World<O> {
             for (site, peer) in [(one, other), (other, one)] {
                 self.network.linked.insert((site, peer));
                 self.event(site, Event::Connected(self.plan(peer).identity.key.certificate().clone()));
+                let round_trip = self.network.wire(site, peer).latency.0 * 2000;
+                let offset = self.clock(peer).0 as i64 - self.clock(site).0 as i64;
+                self.event(site, Event::Measured { site: self.plan(peer).id(), round_trip, offset });
             }
         }
     }
@@ -131,27 +138,29 @@ impl<O: Observer> World<O> {
     }
 
     pub(super) fn drop_links(&mut self, site: usize) {
-        let peers: Vec<_> = self.network.linked.range((site, 0)..(site + 1, 0)).map(|link| link.1).collect();
-        peers.into_iter().for_each(|peer| self.unlink(site, peer));
+        self.network.linked_to(site).into_iter().for_each(|peer| self.unlink(site, peer));
     }
 
     fn chance(&mut self, of: f64) -> bool {
         of > 0.0 && self.rng.f64() < of
     }
 
+    pub(super) fn gets_through(&mut self, from: usize, to: usize) -> bool {
+        self.network.linked.contains(&(from, to))
+            && !self.network.cuts.contains_key(&(from, to))
+            && !self.chance(self.weather.loss)
+    }
+
     pub(crate) fn send(&mut self, from: usize, to: usize, mut message: Message) {
-        let Weather { loss, duplication, boasting, .. } = self.weather;
-        if !self.network.linked.contains(&(from, to))
-            || self.network.cuts.contains_key(&(from, to))
-            || self.chance(loss)
-        {
+        let Weather { duplication, boasting, .. } = self.weather;
+        if !self.gets_through(from, to) {
             return;
         }
         if let Message::Advert(advert) = &mut message
             && self.chance(boasting)
         {
             advert.capped.clear();
-            for pool in &mut advert.pools {
+            for pool in advert.pools.iter_mut().chain(advert.beyond.iter_mut().flat_map(|(_, pools)| pools)) {
                 (pool.widest, pool.long) = (Amount::UNLIMITED, Amount::UNLIMITED);
                 pool.steps = vec![Step { until: Time::NEVER, free: Amount::UNLIMITED }];
             }
@@ -167,10 +176,14 @@ impl<O: Observer> World<O> {
         self.carry(from, to, message);
     }
 
-    fn carry(&mut self, from: usize, to: usize, message: Message) {
+    pub(super) fn arrival(&mut self, from: usize, to: usize) -> Time {
         let held = self.chance(self.weather.delay);
         let delay = Span(if held { self.rng.u64(..=self.weather.longest_delay.0) } else { 0 });
-        let at = self.now + self.network.wire(from, to).latency + delay;
+        self.now + self.network.wire(from, to).latency + delay
+    }
+
+    fn carry(&mut self, from: usize, to: usize, message: Message) {
+        let at = self.arrival(from, to);
         self.schedule(to, at, Happening::Arrival(from, Box::new(message)));
     }
 

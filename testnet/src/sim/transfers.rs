@@ -1,6 +1,6 @@
 //! Files on their way between sites. The sending site decides, as the real one does, whether it gives them.
 
-use intertie::site::Event;
+use intertie::site::{Event, Source};
 use intertie_protocol::{Blob, Hash, Outcome, Part, SiteId, Span};
 
 use super::{Happening, Observer, World};
@@ -36,17 +36,28 @@ impl<O: Observer> World<O> {
         self.schedule(site, at, Happening::Transfer(contract));
     }
 
+    /// Whether the file is given, through any sites in between. `None` while a link on its way is down.
+    fn gives(&self, site: usize, Transfer { from, part }: Transfer, contract: Hash) -> Option<bool> {
+        let sender = self.site(from).filter(|_| from == site || self.network.carries(site, from))?;
+        match sender.file_for(self.plan(site).id(), contract, part) {
+            Some(Source::Onward(next, further)) => {
+                self.gives(from, Transfer { from: self.places[&next], part }, further)
+            }
+            Some(Source::Backend) => Some(self.nodes[from].machine.has_files(contract)),
+            source => Some(source.is_some()),
+        }
+    }
+
     pub(super) fn continue_transfer(&mut self, site: usize, contract: Hash) {
-        let Some(&Transfer { from, part }) = self.daemon(site).transfers.get(&contract) else { return };
-        if from != site && !self.network.carries(site, from) {
+        let Some(&transfer @ Transfer { part, .. }) = self.daemon(site).transfers.get(&contract) else {
+            return;
+        };
+        let Some(is_given) = self.gives(site, transfer, contract) else {
             self.schedule(site, self.now + RETRY, Happening::Transfer(contract));
             return;
-        }
+        };
         self.daemon(site).transfers.remove(&contract);
-        let asker = self.plan(site).id();
-        let allowed = self.site(from).is_some_and(|sender| sender.file_for(asker, contract, part).is_some());
-        let kept = part == Part::Inputs || self.nodes[from].machine.has_files(contract);
-        let result = if allowed && kept { Ok(()) } else { Err("its files went missing".into()) };
+        let result = if is_given { Ok(()) } else { Err("its files went missing".into()) };
         let event = if part == Part::Inputs {
             Event::Staged(contract, result)
         } else {

@@ -12,7 +12,11 @@ impl Checker for Agreed {
         let host = &sites[site];
         if let Fact::Began(proposal, _) = fact {
             let home = sites.iter().find(|home| home.id == proposal.path[0]);
-            let permit = home.and_then(|home| home.entries.get(&proposal.id())?.contract.permit.as_ref());
+            let mut permits = home
+                .into_iter()
+                .flat_map(|home| home.entries.values())
+                .flat_map(|entry| &entry.contract.permit);
+            let permit = permits.find(|permit| permit.contract == proposal.id());
             return require(permit.is_some(), || {
                 format!("contract {} started without its home's permit", proposal.id().short())
             });
@@ -26,7 +30,10 @@ impl Checker for Agreed {
             let covered = offer.is_some_and(|offer| {
                 let terms = offer.lent_by(host.id);
                 offer.is_between(host.id, contract.consumer())
-                    && terms.vos.contains(&proposal.vo)
+                    && (proposal.path.len() > 1 || terms.vos.contains(&proposal.vo))
+                    && (terms.transit || proposal.path.len() + proposal.onward.len() == 1)
+                    && terms.rates.within(proposal.rates)
+                    && proposal.rates.within(terms.top_rates)
                     && proposal.shape.total().within(terms.at_once)
                     && proposal.start_by + proposal.duration <= offer.expires
             });

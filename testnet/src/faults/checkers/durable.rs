@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie::site::{Output, Record};
-use intertie_protocol::{Hash, Message, Progress, Signed, Time};
+use intertie_protocol::{Hash, Message, Paper, Progress, Signed, Time};
 
 use super::{Checker, Finding, Seen, require};
 use crate::sim::{Answer, Fact};
@@ -19,7 +19,8 @@ fn ids(record: &Record) -> Vec<Hash> {
         // The second stands for its cancel, which a job that is over does not need.
         Record::Job(job) if job.cancelled || !job.is_live() => vec![Hash(job.id.0), Hash::of(&job.id.0)],
         Record::Job(job) => vec![Hash(job.id.0)],
-        Record::Agreement(agreement) => vec![agreement.id()],
+        Record::Paper(paper @ Paper::Agreement(agreement)) => vec![agreement.id(), paper.id()],
+        Record::Paper(paper) => vec![paper.id()],
         Record::Entry(entry) => {
             let contract = &entry.contract;
             let (permit, receipt) =
@@ -48,6 +49,9 @@ impl Checker for Durable {
                 told.extend(
                     agreements.iter().map(|agreement| (agreement.id(), ("agreement", agreement.id()))),
                 );
+            }
+            Fact::Spoke(Output::Send(_, Message::Paper(paper))) => {
+                told.insert(paper.id(), ("paper", paper.id()));
             }
             Fact::Spoke(Output::Send(_, Message::Status(status))) => {
                 told.insert(status.grant.id(), ("the grant of contract", status.proposal.id()));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Entry;
+use intertie::site::{Drain, Entry};
 use intertie_protocol::{Ending, Guests, Hash, JobId, Time, Wish};
 
 use super::overcommitment::fits;
@@ -13,6 +13,7 @@ use crate::sim::Fact;
 pub(super) struct HomeFirst {
     /// By site: the start that each waiting job was last shown.
     planned: BTreeMap<usize, BTreeMap<JobId, Time>>,
+    drains: BTreeMap<usize, Vec<Drain>>,
     launched: BTreeSet<Hash>,
 }
 
@@ -37,6 +38,11 @@ fn protects(host: &Seen, entry: &Entry) -> Finding {
 impl Checker for HomeFirst {
     fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let host = &sites[site];
+        if let Fact::Stepped(daemon, _) = fact
+            && self.drains.insert(site, daemon.drains().into()).as_deref() != Some(daemon.drains())
+        {
+            self.planned.remove(&site);
+        }
         match fact {
             Fact::Started(..) | Fact::Reloaded(_) => drop(self.planned.remove(&site)),
             // Fair share and quotas reorder a site's own jobs, which they leave alone while all are of its own VO.
@@ -56,12 +62,15 @@ impl Checker for HomeFirst {
             }
             _ => {}
         }
-        for entry in entries(fact).filter(|entry| entry.contract.provider() == host.id) {
+        for entry in entries(fact).filter(|entry| entry.contract.proposal.host() == host.id) {
             let contract = &entry.contract;
             let Some(outcome) = contract.receipt.as_ref().map(|receipt| &receipt.outcome) else { continue };
             let rightful = match outcome.ending {
                 Ending::Preempted => {
-                    contract.proposal.preemptible && entry.reclaim_at.is_some_and(|at| at <= outcome.ended)
+                    let offer = contract.proposal.agreement.and_then(|id| host.agreements.get(&id));
+                    let has_left = offer.is_some_and(|agreement| host.has_ended(&agreement.offer));
+                    (contract.proposal.preemptible || has_left)
+                        && entry.reclaim_at.is_some_and(|at| at <= outcome.ended)
                 }
                 Ending::Cancelled => entry.wish == Wish::Cancel,
                 _ => true,

@@ -33,11 +33,7 @@ impl Checker for Ledgers {
         for (one, other) in sites.iter().flat_map(|one| sites.iter().map(move |other| (one, other))) {
             let differs =
                 |what, id: &Hash| format!("{} and {} differ on {what} {}", one.name, other.name, id.short());
-            for (id, agreement) in
-                one.agreements.iter().filter(|(_, agreement)| agreement.offer.is_between(one.id, other.id))
-            {
-                require(other.agreements.get(id) == Some(agreement), || differs("agreement", id))?;
-            }
+
             for (id, entry) in &one.entries {
                 let shared = [entry.contract.consumer(), entry.contract.provider()].contains(&other.id);
                 let same = other.entries.get(id).is_some_and(|theirs| theirs.contract == entry.contract);

@@ -32,9 +32,9 @@ impl Checker for Once {
             _ => {}
         }
         let home = &sites[site];
-        for permit in entries(fact)
-            .filter_map(|entry| entry.contract.permit.as_ref())
-            .filter(|permit| permit.signer() == home.id)
+        for (id, permit) in entries(fact)
+            .filter_map(|entry| Some((entry.contract.id(), entry.contract.permit.as_ref()?)))
+            .filter(|(_, permit)| permit.signer() == home.id)
         {
             let permits = self.permits.entry(permit.job).or_default();
             let closed = |contract: &Hash| {
@@ -46,8 +46,8 @@ impl Checker for Once {
                     _ => over && may_rerun(permit.job),
                 }
             };
-            let new = permits.insert(permit.contract);
-            require(!new || permits.iter().all(|other| *other == permit.contract || closed(other)), || {
+            let new = permits.insert(id);
+            require(!new || permits.iter().all(|other| *other == id || closed(other)), || {
                 format!("job {} has a second open permit", permit.job.short())
             })?;
         }

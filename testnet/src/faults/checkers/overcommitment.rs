@@ -34,9 +34,18 @@ fn within_agreement<'a>(host: &Seen, entry: &Entry, others: impl Iterator<Item =
     let Some(agreement) = entry.contract.proposal.agreement.and_then(|id| host.agreements.get(&id)) else {
         return Ok(());
     };
-    let alike = others.filter(|other| other.contract.proposal.agreement == Some(agreement.id()));
-    fits(entry, alike, agreement.offer.lent_by(host.id).at_once)
-        .map_err(|what| format!("{what}, under its agreement"))
+    let versions = || {
+        let all = host.agreements.values().map(|version| &version.offer);
+        all.filter(|offer| {
+            offer.series == agreement.offer.series && offer.other(host.id) == entry.contract.consumer()
+        })
+    };
+    let alike =
+        others.filter(|other| versions().any(|offer| other.contract.proposal.agreement == Some(offer.id())));
+    // What was granted before an amendment keeps its place.
+    let limit =
+        versions().fold(Amount::ZERO, |most, offer| most.zip(offer.lent_by(host.id).at_once, u64::max));
+    fits(entry, alike, limit).map_err(|what| format!("{what}, under its agreement"))
 }
 
 /// A simulated site has at most one rule: for the VO that spans the sites, or for all but its own.
@@ -103,6 +112,8 @@ impl Checker for Overcommitment {
                     granted.contains(&other.contract.id())
                         && (from..from + other.contract.proposal.duration).contains(&at)
                         && other.reclaim_at.is_none()
+// A site in between gives up its booking for want of a permit, and must still await the receipt.
+&& (other.contract.onward.is_empty() || other.contract.permit.is_some() || at < other.contract.proposal.permit_by)
                 };
                 within_agreement(host, entry, host.provided().filter(booked))?;
             }

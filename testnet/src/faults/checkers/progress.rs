@@ -34,14 +34,14 @@ impl Checker for Progress {
                 }
                 for entry in daemon.live_entries().filter(|entry| entry.contract.receipt.is_none()) {
                     let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
-                    let deadline = if proposal.provider == daemon.id() && entry.slot.is_none() {
+                    let deadline = if proposal.host() == daemon.id() && entry.slot.is_none() {
                         if entry.contract.permit.is_some() { proposal.start_by } else { proposal.permit_by }
                     } else {
-                        proposal.end_by().max(self.started[&site]) + SURELY_OVER
+                        proposal.end_by().max(self.started[&site]) + SURELY_OVER * proposal.hops() as u64
                     };
                     let waits_on_it = || {
                         let job = daemon.job(proposal.job).filter(|job| job.state == JobState::Placed);
-                        proposal.provider == daemon.id()
+                        proposal.host() == daemon.id()
                             || job.and_then(|job| job.attempt).is_some_and(|attempt| attempt.contract == id)
                     };
                     require(*clock <= deadline || !waits_on_it(), || {

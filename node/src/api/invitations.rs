@@ -1,0 +1,88 @@
+//! Making an invitation and taking one up.
+
+use axum::Json;
+use axum::extract::Path;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use intertie_protocol::{Invitation, Signed, Span, Time};
+use tokio::sync::broadcast::error::RecvError;
+
+use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms};
+use super::agreements::show;
+use super::{Answer, Failure, Given, State, terms};
+use crate::daemon::{Notice, now};
+use crate::folder::random;
+use crate::site::{Invite, Site};
+
+const PREFIX: &str = "intertie1-";
+
+/// White space and quotes are what mail and chat add to a long line.
+pub(crate) fn invitation_from_text(text: &str) -> Result<Signed<Invitation>, String> {
+    let line: String = text.split(|c: char| c.is_whitespace() || "\"'`<>\u{feff}".contains(c)).collect();
+    let encoded = line
+        .strip_prefix(PREFIX)
+        .ok_or(format!("that is no invitation: one is a line that begins with {PREFIX}"))?;
+    let invitation =
+        URL_SAFE_NO_PAD.decode(encoded).ok().and_then(|bytes| Signed::<Invitation>::from_bytes(bytes).ok());
+    let sound = invitation.filter(|invitation| invitation.verify().is_ok());
+    sound.ok_or_else(|| "the invitation is damaged or cut short; copy the whole line again".into())
+}
+
+pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView {
+    InvitationView {
+        invitation: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(invitation.bytes())),
+        site: invitation.certificate.name.to_string(),
+        site_id: invitation.signer().to_string(),
+        addresses: invitation.addresses.clone(),
+        give: terms::view(&invitation.give, |vo| vo.to_string()),
+        take: terms::view(&invitation.take, |vo| vo.to_string()),
+        covers_joiners_vo: invitation.joiners_vo,
+        notice_s: invitation.notice.0 / 1000,
+        expires: invitation.expires.to_string(),
+        lasts_s: invitation.lasts.map(|lasts| lasts.0 / 1000),
+    }
+}
+
+pub(super) async fn invite(daemon: State, Given(asked): Given<NewTerms>) -> Answer<InvitationView> {
+    terms::only(&asked, &["expires_in_s"])?;
+    let valid_for = asked
+        .expires_in_s
+        .map_or(Ok(Span::days(1)), |seconds| terms::span(seconds, "an invitation's term"))?;
+    let own_vos = asked.give.vos.is_none();
+    if own_vos != asked.take.vos.is_none() {
+        return Err(Failure::invalid("an invitation names VOs for both directions, or for neither"));
+    }
+    let invite = move |site: &mut Site| {
+        let deal = terms::deal(site, terms::plain_deal(vec![]), &asked, Time(0))?;
+        let lasts = (deal.expires != Time::NEVER).then_some(Span(deal.expires.0));
+        let invite = Invite {
+            give: deal.give,
+            take: deal.take,
+            own_vos,
+            notice: deal.notice,
+            valid_for,
+            lasts,
+            secret: random(),
+        };
+        Ok(Json(invitation_view(&site.invite(now(), invite))))
+    };
+    daemon.engine.call(invite).await
+}
+
+pub(super) async fn join(daemon: State, Given(asked): Given<Join>) -> Answer<AgreementView> {
+    let invitation = invitation_from_text(&asked.invitation).map_err(Failure::invalid)?;
+    let (id, inviter) = (invitation.id(), invitation.certificate.name.to_string());
+    let refused = |refusal| Failure::refusal(inviter.clone(), refusal);
+    let mut notices = daemon.dispatcher.notices.subscribe();
+    daemon.engine.call(move |site| site.join(now(), invitation)).await.map_err(refused)?;
+    let agreement = loop {
+        match notices.recv().await {
+            Ok(Notice::Joined(invitation, result)) if invitation == id => break result.map_err(refused)?,
+            Ok(_) => {}
+            Err(RecvError::Lagged(_) | RecvError::Closed) => {
+                return Err(Failure::failed("the site is too busy to tell; see `intertie agreement list`"));
+            }
+        }
+    };
+    show(daemon, Path(agreement.to_string())).await
+}

@@ -1,0 +1,101 @@
+//! Ending an agreement, and draining a site or a pool. Neither needs anybody's consent.
+
+use intertie_protocol::{Hash, Name, Offer, Paper, Refusal, SiteId, Termination, Time, Wish};
+use serde::{Deserialize, Serialize};
+
+use super::dossier::Fate;
+use super::{Record, Site};
+
+/// Nothing new is granted or planned there. What has a contract goes on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drain {
+    /// `None` is the whole site, which then passes no jobs on either.
+    pub pool: Option<Name>,
+    /// Whether home jobs still start.
+    pub guests_only: bool,
+}
+
+impl Site {
+    /// Ends every version of an agreement. With `evicts`, guests under it get its notice instead of their full time.
+    pub fn end(&mut self, now: Time, id: Hash, evicts: bool, reason: String) -> Result<(), Refusal> {
+        self.set_time(now);
+        let (series, offer) = self.find_offer(id)?;
+        if series.agreement(offer).is_none() {
+            return Err(self.too_late(series.fate(offer, self.now)));
+        }
+        if reason.len() > Offer::LONGEST_NOTE {
+            return Err(Refusal::never("offer.invalid", "a reason has at most 1024 bytes"));
+        }
+        let is_over = matches!(series.fate(offer, self.now), Fate::Terminated(_));
+        let (site, series) = (offer.other(self.me), offer.series);
+        if evicts || !is_over {
+            self.terminate(site, series, evicts, reason);
+        }
+        if evicts {
+            self.evict(site, series);
+        }
+        Ok(())
+    }
+
+    pub(super) fn terminate(&mut self, partner: SiteId, series: Hash, evicts: bool, reason: String) {
+        let termination = Termination { partner, series, issued: self.now, evicts, reason };
+        let paper = Paper::Termination(self.identity.key.sign(termination));
+        if self.peers.dossiers[&partner].is_news(&paper) {
+            self.file(paper);
+        }
+    }
+
+    /// Jobs that only pass through hold no machine here, and are left alone.
+    fn evict(&mut self, site: SiteId, series: Hash) {
+        let under = |agreement| {
+            let offer = &self.peers.agreements[&agreement].offer;
+            offer.series == series && offer.other(self.me) == site
+        };
+        let open = self.ledger.all().map(|live| &live.entry).filter(|entry| entry.contract.receipt.is_none());
+        let concerned = open.filter(|entry| entry.contract.proposal.agreement.is_some_and(under));
+        for entry in concerned.cloned().collect::<Vec<_>>() {
+            let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
+            match (proposal.host() == self.me, entry.slot) {
+                (true, Some(_)) => self.serve_notice(id),
+                (true, None) => self.close_unstarted(id, "the site has ended the agreement"),
+                _ if self.placed_under(proposal.job, id) && entry.wish == Wish::Run => {
+                    self.wish(id, Wish::Withdraw)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn drains(&self) -> &[Drain] {
+        &self.drains
+    }
+
+    pub fn drain(&mut self, now: Time, drain: Drain) {
+        self.drains.retain(|earlier| earlier.pool != drain.pool);
+        self.drains.push(drain);
+        self.store_drains(now);
+    }
+
+    /// Without a pool, everything.
+    pub fn resume(&mut self, now: Time, pool: Option<&Name>) {
+        self.drains.retain(|drain| pool.is_some() && drain.pool.as_ref() != pool);
+        self.store_drains(now);
+    }
+
+    fn store_drains(&mut self, now: Time) {
+        self.set_time(now);
+        self.effects.records.push(Record::Drains(self.drains.clone()));
+        self.adverts.stale = true;
+        self.reroute_waiting_jobs(None);
+    }
+
+    /// Without a pool, for a job that would only pass through.
+    pub(super) fn check_drain(&self, pool: Option<&Name>, is_guest: bool) -> Result<(), Refusal> {
+        let applies = |drain: &&Drain| {
+            (drain.pool.is_none() || drain.pool.as_ref() == pool) && (is_guest || !drain.guests_only)
+        };
+        let Some(drain) = self.drains.iter().find(applies) else { return Ok(()) };
+        let what = drain.pool.as_ref().map_or("the site".into(), |pool| format!("pool {pool}"));
+        Err(Refusal::later("site.drained", format!("{what} is drained until its admin resumes it"), None))
+    }
+}

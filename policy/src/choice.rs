@@ -1,0 +1,55 @@
+//! Which site gets a job, of those that could start it now; and whose job gets room that has just come free.
+
+use std::cmp::Reverse;
+
+use intertie_protocol::Span;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Choice {
+    #[default]
+    Soonest,
+    Cheapest,
+    Nearest,
+    Favours,
+}
+
+/// A site that could start a job now.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    /// The agreements on the way.
+    pub hops: usize,
+    /// The CPUs that it would have left.
+    pub room: u64,
+    /// Of the whole job.
+    pub price: u64,
+    /// To the first site on the way, in microseconds, if it has been measured.
+    pub round_trip: Option<u64>,
+    /// The CPU time that the first site on the way has borrowed here, less what it has lent.
+    pub owes: i128,
+}
+
+impl Choice {
+    /// The lowest wins. Fewer hops start sooner, and more room is likelier to be there still.
+    pub fn rank(self, candidate: Candidate) -> impl Ord + Copy + use<> {
+        let Candidate { hops, room, price, round_trip, owes } = candidate;
+        let first = match self {
+            Self::Soonest => (0, 0),
+            Self::Cheapest => (price.into(), 0),
+            Self::Nearest => (hops as i128, round_trip.unwrap_or(u64::MAX)),
+            Self::Favours => (-owes, 0),
+        };
+        (first, hops, Reverse(room))
+    }
+}
+
+/// How well a partner has treated this site: the part of the CPU time between them that it has lent, in tenths and
+/// rounded up. So only a partner that has never lent has none.
+pub fn favour(has_lent: u64, has_borrowed: u64) -> u8 {
+    let (lent, borrowed) = (u128::from(has_lent), u128::from(has_borrowed));
+    (lent * 10).div_ceil((lent + borrowed).max(1)) as u8
+}
+
+/// For how long room that has come free is kept from a partner, when so many with more favour are waiting for it.
+pub fn head_start(ahead: usize) -> Span {
+    Span::seconds(ahead.min(5) as u64)
+}
