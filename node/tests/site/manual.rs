@@ -19,8 +19,8 @@ fn examples(page: &str, language: &str) -> Vec<String> {
 
 fn run(site: &Site, script: &str) -> String {
     let programs = Path::new(env!("CARGO_BIN_EXE_intertie")).parent().unwrap().display();
-    let mut shell = Command::new("sh");
-    shell.args(["-exc", script]).current_dir(site.home()).env("INTERTIE_DIR", site.dir());
+    let mut shell = Command::new("timeout");
+    shell.args(["300", "sh", "-exc", script]).current_dir(site.home()).env("INTERTIE_DIR", site.dir());
     Said::from(shell.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap())).output().unwrap())
         .ok()
 }
@@ -50,4 +50,21 @@ fn the_policy_references_examples_are_put_in_force() {
         "{said}"
     );
     assert_ne!(site.json("status")["policy"]["version"], before);
+}
+
+#[test]
+fn the_site_admins_guide_can_be_followed() {
+    let [north, south, east] =
+        ["north", "south", "east"].map(|name| Site::serving(&format!("{name} --cpus 8")));
+    south.lend("cpus=8", &east);
+    for (name, site) in [("south", &south), ("east", &east)] {
+        std::os::unix::fs::symlink(site.dir(), north.home().join(name)).unwrap();
+    }
+    let said = run(&north, &examples("site-admin.md", "sh").concat());
+    assert!(
+        ["cpus=8 -> cpus=4", "Valid", "north ended it"].iter().all(|words| said.contains(words)),
+        "{said}"
+    );
+    north.append_config(&examples("site-admin.md", "toml").concat());
+    assert!(north.say("policy reload").ok().contains("standing.1.give_price"));
 }

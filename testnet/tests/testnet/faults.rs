@@ -11,6 +11,11 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
     for kind in kinds.into_iter().chain([
         "releases of allowances",
         "reloads",
+        "starts at the end of a chain",
+        "counter-offers",
+        "offers and amendments signed",
+        "agreements ended",
+        "statements signed",
         "starts at a partner",
         "starts of a later attempt",
     ]) {

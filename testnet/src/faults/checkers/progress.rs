@@ -34,6 +34,9 @@ impl Checker for Progress {
                 }
                 for entry in daemon.live_entries().filter(|entry| entry.contract.receipt.is_none()) {
                     let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
+                    require(proposal.attempt < 100, || {
+                        format!("job {} is placed again and again", proposal.job.short())
+                    })?;
                     let deadline = if proposal.host() == daemon.id() && entry.slot.is_none() {
                         if entry.contract.permit.is_some() { proposal.start_by } else { proposal.permit_by }
                     } else {
