@@ -126,7 +126,11 @@ impl Site {
                 continue;
             };
             let proposal = &live.entry.contract.proposal;
-            let slow = live.planned_start().is_some_and(|start| start > self.now + SLACK);
+            // The other site may refuse what its advert promises, so a job that has moved before stays ever longer.
+            let stay = OFFER_EVERY * ((1 << proposal.attempt.min(20)) / 4);
+            let has_stayed =
+                live.entry.contract.permit.as_ref().is_none_or(|one| one.issued + stay <= self.now);
+            let slow = has_stayed && live.planned_start().is_some_and(|start| start > self.now + SLACK);
             let Some(job) = self.jobs.get(&proposal.job).filter(|_| slow) else { continue };
             let routes = self.prospects(&job.request).routes;
             let others = routes.iter().filter(|route| {
