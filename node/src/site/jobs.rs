@@ -179,6 +179,16 @@ impl Site {
         self.end_job(id, JobState::Lost(self.now), format!("{cause}; it may have run"));
     }
 
+    /// Keeps a job whose quota was reclaimed from borrowing it again before its owner has taken it.
+    fn give_way(&mut self, id: JobId) {
+        let pause = back_off(self.jobs[&id].next_attempt());
+        self.wait_again(id, self.now + pause);
+        let refusal = Refusal::later("quota.reclaimed", "it gives way to the group whose quota it had", None);
+        for route in self.queue.waiting[&id].routes.clone() {
+            self.avoid(id, route.lead(), refusal.clone(), pause);
+        }
+    }
+
     fn try_again(&mut self, id: JobId, setback: bool, cause: &str) {
         let job = self.jobs.edit(id);
         job.setbacks += u32::from(setback);
@@ -190,6 +200,10 @@ impl Site {
         job.wait_until = self.now + self.policy.longest_wait;
         let last = job.attempt.as_ref().map(|attempt| (attempt.provider, attempt.site)).filter(|_| setback);
         let pause = back_off(job.setbacks);
+        let entry = self.jobs[&id].attempt.as_ref().and_then(|attempt| self.ledger.get(attempt.contract));
+        if entry.is_some_and(|live| live.entry.wish == Wish::Reclaim) {
+            return self.give_way(id);
+        }
         self.wait_again(id, if last == Some((self.me, self.me)) { self.now + pause } else { self.now });
         if let Some(lead) = last {
             self.avoid(id, lead, Refusal::later("site.attempt", cause, None), pause);

@@ -1,5 +1,7 @@
 //! Preemption. A guest on borrowed quota gives way to the group that lent it, and to its host's own users.
 
+use std::collections::BTreeSet;
+
 use intertie_policy::fewest;
 use intertie_protocol::{Hash, JobId, Span, Tally, VoId, Wish};
 
@@ -26,10 +28,15 @@ impl Site {
         let (mut candidates, leaving): (Vec<&Hold>, Vec<_>) =
             holds.partition(|hold| self.ledger.entry(hold.contract).wish == Wish::Run);
         leaving.iter().for_each(|hold| quotas.release(&hold.group, hold.held));
-        let mut chosen = Vec::new();
+        let (mut chosen, mut stuck) = (Vec::new(), BTreeSet::new());
         for job in self.in_turn(&Lane::Parked(vo)).into_iter().take(FRONT) {
             let (request, size) = (&self.jobs[&job].request, self.queue.waiting[&job].size);
-            if quotas.is_borrowing(&request.group, Tally::holding(size)) {
+            let denial =
+                quotas.check(&request.group, ask(size, request.duration), self.now + request.duration).err();
+            // No job passes one of its group that is crowded out, so nothing is ended for its sake.
+            let is_behind = stuck.contains(&request.group);
+            stuck.extend(denial.filter(|denial| denial.crowded).map(|_| &request.group));
+            if is_behind || quotas.is_borrowing(&request.group, Tally::holding(size)) {
                 continue;
             }
             let borrowers = candidates.iter().filter(|hold| quotas.is_borrowing(&hold.group, Tally::ZERO));
@@ -52,6 +59,7 @@ impl Site {
             let Some(ending) = ending.filter(|ending| enough(ending).1) else { continue };
             ending.iter().for_each(|hold| quotas.release(&hold.group, hold.held));
             quotas.hold(&request.group, Tally::holding(size));
+            stuck.remove(&request.group);
             chosen.extend(ending.iter().map(|hold| hold.contract));
             candidates.retain(|hold| !chosen.contains(&hold.contract));
         }

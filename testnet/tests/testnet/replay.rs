@@ -127,17 +127,51 @@ fn a_mistake_in_a_scenario_is_named() {
     }
 }
 
-#[test]
-fn in_each_shipped_scenario_federating_shortens_the_wait() {
-    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios")).unwrap();
-    let paths = files.map(|file| file.unwrap().path());
-    for path in paths
-        .filter(|path| !path.to_string_lossy().ends_with(".site.toml") && !path.ends_with("fair-share.toml"))
-    {
-        let report = json(testnet().args(["replay", "--mode", "isolated,federated"]).arg(&path));
-        assert!(report["mean_wait_s"].as_f64() < report["runs"][0]["mean_wait_s"].as_f64(), "{path:?}");
-        assert_eq!(report["unfinished"], 0, "{path:?}");
+/// With made-up workloads of `days`.
+fn shipped(name: &str, days: u32, flags: &str) -> Value {
+    let path = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+    let text = fs::read_to_string(&path).unwrap();
+    let mut command = testnet();
+    command.args(["replay", &path]).args(flags.split_whitespace());
+    for site in text.lines().filter_map(|line| line.strip_prefix("name = ")) {
+        command.args(["--set", &format!("site.{}.for={days}d", site.trim_matches('"'))]);
     }
+    json(&mut command)
+}
+
+#[test]
+fn federating_shortens_the_wait_in_the_shipped_scenarios() {
+    for name in ["careful-host", "outages", "three-sites"] {
+        let path = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        let report = json(testnet().args(["replay", "--mode", "isolated,federated", &path]));
+        assert!(report["mean_wait_s"].as_f64() < report["runs"][0]["mean_wait_s"].as_f64(), "{name}");
+        assert_eq!(report["unfinished"], 0, "{name}");
+    }
+}
+
+#[test]
+fn a_line_with_transit_recovers_most_of_the_meshs_gain() {
+    let wait = |flags| shipped("line", 7, flags)["mean_wait_s"].as_f64().unwrap();
+    let [alone, mesh, line] =
+        ["--mode isolated", "--mode federated --set network.topology=mesh", "--mode federated"].map(wait);
+    assert!(alone - line >= 0.8 * (alone - mesh), "{alone} alone, {mesh} in a mesh, {line} in a line");
+}
+
+#[test]
+fn a_site_that_never_lends_gets_less_of_a_contended_host() {
+    let report = shipped("free-rider", 14, "--mode federated --sweep federation.favour_lenders=true,false");
+    let borrowed =
+        |run: usize, site: usize| report["runs"][run]["sites"][site]["cpu_hours_borrowed"].as_f64();
+    let [with, without] = [0, 1].map(|run| borrowed(run, 1).unwrap() / borrowed(run, 2).unwrap());
+    assert!(with > without.max(1.0), "the lender gets {with} times as much, and {without} without favours");
+}
+
+#[test]
+fn a_site_that_swallows_jobs_gets_few() {
+    let report = shipped("black-hole", 7, "--mode federated");
+    let [swallowed, jobs] =
+        [&report["sites"][3]["guests"], &report["jobs"]].map(|count| count.as_u64().unwrap());
+    assert!(swallowed > 0 && swallowed * 50 < jobs && report["unfinished"] == 0, "{swallowed} of {jobs}");
 }
 
 #[test]
