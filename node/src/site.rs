@@ -174,6 +174,7 @@ impl Site {
             | Record::Certificate(_)
             | Record::Account(_)
             | Record::Drains(_)
+            | Record::ByRule(_)
             | Record::Invitation(_)
             | Record::Charter(_) => (0, 0),
             Record::Edition(_) | Record::Secret(..) | Record::Release(_) | Record::Spent(_) => (1, 0),
@@ -188,6 +189,7 @@ impl Site {
                 Record::Listing(_, listing) => listing.into_iter().for_each(|one| self.restore_listing(one)),
                 Record::Certificate(certificate) => self.peers.restore_certificate(&certificate),
                 Record::Account(account) => self.accounts.all.restore(account.partner, account),
+                Record::ByRule(offer) => drop(self.standing.signed.insert(offer)),
                 Record::Drains(drains) => self.drains = drains,
                 Record::Invitation(issued) => self.restore_invitation(issued),
                 Record::Charter(charter) => self.restore_charter(charter),

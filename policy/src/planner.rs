@@ -40,6 +40,17 @@ impl Booking {
         &self.need.fits[self.fit]
     }
 
+    /// Whether it is planned to take over a node or a cap.
+    fn follows(&self, earlier: &Self) -> bool {
+        let (own, other) = (self.fit(), earlier.fit());
+        let shares_node = || {
+            own.pool == other.pool
+                && self.slot.nodes.iter().any(|node| earlier.slot.nodes.binary_search(node).is_ok())
+        };
+        earlier.slot.end <= self.slot.start
+            && (own.caps.iter().any(|cap| other.caps.contains(cap)) || shares_node())
+    }
+
     fn move_up(&mut self, calendar: &mut Calendar, from: Time) {
         calendar.release(self.fit(), &self.slot);
         if let Some((fit, slot)) = best(calendar, &self.need, from, self.slot.start - Span(1)) {
@@ -290,7 +301,15 @@ impl<K: Ord + Copy> Planner<K> {
     /// Takes out one booking whose time has come and whose nodes are really free. The caller then occupies them.
     pub fn take_due(&mut self, now: Time) -> Option<(K, Fit, Slot)> {
         let mut due = self.starts.iter().take_while(|(start, _)| *start <= now).map(|&(_, key)| key);
-        let key = due.find(|key| self.calendar.can_hold(self.waiting[key].fit(), &self.waiting[key].slot))?;
+        let mut blocked: Vec<&Booking> = Vec::new();
+        let key = due.find(|key| {
+            let booking = &self.waiting[key];
+            // A short job that an overrun holds up would otherwise lose its turn to those planned after it.
+            let is_free = !blocked.iter().any(|earlier| booking.follows(earlier))
+                && self.calendar.can_hold(booking.fit(), &booking.slot);
+            blocked.extend((!is_free).then_some(booking));
+            is_free
+        })?;
         let Booking { mut need, fit, slot, .. } = self.take(key)?;
         Some((key, need.fits.swap_remove(fit), Slot { start: now, end: now + need.duration, ..slot }))
     }

@@ -109,7 +109,8 @@ impl std::str::FromStr for Rates {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let add = |rates: Self, part: &str| {
-            let (key, value) = part.split_once('=').unwrap_or(("cpu-hour", part));
+            // In `0,05` the comma would otherwise part two prices.
+            let (key, value) = part.split_once('=').or((part == text).then_some(("cpu-hour", part)))?;
             let credits = value.trim().parse().ok().filter(|credits| (0.0..=1e6).contains(credits));
             let price = credits.map(|credits: f64| (credits * 1e6).round() as u64)?;
             match key.trim().to_ascii_lowercase().replace('_', "-").trim_end_matches('s') {
@@ -118,7 +119,8 @@ impl std::str::FromStr for Rates {
                 _ => None,
             }
         };
-        let hint = "write up to 1000000 credits, like 0.02 or cpu-hour=0.02,gpu-hour=1.5";
+        let hint =
+            "write up to 1000000 credits, with a decimal point, like 0.02 or cpu-hour=0.02,gpu-hour=1.5";
         text.split(',').try_fold(Self::default(), add).ok_or_else(|| ParseError::new(text, "a price", hint))
     }
 }

@@ -35,13 +35,14 @@ pub(super) struct Selection {
 
 /// Without an offset it is UTC, and a duration is that long ago.
 fn instant(typed: &str) -> Result<Time, Failure> {
+    let day = |rest| format!("{}{rest}", typed.trim()).parse::<jiff::civil::DateTime>();
     let civil =
-        |_| typed.trim().parse::<jiff::civil::DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time));
+        |_| day("").or(day("-01")).or(day("-01-01")).and_then(|time| TimeZone::UTC.to_timestamp(time));
     match typed.trim().parse::<Timestamp>().or_else(civil) {
         Ok(time) => Ok(Time(time.as_millisecond().max(0) as u64)),
-        Err(_) => typed.parse().map(|ago: Span| now() - ago).map_err(|_| {
+        Err(_) => typed.parse().ok().filter(|_| typed.contains(char::is_alphabetic)).map(|ago: Span| now() - ago).ok_or_else(|| {
             Failure::invalid(format!(
-                "{typed:?} is no time: write 2026-12-01, 2026-12-01T08:00Z, or 30d for 30 days ago"
+                "{typed:?} is no time: write 2026-12, 2026-12-01, 2026-12-01T08:00Z, or 30d for 30 days ago"
             ))
         }),
     }

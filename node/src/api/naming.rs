@@ -9,7 +9,10 @@ use crate::site::Site;
 
 /// With the beginning of its id if the site knows another of that name.
 pub(super) fn vo_label(site: &Site, vo: VoId) -> String {
-    let Some(charter) = site.charter(vo) else { return vo.short() };
+    let Some(charter) = site.charter(vo) else {
+        let owner = site.peers().find(|(_, peer)| peer.card.vo == vo);
+        return owner.map_or(vo.short(), |(owner, _)| format!("{}@{}", site.name_of(owner), vo.short()));
+    };
     let twin = site
         .charters()
         .any(|other| other.vo() != vo && !other.is_dissolved() && other.name.matches(charter.name.as_str()));

@@ -66,11 +66,13 @@ fn warn_of_strangers(client: &Client, config: &Config) -> Result<()> {
     sites.push(client.get(&["status"], &[])?);
     let warn = |kind, label: &Label, known: &[Known]| {
         if !known.iter().any(|one| one.id.parse().is_ok_and(|id: Hash| label.matches(&one.name, &id.0))) {
-            tell(&format!(
-                "warning: a [[vo]] rule names the {kind} {label}, which this site does not know yet"
-            ));
+            tell(&format!("warning: a rule names the {kind} {label}, which this site does not know yet"));
         }
     };
+    for (named_sites, named_vos) in config.standing.iter().map(|rule| rule.labels()) {
+        named_sites.iter().for_each(|site| warn("site", site, &sites));
+        named_vos.iter().filter(|vo| vo.whole_id().is_none()).for_each(|vo| warn("VO", vo, &vos));
+    }
     for rule in &config.vos {
         warn("VO", &rule.name.get_ref().0, &vos);
         rule.sites().for_each(|site| warn("site", site, &sites));

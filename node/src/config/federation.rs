@@ -94,6 +94,12 @@ impl FederationConfig {
 }
 
 impl StandingConfig {
+    /// The sites and the VOs that it names.
+    pub(crate) fn labels(&self) -> (Vec<Label>, Vec<Label>) {
+        let StandingRule { sites, except, vos, .. } = self.rule();
+        ([sites, except].concat(), vos)
+    }
+
     fn names_all(&self) -> bool {
         self.except.is_empty() && self.sites.get_ref().iter().any(|site| site.0.precision() == 0)
     }
@@ -103,6 +109,9 @@ impl StandingConfig {
         let whole = |why: &str| Err((self.sites.span(), why.into()));
         match (&self.least_take, &self.lasts) {
             _ if rule.sites.is_empty() => whole("name a site, or write [\"*\"] for every member"),
+            _ if rule.give.longest < Span::seconds(1) => {
+                whole("this rule's `longest` must be at least \"1s\"")
+            }
             _ if rule.vos.len() > Terms::MOST_VOS - 2 => whole("a standing rule names at most 254 VOs"),
             _ if rule.vos.iter().any(|vo| vo.precision() == 0) => {
                 whole("`vos` names each VO; \"*\" is not one")

@@ -175,6 +175,13 @@ impl Site {
         self.unreachable(partner).map_or(Ok(()), Err).and(self.check_room_for_paper(partner))?;
         let (Account { lent, borrowed, .. }, id) = (self.account(partner), self.rng.u64(..));
         let balance = self.balance(partner) - i128::from(paid);
+        if paid > 0 && balance < 0 {
+            let owed = intertie_protocol::Credits(self.balance(partner).max(0));
+            return Err(Refusal::never(
+                "statement.paid",
+                format!("the payment is more than the {owed} credits that are owed"),
+            ));
+        }
         let statement =
             self.identity.key.sign(Statement { partner, issued: self.now, lent, borrowed, paid, balance });
         let ended =

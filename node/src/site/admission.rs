@@ -20,6 +20,10 @@ impl Site {
     /// For a guest of this site.
     pub(super) fn judge(&self, proposal: &Proposal) -> Result<Need, Refusal> {
         let terms = self.judge_under_agreement(proposal)?.lent_by(self.me);
+        if proposal.is_forwarded() && self.peers.active_with(proposal.path[0], self.now).next().is_some() {
+            let reason = "the site has its own agreement with the job's home, which no job may go round";
+            return Err(Refusal::later("transit.bypass", reason, None));
+        }
         let need = self.welcome(proposal)?;
         self.check_drain(Some(&proposal.pool), true)?;
         let (pool, range) = (need.fits[0].pool, (terms.rates, terms.top_rates));

@@ -94,6 +94,7 @@ impl Site {
         self.effects.records.push(Record::Listing(site, Some(listing.clone())));
         self.restore_listing(listing);
         self.directory.stale = true;
+        self.reaches.stale |= self.is_partner(site);
         self.standing.due.insert(site);
         if has_lost {
             self.count_members();

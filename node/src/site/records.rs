@@ -37,6 +37,8 @@ pub enum Record {
     Certificate(Signed<Certificate>),
     Account(Account),
     Drains(Vec<Drain>),
+    /// An offer that a standing rule has made or accepted.
+    ByRule(Hash),
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
@@ -60,6 +62,7 @@ impl Record {
             Self::Listing(site, _) => (b'm', site.0),
             Self::Certificate(certificate) => (b't', certificate.id().0),
             Self::Account(account) => (b'b', account.partner.0),
+            Self::ByRule(offer) => (b'r', offer.0),
             Self::Drains(_) => (b'd', [0; 32]),
             Self::Invitation(issued) => (b'i', issued.invitation.id().0),
             Self::Charter(charter) => (b'v', charter.vo().0),

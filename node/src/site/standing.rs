@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use intertie_policy::{Bounds, Deal, Reply, narrow};
 use intertie_protocol::{Amount, Hash, Label, Offer, Refusal, Signed, SiteId, Span, Terms, Time};
 
-use super::Site;
 use super::dossier::{Fate, Series};
 use super::timers::Timer;
+use super::{Record, Site};
 
 const BY_RULE: &str = "by a standing rule";
 
@@ -34,12 +34,26 @@ pub(super) struct Standing {
     pub(super) due: BTreeSet<SiteId>,
     /// Since the policy was loaded, each with the time of its own policy. A site is asked once for each of those.
     approached: BTreeMap<SiteId, Time>,
+    /// The offers that a rule has made or accepted.
+    pub(super) signed: BTreeSet<Hash>,
 }
 
 impl Site {
     pub(super) fn restart_standing_rules(&mut self) {
         let sites = self.members().map(|listing| listing.site()).chain(self.peers.known.keys().copied());
-        self.standing = Standing { due: sites.collect(), ..Standing::default() };
+        (self.standing.due, self.standing.approached) = (sites.collect(), BTreeMap::new());
+    }
+
+    fn note_signed(&mut self, offer: Hash) {
+        self.standing.signed.insert(offer);
+        self.effects.records.push(Record::ByRule(offer));
+    }
+
+    /// Whether this site's last signature in it is an admin's, which no rule may undo.
+    fn is_an_admins(&self, series: &Series) -> bool {
+        let is_signed =
+            |offer: &&Signed<Offer>| offer.signer() == self.me || series.agreement(offer).is_some();
+        series.offers().rfind(is_signed).is_some_and(|offer| !self.standing.signed.contains(&offer.id()))
     }
 
     fn rule_towards(&self, site: SiteId) -> Option<&StandingRule> {
@@ -54,6 +68,9 @@ impl Site {
         if ended.any(|termination| termination.signer() == self.me) {
             return Err("this site has ended an agreement with it".into());
         }
+        if series.is_some_and(|id| self.is_an_admins(&self.peers.dossiers[&site].series[&id])) {
+            return Err("an admin has signed these terms or an earlier version, so no rule answers".into());
+        }
         let theirs = self.card_of(site).map(|card| card.vo);
         let mut vos: Vec<_> = theirs.into_iter().chain([self.card.vo]).filter(|_| rule.own_vos).collect();
         vos.extend(
@@ -61,6 +78,11 @@ impl Site {
         );
         vos.sort();
         vos.dedup();
+        if vos.is_empty() && !rule.give.transit {
+            return Err(
+                "the standing rule names only VOs that this site does not know; give their whole ids".into(),
+            );
+        }
         let [mut give, mut take] =
             [&rule.give, &rule.take].map(|terms| Terms { vos: vos.clone(), ..terms.clone() });
         // Otherwise each further agreement would bring the rule's amounts, budget and credit anew.
@@ -153,12 +175,14 @@ impl Site {
     fn answer_by_rule(&mut self, site: SiteId, series: Hash) -> Result<(), Refusal> {
         let open = self.peers.dossiers[&site].series[&series].open_offer(self.now);
         let Some(offer) = open.filter(|offer| offer.partner == self.me) else { return Ok(()) };
-        match self.reply_to(offer) {
-            Reply::Accept => self.accept(self.now, offer.id()),
-            Reply::Counter(deal, note) => self.counter(self.now, offer.id(), *deal, note).map(drop),
-            Reply::Decline(refusal) => self.reject(self.now, offer.id(), refusal),
-            Reply::Refer(_) => Ok(()),
-        }
+        let id = offer.id();
+        let signed = match self.reply_to(offer) {
+            Reply::Accept => self.accept(self.now, id).map(|()| id),
+            Reply::Counter(deal, note) => self.counter(self.now, id, *deal, note),
+            Reply::Decline(refusal) => return self.reject(self.now, id, refusal),
+            Reply::Refer(_) => return Ok(()),
+        };
+        signed.map(|offer| self.note_signed(offer))
     }
 
     /// Once, when a quarter of the term is left.
@@ -186,7 +210,8 @@ impl Site {
             return Ok(());
         }
         let deal = if is_allowed { same } else { bounds.opening() };
-        self.counter(self.now, offer.id(), deal, format!("renewed {BY_RULE}")).map(drop)
+        self.counter(self.now, offer.id(), deal, format!("renewed {BY_RULE}"))
+            .map(|offer| self.note_signed(offer))
     }
 
     /// Only a site with which nothing was ever signed, and whose offers no admin has turned down.
@@ -209,8 +234,9 @@ impl Site {
         self.standing.approached.insert(site, configured);
         if self.peers.series_with(site).all(has_failed)
             && let Ok(bounds) = self.bounds(site, None)
+            && let Ok(offer) = self.propose(self.now, site, bounds.opening(), format!("offered {BY_RULE}"))
         {
-            self.propose(self.now, site, bounds.opening(), format!("offered {BY_RULE}")).ok();
+            self.note_signed(offer);
         }
     }
 }

@@ -78,10 +78,11 @@ impl<'a> Way<'a> {
         if asked.within(reach.terms.top_rates) && price.within(first.top_rates) {
             return Ok(price);
         }
-        Err(Refusal::never(
-            "transit.price",
-            format!("its price is {price}, more than an agreement on the way allows"),
-        ))
+        let (which, top) = match price.within(first.top_rates) {
+            true => ("an agreement further on", reach.terms.top_rates),
+            false => ("this site's agreement with the first on the way", first.top_rates),
+        };
+        Err(Refusal::never("transit.price", format!("its price is {price}; {which} allows {top}")))
     }
 
     /// As this site would tell it. `None` if nothing could be passed on without a loss.
@@ -116,7 +117,12 @@ impl Site {
         let straight = Way { site, offer, host: site, card: &about.card, rules: &about.rules, reach: None };
         let further = about.reach.iter().filter(move |reach| {
             let loops = reach.via.iter().any(|(via, _)| [self.me, site].contains(via));
-            offer.lent_by(site).transit && !loops && reach.via.len() < self.policy.federation.hops
+            let is_partner =
+                reach.host().is_some_and(|host| self.peers.active_with(host, self.now).next().is_some());
+            offer.lent_by(site).transit
+                && !loops
+                && !is_partner
+                && reach.via.len() < self.policy.federation.hops
         });
         let way = move |reach: &'a Reach| {
             Some(Way {

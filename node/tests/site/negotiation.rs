@@ -121,3 +121,17 @@ fn a_drain_holds_new_jobs_back_over_a_restart_until_resume() {
     south.say(&format!("job wait {own}")).ok();
     north.say(&format!("job wait {guest}")).ok();
 }
+
+#[test]
+fn a_rule_leaves_alone_what_an_admin_or_an_invitation_has_signed() {
+    let mut south = Site::configured("south --cpus 8", "[[standing]]\nsites = ['*']\napproach = false");
+    let north = Site::serving("north --cpus 1");
+    south.lend("cpus=2 --price 3", &north);
+    south.end(rustix::process::Signal::KILL);
+    south.start();
+    north.say("agreement amend south --take cpus=8 --take-price 0").ok();
+    until(|| south.say("status").stdout.contains("an admin has signed"));
+    north.say("run --cpus 4 -- true").refused(&["the agreement allows 2 CPUs"]);
+    assert_eq!(north.say("agreement propose south --price 0,05").status, 2);
+    north.say("ledger statement south --paid 1").refused(&["more than"]);
+}

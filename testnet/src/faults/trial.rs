@@ -249,12 +249,15 @@ impl Trial {
     /// Forges a proposal under some agreement of the other site. It is another site's, or this one's and exceeded.
     fn intrude(&mut self, site: usize, other: usize) {
         let agreements = self.world.disk(other).records().into_iter();
-        let offers: Vec<_> = agreements
+        let mut offers: Vec<_> = agreements
             .filter_map(|record| {
                 if let Record::Paper(Paper::Agreement(known)) = record { Some(known.offer) } else { None }
             })
             .collect();
         let (plan, host) = (self.world.plan(site), self.world.plan(other));
+        if self.rng.bool() {
+            offers.retain(|offer| offer.is_between(plan.id(), host.id()) && offer.expires != Time::NEVER);
+        }
         let model =
             self.rng.choice(&self.world.observer.proposals).map(|(_, proposal)| Proposal::clone(proposal));
         let (Some(offer), Some(pool), Some(model)) =
@@ -279,6 +282,8 @@ impl Trial {
             pool: pool.name.clone(),
             shape: Shape { nodes: 1, each: Amount { cpus, memory: 1 << 20, gpus: 0 } },
             duration,
+            rates: offer.lent_by(host.id()).top_rates,
+            preemptible: false,
             not_before: now,
             start_by: now + Span::minutes(1),
             permit_by: now + Span::minutes(1),
