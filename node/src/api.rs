@@ -11,6 +11,7 @@ mod ledger;
 pub(crate) mod ledger_types;
 mod naming;
 mod output;
+pub(crate) mod part;
 mod requests;
 mod site;
 mod terms;
@@ -83,7 +84,9 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .route("/v1/inputs", post(jobs::upload))
         .route("/v1/explain", post(requests::dry_run))
         .route("/v1/jobs", get(jobs::list).post(requests::submit))
+        .route("/v1/job-batches", post(requests::submit_batch))
         .route("/v1/jobs/{id}", get(jobs::show))
+        .route("/v1/jobs/{id}/deliveries", get(jobs::deliveries))
         .route("/v1/jobs/{id}/explain", get(requests::explain))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/jobs/{id}/files/{part}", get(output::read))

@@ -1,16 +1,20 @@
 //! The `intertie` command.
 
 mod agreement;
+mod asked;
 mod bundle;
 mod client;
 mod contract;
+mod delivery;
 mod explain;
 mod follow;
+mod hosts;
 mod init;
 mod invitation;
 mod job;
 mod ledger;
 mod policy;
+mod pools;
 mod quota;
 pub mod screen;
 mod status;
@@ -90,9 +94,9 @@ enum Command {
     Policy(policy::Command),
     /// Say, site by site, why a job waits or where a request would fit
     Explain(explain::Explain),
-    /// Run a command wherever it fits, show its output, and exit with its status
+    /// Run a command or a job file wherever it fits, show its output, and exit with its status
     Run(submit::Submit),
-    /// Submit a command, and print the job's id
+    /// Submit a command, an sbatch script or a JSDL document, and print each job's id
     Submit(submit::Submit),
     /// List this site's jobs, finished ones too
     Jobs,
@@ -107,6 +111,11 @@ enum Command {
     /// Look at the contracts in the ledger
     #[command(subcommand)]
     Contract(contract::Command),
+    /// Show the hosts that Ganglia reports, or this machine; needs no daemon and no site
+    Hosts {
+        /// HOST:PORT of gmond or gmetad, a dump of either, or - for standard input
+        source: Option<String>,
+    },
     /// Check an exported contract or ledger; needs no daemon and no site
     Verify {
         /// The export, or - for standard input
@@ -146,14 +155,16 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         Command::Invite(invite) => invite.run(&client()?, screen)?,
         Command::Join(join) => join.run(client, screen)?,
         Command::Agreement(command) => command.run(&client()?, screen)?,
-        Command::Submit(submit) => submit.submit(&client()?, screen)?,
+        Command::Submit(submit) | Command::Run(submit) if submit.parse_only => submit.read()?.show(screen)?,
+        Command::Submit(submit) => submit.read()?.submit(&client()?, screen)?,
+        Command::Hosts { source } => hosts::show(source.as_deref(), screen)?,
         Command::Vo(command) => command.run(&client()?, screen)?,
         Command::Quota(command) => command.run(&client()?, screen)?,
         Command::Policy(command) => command.run(folder()?, screen)?,
         Command::Explain(explain) => explain.run(&client()?, screen)?,
         Command::Jobs => job::list(&client()?, screen)?,
         Command::Contract(command) => command.run(&client()?, screen)?,
-        Command::Run(submit) => return submit.run(&client()?, screen),
+        Command::Run(submit) => return submit.read()?.run(&client()?, screen),
         Command::Job(command) => return command.run(&client()?, screen),
         Command::Drain { pool, guests } => status::drain(&client()?, pool, guests, screen)?,
         Command::Resume { pool } => status::resume(&client()?, pool, screen)?,

@@ -1,8 +1,10 @@
 //! `site.toml`.
 
+mod backend;
 mod federation;
 mod loaded;
 mod mistake;
+mod pool;
 mod rules;
 mod values;
 
@@ -10,14 +12,16 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use intertie_protocol::{Amount, Card, Guests, Label, Name, Pool, Protection, Rule, Size, Span};
+use intertie_protocol::{Card, Label, Name, Pool, Rule, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use self::backend::{BackendConfig, Kind, Monitor, Names};
 pub(crate) use self::federation::DEFAULT_NOTICE;
 pub use self::federation::{Chosen, FederationConfig, Prices, StandingConfig};
 pub(crate) use self::loaded::{Difference, Loaded};
 pub use self::mistake::{Mistake, parse_toml};
+pub use self::pool::PoolConfig;
 pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
 pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
 use crate::site::{Policy, SiteRule};
@@ -27,6 +31,10 @@ use crate::site::{Policy, SiteRule};
 pub struct Config {
     #[serde(default)]
     pub network: Network,
+    #[serde(default)]
+    pub backend: BackendConfig,
+    #[serde(default)]
+    pub monitor: Monitor,
     #[serde(default, rename = "pool")]
     pub pools: Vec<PoolConfig>,
     #[serde(default)]
@@ -54,22 +62,6 @@ pub struct Network {
     pub advertise: Vec<Spanned<Typed<Address>>>,
     pub transfer_rate: Spanned<Typed<Size>>,
     pub transports: Spanned<Vec<Typed<Transport>>>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PoolConfig {
-    pub name: Spanned<Typed<Name>>,
-    pub nodes: Option<Spanned<u32>>,
-    pub cpus: Spanned<u64>,
-    pub memory: Spanned<Typed<Size>>,
-    pub gpus: Option<Spanned<u64>>,
-    pub longest: Option<Typed<Span>>,
-    pub guests: Option<bool>,
-    pub isolation: Option<Typed<Isolation>>,
-    pub keep: Option<Typed<Portion>>,
-    pub lend: Option<Typed<Portion>>,
-    pub recall: Option<Typed<Span>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -127,44 +119,6 @@ impl Default for Files {
     fn default() -> Self {
         let limit = Typed(Size(16 << 30));
         Self { input_limit: limit, output_limit: limit, keep_results: Typed(Span::days(30)) }
-    }
-}
-
-impl PoolConfig {
-    const KEEP: Portion = Portion::Percent(0.0);
-    const LEND: Portion = Portion::Percent(50.0);
-    const RECALL: Span = Span::hours(4);
-
-    pub fn is_sandboxed(&self) -> bool {
-        self.isolation.is_none_or(|isolation| isolation.0 == Isolation::Sandbox)
-    }
-
-    fn pool(&self, sandbox: &Result<(), String>) -> Pool {
-        let nodes = self.nodes.as_ref().map_or(1, |nodes| *nodes.get_ref());
-        let gpus = self.gpus.as_ref().map_or(0, |gpus| *gpus.get_ref());
-        let node = Amount { cpus: *self.cpus.get_ref(), memory: self.memory.get_ref().0.0, gpus };
-        let total = node * u64::from(nodes);
-        let guests = match sandbox {
-            _ if self.guests == Some(false) => Guests::Refused("its admin has set `guests = false`".into()),
-            Err(cause) if self.is_sandboxed() => {
-                Guests::Refused(cause[..cause.floor_char_boundary(1024)].into())
-            }
-            _ => Guests::Welcome(Protection {
-                keep: self.keep.as_ref().map_or(&Self::KEEP, |keep| &keep.0).of(total, Amount::ZERO),
-                lend: self.lend.as_ref().map_or(&Self::LEND, |lend| &lend.0).of(total, Amount::UNLIMITED),
-                recall: self.recall.map_or(Self::RECALL, |recall| recall.0),
-            }),
-        };
-        let longest = self.longest.map_or(Span::days(7), |longest| longest.0);
-        Pool {
-            name: self.name.get_ref().0.clone(),
-            nodes,
-            node,
-            attributes: vec![],
-            speed: 1000,
-            longest,
-            guests,
-        }
     }
 }
 
@@ -235,6 +189,7 @@ impl Config {
             rule(&issuer.url, new, "an earlier [[issuer]] has this url; keep one")?;
         }
         self.federation.check(&self.standing)?;
+        self.check_backend()?;
         let distinct = |all: &Vec<_>| all.len() == 1 || all.len() == 2 && all[0] != all[1];
         rule(&self.network.transports, distinct, "write \"tcp\", \"quic\", or each once")?;
         rule(&self.jobs.half_life, |span| span.0 >= Span::hours(1), "this must be at least \"1h\"")?;
@@ -277,11 +232,12 @@ impl Config {
                 .filter(|pool| pool.is_sandboxed())
                 .filter_map(unsafe_pool)
                 .collect(),
+            leases: self.leases(),
             rules: self.rules(),
             federation: self.federation.with(&self.standing),
             half_life: self.jobs.half_life.get_ref().0,
             addresses,
-            pools: self.pools.iter().map(|pool| pool.pool(sandbox)).collect(),
+            pools: self.pools.iter().map(|pool| pool.pool(&self.backend, sandbox)).collect(),
             input_limit: self.files.input_limit.0.0,
             output_limit: self.files.output_limit.0.0,
             transfer_rate: self.network.transfer_rate.get_ref().0.0,

@@ -4,6 +4,8 @@ mod dispatch;
 mod engine;
 mod files;
 mod fingerprints;
+mod launch;
+mod monitor;
 mod reload;
 mod transfer;
 
@@ -21,13 +23,15 @@ use tracing_subscriber::prelude::*;
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
 pub(crate) use self::engine::{Drops, Engine};
 pub(crate) use self::files::{Files, open_from};
+pub(crate) use self::monitor::readings_of;
 pub(crate) use self::transfer::fetch;
+use crate::backend::{Backend, local};
 use crate::config::Loaded;
 use crate::folder::{Folder, random};
-use crate::local::{Abilities, Backend, Settings};
 use crate::net::Net;
-use crate::site::Site;
+use crate::site::{Event, Site};
 use crate::store::Store;
+use crate::wrapper::Abilities;
 
 /// The parts of a running daemon.
 pub(crate) struct Daemon {
@@ -40,6 +44,7 @@ pub(crate) struct Daemon {
     pub(crate) net: Net,
     pub(crate) backend: Backend,
     pub(crate) abilities: Abilities,
+    pub(crate) readings: tokio::sync::watch::Sender<Arc<monitor::Readings>>,
     pub(crate) files: Files,
     pub(crate) dispatcher: Dispatcher,
 }
@@ -94,13 +99,16 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
 
     let pools = config.policy(vec![], &Ok(())).pools;
-    let backend = Backend::new(Settings {
+    let local = local::Settings {
         site: folder.path().canonicalize()?,
         // Still this version's wrapper after the file has been replaced by an upgrade.
         program: "/proc/self/exe".into(),
         share: config.sandbox.share.iter().map(|path| path.get_ref().clone()).collect(),
         gpus: pools.iter().map(|pool| pool.total().gpus).sum(),
-    })?;
+    };
+    let backend = Backend::new(identity.key.site(), local, loaded.batch.clone()).await?;
+    let (readings, mut load) = (monitor::read_hosts(config).await, Default::default());
+    let survey = monitor::survey(&backend, config, &readings, &mut load).await;
     let abilities = backend.probe().await;
     if let Err(cause) = &abilities.sandbox {
         tracing::warn!("pools that need a sandbox take no guests: {cause}");
@@ -109,8 +117,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let policy = config.policy(reload::addresses(config)?, &abilities.sandbox);
     let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
     let records = store.live_records().context("the store is damaged")?;
-    let site =
+    let mut site =
         Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
+    site.handle(now(), Event::Surveyed(survey))?;
     let files = Files::new(folder)?;
     let daemon = Arc::new(Daemon {
         folder: folder.clone(),
@@ -122,12 +131,15 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         net,
         backend,
         abilities,
+        readings: tokio::sync::watch::Sender::new(Arc::new(readings)),
         files,
         dispatcher: Dispatcher::new(),
     });
     inbox.start(site, &daemon)?;
     tokio::spawn(transfer::serve(daemon.clone(), requests));
     tokio::spawn(sweep(daemon.clone()));
+    tokio::spawn(monitor::watch_hosts(daemon.clone()));
+    tokio::spawn(monitor::watch_load(daemon.clone(), load));
     let reloader = daemon.clone();
     tokio::spawn(async move {
         while hang_up.recv().await.is_some() {

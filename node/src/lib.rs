@@ -3,16 +3,20 @@
 
 mod api;
 #[doc(hidden)]
+pub mod backend;
+#[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
 mod export;
 mod folder;
-#[doc(hidden)]
-pub mod local;
+mod ganglia;
+mod jobfile;
 mod net;
 #[doc(hidden)]
 pub mod site;
 mod store;
 mod tokens;
+#[doc(hidden)]
+pub mod wrapper;

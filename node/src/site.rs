@@ -6,6 +6,7 @@
 mod accounts;
 mod admission;
 mod adverts;
+mod batch;
 mod charters;
 mod consumer;
 mod directory;
@@ -47,6 +48,7 @@ use intertie_policy::Planner;
 use intertie_protocol::{Card, Charter, Hash, JobId, Message, Paper, Signed, SiteId, Time, VoId, WorkingKey};
 
 pub use accounts::Account;
+pub use batch::{Leases, Survey};
 pub use directory::Discovery;
 pub use dossier::{Fate, Series};
 pub use explain::Verdict;
@@ -57,8 +59,8 @@ pub use keeper::Governor;
 pub use leaving::Drain;
 pub use peers::Contact;
 pub use queries::{PeerState, Source};
-pub use records::{Attempt, Entry, Issued, Job, JobState, Peer, Record, Request, Spent};
-pub use rules::{Federation, Policy, SiteRule};
+pub use records::{Attempt, Delivery, Entry, Issued, Job, JobState, Origin, Peer, Record, Request, Spent};
+pub use rules::{Billing, Federation, Policy, SiteRule};
 pub use standing::StandingRule;
 pub use usage::REPORT_GAP;
 
@@ -111,6 +113,7 @@ pub struct Site {
     accounts: accounts::Accounts,
     reputation: reputation::Reputation,
     drains: Vec<Drain>,
+    batch: batch::Batch,
 }
 
 impl Site {
@@ -150,12 +153,14 @@ impl Site {
             accounts: Default::default(),
             reputation: Default::default(),
             drains: Vec::new(),
+            batch: Default::default(),
             identity,
             policy,
             card,
             archive,
             now,
         };
+        site.enter_load();
         site.restore(records);
         site.announce_policy();
         site
@@ -216,6 +221,8 @@ impl Site {
                     (contact.round_trip, contact.offset) = (Some(round_trip), Some(offset));
                 }
             }
+            Event::Surveyed(survey) => self.on_survey(survey),
+            Event::Reserved(contract, result) => self.on_reserved(contract, result),
             Event::Staged(contract, result) => self.on_staged(contract, result),
             Event::Started(contract, at) => self.on_started(contract, at),
             Event::Ended(contract, outcome) => self.close(contract, outcome),
@@ -257,6 +264,7 @@ impl Site {
     pub fn advance(&mut self, now: Time) {
         self.set_time(now);
         loop {
+            let mut hands_over = false;
             while let Some(timer) = self.timers.pop_due(self.now) {
                 match timer {
                     Timer::Join(invitation) => self.review_join(invitation),
@@ -270,6 +278,7 @@ impl Site {
                     Timer::Directory => self.directory.stale = true,
                     Timer::Publish => self.publish_card(),
                     Timer::Vo(vo) => self.review_vo(vo),
+                    Timer::Handover => hands_over = true,
                     Timer::Gates => self.review_gates(),
                     Timer::Adverts => self.adverts.stale = true,
                 }
@@ -280,6 +289,7 @@ impl Site {
             self.open_gates();
             self.start_what_is_due();
             self.offer_waiting_jobs();
+            hands_over.then(|| self.hand_over_waiting_jobs());
             self.reclaim_quota();
             let woken = self.timers.next().is_some_and(|next| next <= self.now);
             if !woken

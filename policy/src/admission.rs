@@ -1,38 +1,10 @@
 //! Whether a pool could ever serve a request. Home and provider both judge with these rules, one from the
 //! partner's card and the other from its own config, so the reason that a user reads is the one that decides.
 
-use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms};
-use serde::{Deserialize, Serialize};
-
 use crate::calendar::Cap;
+use crate::demand::check_confinement;
 use crate::wording::Asked;
-
-/// To a backend, no memory would be no limit.
-const LEAST_MEMORY: u64 = 1 << 20;
-
-/// A request's size, before it is fitted to a pool. Amounts are totals over its nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Demand {
-    pub cpus: u64,
-    pub nodes: u32,
-    /// `None` is in proportion to the CPUs.
-    pub memory: Option<u64>,
-    pub gpus: u64,
-}
-
-impl Demand {
-    /// The shape at a pool of which `share` may be used. Memory that the user left open never exceeds the
-    /// CPUs' part of that share, so that a limit on memory does not refuse a job that asked for none.
-    pub fn shape(self, pool: &Pool, share: Amount) -> Shape {
-        let nodes = u64::from(self.nodes.max(1));
-        let cpus = self.cpus.div_ceil(nodes);
-        let share = share.zip(pool.total(), u64::min);
-        let in_proportion = |of: Amount| (of.memory / of.cpus.max(1)).saturating_mul(cpus);
-        let open = || in_proportion(pool.node).min(in_proportion(share)).max(LEAST_MEMORY);
-        let memory = self.memory.map_or_else(open, |memory| memory.div_ceil(nodes));
-        Shape { nodes: self.nodes, each: Amount { cpus, memory, gpus: self.gpus.div_ceil(nodes) } }
-    }
-}
+use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms};
 
 /// The most that one guest of this duration could hold of a pool.
 pub fn guest_share(pool: &Pool, terms: &Terms, duration: Span) -> Amount {
@@ -62,6 +34,10 @@ pub fn check_pool(pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refus
             "pool.size",
             format!("needs {} nodes; pool {name} has {}", shape.nodes, pool.nodes),
         ));
+    }
+    if shape.nodes > 1 && pool.queue.is_some_and(|queue| !queue.spans) {
+        let reason = format!("needs {} nodes; the batch system of pool {name} gives a job one", shape.nodes);
+        return Err(Refusal::never("pool.size", reason));
     }
     within(shape.each, pool.node, "pool.size", || format!("a node of pool {name} has"))?;
     if duration > pool.longest {
@@ -104,6 +80,7 @@ pub fn check_guest(pool: &Pool, terms: &Terms, shape: Shape, duration: Span) -> 
             return Err(Refusal::never("pool.guests", format!("pool {name} takes no guests: {why}")));
         }
     };
+    check_confinement(pool, shape)?;
     check_terms(terms, shape, duration)?;
     let open = pool.total() - protection.keep;
     within(shape.total(), open, "pool.keep", || format!("guests of pool {name} may hold"))?;

@@ -19,6 +19,19 @@ pub enum Cap {
     LongGuests(usize),
     /// All jobs of a VO, at home or guests.
     Vo(VoId),
+    /// The jobs that run under a leased account, each counted once.
+    Accounts,
+}
+
+impl Cap {
+    /// The limit of a cap that counts jobs.
+    pub fn count(jobs: u64) -> Amount {
+        Amount { cpus: jobs, ..Amount::ZERO }
+    }
+
+    fn weight(self, shape: Shape) -> Amount {
+        if self == Self::Accounts { Self::count(1) } else { shape.total() }
+    }
 }
 
 /// One way to serve a request: a pool (by its index), a shape there, and the caps that it counts against.
@@ -128,7 +141,7 @@ impl Calendar {
             let (start, nodes) = self.pools[fit.pool].earliest(fit.shape, duration, from, latest)?;
             from = fit.hours.earliest(start, duration).filter(|open| *open <= latest)?;
             for cap in &fit.caps {
-                from = self.caps.get(cap)?.earliest(fit.shape.total(), duration, from, latest)?;
+                from = self.caps.get(cap)?.earliest(cap.weight(fit.shape), duration, from, latest)?;
             }
             if from == start {
                 return Some(Slot { start, end: start + duration, nodes });
@@ -171,7 +184,14 @@ impl Calendar {
             && fit
                 .caps
                 .iter()
-                .all(|cap| self.caps.get(cap).is_some_and(|cap| cap.can_hold(fit.shape.total())))
+                .all(|cap| self.caps.get(cap).is_some_and(|gauge| gauge.can_hold(cap.weight(fit.shape))))
+    }
+
+    /// False for what was booked before a cap was lowered below it.
+    pub(crate) fn is_within_caps(&self, fit: &Fit) -> bool {
+        fit.caps
+            .iter()
+            .all(|cap| self.caps.get(cap).is_some_and(|gauge| cap.weight(fit.shape).within(gauge.limit)))
     }
 
     pub(crate) fn hold(&mut self, fit: &Fit, slot: &Slot) {
@@ -192,16 +212,17 @@ impl Calendar {
             pool.sum.iter_mut().for_each(|sum| f(sum, fit.shape.total()));
         }
         for cap in &fit.caps {
-            self.caps.get_mut(cap).into_iter().for_each(|gauge| f(gauge, fit.shape.total()));
+            self.caps.get_mut(cap).into_iter().for_each(|gauge| f(gauge, cap.weight(fit.shape)));
         }
     }
 
     /// What keeps `fit` from starting at `start`: a cap, or else the nodes. With the limit and what is booked.
     pub(crate) fn obstacle(&self, fit: &Fit, duration: Span, start: Time) -> (Option<Cap>, Amount, Amount) {
-        let caps = fit.caps.iter().filter_map(|cap| Some((Some(*cap), self.caps.get(cap)?)));
-        let mut full =
-            caps.filter(|(_, gauge)| gauge.earliest(fit.shape.total(), duration, start, start).is_none());
-        let (cap, gauge) = full.next().unwrap_or((None, self.pools[fit.pool].total()));
+        let mut caps = fit.caps.iter().filter_map(|cap| Some((*cap, self.caps.get(cap)?)));
+        let full =
+            caps.find(|(cap, gauge)| gauge.earliest(cap.weight(fit.shape), duration, start, start).is_none());
+        let (cap, gauge) =
+            full.map_or((None, self.pools[fit.pool].total()), |(cap, gauge)| (Some(cap), gauge));
         (cap, gauge.limit, gauge.peak(start, start + duration))
     }
 
@@ -250,7 +271,7 @@ impl Calendar {
             widest = widest.zip(first.free, u64::min);
             long = free(self.caps.get(&Cap::LongGuests(index))?, Time::NEVER).zip(first.free, u64::min);
         }
-        Some(Vacancy { pool: pool.name.clone(), widest, steps, long, load })
+        Some(Vacancy { pool: pool.name.clone(), widest, steps, long, load, pace: pool.speed })
     }
 
     /// Whether nothing is booked or held.

@@ -18,8 +18,9 @@ pub enum Choice {
 pub struct Candidate {
     /// The agreements on the way.
     pub hops: usize,
-    /// The CPUs that it would have left.
+    /// The CPUs that it would have left, and their speed.
     pub room: u64,
+    pub pace: u32,
     /// Of the whole job.
     pub price: u64,
     /// To the first site on the way, in microseconds, if it has been measured.
@@ -29,16 +30,16 @@ pub struct Candidate {
 }
 
 impl Choice {
-    /// The lowest wins. Fewer hops start sooner, and more room is likelier to be there still.
+    /// The lowest wins. Fewer hops start sooner, more room is likelier to be there still, and faster CPUs end sooner.
     pub fn rank(self, candidate: Candidate) -> impl Ord + Copy + use<> {
-        let Candidate { hops, room, price, round_trip, owes } = candidate;
+        let Candidate { hops, room, pace, price, round_trip, owes } = candidate;
         let first = match self {
             Self::Soonest => (0, 0),
             Self::Cheapest => (price.into(), 0),
             Self::Nearest => (hops as i128, round_trip.unwrap_or(u64::MAX)),
             Self::Favours => (-owes, 0),
         };
-        (first, hops, Reverse(room))
+        (first, hops, Reverse((u128::from(room) + 1) * u128::from(pace)))
     }
 }
 

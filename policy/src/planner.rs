@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use intertie_protocol::{Amount, Pool, Refusal, Span, Time};
 
 use crate::calendar::{Calendar, Cap, Fit, Slot};
+use crate::load::{Entered, Load};
 use crate::wording::Asked;
 
 /// What a booking needs: any one of `fits`, for `duration`.
@@ -21,6 +22,8 @@ enum Stage {
     Pinned,
     /// A guest with a permit, or a home job that could start as it came, so that it needed no place.
     Confirmed,
+    /// A guest with a permit whose nodes a batch system has reserved: it starts, but does not move.
+    Bound,
     /// A home job that holds one of the places.
     Queued,
     Running,
@@ -74,6 +77,7 @@ pub struct Planner<K> {
     /// How many more home jobs may hold a place.
     places: usize,
     capacity_returned: bool,
+    load: Entered,
 }
 
 impl<K: Ord + Copy> Planner<K> {
@@ -87,6 +91,7 @@ impl<K: Ord + Copy> Planner<K> {
             backlog: BTreeMap::new(),
             places: depth,
             capacity_returned: false,
+            load: Entered::default(),
         }
     }
 
@@ -96,6 +101,20 @@ impl<K: Ord + Copy> Planner<K> {
 
     pub fn set_cap(&mut self, cap: Cap, limit: Amount) {
         self.calendar.set_cap(cap, limit);
+    }
+
+    /// Replaces what a batch system holds and plans. That comes first, so waiting work may move back.
+    pub fn set_load(&mut self, load: &Load, pools: &[Pool], now: Time) {
+        let keys = self.starts.iter().map(|(_, key)| *key);
+        let keys: Vec<_> = keys.filter(|key| self.waiting[key].stage != Stage::Bound).collect();
+        let moved: Vec<_> = keys.into_iter().filter_map(|key| Some((key, self.take(key)?))).collect();
+        self.load.replace(&mut self.calendar, load, pools, now);
+        for (key, mut booking) in moved {
+            if let Some(found) = best(&self.calendar, &booking.need, now, Time::NEVER) {
+                (booking.fit, booking.slot) = found;
+            }
+            self.insert(key, booking);
+        }
     }
 
     /// Queues a home job. One of its fits must be possible on an empty calendar.
@@ -213,6 +232,13 @@ impl<K: Ord + Copy> Planner<K> {
         self.insert(key, Booking { stage: Stage::Confirmed, ..booking });
     }
 
+    /// Lets an admitted guest start where and when it was booked.
+    pub fn bind(&mut self, key: K) {
+        if let Some(booking) = self.take(key) {
+            self.insert(key, Booking { stage: Stage::Bound, ..booking });
+        }
+    }
+
     /// Books what already runs, whether or not it fits.
     pub fn occupy(&mut self, key: K, fit: Fit, slot: Slot) {
         let need = Need { fits: vec![fit], duration: slot.end - slot.start, not_before: slot.start };
@@ -227,7 +253,16 @@ impl<K: Ord + Copy> Planner<K> {
 
     /// When waiting work is planned to start; `None` in the backlog.
     pub fn planned_start(&self, key: K) -> Option<Time> {
-        self.waiting.get(&key).or(self.fixed.get(&key)).map(|booking| booking.slot.start)
+        self.slot(key).map(|slot| slot.start)
+    }
+
+    pub fn slot(&self, key: K) -> Option<&Slot> {
+        self.waiting.get(&key).or(self.fixed.get(&key)).map(|booking| &booking.slot)
+    }
+
+    /// Which of its fits waiting work is planned for.
+    pub fn booking(&self, key: K) -> Option<(&Fit, &Need)> {
+        self.waiting.get(&key).map(|booking| (booking.fit(), &booking.need))
     }
 
     /// Why a waiting booking does not start now.
@@ -253,6 +288,10 @@ impl<K: Ord + Copy> Planner<K> {
             Some(Cap::Guests(_)) => ("pool.keep", "guests together may hold"),
             Some(Cap::LongGuests(_)) => ("pool.lend", "long guests together may hold"),
             Some(Cap::Vo(_)) => ("site.cap", "the site allows the VO"),
+            Some(Cap::Accounts) => {
+                let reason = format!("needs a leased account, and all {} are booked", limit.cpus);
+                return Refusal::later("pool.accounts", reason, earliest);
+            }
             None => ("pool.busy", "the pool has"),
         };
         let asked = Asked::short_of(fit.shape.total(), limit - booked);
@@ -275,7 +314,8 @@ impl<K: Ord + Copy> Planner<K> {
 
     fn move_up(&mut self, now: Time) {
         let mut previous: Option<&Booking> = None;
-        for (&key, booking) in self.waiting.iter_mut().filter(|(_, booking)| booking.slot.start > now) {
+        let may_move = |booking: &Booking| booking.slot.start > now && booking.stage != Stage::Bound;
+        for (&key, booking) in self.waiting.iter_mut().filter(|(_, booking)| may_move(booking)) {
             let (before, duration) = (booking.slot.start, booking.need.duration);
             // A job cannot get ahead of the like one that has just tried. Most of a long queue is runs of those.
             let alike = previous.filter(|other| other.need == booking.need && other.slot.start <= before);
@@ -307,7 +347,7 @@ impl<K: Ord + Copy> Planner<K> {
             // A short job that an overrun holds up would otherwise lose its turn to those planned after it.
             let is_free = !blocked.iter().any(|earlier| booking.follows(earlier))
                 && self.calendar.can_hold(booking.fit(), &booking.slot);
-            blocked.extend((!is_free).then_some(booking));
+            blocked.extend((!is_free && self.calendar.is_within_caps(booking.fit())).then_some(booking));
             is_free
         })?;
         let Booking { mut need, fit, slot, .. } = self.take(key)?;
@@ -338,9 +378,9 @@ impl<K: Ord + Copy> Planner<K> {
         match booking.stage {
             Stage::Running => self.calendar.hold(booking.fit(), &booking.slot),
             Stage::Queued => self.places -= 1,
-            Stage::Pinned | Stage::Confirmed => {}
+            Stage::Pinned | Stage::Confirmed | Stage::Bound => {}
         }
-        let earlier = if matches!(booking.stage, Stage::Queued | Stage::Confirmed) {
+        let earlier = if matches!(booking.stage, Stage::Queued | Stage::Confirmed | Stage::Bound) {
             self.starts.insert((booking.slot.start, key));
             self.waiting.insert(key, booking)
         } else {
@@ -356,7 +396,7 @@ impl<K: Ord + Copy> Planner<K> {
         match booking.stage {
             Stage::Running => self.calendar.let_go(booking.fit(), &booking.slot),
             Stage::Queued => self.places += 1,
-            Stage::Pinned | Stage::Confirmed => {}
+            Stage::Pinned | Stage::Confirmed | Stage::Bound => {}
         }
         Some(booking)
     }

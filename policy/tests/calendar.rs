@@ -18,6 +18,7 @@ fn pool(nodes: u32) -> Pool {
         speed: 1000,
         longest: Span::LONGEST,
         guests: Guests::Welcome(protection),
+        queue: None,
     }
 }
 

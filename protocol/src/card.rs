@@ -83,11 +83,23 @@ pub struct Pool {
     pub nodes: u32,
     pub node: Amount,
     pub attributes: Vec<Name>,
-    /// In thousandths of a reference CPU.
+    /// Of a CPU, in MHz.
     pub speed: u32,
     /// The longest job, at home or guest.
     pub longest: Span,
     pub guests: Guests,
+    /// `None` where Intertie alone fills the pool.
+    pub queue: Option<Queue>,
+}
+
+/// What the batch system that shares a pool can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Queue {
+    /// Whether it makes reservations, without which no start is firm.
+    pub reserves: bool,
+    /// Whether a job may have several nodes; and whether a guest, or another confined job, may.
+    pub spans: bool,
+    pub spans_confined: bool,
 }
 
 /// Whether a pool takes guests.
@@ -157,6 +169,8 @@ pub struct Vacancy {
     pub long: Amount,
     /// Thousandths of its CPUs that are in use, which set the price.
     pub load: u16,
+    /// The speed that a job would get, as measured on the pool's machines.
+    pub pace: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

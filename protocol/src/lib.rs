@@ -24,7 +24,7 @@ mod time;
 mod work;
 
 pub use agreement::{Acceptance, Agreement, Invitation, Offer};
-pub use card::{Advert, Card, Guests, Listing, Pool, Protection, Step, Vacancy};
+pub use card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy};
 pub use change::{Change, Petition};
 pub use charter::{Allowance, Charter, Group, Holder, Person, Release, Usage};
 pub use contract::{Contract, Grade, Grant, Leg, Permit, Proposal, Receipt, Received, Work};
@@ -42,7 +42,7 @@ pub use resources::{Amount, Shape, Size};
 pub use rules::{Label, Rule, Week};
 pub use signed::{Document, Invalid, Signed};
 pub use statement::{Endorsement, Seal, Settlement, Statement, Totals};
-pub use task::Task;
+pub use task::{Ranks, Task};
 pub use terms::{Budget, Credits, Rates, Terms};
 pub use time::{Span, Time};
 pub use work::{Blob, Ending, Outcome, Part};

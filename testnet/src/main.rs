@@ -61,7 +61,7 @@ fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    if let Some(status) = intertie::local::wrapper_main() {
+    if let Some(status) = intertie::wrapper::main() {
         return status;
     }
     // Under that name this program is `intertie`, so a testnet needs no second one to be built or found.

@@ -1,5 +1,6 @@
 //! The production state machine under a virtual clock, network, disk and backend. Everything follows from one seed.
 
+mod cluster;
 mod disk;
 mod gossip;
 mod machine;
@@ -8,11 +9,12 @@ mod transfers;
 
 use std::collections::BTreeMap;
 
-use intertie::site::{Dropped, Effects, Event, Identity, Output, Policy, Record, Site};
+use intertie::site::{Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
 use intertie_protocol::{
-    Charter, Hash, JobId, Message, Name, Outcome, Proposal, RootKey, Signed, SiteId, Span, Time, codec,
+    Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time, codec,
 };
 
+pub(crate) use self::cluster::Trouble;
 pub(crate) use self::disk::Disk;
 pub(crate) use self::machine::Program;
 use self::machine::{Chore, Machine};
@@ -34,6 +36,9 @@ pub(crate) enum Fact<'a> {
     Stepped(&'a Site, Time),
     Began(&'a Signed<Proposal>, &'a Program),
     Finished(&'a Signed<Proposal>, &'a Outcome),
+    /// With the site's clock.
+    Surveyed(&'a Survey, Time),
+    Reserved(Hash),
     Crashed,
     Reloaded(&'a Policy),
     /// With what its disk holds.
@@ -62,6 +67,8 @@ pub(crate) struct Plan {
     pub(crate) skew: Span,
     /// The longest that a sync or a launch takes.
     pub(crate) slowness: Span,
+    /// The batch system of all its pools, whatever they become.
+    pub(crate) queue: Option<Queue>,
 }
 
 impl Plan {
@@ -77,6 +84,7 @@ impl Plan {
             records: vec![],
             skew: Span::ZERO,
             slowness: Span::ZERO,
+            queue: None,
         }
     }
 
@@ -122,6 +130,8 @@ enum Happening {
     Link(usize),
     /// A job's process ends, whatever has become of the daemon.
     Exit(Hash),
+    /// So does a job's wait at the batch system.
+    Queue,
 }
 
 /// At one instant a site takes in every event before it steps, as the daemon does with a batch.
@@ -225,14 +235,16 @@ impl<O: Observer> World<O> {
         });
         self.observer.see(self.now, site, Fact::Started(&plan.policy, disk));
         self.sweep(site);
+        self.survey(site, true);
         self.step_at(site, self.now);
         self.review_links(site);
     }
 
     /// Takes effect when the daemon next starts.
     pub(crate) fn reconfigure(&mut self, site: usize, policy: Policy) {
-        let old = &mut self.nodes[site].plan.policy;
+        let Plan { policy: old, queue, .. } = &mut self.nodes[site].plan;
         *old = Policy { addresses: old.addresses.clone(), ..policy };
+        old.pools.iter_mut().for_each(|pool| pool.queue = *queue);
     }
 
     /// Does nothing while the daemon is down.
@@ -247,6 +259,7 @@ impl<O: Observer> World<O> {
             let policy = self.plan(site).policy.clone();
             self.observer.see(self.now, site, Fact::Reloaded(&policy));
             self.call(site, |site, now| site.reload(now, policy));
+            self.survey(site, false);
         }
     }
 
@@ -283,6 +296,7 @@ impl<O: Observer> World<O> {
             Happening::Gossip(from, rumour) => self.overhear(from, site, &rumour),
             Happening::Link(other) => self.review_link(site, other),
             Happening::Exit(contract) => self.exit(site, contract),
+            Happening::Queue => self.review_queue(site),
             _ if life != self.nodes[site].life => {}
             Happening::Step => self.step(site),
             Happening::Synced(batches) => self.release(site, batches),
@@ -374,7 +388,9 @@ impl<O: Observer> World<O> {
             Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
-            Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch))),
+            Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch.into()))),
+            Output::Reserve(proposal, _) => self.soon(site, Happening::Chore(Chore::Reserve(proposal.id()))),
+            Output::Withdraw(contract) => self.soon(site, Happening::Chore(Chore::Withdraw(contract))),
             Output::Stop(contract) => self.soon(site, Happening::Chore(Chore::Stop(contract))),
             Output::Purge(contract) => self.soon(site, Happening::Chore(Chore::Purge(contract))),
         }

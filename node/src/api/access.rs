@@ -80,6 +80,9 @@ pub(super) async fn identify(
     next: Next,
 ) -> Result<Response, Failure> {
     let loaded = daemon.loaded();
+    if loaded.batch.accounts.iter().any(|account| Some(account.uid) == peer.0) {
+        return Err(forbidden("an account that is leased to jobs may not use the site"));
+    }
     let header =
         request.headers().get(AUTHORIZATION).map(|value| value.to_str().unwrap_or_default().to_owned());
     // A site that trusts no issuer has no use for the token that a user keeps for something else.

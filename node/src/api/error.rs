@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::types::{ErrorBody, Problem, RefusalView};
 
-pub(super) struct Failure(StatusCode, Problem);
+pub(super) struct Failure(StatusCode, pub(super) Problem);
 
 impl Failure {
     pub(super) fn new(status: StatusCode, code: &str, message: impl ToString) -> Self {

@@ -16,7 +16,7 @@ use super::types::{JobView, Page, Uploaded};
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::daemon::{Daemon, Notice, now};
 use crate::export::{ending_name, exit_code};
-use crate::site::{Job, JobState, Record, Request, Site};
+use crate::site::{Delivery, Job, JobState, Record, Request, Site};
 use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
@@ -36,6 +36,7 @@ fn view(site: &Site, job: &Job) -> JobView {
     let ending = attempt.and_then(|attempt| attempt.outcome.as_ref()).map(|outcome| outcome.ending);
     let text = |time: Option<Time>| time.map(|time| time.to_string());
     let Request { demand, duration, .. } = job.request;
+    let each = demand.spread.each * demand.nodes.into();
     JobView {
         id: job.id.to_string(),
         name: job.request.name.clone(),
@@ -59,12 +60,13 @@ fn view(site: &Site, job: &Job) -> JobView {
         ended: text(ended),
         cpus: demand.cpus,
         nodes: demand.nodes,
-        memory_bytes: demand.memory,
-        gpus: demand.gpus,
+        memory_bytes: demand.memory.max(Some(each.memory).filter(|bytes| (1..u64::MAX).contains(bytes))),
+        gpus: demand.gpus.max(each.gpus),
         time_s: duration.0 / 1000,
         rerun: job.request.rerun,
         command: job.task.command.clone(),
         outputs: job.task.outputs.clone(),
+        has_deliveries: !job.request.deliveries.is_empty(),
     }
 }
 
@@ -149,4 +151,21 @@ pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
     daemon.engine.call(move |site| site.cancel(now(), id)).await;
     look(&daemon, id).await
+}
+
+/// Only the job's own user is told of paths that lead elsewhere, or an admin's fetch would write where that user chose.
+pub(super) async fn deliveries(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+) -> Answer<Vec<Delivery>> {
+    let id = find(&daemon, &caller, Right::Read, &typed)?;
+    let Request { user, mut deliveries, .. } =
+        daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?.request;
+    for delivery in deliveries.iter_mut().filter(|_| user != caller.user) {
+        delivery.to = std::path::Path::new(&delivery.to)
+            .file_name()
+            .map_or("output".into(), |name| name.to_string_lossy().into());
+    }
+    Ok(Json(deliveries))
 }

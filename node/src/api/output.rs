@@ -89,12 +89,15 @@ async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result
         attempt.outcome.iter().flat_map(|outcome| outcome.files()).any(|file| file.0 == part)
     };
     let Some(attempt) = job.current_attempt().filter(left) else { return Ok(nothing()) };
-    open_from(&daemon.files.result(attempt.contract, part), offset).await.map(stream).map_err(|_| {
-        let keep = daemon.loaded().config.files.keep_results.0;
-        Failure::missing(format!(
-            "the job's files are not here: they never arrived, or are older than `keep_results`, {keep}"
-        ))
-    })
+    open_from(std::fs::File::open(daemon.files.result(attempt.contract, part)), offset)
+        .await
+        .map(stream)
+        .map_err(|_| {
+            let keep = daemon.loaded().config.files.keep_results.0;
+            Failure::missing(format!(
+                "the job's files are not here: they never arrived, or are older than `keep_results`, {keep}"
+            ))
+        })
 }
 
 async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io::Result<Option<Response>> {
@@ -105,9 +108,6 @@ async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io:
                 .await?;
         return Ok(bytes.map(stream));
     }
-    let path = daemon.backend.file(attempt.contract, part);
-    if window.follow {
-        Daemon::await_growth(&path, window.offset).await;
-    }
-    Ok(open_from(&path, window.offset).await.ok().map(stream))
+    let file = daemon.open_output(attempt.contract, part, window.follow.then_some(window.offset)).await;
+    Ok(open_from(file, window.offset).await.ok().map(stream))
 }

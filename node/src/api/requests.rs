@@ -5,13 +5,14 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use intertie_policy::Demand;
-use intertie_protocol::{Blob, Outlook, Refusal, SiteId, Span, Task, VoId};
+use intertie_policy::Traits;
+use intertie_protocol::{Blob, JobId, Outlook, Refusal, SiteId, Span, Task, VoId};
 
 use super::access::{Caller, Who, token_refused};
 use super::jobs::{find, look};
 use super::naming::{group_named, path_in, site_named, vo_named};
-use super::types::{JobView, NewJob, RefusalView, VerdictView};
+use super::part::{self, Model, Part};
+use super::types::{JobView, MOST_IN_BATCH, NewJob, RefusalView, Submitted, VerdictView};
 use super::{Answer, Failure, Given, State};
 use crate::daemon::{Daemon, Files, answers, now};
 use crate::folder::random;
@@ -50,13 +51,31 @@ fn group_by_token(site: &Site, token: &Bearer, typed: Option<&str>) -> Result<(V
     Ok((charter.vo(), group.ok_or_else(|| token_refused(StatusCode::FORBIDDEN, &cause()))?))
 }
 
+fn parts(job: &NewJob) -> Result<Vec<Part>, Failure> {
+    let plain = Part {
+        cpus: job.cpus,
+        nodes: job.nodes,
+        memory_bytes: job.memory_bytes,
+        gpus: job.gpus,
+        ..Part::default()
+    };
+    match job.parts.len() {
+        0 => Ok(vec![plain]),
+        _ if plain != Part::default() => {
+            Err(Failure::invalid("give `parts`, or `cpus`, `nodes`, `memory_bytes` and `gpus`, but not both"))
+        }
+        1..=Task::MOST_PARTS => Ok(job.parts.clone()),
+        _ => Err(Failure::invalid("a job has at most 128 parts")),
+    }
+}
+
 fn request(site: &Site, caller: &Caller, job: &NewJob, inputs: Option<Blob>) -> Result<Request, Failure> {
     let (vo, group) = match (&caller.token, job.vo.as_deref()) {
         (Some(token), typed) => group_by_token(site, token, typed)?,
         (None, typed) => group_named(site, typed.unwrap_or(&site.own_vo().to_string()))
             .map(|(charter, path)| (charter.vo(), path))?,
     };
-    let nodes = job.nodes.unwrap_or(1);
+
     Ok(Request {
         user: caller.user.clone(),
         vo,
@@ -64,12 +83,9 @@ fn request(site: &Site, caller: &Caller, job: &NewJob, inputs: Option<Blob>) -> 
         by_token: caller.token.is_some(),
         confined: !caller.is_admin,
         name: job.name.clone(),
-        demand: Demand {
-            cpus: job.cpus.unwrap_or(nodes.into()),
-            nodes,
-            memory: job.memory_bytes,
-            gpus: job.gpus.unwrap_or(0),
-        },
+        demand: part::demand(&parts(job)?),
+        traits: Traits { attributes: job.constraint.clone(), speeds: job.cpu_mhz.clone(), firm: job.firm },
+        deliveries: job.deliveries.clone(),
         duration: job.time_s.map_or(site.policy().default_time, Span::seconds),
         at: job.at.as_deref().map(|name| site_named(site, name)).transpose()?,
         transit: job.transit,
@@ -99,27 +115,55 @@ fn rejected(site: &Site, rejection: Rejection) -> Failure {
     }
 }
 
-pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
+/// Checks what needs no site.
+fn prepare(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<(NewJob, Option<Blob>), Failure> {
     caller.may(Right::Create)?;
     if job.input_bytes.is_some() {
         return Err(Failure::invalid("`input_bytes` is for a dry run; upload the inputs, and give `inputs`"));
     }
-    let inputs = job.inputs.as_deref().map(|hash| uploaded(&daemon, hash)).transpose()?;
-    let submit = move |site: &mut Site| {
-        let submission = Submission {
-            request: request(site, &caller, &job, inputs)?,
-            key: job.key.unwrap_or_else(|| hex::encode(random::<16>())),
-            task: Task {
-                salt: random(),
-                command: job.command,
-                env: job.env.into_iter().collect(),
-                outputs: job.outputs,
-            },
-        };
-        site.submit(now(), submission).map_err(|rejection| rejected(site, rejection))
+    let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
+    Ok((job, inputs))
+}
+
+fn enter(site: &mut Site, caller: &Caller, (job, inputs): (NewJob, Option<Blob>)) -> Result<JobId, Failure> {
+    let parts = parts(&job)?;
+    let submission = Submission {
+        request: request(site, caller, &job, inputs)?,
+        key: job.key.unwrap_or_else(|| hex::encode(random::<16>())),
+        task: Task {
+            salt: random(),
+            command: job.command,
+            env: job.env.into_iter().collect(),
+            outputs: job.outputs,
+            parts: parts.iter().filter(|_| job.slurm_variables).map(Part::ranks).collect(),
+            is_virtual: parts.iter().any(|part| part.model == Some(Model::Virtual)),
+        },
     };
-    let id = daemon.engine.call(submit).await?;
+    site.submit(now(), submission).map_err(|rejection| rejected(site, rejection))
+}
+
+pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
+    let job = prepare(&daemon, &caller, job)?;
+    let id = daemon.engine.call(move |site| enter(site, &caller, job)).await?;
     look(&daemon, id).await
+}
+
+pub(super) async fn submit_batch(
+    daemon: State,
+    caller: Who,
+    Given(jobs): Given<Vec<NewJob>>,
+) -> Answer<Submitted> {
+    if jobs.len() > MOST_IN_BATCH {
+        return Err(Failure::invalid(format!("a batch has at most {MOST_IN_BATCH} jobs")));
+    }
+    let jobs = jobs.into_iter().map(|job| prepare(&daemon, &caller, job)).collect::<Result<Vec<_>, _>>()?;
+    let enter_all = move |site: &mut Site| {
+        let mut ids = Vec::new();
+        let entered =
+            jobs.into_iter().try_for_each(|job| enter(site, &caller, job).map(|id| ids.push(id.to_string())));
+        Submitted { ids, error: entered.err().map(|failure| failure.1) }
+    };
+    Ok(Json(daemon.engine.call(enter_all).await))
 }
 
 pub(super) async fn dry_run(

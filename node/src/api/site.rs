@@ -27,14 +27,28 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
         ("unauthorised", &drops.unauthorised),
     ];
     let dropped = dropped.map(|(kind, count)| (kind.to_owned(), count.load(Ordering::Relaxed))).into();
-    let sandboxed: Vec<_> = daemon.loaded().config.pools.iter().map(|pool| pool.is_sandboxed()).collect();
-    let policy = policy_view(&daemon.loaded());
+    let (loaded, readings) = (daemon.loaded(), daemon.readings.borrow().clone());
+    let measure = |pool: &crate::config::PoolConfig| {
+        let hosts = crate::daemon::readings_of(pool, readings.as_deref().unwrap_or_default());
+        let down = (!hosts.is_empty()).then(|| hosts.iter().filter(|(_, host)| host.up == 0).count());
+        (
+            format!("{:?}", pool.isolation()).to_lowercase(),
+            down,
+            hosts.iter().filter_map(|(_, host)| host.load).reduce(|sum, load| sum + load),
+        )
+    };
+    let (measured, policy): (Vec<_>, _) =
+        (loaded.config.pools.iter().map(measure).collect(), policy_view(&loaded));
     let read = move |site: &mut Site| {
-        let pools = site.pools().zip(sandboxed).map(|((pool, held), sandboxed)| PoolView {
-            in_use: Some(held.into()),
-            isolation: Some(if sandboxed { "sandbox" } else { "none" }.into()),
-            ..PoolView::of(pool)
-        });
+        let pools =
+            site.pools().zip(measured).map(|((pool, held), (isolation, hosts_down, load))| PoolView {
+                in_use: Some(held.into()),
+                isolation: Some(isolation),
+                hosts_down,
+                load,
+                pace_mhz: site.survey().paces.get(&pool.name).copied(),
+                ..PoolView::of(pool)
+            });
         let running_jobs = site.live_jobs().filter(|job| job.is_running()).count();
         let guests = site.live_entries().filter(|entry| entry.contract.consumer() != site.id());
         let partners: Vec<_> = site.peers().filter(|(_, state)| state.agreements > 0).collect();
@@ -49,6 +63,9 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             version: env!("CARGO_PKG_VERSION").into(),
             addresses: site.policy().addresses.clone(),
             pools: pools.collect(),
+            backend: format!("{:?}", loaded.config.backend.kind()).to_lowercase(),
+            backend_problem: site.survey().outage.clone(),
+            monitor_problem: readings.as_ref().as_ref().err().cloned(),
             members: site.members().count(),
             inbox: waiting.collect(),
             drains: drains(site),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Guests, Outlook, Pool, Refusal, Time};
+use intertie_protocol::{Amount, Guests, Name, Outlook, Pool, Refusal, Time};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,6 +100,10 @@ pub(crate) struct Status {
     pub(crate) version: String,
     pub(crate) addresses: Vec<String>,
     pub(crate) pools: Vec<PoolView>,
+    pub(crate) backend: String,
+    /// Why the batch system, or Ganglia, could not be asked.
+    pub(crate) backend_problem: Option<String>,
+    pub(crate) monitor_problem: Option<String>,
     /// Of the federation, besides this site.
     pub(crate) members: usize,
     /// With an agreement in force, and how many of those have a link.
@@ -137,6 +141,17 @@ pub(crate) struct PoolView {
     pub(crate) gpus: u64,
     /// Why it takes no guests.
     pub(crate) no_guests: Option<String>,
+    pub(crate) attributes: Vec<Name>,
+    pub(crate) speed_mhz: u32,
+    /// `firm`, `best-effort` or `either`.
+    pub(crate) grade: String,
+    /// As Ganglia or the operating system reports them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) hosts_down: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) load: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pace_mhz: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) in_use: Option<Amounts>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -148,7 +163,26 @@ impl PoolView {
         let Amount { cpus, memory, gpus } = pool.total();
         let no_guests = if let Guests::Refused(why) = &pool.guests { Some(why.clone()) } else { None };
         let (name, nodes) = (pool.name.to_string(), pool.nodes);
-        Self { name, nodes, cpus, memory_bytes: memory, gpus, no_guests, in_use: None, isolation: None }
+        let grade =
+            pool.queue.map_or("firm", |queue| if queue.reserves { "either" } else { "best-effort" }).into();
+        let (hosts_down, load, pace_mhz, in_use, isolation) = Default::default();
+        let (attributes, speed_mhz) = (pool.attributes.clone(), pool.speed);
+        Self {
+            name,
+            nodes,
+            cpus,
+            memory_bytes: memory,
+            gpus,
+            no_guests,
+            attributes,
+            speed_mhz,
+            grade,
+            hosts_down,
+            load,
+            pace_mhz,
+            in_use,
+            isolation,
+        }
     }
 }
 
@@ -197,13 +231,11 @@ pub(crate) struct Uploaded {
     pub(crate) bytes: u64,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(crate) struct NewJob {
     pub(crate) key: Option<String>,
-    #[serde(default)]
     pub(crate) command: Vec<String>,
-    #[serde(default)]
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) name: Option<String>,
     pub(crate) vo: Option<String>,
@@ -211,19 +243,33 @@ pub(crate) struct NewJob {
     pub(crate) nodes: Option<u32>,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) gpus: Option<u64>,
+    /// In place of those four.
+    pub(crate) parts: Vec<super::part::Part>,
+    pub(crate) slurm_variables: bool,
+    pub(crate) constraint: Vec<Vec<Name>>,
+    pub(crate) cpu_mhz: Vec<(u32, u32)>,
+    pub(crate) firm: bool,
     pub(crate) time_s: Option<u64>,
     pub(crate) at: Option<String>,
-    #[serde(default)]
     pub(crate) transit: bool,
     /// In millionths of a credit.
     pub(crate) max_price: Option<u64>,
-    #[serde(default)]
     pub(crate) rerun: bool,
     pub(crate) inputs: Option<String>,
     /// In a dry run, which uploads nothing.
     pub(crate) input_bytes: Option<u64>,
-    #[serde(default)]
     pub(crate) outputs: Vec<String>,
+    pub(crate) deliveries: Vec<crate::site::Delivery>,
+}
+
+/// Keeps one call from holding up the state machine.
+pub(crate) const MOST_IN_BATCH: usize = 256;
+
+/// The jobs of a batch up to the first that failed.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Submitted {
+    pub(crate) ids: Vec<String>,
+    pub(crate) error: Option<Problem>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -256,6 +302,7 @@ pub(crate) struct JobView {
     pub(crate) rerun: bool,
     pub(crate) command: Vec<String>,
     pub(crate) outputs: Vec<String>,
+    pub(crate) has_deliveries: bool,
 }
 
 impl JobView {

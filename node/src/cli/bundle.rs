@@ -9,10 +9,12 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tar::{EntryType, Header};
 
+use crate::jobfile::Input;
+
 const MOST_FILES: usize = 1_000_000;
 
 /// The inputs by their name in the working folder.
-pub(super) struct Inputs(BTreeMap<PathBuf, (PathBuf, Metadata)>);
+pub(super) struct Inputs(BTreeMap<PathBuf, (PathBuf, Metadata)>, Vec<Input>);
 
 /// A path without `.` parts; `None` if it is absolute or has `..`.
 fn beneath(path: &Path) -> Option<PathBuf> {
@@ -22,15 +24,22 @@ fn beneath(path: &Path) -> Option<PathBuf> {
 
 impl Inputs {
     /// A path beneath the current folder keeps its place, so that a command works as it does here. Any other
-    /// keeps its last part. Links are followed.
-    pub(super) fn gather(paths: &[PathBuf], keys: &Path) -> Result<Self> {
+    /// keeps its last part. Links are followed. A job file names its own.
+    pub(super) fn gather(paths: &[PathBuf], staged: &[Input], keys: &Path) -> Result<Self> {
         let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
         let secrets = walkdir::WalkDir::new(keys).into_iter().flatten().flat_map(|key| key.metadata());
         let secrets: Vec<_> = secrets.map(|key| identity(&key)).collect();
         let mut files = BTreeMap::new();
-        for path in paths {
+        let named = staged.iter().filter_map(|input| {
+            if let Input::File { name, source, .. } = input {
+                Some((source, Some(name.into())))
+            } else {
+                None
+            }
+        });
+        for (path, name) in paths.iter().map(|path| (path, None)).chain(named) {
             let unreadable = || format!("cannot read the input {}", path.display());
-            let name = match beneath(path).or_else(|| path.file_name().map(PathBuf::from)) {
+            let name = match name.or_else(|| beneath(path)).or_else(|| path.file_name().map(PathBuf::from)) {
                 Some(name) => name,
                 None => {
                     path.canonicalize().with_context(unreadable)?.file_name().with_context(unreadable)?.into()
@@ -70,7 +79,7 @@ impl Inputs {
             }
         }
         files.remove(Path::new(""));
-        Ok(Self(files))
+        Ok(Self(files, staged.into()))
     }
 
     /// Without the archive's headers.
@@ -82,7 +91,8 @@ impl Inputs {
         let mut archive = tar::Builder::new(io::BufWriter::with_capacity(64 << 10, to));
         for (place, (source, metadata)) in &self.0 {
             let mut header = Header::new_gnu();
-            header.set_mode(metadata.mode() & 0o777);
+            let is_program = self.1.iter().any(|input| matches!(input, Input::File { name, is_program: true, .. } if place == Path::new(name)));
+            header.set_mode(metadata.mode() & 0o777 | if is_program { 0o700 } else { 0 });
             header.set_mtime(metadata.mtime().try_into().unwrap_or(0));
             if metadata.is_dir() {
                 header.set_entry_type(EntryType::Directory);
@@ -101,6 +111,15 @@ impl Inputs {
                 "the input {} shrank while it was sent; submit again",
                 source.display()
             );
+        }
+        for input in &self.1 {
+            if let Input::Script { name, text } = input {
+                let mut header = Header::new_gnu();
+                header.set_mode(0o700);
+                header.set_mtime(0);
+                header.set_size(text.len() as u64);
+                archive.append_data(&mut header, name, text.as_bytes())?;
+            }
         }
         Ok(archive.into_inner()?.flush()?)
     }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::screen::{plain, tell};
-use crate::api::types::{ErrorBody, JobView, NewJob, Page, Problem};
+use crate::api::types::{ErrorBody, Page, Problem};
 use crate::folder::{Folder, SocketPath};
 
 /// How long a command that waits for a job bears with a daemon that has gone.
@@ -137,8 +137,8 @@ impl Client {
     }
 
     /// If the daemon goes away in mid-call, the job may exist; the request's key makes it safe to ask again.
-    pub(super) fn submit(&self, job: &NewJob) -> Result<JobView> {
-        let request = || self.request(Method::POST, &["jobs"]).json(job);
+    pub(super) fn submit<T: DeserializeOwned>(&self, route: &str, jobs: &impl Serialize) -> Result<T> {
+        let request = || self.request(Method::POST, &[route]).json(jobs);
         match request().send() {
             Err(error) if error.is_connect() => Err(self.unreachable(&error)),
             Ok(response) => self.decode(self.checked(response)?),

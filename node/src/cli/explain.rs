@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
+use super::asked::{Asked, plain_command};
+use super::bundle::Inputs;
 use super::client::{Client, Id};
 use super::screen::{Screen, or_dash, table, when};
-use super::submit::Asked;
-use crate::api::types::{JobView, VerdictView};
+use crate::api::types::{JobView, NewJob, VerdictView};
 
 #[derive(clap::Args)]
 pub(super) struct Explain {
@@ -23,7 +24,15 @@ impl Explain {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
         let verdicts: Vec<VerdictView> = match &self.id {
             Some(id) => client.get(&["jobs", &id.0, "explain"], &[])?,
-            None => client.post(&["explain"], &self.asked.described(client, self.command)?)?,
+            None => {
+                let inputs = (!self.asked.input.is_empty())
+                    .then(|| Inputs::gather(&self.asked.input, &[], &client.folder.keys()));
+                let request = self.asked.request(self.asked.apply(plain_command(self.command))?);
+                client.post(
+                    &["explain"],
+                    &NewJob { input_bytes: inputs.transpose()?.map(|inputs| inputs.bytes()), ..request },
+                )?
+            }
         };
         let ended = self
             .id

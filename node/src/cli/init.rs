@@ -3,12 +3,19 @@
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::unix::fs::DirBuilderExt;
 
-use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Name, Size};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use intertie_protocol::{Amount, Name, Size};
+
+use super::pools::{self, NewPool, line};
 use super::screen::{Screen, fields};
-use crate::config::{Address, Config, Isolation, Listen};
+use crate::backend::{self, Found, Tools, User, hostlist};
+use crate::config::{Address, Isolation, Kind, Listen, Loaded, Names};
 use crate::folder::{Folder, sync};
+use crate::ganglia;
 use crate::store::Store;
 
 #[derive(clap::Args)]
@@ -22,35 +29,32 @@ pub(super) struct Init {
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Vec<Address>,
     /// Make a site without a pool, which passes jobs between two federations and keeps their members apart
-    #[arg(long, conflicts_with_all = ["cpus", "memory", "gpus", "isolation"])]
+    #[arg(long, conflicts_with_all = ["cpus", "memory", "gpus", "isolation", "backend"])]
     gateway: bool,
-    /// CPUs to schedule; 0 makes no pool [default: this machine's]
+    /// CPUs to schedule on a node; 0 makes no pool [default: all]
     #[arg(long, value_name = "N")]
     cpus: Option<u64>,
-    /// Memory to schedule [default: this machine's]
+    /// Memory to schedule on a node [default: all]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
-    /// GPUs to schedule [default: this machine's NVIDIA devices]
+    /// GPUs to schedule on a node [default: all]
     #[arg(long, value_name = "N")]
     gpus: Option<u64>,
-    /// What runs the jobs
+    /// What starts the jobs; a batch system is asked for its nodes
     #[arg(long, default_value = "local", ignore_case = true)]
-    backend: Backend,
+    backend: Kind,
+    /// With Slurm: Unix users to lease to guests of several nodes, such as guest[01-16]
+    #[arg(long, value_name = "USERS")]
+    accounts: Option<Names>,
+    /// With a batch system: the folder for its jobs' files, which Slurm's nodes must share
+    #[arg(long, value_name = "PATH")]
+    spool: Option<PathBuf>,
+    /// A gmond or gmetad that reports on the nodes
+    #[arg(long, value_name = "HOST:PORT")]
+    ganglia: Option<Address>,
     /// How guests are kept from the machine
     #[arg(long, default_value = "sandbox", ignore_case = true, value_enum)]
     isolation: Isolation,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Backend {
-    /// The daemon's own machine
-    Local,
-}
-
-fn exact(Size(bytes): Size) -> String {
-    let units = [("G", 30), ("M", 20), ("K", 10)].into_iter();
-    let (unit, shift) = { units }.find(|(_, shift)| bytes.trailing_zeros() >= *shift).unwrap_or(("B", 0));
-    format!("{}{unit}", bytes >> shift)
 }
 
 /// One that is free for both TCP and QUIC.
@@ -59,45 +63,106 @@ fn free_port(address: SocketAddr) -> std::io::Result<SocketAddr> {
     (0..16).find_map(|_| pick().ok()).map_or_else(pick, Ok)
 }
 
+fn word(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
 impl Init {
+    fn this_machine(&self) -> Vec<NewPool> {
+        let machine = ganglia::this_machine();
+        let devices = || {
+            (0..).take_while(|index| std::path::Path::new(&format!("/dev/nvidia{index}")).exists()).count()
+        };
+        let size = Amount {
+            cpus: self.cpus.or(machine.cpus).unwrap_or(1),
+            memory: self
+                .memory
+                .map(|size| size.0)
+                .or(machine.memory_bytes.map(|bytes| bytes >> 20 << 20))
+                .unwrap_or(0),
+            gpus: self.gpus.unwrap_or_else(|| devices() as u64),
+        };
+        let kind = Found { host: machine.name, partition: None, size, attributes: vec![], longest: None };
+        Vec::from_iter((!self.gateway && size.cpus > 0).then_some(NewPool {
+            name: "main".into(),
+            kind,
+            hosts: vec![],
+            speed: machine.speed_mhz,
+        }))
+    }
+
+    /// The pools, and the lines under `[backend]`.
+    fn find_pools(&self, folder: &Folder) -> Result<(Vec<NewPool>, String)> {
+        let readings =
+            self.ganglia.as_ref().map(|address| ganglia::fetch(&address.to_string())).transpose()?;
+        let (kind, is_root) = (self.backend, User::own().uid == 0);
+        let mut lines = vec![line("kind", Some(word(kind)), "")];
+        let config = std::env::var_os(kind.variable())
+            .filter(|_| kind != Kind::Local)
+            .map(std::path::absolute)
+            .transpose()?;
+        let user = User::named("nobody").filter(|_| kind == Kind::Htcondor && is_root);
+        // Root's own folder is closed to the users that jobs run as.
+        let is_closed =
+            folder.path().ancestors().skip(1).flat_map(std::fs::metadata).any(|above| above.mode() & 1 == 0);
+        let elsewhere = || {
+            format!("/var/spool/intertie/{}-{}", self.name, hex::encode(crate::folder::random::<4>())).into()
+        };
+        let spool = self.spool.clone().or_else(|| {
+            (is_closed && is_root && (user.is_some() || self.accounts.is_some())).then(elsewhere)
+        });
+        let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.to_string_lossy().into_owned());
+        let named = [
+            ("config", text(&config)),
+            ("spool", text(&spool.map(std::path::absolute).transpose()?)),
+            ("user", user.as_ref().map(|user| user.name.clone())),
+            ("accounts", self.accounts.as_ref().map(|names| hostlist::compress(&names.0))),
+        ];
+        lines.extend(
+            named.into_iter().filter(|(_, value)| value.is_some()).map(|(key, value)| line(key, value, "")),
+        );
+        if kind == Kind::Local {
+            return Ok((self.this_machine(), lines.join("\n")));
+        }
+        let tools = Tools { config: (kind.variable(), config), user: user.unwrap_or_else(User::own) };
+        let (mut nodes, may_reserve) =
+            backend::discover(kind, tools).context("cannot ask the batch system for its nodes")?;
+        ensure!(
+            !nodes.is_empty(),
+            "the batch system lists no node that could run this program; start its nodes first"
+        );
+        lines.extend(
+            (kind == Kind::Slurm && !may_reserve)
+                .then(|| "# An operator of Slurm's may turn this on.\nreservations = false".into()),
+        );
+        let [cpus, memory, gpus] =
+            [self.cpus, self.memory.map(|size| size.0), self.gpus].map(|most| most.unwrap_or(u64::MAX));
+        nodes.iter_mut().for_each(|node| node.size = node.size.zip(Amount { cpus, memory, gpus }, u64::min));
+        Ok((pools::group(nodes, &readings.unwrap_or_default()), lines.join("\n")))
+    }
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         let place = folder.path().display();
         let taken = [folder.config(), folder.keys(), folder.store()].iter().any(|path| path.exists());
         ensure!(!taken, "{place} already holds a site; name another folder with --dir");
-        let Backend::Local = self.backend;
+        let (pools, backend) = self.find_pools(folder)?;
         let mut listen = self.listen.0;
         if listen.port() == 0 {
             listen = free_port(listen).with_context(|| format!("cannot listen on {listen}"))?;
         }
-        let machine = rustix::system::sysinfo();
-        let cpus = self
-            .cpus
-            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64));
-        let memory =
-            self.memory.unwrap_or(Size((machine.totalram * u64::from(machine.mem_unit)) >> 20 << 20));
-        let devices = || {
-            (0..).take_while(|index| std::path::Path::new(&format!("/dev/nvidia{index}")).exists()).count()
-        };
-        let gpus = self.gpus.unwrap_or_else(|| devices() as u64);
         let advertise: Vec<_> = self.advertise.iter().map(|address| format!("\"{address}\"")).collect();
-        let isolation = if self.isolation == Isolation::None { "none" } else { "sandbox" };
-        let pool = format!(
-            include_str!("../config/pool.toml"),
-            cpus = cpus,
-            memory = exact(memory),
-            gpus = gpus,
-            isolation = isolation
-        );
-        let has_pool = !self.gateway && cpus > 0;
         let text = format!(
             include_str!("../config/site.toml"),
             name = self.name,
             listen = listen,
             advertise = advertise.join(", "),
             discovery = if self.gateway { "discovery = \"gateway\"" } else { "# discovery = \"on\"" },
-            pool = if has_pool { pool.as_str() } else { "" },
+            backend = backend,
+            ganglia = line("ganglia", self.ganglia.as_ref().map(Address::to_string), "\"localhost:8649\""),
+            pool = pools.iter().map(|pool| pool.toml(&word(self.isolation))).collect::<String>(),
         );
-        Config::parse(&text, &folder.config()).context("these flags make no sound config")?;
+        let is_root = User::own().uid == 0;
+        Loaded::parse(text.clone(), &folder.config(), is_root, crate::daemon::now())
+            .context("these flags make no sound config")?;
 
         let create = || -> Result<_> {
             // Other users need the socket, and nothing else: the folders inside are closed to them.
@@ -114,20 +179,15 @@ impl Init {
         let made =
             serde_json::json!({ "name": self.name.as_str(), "id": id.to_string(), "dir": place.to_string() });
         screen.show(&made, |_| {
-            fields([
+            let site = [
                 ("site", Some(format!("{} ({})", self.name, id.short()))),
-                (
-                    "pool",
-                    Some(if has_pool {
-                        format!("cpus={cpus},memory={memory},gpus={gpus}")
-                    } else {
-                        "none".into()
-                    }),
-                ),
+                ("pool", pools.is_empty().then(|| "none".into())),
+            ];
+            fields(site.into_iter().chain(pools.iter().map(|pool| ("pool", Some(pool.summary())))).chain([
                 ("listen", Some(listen.to_string())),
                 ("config", Some(folder.config().display().to_string())),
                 ("next", Some(format!("intertie --dir {place} serve"))),
-            ])
+            ]))
         })
     }
 }

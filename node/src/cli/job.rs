@@ -1,14 +1,14 @@
 //! `intertie jobs` and `intertie job`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use intertie_protocol::{Size, Span};
 use serde_json::json;
 
-use super::bundle::unpack;
 use super::client::{Client, Id};
+use super::delivery::fetch;
 use super::follow::{await_end, copy_output};
 use super::screen::{Relay, Screen, fields, or_dash, plain, short, table, tell, when};
 use crate::api::types::JobView;
@@ -31,7 +31,7 @@ pub(super) enum Command {
         #[arg(long, short)]
         follow: bool,
     },
-    /// Write a finished job's --output files, replacing any of the same name
+    /// Write a finished job's --output files and those that its job file names, replacing any of the same name
     Fetch {
         id: Id,
         /// The folder to write into
@@ -59,7 +59,7 @@ impl Command {
             }
             Self::Logs { follow, .. } => logs(client, &job, follow, screen)?,
             Self::Fetch { to, .. } => {
-                if job.outputs.is_empty() {
+                if job.outputs.is_empty() && !job.has_deliveries {
                     bail!(
                         "job {} named no --output; `intertie job logs` has what it printed",
                         short(&job.id)
@@ -79,18 +79,6 @@ impl Command {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-pub(super) fn fetch(client: &Client, job: &JobView, to: &Path) -> Result<Vec<PathBuf>> {
-    let archive = client.open(&["jobs", &job.id, "files", "outputs"], &[])?;
-    let failed = || {
-        format!(
-            "cannot write the outputs into {}; try `intertie job fetch {} --to FOLDER`",
-            to.display(),
-            short(&job.id)
-        )
-    };
-    unpack(archive, &job.outputs, to).with_context(failed)
 }
 
 fn logs(client: &Client, job: &JobView, follow: bool, screen: Screen) -> Result<()> {

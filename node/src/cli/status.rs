@@ -25,6 +25,13 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             ("addresses", Some(status.addresses.join(", "))),
             ("other members", Some(status.members.to_string())),
             ("partners", Some(format!("{}, {} connected", status.partners, status.connected))),
+            (
+                "backend",
+                Some(status.backend_problem.as_ref().map_or(status.backend.clone(), |why| {
+                    format!("{}, which does not answer: {why}", status.backend)
+                })),
+            ),
+            ("monitor", status.monitor_problem.clone()),
             ("drained", drained(&status.drains)),
             ("home jobs", Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs))),
             ("guests", Some(format!("{} running", status.running_guests))),
@@ -51,10 +58,17 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             let (cpus, gpus) =
                 (format!("{}/{}", used.cpus, pool.cpus), format!("{}/{}", used.gpus, pool.gpus));
             let memory = format!("{}/{}", Size(used.memory), Size(pool.memory_bytes));
-            vec![pool.name.clone(), pool.nodes.to_string(), cpus, memory, gpus, guests]
+            let nodes = pool
+                .hosts_down
+                .filter(|down| *down > 0)
+                .map_or(pool.nodes.to_string(), |down| format!("{}, {down} down", pool.nodes));
+            let load = or_dash(pool.load.map(|load| format!("{load:.1}")));
+            vec![pool.name.clone(), nodes, cpus, memory, gpus, load, or_dash(pool.pace_mhz), guests]
         };
-        let pools =
-            table(&["pool", "nodes", "cpus", "memory", "gpus", "guests"], status.pools.iter().map(row));
+        let pools = table(
+            &["pool", "nodes", "cpus", "memory", "gpus", "load", "mhz", "guests"],
+            status.pools.iter().map(row),
+        );
         let row = |offer: &Waiting| vec![short(&offer.id), offer.partner.clone(), offer.reason.clone()];
         let inbox = table(&["offer", "from", "why it waits for you"], status.inbox.iter().map(row));
         let parts = [(site, false), (pools, status.pools.is_empty()), (inbox, status.inbox.is_empty())];

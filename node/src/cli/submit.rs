@@ -1,87 +1,251 @@
 //! `intertie submit` and `intertie run`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use intertie_protocol::{Credits, Size, Span};
+use anyhow::{Context, Result, ensure};
+use intertie_protocol::{Hash, Name, Size, Span};
+use serde::Serialize;
 
+use super::asked::{Asked, plain_command};
 use super::bundle::Inputs;
 use super::client::Client;
+use super::delivery::fetch;
 use super::follow::attend;
-use super::job::fetch;
-use super::screen::{Screen, short, tell};
-use crate::api::types::{JobView, NewJob, Status, Uploaded};
+use super::screen::{Screen, or_dash, short, table, tell};
+use crate::api::part::{Model, Part};
+use crate::api::types::{JobView, MOST_IN_BATCH, NewJob, Status, Submitted, Uploaded};
+use crate::jobfile::{Circumstances, Described, Input, JobFile};
 
 #[derive(clap::Args)]
 pub(super) struct Submit {
     #[command(flatten)]
     asked: Asked,
-    /// The program and its arguments; no shell reads them
-    #[arg(last = true, required = true)]
+    /// Run a script once for each of these indices, such as 1-100 or 0-15:4
+    #[arg(long, value_name = "INDICES", requires = "file")]
+    array: Option<String>,
+    /// Show what the job file asks for, and submit nothing; needs no daemon
+    #[arg(long, requires = "file")]
+    pub(super) parse_only: bool,
+    /// An sbatch script or a JSDL document; the flags override it
+    file: Option<PathBuf>,
+    /// The program and its arguments, which no shell reads; after a script, its arguments
+    #[arg(last = true, required_unless_present = "file")]
     command: Vec<String>,
 }
 
-#[derive(clap::Args)]
-pub(super) struct Asked {
-    /// CPUs in all [default: one a node]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    cpus: Option<u64>,
-    /// Nodes to spread the CPUs, memory and GPUs over evenly [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    nodes: Option<u32>,
-    /// Memory in all, such as 4G [default: in proportion to the CPUs]
-    #[arg(long, value_name = "SIZE", visible_alias = "mem")]
-    memory: Option<Size>,
-    /// GPUs in all
-    #[arg(long, value_name = "N")]
-    gpus: Option<u64>,
-    /// The time limit, such as 90s, 1h30m or 01:30:00 [default: the site's `default_time`]
-    #[arg(long, value_name = "DURATION")]
-    time: Option<Span>,
-    /// The VO or group that the job belongs to, such as atlas/production [default: your token's, or this site's own]
-    #[arg(long, value_name = "GROUP")]
-    vo: Option<String>,
-    /// Run only at this site
-    #[arg(long, value_name = "SITE")]
-    at: Option<String>,
-    /// Let partners pass the job on to their partners, where the agreements allow it
-    #[arg(long)]
-    transit: bool,
-    /// The most credits that the job may cost if it uses all its time
-    #[arg(long, value_name = "CREDITS")]
-    max_price: Option<Credits>,
-    /// Start the job again if it is lost; it never runs in two places at once
-    #[arg(long)]
-    rerun: bool,
-    /// A file or folder that goes into the job's working folder; may be repeated
-    #[arg(long, value_name = "PATH")]
-    input: Vec<PathBuf>,
-    /// A file or folder in the job's working folder that comes back; may be repeated
-    #[arg(long, value_name = "PATH")]
-    output: Vec<String>,
-    /// Set a variable for the job, or with NAME alone pass on yours; may be repeated
-    #[arg(long, value_name = "NAME[=VALUE]", value_parser = variable)]
-    env: Vec<(String, String)>,
-    /// A label for listings
-    #[arg(long)]
-    name: Option<String>,
-    /// Makes a retry safe: the same key gives the same job, never a second one
-    #[arg(long)]
-    key: Option<String>,
+/// The jobs that one command line stands for.
+pub(super) struct Jobs {
+    asked: Asked,
+    key: String,
+    file: Option<JobFile>,
+    words: Vec<String>,
 }
 
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => std::env::var(text)
-            .map(|value| (text.into(), value))
-            .map_err(|_| "it is not set here; write NAME=VALUE".into()),
+/// What `--parse-only` shows of a job.
+#[derive(Serialize)]
+struct Parsed {
+    name: Option<String>,
+    cpus: Option<u64>,
+    nodes: Option<u64>,
+    memory_bytes: Option<u64>,
+    gpus: Option<u64>,
+    time_s: Option<u64>,
+    model: Model,
+    parts: usize,
+    constraint: Vec<Vec<Name>>,
+    command: Vec<String>,
+    /// Whether some of the warnings would keep it from being submitted.
+    refused: bool,
+    warnings: Vec<Arc<str>>,
+}
+
+impl Submit {
+    pub(super) fn read(self) -> Result<Jobs> {
+        let key = self.asked.key.clone().unwrap_or_else(|| hex::encode(crate::folder::random::<16>()));
+        let [a, b, c, ..] = Hash::of(key.as_bytes()).0;
+        let number = u32::from_be_bytes([1, a, b, c]);
+        let given = Circumstances {
+            nodes: self.asked.nodes,
+            array: self.array,
+            name: self.asked.name.clone(),
+            number,
+        };
+        let file = self.file.map(|path| JobFile::read(&path, given)).transpose()?;
+        ensure!(
+            self.command.is_empty() || file.as_ref().is_none_or(JobFile::is_script),
+            "a JSDL job takes its arguments from its file"
+        );
+        Ok(Jobs { asked: self.asked, key, file, words: self.command })
     }
 }
 
-fn upload(client: &Client, paths: &[PathBuf]) -> Result<String> {
-    let inputs = Inputs::gather(paths, &client.folder.keys())?;
+impl Parsed {
+    fn of(job: Described) -> Self {
+        let any = |has: fn(&Part) -> bool| job.parts.iter().any(has);
+        let sum = |of: fn(&Part) -> Option<u64>| job.parts.iter().filter_map(of).reduce(u64::saturating_add);
+        Self {
+            cpus: sum(|part| Some(part.all_cpus())).filter(|_| any(|part| part.cpus.is_some())),
+            nodes: sum(|part| Some(part.least_nodes().into()))
+                .filter(|_| any(|part| part.nodes.is_some()) || job.parts.len() > 1),
+            memory_bytes: sum(Part::total_memory).filter(|_| !any(|part| part.total_memory().is_none())),
+            gpus: sum(Part::total_gpus),
+            time_s: job.time.map(|time| time.0.div_ceil(1000)),
+            model: job.parts.iter().find_map(|part| part.model).unwrap_or(Model::Spaceshare),
+            parts: job.parts.len(),
+            refused: !job.refusals.is_empty(),
+            warnings: [job.refusals, job.warnings].concat(),
+            name: job.name,
+            constraint: job.constraint,
+            command: job.command,
+        }
+    }
+}
+
+/// Each once, and not without end.
+fn warn<'a>(warnings: impl Iterator<Item = &'a Arc<str>>, told: &mut BTreeSet<Arc<str>>) {
+    warnings
+        .filter(|warning| told.len() < 100 && told.insert(Arc::clone(warning)))
+        .for_each(|warning| tell(&format!("warning: {warning}")));
+}
+
+impl Jobs {
+    fn all(&self) -> impl Iterator<Item = Result<Described>> {
+        (0..self.file.as_ref().map_or(1, JobFile::count)).map(|index| {
+            let mut job = self.file.as_ref().map_or(Ok(plain_command(vec![])), |file| file.job(index))?;
+            job.command.extend(self.words.iter().cloned());
+            self.asked.apply(job)
+        })
+    }
+
+    pub(super) fn show(&self, screen: Screen) -> Result<()> {
+        let jobs = self.all().map(|job| job.map(Parsed::of)).collect::<Result<Vec<_>>>()?;
+        screen.show(&jobs, |jobs| {
+            warn(jobs.iter().flat_map(|job| &job.warnings), &mut BTreeSet::new());
+            let size = |job: &Parsed| {
+                let (memory, time) = (job.memory_bytes.map(Size), job.time_s.map(Span::seconds));
+                let verdict = if job.refused { "refused" } else { "ready" }.into();
+                vec![
+                    or_dash(job.cpus),
+                    or_dash(job.nodes),
+                    or_dash(memory),
+                    or_dash(job.gpus),
+                    or_dash(time),
+                    verdict,
+                ]
+            };
+            let row = |alike: &[Parsed]| {
+                [vec![alike.len().to_string(), or_dash(alike[0].name.as_ref())], size(&alike[0])].concat()
+            };
+            table(
+                &["jobs", "name", "cpus", "nodes", "memory", "gpus", "time", ""],
+                jobs.chunk_by(|one, other| size(one) == size(other)).map(row),
+            )
+        })
+    }
+
+    /// Looks at every job before any is submitted.
+    fn check(&self) -> Result<usize> {
+        let (mut told, mut found) = (BTreeSet::new(), BTreeSet::new());
+        self.all().try_fold(0, |count, job| {
+            let job = job?;
+            warn(job.warnings.iter(), &mut told);
+            ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
+            for input in job.inputs {
+                if let Input::File { source, .. } = input
+                    && !found.contains(&source)
+                {
+                    source
+                        .metadata()
+                        .with_context(|| format!("cannot read the input {}", source.display()))?;
+                    found.insert(source);
+                }
+            }
+            Ok(count + 1)
+        })
+    }
+
+    /// Each with its inputs uploaded.
+    fn requests(&self, client: &Client) -> impl Iterator<Item = Result<NewJob>> {
+        let mut uploaded = BTreeMap::new();
+        self.all().enumerate().map(move |(index, job)| {
+            let mut job = job?;
+            let staged = std::mem::take(&mut job.inputs);
+            let inputs = match uploaded.get(&staged) {
+                _ if staged.is_empty() && self.asked.input.is_empty() => None,
+                Some(hash) => Some(String::clone(hash)),
+                None => {
+                    let hash =
+                        upload(client, Inputs::gather(&self.asked.input, &staged, &client.folder.keys())?)?;
+                    Some(uploaded.entry(staged).or_insert(hash).clone())
+                }
+            };
+            let key = if index == 0 { self.key.clone() } else { format!("{}/{index}", self.key) };
+            Ok(NewJob { key: Some(key), inputs, ..self.asked.request(job) })
+        })
+    }
+
+    pub(super) fn submit(&self, client: &Client, screen: Screen) -> Result<()> {
+        let (count, mut requests) = (self.check()?, self.requests(client));
+        let first: JobView =
+            client.submit("jobs", &requests.next().context("the file describes no job")??)?;
+        let mut ids = vec![first.id.clone()];
+        while ids.len() < count {
+            let next = || {
+                let (mut batch, mut bytes) = (Vec::new(), 0);
+                while batch.len() < MOST_IN_BATCH
+                    && bytes < 1 << 20
+                    && let Some(request) = requests.next().transpose()?
+                {
+                    bytes += serde_json::to_vec(&request)?.len();
+                    batch.push(request);
+                }
+                let done: Submitted = client.submit("job-batches", &batch)?;
+                ids.extend(done.ids);
+                done.error.map_or(Ok(()), |problem| Err(anyhow::Error::from(problem)))
+            };
+            let (went, key) = ({ next }(), &self.key);
+            went.with_context(|| {
+                format!(
+                    "only {} of {count} jobs were submitted; to go on, repeat the command with --key {key:?}",
+                    ids.len()
+                )
+            })?;
+        }
+        #[derive(Serialize)]
+        struct All {
+            #[serde(flatten)]
+            first: JobView,
+            ids: Vec<String>,
+        }
+        screen.show(&All { first, ids }, |all| {
+            all.ids.iter().map(|id| short(id)).collect::<Vec<_>>().join("\n")
+        })
+    }
+
+    pub(super) fn run(&self, client: &Client, screen: Screen) -> Result<ExitCode> {
+        let count = self.check()?;
+        ensure!(count == 1, "this makes {count} jobs, and `run` follows one; use `intertie submit`");
+        if client.has_token() {
+            // A token that cannot follow the job must not leave one behind. This asks for the page after the last.
+            client.open(&["jobs"], &[("after", "ff".repeat(40))])?;
+        }
+        let request = self.requests(client).next().context("the file describes no job")??;
+        let job = attend(client, screen, || client.submit("jobs", &request))?;
+        if !job.outputs.is_empty() || !request.deliveries.is_empty() {
+            fetch(client, &job, Path::new("."))?;
+        }
+        if let Some(reason) = &job.reason {
+            tell(&format!("job {} {}: {reason}", short(&job.id), job.state));
+        }
+        screen.show(&job, |_| String::new())?;
+        Ok(exit_status(&job).into())
+    }
+}
+
+fn upload(client: &Client, inputs: Inputs) -> Result<String> {
     let limit = client.get::<Status>(&["status"], &[])?.input_limit_bytes;
     ensure!(
         inputs.bytes() <= limit,
@@ -94,67 +258,6 @@ fn upload(client: &Client, paths: &[PathBuf]) -> Result<String> {
     let uploaded: Uploaded = client.upload(&["inputs"], reqwest::blocking::Body::new(reader))?;
     packing.join().expect("packing does not panic")?;
     Ok(uploaded.inputs)
-}
-
-impl Asked {
-    /// For a dry run.
-    pub(super) fn described(self, client: &Client, command: Vec<String>) -> Result<NewJob> {
-        let inputs = (!self.input.is_empty())
-            .then(|| Inputs::gather(&self.input, &client.folder.keys()))
-            .transpose()?;
-        Ok(NewJob { input_bytes: inputs.map(|inputs| inputs.bytes()), ..self.job(command, None) })
-    }
-
-    fn job(self, command: Vec<String>, inputs: Option<String>) -> NewJob {
-        NewJob {
-            key: Some(self.key.unwrap_or_else(|| hex::encode(crate::folder::random::<16>()))),
-            inputs,
-            input_bytes: None,
-            command,
-            env: self.env.into_iter().collect(),
-            name: self.name,
-            vo: self.vo,
-            cpus: self.cpus,
-            nodes: self.nodes,
-            memory_bytes: self.memory.map(|size| size.0),
-            gpus: self.gpus,
-            time_s: self.time.map(|time| time.0.div_ceil(1000)),
-            at: self.at,
-            transit: self.transit,
-            max_price: self.max_price.map(|price| price.0 as u64),
-            rerun: self.rerun,
-            outputs: self.output,
-        }
-    }
-}
-
-impl Submit {
-    /// Uploads the inputs, and gives the request that names them.
-    fn prepare(self, client: &Client) -> Result<NewJob> {
-        let inputs = (!self.asked.input.is_empty()).then(|| upload(client, &self.asked.input)).transpose()?;
-        Ok(self.asked.job(self.command, inputs))
-    }
-
-    pub(super) fn submit(self, client: &Client, screen: Screen) -> Result<()> {
-        screen.show(&client.submit(&self.prepare(client)?)?, |job| short(&job.id))
-    }
-
-    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<ExitCode> {
-        if client.has_token() {
-            // A token that cannot follow the job must not leave one behind. This asks for the page after the last.
-            client.open(&["jobs"], &[("after", "ff".repeat(40))])?;
-        }
-        let request = self.prepare(client)?;
-        let job = attend(client, screen, || client.submit(&request))?;
-        if !job.outputs.is_empty() {
-            fetch(client, &job, Path::new("."))?;
-        }
-        if let Some(reason) = &job.reason {
-            tell(&format!("job {} {}: {reason}", short(&job.id), job.state));
-        }
-        screen.show(&job, |_| String::new())?;
-        Ok(exit_status(&job).into())
-    }
 }
 
 /// The job's own, or what a shell or `timeout` would give.

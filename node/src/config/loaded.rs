@@ -9,15 +9,27 @@ use serde::{Deserialize, Serialize};
 use toml::Value;
 
 use super::{Config, Mistake, read};
+use crate::backend::BatchSettings;
 use crate::tokens::Issuer;
 
 /// What a running daemon cannot change.
-const FIXED: [&str; 5] =
-    ["network.listen", "network.transports", "federation.discovery", "federation.relay", "sandbox.share"];
+const FIXED: [&str; 10] = [
+    "backend.kind",
+    "backend.config",
+    "backend.spool",
+    "backend.user",
+    "backend.accounts",
+    "network.listen",
+    "network.transports",
+    "federation.discovery",
+    "federation.relay",
+    "sandbox.share",
+];
 
 pub(crate) struct Loaded {
     pub(crate) config: Config,
     pub(crate) issuers: Vec<Issuer>,
+    pub(crate) batch: BatchSettings,
     pub(crate) text: String,
     pub(crate) at: Time,
 }
@@ -33,7 +45,10 @@ pub(crate) struct Difference {
 impl Loaded {
     /// `is_root` says whether the daemon is.
     pub(crate) fn read(path: &Path, is_root: bool, now: Time) -> Result<Self> {
-        let text = read(path)?;
+        Self::parse(read(path)?, path, is_root, now)
+    }
+
+    pub(crate) fn parse(text: String, path: &Path, is_root: bool, now: Time) -> Result<Self> {
         let config = Config::parse(&text, path)?;
         for account in config.vos.iter().filter_map(|vo| vo.account.as_ref()) {
             let cause = match uzers::get_user_by_name(account.get_ref()) {
@@ -42,6 +57,9 @@ impl Loaded {
                 Some(_) if !is_root => "only a daemon that runs as root can give jobs another account",
                 Some(_) if !config.pools.iter().all(|pool| pool.is_sandboxed()) => {
                     "an account needs `isolation = \"sandbox\"` in every pool"
+                }
+                Some(_) if !config.backend.keeps_user() => {
+                    "an account needs jobs that are submitted as root; remove `user` under [backend]"
                 }
                 Some(_) => continue,
             };
@@ -53,7 +71,9 @@ impl Loaded {
                 .map_err(|error| Mistake::at(&text, path, place, format!("{error:#}")))
         };
         let issuers = config.issuers.iter().map(issuer).collect::<Result<_, _>>()?;
-        Ok(Self { config, issuers, text, at: now })
+        let batch = config.backend.settings(path.parent().unwrap_or(path), is_root);
+        let batch = batch.map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
+        Ok(Self { config, issuers, batch, text, at: now })
     }
 
     /// The beginning of the file's SHA-256.
@@ -76,7 +96,9 @@ impl Loaded {
         let names: std::collections::BTreeSet<_> = old.keys().chain(new.keys()).collect();
         let difference = |key: &String| {
             let (old, new) = (old.get(key).cloned(), new.get(key).cloned());
-            let gpus = key.ends_with(".gpus") && [&old, &new].into_iter().flatten().any(|count| count != "0");
+            let gpus = self.config.backend.kind() == super::Kind::Local
+                && key.ends_with(".gpus")
+                && [&old, &new].into_iter().flatten().any(|count| count != "0");
             Difference { key: key.clone(), old, new, needs_restart: gpus || FIXED.contains(&key.as_str()) }
         };
         Ok(names.into_iter().map(difference).filter(|one| one.old != one.new).collect())

@@ -29,6 +29,7 @@ pub struct VoConfig {
     price: Option<Typed<Rates>>,
     hours: Option<Typed<Week>>,
     pub account: Option<Spanned<String>>,
+    pub batch: Option<Spanned<crate::site::Billing>>,
     forward: Option<Forward>,
 }
 
@@ -106,6 +107,10 @@ impl VoConfig {
             priority: layers().find_map(|vo| vo.priority).unwrap_or(0),
             share: layers().find_map(|vo| vo.share).map_or(1, u32::from),
             account: account.map(|user| (user.uid(), user.primary_group_id())),
+            billing: layers()
+                .find_map(|vo| vo.batch.as_ref())
+                .map(|billing| billing.get_ref().clone())
+                .unwrap_or_default(),
             forward: layers().find_map(|vo| vo.forward.as_ref()).and_then(forward),
         }
     }

@@ -31,6 +31,8 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Typed<T> {
 pub enum Isolation {
     /// Guests run in a sandbox
     Sandbox,
+    /// Guests run under an account that is leased to each; needs Slurm
+    Account,
     /// Guests run with all the rights of the daemon's user, who can read the site's keys
     None,
 }
@@ -40,7 +42,7 @@ impl FromStr for Isolation {
 
     fn from_str(text: &str) -> Result<Self, String> {
         clap::ValueEnum::from_str(text, true)
-            .map_err(|_| format!("{text:?} is no isolation: write \"sandbox\" or \"none\""))
+            .map_err(|_| format!("{text:?} is no isolation: write \"sandbox\", \"account\" or \"none\""))
     }
 }
 

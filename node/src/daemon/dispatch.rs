@@ -9,9 +9,7 @@ use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
 use super::Daemon;
-use super::files::inputs_owner;
-use crate::local::Order;
-use crate::site::{Effects, Event, JobState, Launch, Output, Record};
+use crate::site::{Effects, Event, JobState, Output, Record};
 
 /// News for API calls that are waiting.
 #[derive(Clone, Debug)]
@@ -113,7 +111,15 @@ impl Daemon {
                 self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort)
             }
             Output::Launch(launch) => drop(tokio::spawn(async move { daemon.launch(launch).await })),
-            Output::Stop(contract) => drop(tokio::spawn(async move { daemon.backend.stop(contract).await })),
+            Output::Reserve(proposal, slot) => {
+                drop(tokio::spawn(async move { daemon.reserve(proposal, slot).await }))
+            }
+            Output::Withdraw(contract) => {
+                drop(tokio::spawn(async move { daemon.backend.stop(contract, false).await }))
+            }
+            Output::Stop(contract) => {
+                drop(tokio::spawn(async move { daemon.backend.stop(contract, true).await }))
+            }
             Output::Purge(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.purge(contract).await }))
             }
@@ -129,47 +135,5 @@ impl Daemon {
             daemon.engine.event(event).await;
         });
         transfers.insert(contract, task.abort_handle());
-    }
-
-    async fn launch(&self, Launch { proposal, task, confined, account }: Launch) {
-        let (contract, total) = (proposal.id(), proposal.shape.total());
-        let work = proposal.work.expect("only jobs are launched");
-        let loaded = self.loaded();
-        let pool = loaded.config.pools.iter().find(|pool| pool.name.get_ref().0 == proposal.pool);
-        let facts = [
-            ("INTERTIE_JOB", proposal.job.to_string()),
-            ("INTERTIE_CONTRACT", contract.to_string()),
-            ("INTERTIE_ATTEMPT", proposal.attempt.to_string()),
-            ("INTERTIE_SITE", self.net.name().to_string()),
-            ("INTERTIE_GROUP", proposal.group.clone()),
-            ("INTERTIE_CPUS", total.cpus.to_string()),
-            ("INTERTIE_NODES", proposal.shape.nodes.to_string()),
-            ("INTERTIE_MEMORY", total.memory.to_string()),
-        ];
-        let order = Order {
-            command: task.command.clone(),
-            env: task.env.iter().cloned().chain(facts.map(|(name, value)| (name.into(), value))).collect(),
-            inputs: work.inputs.map(|inputs| {
-                self.files.inputs(inputs_owner(proposal.signer(), proposal.path[0]), inputs.hash)
-            }),
-            outputs: task.outputs.clone(),
-            output_limit: work.output_limit,
-            amount: total,
-            start_by: proposal.start_by,
-            duration: proposal.duration,
-            account,
-            sandbox: confined && pool.is_none_or(|pool| pool.is_sandboxed()),
-        };
-        let engine = self.engine.clone();
-        let started =
-            move |at| drop(tokio::spawn(async move { engine.event(Event::Started(contract, at)).await }));
-        let outcome = self.backend.run(contract, order, started).await;
-        tracing::info!(
-            "contract {} for job {} ended: {:?}",
-            contract.short(),
-            proposal.job.short(),
-            outcome.ending
-        );
-        self.engine.event(Event::Ended(contract, outcome)).await;
     }
 }

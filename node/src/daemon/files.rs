@@ -46,8 +46,8 @@ pub(super) fn inputs_in_use(site: &Site) -> HashSet<String> {
 }
 
 /// What a file holds beyond `offset` at this moment.
-pub(crate) async fn open_from(path: &Path, offset: u64) -> io::Result<Take<tokio::fs::File>> {
-    let mut file = tokio::fs::File::open(path).await?;
+pub(crate) async fn open_from(file: io::Result<fs::File>, offset: u64) -> io::Result<Take<tokio::fs::File>> {
+    let mut file = tokio::fs::File::from_std(file?);
     let length = file.metadata().await?.len();
     file.seek(SeekFrom::Start(offset.min(length))).await?;
     Ok(file.take(length.saturating_sub(offset)))

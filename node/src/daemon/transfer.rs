@@ -60,9 +60,9 @@ impl Daemon {
         let Opening::Fetch { contract, part, offset, follow } = opening else {
             return self.list_ledger(site, stream).await;
         };
-        let path = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
-            Some(Source::Inputs(hash)) => self.files.inputs(self.net.id(), hash),
-            Some(Source::Backend) => self.backend.file(contract, part),
+        let file = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
+            Some(Source::Inputs(hash)) => std::fs::File::open(self.files.inputs(self.net.id(), hash)),
+            Some(Source::Backend) => self.open_output(contract, part, follow.then_some(offset)).await,
             // Nothing is stored on the way. A break anywhere makes the asker resume.
             Some(Source::Onward(next, further)) => {
                 let Some(mut bytes) =
@@ -76,10 +76,7 @@ impl Daemon {
             }
             None => return write_value(&mut stream, &Delivery::Missing).await,
         };
-        if follow {
-            Self::await_growth(&path, offset).await;
-        }
-        match open_from(&path, offset).await {
+        match open_from(file, offset).await {
             Ok(mut file) => {
                 write_value(&mut stream, &Delivery::Bytes(file.limit())).await?;
                 copy(&mut file, &mut stream).await?;
@@ -92,10 +89,20 @@ impl Daemon {
         timeout(STALL, stream.shutdown()).await?
     }
 
-    /// Waits a while for a running job to write beyond `offset`.
-    pub(crate) async fn await_growth(path: &Path, offset: u64) {
+    /// With an offset, it first waits a while for a running job to write beyond that.
+    pub(crate) async fn open_output(
+        &self,
+        contract: Hash,
+        part: Part,
+        beyond: Option<u64>,
+    ) -> io::Result<std::fs::File> {
         let until = Instant::now() + FOLLOW_FOR;
-        while Instant::now() < until && !path.metadata().is_ok_and(|file| file.len() > offset) {
+        loop {
+            let file = self.backend.open(contract, part);
+            let length = file.as_ref().ok().and_then(|file| file.metadata().ok()).map(|about| about.len());
+            if beyond.is_none() || length > beyond || Instant::now() >= until {
+                return file;
+            }
             sleep(LOOK_EVERY).await;
         }
     }

@@ -1,7 +1,9 @@
 //! Whether this site takes a proposal, to run it or to pass it on: every rule but that there is room.
 
-use intertie_policy::{Fit, Need, check_guest, check_inputs, check_terms, check_welcome, guest_caps, rates};
-use intertie_protocol::{Offer, Proposal, Refusal, Rule, Signed, Terms, VoId, Work};
+use intertie_policy::{
+    Cap, Fit, Need, check_firm, check_guest, check_inputs, check_terms, check_welcome, guest_caps, rates,
+};
+use intertie_protocol::{Grade, Offer, Proposal, Refusal, Rule, Signed, Terms, VoId, Work};
 
 use super::Site;
 use super::ledger::{RETENTION, time_for_permit};
@@ -85,6 +87,9 @@ impl Site {
         if let Some(offer) = self.offer_of(proposal) {
             check_guest(pool, offer.lent_by(self.me), *shape, *duration)?;
         }
+        if proposal.grade == Grade::Firm {
+            check_firm(pool)?;
+        }
         check_all(&self.rule_for_senders(proposal), (group, user), pool, *shape, *duration)?;
         Ok(Need { fits: vec![fit], duration: *duration, not_before: proposal.not_before })
     }
@@ -127,6 +132,7 @@ impl Site {
         let mut fit = self.fit_for(proposal.vo, index, proposal.shape);
         if let Some(offer) = self.offer_of(proposal) {
             fit.caps.extend(guest_caps(index, pool, proposal.duration).chain([self.cap_under(offer)]));
+            fit.caps.extend(self.needs_lease(&pool.name, proposal.shape).then_some(Cap::Accounts));
         }
         Some(fit)
     }

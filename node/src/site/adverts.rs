@@ -87,7 +87,9 @@ impl Site {
         self.check_drain(Some(&pool.name), true).ok()?;
         let caps: Vec<_> =
             self.peers.active_with(site, self.now).map(|offer| self.cap_under(offer)).collect();
-        self.planner.calendar().vacancy(index, pool, &caps, self.now)
+        let vacancy = self.planner.calendar().vacancy(index, pool, &caps, self.now)?;
+        let measured = self.batch.survey.paces.get(&pool.name).filter(|_| !vacancy.steps.is_empty());
+        Some(Vacancy { pace: measured.copied().unwrap_or(vacancy.pace), ..vacancy })
     }
 
     /// The room at each site that the partner has been told of, as far as its agreement with this one goes.

@@ -22,6 +22,7 @@ impl Site {
             self.collect(id);
         } else if contract.proposal.start_by > contract.proposal.permit_by
             && !contract.proposal.is_forwarded()
+            && contract.provider() != self.me
         {
             self.queue.ahead.insert(contract.proposal.host(), id);
         }

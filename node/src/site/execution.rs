@@ -3,6 +3,7 @@
 use intertie_policy::{Fit, Slot};
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Progress, Receipt, Span, Time, Wish};
 
+use super::batch::{HEAD_START, is_left_to_queue};
 use super::queue::Lane;
 use super::timers::Timer;
 use super::{Entry, Holder, Launch, Output, Site};
@@ -26,7 +27,7 @@ impl Site {
         while let Some((holder, fit, slot)) = self.planner.take_due(self.now) {
             self.adverts.stale = true;
             let contract = match holder {
-                Holder::Job(_, job) => self.contract_with_self(job, &fit),
+                Holder::Job(_, job) => self.contract_with_self(job, &fit, Span::ZERO),
                 Holder::Contract(.., contract) => Some(contract),
                 Holder::Passing(_) => unreachable!("a job that passes through waits for no node"),
             };
@@ -43,10 +44,11 @@ impl Site {
         }
     }
 
-    /// `None` if its quotas do not allow the job now.
-    fn contract_with_self(&mut self, job: JobId, fit: &Fit) -> Option<Hash> {
+    /// For a start now, or within `stay`. `None` if its quotas do not allow the job now.
+    pub(super) fn contract_with_self(&mut self, job: JobId, fit: &Fit, stay: Span) -> Option<Hash> {
         self.walk_away(job);
-        let proposal = self.draft(&self.jobs[&job], &self.policy.pools[fit.pool].name, fit.shape);
+        let mut proposal = self.draft(&self.jobs[&job], &self.policy.pools[fit.pool], fit.shape);
+        proposal.start_by = proposal.start_by.max(self.now + stay);
         if !self.may_permit(job, &proposal) {
             return None;
         }
@@ -69,16 +71,33 @@ impl Site {
         reclaim_at.into_iter().for_each(|at| self.planner.cut_short(holder, at));
     }
 
-    fn launch(&mut self, id: Hash) {
+    pub(super) fn launch(&mut self, id: Hash) {
         let entry = self.ledger.entry(id);
         let (proposal, task) = (entry.contract.proposal.clone(), entry.task.clone());
         let trusted =
             proposal.signer() == self.me && self.job(proposal.job).is_some_and(|job| !job.request.confined);
         let account = self.site_rule(proposal.vo).and_then(|rule| rule.account);
         let task = task.expect("a task is kept from the permit until the receipt");
-        let launch = Launch { proposal, task, confined: !trusted || account.is_some(), account };
-        if entry.wish == Wish::Cancel {
-            self.emit(Output::Stop(id));
+        let (slot, wish) = (entry.slot.clone().expect("it has one from its launch on"), entry.wish);
+        if proposal.signer() == self.me && self.has_queue(&proposal.pool) {
+            self.batch.queued.insert(id);
+            self.timers.no_later_than(Timer::Offers, self.now + HEAD_START);
+        }
+        let leased = !trusted && self.needs_lease(&proposal.pool, proposal.shape);
+        let billing = self.site_rule(proposal.vo).map(|rule| rule.billing.clone()).unwrap_or_default();
+        let launch = Launch {
+            proposal,
+            task,
+            confined: !trusted || account.is_some(),
+            account,
+            leased,
+            billing,
+            slot,
+        };
+        match wish {
+            Wish::Cancel => self.emit(Output::Stop(id)),
+            Wish::Withdraw => self.emit(Output::Withdraw(id)),
+            Wish::Run | Wish::Reclaim => {}
         }
         self.emit(Output::Launch(launch));
         self.watch_provided(id);
@@ -115,6 +134,9 @@ impl Site {
             self.book_passage_again(id);
             return true;
         }
+        if is_left_to_queue(proposal) {
+            return true;
+        }
         if let Some(slot) = slot {
             // A job whose pool has left the config still counts against its agreement and its VO.
             let homeless = || {
@@ -129,15 +151,26 @@ impl Site {
             .welcome(proposal)
             .and_then(|need| self.book(self.holder(&contract), proposal, need, proposal.start_by));
         match &booked {
-            Ok(()) if contract.permit.is_some() => self.confirm(id),
-            Ok(()) => {}
+            Ok(()) => {
+                if self.needs_reservation(proposal) {
+                    self.reserve_nodes(id);
+                }
+                contract.permit.iter().for_each(|_| self.confirm(id));
+            }
             Err(refusal) => self
                 .close(id, self.not_started(&format!("it lost its place in a restart or reload: {refusal}"))),
         }
         booked.is_ok()
     }
 
+    fn leave_queue(&mut self, id: Hash) {
+        if self.batch.queued.remove(&id) {
+            self.consider_handover(self.now);
+        }
+    }
+
     pub(super) fn on_started(&mut self, id: Hash, at: Time) {
+        self.leave_queue(id);
         if self.ledger.get(id).is_some_and(|live| live.is_open()) {
             self.ledger.annotate(id).progress = Some(Progress::Running(at));
             self.report(id);
@@ -157,6 +190,7 @@ impl Site {
     }
 
     pub(super) fn close(&mut self, id: Hash, mut outcome: Outcome) {
+        self.leave_queue(id);
         let Some(live) = self.ledger.get(id).filter(|live| live.entry.contract.receipt.is_none()) else {
             return;
         };
@@ -168,6 +202,7 @@ impl Site {
         }
         let (proposal, permit) =
             (entry.contract.proposal.clone(), entry.contract.permit.as_ref().map(|one| one.id()));
+        let is_reserved_in_vain = entry.slot.is_none() && self.needs_reservation(&proposal);
         if let Some(start) = entry.slot.as_ref().map(|slot| slot.start) {
             self.ledger.preemptible.remove(&(start, id));
             let pool = self.policy.pools.iter().position(|pool| pool.name == proposal.pool);
@@ -175,6 +210,9 @@ impl Site {
         }
         if staging {
             self.emit(Output::Abandon(id));
+        }
+        if is_reserved_in_vain {
+            self.emit(Output::Purge(id));
         }
         self.sign_receipt(id, permit, outcome);
     }

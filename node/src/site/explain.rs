@@ -170,6 +170,10 @@ impl Site {
                 format!("it has had its notice, and is preempted at {at:.0}")
             }
             Some(Progress::Running(_)) => String::new(),
+            _ if self.batch.queued.contains(&attempt.contract) => match self.check_batch_system() {
+                Ok(()) => format!("in the queue of the batch system at {site}"),
+                Err(refusal) => format!("{site}: {refusal}"),
+            },
             _ => format!("booked at {site}"),
         };
         (reason, live.planned_start())

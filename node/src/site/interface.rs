@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use intertie_policy::Slot;
 use intertie_protocol::{
     Blob, Certificate, Charter, Hash, Invalid, JobId, Listing, Message, Outcome, Proposal, Refusal, Signed,
     SiteId, Task, Time,
 };
 
-use super::{Entry, Job, Record};
+use super::{Entry, Job, Record, Survey};
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -21,6 +22,9 @@ pub enum Event {
         round_trip: u64,
         offset: i64,
     },
+    Surveyed(Survey),
+    /// The answer to [`Output::Reserve`].
+    Reserved(Hash, Result<(), String>),
     /// The answer to [`Output::Stage`].
     Staged(Hash, Result<(), String>),
     /// The answers to [`Output::Launch`].
@@ -60,8 +64,12 @@ pub enum Output {
         home: SiteId,
         inputs: Blob,
     },
+    /// Have the batch system keep the slot free, until the job has run or is purged.
+    Reserve(Signed<Proposal>, Slot),
     /// Run the job unless it was ever started or stopped, and report how it ended.
     Launch(Launch),
+    /// Stop it only if it has not started.
+    Withdraw(Hash),
     Stop(Hash),
     /// Bring home the outcome's files, trying until [`Output::Abandon`].
     Collect {
@@ -82,6 +90,11 @@ pub struct Launch {
     pub confined: bool,
     /// Its user and group ids on this machine, if its VO has an account.
     pub account: Option<(u32, u32)>,
+    /// Whether it is confined by a leased account, in place of a sandbox.
+    pub leased: bool,
+    pub billing: super::Billing,
+    /// Where the calendar has it. With no nodes, the batch system chooses.
+    pub slot: Slot,
 }
 
 #[derive(Debug, Default)]

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use intertie_protocol::{Ending, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish};
+use intertie_protocol::{Ending, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish, codec};
 
+use super::batch::is_left_to_queue;
 use super::timers::back_off;
 use super::{Job, JobState, Request, Site};
 
@@ -31,7 +32,7 @@ impl Site {
     pub fn submit(&mut self, now: Time, submission: Submission) -> Result<JobId, Rejection> {
         self.set_time(now);
         let Submission { key, request, task } = submission;
-        let id = JobId(Hash::of(&intertie_protocol::codec::encode(&(self.me, &request.user, key))).0);
+        let id = JobId(Hash::of(&codec::encode(&(self.me, &request.user, key))).0);
         if let Some(job) = self.job(id) {
             let same = job.request == request && *job.task == Task { salt: job.task.salt, ..task };
             return if same { Ok(id) } else { Err(Rejection::KeyReused(id)) };
@@ -138,8 +139,7 @@ impl Site {
         let (state, cause) = match outcome.ending {
             Ending::NotStarted if cancelled => (JobState::Cancelled(ended), String::new()),
             Ending::NotStarted if state == JobState::Placed => {
-                let withdrawn = self.ledger.entry(contract).wish != Wish::Run;
-                return self.try_again(id, !withdrawn, &outcome.note);
+                return self.on_not_started(id, contract, &outcome.note);
             }
             Ending::NotStarted => (JobState::Failed(ended), "it never started".into()),
             Ending::Lost if state == JobState::Placed => return self.lose(id, "its site lost track of it"),
@@ -179,6 +179,20 @@ impl Site {
         self.end_job(id, JobState::Lost(self.now), format!("{cause}; it may have run"));
     }
 
+    fn on_not_started(&mut self, id: JobId, contract: Hash, cause: &str) {
+        let live = self.ledger.annotate(contract);
+        let (proposal, bound_for) = (&live.entry.contract.proposal, live.bound_for);
+        let is_unasked = live.entry.wish == Wish::Run;
+        if is_left_to_queue(proposal) && !(is_unasked && self.now < proposal.start_by) {
+            // It has only been waiting, so its deadline stands.
+            self.jobs.edit(id).state = JobState::Waiting;
+            self.wait_again(id, self.now);
+        } else {
+            self.try_again(id, is_unasked, cause);
+        }
+        self.queue.waiting.get_mut(&id).into_iter().for_each(|waiting| waiting.bound_for = bound_for);
+    }
+
     /// Keeps a job whose quota was reclaimed from borrowing it again before its owner has taken it.
     fn give_way(&mut self, id: JobId) {
         let pause = back_off(self.jobs[&id].next_attempt());
@@ -216,6 +230,10 @@ pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
     let rules = [
         (demand.cpus > 0 && demand.nodes > 0, "a job needs at least one CPU and one node"),
         (demand.memory != Some(0), "a job needs some memory; name none to get its CPUs' share"),
+        (
+            codec::encode(&(&request.traits, &request.deliveries)).len() <= 64 << 10,
+            "a job's constraint and deliveries may have 64K",
+        ),
         (request.duration >= Span::seconds(1), "a job's time must be at least 1s"),
         (request.user.len() <= 255, "a user's name may have 255 bytes"),
         (request.name.as_ref().is_none_or(|name| name.len() <= 255), "a job's name may have 255 bytes"),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_protocol::{Blob, Hash, Offer, Progress, Proposal, SiteId, Span, Time};
 
+use super::prospects::Lead;
 use super::table::Table;
 use super::timers::{Timer, back_off};
 use super::{Entry, Site};
@@ -36,6 +37,10 @@ pub(super) struct Live {
     pub(super) overdue_since: Option<Time>,
     /// At the provider: whether it was told to stop one whose notice is over.
     pub(super) preempting: bool,
+    /// At the provider: whether the batch system has yet to confirm its reservation.
+    pub(super) reserving: bool,
+    /// At home: where the job goes if it is withdrawn in time.
+    pub(super) bound_for: Option<Lead>,
     pub(super) tries: u32,
     /// When to say the last thing again.
     pub(super) repeat_at: Time,
@@ -50,6 +55,8 @@ impl Live {
             denied: false,
             overdue_since: None,
             preempting: false,
+            reserving: false,
+            bound_for: None,
             tries: 0,
             repeat_at: Time::NEVER,
         }

@@ -2,10 +2,11 @@
 
 use intertie_policy::{Candidate, room_after};
 use intertie_protocol::{
-    Grade, Hash, JobId, Message, Name, Offer, Outlook, Proposal, Rates, Refusal, Shape, SiteId, Span, Tally,
+    Grade, Hash, JobId, Message, Offer, Outlook, Pool, Proposal, Rates, Refusal, Shape, SiteId, Span, Tally,
     Time, Wish, Work,
 };
 
+use super::batch::HEAD_START;
 use super::interface::authorise;
 use super::ledger::{RETENTION, time_for_permit};
 use super::prospects::{Lead, Route, check_term};
@@ -26,17 +27,22 @@ impl Site {
         }
         self.withdraw_from_slow_queues();
         let front = self.in_turn_for_partners();
-        if !front.is_empty() {
+        if !front.is_empty() || !self.batch.queued.is_empty() {
             self.timers.no_later_than(Timer::Offers, self.now + OFFER_EVERY);
         }
         for id in front {
+            let bound_for = self.queue.waiting.get_mut(&id).and_then(|waiting| waiting.bound_for.take());
             let Some(waiting) = self.queue.waiting.get(&id).filter(|waiting| waiting.offer.is_none()) else {
                 continue;
             };
             let job = &self.jobs[&id];
             let open = waiting.routes.iter().filter(|route| self.may_ask(job, waiting, route));
             let vacant = self.vacant_routes(job, open.clone());
-            if vacant.is_empty() {
+            let awaited =
+                open.clone().find(|route| Some(route.lead()) == bound_for).filter(|_| vacant.is_empty());
+            if let Some(&route) = awaited {
+                self.offer_job(id, route, None);
+            } else if vacant.is_empty() {
                 if let Some((route, start)) = self.place_ahead(job, waiting, open) {
                     self.offer_job(id, route, Some(start + SLACK));
                 }
@@ -78,6 +84,7 @@ impl Site {
         Some(Candidate {
             hops: way.hops(),
             room,
+            pace: vacancy.pace,
             price: self.present_rates(request, route).ok()?.price(size, request.duration),
             round_trip: self.peers.contacts.get(&route.site).and_then(|contact| contact.round_trip),
             owes: account.map_or(0, |one| i128::from(one.lent.cpu_ms) - i128::from(one.borrowed.cpu_ms)),
@@ -119,18 +126,25 @@ impl Site {
             || self.ledger.get(contract).is_some_and(|live| live.is_open())
     }
 
-    /// Takes back a job that waits at one partner when another could start it now.
+    /// Takes back a job that waits at one site, this one's batch system included, when another could start it now.
     fn withdraw_from_slow_queues(&mut self) {
-        for contract in self.queue.ahead.values().copied().collect::<Vec<_>>() {
+        let mut queued: Vec<_> = self.queue.ahead.values().chain(&self.batch.queued).copied().collect();
+        let job_of =
+            |contract: &Hash| self.jobs.get(&self.ledger.get(*contract)?.entry.contract.proposal.job);
+        queued.sort_by_cached_key(|contract| job_of(contract).map(|job| job.order));
+        for contract in queued {
             let Some(live) = self.ledger.get(contract).filter(|live| live.entry.wish == Wish::Run) else {
                 continue;
             };
             let proposal = &live.entry.contract.proposal;
             // The other site may refuse what its advert promises, so a job that has moved before stays ever longer.
             let stay = OFFER_EVERY * ((1 << proposal.attempt.min(20)) / 4);
+            let is_home = proposal.provider == self.me;
+            let stay = if is_home { stay + HEAD_START } else { stay };
             let has_stayed =
                 live.entry.contract.permit.as_ref().is_none_or(|one| one.issued + stay <= self.now);
-            let slow = has_stayed && live.planned_start().is_some_and(|start| start > self.now + SLACK);
+            let slow =
+                has_stayed && (is_home || live.planned_start().is_some_and(|start| start > self.now + SLACK));
             let Some(job) = self.jobs.get(&proposal.job).filter(|_| slow) else { continue };
             let routes = self.prospects(&job.request).routes;
             let others = routes.iter().filter(|route| {
@@ -139,13 +153,14 @@ impl Site {
             if let Some(route) = self.vacant_routes(job, others).first() {
                 // Keeps younger jobs out of that room until this one is back.
                 self.subtract_from_advert(&self.draft_for(job, route, Rates::default()));
+                self.ledger.annotate(contract).bound_for = Some(route.lead());
                 self.wish(contract, Wish::Withdraw);
             }
         }
     }
 
     /// A proposal to this site itself, for a start now.
-    pub(super) fn draft(&self, job: &Job, pool: &Name, shape: Shape) -> Proposal {
+    pub(super) fn draft(&self, job: &Job, pool: &Pool, shape: Shape) -> Proposal {
         let charter = self.vos[&job.request.vo].charter();
         let start_by = self.now + Offer::DEFAULT_SKEW + time_for_permit(job.request.inputs);
         Proposal {
@@ -160,9 +175,13 @@ impl Site {
             user: job.request.user.clone(),
             path: vec![self.me],
             onward: vec![],
-            pool: pool.clone(),
+            pool: pool.name.clone(),
             shape,
-            grade: Grade::Firm,
+            grade: if pool.queue.is_none() || job.request.traits.firm {
+                Grade::Firm
+            } else {
+                Grade::BestEffort
+            },
             not_before: self.now,
             start_by,
             duration: job.request.duration,
@@ -181,7 +200,7 @@ impl Site {
     pub(super) fn draft_for(&self, job: &Job, route: &Route, rates: Rates) -> Proposal {
         let way = self.way(route);
         let (card, terms, quotas) = (way.card, way.terms(), &self.vos[&job.request.vo].quotas);
-        let draft = self.draft(job, &card.pools[route.pool].name, route.shape);
+        let draft = self.draft(job, &card.pools[route.pool], route.shape);
         let permit_by = self.now + way.skew() + time_for_permit(job.request.inputs);
         Proposal {
             provider: route.site,

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use intertie_policy::{Fit, check_guest, check_inputs, check_pool, check_welcome, guest_share};
+use intertie_policy::{
+    Cap, Fit, check_confinement, check_guest, check_inputs, check_pool, check_welcome, guest_share,
+};
 use intertie_protocol::{Amount, Credits, Hash, Rates, Refusal, Rule, Shape, SiteId, Time};
 
 use super::admission::check_covered;
@@ -34,7 +36,7 @@ impl Route {
 #[derive(Default)]
 pub(super) struct Prospects {
     pub(super) home: Vec<Fit>,
-    /// A pool at home that is drained, with the job's shape there.
+    /// A pool at home that is drained or whose batch system is down, with the job's shape there.
     pub(super) paused: Option<(Refusal, Shape)>,
     /// In the order of their hosts.
     pub(super) routes: Vec<Route>,
@@ -129,6 +131,7 @@ impl Site {
             let shape = request.demand.shape(pool, self.share_under(request, rule));
             self.check_quota_ever(request, shape.total())?;
             check_pool(pool, shape, request.duration)?;
+            request.traits.check(pool)?;
             check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
             if let Some(cause) = self.policy.unsafe_pools.get(&pool.name).filter(|_| request.confined) {
                 return Err(Refusal::never(
@@ -136,7 +139,12 @@ impl Site {
                     format!("pool {} runs only the jobs of admins: {cause}", pool.name),
                 ));
             }
-            Ok(self.fit_for(request.vo, index, shape))
+            let mut fit = self.fit_for(request.vo, index, shape);
+            if request.confined {
+                check_confinement(pool, shape)?;
+                fit.caps.extend(self.needs_lease(&pool.name, shape).then_some(Cap::Accounts));
+            }
+            Ok(fit)
         }))
     }
 
@@ -160,6 +168,7 @@ impl Site {
         self.check_quota_ever(request, shape.total())?;
         check_term(way.expires(), self.now + request.duration)?;
         check_guest(pool, &terms, shape, request.duration)?;
+        request.traits.check(pool)?;
         check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
         check_price(request, shape, way.price(rule, 0)?)?;
         Ok(Route { site: way.site, agreement: way.offer.id(), host: way.host, pool: index, shape })

@@ -83,6 +83,9 @@ impl Site {
         let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
         self.book(self.holder_of(proposal, self.now), proposal, need, latest)?;
         self.grant(proposal.clone());
+        if self.needs_reservation(proposal) {
+            self.reserve_nodes(proposal.id());
+        }
         self.await_permit(proposal.id());
         self.report(proposal.id());
         Ok(())
@@ -104,6 +107,29 @@ impl Site {
     }
 
     pub(super) fn await_permit(&mut self, id: Hash) {
+        if !self.needs_reservation(&self.ledger.entry(id).contract.proposal) {
+            return self.stage(id);
+        }
+        let live = self.ledger.annotate(id);
+        (live.progress, live.reserving) = (Some(Progress::Staging), true);
+        self.watch_provided(id);
+    }
+
+    pub(super) fn on_reserved(&mut self, id: Hash, result: Result<(), String>) {
+        let Some(live) = self.ledger.get(id).filter(|live| live.is_open() && live.entry.slot.is_none())
+        else {
+            return;
+        };
+        if let Err(cause) = result {
+            self.close_unstarted(id, &cause);
+        } else if live.reserving {
+            self.ledger.annotate(id).reserving = false;
+            self.stage(id);
+            self.report(id);
+        }
+    }
+
+    fn stage(&mut self, id: Hash) {
         let contract = &self.ledger.entry(id).contract;
         let inputs = contract.proposal.work.and_then(|work| work.inputs);
         if let Some(inputs) = inputs {
@@ -171,7 +197,8 @@ impl Site {
             (entry.contract.permit, entry.task) = (Some(permit), Some(task));
             self.confirm(id);
             // A job that starts at once is reported when it has.
-            if self.planner.planned_start(self.holder(&contract)) <= Some(self.now) {
+            let is_queued = self.has_queue(&contract.proposal.pool);
+            if !is_queued && self.planner.planned_start(self.holder(&contract)) <= Some(self.now) {
                 return Ok(());
             }
         }
@@ -182,7 +209,11 @@ impl Site {
     }
 
     pub(super) fn confirm(&mut self, id: Hash) {
-        self.planner.confirm(self.holder(&self.ledger.entry(id).contract), self.now);
+        let contract = &self.ledger.entry(id).contract;
+        match self.needs_reservation(&contract.proposal) {
+            true => self.planner.bind(self.holder(contract)),
+            false => self.planner.confirm(self.holder(contract), self.now),
+        }
         self.adverts.stale = true;
         self.ledger.annotate(id).progress = Some(Progress::Queued(self.now));
         self.watch_provided(id);
@@ -198,6 +229,9 @@ impl Site {
         if wish == Wish::Cancel && entry.wish != Wish::Cancel {
             self.ledger.edit(id).wish = Wish::Cancel;
             self.emit(Output::Stop(id));
+        } else if wish == Wish::Withdraw && entry.wish == Wish::Run && self.ledger.annotate(id).is_open() {
+            self.ledger.edit(id).wish = Wish::Withdraw;
+            self.emit(Output::Withdraw(id));
         }
         if wish == Wish::Reclaim {
             self.give_notice(id);

@@ -18,6 +18,7 @@ const UNSTARTED: f64 = 1.0 / 32.0;
 
 pub(super) struct Waiting {
     pub(super) order: u64,
+    pub(super) since: Time,
     pub(super) account: Account,
     /// The least that it would hold anywhere.
     pub(super) size: Amount,
@@ -29,6 +30,8 @@ pub(super) struct Waiting {
     pub(super) routes: Vec<Route>,
     /// Held back by a quota: it has no place at home and is offered to nobody.
     pub(super) parked: bool,
+    /// The room for which it was taken out of another queue, and which the advert no longer shows.
+    pub(super) bound_for: Option<Lead>,
     /// The one proposal that is being pursued.
     pub(super) offer: Option<Pursuit>,
     pub(super) rebuffs: BTreeMap<Lead, Rebuff>,

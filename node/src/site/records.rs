@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use intertie_policy::{Demand, Slot};
+use intertie_policy::{Demand, Slot, Traits};
 use intertie_protocol::{
     About, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Listing, Outcome, Paper,
     Release, Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
@@ -121,6 +121,7 @@ pub struct Request {
     pub confined: bool,
     pub name: Option<String>,
     pub demand: Demand,
+    pub traits: Traits,
     pub duration: Span,
     /// The only site that may run it.
     pub at: Option<SiteId>,
@@ -131,6 +132,26 @@ pub struct Request {
     /// Whether it may start again after being lost.
     pub rerun: bool,
     pub inputs: Option<Blob>,
+    pub deliveries: Vec<Delivery>,
+}
+
+/// Where a job file wants one of its results. The user's own command writes it there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub from: Origin,
+    pub to: String,
+    /// Whether it follows what is there; else whether it may replace that.
+    pub append: bool,
+    pub overwrite: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Stdout,
+    Stderr,
+    /// One of the task's outputs.
+    Output(String),
 }
 
 impl Request {
@@ -151,6 +172,8 @@ impl Request {
             top_price: None,
             rerun: false,
             inputs,
+            traits: Traits::default(),
+            deliveries: vec![],
         }
     }
 }

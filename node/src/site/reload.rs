@@ -33,6 +33,7 @@ impl Site {
         self.planner = Planner::new(&policy.pools, policy.plan_depth);
         self.policy = policy;
         self.reputation = Default::default();
+        self.enter_load();
         self.announce_policy();
         for site in self.peers.known.keys().copied().collect::<Vec<_>>() {
             self.set_caps(site);

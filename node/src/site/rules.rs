@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use intertie_policy::{Cap, Choice, Fit, check_rule, check_welcome, rule_for};
 use intertie_protocol::{Amount, Label, Name, Pool, Refusal, Rule, Shape, SiteId, Span, VoId};
 
-use super::{Discovery, Site, StandingRule};
+use super::{Discovery, Leases, Site, StandingRule};
 
 /// What the admin has decided.
 #[derive(Clone, Debug)]
@@ -14,6 +14,7 @@ pub struct Policy {
     pub pools: Vec<Pool>,
     /// Pools that should sandbox a job and cannot, with the cause.
     pub unsafe_pools: BTreeMap<Name, String>,
+    pub leases: Leases,
     pub rules: Vec<SiteRule>,
     pub input_limit: u64,
     pub output_limit: u64,
@@ -60,8 +61,18 @@ pub struct SiteRule {
     pub share: u32,
     /// The user and group ids that its sandboxed jobs have on this machine.
     pub account: Option<(u32, u32)>,
+    pub billing: Billing,
     /// The partners that home jobs may go to; `None` is all.
     pub forward: Option<Vec<Label>>,
+}
+
+/// Under what a batch system takes a VO's jobs.
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Billing {
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
 }
 
 impl SiteRule {
@@ -75,6 +86,7 @@ impl SiteRule {
             priority: 0,
             share: 1,
             account: None,
+            billing: Billing::default(),
             forward: None,
         }
     }

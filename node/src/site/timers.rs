@@ -18,6 +18,7 @@ pub(super) enum Timer {
     Adverts,
     Refresh,
     Gates,
+    Handover,
     Vo(VoId),
 }
 

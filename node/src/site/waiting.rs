@@ -37,6 +37,8 @@ impl Site {
             self.queue.lanes.get(&Lane::Parked(vo)).is_some_and(|accounts| accounts.contains_key(&account));
         let waiting = Waiting {
             order: job.order,
+            since: self.now,
+            bound_for: None,
             account,
             size,
             cost: size.cpus as f64 * job.request.duration.0 as f64,
@@ -66,6 +68,7 @@ impl Site {
             let need =
                 Need { fits: waiting.home.clone(), duration: self.jobs[&id].request.duration, not_before };
             self.planner.enqueue(Holder::Job(waiting.order, id), need, self.now);
+            self.consider_handover(self.now);
         }
         self.adverts.stale |= !waiting.parked;
         self.queue.insert(id, waiting);

@@ -12,7 +12,8 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
-use intertie::local::{Backend, Order, Settings};
+use intertie::backend::local::{Backend, Settings};
+use intertie::wrapper::Order;
 use intertie_protocol::{Amount, Ending, Hash, Outcome, Part, Span, Time};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
@@ -155,6 +156,9 @@ fn shell(script: &str, sandbox: bool) -> Order {
         duration: Span::minutes(2),
         sandbox,
         account: None,
+        parts: vec![],
+        is_one_node: false,
+        is_virtual: false,
     }
 }
 

@@ -13,6 +13,8 @@ pub(crate) struct Site {
     /// The user's current folder. The site's own is `site` in it.
     home: TempDir,
     daemon: Option<Child>,
+    /// Put before each of its commands.
+    pub(crate) prefix: Vec<String>,
 }
 
 /// What a command printed.
@@ -72,7 +74,11 @@ pub(crate) fn arguments(line: &str) -> Vec<&str> {
 impl Site {
     /// `flags` are those of `init`.
     pub(crate) fn new(flags: &str) -> Self {
-        let site = Self { home: tempfile::tempdir().unwrap(), daemon: None };
+        Self::behind(vec![], flags)
+    }
+
+    pub(crate) fn behind(prefix: Vec<String>, flags: &str) -> Self {
+        let site = Self { home: tempfile::tempdir().unwrap(), daemon: None, prefix };
         site.say(&format!("init {flags} --listen 127.0.0.1:0")).ok();
         site
     }
@@ -131,7 +137,10 @@ impl Site {
     }
 
     pub(crate) fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_intertie"));
+        let words: Vec<_> =
+            self.prefix.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_intertie")]).collect();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]);
         command.current_dir(self.home()).env("INTERTIE_DIR", self.dir()).args(arguments(line));
         // Keeps out any token of whoever runs the tests.
         command

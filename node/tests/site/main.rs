@@ -3,19 +3,25 @@
 #![allow(clippy::unwrap_used, reason = "the helpers of tests may fail as tests do")]
 
 mod backend;
+mod cluster;
+mod condor;
 mod crashes;
 mod discovery;
 mod files;
 mod forwarding;
+mod ganglia;
 mod harness;
+mod jsdl;
 mod manual;
 mod mistakes;
 mod negotiation;
 mod policy;
 mod quotas;
 mod relay;
+mod scripts;
 mod settlement;
 mod sharing;
+mod slurm;
 mod tokens;
 mod wire;
 
@@ -23,4 +29,13 @@ mod wire;
 fn skipped(why: std::fmt::Arguments) {
     let line = format!("SKIPPED {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
     std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).ok();
+}
+
+/// A folder of other projects' files, which are not part of this one.
+fn public_data(name: &str) -> Option<std::path::PathBuf> {
+    let folder = std::env::var_os("INTERTIE_TEST_DATA").map(|data| std::path::Path::new(&data).join(name));
+    folder.filter(|folder| folder.is_dir()).or_else(|| {
+        skipped(format_args!("INTERTIE_TEST_DATA names no folder with {name}/"));
+        None
+    })
 }

@@ -52,6 +52,8 @@ pub(crate) fn task() -> Task {
         command: vec!["echo".into(), "grüezi".into()],
         env: vec![("LANG".into(), "C.UTF-8".into())],
         outputs: vec!["out/result.txt".into()],
+        parts: vec![intertie_protocol::Ranks { count: 8, cpus: 2, nodes: 3 }],
+        is_virtual: true,
     }
 }
 
@@ -65,8 +67,10 @@ pub(crate) fn card() -> Card {
         speed: 1250,
         longest: Span::days(2),
         guests: Guests::Welcome(protection),
+        queue: Some(intertie_protocol::Queue { reserves: true, spans: true, spans_confined: false }),
     };
-    let own = Pool { name: name("own"), guests: Guests::Refused("no sandbox".into()), ..main.clone() };
+    let own =
+        Pool { name: name("own"), guests: Guests::Refused("no sandbox".into()), queue: None, ..main.clone() };
     Card {
         issued: START,
         configured: START - Span::hours(1),
@@ -83,8 +87,14 @@ pub(crate) fn card() -> Card {
 
 pub(crate) fn advert() -> Advert {
     let steps = vec![Step { until: START + Span::hours(2), free: amount(24, 96, 3) }];
-    let vacancy =
-        Vacancy { pool: name("main"), widest: amount(16, 64, 2), steps, long: amount(8, 32, 1), load: 625 };
+    let vacancy = Vacancy {
+        pool: name("main"),
+        widest: amount(16, 64, 2),
+        steps,
+        long: amount(8, 32, 1),
+        load: 625,
+        pace: 2250,
+    };
     Advert {
         beyond: vec![(EAST.id(), vec![vacancy.clone()])],
         seeking: true,

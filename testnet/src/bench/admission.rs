@@ -72,12 +72,7 @@ impl Busy {
             self.leaves[self.rng.usize(..self.leaves.len())].clone(),
             Span::seconds(self.rng.u64(3600..172_800)),
         );
-        let request = Request::simple(
-            self.site.own_vo(),
-            group,
-            Demand { cpus: 1, nodes: 1, memory: None, gpus: 0 },
-            duration,
-        );
+        let request = Request::simple(self.site.own_vo(), group, Demand::new(1, 1, None, 0), duration);
         let submission =
             Submission { key: self.submitted.to_string(), request, task: Program::default().task() };
         self.site

@@ -2,6 +2,7 @@
 
 mod agreed;
 mod balances;
+mod batch;
 mod chains;
 mod durable;
 mod home_first;
@@ -128,6 +129,7 @@ impl Panel {
             (REASONS, Box::new(reasons::Reasons)),
             ("home users come first", Box::<home_first::HomeFirst>::default()),
             ("a site can leave on its own", Box::<leaving::Leaving>::default()),
+            ("the batch system has the last word", Box::<batch::Batch>::default()),
             ("chains are whole", Box::<chains::Chains>::default()),
             ("negotiations end in one version", Box::new(versions::Versions)),
             ("balances sum to zero", Box::<balances::Balances>::default()),

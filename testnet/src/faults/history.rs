@@ -57,6 +57,8 @@ impl History {
             Fact::Dropped(_) => count("messages dropped as unauthorised"),
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
             Fact::Heard(..) => count("messages"),
+            Fact::Reserved(_) => count("reservations at batch systems"),
+            Fact::Spoke(Output::Withdraw(_)) => count("withdrawals from a backend"),
             Fact::Began(proposal, _) => {
                 count(if proposal.signer() == proposal.provider {
                     "starts at home"
@@ -96,6 +98,11 @@ impl History {
             }
             Fact::Spoke(Output::Stop(contract)) => format!("stops contract {}", contract.short()),
             Fact::Spoke(Output::Purge(contract)) => format!("purges contract {}", contract.short()),
+            Fact::Spoke(Output::Withdraw(contract)) => format!("withdraws contract {}", contract.short()),
+            Fact::Reserved(contract) => format!("reserves nodes for contract {}", contract.short()),
+            Fact::Surveyed(survey, _) => {
+                format!("finds {} nodes taken; outage: {:?}", survey.load.taken.len(), survey.outage)
+            }
             Fact::Spoke(_) | Fact::Stepped(..) => return vec![],
             Fact::Told(Answer::Cancelled(job)) => format!("confirms the cancel of job {}", job.short()),
             Fact::Told(Answer::Submitted(job)) => format!("tells its user of job {}", job.short()),

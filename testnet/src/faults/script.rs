@@ -2,13 +2,13 @@
 
 use fastrand::Rng;
 use intertie::site::{Invite, Policy, Request, Submission};
-use intertie_policy::Demand;
-use intertie_protocol::{Amount, Blob, Change, Guests, Hash, Name, Pool, Protection, Span, VoId};
+use intertie_policy::{Demand, Traits};
+use intertie_protocol::{Amount, Blob, Change, Guests, Hash, Name, Pool, Protection, Queue, Span, VoId};
 
 use super::dealings::Move;
 use super::dice::{Dice, GIB};
 use super::governance::{self, GROUPS, USER};
-use crate::sim::{Plan, Program, Weather, Wire};
+use crate::sim::{Plan, Program, Trouble, Weather, Wire};
 
 const NAMES: [&str; 5] = ["north", "south", "east", "west", "mid"];
 
@@ -39,6 +39,8 @@ pub(super) enum Act {
     Deal(usize, usize, Move),
     /// The site's backend begins, or ceases, to lose every job.
     Swallow(usize, bool),
+    /// Its batch system begins, or ceases, to have trouble.
+    Trouble(usize, Trouble, bool),
 }
 
 pub(super) struct Script {
@@ -72,6 +74,7 @@ impl Dice {
             speed: 1000,
             longest: Span::hours(1),
             guests,
+            queue: None,
         }
     }
 
@@ -80,6 +83,7 @@ impl Dice {
         Policy {
             addresses: vec![],
             unsafe_pools: Default::default(),
+            leases: Default::default(),
             rules: Vec::from_iter(self.chance(0.3).then(|| self.rule())),
             half_life: Span::hours(1),
             federation: self.federation(),
@@ -96,12 +100,9 @@ impl Dice {
 
     fn job(&mut self, index: usize, plans: &[Plan], (vo, group): (VoId, String), transit: f64) -> Submission {
         let nodes = if self.chance(0.15) { 2 } else { 1 };
-        let demand = Demand {
-            cpus: self.0.u64(1..=4).min(self.0.u64(1..=8)) * u64::from(nodes),
-            nodes,
-            memory: self.chance(0.2).then(|| self.0.u64(1..=8) * GIB),
-            gpus: self.chance(0.1).into(),
-        };
+        let cpus = self.0.u64(1..=4).min(self.0.u64(1..=8)) * u64::from(nodes);
+        let memory = self.chance(0.2).then(|| self.0.u64(1..=8) * GIB);
+        let demand = Demand::new(cpus, nodes, memory, self.chance(0.1).into());
         let duration = self.span(5..=900);
         let inputs =
             self.chance(0.3).then(|| Blob { hash: Hash::of(&[index as u8]), size: 1 << self.0.u32(10..28) });
@@ -113,6 +114,7 @@ impl Dice {
             transit: self.chance(transit),
             top_price: self.chance(0.1).then(|| self.0.u64(..200_000)),
             inputs,
+            traits: Traits { firm: self.chance(0.15), ..Traits::default() },
             ..Request::simple(vo, group, demand, duration)
         };
         let program = Program {
@@ -161,6 +163,7 @@ impl Script {
         script.draw_jobs(&mut dice);
         script.draw_dealings(&mut dice);
         script.draw_faults(&mut dice);
+        script.draw_clusters(&mut dice);
         script
     }
 
@@ -213,6 +216,23 @@ impl Script {
                 self.acts.push((at + dice.span(0..=300), Act::Cancel(site, index)));
             }
             self.acts.push((at, submit));
+        }
+    }
+
+    fn draw_clusters(&mut self, dice: &mut Dice) {
+        let (part, busy) = (dice.rate(0.8), self.acts.len());
+        for (site, plan) in self.plans.iter_mut().enumerate() {
+            let queue = Queue { reserves: dice.chance(0.8), spans: true, spans_confined: dice.chance(0.7) };
+            plan.queue = dice.chance(part).then_some(queue);
+            plan.policy.pools.iter_mut().for_each(|pool| pool.queue = plan.queue);
+            for _ in 0..plan.queue.map_or(0, |_| dice.times(6)) {
+                let at = self.acts[dice.0.usize(..busy)].0 + dice.span(0..=3);
+                let trouble = if dice.chance(0.7) { Trouble::Crowd } else { Trouble::Outage };
+                self.acts.extend([
+                    (at, Act::Trouble(site, trouble, true)),
+                    (at + dice.span(1..=900), Act::Trouble(site, trouble, false)),
+                ]);
+            }
         }
     }
 

@@ -234,6 +234,12 @@ impl Trial {
                     self.world.observer.panel.see_admin_sign(site, offer);
                 }
             }
+            Act::Trouble(site, trouble, begins) => {
+                self.note(site, "troubles of batch systems", || {
+                    format!("has a batch system in {trouble:?}: {begins}")
+                });
+                self.world.trouble(site, trouble, begins);
+            }
             Act::Swallow(site, begins) => {
                 self.note(site, "backends that change their ways", || format!("swallows jobs: {begins}"));
                 self.world.swallow(site, begins);

@@ -288,7 +288,7 @@ impl Site {
     pub(super) fn demand(&self, job: &Arrival) -> Demand {
         let pool = self.policy.pools.iter().max_by_key(|pool| pool.total().cpus);
         let nodes = job.cpus.div_ceil(pool.map_or(1, |pool| pool.node.cpus));
-        Demand { cpus: job.cpus, nodes: nodes as u32, memory: None, gpus: 0 }
+        Demand::new(job.cpus, nodes as u32, None, 0)
     }
 
     pub(super) fn vouches_for(&self, vo: &Name) -> bool {

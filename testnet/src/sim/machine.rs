@@ -6,6 +6,7 @@ use intertie::site::{Archive, Event, Launch};
 use intertie_protocol::{Blob, Ending, Hash, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
+use super::cluster::Cluster;
 use super::{Fact, Happening, Observer, World};
 
 const SWEEP_EVERY: Span = Span::minutes(5);
@@ -25,7 +26,7 @@ pub(crate) struct Program {
 impl Program {
     pub(crate) fn task(self) -> Task {
         let command = vec![serde_json::to_string(&self).expect("numbers are JSON")];
-        Task { salt: [0; 16], command, env: vec![], outputs: vec![] }
+        Task { command, ..Task::default() }
     }
 
     pub(crate) fn of(task: &Task) -> Self {
@@ -34,18 +35,22 @@ impl Program {
 }
 
 pub(super) enum Chore {
-    Launch(Launch),
+    Reserve(Hash),
+    Launch(Box<Launch>),
+    Withdraw(Hash),
     Stop(Hash),
+    Survey { is_regular: bool },
     Purge(Hash),
     Sweep,
 }
 
-enum Claim {
+pub(super) enum Claim {
+    Queued(Box<Launch>),
     Running(Process),
     Over(Outcome),
 }
 
-struct Process {
+pub(super) struct Process {
     proposal: Signed<Proposal>,
     program: Program,
     /// By the site's clock.
@@ -55,7 +60,8 @@ struct Process {
 
 #[derive(Default)]
 pub(super) struct Machine {
-    claims: BTreeMap<Hash, Claim>,
+    pub(super) claims: BTreeMap<Hash, Claim>,
+    pub(super) cluster: Cluster,
     /// The contracts whose end the present daemon waits for.
     pub(super) followed: BTreeSet<Hash>,
     /// How many faults make it lose each job as it starts.
@@ -74,14 +80,17 @@ impl Machine {
 
 impl<O: Observer> World<O> {
     pub(super) fn do_chore(&mut self, site: usize, chore: Chore) {
-        let clock = self.clock(site);
-        let claims = &mut self.nodes[site].machine.claims;
         match chore {
-            Chore::Launch(launch) => self.launch(site, launch),
+            Chore::Reserve(contract) => self.reserve(site, contract),
+            Chore::Survey { is_regular } => self.survey(site, is_regular),
+            Chore::Launch(launch) => self.launch(site, *launch),
+            Chore::Withdraw(contract) => {
+                self.withdraw(site, contract);
+                self.schedule(site, self.now + SWEEP_EVERY, Happening::Chore(Chore::Sweep));
+            }
             Chore::Stop(contract) => {
-                let withdrawn =
-                    Claim::Over(Outcome::bare(Ending::NotStarted, clock, "cancelled before it started"));
-                if let Claim::Running(process) = claims.entry(contract).or_insert(withdrawn)
+                self.withdraw(site, contract);
+                if let Some(Claim::Running(process)) = self.nodes[site].machine.claims.get_mut(&contract)
                     && self.now + process.program.lingers < process.exit.0
                 {
                     let at = self.now + process.program.lingers;
@@ -92,6 +101,7 @@ impl<O: Observer> World<O> {
             }
             Chore::Sweep => self.sweep(site),
             Chore::Purge(contract) => {
+                let claims = &mut self.nodes[site].machine.claims;
                 if let Some(Claim::Over(_)) = claims.get(&contract) {
                     claims.remove(&contract);
                 }
@@ -99,34 +109,46 @@ impl<O: Observer> World<O> {
         }
     }
 
-    fn launch(&mut self, site: usize, Launch { proposal, task, .. }: Launch) {
-        let (contract, clock) = (proposal.id(), self.clock(site));
-        if !self.nodes[site].machine.claims.contains_key(&contract) {
-            let claim = if clock > proposal.start_by {
-                Claim::Over(Outcome::bare(Ending::NotStarted, clock, "its start window had closed"))
-            } else {
-                let program = Program::of(&task);
-                let exit = match program.runs_for <= proposal.duration {
-                    _ if self.nodes[site].machine.swallows > 0 => (self.now, Ending::Lost),
-                    true => (self.now + program.runs_for, Ending::Exited(program.status)),
-                    false => (self.now + proposal.duration + program.lingers, Ending::TimedOut),
-                };
-                self.observer.see(self.now, site, Fact::Began(&proposal, &program));
-                self.schedule(site, exit.0, Happening::Exit(contract));
-                Claim::Running(Process { proposal, program, started: clock, exit })
-            };
-            self.nodes[site].machine.claims.insert(contract, claim);
+    fn launch(&mut self, site: usize, launch: Launch) {
+        let (contract, node) = (launch.proposal.id(), &mut self.nodes[site]);
+        node.machine.followed.insert(contract);
+        if node.machine.claims.contains_key(&contract) {
+            self.report(site, contract);
+        } else if node.plan.queue.is_none() {
+            self.begin(site, launch);
+        } else {
+            let too_late = launch.proposal.start_by + Span(1) - node.plan.skew;
+            node.machine.claims.insert(contract, Claim::Queued(launch.into()));
+            self.schedule(site, too_late.max(self.now), Happening::Queue);
+            self.review_queue(site);
         }
-        self.nodes[site].machine.followed.insert(contract);
+    }
+
+    pub(super) fn begin(&mut self, site: usize, Launch { proposal, task, .. }: Launch) {
+        let (contract, clock) = (proposal.id(), self.clock(site));
+        let claim = if clock > proposal.start_by {
+            Claim::Over(Outcome::bare(Ending::NotStarted, clock, "its start window had closed"))
+        } else {
+            let program = Program::of(&task);
+            let exit = match program.runs_for <= proposal.duration {
+                _ if self.nodes[site].machine.swallows > 0 => (self.now, Ending::Lost),
+                true => (self.now + program.runs_for, Ending::Exited(program.status)),
+                false => (self.now + proposal.duration + program.lingers, Ending::TimedOut),
+            };
+            self.observer.see(self.now, site, Fact::Began(&proposal, &program));
+            self.schedule(site, exit.0, Happening::Exit(contract));
+            Claim::Running(Process { proposal, program, started: clock, exit })
+        };
+        self.nodes[site].machine.claims.insert(contract, claim);
         self.report(site, contract);
     }
 
-    fn report(&mut self, site: usize, contract: Hash) {
+    pub(super) fn report(&mut self, site: usize, contract: Hash) {
         let Machine { claims, followed, .. } = &mut self.nodes[site].machine;
         let event = match &claims[&contract] {
             Claim::Running(process) => Event::Started(contract, process.started),
             Claim::Over(outcome) if followed.remove(&contract) => Event::Ended(contract, outcome.clone()),
-            Claim::Over(_) => return,
+            Claim::Over(_) | Claim::Queued(_) => return,
         };
         self.event(site, event);
     }
@@ -148,6 +170,9 @@ impl<O: Observer> World<O> {
         self.observer.see(self.now, site, Fact::Finished(proposal, &outcome));
         claims.insert(contract, Claim::Over(outcome));
         self.report(site, contract);
+        if self.nodes[site].plan.queue.is_some() {
+            self.schedule(site, self.now, Happening::Queue);
+        }
     }
 
     pub(crate) fn swallow(&mut self, site: usize, begins: bool) {
@@ -167,8 +192,6 @@ impl<O: Observer> World<O> {
     pub(super) fn sweep(&mut self, site: usize) {
         let node = &mut self.nodes[site];
         let needless = |contract: &Hash| node.disk.entry(*contract).is_some_and(|entry| entry.is_purged());
-        node.machine
-            .claims
-            .retain(|contract, claim| matches!(claim, Claim::Running(_)) || !needless(contract));
+        node.machine.claims.retain(|contract, claim| !matches!(claim, Claim::Over(_)) || !needless(contract));
     }
 }

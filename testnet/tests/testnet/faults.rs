@@ -16,6 +16,8 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "offers and amendments signed",
         "agreements ended",
         "statements signed",
+        "reservations at batch systems",
+        "withdrawals from a backend",
         "starts at a partner",
         "starts of a later attempt",
     ]) {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Read;
 
-use intertie::local::Order;
+use intertie::wrapper::Order;
 use intertie_protocol::Ending;
 use tar::{Archive, EntryType, Header};
 

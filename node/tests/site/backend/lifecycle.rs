@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::Stdio;
 use std::{env, fs};
 
-use intertie::local::{Order, Settings};
+use intertie::backend::local::Settings;
+use intertie::wrapper::Order;
 use intertie_protocol::{Ending, Hash, Span};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 

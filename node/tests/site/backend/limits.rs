@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
-use intertie::local::{Order, Settings};
+use intertie::backend::local::Settings;
+use intertie::wrapper::Order;
 use intertie_protocol::{Amount, Ending, Span};
 
 use super::{Site, backend, contract, private_folder, run, settings, shell};

@@ -45,6 +45,8 @@ impl Checker for HomeFirst {
         }
         match fact {
             Fact::Started(..) | Fact::Reloaded(_) => drop(self.planned.remove(&site)),
+            // A batch system's own jobs may go ahead.
+            Fact::Surveyed(..) => drop(self.planned.remove(&site)),
             // Fair share and quotas reorder a site's own jobs, which they leave alone while all are of its own VO.
             Fact::Stepped(daemon, _) if daemon.live_jobs().any(|job| job.request.vo != daemon.own_vo()) => {
                 drop(self.planned.remove(&site))

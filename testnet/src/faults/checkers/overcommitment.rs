@@ -55,8 +55,10 @@ fn within_cap(host: &Seen, entry: &Entry) -> Finding {
     let applies = |rule: &&SiteRule| {
         is_shared || rule.rule.vo.precision() == 0 && proposal.group != format!("/{}", host.name)
     };
-    let alike =
-        host.provided().filter(|other| other.slot.is_some() && other.contract.proposal.vo == proposal.vo);
+    let alike = host.provided().filter(|other| {
+        other.slot.as_ref().is_some_and(|slot| !slot.nodes.is_empty())
+            && other.contract.proposal.vo == proposal.vo
+    });
     let cap = host.policy.rules.iter().find(applies).map_or(Amount::UNLIMITED, |rule| rule.rule.cap);
     fits(entry, alike, cap).map_err(|what| format!("{what}, under the site's cap on its VO"))
 }

@@ -15,77 +15,89 @@ use tempfile::NamedTempFile;
 use super::cgroup::Cgroups;
 use super::{capture, now, removal, tree};
 
-const CLAIM: &str = "claim";
+pub(crate) const CLAIM: &str = "claim";
 const SOCKET: &str = "socket";
-const STARTED: &str = "started";
-const OUTCOME: &str = "outcome";
+pub(crate) const STARTED: &str = "started";
+pub(crate) const OUTCOME: &str = "outcome";
+/// Only in the folder of a batch system's job.
+pub(crate) const ORDER: &str = "order";
 
 #[derive(Serialize, Deserialize)]
-enum Claim {
+pub(crate) enum Claim {
     /// The daemon came first, so the command never runs.
     Withdrawn(Outcome),
     /// A wrapper came first. These find what it leaves behind if it is killed.
     Wrapper { mark: String, cgroups: Cgroups },
+    /// The batch system's job of this number came first.
+    Batch(String),
 }
 
 #[derive(Clone)]
-pub(super) struct Folder(PathBuf);
+pub(crate) struct Folder(PathBuf);
 
 /// A path to the wrapper's socket that fits a socket address however long the site's path is.
-pub(super) struct Address {
-    pub(super) path: PathBuf,
+pub(crate) struct Address {
+    pub(crate) path: PathBuf,
     _folder: File,
 }
 
-pub(super) fn jobs(site: &Path) -> PathBuf {
+pub(crate) fn jobs(site: &Path) -> PathBuf {
     site.join("jobs")
 }
 
-pub(super) fn create_jobs(site: &Path) -> io::Result<()> {
+pub(crate) fn name_of(part: Part) -> &'static str {
+    match part {
+        Part::Inputs => "inputs.tar",
+        Part::Stdout => "stdout",
+        Part::Stderr => "stderr",
+        Part::Outputs => "outputs.tar",
+    }
+}
+
+pub(crate) fn create_jobs(site: &Path) -> io::Result<()> {
     create_private(&jobs(site))?;
     File::open(site)?.sync_all()
 }
 
-pub(super) fn create_private(path: &Path) -> io::Result<()> {
+pub(crate) fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 impl Folder {
-    pub(super) fn of(site: &Path, contract: Hash) -> Self {
+    pub(crate) fn of(site: &Path, contract: Hash) -> Self {
         Self(jobs(site).join(contract.to_string()))
     }
 
+    pub(crate) fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     /// Only the daemon creates the folder, so a wrapper that comes after a purge finds nothing to claim.
-    pub(super) fn create(&self) -> io::Result<()> {
+    pub(crate) fn create(&self) -> io::Result<()> {
         create_private(&self.0)
     }
 
-    pub(super) fn file(&self, part: Part) -> PathBuf {
-        self.0.join(match part {
-            Part::Inputs => "inputs.tar",
-            Part::Stdout => "stdout",
-            Part::Stderr => "stderr",
-            Part::Outputs => "outputs.tar",
-        })
+    pub(crate) fn file(&self, part: Part) -> PathBuf {
+        self.0.join(name_of(part))
     }
 
     /// Holds all that the job may write.
-    pub(super) fn scratch(&self) -> PathBuf {
+    pub(crate) fn scratch(&self) -> PathBuf {
         self.0.join("scratch")
     }
 
-    pub(super) fn address(&self) -> io::Result<Address> {
+    pub(crate) fn address(&self) -> io::Result<Address> {
         let folder = File::open(&self.0)?;
         Ok(Address { path: format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into(), _folder: folder })
     }
 
-    pub(super) fn is_claimed(&self) -> io::Result<bool> {
+    pub(crate) fn is_claimed(&self) -> io::Result<bool> {
         self.0.join(CLAIM).try_exists()
     }
 
     /// Claims the contract for a wrapper, unless it is taken. The socket is bound first, so a claim
     /// with nobody listening always means that the wrapper is dead.
-    pub(super) fn claim(&self, mark: &str, cgroups: &Cgroups) -> io::Result<Option<UnixListener>> {
+    pub(crate) fn claim(&self, mark: &str, cgroups: &Cgroups) -> io::Result<Option<UnixListener>> {
         let _lock = self.lock()?;
         if self.is_claimed()? {
             return Ok(None);
@@ -96,25 +108,47 @@ impl Folder {
         Ok(Some(listener))
     }
 
+    /// For a wrapper on another machine than the daemon's, where neither a lock nor a socket would reach.
+    pub(crate) fn claim_alone(&self) -> io::Result<bool> {
+        let number = std::env::var("SLURM_JOB_ID").unwrap_or_default();
+        match self.draft(&Claim::Batch(number))?.persist_noclobber(self.0.join(CLAIM)) {
+            Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            claim => claim?.sync_all().and_then(|()| File::open(&self.0)?.sync_all()).map(|()| true),
+        }
+    }
+
     /// Claims the contract so that it never starts, unless it is taken.
-    pub(super) fn withdraw(&self, note: &str) -> io::Result<()> {
+    pub(crate) fn withdraw(&self, note: &str) -> io::Result<()> {
+        self.take_claim(&Claim::Withdrawn(Outcome::bare(Ending::NotStarted, now(), note))).map(drop)
+    }
+
+    /// Says whether it was free.
+    pub(crate) fn take_claim(&self, claim: &Claim) -> io::Result<bool> {
         if self.is_claimed()? {
-            return Ok(());
+            return Ok(false);
         }
         self.create()?;
         let _lock = self.lock()?;
         if self.is_claimed()? {
-            return Ok(());
+            return Ok(false);
         }
-        self.write_claim(&Claim::Withdrawn(Outcome::bare(Ending::NotStarted, now(), note)))
+        self.write_claim(claim).map(|()| true)
+    }
+
+    pub(crate) fn claimant(&self) -> io::Result<Option<Claim>> {
+        self.read(CLAIM)
+    }
+
+    pub(crate) fn outcome(&self) -> io::Result<Option<Outcome>> {
+        self.read(OUTCOME)
     }
 
     /// Only a lost job's outcome needs this, so it is not worth a sync.
-    pub(super) fn note_start(&self, time: Time) {
+    pub(crate) fn note_start(&self, time: Time) {
         let _ = fs::write(self.0.join(STARTED), time.0.to_string());
     }
 
-    pub(super) fn record(&self, outcome: &Outcome) -> io::Result<()> {
+    pub(crate) fn record(&self, outcome: &Outcome) -> io::Result<()> {
         let draft = self.draft(outcome)?;
         draft.as_file().sync_all()?;
         draft.persist(self.0.join(OUTCOME))?;
@@ -122,7 +156,7 @@ impl Folder {
     }
 
     /// The outcome of a claimed contract whose wrapper, if it had one, is gone.
-    pub(super) fn settle(&self) -> io::Result<Outcome> {
+    pub(crate) fn settle(&self) -> io::Result<Outcome> {
         let lock = self.lock()?;
         let outcome = match (self.read(OUTCOME)?, self.read(CLAIM)?) {
             (Some(outcome), _) | (None, Some(Claim::Withdrawn(outcome))) => outcome,
@@ -149,7 +183,7 @@ impl Folder {
         Ok(outcome)
     }
 
-    pub(super) fn purge(&self) -> io::Result<()> {
+    pub(crate) fn purge(&self) -> io::Result<()> {
         let _lock = match self.lock() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             lock => lock?,
@@ -173,6 +207,11 @@ impl Folder {
 
     fn write_claim(&self, claim: &Claim) -> io::Result<()> {
         self.draft(claim)?.persist_noclobber(self.0.join(CLAIM))?.sync_all()?;
+        self.sync_entry()
+    }
+
+    /// Makes the folder itself durable, with the names in it.
+    pub(crate) fn sync_entry(&self) -> io::Result<()> {
         self.0.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
     }
 
@@ -192,7 +231,7 @@ impl Folder {
     }
 }
 
-pub(super) fn nobody_listens(error: &io::Error) -> bool {
+pub(crate) fn nobody_listens(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound)
 }
 

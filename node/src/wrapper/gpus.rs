@@ -5,15 +5,20 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::{Host, folder};
+use super::{Host, Starter, folder};
 
-pub(super) struct Gpus(Vec<(u64, File)>);
+pub(super) struct Gpus(Vec<(u64, Option<File>)>);
 
 impl Gpus {
     pub(super) fn take(host: &Host, wanted: u64) -> Result<Self> {
         let mut taken = Vec::new();
         if wanted == 0 {
             return Ok(Self(taken));
+        }
+        if host.starter != Starter::Daemon {
+            // The batch system has chosen, and keeps the job from the others as far as it is set up to.
+            let present = (0..).take_while(|index| PathBuf::from(format!("/dev/nvidia{index}")).exists());
+            return Ok(Self(present.map(|index| (index, None)).collect()));
         }
         let locks = host.site.join("gpus");
         folder::create_private(&locks)?;
@@ -23,7 +28,7 @@ impl Gpus {
         for index in 0..host.gpus {
             let lock = File::create(locks.join(index.to_string()))?;
             match lock.try_lock() {
-                Ok(()) => taken.push((index, lock)),
+                Ok(()) => taken.push((index, Some(lock))),
                 Err(TryLockError::WouldBlock) => {}
                 Err(TryLockError::Error(error)) => return Err(error.into()),
             }
@@ -47,11 +52,15 @@ impl Gpus {
         all.map(PathBuf::from).filter(|device| device.exists()).collect()
     }
 
-    pub(super) fn variables(&self, sandboxed: bool) -> [(&'static str, String); 3] {
+    pub(super) fn variables(&self, host: &Host, sandboxed: bool) -> Vec<(&'static str, String)> {
+        if host.gpus == 0 {
+            let chosen = |name| Some((name, std::env::var(name).ok()?));
+            return ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].into_iter().filter_map(chosen).collect();
+        }
         let on_host: Vec<_> = self.0.iter().map(|(index, _)| index.to_string()).collect();
         // CUDA numbers the devices that it can open, and in a sandbox those are the job's alone.
         let renumbered: Vec<_> = (0..self.0.len()).map(|index| index.to_string()).collect();
-        [
+        vec![
             ("CUDA_VISIBLE_DEVICES", if sandboxed { &renumbered } else { &on_host }.join(",")),
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()),
             ("INTERTIE_GPUS", on_host.join(",")),

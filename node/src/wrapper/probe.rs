@@ -12,7 +12,7 @@ use intertie_protocol::Amount;
 use super::cgroup::{self, Cgroups};
 use super::sandbox::Sandbox;
 use super::watch::SAMPLING;
-use super::{Abilities, Host, channel, folder, keeper, process, removal, tree, wrapper};
+use super::{Abilities, Host, channel, folder, keeper, process, removal, run, tree};
 
 const AMOUNT: Amount = Amount { cpus: 1, memory: 64 << 20, gpus: 0 };
 
@@ -23,7 +23,7 @@ const SWITCHES: [(&str, &str, &str); 3] = [
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
 ];
 
-pub(super) fn abilities(host: &Host, sandbox: Result<(), String>) -> Abilities {
+pub(crate) fn abilities(host: &Host, sandbox: Result<(), String>) -> Abilities {
     let by_cgroup = |controller| cgroup::describe(&host.cgroups, controller);
     let sampling = format!("sampling every {} ms", SAMPLING.as_millis());
     let means = [
@@ -53,9 +53,9 @@ pub(super) fn main(mark: &str) -> Result<()> {
 }
 
 fn attempt(host: &Host, scratch: &Path, cgroups: &Cgroups) -> Result<Result<(), String>> {
-    wrapper::create_scratch(scratch).context("cannot make a working folder in the site folder")?;
+    run::create_scratch(scratch).context("cannot make a working folder in the site folder")?;
     let doors = cgroups.create(AMOUNT)?;
-    let sandbox = Sandbox::new(host, scratch, AMOUNT, &[], None)?;
+    let sandbox = Sandbox::new(host, scratch, AMOUNT, &Default::default(), None)?;
     let secrets = secrets(host, sandbox.view.hidden());
     let (from_job, to_probe) = channel::pair::<(), Result<(), String>>()?;
     // Looked up out here, since a sandbox has settings of its own.

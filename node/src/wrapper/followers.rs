@@ -6,6 +6,8 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use intertie_protocol::Time;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -13,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::folder::{Folder, nobody_listens};
 
 /// Returns once the contract has no live wrapper.
-pub(super) async fn follow(folder: &Folder, started: &mut impl FnMut(Time)) -> io::Result<()> {
+pub(crate) async fn follow(folder: &Folder, started: &mut impl FnMut(Time)) -> io::Result<()> {
     // Only a refused connection proves the wrapper dead; a closed one does not.
     while let Some(mut wrapper) = connect(folder).await? {
         while let Ok(time) = wrapper.read_u64().await {
@@ -23,7 +25,7 @@ pub(super) async fn follow(folder: &Folder, started: &mut impl FnMut(Time)) -> i
     Ok(())
 }
 
-pub(super) async fn cancel(folder: &Folder) -> io::Result<()> {
+pub(crate) async fn cancel(folder: &Folder) -> io::Result<()> {
     while let Some(mut wrapper) = connect(folder).await? {
         if wrapper.write_u8(0).await.is_ok() {
             break;
@@ -43,36 +45,45 @@ async fn connect(folder: &Folder) -> io::Result<Option<tokio::net::UnixStream>> 
 }
 
 /// The wrapper's end.
-pub(super) struct Followers {
-    listener: UnixListener,
+#[derive(Default)]
+pub(crate) struct Followers {
+    listener: Option<UnixListener>,
     connected: Vec<UnixStream>,
     started: Option<Time>,
+    signalled: Arc<AtomicBool>,
 }
 
 impl Followers {
-    pub(super) fn new(listener: UnixListener) -> io::Result<Self> {
+    pub(crate) fn new(listener: UnixListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, connected: Vec::new(), started: None })
+        Ok(Self { listener: Some(listener), ..Self::default() })
     }
 
-    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.connected.iter().map(AsFd::as_fd).chain([self.listener.as_fd()])
+    /// For a wrapper that a batch system cancels. That signals the keeper too, which inherits the handler and so lives on.
+    pub(crate) fn of_signals() -> io::Result<Self> {
+        let followers = Self::default();
+        signal_hook::flag::register(libc::SIGTERM, followers.signalled.clone())?;
+        Ok(followers)
     }
 
-    pub(super) fn announce(&mut self, started: Time) {
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.connected.iter().map(AsFd::as_fd).chain(self.listener.as_ref().map(AsFd::as_fd))
+    }
+
+    pub(crate) fn announce(&mut self, started: Time) {
         self.started = Some(started);
         self.connected.iter().for_each(|follower| tell(follower, started));
     }
 
     /// Greets newcomers, forgets those who left, and says whether anyone has cancelled.
-    pub(super) fn serve(&mut self) -> bool {
-        while let Ok((follower, _)) = self.listener.accept() {
+    pub(crate) fn serve(&mut self) -> bool {
+        while let Some(Ok((follower, _))) = self.listener.as_ref().map(UnixListener::accept) {
             if follower.set_nonblocking(true).is_ok() {
                 self.started.inspect(|started| tell(&follower, *started));
                 self.connected.push(follower);
             }
         }
-        let mut cancelled = false;
+        let mut cancelled = self.signalled.swap(false, Ordering::Relaxed);
         self.connected.retain_mut(|follower| match follower.read(&mut [0]) {
             Ok(length) => {
                 cancelled |= length > 0;

@@ -12,9 +12,14 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{self, Pid};
 
-/// Sheds all that this process inherited from the daemon, except the standard descriptors.
+/// Leaves the daemon's session too.
 pub(super) fn detach() -> io::Result<()> {
     process::setsid()?;
+    shed()
+}
+
+/// Sheds all that this process has inherited, except the standard descriptors.
+pub(super) fn shed() -> io::Result<()> {
     process::umask(Mode::from_raw_mode(0o022));
     // SAFETY: this runs first in `main`, where nothing owns a descriptor or relies on a signal
     // handler. A zeroed signal set is empty.

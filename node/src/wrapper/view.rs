@@ -19,6 +19,9 @@ use super::process::checked;
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
 
+/// Holds the stand-in for `srun`.
+pub(super) const TOOLS: &str = "/run/intertie";
+
 const SYSTEM: [&str; 10] = [
     "/usr",
     "/bin",
@@ -52,6 +55,14 @@ pub(super) struct View {
     hidden: Vec<PathBuf>,
 }
 
+/// What only this job sees.
+#[derive(Default)]
+pub(super) struct Extras {
+    pub(super) gpus: Vec<PathBuf>,
+    /// Each a file in the current folder, and the place that it covers.
+    pub(super) files: Vec<(PathBuf, PathBuf)>,
+}
+
 struct Bind {
     source: PathBuf,
     place: PathBuf,
@@ -62,7 +73,7 @@ struct Bind {
 pub(super) struct Gathered(Vec<OwnedFd>);
 
 /// Refuses a shared folder that would show the site or cover what the sandbox provides.
-pub(super) fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
+pub(crate) fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
     let real = shared.canonicalize().unwrap_or_else(|_| shared.to_owned());
     let why = if !shared.is_absolute() || shared.components().any(|part| part == Component::ParentDir) {
         "give an absolute path without `..`"
@@ -84,7 +95,7 @@ pub(super) fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
 
 impl View {
     /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
-    pub(super) fn plan(host: &Host, gpus: &[PathBuf]) -> Result<Self> {
+    pub(super) fn plan(host: &Host, Extras { gpus, files }: &Extras) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
         let mut view = Self { binds: Vec::new(), links, hidden: Vec::new() };
         view.bind("work", WORK, WRITABLE);
@@ -100,14 +111,21 @@ impl View {
                 Ok(real) if real != place && real.starts_with("/usr") => {
                     view.links.push((place.into(), real))
                 }
-                Ok(real) => view.show(real, place, &host.site),
+                Ok(real) => view.show(real, place, host),
                 Err(_) => {}
             }
         }
         for place in &host.share {
             check_share(place, &host.site)?;
             let real = place.canonicalize().with_context(|| format!("cannot share {}", place.display()))?;
-            view.show(real, place, &host.site);
+            view.show(real, place, host);
+        }
+        files.iter().for_each(|(source, place)| view.bind(source, place, READ_ONLY));
+        // After an upgrade the name is the new binary's, which serves as well.
+        let program = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
+        let real = Path::new("/usr/bin/srun");
+        for place in [Path::new(TOOLS).join("srun")].into_iter().chain(real.is_file().then(|| real.into())) {
+            Path::new(&program).exists().then(|| view.bind(&program, place, READ_ONLY));
         }
         Ok(view)
     }
@@ -167,8 +185,10 @@ impl View {
         Ok(mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?)
     }
 
-    fn show(&mut self, real: PathBuf, place: &Path, site: &Path) {
-        self.hidden.extend(site.strip_prefix(&real).map(|rest| place.join(rest)));
+    fn show(&mut self, real: PathBuf, place: &Path, host: &Host) {
+        let secrets = host.hidden.iter().chain([&host.site]);
+        self.hidden
+            .extend(secrets.flat_map(|secret| secret.strip_prefix(&real)).map(|rest| place.join(rest)));
         self.bind(real, place, READ_ONLY);
     }
 

@@ -18,7 +18,7 @@ const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
 /// One group in one mounted tree.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Hierarchy {
+pub(crate) struct Hierarchy {
     path: PathBuf,
     version: u8,
     controllers: Vec<String>,
@@ -26,7 +26,7 @@ pub(super) struct Hierarchy {
 
 /// The groups of one job; none where the daemon may not create any.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Cgroups(Vec<Hierarchy>);
+pub(crate) struct Cgroups(Vec<Hierarchy>);
 
 /// The most processes and threads in a job: ample for work, too few to exhaust the machine.
 pub(super) fn process_limit(amount: Amount) -> u64 {
@@ -38,7 +38,7 @@ pub(super) fn memory_limit(amount: Amount) -> Option<u64> {
 }
 
 /// The groups beneath which this process may limit jobs.
-pub(super) fn discover() -> io::Result<Vec<Hierarchy>> {
+pub(crate) fn discover() -> io::Result<Vec<Hierarchy>> {
     let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let usable = memberships.lines().filter_map(|line| {

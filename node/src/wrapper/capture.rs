@@ -38,11 +38,16 @@ struct Stream {
 }
 
 impl Capture {
-    pub(super) fn new(folder: &Folder, limit: u64) -> io::Result<(Self, Pipes)> {
+    /// With `streams`, stdout and stderr go to the wrapper's own, which its batch system sends home.
+    pub(super) fn new(folder: &Folder, limit: u64, streams: bool) -> io::Result<(Self, Pipes)> {
         let open = |part| -> io::Result<_> {
             let (reader, writer) = io::pipe()?;
             rustix::io::ioctl_fionbio(&reader, true)?;
-            let file = File::create_new(folder.file(part))?;
+            let file = match part {
+                Part::Stdout if streams => io::stdout().as_fd().try_clone_to_owned()?.into(),
+                Part::Stderr if streams => io::stderr().as_fd().try_clone_to_owned()?.into(),
+                _ => File::create_new(folder.file(part))?,
+            };
             Ok((Stream { pipe: Some(reader), file, hasher: Sha256::new(), size: 0 }, writer))
         };
         let ((out, stdout), (err, stderr)) = (open(Part::Stdout)?, open(Part::Stderr)?);
@@ -91,6 +96,9 @@ impl Capture {
     /// Syncs stdout, stderr and outputs, and describes them.
     pub(super) fn finish(self) -> [io::Result<Option<Blob>>; 3] {
         self.streams.map(|stream| {
+            if !stream.file.metadata()?.is_file() {
+                return Ok(None);
+            }
             // A failed write may have left a tail that the hash does not cover.
             if stream.file.metadata()?.len() != stream.size {
                 stream.file.set_len(stream.size)?;
@@ -110,7 +118,7 @@ impl Stream {
 }
 
 /// Syncs and describes a file that a dead wrapper was writing.
-pub(super) fn salvage(path: &Path) -> io::Result<Option<Blob>> {
+pub(crate) fn salvage(path: &Path) -> io::Result<Option<Blob>> {
     let mut file = match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         file => file?,

@@ -1,51 +1,19 @@
 //! The local backend: runs jobs on the daemon's own machine.
-//!
-//! ```text
-//! daemon    this file; may die and come back at any moment
-//! └ wrapper    claims the contract, holds the clock and the limits, writes the job's files
-//!   └ keeper      has the job's rights; unpacks, starts the command, reaps, packs
-//!     └ command
-//! ```
-
-mod capture;
-mod cgroup;
-mod channel;
-mod folder;
-mod followers;
-mod gpus;
-mod inputs;
-mod keeper;
-mod outputs;
-mod probe;
-mod process;
-mod removal;
-mod sandbox;
-mod syscalls;
-mod tree;
-mod view;
-mod watch;
-mod wrapper;
 
 use std::path::PathBuf;
-use std::process::{ExitCode, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
-use std::{env, fs, io};
+use std::{env, io};
 
-use intertie_protocol::{Amount, Ending, Hash, Outcome, Part, Span, Time};
-use serde::{Deserialize, Serialize};
+use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
+use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
-use self::cgroup::Hierarchy;
-use self::folder::Folder;
-
-/// The time between SIGTERM and SIGKILL.
-pub const KILL_GRACE: Span = Span::seconds(5);
-
-/// The program names under which the binary acts for this module.
-const WRAPPER: &str = "intertie-wrapper";
-const PROBE: &str = "intertie-probe";
+use super::{contracts_in, on_disk, pause};
+use crate::daemon::now;
+use crate::wrapper::folder::{self, Folder};
+use crate::wrapper::{Abilities, Host, Order, PROBE, Starter, WRAPPER, cgroup, followers, probe, view};
 
 pub struct Settings {
     /// The site folder, as an absolute path.
@@ -56,46 +24,6 @@ pub struct Settings {
     pub share: Vec<PathBuf>,
     /// How many of this machine's GPUs jobs may use.
     pub gpus: u64,
-}
-
-/// What to run, and within which bounds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
-    pub command: Vec<String>,
-    pub env: Vec<(String, String)>,
-    /// An untrusted tar archive.
-    pub inputs: Option<PathBuf>,
-    /// Untrusted relative paths of files or folders.
-    pub outputs: Vec<String>,
-    /// In bytes, for stdout, stderr and the outputs archive together.
-    pub output_limit: u64,
-    /// A memory of zero sets no limit.
-    pub amount: Amount,
-    pub start_by: Time,
-    pub duration: Span,
-    pub sandbox: bool,
-    /// A sandboxed job's user and group on the host, in place of ids of its own.
-    pub account: Option<(u32, u32)>,
-}
-
-/// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Abilities {
-    /// An error gives the cause and a remedy.
-    pub sandbox: Result<(), String>,
-    pub memory: Option<String>,
-    pub cpu: Option<String>,
-    /// How a whole process tree is ended.
-    pub processes: Option<String>,
-}
-
-/// What a wrapper is told about the machine.
-#[derive(Debug, Serialize, Deserialize)]
-struct Host {
-    site: PathBuf,
-    share: Vec<PathBuf>,
-    gpus: u64,
-    cgroups: Vec<Hierarchy>,
 }
 
 #[derive(Clone)]
@@ -112,7 +40,19 @@ impl Backend {
         for shared in &share {
             view::check_share(shared, &site)?;
         }
-        Ok(Self { program, host: Arc::new(Host { site, share, gpus, cgroups: cgroup::discover()? }) })
+        let host = Host {
+            site,
+            share,
+            hidden: vec![],
+            gpus,
+            cgroups: cgroup::discover()?,
+            starter: Starter::Daemon,
+        };
+        Ok(Self { program, host: Arc::new(host) })
+    }
+
+    pub(super) fn host(&self) -> &Host {
+        &self.host
     }
 
     /// Finds what can be enforced, and tries to reach the site's secrets from inside a sandbox.
@@ -168,12 +108,18 @@ impl Backend {
     /// Cancels a contract, before or while it runs. `run` tells how it ended.
     pub async fn stop(&self, contract: Hash) {
         let folder = Folder::of(&self.host.site, contract);
-        let attempt = async || {
-            on_disk(&folder, |folder| folder.withdraw("cancelled before it started")).await?;
-            followers::cancel(&folder).await
-        };
-        while let Err(error) = attempt().await {
+        self.withdraw(contract).await;
+        while let Err(error) = followers::cancel(&folder).await {
             pause(contract, "cancel", error).await;
+        }
+    }
+
+    /// Keeps a contract from starting, unless it has.
+    pub(super) async fn withdraw(&self, contract: Hash) {
+        let folder = Folder::of(&self.host.site, contract);
+        while let Err(error) = on_disk(&folder, |folder| folder.withdraw("cancelled before it started")).await
+        {
+            pause(contract, "withdraw", error).await;
         }
     }
 
@@ -191,12 +137,7 @@ impl Backend {
 
     /// The contracts that have a folder.
     pub fn contracts(&self) -> io::Result<Vec<Hash>> {
-        let mut contracts = Vec::new();
-        for entry in fs::read_dir(folder::jobs(&self.host.site))? {
-            contracts.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Hash>().ok()));
-        }
-        contracts.sort();
-        Ok(contracts)
+        contracts_in(&folder::jobs(&self.host.site))
     }
 
     /// Sees to it that the contract is claimed: by an earlier wrapper, a new one, or else withdrawn.
@@ -244,42 +185,4 @@ impl Backend {
     fn unusable(&self, why: impl std::fmt::Display) -> String {
         format!("cannot run {} as a probe: {why}; it must be the intertie binary", self.program.display())
     }
-}
-
-/// Acts as the wrapper or the probe if this process was started as one. It forks, so `main` must
-/// call it before any thread exists.
-pub fn wrapper_main() -> Option<ExitCode> {
-    let mut arguments = env::args_os();
-    let role = match arguments.next()?.to_str()? {
-        WRAPPER => wrapper::main,
-        PROBE => probe::main,
-        _ => return None,
-    };
-    let mark = arguments.next()?.into_string().ok()?;
-    Some(match role(&mark) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = io::Write::write_all(&mut io::stdout(), format!("{error:#}").as_bytes());
-            ExitCode::FAILURE
-        }
-    })
-}
-
-async fn on_disk<T: Send + 'static>(
-    folder: &Folder,
-    work: impl FnOnce(&Folder) -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let folder = folder.clone();
-    tokio::task::spawn_blocking(move || work(&folder)).await?
-}
-
-/// A full disk or descriptor table says nothing about a job, so the step is tried again.
-async fn pause(contract: Hash, step: &str, error: io::Error) {
-    tracing::warn!(?contract, %error, "cannot {step} a job; trying again");
-    tokio::time::sleep(Duration::from_secs(2)).await;
-}
-
-fn now() -> Time {
-    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    Time(since_1970.as_millis().try_into().unwrap_or(u64::MAX))
 }

@@ -12,7 +12,7 @@ const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::C
 
 /// Never descends more than one level: what lies deeper is moved to the top for the next pass. It
 /// follows no link and enters no mount. The job's processes must be gone.
-pub(super) fn remove(path: &Path) -> io::Result<()> {
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
     let top = match fs::openat(CWD, path, FOLDER, Mode::empty()) {
         Err(Errno::NOENT) => return Ok(()),
         top => top?,

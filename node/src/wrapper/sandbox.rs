@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::{chown, fchown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -15,7 +15,7 @@ use rustix::process::{getegid, geteuid, getrlimit, set_dumpable_behavior, setrli
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::process::{self, checked};
-use super::view::View;
+use super::view::{Extras, View};
 use super::{Host, cgroup, syscalls};
 
 const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
@@ -44,7 +44,7 @@ impl Sandbox {
         host: &Host,
         scratch: &Path,
         amount: Amount,
-        gpus: &[PathBuf],
+        extras: &Extras,
         account: Option<(u32, u32)>,
     ) -> Result<Self> {
         env::set_current_dir(scratch)?;
@@ -53,7 +53,7 @@ impl Sandbox {
         for folder in ["work", "tmp"] {
             chown(folder, user, group).context("cannot give the guest a user id other than root's")?;
         }
-        Ok(Self { view: View::plan(host, gpus)?, amount, host_id })
+        Ok(Self { view: View::plan(host, extras)?, amount, host_id })
     }
 
     /// Opening `/dev/stdout` checks who owns the pipe behind it.

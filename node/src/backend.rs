@@ -1,0 +1,190 @@
+//! What starts a site's jobs: its own machine, Slurm or HTCondor. Each call is safe to repeat, also after a crash.
+
+mod batch;
+mod condor;
+mod follower;
+pub(crate) mod hostlist;
+mod leases;
+pub mod local;
+mod slurm;
+mod spool;
+mod system;
+mod tool;
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use intertie_policy::Load;
+use intertie_protocol::{Hash, Outcome, Part, SiteId, Time};
+
+use self::batch::Batch;
+pub(crate) use self::system::{Booking, Found, Placement, Territory};
+use self::system::{Manner, System};
+pub(crate) use self::tool::{Tools, User};
+use crate::config::Kind;
+use crate::wrapper::{Abilities, Order};
+
+/// The local backend also holds every finished job's files, and tries the sandbox.
+pub(crate) struct Backend {
+    local: local::Backend,
+    batch: Option<Arc<Batch>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct BatchSettings {
+    pub(crate) kind: Kind,
+    pub(crate) tools: Tools,
+    pub(crate) spool: PathBuf,
+    pub(crate) accounts: Vec<User>,
+}
+
+fn system(kind: Kind, tools: Tools, site: SiteId, accounts: &[User]) -> Option<Arc<dyn System>> {
+    let manner = Manner { tools, site, accounts: accounts.into() };
+    match kind {
+        Kind::Local => None,
+        Kind::Slurm => Some(Arc::new(slurm::Slurm(manner))),
+        Kind::Htcondor => Some(Arc::new(condor::Condor(manner))),
+    }
+}
+
+/// The batch system's nodes, and whether this user may reserve them.
+pub(crate) fn discover(kind: Kind, tools: Tools) -> Result<(Vec<Found>, bool)> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let _entered = runtime.enter();
+    system(kind, tools, SiteId([0; 32]), &[]).map_or(Ok(Default::default()), |system| system.discover())
+}
+
+impl Backend {
+    pub(crate) async fn new(site: SiteId, local: local::Settings, batch: BatchSettings) -> Result<Self> {
+        let local = local::Backend::new(local)?;
+        let batch = match system(batch.kind, batch.tools.clone(), site, &batch.accounts) {
+            Some(system) => Some(Batch::open(system, batch, local.host()).await?),
+            None => None,
+        };
+        Ok(Self { local, batch })
+    }
+
+    pub(crate) async fn probe(&self) -> Abilities {
+        let abilities = self.local.probe().await;
+        let Some(batch) = &self.batch else { return abilities };
+        let by = |own: &str| Some(format!("as {} is set up{own}", batch.system.name()));
+        Abilities { memory: by(", and by sampling"), cpu: by(""), processes: by(""), ..abilities }
+    }
+
+    /// What the batch system holds beside this site's bookings.
+    pub(crate) async fn survey(&self, pools: Vec<Territory>) -> Result<Load> {
+        match &self.batch {
+            Some(batch) => batch.survey(pools).await,
+            None => Ok(Load::default()),
+        }
+    }
+
+    /// Returns when a job has a reason to want a survey.
+    pub(crate) async fn survey_wanted(&self) {
+        match &self.batch {
+            Some(batch) => batch.wanted.notified().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub(crate) async fn reserve(&self, contract: Hash, booking: Booking) -> Result<()> {
+        match &self.batch {
+            Some(batch) => batch.ask(move |system| system.reserve(contract, &booking)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Starts the job unless it was ever started or stopped, and follows it to its end. Every call for one contract
+    /// gives the same outcome, until it is purged.
+    pub(crate) async fn run(
+        &self,
+        contract: Hash,
+        order: Order,
+        placement: Placement,
+        started: impl FnOnce(Time) + Send,
+    ) -> Outcome {
+        match &self.batch {
+            Some(batch) => follower::follow(batch, contract, order, placement, started).await,
+            None => self.local.run(contract, order, started).await,
+        }
+    }
+
+    /// Keeps a job from starting, and `even_if_started` ends it. `run` tells what came of that.
+    pub(crate) async fn stop(&self, contract: Hash, even_if_started: bool) {
+        match &self.batch {
+            Some(batch) => batch.stop(contract, even_if_started),
+            None if even_if_started => self.local.stop(contract).await,
+            None => self.local.withdraw(contract).await,
+        }
+    }
+
+    /// What a job has written so far.
+    pub(crate) fn open(&self, contract: Hash, part: Part) -> io::Result<File> {
+        let finished = || File::open(self.file(contract, part));
+        match &self.batch {
+            // A file is whole in its final place before it leaves the spool.
+            Some(batch) => batch.spool.of(contract).read(part).or_else(|_| finished()),
+            None => finished(),
+        }
+    }
+
+    /// Where a finished job's file is. An empty one may be absent.
+    pub(crate) fn file(&self, contract: Hash, part: Part) -> PathBuf {
+        self.local.file(contract, part)
+    }
+
+    /// Removes all that is left of a contract that is over, or that the site does not know.
+    pub(crate) async fn purge(&self, contract: Hash) {
+        if let Some(batch) = &self.batch {
+            batch.dismiss(contract).await;
+        }
+        self.local.purge(contract).await;
+    }
+
+    /// The contracts that have a folder.
+    pub(crate) fn contracts(&self) -> io::Result<Vec<Hash>> {
+        self.local.contracts()
+    }
+
+    /// The contracts that have a job, a reservation or a folder at the batch system, and that nothing follows.
+    pub(crate) fn strays(&self) -> Vec<Hash> {
+        self.batch.as_ref().map_or(vec![], |batch| batch.strays())
+    }
+
+    /// Takes such a contract away from the batch system.
+    pub(crate) async fn dismiss(&self, contract: Hash) {
+        if let Some(batch) = &self.batch {
+            batch.dismiss(contract).await;
+        }
+    }
+}
+
+fn contracts_in(folder: &Path) -> io::Result<Vec<Hash>> {
+    let mut contracts = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        contracts.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Hash>().ok()));
+    }
+    contracts.sort();
+    Ok(contracts)
+}
+
+async fn on_disk<F: Clone + Send + 'static, T: Send + 'static>(
+    folder: &F,
+    work: impl FnOnce(&F) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let folder = folder.clone();
+    tokio::task::spawn_blocking(move || work(&folder)).await?
+}
+
+/// A full disk or descriptor table says nothing about a job, so the step is tried again.
+async fn pause(contract: Hash, step: &str, error: impl std::fmt::Display) {
+    tracing::warn!(
+        "cannot {step} the job of contract {}, and will try again: {:?}",
+        contract.short(),
+        format!("{error:#}")
+    );
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+}

@@ -1,0 +1,145 @@
+//! What all jobs at one batch system share: the last survey, the spool, and the leases.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use intertie_policy::Load;
+use intertie_protocol::{Amount, Hash, Wish};
+use tokio::sync::{Notify, Semaphore, watch};
+
+use super::leases::{self, Leases};
+use super::spool::Spool;
+use super::system::{Report, System};
+use super::{BatchSettings, Territory, User, on_disk};
+use crate::wrapper::Host;
+
+/// Commands at once, so that a burst of jobs does not flood the controller.
+const MOST_CALLS: usize = 8;
+
+pub(super) struct Batch {
+    pub(super) system: Arc<dyn System>,
+    pub(super) spool: Spool,
+    pub(super) program: String,
+    pub(super) host: Host,
+    pub(super) user: User,
+    /// The last survey that was answered, with when it was begun.
+    pub(super) latest: watch::Sender<Option<(Instant, Arc<Report>)>>,
+    pub(super) wanted: Notify,
+    calls: Semaphore,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub(super) leases: Leases,
+    /// The jobs that are followed, with what the calendar has booked for each on a node.
+    pub(super) followed: BTreeMap<Hash, Option<Amount>>,
+    pub(super) wishes: BTreeMap<Hash, watch::Sender<Wish>>,
+}
+
+impl State {
+    pub(super) fn wish(&mut self, contract: Hash) -> &watch::Sender<Wish> {
+        self.wishes.entry(contract).or_insert_with(|| watch::Sender::new(Wish::Run))
+    }
+}
+
+impl Batch {
+    pub(super) async fn open(
+        system: Arc<dyn System>,
+        settings: BatchSettings,
+        local: &Host,
+    ) -> Result<Arc<Self>> {
+        let (site, share) = (local.site.clone(), local.share.clone());
+        let open = move || {
+            let BatchSettings { tools, spool, accounts, .. } = settings;
+            let (spool, program) =
+                Spool::open(&spool).with_context(|| format!("cannot use the spool {}", spool.display()))?;
+            for user in accounts.iter().chain([&tools.user]).filter(|user| user.uid != User::own().uid) {
+                leases::probe(&tools, user, &spool.path().join(&program), &site)?;
+            }
+            let hidden = system.secrets().into_iter().chain([spool.path().into()]).collect();
+            let leases = Leases::recover(accounts, &spool)?;
+            Ok(Arc::new(Self {
+                host: Host { site, share, hidden, gpus: 0, cgroups: vec![], starter: system.starter() },
+                state: Mutex::new(State { leases, followed: BTreeMap::new(), wishes: BTreeMap::new() }),
+                user: tools.user,
+                latest: watch::Sender::new(None),
+                wanted: Notify::new(),
+                calls: Semaphore::new(MOST_CALLS),
+                system,
+                spool,
+                program,
+            }))
+        };
+        tokio::task::spawn_blocking(open).await?
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("a panic ends the process")
+    }
+
+    pub(super) async fn ask<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn System) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (_turn, system) = (self.calls.acquire().await?, self.system.clone());
+        tokio::task::spawn_blocking(move || call(&*system)).await?
+    }
+
+    pub(super) async fn survey(&self, pools: Vec<Territory>) -> Result<Load> {
+        let (begun, booked, system) = (Instant::now(), self.state().followed.clone(), self.system.clone());
+        let mut report = tokio::task::spawn_blocking(move || system.survey(&pools, &booked)).await??;
+        let (load, trespassers) = (std::mem::take(&mut report.load), report.trespassers.clone());
+        self.latest.send_replace(Some((begun, Arc::new(report))));
+        if !trespassers.is_empty() {
+            tracing::warn!(
+                "cancelling {trespassers:?}, which a leased account has submitted outside its contract"
+            );
+            self.ask(move |system| system.cancel(&trespassers)).await.ok();
+        }
+        Ok(load)
+    }
+
+    pub(super) fn stop(&self, contract: Hash, even_if_started: bool) {
+        let wish = if even_if_started { Wish::Cancel } else { Wish::Withdraw };
+        self.state()
+            .wish(contract)
+            .send_modify(|earlier| *earlier = if *earlier == Wish::Cancel { *earlier } else { wish });
+    }
+
+    pub(super) fn report(&self) -> Arc<Report> {
+        self.latest.borrow().as_ref().map(|(_, report)| report.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn strays(&self) -> Vec<Hash> {
+        let report = self.report();
+        let live = report.jobs.iter().filter(|(_, records)| records.iter().any(|record| record.is_live()));
+        let mut all: BTreeSet<_> =
+            live.map(|(contract, _)| *contract).chain(report.reservations.iter().copied()).collect();
+        all.extend(self.spool.contracts().unwrap_or_default());
+        let state = self.state();
+        all.into_iter().filter(|contract| !state.followed.contains_key(contract)).collect()
+    }
+
+    /// What fails here is found again by a later survey.
+    pub(super) async fn dismiss(&self, contract: Hash) {
+        let report = self.report();
+        let live = report.jobs.get(&contract).into_iter().flatten().filter(|record| record.is_live());
+        let (ids, is_reserved): (Vec<_>, _) =
+            (live.map(|record| record.id.clone()).collect(), report.reservations.contains(&contract));
+        if !ids.is_empty() {
+            self.ask(move |system| system.cancel(&ids)).await.ok();
+            return;
+        }
+        if is_reserved {
+            self.ask(move |system| system.unreserve(contract)).await.ok();
+        }
+        if let Err(error) = on_disk(&self.spool.of(contract), |folder| folder.remove()).await {
+            tracing::warn!("cannot remove the spool of contract {}: {error}", contract.short());
+        }
+        let mut state = self.state();
+        state.leases.give_back(contract);
+        state.wishes.remove(&contract);
+    }
+}

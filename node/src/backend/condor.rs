@@ -1,0 +1,292 @@
+//! HTCondor. Its machines share no folder with the daemon, so its own record is the claim: a job is submitted on hold,
+//! its number is stored, and only that job is ever released.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use intertie_policy::Taken;
+use intertie_protocol::{Amount, Ending, Hash, Part, Span, Time};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::system::{Booking, Fate, Found, Job, Manner, Record, Report, Stage, System, Territory};
+use crate::wrapper::folder::{Claim, ORDER, name_of};
+use crate::wrapper::{IN_BATCH, Starter};
+
+/// The hold code of a job that was submitted on hold.
+const SUBMITTED_ON_HOLD: u32 = 15;
+const NEVER_MATCHED: &str = "(NumShadowStarts ?: 0) == 0";
+const JOB: &str =
+    "ClusterId,JobStatus,IntertieJob,HoldReasonCode,HoldReason,NumShadowStarts,JobCurrentStartExecutingDate";
+const SLOT: &str = "Name,Machine,SlotID,SlotType,State,Activity,OpSys,Arch,Start,Cpus,Memory,GPUs,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs,GlobalJobId";
+
+pub(super) struct Condor(pub(super) Manner);
+
+/// An attribute that is undefined is left out.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct JobAd {
+    cluster_id: u64,
+    job_status: u32,
+    intertie_job: String,
+    global_job_id: String,
+    hold_reason_code: u32,
+    hold_reason: String,
+    last_hold_reason: String,
+    remove_reason: String,
+    num_shadow_starts: u32,
+    job_current_start_executing_date: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct SlotAd {
+    name: String,
+    machine: String,
+    #[serde(rename = "SlotID")]
+    slot_id: u32,
+    slot_type: String,
+    state: String,
+    activity: String,
+    op_sys: String,
+    arch: String,
+    start: serde_json::Value,
+    total_slot_cpus: f64,
+    total_slot_memory: f64,
+    #[serde(rename = "TotalSlotGPUs")]
+    total_slot_gpus: f64,
+    global_job_id: String,
+}
+
+impl SlotAd {
+    fn size(&self) -> Amount {
+        Amount {
+            cpus: self.total_slot_cpus as u64,
+            memory: (self.total_slot_memory as u64) << 20,
+            gpus: self.total_slot_gpus as u64,
+        }
+    }
+}
+
+impl JobAd {
+    fn record(&self) -> Record {
+        let since = self.job_current_start_executing_date.map(|seconds| Time(0) + Span::seconds(seconds));
+        let (stage, words) = match self.job_status {
+            1 => (Stage::Waiting, "it found no matching slot".into()),
+            5 if self.hold_reason_code == SUBMITTED_ON_HOLD => (Stage::Held, String::new()),
+            5 => (Stage::Held, format!("it was put on hold: {}", self.hold_reason)),
+            // One that is removed or completed leaves the queue once its processes are gone and its files are back.
+            _ => (Stage::Active(since), String::new()),
+        };
+        Record { id: self.cluster_id.to_string(), stage, words }
+    }
+}
+
+impl Condor {
+    fn run(&self, line: &[&str], input: &str) -> Result<String> {
+        self.0.tools.run(Some(&self.0.tools.user), line, input)
+    }
+
+    /// An empty result is printed as nothing at all.
+    fn ads<T: DeserializeOwned>(&self, line: &[&str], attributes: &str) -> Result<Vec<T>> {
+        let text = self.run(&[line, &["-json", "-attributes", attributes]].concat(), "")?;
+        let ads = if text.trim().is_empty() { Ok(vec![]) } else { serde_json::from_str(&text) };
+        ads.with_context(|| format!("{} printed something unexpected", line[0]))
+    }
+
+    fn description(&self, job: &Job) -> String {
+        let Booking { pool, shape, hosts, .. } = &job.placement.booking;
+        let slots = if hosts.is_empty() { &pool.hosts } else { hosts };
+        let slot = |name: &String| {
+            let (slot, machine) = name.split_once('@').unwrap_or(("slot1", name));
+            format!(
+                "(Machine == \"{}\" && SlotID == {})",
+                machine.rsplit('@').next().unwrap_or(machine),
+                slot.trim_start_matches("slot")
+            )
+        };
+        let group = job.placement.billing.account.clone().unwrap_or(format!("intertie.{}", job.placement.vo));
+        let inputs =
+            job.order.inputs.as_ref().map_or(String::new(), |_| format!(",{}", name_of(Part::Inputs)));
+        let folder = job.spool.0.display().to_string().replace('$', "$(DOLLAR)");
+        let lines = [
+            ("initialdir", folder.clone()),
+            ("executable", format!("{folder}/../{}", job.program)),
+            ("arguments", IN_BATCH.into()),
+            ("should_transfer_files", "YES".into()),
+            ("transfer_input_files", format!("{ORDER}{inputs}")),
+            ("output", name_of(Part::Stdout).into()),
+            ("error", name_of(Part::Stderr).into()),
+            ("stream_output", "true".into()),
+            ("stream_error", "true".into()),
+            ("request_cpus", shape.each.cpus.to_string()),
+            (
+                "request_memory",
+                shape.each.memory.div_ceil(1 << 20).max(64).min(pool.node.memory >> 20).to_string(),
+            ),
+            ("request_gpus", shape.each.gpus.to_string()),
+            ("accounting_group", group),
+            // By itself HTCondor starts an evicted job again.
+            (
+                "requirements",
+                format!("{NEVER_MATCHED} && ({})", slots.iter().map(slot).collect::<Vec<_>>().join(" || ")),
+            ),
+            ("periodic_remove", format!("JobStatus == 1 && !({NEVER_MATCHED})")),
+            ("MY.IntertieJob", format!("\"{}\"", self.0.name_of(job.contract))),
+            ("hold", "true".into()),
+        ];
+        lines.map(|(key, value)| format!("{key} = {value}\n")).concat() + "queue\n"
+    }
+
+    fn number(job: &Job) -> Result<Option<String>> {
+        Ok(if let Some(Claim::Batch(number)) = job.private.claimant()? { Some(number) } else { None })
+    }
+}
+
+impl System for Condor {
+    fn name(&self) -> &'static str {
+        "HTCondor"
+    }
+
+    fn starter(&self) -> Starter {
+        Starter::Condor
+    }
+
+    /// The wrapper is this binary, so only slots of its kind will do.
+    fn discover(&self) -> Result<(Vec<Found>, bool)> {
+        let slots = self.ads::<SlotAd>(&["condor_status"], SLOT)?.into_iter();
+        let usable = slots.filter(|slot| {
+            slot.slot_type != "Dynamic"
+                && slot.op_sys == "LINUX"
+                && slot.arch.eq_ignore_ascii_case(std::env::consts::ARCH)
+        });
+        let found = |slot: SlotAd| Found {
+            size: slot.size(),
+            host: slot.name,
+            partition: None,
+            attributes: vec![],
+            longest: None,
+        };
+        Ok((usable.map(found).collect(), false))
+    }
+
+    fn secrets(&self) -> Vec<PathBuf> {
+        // Their sockets, passwords and tokens are outside the folders that a sandbox shows, or closed to its user.
+        vec![]
+    }
+
+    fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Option<Amount>>) -> Result<Report> {
+        let slots = self.ads::<SlotAd>(&["condor_status"], SLOT)?;
+        let own = format!("IntertieJob isnt undefined && Owner == \"{}\"", self.0.tools.user.name);
+        let jobs = self
+            .ads::<JobAd>(&["condor_q", "-allusers", "-constraint", &own], &format!("{JOB},GlobalJobId"))?;
+        let (mut report, mut in_calendar) = (Report::default(), BTreeSet::new());
+        for (contract, job) in
+            jobs.iter().filter_map(|job| Some((self.0.contract_of(&job.intertie_job)?, job)))
+        {
+            in_calendar.extend((booked.get(&contract) != Some(&None)).then_some(&job.global_job_id));
+            report.jobs.entry(contract).or_default().push(job.record());
+        }
+        let mut by_parent = BTreeMap::<_, Vec<_>>::new();
+        slots.iter().for_each(|slot| by_parent.entry((&slot.machine, slot.slot_id)).or_default().push(slot));
+        let by_name: BTreeMap<_, _> = slots.iter().map(|slot| (&slot.name, slot)).collect();
+        for pool in pools {
+            for (node, host) in (0..).zip(&pool.hosts) {
+                let is_open = |slot: &&&SlotAd| {
+                    slot.start != false && !["Owner", "Drained"].contains(&slot.state.as_str())
+                };
+                let amount = by_name.get(host).filter(is_open).map_or(pool.node, |parent| {
+                    let is_foreign = |slot: &&&SlotAd| {
+                        slot.activity != "Idle"
+                            && slot.state != "Unclaimed"
+                            && !in_calendar.contains(&slot.global_job_id)
+                    };
+                    let used = by_parent[&(&parent.machine, parent.slot_id)]
+                        .iter()
+                        .filter(is_foreign)
+                        .fold(Amount::ZERO, |sum, slot| sum + slot.size());
+                    used - (parent.size() - pool.node)
+                });
+                let taken = Taken { pool: pool.name.clone(), node, amount, from: None, until: None };
+                report.load.taken.extend((amount != Amount::ZERO).then_some(taken));
+            }
+        }
+        Ok(report)
+    }
+
+    fn submit(&self, job: &Job) -> Result<()> {
+        let said = self.run(&["condor_submit", "-terse", "-"], &self.description(job))?;
+        let number = said.trim().split('.').next().and_then(|number| number.parse::<u64>().ok());
+        let number = number.with_context(|| format!("condor_submit printed {said:?}"))?.to_string();
+        match job.private.take_claim(&Claim::Batch(number.clone()))? {
+            true => self.run(&["condor_release", &number], "").map(drop),
+            false => self.cancel(&[number]),
+        }
+    }
+
+    /// Releases the job that was stored, and removes one that a crash kept from being, or that cannot run.
+    fn tend(&self, job: &Job, records: &[Record]) -> Result<()> {
+        let stored = Self::number(job)?;
+        for record in records.iter().filter(|record| record.stage == Stage::Held) {
+            let is_due = Some(&record.id) == stored.as_ref() && record.words.is_empty();
+            self.run(&[if is_due { "condor_release" } else { "condor_rm" }, &record.id], "")?;
+        }
+        Ok(())
+    }
+
+    fn withdraw(&self, job: &Job, why: &str) -> Result<()> {
+        job.private.withdraw(why)?;
+        if let Some(number) = Self::number(job)? {
+            // It fails if the job has been matched, which the next survey shows.
+            self.run(&["condor_rm", "-constraint", &format!("ClusterId == {number} && {NEVER_MATCHED}")], "")
+                .ok();
+        }
+        Ok(())
+    }
+
+    fn cancel(&self, ids: &[String]) -> Result<()> {
+        let which = format!("JobStatus != 3 && member(ClusterId, {{{}}})", ids.join(","));
+        // It fails if they have all gone meanwhile. Any that have not are in the next survey.
+        self.run(&["condor_rm", "-constraint", &which], "").ok();
+        Ok(())
+    }
+
+    fn inquest(&self, job: &Job, _: &[Record]) -> Result<Fate> {
+        let number = match job.private.claimant()? {
+            None => return Ok(Fate::Unsubmitted),
+            Some(Claim::Batch(number)) => number,
+            Some(Claim::Withdrawn(outcome)) => return Ok(Fate::Ended(outcome.ending, outcome.note)),
+            Some(Claim::Wrapper { .. }) => {
+                return Ok(Fate::Vanished("another backend has started it".into()));
+            }
+        };
+        let past = self.ads::<JobAd>(
+            &["condor_history", &number, "-limit", "1"],
+            &format!("{JOB},RemoveReason,LastHoldReason"),
+        );
+        let past =
+            past.unwrap_or_default().into_iter().find(|ad| ad.intertie_job == self.0.name_of(job.contract));
+        let Some(past) = past else { return Ok(Fate::Vanished("HTCondor has forgotten the job".into())) };
+        let cause = [&past.hold_reason, &past.last_hold_reason, &past.remove_reason]
+            .into_iter()
+            .find(|text| !text.is_empty() && !text.starts_with("submitted on hold"));
+        let note = format!("HTCondor ended it: {}", cause.map_or("it left no record", String::as_str));
+        Ok(match past.num_shadow_starts {
+            0 => Fate::Ended(Ending::NotStarted, note),
+            // It was taken for evicted, which a machine that has only lost contact does not know.
+            _ if past.remove_reason.contains("PeriodicRemove") => {
+                Fate::Vanished("HTCondor evicted it, or lost its machine".into())
+            }
+            _ => Fate::Ended(Ending::Lost, note),
+        })
+    }
+
+    fn reserve(&self, _: Hash, _: &Booking) -> Result<()> {
+        bail!("HTCondor makes no reservations")
+    }
+
+    fn unreserve(&self, _: Hash) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,265 @@
+//! One job at a batch system, from handing it over to collecting what it has left.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
+
+use super::batch::Batch;
+use super::system::{Fate, Job, Placement, Record, Stage, System};
+use super::{on_disk, pause};
+use crate::daemon::now;
+use crate::wrapper::folder::Folder;
+use crate::wrapper::{KILL_GRACE, Order, Starter};
+
+/// Submissions that a batch system which answers has refused or forgotten.
+const MOST_SUBMISSIONS: u32 = 3;
+const TOO_LATE: &str = "did not start it within its start window";
+
+struct Follower<'a> {
+    batch: &'a Batch,
+    job: Arc<Job>,
+    /// Only a survey that was begun after this says anything new.
+    known_until: Instant,
+    submissions: u32,
+    /// The batch system's last word on why the job has not started.
+    cause: String,
+    started: Option<Time>,
+    last_seen_running: Time,
+}
+
+pub(super) async fn follow(
+    batch: &Arc<Batch>,
+    contract: Hash,
+    mut order: Order,
+    placement: Placement,
+    started: impl FnOnce(Time),
+) -> Outcome {
+    let (private, booking) = (Folder::of(&batch.host.site, contract), &placement.booking);
+    (order.amount, order.is_one_node) = (booking.shape.each, true);
+    batch.state().followed.insert(contract, (!booking.hosts.is_empty()).then_some(booking.shape.each));
+    let mut started = Some(started);
+    let mut announce = |time| started.take().map_or((), |started| started(time));
+    let outcome = loop {
+        let attempt = async {
+            if let Some(outcome) = on_disk(&private, Folder::outcome).await? {
+                return Ok(outcome);
+            }
+            let (spool, limit) = (batch.spool.of(contract), order.output_limit);
+            let outcome = match Follower::begin(batch, contract, &order, &placement).await? {
+                Ok(follower) => follower.until_over(&mut announce).await,
+                Err(why) => Outcome::bare(Ending::NotStarted, now(), &why),
+            };
+            anyhow::Ok(on_disk(&private, move |private| spool.collect(private, outcome, limit)).await?)
+        };
+        match attempt.await {
+            Ok(outcome) => break outcome,
+            Err(error) => pause(contract, "collect", error).await,
+        }
+    };
+    outcome.started.map(announce);
+    // The job is a stray from now on, and is dismissed once its receipt is signed.
+    batch.state().followed.remove(&contract);
+    batch.wanted.notify_one();
+    outcome
+}
+
+impl<'a> Follower<'a> {
+    /// The inner error says why the job will never start.
+    async fn begin(
+        batch: &'a Batch,
+        contract: Hash,
+        order: &Order,
+        placement: &Placement,
+    ) -> Result<Result<Self, String>> {
+        let (spool, private) = (batch.spool.of(contract), Folder::of(&batch.host.site, contract));
+        let is_new = spool.owner().is_none();
+        let user = loop {
+            let latest = batch.latest.borrow().clone();
+            if is_new && *batch.state().wish(contract).borrow() != Wish::Run {
+                return Ok(Err("cancelled before it started".into()));
+            }
+            let survey = latest.as_ref().map(|(begun, report)| (*begun, &**report));
+            let leased = placement.is_leased.then(|| batch.state().leases.take(contract, survey));
+            match leased {
+                Some(Some(account)) => break account,
+                Some(None) if is_new && now() > order.start_by => {
+                    return Ok(Err("no account came free for it".into()));
+                }
+                Some(None) if is_new => {}
+                _ => break batch.user.clone(),
+            }
+
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        };
+        let job = Job {
+            contract,
+            order: order.clone(),
+            placement: placement.clone(),
+            user,
+            spool,
+            private,
+            program: batch.program.clone(),
+        };
+        let mut follower = Self {
+            batch,
+            job: Arc::new(job),
+            known_until: Instant::now(),
+            submissions: 0,
+            cause: String::new(),
+            started: None,
+            last_seen_running: Time(0),
+        };
+        if is_new {
+            let host = batch.host.clone();
+            if let Err(error) =
+                on_disk(&follower.job, move |job| job.spool.create(&job.user, &host, &job.order)).await
+            {
+                return Ok(Err(format!("the site could not write to its spool: {error}")));
+            }
+            follower.submit().await;
+        }
+        Ok(Ok(follower))
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn System, &Job) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let job = self.job.clone();
+        self.batch.ask(move |system| call(system, &job)).await
+    }
+
+    /// A failure may have been a refusal, an outage or a lost answer. The next survey tells which.
+    async fn submit(&mut self) {
+        if let Err(error) = self.ask(|system, job| system.submit(job)).await {
+            self.cause = format!("{error:#}");
+            self.batch.wanted.notify_one();
+        }
+        (self.submissions, self.known_until) = (self.submissions + 1, Instant::now());
+    }
+
+    async fn until_over(mut self, announce: &mut impl FnMut(Time)) -> Outcome {
+        let (contract, mut surveys) = (self.job.contract, self.batch.latest.subscribe());
+        let mut wishes = self.batch.state().wish(contract).subscribe();
+        let (begun, mut is_barred) = (Instant::now(), false);
+        loop {
+            let wish = *wishes.borrow_and_update();
+            let survey = surveys.borrow_and_update().clone().filter(|(begun, _)| *begun > self.known_until);
+            let records = survey.map(|(begun, report)| {
+                self.known_until = begun;
+                report.jobs.get(&contract).cloned().unwrap_or_default()
+            });
+            let must_not_start =
+                self.started.is_none() && (wish != Wish::Run || now() > self.job.order.start_by);
+            if must_not_start && (!is_barred || records.is_some()) {
+                let why = self.why_not_started(wish);
+                is_barred = self.ask(move |system, job| system.withdraw(job, &why)).await.is_ok();
+                self.batch.wanted.notify_one();
+            }
+            match self.look(wish, records).await {
+                Ok(Some(outcome)) => return outcome,
+                Ok(None) => self.started.into_iter().for_each(&mut *announce),
+                Err(error) => pause(contract, "follow", error).await,
+            }
+            // A short job is noticed soon, and a long one costs little.
+            let gap = (begun.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_secs(2));
+            tokio::select! {
+                () = tokio::time::sleep(gap) => {}
+                Ok(()) = surveys.changed() => {}
+                Ok(()) = wishes.changed() => self.batch.wanted.notify_one(),
+            }
+        }
+    }
+
+    fn why_not_started(&self, wish: Wish) -> String {
+        let cause = if self.cause.is_empty() { String::new() } else { format!(": {}", self.cause) };
+        match wish {
+            Wish::Run if now() > self.job.order.start_by => {
+                format!("{} {TOO_LATE}{cause}", self.batch.system.name())
+            }
+            Wish::Run => format!("{} did not take it{cause}", self.batch.system.name()),
+            _ => "cancelled before it started".into(),
+        }
+    }
+
+    /// `records` are those of a survey that has not been looked at yet.
+    async fn look(&mut self, wish: Wish, records: Option<Vec<Record>>) -> Result<Option<Outcome>> {
+        let (started, outcome) =
+            on_disk(&self.job, |job| Ok((job.spool.started(), job.spool.outcome()))).await?;
+        self.started = self.started.or(started);
+        let live: Vec<_> = records.iter().flatten().filter(|record| record.is_live()).cloned().collect();
+        // Files that are sent back arrive in no set order.
+        let is_whole = self.batch.host.starter == Starter::Slurm || records.is_some() && live.is_empty();
+        if let Some(outcome) = outcome.filter(|_| is_whole) {
+            return Ok(Some(self.judge(outcome, wish)));
+        }
+        let Some(records) = records else { return Ok(None) };
+        if live.is_empty() {
+            return self.inquest(wish, records).await;
+        }
+        match live[0].stage {
+            Stage::Active(since) => self.started = self.started.or(since),
+            _ => self.cause = live[0].words.clone(),
+        }
+        self.last_seen_running =
+            self.started.map_or(Time(0), |_| now() - Span(self.known_until.elapsed().as_millis() as u64));
+        match wish {
+            Wish::Cancel => {
+                self.ask(move |system, _| {
+                    system.cancel(&live.into_iter().map(|record| record.id).collect::<Vec<_>>())
+                })
+                .await?
+            }
+            _ if live.iter().any(|record| record.stage == Stage::Held) => {
+                self.ask(move |system, job| system.tend(job, &live)).await?
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    async fn inquest(&mut self, wish: Wish, records: Vec<Record>) -> Result<Option<Outcome>> {
+        let order = &self.job.order;
+        let surely_over = self.started.unwrap_or(order.start_by) + order.duration + KILL_GRACE * 2;
+        let may_start = wish == Wish::Run && now() <= order.start_by && self.submissions < MOST_SUBMISSIONS;
+        let (ending, note) = match self.ask(move |system, job| system.inquest(job, &records)).await? {
+            Fate::Unsubmitted if self.started.is_some() => return Err(anyhow!("its claim has gone")),
+            Fate::Unsubmitted if may_start => {
+                self.submit().await;
+                return Ok(None);
+            }
+            Fate::Unsubmitted => {
+                let why = self.why_not_started(wish);
+                return self.ask(move |system, job| system.withdraw(job, &why)).await.map(|()| None);
+            }
+            Fate::Vanished(_) if now() < surely_over => return Ok(None),
+            Fate::Vanished(note) => (Ending::Lost, note),
+            Fate::Ended(Ending::NotStarted, _) if wish != Wish::Run || now() > order.start_by => {
+                (Ending::NotStarted, self.why_not_started(wish))
+            }
+            Fate::Ended(ending, note) => (ending, note),
+        };
+        // The inquest has written to the folder, so a file system that caches its entries shows them afresh.
+        let recorded = on_disk(&self.job, |job| Ok(job.spool.outcome())).await?;
+        let found = Outcome { started: self.started, ..Outcome::bare(ending, now(), &note) };
+        Ok(Some(self.judge(recorded.unwrap_or(found), wish)))
+    }
+
+    /// What the site has seen for itself outweighs the record, which a job under a leased account can write.
+    fn judge(&self, mut outcome: Outcome, wish: Wish) -> Outcome {
+        // The batch system signals the command too, which may end before the wrapper has heard.
+        if wish == Wish::Cancel
+            && matches!(outcome.ending, Ending::Signalled(9 | 15) | Ending::Exited(137 | 143) | Ending::Lost)
+        {
+            outcome.ending = Ending::Cancelled;
+        }
+        if self.job.placement.is_leased && self.started.is_some() {
+            outcome.ending = if outcome.ending == Ending::NotStarted { Ending::Lost } else { outcome.ending };
+            (outcome.started, outcome.ended) =
+                (self.started, outcome.ended.max(self.last_seen_running).min(now()));
+        }
+        outcome
+    }
+}

@@ -1,0 +1,246 @@
+//! Reading `sinfo`, `squeue` and `scontrol`.
+
+use anyhow::{Context, Result};
+use intertie_protocol::{Amount, Ending, Hash, Name, Size, Span, Time};
+
+use super::Slurm;
+use crate::backend::hostlist;
+use crate::backend::system::{Record, Stage};
+use crate::jobfile::{attribute, gpu_attribute, indices};
+
+/// A node as a member of one partition.
+pub(super) struct Node {
+    pub(super) host: String,
+    pub(super) partition: String,
+    pub(super) is_default: bool,
+    pub(super) is_usable: bool,
+    pub(super) size: Amount,
+    pub(super) threads: u64,
+    pub(super) allocated: Amount,
+    pub(super) attributes: Vec<Name>,
+    pub(super) longest: Option<Span>,
+}
+
+pub(super) struct Job {
+    pub(super) record: Record,
+    /// If it is this site's.
+    pub(super) contract: Option<Hash>,
+    pub(super) uid: u32,
+    pub(super) partitions: Vec<String>,
+    pub(super) nodes: u32,
+    pub(super) hosts: Vec<String>,
+    pub(super) amount: Amount,
+    pub(super) end: Option<Time>,
+    pub(super) limit: Option<Span>,
+    /// How many jobs it stands for that wait only for room.
+    pub(super) contenders: usize,
+}
+
+pub(super) struct Reservation {
+    pub(super) name: String,
+    pub(super) hosts: Vec<String>,
+    pub(super) cpus: u64,
+    pub(super) start: Time,
+    pub(super) end: Time,
+}
+
+/// A job's name can hold any text, so the fields are ended by a mark that nobody knows beforehand.
+fn table<const N: usize>(slurm: &Slurm, command: &[&str], fields: [&str; N]) -> Result<Vec<[String; N]>> {
+    let mark = format!("|{}|", hex::encode(crate::folder::random::<8>()));
+    let format = fields.map(|field| format!("{field}:{mark}")).join(",");
+    let text = slurm.run(&[command, &["--local", "--all", "--noheader", "--Format", &format]].concat())?;
+    let cells: Vec<_> = text.split(&mark).map(|cell| cell.trim().to_owned()).collect();
+    let (rows, rest) = cells.as_chunks();
+    (rest == [""])
+        .then(|| rows.to_vec())
+        .with_context(|| format!("{} printed something unexpected", command[0]))
+}
+
+/// The digits that it begins with.
+fn number(text: &str) -> Option<u64> {
+    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+fn time(text: &str) -> Option<Time> {
+    text.parse().ok().map(|seconds| Time(0) + Span::seconds(seconds))
+}
+
+/// The types and counts in `gpu:a100:4(S:0-1),gpu:2`.
+fn gpus(gres: &str) -> Vec<(Option<String>, u64)> {
+    let bare: String = gres.split(['(', ')']).step_by(2).collect();
+    let one = |item: &str| {
+        let fields: Vec<_> = item.strip_prefix("gpu:")?.split(':').collect();
+        Some((Some(fields[0].into()).filter(|_| fields.len() > 1), number(fields.last()?)?))
+    };
+    bare.split(',').filter_map(one).collect()
+}
+
+/// `cpu=4,mem=8G,node=1,gres/gpu=2`.
+fn resources(tres: &str) -> Amount {
+    let of = |name| tres.split(',').find_map(|item| item.strip_prefix(name));
+    Amount {
+        cpus: of("cpu=").and_then(number).unwrap_or(0),
+        memory: of("mem=").and_then(|size| size.parse::<Size>().ok()).map_or(0, |size| size.0),
+        gpus: of("gres/gpu=").and_then(number).unwrap_or(0),
+    }
+}
+
+pub(super) fn nodes(slurm: &Slurm) -> Result<Vec<Node>> {
+    let fields = [
+        "NodeList",
+        "Partition",
+        "Available",
+        "StateComplete",
+        "CPUs",
+        "CPUsState",
+        "Threads",
+        "Memory",
+        "AllocMem",
+        "Gres",
+        "GresUsed",
+        "Features",
+        "Time",
+    ];
+    let node = |[
+        host,
+        partition,
+        available,
+        state,
+        cpus,
+        busy,
+        threads,
+        memory,
+        held,
+        gres,
+        used,
+        features,
+        longest,
+    ]: [String; 13]| {
+        let amount = |cpus, memory, gres| Amount {
+            cpus: number(cpus).unwrap_or(0),
+            memory: number(memory).unwrap_or(0) << 20,
+            gpus: gpus(gres).iter().map(|gpu| gpu.1).sum(),
+        };
+        let usable = [
+            "idle",
+            "mixed",
+            "allocated",
+            "completing",
+            "planned",
+            "reserved",
+            "cloud",
+            "dynamic_norm",
+            "powered_down",
+            "powering_up",
+        ];
+        let features = features.split(',').filter(|feature| *feature != "(null)").filter_map(attribute);
+        Node {
+            is_default: partition.ends_with('*'),
+            partition: partition.trim_end_matches('*').into(),
+            is_usable: available == "up" && state.split('+').all(|part| usable.contains(&part)),
+            size: amount(&cpus, &memory, &gres),
+            threads: number(&threads).unwrap_or(1).max(1),
+            allocated: amount(&busy, &held, &used),
+            attributes: features
+                .chain(gpus(&gres).into_iter().filter_map(|gpu| gpu_attribute(&gpu.0?)))
+                .collect(),
+            longest: longest.parse().ok(),
+            host,
+        }
+    };
+    Ok(table(slurm, &["sinfo", "--Node"], fields)?.into_iter().map(node).collect())
+}
+
+/// The states of `squeue`'s manual. One that is not listed may still run.
+fn stage(state: &str, reason: &str) -> Stage {
+    match state {
+        "PENDING" if reason.starts_with("JobHeld") => Stage::Held,
+        "PENDING" | "REQUEUED" | "REQUEUE_FED" => Stage::Waiting,
+        "REQUEUE_HOLD" | "RESV_DEL_HOLD" | "SPECIAL_EXIT" => Stage::Held,
+        "CANCELLED" => Stage::Over(Some(Ending::Cancelled)),
+        "TIMEOUT" | "DEADLINE" => Stage::Over(Some(Ending::TimedOut)),
+        "OUT_OF_MEMORY" => Stage::Over(Some(Ending::OutOfMemory)),
+        "PREEMPTED" => Stage::Over(Some(Ending::Preempted)),
+        "COMPLETED" | "FAILED" | "BOOT_FAIL" | "REVOKED" => Stage::Over(Some(Ending::Lost)),
+        "NODE_FAIL" => Stage::Over(None),
+        _ => Stage::Active(None),
+    }
+}
+
+/// The highest priority first.
+pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
+    let fields = [
+        "JobID",
+        "State",
+        "Reason",
+        "UserID",
+        "Partition",
+        "NumNodes",
+        "NodeList",
+        "tres-alloc",
+        "EndTime",
+        "TimeLimit",
+        "Reservation",
+        "ArrayTaskID",
+        "Name",
+    ];
+    let job = |[
+        id,
+        state,
+        reason,
+        uid,
+        partitions,
+        nodes,
+        hosts,
+        tres,
+        end,
+        limit,
+        reservation,
+        array,
+        name,
+    ]: [String; 13]| {
+        let uid = uid.parse().unwrap_or(u32::MAX);
+        let is_own = slurm.0.accounts.iter().chain([&slurm.0.tools.user]).any(|user| user.uid == uid);
+        let contends = state == "PENDING"
+            && ["None", "Resources", "Priority"].contains(&reason.as_str())
+            && reservation == "(null)";
+        let tasks = || indices::count(array.split('%').next().unwrap_or_default()).unwrap_or(1) as usize;
+        Job {
+            contract: slurm.0.contract_of(&name).filter(|_| is_own),
+            uid,
+            partitions: partitions.split(',').map(Into::into).collect(),
+            nodes: number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()) as u32,
+            hosts: hostlist::expand(&hosts).unwrap_or_default(),
+            amount: resources(&tres),
+            end: time(&end),
+            limit: limit.parse().ok(),
+            contenders: if contends { tasks() } else { 0 },
+            record: Record {
+                id,
+                stage: stage(&state, &reason),
+                words: if reason == "None" { state } else { format!("{state} ({reason})") },
+            },
+        }
+    };
+    Ok(table(slurm, &["squeue", "--states=all", "--sort=-p,i"], fields)?.into_iter().map(job).collect())
+}
+
+pub(super) fn reservations(slurm: &Slurm) -> Result<Vec<Reservation>> {
+    let one = |line: &str| {
+        let of = |key: &str| line.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
+        Some(Reservation {
+            name: of("ReservationName")?.into(),
+            hosts: hostlist::expand(of("Nodes")?).ok()?,
+            cpus: resources(of("TRES")?).cpus,
+            start: time(of("StartTime")?)?,
+            end: time(of("EndTime")?)?,
+        })
+    };
+    Ok(slurm.run(&["scontrol", "--oneliner", "show", "reservation"])?.lines().filter_map(one).collect())
+}
+
+pub(super) fn setting(slurm: &Slurm, key: &str) -> Result<String> {
+    let config = slurm.run(&["scontrol", "show", "config"])?;
+    let mut settings = config.lines().filter_map(|line| line.split_once('='));
+    Ok(settings.find(|(name, _)| name.trim() == key).map_or("", |(_, value)| value.trim()).into())
+}

@@ -1,0 +1,188 @@
+//! The folders through which a batch system's jobs get their orders and leave their results. A job's user can write
+//! in its folder, so nothing in one is trusted.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown, fchown};
+use std::path::{Path, PathBuf};
+
+use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
+use rustix::fs::{Mode, OFlags};
+use serde::de::DeserializeOwned;
+
+use super::User;
+use crate::daemon::now;
+use crate::folder::sync;
+use crate::wrapper::folder::{self, Claim, Folder, name_of};
+use crate::wrapper::{Host, Order, capture, removal};
+
+/// What the wrapper says if it cannot even record an outcome.
+pub(super) const LOG: &str = "log";
+
+#[derive(Clone)]
+pub(super) struct Spool(PathBuf);
+
+#[derive(Clone)]
+pub(super) struct JobFolder(pub(super) PathBuf);
+
+impl Spool {
+    /// Gives it a copy of this binary, and returns that copy's name. Running jobs keep the one that they have.
+    pub(super) fn open(path: &Path) -> io::Result<(Self, String)> {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        fs::DirBuilder::new().recursive(true).mode(0o711).create(path)?;
+        let (spool, mut own) = (Self(path.canonicalize()?), File::open("/proc/self/exe")?);
+        let program = format!("intertie-{:x}-{:x}", own.metadata()?.len(), own.metadata()?.mtime());
+        let is_idle = spool.contracts()?.is_empty();
+        for entry in fs::read_dir(path)? {
+            match entry?.file_name().to_string_lossy() {
+                name if name.starts_with(".draft-") => removal::remove(&path.join(&*name))?,
+                name if name.starts_with("intertie-") && name != program && is_idle => {
+                    fs::remove_file(path.join(&*name))?
+                }
+                _ => {}
+            }
+        }
+        if !path.join(&program).exists() {
+            let mut copy = tempfile::NamedTempFile::with_prefix_in("intertie-", path)?;
+            io::copy(&mut own, &mut copy)?;
+            copy.as_file().set_permissions(Permissions::from_mode(0o755))?;
+            copy.as_file().sync_all()?;
+            copy.persist(path.join(&program))?;
+        }
+        Ok((spool, program))
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(super) fn of(&self, contract: Hash) -> JobFolder {
+        JobFolder(self.0.join(contract.to_string()))
+    }
+
+    pub(super) fn contracts(&self) -> io::Result<Vec<Hash>> {
+        super::contracts_in(&self.0)
+    }
+}
+
+impl JobFolder {
+    /// `None` until it has been made.
+    pub(super) fn owner(&self) -> Option<u32> {
+        self.0.symlink_metadata().ok().map(|about| about.uid())
+    }
+
+    /// It appears whole or not at all.
+    pub(super) fn create(&self, user: &User, host: &Host, order: &Order) -> io::Result<()> {
+        let spool = self.0.parent().unwrap_or(&self.0);
+        let draft = tempfile::Builder::new()
+            .prefix(".draft-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(spool)?;
+        let write = |name: &str, content: &mut dyn Read| {
+            let mut file = File::create_new(draft.path().join(name))?;
+            io::copy(content, &mut file)?;
+            fchown(&file, Some(user.uid), Some(user.gid))?;
+            file.sync_all()
+        };
+        let inputs = order
+            .inputs
+            .as_ref()
+            .map(|path| write(name_of(Part::Inputs), &mut File::open(path)?))
+            .transpose()?;
+        let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), ..order.clone() };
+        write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice())?;
+        sync(draft.path())?;
+        chown(&draft, Some(user.uid), Some(user.gid))?;
+        fs::rename(draft.keep(), &self.0)?;
+        sync(spool)
+    }
+
+    /// Only a regular file of the folder's owner, so that no link leads the daemon to one of its own.
+    fn open(&self, name: &str) -> io::Result<File> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(self.0.join(name), flags, Mode::empty())?);
+        let about = file.metadata()?;
+        if about.is_file() && Some(about.uid()) == self.owner() {
+            Ok(file)
+        } else {
+            Err(ErrorKind::NotFound.into())
+        }
+    }
+
+    pub(super) fn read(&self, part: Part) -> io::Result<File> {
+        self.open(name_of(part))
+    }
+
+    pub(super) fn text(&self, name: &str) -> Option<String> {
+        io::read_to_string(self.open(name).ok()?.take(64 << 10)).ok()
+    }
+
+    fn value<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(&self.text(name)?).ok()
+    }
+
+    pub(super) fn started(&self) -> Option<Time> {
+        self.value(folder::STARTED)
+    }
+
+    pub(super) fn outcome(&self) -> Option<Outcome> {
+        let withdrawn =
+            || if let Claim::Withdrawn(outcome) = self.value(folder::CLAIM)? { Some(outcome) } else { None };
+        self.value(folder::OUTCOME).or_else(withdrawn)
+    }
+
+    pub(super) fn is_claimed(&self) -> bool {
+        self.0.join(folder::CLAIM).symlink_metadata().is_ok()
+    }
+
+    /// Takes the claim unless a wrapper has, and says whether it did. That is atomic on NFS too.
+    pub(super) fn withdraw(&self, why: &str) -> io::Result<bool> {
+        let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
+        draft.write_all(&serde_json::to_vec(&Claim::Withdrawn(Outcome::bare(
+            Ending::NotStarted,
+            now(),
+            why,
+        )))?)?;
+        fchown(draft.as_file(), self.owner(), None)?;
+        draft.as_file().sync_all()?;
+        match draft.persist_noclobber(self.0.join(folder::CLAIM)) {
+            Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            taken => taken.map_err(io::Error::from).and_then(|_| sync(&self.0)).map(|()| true),
+        }
+    }
+
+    /// Copies the job's files, up to `limit`, where no job can reach them, and records what was really copied.
+    pub(super) fn collect(&self, into: &Folder, outcome: Outcome, mut limit: u64) -> io::Result<Outcome> {
+        into.create()?;
+        let mut copy = |part, is_wanted: bool| {
+            let Some(file) = self.read(part).ok().filter(|_| is_wanted) else { return Ok(None) };
+            limit -= io::copy(&mut file.take(limit), &mut File::create(into.file(part))?)?;
+            capture::salvage(&into.file(part))
+        };
+        let has_run = outcome.ending != Ending::NotStarted;
+        let (stdout, stderr) = (copy(Part::Stdout, has_run)?, copy(Part::Stderr, has_run)?);
+        let outputs = copy(Part::Outputs, has_run && outcome.outputs.is_some())?;
+        let note = Outcome::bare(outcome.ending, outcome.ended, &outcome.note).note;
+        let outcome = Outcome {
+            stdout,
+            stderr,
+            outputs,
+            note,
+            started: outcome.started.filter(|_| has_run),
+            ..outcome
+        };
+        into.record(&outcome)?;
+        into.sync_entry().map(|()| outcome)
+    }
+
+    /// It is moved away first, so that a wrapper that comes late never finds an order without its claim.
+    pub(super) fn remove(&self) -> io::Result<()> {
+        let away = self.0.with_file_name(format!(".draft-{}", hex::encode(crate::folder::random::<8>())));
+        match fs::rename(&self.0, &away) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            moved => moved?,
+        }
+        fs::remove_file(away.join(folder::ORDER)).ok();
+        removal::remove(&away)
+    }
+}

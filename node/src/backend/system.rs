@@ -1,0 +1,149 @@
+//! What is particular to one batch system.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use intertie_policy::Load;
+use intertie_protocol::{Amount, Ending, Hash, Name, Shape, SiteId, Span, Time};
+
+use super::spool::JobFolder;
+use super::{Tools, User};
+use crate::site::Billing;
+use crate::wrapper::folder::Folder;
+use crate::wrapper::{Order, Starter};
+
+/// Every method blocks. An error leaves it unknown whether the batch system has acted.
+pub(super) trait System: Send + Sync {
+    fn name(&self) -> &'static str;
+    fn starter(&self) -> Starter;
+    /// Its nodes, and whether this user may reserve them.
+    fn discover(&self) -> Result<(Vec<Found>, bool)>;
+    /// Folders that no sandbox may show.
+    fn secrets(&self) -> Vec<PathBuf>;
+    /// A fixed number of queries, however many jobs there are. `booked` is on each node, in the site's calendar.
+    fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Option<Amount>>) -> Result<Report>;
+    /// However often it is called, the command starts at most once.
+    fn submit(&self, job: &Job) -> Result<()>;
+    /// Looks after a job that the batch system has.
+    fn tend(&self, job: &Job, records: &[Record]) -> Result<()>;
+    /// Does nothing to a job that has started.
+    fn withdraw(&self, job: &Job, why: &str) -> Result<()>;
+    fn cancel(&self, ids: &[String]) -> Result<()>;
+    /// For a job that has left no outcome, and that the batch system no longer runs or holds.
+    fn inquest(&self, job: &Job, records: &[Record]) -> Result<Fate>;
+    fn reserve(&self, contract: Hash, booking: &Booking) -> Result<()>;
+    fn unreserve(&self, contract: Hash) -> Result<()>;
+}
+
+/// How a site deals with its batch system.
+pub(super) struct Manner {
+    pub(super) tools: Tools,
+    pub(super) site: SiteId,
+    pub(super) accounts: Vec<User>,
+}
+
+impl Manner {
+    /// Of a job or reservation. It holds nothing that a user chose, and tells two sites on one cluster apart.
+    pub(super) fn name_of(&self, contract: Hash) -> String {
+        format!("intertie-{}-{contract}", self.site.short())
+    }
+
+    pub(super) fn contract_of(&self, name: &str) -> Option<Hash> {
+        name.strip_prefix("intertie-")?.strip_prefix(&self.site.short())?.strip_prefix('-')?.parse().ok()
+    }
+}
+
+/// A node that `init` has found.
+#[derive(Clone, Debug)]
+pub(crate) struct Found {
+    pub(crate) host: String,
+    pub(crate) partition: Option<String>,
+    pub(crate) size: Amount,
+    pub(crate) attributes: Vec<Name>,
+    pub(crate) longest: Option<Span>,
+}
+
+/// A pool, in the batch system's words.
+#[derive(Clone, Debug)]
+pub(crate) struct Territory {
+    pub(crate) name: Name,
+    pub(crate) node: Amount,
+    pub(crate) partition: Option<String>,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) longest: Span,
+}
+
+/// Nodes for an interval.
+#[derive(Clone, Debug)]
+pub(crate) struct Booking {
+    pub(crate) pool: Territory,
+    pub(crate) shape: Shape,
+    /// With none, any of the pool's.
+    pub(crate) hosts: Vec<String>,
+    pub(crate) start: Time,
+    pub(crate) end: Time,
+}
+
+/// Where a job goes, and on whose account.
+#[derive(Clone, Debug)]
+pub(crate) struct Placement {
+    pub(crate) booking: Booking,
+    pub(crate) is_firm: bool,
+    pub(crate) is_leased: bool,
+    pub(crate) billing: Billing,
+    pub(crate) vo: String,
+}
+
+pub(super) struct Job {
+    pub(super) contract: Hash,
+    pub(super) order: Order,
+    pub(super) placement: Placement,
+    pub(super) user: User,
+    /// The one that the job's user can write in, and the daemon's own.
+    pub(super) spool: JobFolder,
+    pub(super) private: Folder,
+    /// The file name of the wrapper's binary, beside the job's folder.
+    pub(super) program: String,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Report {
+    pub(super) jobs: BTreeMap<Hash, Vec<Record>>,
+    pub(super) reservations: BTreeSet<Hash>,
+    /// The leased accounts that have jobs, and the jobs that they have submitted by themselves.
+    pub(super) busy_accounts: BTreeSet<u32>,
+    pub(super) trespassers: Vec<String>,
+    pub(super) load: Load,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Record {
+    pub(super) id: String,
+    pub(super) stage: Stage,
+    /// The state and its reason, as the batch system words them.
+    pub(super) words: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Waiting,
+    Held,
+    /// Any state that is not known to be one of the others. With its start, if that is the command's.
+    Active(Option<Time>),
+    /// `None` if its processes may live on, as on a node that has stopped answering.
+    Over(Option<Ending>),
+}
+
+impl Record {
+    pub(super) fn is_live(&self) -> bool {
+        !matches!(self.stage, Stage::Over(_))
+    }
+}
+
+pub(super) enum Fate {
+    Unsubmitted,
+    Ended(Ending, String),
+    /// It may still run.
+    Vanished(String),
+}

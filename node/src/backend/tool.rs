@@ -1,0 +1,83 @@
+//! Running a batch system's commands: with no shell, none of the daemon's environment, and a time limit.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct User {
+    pub(crate) name: String,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+}
+
+impl User {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        let user = uzers::get_user_by_name(name)?;
+        Some(Self { name: name.into(), uid: user.uid(), gid: user.primary_group_id() })
+    }
+
+    /// The one who runs this process.
+    pub(crate) fn own() -> Self {
+        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let name = uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into());
+        Self { name: name.unwrap_or(uid.to_string()), uid, gid }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tools {
+    /// The variable that names the batch system's config, and its value if the site has one.
+    pub(crate) config: (&'static str, Option<PathBuf>),
+    /// Who submits the jobs that have no leased account.
+    pub(crate) user: User,
+}
+
+impl Tools {
+    /// Blocks, and gives what the command printed. With no user it runs as the daemon's.
+    pub(super) fn run(&self, user: Option<&User>, line: &[impl AsRef<OsStr>], input: &str) -> Result<String> {
+        let program = line[0].as_ref().display().to_string();
+        let config = self.config.1.clone().map(OsString::from).or_else(|| env::var_os(self.config.0));
+        let mut command = Command::new(&line[0]);
+        command
+            .args(&line[1..])
+            .current_dir("/")
+            .env_clear()
+            .envs(env::var_os("PATH").map(|path| ("PATH", path)));
+        command.envs(config.map(|config| (self.config.0, config))).env("SLURM_TIME_FORMAT", "%s");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        if let Some(user) = user.filter(|user| user.uid != rustix::process::geteuid().as_raw()) {
+            command.uid(user.uid).gid(user.gid);
+        }
+        let output = tokio::runtime::Handle::current().block_on(async {
+            let mut child =
+                command.spawn().with_context(|| format!("cannot run {program}; is it on the PATH?"))?;
+            let stdin = child.stdin.take();
+            let ended = async {
+                // One that leaves without reading says why.
+                stdin.context("it is piped")?.write_all(input.as_bytes()).await.ok();
+                anyhow::Ok(child.wait_with_output().await?)
+            };
+            tokio::time::timeout(PATIENCE, ended)
+                .await
+                .ok()
+                .with_context(|| format!("{program} gave no answer in 20s"))?
+        })?;
+        let complaint =
+            String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
+        ensure!(
+            output.status.success(),
+            "{program} failed: {}",
+            &complaint[..complaint.floor_char_boundary(512)]
+        );
+        Ok(String::from_utf8_lossy(&output.stdout).into())
+    }
+}

@@ -1,0 +1,190 @@
+//! The flags that describe a job, and how they override a job file.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use intertie_protocol::{Amount, Credits, Size, Span};
+
+use crate::api::part::{Model, Part};
+use crate::api::types::NewJob;
+use crate::jobfile::{Described, constraint};
+
+#[derive(clap::Args)]
+pub(super) struct Asked {
+    /// CPUs in all [default: one a node]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    cpus: Option<u64>,
+    /// Nodes to spread the CPUs, memory and GPUs over evenly [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub(super) nodes: Option<u32>,
+    /// Memory in all, such as 4G [default: in proportion to the CPUs]
+    #[arg(long, value_name = "SIZE", visible_alias = "mem")]
+    memory: Option<Size>,
+    /// GPUs in all
+    #[arg(long, value_name = "N")]
+    gpus: Option<u64>,
+    /// One of a job's unlike parts, such as nodes=2,cpus=16,memory=64G; may be repeated
+    #[arg(long, value_name = "AMOUNTS", value_parser = part, conflicts_with_all = ["cpus", "nodes", "memory", "gpus"])]
+    part: Vec<Part>,
+    /// What the job has of a machine [default: spaceshare]
+    #[arg(long, ignore_case = true)]
+    model: Option<Model>,
+    /// Attributes that the pool must have, such as nvme or (a|b)&c
+    #[arg(long, value_name = "ATTRIBUTES", value_parser = |text: &str| constraint::read(text).map(Box::new))]
+    constraint: Option<Box<constraint::Sets>>,
+    /// Run only where the start is guaranteed: beside Slurm, by a reservation
+    #[arg(long)]
+    firm: bool,
+    /// The time limit, such as 90s, 1h30m or 01:30:00 [default: the site's `default_time`]
+    #[arg(long, value_name = "DURATION")]
+    time: Option<Span>,
+    /// The VO or group that the job belongs to, such as atlas/production [default: your token's, or this site's own]
+    #[arg(long, value_name = "GROUP")]
+    vo: Option<String>,
+    /// Run only at this site
+    #[arg(long, value_name = "SITE")]
+    at: Option<String>,
+    /// Let partners pass the job on to their partners, where the agreements allow it
+    #[arg(long)]
+    transit: bool,
+    /// The most credits that the job may cost if it uses all its time
+    #[arg(long, value_name = "CREDITS")]
+    max_price: Option<Credits>,
+    /// Start the job again if it is lost; it never runs in two places at once
+    #[arg(long)]
+    rerun: bool,
+    /// A file or folder that goes into the job's working folder; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub(super) input: Vec<PathBuf>,
+    /// A file or folder in the job's working folder that comes back; may be repeated
+    #[arg(long, value_name = "PATH")]
+    output: Vec<String>,
+    /// Set a variable for the job, or with NAME alone pass on yours; may be repeated
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// A label for listings
+    #[arg(long)]
+    pub(super) name: Option<String>,
+    /// Makes a retry safe: the same key gives the same job, never a second one
+    #[arg(long)]
+    pub(super) key: Option<String>,
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => std::env::var(text)
+            .map(|value| (text.into(), value))
+            .map_err(|_| "it is not set here; write NAME=VALUE".into()),
+    }
+}
+
+fn part(text: &str) -> Result<Part> {
+    let (mut part, mut amounts) = (Part::default(), vec![]);
+    for item in text.split(',') {
+        match item.split_once('=').map(|(key, value)| (key.trim().to_ascii_lowercase(), value.trim())) {
+            Some((key, value)) if key == "nodes" => {
+                part.nodes = Some(value.parse::<std::num::NonZeroU32>()?.get())
+            }
+            Some((key, value)) if key == "model" => {
+                part.model = Some(clap::ValueEnum::from_str(value, true).map_err(anyhow::Error::msg)?)
+            }
+            _ => amounts.push(item),
+        }
+    }
+    let amount = if amounts.is_empty() {
+        Amount::UNLIMITED
+    } else {
+        Amount::parse(&amounts.join(","), Amount::UNLIMITED)?
+    };
+    [part.cpus, part.memory_bytes, part.gpus] =
+        [amount.cpus, amount.memory, amount.gpus].map(|named| Some(named).filter(|named| *named < u64::MAX));
+    Ok(part)
+}
+
+impl Asked {
+    pub(super) fn apply(&self, mut job: Described) -> Result<Described> {
+        if !self.part.is_empty() {
+            job.has_tasks |= self.part.len() > 1;
+            job.parts = self.part.clone();
+        }
+        let is_sized =
+            self.cpus.is_some() || self.nodes.is_some() || self.memory.is_some() || self.gpus.is_some();
+        ensure!(
+            !is_sized || job.parts.len() == 1,
+            "the job has several parts; give each its size with --part"
+        );
+        let part = &mut job.parts[0];
+        if let Some(nodes) = self.nodes {
+            (part.nodes, part.most_nodes) = (Some(nodes), None);
+        }
+        if let Some(cpus) = self.cpus {
+            let (is_one_task, nodes) =
+                (part.cpus.is_some() && part.cpus == part.cpus_per_task, part.least_nodes());
+            let keep = |each: u64| {
+                if is_one_task && nodes == 1 {
+                    cpus
+                } else if cpus.is_multiple_of(each) {
+                    each
+                } else {
+                    1
+                }
+            };
+            (part.cpus, part.cpus_per_task, part.node_cpus) =
+                (Some(cpus), part.cpus_per_task.map(keep), None);
+            job.env.remove("SLURM_NTASKS_PER_NODE");
+        }
+        if let Some(Size(bytes)) = self.memory {
+            (part.memory_bytes, part.node_memory_bytes, part.cpu_memory_bytes, part.all_memory) =
+                (Some(bytes), None, None, false);
+            job.env.remove("SLURM_MEM_PER_CPU");
+        }
+        if self.gpus.is_some() {
+            (part.gpus, part.node_gpus) = (self.gpus, None);
+        }
+        job.parts.iter_mut().for_each(|part| part.model = self.model.or(part.model));
+        let on_node = |part: &Part| {
+            (part.all_cpus().div_ceil(part.least_nodes().into()), part.model == Some(Model::Physical))
+        };
+        if job.parts.iter().any(|part| on_node(part) != on_node(&job.parts[0])) {
+            job.warnings
+                .push("the parts differ, and each of the job's nodes is booked for the largest".into());
+        }
+        job.constraint = self.constraint.as_deref().cloned().unwrap_or(job.constraint);
+        job.env.extend(self.env.iter().cloned());
+        job.outputs.extend(self.output.iter().cloned());
+        Ok(Described {
+            time: self.time.or(job.time),
+            name: self.name.clone().or(job.name),
+            rerun: self.rerun || job.rerun,
+            ..job
+        })
+    }
+
+    /// For a job to which these flags have been applied.
+    pub(super) fn request(&self, job: Described) -> NewJob {
+        NewJob {
+            command: job.command,
+            env: job.env,
+            name: job.name,
+            vo: self.vo.clone(),
+            parts: job.parts,
+            slurm_variables: job.has_tasks,
+            constraint: job.constraint,
+            cpu_mhz: job.speeds,
+            firm: self.firm,
+            time_s: job.time.map(|time| time.0.div_ceil(1000)),
+            at: self.at.clone(),
+            transit: self.transit,
+            max_price: self.max_price.map(|price| price.0 as u64),
+            rerun: job.rerun,
+            outputs: job.outputs,
+            deliveries: job.deliveries,
+            ..NewJob::default()
+        }
+    }
+}
+
+pub(super) fn plain_command(command: Vec<String>) -> Described {
+    Described { command, parts: vec![Part::default()], ..Described::default() }
+}

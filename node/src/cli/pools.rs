@@ -1,0 +1,96 @@
+//! The pools that `init` writes: a batch system's nodes, grouped by partition and kind.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie_protocol::{Card, Name, Size};
+
+use super::screen::tell;
+use crate::backend::{Found, hostlist};
+use crate::ganglia::{self, Reading};
+
+pub(super) struct NewPool {
+    pub(super) name: String,
+    pub(super) kind: Found,
+    /// None for this machine.
+    pub(super) hosts: Vec<String>,
+    pub(super) speed: Option<u64>,
+}
+
+/// A node that is in several partitions goes to the first, so that it is not counted twice.
+pub(super) fn group(nodes: Vec<Found>, readings: &[Reading]) -> Vec<NewPool> {
+    let (mut pools, mut places, mut seen) = (Vec::<NewPool>::new(), BTreeMap::new(), BTreeSet::new());
+    for mut node in nodes.into_iter().filter(|node| node.size.cpus > 0 && seen.insert(node.host.clone())) {
+        node.attributes.sort();
+        node.attributes.dedup();
+        node.attributes.truncate(63);
+        let place = *places
+            .entry((node.partition.clone(), node.size, node.attributes.clone()))
+            .or_insert(pools.len());
+        if place == pools.len() {
+            let named = node.partition.as_deref().and_then(crate::jobfile::attribute);
+            let stem: String = named.as_ref().map_or("main", Name::as_str).chars().take(56).collect();
+            let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
+            let name = names.find(|name| pools.iter().all(|pool| pool.name != *name)).unwrap_or_default();
+            pools.push(NewPool { name, kind: node.clone(), hosts: vec![], speed: None });
+        }
+        pools[place].hosts.push(node.host);
+    }
+    if pools.len() > Card::MOST_POOLS {
+        tell(&format!(
+            "warning: the nodes are of {} kinds; only the 64 largest pools are written",
+            pools.len()
+        ));
+        pools.sort_by_key(|pool| std::cmp::Reverse(pool.hosts.len() as u64 * pool.kind.size.cpus));
+        pools.truncate(Card::MOST_POOLS);
+    }
+    let find = ganglia::index(readings);
+    pools
+        .iter_mut()
+        .for_each(|pool| pool.speed = pool.hosts.iter().filter_map(|host| find(host)?.speed_mhz).min());
+    pools
+}
+
+fn exact(bytes: u64) -> String {
+    let units = [("G", 30), ("M", 20), ("K", 10)].into_iter();
+    let (unit, shift) = { units }.find(|(_, shift)| bytes.trailing_zeros() >= *shift).unwrap_or(("B", 0));
+    format!("{}{unit}", bytes >> shift)
+}
+
+/// A line of TOML: the value, or else an example as a comment.
+pub(super) fn line(key: &str, value: Option<impl Into<toml::Value>>, example: &str) -> String {
+    value.map_or(format!("# {key} = {example}"), |value| format!("{key} = {}", value.into()))
+}
+
+impl NewPool {
+    pub(super) fn toml(&self, isolation: &str) -> String {
+        let hosts = line("hosts", Some(hostlist::compress(&self.hosts)).filter(|list| !list.is_empty()), "");
+        let partition = self
+            .kind
+            .partition
+            .as_deref()
+            .map_or(String::new(), |name| format!("\n{}", line("partition", Some(name), "")));
+        let attributes: Vec<_> = self.kind.attributes.iter().map(Name::as_str).collect();
+        format!(
+            include_str!("../config/pool.toml"),
+            name = self.name,
+            nodes = if self.hosts.is_empty() { "# nodes = 1".into() } else { hosts + &partition },
+            cpus = self.kind.size.cpus,
+            memory = exact(self.kind.size.memory),
+            gpus = self.kind.size.gpus,
+            attributes = line("attributes", Some(attributes).filter(|all| !all.is_empty()), "[]"),
+            speed = line(
+                "speed",
+                self.speed.filter(|speed| (1..=100_000).contains(speed)).map(|speed| speed as i64),
+                "1000"
+            ),
+            longest = line("longest", self.kind.longest.map(|longest| longest.to_string()), "\"7d\""),
+            isolation = isolation,
+        )
+    }
+
+    pub(super) fn summary(&self) -> String {
+        let size = self.kind.size;
+        let node = format!("cpus={},memory={},gpus={}", size.cpus, Size(size.memory), size.gpus);
+        if self.hosts.is_empty() { node } else { format!("{}: {} x {node}", self.name, self.hosts.len()) }
+    }
+}

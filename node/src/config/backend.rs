@@ -1,0 +1,234 @@
+//! `[backend]` and `[monitor]`.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use intertie_protocol::{Queue, Span};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Address, Config, Isolation, Typed, unwritten};
+use crate::backend::{BatchSettings, Tools, User, hostlist};
+use crate::site::Leases;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kind {
+    /// The daemon's own machine
+    Local,
+    Slurm,
+    Htcondor,
+}
+
+impl FromStr for Kind {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        super::values::one_of(
+            text,
+            &[("local", Self::Local), ("slurm", Self::Slurm), ("htcondor", Self::Htcondor)],
+        )
+    }
+}
+
+impl Kind {
+    /// The variable that names the batch system's config.
+    pub(crate) fn variable(self) -> &'static str {
+        if self == Self::Htcondor { "CONDOR_CONFIG" } else { "SLURM_CONF" }
+    }
+}
+
+/// Names as Slurm lists hosts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Names(pub Vec<String>);
+
+impl FromStr for Names {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let names = hostlist::expand(text)?;
+        let mut seen = std::collections::BTreeSet::new();
+        match names.iter().find(|name| !seen.insert(*name)) {
+            Some(name) => Err(format!("{name} is named twice")),
+            None => Ok(Self(names)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BackendConfig {
+    kind: Spanned<Typed<Kind>>,
+    config: Option<Spanned<PathBuf>>,
+    spool: Option<Spanned<PathBuf>>,
+    user: Option<Spanned<String>>,
+    accounts: Option<Spanned<Typed<Names>>>,
+    reservations: Option<Spanned<bool>>,
+    pub(crate) poll: Spanned<Typed<Span>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Monitor {
+    pub ganglia: Option<Typed<Address>>,
+}
+
+impl Default for BackendConfig {
+    fn default() -> Self {
+        let (config, spool, user, accounts, reservations) = Default::default();
+        Self {
+            kind: unwritten(Typed(Kind::Local)),
+            config,
+            spool,
+            user,
+            accounts,
+            reservations,
+            poll: unwritten(Typed(Span::seconds(2))),
+        }
+    }
+}
+
+type Fault = (Range<usize>, String);
+
+fn refuse<T>(value: Option<&Spanned<T>>, when: bool, message: &str) -> Result<(), Fault> {
+    value.filter(|_| when).map_or(Ok(()), |value| Err((value.span(), message.into())))
+}
+
+impl BackendConfig {
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind.get_ref().0
+    }
+
+    fn accounts(&self) -> &[String] {
+        self.accounts.as_ref().map_or(&[], |names| &names.get_ref().0.0)
+    }
+
+    pub(super) fn queue(&self, isolation: Isolation) -> Option<Queue> {
+        let spans = self.kind() == Kind::Slurm;
+        let reserves = spans && self.reservations.as_ref().is_none_or(|flag| *flag.get_ref());
+        let spans_confined = spans && (!self.accounts().is_empty() || isolation == Isolation::None);
+        (self.kind() != Kind::Local).then_some(Queue { reserves, spans, spans_confined })
+    }
+
+    /// Whether a job's wrapper has the daemon's own user.
+    pub(super) fn keeps_user(&self) -> bool {
+        self.user.is_none()
+    }
+
+    /// Looks the users up. `is_root` says whether the daemon is.
+    pub(super) fn settings(&self, site: &Path, is_root: bool) -> Result<BatchSettings, Fault> {
+        let find = |name: &String, place: Range<usize>| match User::named(name) {
+            None => Err((
+                place,
+                format!("this machine has no user {name}; make it with `useradd --system`, on the nodes too"),
+            )),
+            Some(user) if user.uid == 0 => Err((place, "name another user than root".into())),
+            Some(_) if !is_root => {
+                Err((place, "only a daemon that runs as root can submit as another user".into()))
+            }
+            Some(user) => Ok(user),
+        };
+        let user = self
+            .user
+            .as_ref()
+            .map(|name| find(name.get_ref(), name.span()))
+            .transpose()?
+            .unwrap_or_else(User::own);
+        let place = || self.accounts.as_ref().map_or(0..0, Spanned::span);
+        let accounts =
+            self.accounts().iter().map(|name| find(name, place())).collect::<Result<Vec<_>, _>>()?;
+        refuse(
+            self.accounts.as_ref(),
+            accounts.iter().any(|one| one.uid == user.uid),
+            "`user` cannot be leased too",
+        )?;
+        let needs_user = self.kind() == Kind::Htcondor && user.uid == 0 && is_root;
+        refuse(Some(&self.kind), needs_user, "HTCondor takes no jobs from root; add `user = \"nobody\"`")?;
+        let path = |path: &Option<Spanned<PathBuf>>| path.as_ref().map(|path| site.join(path.get_ref()));
+        let tools = Tools { config: (self.kind().variable(), path(&self.config)), user };
+        Ok(BatchSettings {
+            kind: self.kind(),
+            tools,
+            spool: path(&self.spool).unwrap_or(site.join("spool")),
+            accounts,
+        })
+    }
+}
+
+impl Config {
+    pub(super) fn leases(&self) -> Leases {
+        let always = self.pools.iter().filter(|pool| pool.isolation() == Isolation::Account);
+        Leases {
+            accounts: self.backend.accounts().len() as u64,
+            always: always.map(|pool| pool.name.get_ref().0.clone()).collect(),
+        }
+    }
+
+    pub(super) fn check_backend(&self) -> Result<(), Fault> {
+        let (backend, kind) = (&self.backend, self.backend.kind());
+        let (is_local, not_slurm) = (kind == Kind::Local, kind != Kind::Slurm);
+        let (needs_batch, needs_slurm) = (
+            "this needs a batch system as `kind` under [backend]",
+            "this needs `kind = \"slurm\"` under [backend]",
+        );
+        refuse(backend.config.as_ref().or(backend.spool.as_ref()), is_local, needs_batch)?;
+        refuse(backend.user.as_ref(), is_local, needs_batch)?;
+        refuse(Some(&backend.poll), is_local && !backend.poll.span().is_empty(), needs_batch)?;
+        refuse(backend.accounts.as_ref(), not_slurm, needs_slurm)?;
+        refuse(
+            backend.accounts.as_ref(),
+            backend.accounts().len() > 1024,
+            "a site leases at most 1024 accounts",
+        )?;
+        refuse(backend.reservations.as_ref(), not_slurm, needs_slurm)?;
+        let is_odd = !(Span::seconds(1)..=Span::seconds(30)).contains(&backend.poll.get_ref().0);
+        refuse(Some(&backend.poll), is_odd, "write \"1s\" to \"30s\"; a bare number is minutes")?;
+        let mut seen = std::collections::BTreeSet::new();
+        for pool in &self.pools {
+            let hosts = pool.hosts.as_ref().map_or(&[][..], |hosts| &hosts.get_ref().0.0);
+            refuse(
+                Some(&pool.name),
+                hosts.is_empty() && !is_local,
+                "a batch system's pool needs `hosts`, such as \"node[01-16]\"",
+            )?;
+            refuse(pool.hosts.as_ref(), hosts.is_empty(), "name at least one host")?;
+            refuse(
+                pool.hosts.as_ref(),
+                !is_local && !hosts.iter().all(|host| seen.insert(host)),
+                "an earlier pool has one of these hosts; give each host to one",
+            )?;
+            refuse(
+                pool.nodes.as_ref(),
+                pool.hosts.is_some(),
+                "`hosts` gives the number of nodes; remove `nodes`",
+            )?;
+            refuse(pool.partition.as_ref(), not_slurm, needs_slurm)?;
+            let lacks_accounts = pool.isolation() == Isolation::Account && backend.accounts().is_empty();
+            refuse(
+                Some(&pool.name),
+                lacks_accounts,
+                "`isolation = \"account\"` needs Slurm, and `accounts` under [backend]",
+            )?;
+            refuse(
+                pool.speed.as_ref(),
+                !(1..=100_000).contains(&pool.speed()),
+                "a speed is 1 to 100000 MHz",
+            )?;
+            refuse(pool.attributes.get(63), true, "a pool has at most 63 attributes")?;
+        }
+        for billing in self.vos.iter().filter_map(|vo| vo.batch.as_ref()) {
+            let (names, slurms) =
+                (billing.get_ref(), billing.get_ref().partition.is_some() || billing.get_ref().qos.is_some());
+            let is_plain = |name: &String| {
+                !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+            };
+            refuse(Some(billing), is_local, needs_batch)?;
+            refuse(
+                Some(billing),
+                not_slurm && slurms,
+                "HTCondor has no partitions or QOS; keep only `account`",
+            )?;
+            let is_odd = ![&names.account, &names.partition, &names.qos].into_iter().flatten().all(is_plain);
+            refuse(Some(billing), is_odd, "these names have only letters, digits, `-`, `_` and `.`")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! `[[pool]]`.
+
+use intertie_protocol::{Amount, Guests, Name, Pool, Protection, Size, Span};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{BackendConfig, Isolation, Names, Portion, Typed};
+use crate::backend::Territory;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolConfig {
+    pub name: Spanned<Typed<Name>>,
+    pub nodes: Option<Spanned<u32>>,
+    pub hosts: Option<Spanned<Typed<Names>>>,
+    pub partition: Option<Spanned<String>>,
+    pub cpus: Spanned<u64>,
+    pub memory: Spanned<Typed<Size>>,
+    pub gpus: Option<Spanned<u64>>,
+    #[serde(default)]
+    pub attributes: Vec<Spanned<Typed<Name>>>,
+    pub speed: Option<Spanned<u32>>,
+    pub longest: Option<Typed<Span>>,
+    pub guests: Option<bool>,
+    pub isolation: Option<Typed<Isolation>>,
+    pub keep: Option<Typed<Portion>>,
+    pub lend: Option<Typed<Portion>>,
+    pub recall: Option<Typed<Span>>,
+}
+
+impl PoolConfig {
+    const KEEP: Portion = Portion::Percent(0.0);
+    const LEND: Portion = Portion::Percent(50.0);
+    const RECALL: Span = Span::hours(4);
+
+    pub(crate) fn isolation(&self) -> Isolation {
+        self.isolation.map_or(Isolation::Sandbox, |isolation| isolation.0)
+    }
+
+    pub fn is_sandboxed(&self) -> bool {
+        self.isolation() == Isolation::Sandbox
+    }
+
+    pub(crate) fn node(&self) -> Amount {
+        let gpus = self.gpus.as_ref().map_or(0, |gpus| *gpus.get_ref());
+        Amount { cpus: *self.cpus.get_ref(), memory: self.memory.get_ref().0.0, gpus }
+    }
+
+    pub(crate) fn speed(&self) -> u32 {
+        self.speed.as_ref().map_or(1000, |speed| *speed.get_ref())
+    }
+
+    fn longest(&self) -> Span {
+        self.longest.map_or(Span::days(7), |longest| longest.0)
+    }
+
+    pub(crate) fn territory(&self) -> Territory {
+        Territory {
+            name: self.name.get_ref().0.clone(),
+            node: self.node(),
+            partition: self.partition.as_ref().map(|name| name.get_ref().clone()),
+            hosts: self.hosts.as_ref().map(|hosts| hosts.get_ref().0.0.clone()).unwrap_or_default(),
+            longest: self.longest(),
+        }
+    }
+
+    pub(super) fn pool(&self, backend: &BackendConfig, sandbox: &Result<(), String>) -> Pool {
+        let listed = self.hosts.as_ref().map(|hosts| hosts.get_ref().0.0.len() as u32);
+        let nodes = listed.or(self.nodes.as_ref().map(|nodes| *nodes.get_ref())).unwrap_or(1);
+        let total = self.node() * u64::from(nodes);
+        let guests = match sandbox {
+            _ if self.guests == Some(false) => Guests::Refused("its admin has set `guests = false`".into()),
+            Err(cause) if self.is_sandboxed() => {
+                Guests::Refused(cause[..cause.floor_char_boundary(1024)].into())
+            }
+            _ => Guests::Welcome(Protection {
+                keep: self.keep.as_ref().map_or(&Self::KEEP, |keep| &keep.0).of(total, Amount::ZERO),
+                lend: self.lend.as_ref().map_or(&Self::LEND, |lend| &lend.0).of(total, Amount::UNLIMITED),
+                recall: self.recall.map_or(Self::RECALL, |recall| recall.0),
+            }),
+        };
+        // Every node runs this binary as its wrapper, and so has its architecture.
+        let attributes =
+            self.attributes.iter().map(|name| name.get_ref().0.clone()).chain(std::env::consts::ARCH.parse());
+        Pool {
+            name: self.name.get_ref().0.clone(),
+            nodes,
+            node: self.node(),
+            attributes: attributes.collect(),
+            speed: self.speed(),
+            longest: self.longest(),
+            guests,
+            queue: backend.queue(self.isolation()),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Job files: sbatch scripts and JSDL. Reading one opens no other file and asks no daemon.
+
+pub(crate) mod constraint;
+pub(crate) mod indices;
+mod jsdl;
+pub(crate) mod options;
+pub(crate) mod pattern;
+mod sbatch;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use intertie_protocol::{Name, Span};
+
+use crate::api::part::Part;
+use crate::site::Delivery;
+
+/// In one array or sweep.
+pub(crate) const MOST_JOBS: u64 = 250_000;
+const LARGEST: u64 = 4 << 20;
+
+/// One job of a file.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Described {
+    pub(crate) name: Option<String>,
+    /// At least one.
+    pub(crate) parts: Vec<Part>,
+    pub(crate) time: Option<Span>,
+    pub(crate) constraint: Vec<Vec<Name>>,
+    pub(crate) speeds: Vec<(u32, u32)>,
+    pub(crate) rerun: bool,
+    /// Whether it is told its size as Slurm would.
+    pub(crate) has_tasks: bool,
+    pub(crate) command: Vec<String>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) outputs: Vec<String>,
+    pub(crate) deliveries: Vec<Delivery>,
+    /// What is ignored, and what keeps the job from being submitted. Each names its place.
+    pub(crate) warnings: Vec<Arc<str>>,
+    pub(crate) refusals: Vec<Arc<str>>,
+}
+
+/// By its name in the working folder.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Input {
+    File { name: String, source: PathBuf, is_program: bool },
+    Script { name: String, text: Arc<str> },
+}
+
+/// What the command line adds to a file.
+#[derive(Default)]
+pub(crate) struct Circumstances {
+    pub(crate) nodes: Option<u32>,
+    pub(crate) array: Option<String>,
+    pub(crate) name: Option<String>,
+    /// Stands for Slurm's job id. An array's jobs count up from it.
+    pub(crate) number: u32,
+}
+
+/// A mistake that makes a file unreadable.
+#[derive(Debug)]
+struct Fault {
+    line: usize,
+    cause: String,
+}
+
+fn fault<T>(line: usize, cause: impl Into<String>) -> Result<T, Fault> {
+    Err(Fault { line, cause: cause.into() })
+}
+
+/// Enough of what a user wrote to recognise it.
+fn quoted(text: &str) -> String {
+    format!("{:?}", &text[..text.floor_char_boundary(80)])
+}
+
+/// A feature of Slurm's as a pool's attribute.
+pub(crate) fn attribute(feature: &str) -> Option<Name> {
+    let plain =
+        |c: char| if c.is_ascii_alphanumeric() || "-.".contains(c) { c.to_ascii_lowercase() } else { '_' };
+    feature.chars().map(plain).collect::<String>().parse().ok()
+}
+
+pub(crate) fn gpu_attribute(kind: &str) -> Option<Name> {
+    attribute(&format!("gpu.{kind}"))
+}
+
+pub(crate) struct JobFile {
+    path: String,
+    content: Content,
+}
+
+enum Content {
+    Script(Box<sbatch::Script>),
+    Jsdl(Box<jsdl::Definition>),
+}
+
+impl JobFile {
+    pub(crate) fn read(path: &Path, circumstances: Circumstances) -> Result<Self> {
+        let (mut bytes, name) = (Vec::new(), path.display().to_string());
+        let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
+        read.with_context(|| format!("cannot read the job file {name} (a command goes after `--`)"))?;
+        ensure!(bytes.len() as u64 <= LARGEST, "{name} is larger than 4M; send data with --input");
+        let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n");
+        let content = if text.trim_start().starts_with('<') {
+            ensure!(circumstances.array.is_none(), "--array is for sbatch scripts; JSDL has sweeps");
+            jsdl::Definition::read(&name, &text).map(|definition| Content::Jsdl(definition.into()))
+        } else {
+            sbatch::Script::read(path, &text, circumstances).map(|script| Content::Script(script.into()))
+        };
+        let content = content.map_err(|Fault { line, cause }| anyhow::anyhow!("{name}:{line}: {cause}"))?;
+        Ok(Self { path: name, content })
+    }
+
+    pub(crate) fn is_script(&self) -> bool {
+        matches!(self.content, Content::Script(_))
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        match &self.content {
+            Content::Script(script) => script.count(),
+            Content::Jsdl(definition) => definition.count(),
+        }
+    }
+
+    /// Each is made when it is asked for.
+    pub(crate) fn job(&self, index: usize) -> Result<Described> {
+        match &self.content {
+            Content::Script(script) => Ok(script.job(index)),
+            Content::Jsdl(definition) => definition
+                .job(index)
+                .map_err(|Fault { line, cause }| anyhow::anyhow!("{}:{line}: {cause}", self.path)),
+        }
+    }
+}
+
+/// A command that first runs `preamble`, which has `values` as its arguments and holds none of them.
+fn after(preamble: &str, values: Vec<String>, command: Vec<String>) -> Vec<String> {
+    let script = format!("{preamble}shift {}; exec \"$@\"", values.len());
+    ["/bin/sh".into(), "-ec".into(), script, "intertie".into()]
+        .into_iter()
+        .chain(values)
+        .chain(command)
+        .collect()
+}

@@ -1,0 +1,150 @@
+//! Pools that a batch system fills too. It is the authority on what is free there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie_policy::{Cap, Fit, Load, Slot};
+use intertie_protocol::{Grade, Hash, JobId, Name, Proposal, Refusal, Shape, Span, Time, Week};
+
+use super::queue::Lane;
+use super::timers::Timer;
+use super::{Holder, Job, Output, Site};
+
+/// A job gives partners so long to take it before it joins the batch system's queue, and that as long to start it.
+pub(super) const HEAD_START: Span = Span::seconds(3);
+/// A load is entered again this often, since what waits in it has not started as planned.
+const REENTER: Span = Span::minutes(1);
+const SHORTEST_STAY: Span = Span::minutes(10);
+
+/// What the site's machines and its batch system say of themselves.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Survey {
+    pub load: Load,
+    /// Why the batch system could not be asked. `load` is then the last that was known.
+    pub outage: Option<String>,
+    /// By pool: the speed that a job would get.
+    pub paces: BTreeMap<Name, u32>,
+}
+
+/// The accounts that the site leases, each to one job at a time.
+#[derive(Clone, Debug, Default)]
+pub struct Leases {
+    pub accounts: u64,
+    /// Where every confined job needs one. Elsewhere only one of several nodes does.
+    pub always: Vec<Name>,
+}
+
+#[derive(Default)]
+pub(super) struct Batch {
+    pub(super) survey: Survey,
+    entered: Time,
+    /// Home jobs' contracts that the batch system has, and has not started.
+    pub(super) queued: BTreeSet<Hash>,
+}
+
+/// Whether it lets the batch system choose the nodes and the time.
+pub(super) fn is_left_to_queue(proposal: &Proposal) -> bool {
+    proposal.agreement.is_none() && proposal.start_by > proposal.permit_by
+}
+
+impl Site {
+    pub fn survey(&self) -> &Survey {
+        &self.batch.survey
+    }
+
+    pub(super) fn on_survey(&mut self, survey: Survey) {
+        let earlier = std::mem::replace(&mut self.batch.survey, survey);
+        let Survey { load, outage, paces } = &self.batch.survey;
+        let has_turned = earlier.outage.is_some() != outage.is_some();
+        self.adverts.stale |= has_turned || earlier.paces != *paces;
+        if earlier.load != *load || *load != Load::default() && self.batch.entered + REENTER <= self.now {
+            self.enter_load();
+        }
+        if has_turned {
+            self.reroute_waiting_jobs(None);
+        }
+    }
+
+    pub(super) fn enter_load(&mut self) {
+        self.planner.set_cap(Cap::Accounts, Cap::count(self.policy.leases.accounts));
+        self.planner.set_load(&self.batch.survey.load, &self.policy.pools, self.now);
+        (self.batch.entered, self.adverts.stale) = (self.now, true);
+        self.consider_handover(self.now);
+    }
+
+    /// A query that failed says "unknown", never "empty".
+    pub(super) fn check_batch_system(&self) -> Result<(), Refusal> {
+        let reason = "its batch system does not answer, so nothing new starts there";
+        self.batch.survey.outage.iter().try_for_each(|_| Err(Refusal::later("backend.down", reason, None)))
+    }
+
+    pub(super) fn has_queue(&self, pool: &Name) -> bool {
+        self.policy.pools.iter().any(|own| own.name == *pool && own.queue.is_some())
+    }
+
+    /// Whether a confined job of this shape runs under a leased account.
+    pub(super) fn needs_lease(&self, pool: &Name, shape: Shape) -> bool {
+        let Leases { accounts, always } = &self.policy.leases;
+        *accounts > 0 && (shape.nodes > 1 || always.contains(pool))
+    }
+
+    /// Whether a start is promised only once the batch system has made a reservation.
+    pub(super) fn needs_reservation(&self, proposal: &Proposal) -> bool {
+        proposal.grade == Grade::Firm && self.has_queue(&proposal.pool)
+    }
+
+    pub(super) fn reserve_nodes(&mut self, id: Hash) {
+        let contract = &self.ledger.entry(id).contract;
+        let slot = self.planner.slot(self.holder(contract)).cloned().expect("it has just been booked");
+        self.emit(Output::Reserve(contract.proposal.clone(), slot));
+    }
+
+    pub(super) fn consider_handover(&mut self, at: Time) {
+        if self.policy.pools.iter().any(|pool| pool.queue.is_some()) {
+            self.timers.no_later_than(Timer::Handover, at);
+        }
+    }
+
+    /// Outside the batch system's queue a job would gain no priority, and starve behind its users' jobs.
+    pub(super) fn hand_over_waiting_jobs(&mut self) {
+        for id in self.in_turn(&Lane::Home) {
+            if self.batch.queued.len() >= self.policy.plan_depth {
+                return;
+            }
+            let (job, waiting) = (&self.jobs[&id], &self.queue.waiting[&id]);
+            let Some((fit, need)) = self.planner.booking(Holder::Job(job.order, id)) else { continue };
+            // The batch system would heed neither a cap nor a VO's hours.
+            let is_free = fit.caps.is_empty() && fit.hours == Week::ALWAYS && !job.request.traits.firm;
+            if !is_free
+                || self.policy.pools[fit.pool].queue.is_none()
+                || self.place_at_home(job) <= Some(self.now)
+            {
+                continue;
+            }
+            let head_start = if waiting.routes.is_empty() { Span::ZERO } else { HEAD_START };
+            let ready = need.not_before.max(waiting.since + head_start);
+            match self.longest_stay(job, fit) {
+                _ if ready > self.now => self.consider_handover(ready),
+                _ if waiting.offer.is_some() => self.consider_handover(self.now + HEAD_START),
+                Some(stay) => self.hand_over(id, fit.clone(), stay),
+                None => {}
+            }
+        }
+    }
+
+    /// No permit outlasts the site's lease on its VO's quota.
+    fn longest_stay(&self, job: &Job, fit: &Fit) -> Option<Span> {
+        let halves = std::iter::successors(Some(job.wait_until - self.now), |stay| Some(Span(stay.0 / 2)));
+        let end = |stay| self.now + stay + job.request.duration;
+        let mut stays = halves.take_while(|stay| *stay >= SHORTEST_STAY);
+        stays.find(|stay| self.check_quota(&job.request, fit.shape.total(), end(*stay)).is_ok())
+    }
+
+    /// The job has no booking. It enters the calendar with the batch system's load.
+    fn hand_over(&mut self, job: JobId, fit: Fit, stay: Span) {
+        if let Some(id) = self.contract_with_self(job, &fit, stay) {
+            let end = self.ledger.entry(id).contract.proposal.end_by();
+            self.ledger.edit(id).slot = Some(Slot { start: self.now, end, nodes: vec![] });
+            self.launch(id);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! What runs a job on its node, whichever backend has started it.
+//!
+//! ```text
+//! daemon or batch system
+//! └ wrapper    claims the contract, holds the clock and the limits, writes the job's files
+//!   └ keeper      has the job's rights; unpacks, starts the command, reaps, packs
+//!     └ command
+//! ```
+
+pub(crate) mod capture;
+pub(crate) mod cgroup;
+mod channel;
+mod environment;
+pub(crate) mod folder;
+pub(crate) mod followers;
+mod gpus;
+mod inputs;
+mod keeper;
+mod opaque;
+mod outputs;
+pub(crate) mod probe;
+mod process;
+pub(crate) mod removal;
+mod run;
+mod sandbox;
+mod srun;
+mod syscalls;
+mod tree;
+pub(crate) mod view;
+mod watch;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use intertie_protocol::{Amount, Ranks, Span, Time};
+use serde::{Deserialize, Serialize};
+
+use self::cgroup::Hierarchy;
+use crate::daemon::now;
+
+/// The time between SIGTERM and SIGKILL.
+pub const KILL_GRACE: Span = Span::seconds(5);
+/// The program names under which the daemon starts the binary for this module.
+pub(crate) const WRAPPER: &str = "intertie-wrapper";
+pub(crate) const PROBE: &str = "intertie-probe";
+/// A batch system cannot choose the program's name, so this is its argument. The order is in the current folder.
+pub(crate) const IN_BATCH: &str = "--wrap-batch-job";
+
+/// What to run, and within which bounds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub command: Vec<String>,
+    pub env: Vec<(String, String)>,
+    /// An untrusted tar archive.
+    pub inputs: Option<PathBuf>,
+    /// Untrusted relative paths of files or folders.
+    pub outputs: Vec<String>,
+    /// In bytes, for stdout, stderr and the outputs archive together.
+    pub output_limit: u64,
+    /// A memory of zero sets no limit.
+    pub amount: Amount,
+    pub start_by: Time,
+    pub duration: Span,
+    pub sandbox: bool,
+    /// A sandboxed job's user and group on the host, in place of ids of its own.
+    pub account: Option<(u32, u32)>,
+    /// Each with its nodes.
+    pub parts: Vec<Ranks>,
+    /// Whether `amount` is that of one of those nodes, and not of all.
+    pub is_one_node: bool,
+    pub is_virtual: bool,
+}
+
+/// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Abilities {
+    /// An error gives the cause and a remedy.
+    pub sandbox: Result<(), String>,
+    pub memory: Option<String>,
+    pub cpu: Option<String>,
+    /// How a whole process tree is ended.
+    pub processes: Option<String>,
+}
+
+/// What a wrapper is told about the machine.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Host {
+    pub(crate) site: PathBuf,
+    pub(crate) share: Vec<PathBuf>,
+    /// Folders besides the site's that a sandbox covers.
+    pub(crate) hidden: Vec<PathBuf>,
+    pub(crate) gpus: u64,
+    pub(crate) cgroups: Vec<Hierarchy>,
+    pub(crate) starter: Starter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Starter {
+    Daemon,
+    Slurm,
+    Condor,
+}
+
+/// Acts as the wrapper, the probe or `srun` if this process was started as one. It forks, so `main` must
+/// call it before any thread exists.
+pub fn main() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os();
+    let program = arguments.next()?;
+    if Path::new(&program).ends_with("srun") {
+        return Some(srun::main(arguments.collect()));
+    }
+    let first = arguments.next()?.into_string().ok()?;
+    let (result, mut complaints): (_, Box<dyn Write>) = match program.to_str()? {
+        WRAPPER => (run::for_daemon(&first), Box::new(io::stdout())),
+        PROBE => (probe::main(&first), Box::new(io::stdout())),
+        _ if first == IN_BATCH => (run::for_batch_system(), Box::new(io::stderr())),
+        _ => return None,
+    };
+    let Err(error) = result else { return Some(ExitCode::SUCCESS) };
+    write!(complaints, "{error:#}").ok();
+    Some(ExitCode::FAILURE)
+}

@@ -1,0 +1,149 @@
+//! The wrapper: one process per job, which outlives the daemon. It claims, prepares and records.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use intertie_protocol::{Ending, Hash, Outcome};
+use rustix::process::{getpid, set_child_subreaper};
+
+use super::capture::Capture;
+use super::cgroup::Cgroups;
+use super::folder::{self, Folder};
+use super::followers::Followers;
+use super::gpus::Gpus;
+use super::keeper::{CANNOT_RUN, Keeper, TOO_LATE};
+use super::sandbox::Sandbox;
+use super::view::{self, Extras};
+use super::watch::Watch;
+use super::{Host, Order, Starter, channel, environment, now, opaque, process, removal, tree};
+
+struct Wrapper<'a> {
+    host: Host,
+    order: Order,
+    /// A random name for this run, by which its processes and cgroups can be found.
+    mark: &'a str,
+    folder: Folder,
+    cgroups: Cgroups,
+}
+
+pub(super) fn for_daemon(mark: &str) -> Result<()> {
+    process::detach()?;
+    let (host, contract, order): (Host, Hash, Order) = serde_json::from_reader(io::stdin().lock())?;
+    let (folder, cgroups) = (Folder::of(&host.site, contract), Cgroups::plan(&host.cgroups, mark));
+    let Some(listener) = folder.claim(mark, &cgroups).context("cannot claim the contract")? else {
+        return Ok(());
+    };
+    let followers = Followers::new(listener)?;
+    process::hang_up()?;
+    Wrapper { host, order, mark, folder, cgroups }.finish(followers).map(drop)
+}
+
+/// The batch system holds the job's processes, and cancels it with SIGTERM.
+pub(super) fn for_batch_system() -> Result<()> {
+    process::shed()?;
+    let followers = Followers::of_signals()?;
+    let (folder, mark) = (Folder::at(env::current_dir()?), hex::encode(crate::folder::random::<16>()));
+    let (host, order): (Host, Order) =
+        serde_json::from_slice(&fs::read(folder::ORDER).context("cannot read the order")?)?;
+    if folder.claim_alone().context("cannot claim the contract")? {
+        let cgroups = Cgroups::plan(&[], &mark);
+        // So that the batch system's own accounts tell a failure.
+        match (Wrapper { host, order, mark: &mark, folder, cgroups }).finish(followers)? {
+            Ending::Exited(status) => std::process::exit(status.into()),
+            _ => std::process::exit(1),
+        }
+    }
+    Ok(())
+}
+
+/// Makes the two folders that a job may write in.
+pub(super) fn create_scratch(scratch: &Path) -> io::Result<()> {
+    ["work", "tmp"].into_iter().try_for_each(|name| folder::create_private(&scratch.join(name)))
+}
+
+impl Wrapper<'_> {
+    fn finish(self, mut followers: Followers) -> Result<Ending> {
+        let _ = rustix::thread::set_name(c"intertie-wrap");
+        let outcome = self.run(&mut followers).unwrap_or_else(|error| {
+            tree::end_descendants();
+            Outcome::bare(Ending::NotStarted, now(), &format!("{error:#}"))
+        });
+        self.cgroups.remove();
+        let recorded = self.folder.record(&outcome);
+        let _ = removal::remove(&self.folder.scratch());
+        // If the job filled the disk, there is room now.
+        recorded.or_else(|_| self.folder.record(&outcome))?;
+        Ok(outcome.ending)
+    }
+
+    /// Fails only before the keeper is told to start the command.
+    fn run(&self, followers: &mut Followers) -> Result<Outcome> {
+        let Self { host, order, folder, cgroups, .. } = self;
+        ensure!(now() <= order.start_by, TOO_LATE);
+        let inputs = match order.inputs.as_ref().map(File::open).transpose() {
+            Ok(inputs) => inputs,
+            Err(error) => {
+                return Ok(Outcome::bare(CANNOT_RUN, now(), &format!("cannot unpack the inputs: {error}")));
+            }
+        };
+        // If the keeper is killed, the job's processes fall to the wrapper.
+        set_child_subreaper(Some(getpid()))?;
+        let gpus = Gpus::take(host, order.amount.gpus)?;
+        let scratch = folder.scratch();
+        create_scratch(&scratch).context("the site could not make a working folder")?;
+        let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
+        let pinned = pinned.context("the site could not pin the job to its CPUs")?;
+        let (work, tmp, tools) = match order.sandbox {
+            true => (view::WORK.into(), view::TMP.into(), Some(view::TOOLS.into())),
+            false => (scratch.join("work"), scratch.join("tmp"), self.link_tools(&scratch)?),
+        };
+        let (capture, pipes) = Capture::new(folder, order.output_limit, host.starter == Starter::Condor)?;
+        let (to_keeper, channel) = channel::pair()?;
+        // The order may replace the defaults, but not its GPUs or its mark.
+        let mut environment = environment::of(order, &work, &tmp, tools.as_deref());
+        environment.extend(
+            gpus.variables(host, order.sandbox).into_iter().map(|(name, value)| (name.into(), value.into())),
+        );
+        environment.insert(tree::MARK.into(), self.mark.into());
+        let environment = environment.into_iter().collect();
+        let keeper = Keeper {
+            order,
+            channel,
+            pipes,
+            inputs,
+            cgroups: cgroups.create(order.amount)?,
+            work,
+            environment,
+        };
+        let keep = keeper.descriptors();
+        let keeper = if order.sandbox {
+            let confine = || {
+                let described =
+                    pinned.as_ref().map(|(cpus, _)| opaque::describe(&scratch, *cpus, order.amount));
+                let extras =
+                    Extras { gpus: gpus.devices(), files: described.transpose()?.unwrap_or_default() };
+                let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.account)?;
+                sandbox.hand_over(&keeper.pipes.stdout)?;
+                sandbox.hand_over(&keeper.pipes.stderr)?;
+                sandbox.fork(&keep, |confined| keeper.run(confined))
+            };
+            confine().context("the site could not build a sandbox")?
+        } else {
+            process::fork(0, &keep, || keeper.run(Ok(()))).context("the site could not start a process")?
+        };
+        Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers))
+    }
+
+    /// `None` under Slurm, whose own `srun` serves a job outside a sandbox.
+    fn link_tools(&self, scratch: &Path) -> io::Result<Option<PathBuf>> {
+        if self.host.starter == Starter::Slurm {
+            return Ok(None);
+        }
+        let tools = scratch.join("bin");
+        fs::create_dir(&tools)?;
+        std::os::unix::fs::symlink(format!("/proc/{}/exe", std::process::id()), tools.join("srun"))?;
+        Ok(Some(tools))
+    }
+}

@@ -1,0 +1,143 @@
+//! A real Slurm cluster or HTCondor pool on loopback.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use tempfile::TempDir;
+
+use crate::harness::{Said, Site};
+
+/// Users that every Debian has, and that own nothing.
+pub(crate) const ACCOUNTS: &str = "--accounts games,news";
+
+pub(crate) struct Cluster {
+    script: Child,
+    backend: &'static str,
+    /// Put before a command, so that it finds the batch system.
+    prefix: Vec<String>,
+    dir: TempDir,
+}
+
+pub(crate) fn is_installed(program: &str) -> bool {
+    ["/usr/bin", "/usr/sbin", "/usr/local/bin"].iter().any(|folder| Path::new(folder).join(program).exists())
+}
+
+/// The first of eight, below those that the kernel hands out.
+pub(crate) fn ports() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let next = || 20_000 + (std::process::id() % 40) as u16 * 256 + NEXT.fetch_add(8, Ordering::Relaxed);
+    let is_free = |first: &u16| {
+        (*first..first + 8).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+    };
+    std::iter::repeat_with(next).find(is_free).unwrap()
+}
+
+impl Cluster {
+    /// Its last node is in the partition `gpu`, and the others in `main` and `guests`.
+    pub(crate) fn slurm(nodes: u32) -> Option<Self> {
+        if !rustix::process::geteuid().is_root()
+            || !["slurmctld", "slurmd", "munged"].into_iter().all(is_installed)
+        {
+            crate::skipped(format_args!("it needs root, and Slurm (Debian: slurm-wlm and munge)"));
+            return None;
+        }
+        Some(Self::start("slurm", "SLURM_CONF={}/slurm.conf", vec![], &[], &nodes.to_string()))
+    }
+
+    /// Debian 12 has no HTCondor, so `INTERTIE_TEST_CONDOR_ROOT` may name a tree of Debian 13 that has.
+    pub(crate) fn condor() -> Option<Self> {
+        let (tree, is_root) =
+            (std::env::var("INTERTIE_TEST_CONDOR_ROOT").ok(), rustix::process::geteuid().is_root());
+        let within = match tree {
+            _ if is_installed("condor_master") => vec![],
+            Some(tree) if is_root => Vec::from(
+                ["unshare", "-m", "sh", "-c", "mount --bind \"$0/usr\" /usr && exec \"$@\"", &tree]
+                    .map(String::from),
+            ),
+            _ => {
+                crate::skipped(format_args!("it needs HTCondor's daemons (Debian 13: condor)"));
+                return None;
+            }
+        };
+        let as_nobody =
+            if is_root { &["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"][..] } else { &[] };
+        Some(Self::start("htcondor", "CONDOR_CONFIG={}/condor_config", within, as_nobody, ""))
+    }
+
+    fn start(
+        backend: &'static str,
+        variable: &str,
+        mut prefix: Vec<String>,
+        user: &[&str],
+        nodes: &str,
+    ) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(&dir, std::fs::Permissions::from_mode(0o1777)).unwrap();
+        prefix.extend(["env".into(), variable.replace("{}", dir.path().to_str().unwrap())]);
+        let mut command = Command::new(&prefix[0]);
+        command.args(&prefix[1..]).args(user).args([
+            "bash",
+            "-c",
+            include_str!("clusters.sh"),
+            "clusters.sh",
+        ]);
+        command
+            .arg(backend.trim_start_matches("ht"))
+            .arg(dir.path())
+            .args([&ports().to_string(), nodes])
+            .current_dir("/");
+        let script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut cluster = Self { script, backend, prefix, dir };
+        cluster.await_ready();
+        cluster
+    }
+
+    fn await_ready(&mut self) {
+        let mut line = String::new();
+        BufReader::new(self.script.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "ready\n");
+    }
+
+    /// `stop`, `start` or `restart`.
+    pub(crate) fn controller(&mut self, order: &str) {
+        writeln!(self.script.stdin.as_mut().unwrap(), "{order}").unwrap();
+        self.await_ready();
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub(crate) fn try_sh(&self, script: &str) -> Said {
+        Command::new(&self.prefix[0])
+            .args(&self.prefix[1..])
+            .args(["sh", "-ec", script])
+            .current_dir(self.dir())
+            .output()
+            .unwrap()
+            .into()
+    }
+
+    #[track_caller]
+    pub(crate) fn sh(&self, script: &str) -> String {
+        self.try_sh(script).ok().trim().into()
+    }
+
+    /// `lines` end its config.
+    pub(crate) fn site(&self, flags: &str, lines: &str) -> Site {
+        let mut site = Site::behind(self.prefix.clone(), &format!("{flags} --backend {}", self.backend));
+        site.append_config(lines);
+        site.start();
+        site
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.script.stdin.take();
+        self.script.wait().ok();
+    }
+}

@@ -1,0 +1,124 @@
+//! A batch system before a site's machine: its own users crowd it, its controller fails, and jobs wait in its queue.
+
+use intertie::site::{Event, Launch, Survey};
+use intertie_policy::{Load, Taken};
+use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Span};
+
+use super::machine::{Chore, Claim};
+use super::{Fact, Happening, Observer, World};
+
+const SURVEY_EVERY: Span = Span::minutes(1);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Trouble {
+    /// Its own users hold every node.
+    Crowd,
+    Outage,
+}
+
+#[derive(Default)]
+pub(super) struct Cluster {
+    /// How many of each trouble it has.
+    troubles: [u32; 2],
+    /// The job that it has placed by itself. That takes all nodes, so it never collides with a booking.
+    placed: Option<Hash>,
+    is_surveyed_again: bool,
+}
+
+impl Cluster {
+    fn has(&self, trouble: Trouble) -> bool {
+        self.troubles[trouble as usize] > 0
+    }
+}
+
+impl<O: Observer> World<O> {
+    pub(crate) fn trouble(&mut self, site: usize, trouble: Trouble, begins: bool) {
+        let count = &mut self.nodes[site].machine.cluster.troubles[trouble as usize];
+        *count = if begins { *count + 1 } else { *count - 1 };
+        self.review_queue(site);
+    }
+
+    /// Starts what can start, and ends what is too late.
+    pub(super) fn review_queue(&mut self, site: usize) {
+        let (clock, machine) = (self.clock(site), &mut self.nodes[site].machine);
+        machine.cluster.placed.take_if(|job| !matches!(machine.claims.get(job), Some(Claim::Running(_))));
+        let queued = machine.claims.values().filter_map(|claim| {
+            if let Claim::Queued(launch) = claim { Some(Launch::clone(launch)) } else { None }
+        });
+        for launch in queued.collect::<Vec<_>>() {
+            let (contract, machine) = (launch.proposal.id(), &mut self.nodes[site].machine);
+            let is_idle = !machine.claims.values().any(|claim| matches!(claim, Claim::Running(_)));
+            let is_full = machine.cluster.has(Trouble::Crowd) || machine.cluster.placed.is_some();
+            let has_room = if launch.slot.nodes.is_empty() {
+                is_idle && !is_full
+            } else {
+                !is_full || launch.proposal.grade == Grade::Firm
+            };
+            if clock > launch.proposal.start_by || has_room && !machine.cluster.has(Trouble::Outage) {
+                machine.cluster.placed =
+                    machine.cluster.placed.or(launch.slot.nodes.is_empty().then_some(contract));
+                self.begin(site, launch);
+            }
+        }
+        self.soon(site, Happening::Chore(Chore::Survey { is_regular: false }));
+    }
+
+    pub(super) fn withdraw(&mut self, site: usize, contract: Hash) {
+        let withdrawn = Outcome::bare(Ending::NotStarted, self.clock(site), "cancelled before it started");
+        let claims = &mut self.nodes[site].machine.claims;
+        if matches!(claims.get(&contract), None | Some(Claim::Queued(_))) {
+            claims.insert(contract, Claim::Over(withdrawn));
+            self.report(site, contract);
+        }
+    }
+
+    pub(super) fn reserve(&mut self, site: usize, contract: Hash) {
+        let cluster = &self.nodes[site].machine.cluster;
+        let is_refused = cluster.has(Trouble::Crowd) || cluster.has(Trouble::Outage);
+        if !is_refused {
+            self.observer.see(self.now, site, Fact::Reserved(contract));
+        }
+        self.event(
+            site,
+            Event::Reserved(contract, if is_refused { Err("the nodes are busy".into()) } else { Ok(()) }),
+        );
+    }
+
+    pub(super) fn survey(&mut self, site: usize, is_regular: bool) {
+        let (clock, node) = (self.clock(site), &mut self.nodes[site]);
+        if node.plan.queue.is_none() || node.daemon.is_none() {
+            return;
+        }
+        let cluster = &mut node.machine.cluster;
+        let is_full = cluster.has(Trouble::Crowd) || cluster.placed.is_some();
+        let whole = |pool: &Pool| {
+            let (name, amount) = (pool.name.clone(), pool.node);
+            (0..pool.nodes).map(move |node| Taken {
+                pool: name.clone(),
+                node,
+                amount,
+                from: None,
+                until: None,
+            })
+        };
+        let load = Load {
+            taken: node.plan.policy.pools.iter().filter(|_| is_full).flat_map(whole).collect(),
+            queued: vec![],
+        };
+        let survey = Survey {
+            load,
+            outage: cluster.has(Trouble::Outage).then(|| "no answer".into()),
+            ..Survey::default()
+        };
+        cluster.is_surveyed_again &= !is_regular;
+        if is_full && !std::mem::replace(&mut cluster.is_surveyed_again, true) {
+            self.schedule(
+                site,
+                self.now + SURVEY_EVERY,
+                Happening::Chore(Chore::Survey { is_regular: true }),
+            );
+        }
+        self.observer.see(self.now, site, Fact::Surveyed(&survey, clock));
+        self.event(site, Event::Surveyed(survey));
+    }
+}
