@@ -23,7 +23,7 @@ const SLOT: &str = "Name,Machine,SlotID,SlotType,State,Activity,OpSys,Arch,Start
 
 pub(super) struct Condor(pub(super) Manner);
 
-/// An attribute that is undefined is left out.
+/// An attribute that is undefined is left out, or null.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct JobAd {
@@ -91,8 +91,13 @@ impl Condor {
     /// An empty result is printed as nothing at all.
     fn ads<T: DeserializeOwned>(&self, line: &[&str], attributes: &str) -> Result<Vec<T>> {
         let text = self.run(&[line, &["-json", "-attributes", attributes]].concat(), "")?;
+        let defined = |mut ad: serde_json::Map<String, serde_json::Value>| {
+            ad.retain(|_, value| !value.is_null());
+            serde_json::from_value(ad.into())
+        };
         let ads = if text.trim().is_empty() { Ok(vec![]) } else { serde_json::from_str(&text) };
-        ads.with_context(|| format!("{} printed something unexpected", line[0]))
+        ads.and_then(|ads: Vec<_>| ads.into_iter().map(defined).collect())
+            .with_context(|| format!("{} printed something unexpected", line[0]))
     }
 
     fn description(&self, job: &Job) -> String {

@@ -25,6 +25,7 @@ struct Follower<'a> {
     submissions: u32,
     /// The batch system's last word on why the job has not started.
     cause: String,
+    is_refused: bool,
     started: Option<Time>,
     last_seen_running: Time,
 }
@@ -108,6 +109,7 @@ impl<'a> Follower<'a> {
             known_until: Instant::now(),
             submissions: 0,
             cause: String::new(),
+            is_refused: false,
             started: None,
             last_seen_running: Time(0),
         };
@@ -133,7 +135,9 @@ impl<'a> Follower<'a> {
 
     /// A failure may have been a refusal, an outage or a lost answer. The next survey tells which.
     async fn submit(&mut self) {
-        if let Err(error) = self.ask(|system, job| system.submit(job)).await {
+        let submitted = self.ask(|system, job| system.submit(job)).await;
+        self.is_refused = submitted.is_err();
+        if let Err(error) = submitted {
             self.cause = format!("{error:#}");
             self.batch.wanted.notify_one();
         }
@@ -199,6 +203,7 @@ impl<'a> Follower<'a> {
         if live.is_empty() {
             return self.inquest(wish, records).await;
         }
+        self.is_refused = false;
         match live[0].stage {
             Stage::Active(since) => self.started = self.started.or(since),
             _ => self.cause = live[0].words.clone(),
@@ -249,6 +254,10 @@ impl<'a> Follower<'a> {
 
     /// What the site has seen for itself outweighs the record, which a job under a leased account can write.
     fn judge(&self, mut outcome: Outcome, wish: Wish) -> Outcome {
+        // Slurm may keep a failed record of what it has refused, which says less.
+        if outcome.ending == Ending::NotStarted && self.is_refused {
+            outcome.note = self.why_not_started(wish);
+        }
         // The batch system signals the command too, which may end before the wrapper has heard.
         if wish == Wish::Cancel
             && matches!(outcome.ending, Ending::Signalled(9 | 15) | Ending::Exited(137 | 143) | Ending::Lost)

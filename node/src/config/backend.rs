@@ -214,7 +214,14 @@ impl Config {
             )?;
             refuse(pool.attributes.get(63), true, "a pool has at most 63 attributes")?;
         }
-        for billing in self.vos.iter().filter_map(|vo| vo.batch.as_ref()) {
+        for (vo, billing) in self.vos.iter().filter_map(|vo| Some((vo, vo.batch.as_ref()?))) {
+            let is_vague =
+                billing.get_ref().partition.is_some() && vo.pools.is_none() && self.pools.len() > 1;
+            refuse(
+                Some(billing),
+                is_vague,
+                "add `pools` to this rule, with those whose nodes are in that partition",
+            )?;
             let (names, slurms) =
                 (billing.get_ref(), billing.get_ref().partition.is_some() || billing.get_ref().qos.is_some());
             let is_plain = |name: &String| {

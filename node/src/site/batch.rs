@@ -68,6 +68,7 @@ impl Site {
         self.planner.set_cap(Cap::Accounts, Cap::count(self.policy.leases.accounts));
         self.planner.set_load(&self.batch.survey.load, &self.policy.pools, self.now);
         (self.batch.entered, self.adverts.stale) = (self.now, true);
+        self.queue.worth_offering |= !self.batch.queued.is_empty();
         self.consider_handover(self.now);
     }
 

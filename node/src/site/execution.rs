@@ -165,6 +165,7 @@ impl Site {
 
     fn leave_queue(&mut self, id: Hash) {
         if self.batch.queued.remove(&id) {
+            self.queue.worth_offering = true;
             self.consider_handover(self.now);
         }
     }

@@ -1,6 +1,6 @@
 //! Late binding: a waiting job keeps its place at home and is offered to a partner that can start it now.
 
-use intertie_policy::{Candidate, room_after};
+use intertie_policy::{Candidate, Fit, Need, room_after};
 use intertie_protocol::{
     Grade, Hash, JobId, Message, Offer, Outlook, Pool, Proposal, Rates, Refusal, Shape, SiteId, Span, Tally,
     Time, Wish, Work,
@@ -9,7 +9,7 @@ use intertie_protocol::{
 use super::batch::HEAD_START;
 use super::interface::authorise;
 use super::ledger::{RETENTION, time_for_permit};
-use super::prospects::{Lead, Route, check_term};
+use super::prospects::{Lead, Prospects, Route, check_term};
 use super::queue::{Pursuit, Rebuff, Waiting};
 use super::timers::{Timer, back_off};
 use super::{Dropped, Job, Site};
@@ -126,12 +126,15 @@ impl Site {
             || self.ledger.get(contract).is_some_and(|live| live.is_open())
     }
 
-    /// Takes back a job that waits at one site, this one's batch system included, when another could start it now.
+    /// Takes back a job that waits at one site, this one's batch system included, when another site or
+    /// another pool at home could start it now.
     fn withdraw_from_slow_queues(&mut self) {
         let mut queued: Vec<_> = self.queue.ahead.values().chain(&self.batch.queued).copied().collect();
         let job_of =
             |contract: &Hash| self.jobs.get(&self.ledger.get(*contract)?.entry.contract.proposal.job);
         queued.sort_by_cached_key(|contract| job_of(contract).map(|job| job.order));
+        let mut moves_at_home =
+            self.batch.queued.iter().any(|id| self.ledger.entry(*id).wish == Wish::Withdraw);
         for contract in queued {
             let Some(live) = self.ledger.get(contract).filter(|live| live.entry.wish == Wish::Run) else {
                 continue;
@@ -146,7 +149,16 @@ impl Site {
             let slow =
                 has_stayed && (is_home || live.planned_start().is_some_and(|start| start > self.now + SLACK));
             let Some(job) = self.jobs.get(&proposal.job).filter(|_| slow) else { continue };
-            let routes = self.prospects(&job.request).routes;
+            let Prospects { routes, home, .. } = self.prospects(&job.request);
+            let is_other = |fit: &Fit| self.policy.pools[fit.pool].name != proposal.pool;
+            let fits: Vec<_> = home.into_iter().filter(|fit| is_home && is_other(fit)).collect();
+            let need = Need { fits, duration: job.request.duration, not_before: self.now };
+            // One at a time, since the calendar does not show that room as taken until the job is back.
+            if !moves_at_home && !need.fits.is_empty() && self.planner.forecast(&need, self.now).is_ok() {
+                moves_at_home = true;
+                self.wish(contract, Wish::Withdraw);
+                continue;
+            }
             let others = routes.iter().filter(|route| {
                 route.host != proposal.host() && self.backed_off(&job.request, route.host).is_none()
             });

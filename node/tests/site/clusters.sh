@@ -13,7 +13,8 @@ start() {
 }
 
 await() {
-    for _ in {1..600}; do "$@" >/dev/null 2>&1 && return; sleep 0.1; done
+    local end=$((SECONDS + 60))
+    while ((SECONDS < end)); do "$@" >/dev/null 2>&1 && return; sleep 0.1; done
     tail -n 20 "$dir"/*.log >&2
     return 1
 }

@@ -17,7 +17,7 @@ fn a_job_from_a_local_site_runs_in_the_pool_beside_its_own_users() {
     } else {
         ""
     };
-    pool.sh(&format!("{user} condor_submit executable=/bin/sleep arguments=600 -queue 1 /dev/null"));
+    pool.sh(&format!("printf 'executable = /bin/sleep\\narguments = 600\\nqueue' | {user} condor_submit -"));
     until(|| south.json("status")["pools"][0]["in_use"]["cpus"] == 1);
     fs::write(north.home().join("in"), "data").unwrap();
     let key = south.dir().join("keys/working.key");

@@ -47,7 +47,8 @@ fn resources(site: &Site, short: &str) -> Value {
 #[test]
 fn every_public_document_is_read_or_refused_by_name() {
     let Some(data) = crate::public_data("jsdl") else { return };
-    let site = Site::serving("north --cpus 8");
+    let mut site = Site::serving("north --cpus 8");
+    site.reconfigure("# nodes = 1", "nodes = 8");
     site.say("drain").ok();
     for path in fs::read_dir(&data).unwrap().map(|file| file.unwrap().path()).filter(|path| path.is_file()) {
         let jobs = site.list(&format!("submit --parse-only {}", path.display()));
@@ -83,7 +84,7 @@ fn all_ranges_of_all_clauses_hold_together() {
         ("IndividualCPUCount=4 TotalCPUCount>10", json!([12, 3, null, null])),
         ("IndividualCPUCount=3,=8 TotalCPUCount=16,=18 TotalCPUTime=160", json!([16, 2, null, 10])),
         ("TotalResourceCount=2..3 TotalCPUCount=3..9 TotalPhysicalMemory=8", json!([4, 2, 8, null])),
-        ("IndividualPhysicalMemory=4 TotalPhysicalMemory>9", json!([3, 3, 12, null])),
+        ("IndividualPhysicalMemory=4 TotalPhysicalMemory>9", json!([null, 3, 12, null])),
         (
             "TotalCPUCount=20 TotalPhysicalMemory=100 ( IndividualCPUCount=8 TotalResourceCount=1 ) ( IndividualCPUCount=4 )",
             json!([20, 4, 100, null]),

@@ -63,7 +63,7 @@ fn sizes_are_those_that_sbatch_records() {
     for script in public.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).chain(own) {
         let path = site.home().join("job");
         fs::write(&path, &script).unwrap();
-        let fields = "NumCPUs:|,MinMemory:|,TimeLimit:|,tres-alloc:|";
+        let fields = "TimeLimit:|,tres-alloc:|,NumNodes:|,NumTasks:|,tres-per-node:|,tres-per-task:|,tres-per-job:|,mem-per-tres:|,cpus-per-tres:|";
         let records = cluster.sh(&format!(
             "sbatch --hold {} >/dev/null; squeue -h -O '{fields}'; scancel --user root",
             path.display()
@@ -81,15 +81,30 @@ fn sizes_are_those_that_sbatch_records() {
                 })
                 .sum()
         };
+        // Without accounting, Slurm keeps GPUs and what goes by them as they were asked for.
+        let by_gpu = |row: &str| {
+            let count = |field: &str| {
+                field.rsplit(':').next().unwrap().parse().unwrap_or(u64::from(field.contains("gpu")))
+            };
+            let row: Vec<_> = row.split('|').map(count).collect();
+            let gpus = row[2] * row[4] + row[3] * row[5] + row[6];
+            [gpus, (gpus * row[7]) << 20, gpus * row[8]]
+        };
+        let [gpus, memory, cpus] =
+            [0, 1, 2].map(|what| records.lines().map(|row| by_gpu(row)[what]).sum::<u64>());
         let limit = records
             .split('|')
-            .nth(2)
+            .next()
             .unwrap()
             .parse::<intertie_protocol::Span>()
             .ok()
             .map(|limit| limit.0 / 60_000);
-        let theirs =
-            (sum("cpu="), sum("gres/gpu="), ours["memory_bytes"].as_u64().map(|_| sum("mem=")), limit);
+        let theirs = (
+            sum("cpu=").max(cpus),
+            gpus,
+            ours["memory_bytes"].as_u64().map(|_| if memory > 0 { memory } else { sum("mem=") }),
+            limit,
+        );
         let [cpus, nodes, gpus, time] = ["cpus", "nodes", "gpus", "time_s"].map(|key| ours[key].as_u64());
         assert_eq!(
             (

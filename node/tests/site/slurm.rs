@@ -22,7 +22,7 @@ fn reason(site: &Site, job: &str) -> String {
 #[test]
 fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
     let Some((alpha, beta)) = Cluster::slurm(2).zip(Cluster::slurm(3)) else { return };
-    let rule = "[[vo]]\nname = 'north'\nbatch = { account = 'visitors', partition = 'guests' }";
+    let rule = "[[vo]]\nname = 'north'\npools = ['main', 'gpu']\nbatch = { account = 'visitors', partition = 'guests' }";
     let (north, south) = (alpha.site("north", ""), beta.site("south", rule));
     let pools = south.json("status")["pools"].clone();
     assert_eq!(
@@ -35,6 +35,8 @@ fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
     beta.sh(&format!("{FILL} --nodelist=n1"));
     until(|| cpus_in_use(&north) == 4 && cpus_in_use(&south) == 4);
     fs::write(north.home().join("in"), "data").unwrap();
+    beta.sh("scontrol update NodeName=n3 State=DRAIN Reason=test");
+    until(|| north.list("peers")[0]["free"]["cpus"] == 4);
     let line =
         "run --cpus 3 --input in --output out -- cp in out; echo $INTERTIE_SITE; echo warning >&2; exit 7";
     let run = north.command(line).spawn().unwrap();
@@ -51,8 +53,14 @@ fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
     assert!(contract["receipt"]["peak_memory_bytes"].as_u64() > Some(0), "{contract}");
     let record = beta.sh(&format!("squeue -h -t all -o '%a %P %C %j' | grep {}", text(&contract["id"])));
     assert!(record.starts_with("visitors g") && record.contains(" 3 intertie-"), "{record}");
-    let said = north.say("run --at south --gpus 1 --constraint nvme -- echo $CUDA_VISIBLE_DEVICES");
-    assert!(said.status == 1 || said.stdout == "0\n", "{said:?}");
+    beta.sh("scontrol update NodeName=n3 State=RESUME");
+    assert_eq!(
+        south.say("run --at south --gpus 1 -- echo $SLURM_JOB_PARTITION $CUDA_VISIBLE_DEVICES").ok(),
+        "gpu 0\n"
+    );
+    // The VO's partition lacks that node, which Slurm tells in its own words.
+    let job = north.submit("--at south --gpus 1 -- true");
+    until(|| reason(&north, &job).contains("Slurm did not take it: sbatch failed"));
 }
 
 #[test]

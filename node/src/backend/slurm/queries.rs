@@ -69,10 +69,19 @@ fn time(text: &str) -> Option<Time> {
 fn gpus(gres: &str) -> Vec<(Option<String>, u64)> {
     let bare: String = gres.split(['(', ')']).step_by(2).collect();
     let one = |item: &str| {
-        let fields: Vec<_> = item.strip_prefix("gpu:")?.split(':').collect();
-        Some((Some(fields[0].into()).filter(|_| fields.len() > 1), number(fields.last()?)?))
+        let mut fields = item.split([':', '/', '=']).skip_while(|field| *field == "gres");
+        let rest: Vec<_> = fields.next().filter(|name| *name == "gpu").map(|_| fields.collect())?;
+        let count = rest.last().and_then(|count| count.parse().ok());
+        Some((
+            rest.first().filter(|_| rest.len() > usize::from(count.is_some())).map(|kind| kind.to_string()),
+            count.unwrap_or(1),
+        ))
     };
     bare.split(',').filter_map(one).collect()
+}
+
+fn gpu_count(gres: &str) -> u64 {
+    gpus(gres).iter().fold(0, |sum, gpu| sum.saturating_add(gpu.1))
 }
 
 /// `cpu=4,mem=8G,node=1,gres/gpu=2`.
@@ -119,7 +128,7 @@ pub(super) fn nodes(slurm: &Slurm) -> Result<Vec<Node>> {
         let amount = |cpus, memory, gres| Amount {
             cpus: number(cpus).unwrap_or(0),
             memory: number(memory).unwrap_or(0) << 20,
-            gpus: gpus(gres).iter().map(|gpu| gpu.1).sum(),
+            gpus: gpu_count(gres),
         };
         let usable = [
             "idle",
@@ -178,6 +187,8 @@ pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
         "NumNodes",
         "NodeList",
         "tres-alloc",
+        "tres-per-node",
+        "tres-per-job",
         "EndTime",
         "TimeLimit",
         "Reservation",
@@ -193,12 +204,17 @@ pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
         nodes,
         hosts,
         tres,
+        per_node,
+        per_job,
         end,
         limit,
         reservation,
         array,
         name,
-    ]: [String; 13]| {
+    ]: [String; 15]| {
+        let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
+        // A cluster counts GPUs among a job's resources only if its accounting does.
+        let asked = (gpu_count(&per_node).saturating_mul(nodes)).max(gpu_count(&per_job));
         let uid = uid.parse().unwrap_or(u32::MAX);
         let is_own = slurm.0.accounts.iter().chain([&slurm.0.tools.user]).any(|user| user.uid == uid);
         let contends = state == "PENDING"
@@ -209,9 +225,9 @@ pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
             contract: slurm.0.contract_of(&name).filter(|_| is_own),
             uid,
             partitions: partitions.split(',').map(Into::into).collect(),
-            nodes: number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()) as u32,
+            nodes: nodes as u32,
             hosts: hostlist::expand(&hosts).unwrap_or_default(),
-            amount: resources(&tres),
+            amount: Amount { gpus: counted.gpus.max(asked), ..counted },
             end: time(&end),
             limit: limit.parse().ok(),
             contenders: if contends { tasks() } else { 0 },
