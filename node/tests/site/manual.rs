@@ -68,3 +68,12 @@ fn the_site_admins_guide_can_be_followed() {
     north.append_config(&examples("site-admin.md", "toml").concat());
     assert!(north.say("policy reload").ok().contains("standing.1.give_price"));
 }
+
+#[test]
+fn the_examples_of_job_files_do_what_the_page_says() {
+    let site = Site::serving("north --cpus 8");
+    assert!(run(&site, &examples("job-files.md", "sh").concat()).ends_with("step 2\nstep 2\n"));
+    std::fs::write(site.home().join("job"), examples("job-files.md", "xml").concat()).unwrap();
+    let job = &site.list("submit --parse-only job")[0];
+    assert_eq!([&job["cpus"], &job["nodes"], &job["parts"]], [20, 4, 2]);
+}
