@@ -57,11 +57,41 @@ pub(crate) fn discover(kind: Kind, tools: Tools) -> Result<(Vec<Found>, bool)> {
     system(kind, tools, SiteId([0; 32]), &[]).map_or(Ok(Default::default()), |system| system.discover())
 }
 
+impl BatchSettings {
+    /// Another backend would not find a running job's claim, and would take the job for unstarted.
+    pub(crate) fn check_unchanged(&self, site: &Path, has_launches: bool) -> Result<()> {
+        let (path, kind) = (site.join("backend"), format!("{:?}", self.kind).to_lowercase());
+        let present = if self.kind == Kind::Local {
+            kind
+        } else {
+            format!(
+                "{kind}, with the spool {}",
+                self.spool.strip_prefix(site).unwrap_or(&self.spool).display()
+            )
+        };
+        match std::fs::read_to_string(&path) {
+            Ok(earlier) if earlier == present => Ok(()),
+            Ok(earlier) if has_launches => anyhow::bail!(
+                "jobs are still with the backend {earlier}; put [backend] back, run `intertie drain`, and change it once they have ended"
+            ),
+            _ => Ok(std::fs::write(&path, present).and_then(|()| crate::folder::sync(&path))?),
+        }
+    }
+}
+
 impl Backend {
     pub(crate) async fn new(site: SiteId, local: local::Settings, batch: BatchSettings) -> Result<Self> {
         let local = local::Backend::new(local)?;
         let batch = match system(batch.kind, batch.tools.clone(), site, &batch.accounts) {
-            Some(system) => Some(Batch::open(system, batch, local.host()).await?),
+            // A folder of its own, since it sweeps all that it finds there.
+            Some(system) => Some(
+                Batch::open(
+                    system,
+                    BatchSettings { spool: batch.spool.join(site.short()), ..batch },
+                    local.host(),
+                )
+                .await?,
+            ),
             None => None,
         };
         Ok(Self { local, batch })
@@ -123,11 +153,9 @@ impl Backend {
 
     /// What a job has written so far.
     pub(crate) fn open(&self, contract: Hash, part: Part) -> io::Result<File> {
-        let finished = || File::open(self.file(contract, part));
-        match &self.batch {
-            // A file is whole in its final place before it leaves the spool.
-            Some(batch) => batch.spool.of(contract).read(part).or_else(|_| finished()),
-            None => finished(),
+        match self.batch.as_ref().filter(|batch| batch.state().followed.contains_key(&contract)) {
+            Some(batch) => batch.spool.of(contract).read(part),
+            None => File::open(self.file(contract, part)),
         }
     }
 

@@ -29,7 +29,7 @@ use crate::backend::{Backend, local};
 use crate::config::Loaded;
 use crate::folder::{Folder, random};
 use crate::net::Net;
-use crate::site::{Event, Site};
+use crate::site::{Event, Record, Site};
 use crate::store::Store;
 use crate::wrapper::Abilities;
 
@@ -106,6 +106,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         share: config.sandbox.share.iter().map(|path| path.get_ref().clone()).collect(),
         gpus: pools.iter().map(|pool| pool.total().gpus).sum(),
     };
+    let records = store.live_records().context("the store is damaged")?;
+    let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.slot.is_some() && entry.contract.receipt.is_none());
+    loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;
     let backend = Backend::new(identity.key.site(), local, loaded.batch.clone()).await?;
     let (readings, mut load) = (monitor::read_hosts(config).await, Default::default());
     let survey = monitor::survey(&backend, config, &readings, &mut load).await;
@@ -116,7 +119,6 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
 
     let policy = config.policy(reload::addresses(config)?, &abilities.sandbox);
     let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
-    let records = store.live_records().context("the store is damaged")?;
     let mut site =
         Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
     site.handle(now(), Event::Surveyed(survey))?;

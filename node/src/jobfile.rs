@@ -29,11 +29,15 @@ pub(crate) struct Described {
     /// At least one.
     pub(crate) parts: Vec<Part>,
     pub(crate) time: Option<Span>,
-    pub(crate) constraint: Vec<Vec<Name>>,
+    /// What a flag can replace, and what the file's GPUs or architecture need.
+    pub(crate) constraint: constraint::Sets,
+    pub(crate) hardware: constraint::Sets,
     pub(crate) speeds: Vec<(u32, u32)>,
     pub(crate) rerun: bool,
     /// Whether it is told its size as Slurm would.
     pub(crate) has_tasks: bool,
+    /// Whether the flags for nodes and GPUs have been read with the file, as `sbatch` would.
+    pub(crate) is_script: bool,
     pub(crate) command: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) inputs: Vec<Input>,
@@ -48,13 +52,14 @@ pub(crate) struct Described {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Input {
     File { name: String, source: PathBuf, is_program: bool },
-    Script { name: String, text: Arc<str> },
+    Script { name: String, text: Arc<[u8]> },
 }
 
 /// What the command line adds to a file.
 #[derive(Default)]
 pub(crate) struct Circumstances {
     pub(crate) nodes: Option<u32>,
+    pub(crate) gpus: Option<u64>,
     pub(crate) array: Option<String>,
     pub(crate) name: Option<String>,
     /// Stands for Slurm's job id. An array's jobs count up from it.
@@ -109,7 +114,15 @@ impl JobFile {
             ensure!(circumstances.array.is_none(), "--array is for sbatch scripts; JSDL has sweeps");
             jsdl::Definition::read(&name, &text).map(|definition| Content::Jsdl(definition.into()))
         } else {
-            sbatch::Script::read(path, &text, circumstances).map(|script| Content::Script(script.into()))
+            // A script that Linux could run as it is stays as it is: a carriage return in its body may be meant.
+            let first = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
+            let runnable = if first.starts_with(b"#!") && !first.contains(&b'\r') {
+                &bytes
+            } else {
+                text.trim_start().as_bytes()
+            };
+            sbatch::Script::read(path, &text, runnable, circumstances)
+                .map(|script| Content::Script(script.into()))
         };
         let content = content.map_err(|Fault { line, cause }| anyhow::anyhow!("{name}:{line}: {cause}"))?;
         Ok(Self { path: name, content })
@@ -134,6 +147,18 @@ impl JobFile {
                 .job(index)
                 .map_err(|Fault { line, cause }| anyhow::anyhow!("{}:{line}: {cause}", self.path)),
         }
+    }
+}
+
+/// Adds to a condition on the pool.
+fn require(all: &mut constraint::Sets, sets: &constraint::Sets, line: usize) -> Result<(), Fault> {
+    *all = constraint::both(all, sets);
+    all.iter_mut().for_each(Vec::dedup);
+    let is_small = all.len() <= 64 && all.iter().all(|set| set.len() <= 1024);
+    if is_small {
+        Ok(())
+    } else {
+        fault(line, "the constraints have more than 64 alternatives, or 1024 attributes in one")
     }
 }
 

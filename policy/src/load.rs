@@ -12,11 +12,13 @@ const OVERDUE: Span = Span::minutes(2);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     pub taken: Vec<Taken>,
+    /// By pool and index: the nodes that are down, drained or unknown.
+    pub unusable: std::collections::BTreeSet<(Name, u32)>,
     /// Jobs that wait only for room, in the order in which they will get it.
     pub queued: Vec<Queued>,
 }
 
-/// A part of one node that a job or a reservation has, or all of one that is down.
+/// A part of one node that a job or a reservation has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Taken {
     pub pool: Name,
@@ -45,7 +47,14 @@ impl Entered {
             is_held.then(|| calendar.let_go(&fit, &slot));
         }
         let index = |name: &Name| pools.iter().position(|pool| pool.name == *name);
-        for taken in &load.taken {
+        let whole = |(pool, node): &(Name, u32)| Taken {
+            pool: pool.clone(),
+            node: *node,
+            amount: Amount::UNLIMITED,
+            from: None,
+            until: None,
+        };
+        for taken in load.taken.iter().cloned().chain(load.unusable.iter().map(whole)) {
             let Some(pool) = index(&taken.pool).filter(|pool| taken.node < pools[*pool].nodes) else {
                 continue;
             };

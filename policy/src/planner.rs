@@ -295,8 +295,11 @@ impl<K: Ord + Copy> Planner<K> {
             None => ("pool.busy", "the pool has"),
         };
         let asked = Asked::short_of(fit.shape.total(), limit - booked);
-        let reason =
-            format!("needs {asked}; {what} {}, with up to {} booked", asked.of(limit), asked.of(booked));
+        let reason = format!(
+            "needs {asked}; {what} {}, with up to {} booked",
+            asked.of(limit),
+            asked.of(booked.zip(limit, u64::min))
+        );
         Refusal::later(rule, reason, earliest)
     }
 

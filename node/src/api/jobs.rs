@@ -30,8 +30,11 @@ fn view(site: &Site, job: &Job) -> JobView {
         JobState::Cancelled(at) => ("cancelled", Some(at)),
         JobState::Lost(at) => ("lost", Some(at)),
     };
-    let (reason, planned_start) =
+    let (mut reason, planned_start) =
         if job.is_live() { site.why_waiting(job) } else { (job.note.clone(), None) };
+    if job.state == JobState::Waiting && !reason.contains(&job.note) {
+        reason += &format!("; its last attempt: {}", job.note);
+    }
     let attempt = job.current_attempt();
     let ending = attempt.and_then(|attempt| attempt.outcome.as_ref()).map(|outcome| outcome.ending);
     let text = |time: Option<Time>| time.map(|time| time.to_string());

@@ -21,6 +21,8 @@ pub(crate) enum Model {
 pub(crate) struct Part {
     pub(crate) cpus: Option<u64>,
     pub(crate) cpus_per_task: Option<u64>,
+    /// If there are more than the CPUs would give.
+    pub(crate) tasks: Option<u64>,
     /// The fewest, and the most.
     pub(crate) nodes: Option<u32>,
     pub(crate) most_nodes: Option<u32>,
@@ -62,7 +64,11 @@ impl Part {
     pub(super) fn ranks(&self) -> Ranks {
         let (cpus, small) =
             (self.cpus_per_task.unwrap_or(1).max(1), |count: u64| count.try_into().unwrap_or(u32::MAX));
-        Ranks { count: small(self.all_cpus().div_ceil(cpus)), cpus: small(cpus), nodes: self.least_nodes() }
+        Ranks {
+            count: small(self.tasks.unwrap_or(self.all_cpus().div_ceil(cpus))),
+            cpus: small(cpus),
+            nodes: self.least_nodes(),
+        }
     }
 
     fn demand(&self) -> Demand {

@@ -28,27 +28,30 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
     ];
     let dropped = dropped.map(|(kind, count)| (kind.to_owned(), count.load(Ordering::Relaxed))).into();
     let (loaded, readings) = (daemon.loaded(), daemon.readings.borrow().clone());
-    let measure = |pool: &crate::config::PoolConfig| {
-        let hosts = crate::daemon::readings_of(pool, readings.as_deref().unwrap_or_default());
-        let down = (!hosts.is_empty()).then(|| hosts.iter().filter(|(_, host)| host.up == 0).count());
-        (
-            format!("{:?}", pool.isolation()).to_lowercase(),
-            down,
-            hosts.iter().filter_map(|(_, host)| host.load).reduce(|sum, load| sum + load),
-        )
-    };
-    let (measured, policy): (Vec<_>, _) =
-        (loaded.config.pools.iter().map(measure).collect(), policy_view(&loaded));
+    let policy = policy_view(&loaded);
     let read = move |site: &mut Site| {
-        let pools =
-            site.pools().zip(measured).map(|((pool, held), (isolation, hosts_down, load))| PoolView {
+        let pools = site.pools().zip(&loaded.config.pools).map(|((pool, held), config)| {
+            let (hosts, read) = (
+                config.territory().hosts,
+                crate::daemon::readings_of(config, readings.as_deref().unwrap_or_default()),
+            );
+            let list = |is_in: &dyn Fn(u32) -> bool| {
+                let chosen = (0..).zip(&hosts).filter(|(node, _)| is_in(*node)).map(|(_, host)| host);
+                Some(crate::backend::hostlist::compress(chosen)).filter(|list| !list.is_empty())
+            };
+            let is_monitored = loaded.config.monitor.ganglia.is_some() && readings.is_ok();
+            PoolView {
                 in_use: Some(held.into()),
-                isolation: Some(isolation),
-                hosts_down,
-                load,
+                isolation: Some(format!("{:?}", config.isolation()).to_lowercase()),
+                unusable: list(&|node| site.survey().load.unusable.contains(&(pool.name.clone(), node))),
+                unmonitored: list(&|node| {
+                    is_monitored && read.binary_search_by_key(&node, |host| host.0).is_err()
+                }),
+                load: read.iter().filter_map(|(_, host)| host.load).reduce(|sum, load| sum + load),
                 pace_mhz: site.survey().paces.get(&pool.name).copied(),
                 ..PoolView::of(pool)
-            });
+            }
+        });
         let running_jobs = site.live_jobs().filter(|job| job.is_running()).count();
         let guests = site.live_entries().filter(|entry| entry.contract.consumer() != site.id());
         let partners: Vec<_> = site.peers().filter(|(_, state)| state.agreements > 0).collect();

@@ -145,9 +145,11 @@ pub(crate) struct PoolView {
     pub(crate) speed_mhz: u32,
     /// `firm`, `best-effort` or `either`.
     pub(crate) grade: String,
-    /// As Ganglia or the operating system reports them.
+    /// Lists of hosts: those that are down, drained or unknown to the batch system, and those that Ganglia lacks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) hosts_down: Option<usize>,
+    pub(crate) unusable: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unmonitored: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) load: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -165,7 +167,7 @@ impl PoolView {
         let (name, nodes) = (pool.name.to_string(), pool.nodes);
         let grade =
             pool.queue.map_or("firm", |queue| if queue.reserves { "either" } else { "best-effort" }).into();
-        let (hosts_down, load, pace_mhz, in_use, isolation) = Default::default();
+        let (unusable, unmonitored, load, pace_mhz, in_use, isolation) = Default::default();
         let (attributes, speed_mhz) = (pool.attributes.clone(), pool.speed);
         Self {
             name,
@@ -177,7 +179,8 @@ impl PoolView {
             attributes,
             speed_mhz,
             grade,
-            hosts_down,
+            unusable,
+            unmonitored,
             load,
             pace_mhz,
             in_use,

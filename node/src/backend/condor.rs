@@ -201,18 +201,20 @@ impl System for Condor {
                 let is_open = |slot: &&&SlotAd| {
                     slot.start != false && !["Owner", "Drained"].contains(&slot.state.as_str())
                 };
-                let amount = by_name.get(host).filter(is_open).map_or(pool.node, |parent| {
-                    let is_foreign = |slot: &&&SlotAd| {
-                        slot.activity != "Idle"
-                            && slot.state != "Unclaimed"
-                            && !in_calendar.contains(&slot.global_job_id)
-                    };
-                    let used = by_parent[&(&parent.machine, parent.slot_id)]
-                        .iter()
-                        .filter(is_foreign)
-                        .fold(Amount::ZERO, |sum, slot| sum + slot.size());
-                    used - (parent.size() - pool.node)
-                });
+                let Some(parent) = by_name.get(host).filter(is_open) else {
+                    report.load.unusable.insert((pool.name.clone(), node));
+                    continue;
+                };
+                let is_foreign = |slot: &&&SlotAd| {
+                    slot.activity != "Idle"
+                        && slot.state != "Unclaimed"
+                        && !in_calendar.contains(&slot.global_job_id)
+                };
+                let used = by_parent[&(&parent.machine, parent.slot_id)]
+                    .iter()
+                    .filter(is_foreign)
+                    .fold(Amount::ZERO, |sum, slot| sum + slot.size());
+                let amount = used - (parent.size() - pool.node);
                 let taken = Taken { pool: pool.name.clone(), node, amount, from: None, until: None };
                 report.load.taken.extend((amount != Amount::ZERO).then_some(taken));
             }
@@ -244,8 +246,10 @@ impl System for Condor {
         job.private.withdraw(why)?;
         if let Some(number) = Self::number(job)? {
             // It fails if the job has been matched, which the next survey shows.
-            self.run(&["condor_rm", "-constraint", &format!("ClusterId == {number} && {NEVER_MATCHED}")], "")
-                .ok();
+            let unmatched = format!("ClusterId == {number} && {NEVER_MATCHED}");
+            if self.run(&["condor_rm", "-constraint", &unmatched], "").is_ok() {
+                job.spool.withdraw(why)?;
+            }
         }
         Ok(())
     }

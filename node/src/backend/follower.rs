@@ -75,7 +75,8 @@ impl<'a> Follower<'a> {
         placement: &Placement,
     ) -> Result<Result<Self, String>> {
         let (spool, private) = (batch.spool.of(contract), Folder::of(&batch.host.site, contract));
-        let is_new = spool.owner().is_none();
+        // The daemon's own folder is made before the job is first submitted. The spool may only be unmounted.
+        let is_new = spool.owner().is_none() && !private.exists()?;
         let user = loop {
             let latest = batch.latest.borrow().clone();
             if is_new && *batch.state().wish(contract).borrow() != Wish::Run {
@@ -120,6 +121,9 @@ impl<'a> Follower<'a> {
             {
                 return Ok(Err(format!("the site could not write to its spool: {error}")));
             }
+        }
+        on_disk(&follower.job, |job| job.private.create().and_then(|()| job.private.sync_entry())).await?;
+        if is_new {
             follower.submit().await;
         }
         Ok(Ok(follower))
@@ -200,7 +204,13 @@ impl<'a> Follower<'a> {
             return Ok(Some(self.judge(outcome, wish)));
         }
         let Some(records) = records else { return Ok(None) };
-        if live.is_empty() {
+        let is_gone = self.job.spool.owner().is_none();
+        if live.is_empty() && is_gone {
+            let is_over = now() > self.surely_over()
+                || records.iter().any(|record| matches!(record.stage, Stage::Over(Some(_))));
+            return Ok(is_over
+                .then(|| Outcome::bare(Ending::Lost, now(), "its folder has gone from the site's spool")));
+        } else if live.is_empty() {
             return self.inquest(wish, records).await;
         }
         self.is_refused = false;
@@ -225,9 +235,13 @@ impl<'a> Follower<'a> {
         Ok(None)
     }
 
+    fn surely_over(&self) -> Time {
+        self.started.unwrap_or(self.job.order.start_by) + self.job.order.duration + KILL_GRACE * 2
+    }
+
     async fn inquest(&mut self, wish: Wish, records: Vec<Record>) -> Result<Option<Outcome>> {
         let order = &self.job.order;
-        let surely_over = self.started.unwrap_or(order.start_by) + order.duration + KILL_GRACE * 2;
+
         let may_start = wish == Wish::Run && now() <= order.start_by && self.submissions < MOST_SUBMISSIONS;
         let (ending, note) = match self.ask(move |system, job| system.inquest(job, &records)).await? {
             Fate::Unsubmitted if self.started.is_some() => return Err(anyhow!("its claim has gone")),
@@ -239,7 +253,7 @@ impl<'a> Follower<'a> {
                 let why = self.why_not_started(wish);
                 return self.ask(move |system, job| system.withdraw(job, &why)).await.map(|()| None);
             }
-            Fate::Vanished(_) if now() < surely_over => return Ok(None),
+            Fate::Vanished(_) if now() < self.surely_over() => return Ok(None),
             Fate::Vanished(note) => (Ending::Lost, note),
             Fate::Ended(Ending::NotStarted, _) if wish != Wish::Run || now() > order.start_by => {
                 (Ending::NotStarted, self.why_not_started(wish))

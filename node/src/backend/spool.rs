@@ -28,7 +28,6 @@ pub(super) struct JobFolder(pub(super) PathBuf);
 impl Spool {
     /// Gives it a copy of this binary, and returns that copy's name. Running jobs keep the one that they have.
     pub(super) fn open(path: &Path) -> io::Result<(Self, String)> {
-        path.parent().map(fs::create_dir_all).transpose()?;
         fs::DirBuilder::new().recursive(true).mode(0o711).create(path)?;
         let (spool, mut own) = (Self(path.canonicalize()?), File::open("/proc/self/exe")?);
         let program = format!("intertie-{:x}-{:x}", own.metadata()?.len(), own.metadata()?.mtime());

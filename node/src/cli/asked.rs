@@ -22,7 +22,7 @@ pub(super) struct Asked {
     memory: Option<Size>,
     /// GPUs in all
     #[arg(long, value_name = "N")]
-    gpus: Option<u64>,
+    pub(super) gpus: Option<u64>,
     /// One of a job's unlike parts, such as nodes=2,cpus=16,memory=64G; may be repeated
     #[arg(long, value_name = "AMOUNTS", value_parser = part, conflicts_with_all = ["cpus", "nodes", "memory", "gpus"])]
     part: Vec<Part>,
@@ -99,6 +99,7 @@ fn part(text: &str) -> Result<Part> {
     };
     [part.cpus, part.memory_bytes, part.gpus] =
         [amount.cpus, amount.memory, amount.gpus].map(|named| Some(named).filter(|named| *named < u64::MAX));
+    ensure!(part.cpus != Some(0), "a part needs at least one CPU");
     Ok(part)
 }
 
@@ -115,7 +116,14 @@ impl Asked {
             "the job has several parts; give each its size with --part"
         );
         let part = &mut job.parts[0];
-        if let Some(nodes) = self.nodes {
+        let is_fixed =
+            job.has_tasks && !job.is_script && self.cpus.is_some_and(|cpus| cpus < part.all_cpus());
+        ensure!(
+            !is_fixed,
+            "the file's processes need {} CPUs; change <NumberOfProcesses> instead",
+            part.all_cpus()
+        );
+        if let Some(nodes) = self.nodes.filter(|_| !job.is_script) {
             (part.nodes, part.most_nodes) = (Some(nodes), None);
         }
         if let Some(cpus) = self.cpus {
@@ -150,7 +158,8 @@ impl Asked {
             job.warnings
                 .push("the parts differ, and each of the job's nodes is booked for the largest".into());
         }
-        job.constraint = self.constraint.as_deref().cloned().unwrap_or(job.constraint);
+        job.constraint =
+            constraint::both(self.constraint.as_deref().unwrap_or(&job.constraint), &job.hardware);
         job.env.extend(self.env.iter().cloned());
         job.outputs.extend(self.output.iter().cloned());
         Ok(Described {

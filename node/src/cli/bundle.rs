@@ -118,7 +118,7 @@ impl Inputs {
                 header.set_mode(0o700);
                 header.set_mtime(0);
                 header.set_size(text.len() as u64);
-                archive.append_data(&mut header, name, text.as_bytes())?;
+                archive.append_data(&mut header, name, &text[..])?;
             }
         }
         Ok(archive.into_inner()?.flush()?)

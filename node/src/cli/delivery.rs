@@ -46,7 +46,7 @@ pub(super) fn fetch(client: &Client, job: &JobView, into: &Path) -> Result<Vec<P
     };
     write_all().with_context(|| {
         format!(
-            "cannot write the outputs into {}; try `intertie job fetch {} --to FOLDER`",
+            "cannot write the outputs into {}; try `intertie job fetch {} --to FOLDER`, or mend an absolute path that the job file names",
             into.display(),
             short(&job.id)
         )

@@ -111,6 +111,12 @@ impl Init {
         let spool = self.spool.clone().or_else(|| {
             (is_closed && is_root && (user.is_some() || self.accounts.is_some())).then(elsewhere)
         });
+        if let Some(spool) = spool.as_ref().filter(|_| self.spool.is_none()) {
+            super::screen::tell(&format!(
+                "other users cannot enter the site's folder, so the spool is {}; Slurm's nodes must share it",
+                spool.display()
+            ));
+        }
         let text = |path: &Option<PathBuf>| path.as_ref().map(|path| path.to_string_lossy().into_owned());
         let named = [
             ("config", text(&config)),

@@ -14,6 +14,9 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             Some(means.as_ref().map_or("not enforced".into(), |means| format!("enforced: {means}")))
         };
         let dropped: Vec<_> = status.dropped.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+        let hosts = |of: fn(&PoolView) -> &Option<String>| {
+            status.pools.iter().filter_map(|pool| of(pool).clone()).reduce(|all, more| all + "," + &more)
+        };
         let site = fields([
             ("site", Some(status.name.clone())),
             ("id", Some(status.id.clone())),
@@ -31,7 +34,18 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                     format!("{}, which does not answer: {why}", status.backend)
                 })),
             ),
-            ("monitor", status.monitor_problem.clone()),
+            (
+                "ganglia",
+                status
+                    .monitor_problem
+                    .clone()
+                    .or(hosts(|pool| &pool.unmonitored).map(|hosts| format!("lacks {hosts}"))),
+            ),
+            (
+                "unusable",
+                hosts(|pool| &pool.unusable)
+                    .map(|hosts| format!("{hosts}: down, drained, or not found as site.toml names them")),
+            ),
             ("drained", drained(&status.drains)),
             ("home jobs", Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs))),
             ("guests", Some(format!("{} running", status.running_guests))),
@@ -58,10 +72,7 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             let (cpus, gpus) =
                 (format!("{}/{}", used.cpus, pool.cpus), format!("{}/{}", used.gpus, pool.gpus));
             let memory = format!("{}/{}", Size(used.memory), Size(pool.memory_bytes));
-            let nodes = pool
-                .hosts_down
-                .filter(|down| *down > 0)
-                .map_or(pool.nodes.to_string(), |down| format!("{}, {down} down", pool.nodes));
+            let nodes = pool.nodes.to_string();
             let load = or_dash(pool.load.map(|load| format!("{load:.1}")));
             vec![pool.name.clone(), nodes, cpus, memory, gpus, load, or_dash(pool.pace_mhz), guests]
         };

@@ -19,12 +19,14 @@ use crate::api::part::{Model, Part};
 use crate::api::types::{JobView, MOST_IN_BATCH, NewJob, Status, Submitted, Uploaded};
 use crate::jobfile::{Circumstances, Described, Input, JobFile};
 
+const LARGEST_LISTING: usize = 256 << 20;
+
 #[derive(clap::Args)]
 pub(super) struct Submit {
     #[command(flatten)]
     asked: Asked,
     /// Run a script once for each of these indices, such as 1-100 or 0-15:4
-    #[arg(long, value_name = "INDICES", requires = "file")]
+    #[arg(long, value_name = "INDICES", requires = "file", value_parser = indices)]
     array: Option<String>,
     /// Show what the job file asks for, and submit nothing; needs no daemon
     #[arg(long, requires = "file")]
@@ -34,6 +36,10 @@ pub(super) struct Submit {
     /// The program and its arguments, which no shell reads; after a script, its arguments
     #[arg(last = true, required_unless_present = "file")]
     command: Vec<String>,
+}
+
+fn indices(text: &str) -> Result<String, String> {
+    crate::jobfile::indices::read(text.split('%').next().unwrap_or(text)).map(|_| text.into())
 }
 
 /// The jobs that one command line stands for.
@@ -69,6 +75,7 @@ impl Submit {
         let number = u32::from_be_bytes([1, a, b, c]);
         let given = Circumstances {
             nodes: self.asked.nodes,
+            gpus: self.asked.gpus,
             array: self.array,
             name: self.asked.name.clone(),
             number,
@@ -121,7 +128,19 @@ impl Jobs {
     }
 
     pub(super) fn show(&self, screen: Screen) -> Result<()> {
-        let jobs = self.all().map(|job| job.map(Parsed::of)).collect::<Result<Vec<_>>>()?;
+        let mut bytes = 0;
+        let parse = |job: Result<Described>| {
+            let job = Parsed::of(job?);
+            let words = job.command.iter().chain(&job.name).map(|word| word.len() + 32);
+            bytes += words.chain(job.warnings.iter().map(|warning| warning.len())).sum::<usize>()
+                + job.constraint.concat().len() * 64;
+            ensure!(
+                bytes <= LARGEST_LISTING,
+                "the jobs come to more than 256M; show a smaller array or sweep"
+            );
+            Ok(job)
+        };
+        let jobs = self.all().map(parse).collect::<Result<Vec<_>>>()?;
         screen.show(&jobs, |jobs| {
             warn(jobs.iter().flat_map(|job| &job.warnings), &mut BTreeSet::new());
             let size = |job: &Parsed| {

@@ -92,10 +92,11 @@ impl Daemon {
             move |at| drop(tokio::spawn(async move { engine.event(Event::Started(contract, at)).await }));
         let outcome = self.backend.run(contract, order, placement, started).await;
         tracing::info!(
-            "contract {} for job {} ended: {:?}",
+            "contract {} for job {} ended: {:?} {:?}",
             contract.short(),
             proposal.job.short(),
-            outcome.ending
+            outcome.ending,
+            outcome.note
         );
         self.engine.event(Event::Ended(contract, outcome)).await;
     }

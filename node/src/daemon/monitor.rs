@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use intertie_policy::{Load, Taken};
+use intertie_policy::Load;
 
 use super::Daemon;
 use crate::backend::Backend;
@@ -62,13 +62,7 @@ pub(super) async fn survey(
         let (hosts, name) =
             (readings_of(pool, readings.as_deref().unwrap_or_default()), &pool.name.get_ref().0);
         let down = hosts.iter().filter(|(_, host)| host.up == 0);
-        survey.load.taken.extend(down.map(|(node, _)| Taken {
-            pool: name.clone(),
-            node: *node,
-            amount: pool.node(),
-            from: None,
-            until: None,
-        }));
+        survey.load.unusable.extend(down.map(|(node, _)| (name.clone(), *node)));
         survey.paces.extend(pace(&hosts, pool.speed()).map(|pace| (name.clone(), pace)));
     }
     survey

@@ -22,6 +22,9 @@ pub(crate) fn both(one: &Sets, other: &Sets) -> Sets {
 /// A pool's nodes are alike, so a count such as `*2` asks it of all.
 pub(crate) fn read(text: &str) -> Result<Sets, String> {
     let compact: String = text.split_whitespace().collect();
+    if compact.is_empty() {
+        return Ok(vec![]);
+    }
     let mut rest = compact.as_str();
     let sets = Some(text)
         .filter(|text| text.len() <= 1024)

@@ -9,7 +9,7 @@ fn runs(list: &str) -> Result<Vec<(u32, u32, u32)>, String> {
         let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
         Some((first?, last?, step?)).filter(|(first, last, step)| first <= last && *step > 0)
     };
-    let runs = list.trim_matches(['[', ']']).split(',').map(run).collect::<Option<_>>();
+    let runs = list.trim_matches(['[', ']', ',']).split(',').map(run).collect::<Option<_>>();
     runs.ok_or_else(|| {
         format!("{} is no list of indices: write it like 1-100, 0-15:4 or 1,3,7", quoted(list))
     })

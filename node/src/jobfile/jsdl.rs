@@ -20,6 +20,7 @@ use super::{Described, Fault, fault, quoted};
 pub(super) struct Definition {
     path: String,
     document: Document,
+    root: usize,
     description: usize,
     sweeps: Sweeps,
     /// Most sweeps leave the resources alone, which are the dearest to work out.
@@ -54,11 +55,13 @@ impl Definition {
         let Some(description) = root.only("JobDescription")? else {
             return fault(root.line(), "<JobDefinition> has no <JobDescription> in JSDL's namespace");
         };
-        let (sweeps, description) = (Sweeps::read(root, description)?, description.index());
+        let (sweeps, root, description) =
+            (Sweeps::read(root, description)?, root.index(), description.index());
         drop(roots);
         Ok(Self {
             path: path.into(),
             document,
+            root,
             description,
             sweeps,
             solved: RefCell::default(),
@@ -80,6 +83,7 @@ impl Definition {
                 "FileSweep: the contents of files are not swept; pass the value as an argument".into(),
             );
         }
+        reading.pass_over(description.at(self.root), "JobDescription Sweep");
         reading.pass_over(description, "JobIdentification Application Resources DataStaging");
         if let Some(identification) = description.only("JobIdentification")? {
             reading.job.name = identification
@@ -128,8 +132,13 @@ impl Reading<'_> {
 
     /// Deals with the children that are not among the `known` names.
     fn pass_over(&mut self, node: Node, known: &str) {
+        if !node.text().is_empty() {
+            self.refuse(node, &format!("{} belongs in one of its elements: {known}", quoted(node.text())));
+        }
         for child in node.children() {
-            if child.is_foreign() {
+            if child.is_foreign() && known.split(' ').any(|name| name == child.name()) {
+                self.refuse(child, "it is in a namespace that is not JSDL's; mend its prefix");
+            } else if child.is_foreign() {
                 self.warn(child, "is ignored: it is another vendor's extension");
             } else if !known.split(' ').any(|name| name == child.name()) {
                 self.refuse(child, &format!("<{}> has no element {}", node.name(), quoted(child.name())));

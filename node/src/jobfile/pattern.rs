@@ -14,7 +14,10 @@ pub(crate) fn expand(pattern: &str, rank: u32, variable: &dyn Fn(&str) -> Option
             Some(b'%') => Some("%".into()),
             Some(b'A') => variable("SLURM_ARRAY_JOB_ID").or_else(|| variable("SLURM_JOB_ID")).map(padded),
             Some(b'a') => variable("SLURM_ARRAY_TASK_ID").or(Some("4294967294".into())).map(padded),
-            Some(b'j' | b'J') => variable("SLURM_JOB_ID").map(padded),
+            Some(b'j') => variable("SLURM_JOB_ID").map(padded),
+            Some(b'J') => variable("SLURM_JOB_ID").map(|job| {
+                padded(job) + &variable("SLURM_STEP_ID").map_or(String::new(), |step| format!(".{step}"))
+            }),
             Some(b't') => Some(padded(rank.to_string())),
             Some(b'n') => Some(padded("0".into())),
             Some(b'N') => Some("localhost".into()),

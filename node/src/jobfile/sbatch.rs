@@ -9,14 +9,15 @@ use intertie_protocol::Span;
 
 use self::directives::Component;
 use super::pattern::expand;
-use super::{Circumstances, Described, Fault, Input, after, constraint, fault, indices};
+use super::{Circumstances, Described, Fault, Input, after, fault, indices};
 use crate::site::{Delivery, Origin};
 
 const SCRIPT: &str = ".intertie-script";
 /// These are read, or change nothing about a job.
 const HONOURED: &str = "array constraint cpus-per-gpu cpus-per-task error exclusive export gpus gpus-per-node gpus-per-socket \
     gpus-per-task gres input job-name mem mem-per-cpu mem-per-gpu mincpus no-requeue nodes ntasks ntasks-per-gpu ntasks-per-node \
-    open-mode output overcommit requeue time ignore-pbs parsable quiet verbose use-min-nodes comment";
+    open-mode output overcommit requeue time ignore-pbs parsable quiet verbose use-min-nodes comment \
+    sockets-per-node test-only";
 
 pub(super) struct Script {
     template: Described,
@@ -28,7 +29,12 @@ pub(super) struct Script {
 }
 
 impl Script {
-    pub(super) fn read(path: &Path, text: &str, given: Circumstances) -> Result<Self, Fault> {
+    pub(super) fn read(
+        path: &Path,
+        text: &str,
+        runnable: &[u8],
+        given: Circumstances,
+    ) -> Result<Self, Fault> {
         if !text.trim_start().starts_with("#!") {
             return fault(
                 1,
@@ -39,10 +45,14 @@ impl Script {
         if let (Some(nodes), [only]) = (given.nodes, &mut components[..]) {
             only.set("nodes", nodes.to_string());
         }
-        let mut job =
-            Described { has_tasks: true, command: vec![format!("./{SCRIPT}")], ..Described::default() };
+        let mut job = Described {
+            has_tasks: true,
+            is_script: true,
+            command: vec![format!("./{SCRIPT}")],
+            ..Described::default()
+        };
         for component in &components {
-            size::read(component, &mut job, &mut warnings)?;
+            size::read(component, given.gpus, &mut job, &mut warnings)?;
             let unheeded =
                 component.all().filter(|(name, _)| !HONOURED.split(' ').any(|known| known == *name));
             warnings.extend(unheeded.map(|(name, line)| (line, why_ignored(name))));
@@ -74,7 +84,14 @@ impl Script {
             .take(100)
             .map(|(line, text)| format!("{}:{line}: {text}", path.display()).into())
             .collect();
-        job.inputs.push(Input::Script { name: SCRIPT.into(), text: text.trim_start().into() });
+        job.inputs.push(Input::Script { name: SCRIPT.into(), text: runnable.into() });
+        let only_tests = |line| {
+            format!(
+                "{}:{line}: --test-only cannot be honoured: use `intertie submit --parse-only`",
+                path.display()
+            )
+        };
+        job.refusals.extend(first.line("test-only").map(|line| only_tests(line).into()));
         let append = first.text("open-mode").is_some_and(|mode| mode.eq_ignore_ascii_case("append"));
         Ok(Self {
             template: job,
@@ -114,7 +131,8 @@ impl Script {
             job.inputs.push(Input::File { name, source: source.into(), is_program: false });
         }
         let error = error.or(output.clone());
-        let appends = [self.append, self.append || error == output];
+        let place = |name: &Option<String>| name.as_ref().map(|name| Path::new(".").join(name));
+        let appends = [self.append, self.append || place(&error) == place(&output)];
         for ((from, to), append) in
             [(Origin::Stdout, output), (Origin::Stderr, error)].into_iter().zip(appends)
         {
@@ -135,6 +153,11 @@ fn why_ignored(name: &str) -> String {
             format!("--{name} is ignored: the job starts as soon as there is room")
         }
         "chdir" => "--chdir is ignored: the job runs in a folder of its own, which --input fills".into(),
+        "wait" => "--wait is ignored: `intertie run` waits".into(),
+        "wrap" => "--wrap is ignored: the script itself runs".into(),
+        "signal" => {
+            "--signal is ignored: the job gets SIGTERM at its time limit, and SIGKILL 5 s later".into()
+        }
         "account" => "--account is ignored: --vo says whose job it is".into(),
         "mail-type" | "mail-user" => format!("--{name} is ignored: Intertie sends no mail"),
         _ if name.starts_with('-') => {
@@ -171,16 +194,5 @@ fn export(component: &Component, job: &mut Described, warnings: &mut Vec<(usize,
             ),
             _ => job.env.extend(std::env::var(item).map(|value| (item.into(), value))),
         }
-    }
-}
-
-/// Adds a condition on the pool.
-fn require(job: &mut Described, sets: &constraint::Sets, line: usize) -> Result<(), Fault> {
-    job.constraint = constraint::both(&job.constraint, sets);
-    job.constraint.iter_mut().for_each(Vec::dedup);
-    if job.constraint.len() > 64 {
-        fault(line, "the constraints have more than 64 alternatives")
-    } else {
-        Ok(())
     }
 }

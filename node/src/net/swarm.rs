@@ -110,7 +110,8 @@ impl Driver {
                 gossipsub::Event::Message { propagation_source, message_id, message },
             ))) => self.check(message_id, propagation_source, &message.data),
             SwarmEvent::ListenerClosed { listener_id, reason, .. } => {
-                if self.reservations.extract_if(|_, listener| *listener == listener_id).count() == 0 {
+                let relays = self.reservations.extract_if(|_, listener| *listener == listener_id).count();
+                if relays == 0 {
                     tracing::error!("a listener has closed: {reason:?}");
                 }
             }

@@ -142,7 +142,10 @@ impl Site {
                 return self.on_not_started(id, contract, &outcome.note);
             }
             Ending::NotStarted => (JobState::Failed(ended), "it never started".into()),
-            Ending::Lost if state == JobState::Placed => return self.lose(id, "its site lost track of it"),
+            Ending::Lost if state == JobState::Placed => {
+                let cause = if outcome.note.is_empty() { String::new() } else { format!(": {}", outcome.note) };
+                return self.lose(id, &format!("its site lost track of it{cause}"));
+            }
             Ending::Lost => (state, "its site lost track of it".into()),
             Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             Ending::Exited(_) => (JobState::Failed(ended), String::new()),
@@ -206,6 +209,9 @@ impl Site {
     fn try_again(&mut self, id: JobId, setback: bool, cause: &str) {
         let job = self.jobs.edit(id);
         job.setbacks += u32::from(setback);
+        if setback {
+            job.note = cause.into();
+        }
         if job.setbacks > MOST_SETBACKS {
             let note = format!("it did not start in {MOST_SETBACKS} attempts; the last: {cause}");
             return self.end_job(id, JobState::Failed(self.now), note);

@@ -195,7 +195,7 @@ pub struct Job {
     pub attempt: Option<Attempt>,
     /// Attempts that were lost or that a provider did not start.
     pub setbacks: u32,
-    /// For the user: why it ended as it did.
+    /// For the user: why it ended as it did, or until then its last setback.
     pub note: String,
 }
 

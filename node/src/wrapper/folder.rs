@@ -91,6 +91,10 @@ impl Folder {
         Ok(Address { path: format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into(), _folder: folder })
     }
 
+    pub(crate) fn exists(&self) -> io::Result<bool> {
+        self.0.try_exists()
+    }
+
     pub(crate) fn is_claimed(&self) -> io::Result<bool> {
         self.0.join(CLAIM).try_exists()
     }

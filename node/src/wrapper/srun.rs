@@ -1,16 +1,18 @@
 //! The stand-in for `srun`. It starts a step's tasks beside the script, since the real one would leave the sandbox.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixDatagram;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie_protocol::Ranks;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, wait};
 
 use super::opaque::try_lock;
 use super::tree::MARK;
@@ -26,6 +28,12 @@ struct Step<'a> {
     options: Vec<Given>,
     command: &'a [OsString],
     ranks: Ranks,
+}
+
+/// What the names of a step's files depend on, and those that its tasks have already emptied.
+struct Files {
+    step: u64,
+    opened: BTreeSet<String>,
 }
 
 pub(super) fn main(arguments: Vec<OsString>) -> ExitCode {
@@ -45,23 +53,45 @@ fn run(arguments: &[OsString]) -> Result<u8> {
     let steps = pieces.map(|(group, words)| Step::read(words, &parts, group)).collect::<Result<Vec<_>>>()?;
     let tasks: u64 = steps.iter().map(|step| u64::from(step.ranks.count)).sum();
     let wanted: u64 = steps.iter().map(|step| u64::from(step.ranks.count) * u64::from(step.ranks.cpus)).sum();
-    let overcommits = steps[0].has("overcommit") && tasks <= cpus.saturating_mul(512);
+    let usual: u64 = parts.iter().map(|part| u64::from(part.count) * u64::from(part.cpus)).sum();
+    let overcommits = (steps[0].has("overcommit") || wanted <= usual) && tasks <= cpus.saturating_mul(512);
     ensure!(wanted <= cpus || overcommits, "the step needs {wanted} CPUs, and the job has {cpus}");
     let _turn = (!steps[0].has("overlap") && env::var_os("SLURM_STEP_ID").is_none())
         .then(|| await_cpus(wanted, cpus));
     let ranks = steps.iter().flat_map(|step| (0..step.ranks.count).map(move |local| (step, local)));
-    let started = (0..).zip(ranks).map(|(rank, (step, local))| step.start(rank, local, tasks));
+    let mut files = Files { step: step_number()?, opened: BTreeSet::new() };
+    let started = (0..).zip(ranks).map(|(rank, (step, local))| step.start(rank, local, tasks, &mut files));
     let mut children = started.collect::<Result<Vec<_>>>()?;
+    let ends_all = steps[0].value("kill-on-bad-exit").is_some_and(|flag| flag != "0");
     thread::scope(|scope| {
         for (rank, child) in children.iter_mut().enumerate() {
             child.stdout.take().map(|pipe| scope.spawn(move || label(rank, pipe, io::stdout())));
             child.stderr.take().map(|pipe| scope.spawn(move || label(rank, pipe, io::stderr())));
         }
-    });
-    children.iter_mut().try_fold(0, |worst, child| {
-        let status = child.wait()?;
-        Ok(worst.max(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8))
+        let mut worst = 0;
+        while !children.is_empty()
+            && let Some((ended, status)) = wait(WaitOptions::empty())?
+        {
+            children.retain(|child| Pid::from_child(child) != ended);
+            worst = worst
+                .max(status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0)) as u8);
+            children
+                .iter()
+                .filter(|_| ends_all && worst > 0)
+                .try_for_each(|child| kill_process(Pid::from_child(child), Signal::TERM))?;
+        }
+        Ok(worst)
     })
+}
+
+/// The first that no earlier step of the job has taken.
+fn step_number() -> Result<u64> {
+    let folder = env::temp_dir().join(format!(".intertie-steps-{}", env::var(MARK).unwrap_or_default()));
+    std::fs::create_dir_all(&folder)?;
+    let earlier = folder.read_dir()?.count() as u64;
+    (earlier..earlier + 10_000)
+        .find(|number| File::create_new(folder.join(number.to_string())).is_ok())
+        .context("cannot number the step")
 }
 
 /// Steps that a script starts together wait for each other's CPUs, as under Slurm.
@@ -132,7 +162,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn start(&self, rank: u32, local: u32, tasks: u64) -> Result<Child> {
+    fn start(&self, rank: u32, local: u32, tasks: u64, files: &mut Files) -> Result<Child> {
         let per_node = self.ranks.count.div_ceil(self.ranks.nodes);
         let facts = [
             ("PROCID", rank.into()),
@@ -143,9 +173,16 @@ impl<'a> Step<'a> {
             ("STEP_NUM_TASKS", tasks),
             ("STEP_NUM_NODES", self.ranks.nodes.into()),
             ("CPUS_PER_TASK", self.ranks.cpus.into()),
-            ("STEP_ID", std::os::unix::process::parent_id().into()),
+            ("STEP_ID", files.step),
         ];
         let mut command = Command::new(&self.command[0]);
+        // Slurm looks in the current folder too.
+        command.env("PATH", [env::var_os("PATH").unwrap_or_default(), ".".into()].join(":".as_ref()));
+        #[allow(unsafe_code)]
+        // SAFETY: the closure makes one system call, and no other thread exists yet.
+        unsafe {
+            command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?));
+        }
         command
             .args(&self.command[1..])
             .envs(facts.map(|(name, value): (_, u64)| (format!("SLURM_{name}"), value.to_string())));
@@ -156,20 +193,29 @@ impl<'a> Step<'a> {
                 .filter_map(|one| one.split_once('=')),
         );
         self.value("chdir").map(|folder| command.current_dir(folder));
-        let file = |name| self.value(name).map(|pattern| expand(pattern, rank, &|name| env::var(name).ok()));
-        let sink = |path: Option<String>| -> Result<Stdio> {
-            let Some(path) = path else {
+        let step = files.step.to_string();
+        let variable =
+            |name: &str| if name == "SLURM_STEP_ID" { Some(step.clone()) } else { env::var(name).ok() };
+        let file = |name| {
+            self.value(name).map(|pattern| {
+                if pattern == "none" { "/dev/null".into() } else { expand(pattern, rank, &variable) }
+            })
+        };
+        let mut sink = |path: Option<String>| -> Result<Stdio> {
+            let Some(path) = path.filter(|path| path != "all") else {
                 return Ok(if self.has("label") { Stdio::piped() } else { Stdio::inherit() });
             };
-            Ok(File::options()
-                .create(true)
-                .append(true)
-                .open(&path)
-                .with_context(|| format!("cannot write {path}"))?
-                .into())
+            let empties = files.opened.insert(path.clone()) && self.value("open-mode") != Some("append");
+            let open = || {
+                empties
+                    .then(|| File::create(&path))
+                    .transpose()
+                    .and_then(|_| File::options().create(true).append(true).open(&path))
+            };
+            Ok(open().with_context(|| format!("cannot write {path}"))?.into())
         };
         command.stdout(sink(file("output"))?).stderr(sink(file("error").or(file("output")))?);
-        match file("input").filter(|name| !["all", "none", "0"].contains(&name.as_str())) {
+        match file("input").filter(|name| !["all", "0"].contains(&name.as_str())) {
             Some(path) => command.stdin(File::open(&path).with_context(|| format!("cannot read {path}"))?),
             None => command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }),
         };

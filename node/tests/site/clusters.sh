@@ -121,7 +121,10 @@ END
 finish() {
     if [[ $kind == slurm ]]; then
         [[ -n $controller ]] || { start slurmctld -D; controller=$!; }
-        await scontrol ping && squeue -h -o %A | xargs -r scancel && await no_jobs || true
+        if await scontrol ping; then
+            squeue -h -o %A | xargs -r scancel --quiet || true
+            await no_jobs || true
+        fi
         kill "$controller" "${daemons[@]}"
     else
         kill -QUIT "${daemons[@]}"

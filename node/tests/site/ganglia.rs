@@ -105,6 +105,6 @@ fn hosts_that_are_down_are_not_advertised_and_faster_idle_ones_are_preferred() {
     );
     partners.iter().for_each(|partner| partner.lend("unlimited", &north));
     until(|| north.list("peers").iter().all(|peer| peer["free"]["cpus"] == 4));
-    assert_eq!(partners[2].json("status")["pools"][0]["hosts_down"], 1);
+    assert_eq!(partners[2].json("status")["pools"][0]["unusable"], "n2");
     assert_eq!(north.say("run --cpus 2 -- echo $INTERTIE_SITE").ok(), "fast\n");
 }

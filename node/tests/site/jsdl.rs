@@ -55,6 +55,7 @@ fn every_public_document_is_read_or_refused_by_name() {
         if jobs[0]["refused"] == true {
             site.say(&format!("submit {}", path.display())).refused(&["cannot be honoured", ".jsdl:"]);
         } else if jobs.len() < 1000 {
+            fs::write(site.home().join("stdin"), "").unwrap();
             site.submit(&path.display().to_string());
         } else {
             assert_eq!(
@@ -81,6 +82,8 @@ fn all_ranges_of_all_clauses_hold_together() {
             "TotalCPUCount=4.0 IndividualPhysicalMemory>1e9 IndividualCPUTime<60",
             json!([4, null, 1_000_000_000, 60]),
         ),
+        ("TotalCPUCount=720 ( TotalResourceCount=1 IndividualCPUCount=8 ) ( )", json!([720, 2, null, null])),
+        ("IndividualPhysicalMemory=1..4000001 IndividualCPUTime>1", json!([null, null, 4_000_000, 3600])),
         ("IndividualCPUCount=4 TotalCPUCount>10", json!([12, 3, null, null])),
         ("IndividualCPUCount=3,=8 TotalCPUCount=16,=18 TotalCPUTime=160", json!([16, 2, null, 10])),
         ("TotalResourceCount=2..3 TotalCPUCount=3..9 TotalPhysicalMemory=8", json!([4, 2, 8, null])),
@@ -111,6 +114,7 @@ fn all_ranges_of_all_clauses_hold_together() {
             "IndividualCPUCount, TotalCPUCount cannot be honoured",
         ),
         ("TotalCPUCount<3 ( TotalCPUCount=2 ) ( TotalCPUCount=2 )", true, "with the clauses beneath"),
+        ("v:TotalCPUCount=8", true, "a namespace that is not JSDL's"),
         ("TotalDiskSpace>1e9", true, "TotalDiskSpace cannot be honoured"),
         ("TotalCpuCount=2", true, "has no element \"TotalCpuCount\""),
     ];

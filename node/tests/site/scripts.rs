@@ -144,6 +144,17 @@ fn a_script_saved_any_way_reads_the_same_and_flags_override_it() {
 }
 
 #[test]
+fn what_goes_by_the_gpus_follows_their_flag() {
+    let site = Site::new("north");
+    write(&site, "--gres=gpu:a100:1 --mem-per-gpu=1G --cpus-per-gpu=4 -C old", "true");
+    let job = &site.list("submit --parse-only job --gpus 4 --constraint nvme")[0];
+    assert_eq!(
+        (size(job), &job["constraint"]),
+        (json!([16, null, 4u64 << 30, 4, null]), &json!([["nvme", "gpu.a100"]]))
+    );
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     let site = Site::new("north");
     let cases = [
@@ -196,6 +207,10 @@ fn steps_take_turns_and_each_part_has_its_own_tasks() {
         (said.status, said.stderr.as_str()),
         (1, "srun: error: the step needs 3 CPUs, and the job has 2\n")
     );
+    let steps = "srun echo $SLURM_NTASKS '\r' | tr -d '\r'; for n in 1 2; do srun -n1 -o last echo $n; srun -n1 -o s%s true; done; cat last; ls s*\n\
+                 srun -K1 sh -c 'test $SLURM_PROCID = 0 || sleep 600; exit 1' || echo ended";
+    write(&site, "-n 2 --overcommit", steps);
+    assert_eq!(site.say("run job").ok(), "2 \n2 \n2\ns2\ns4\nended\n");
     site.reconfigure("# nodes = 1", "nodes = 3");
     write(
         &site,

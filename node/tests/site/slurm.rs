@@ -81,6 +81,7 @@ fn slurms_jobs_reservations_and_drained_nodes_enter_the_calendar() {
     assert_eq!([fits("--nodes 2 --cpus 2"), fits("--nodes 2 --cpus 4")], ["now", "later"]);
     cluster.sh("scontrol update NodeName=n2 State=DRAIN Reason=test");
     until(|| fits("--nodes 2 --cpus 2") == "later");
+    assert!(site.say("status").ok().contains("n2: down, drained"));
     // Its own job is counted once.
     let job = site.submit("--time 5m --constraint nvme -- echo begun; sleep 600");
     site.await_output(&job);
@@ -134,6 +135,9 @@ fn a_kill_right_after_sbatch_and_a_controller_that_is_down_lose_and_repeat_nothi
     let name = cluster.sh("squeue -h -o %j");
     let orphan = format!("{}{}", &name[..name.len() - 64], "0".repeat(64));
     cluster.sh(&format!("sbatch --hold --job-name={orphan} --wrap true"));
+    site.edit_config("[backend]", "[backend]\nspool = 'other'");
+    site.say("serve").refused(&["jobs are still with the backend slurm"]);
+    site.edit_config("spool = 'other'", "");
     site.start();
     submit.wait().unwrap();
     let job = text(&site.list("jobs")[0]["id"]);
@@ -148,8 +152,19 @@ fn a_kill_right_after_sbatch_and_a_controller_that_is_down_lose_and_repeat_nothi
     assert_eq!(site.json(&format!("job wait {job}"))["state"], "done");
     cluster.controller("start");
     assert_eq!(site.json(&format!("job wait {later}"))["state"], "done");
-    assert_eq!(fs::read_to_string(trace).unwrap(), "ran\n");
-    until(|| fs::read_dir(site.dir().join("spool")).unwrap().count() == 1);
+
+    let spool = fs::read_dir(site.dir().join("spool")).unwrap().next().unwrap().unwrap().path();
+    until(|| fs::read_dir(&spool).unwrap().count() == 1);
+
+    // A spool that is not mounted must not make a job that runs look unstarted.
+    let job = site.submit(&format!("-- echo again | tee -a {}; sleep 600", trace.display()));
+    site.await_output(&job);
+    site.end(Signal::KILL);
+    fs::rename(&spool, spool.with_extension("away")).unwrap();
+    site.start();
+    site.say(&format!("job cancel {job}")).ok();
+    assert_eq!(site.json(&format!("job wait {job}"))["state"], "lost");
+    assert_eq!(fs::read_to_string(trace).unwrap(), "ran\nagain\n");
 }
 
 #[test]

@@ -103,7 +103,7 @@ impl<O: Observer> World<O> {
         };
         let load = Load {
             taken: node.plan.policy.pools.iter().filter(|_| is_full).flat_map(whole).collect(),
-            queued: vec![],
+            ..Load::default()
         };
         let survey = Survey {
             load,

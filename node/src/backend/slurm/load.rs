@@ -40,7 +40,7 @@ pub(super) fn of(
                 load.taken.push(Taken { pool: pool.name.clone(), node: index, amount, from, until })
             };
             let Some(node) = members.get(host).filter(|node| node.is_usable) else {
-                take(pool.node, None, None);
+                load.unusable.insert((pool.name.clone(), index));
                 continue;
             };
             // A pool may be only a part of each node, and Slurm's own jobs use the rest first.

@@ -25,7 +25,7 @@ const KNOWN: &str = "Executable Argument Input Output Error WorkingDirectory Env
 #[derive(Default)]
 pub(super) struct Application {
     command: Vec<String>,
-    input: Option<String>,
+    pub(super) input: Option<String>,
     pub(super) output: Option<String>,
     pub(super) error: Option<String>,
     /// Beneath the working folder.

@@ -8,8 +8,8 @@ use super::range::Set;
 use crate::api::part::{Model, Part};
 
 /// Of each clause beneath another, so many of the smallest layouts are tried.
-const MOST_LAYOUTS: usize = 256;
-const MOST_SUMS: usize = 4096;
+const MOST_LAYOUTS: usize = 64;
+const MOST_SUMS: usize = 512;
 const LARGEST_NODE: u64 = Pool::LARGEST_NODE.cpus;
 
 /// What holds on each node, and over all of them.
@@ -78,40 +78,63 @@ impl Clause {
         tasks.take(if is_possible { usize::MAX } else { 0 }).map(move |tasks| tasks * grain)
     }
 
-    fn layouts(&self, wanted: usize) -> Result<Layouts, (usize, String)> {
-        let mut found = Layouts::new();
-        if self.children.is_empty() {
-            let mut best = BTreeSet::new();
-            for nodes in self.nodes.and(&Set::between(1, Pool::MOST_NODES.into())).members() {
-                let least_total = self.cpus.total.members().next().unwrap_or(0).max(nodes);
-                if best.len() == wanted && best.last().is_some_and(|(cpus, _)| *cpus <= least_total) {
-                    break;
-                }
-                best.extend(self.cpus_on(nodes).take(wanted).map(|each| (each * nodes, nodes)));
-                while best.len() > wanted && best.pop_last().is_some() {}
+    /// For a clause without children.
+    fn smallest(&self, wanted: usize) -> Layouts {
+        let (mut best, least) = (BTreeSet::new(), self.cpus.total.members().next().unwrap_or(0));
+        let most = self.cpus.total.0.last().map_or(0, |(_, most)| *most).min(Pool::MOST_NODES.into());
+        for nodes in self.nodes.and(&Set::between(1, most)).members() {
+            if best.len() == wanted && best.last().is_some_and(|(cpus, _)| *cpus <= least.max(nodes)) {
+                break;
             }
-            found.extend(best.into_iter().map(|layout| (layout, vec![layout])));
-        } else {
-            let is_free = self.cpus.total.is_open() && self.nodes.is_open() && wanted == 1;
-            found.insert((0, 0), vec![]);
-            for child in &self.children {
-                let (own, mut sums) =
-                    (child.layouts(if is_free { 1 } else { MOST_LAYOUTS })?, BTreeMap::new());
-                for (one, other) in found.iter().flat_map(|one| own.iter().map(move |other| (one, other))) {
-                    sums.entry((one.0.0 + other.0.0, one.0.1 + other.0.1)).or_insert((one.1, other.1));
-                }
-                found = sums
-                    .into_iter()
-                    .take(MOST_SUMS)
-                    .map(|(sum, (one, other))| (sum, [&one[..], other].concat()))
-                    .collect();
+            best.extend(self.cpus_on(nodes).take(wanted).map(|each| (each * nodes, nodes)));
+            while best.len() > wanted && best.pop_last().is_some() {}
+        }
+        best.into_iter().map(|layout| (layout, vec![layout])).collect()
+    }
+
+    fn combined(&self, wanted: usize) -> Result<Layouts, (usize, String)> {
+        let is_free = self.cpus.total.is_open() && self.nodes.is_open() && wanted == 1;
+        let each = self.children.iter().map(|child| child.layouts(if is_free { 1 } else { MOST_LAYOUTS }));
+        let each = each.collect::<Result<Vec<_>, _>>()?;
+        let mut found = Layouts::from([((0, 0), vec![])]);
+        for own in &each {
+            let mut sums = BTreeMap::new();
+            for (one, other) in found.iter().flat_map(|one| own.iter().map(move |other| (one, other))) {
+                sums.entry((one.0.0 + other.0.0, one.0.1 + other.0.1)).or_insert((one.1, other.1));
             }
-            found = found
+            found = sums
                 .into_iter()
-                .filter(|((cpus, nodes), _)| self.cpus.total.has(*cpus) && self.nodes.has(*nodes))
-                .take(wanted)
+                .take(MOST_SUMS)
+                .map(|(sum, (one, other))| (sum, [&one[..], other].concat()))
                 .collect();
         }
+        // A total far above those sums is met by one clause that takes all that the others' least leave.
+        let least: Vec<_> = each.iter().filter_map(Layouts::first_key_value).collect();
+        let all = least.iter().fold((0, 0), |sum, (own, _)| (sum.0 + own.0, sum.1 + own.1));
+        for (index, child) in
+            self.children.iter().enumerate().rev().filter(|(_, child)| child.children.is_empty())
+        {
+            let others = (all.0 - least[index].0.0, all.1 - least[index].0.1);
+            let cpus =
+                Bounds { total: child.cpus.total.and(&self.cpus.total.less(others.0)), ..child.cpus.clone() };
+            let rest = Self { cpus, nodes: child.nodes.and(&self.nodes.less(others.1)), ..child.clone() };
+            if let Some((own, layout)) = rest.smallest(1).pop_first() {
+                let chosen = least
+                    .iter()
+                    .enumerate()
+                    .flat_map(|(other, (_, usual))| if other == index { &layout } else { *usual });
+                found.entry((others.0 + own.0, others.1 + own.1)).or_insert(chosen.copied().collect());
+            }
+        }
+        Ok(found
+            .into_iter()
+            .filter(|((cpus, nodes), _)| self.cpus.total.has(*cpus) && self.nodes.has(*nodes))
+            .take(wanted)
+            .collect())
+    }
+
+    fn layouts(&self, wanted: usize) -> Result<Layouts, (usize, String)> {
+        let found = if self.children.is_empty() { self.smallest(wanted) } else { self.combined(wanted)? };
         let named = [
             (&self.nodes, "TotalResourceCount"),
             (&self.cpus.each, "IndividualCPUCount"),
@@ -130,7 +153,7 @@ impl Clause {
                 .join(", ")
         };
         let with = if !self.children.is_empty() {
-            " with the clauses beneath"
+            " with the clauses beneath, of those tried; give each its own TotalCPUCount"
         } else if self.grain.is_some() {
             " with the processes"
         } else {

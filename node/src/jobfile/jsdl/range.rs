@@ -57,15 +57,24 @@ impl Set {
         self.0.clone().into_iter().flat_map(|(low, high)| low..=high)
     }
 
-    /// How much to ask for, of something that a job may not exceed: the least that it names, or under a mere upper
-    /// bound that bound. `None` if any amount will do.
-    pub(super) fn amount(&self) -> Option<u64> {
-        self.0.iter().flat_map(|(low, high)| [*low, *high]).find(|end| *end > 0).filter(|end| *end < u64::MAX)
+    /// The numbers that are in it when `less` is added.
+    pub(super) fn less(&self, less: u64) -> Self {
+        let part = |(low, high): &(u64, u64)| Some((low.saturating_sub(less), high.checked_sub(less)?));
+        if self.is_open() { self.clone() } else { Self::union(self.0.iter().filter_map(part).collect()) }
     }
 
-    /// Its upper bound, or else its lower.
+    /// How many bytes to ask for: the least that it names, unless no job could live in that. `None` if any will do.
+    pub(super) fn amount(&self) -> Option<u64> {
+        let ends = || self.0.iter().flat_map(|(low, high)| [*low, *high]);
+        ends().find(|end| *end >= 1 << 20).or(ends().next_back()).filter(|end| (1..u64::MAX).contains(end))
+    }
+
+    /// How many seconds: its upper bound, or with none its lower, but at least an hour.
     pub(super) fn longest(&self) -> Option<u64> {
-        self.0.iter().flat_map(|(low, high)| [*low, *high]).rfind(|end| (1..u64::MAX).contains(end))
+        self.0
+            .last()
+            .filter(|_| !self.is_open())
+            .map(|(low, high)| if *high == u64::MAX { *low.max(&3600) } else { *high })
     }
 }
 
@@ -83,6 +92,9 @@ impl Reading<'_> {
                 .map(|high| if bound.is_set("exclusiveBound") { high.ceil() - 1.0 } else { high.floor() })
         };
         let mut parts = Vec::new();
+        if let Some(part) = node.children().find(|part| part.is_foreign()) {
+            self.refuse(part, "it is in a namespace that is not JSDL's; mend its prefix");
+        }
         for part in node.children().filter(|part| !part.is_foreign()) {
             parts.push(match part.name() {
                 _ if parts.len() == MOST_PARTS => return fault(part.line(), "a range value has at most 64 parts"),

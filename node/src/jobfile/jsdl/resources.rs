@@ -8,7 +8,7 @@ use super::clauses::{Bounds, Clause};
 use super::range::Set;
 use super::xml::Node;
 use crate::api::part::{Model, Part};
-use crate::jobfile::{Fault, attribute, constraint, fault, quoted};
+use crate::jobfile::{Fault, attribute, constraint, fault, quoted, require};
 
 const KNOWN: &str = "CandidateHosts FileSystem ExclusiveExecution OperatingSystem CPUArchitecture IndividualCPUSpeed \
     IndividualCPUTime IndividualCPUCount IndividualNetworkBandwidth IndividualPhysicalMemory IndividualVirtualMemory \
@@ -107,9 +107,14 @@ impl Reading<'_> {
     }
 
     fn model(&mut self, node: Node) -> Result<Option<Model>, Fault> {
-        let is_exclusive = node
-            .only("ExclusiveExecution")?
-            .is_some_and(|flag| ["true", "1"].contains(&flag.text().to_lowercase().as_str()));
+        let is_exclusive =
+            match node.only("ExclusiveExecution")?.map(|flag| (flag.line(), flag.text().to_lowercase())) {
+                Some((_, word)) if ["true", "1"].contains(&word.as_str()) => true,
+                Some((line, word)) if !["false", "0"].contains(&word.as_str()) => {
+                    return fault(line, "<ExclusiveExecution> is true or false");
+                }
+                _ => false,
+            };
         let Some(named) = node.only("Model")? else { return Ok(is_exclusive.then_some(Model::Physical)) };
         let model = clap::ValueEnum::from_str(named.text(), true).ok();
         match model {
@@ -141,14 +146,17 @@ impl Reading<'_> {
         }
         for detail in node.all("OperatingSystem").flat_map(Node::descendants) {
             match detail.name() {
-                "OperatingSystemName" if !detail.text().eq_ignore_ascii_case("linux") => {
+                "OperatingSystemName" | "OperatingSystem" | "OperatingSystemType"
+                    if !detail.text().is_empty() && !detail.text().eq_ignore_ascii_case("linux") =>
+                {
                     self.refuse(detail, "every site runs Linux")
                 }
                 "OperatingSystemVersion" => self.refuse(detail, "sites do not state theirs"),
                 _ => {}
             }
         }
-        let mut conditions = Vec::new();
+        node.all("CPUArchitecture")
+            .for_each(|architecture| self.pass_over(architecture, "CPUArchitectureName"));
         for name in
             node.all("CPUArchitecture").flat_map(|architecture| architecture.all("CPUArchitectureName"))
         {
@@ -157,19 +165,12 @@ impl Reading<'_> {
                 "arm" => vec!["arm", "aarch64"],
                 _ => vec![name.text()],
             };
-            conditions
-                .push((name, Ok(alike.into_iter().filter_map(attribute).map(|name| vec![name]).collect())));
+            let sets = alike.into_iter().filter_map(attribute).map(|name| vec![name]).collect();
+            require(&mut self.job.hardware, &sets, name.line())?;
         }
-        conditions.extend(node.all("Constraint").map(|written| (written, constraint::read(written.text()))));
-        for (written, sets) in conditions {
-            self.job.constraint =
-                constraint::both(&self.job.constraint, &sets.or_else(|cause| fault(written.line(), cause))?);
-            if self.job.constraint.len() > 64 || self.job.constraint.iter().any(|set| set.len() > 1024) {
-                return fault(
-                    written.line(),
-                    "the constraints have more than 64 alternatives, or 1024 attributes in one",
-                );
-            }
+        for written in node.all("Constraint") {
+            let sets = constraint::read(written.text()).or_else(|cause| fault(written.line(), cause))?;
+            require(&mut self.job.constraint, &sets, written.line())?;
         }
         Ok(())
     }

@@ -66,6 +66,17 @@ impl Reading<'_> {
                 |(index, from)| Delivery { from, to: to.clone(), append: append || index > 0, overwrite };
             self.job.deliveries.extend(origins.into_iter().enumerate().map(delivery));
         }
+        if let Some(input) = application.input.as_ref().filter(|input| is_beneath(input)) {
+            let name = within(folder, input);
+            let is_staged = self.job.inputs.iter().any(
+                |staged| matches!(staged, Input::File { name: own, .. } if Path::new(&name).starts_with(own)),
+            );
+            self.job.inputs.extend((!is_staged).then(|| Input::File {
+                name,
+                source: input.into(),
+                is_program: false,
+            }));
+        }
         for (from, file) in streams.clone() {
             let is_staged = self.job.deliveries.iter().any(|delivery| delivery.from == from);
             let append = from == Origin::Stderr && *file == application.output;
@@ -78,7 +89,11 @@ impl Reading<'_> {
     /// With no URI, the file has the same name at the submitter's.
     fn local_path(&mut self, end: Option<Node>, file: Node) -> Result<Option<String>, Fault> {
         let Some(end) = end else { return Ok(None) };
+        self.pass_over(end, "URI");
         let uri = end.only("URI")?.unwrap_or(file);
+        if let Some(relative) = uri.text().strip_prefix("file:").filter(|path| !path.starts_with('/')) {
+            return Ok(Some(relative.into()));
+        }
         let Ok(url) = reqwest::Url::parse(uri.text()) else { return Ok(Some(uri.text().into())) };
         let path = Some(&url).filter(|url| url.scheme() == "file").and_then(|url| url.to_file_path().ok());
         if path.is_none() {

@@ -74,6 +74,9 @@ impl Sweeps {
                 }
                 targets.push(xpath::select(root, path.text()).or_else(|cause| fault(path.line(), cause))?);
             }
+            if targets.is_empty() && assignment.all("FileSweep").next().is_none() {
+                return fault(assignment.line(), "this assignment changes nothing; give it a <DocumentNode>");
+            }
             let values = Values::read(assignment)?;
             if let Some((_, first)) = assignments.first().filter(|(_, first)| first.count() != values.count())
             {

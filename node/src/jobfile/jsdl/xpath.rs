@@ -69,6 +69,13 @@ pub(super) fn select(root: Node, expression: &str) -> Result<Target, String> {
     let [node] = found[..] else {
         return Err(format!("{} matches {} elements, and must match one", quoted(expression), found.len()));
     };
+    if let Some(child) = node.children().next().filter(|_| attribute.is_none()) {
+        return Err(format!(
+            "<{}> holds elements, and only text is swept; add /{} to the path",
+            node.name(),
+            child.name()
+        ));
+    }
     let original = attribute.as_deref().map_or(Some(node.value()), |name| node.attribute(name));
     let original = original.ok_or_else(|| format!("<{}> has no such attribute", node.name()))?;
     let offset =

@@ -4,7 +4,7 @@ use intertie_protocol::{Pool, Size};
 
 use super::directives::Component;
 use crate::api::part::{Model, Part};
-use crate::jobfile::{Described, Fault, constraint, fault, gpu_attribute, quoted};
+use crate::jobfile::{Described, Fault, constraint, fault, gpu_attribute, quoted, require};
 
 /// Keeps every product of two counts, and of those with a size, far from overflowing.
 const LARGEST_COUNT: u64 = 1 << 24;
@@ -47,6 +47,7 @@ fn gpus(list: &str) -> Result<(u64, Vec<String>), String> {
 
 pub(super) fn read(
     given: &Component,
+    flag_gpus: Option<u64>,
     job: &mut Described,
     warnings: &mut Vec<(usize, String)>,
 ) -> Result<(), Fault> {
@@ -76,13 +77,16 @@ pub(super) fn read(
         .flat_map(|form| &form.1)
         .filter_map(|kind| gpu_attribute(kind))
         .collect::<Vec<_>>();
-    super::require(job, &Vec::from_iter((!kinds.is_empty()).then_some(kinds)), 1)?;
-    super::require(
-        job,
+    require(&mut job.hardware, &Vec::from_iter((!kinds.is_empty()).then_some(kinds)), 1)?;
+    require(
+        &mut job.constraint,
         &given.value("constraint", constraint::read)?.unwrap_or_default(),
         given.line("constraint").unwrap_or(1),
     )?;
-    let [in_all, per_node, per_task, per_socket] = forms.map(|form| form.map(|form| form.0));
+    let [in_all, per_node, per_task, per_socket] = flag_gpus
+        .map_or(forms.map(|form| form.map(|form| form.0)), |all| {
+            [Some(all.min(LARGEST_COUNT)), None, None, None]
+        });
     let sockets = given.value("sockets-per-node", count)?.unwrap_or(1);
     let node_gpus = per_node.or(per_socket.map(|each| (each * sockets).min(LARGEST_COUNT)));
 
@@ -147,6 +151,7 @@ pub(super) fn read(
         node_cpus: given.value("mincpus", count)?,
         model: is_exclusive.then_some(Model::Physical),
         even: false,
+        tasks: is_overcommitted.then_some(tasks),
     });
     Ok(())
 }
