@@ -177,21 +177,18 @@ impl Calendar {
         self.each_gauge(fit, slot, |gauge, amount| gauge.release(slot.start, slot.end, amount));
     }
 
-    /// Whether the slot's nodes and caps are free at this moment, whatever the plan says.
-    pub(crate) fn can_hold(&self, fit: &Fit, slot: &Slot) -> bool {
+    /// What keeps the slot from starting at this moment, whatever the plan says: a cap, or with `None` its nodes.
+    pub(crate) fn hindrance(&self, fit: &Fit, slot: &Slot) -> Result<(), Option<Cap>> {
+        let is_free =
+            |cap: &&Cap| self.caps.get(cap).is_some_and(|gauge| gauge.can_hold(cap.weight(fit.shape)));
+        fit.caps.iter().find(|cap| !is_free(cap)).map_or(Ok(()), |cap| Err(Some(*cap)))?;
         let nodes = &self.pools[fit.pool].each;
-        slot.nodes.iter().all(|&node| nodes[node as usize].can_hold(fit.shape.each))
-            && fit
-                .caps
-                .iter()
-                .all(|cap| self.caps.get(cap).is_some_and(|gauge| gauge.can_hold(cap.weight(fit.shape))))
+        slot.nodes.iter().all(|&node| nodes[node as usize].can_hold(fit.shape.each)).then_some(()).ok_or(None)
     }
 
-    /// False for what was booked before a cap was lowered below it.
-    pub(crate) fn is_within_caps(&self, fit: &Fit) -> bool {
-        fit.caps
-            .iter()
-            .all(|cap| self.caps.get(cap).is_some_and(|gauge| cap.weight(fit.shape).within(gauge.limit)))
+    /// False for what was booked before the cap was lowered below it.
+    pub(crate) fn allows(&self, cap: Cap, shape: Shape) -> bool {
+        self.caps.get(&cap).is_some_and(|gauge| cap.weight(shape).within(gauge.limit))
     }
 
     pub(crate) fn hold(&mut self, fit: &Fit, slot: &Slot) {

@@ -43,15 +43,14 @@ impl Booking {
         &self.need.fits[self.fit]
     }
 
-    /// Whether it is planned to take over a node or a cap.
-    fn follows(&self, earlier: &Self) -> bool {
+    /// Whether it is planned to take over that cap, or with none a node.
+    fn follows(&self, earlier: &Self, cap: Option<Cap>) -> bool {
         let (own, other) = (self.fit(), earlier.fit());
         let shares_node = || {
             own.pool == other.pool
                 && self.slot.nodes.iter().any(|node| earlier.slot.nodes.binary_search(node).is_ok())
         };
-        earlier.slot.end <= self.slot.start
-            && (own.caps.iter().any(|cap| other.caps.contains(cap)) || shares_node())
+        earlier.slot.end <= self.slot.start && cap.map_or_else(shares_node, |cap| own.caps.contains(&cap))
     }
 
     fn move_up(&mut self, calendar: &mut Calendar, from: Time) {
@@ -344,14 +343,18 @@ impl<K: Ord + Copy> Planner<K> {
     /// Takes out one booking whose time has come and whose nodes are really free. The caller then occupies them.
     pub fn take_due(&mut self, now: Time) -> Option<(K, Fit, Slot)> {
         let mut due = self.starts.iter().take_while(|(start, _)| *start <= now).map(|&(_, key)| key);
-        let mut blocked: Vec<&Booking> = Vec::new();
+        let mut blocked = Vec::new();
         let key = due.find(|key| {
             let booking = &self.waiting[key];
-            // A short job that an overrun holds up would otherwise lose its turn to those planned after it.
-            let is_free = !blocked.iter().any(|earlier| booking.follows(earlier))
-                && self.calendar.can_hold(booking.fit(), &booking.slot);
-            blocked.extend((!is_free && self.calendar.is_within_caps(booking.fit())).then_some(booking));
-            is_free
+            let Err(cap) = self.calendar.hindrance(booking.fit(), &booking.slot) else {
+                // A short job that an overrun holds up would otherwise lose its turn to those planned after it.
+                return !blocked.iter().any(|(earlier, cap)| booking.follows(*earlier, *cap));
+            };
+            blocked.extend(
+                cap.is_none_or(|cap| self.calendar.allows(cap, booking.fit().shape))
+                    .then_some((booking, cap)),
+            );
+            false
         })?;
         let Booking { mut need, fit, slot, .. } = self.take(key)?;
         Some((key, need.fits.swap_remove(fit), Slot { start: now, end: now + need.duration, ..slot }))

@@ -86,9 +86,7 @@ impl<O: Observer> World<O> {
 
     pub(super) fn survey(&mut self, site: usize, is_regular: bool) {
         let (clock, node) = (self.clock(site), &mut self.nodes[site]);
-        if node.plan.queue.is_none() || node.daemon.is_none() {
-            return;
-        }
+        let Some(daemon) = node.daemon.as_ref().filter(|_| node.plan.queue.is_some()) else { return };
         let cluster = &mut node.machine.cluster;
         let is_full = cluster.has(Trouble::Crowd) || cluster.placed.is_some();
         let whole = |pool: &Pool| {
@@ -102,7 +100,7 @@ impl<O: Observer> World<O> {
             })
         };
         let load = Load {
-            taken: node.plan.policy.pools.iter().filter(|_| is_full).flat_map(whole).collect(),
+            taken: daemon.site.policy().pools.iter().filter(|_| is_full).flat_map(whole).collect(),
             ..Load::default()
         };
         let survey = Survey {

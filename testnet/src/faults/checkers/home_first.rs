@@ -11,8 +11,8 @@ use crate::sim::Fact;
 
 #[derive(Default)]
 pub(super) struct HomeFirst {
-    /// By site: the start that each waiting job was last shown.
-    planned: BTreeMap<usize, BTreeMap<JobId, Time>>,
+    /// By site: the start that each waiting job was last shown, since its last attempt.
+    planned: BTreeMap<usize, BTreeMap<(JobId, Option<u32>), Time>>,
     drains: BTreeMap<usize, Vec<Drain>>,
     launched: BTreeSet<Hash>,
 }
@@ -52,13 +52,20 @@ impl Checker for HomeFirst {
                 drop(self.planned.remove(&site))
             }
             Fact::Stepped(daemon, _) => {
-                let planned =
-                    daemon.live_jobs().filter_map(|job| Some((job.id, daemon.place_at_home(job)?))).collect();
+                let planned = daemon
+                    .live_jobs()
+                    .filter_map(|job| {
+                        Some((
+                            (job.id, job.attempt.as_ref().map(|attempt| attempt.number)),
+                            daemon.place_at_home(job)?,
+                        ))
+                    })
+                    .collect();
                 let earlier = self.planned.insert(site, planned).unwrap_or_default();
                 for (job, start) in &self.planned[&site] {
                     let kept = earlier.get(job).is_none_or(|earlier| start <= earlier);
                     require(kept, || {
-                        format!("job {} was moved back by {}", job.short(), *start - earlier[job])
+                        format!("job {} was moved back by {}", job.0.short(), *start - earlier[job])
                     })?;
                 }
             }
