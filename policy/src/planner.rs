@@ -343,12 +343,12 @@ impl<K: Ord + Copy> Planner<K> {
     /// Takes out one booking whose time has come and whose nodes are really free. The caller then occupies them.
     pub fn take_due(&mut self, now: Time) -> Option<(K, Fit, Slot)> {
         let mut due = self.starts.iter().take_while(|(start, _)| *start <= now).map(|&(_, key)| key);
-        let mut blocked = Vec::new();
+        let mut blocked: Vec<(&Booking, _)> = Vec::new();
         let key = due.find(|key| {
             let booking = &self.waiting[key];
             let Err(cap) = self.calendar.hindrance(booking.fit(), &booking.slot) else {
                 // A short job that an overrun holds up would otherwise lose its turn to those planned after it.
-                return !blocked.iter().any(|(earlier, cap)| booking.follows(*earlier, *cap));
+                return !blocked.iter().any(|(earlier, cap)| booking.follows(earlier, *cap));
             };
             blocked.extend(
                 cap.is_none_or(|cap| self.calendar.allows(cap, booking.fit().shape))
