@@ -42,7 +42,8 @@ fn a_large_file_passes_through_without_being_held() {
     north.say("run --cpus 2 --input large --output back -- mv large back").ok();
     assert_eq!(north.home().join("back").metadata().unwrap().len(), SIZE);
     for (site, before) in [&north, &south].into_iter().zip(before) {
-        assert!(peak_memory(site) - before < SIZE / 2, "{before} became {}", peak_memory(site));
+        // The kernel counts pages in batches, so its peak can fall a little.
+        assert!(peak_memory(site) < before + SIZE / 2, "{before} became {}", peak_memory(site));
     }
 }
 
