@@ -108,9 +108,9 @@ impl std::str::FromStr for Rates {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let add = |rates: Self, part: &str| {
+        let add = |rates: Self, (index, part): (usize, &str)| {
             // In `0,05` the comma would otherwise part two prices.
-            let (key, value) = part.split_once('=').or((part == text).then_some(("cpu-hour", part)))?;
+            let (key, value) = part.split_once('=').or((index == 0).then_some(("cpu-hour", part)))?;
             let credits = value.trim().parse().ok().filter(|credits| (0.0..=1e6).contains(credits));
             let price = credits.map(|credits: f64| (credits * 1e6).round() as u64)?;
             match key.trim().to_ascii_lowercase().replace('_', "-").trim_end_matches('s') {
@@ -121,7 +121,10 @@ impl std::str::FromStr for Rates {
         };
         let hint =
             "write up to 1000000 credits, with a decimal point, like 0.02 or cpu-hour=0.02,gpu-hour=1.5";
-        text.split(',').try_fold(Self::default(), add).ok_or_else(|| ParseError::new(text, "a price", hint))
+        text.split(',')
+            .enumerate()
+            .try_fold(Self::default(), add)
+            .ok_or_else(|| ParseError::new(text, "a price", hint))
     }
 }
 
