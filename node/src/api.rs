@@ -3,6 +3,8 @@
 mod access;
 pub(crate) mod agreement_types;
 mod agreements;
+mod availability;
+mod clusters;
 mod contracts;
 mod error;
 mod invitations;
@@ -10,9 +12,12 @@ mod jobs;
 mod ledger;
 pub(crate) mod ledger_types;
 mod naming;
+mod network;
 mod output;
 pub(crate) mod part;
 mod requests;
+pub(crate) mod reservation_types;
+mod reservations;
 mod site;
 mod terms;
 pub(crate) mod types;
@@ -43,6 +48,8 @@ type Answer<T> = Result<axum::Json<T>, Failure>;
 
 /// Keeps one listing from holding up the state machine.
 const PAGE: usize = 200;
+/// While an admin's call waits for something that sends no notice.
+const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(50);
 
 /// The caller holds the folder's lock, so a socket that is there is a dead daemon's.
 pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
@@ -63,6 +70,9 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .route("/v1/agreements/{id}/accept", post(agreements::accept))
         .route("/v1/agreements/{id}/reject", post(agreements::reject))
         .route("/v1/agreements/{id}/end", post(agreements::end))
+        .route("/v1/clusters", get(clusters::list))
+        .route("/v1/clusters/{id}/release", post(clusters::release))
+        .route("/v1/network/probe", post(network::probe))
         .route("/v1/drain", post(site::drain))
         .route("/v1/resume", post(site::resume))
         .route("/v1/ledger/statements", post(ledger::state))
@@ -90,6 +100,14 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .route("/v1/jobs/{id}/explain", get(requests::explain))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/jobs/{id}/files/{part}", get(output::read))
+        .route("/v1/availability", post(availability::show))
+        .route("/v1/reservations", get(reservations::list).post(reservations::reserve))
+        .route("/v1/reservations/{id}", get(reservations::show))
+        .route("/v1/reservations/{id}/extend", post(reservations::extend))
+        .route("/v1/reservations/{id}/shrink", post(reservations::shrink))
+        .route("/v1/reservations/{id}/cancel", post(reservations::cancel))
+        .route("/v1/reservations/{id}/subleases", post(reservations::sublease))
+        .route("/v1/network", get(network::show))
         .route("/v1/contracts", get(contracts::list))
         .route("/v1/contracts/{id}", get(contracts::show))
         .route("/v1/contracts/{id}/export", get(contracts::export))
@@ -100,6 +118,11 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .layer(from_fn_with_state(daemon.clone(), access::identify))
         .with_state(daemon);
     axum::serve(listener, routes.into_make_service_with_connect_info::<access::Credentials>()).await
+}
+
+/// A long word, without what a mail or a chat has put around it and into it.
+fn pasted(text: &str) -> String {
+    text.split(|c: char| c.is_whitespace() || "\"'`<>\u{feff}".contains(c)).collect()
 }
 
 /// The one id that begins with what the user typed.

@@ -2,8 +2,10 @@
 
 mod agreement;
 mod asked;
+mod availability;
 mod bundle;
 mod client;
+mod cluster;
 mod contract;
 mod delivery;
 mod explain;
@@ -13,9 +15,13 @@ mod init;
 mod invitation;
 mod job;
 mod ledger;
+mod moment;
+mod network;
 mod policy;
 mod pools;
 mod quota;
+mod reservation;
+mod reserve;
 pub mod screen;
 mod status;
 mod submit;
@@ -103,6 +109,22 @@ enum Command {
     /// Look at, wait for or cancel a job
     #[command(subcommand)]
     Job(job::Command),
+    /// Show when and where a reservation would fit, and its price; it holds nothing
+    Availability(reserve::Wanted),
+    /// Book nodes for a time, here or at partners
+    Reserve(reserve::Reserve),
+    /// Look at, amend, sublet or cancel a reservation
+    #[command(subcommand)]
+    Reservation(reservation::Command),
+    /// Look after the reservations that have this site's nodes
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Show the forecasts for the links between sites
+    Network {
+        /// First probe each of this site's links
+        #[arg(long)]
+        probe: bool,
+    },
     /// Sum up what has run, by partner, VO and period
     Usage(ledger::Usage),
     /// Show balances, sign statements, and compare or export the ledger
@@ -141,6 +163,9 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         | Command::Explain(_)
         | Command::Run(_)
         | Command::Submit(_)
+        | Command::Availability(_)
+        | Command::Reserve(_)
+        | Command::Reservation(_)
         | Command::Jobs
         | Command::Job(_)
         | Command::Contract(_) => true,
@@ -162,6 +187,11 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         Command::Quota(command) => command.run(&client()?, screen)?,
         Command::Policy(command) => command.run(folder()?, screen)?,
         Command::Explain(explain) => explain.run(&client()?, screen)?,
+        Command::Availability(wanted) => availability::show(wanted, &client()?, screen)?,
+        Command::Reserve(reserve) => reserve.run(&client()?, screen)?,
+        Command::Reservation(command) => command.run(&client()?, screen)?,
+        Command::Cluster(command) => command.run(&client()?, screen)?,
+        Command::Network { probe } => network::show(probe, &client()?, screen)?,
         Command::Jobs => job::list(&client()?, screen)?,
         Command::Contract(command) => command.run(&client()?, screen)?,
         Command::Run(submit) => return submit.read()?.run(&client()?, screen),

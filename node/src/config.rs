@@ -5,6 +5,7 @@ mod federation;
 mod loaded;
 mod mistake;
 mod pool;
+mod profiles;
 mod rules;
 mod values;
 
@@ -18,13 +19,14 @@ use toml::Spanned;
 
 pub use self::backend::{BackendConfig, Kind, Monitor, Names};
 pub(crate) use self::federation::DEFAULT_NOTICE;
-pub use self::federation::{Chosen, FederationConfig, Prices, StandingConfig};
+pub use self::federation::{Brokering, Chosen, FederationConfig, Prices, StandingConfig};
 pub(crate) use self::loaded::{Difference, Loaded};
 pub use self::mistake::{Mistake, parse_toml};
 pub use self::pool::PoolConfig;
+pub use self::profiles::{ProfileConfig, ResourceConfig};
 pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
 pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
-use crate::site::{Policy, SiteRule};
+use crate::site::{Policy, Probing, SMALLEST_PROBE, SiteRule};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,6 +55,10 @@ pub struct Config {
     pub federation: FederationConfig,
     #[serde(default)]
     pub standing: Vec<StandingConfig>,
+    #[serde(default, rename = "resource")]
+    pub resources: Vec<ResourceConfig>,
+    #[serde(default, rename = "profile")]
+    pub profiles: Vec<ProfileConfig>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -62,6 +68,8 @@ pub struct Network {
     pub advertise: Vec<Spanned<Typed<Address>>>,
     pub transfer_rate: Spanned<Typed<Size>>,
     pub transports: Spanned<Vec<Typed<Transport>>>,
+    pub probe_budget: Spanned<Typed<Size>>,
+    pub probe_every: Spanned<Typed<Span>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -97,6 +105,8 @@ impl Default for Network {
         Self {
             listen: Typed(Listen(SocketAddr::from(([0, 0, 0, 0], 7401)))),
             advertise: vec![],
+            probe_budget: unwritten(Typed(Size(Probing::default().budget))),
+            probe_every: unwritten(Typed(Probing::default().every)),
             transfer_rate: unwritten(Typed(Size(10 << 20))),
             transports: unwritten(vec![Typed(Transport::Tcp), Typed(Transport::Quic)]),
         }
@@ -190,6 +200,10 @@ impl Config {
         }
         self.federation.check(&self.standing)?;
         self.check_backend()?;
+        self.profiles()?;
+        let is_useful = |budget: &Typed<Size>| budget.0.0 == 0 || budget.0.0 >= 4 * SMALLEST_PROBE;
+        rule(&self.network.probe_budget, is_useful, "write 0 for no probes, or at least \"2M\"")?;
+        rule(&self.network.probe_every, |span| span.0 >= Span::seconds(10), "this must be at least \"10s\"")?;
         let distinct = |all: &Vec<_>| all.len() == 1 || all.len() == 2 && all[0] != all[1];
         rule(&self.network.transports, distinct, "write \"tcp\", \"quic\", or each once")?;
         rule(&self.jobs.half_life, |span| span.0 >= Span::hours(1), "this must be at least \"1h\"")?;
@@ -232,7 +246,13 @@ impl Config {
                 .filter(|pool| pool.is_sandboxed())
                 .filter_map(unsafe_pool)
                 .collect(),
+            hosts: self.pools.iter().map(PoolConfig::territory).map(|pool| (pool.name, pool.hosts)).collect(),
             leases: self.leases(),
+            profiles: self.profiles().expect("they were checked when the config was read"),
+            probing: Probing {
+                budget: self.network.probe_budget.get_ref().0.0,
+                every: self.network.probe_every.get_ref().0,
+            },
             rules: self.rules(),
             federation: self.federation.with(&self.standing),
             half_life: self.jobs.half_life.get_ref().0,

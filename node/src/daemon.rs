@@ -4,8 +4,10 @@ mod dispatch;
 mod engine;
 mod files;
 mod fingerprints;
+mod hooks;
 mod launch;
 mod monitor;
+mod probes;
 mod reload;
 mod transfer;
 
@@ -23,6 +25,7 @@ use tracing_subscriber::prelude::*;
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
 pub(crate) use self::engine::{Drops, Engine};
 pub(crate) use self::files::{Files, open_from};
+pub(crate) use self::hooks::cluster_name;
 pub(crate) use self::monitor::readings_of;
 pub(crate) use self::transfer::fetch;
 use crate::backend::{Backend, local};
@@ -39,6 +42,7 @@ pub(crate) struct Daemon {
     loaded: tokio::sync::watch::Sender<Arc<Loaded>>,
     reloading: tokio::sync::Mutex<()>,
     scanning: Arc<tokio::sync::Mutex<()>>,
+    probed: tokio::sync::Mutex<()>,
     pub(crate) engine: Engine,
     pub(crate) store: Store,
     pub(crate) net: Net,
@@ -128,6 +132,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         loaded: tokio::sync::watch::Sender::new(Arc::new(loaded)),
         reloading: Default::default(),
         scanning: Default::default(),
+        probed: Default::default(),
         engine,
         store,
         net,

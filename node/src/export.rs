@@ -25,6 +25,8 @@ struct Export {
     grant: String,
     /// The proposal and the grant of each further contract.
     onward: Vec<[String; 2]>,
+    /// The same of each reservation that it lies within.
+    wholes: Vec<[String; 2]>,
     permit: Option<String>,
     original: Option<String>,
     receipt: Option<String>,
@@ -57,6 +59,14 @@ pub(crate) struct Summary {
     pub(crate) time_s: u64,
     pub(crate) granted: String,
     pub(crate) start_by: String,
+    /// `job` or `reservation`.
+    pub(crate) kind: String,
+    /// Of an appointment.
+    pub(crate) start: Option<String>,
+    pub(crate) profile: Option<Name>,
+    pub(crate) amends: Option<String>,
+    /// The reservations that it lies within, from the innermost to the one that has the nodes from their owner.
+    pub(crate) within: Vec<WholeSummary>,
     pub(crate) permit: Option<String>,
     pub(crate) receipt: Option<ReceiptSummary>,
 }
@@ -72,6 +82,14 @@ pub(crate) struct ReceiptSummary {
     pub(crate) cpu_ms: u64,
     pub(crate) peak_memory_bytes: u64,
     pub(crate) cost: u64,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct WholeSummary {
+    pub(crate) id: String,
+    pub(crate) holder: String,
+    pub(crate) cpus: u64,
 }
 
 /// As a shell would give it.
@@ -94,14 +112,19 @@ pub(crate) fn ending_name(ending: Ending) -> &'static str {
         Ending::Cancelled => "cancelled",
         Ending::Preempted => "preempted",
         Ending::Lost => "lost",
+        Ending::Elapsed => "elapsed",
+        Ending::Amended => "amended",
     }
 }
 
 impl Summary {
     pub(crate) fn of(contract: &Contract, vo: String, name_of: impl Fn(SiteId) -> String) -> Self {
         let (proposal, total) = (&contract.proposal, contract.proposal.shape.total());
-        let mut sites = [&proposal.path[..], &[proposal.provider], &proposal.onward].concat();
-        sites.dedup();
+        let whole = |Leg { proposal, .. }: &Leg| WholeSummary {
+            id: proposal.id().to_string(),
+            holder: name_of(proposal.path[0]),
+            cpus: proposal.shape.total().cpus,
+        };
         let state = match contract {
             Contract { received: Some(_), .. } => "settled",
             Contract { receipt: Some(_), .. } => "ended",
@@ -125,7 +148,7 @@ impl Summary {
             consumer_id: contract.consumer().to_string(),
             provider: name_of(contract.provider()),
             provider_id: contract.provider().to_string(),
-            path: sites.into_iter().map(&name_of).collect(),
+            path: proposal.route().into_iter().map(&name_of).collect(),
             agreement: proposal.agreement.map(|id| id.to_string()),
             vo,
             user: proposal.user.clone(),
@@ -139,6 +162,11 @@ impl Summary {
             time_s: proposal.duration.0 / 1000,
             granted: contract.grant.issued.to_string(),
             start_by: proposal.start_by.to_string(),
+            kind: if proposal.is_reservation() { "reservation" } else { "job" }.into(),
+            start: proposal.appointment.as_ref().map(|_| proposal.not_before.to_string()),
+            profile: proposal.profile().cloned(),
+            amends: proposal.amends().map(|amendment| amendment.last.to_string()),
+            within: contract.wholes.iter().map(whole).collect(),
             permit: contract.permit.as_ref().map(|permit| permit.id().to_string()),
             receipt: contract.receipt.as_ref().map(receipt),
         }
@@ -147,6 +175,10 @@ impl Summary {
 
 fn to_hex<T>(document: &Signed<T>) -> String {
     hex::encode(document.bytes())
+}
+
+fn leg_to_hex(leg: &Leg) -> [String; 2] {
+    [to_hex(&leg.proposal), to_hex(&leg.grant)]
 }
 
 fn from_hex<T: Document>(text: &str) -> Result<Signed<T>> {
@@ -168,7 +200,8 @@ impl Export {
             acceptance: agreement.as_ref().map(|agreement| to_hex(&agreement.acceptance)),
             proposal: to_hex(&contract.proposal),
             grant: to_hex(&contract.grant),
-            onward: contract.onward.iter().map(|leg| [to_hex(&leg.proposal), to_hex(&leg.grant)]).collect(),
+            onward: contract.onward.iter().map(leg_to_hex).collect(),
+            wholes: contract.wholes.iter().map(leg_to_hex).collect(),
             permit: contract.permit.as_ref().map(to_hex),
             original: contract.original.as_ref().map(to_hex),
             receipt: contract.receipt.as_ref().map(to_hex),
@@ -194,6 +227,7 @@ impl Export {
                 proposal: from_hex(&self.proposal)?,
                 grant: from_hex(&self.grant)?,
                 onward: self.onward.iter().map(leg).collect::<Result<_>>()?,
+                wholes: self.wholes.iter().map(leg).collect::<Result<_>>()?,
                 permit: self.permit.as_deref().map(from_hex).transpose()?,
                 original: self.original.as_deref().map(from_hex).transpose()?,
                 receipt: self.receipt.as_deref().map(from_hex).transpose()?,

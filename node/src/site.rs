@@ -6,7 +6,9 @@
 mod accounts;
 mod admission;
 mod adverts;
+mod appointments;
 mod batch;
+mod booking;
 mod charters;
 mod consumer;
 mod directory;
@@ -14,16 +16,21 @@ mod dossier;
 mod execution;
 mod explain;
 mod forwarding;
+mod holding;
+mod inquiry;
 mod interface;
 mod invitations;
 mod jobs;
+mod joint;
 mod keeper;
 mod leaving;
 mod ledger;
+mod links;
 mod negotiation;
 mod papers;
 mod peers;
 mod placement;
+mod profiles;
 mod prospects;
 mod provider;
 mod queries;
@@ -36,10 +43,13 @@ mod rules;
 mod settlement;
 mod standing;
 mod table;
+mod tenancies;
 mod timers;
 mod usage;
+mod venues;
 mod waiting;
 mod ways;
+mod wholes;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -48,20 +58,27 @@ use intertie_policy::Planner;
 use intertie_protocol::{Card, Charter, Hash, JobId, Message, Paper, Signed, SiteId, Time, VoId, WorkingKey};
 
 pub use accounts::Account;
+pub use appointments::TAIL;
 pub use batch::{Leases, Survey};
 pub use directory::Discovery;
 pub use dossier::{Fate, Series};
 pub use explain::Verdict;
+pub use holding::{Resizing, Sublet};
+pub use inquiry::{Availability, Plan, Vista};
 pub use interface::{Archive, Dropped, Effects, Event, Launch, Output};
 pub use invitations::Invite;
 pub use jobs::{Rejection, Submission};
+pub use joint::{Joint, Portion, Reserve, Role, Whole};
 pub use keeper::Governor;
 pub use leaving::Drain;
+pub use links::{LinkState, Probing, SMALLEST_PROBE};
 pub use peers::Contact;
+pub use profiles::{Assigned, Cluster, Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
 pub use queries::{PeerState, Source};
 pub use records::{Attempt, Delivery, Entry, Issued, Job, JobState, Origin, Peer, Record, Request, Spent};
 pub use rules::{Billing, Federation, Policy, SiteRule};
 pub use standing::StandingRule;
+pub use tenancies::{Stage, Tenancy};
 pub use usage::REPORT_GAP;
 
 use self::timers::{Timer, Timers};
@@ -83,6 +100,7 @@ enum Holder {
     Contract(Reverse<i32>, Time, Hash),
     /// A job that this site passes on, which holds a part of an agreement and no node.
     Passing(Hash),
+    Tenancy(Hash),
 }
 
 pub struct Site {
@@ -114,6 +132,10 @@ pub struct Site {
     reputation: reputation::Reputation,
     drains: Vec<Drain>,
     batch: batch::Batch,
+    tenancies: tenancies::Tenancies,
+    inquiries: inquiry::Inquiries,
+    bookings: booking::Bookings,
+    links: links::Links,
 }
 
 impl Site {
@@ -154,6 +176,10 @@ impl Site {
             reputation: Default::default(),
             drains: Vec::new(),
             batch: Default::default(),
+            tenancies: Default::default(),
+            inquiries: Default::default(),
+            bookings: Default::default(),
+            links: Default::default(),
             identity,
             policy,
             card,
@@ -183,8 +209,9 @@ impl Site {
             | Record::Invitation(_)
             | Record::Charter(_) => (0, 0),
             Record::Edition(_) | Record::Secret(..) | Record::Release(_) | Record::Spent(_) => (1, 0),
-            Record::Entry(entry) => (2 + u8::from(entry.booking_order().0), entry.booking_order().1.0),
-            Record::Job(job) => (4 + u8::from(job.state == JobState::Waiting), job.order),
+            Record::Tenancy(tenancy) => (2, tenancy.depth.into()),
+            Record::Entry(entry) => (3 + entry.booking_order().0, entry.booking_order().1.0),
+            Record::Job(job) => (6 + u8::from(job.state == JobState::Waiting), job.order),
         });
         for record in records {
             match record {
@@ -203,6 +230,7 @@ impl Site {
                     drop(self.vo_mut(release.vo).releases.insert(release.signer(), release))
                 }
                 Record::Spent(spent) => self.restore_spent(spent),
+                Record::Tenancy(tenancy) => self.restore_tenancy(tenancy),
                 Record::Entry(entry) => self.restore_entry(entry),
                 Record::Job(job) => self.restore_job(job),
             }
@@ -220,7 +248,12 @@ impl Site {
                 if let Some(contact) = self.note_contact(site) {
                     (contact.round_trip, contact.offset) = (Some(round_trip), Some(offset));
                 }
+                self.note_round_trip(site, round_trip);
             }
+            Event::Probed(site, bandwidth) => self.on_timed(site, bandwidth, true),
+            Event::Transferred(site, bandwidth) => self.on_timed(site, Some(bandwidth), false),
+            Event::SetUp(tenancy, result) => self.on_set_up(tenancy, result),
+            Event::TornDown(tenancy, result) => self.on_torn_down(tenancy, result),
             Event::Surveyed(survey) => self.on_survey(survey),
             Event::Reserved(contract, result) => self.on_reserved(contract, result),
             Event::Staged(contract, result) => self.on_staged(contract, result),
@@ -257,6 +290,9 @@ impl Site {
             Message::Petition(petition) => self.on_petition(from, petition),
             Message::Ask { id, proposal } => self.on_ask(from, id, &proposal),
             Message::Answer { id, refusal } => self.on_answer(from, id, refusal),
+            Message::Inquire { id, proposal, until } => self.on_inquiry(from, id, &proposal, until),
+            Message::Quote { id, quote } => self.on_quote(from, id, quote),
+            Message::Forecasts(forecasts) => self.on_forecasts(from, forecasts),
         }
     }
 
@@ -271,6 +307,12 @@ impl Site {
                     Timer::Job(job) => self.review_job(job),
                     Timer::Consumed(contract) => self.review_consumed(contract),
                     Timer::Provided(contract) => self.review_provided(contract),
+                    Timer::Whole(job) => self.review_whole(job),
+                    Timer::Tenancy(tenancy) => self.review_tenancy(tenancy),
+                    Timer::Probe => self.review_links(),
+                    Timer::Forecasts => {
+                        self.connected_partners().into_iter().for_each(|site| self.send_forecasts(site))
+                    }
                     Timer::Offers => self.queue.worth_offering = true,
                     Timer::Passing(contract) => self.give_up_forwarding(contract),
                     Timer::Refresh => self.refresh_links(),
@@ -312,6 +354,8 @@ impl Site {
         let mut effects = std::mem::take(&mut self.effects);
         self.jobs.flush(Job::is_live, |job| effects.records.push(Record::Job(job.clone())));
         self.ledger.flush(|entry| effects.records.push(Record::Entry(entry.clone())));
+        let is_live = |tenancy: &Tenancy| tenancy.stage != Stage::Over;
+        self.tenancies.all.flush(is_live, |tenancy| effects.records.push(Record::Tenancy(tenancy.clone())));
         self.accounts.all.flush(|_| true, |account| effects.records.push(Record::Account(account.clone())));
         effects
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Signed, codec};
 
 use crate::folder::{make_private, sync};
-use crate::site::{Archive, Entry, Job, Record};
+use crate::site::{Archive, Entry, Job, Record, Role};
 
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &[u8] = b"format";
@@ -103,6 +103,7 @@ impl Store {
                 batch.remove(key(LIVE, kind, &id));
             }
             let order = match record {
+                Record::Job(Job { role: Role::Part(_), .. }) => continue,
                 Record::Job(job) => job.order,
                 Record::Entry(entry) => entry.contract.grant.issued.0,
                 _ => continue,
@@ -178,7 +179,9 @@ impl Archive for Store {
     }
 
     fn job(&self, id: JobId) -> Option<Job> {
-        if let Record::Job(job) = or_stop(self.record(Job::KIND, &id.0))? { Some(job) } else { None }
+        let record =
+            [Job::KIND, Job::RESERVATION].into_iter().find_map(|kind| or_stop(self.record(kind, &id.0)));
+        if let Record::Job(job) = record? { Some(job) } else { None }
     }
 
     fn entry(&self, id: Hash) -> Option<Entry> {

@@ -25,7 +25,7 @@ mod run;
 mod sandbox;
 mod srun;
 mod syscalls;
-mod tree;
+pub(crate) mod tree;
 pub(crate) mod view;
 mod watch;
 
@@ -60,6 +60,8 @@ pub struct Order {
     pub output_limit: u64,
     /// A memory of zero sets no limit.
     pub amount: Amount,
+    /// The wrapper waits until then.
+    pub not_before: Time,
     pub start_by: Time,
     pub duration: Span,
     pub sandbox: bool,
@@ -70,6 +72,18 @@ pub struct Order {
     /// Whether `amount` is that of one of those nodes, and not of all.
     pub is_one_node: bool,
     pub is_virtual: bool,
+    /// Whether a sandbox leaves it the machine's network.
+    pub is_networked: bool,
+    pub cluster: Option<Surroundings>,
+}
+
+/// What the jobs of one virtual private cluster share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// Of 24 bits. It gives them one user id, so that they can change each other's files.
+    pub number: u32,
+    pub netns: Option<PathBuf>,
+    pub scratch: Option<PathBuf>,
 }
 
 /// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.

@@ -149,6 +149,33 @@ impl Calendar {
         }
     }
 
+    /// Whether the pool has these nodes at all.
+    pub fn has_nodes(&self, fit: &Fit, slot: &Slot) -> bool {
+        let has = |node: &u32| {
+            self.pools.get(fit.pool)?.each.get(*node as usize).map(|one| fit.shape.each.within(one.limit))
+        };
+        slot.nodes.iter().all(|node| has(node) == Some(true))
+    }
+
+    /// Whether exactly this slot could be booked.
+    pub fn has_room(&self, fit: &Fit, slot: &Slot) -> bool {
+        let Slot { start, end, nodes } = slot;
+        let is_free = |gauge: &Gauge, amount| gauge.earliest(amount, *end - *start, *start, *start).is_some();
+        self.has_nodes(fit, slot)
+            && nodes.iter().all(|node| is_free(&self.pools[fit.pool].each[*node as usize], fit.shape.each))
+            && fit
+                .caps
+                .iter()
+                .all(|cap| self.caps.get(cap).is_some_and(|gauge| is_free(gauge, cap.weight(fit.shape))))
+            && fit.hours.earliest(*start, *end - *start) == Some(*start)
+    }
+
+    /// Those of a pool's nodes; and those of its sum and of the caps on amounts.
+    pub(crate) fn gauges(&self, fit: &Fit) -> (&[Gauge], Vec<&Gauge>) {
+        let caps = fit.caps.iter().filter(|cap| **cap != Cap::Accounts).filter_map(|cap| self.caps.get(cap));
+        (&self.pools[fit.pool].each, caps.chain([self.pools[fit.pool].total()]).collect())
+    }
+
     /// A bound on how early a booking could move within its pool, found without releasing it.
     pub(crate) fn earlier(&self, fit: &Fit, slot: &Slot, duration: Span, from: Time) -> Option<Time> {
         self.pools[fit.pool].total().earlier(fit.shape.total(), duration, from, slot.start)

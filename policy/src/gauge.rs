@@ -197,6 +197,19 @@ impl Gauge {
         steps
     }
 
+    /// Each instant after `from` at which something is released, with `true`, and at which something is booked.
+    pub(crate) fn changes(&self, from: Time, until: Time) -> Vec<(Time, bool)> {
+        let (mut changes, mut before) = (Vec::new(), None::<Amount>);
+        let steps = self.blocks[self.locate(from).0..].iter().flat_map(|block| block.since(0));
+        for (at, booked) in steps.take_while(|(at, _)| *at <= until) {
+            if let Some(before) = before.replace(booked).filter(|_| at > from) {
+                changes.extend((!before.within(booked)).then_some((at, true)));
+                changes.extend((!booked.within(before)).then_some((at, false)));
+            }
+        }
+        changes
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         matches!(&self.blocks[..], [block] if block.steps.len() == 1 && block.booked(0) == Amount::ZERO)
             && self.held == Amount::ZERO

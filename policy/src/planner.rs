@@ -39,6 +39,11 @@ struct Booking {
 }
 
 impl Booking {
+    fn of(fit: Fit, slot: Slot, stage: Stage) -> Self {
+        let need = Need { fits: vec![fit], duration: slot.end - slot.start, not_before: slot.start };
+        Self { need, fit: 0, slot, stage }
+    }
+
     fn fit(&self) -> &Fit {
         &self.need.fits[self.fit]
     }
@@ -238,10 +243,21 @@ impl<K: Ord + Copy> Planner<K> {
         }
     }
 
+    /// The first nodes that are free for exactly that time.
+    pub fn place_at(&self, fit: &Fit, start: Time, end: Time) -> Result<Slot, Refusal> {
+        let earliest = |latest| self.calendar.earliest(fit, end - start, start, latest);
+        let later = || earliest(Time::NEVER).map(|slot| slot.start);
+        earliest(start).ok_or_else(|| self.refusal(fit, end - start, start, later()))
+    }
+
+    /// Books a slot that neither moves nor starts, whether or not it fits.
+    pub fn pin(&mut self, key: K, fit: Fit, slot: Slot) {
+        self.insert(key, Booking::of(fit, slot, Stage::Pinned));
+    }
+
     /// Books what already runs, whether or not it fits.
     pub fn occupy(&mut self, key: K, fit: Fit, slot: Slot) {
-        let need = Need { fits: vec![fit], duration: slot.end - slot.start, not_before: slot.start };
-        self.insert(key, Booking { need, fit: 0, slot, stage: Stage::Running });
+        self.insert(key, Booking::of(fit, slot, Stage::Running));
     }
 
     pub fn remove(&mut self, key: K) {
@@ -273,7 +289,8 @@ impl<K: Ord + Copy> Planner<K> {
         Some(self.refusal(booking.fit(), booking.need.duration, now, Some(booking.slot.start)))
     }
 
-    fn refusal(&self, fit: &Fit, duration: Span, now: Time, earliest: Option<Time>) -> Refusal {
+    /// What stands in the way of a start at `now`.
+    pub fn refusal(&self, fit: &Fit, duration: Span, now: Time, earliest: Option<Time>) -> Refusal {
         if let Some(open) = fit.hours.earliest(now, duration).filter(|open| *open > now) {
             return Refusal::later(
                 "site.hours",

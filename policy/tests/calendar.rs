@@ -19,6 +19,7 @@ fn pool(nodes: u32) -> Pool {
         longest: Span::LONGEST,
         guests: Guests::Welcome(protection),
         queue: None,
+        is_networked: false,
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Amount, Certificate, Document, Invalid, Keyring, Name, Signed, SiteId, Span, Time, VoId};
+use crate::{Amount, Certificate, Document, Invalid, Keyring, Name, Shape, Signed, SiteId, Span, Time, VoId};
 
 /// Where a site is and what it has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +90,8 @@ pub struct Pool {
     pub guests: Guests,
     /// `None` where Intertie alone fills the pool.
     pub queue: Option<Queue>,
+    /// Whether a part of a split job has the network of its machine, and so can reach the other parts.
+    pub is_networked: bool,
 }
 
 /// What the batch system that shares a pool can do.
@@ -124,6 +126,26 @@ impl Pool {
     pub const MOST_NODES: u32 = 100_000;
     /// Small enough that no sum over a pool overflows.
     pub const LARGEST_NODE: Amount = Amount { cpus: 1 << 24, memory: 1 << 46, gpus: 1 << 16 };
+
+    /// These nodes, open to any guest for any time.
+    pub fn plain(name: Name, Shape { nodes, each }: Shape) -> Self {
+        let guests = Guests::Welcome(Protection {
+            keep: Amount::ZERO,
+            lend: Amount::UNLIMITED,
+            recall: Span::LONGEST,
+        });
+        Self {
+            name,
+            nodes,
+            node: each,
+            attributes: vec![],
+            speed: 1000,
+            longest: Span::LONGEST,
+            guests,
+            queue: None,
+            is_networked: false,
+        }
+    }
 
     pub fn total(&self) -> Amount {
         self.node * u64::from(self.nodes)

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::appointment::check_hosts;
 use crate::signed::require;
 use crate::{
-    Blob, Document, Ending, Hash, Invalid, JobId, Keyring, Name, Outcome, Pool, Rates, Shape, Signed, SiteId,
-    Span, Time, VoId,
+    Appointment, Blob, Document, Ending, Fellow, Hash, Invalid, JobId, Keyring, Name, Outcome, Pool, Rates,
+    Shape, Signed, SiteId, Span, Time, VoId,
 };
 
 /// The consumer's half of a contract. Its id is the contract's.
@@ -40,6 +41,7 @@ pub struct Proposal {
     pub preemptible: bool,
     /// `None` for a reservation.
     pub work: Option<Work>,
+    pub appointment: Option<Box<Appointment>>,
 }
 
 /// How sure a start is.
@@ -92,7 +94,10 @@ impl Proposal {
 
     /// The instant by which the job is over, wherever it started in its window.
     pub fn end_by(&self) -> Time {
-        self.start_by + self.duration
+        match self.is_reservation() {
+            true => (self.not_before + self.duration).max(self.permit_by),
+            false => self.start_by + self.duration,
+        }
     }
 
     /// The time that an outcome is charged for.
@@ -102,7 +107,14 @@ impl Proposal {
 
     /// The charge for an outcome: what was booked, for the time that it was held.
     pub fn cost(&self, outcome: &Outcome) -> u64 {
-        self.rates.price(self.shape.total(), self.held(outcome))
+        if outcome.ending == Ending::NotStarted { 0 } else { self.price(self.held(outcome)) }
+    }
+
+    /// The charge if it is held for `span`.
+    pub fn price(&self, span: Span) -> u64 {
+        let charges = self.charges();
+        let rates = self.rates.zip(charges.rates, u64::saturating_add);
+        rates.price(self.billed(), span).saturating_add(charges.fee)
     }
 }
 
@@ -123,7 +135,8 @@ impl Document for Proposal {
         require(!self.path.is_empty() && self.hops() <= Self::MOST_HOPS, "a chain has 1 to 8 contracts")?;
         let sites: std::collections::BTreeSet<_> =
             self.path.iter().chain(&self.onward).chain([&self.provider]).collect();
-        require(self.hops() == 1 || sites.len() > self.hops(), "a chain comes to a site twice")
+        require(self.hops() == 1 || sites.len() > self.hops(), "a chain comes to a site twice")?;
+        self.check_appointment()
     }
 }
 
@@ -134,10 +147,16 @@ pub struct Grant {
     pub issued: Time,
     /// The contract that backs this one, when the provider passes the request on.
     pub downstream: Option<Hash>,
+    /// The first machines of an appointment, with commas between them. Empty for any other contract.
+    pub hosts: String,
 }
 
 impl Document for Grant {
     const TAG: &'static str = "intertie/grant/1";
+
+    fn check(&self) -> Result<(), Invalid> {
+        check_hosts(&self.hosts)
+    }
 }
 
 /// The home site's leave to start one job under one contract.
@@ -150,10 +169,18 @@ pub struct Permit {
     pub job: JobId,
     pub attempt: u32,
     pub issued: Time,
+    /// Of a split job: this part's place among `fellows`, which are all its parts. Other jobs have none.
+    pub rank: u32,
+    pub fellows: Vec<Fellow>,
 }
 
 impl Document for Permit {
     const TAG: &'static str = "intertie/permit/1";
+
+    fn check(&self) -> Result<(), Invalid> {
+        require(self.fellows.len() <= Fellow::MOST, "a job is split into more than 64 parts")?;
+        self.fellows.iter().try_for_each(|fellow| check_hosts(&fellow.hosts))
+    }
 }
 
 /// The provider's last word on a contract.
@@ -204,6 +231,8 @@ pub struct Contract {
     pub grant: Signed<Grant>,
     /// The contracts that back this one, where the provider passes the job on.
     pub onward: Vec<Leg>,
+    /// The host's contracts for the reservations that it lies within, the innermost first.
+    pub wholes: Vec<Leg>,
     pub permit: Option<Signed<Permit>>,
     /// The receipt of the last of those, which `receipt` repeats at this contract's rates.
     pub original: Option<Signed<Receipt>>,
@@ -213,7 +242,8 @@ pub struct Contract {
 
 impl Contract {
     pub fn new(proposal: Signed<Proposal>, grant: Signed<Grant>) -> Self {
-        Self { proposal, grant, onward: vec![], permit: None, original: None, receipt: None, received: None }
+        let (onward, wholes, permit, original, receipt, received) = Default::default();
+        Self { proposal, grant, onward, wholes, permit, original, receipt, received }
     }
 
     pub fn id(&self) -> Hash {
@@ -233,7 +263,12 @@ impl Contract {
         self.onward.last().map_or(&self.proposal, |leg| &leg.proposal)
     }
 
-    /// With the whole chain that backs it.
+    /// The host's grant.
+    pub fn last_grant(&self) -> &Signed<Grant> {
+        self.onward.last().map_or(&self.grant, |leg| &leg.grant)
+    }
+
+    /// With the whole chain that backs it, and the reservations around it.
     pub fn verify_grant(&self, keys: &Keyring) -> Result<(), Invalid> {
         let (mut proposal, mut grant, mut legs) = (&self.proposal, &self.grant, self.onward.iter());
         loop {
@@ -245,7 +280,7 @@ impl Contract {
                 named && next.is_none() == proposal.onward.is_empty(),
                 "the chain of contracts is broken",
             )?;
-            let Some(leg) = next else { return Ok(()) };
+            let Some(leg) = next else { return proposal.verify_wholes(&self.wholes, keys) };
             keys.verify(&leg.proposal, proposal.provider)?;
             let Proposal { agreement, nonce, rates, .. } = *leg.proposal;
             let faithful = proposal.passed_on(agreement, nonce, rates).as_ref() == Some(&*leg.proposal);

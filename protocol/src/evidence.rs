@@ -60,7 +60,7 @@ impl Evidence {
         require(proposal.duration <= terms.longest, "the contract is longer than the agreement allows")?;
         require(proposal.end_by() <= agreement.offer.expires, "the contract outlasts the agreement")?;
         require(
-            terms.allow(proposal.rates, proposal.preemptible),
+            proposal.is_prepaid() || terms.allow(proposal.rates, proposal.preemptible),
             "the contract's rates or preemption are outside the agreement's",
         )
     }

@@ -1,6 +1,7 @@
 //! What Intertie sites say and sign, and how to check it offline. `docs/protocol.md` is the specification.
 
 mod agreement;
+mod appointment;
 mod card;
 mod change;
 mod charter;
@@ -24,6 +25,7 @@ mod time;
 mod work;
 
 pub use agreement::{Acceptance, Agreement, Invitation, Offer};
+pub use appointment::{Amendment, Appointment, Charges, Fellow, Quote, Room, Sublease};
 pub use card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy};
 pub use change::{Change, Petition};
 pub use charter::{Allowance, Charter, Group, Holder, Person, Release, Usage};
@@ -32,7 +34,7 @@ pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
 pub use keys::{Certificate, Keyring, RootKey, WorkingKey};
 pub use message::{
-    About, Delivery, Fingerprint, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
+    About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
 };
 pub use paper::{Decline, Paper, Termination};
 pub use quota::{Measure, Mode, Quota, Tally};

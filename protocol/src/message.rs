@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Advert, Agreement, Card, Certificate, Charter, Contract, Grant, Hash, Leg, Listing, Offer, Paper, Part,
-    Permit, Petition, Proposal, Reach, Receipt, Received, Refusal, Release, Rule, Signed, Statement, Task,
-    Time,
+    Permit, Petition, Proposal, Quote, Reach, Receipt, Received, Refusal, Release, Rule, Signed, SiteId,
+    Statement, Task, Time,
 };
 
 /// The first frame on a stream. Its layout never changes, so that any two versions can compare theirs.
@@ -21,6 +21,8 @@ pub enum Opening {
     Clock,
     /// Asks for an optional [`Fingerprint`] a frame: one for each contract between the two sites, then none.
     Ledger,
+    /// Asks for so many bytes, to time them. The answer is a [`Delivery`].
+    Probe { bytes: u64 },
 }
 
 /// A contract's documents by their ids, which is enough to compare two ledgers.
@@ -43,7 +45,7 @@ impl Fingerprint {
 /// The wire version that this release speaks.
 pub const WIRE_VERSION: u32 = 1;
 
-/// The answer to [`Opening::Fetch`].
+/// The answer to [`Opening::Fetch`] and [`Opening::Probe`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Delivery {
     /// So many raw bytes follow.
@@ -114,6 +116,28 @@ pub enum Message {
     },
     /// Each after one that lists it as a partner.
     Cards(Vec<Listing>),
+    /// What could be booked in place of this appointment, for any start up to `until`. It books nothing.
+    Inquire {
+        id: u64,
+        proposal: Box<Proposal>,
+        until: Time,
+    },
+    Quote {
+        id: u64,
+        quote: Result<Quote, Refusal>,
+    },
+    /// For the sender's links to its partners.
+    Forecasts(Vec<Forecast>),
+}
+
+/// What a site expects of its link to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Forecast {
+    pub site: SiteId,
+    /// Bytes a second from that site.
+    pub bandwidth: Option<u64>,
+    /// In microseconds.
+    pub round_trip: Option<u64>,
 }
 
 /// What a site tells a partner of itself.
@@ -158,6 +182,7 @@ pub struct Status {
     pub progress: Progress,
     /// As in [`Contract`].
     pub onward: Vec<Leg>,
+    pub wholes: Vec<Leg>,
     pub original: Option<Signed<Receipt>>,
     /// Of the sites further on.
     pub certificates: Vec<Signed<Certificate>>,

@@ -22,7 +22,7 @@ impl Totals {
     /// Nothing until the contract has a receipt.
     pub fn of(contract: &Contract) -> Self {
         let Some(receipt) = &contract.receipt else { return Self::default() };
-        let (held, amount) = (contract.proposal.held(&receipt.outcome), contract.proposal.shape.total());
+        let (held, amount) = (contract.proposal.held(&receipt.outcome), contract.proposal.billed());
         Self {
             contracts: 1,
             cpu_ms: amount.cpus.saturating_mul(held.0),

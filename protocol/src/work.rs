@@ -37,6 +37,10 @@ pub enum Ending {
     Preempted,
     /// The command may have run, and nothing is known of its end.
     Lost,
+    /// A reservation has had its time.
+    Elapsed,
+    /// A reservation goes on under another contract.
+    Amended,
 }
 
 /// What became of a contract.

@@ -1,6 +1,7 @@
 //! `intertie-testnet bench`: each benchmark runs beside what it is compared with.
 
 mod admission;
+mod broker;
 
 use anyhow::Result;
 use intertie::cli::screen::Screen;
@@ -9,6 +10,8 @@ use intertie::cli::screen::Screen;
 pub(crate) enum Benchmark {
     /// Admitting a job with 1,000 groups and 100,000 live contracts, beside 100 and 10,000
     Admission,
+    /// Dividing a job among 10, 30 and 100 sites, beside a limit of 10 ms
+    Broker,
 }
 
 impl Benchmark {
@@ -20,6 +23,7 @@ impl Benchmark {
         }
         match self {
             Self::Admission => admission::run(screen),
+            Self::Broker => broker::run(screen),
         }
     }
 }

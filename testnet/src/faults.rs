@@ -1,5 +1,6 @@
 //! `intertie-testnet faults`: break the network, the disks and the clocks, and hold the sites to their promises.
 
+mod appointments;
 mod checkers;
 mod dealings;
 mod dice;

@@ -3,6 +3,7 @@
 mod cluster;
 mod disk;
 mod gossip;
+mod hooks;
 mod machine;
 mod network;
 mod transfers;
@@ -16,8 +17,9 @@ use intertie_protocol::{
 
 pub(crate) use self::cluster::Trouble;
 pub(crate) use self::disk::Disk;
-pub(crate) use self::machine::Program;
+pub(crate) use self::hooks::Build;
 use self::machine::{Chore, Machine};
+pub(crate) use self::machine::{Program, scaled};
 pub(crate) use self::network::{Weather, Wire};
 use self::transfers::Transfer;
 
@@ -39,6 +41,8 @@ pub(crate) enum Fact<'a> {
     /// With the site's clock.
     Surveyed(&'a Survey, Time),
     Reserved(Hash),
+    /// Hooks have changed what a cluster has on the machine.
+    Built(Hash, Build),
     Crashed,
     Reloaded(&'a Policy),
     /// With what its disk holds.
@@ -124,6 +128,8 @@ enum Happening {
     Synced(usize),
     Chore(Chore),
     Transfer(Hash),
+    /// A probe of this other site has taken its time.
+    Probe(usize, u64),
     Arrival(usize, Box<Message>),
     Gossip(usize, std::rc::Rc<gossip::Rumour>),
     /// The link to this other site is looked at.
@@ -302,6 +308,7 @@ impl<O: Observer> World<O> {
             Happening::Synced(batches) => self.release(site, batches),
             Happening::Chore(chore) => self.do_chore(site, chore),
             Happening::Transfer(contract) => self.continue_transfer(site, contract),
+            Happening::Probe(other, bytes) => self.finish_probe(site, other, bytes),
         }
         true
     }
@@ -384,7 +391,14 @@ impl<O: Observer> World<O> {
             Output::Dial(other, _) => self.dial(site, self.places[&other], true),
             Output::HangUp(other) => self.dial(site, self.places[&other], false),
             Output::Publish(cards) => self.publish(site, cards),
-            Output::Member(..) | Output::Joined { .. } | Output::Answered { .. } => {}
+            Output::Member(..)
+            | Output::Joined { .. }
+            | Output::Answered { .. }
+            | Output::Booked(..)
+            | Output::Availability(..) => {}
+            Output::Probe(other, bytes) => self.probe(site, self.places[&other], bytes),
+            Output::SetUp(tenancy) => self.set_up(site, &tenancy),
+            Output::TearDown(tenancy) => self.tear_down(site, &tenancy),
             Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),

@@ -5,10 +5,11 @@ use axum::extract::{FromRequest, FromRequestParts, Query, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use intertie_protocol::Refusal;
+use intertie_protocol::{Outlook, Refusal, SiteId, Span};
 use serde::de::DeserializeOwned;
 
 use super::types::{ErrorBody, Problem, RefusalView};
+use crate::site::Site;
 
 pub(super) struct Failure(StatusCode, pub(super) Problem);
 
@@ -27,6 +28,20 @@ impl Failure {
 
     pub(super) fn refused(message: impl ToString, refusals: Vec<RefusalView>) -> Self {
         Self(StatusCode::CONFLICT, Problem { code: "refused".into(), message: message.to_string(), refusals })
+    }
+
+    /// With the earliest start that any of the sites has named.
+    pub(super) fn refused_by(site: &Site, message: &str, refusals: Vec<(SiteId, Refusal)>) -> Self {
+        let start = |(_, refusal): &(_, Refusal)| {
+            if let Outlook::Later(start) = refusal.outlook { start } else { None }
+        };
+        let hint = refusals
+            .iter()
+            .filter_map(start)
+            .min()
+            .map(|start| format!("; it would fit from {:.0}", start + Span(999)));
+        let views = refusals.into_iter().map(|(id, refusal)| RefusalView::of(site.name_of(id), refusal));
+        Self::refused(format!("{message}{}", hint.unwrap_or_default()), views.collect())
     }
 
     /// Another site's words get no line of their own.

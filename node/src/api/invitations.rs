@@ -18,7 +18,7 @@ const PREFIX: &str = "intertie1-";
 
 /// White space and quotes are what mail and chat add to a long line.
 pub(crate) fn invitation_from_text(text: &str) -> Result<Signed<Invitation>, String> {
-    let line: String = text.split(|c: char| c.is_whitespace() || "\"'`<>\u{feff}".contains(c)).collect();
+    let line = super::pasted(text);
     let encoded = line
         .strip_prefix(PREFIX)
         .ok_or(format!("that is no invitation: one is a line that begins with {PREFIX}"))?;

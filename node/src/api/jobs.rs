@@ -12,24 +12,52 @@ use serde::Deserialize;
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
+use super::reservation_types::PortionView;
 use super::types::{JobView, Page, Uploaded};
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::daemon::{Daemon, Notice, now};
 use crate::export::{ending_name, exit_code};
-use crate::site::{Delivery, Job, JobState, Record, Request, Site};
+use crate::site::{Delivery, Job, JobState, Portion, Record, Request, Site};
 use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
 
-fn view(site: &Site, job: &Job) -> JobView {
-    let (state, ended) = match job.state {
-        _ if job.is_running() => ("running", None),
-        JobState::Waiting | JobState::Placed => ("waiting", None),
-        JobState::Done(at) => ("done", Some(at)),
-        JobState::Failed(at) => ("failed", Some(at)),
-        JobState::Cancelled(at) => ("cancelled", Some(at)),
-        JobState::Lost(at) => ("lost", Some(at)),
+fn state_name(state: JobState, has_started: bool) -> &'static str {
+    match state {
+        JobState::Placed if has_started => "running",
+        JobState::Waiting | JobState::Placed => "waiting",
+        JobState::Done(_) => "done",
+        JobState::Failed(_) => "failed",
+        JobState::Cancelled(_) => "cancelled",
+        JobState::Lost(_) => "lost",
+        JobState::Partial(_) => "partial",
+    }
+}
+
+pub(super) fn portions(site: &Site, job: &Job) -> Vec<PortionView> {
+    let view = |part: &Portion| PortionView {
+        id: part.job.to_string(),
+        site: site.name_of(part.site),
+        pool: part.pool.clone(),
+        size: part.shape.into(),
+        state: match (state_name(part.state, part.started.is_some()), job.request.reserve()) {
+            ("waiting", _) => "booked",
+            ("running", Some(_)) => "open",
+            ("done", Some(_)) => "over",
+            (state, _) => state,
+        }
+        .into(),
+        start: part.start.to_string(),
+        end: part.end.to_string(),
+        started: part.started.map(|time| time.to_string()),
+        exit_code: part.ending.and_then(exit_code),
+        contract: part.contract.to_string(),
     };
+    job.parts().map(view).collect()
+}
+
+fn view(site: &Site, job: &Job) -> JobView {
+    let (state, ended) = (state_name(job.state, job.is_running()), job.state.ended());
     let (mut reason, planned_start) =
         if job.is_live() { site.why_waiting(job) } else { (job.note.clone(), None) };
     if job.state == JobState::Waiting && !reason.contains(&job.note) {
@@ -70,6 +98,8 @@ fn view(site: &Site, job: &Job) -> JobView {
         command: job.task.command.clone(),
         outputs: job.task.outputs.clone(),
         has_deliveries: !job.request.deliveries.is_empty(),
+        reservation: job.request.within().map(|id| id.to_string()),
+        parts: portions(site, job),
     }
 }
 

@@ -36,6 +36,8 @@ pub(crate) struct Part {
     pub(crate) node_gpus: Option<u64>,
     pub(crate) all_memory: bool,
     pub(crate) model: Option<Model>,
+    /// Of a part of a split.
+    pub(crate) at: Option<String>,
 }
 
 impl Part {
@@ -71,7 +73,7 @@ impl Part {
         }
     }
 
-    fn demand(&self) -> Demand {
+    pub(super) fn demand(&self) -> Demand {
         let memory = if self.all_memory { u64::MAX } else { self.node_memory_bytes.unwrap_or(0) };
         let least = Amount { cpus: self.node_cpus.unwrap_or(0), memory, gpus: self.node_gpus.unwrap_or(0) };
         let spread = Spread {

@@ -12,11 +12,11 @@ use super::access::{Caller, Who, token_refused};
 use super::jobs::{find, look};
 use super::naming::{group_named, path_in, site_named, vo_named};
 use super::part::{self, Model, Part};
-use super::types::{JobView, MOST_IN_BATCH, NewJob, RefusalView, Submitted, VerdictView};
+use super::types::{JobView, MOST_IN_BATCH, NewJob, Submitted, VerdictView};
 use super::{Answer, Failure, Given, State};
 use crate::daemon::{Daemon, Files, answers, now};
 use crate::folder::random;
-use crate::site::{Rejection, Request, Site, Submission, Verdict};
+use crate::site::{Job, Joint, Rejection, Request, Site, Submission, Verdict};
 use crate::tokens::{Bearer, Right};
 
 const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
@@ -69,8 +69,36 @@ fn parts(job: &NewJob) -> Result<Vec<Part>, Failure> {
     }
 }
 
-fn request(site: &Site, caller: &Caller, job: &NewJob, inputs: Option<Blob>) -> Result<Request, Failure> {
+/// `job.reservation` is a whole id by now.
+fn joint(site: &Site, job: &NewJob) -> Result<Option<Box<Joint>>, Failure> {
+    let parts = parts(job)?;
+    let is_fixed = parts.len() > 1 || parts[0].at.is_some();
+    if !job.split && (job.exchange_bytes.is_some() || parts.iter().any(|part| part.at.is_some())) {
+        return Err(Failure::invalid("--exchange, and a part's own site, need --split"));
+    }
+    let fixed =
+        |part: &Part| Ok((part.demand(), part.at.as_deref().map(|name| site_named(site, name)).transpose()?));
+    let joint = Joint {
+        is_split: job.split,
+        parts: parts.iter().filter(|_| job.split && is_fixed).map(fixed).collect::<Result<_, _>>()?,
+        exchange: job.exchange_bytes.unwrap_or(0),
+        within: job.reservation.as_deref().map(str::parse).transpose().map_err(Failure::invalid)?,
+        is_elastic: job.reservation.is_some() && job.time_s.is_none(),
+        ..Joint::default()
+    };
+    Ok((joint != Joint::default()).then(|| joint.into()))
+}
+
+pub(super) fn request(
+    site: &Site,
+    caller: &Caller,
+    job: &NewJob,
+    inputs: Option<Blob>,
+) -> Result<Request, Failure> {
+    let joint = joint(site, job)?;
+    let around = joint.as_ref().and_then(|joint| site.job(joint.within?));
     let (vo, group) = match (&caller.token, job.vo.as_deref()) {
+        (None, None) if let Some(Job { request, .. }) = around => (request.vo, request.group),
         (Some(token), typed) => group_by_token(site, token, typed)?,
         (None, typed) => group_named(site, typed.unwrap_or(&site.own_vo().to_string()))
             .map(|(charter, path)| (charter.vo(), path))?,
@@ -92,10 +120,13 @@ fn request(site: &Site, caller: &Caller, job: &NewJob, inputs: Option<Blob>) -> 
         top_price: job.max_price,
         rerun: job.rerun,
         inputs,
+        joint,
     })
 }
 
-fn rejected(site: &Site, rejection: Rejection) -> Failure {
+const REFUSED: &str = "no site can take this job";
+
+pub(super) fn rejected(site: &Site, rejection: Rejection, refused: &str) -> Failure {
     match rejection {
         Rejection::Invalid(cause) => Failure::invalid(cause),
         Rejection::KeyReused(other) => {
@@ -108,11 +139,17 @@ fn rejected(site: &Site, rejection: Rejection) -> Failure {
                 vec![],
             )
         }
-        Rejection::Refused(refusals) => {
-            let views = refusals.into_iter().map(|(id, refusal)| RefusalView::of(site.name_of(id), refusal));
-            Failure::refused("no site can take this job", views.collect())
-        }
+        Rejection::Refused(refusals) => Failure::refused_by(site, refused, refusals),
     }
+}
+
+fn with_whole_ids(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<NewJob, Failure> {
+    let id = job
+        .reservation
+        .as_deref()
+        .map(|typed| super::reservations::find(daemon, caller, typed))
+        .transpose()?;
+    Ok(NewJob { reservation: id.map(|id| id.to_string()), ..job })
 }
 
 /// Checks what needs no site.
@@ -122,7 +159,7 @@ fn prepare(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<(NewJob, Opt
         return Err(Failure::invalid("`input_bytes` is for a dry run; upload the inputs, and give `inputs`"));
     }
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
-    Ok((job, inputs))
+    Ok((with_whole_ids(daemon, caller, job)?, inputs))
 }
 
 fn enter(site: &mut Site, caller: &Caller, (job, inputs): (NewJob, Option<Blob>)) -> Result<JobId, Failure> {
@@ -139,7 +176,7 @@ fn enter(site: &mut Site, caller: &Caller, (job, inputs): (NewJob, Option<Blob>)
             is_virtual: parts.iter().any(|part| part.model == Some(Model::Virtual)),
         },
     };
-    site.submit(now(), submission).map_err(|rejection| rejected(site, rejection))
+    site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, REFUSED))
 }
 
 pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
@@ -173,9 +210,13 @@ pub(super) async fn dry_run(
 ) -> Answer<Vec<VerdictView>> {
     caller.may(Right::Create)?;
     let inputs = job.input_bytes.map(|size| Blob { hash: intertie_protocol::Hash([0; 32]), size });
+    let job = with_whole_ids(&daemon, &caller, job)?;
+    let request = daemon.engine.call(move |site| request(site, &caller, &job, inputs)).await?;
+    if request.joint.is_some() {
+        return super::availability::explain(&daemon, request).await;
+    }
     let ask = move |site: &mut Site| {
-        let request = request(site, &caller, &job, inputs)?;
-        site.explain(now(), request).map_err(|rejection| rejected(site, rejection))
+        site.explain(now(), request).map_err(|rejection| rejected(site, rejection, REFUSED))
     };
     gather(&daemon, ask).await
 }

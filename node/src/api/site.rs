@@ -10,7 +10,7 @@ use super::vo_types::{PolicyChange, PolicyView};
 use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
 use crate::daemon::now;
-use crate::site::{Drain, PeerState, Site};
+use crate::site::{Drain, PeerState, Role, Site};
 
 pub(super) async fn status(daemon: State) -> Json<Status> {
     let (abilities, drops) = (daemon.abilities.clone(), &daemon.engine.drops);
@@ -52,7 +52,11 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
                 ..PoolView::of(pool)
             }
         });
-        let running_jobs = site.live_jobs().filter(|job| job.is_running()).count();
+        let jobs = || {
+            site.live_jobs()
+                .filter(|job| !matches!(job.role, Role::Part(_)) && job.request.reserve().is_none())
+        };
+        let running_jobs = jobs().filter(|job| job.is_running()).count();
         let guests = site.live_entries().filter(|entry| entry.contract.consumer() != site.id());
         let partners: Vec<_> = site.peers().filter(|(_, state)| state.agreements > 0).collect();
         let waiting = site.inbox().map(|(offer, reason)| Waiting {
@@ -74,7 +78,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             drains: drains(site),
             partners: partners.len(),
             connected: partners.iter().filter(|(_, state)| state.connected).count(),
-            waiting_jobs: site.live_jobs().count() - running_jobs,
+            waiting_jobs: jobs().count() - running_jobs,
             running_jobs,
             running_guests: guests
                 .filter(|entry| entry.slot.is_some() && entry.contract.receipt.is_none())

@@ -258,6 +258,10 @@ pub(crate) struct NewJob {
     /// In millionths of a credit.
     pub(crate) max_price: Option<u64>,
     pub(crate) rerun: bool,
+    pub(crate) split: bool,
+    /// That each part of a split job exchanges with the others.
+    pub(crate) exchange_bytes: Option<u64>,
+    pub(crate) reservation: Option<String>,
     pub(crate) inputs: Option<String>,
     /// In a dry run, which uploads nothing.
     pub(crate) input_bytes: Option<u64>,
@@ -306,6 +310,9 @@ pub(crate) struct JobView {
     pub(crate) command: Vec<String>,
     pub(crate) outputs: Vec<String>,
     pub(crate) has_deliveries: bool,
+    pub(crate) reservation: Option<String>,
+    /// Of a job that is split, or in a reservation. The job's own site, contract and files are those of the first.
+    pub(crate) parts: Vec<super::reservation_types::PortionView>,
 }
 
 impl JobView {

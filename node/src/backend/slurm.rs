@@ -18,7 +18,7 @@ use crate::wrapper::{IN_BATCH, Starter};
 /// Added to a job's time, for the wrapper to unpack before it and pack after it.
 const MARGIN: Span = Span::minutes(1);
 /// A time limit is in whole minutes, and must fit before a reservation or within one.
-const SLACK: Span = Span::minutes(3);
+const SLACK: Span = crate::site::TAIL;
 /// In mebibytes. The wrapper counts against the job's memory.
 const LEAST_MEMORY: u64 = 64;
 
@@ -27,6 +27,10 @@ pub(super) struct Slurm(pub(super) Manner);
 impl Slurm {
     fn run(&self, line: &[&str]) -> Result<String> {
         self.0.tools.run(None, line, "")
+    }
+
+    fn reservation(&self, contract: Hash) -> Result<Option<queries::Reservation>> {
+        Ok(queries::reservations(self)?.into_iter().find(|one| one.name == self.0.name_of(contract)))
     }
 
     /// The flags for one component, which has `hosts` unless Slurm chooses.
@@ -55,8 +59,9 @@ impl Slurm {
             [("partition", partition), ("account", billing.account.as_ref()), ("qos", billing.qos.as_ref())];
         flags.extend(named.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))));
         flags.extend((each == pool.node).then(|| "--exclusive".into()));
-        flags
-            .extend(job.placement.is_firm.then(|| format!("--reservation={}", self.0.name_of(job.contract))));
+        flags.extend(
+            job.placement.reservation.map(|contract| format!("--reservation={}", self.0.name_of(contract))),
+        );
         flags.extend((!hosts.is_empty()).then(|| format!("--nodelist={}", hostlist::compress(hosts))));
         flags
     }
@@ -133,9 +138,7 @@ impl System for Slurm {
     /// The script and the flags hold nothing that the job's user chose.
     fn submit(&self, job: &Job) -> Result<()> {
         let booking = &job.placement.booking;
-        if job.placement.is_firm
-            && !queries::reservations(self)?.iter().any(|one| one.name == self.0.name_of(job.contract))
-        {
+        if job.placement.reservation == Some(job.contract) && self.reservation(job.contract)?.is_none() {
             self.reserve(job.contract, booking)?;
         }
         let (nodes, cpus) = (booking.shape.nodes, booking.shape.each.cpus as u32);
@@ -198,7 +201,7 @@ impl System for Slurm {
 
     /// It names cores and never a count of nodes, with both of which Slurm can book a core twice.
     fn reserve(&self, contract: Hash, Booking { pool, shape, hosts, start, end }: &Booking) -> Result<()> {
-        self.unreserve(contract).ok();
+        let earlier = self.reservation(contract)?;
         let users = self.0.accounts.iter().chain([&self.0.tools.user]).map(|user| user.name.as_str());
         let start = if *start <= now() { "now".into() } else { format!("uts{}", start.0 / 1000) };
         let mut line = vec![
@@ -218,13 +221,19 @@ impl System for Slurm {
                 vec![shape.each.cpus.div_ceil(threads).to_string(); hosts.len()].join(",")
             ));
         }
-        self.run(
-            &["scontrol", "create", "reservation"]
-                .into_iter()
-                .chain(line.iter().map(String::as_str))
-                .collect::<Vec<_>>(),
-        )
-        .map(drop)
+        let verb = match earlier {
+            None => ["scontrol", "create", "reservation"].as_slice(),
+            // Slurm takes no new start for one that has begun, and would choose its cores afresh.
+            Some(earlier) => {
+                let is_alike = earlier.hosts.len() == hosts.len() && earlier.cpus <= shape.total().cpus;
+                line.retain(|field| {
+                    !field.starts_with("StartTime")
+                        && (!is_alike || ["Reservation", "EndTime"].iter().any(|key| field.starts_with(key)))
+                });
+                &["scontrol", "update"]
+            }
+        };
+        self.run(&verb.iter().copied().chain(line.iter().map(String::as_str)).collect::<Vec<_>>()).map(drop)
     }
 
     fn unreserve(&self, contract: Hash) -> Result<()> {

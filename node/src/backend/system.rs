@@ -32,6 +32,7 @@ pub(super) trait System: Send + Sync {
     fn cancel(&self, ids: &[String]) -> Result<()>;
     /// For a job that has left no outcome, and that the batch system no longer runs or holds.
     fn inquest(&self, job: &Job, records: &[Record]) -> Result<Fate>;
+    /// One that is there already is changed.
     fn reserve(&self, contract: Hash, booking: &Booking) -> Result<()>;
     fn unreserve(&self, contract: Hash) -> Result<()>;
 }
@@ -89,7 +90,8 @@ pub(crate) struct Booking {
 #[derive(Clone, Debug)]
 pub(crate) struct Placement {
     pub(crate) booking: Booking,
-    pub(crate) is_firm: bool,
+    /// The contract whose reservation it runs in: its own, or another's.
+    pub(crate) reservation: Option<Hash>,
     pub(crate) is_leased: bool,
     pub(crate) billing: Billing,
     pub(crate) vo: String,

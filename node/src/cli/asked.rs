@@ -23,7 +23,7 @@ pub(super) struct Asked {
     /// GPUs in all
     #[arg(long, value_name = "N")]
     pub(super) gpus: Option<u64>,
-    /// One of a job's unlike parts, such as nodes=2,cpus=16,memory=64G; may be repeated
+    /// One of a job's unlike parts, such as nodes=2,cpus=16,memory=64G, or with --split cpus=8,at=south; may be repeated
     #[arg(long, value_name = "AMOUNTS", value_parser = part, conflicts_with_all = ["cpus", "nodes", "memory", "gpus"])]
     part: Vec<Part>,
     /// What the job has of a machine [default: spaceshare]
@@ -44,6 +44,15 @@ pub(super) struct Asked {
     /// Run only at this site
     #[arg(long, value_name = "SITE")]
     at: Option<String>,
+    /// Let it take several sites, all starting together; the command runs once for each part
+    #[arg(long)]
+    split: bool,
+    /// How much data each part exchanges with the others in all, such as 20G
+    #[arg(long, value_name = "SIZE", requires = "split")]
+    exchange: Option<Size>,
+    /// Run it in this reservation
+    #[arg(long, value_name = "ID")]
+    reservation: Option<super::client::Id>,
     /// Let partners pass the job on to their partners, where the agreements allow it
     #[arg(long)]
     transit: bool,
@@ -79,13 +88,18 @@ fn variable(text: &str) -> Result<(String, String), String> {
     }
 }
 
-fn part(text: &str) -> Result<Part> {
+pub(super) fn seconds(span: Span) -> u64 {
+    span.0.div_ceil(1000)
+}
+
+pub(super) fn part(text: &str) -> Result<Part> {
     let (mut part, mut amounts) = (Part::default(), vec![]);
     for item in text.split(',') {
         match item.split_once('=').map(|(key, value)| (key.trim().to_ascii_lowercase(), value.trim())) {
             Some((key, value)) if key == "nodes" => {
                 part.nodes = Some(value.parse::<std::num::NonZeroU32>()?.get())
             }
+            Some((key, value)) if key == "at" => part.at = Some(value.into()),
             Some((key, value)) if key == "model" => {
                 part.model = Some(clap::ValueEnum::from_str(value, true).map_err(anyhow::Error::msg)?)
             }
@@ -106,7 +120,7 @@ fn part(text: &str) -> Result<Part> {
 impl Asked {
     pub(super) fn apply(&self, mut job: Described) -> Result<Described> {
         if !self.part.is_empty() {
-            job.has_tasks |= self.part.len() > 1;
+            job.has_tasks |= self.part.len() > 1 && !self.split;
             job.parts = self.part.clone();
         }
         let is_sized =
@@ -154,9 +168,9 @@ impl Asked {
         let on_node = |part: &Part| {
             (part.all_cpus().div_ceil(part.least_nodes().into()), part.model == Some(Model::Physical))
         };
-        if job.parts.iter().any(|part| on_node(part) != on_node(&job.parts[0])) {
+        if !self.split && job.parts.iter().any(|part| on_node(part) != on_node(&job.parts[0])) {
             job.warnings
-                .push("the parts differ, and each of the job's nodes is booked for the largest".into());
+                .push("the parts differ, and each of the job's nodes is booked for the largest; --split books each as it is".into());
         }
         job.constraint =
             constraint::both(self.constraint.as_deref().unwrap_or(&job.constraint), &job.hardware);
@@ -182,7 +196,10 @@ impl Asked {
             constraint: job.constraint,
             cpu_mhz: job.speeds,
             firm: self.firm,
-            time_s: job.time.map(|time| time.0.div_ceil(1000)),
+            time_s: job.time.map(seconds),
+            split: self.split,
+            exchange_bytes: self.exchange.map(|size| size.0),
+            reservation: self.reservation.as_ref().map(|id| id.0.clone()),
             at: self.at.clone(),
             transit: self.transit,
             max_price: self.max_price.map(|price| price.0 as u64),

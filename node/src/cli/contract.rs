@@ -5,7 +5,7 @@ use intertie_protocol::{Credits, Size, Span};
 
 use super::client::{Client, Id};
 use super::screen::{Screen, fields, or_dash, short, table, when};
-use crate::export::{ReceiptSummary, Summary};
+use crate::export::{ReceiptSummary, Summary, WholeSummary};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -54,6 +54,7 @@ fn listing(contracts: &[Summary]) -> String {
 
 pub(super) fn details(contract: &Summary) -> String {
     let receipt = contract.receipt.as_ref();
+    let whole = |one: &WholeSummary| format!("{} ({} CPUs of {})", short(&one.id), one.cpus, one.holder);
     let Summary { cpus, gpus, nodes, pool, .. } = contract;
     let (memory, time) = (Size(contract.memory_bytes), Span::seconds(contract.time_s));
     fields([
@@ -63,7 +64,14 @@ pub(super) fn details(contract: &Summary) -> String {
         ("provider", Some(format!("{} ({})", contract.provider, contract.provider_id))),
         ("chain", (contract.path.len() > 2).then(|| contract.path.join(" > "))),
         ("agreement", contract.agreement.clone()),
-        ("job", Some(format!("{}, attempt {}", short(&contract.job), contract.attempt))),
+        (&contract.kind, Some(format!("{}, attempt {}", short(&contract.job), contract.attempt))),
+        ("amends", contract.amends.clone()),
+        (
+            "within",
+            contract.within.iter().map(whole).reduce(|inner, outer| format!("{inner}, within {outer}")),
+        ),
+        ("profile", contract.profile.as_ref().map(ToString::to_string)),
+        ("start", contract.start.as_deref().map(when)),
         ("user", Some(format!("{} of the VO {}", contract.user, contract.vo))),
         (
             "booked",

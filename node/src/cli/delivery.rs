@@ -41,6 +41,10 @@ pub(super) fn fetch(client: &Client, job: &JobView, into: &Path) -> Result<Vec<P
                 written.extend(path);
             }
         }
+        for (rank, part) in job.parts.iter().enumerate().skip(1).filter(|_| !job.outputs.is_empty()) {
+            let archive = client.open(&["jobs", &part.id, "files", "outputs"], &[])?;
+            written.extend(unpack(archive, &job.outputs, &into.join(format!("part-{rank}")))?);
+        }
         written.dedup();
         anyhow::Ok(written)
     };

@@ -50,6 +50,14 @@ pub(super) fn copy_output(
     pass().map(drop)
 }
 
+/// What the parts of a split job after the first have written, in their order.
+pub(super) fn copy_further_parts(client: &Client, job: &JobView, stdout: &mut impl Write) -> Result<()> {
+    job.parts.iter().skip(1).try_for_each(|part| {
+        copy_output(client, &part.id, "stdout", false, stdout)?;
+        copy_output(client, &part.id, "stderr", false, &mut Relay::new(io::stderr()))
+    })
+}
+
 /// Waits until the job is over, and says why whenever it waits for a new reason.
 pub(super) fn await_end(client: &Client, mut job: JobView) -> Result<JobView> {
     let mut said = None;

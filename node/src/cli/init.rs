@@ -1,7 +1,7 @@
 //! `intertie init`.
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -176,6 +176,11 @@ impl Init {
             std::fs::DirBuilder::new().recursive(true).mode(0o711).create(folder.path())?;
             let identity = folder.create_identity(&self.name, crate::daemon::now())?;
             Store::create(&folder.store())?;
+            let profiles = folder.path().join("profiles");
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&profiles)?;
+            let script = profiles.join("private-network");
+            std::fs::write(&script, include_str!("../config/private-network.sh"))?;
+            std::fs::set_permissions(&script, PermissionsExt::from_mode(0o755))?;
             std::fs::write(folder.config(), &text)?;
             sync(&folder.config())?;
             folder.path().ancestors().take(2).try_for_each(sync)?;

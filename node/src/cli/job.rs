@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::client::{Client, Id};
 use super::delivery::fetch;
-use super::follow::{await_end, copy_output};
+use super::follow::{await_end, copy_further_parts, copy_output};
 use super::screen::{Relay, Screen, fields, or_dash, plain, short, table, tell, when};
 use crate::api::types::JobView;
 
@@ -85,7 +85,8 @@ fn logs(client: &Client, job: &JobView, follow: bool, screen: Screen) -> Result<
     if screen.json {
         let text = |part| -> Result<String> {
             let mut buffer = std::io::Cursor::new(vec![0; LARGEST_JSON_LOG].into_boxed_slice());
-            let copied = copy_output(client, &job.id, part, follow, &mut buffer);
+            let ids = [&job.id].into_iter().chain(job.parts.iter().skip(1).map(|further| &further.id));
+            let copied = { ids }.try_for_each(|id| copy_output(client, id, part, follow, &mut buffer));
             if copied.is_err() && buffer.position() == LARGEST_JSON_LOG as u64 {
                 bail!("the job's {part} is larger than 16M; read it without --json");
             }
@@ -101,7 +102,9 @@ fn logs(client: &Client, job: &JobView, follow: bool, screen: Screen) -> Result<
         let alongside = follow.then(|| scope.spawn(stderr));
         copy_output(client, &job.id, "stdout", follow, &mut Relay::new(std::io::stdout()))?;
         alongside.map_or_else(stderr, |copier| copier.join().expect("copying does not panic"))
-    })
+    })?;
+    let job = if follow { &client.get(&["jobs", &job.id], &[])? } else { job };
+    copy_further_parts(client, job, &mut Relay::new(std::io::stdout()))
 }
 
 fn clipped(text: &str) -> String {
@@ -119,7 +122,7 @@ pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
                 job.state.clone(),
                 clipped(&job.user),
                 job.group.clone(),
-                or_dash(job.site.as_ref()),
+                or_dash(sites(job)),
                 job.cpus.to_string(),
                 or_dash(job.exit_code),
                 when(&job.submitted),
@@ -134,8 +137,16 @@ pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
     })
 }
 
+fn sites(job: &JobView) -> Option<String> {
+    job.parts
+        .iter()
+        .map(|part| part.site.clone())
+        .reduce(|all, site| format!("{all}+{site}"))
+        .or(job.site.clone())
+}
+
 pub(super) fn outcome(job: &JobView) -> String {
-    let site = job.site.as_ref().map(|site| format!(" at {site}"));
+    let site = sites(job).map(|site| format!(" at {site}"));
     let code = job.exit_code.map(|code| format!(", exit status {code}"));
     let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
     plain(&format!(
@@ -156,7 +167,7 @@ fn details(job: &JobView) -> String {
         Span::seconds(job.time_s),
         job.nodes
     );
-    fields([
+    let head = fields([
         ("job", Some(job.id.clone())),
         ("name", job.name.clone()),
         ("state", Some(job.state.clone())),
@@ -165,7 +176,8 @@ fn details(job: &JobView) -> String {
         ("user", Some(format!("{} of {}", job.user, job.group))),
         ("asked", Some(asked)),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
-        ("site", job.site.clone()),
+        ("reservation", job.reservation.as_deref().map(short)),
+        ("site", sites(job)),
         ("through", job.via.clone()),
         ("contract", job.contract.clone()),
         ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),
@@ -174,5 +186,6 @@ fn details(job: &JobView) -> String {
         ("started", time(&job.started)),
         ("ended", time(&job.ended)),
         ("exit status", job.exit_code.map(|code| code.to_string())),
-    ])
+    ]);
+    if job.parts.len() > 1 { format!("{head}\n\n{}", super::reservation::portions(&job.parts)) } else { head }
 }

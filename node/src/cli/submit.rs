@@ -13,8 +13,8 @@ use super::asked::{Asked, plain_command};
 use super::bundle::Inputs;
 use super::client::Client;
 use super::delivery::fetch;
-use super::follow::attend;
-use super::screen::{Screen, or_dash, short, table, tell};
+use super::follow::{attend, copy_further_parts};
+use super::screen::{Relay, Screen, or_dash, short, table, tell};
 use crate::api::part::{Model, Part};
 use crate::api::types::{JobView, MOST_IN_BATCH, NewJob, Status, Submitted, Uploaded};
 use crate::jobfile::{Circumstances, Described, Input, JobFile};
@@ -99,7 +99,7 @@ impl Parsed {
                 .filter(|_| any(|part| part.nodes.is_some()) || job.parts.len() > 1),
             memory_bytes: sum(Part::total_memory).filter(|_| !any(|part| part.total_memory().is_none())),
             gpus: sum(Part::total_gpus),
-            time_s: job.time.map(|time| time.0.div_ceil(1000)),
+            time_s: job.time.map(super::asked::seconds),
             model: job.parts.iter().find_map(|part| part.model).unwrap_or(Model::Spaceshare),
             parts: job.parts.len(),
             refused: !job.refusals.is_empty(),
@@ -253,6 +253,10 @@ impl Jobs {
         }
         let request = self.requests(client).next().context("the file describes no job")??;
         let job = attend(client, screen, || client.submit("jobs", &request))?;
+        match screen.json {
+            true => copy_further_parts(client, &job, &mut Relay::new(std::io::stderr()))?,
+            false => copy_further_parts(client, &job, &mut Relay::new(std::io::stdout()))?,
+        }
         if !job.outputs.is_empty() || !request.deliveries.is_empty() {
             fetch(client, &job, Path::new("."))?;
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use intertie_policy::Choice;
+use intertie_policy::{Choice, Strategy};
 use intertie_protocol::{Amount, Budget, Card, Credits, Label, Proposal, Rates, Span, Terms};
 use serde::Deserialize;
 use toml::Spanned;
@@ -23,6 +23,7 @@ pub struct FederationConfig {
     relay: Option<bool>,
     hops: Option<Spanned<usize>>,
     choice: Option<Typed<Chosen>>,
+    broker: Option<Typed<Brokering>>,
     favour_lenders: Option<bool>,
 }
 
@@ -87,6 +88,7 @@ impl FederationConfig {
             relays: self.relay.unwrap_or(default.relays),
             hops: self.hops.as_ref().map_or(default.hops, |hops| *hops.get_ref()),
             choice: self.choice.map_or(default.choice, |choice| choice.0.0),
+            broker: self.broker.map_or(default.broker, |broker| broker.0.0),
             favour_lenders: self.favour_lenders.unwrap_or(default.favour_lenders),
             standing: rules.iter().map(StandingConfig::rule).collect(),
         }
@@ -228,6 +230,24 @@ impl FromStr for Chosen {
     fn from_str(text: &str) -> Result<Self, String> {
         use Choice::{Cheapest, Favours, Nearest, Soonest};
         let all = [("soonest", Soonest), ("cheapest", Cheapest), ("nearest", Nearest), ("favours", Favours)];
+        one_of(text, &all).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Brokering(pub Strategy);
+
+impl FromStr for Brokering {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let all = [
+            ("earliest-finish", Strategy::Finish),
+            ("worst-fit", Strategy::WorstFit),
+            ("cluster-minimisation", Strategy::FewestSites),
+            ("close-to-files", Strategy::CloseToFiles),
+            ("random", Strategy::Random),
+        ];
         one_of(text, &all).map(Self)
     }
 }

@@ -23,6 +23,8 @@ pub struct PoolConfig {
     pub longest: Option<Typed<Span>>,
     pub guests: Option<bool>,
     pub isolation: Option<Typed<Isolation>>,
+    #[serde(default)]
+    pub split_network: bool,
     pub keep: Option<Typed<Portion>>,
     pub lend: Option<Typed<Portion>>,
     pub recall: Option<Typed<Span>>,
@@ -39,6 +41,10 @@ impl PoolConfig {
 
     pub fn is_sandboxed(&self) -> bool {
         self.isolation() == Isolation::Sandbox
+    }
+
+    pub(crate) fn is_networked(&self) -> bool {
+        self.split_network || !self.is_sandboxed()
     }
 
     pub(crate) fn node(&self) -> Amount {
@@ -91,6 +97,7 @@ impl PoolConfig {
             longest: self.longest(),
             guests,
             queue: backend.queue(self.isolation()),
+            is_networked: self.is_networked(),
         }
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
 use super::Daemon;
-use crate::site::{Effects, Event, JobState, Output, Record};
+use crate::site::{Availability, Effects, Event, JobState, Output, Record, Stage};
 
 /// News for API calls that are waiting.
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub(crate) enum Notice {
     Job(JobId),
     Joined(Hash, Result<Hash, Refusal>),
     Answered((SiteId, u64), Option<Refusal>),
+    Booked(JobId, Result<(), Vec<(SiteId, Refusal)>>),
+    Availability(JobId, Box<Availability>),
 }
 
 /// For each question, the site's yes or no, if it came in time. `notices` must be from before they were asked.
@@ -65,6 +67,10 @@ impl Dispatcher {
         Self { notices: broadcast::channel(1024).0, transfers: Mutex::default() }
     }
 
+    pub(super) fn is_one_transfer(&self) -> bool {
+        self.transfers().len() == 1
+    }
+
     fn transfers(&self) -> std::sync::MutexGuard<'_, HashMap<Hash, AbortHandle>> {
         self.transfers.lock().expect("a panic ends the process")
     }
@@ -82,6 +88,14 @@ impl Daemon {
                     self.dispatcher.notices.send(Notice::Job(job.id)).ok();
                 }
                 Record::Paper(paper) => log(&paper),
+                Record::Tenancy(tenancy) => {
+                    if let Stage::HeldBack(cause) = tenancy.stage {
+                        tracing::warn!(
+                            "the nodes of cluster {} are held back: {cause:?}",
+                            tenancy.id.short()
+                        );
+                    }
+                }
                 _ => {}
             }
         }
@@ -100,6 +114,23 @@ impl Daemon {
             }
             Output::Answered { from, id, refusal } => {
                 drop(self.dispatcher.notices.send(Notice::Answered((from, id), refusal)))
+            }
+            Output::Booked(job, result) => drop(self.dispatcher.notices.send(Notice::Booked(job, result))),
+            Output::Availability(id, found) => {
+                drop(self.dispatcher.notices.send(Notice::Availability(id, found)))
+            }
+            Output::Probe(site, bytes) => drop(tokio::spawn(async move {
+                daemon.engine.event(Event::Probed(site, daemon.probe(site, bytes).await)).await
+            })),
+            Output::SetUp(tenancy) => self.transfer(tenancy.id, async move {
+                Event::SetUp(tenancy.id, daemon.set_up(&tenancy).await.map_err(|error| format!("{error:#}")))
+            }),
+            Output::TearDown(tenancy) => {
+                self.output(Output::Abandon(tenancy.id));
+                tokio::spawn(async move {
+                    let result = daemon.tear_down(&tenancy).await.map_err(|error| format!("{error:#}"));
+                    daemon.engine.event(Event::TornDown(tenancy.id, result)).await
+                });
             }
             Output::Stage { contract, from, home, inputs } => self.transfer(contract, async move {
                 Event::Staged(contract, daemon.stage(contract, from, home, inputs).await)

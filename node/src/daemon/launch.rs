@@ -1,14 +1,17 @@
 //! From a contract to what the backend needs to know of it.
 
+use std::path::Path;
+
 use intertie_policy::Slot;
-use intertie_protocol::{Grade, Proposal, Ranks, Signed};
+use intertie_protocol::{Fellow, Grade, Permit, Proposal, Ranks, Signed, Time};
 
 use super::Daemon;
 use super::files::inputs_owner;
+use super::hooks::{cluster_name, variables};
 use crate::backend::{Booking, Placement, Territory};
 use crate::config::{Isolation, PoolConfig};
-use crate::site::{Event, Launch};
-use crate::wrapper::Order;
+use crate::site::{Cluster, Event, Launch};
+use crate::wrapper::{Order, Surroundings};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.
@@ -24,18 +27,34 @@ fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booki
     Booking { pool, shape: proposal.shape, hosts, start: slot.start, end: slot.end }
 }
 
+/// What a part of a split job is told of all its parts.
+fn fellows(permit: &Permit) -> Vec<(String, String)> {
+    let own = [("RANK", permit.rank as usize), ("PARTS", permit.fellows.len())];
+    let own = own.map(|(name, value)| (format!("INTERTIE_{name}"), value.to_string()));
+    let others = permit.fellows.iter().enumerate().flat_map(|(rank, Fellow { site, hosts, shape })| {
+        let facts = [
+            ("SITE", site.to_string()),
+            ("HOSTS", hosts.clone()),
+            ("CPUS", shape.total().cpus.to_string()),
+            ("NODES", shape.nodes.to_string()),
+        ];
+        facts.map(|(name, value)| (format!("INTERTIE_PART_{rank}_{name}"), value))
+    });
+    own.into_iter().filter(|_| !permit.fellows.is_empty()).chain(others).collect()
+}
+
 impl Daemon {
     pub(super) async fn reserve(&self, proposal: Signed<Proposal>, slot: Slot) {
         let loaded = self.loaded();
         let pool = loaded.config.pools.iter().find(|pool| pool.name.get_ref().0 == proposal.pool);
-        let reserved = self.backend.reserve(proposal.id(), booking(pool, &proposal, &slot)).await;
+        let reserved = self.backend.reserve(proposal.tenancy(), booking(pool, &proposal, &slot)).await;
         let result = reserved.map_err(|error| format!("the batch system made no reservation: {error:#}"));
         self.engine.event(Event::Reserved(proposal.id(), result)).await;
     }
 
     pub(super) async fn launch(
         &self,
-        Launch { proposal, task, confined, account, leased, billing, slot }: Launch,
+        Launch { proposal, permit, task, tenancy, confined, account, leased, billing, slot }: Launch,
     ) {
         let (contract, total) = (proposal.id(), proposal.shape.total());
         let work = proposal.work.expect("only jobs are launched");
@@ -51,6 +70,10 @@ impl Daemon {
             ("INTERTIE_NODES", proposal.shape.nodes.to_string()),
             ("INTERTIE_MEMORY", total.memory.to_string()),
         ];
+        let cluster = tenancy.as_ref().and_then(|tenancy| Some((tenancy.id, tenancy.cluster.as_ref()?)));
+        let facts = (facts.map(|(name, value)| (name.into(), value)).into_iter())
+            .chain(fellows(&permit))
+            .chain(cluster.into_iter().flat_map(|(id, cluster)| variables(id, cluster)));
         let isolation = pool.map_or(Isolation::Sandbox, PoolConfig::isolation);
         // A sandbox would keep a job from its other nodes.
         let is_one_machine =
@@ -61,14 +84,21 @@ impl Daemon {
             && self.abilities.sandbox.is_ok();
         let order = Order {
             command: task.command.clone(),
-            env: task.env.iter().cloned().chain(facts.map(|(name, value)| (name.into(), value))).collect(),
+            env: task.env.iter().cloned().chain(facts).collect(),
             inputs: work.inputs.map(|inputs| {
                 self.files.inputs(inputs_owner(proposal.signer(), proposal.path[0]), inputs.hash)
             }),
             outputs: task.outputs.clone(),
             output_limit: work.output_limit,
             amount: total,
+            not_before: proposal.appointment.as_ref().map_or(Time(0), |_| proposal.not_before),
             start_by: proposal.start_by,
+            is_networked: !permit.fellows.is_empty() && pool.is_some_and(PoolConfig::is_networked),
+            cluster: cluster.map(|(id, Cluster { hooks, .. })| Surroundings {
+                number: u32::from_be_bytes([0, id.0[0], id.0[1], id.0[2]]),
+                netns: hooks.netns.then(|| Path::new("/run/netns").join(cluster_name(id))),
+                scratch: hooks.scratch.as_ref().map(|all| all.join(cluster_name(id))),
+            }),
             duration: proposal.duration,
             account,
             sandbox: !leased && (is_hidden || confined && isolation != Isolation::None),
@@ -82,7 +112,8 @@ impl Daemon {
         let vo = proposal.group.split('/').nth(1).unwrap_or_default();
         let placement = Placement {
             booking: booking(pool, &proposal, &slot),
-            is_firm: proposal.grade == Grade::Firm,
+            reservation: (proposal.grade == Grade::Firm)
+                .then(|| tenancy.as_ref().map_or(contract, |one| one.id)),
             is_leased: leased,
             billing,
             vo: vo.parse::<intertie_protocol::Name>().map_or("unknown".into(), |name| name.to_string()),

@@ -111,6 +111,7 @@ async fn dismiss_strays(daemon: &Daemon) {
         return;
     }
     let closed = move |site: &mut crate::site::Site| {
+        strays.retain(|contract| site.tenancy(*contract).is_none());
         strays.retain(|contract| site.entry(*contract).is_none_or(|entry| entry.contract.receipt.is_some()));
         strays
     };

@@ -12,8 +12,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Daemon;
 use super::files::{BUFFER, Files, inputs_owner, measure, open_from, publish};
+use super::probes::Stopwatch;
 use crate::net::{Asked, Net, Stream, read_value, write_value};
-use crate::site::Source;
+use crate::site::{Event, Source};
 
 /// A transfer that moves nothing for this long is started again.
 pub(super) const STALL: Duration = Duration::from_secs(30);
@@ -37,14 +38,20 @@ pub(crate) async fn fetch(
     }
 }
 
-async fn copy(from: &mut Take<impl AsyncRead + Unpin>, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    let mut buffer = vec![0; from.limit().min(BUFFER as u64) as usize];
+pub(super) async fn copy(
+    from: &mut Take<impl AsyncRead + Unpin>,
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<Stopwatch> {
+    // Small enough for a short transfer to be timed.
+    let (mut buffer, mut watch) =
+        (vec![0; (from.limit() / 16).clamp(4096, BUFFER as u64) as usize], Stopwatch::new(from.limit()));
     while from.limit() > 0 {
-        let chunk = &mut buffer[..from.limit().min(BUFFER as u64) as usize];
-        timeout(STALL, from.read_exact(chunk)).await??;
-        timeout(STALL, to.write_all(chunk)).await??;
+        let length = from.limit().min(buffer.len() as u64) as usize;
+        timeout(STALL, from.read_exact(&mut buffer[..length])).await??;
+        watch.see(length);
+        timeout(STALL, to.write_all(&buffer[..length])).await??;
     }
-    timeout(STALL, to.flush()).await?
+    timeout(STALL, to.flush()).await?.map(|()| watch)
 }
 
 pub(super) async fn serve(daemon: Arc<Daemon>, mut requests: mpsc::Receiver<Asked>) {
@@ -58,7 +65,10 @@ pub(super) async fn serve(daemon: Arc<Daemon>, mut requests: mpsc::Receiver<Aske
 impl Daemon {
     async fn deliver(&self, Asked { site, opening, mut stream }: Asked) -> io::Result<()> {
         let Opening::Fetch { contract, part, offset, follow } = opening else {
-            return self.list_ledger(site, stream).await;
+            return match opening {
+                Opening::Probe { bytes } => self.serve_probe(site, bytes, stream).await,
+                _ => self.list_ledger(site, stream).await,
+            };
         };
         let file = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
             Some(Source::Inputs(hash)) => std::fs::File::open(self.files.inputs(self.net.id(), hash)),
@@ -184,8 +194,19 @@ impl Daemon {
         if offset < blob.size {
             match fetch(&self.net, from, contract, part, offset, false).await? {
                 Some(mut bytes) if bytes.limit() == blob.size - offset => {
-                    let copied = copy(&mut bytes, &mut file).await;
-                    file.flush().await.and(copied)?;
+                    let (alone, copied) =
+                        (self.dispatcher.is_one_transfer(), copy(&mut bytes, &mut file).await);
+                    let bandwidth = file.flush().await.and(copied)?.bandwidth();
+                    // Beside others, or from further on, it says nothing of this link.
+                    let is_telling = alone && self.dispatcher.is_one_transfer();
+                    let is_direct = move |site: &mut crate::site::Site| {
+                        site.entry(contract).is_some_and(|one| one.contract.proposal.hops() == 1)
+                    };
+                    if let Some(bandwidth) = bandwidth.filter(|_| is_telling)
+                        && self.engine.call(is_direct).await
+                    {
+                        self.engine.event(Event::Transferred(from, bandwidth)).await;
+                    }
                 }
                 _ => return Ok(false),
             }

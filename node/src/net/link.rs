@@ -209,7 +209,7 @@ async fn accept(net: &Net, site: SiteId, mut inbound: mpsc::UnboundedReceiver<St
         let net = net.clone();
         tokio::spawn(async move {
             match timeout(HEARTBEAT, read_value(&mut stream)).await {
-                Ok(Ok(opening @ (Opening::Fetch { .. } | Opening::Ledger))) => {
+                Ok(Ok(opening @ (Opening::Fetch { .. } | Opening::Ledger | Opening::Probe { .. }))) => {
                     net.0.requests.send(Asked { site, opening, stream }).await.ok();
                 }
                 Ok(Ok(Opening::Clock)) => {

@@ -41,7 +41,7 @@ fn period_of(budget: Budget, time: Time) -> Time {
 }
 
 fn most_cost(proposal: &Proposal) -> i128 {
-    proposal.rates.price(proposal.shape.total(), proposal.duration).into()
+    proposal.price(proposal.duration).into()
 }
 
 impl Site {
@@ -104,7 +104,7 @@ impl Site {
 
     /// At the provider: the agreement's budget and credit limit.
     pub(super) fn check_account(&self, proposal: &Proposal) -> Result<(), Refusal> {
-        let (consumer, amount) = (proposal.consumer(), proposal.shape.total());
+        let (consumer, amount) = (proposal.consumer(), proposal.billed());
         if let Some((series, budget)) = self.budget_of(proposal) {
             let since = period_of(budget, self.now);
             let Drawn { cpu_ms, gpu_ms, .. } = self.drawn(consumer, series, since);
@@ -112,8 +112,8 @@ impl Site {
                 ("CPU", cpu_ms, amount.cpus, budget.cpu_hours),
                 ("GPU", gpu_ms, amount.gpus, budget.gpu_hours),
             ] {
-                let (asked, limit) = (proposal.duration * count, Span::hours(hours));
-                if count > 0 && asked + Span(drawn) > limit {
+                let (asked, limit) = (proposal.added() * count, Span::hours(hours));
+                if asked > Span::ZERO && asked + Span(drawn) > limit {
                     let [asked, drawn] = [asked, Span(drawn)].map(|span| span.as_seconds() / 3600.0);
                     let reason = format!(
                         "needs {asked:.2} {unit}-hours; the agreement allows {hours} in {}, with {drawn:.2} drawn",
@@ -126,7 +126,8 @@ impl Site {
         let Some(credit) = self.offer_of(proposal).and_then(|offer| offer.lent_by(self.me).credit) else {
             return Ok(());
         };
-        let (cost, owed) = (most_cost(proposal), self.balance(consumer) + self.exposure(consumer));
+        let (cost, owed) =
+            (i128::from(proposal.price(proposal.added())), self.balance(consumer) + self.exposure(consumer));
         if cost == 0 || owed + cost <= credit.into() {
             return Ok(());
         }
@@ -145,7 +146,7 @@ impl Site {
     /// Applies `change` to what is drawn and to the contract's size times `span`, unless its period is over.
     pub(super) fn draw(&mut self, contract: &Contract, span: Span, change: fn(u64, u64) -> u64) {
         let Some((series, budget)) = self.budget_of(&contract.proposal) else { return };
-        let (consumer, amount) = (contract.consumer(), contract.proposal.shape.total());
+        let (consumer, amount) = (contract.consumer(), contract.proposal.billed());
         let mut drawn = self.drawn(consumer, series, period_of(budget, contract.grant.issued));
         if drawn.since <= contract.grant.issued {
             drawn.cpu_ms = change(drawn.cpu_ms, (span * amount.cpus).0);

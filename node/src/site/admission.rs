@@ -30,22 +30,26 @@ impl Site {
         self.check_drain(Some(&proposal.pool), true)?;
         let (pool, range) = (need.fits[0].pool, (terms.rates, terms.top_rates));
         let price = rates(&self.rule_for_senders(proposal), range, self.planner.calendar().load(pool))?;
-        if !price.within(proposal.rates) {
+        if !price.within(proposal.rates) && proposal.amends().is_none() {
             return Err(Refusal::later("site.price", format!("the site's price has risen to {price}"), None));
         }
-        if proposal.start_by == proposal.permit_by {
+        if proposal.start_by == proposal.permit_by && proposal.appointment.is_none() {
             self.check_favours(proposal.consumer(), proposal, pool)?;
         }
         Ok(need)
     }
 
-    /// Only the version in force makes new contracts.
+    /// Only the version in force makes new contracts, except within a reservation, which is paid for.
     pub(super) fn agreement_for(&self, proposal: &Proposal) -> Result<&Signed<Offer>, Refusal> {
         let mut active = self.peers.active_with(proposal.consumer(), self.now);
         // The proposal may have overtaken an acceptance, or crossed an amendment or the end.
         let stale =
             || Refusal::later("agreement.unknown", "that agreement is not in force at the site", None);
-        active.find(|offer| Some(offer.id()) == proposal.agreement).ok_or_else(stale)
+        let earlier = || {
+            let offer = self.offer_of(proposal).filter(|_| proposal.is_prepaid());
+            offer.filter(|offer| offer.is_between(self.me, proposal.consumer()))
+        };
+        active.find(|offer| Some(offer.id()) == proposal.agreement).or_else(earlier).ok_or_else(stale)
     }
 
     pub(super) fn judge_under_agreement(&self, proposal: &Proposal) -> Result<&Signed<Offer>, Refusal> {
@@ -96,13 +100,14 @@ impl Site {
 
     fn check_form(&self, proposal: &Proposal, terms: &Terms) -> Result<(), Refusal> {
         let never = |rule, reason: &str| Err(Refusal::never(rule, reason));
-        let Some(Work { inputs, output_limit, retention, .. }) = proposal.work else {
-            return never("request.reservation", "the site takes no reservations");
-        };
+        let files = proposal
+            .work
+            .map(|Work { inputs, output_limit, retention, .. }| (inputs, output_limit, retention));
+        let (inputs, output_limit, retention) = files.unwrap_or_default();
         if proposal.hops() > 1 && !terms.transit {
             return never("agreement.transit", "the agreement does not allow transit");
         }
-        if !terms.allow(proposal.rates, proposal.preemptible) {
+        if !proposal.is_prepaid() && !terms.allow(proposal.rates, proposal.preemptible) {
             return never("agreement.rates", "the rates or preemption are outside the agreement's");
         }
         // A site that passes files on keeps none.
@@ -123,6 +128,13 @@ impl Site {
             return Err(Refusal::later("request.ahead", reason, None));
         }
         Ok(())
+    }
+
+    /// A job whose pool has left the config still counts against its agreement and its VO.
+    pub(super) fn homeless_fit(&self, proposal: &Proposal) -> Fit {
+        let mut fit = self.fit_for(proposal.vo, usize::MAX, proposal.shape);
+        fit.caps.extend(self.offer_of(proposal).map(|offer| self.cap_under(offer)));
+        fit
     }
 
     /// `None` if the config no longer has the pool.

@@ -153,7 +153,8 @@ impl Site {
         // The advert was made before these arrived.
         let passed_on = self.forwarding.pending.values().map(|(_, sent)| sent);
         let unanswered = self.queue.unanswered.values().chain(passed_on);
-        let crossed: Vec<_> = unanswered.filter(|sent| sent.provider == from).cloned().collect();
+        let crossed: Vec<_> =
+            unanswered.filter(|sent| sent.provider == from && sent.appointment.is_none()).cloned().collect();
         crossed.iter().for_each(|proposal| self.subtract_from_advert(proposal));
         self.queue.worth_offering = true;
         self.adverts.stale |= !self.reaches.told.is_empty();

@@ -7,7 +7,7 @@ use intertie_protocol::{Grade, Hash, JobId, Name, Proposal, Refusal, Shape, Span
 
 use super::queue::Lane;
 use super::timers::Timer;
-use super::{Holder, Job, Output, Site};
+use super::{Holder, Job, Output, Site, TAIL, Tenancy};
 
 /// A job gives partners so long to take it before it joins the batch system's queue, and that as long to start it.
 pub(super) const HEAD_START: Span = Span::seconds(3);
@@ -43,7 +43,7 @@ pub(super) struct Batch {
 
 /// Whether it lets the batch system choose the nodes and the time.
 pub(super) fn is_left_to_queue(proposal: &Proposal) -> bool {
-    proposal.agreement.is_none() && proposal.start_by > proposal.permit_by
+    proposal.agreement.is_none() && proposal.appointment.is_none() && proposal.start_by > proposal.permit_by
 }
 
 impl Site {
@@ -90,12 +90,17 @@ impl Site {
 
     /// Whether a start is promised only once the batch system has made a reservation.
     pub(super) fn needs_reservation(&self, proposal: &Proposal) -> bool {
-        proposal.grade == Grade::Firm && self.has_queue(&proposal.pool)
+        let has_one = proposal.within().is_some() || proposal.added() == Span::ZERO;
+        proposal.grade == Grade::Firm && self.has_queue(&proposal.pool) && !has_one
     }
 
     pub(super) fn reserve_nodes(&mut self, id: Hash) {
         let contract = &self.ledger.entry(id).contract;
-        let slot = self.planner.slot(self.holder(contract)).cloned().expect("it has just been booked");
+        let slot = match self.tenancies.all.get(&contract.proposal.tenancy()).map(Tenancy::booking) {
+            // The backend adds it again.
+            Some(slot) => Slot { end: slot.end - TAIL, ..slot },
+            None => self.planner.slot(self.holder(contract)).cloned().expect("it has just been booked"),
+        };
         self.emit(Output::Reserve(contract.proposal.clone(), slot));
     }
 

@@ -1,7 +1,8 @@
 //! The consumer's side of a contract, up to the receipt: the permit, cancelling, and giving a job up for lost.
 
 use intertie_protocol::{
-    Contract, Hash, JobId, Message, Permit, Progress, Proposal, SiteId, Span, Status, Time, Want, Wish,
+    Contract, Fellow, Hash, JobId, Message, Permit, Progress, Proposal, SiteId, Span, Status, Time, Want,
+    Wish,
 };
 
 use super::interface::authorise;
@@ -22,6 +23,7 @@ impl Site {
             self.collect(id);
         } else if contract.proposal.start_by > contract.proposal.permit_by
             && !contract.proposal.is_forwarded()
+            && contract.proposal.appointment.is_none()
             && contract.provider() != self.me
         {
             self.queue.ahead.insert(contract.proposal.host(), id);
@@ -30,19 +32,21 @@ impl Site {
     }
 
     pub(super) fn on_status(&mut self, from: SiteId, status: Status) -> Result<(), Dropped> {
-        let Status { proposal, grant, progress, onward, original, certificates } = status;
+        let Status { proposal, grant, progress, onward, wholes, original, certificates } = status;
         let id = proposal.id();
         authorise(
             proposal.provider == from && proposal.signer() == self.me,
             "a status of another's contract",
         )?;
         let known = self.entry(id);
-        let granted = || Contract { onward, ..Contract::new(proposal, grant) };
+        let granted = || Contract { onward, wholes, ..Contract::new(proposal, grant) };
         let contract = known.as_ref().map_or_else(granted, |entry| entry.contract.clone());
         if known.is_none() && self.queue.unanswered.get(&id) != Some(&contract.proposal) {
             self.peers.keys.verify(&contract.proposal, self.me)?;
         }
-        let keys = self.peers.keys_with(&[&[from], &contract.proposal.onward[..]].concat(), &certificates)?;
+        let keys = self
+            .peers
+            .keys_with(&[&[self.me, from], &contract.proposal.onward[..]].concat(), &certificates)?;
         if known.is_none() {
             contract.verify_grant(&keys)?;
         }
@@ -104,6 +108,8 @@ impl Site {
         if contract.receipt.is_some() {
             return;
         }
+        let (start, is_wanted) = (contract.proposal.not_before, self.bookings.wanted.get(&id).copied());
+        is_wanted.into_iter().for_each(|whole| self.timers.set(Timer::Whole(whole), self.now));
         if let Progress::Ended(receipt) = progress {
             return self.on_receipt(id, receipt);
         }
@@ -119,24 +125,26 @@ impl Site {
             return self.pass_progress(upstream, newest);
         }
         match progress {
+            Progress::Ready if is_wanted.is_some() => self.ledger.annotate(id).answered(),
             Progress::Ready if self.is_pursued(job, id) => {
                 self.stop_pursuing(job);
                 let proposal = self.ledger.entry(id).contract.proposal.clone();
                 if self.backed_off(&self.jobs[&job].request, proposal.host()).is_none()
                     && self.may_permit(job, &proposal)
                 {
-                    self.permit(id);
+                    self.permit(id, 0, vec![]);
                 }
                 self.send_want(id);
             }
             Progress::Ready => self.send_want(id),
-            Progress::Staging if first && self.is_pursued(job, id) => {
+            Progress::Staging if first && (is_wanted.is_some() || self.is_pursued(job, id)) => {
                 self.ledger.annotate(id).expect_answer(self.now)
             }
             Progress::Queued(_) if permitted && wish == Wish::Run => {
                 let live = self.ledger.annotate(id);
                 live.answered();
-                live.repeat_at = self.now + ASK_EVERY;
+                live.repeat_at = self.now.max(start) + ASK_EVERY;
+                self.on_part_changed(job);
             }
             Progress::Running(since) | Progress::Noticed(since, _) if permitted => {
                 let obeyed = wish != Wish::Reclaim || matches!(progress, Progress::Noticed(..));
@@ -157,6 +165,7 @@ impl Site {
             && let Some(attempt) = &mut self.jobs.edit(job).attempt
         {
             attempt.started = Some(since);
+            self.on_part_changed(job);
             self.queue.worth_offering = true;
         }
     }
@@ -173,7 +182,7 @@ impl Site {
 
     /// The only place where a permit is signed, for a partner or for this site itself. The job leaves the queue in
     /// the same batch, so it never has two.
-    pub(super) fn permit(&mut self, id: Hash) {
+    pub(super) fn permit(&mut self, id: Hash, rank: u32, fellows: Vec<Fellow>) {
         let proposal = self.ledger.entry(id).contract.proposal.clone();
         let (job, site, provider, number) =
             (proposal.job, proposal.host(), proposal.provider, proposal.attempt);
@@ -181,7 +190,7 @@ impl Site {
         self.reputation.suspects.get_mut(&site).into_iter().for_each(|suspicion| suspicion.probe(self.now));
         assert_eq!(self.jobs[&job].state, JobState::Waiting, "a job has at most one open permit");
         self.dequeue(job);
-        let permit = Permit { contract: last, site, job, attempt: number, issued: self.now };
+        let permit = Permit { contract: last, site, job, attempt: number, issued: self.now, rank, fellows };
         self.ledger.edit(id).contract.permit = Some(self.identity.key.sign(permit));
         let job = self.jobs.edit(job);
         job.state = JobState::Placed;
@@ -216,7 +225,7 @@ impl Site {
         );
     }
 
-    fn send_want(&mut self, id: Hash) {
+    pub(super) fn send_want(&mut self, id: Hash) {
         let live = self.ledger.annotate(id);
         let Entry { contract, wish, upstream, .. } = live.entry.clone();
         let held =
@@ -233,11 +242,8 @@ impl Site {
         }
         let job = contract.proposal.job;
         let task = self.placed_under(job, id).then(|| self.jobs[&job].task.clone());
-        let wish = if task.is_some() || upstream.is_some() || self.is_pursued(job, id) {
-            wish
-        } else {
-            Wish::Cancel
-        };
+        let is_pursued = self.is_pursued(job, id) || self.bookings.wanted.contains_key(&id);
+        let wish = if task.is_some() || upstream.is_some() || is_pursued { wish } else { Wish::Cancel };
         let (provider, permit) = (contract.provider(), contract.permit);
         let want = Want { contract: id, permit, task: task.filter(|_| !held), wish, received: None };
         self.send(provider, Message::Want(want));

@@ -28,7 +28,13 @@ impl Site {
             self.adverts.stale = true;
             let contract = match holder {
                 Holder::Job(_, job) => self.contract_with_self(job, &fit, Span::ZERO),
-                Holder::Contract(.., contract) => Some(contract),
+                Holder::Contract(.., contract) if self.ledger.entry(contract).booked.is_none() => {
+                    Some(contract)
+                }
+                Holder::Contract(..) | Holder::Tenancy(_) => {
+                    self.start_appointment(holder);
+                    continue;
+                }
                 Holder::Passing(_) => unreachable!("a job that passes through waits for no node"),
             };
             let Some(contract) = contract else {
@@ -44,6 +50,21 @@ impl Site {
         }
     }
 
+    /// For a booking that has been taken out of its calendar when it was due.
+    pub(super) fn start_appointment(&mut self, holder: Holder) {
+        match holder {
+            Holder::Tenancy(id) => self.begin_tenancy(id),
+            Holder::Contract(.., id) => {
+                self.count_out(id);
+                let entry = self.ledger.edit(id);
+                entry.slot = entry.booked.clone().map(|slot| Slot { start: self.now.min(slot.end), ..slot });
+                self.book_appointment(id);
+                self.launch(id);
+            }
+            Holder::Job(..) | Holder::Passing(_) => unreachable!("neither has an appointment that starts"),
+        }
+    }
+
     /// For a start now, or within `stay`. `None` if its quotas do not allow the job now.
     pub(super) fn contract_with_self(&mut self, job: JobId, fit: &Fit, stay: Span) -> Option<Hash> {
         self.walk_away(job);
@@ -54,8 +75,8 @@ impl Site {
         }
         let proposal = self.identity.key.sign(proposal);
         let id = proposal.id();
-        self.grant(proposal);
-        self.permit(id);
+        self.grant(proposal, String::new());
+        self.permit(id, 0, vec![]);
         self.ledger.edit(id).task = Some(self.jobs[&job].task.clone());
         Some(id)
     }
@@ -78,17 +99,21 @@ impl Site {
             proposal.signer() == self.me && self.job(proposal.job).is_some_and(|job| !job.request.confined);
         let account = self.site_rule(proposal.vo).and_then(|rule| rule.account);
         let task = task.expect("a task is kept from the permit until the receipt");
+        let permit = entry.contract.permit.clone().expect("nothing is launched without one");
+        let tenancy = self.outermost(&proposal).cloned().map(Box::new);
         let (slot, wish) = (entry.slot.clone().expect("it has one from its launch on"), entry.wish);
-        if proposal.signer() == self.me && self.has_queue(&proposal.pool) {
+        if proposal.signer() == self.me && self.has_queue(&proposal.pool) && proposal.appointment.is_none() {
             self.batch.queued.insert(id);
             self.timers.no_later_than(Timer::Offers, self.now + HEAD_START);
         }
         let leased = !trusted && self.needs_lease(&proposal.pool, proposal.shape);
         let billing = self.site_rule(proposal.vo).map(|rule| rule.billing.clone()).unwrap_or_default();
         let launch = Launch {
-            proposal,
-            task,
             confined: !trusted || account.is_some(),
+            proposal,
+            permit,
+            task,
+            tenancy,
             account,
             leased,
             billing,
@@ -103,8 +128,15 @@ impl Site {
         self.watch_provided(id);
     }
 
-    /// For a guest's contract that stops waiting for its start.
-    fn count_out(&mut self, id: Hash) {
+    pub(super) fn count_in(&mut self, proposal: &intertie_protocol::Proposal) {
+        proposal
+            .agreement
+            .into_iter()
+            .for_each(|agreement| *self.ledger.unstarted.entry(agreement).or_default() += 1);
+    }
+
+    /// For a guest's contract that stops waiting for its start; a reservation, for its permit.
+    pub(super) fn count_out(&mut self, id: Hash) {
         if let Some(agreement) = self.ledger.entry(id).contract.proposal.agreement
             && let Some(count) = self.ledger.unstarted.get_mut(&agreement)
         {
@@ -134,17 +166,15 @@ impl Site {
             self.book_passage_again(id);
             return true;
         }
+        if proposal.appointment.is_some() {
+            self.book_appointment_again(id);
+            return true;
+        }
         if is_left_to_queue(proposal) {
             return true;
         }
         if let Some(slot) = slot {
-            // A job whose pool has left the config still counts against its agreement and its VO.
-            let homeless = || {
-                let mut fit = self.fit_for(proposal.vo, usize::MAX, proposal.shape);
-                fit.caps.extend(self.offer_of(proposal).map(|offer| self.cap_under(offer)));
-                fit
-            };
-            self.occupy(id, self.fit_of(proposal).unwrap_or_else(homeless), slot);
+            self.occupy(id, self.fit_of(proposal).unwrap_or_else(|| self.homeless_fit(proposal)), slot);
             return true;
         }
         let booked = self
@@ -185,7 +215,11 @@ impl Site {
     /// For a contract that was never launched. After a launch only the backend, which holds the claim, can
     /// say that the job did not start.
     pub(super) fn close_unstarted(&mut self, id: Hash, cause: &str) {
-        assert!(self.ledger.entry(id).slot.is_none(), "only the backend may say that a launch did not start");
+        let Entry { contract, slot, .. } = self.ledger.entry(id);
+        assert!(slot.is_none(), "only the backend may say that a launch did not start");
+        if contract.proposal.is_reservation() && contract.permit.is_some() {
+            return self.wind_up(contract.proposal.tenancy(), Ending::NotStarted, cause);
+        }
         self.count_out(id);
         self.close(id, self.not_started(cause));
     }
@@ -195,18 +229,34 @@ impl Site {
         let Some(live) = self.ledger.get(id).filter(|live| live.entry.contract.receipt.is_none()) else {
             return;
         };
-        self.planner.remove(self.holder(&live.entry.contract));
-        (self.adverts.stale, self.queue.worth_planning) = (true, true);
+        let contract = live.entry.contract.clone();
+        self.tenancies.leave(&contract.proposal);
+        match (contract.proposal.is_reservation(), &contract.permit) {
+            (false, _) => drop(self.unbook(self.holder(&contract), &contract.proposal)),
+            (true, None) => self.on_reservation_lapsed(&contract.proposal),
+            (true, Some(_)) => {}
+        }
+        let whole = contract.proposal.within().and_then(|whole| self.tenancy(whole));
+        if outcome.ending == Ending::Cancelled && whole.is_some_and(|whole| !whole.stage.is_confirmed()) {
+            outcome.note = "its reservation is over".into();
+        }
+        self.queue.worth_planning = true;
+        let live = self.ledger.get(id).expect("it is not settled");
         let (entry, staging) = (&live.entry, live.progress == Some(Progress::Staging));
         if outcome.ending == Ending::Cancelled && entry.wish != Wish::Cancel && entry.reclaim_at.is_some() {
             outcome.ending = Ending::Preempted;
         }
         let (proposal, permit) =
             (entry.contract.proposal.clone(), entry.contract.permit.as_ref().map(|one| one.id()));
-        let is_reserved_in_vain = entry.slot.is_none() && self.needs_reservation(&proposal);
+        let is_reserved_in_vain =
+            entry.slot.is_none() && self.needs_reservation(&proposal) && !proposal.is_reservation();
         if let Some(start) = entry.slot.as_ref().map(|slot| slot.start) {
             self.ledger.preemptible.remove(&(start, id));
-            let pool = self.policy.pools.iter().position(|pool| pool.name == proposal.pool);
+            let pool = self
+                .policy
+                .pools
+                .iter()
+                .position(|pool| pool.name == proposal.pool && proposal.within().is_none());
             pool.into_iter().for_each(|pool| self.note_freed(pool, proposal.shape.total()));
         }
         if staging {
@@ -248,6 +298,8 @@ impl Site {
             (None, Some(_), _) => {
                 live.overdue_since.map_or(self.surely_over(&contract.proposal), |t| t + LAST_CHANCE)
             }
+            (None, None, _) if live.doomed.is_some() => Time(0),
+            (None, None, Some(_)) if contract.proposal.is_reservation() => Time::NEVER,
             (None, None, Some(_)) => contract.proposal.start_by + Span(1),
             (None, None, None) => contract.proposal.permit_by,
         }
@@ -278,6 +330,10 @@ impl Site {
                 }
                 (None, Some(_), _) => {
                     self.close(id, Outcome::bare(Ending::Lost, self.now, "the job could not be ended"))
+                }
+                (None, None, _) if live.doomed.is_some() => {
+                    let cause = self.ledger.annotate(id).doomed.take().unwrap_or_default();
+                    self.close_unstarted(id, &cause)
                 }
                 (None, None, Some(_)) => {
                     self.close_unstarted(id, "its nodes were not free within its start window")

@@ -31,6 +31,7 @@ impl Site {
     pub fn explain_job(&mut self, now: Time, id: JobId) -> Vec<(SiteId, Verdict)> {
         self.set_time(now);
         match self.jobs.get(&id).cloned() {
+            Some(job) if job.whole().is_some() => self.verdicts_on_whole(&job),
             Some(job @ Job { state: JobState::Waiting, .. }) => self.verdicts(&job),
             Some(ref job @ Job { state: JobState::Placed, attempt: Some(ref attempt), .. }) => {
                 let (reason, start) = self.why_placed(job, attempt);
@@ -43,6 +44,18 @@ impl Site {
             }
             _ => vec![],
         }
+    }
+
+    /// What its last try has found, or where it is booked.
+    fn verdicts_on_whole(&self, job: &Job) -> Vec<(SiteId, Verdict)> {
+        let (reason, start) = self.why_waiting(job);
+        let waits = (!job.is_running()).then(|| Refusal::later("contract.booked", reason, start));
+        let tried =
+            self.bookings.waiting.get(&job.id).into_iter().flat_map(|pending| pending.refusals.clone());
+        let mut verdicts: Vec<_> = tried.map(|(site, refusal)| (site, Some(refusal))).collect();
+        verdicts.extend(job.parts().map(|part| (part.site, waits.clone())));
+        verdicts.extend((verdicts.is_empty() && job.is_live()).then_some((self.me, waits)));
+        verdicts.into_iter().map(|(site, refusal)| (site, Verdict::Known(refusal))).collect()
     }
 
     fn verdicts(&mut self, job: &Job) -> Vec<(SiteId, Verdict)> {
@@ -121,8 +134,9 @@ impl Site {
             proposal.consumer() == from && proposal.provider == self.me,
             "a question between other sites",
         )?;
+        authorise(proposal.appointment.is_none(), "a question about an appointment, which has a quote")?;
         if !proposal.onward.is_empty() {
-            let refusal = self.pass_question(from, id, proposal).err();
+            let refusal = self.pass_question(from, id, proposal, None).err();
             refusal
                 .into_iter()
                 .for_each(|refusal| self.send(from, Message::Answer { id, refusal: Some(refusal) }));
@@ -181,6 +195,9 @@ impl Site {
 
     /// In short, why a live job has not started or ended, and when it is expected to start. It asks nobody.
     pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
+        if job.whole().is_some() {
+            return self.why_whole_waits(job);
+        }
         if let (JobState::Placed, Some(attempt)) = (job.state, &job.attempt) {
             return self.why_placed(job, attempt);
         }

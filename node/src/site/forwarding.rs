@@ -36,7 +36,9 @@ impl Site {
     pub(super) fn pass_on(&self, proposal: &Proposal) -> Result<Proposal, Refusal> {
         let (next, hops) = (proposal.onward[0], self.policy.federation.hops);
         let upstream = self.judge_under_agreement(proposal)?;
-        self.check_drain(None, true)?;
+        if !proposal.is_prepaid() {
+            self.check_drain(None, true)?;
+        }
         self.check_senders(proposal)?;
         self.check_forward(proposal.vo, next).map_err(|refusal| refusal.at(&self.name_of(next)))?;
         if proposal.hops() > hops {
@@ -46,7 +48,9 @@ impl Site {
             ));
         }
         let left = self.planner.calendar().left_until(self.cap_under(upstream), self.now, proposal.end_by());
-        if !proposal.shape.total().within(left) {
+        if proposal.appointment.is_some() {
+            self.check_passage(&self.fit_of_passage(proposal), proposal)?;
+        } else if !proposal.shape.total().within(left) {
             let reason = format!("needs {}; the agreement has {left} left", proposal.shape.total());
             return Err(Refusal::later("agreement.at-once", reason, None));
         }
@@ -63,6 +67,13 @@ impl Site {
 
     fn next_leg(&self, proposal: &Proposal) -> Result<Proposal, Refusal> {
         let (next, charter) = (proposal.onward[0], self.vos[&proposal.vo].charter());
+        if let Some(tenancy) = proposal.within() {
+            let whole = self.ledger.reservation(tenancy, self.me).filter(|whole| whole.provider() == next);
+            let whole = whole.ok_or(Refusal::never("reservation.over", "the reservation is over"))?;
+            return Ok(proposal
+                .passed_on(whole.proposal.agreement, 0, Default::default())
+                .expect("it names a next site"));
+        }
         let offers = self.peers.active_with(next, self.now).filter(|offer| offer.lent_by(next).transit);
         let ways = offers
             .flat_map(|offer| self.ways_under(offer))
@@ -100,7 +111,7 @@ impl Site {
         let (proposal, home) = (self.identity.key.sign(proposal), upstream.path[0]);
         self.book_passage(&upstream);
         self.archive_charter(proposal.vo);
-        if proposal.start_by == proposal.permit_by {
+        if proposal.start_by == proposal.permit_by && proposal.appointment.is_none() {
             self.subtract_from_advert(&proposal);
         }
         let patience = ANSWER_WITHIN * upstream.onward.len() as u64;
@@ -113,16 +124,33 @@ impl Site {
         Ok(())
     }
 
+    fn fit_of_passage(&self, upstream: &Proposal) -> Fit {
+        let caps =
+            self.offer_of(upstream).filter(|_| !upstream.is_prepaid()).map(|offer| self.cap_under(offer));
+        Fit { caps: Vec::from_iter(caps), ..Fit::new(usize::MAX, upstream.shape) }
+    }
+
+    fn slot_of_passage(&self, upstream: &Proposal) -> Slot {
+        let start = upstream.appointment.as_ref().map_or(self.now, |_| upstream.not_before.max(self.now));
+        Slot { start, end: upstream.end_by().max(start), nodes: vec![] }
+    }
+
+    /// For an appointment that takes no node of this site's own.
+    pub(super) fn check_passage(&self, fit: &Fit, upstream: &Proposal) -> Result<(), Refusal> {
+        let reason = || format!("needs {}; the site may not lend that much more then", fit.shape.total());
+        let has_room = self.planner.calendar().has_room(fit, &self.slot_of_passage(upstream));
+        has_room.then_some(()).ok_or_else(|| Refusal::later("agreement.at-once", reason(), None))
+    }
+
     /// A job that passes through counts against the upstream agreement for all the time in which it might run.
     pub(super) fn book_passage(&mut self, upstream: &Signed<Proposal>) {
         let Some(agreement) = upstream.agreement else { return };
-        let caps = vec![self.cap_under(&self.peers.agreements[&agreement].offer)];
-        let slot = Slot { start: self.now, end: upstream.end_by().max(self.now), nodes: vec![] };
-        self.planner.occupy(
-            Holder::Passing(upstream.id()),
-            Fit { caps, ..Fit::new(usize::MAX, upstream.shape) },
-            slot,
-        );
+        let (holder, fit, slot) =
+            (Holder::Passing(upstream.id()), self.fit_of_passage(upstream), self.slot_of_passage(upstream));
+        match upstream.appointment {
+            Some(_) => self.planner.pin(holder, fit, slot),
+            None => self.planner.occupy(holder, fit, slot),
+        }
         if self.forwarding.unstarted.insert(upstream.id()) {
             *self.ledger.unstarted.entry(agreement).or_default() += 1;
         }
@@ -211,11 +239,15 @@ impl Site {
         let id = upstream.id();
         let entry = self.ledger.edit(downstream);
         entry.upstream = Some(id);
-        let Contract { proposal, grant, onward, .. } = entry.contract.clone();
+        let Contract { proposal, grant, onward, wholes, .. } = entry.contract.clone();
         let onward = [Leg { proposal, grant }].into_iter().chain(onward).collect();
-        let grant =
-            self.identity.key.sign(Grant { contract: id, issued: self.now, downstream: Some(downstream) });
-        self.enter_provided(Entry::new(Contract { onward, ..Contract::new(upstream, grant) }));
+        let grant = self.identity.key.sign(Grant {
+            contract: id,
+            issued: self.now,
+            downstream: Some(downstream),
+            hosts: String::new(),
+        });
+        self.enter_provided(Entry::new(Contract { onward, wholes, ..Contract::new(upstream, grant) }));
         self.watch_provided(id);
     }
 
@@ -252,24 +284,38 @@ impl Site {
         self.sign_receipt(upstream, original.permit, original.outcome.clone());
     }
 
+    /// With `until`, it is an inquiry.
     pub(super) fn pass_question(
         &mut self,
         from: SiteId,
         id: u64,
         proposal: &Proposal,
+        until: Option<Time>,
     ) -> Result<(), Refusal> {
         let now = self.now;
         self.forwarding.questions.retain(|_, (.., until)| *until > now);
         let (proposal, number) = (self.pass_on(proposal)?, self.rng.u64(..));
         self.forwarding.questions.insert((proposal.provider, number), (from, id, now + ANSWER_WITHIN));
         self.show_charter(proposal.provider, &proposal);
-        self.send(proposal.provider, Message::Ask { id: number, proposal: Box::new(proposal) });
+        let (next, id, proposal) = (proposal.provider, number, Box::new(proposal));
+        self.send(
+            next,
+            match until {
+                Some(until) => Message::Inquire { id, proposal, until },
+                None => Message::Ask { id, proposal },
+            },
+        );
         Ok(())
+    }
+
+    /// For a question that this site has passed on: who wants to know, and under which number.
+    pub(super) fn take_question(&mut self, from: SiteId, id: u64) -> Option<(SiteId, u64)> {
+        self.forwarding.questions.remove(&(from, id)).map(|(asker, id, _)| (asker, id))
     }
 
     /// Whether the answer was to a question that this site had passed on.
     pub(super) fn pass_answer(&mut self, from: SiteId, id: u64, refusal: &Option<Refusal>) -> bool {
-        let Some((asker, id, _)) = self.forwarding.questions.remove(&(from, id)) else { return false };
+        let Some((asker, id)) = self.take_question(from, id) else { return false };
         let refusal = refusal.clone().map(|refusal| refusal.at(&self.name_of(from)));
         self.send(asker, Message::Answer { id, refusal });
         true

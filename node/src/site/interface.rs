@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use intertie_policy::Slot;
 use intertie_protocol::{
-    Blob, Certificate, Charter, Hash, Invalid, JobId, Listing, Message, Outcome, Proposal, Refusal, Signed,
-    SiteId, Task, Time,
+    Blob, Certificate, Charter, Hash, Invalid, JobId, Listing, Message, Outcome, Permit, Proposal, Refusal,
+    Signed, SiteId, Task, Time,
 };
 
-use super::{Entry, Job, Record, Survey};
+use super::{Availability, Entry, Job, Record, Survey, Tenancy};
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -22,7 +22,14 @@ pub enum Event {
         round_trip: u64,
         offset: i64,
     },
+    /// The answer to [`Output::Probe`], in bytes a second.
+    Probed(SiteId, Option<u64>),
+    /// The same of a file that has come from that site.
+    Transferred(SiteId, u64),
     Surveyed(Survey),
+    /// The answers to [`Output::SetUp`] and [`Output::TearDown`].
+    SetUp(Hash, Result<(), String>),
+    TornDown(Hash, Result<(), String>),
     /// The answer to [`Output::Reserve`].
     Reserved(Hash, Result<(), String>),
     /// The answer to [`Output::Stage`].
@@ -57,6 +64,15 @@ pub enum Output {
         id: u64,
         refusal: Option<Refusal>,
     },
+    /// How booking or amending a whole has ended.
+    Booked(JobId, Result<(), Vec<(SiteId, Refusal)>>),
+    Availability(JobId, Box<Availability>),
+    /// Fetch so many bytes from a partner, and time them.
+    Probe(SiteId, u64),
+    /// Run a cluster's set-up hooks unless they were ever begun, and report whether it stands.
+    SetUp(Box<Tenancy>),
+    /// End the set-up if it still runs, and run the teardown hooks.
+    TearDown(Box<Tenancy>),
     /// Fetch a contract's inputs, trying until [`Output::Abandon`].
     Stage {
         contract: Hash,
@@ -64,7 +80,7 @@ pub enum Output {
         home: SiteId,
         inputs: Blob,
     },
-    /// Have the batch system keep the slot free, until the job has run or is purged.
+    /// Have the batch system keep the slot free, until the job has run or is purged. A later one for the same tenancy replaces it.
     Reserve(Signed<Proposal>, Slot),
     /// Run the job unless it was ever started or stopped, and report how it ended.
     Launch(Launch),
@@ -85,7 +101,10 @@ pub enum Output {
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub proposal: Signed<Proposal>,
+    pub permit: Signed<Permit>,
     pub task: Arc<Task>,
+    /// The reservation that has its nodes from the site.
+    pub tenancy: Option<Box<Tenancy>>,
     /// Whether it may not have the daemon's rights.
     pub confined: bool,
     /// Its user and group ids on this machine, if its VO has an account.

@@ -6,10 +6,10 @@ use intertie_protocol::{Ending, Hash, JobId, Outcome, Refusal, SiteId, Span, Tas
 
 use super::batch::is_left_to_queue;
 use super::timers::back_off;
-use super::{Job, JobState, Request, Site};
+use super::{Job, JobState, Request, Role, Site};
 
 /// So many lost or unstarted attempts end a job, since the cause is then likely its own.
-const MOST_SETBACKS: u32 = 20;
+pub(super) const MOST_SETBACKS: u32 = 20;
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -37,20 +37,29 @@ impl Site {
             let same = job.request == request && *job.task == Task { salt: job.task.salt, ..task };
             return if same { Ok(id) } else { Err(Rejection::KeyReused(id)) };
         }
-        task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
+        if request.reserve().is_none() {
+            task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
+        }
         check_request(&request)?;
-        if self.queue.waiting.len() >= self.policy.most_waiting {
+        if self.queue.waiting.len() + self.bookings.waiting.len() >= self.policy.most_waiting {
             let reason =
                 format!("{} jobs are waiting, the most that the site allows", self.policy.most_waiting);
             return Err(Rejection::Refused(vec![(self.me, Refusal::later("jobs.waiting", reason, None))]));
         }
-        let prospects = self.prospects(&request);
+        // Tied to the clock, so that it keeps rising after a restart that finds no live job.
+        self.queue.last_order = (self.queue.last_order + 1).max(self.now.0 << 12);
+        let job = self.new_job(id, request, task);
+        if job.whole().is_some() {
+            self.check_ever(&job).map_err(Rejection::Refused)?;
+            self.jobs.insert(id, job);
+            self.line_up_whole(id);
+            return Ok(id);
+        }
+        let prospects = self.prospects(&job.request);
         if prospects.is_hopeless() {
             return Err(Rejection::Refused(prospects.refusals));
         }
-        // Tied to the clock, so that it keeps rising after a restart that finds no live job.
-        self.queue.last_order = (self.queue.last_order + 1).max(self.now.0 << 12);
-        self.jobs.insert(id, self.new_job(id, request, task));
+        self.jobs.insert(id, job);
         self.enqueue(id, prospects, Time(0));
         Ok(id)
     }
@@ -60,6 +69,7 @@ impl Site {
             id,
             order: self.queue.last_order,
             submitted: self.now,
+            role: request.joint.as_ref().map_or(Role::Single, |_| Role::Whole(Default::default())),
             request,
             task: Arc::new(task),
             state: JobState::Waiting,
@@ -71,9 +81,20 @@ impl Site {
         }
     }
 
-    /// Does nothing to a job that is over.
+    /// Does nothing to a job that is over. A part stands for its whole.
     pub fn cancel(&mut self, now: Time, id: JobId) {
         self.set_time(now);
+        match self.jobs.get(&id) {
+            Some(&Job { role: Role::Part(whole), .. }) => self.cancel(now, whole),
+            Some(Job { role: Role::Whole(_), state: JobState::Placed, .. }) => {
+                self.jobs.edit(id).cancelled = true;
+                self.cancel_parts(id);
+            }
+            _ => self.cancel_single(id),
+        }
+    }
+
+    pub(super) fn cancel_single(&mut self, id: JobId) {
         if !self.jobs.get(&id).is_some_and(Job::is_live) {
             return;
         }
@@ -98,11 +119,14 @@ impl Site {
             .map(|live| &live.entry.contract);
         let open =
             contract.filter(|contract| contract.receipt.is_none()).map(|contract| contract.proposal.clone());
+        let is_whole = job.whole().is_some();
         self.jobs.restore(id, job);
-        if state == JobState::Waiting {
+        if is_whole {
+            if state == JobState::Waiting { self.line_up_whole(id) } else { self.stir(id) }
+        } else if state == JobState::Waiting {
             self.wait_again(id, Time(0));
         } else if let Some(proposal) = open {
-            self.hold(id, proposal.id(), proposal.shape.total());
+            self.hold(id, proposal.id(), self.held_under(&proposal));
         }
     }
 
@@ -110,6 +134,15 @@ impl Site {
         self.dequeue(id);
         let job = self.jobs.edit(id);
         (job.state, job.note) = (state, note);
+        match job.role {
+            Role::Single => {}
+            Role::Part(_) => self.on_part_changed(id),
+            Role::Whole(_) => {
+                self.leave_off(id);
+                self.wake_lane(id);
+                self.timers.set(super::Timer::Whole(id), Time::NEVER);
+            }
+        }
     }
 
     /// Applies a contract's outcome to its job, unless a newer attempt has been made. A receipt that comes after
@@ -138,7 +171,8 @@ impl Site {
         let (cancelled, ended) = (job.cancelled, outcome.ended);
         let (state, cause) = match outcome.ending {
             Ending::NotStarted if cancelled => (JobState::Cancelled(ended), String::new()),
-            Ending::NotStarted if state == JobState::Placed => {
+            Ending::NotStarted if job.role != Role::Single => (JobState::Failed(ended), if outcome.note.is_empty() { "it never started".into() } else { String::new() }),
+Ending::NotStarted if state == JobState::Placed => {
                 return self.on_not_started(id, contract, &outcome.note);
             }
             Ending::NotStarted => (JobState::Failed(ended), "it never started".into()),
@@ -147,7 +181,8 @@ impl Site {
                 return self.lose(id, &format!("its site lost track of it{cause}"));
             }
             Ending::Lost => (state, "its site lost track of it".into()),
-            Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
+            Ending::Elapsed | Ending::Amended => (JobState::Done(ended), String::new()),
+Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             Ending::Exited(_) => (JobState::Failed(ended), String::new()),
             Ending::Signalled(signal) => (JobState::Failed(ended), format!("signal {signal} ended it")),
             Ending::TimedOut => {
@@ -241,6 +276,8 @@ pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
             "a job's constraint and deliveries may have 64K",
         ),
         (request.duration >= Span::seconds(1), "a job's time must be at least 1s"),
+        (request.duration <= Span::LONGEST, "a job's time may be 3650d"),
+        (request.joint.as_ref().is_none_or(|joint| joint.parts.len() <= 64), "a split has at most 64 parts"),
         (request.user.len() <= 255, "a user's name may have 255 bytes"),
         (request.name.as_ref().is_none_or(|name| name.len() <= 255), "a job's name may have 255 bytes"),
     ];

@@ -55,7 +55,15 @@ impl Site {
         let concerned = open.filter(|entry| entry.contract.proposal.agreement.is_some_and(under));
         for entry in concerned.cloned().collect::<Vec<_>>() {
             let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
+            let tenancy = self.tenancy(proposal.tenancy()).filter(|tenancy| tenancy.proposal == *proposal);
             match (proposal.host() == self.me, entry.slot) {
+                _ if self.ledger.entry(id).contract.receipt.is_some() => {}
+                (true, _) if tenancy.is_some_and(|tenancy| tenancy.opened.is_some()) => {
+                    let notice = self.now + self.notice_for(id);
+                    self.ledger.edit(id).reclaim_at.get_or_insert(notice);
+                    self.stir_tenancy(proposal.tenancy());
+                    self.report(id);
+                }
                 (true, Some(_)) => self.serve_notice(id),
                 (true, None) => self.close_unstarted(id, "the site has ended the agreement"),
                 _ if self.placed_under(proposal.job, id) && entry.wish == Wish::Run => {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Blob, Hash, Offer, Progress, Proposal, SiteId, Span, Time};
+use intertie_protocol::{Blob, Contract, Hash, Offer, Progress, Proposal, SiteId, Span, Time};
 
 use super::prospects::Lead;
 use super::table::Table;
@@ -39,6 +39,8 @@ pub(super) struct Live {
     pub(super) preempting: bool,
     /// At the provider: whether the batch system has yet to confirm its reservation.
     pub(super) reserving: bool,
+    /// At the provider: why an appointment that has lost its place is about to be ended.
+    pub(super) doomed: Option<String>,
     /// At home: where the job goes if it is withdrawn in time.
     pub(super) bound_for: Option<Lead>,
     pub(super) tries: u32,
@@ -56,6 +58,7 @@ impl Live {
             overdue_since: None,
             preempting: false,
             reserving: false,
+            doomed: None,
             bound_for: None,
             tries: 0,
             repeat_at: Time::NEVER,
@@ -98,6 +101,8 @@ pub(super) struct Ledger {
     pub(super) preemptible: BTreeSet<(Time, Hash)>,
     /// By consumer: receipts that it has not countersigned.
     pub(super) unsettled: BTreeMap<SiteId, u32>,
+    /// The contracts for reservations, each after its tenancy at the host.
+    reserved: BTreeSet<(Hash, Hash)>,
 }
 
 impl Ledger {
@@ -113,7 +118,19 @@ impl Ledger {
         &self.live[&id].entry
     }
 
+    /// A contract that `consumer` has for the reservation.
+    pub(super) fn reservation(&self, tenancy: Hash, consumer: SiteId) -> Option<&Contract> {
+        let all = self.reserved.range((tenancy, Hash([0; 32]))..=(tenancy, Hash([u8::MAX; 32])));
+        all.map(|(_, id)| &self.entry(*id).contract).find(|contract| contract.consumer() == consumer)
+    }
+
+    fn index(&mut self, contract: &Contract) {
+        self.reserved
+            .extend(contract.proposal.is_reservation().then(|| (contract.last().tenancy(), contract.id())));
+    }
+
     pub(super) fn insert(&mut self, entry: Entry) {
+        self.index(&entry.contract);
         self.live.insert(entry.contract.id(), Live::new(entry));
     }
 
@@ -126,7 +143,15 @@ impl Ledger {
     }
 
     pub(super) fn flush(&mut self, mut write: impl FnMut(&Entry)) {
-        self.live.flush(|live| live.entry.is_live(), |live| write(&live.entry));
+        self.live.flush(
+            |live| live.entry.is_live(),
+            |Live { entry, .. }| {
+                if !entry.is_live() {
+                    self.reserved.remove(&(entry.contract.last().tenancy(), entry.contract.id()));
+                }
+                write(entry)
+            },
+        );
     }
 }
 
@@ -134,6 +159,7 @@ impl Site {
     pub(super) fn restore_entry(&mut self, entry: Entry) {
         let (id, consumer, provider) =
             (entry.contract.id(), entry.contract.consumer(), entry.contract.provider());
+        self.ledger.index(&entry.contract);
         self.ledger.live.restore(id, Live::new(entry));
         if provider == self.me {
             self.restore_provided(id);

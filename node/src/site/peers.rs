@@ -183,6 +183,8 @@ impl Site {
         if self.is_partner(site) {
             self.reaches.stale = true;
             self.send_charters(site);
+            self.watch_link(site);
+            self.send_forecasts(site);
             self.resume_contracts(site);
         }
         Ok(())

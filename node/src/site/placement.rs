@@ -200,6 +200,7 @@ impl Site {
             permit_by: start_by,
             rates: Default::default(),
             preemptible: false,
+            appointment: None,
             work: Some(Work {
                 task: job.task.hash(),
                 inputs: job.request.inputs,
@@ -312,6 +313,11 @@ impl Site {
             self.send_charter(from, proposal.vo);
         }
         let refusal = if proposal.onward.is_empty() { refusal } else { refusal.at(&self.name_of(from)) };
+        if let Some(&whole) = self.bookings.wanted.get(&contract) {
+            self.bookings.drafts.entry(whole).and_modify(|draft| draft.refused = Some((contract, refusal)));
+            self.stir(whole);
+            return Ok(());
+        }
         match refusal.outlook {
             Outlook::Never => self.drop_route(proposal.job, &proposal, refusal),
             Outlook::Later(_) => self.rebuff(proposal.job, (from, proposal.host()), refusal),

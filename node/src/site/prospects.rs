@@ -122,8 +122,17 @@ impl Site {
     }
 
     /// The most that quotas and a site's rule let one job hold.
-    fn share_under(&self, request: &Request, rule: &Rule) -> Amount {
+    pub(super) fn share_under(&self, request: &Request, rule: &Rule) -> Amount {
         self.vos[&request.vo].quotas.ceiling(&request.group).amount().zip(rule.cap, u64::min)
+    }
+
+    /// For a home job of a user who is no admin.
+    pub(super) fn check_sandbox(&self, pool: &intertie_protocol::Pool) -> Result<(), Refusal> {
+        let reason = |cause| format!("pool {} runs only the jobs of admins: {cause}", pool.name);
+        self.policy
+            .unsafe_pools
+            .get(&pool.name)
+            .map_or(Ok(()), |cause| Err(Refusal::never("pool.sandbox", reason(cause))))
     }
 
     fn fits_at_home(&self, request: &Request, rule: &Rule) -> Result<Vec<Fit>, Vec<Refusal>> {
@@ -133,14 +142,9 @@ impl Site {
             check_pool(pool, shape, request.duration)?;
             request.traits.check(pool)?;
             check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
-            if let Some(cause) = self.policy.unsafe_pools.get(&pool.name).filter(|_| request.confined) {
-                return Err(Refusal::never(
-                    "pool.sandbox",
-                    format!("pool {} runs only the jobs of admins: {cause}", pool.name),
-                ));
-            }
             let mut fit = self.fit_for(request.vo, index, shape);
             if request.confined {
+                self.check_sandbox(pool)?;
                 check_confinement(pool, shape)?;
                 fit.caps.extend(self.needs_lease(&pool.name, shape).then_some(Cap::Accounts));
             }

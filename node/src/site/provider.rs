@@ -51,8 +51,11 @@ impl Site {
             self.learn(home.as_slice());
         }
         self.advertise_afresh(from);
-        let taken =
-            if proposal.onward.is_empty() { self.admit(&proposal) } else { self.forward(proposal.clone()) };
+        let taken = match (&proposal.onward[..], &proposal.appointment) {
+            ([], None) => self.admit(&proposal),
+            ([], Some(_)) => self.admit_appointment(&proposal),
+            _ => self.forward(proposal.clone()),
+        };
         if let Err(refusal) = taken {
             let vouches = |charter: &Signed<intertie_protocol::Charter>| charter.vouchers.contains(&from);
             if refusal.rule == "vo.charter" && self.charter(proposal.vo).is_some_and(vouches) {
@@ -63,9 +66,13 @@ impl Site {
         Ok(())
     }
 
-    pub(super) fn grant(&mut self, proposal: Signed<Proposal>) {
-        let grant =
-            self.identity.key.sign(Grant { contract: proposal.id(), issued: self.now, downstream: None });
+    pub(super) fn grant(&mut self, proposal: Signed<Proposal>, hosts: String) {
+        let grant = self.identity.key.sign(Grant {
+            contract: proposal.id(),
+            issued: self.now,
+            downstream: None,
+            hosts,
+        });
         self.archive_charter(proposal.vo);
         self.enter_provided(Entry::new(Contract::new(proposal, grant)));
     }
@@ -82,7 +89,7 @@ impl Site {
         // A window that closes with the permit's asks for a start now.
         let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
         self.book(self.holder_of(proposal, self.now), proposal, need, latest)?;
-        self.grant(proposal.clone());
+        self.grant(proposal.clone(), String::new());
         if self.needs_reservation(proposal) {
             self.reserve_nodes(proposal.id());
         }
@@ -100,9 +107,7 @@ impl Site {
     ) -> Result<(), Refusal> {
         self.planner.admit(holder, need, proposal.permit_by, latest, self.now)?;
         self.adverts.stale = true;
-        if let Some(agreement) = proposal.agreement {
-            *self.ledger.unstarted.entry(agreement).or_default() += 1;
-        }
+        self.count_in(proposal);
         Ok(())
     }
 
@@ -120,6 +125,9 @@ impl Site {
         else {
             return;
         };
+        if !live.reserving && live.entry.contract.proposal.is_reservation() {
+            return;
+        }
         if let Err(cause) = result {
             self.close_unstarted(id, &cause);
         } else if live.reserving {
@@ -131,7 +139,8 @@ impl Site {
 
     fn stage(&mut self, id: Hash) {
         let contract = &self.ledger.entry(id).contract;
-        let inputs = contract.proposal.work.and_then(|work| work.inputs);
+        let inputs =
+            contract.proposal.work.and_then(|work| work.inputs).filter(|_| contract.consumer() != self.me);
         if let Some(inputs) = inputs {
             self.emit(Output::Stage {
                 contract: id,
@@ -188,16 +197,16 @@ impl Site {
             && ready
             && self.now < contract.proposal.permit_by
         {
-            task.check()?;
-            authorise(
-                contract.proposal.work.is_some_and(|work| work.task == task.hash()),
-                "another contract's task",
-            )?;
+            if let Some(work) = contract.proposal.work {
+                task.check()?;
+                authorise(work.task == task.hash(), "another contract's task")?;
+            }
             let entry = self.ledger.edit(id);
-            (entry.contract.permit, entry.task) = (Some(permit), Some(task));
+            (entry.contract.permit, entry.task) = (Some(permit), contract.proposal.work.map(|_| task));
             self.confirm(id);
             // A job that starts at once is reported when it has.
-            let is_queued = self.has_queue(&contract.proposal.pool);
+            let is_queued =
+                self.has_queue(&contract.proposal.pool) || contract.proposal.appointment.is_some();
             if !is_queued && self.planner.planned_start(self.holder(&contract)) <= Some(self.now) {
                 return Ok(());
             }
@@ -210,7 +219,11 @@ impl Site {
 
     pub(super) fn confirm(&mut self, id: Hash) {
         let contract = &self.ledger.entry(id).contract;
+        if contract.proposal.is_reservation() {
+            return self.confirm_reservation(id);
+        }
         match self.needs_reservation(&contract.proposal) {
+            _ if contract.proposal.appointment.is_some() => self.book_appointment(id),
             true => self.planner.bind(self.holder(contract)),
             false => self.planner.confirm(self.holder(contract), self.now),
         }
@@ -222,6 +235,10 @@ impl Site {
     /// Whether that ended the contract on the spot.
     pub(super) fn obey(&mut self, id: Hash, wish: Wish) -> bool {
         let entry = self.ledger.entry(id);
+        if entry.contract.proposal.is_reservation() && entry.contract.permit.is_some() {
+            self.obey_for_reservation(&entry.contract.proposal.clone(), wish);
+            return false;
+        }
         if wish != Wish::Run && entry.slot.is_none() {
             self.close_unstarted(id, "");
             return true;
@@ -272,6 +289,9 @@ impl Site {
             // A site in between knows only what it has heard since it started.
             (None, None) if !contract.onward.is_empty() => return,
             (None, Some(progress)) if !contract.onward.is_empty() => progress,
+            (None, Some(Progress::Queued(_)) | None) if contract.proposal.appointment.is_some() => {
+                Progress::Queued(contract.proposal.not_before)
+            }
             (None, Some(Progress::Queued(_)) | None) => {
                 Progress::Queued(self.planner.planned_start(self.holder(contract)).unwrap_or(self.now))
             }
@@ -280,10 +300,10 @@ impl Site {
             }
             (None, Some(progress)) => progress,
         };
-        let Contract { proposal, grant, onward, original, .. } = contract.clone();
+        let Contract { proposal, grant, onward, wholes, original, .. } = contract.clone();
         let certificates = proposal.onward.iter().flat_map(|site| self.peers.keys.certificates(*site));
         let certificates = certificates.cloned().collect();
-        let status = Status { proposal, grant, progress, onward, original, certificates };
+        let status = Status { proposal, grant, progress, onward, wholes, original, certificates };
         self.send(contract.consumer(), Message::Status(status));
     }
 }

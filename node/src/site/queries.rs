@@ -74,6 +74,14 @@ impl Site {
         })
     }
 
+    /// Of this site, a member, or a site beyond a partner.
+    pub(super) fn card_beyond(&self, site: SiteId) -> Option<&Card> {
+        let mut beyond = self.peers.known.values().flat_map(|peer| &peer.about.reach);
+        let own = (site == self.me).then_some(&*self.card);
+        own.or(self.card_of(site))
+            .or_else(|| beyond.find(|reach| reach.host() == Some(site)).map(|reach| &reach.card))
+    }
+
     /// Each pool with what running jobs hold of it.
     pub fn pools(&self) -> impl Iterator<Item = (&Pool, Amount)> {
         self.policy.pools.iter().enumerate().map(|(index, pool)| (pool, self.planner.calendar().held(index)))
@@ -123,6 +131,9 @@ impl Site {
             && self.live_entries().next().is_none()
             && self.ledger.unstarted.values().chain(self.ledger.unsettled.values()).all(|count| *count == 0)
             && self.queue.is_empty()
+            && self.tenancies().next().is_none()
+            && self.bookings.wanted.is_empty()
+            && self.inquiries.open.is_empty()
             && self.forwarding.pending.is_empty()
             && self.accounts.exposure.values().all(|sum| *sum == 0)
             && self.ledger.preemptible.is_empty()

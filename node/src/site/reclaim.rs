@@ -66,7 +66,7 @@ impl Site {
         chosen
     }
 
-    fn notice_for(&self, id: Hash) -> Span {
+    pub(super) fn notice_for(&self, id: Hash) -> Span {
         self.offer_of(&self.ledger.entry(id).contract.proposal).map_or(Span::ZERO, |offer| offer.notice)
     }
 

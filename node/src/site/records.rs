@@ -9,7 +9,7 @@ use intertie_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Drain};
+use super::{Account, Drain, Joint, Role, Stage, Tenancy};
 
 /// A later record with the same kind and key replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,7 @@ pub enum Record {
     Drains(Vec<Drain>),
     /// An offer that a standing rule has made or accepted.
     ByRule(Hash),
+    Tenancy(Tenancy),
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
@@ -70,6 +71,8 @@ impl Record {
             Self::Secret(vo, _) => (b'k', vo.0),
             Self::Release(release) => (b'e', Hash::of(&codec::encode(&(release.vo, release.signer()))).0),
             Self::Spent(spent) => (b'u', Hash::of(&codec::encode(&(spent.vo, &spent.group, spent.hour))).0),
+            Self::Tenancy(tenancy) => (b'n', tenancy.id.0),
+            Self::Job(job) if job.request.reserve().is_some() => (Job::RESERVATION, job.id.0),
             Self::Job(job) => (Job::KIND, job.id.0),
             Self::Entry(entry) => (Entry::KIND, entry.contract.id().0),
         }
@@ -80,6 +83,7 @@ impl Record {
         match self {
             Self::Job(job) => job.is_live(),
             Self::Entry(entry) => entry.is_live(),
+            Self::Tenancy(tenancy) => tenancy.stage != Stage::Over,
             Self::Edition(_) | Self::Listing(_, None) => false,
             Self::Spent(spent) => spent.time != Tally::ZERO,
             _ => true,
@@ -133,6 +137,8 @@ pub struct Request {
     pub rerun: bool,
     pub inputs: Option<Blob>,
     pub deliveries: Vec<Delivery>,
+    /// Makes it a whole, which is booked for a set start.
+    pub joint: Option<Box<Joint>>,
 }
 
 /// Where a job file wants one of its results. The user's own command writes it there.
@@ -174,6 +180,7 @@ impl Request {
             inputs,
             traits: Traits::default(),
             deliveries: vec![],
+            joint: None,
         }
     }
 }
@@ -191,12 +198,13 @@ pub struct Job {
     /// When it fails if it is waiting.
     pub wait_until: Time,
     pub cancelled: bool,
-    /// The last permit that was signed.
+    /// The last permit that was signed; for a whole, that of its first part.
     pub attempt: Option<Attempt>,
     /// Attempts that were lost or that a provider did not start.
     pub setbacks: u32,
     /// For the user: why it ended as it did, or until then its last setback.
     pub note: String,
+    pub role: Role,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,6 +217,19 @@ pub enum JobState {
     Failed(Time),
     Cancelled(Time),
     Lost(Time),
+    /// Some parts of a split job have started, and some have not.
+    Partial(Time),
+}
+
+impl JobState {
+    pub fn ended(self) -> Option<Time> {
+        match self {
+            Self::Waiting | Self::Placed => None,
+            Self::Done(at) | Self::Failed(at) | Self::Cancelled(at) | Self::Lost(at) | Self::Partial(at) => {
+                Some(at)
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -224,6 +245,8 @@ pub struct Attempt {
 
 impl Job {
     pub const KIND: u8 = b'j';
+    /// The kind of one without a command.
+    pub const RESERVATION: u8 = b'g';
 
     pub fn is_live(&self) -> bool {
         matches!(self.state, JobState::Waiting | JobState::Placed)
@@ -258,6 +281,8 @@ pub struct Entry {
     pub task: Option<Arc<Task>>,
     /// At the provider, from the launch until its files are given up. No wrapper exists before this is durable.
     pub slot: Option<Slot>,
+    /// At the provider: where a job's appointment is booked, from the grant on.
+    pub booked: Option<Slot>,
     /// At the provider: when a job that has had its notice is preempted.
     pub reclaim_at: Option<Time>,
     /// At a site that passes the job on: the contract that this one backs.
@@ -268,12 +293,21 @@ impl Entry {
     pub const KIND: u8 = b'c';
 
     pub(super) fn new(contract: Contract) -> Self {
-        Self { contract, wish: Wish::Run, task: None, slot: None, reclaim_at: None, upstream: None }
+        Self {
+            contract,
+            wish: Wish::Run,
+            task: None,
+            slot: None,
+            booked: None,
+            reclaim_at: None,
+            upstream: None,
+        }
     }
 
-    /// What runs comes first.
-    pub(super) fn booking_order(&self) -> (bool, Time) {
-        (self.slot.is_none(), self.contract.proposal.start_by)
+    /// What runs comes first, and then what cannot move.
+    pub(super) fn booking_order(&self) -> (u8, Time) {
+        let proposal = &self.contract.proposal;
+        (self.slot.as_ref().map_or(1 + u8::from(proposal.appointment.is_none()), |_| 0), proposal.start_by)
     }
 
     pub fn is_live(&self) -> bool {

@@ -51,10 +51,17 @@ impl Site {
         provided.sort();
         self.ledger.unstarted.clear();
         self.book_pending_again();
+        let tenancies: Vec<_> = self.tenancies().map(|tenancy| tenancy.id).collect();
+        tenancies.into_iter().for_each(|id| self.book_tenancy(id));
         for (_, id) in provided {
             self.book_again(id);
         }
 
+        if self.tenancies().next().is_some() {
+            // The batch system's queue is planned around them.
+            self.enter_load();
+        }
+        self.timers.set(super::Timer::Probe, self.now);
         let mut jobs: Vec<_> = self.queue.waiting.iter().map(|(id, waiting)| (waiting.order, *id)).collect();
         jobs.sort();
         jobs.into_iter().for_each(|(_, id)| self.reroute(id, true));

@@ -87,6 +87,8 @@ impl Site {
     pub(super) fn judge_host(&mut self, Entry { contract, wish, .. }: &Entry) {
         let (Some(permit), Some(receipt)) = (&contract.permit, &contract.receipt) else { return };
         match receipt.outcome.ending {
+            // The holder's own doings end these too.
+            _ if contract.proposal.is_reservation() || contract.proposal.within().is_some() => {}
             Ending::Lost => self.suspect(contract),
             Ending::NotStarted | Ending::Cancelled if *wish == Wish::Run => self.suspect(contract),
             Ending::NotStarted | Ending::Cancelled | Ending::Preempted => {}

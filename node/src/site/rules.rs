@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use intertie_policy::{Cap, Choice, Fit, check_rule, check_welcome, rule_for};
+use intertie_policy::{Cap, Choice, Fit, Strategy, check_rule, check_welcome, rule_for};
 use intertie_protocol::{Amount, Label, Name, Pool, Refusal, Rule, Shape, SiteId, Span, VoId};
 
-use super::{Discovery, Leases, Site, StandingRule};
+use super::{Discovery, Leases, Probing, Profile, Site, StandingRule};
 
 /// What the admin has decided.
 #[derive(Clone, Debug)]
@@ -14,7 +14,11 @@ pub struct Policy {
     pub pools: Vec<Pool>,
     /// Pools that should sandbox a job and cannot, with the cause.
     pub unsafe_pools: BTreeMap<Name, String>,
+    /// Of the pools that name theirs.
+    pub hosts: BTreeMap<Name, Vec<String>>,
     pub leases: Leases,
+    pub profiles: Vec<Profile>,
+    pub probing: Probing,
     pub rules: Vec<SiteRule>,
     pub input_limit: u64,
     pub output_limit: u64,
@@ -38,6 +42,7 @@ pub struct Federation {
     /// The most contracts in a chain that it starts or passes on.
     pub hops: usize,
     pub choice: Choice,
+    pub broker: Strategy,
     pub favour_lenders: bool,
     /// The first that names a site applies.
     pub standing: Vec<StandingRule>,
@@ -45,8 +50,8 @@ pub struct Federation {
 
 impl Default for Federation {
     fn default() -> Self {
-        let (discovery, choice, standing) = Default::default();
-        Self { discovery, relays: true, hops: 4, choice, favour_lenders: true, standing }
+        let (discovery, choice, broker, standing) = Default::default();
+        Self { discovery, relays: true, hops: 4, choice, broker, favour_lenders: true, standing }
     }
 }
 

@@ -11,7 +11,11 @@ pub(super) enum Timer {
     Consumed(Hash),
     Provided(Hash),
     Passing(Hash),
+    Whole(JobId),
+    Tenancy(Hash),
     Offers,
+    Probe,
+    Forecasts,
     Standing(SiteId),
     Directory,
     Publish,
@@ -50,6 +54,10 @@ impl Timers {
         let (_, timer) = *self.by_time.first().filter(|(at, _)| *at <= now)?;
         self.set(timer, Time::NEVER);
         Some(timer)
+    }
+
+    pub(super) fn is_due(&self, timer: Timer, now: Time) -> bool {
+        self.by_timer.get(&timer).is_some_and(|at| *at <= now)
     }
 
     pub(super) fn next(&self) -> Option<Time> {

@@ -108,11 +108,19 @@ impl Site {
         self.report_soon(vo);
     }
 
+    /// An amendment holds nothing for as long as the contract before it does.
+    pub(super) fn held_under(&self, proposal: &intertie_protocol::Proposal) -> Amount {
+        let before = proposal.amends().and_then(|amendment| self.ledger.get(amendment.last));
+        let is_held =
+            before.is_some_and(|live| self.holds.by_job.contains_key(&live.entry.contract.proposal.job));
+        if is_held { Amount::ZERO } else { proposal.billed() }
+    }
+
     /// For a permit that has just been signed.
     pub(super) fn charge(&mut self, id: Hash) {
         let (proposal, now) = (self.ledger.entry(id).contract.proposal.clone(), self.now);
-        let amount = proposal.shape.total();
-        self.hold(proposal.job, id, amount);
+        let amount = proposal.billed();
+        self.hold(proposal.job, id, self.held_under(&proposal));
         self.vo_mut(proposal.vo).quotas.spend(
             &proposal.group,
             now,
@@ -142,7 +150,7 @@ impl Site {
         self.vo_mut(proposal.vo).quotas.refund(
             &proposal.group,
             permit.issued,
-            Tally::spending(proposal.shape.total(), unused),
+            Tally::spending(proposal.billed(), unused),
         );
         self.store_spent(proposal.vo, &proposal.group, permit.issued);
         self.queue.gates.insert(proposal.vo);

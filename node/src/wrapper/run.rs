@@ -1,12 +1,14 @@
 //! The wrapper: one process per job, which outlives the daemon. It claims, prepares and records.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 use intertie_protocol::{Ending, Hash, Outcome};
 use rustix::process::{getpid, set_child_subreaper};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::capture::Capture;
 use super::cgroup::Cgroups;
@@ -47,6 +49,8 @@ pub(super) fn for_batch_system() -> Result<()> {
     let (folder, mark) = (Folder::at(env::current_dir()?), hex::encode(crate::folder::random::<16>()));
     let (host, order): (Host, Order) =
         serde_json::from_slice(&fs::read(folder::ORDER).context("cannot read the order")?)?;
+    // Before the claim, so that the daemon can still withdraw it.
+    std::thread::sleep((order.not_before - now()).into());
     if folder.claim_alone().context("cannot claim the contract")? {
         let cgroups = Cgroups::plan(&[], &mark);
         // So that the batch system's own accounts tell a failure.
@@ -91,6 +95,16 @@ impl Wrapper<'_> {
         // If the keeper is killed, the job's processes fall to the wrapper.
         set_child_subreaper(Some(getpid()))?;
         let gpus = Gpus::take(host, order.amount.gpus)?;
+        let shared = order.cluster.as_ref().and_then(|cluster| cluster.scratch.clone());
+        if let Some(netns) = order.cluster.as_ref().and_then(|cluster| cluster.netns.as_ref()) {
+            let enter = || {
+                Ok::<_, io::Error>(move_into_link_name_space(
+                    File::open(netns)?.as_fd(),
+                    Some(LinkNameSpaceType::Network),
+                )?)
+            };
+            enter().context("the site could not enter the cluster's network")?;
+        }
         let scratch = folder.scratch();
         create_scratch(&scratch).context("the site could not make a working folder")?;
         let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
@@ -106,6 +120,8 @@ impl Wrapper<'_> {
         environment.extend(
             gpus.variables(host, order.sandbox).into_iter().map(|(name, value)| (name.into(), value.into())),
         );
+        let seen = shared.clone().map(|folder| if order.sandbox { view::SCRATCH.into() } else { folder });
+        environment.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.into())));
         environment.insert(tree::MARK.into(), self.mark.into());
         let environment = environment.into_iter().collect();
         let keeper = Keeper {
@@ -122,8 +138,14 @@ impl Wrapper<'_> {
             let confine = || {
                 let described =
                     pinned.as_ref().map(|(cpus, _)| opaque::describe(&scratch, *cpus, order.amount));
-                let extras =
-                    Extras { gpus: gpus.devices(), files: described.transpose()?.unwrap_or_default() };
+                let extras = Extras {
+                    gpus: gpus.devices(),
+                    files: described.transpose()?.unwrap_or_default(),
+                    scratch: shared,
+                    has_network: order.is_networked
+                        || order.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some()),
+                    cluster: order.cluster.as_ref().map(|cluster| cluster.number),
+                };
                 let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.account)?;
                 sandbox.hand_over(&keeper.pipes.stdout)?;
                 sandbox.hand_over(&keeper.pipes.stderr)?;

@@ -18,12 +18,8 @@ use super::process::{self, checked};
 use super::view::{Extras, View};
 use super::{Host, cgroup, syscalls};
 
-const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
-    | libc::CLONE_NEWNS
-    | libc::CLONE_NEWPID
-    | libc::CLONE_NEWNET
-    | libc::CLONE_NEWIPC
-    | libc::CLONE_NEWUTS;
+const NAMESPACES: libc::c_int =
+    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
 
 /// The guest's user and group as it sees them. Programs that look their user up find this one.
 const NOBODY: u32 = 65534;
@@ -34,6 +30,7 @@ const SPARE_IDS: u32 = 0x7000_0000;
 pub(super) struct Sandbox {
     pub(super) view: View,
     amount: Amount,
+    has_network: bool,
     /// The guest's user and group on the host. Only root can give it others than its own.
     host_id: Option<(u32, u32)>,
 }
@@ -48,12 +45,14 @@ impl Sandbox {
         account: Option<(u32, u32)>,
     ) -> Result<Self> {
         env::set_current_dir(scratch)?;
-        let host_id = geteuid().is_root().then(|| account.unwrap_or_else(|| (spare_id(), spare_id())));
+        // No process has an id of 2^22 or more.
+        let spare = || spare_id(extras.cluster.map_or(std::process::id(), |number| (1 << 22) + number));
+        let host_id = geteuid().is_root().then(|| account.unwrap_or_else(|| (spare(), spare())));
         let (user, group) = host_id.unzip();
         for folder in ["work", "tmp"] {
             chown(folder, user, group).context("cannot give the guest a user id other than root's")?;
         }
-        Ok(Self { view: View::plan(host, extras)?, amount, host_id })
+        Ok(Self { view: View::plan(host, extras)?, amount, has_network: extras.has_network, host_id })
     }
 
     /// Opening `/dev/stdout` checks who owns the pipe behind it.
@@ -67,7 +66,8 @@ impl Sandbox {
     pub(super) fn fork(&self, keep: &[RawFd], body: impl FnOnce(Result<()>)) -> Result<Pid> {
         let (mut mapped, mut tell_mapped) = io::pipe()?;
         let keep = [keep, &[mapped.as_raw_fd()]].concat();
-        let child = process::fork(NAMESPACES, &keep, move || {
+        let namespaces = NAMESPACES | if self.has_network { 0 } else { libc::CLONE_NEWNET };
+        let child = process::fork(namespaces, &keep, move || {
             if mapped.read_exact(&mut [0]).is_ok() {
                 drop(mapped);
                 body(self.confine());
@@ -97,7 +97,9 @@ impl Sandbox {
         self.view.enter(gathered, cgroup::memory_limit(self.amount))?;
         // Every /etc/hosts resolves this name.
         rustix::system::sethostname(b"localhost")?;
-        raise_loopback().context("cannot bring up the loopback interface")?;
+        if !self.has_network {
+            raise_loopback().context("cannot bring up the loopback interface")?;
+        }
         // A nested user namespace would hand back the capabilities that are dropped below.
         fs::write("/proc/sys/user/max_user_namespaces", "0").context("cannot forbid nested namespaces")?;
         leave_keyring();
@@ -120,9 +122,9 @@ impl Sandbox {
     }
 }
 
-/// An id that no other live job has. A container may have too few ids for that.
-fn spare_id() -> u32 {
-    let id = SPARE_IDS + std::process::id();
+/// A container may have too few ids for one.
+fn spare_id(number: u32) -> u32 {
+    let id = SPARE_IDS + number;
     let covers = |line: &str| {
         let numbers: Vec<u64> = line.split_whitespace().filter_map(|number| number.parse().ok()).collect();
         matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))

@@ -11,7 +11,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use super::WRAPPER;
 
 /// The variable that marks a job's processes, for when its wrapper and keeper are both killed.
-pub(super) const MARK: &str = "INTERTIE_RUN";
+pub(crate) const MARK: &str = "INTERTIE_RUN";
 
 /// How long a killed process may take to go. One stuck in a dead file system never does.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
@@ -128,7 +128,7 @@ pub(super) fn end_descendants() -> bool {
 }
 
 /// Kills what a dead wrapper left.
-pub(super) fn end_marked(mark: &str) {
+pub(crate) fn end_marked(mark: &str) {
     let mut doomed: Vec<Process> = Vec::new();
     repeat(|| {
         let marked: Vec<_> = everyone().into_iter().filter(|process| process.is_marked(mark)).collect();

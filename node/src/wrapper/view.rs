@@ -19,6 +19,7 @@ use super::process::checked;
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
 
+pub(super) const SCRATCH: &str = "/scratch";
 /// Holds the stand-in for `srun`.
 pub(super) const TOOLS: &str = "/run/intertie";
 
@@ -61,6 +62,11 @@ pub(super) struct Extras {
     pub(super) gpus: Vec<PathBuf>,
     /// Each a file in the current folder, and the place that it covers.
     pub(super) files: Vec<(PathBuf, PathBuf)>,
+    /// Whether it keeps the wrapper's network.
+    pub(super) has_network: bool,
+    /// The number of its cluster, and the folder that it shares with that.
+    pub(super) cluster: Option<u32>,
+    pub(super) scratch: Option<PathBuf>,
 }
 
 struct Bind {
@@ -95,7 +101,7 @@ pub(crate) fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
 
 impl View {
     /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
-    pub(super) fn plan(host: &Host, Extras { gpus, files }: &Extras) -> Result<Self> {
+    pub(super) fn plan(host: &Host, Extras { gpus, files, scratch, .. }: &Extras) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
         let mut view = Self { binds: Vec::new(), links, hidden: Vec::new() };
         view.bind("work", WORK, WRITABLE);
@@ -120,6 +126,7 @@ impl View {
             let real = place.canonicalize().with_context(|| format!("cannot share {}", place.display()))?;
             view.show(real, place, host);
         }
+        scratch.iter().for_each(|folder| view.bind(folder, SCRATCH, WRITABLE));
         files.iter().for_each(|(source, place)| view.bind(source, place, READ_ONLY));
         // After an upgrade the name is the new binary's, which serves as well.
         let program = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();

@@ -159,6 +159,9 @@ fn shell(script: &str, sandbox: bool) -> Order {
         parts: vec![],
         is_one_node: false,
         is_virtual: false,
+        not_before: now(),
+        is_networked: false,
+        cluster: None,
     }
 }
 

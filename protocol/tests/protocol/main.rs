@@ -1,6 +1,7 @@
 //! Holds the crate to `docs/protocol.md`.
 #![cfg(test)]
 
+mod appointments;
 mod checks;
 mod decoding;
 mod evidence;

@@ -68,6 +68,7 @@ pub(crate) fn card() -> Card {
         longest: Span::days(2),
         guests: Guests::Welcome(protection),
         queue: Some(intertie_protocol::Queue { reserves: true, spans: true, spans_confined: false }),
+        is_networked: true,
     };
     let own =
         Pool { name: name("own"), guests: Guests::Refused("no sandbox".into()), queue: None, ..main.clone() };
@@ -215,6 +216,7 @@ fn proposal(provider: SiteId, agreement: Option<Hash>, charter: &Signed<Charter>
         rates: Rates { cpu_hour: 1000, gpu_hour: 50_000 },
         preemptible: false,
         work: Some(Work { task: task().hash(), inputs, output_limit: 1000, retention: Span::days(7) }),
+        appointment: None,
     }
 }
 
@@ -288,9 +290,18 @@ impl Recipe {
         let proposal = proposal(site, agreement.as_ref().map(Agreement::id), &charter);
         let proposal = self.sign(NORTH, proposal, self.proposal);
         let id = proposal.id();
-        let grant = Grant { contract: id, issued: issued(121), downstream: None };
+        let grant = Grant { contract: id, issued: issued(121), downstream: None, hosts: "n1,n2".into() };
         let grant = self.sign(self.provider, grant, self.grant);
-        let permit = Permit { contract: id, site, job: proposal.job, attempt: 1, issued: issued(122) };
+        let fellows = vec![Fellow { site: name("south"), hosts: "n1,n2".into(), shape: proposal.shape }];
+        let permit = Permit {
+            contract: id,
+            site,
+            job: proposal.job,
+            attempt: 1,
+            issued: issued(122),
+            rank: 0,
+            fellows,
+        };
         let permit = self.sign(NORTH, permit, self.permit);
         let outcome = edited(outcome(), self.outcome);
         let cost = proposal.cost(&outcome);
@@ -318,8 +329,10 @@ pub(crate) fn chain(onward: fn(&mut Proposal), original: fn(&mut Receipt)) -> Ev
     let further = proposal.passed_on(Some(Hash([0x62; 32])), 7, Rates::default()).unwrap();
     let further = SOUTH.key().sign(edited(further, onward));
     let id = further.id();
-    let leg = Leg { proposal: further, grant: EAST.key().sign(Grant { contract: id, ..*grant }) };
-    let permit = NORTH.key().sign(Permit { contract: id, site: EAST.id(), ..*permit.unwrap() });
+    let leg =
+        Leg { proposal: further, grant: EAST.key().sign(Grant { contract: id, ..Grant::clone(&grant) }) };
+    let permit =
+        NORTH.key().sign(Permit { contract: id, site: EAST.id(), ..Permit::clone(&permit.unwrap()) });
     let receipt = Receipt { permit: Some(permit.id()), ..Receipt::clone(&receipt.unwrap()) };
     let original = edited(Receipt { contract: id, cost: 0, ..receipt.clone() }, original);
     evidence.contract = Contract {
@@ -327,9 +340,29 @@ pub(crate) fn chain(onward: fn(&mut Proposal), original: fn(&mut Receipt)) -> Ev
         permit: Some(permit),
         original: Some(EAST.key().sign(original)),
         receipt: Some(SOUTH.key().sign(receipt)),
-        ..Contract::new(proposal, SOUTH.key().sign(Grant { downstream: Some(id), ..*grant }))
+        ..Contract::new(proposal, SOUTH.key().sign(Grant { downstream: Some(id), ..Grant::clone(&grant) }))
     };
     evidence
+}
+
+/// Makes a proposal one for a reservation.
+pub(crate) fn reserve(proposal: &mut Proposal) {
+    (proposal.work, proposal.grade, proposal.start_by) = (None, Grade::Firm, proposal.permit_by);
+    proposal.appointment = Some(Box::default());
+}
+
+/// Of half of `whole`, which north holds at south, to east.
+pub(crate) fn sublease(whole: &Signed<Proposal>) -> Sublease {
+    Sublease {
+        to: EAST.id(),
+        within: whole.id(),
+        onward: vec![SOUTH.id()],
+        pool: whole.pool.clone(),
+        shape: Shape { nodes: 1, ..whole.shape },
+        start: whole.not_before,
+        duration: Span::minutes(30),
+        nonce: 7,
+    }
 }
 
 pub(crate) fn verdict(evidence: &Evidence) -> Result<(), String> {

@@ -83,6 +83,21 @@ fn reach() -> Reach {
     }
 }
 
+/// No sound one has all of these.
+fn appointment(whole: &Signed<Proposal>) -> Appointment {
+    Appointment {
+        within: Some(whole.id()),
+        sublease: Some(NORTH.key().sign(sample::sublease(whole))),
+        amends: Some(Amendment {
+            first: Hash([0x67; 32]),
+            last: Hash([0x68; 32]),
+            longer_by: Span::hours(1),
+        }),
+        profile: Some(sample::name("private")),
+        charges: Charges { fee: 5, rates: Rates { cpu_hour: 6, gpu_hour: 7 } },
+    }
+}
+
 fn documents() -> Vec<Vector> {
     let Evidence { charter, agreement, contract, .. } = SOUND.evidence();
     let Agreement { offer, acceptance } = agreement.unwrap();
@@ -106,6 +121,8 @@ fn documents() -> Vec<Vector> {
         document(settlement().statement),
         document(settlement().endorsement),
         document(NORTH.key().sign(Seal { issued: START, content: Hash([0x64; 32]) })),
+        document(NORTH.key().sign(sample::sublease(&contract.proposal))),
+        value("Appointment", appointment(&contract.proposal)),
         value("Task", sample::task()),
         value("Hash.task", sample::task().hash()),
     ]
@@ -125,6 +142,10 @@ fn wire() -> Vec<Vector> {
     let petition =
         Petition { id: 9, vo: sample::OTHER_VO, edition: 2, user, group, change: Change::Rebalance };
     let ask = Message::Ask { id: 9, proposal: Box::new(Proposal::clone(&proposal)) };
+    let inquire = Message::Inquire { id: 9, proposal: Box::new(Proposal::clone(&proposal)), until: START };
+    let rooms = vec![Room { from: START, most: sample::amount(8, 16, 1), nodes: vec![proposal.shape] }];
+    let quote = Quote { rooms, charges: appointment(&proposal).charges, pace: 1250, obstacle: None };
+    let wholes = vec![Leg { proposal: proposal.clone(), grant: grant.clone() }];
     let used = Refusal::never("invitation.used", "the invitation has already been used");
     let busy = Refusal::later("pool.busy", "the pool has 4 CPUs", Some(START));
     vec![
@@ -132,6 +153,7 @@ fn wire() -> Vec<Vector> {
         variant(Opening::Fetch { contract, part: Part::Stdout, offset: 300, follow: true }),
         variant(Opening::Clock),
         variant(Opening::Ledger),
+        variant(Opening::Probe { bytes: 1 << 20 }),
         fingerprint,
         variant(Delivery::Bytes(100)),
         variant(Delivery::Missing),
@@ -147,6 +169,7 @@ fn wire() -> Vec<Vector> {
             grant,
             progress: Progress::Ready,
             onward,
+            wholes,
             original,
             certificates,
         })),
@@ -160,6 +183,13 @@ fn wire() -> Vec<Vector> {
         variant(Message::Statement { id: 9, statement: settlement().statement, unsettled: vec![contract] }),
         variant(Message::Directory { own: own.clone(), digest: Hash([0x66; 32]) }),
         variant(Message::Cards(vec![own])),
+        variant(inquire),
+        variant(Message::Quote { id: 9, quote: Ok(quote) }),
+        variant(Message::Forecasts(vec![Forecast {
+            site: SOUTH.id(),
+            bandwidth: Some(1 << 20),
+            round_trip: None,
+        }])),
         variant(Paper::Offer(agreement.offer.clone())),
         variant(Paper::Agreement(agreement)),
         variant(Paper::Decline(decline())),
@@ -177,8 +207,19 @@ fn wire() -> Vec<Vector> {
 /// The order of variants is part of the layout, and a document shows only one of each enum's.
 fn small_enums() -> Vec<Vector> {
     use Ending::*;
-    let endings =
-        [NotStarted, Exited(3), Signalled(9), TimedOut, OutOfMemory, OutputLimit, Cancelled, Preempted, Lost];
+    let endings = [
+        NotStarted,
+        Exited(3),
+        Signalled(9),
+        TimedOut,
+        OutOfMemory,
+        OutputLimit,
+        Cancelled,
+        Preempted,
+        Lost,
+        Elapsed,
+        Amended,
+    ];
     let mut vectors = Vec::from(endings.map(variant));
     vectors.extend([Part::Inputs, Part::Stdout, Part::Stderr, Part::Outputs].map(variant));
     vectors.extend([Wish::Run, Wish::Withdraw, Wish::Cancel, Wish::Reclaim].map(variant));

@@ -14,11 +14,14 @@ mod overcommitment;
 mod progress;
 mod quotas;
 mod reasons;
+mod sublets;
+mod teardown;
+mod together;
 mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Account, Entry, Job, Policy, Record, Rejection};
+use intertie::site::{Account, Entry, Job, Policy, Record, Rejection, Tenancy};
 use intertie_protocol::{Agreement, Hash, JobId, Offer, Paper, Signed, SiteId, Span, Time};
 
 use crate::sim::{Fact, Plan};
@@ -51,6 +54,7 @@ struct Seen {
     accounts: BTreeMap<SiteId, Account>,
     jobs: BTreeMap<JobId, Job>,
     entries: BTreeMap<Hash, Entry>,
+    tenancies: BTreeMap<Hash, Tenancy>,
 }
 
 impl Seen {
@@ -71,9 +75,37 @@ impl Seen {
             Record::Listing(site, None) => drop(self.members.remove(&site)),
             Record::Account(account) => drop(self.accounts.insert(account.partner, account)),
             Record::Job(job) => drop(self.jobs.insert(job.id, job)),
+            Record::Tenancy(tenancy) => drop(self.tenancies.insert(tenancy.id, tenancy)),
             Record::Entry(entry) => drop(self.entries.insert(entry.contract.id(), entry)),
             _ => {}
         }
+    }
+
+    /// The nodes that a contract has from the site itself, from its launch or its set-up on.
+    fn nodes_of<'a>(&'a self, entry: &'a Entry) -> Option<&'a [u32]> {
+        let proposal = &entry.contract.proposal;
+        let tenancy = self
+            .tenancies
+            .get(&proposal.tenancy())
+            .filter(|one| one.proposal == *proposal && one.stage.has_begun());
+        let slot = entry.slot.as_ref().or(tenancy.map(|one| &one.slot));
+        slot.filter(|_| proposal.within().is_none() && entry.contract.receipt.is_none())
+            .map(|slot| &slot.nodes[..])
+    }
+
+    /// The entries of a batch, and those of the reservations in it.
+    fn touched<'a>(&'a self, fact: &Fact<'a>) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let records = if let Fact::Wrote(records) = fact { *records } else { &[] };
+        records.iter().filter_map(|record| match record {
+            Record::Entry(entry) => Some(entry),
+            Record::Tenancy(tenancy) => self.entries.get(&tenancy.proposal.id()),
+            _ => None,
+        })
+    }
+
+    /// Open contracts for its own nodes.
+    fn hosted(&self) -> impl Iterator<Item = &Entry> {
+        self.provided().filter(|entry| entry.contract.proposal.onward.is_empty())
     }
 
     /// Contracts that this site provides and that have not ended.
@@ -117,6 +149,7 @@ impl Panel {
             accounts: BTreeMap::new(),
             jobs: BTreeMap::new(),
             entries: BTreeMap::new(),
+            tenancies: BTreeMap::new(),
         };
         let checkers: Vec<(_, Box<dyn Checker>)> = vec![
             ("no agreement, no service", Box::new(agreed::Agreed)),
@@ -134,6 +167,9 @@ impl Panel {
             ("negotiations end in one version", Box::new(versions::Versions)),
             ("balances sum to zero", Box::<balances::Balances>::default()),
             ("a federation is closed, and finds itself", Box::new(members::Members)),
+            ("all parts or none", Box::<together::Together>::default()),
+            ("parts never exceed the whole", Box::<sublets::Sublets>::default()),
+            ("every set-up has its teardown", Box::<teardown::Teardown>::default()),
         ];
         Self { sites: plans.iter().map(seen).collect(), checkers, broken: None }
     }

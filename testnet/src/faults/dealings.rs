@@ -113,6 +113,7 @@ impl Dice {
             favour_lenders: self.chance(0.7),
             standing: Vec::from_iter(self.chance(0.3).then(|| self.standing_rule())),
             relays: true,
+            broker: Default::default(),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! What happened under one seed, counted and in words.
 
-use intertie::site::{Entry, Job, JobState, Output, Record};
+use intertie::site::{Entry, Job, JobState, Output, Record, Role, Stage, Tenancy};
 use intertie_protocol::{Group, Message, Paper, Progress, SiteId, Time};
 
 use super::Counts;
-use crate::sim::{Answer, Fact, Plan, START, Weather};
+use crate::sim::{Answer, Build, Fact, Plan, START, Weather};
 
 const MOST_LINES: usize = 60;
 /// Marks what bears on any violation.
@@ -58,6 +58,12 @@ impl History {
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
             Fact::Heard(..) => count("messages"),
             Fact::Reserved(_) => count("reservations at batch systems"),
+            Fact::Built(_, Build::Begun(_)) => count("set-ups of clusters"),
+            Fact::Spoke(Output::Booked(_, Err(_))) => count("bookings refused or called off"),
+            Fact::Spoke(Output::Launch(launch)) => {
+                (launch.permit.fellows.len() > 1).then(|| count("launches of a part of a split job"));
+                launch.tenancy.iter().for_each(|_| count("launches in a reservation"));
+            }
             Fact::Spoke(Output::Withdraw(_)) => count("withdrawals from a backend"),
             Fact::Began(proposal, _) => {
                 count(if proposal.signer() == proposal.provider {
@@ -75,6 +81,7 @@ impl History {
                 let preempted = |record: &&Record| matches!(record, Record::Entry(entry) if entry.reclaim_at.is_some() && !entry.is_live());
                 records.iter().filter(preempted).for_each(|_| count("notices of preemption"));
                 records.iter().filter(lost).for_each(|_| count("jobs lost"));
+                records.iter().filter_map(kind_of_booking).for_each(&mut count);
                 records.iter().filter_map(|record| kind_of_paper(record, self.names[site].0)).for_each(count);
             }
             _ => {}
@@ -100,6 +107,7 @@ impl History {
             Fact::Spoke(Output::Purge(contract)) => format!("purges contract {}", contract.short()),
             Fact::Spoke(Output::Withdraw(contract)) => format!("withdraws contract {}", contract.short()),
             Fact::Reserved(contract) => format!("reserves nodes for contract {}", contract.short()),
+            Fact::Built(id, build) => format!("has cluster {} {build:?}", id.short()),
             Fact::Surveyed(survey, _) => {
                 format!("finds {} nodes taken; outage: {:?}", survey.load.taken.len(), survey.outage)
             }
@@ -127,7 +135,23 @@ impl History {
 
     fn record(&self, record: &Record) -> Option<String> {
         Some(match record {
-            Record::Job(job) => format!("stores job {}: {:?} {}", job.id.short(), job.state, job.note),
+            Record::Job(job) => {
+                let whole = if let Role::Part(whole) = job.role {
+                    format!(" of {}", whole.short())
+                } else {
+                    String::new()
+                };
+                format!("stores job {}{whole}: {:?} {}", job.id.short(), job.state, job.note)
+            }
+            Record::Tenancy(Tenancy { id, proposal, stage, slot, .. }) => {
+                let (from, each) = ((proposal.not_before - START).as_seconds(), proposal.shape.each);
+                format!(
+                    "stores reservation {}: {stage:?}, {each} on {:?} at {from} for {}",
+                    id.short(),
+                    slot.nodes,
+                    proposal.duration
+                )
+            }
             Record::Entry(Entry { contract, slot, .. }) => {
                 let parts = [
                     contract.permit.as_ref().map(|_| "permit".to_owned()),
@@ -190,6 +214,21 @@ impl History {
             }
             _ => return None,
         })
+    }
+}
+
+fn kind_of_booking(record: &Record) -> Option<&'static str> {
+    match record {
+        Record::Job(Job { state: JobState::Partial(_), .. }) => Some("split jobs that started only in part"),
+        Record::Tenancy(Tenancy { stage: Stage::Over, opened: Some(_), proposal, depth, .. }) => {
+            Some(match depth {
+                0 if proposal.amends().is_some() => "amended reservations",
+                0 => "other reservations",
+                _ if proposal.sublease().is_some() => "sublets to a site",
+                _ => "sublets to a group",
+            })
+        }
+        _ => None,
     }
 }
 

@@ -5,6 +5,7 @@ use intertie::site::{Invite, Policy, Request, Submission};
 use intertie_policy::{Demand, Traits};
 use intertie_protocol::{Amount, Blob, Change, Guests, Hash, Name, Pool, Protection, Queue, Span, VoId};
 
+use super::appointments::{self, Use};
 use super::dealings::Move;
 use super::dice::{Dice, GIB};
 use super::governance::{self, GROUPS, USER};
@@ -19,6 +20,8 @@ pub(super) enum Act {
     Submit(usize, Submission),
     /// By the job's number in the script.
     Cancel(usize, usize),
+    /// By the reservation's number.
+    Use(usize, usize, Use),
     Kill(usize),
     CutPower(usize),
     /// With a changed config, if any.
@@ -75,6 +78,7 @@ impl Dice {
             longest: Span::hours(1),
             guests,
             queue: None,
+            is_networked: true,
         }
     }
 
@@ -84,6 +88,9 @@ impl Dice {
             addresses: vec![],
             unsafe_pools: Default::default(),
             leases: Default::default(),
+            hosts: Default::default(),
+            probing: Default::default(),
+            profiles: vec![appointments::profile()],
             rules: Vec::from_iter(self.chance(0.3).then(|| self.rule())),
             half_life: Span::hours(1),
             federation: self.federation(),
@@ -98,7 +105,13 @@ impl Dice {
         }
     }
 
-    fn job(&mut self, index: usize, plans: &[Plan], (vo, group): (VoId, String), transit: f64) -> Submission {
+    pub(super) fn job(
+        &mut self,
+        index: usize,
+        plans: &[Plan],
+        (vo, group): (VoId, String),
+        transit: f64,
+    ) -> Submission {
         let nodes = if self.chance(0.15) { 2 } else { 1 };
         let cpus = self.0.u64(1..=4).min(self.0.u64(1..=8)) * u64::from(nodes);
         let memory = self.chance(0.2).then(|| self.0.u64(1..=8) * GIB);
@@ -123,12 +136,13 @@ impl Dice {
             status: self.chance(0.1).into(),
             prints: if self.chance(0.5) { 1 << self.0.u32(..26) } else { 0 },
             lingers: Span(self.0.u64(..=5000)),
+            ..Program::default()
         };
         Submission { key: index.to_string(), request, task: program.task() }
     }
 }
 
-fn named(name: &str) -> Name {
+pub(super) fn named(name: &str) -> Name {
     name.parse().expect("it is a name")
 }
 
@@ -150,6 +164,7 @@ impl Script {
                 delay: dice.rate(0.5),
                 longest_delay: dice.span(1..=300),
                 boasting: dice.rate(1.0),
+                failing_hooks: 0.15,
             },
             acts: vec![],
             storm: dice.span(120..=5400),
@@ -162,6 +177,10 @@ impl Script {
         script.draw_agreements(&mut dice);
         script.draw_jobs(&mut dice);
         script.draw_dealings(&mut dice);
+        // With dice of their own, half of the seeds have none.
+        if seed % 2 == 1 {
+            script.draw_appointments(&mut Dice(Rng::with_seed(seed.rotate_left(32))));
+        }
         script.draw_faults(&mut dice);
         script.draw_clusters(&mut dice);
         script
@@ -196,18 +215,21 @@ impl Script {
         }
     }
 
+    pub(super) fn account(&self, dice: &mut Dice, site: usize) -> (VoId, String) {
+        let own = &self.plans[site].identity.charter;
+        match dice.chance(self.in_vo) {
+            true => (governance::vo(), GROUPS[dice.0.usize(..GROUPS.len())].into()),
+            false => (own.vo(), own.groups[0].path.clone()),
+        }
+    }
+
     fn draw_jobs(&mut self, dice: &mut Dice) {
-        let (mut at, vo) = (Span::seconds(20), governance::vo());
+        let mut at = Span::seconds(20);
         for index in 0..dice.0.usize(20..=120) {
             at = if dice.chance(0.7) { at + dice.span(0..=2) } else { dice.before(self.storm) };
             // One site is the busiest.
             let site = dice.0.usize(..self.plans.len()).min(dice.0.usize(..self.plans.len()));
-            let own = &self.plans[site].identity.charter;
-            let account = if dice.chance(self.in_vo) {
-                (vo, GROUPS[dice.0.usize(..GROUPS.len())].into())
-            } else {
-                (own.vo(), own.groups[0].path.clone())
-            };
+            let account = self.account(dice, site);
             let submit = Act::Submit(site, dice.job(index, &self.plans, account, self.transit));
             if dice.chance(0.3) {
                 self.acts.push((at + dice.span(0..=120), submit.clone()));

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use intertie::site::{Governor, Output, Record, Rejection};
+use intertie::site::{Governor, Output, Record, Rejection, Stage};
+use intertie_policy::Demand;
 use intertie_protocol::{Amount, Invitation, JobId, Message, Paper, Proposal, Shape, Signed, Span, Time};
 
 use super::Counts;
+use super::appointments::Use;
 use super::checkers::{Broken, Panel};
 use super::governance::{self, USER};
 use super::history::History;
@@ -122,16 +124,62 @@ impl Trial {
         // An idle site may still hear a message that was held up, and a lost card is made up for one link at a time.
         self.world.run_until(self.world.now + Span::minutes(6) * self.sites as u64);
         let is_dealing = |world: &World<Witness>| world.now < world.observer.last_paper + Span::minutes(1);
-        let busy = |world: &World<Witness>| (0..self.sites).find(|site| !world.is_idle(*site));
+        let sites = self.sites;
+        let busy = |world: &World<Witness>| (0..sites).find(|site| !world.is_idle(*site));
         let deadline = self.world.now + HEALING;
         while (busy(&self.world).is_some() || is_dealing(&self.world))
             && self.world.now < deadline
             && self.world.observer.panel.broken.is_none()
         {
+            (0..sites).for_each(|site| self.release_clusters(site));
             self.world.run_until(self.world.now + Span::minutes(5));
         }
         let busy = busy(&self.world);
         self.world.observer.panel.conclude(busy);
+    }
+
+    /// Its admin has their teardown tried again.
+    fn release_clusters(&mut self, site: usize) {
+        let all = self.world.site(site).into_iter().flat_map(|site| site.tenancies());
+        let held: Vec<_> =
+            all.filter(|one| matches!(one.stage, Stage::HeldBack(_))).map(|one| one.id).collect();
+        for id in held {
+            self.note(site, "clusters held back", || format!("has its admin release cluster {}", id.short()));
+            self.world.call(site, |site, now| site.release_cluster(now, id, false));
+        }
+    }
+
+    fn use_reservation(&mut self, site: usize, id: JobId, step: Use) {
+        match step {
+            Use::Enter(mut submission) => {
+                submission.request.joint.iter_mut().for_each(|joint| joint.within = Some(id));
+                self.act(Act::Submit(site, *submission));
+            }
+            Use::Resize(resizing) => {
+                let made = self.world.call(site, |site, now| site.resize(now, id, resizing));
+                self.note(site, "holders' moves", || {
+                    format!("resizes reservation {}: {made:?} from {resizing:?}", id.short())
+                });
+            }
+            Use::Sublet(other, sublet, mut submission) => {
+                let Some(Ok(sublease)) = self.world.call(site, |site, now| site.sublease(now, id, sublet))
+                else {
+                    return;
+                };
+                let (request, Amount { cpus, memory, gpus }) =
+                    (&mut submission.request, sublease.shape.total());
+                (request.demand, request.duration) = (
+                    Demand::new(cpus, sublease.shape.nodes, Some(memory), gpus),
+                    sublease.duration.max(Span::seconds(1)),
+                );
+                request
+                    .joint
+                    .iter_mut()
+                    .flat_map(|joint| &mut joint.reserve)
+                    .for_each(|one| one.sublease = Some(sublease.clone()));
+                self.add(self.world.now + Span::seconds(2), Step::Scripted(Act::Submit(other, *submission)));
+            }
+        }
     }
 
     fn silence(&mut self, site: usize, span: Span) {
@@ -189,6 +237,12 @@ impl Trial {
                     }
                 }
             }
+            Act::Use(site, index, step) => self
+                .jobs
+                .get(&index)
+                .copied()
+                .into_iter()
+                .for_each(|id| self.use_reservation(site, id, step.clone())),
             Act::Reload(site, policy) => self.world.reload(site, policy),
             Act::Found => {
                 let name = governance::NAME.parse().expect("it is a name");

@@ -7,6 +7,7 @@ use intertie_protocol::{Amount, Span, Time};
 
 use super::results::{Fate, Stay, Trace, arrivals};
 use super::setting::Setting;
+use crate::sim::scaled;
 use crate::workload::Workload;
 
 pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnMut()) -> Trace {
@@ -19,7 +20,7 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
     let mut planner = Planner::new(&pools, setting.sites.iter().map(|site| site.policy.plan_depth).sum());
     let mut trace = Trace::new(setting.sites.len(), arrivals(workloads));
     let mut ends: BTreeSet<(Time, usize)> = BTreeSet::new();
-    let (mut now, mut next) = (Time(0), 0);
+    let (mut now, mut next, speed) = (Time(0), 0, setting.speed());
     loop {
         let submit = |index: usize| trace.jobs.get(index).map(|job| Time(job.arrival(workloads).submit.0));
         let Some(time) = [submit(next), ends.first().map(|end| end.0), planner.next_start(now)]
@@ -56,9 +57,15 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
         planner.replan(now);
         while let Some((index, fit, slot)) = planner.take_due(now) {
             let traced = &mut trace.jobs[index];
-            let end = now + traced.arrival(workloads).run;
-            (traced.fate, traced.stay) =
-                (Fate::Done, Some(Stay { site: owners[fit.pool], start: Span(now.0), end: Span(end.0) }));
+            let job = traced.arrival(workloads);
+            let end = now + scaled(job.run, speed, pools[fit.pool].speed);
+            traced.fate = Fate::Done;
+            traced.stays.push(Stay {
+                site: owners[fit.pool],
+                cpus: job.cpus,
+                start: Span(now.0),
+                end: Span(end.0),
+            });
             ends.insert((end, index));
             planner.occupy(index, fit, slot);
             planner.replan(now);

@@ -23,10 +23,11 @@ pub(super) enum Fate {
     Lost,
 }
 
-/// Where and when a job last ran.
+/// Where and when a job, or a part of one, ran.
 #[derive(Clone, Copy)]
 pub(super) struct Stay {
     pub(super) site: usize,
+    pub(super) cpus: u64,
     pub(super) start: Span,
     pub(super) end: Span,
 }
@@ -36,14 +37,17 @@ pub(super) struct Traced {
     /// In its home's workload.
     place: usize,
     pub(super) fate: Fate,
-    pub(super) stay: Option<Stay>,
-    /// Runs before that, which were lost.
-    pub(super) wasted: Vec<Stay>,
+    /// Lost ones too, by their start.
+    pub(super) stays: Vec<Stay>,
 }
 
 impl Traced {
     fn stays(&self) -> impl Iterator<Item = Stay> {
-        self.wasted.iter().copied().chain(self.stay)
+        self.stays.iter().copied()
+    }
+
+    pub(super) fn stay(&self) -> Option<Stay> {
+        self.stays.last().copied()
     }
 
     pub(super) fn arrival<'a>(&self, workloads: &'a [Workload]) -> &'a Arrival {
@@ -54,13 +58,7 @@ impl Traced {
 /// Every site's jobs, in the order of submission.
 pub(super) fn arrivals(workloads: &[Workload]) -> Vec<Traced> {
     let of = |(home, workload): (usize, &Workload)| {
-        (0..workload.jobs.len()).map(move |place| Traced {
-            home,
-            place,
-            fate: Fate::Open,
-            stay: None,
-            wasted: vec![],
-        })
+        (0..workload.jobs.len()).map(move |place| Traced { home, place, fate: Fate::Open, stays: vec![] })
     };
     let mut jobs: Vec<_> = workloads.iter().enumerate().flat_map(of).collect();
     jobs.sort_by_key(|job| job.arrival(workloads).submit);
@@ -92,6 +90,8 @@ pub(super) struct Service {
     pub(super) mean_wait_s: f64,
     pub(super) median_wait_s: f64,
     pub(super) p95_wait_s: f64,
+    /// From the submission to the end of the last run.
+    pub(super) mean_turnaround_s: f64,
     pub(super) mean_bounded_slowdown: f64,
     pub(super) cpu_hours: f64,
     pub(super) cpu_hours_borrowed: f64,
@@ -157,15 +157,13 @@ fn overlap(one: (Span, Span), other: (Span, Span)) -> Span {
 
 impl Service {
     fn of(jobs: &[&Traced], workloads: &[Workload], window: (Span, Span)) -> Self {
-        let started = || jobs.iter().filter_map(|job| Some((job.home, job.arrival(workloads), job.stay?)));
+        let started = || jobs.iter().filter_map(|job| Some((job.home, job.arrival(workloads), job.stay()?)));
         let wait = |job: &Arrival, stay: Stay| Span(stay.start.0 - job.submit.0).as_seconds();
         let slowdown = |job: &Arrival, stay| {
             ((wait(job, stay) + job.run.as_seconds()) / job.run.as_seconds().max(SHORTEST_RUN_S)).max(1.0)
         };
-        let hours =
-            |(_, job, stay): (usize, &Arrival, Stay)| cpu_hours(job.cpus, Span(stay.end.0 - stay.start.0));
-        let stays =
-            || jobs.iter().flat_map(|job| job.stays().map(|stay| (job.home, job.arrival(workloads), stay)));
+        let hours = |(_, stay): (usize, Stay)| cpu_hours(stay.cpus, Span(stay.end.0 - stay.start.0));
+        let stays = || jobs.iter().flat_map(|job| job.stays().map(|stay| (job.home, stay)));
         let mut waits: Vec<_> = started().map(|(_, job, stay)| wait(job, stay)).collect();
         waits.sort_by(f64::total_cmp);
         let count = waits.len().max(1);
@@ -178,11 +176,14 @@ impl Service {
             mean_wait_s: total(waits.iter().copied()) / count as f64,
             median_wait_s: rank(0.5),
             p95_wait_s: rank(0.95),
+            mean_turnaround_s: total(
+                started().map(|(_, job, stay)| Span(stay.end.0 - job.submit.0).as_seconds()),
+            ) / count as f64,
             mean_bounded_slowdown: total(started().map(|(_, job, stay)| slowdown(job, stay))) / count as f64,
             cpu_hours: total(stays().map(hours)),
-            cpu_hours_borrowed: total(stays().filter(|(home, _, stay)| *home != stay.site).map(hours)),
+            cpu_hours_borrowed: total(stays().filter(|(home, stay)| *home != stay.site).map(hours)),
             cpu_hours_in_window: total(
-                stays().map(|(_, job, stay)| cpu_hours(job.cpus, overlap((stay.start, stay.end), window))),
+                stays().map(|(_, stay)| cpu_hours(stay.cpus, overlap((stay.start, stay.end), window))),
             ),
             waits: (0..=POINTS).map(|point| rank(point as f64 / POINTS as f64)).collect(),
         }
@@ -206,11 +207,11 @@ impl Run {
             let arrival = job.arrival(workloads);
             by_home[job.home].push(job);
             by_vo.entry(setting.sites[job.home].vo(arrival)).or_default().push(job);
-            for Stay { site, start, end } in job.stays() {
-                used[site] += cpu_hours(arrival.cpus, overlap((start, end), window));
+            for Stay { site, cpus, start, end } in job.stays() {
+                used[site] += cpu_hours(cpus, overlap((start, end), window));
                 if site != job.home {
                     guests[site] += 1;
-                    lent[site] += cpu_hours(arrival.cpus, Span(end.0 - start.0));
+                    lent[site] += cpu_hours(cpus, Span(end.0 - start.0));
                 }
             }
         }
@@ -283,7 +284,8 @@ fn notes(site: &str, workload: &Workload, until: Span) -> Vec<String> {
 fn queue(trace: &Trace, workloads: &[Workload], until: Span) -> Vec<(f64, f64)> {
     let width = until.0.div_ceil(POINTS).max(1);
     let mut waited = vec![0; POINTS as usize];
-    for (submit, stay) in trace.jobs.iter().filter_map(|job| Some((job.arrival(workloads).submit, job.stay?)))
+    for (submit, stay) in
+        trace.jobs.iter().filter_map(|job| Some((job.arrival(workloads).submit, job.stay()?)))
     {
         for bin in submit.0 / width..=(stay.start.0 / width).min(POINTS - 1) {
             waited[bin as usize] +=

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use intertie::config::{Chosen, Limit, Portion, Prices, Typed, parse_toml};
+use intertie::config::{Brokering, Chosen, Limit, Portion, Prices, Typed, parse_toml};
 use intertie_protocol::{Name, Size, Span, Tally};
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -22,6 +22,7 @@ pub(super) struct Scenario {
     pub(super) rerun: bool,
     #[serde(default)]
     pub(super) transit: bool,
+    pub(super) split: Option<Split>,
 
     #[serde(default)]
     pub(super) federation: Federation,
@@ -53,7 +54,19 @@ pub(super) struct Network {
 pub(super) struct Federation {
     pub(super) hops: Option<usize>,
     pub(super) choice: Option<Typed<Chosen>>,
+    pub(super) broker: Option<Typed<Brokering>>,
     pub(super) favour_lenders: Option<bool>,
+}
+
+/// Lets the broker divide wide jobs.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Split {
+    /// Of the narrowest that it may divide.
+    #[serde(default)]
+    pub(super) cpus: u64,
+    /// What each part exchanges with the others, for each second of its run in the log.
+    pub(super) exchange: Option<Typed<Size>>,
 }
 
 /// Replaces these keys of a site's pools.
@@ -71,6 +84,7 @@ pub(super) struct Protection {
 pub(super) struct Site {
     pub(super) name: Typed<Name>,
     pub(super) cpus: Option<u64>,
+    pub(super) speed: Option<u32>,
     pub(super) config: Option<PathBuf>,
     #[serde(default)]
     pub(super) pool: Protection,

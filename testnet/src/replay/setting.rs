@@ -10,7 +10,7 @@ use intertie::site::{Discovery, Policy, SiteRule};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rates, Rule, Size, Span, codec};
 
-use super::scenario::{self, Outage, Scenario, Topology};
+use super::scenario::{self, Outage, Scenario, Split, Topology};
 use crate::sim::Wire;
 use crate::workload::{Arrival, Log, Workload, synthetic};
 
@@ -27,6 +27,7 @@ pub(super) struct Setting {
     pub(super) seed: u64,
     pub(super) rerun: bool,
     pub(super) transit: bool,
+    pub(super) split: Option<Split>,
     pub(super) wire: Wire,
     pub(super) sites: Vec<Site>,
     /// Those that some site names.
@@ -164,12 +165,18 @@ impl Setting {
             seed,
             rerun: scenario.rerun,
             transit: scenario.transit,
+            split: scenario.split,
             wire: usual,
             sites,
             vos,
             links,
             failures,
         })
+    }
+
+    /// Of the slowest pool. That is where a job takes its time in the log.
+    pub(super) fn speed(&self) -> u32 {
+        self.sites.iter().flat_map(|site| &site.policy.pools).map(|pool| pool.speed).min().unwrap_or(1)
     }
 
     /// Each site's. They are made for each run, so that a large sweep holds only those that are playing.
@@ -228,7 +235,13 @@ impl Site {
         let vos: BTreeMap<_, _> = groups.clone().collect();
         ensure!(vos.len() == groups.count(), "a group is listed twice under `vos`");
         let mut policy = config.policy(vec![], &Ok(()));
+        ensure!(site.speed.is_none_or(|speed| (1..=1_000_000).contains(&speed)), "`speed` is 1 to 1000000");
+        for pool in &mut policy.pools {
+            (pool.speed, pool.is_networked) = (site.speed.unwrap_or(pool.speed), true);
+        }
         let (own, given) = (&mut policy.federation, &scenario.federation);
+        ensure!(given.broker.is_none() || scenario.split.is_some(), "`broker` has no effect without [split]");
+        own.broker = given.broker.map_or(own.broker, |broker| broker.0.0);
         // The scenario's links are all the agreements that there are.
         own.discovery = Discovery::Off;
         own.standing.clear();

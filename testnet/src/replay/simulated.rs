@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use intertie::site::{Invite, JobState, Output, Record, Rejection, Request, Submission};
+use intertie::site::{Invite, JobState, Joint, Output, Record, Rejection, Request, Role, Submission};
 use intertie_protocol::{Blob, Hash, Message, Span, Time};
 
 use super::results::{Fate, Stay, Trace, arrivals};
-use super::scenario::Outage;
+use super::scenario::{Outage, Split};
 use super::setting::Setting;
 use super::vos::Vos;
 use crate::sim::{Fact, Observer, Plan, Program, START, World};
@@ -18,8 +18,10 @@ const ORIGIN: Time = Time(START.0 + Span::minutes(1).0);
 
 struct Recorder {
     trace: Trace,
-    /// By job: its last start, while it runs.
-    running: BTreeMap<Hash, usize>,
+    /// By contract: its job, and which of its stays it is.
+    running: BTreeMap<Hash, (usize, usize)>,
+    /// Those of each job, which a site may round up.
+    cpus: Vec<u64>,
     /// Jobs that have been submitted and are not over.
     open: usize,
 }
@@ -30,15 +32,13 @@ impl Observer for Recorder {
         match fact {
             Fact::Began(proposal, program) => {
                 let job = &mut trace.jobs[program.index];
-                job.wasted.extend(job.stay.replace(Stay { site, start: now, end: now }));
-                self.running.insert(proposal.id(), program.index);
+                let cpus = proposal.shape.total().cpus.min(self.cpus[program.index]);
+                self.running.insert(proposal.id(), (program.index, job.stays.len()));
+                job.stays.push(Stay { site, cpus, start: now, end: now });
             }
             Fact::Finished(proposal, _) => {
-                let index = self.running.remove(&proposal.id());
-                index
-                    .and_then(|index| trace.jobs[index].stay.as_mut())
-                    .into_iter()
-                    .for_each(|stay| stay.end = now);
+                let running = self.running.remove(&proposal.id());
+                running.into_iter().for_each(|(index, stay)| trace.jobs[index].stays[stay].end = now);
             }
             Fact::Spoke(Output::Send(..)) => trace.messages[site] += 1,
             Fact::Heard(_, Message::Refuse { refusal, .. }) => {
@@ -48,10 +48,11 @@ impl Observer for Recorder {
                 for record in records {
                     let Record::Job(job) = record else { continue };
                     let fate = match job.state {
+                        _ if matches!(job.role, Role::Part(_)) => continue,
                         JobState::Waiting | JobState::Placed => continue,
                         JobState::Done(_) => Fate::Done,
                         JobState::Lost(_) => Fate::Lost,
-                        JobState::Failed(_) | JobState::Cancelled(_) => Fate::Failed,
+                        JobState::Failed(_) | JobState::Cancelled(_) | JobState::Partial(_) => Fate::Failed,
                     };
                     if fate != Fate::Done {
                         trace.mishap.get_or_insert_with(|| job.note.clone());
@@ -74,6 +75,8 @@ struct Player<'a> {
     held_up: Vec<Vec<usize>>,
     /// How many failures keep each daemon down.
     down: Vec<u32>,
+    speed: u32,
+    split: Option<Split>,
 }
 
 pub(super) fn play(
@@ -86,11 +89,20 @@ pub(super) fn play(
     let mut plans: Vec<_> =
         setting.sites.iter().map(|site| Plan::new(&site.name, site.policy.clone())).collect();
     let vos = Vos::found(setting, workloads, &mut plans)?;
-    let recorder =
-        Recorder { trace: Trace::new(count, arrivals(workloads)), running: BTreeMap::new(), open: 0 };
+    let trace = Trace::new(count, arrivals(workloads));
+    let cpus = trace.jobs.iter().map(|job| job.arrival(workloads).cpus).collect();
+    let recorder = Recorder { trace, cpus, running: BTreeMap::new(), open: 0 };
     let world = World::new(plans, setting.wire, Span::hours(1), setting.seed, recorder);
-    let mut player =
-        Player { setting, workloads, vos, world, held_up: vec![vec![]; count], down: vec![0; count] };
+    let mut player = Player {
+        setting,
+        workloads,
+        vos,
+        world,
+        held_up: vec![vec![]; count],
+        down: vec![0; count],
+        speed: setting.speed(),
+        split: setting.split.filter(|_| federated),
+    };
     if federated {
         player.make_agreements()?;
     }
@@ -167,15 +179,37 @@ impl Player<'_> {
         let inputs =
             (site.input > 0).then(|| Blob { hash: Hash::of(&index.to_le_bytes()), size: site.input });
         let (vo, group) = self.vos.account(self.setting, home, job);
+        let split = self.split.filter(|split| job.cpus >= split.cpus);
+        let rate = split.and_then(|split| split.exchange).map_or(0, |size| size.0.0);
+        let exchanged = |span: Span| (span.0 / 1000).saturating_mul(rate);
+        // Its user leaves it time for the slowest link, and says what it would exchange in all that time.
+        let narrowest = self
+            .setting
+            .links
+            .values()
+            .map(|link| link.wire.bandwidth)
+            .fold(self.setting.wire.bandwidth, u64::min);
+        let duration = (job.estimate + Span(exchanged(job.estimate).saturating_mul(1000) / narrowest))
+            .min(Span::LONGEST);
         let submission = Submission {
             key: index.to_string(),
             request: Request {
                 rerun: self.setting.rerun,
                 transit: self.setting.transit,
                 inputs,
-                ..Request::simple(vo, group, site.demand(job), job.estimate)
+                joint: split.map(|_| {
+                    Joint { is_split: true, exchange: exchanged(duration), ..Joint::default() }.into()
+                }),
+                ..Request::simple(vo, group, site.demand(job), duration)
             },
-            task: Program { index, runs_for: job.run, ..Program::default() }.task(),
+            task: Program {
+                index,
+                runs_for: job.run,
+                speed: Some(self.speed),
+                exchange: exchanged(job.run),
+                ..Program::default()
+            }
+            .task(),
         };
         match self.world.call(home, |site, now| site.submit(now, submission)) {
             Some(Ok(_)) => self.world.observer.open += 1,

@@ -92,6 +92,7 @@ fn sweep(runs: &[Run], swept: Option<&str>) -> Table {
             format!("{:.0}", mean(&group, |run| run.all.service.unfinished as f64).ceil()),
             duration(mean(&group, |run| run.all.service.mean_wait_s)),
             range,
+            duration(mean(&group, |run| run.all.service.mean_turnaround_s)),
             format!("{:.2}", mean(&group, |run| run.all.service.mean_bounded_slowdown)),
             format!("{:.1}%", mean(&group, |run| run.all.utilisation) * 100.0),
         ];
@@ -103,7 +104,7 @@ fn sweep(runs: &[Run], swept: Option<&str>) -> Table {
         title: "Means over the seeds, and the mean wait of each site's own jobs".into(),
         headings: owned(&[
             swept.as_slice(),
-            &["mode", "seeds", "unfinished", "mean wait", "range", "slowdown", "utilisation"],
+            &["mode", "seeds", "unfinished", "mean wait", "range", "turnaround", "slowdown", "utilisation"],
             &names,
         ]),
         rows: by_value(runs).into_iter().map(row).collect(),
@@ -176,7 +177,7 @@ pub(super) fn csv_rows(
     let mut rows = csv::Writer::from_writer(Vec::new());
     let value = inert(setting.value.as_deref().unwrap_or_default());
     for traced in &trace.jobs {
-        let (job, home, stay) = (traced.arrival(workloads), &setting.sites[traced.home], traced.stay);
+        let (job, home, stay) = (traced.arrival(workloads), &setting.sites[traced.home], traced.stay());
         let asked = (job.cpus, job.estimate.as_seconds(), job.submit.as_seconds());
         let times = stay.map(|stay| {
             [stay.start, stay.end, Span(stay.start.0 - job.submit.0)].map(|span| Some(span.as_seconds()))

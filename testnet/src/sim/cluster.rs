@@ -54,7 +54,9 @@ impl<O: Observer> World<O> {
             } else {
                 !is_full || launch.proposal.grade == Grade::Firm
             };
-            if clock > launch.proposal.start_by || has_room && !machine.cluster.has(Trouble::Outage) {
+            let is_due = launch.proposal.appointment.is_none() || launch.proposal.not_before <= clock;
+            if clock > launch.proposal.start_by || is_due && has_room && !machine.cluster.has(Trouble::Outage)
+            {
                 machine.cluster.placed =
                     machine.cluster.placed.or(launch.slot.nodes.is_empty().then_some(contract));
                 self.begin(site, launch);

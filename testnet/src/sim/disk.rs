@@ -78,7 +78,13 @@ impl Archive for Disk {
     }
 
     fn job(&self, id: JobId) -> Option<Job> {
-        if let Record::Job(job) = self.read((Job::KIND, id.0))? { Some(job) } else { None }
+        if let Record::Job(job) =
+            self.read((Job::KIND, id.0)).or_else(|| self.read((Job::RESERVATION, id.0)))?
+        {
+            Some(job)
+        } else {
+            None
+        }
     }
 
     fn entry(&self, id: Hash) -> Option<Entry> {

@@ -7,7 +7,7 @@ use intertie_protocol::{Blob, Ending, Hash, Outcome, Proposal, Signed, Span, Tas
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
-use super::{Fact, Happening, Observer, World};
+use super::{Build, Fact, Happening, Observer, World};
 
 const SWEEP_EVERY: Span = Span::minutes(5);
 
@@ -21,6 +21,10 @@ pub(crate) struct Program {
     pub(crate) prints: u64,
     /// How long it takes to die when it is told to.
     pub(crate) lingers: Span,
+    /// The speed of nodes at which `runs_for` holds. Without one it holds at any.
+    pub(crate) speed: Option<u32>,
+    /// The bytes that each part exchanges with the others, if it is split.
+    pub(crate) exchange: u64,
 }
 
 impl Program {
@@ -34,14 +38,24 @@ impl Program {
     }
 }
 
+/// What takes `span` at the `usual` speed, at another.
+pub(crate) fn scaled(span: Span, usual: u32, speed: u32) -> Span {
+    Span((u128::from(span.0) * u128::from(usual) / u128::from(speed.max(1))) as u64)
+}
+
 pub(super) enum Chore {
     Reserve(Hash),
     Launch(Box<Launch>),
     Withdraw(Hash),
     Stop(Hash),
-    Survey { is_regular: bool },
+    Survey {
+        is_regular: bool,
+    },
     Purge(Hash),
     Sweep,
+    /// A cluster's hooks have taken their time.
+    SetUp(Hash),
+    TearDown(Hash),
 }
 
 pub(super) enum Claim {
@@ -62,6 +76,7 @@ pub(super) struct Process {
 pub(super) struct Machine {
     pub(super) claims: BTreeMap<Hash, Claim>,
     pub(super) cluster: Cluster,
+    pub(super) builds: BTreeMap<Hash, Build>,
     /// The contracts whose end the present daemon waits for.
     pub(super) followed: BTreeSet<Hash>,
     /// How many faults make it lose each job as it starts.
@@ -100,6 +115,8 @@ impl<O: Observer> World<O> {
                 self.schedule(site, self.now + SWEEP_EVERY, Happening::Chore(Chore::Sweep));
             }
             Chore::Sweep => self.sweep(site),
+            Chore::SetUp(id) => self.finish_set_up(site, id),
+            Chore::TearDown(id) => self.finish_teardown(site, id),
             Chore::Purge(contract) => {
                 let claims = &mut self.nodes[site].machine.claims;
                 if let Some(Claim::Over(_)) = claims.get(&contract) {
@@ -118,18 +135,40 @@ impl<O: Observer> World<O> {
             self.begin(site, launch);
         } else {
             let too_late = launch.proposal.start_by + Span(1) - node.plan.skew;
+            let due =
+                launch.proposal.appointment.as_ref().map(|_| launch.proposal.not_before - node.plan.skew);
             node.machine.claims.insert(contract, Claim::Queued(launch.into()));
+            due.map(|due| self.schedule(site, due.max(self.now), Happening::Queue));
             self.schedule(site, too_late.max(self.now), Happening::Queue);
             self.review_queue(site);
         }
     }
 
-    pub(super) fn begin(&mut self, site: usize, Launch { proposal, task, .. }: Launch) {
+    /// All parts of a split job wait for the slowest of their sites, and for the slowest link between them.
+    fn run_time(&self, site: usize, launch: &Launch, program: Program) -> Span {
+        let named = |name| (0..self.nodes.len()).find(|other| self.plan(*other).name() == name);
+        let sites: BTreeSet<_> =
+            launch.permit.fellows.iter().filter_map(|one| named(&one.site)).chain([site]).collect();
+        let pools = sites
+            .iter()
+            .flat_map(|other| self.plan(*other).policy.pools.iter().map(move |pool| (*other, pool)));
+        let used = pools.filter(|(other, pool)| *other != site || pool.name == launch.proposal.pool);
+        let speeds = program.speed.zip(used.map(|(_, pool)| pool.speed).min());
+        let links = sites
+            .iter()
+            .flat_map(|one| sites.range(..one).map(|other| self.network.wire(*one, *other).bandwidth));
+        speeds.map_or(program.runs_for, |(usual, own)| scaled(program.runs_for, usual, own))
+            + Span(links.min().map_or(0, |bandwidth| program.exchange.saturating_mul(1000) / bandwidth))
+    }
+
+    pub(super) fn begin(&mut self, site: usize, launch: Launch) {
+        let program = Program::of(&launch.task);
+        let (program, proposal) =
+            (Program { runs_for: self.run_time(site, &launch, program), ..program }, launch.proposal);
         let (contract, clock) = (proposal.id(), self.clock(site));
         let claim = if clock > proposal.start_by {
             Claim::Over(Outcome::bare(Ending::NotStarted, clock, "its start window had closed"))
         } else {
-            let program = Program::of(&task);
             let exit = match program.runs_for <= proposal.duration {
                 _ if self.nodes[site].machine.swallows > 0 => (self.now, Ending::Lost),
                 true => (self.now + program.runs_for, Ending::Exited(program.status)),
@@ -183,6 +222,7 @@ impl<O: Observer> World<O> {
     /// Ends the daemon and every job.
     pub(crate) fn cut_power(&mut self, site: usize) {
         self.crash(site);
+        self.nodes[site].machine.builds.values_mut().for_each(|build| *build = Build::Broken);
         for contract in self.nodes[site].machine.claims.keys().copied().collect::<Vec<_>>() {
             self.end_process(site, contract, Ending::Lost);
         }

@@ -28,6 +28,8 @@ pub(crate) struct Weather {
     pub(crate) longest_delay: Span,
     /// Of an advert promising endless room, which leaves the provider alone to keep its limits.
     pub(crate) boasting: f64,
+    /// Of a cluster's set-up or teardown.
+    pub(crate) failing_hooks: f64,
 }
 
 type Pair = (usize, usize);
@@ -141,7 +143,7 @@ impl<O: Observer> World<O> {
         self.network.linked_to(site).into_iter().for_each(|peer| self.unlink(site, peer));
     }
 
-    fn chance(&mut self, of: f64) -> bool {
+    pub(super) fn chance(&mut self, of: f64) -> bool {
         of > 0.0 && self.rng.f64() < of
     }
 

@@ -36,6 +36,20 @@ impl<O: Observer> World<O> {
         self.schedule(site, at, Happening::Transfer(contract));
     }
 
+    pub(super) fn probe(&mut self, site: usize, other: usize, bytes: u64) {
+        let wire = self.network.wire(site, other);
+        let takes = wire.latency * 2 + Span(bytes * 1000 / wire.bandwidth);
+        self.schedule(site, self.now + takes, Happening::Probe(other, bytes));
+    }
+
+    /// A probe finds the wire's rate exactly, and takes none of it from transfers.
+    pub(super) fn finish_probe(&mut self, site: usize, other: usize, bytes: u64) {
+        let (asker, asked) = (self.plan(site).id(), self.plan(other).id());
+        let is_served = self.network.carries(site, other)
+            && self.call(other, |other, now| other.serve_probe(now, asker, bytes)).flatten().is_some();
+        self.event(site, Event::Probed(asked, is_served.then_some(self.network.wire(site, other).bandwidth)));
+    }
+
     /// Whether the file is given, through any sites in between. `None` while a link on its way is down.
     fn gives(&self, site: usize, Transfer { from, part }: Transfer, contract: Hash) -> Option<bool> {
         let sender = self.site(from).filter(|_| from == site || self.network.carries(site, from))?;

@@ -132,6 +132,7 @@ pub(super) fn read(
     let cpus = per_task_cpus.unwrap_or(1) * if is_overcommitted { least } else { tasks };
     let is_per_node = on_node.is_some() || is_overcommitted;
     job.parts.push(Part {
+        at: None,
         cpus: (asked.is_some() || per_task_cpus.is_some()).then_some(cpus),
         cpus_per_task: Some(per_task_cpus.unwrap_or(1)),
         nodes: (range.is_some() || least > 1).then_some(least as u32),

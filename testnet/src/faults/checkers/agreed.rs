@@ -32,10 +32,10 @@ impl Checker for Agreed {
                 offer.is_between(host.id, contract.consumer())
                     && (proposal.path.len() > 1 || terms.vos.contains(&proposal.vo))
                     && (terms.transit || proposal.path.len() + proposal.onward.len() == 1)
-                    && terms.rates.within(proposal.rates)
+                    && (proposal.is_prepaid() || terms.rates.within(proposal.rates))
                     && proposal.rates.within(terms.top_rates)
                     && proposal.shape.total().within(terms.at_once)
-                    && proposal.start_by + proposal.duration <= offer.expires
+                    && proposal.end_by() <= offer.expires
             });
             require(covered, || {
                 format!("contract {} was granted, and no agreement covers it", contract.id().short())

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use intertie::site::Record;
-use intertie_protocol::{Contract, Hash, Paper, SiteId, Span, Time};
+use intertie_protocol::{Contract, Ending, Hash, Paper, SiteId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
 use crate::sim::Fact;
@@ -14,8 +14,11 @@ pub(super) struct Balances {
 }
 
 fn cost(contract: &Contract, span: Span) -> i128 {
-    let (rates, size) = (contract.proposal.rates, contract.proposal.shape.total());
+    let (proposal, size) = (&contract.proposal, contract.proposal.billed());
+    let rates = proposal.rates.zip(proposal.charges().rates, |one, other| one + other);
+    let is_void = contract.receipt.iter().any(|receipt| receipt.outcome.ending == Ending::NotStarted);
     i128::from(rates.cpu_hour * size.cpus + rates.gpu_hour * size.gpus) * i128::from(span.0) / 3_600_000
+        + i128::from(if is_void && span == Span::ZERO { 0 } else { proposal.charges().fee })
 }
 
 /// All of its time, until there is a receipt.
@@ -52,20 +55,25 @@ fn within_terms(host: &Seen, new: &Contract) -> Finding {
     let Some(agreement) = new.proposal.agreement.and_then(|id| host.agreements.get(&id)) else {
         return Ok(());
     };
+    if new.proposal.is_prepaid() || new.proposal.added() == Span::ZERO {
+        return Ok(());
+    }
     let (terms, id) = (agreement.offer.lent_by(host.id), new.id().short());
     let lent = || between(host, new.consumer(), host.id);
     if let Some(budget) = terms.budget {
         let period =
             |contract: &Contract| (contract.proposal.agreement, contract.grant.issued.0 / budget.period.0);
         let alike = lent().filter(|contract| period(contract) == period(new));
-        let drawn: u64 = alike.map(|contract| held(contract).0 * contract.proposal.shape.total().cpus).sum();
+        // An amendment counts for what it adds, until the contract before it has given back the rest.
+        let time = |one: &Contract| if one.receipt.is_none() { one.proposal.added() } else { held(one) };
+        let drawn: u64 = alike.map(|contract| time(contract).0 * contract.proposal.billed().cpus).sum();
         require(drawn <= Span::hours(budget.cpu_hours).0, || format!("contract {id} overdraws a budget"))?;
     }
     let open = || {
-        lent().filter(|one| one.received.is_none()).map(|one| cost(one, one.proposal.duration)).sum::<i128>()
+        lent().filter(|one| one.received.is_none()).map(|one| cost(one, one.proposal.added())).sum::<i128>()
     };
     let is_within = |credit: u64| {
-        cost(new, new.proposal.duration) == 0 || owed_by(host, new.consumer()) + open() <= credit.into()
+        cost(new, new.proposal.added()) == 0 || owed_by(host, new.consumer()) + open() <= credit.into()
     };
     require(terms.credit.is_none_or(is_within), || format!("contract {id} exceeds a credit limit"))
 }

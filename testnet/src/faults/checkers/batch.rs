@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Grade, Hash, Time};
+use intertie_protocol::{Grade, Hash, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
 use crate::sim::Fact;
@@ -28,7 +28,9 @@ impl Checker for Batch {
             Fact::Began(proposal, _) if proposal.grade == Grade::Firm && proposal.agreement.is_some() => {
                 let is_shared =
                     host.policy.pools.iter().any(|pool| pool.name == proposal.pool && pool.queue.is_some());
-                require(!is_shared || self.reserved.contains(&proposal.id()), || {
+                let around = |id: &Hash| host.tenancies.get(id)?.proposal.within();
+                let outermost = std::iter::successors(proposal.within(), around).last();
+                require(!is_shared || self.reserved.contains(&outermost.unwrap_or(proposal.id())), || {
                     format!("contract {} is firm without a reservation", proposal.id().short())
                 })?;
             }
@@ -45,12 +47,13 @@ impl Checker for Batch {
                 .next_back()
                 .filter(|((_, since), _)| *since < at);
             let (is_down, is_full) = last.map_or((false, false), |(_, state)| *state);
-            require(!is_down, || {
+            require(!is_down || proposal.added() == Span::ZERO, || {
                 format!("contract {} is granted while the batch system is down", contract.id().short())
             })?;
-            require(!is_full || proposal.start_by > proposal.permit_by, || {
-                format!("contract {} is granted on nodes that are taken", contract.id().short())
-            })?;
+            require(
+                !is_full || proposal.appointment.is_some() || proposal.start_by > proposal.permit_by,
+                || format!("contract {} is granted on nodes that are taken", contract.id().short()),
+            )?;
         }
         Ok(())
     }

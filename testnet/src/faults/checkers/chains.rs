@@ -42,8 +42,9 @@ impl Checker for Chains {
                 require(chain.len() <= own.policy.federation.hops + 1, || {
                     format!("contract {id} has too many hops")
                 })?;
+                // A part is stored only with its permit.
                 let job = sites.iter().find_map(|home| home.jobs.get(&proposal.job));
-                require(job.is_some_and(|job| job.request.transit), || {
+                require(job.map_or(proposal.appointment.is_some(), |job| job.request.transit), || {
                     format!("contract {id} passes on a job without transit")
                 })?;
             }

@@ -25,7 +25,7 @@ fn protects(host: &Seen, entry: &Entry) -> Finding {
     };
     let is_guest =
         |other: &&Entry| other.contract.consumer() != host.id && other.contract.proposal.pool == pool.name;
-    let guests = || host.provided().filter(is_guest).filter(|other| other.slot.is_some());
+    let guests = || host.provided().filter(is_guest).filter(|other| host.nodes_of(other).is_some());
     fits(entry, guests(), pool.total() - protection.keep).map_err(|what| format!("{what}, by `keep`"))?;
     let is_long = |other: &&Entry| other.contract.proposal.duration > protection.recall;
     if is_long(&entry) {
@@ -88,10 +88,11 @@ impl Checker for HomeFirst {
                 format!("contract {} was ended unasked, or without its notice", contract.id().short())
             })?;
         }
-        let guests =
-            entries(fact).filter(|entry| entry.contract.consumer() != host.id && entry.slot.is_some());
+        let guests = host
+            .touched(fact)
+            .filter(|entry| entry.contract.consumer() != host.id && host.nodes_of(entry).is_some());
         guests
-            .filter(|entry| self.launched.insert(entry.contract.id()))
+            .filter(|entry| self.launched.insert(entry.contract.proposal.tenancy()))
             .try_for_each(|entry| protects(host, entry))
     }
 }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie::site::{Drain, Record};
-use intertie_protocol::{Hash, Paper, SiteId, Time};
+use intertie_protocol::{Hash, Paper, SiteId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
 use crate::sim::Fact;
@@ -35,12 +35,18 @@ impl Checker for Leaving {
                     .get(&(site, contract.consumer(), offer.series))
                     .is_none_or(|lowest| offer.version >= *lowest)
             });
-            require(holds, || format!("contract {id} is granted under an agreement that is over"))?;
+            require(holds || proposal.is_prepaid(), || {
+                format!("contract {id} is granted under an agreement that is over")
+            })?;
             // A job that passes through was taken on when its proposal came.
             let applies = |drain: &Drain| drain.pool.as_ref().is_none_or(|pool| *pool == proposal.pool);
             let is_drained = self.drains.get(&site).is_some_and(|all| all.iter().any(applies))
                 && proposal.onward.is_empty();
-            require(changes_drains || !is_drained, || format!("contract {id} is granted in a drain"))?;
+            // What has been reserved stays its holder's to use, and to give back.
+            let is_new = proposal.within().is_none() && proposal.added() > Span::ZERO;
+            require(changes_drains || !is_drained || !is_new, || {
+                format!("contract {id} is granted in a drain")
+            })?;
         }
         for record in *records {
             let (paper, series, version) = match record {

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Entry, SiteRule};
+use intertie::site::{Entry, SiteRule, Stage};
 use intertie_protocol::{Amount, Hash, Time};
 
-use super::{Checker, Finding, Seen, entries, require};
+use super::{Checker, Finding, Seen, require};
 use crate::sim::Fact;
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ fn within_cap(host: &Seen, entry: &Entry) -> Finding {
         is_shared || rule.rule.vo.precision() == 0 && proposal.group != format!("/{}", host.name)
     };
     let alike = host.provided().filter(|other| {
-        other.slot.as_ref().is_some_and(|slot| !slot.nodes.is_empty())
+        host.nodes_of(other).is_some_and(|nodes| !nodes.is_empty())
             && other.contract.proposal.vo == proposal.vo
     });
     let cap = host.policy.rules.iter().find(applies).map_or(Amount::UNLIMITED, |rule| rule.rule.cap);
@@ -67,14 +67,21 @@ fn on_nodes(host: &Seen, entry: &Entry) -> Finding {
     let name = &entry.contract.proposal.pool;
     let pool =
         host.policy.pools.iter().find(|pool| pool.name == *name).ok_or(format!("there is no pool {name}"))?;
-    for node in entry.slot.iter().flat_map(|slot| &slot.nodes) {
+    for node in host.nodes_of(entry).unwrap_or_default() {
         let here = |other: &&Entry| {
-            other.contract.proposal.pool == *name && other.slot.iter().any(|slot| slot.nodes.contains(node))
+            other.contract.proposal.pool == *name
+                && host.nodes_of(other).is_some_and(|nodes| nodes.contains(node))
         };
-        let sum = host
-            .provided()
-            .filter(here)
-            .fold(Amount::ZERO, |sum, other| sum + other.contract.proposal.shape.each);
+        // A cluster keeps its nodes beyond its contract, until it has been torn down.
+        let built = host
+            .tenancies
+            .values()
+            .filter(|one| matches!(one.stage, Stage::TearingDown(_) | Stage::HeldBack(_)));
+        let built = built
+            .filter(|one| one.proposal.pool == *name && one.slot.nodes.contains(node))
+            .map(|one| &one.proposal);
+        let all = host.provided().filter(here).map(|other| &other.contract.proposal).chain(built);
+        let sum = all.fold(Amount::ZERO, |sum, other| sum + other.shape.each);
         let limit = if *node < pool.nodes { pool.node } else { Amount::ZERO };
         within(entry, sum, limit).map_err(|what| format!("{what}, on node {node}"))?;
     }
@@ -97,7 +104,7 @@ impl Checker for Overcommitment {
             }
             _ => {}
         }
-        for entry in entries(fact).filter(|entry| entry.contract.provider() == host.id) {
+        for entry in host.touched(fact).filter(|entry| entry.contract.provider() == host.id) {
             let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
             if entry.contract.receipt.is_some() {
                 require(!self.running.contains(&id), || {
@@ -105,7 +112,10 @@ impl Checker for Overcommitment {
                 })?;
                 continue;
             }
-            if self.known.insert(id) && proposal.start_by == proposal.permit_by {
+            if self.known.insert(id)
+                && proposal.start_by == proposal.permit_by
+                && proposal.appointment.is_none()
+            {
                 let granted = self.granted.entry(site).or_default();
                 granted.insert(id);
                 let at = entry.contract.grant.issued;
@@ -119,8 +129,12 @@ impl Checker for Overcommitment {
                 };
                 within_agreement(host, entry, host.provided().filter(booked))?;
             }
-            if entry.slot.is_some() && self.launched.insert(id) {
-                within_agreement(host, entry, host.provided().filter(|other| other.slot.is_some()))?;
+            if host.nodes_of(entry).is_some() && self.launched.insert(proposal.tenancy()) {
+                within_agreement(
+                    host,
+                    entry,
+                    host.provided().filter(|other| host.nodes_of(other).is_some()),
+                )?;
                 on_nodes(host, entry)?;
                 within_cap(host, entry)?;
             }

@@ -37,7 +37,8 @@ impl Checker for Progress {
                     require(proposal.attempt < 100, || {
                         format!("job {} is placed again and again", proposal.job.short())
                     })?;
-                    let deadline = if proposal.host() == daemon.id() && entry.slot.is_none() {
+                    let is_tenancy = proposal.is_reservation() && entry.contract.permit.is_some();
+                    let deadline = if proposal.host() == daemon.id() && entry.slot.is_none() && !is_tenancy {
                         if entry.contract.permit.is_some() { proposal.start_by } else { proposal.permit_by }
                     } else {
                         proposal.end_by().max(self.started[&site]) + SURELY_OVER * proposal.hops() as u64
@@ -59,10 +60,17 @@ impl Checker for Progress {
 
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
         for site in sites {
-            for job in site.jobs.values() {
+            // A whole is as its parts were.
+            for job in site.jobs.values().filter(|job| job.whole().is_none()) {
                 let ending = self.endings.get(&job.id);
                 let truthful = match job.state {
-                    JobState::Waiting | JobState::Placed => false,
+                    JobState::Waiting | JobState::Placed | JobState::Partial(_) => false,
+                    // A part of a reservation.
+                    JobState::Done(_) if ending.is_none() => job
+                        .attempt
+                        .iter()
+                        .flat_map(|one| &one.outcome)
+                        .any(|outcome| matches!(outcome.ending, Ending::Elapsed | Ending::Amended)),
                     JobState::Done(_) => ending == Some(&Ending::Exited(0)),
                     JobState::Lost(_) => matches!(ending, None | Some(Ending::Lost)) || job.request.rerun,
                     JobState::Cancelled(_) => job.cancelled,

@@ -26,17 +26,21 @@ impl Quotas {
         let job = home.jobs.get(&proposal.job).filter(|job| job.state == JobState::Placed);
         let open = outcome.is_none()
             && job.is_some_and(|job| job.attempt.iter().any(|attempt| attempt.contract == contract.id()));
-        let held = if open && now <= proposal.end_by() + Span::minutes(1) {
-            Tally::holding(proposal.shape.total())
-        } else {
-            Tally::ZERO
-        };
+        // An amendment takes the place of the contract before it.
+        let before = proposal.amends().and_then(|amendment| home.entries.get(&amendment.last));
+        let is_next = before.is_some_and(|entry| entry.contract.receipt.is_none());
+        let held =
+            if open && !is_next && now <= proposal.end_by() + Span::minutes(1) && !proposal.is_prepaid() {
+                Tally::holding(proposal.shape.total())
+            } else {
+                Tally::ZERO
+            };
         let ran = outcome
             .filter(|outcome| outcome.ending != Ending::Lost)
             .map(|outcome| outcome.started.map_or(Span::ZERO, |at| outcome.ended - at));
-        let charged = ran.unwrap_or(proposal.duration).min(proposal.duration);
+        let charged = ran.unwrap_or(proposal.added()).min(proposal.duration);
         let same_period = contract.permit.iter().any(|permit| permit.issued.0 / period.0 == of.0 / period.0);
-        held + Tally::spending(proposal.shape.total(), if same_period { charged } else { Span::ZERO })
+        held + Tally::spending(proposal.billed(), if same_period { charged } else { Span::ZERO })
     }
 
     fn check(&self, sites: &[Seen], now: Time, site: usize, new: &Contract) -> Finding {
@@ -62,8 +66,10 @@ impl Quotas {
                         .for_each(|measure| oldest[measure as usize] = version.min(oldest[measure as usize]));
                 }
             }
-            let asked = Tally::holding(new.proposal.shape.total())
-                + Tally::spending(new.proposal.shape.total(), new.proposal.duration);
+            let (size, is_more) =
+                (new.proposal.billed(), new.proposal.amends().is_none() && !new.proposal.is_prepaid());
+            let asked = Tally::spending(size, new.proposal.added())
+                + if is_more { Tally::holding(size) } else { Tally::ZERO };
             for measure in Measure::ALL.into_iter().filter(|measure| asked[*measure] > 0) {
                 // Another site may have started its jobs under an earlier, higher quota, or a later one.
                 let versions = self.charters.range((vo, oldest[measure as usize])..=(vo, u64::MAX));

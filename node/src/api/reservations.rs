@@ -1,0 +1,352 @@
+//! Making, showing, amending, subletting and cancelling reservations.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::Path;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use intertie_protocol::{JobId, Signed, Span, Sublease, Task, Time};
+use tokio::sync::broadcast::Receiver;
+
+use super::access::{Caller, Who};
+use super::jobs::{changed, gone, portions};
+use super::naming::{partner_named, site_named};
+use super::requests::{rejected, request};
+use super::reservation_types::{NewReservation, NewSublease, ReservationView, Resize, SubleaseView};
+use super::types::{NewJob, Page};
+use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};
+use crate::daemon::{Daemon, Notice, now};
+use crate::folder::random;
+use crate::site::{Job, JobState, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
+use crate::tokens::Right;
+
+const PREFIX: &str = "sublease1-";
+/// Longer than the state machine takes to give up.
+const DECIDED_WITHIN: Duration = Duration::from_secs(180);
+const CANCELLED_WITHIN: Duration = Duration::from_secs(10);
+
+fn view(site: &Site, job: &Job) -> ReservationView {
+    let (reserve, parts) =
+        (job.request.reserve(), || job.parts().filter(|part| part.is_live() || !job.is_live()));
+    let state = match job.state {
+        JobState::Placed if job.cancelled => "closing",
+        JobState::Placed if job.is_confirmed() => {
+            if parts().all(|part| part.started.is_some()) {
+                "open"
+            } else {
+                "booked"
+            }
+        }
+        JobState::Waiting | JobState::Placed => "booking",
+        JobState::Done(_) => "over",
+        JobState::Cancelled(_) => "cancelled",
+        JobState::Failed(_) | JobState::Partial(_) => "failed",
+        JobState::Lost(_) => "lost",
+    };
+    let is_whole = matches!(state, "booked" | "open") && job.parts().all(|part| part.is_live());
+    let reason = if job.is_live() { site.why_waiting(job).0 } else { job.note.clone() };
+    ReservationView {
+        id: job.id.to_string(),
+        name: job.request.name.clone(),
+        user: job.request.user.clone(),
+        group: job.request.group.clone(),
+        state: state.into(),
+        reason: Some(reason).filter(|reason| !reason.is_empty() && !is_whole),
+        start: parts().map(|part| part.start).min().map(|time| time.to_string()),
+        end: parts().map(|part| part.end).max().map(|time| time.to_string()),
+        cpus: parts().map(|part| part.shape.total().cpus).sum(),
+        price: parts().fold(0, |sum, part| sum.saturating_add(part.price)),
+        profile: reserve.and_then(|one| one.profile.clone()),
+        within: job.request.within().map(|id| id.to_string()),
+        sublet_by: reserve
+            .and_then(|one| one.sublease.as_ref())
+            .map(|sublease| site.name_of(sublease.signer())),
+        parts: portions(site, job),
+    }
+}
+
+/// One that is sublet to a group can be seen by all.
+fn may_see(caller: &Caller, job: &Job) -> bool {
+    caller.owns(&job.request.user) || job.request.reserve().is_some_and(|reserve| reserve.is_shared)
+}
+
+pub(super) fn find(daemon: &Daemon, caller: &Caller, typed: &str) -> Result<JobId, Failure> {
+    let visible = |record: &Record| matches!(record, Record::Job(job) if may_see(caller, job));
+    complete("reservation", typed, |digits| daemon.store.complete(Job::RESERVATION, digits, visible))
+        .map(JobId)
+}
+
+fn find_own(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
+    caller.may(right)?;
+    let id = find(daemon, caller, typed)?;
+    let job = crate::site::Archive::job(&daemon.store, id).ok_or_else(gone)?;
+    let foreign = || {
+        Failure::new(
+            axum::http::StatusCode::FORBIDDEN,
+            "forbidden",
+            "only its holder may change a reservation",
+        )
+    };
+    caller.owns(&job.request.user).then_some(id).ok_or_else(foreign)
+}
+
+async fn look(daemon: &Daemon, id: JobId) -> Answer<ReservationView> {
+    daemon.engine.call(move |site| site.job(id).map(|job| Json(view(site, &job)))).await.ok_or_else(gone)
+}
+
+pub(super) fn instant(time: jiff::Timestamp) -> Time {
+    Time(time.as_millisecond().max(0) as u64)
+}
+
+fn sublease_from_text(text: &str) -> Result<Signed<Sublease>, Failure> {
+    let line = pasted(text);
+    let bytes = line.strip_prefix(PREFIX).and_then(|encoded| URL_SAFE_NO_PAD.decode(encoded).ok());
+    let wrong =
+        || Failure::invalid(format!("that is no whole sublease: one is a line that begins with {PREFIX}"));
+    bytes.and_then(|bytes| Signed::from_bytes(bytes).ok()).ok_or_else(wrong)
+}
+
+/// Checks what needs no site, and gives the job that it would be if it had a command.
+pub(super) fn prepare(daemon: &Daemon, caller: &Caller, asked: NewReservation) -> Result<Asked, Failure> {
+    caller.may(Right::Create)?;
+    let sublease = asked.sublease.as_deref().map(sublease_from_text).transpose()?;
+    let (from, by) = (asked.start.map(instant), asked.start_by.or(asked.start).map_or(Time::NEVER, instant));
+    let is_sized =
+        asked.cpus.or(asked.memory_bytes).or(asked.gpus).or(asked.time_s).is_some() || asked.nodes.is_some();
+    let is_placed = by != Time::NEVER || asked.at.is_some() || asked.split || !asked.parts.is_empty();
+    let rules = [
+        (
+            from.is_none_or(|from| from <= by),
+            "the window of starts is empty: its end is before its beginning",
+        ),
+        (by + Span::seconds(30) >= now(), "that start has passed; write `now` for the present"),
+        (
+            asked.least_cpus.is_none_or(|least| (1..=asked.cpus.unwrap_or(0)).contains(&least)),
+            "a range of CPUs is from 1 or more up to its end",
+        ),
+        (asked.parts.len() <= 1 || asked.split, "a reservation of several parts needs --split"),
+        (
+            asked.profile.is_none() || asked.within.is_none() && sublease.is_none(),
+            "a sublet has the profile of its reservation",
+        ),
+        (
+            sublease.is_none() || !is_sized && !is_placed && asked.within.is_none(),
+            "a sublease gives the size, the site and the times",
+        ),
+    ];
+    rules
+        .into_iter()
+        .try_for_each(|(holds, cause)| holds.then_some(()).ok_or_else(|| Failure::invalid(cause)))?;
+    let job = NewJob {
+        name: asked.name,
+        vo: asked.vo,
+        cpus: asked.cpus.or(sublease.as_ref().map(|one| one.shape.total().cpus)),
+        nodes: asked.nodes,
+        memory_bytes: asked.memory_bytes,
+        gpus: asked.gpus,
+        parts: asked.parts,
+        constraint: asked.constraint,
+        time_s: asked.time_s,
+        at: asked.at,
+        split: asked.split,
+        transit: asked.transit,
+        max_price: asked.max_price,
+        reservation: asked
+            .within
+            .map(|typed| find_own(daemon, caller, Right::Create, &typed))
+            .transpose()?
+            .map(|id| id.to_string()),
+        ..NewJob::default()
+    };
+    let reserve = Reserve {
+        from: from.unwrap_or_default(),
+        by,
+        profile: asked.profile,
+        is_shared: job.reservation.is_some(),
+        sublease,
+    };
+    Ok(Asked { key: asked.key, job, reserve, least_cpus: asked.least_cpus })
+}
+
+pub(super) struct Asked {
+    key: Option<String>,
+    job: NewJob,
+    reserve: Reserve,
+    least_cpus: Option<u64>,
+}
+
+impl Asked {
+    pub(super) fn request(&self, site: &Site, caller: &Caller) -> Result<Request, Failure> {
+        let mut request = request(site, caller, &self.job, None)?;
+        let joint = request.joint.get_or_insert_default();
+        (joint.reserve, joint.least_cpus) = (Some(self.reserve.clone()), self.least_cpus);
+        if let Some(sublease) = &self.reserve.sublease {
+            request.duration = sublease.duration;
+        } else if joint.is_elastic {
+            request.duration = site
+                .job(joint.within.ok_or_else(gone)?)
+                .ok_or_else(gone)?
+                .parts()
+                .map(|part| part.end - part.start)
+                .max()
+                .unwrap_or(request.duration);
+        }
+        Ok(request)
+    }
+}
+
+/// Waits for the state machine's word. `notices` must be from before it was asked.
+async fn decided(
+    daemon: &Daemon,
+    mut notices: Receiver<Notice>,
+    id: JobId,
+    what: &'static str,
+) -> Answer<ReservationView> {
+    let word = async {
+        loop {
+            if let Ok(Notice::Booked(booked, result)) = notices.recv().await
+                && booked == id
+            {
+                return result;
+            }
+        }
+    };
+    let unknown = |_| {
+        Failure::failed(format!(
+            "not every site has answered yet; see `intertie reservation show {}`",
+            id.short()
+        ))
+    };
+    match tokio::time::timeout(DECIDED_WITHIN, word).await.map_err(unknown)? {
+        Ok(()) => look(daemon, id).await,
+        Err(refusals) => Err(daemon.engine.call(move |site| Failure::refused_by(site, what, refusals)).await),
+    }
+}
+
+pub(super) async fn reserve(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<NewReservation>,
+) -> Answer<ReservationView> {
+    const REFUSED: &str = "nothing is reserved";
+    let (asked, notices) = (prepare(&daemon, &caller, asked)?, daemon.dispatcher.notices.subscribe());
+    let enter = move |site: &mut Site| {
+        let key = asked.key.clone().unwrap_or_else(|| hex::encode(random::<16>()));
+        let submission = Submission { key, request: asked.request(site, &caller)?, task: Task::default() };
+        let id = site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, REFUSED))?;
+        Ok(view(site, &site.job(id).ok_or_else(gone)?)).map(|view| (id, view))
+    };
+    match daemon.engine.call(enter).await? {
+        (id, view) if view.state == "booking" => decided(&daemon, notices, id, REFUSED).await,
+        (_, view) if view.is_over() => {
+            let reason = view.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+            Err(Failure::refused(format!("the reservation with this key is {}{reason}", view.state), vec![]))
+        }
+        (_, view) => Ok(Json(view)),
+    }
+}
+
+/// Without those that were refused.
+pub(super) async fn list(
+    daemon: State,
+    caller: Who,
+    Params(paging): Params<Paging>,
+) -> Answer<Page<ReservationView>> {
+    caller.may(Right::Read)?;
+    let view = move |site: &Site, record| {
+        let Record::Job(stored) = record else { return None };
+        let job = site.job(stored.id).filter(|job| may_see(&caller, job) && job.parts().next().is_some())?;
+        Some(view(site, &job))
+    };
+    page(&daemon, Job::RESERVATION, paging, view).await
+}
+
+pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<ReservationView> {
+    caller.may(Right::Read)?;
+    look(&daemon, find(&daemon, &caller, &typed)?).await
+}
+
+pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<ReservationView> {
+    let (id, mut notices) =
+        (find_own(&daemon, &caller, Right::Cancel, &typed)?, daemon.dispatcher.notices.subscribe());
+    daemon.engine.call(move |site| site.cancel(now(), id)).await;
+    let until = tokio::time::Instant::now() + CANCELLED_WITHIN;
+    loop {
+        let reservation = look(&daemon, id).await?;
+        if reservation.is_over() || tokio::time::timeout_at(until, changed(&mut notices, id)).await.is_err() {
+            return Ok(reservation);
+        }
+    }
+}
+
+async fn resize(
+    daemon: &Daemon,
+    caller: &Caller,
+    typed: &str,
+    resizing: Resizing,
+) -> Answer<ReservationView> {
+    const REFUSED: &str = "the reservation is not amended";
+    let (id, notices) =
+        (find_own(daemon, caller, Right::Create, typed)?, daemon.dispatcher.notices.subscribe());
+    let ask = move |site: &mut Site| {
+        site.resize(now(), id, resizing)
+            .map_err(|refusal| Failure::refused_by(site, REFUSED, vec![(site.id(), refusal)]))
+    };
+    daemon.engine.call(ask).await?;
+    decided(daemon, notices, id, REFUSED).await
+}
+
+pub(super) async fn extend(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+    Given(asked): Given<Resize>,
+) -> Answer<ReservationView> {
+    let (Some(seconds @ 1..), None) = (asked.by_s, asked.cpus) else {
+        return Err(Failure::invalid("a reservation is extended by at least 1s, and gets no more CPUs"));
+    };
+    resize(&daemon, &caller, &typed, Resizing::Longer(Span::seconds(seconds))).await
+}
+
+pub(super) async fn shrink(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+    Given(asked): Given<Resize>,
+) -> Answer<ReservationView> {
+    resize(&daemon, &caller, &typed, Resizing::Smaller(Span::seconds(asked.by_s.unwrap_or(0)), asked.cpus))
+        .await
+}
+
+pub(super) async fn sublease(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+    Given(asked): Given<NewSublease>,
+) -> Answer<SubleaseView> {
+    let id = find_own(&daemon, &caller, Right::Create, &typed)?;
+    if asked.size.all_cpus() == 0 || asked.size.least_nodes() == 0 {
+        return Err(Failure::invalid("a sublet needs at least one CPU and one node"));
+    }
+    let sign = move |site: &mut Site| {
+        let sublet = Sublet {
+            to: partner_named(site, &asked.to)?,
+            demand: asked.size.demand(),
+            at: asked.size.at.as_deref().map(|name| site_named(site, name)).transpose()?,
+            start: asked.start.map(instant),
+            duration: asked.time_s.map(Span::seconds),
+        };
+        let sublease = site
+            .sublease(now(), id, sublet)
+            .map_err(|refusal| Failure::refusal(site.name_of(site.id()), refusal))?;
+        Ok(Json(SubleaseView {
+            sublease: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(sublease.bytes())),
+            to: site.name_of(sublease.to),
+            size: sublease.shape.into(),
+            start: sublease.start.to_string(),
+            end: (sublease.start + sublease.duration).to_string(),
+        }))
+    };
+    daemon.engine.call(sign).await
+}
