@@ -89,7 +89,8 @@ impl Site {
             self.fit_of(proposal).ok_or_else(|| Refusal::never("pool.none", "the site has no such pool"))?;
         let (pool, Proposal { shape, duration, group, user, .. }) = (&self.policy.pools[fit.pool], proposal);
         if let Some(offer) = self.offer_of(proposal) {
-            check_guest(pool, offer.lent_by(self.me), *shape, *duration)?;
+            let pool = super::prospects::as_booked(pool, proposal.is_reservation());
+            check_guest(&pool, offer.lent_by(self.me), *shape, *duration)?;
         }
         if proposal.grade == Grade::Firm {
             check_firm(pool)?;

@@ -190,7 +190,11 @@ impl Site {
             let pool = Pool::plain(whole.pool.clone(), whole.shape);
             let shape = demand.cut(&pool);
             let shape = shape.ok_or_else(|| {
-                size(format!("its part at {} has {}", self.name_of(whole.host()), pool.total()))
+                size(format!(
+                    "that is more than its part at {} has: {}",
+                    self.name_of(whole.host()),
+                    pool.total()
+                ))
             })?;
             Ok(Sublease {
                 to,

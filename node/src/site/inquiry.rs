@@ -423,7 +423,9 @@ impl Quoted<'_> {
         let of = |(index, (lodging, quote)): (usize, &(Lodging, Quote))| {
             let steps = self.with_broker(&[index], false, |broker| broker.capacities(&broker.venues[0]));
             let most = steps.iter().map(|(_, cpus)| *cpus).max().unwrap_or(0);
-            (lodging.host(), quote.obstacle.clone().unwrap_or_else(|| word(most)))
+            let mut own = word(most);
+            own.reason += &lodging.limit_in_words(most, self.job.request.duration);
+            (lodging.host(), quote.obstacle.clone().unwrap_or(own))
         };
         self.lodgings.iter().enumerate().map(of).chain(self.refusals.iter().cloned()).collect()
     }

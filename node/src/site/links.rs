@@ -109,13 +109,20 @@ impl Site {
             .collect()
     }
 
-    /// Bytes a second, as measured that way or else the other; for a link that nobody has measured, as assumed.
+    /// Bytes a second, as measured that way or else the other. A link that nobody has measured is as fast as is assumed,
+    /// and no faster than either end's link to this site, since a slow site is mostly slow to all.
     pub(super) fn bandwidth(&self, from: SiteId, to: SiteId) -> u64 {
         let measured = |from: SiteId, to: SiteId| match to == self.me {
             true => Some(self.links.own.get(&from)?.bandwidth.predict()?.value),
             false => self.links.heard.get(&to)?.get(&from)?.bandwidth,
         };
-        measured(from, to).or_else(|| measured(to, from)).unwrap_or(self.policy.transfer_rate).max(1)
+        let guessed = || {
+            [from, to]
+                .into_iter()
+                .filter_map(|end| measured(end, self.me))
+                .fold(self.policy.transfer_rate, u64::min)
+        };
+        measured(from, to).or_else(|| measured(to, from)).unwrap_or_else(guessed).max(1)
     }
 
     /// For a partner whose link is up.

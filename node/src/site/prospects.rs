@@ -1,11 +1,12 @@
 //! Where a request could ever run.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use intertie_policy::{
     Cap, Fit, check_confinement, check_guest, check_inputs, check_pool, check_welcome, guest_share,
 };
-use intertie_protocol::{Amount, Credits, Hash, Rates, Refusal, Rule, Shape, SiteId, Time};
+use intertie_protocol::{Amount, Credits, Hash, Pool, Queue, Rates, Refusal, Rule, Shape, SiteId, Time};
 
 use super::admission::check_covered;
 use super::dossier::Fate;
@@ -127,7 +128,7 @@ impl Site {
     }
 
     /// For a home job of a user who is no admin.
-    pub(super) fn check_sandbox(&self, pool: &intertie_protocol::Pool) -> Result<(), Refusal> {
+    pub(super) fn check_sandbox(&self, pool: &Pool) -> Result<(), Refusal> {
         let reason = |cause| format!("pool {} runs only the jobs of admins: {cause}", pool.name);
         self.policy
             .unsafe_pools
@@ -137,6 +138,7 @@ impl Site {
 
     fn fits_at_home(&self, request: &Request, rule: &Rule) -> Result<Vec<Fit>, Vec<Refusal>> {
         any_of(self.policy.pools.iter().enumerate().map(|(index, pool)| {
+            let pool = &*as_booked(pool, request.reserve().is_some());
             let shape = request.demand.shape(pool, self.share_under(request, rule));
             self.check_quota_ever(request, shape.total())?;
             check_pool(pool, shape, request.duration)?;
@@ -155,6 +157,7 @@ impl Site {
     fn route(&self, request: &Request, way: Way, index: usize) -> Result<Route, Refusal> {
         let (pool, terms, rule) =
             (&way.card.pools[index], way.terms(), way.rule(self.vos[&request.vo].charter()));
+        let pool = &*as_booked(pool, request.reserve().is_some());
         check_covered(way.first_terms(), request.vo, false)?;
         if way.hops() > 1 && !request.transit {
             let reason =
@@ -188,6 +191,16 @@ impl Site {
         affordable.map_err(|refusal| {
             Refusal::later(&refusal.rule, format!("at its present load {}", refusal.reason), None)
         })
+    }
+}
+
+/// A reservation may have several nodes even where a job in it could not, for lack of an account to lease.
+pub(super) fn as_booked(pool: &Pool, is_reservation: bool) -> Cow<'_, Pool> {
+    match pool.queue.filter(|queue| is_reservation && !queue.spans_confined) {
+        Some(queue) => {
+            Cow::Owned(Pool { queue: Some(Queue { spans_confined: queue.spans, ..queue }), ..pool.clone() })
+        }
+        None => Cow::Borrowed(pool),
     }
 }
 

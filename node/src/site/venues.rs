@@ -2,7 +2,8 @@
 
 use intertie_policy::{Demand, Spread, Traits, guest_share};
 use intertie_protocol::{
-    Amount, Appointment, Grade, Group, Pool, Proposal, Rates, Refusal, Shape, SiteId, Span, Time, Work,
+    Amount, Appointment, Grade, Group, Guests, Pool, Proposal, Protection, Rates, Refusal, Shape, SiteId,
+    Span, Time, Work,
 };
 
 use super::ledger::{RETENTION, time_for_permit};
@@ -30,6 +31,17 @@ pub(super) struct Lodging {
 impl Lodging {
     pub(super) fn host(&self) -> SiteId {
         self.model.host()
+    }
+
+    /// What keeps one contract to `cpus`, where that is not the pool's size.
+    pub(super) fn limit_in_words(&self, cpus: u64, duration: Span) -> String {
+        match self.pool.guests {
+            _ if cpus != self.share.cpus || cpus >= self.pool.total().cpus => String::new(),
+            Guests::Welcome(Protection { lend, recall, .. }) if duration > recall && lend.cpus == cpus => {
+                format!(": it lends no more for longer than {recall}")
+            }
+            _ => ": the agreement, the site's policy or the quota allows no more".into(),
+        }
     }
 
     pub(super) fn by_host(&self, time: Time) -> Time {
@@ -102,7 +114,19 @@ impl Site {
             );
             refusals.push((lodging.host(), Refusal::never("pool.network", reason)));
         }
+        if lodgings.is_empty() && refusals.is_empty() {
+            refusals.push((
+                self.me,
+                Refusal::never("request.site", "it names a site that could have no part of it"),
+            ));
+        }
         (lodgings, refusals)
+    }
+
+    fn most_nodes(&self, request: &Request, pool: &Pool, host: SiteId) -> u32 {
+        let needs_account = request.reserve().is_none() && (host != self.me || request.confined);
+        let spans = pool.queue.is_none_or(|queue| queue.spans && (queue.spans_confined || !needs_account));
+        if spans { pool.nodes } else { 1 }
     }
 
     fn open_lodgings(&self, job: &Job, joint: &Joint) -> (Vec<Lodging>, Refusals) {
@@ -113,10 +137,7 @@ impl Site {
         let mut refusals = prospects.refusals;
         refusals.extend(prospects.paused.map(|(refusal, _)| (self.me, refusal)));
         let mut add = |model: Proposal, pool: &Pool, share, expires| {
-            let spans = |queue: intertie_protocol::Queue| {
-                queue.spans && (queue.spans_confined || model.provider == self.me && !request.confined)
-            };
-            let most_nodes = if pool.queue.is_none_or(spans) { pool.nodes } else { 1 };
+            let most_nodes = self.most_nodes(&request, pool, model.host());
             let (model, term) = (self.as_appointment(job, model), (Time(0), expires));
             lodgings.push(Lodging { model, pool: pool.clone(), share, most_nodes, term, offset: 0 });
         };
@@ -218,11 +239,15 @@ impl Site {
             intertie_policy::check_pool(&whole_pool, model.shape, request.duration).map_err(|refusal| {
                 Refusal::never("reservation.size", format!("in the reservation it {}", refusal.reason))
             })?;
+            let most_nodes = self.most_nodes(request, &pool, whole.host());
+            if model.shape.nodes > most_nodes {
+                intertie_policy::check_confinement(&pool, model.shape)?;
+            }
             if whole.host() == self.me && request.confined {
                 self.check_sandbox(&pool)?;
             }
             let term = (whole.not_before, whole.not_before + whole.duration);
-            Ok(Lodging { model, most_nodes: pool.nodes, pool, share, term, offset: 0 })
+            Ok(Lodging { model, most_nodes, pool, share, term, offset: 0 })
         };
         let found: Vec<_> =
             parts.filter_map(|part| Some(lodging(&self.ledger.get(part.contract)?.entry.contract))).collect();

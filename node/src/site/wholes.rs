@@ -196,6 +196,10 @@ impl Site {
         let (state, note) = match worst {
             None => (JobState::Done(ended), if whole.is_called_off { String::new() } else { note }),
             Some(_) if job.cancelled => (JobState::Cancelled(ended), String::new()),
+            Some(part) if whole.is_called_off && note.is_empty() => (
+                JobState::Failed(ended),
+                format!("as it was being moved to an earlier start, {}", self.words_on(part)),
+            ),
             Some(_) if is_partial => (JobState::Partial(ended), note),
             Some(_) if is_lost => (JobState::Lost(ended), note),
             Some(_) => (JobState::Failed(ended), note),

@@ -20,7 +20,7 @@ use crate::jobfile::options::{Given, SRUN};
 use crate::jobfile::pattern::expand;
 
 /// The variable with the job's CPUs and parts.
-pub(super) const PARTS: &str = "INTERTIE_PARTS";
+pub(super) const PARTS: &str = "INTERTIE_STEPS";
 /// Steps take turns by at most so many shares of the job, each an open file.
 const MOST_SHARES: u64 = 256;
 

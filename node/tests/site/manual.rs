@@ -77,3 +77,18 @@ fn the_examples_of_job_files_do_what_the_page_says() {
     let job = &site.list("submit --parse-only job")[0];
     assert_eq!([&job["cpus"], &job["nodes"], &job["parts"]], [20, 4, 2]);
 }
+
+#[test]
+fn the_pages_on_reservations_and_split_jobs_can_be_followed() {
+    let [south, north, east] = Site::line(["south --cpus 8", "north --cpus 4", "east --cpus 8"], "--transit");
+    std::os::unix::fs::symlink(east.dir(), north.home().join("east")).unwrap();
+    let said = run(&north, &examples("split-jobs.md", "sh").concat());
+    assert!(said.contains("part 1 of 2 at south"), "{said}");
+    let said = run(&north, &examples("reservations.md", "sh").concat());
+    assert!(
+        ["It would be booked", "sublet by", "cancelled"].iter().all(|words| said.contains(words)),
+        "{said}"
+    );
+    south.append_config(&examples("profiles.md", "toml").concat());
+    assert!(south.say("policy reload").ok().contains("profile.private"));
+}

@@ -56,7 +56,7 @@ fn a_sublet_verifies_only_as_a_part_of_its_holders_reservation() {
         sublet(NORTH, |given| given.shape.each.gpus = 2, |_| {}, true),
         "it is larger than its reservation",
     );
-    let late = sublet(NORTH, |given| given.start = given.start + Span::minutes(31), |_| {}, true);
+    let late = sublet(NORTH, |given| given.duration = Span::minutes(61), |_| {}, true);
     refused(late, "it is not within the time of its reservation");
     refused(sublet(NORTH, |given| given.to = SOUTH.id(), |_| {}, true), "the reservation is another site's");
     refused(sublet(NORTH, |given| given.within.0[0] ^= 1, |_| {}, true), "it names another reservation");

@@ -199,7 +199,7 @@ fn the_files_together_fit_the_output_limit() {
 
 #[test]
 fn a_reservation_leaves_no_files() {
-    let reservation = Recipe { proposal: |p| p.work = None, ..SOUND };
+    let reservation = Recipe { proposal: reserve, ..SOUND };
     accepted(Recipe { outcome: |o| (o.stdout, o.outputs) = (None, None), ..reservation });
     refused(reservation, "the files exceed the output limit");
 }

@@ -20,6 +20,10 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "withdrawals from a backend",
         "starts at a partner",
         "starts of a later attempt",
+        "bookings refused or called off",
+        "launches in a reservation",
+        "launches of a part of a split job",
+        "set-ups of clusters",
     ]) {
         assert!(report["counts"][kind].as_u64() > Some(20), "{kind}: {}", report["counts"]);
     }

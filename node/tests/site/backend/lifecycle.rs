@@ -90,7 +90,7 @@ async fn a_job_inherits_no_variable_or_descriptor() {
     for sandbox in site.modes().await {
         let env = vec![("GREETING".into(), "hello there".into())];
         let job = site.run(Order { command: vec!["env".into()], env, ..shell("", sandbox) }).await;
-        let known = ["GREETING", "HOME", "INTERTIE_PARTS", "INTERTIE_RUN", "PATH", "PWD", "TMPDIR", "USER"];
+        let known = ["GREETING", "HOME", "INTERTIE_RUN", "INTERTIE_STEPS", "PATH", "PWD", "TMPDIR", "USER"];
         assert!(
             job.succeeded().lines().all(|line| known.iter().any(|name| line.starts_with(name))),
             "{job:?}"
