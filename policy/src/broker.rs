@@ -3,6 +3,7 @@
 //! It tries starts in their order, and at each grows a few sets of sites greedily. So its cost grows with the square
 //! of the sites at worst, and it may miss the best set.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 
 use intertie_protocol::{Amount, Fellow, Pool, Rates, Room, Shape, Span, Time};
@@ -83,7 +84,10 @@ type Parts = Vec<(usize, Shape)>;
 struct Moment<'a> {
     broker: &'a Broker<'a>,
     cutters: Vec<Cutter<'a>>,
-    slowest: u64,
+    /// At each venue's pace.
+    runs: Vec<Span>,
+    /// From each venue, once it is in a set, to every other: the time that the exchange takes.
+    exchanges: Vec<OnceCell<Vec<Span>>>,
     rooms: Vec<Option<&'a Room>>,
     /// In CPUs.
     capacities: Vec<u64>,
@@ -100,14 +104,18 @@ impl<'a> Broker<'a> {
         };
         let cutter = |venue: &'a Venue| Cutter::new(demand, venue.pool, venue.share, venue.most_nodes);
         let paces = self.venues.iter().map(|venue| u64::from(venue.pace.max(1)));
+        let slowest = paces.clone().min()?;
         let mut moment = Moment {
             broker: self,
             cutters: self.venues.iter().map(cutter).collect(),
-            slowest: paces.clone().min()?,
+            runs: paces
+                .map(|pace| Span((u128::from(self.run.0) * u128::from(slowest) / u128::from(pace)) as u64))
+                .collect(),
+            exchanges: vec![OnceCell::new(); self.venues.len()],
             rooms: vec![None; self.venues.len()],
             capacities: vec![0; self.venues.len()],
         };
-        let shortest = moment.run_at(paces.max()?);
+        let shortest = *moment.runs.iter().min()?;
         let (mut best, mut starts, mut free) = (None::<(_, Allocation)>, 0, 0u128);
         for changes in self.changes().chunk_by(|one, other| one.0 == other.0) {
             let start = changes[0].0;
@@ -133,7 +141,10 @@ impl<'a> Broker<'a> {
                 continue;
             }
             starts += usize::from(best.is_some());
-            for parts in moment.candidates(&risen, starts < MOST_STARTS) {
+            let to_beat = best
+                .as_ref()
+                .map_or(Span(u64::MAX), |(_, best)| best.finish + moment.handicap(&best.parts) - start);
+            for parts in moment.candidates(&risen, starts < MOST_STARTS, to_beat) {
                 let allocation = Allocation { start, finish: start + moment.run(&parts), parts };
                 let merit = moment.merit(&allocation);
                 if best.as_ref().is_none_or(|(known, _)| merit < *known) {
@@ -177,34 +188,26 @@ impl<'a> Venue<'a> {
 }
 
 impl Moment<'_> {
-    fn run_at(&self, pace: u64) -> Span {
-        Span((u128::from(self.broker.run.0) * u128::from(self.slowest) / u128::from(pace.max(1))) as u64)
-    }
-
     /// All parts wait for the slowest of them, and for the slowest link.
     fn run(&self, parts: &[(usize, Shape)]) -> Span {
-        let pace = parts.iter().map(|(venue, _)| self.broker.venues[*venue].pace).min().unwrap_or(1);
+        let runs = parts.iter().map(|(venue, _)| self.runs[*venue]);
         let pairs =
-            parts.iter().enumerate().map(|(index, (venue, _))| self.narrowest(&parts[..index], *venue));
-        self.run_at(pace.into()) + self.exchanging(pairs.min().unwrap_or(u64::MAX))
+            parts.iter().enumerate().map(|(index, (venue, _))| self.exchanging(&parts[..index], *venue));
+        runs.max().unwrap_or_default() + pairs.max().unwrap_or_default()
     }
 
-    fn narrowest(&self, parts: &[(usize, Shape)], venue: usize) -> u64 {
-        let Broker { venues, bandwidth, exchange, .. } = self.broker;
-        let site = venues[venue].site;
-        let others = parts
-            .iter()
-            .map(|(other, _)| venues[*other].site)
-            .filter(|other| *other != site && *exchange > 0);
-        others.map(|other| bandwidth(site, other)).min().unwrap_or(u64::MAX)
+    fn exchanges_of(&self, venue: usize) -> &[Span] {
+        let Broker { venues, bandwidth, exchange, .. } = *self.broker;
+        let with = |other: &Venue| match exchange == 0 || other.site == venues[venue].site {
+            true => Span::ZERO,
+            false => Span(exchange.saturating_mul(1000) / bandwidth(venues[venue].site, other.site).max(1)),
+        };
+        self.exchanges[venue].get_or_init(|| venues.iter().map(with).collect())
     }
 
-    fn exchanging(&self, bandwidth: u64) -> Span {
-        Span(
-            (u128::from(self.broker.exchange) * 1000 / u128::from(bandwidth.max(1)))
-                .try_into()
-                .unwrap_or(u64::MAX),
-        )
+    /// Over the slowest link between a venue and these parts.
+    fn exchanging(&self, parts: &[(usize, Shape)], venue: usize) -> Span {
+        parts.iter().map(|(other, _)| self.exchanges_of(*other)[venue]).max().unwrap_or_default()
     }
 
     fn handicap(&self, parts: &[(usize, Shape)]) -> Span {
@@ -234,7 +237,8 @@ impl Moment<'_> {
         )
     }
 
-    fn candidates(&self, risen: &[usize], may_split: bool) -> Vec<Parts> {
+    /// A set is not grown beyond `to_beat`, with its handicap.
+    fn candidates(&self, risen: &[usize], may_split: bool, mut to_beat: Span) -> Vec<Parts> {
         let mut open: Vec<_> = (0..self.rooms.len()).filter(|venue| self.capacities[*venue] > 0).collect();
         let Broker { venues, strategy, seed, wanted, .. } = *self.broker;
         match strategy {
@@ -266,7 +270,9 @@ impl Moment<'_> {
                         .chain(risen.iter().take(SEEDS));
                     let seeds: std::collections::BTreeSet<_> =
                         seeds.filter(|seed| self.capacities[**seed] > 0).collect();
-                    found.extend(seeds.into_iter().map(|seed| self.grow(*seed, &open, cpus, most_parts)));
+                    found.extend(
+                        seeds.into_iter().map(|seed| self.grow(*seed, &open, cpus, most_parts, &mut to_beat)),
+                    );
                     found.push(self.fill(open.iter().copied().take(most_parts), cpus));
                 }
                 found
@@ -293,26 +299,34 @@ impl Moment<'_> {
     }
 
     /// Adds the venue that slows the run least, counting the parts that would still be needed if all were like it.
-    fn grow(&self, seed: usize, open: &[usize], cpus: u64, most_parts: usize) -> Parts {
-        let venues = self.broker.venues;
-        let (mut parts, mut left, mut next) = (Parts::new(), cpus, Some(seed));
-        let (mut pace, mut bandwidth) = (u32::MAX, u64::MAX);
-        let mut others: Vec<_> = open.iter().map(|venue| (*venue, u64::MAX)).collect();
-        while let Some(part) = next.and_then(|venue| self.cut(venue, left)) {
-            let links = others.iter().find(|(venue, _)| *venue == part.0).map_or(u64::MAX, |other| other.1);
-            (pace, bandwidth) = (pace.min(venues[part.0].pace), bandwidth.min(links));
+    fn grow(&self, seed: usize, open: &[usize], cpus: u64, most_parts: usize, to_beat: &mut Span) -> Parts {
+        let (mut parts, mut left, mut next) = (Parts::new(), cpus, Some((seed, Span::ZERO)));
+        let (mut run, mut exchange, each_part) =
+            (Span::ZERO, Span::ZERO, Span(self.broker.run.0 / PART_COSTS));
+        let (mut others, widest): (Vec<_>, _) =
+            (open.iter().map(|venue| (*venue, Span::ZERO)).collect(), self.capacities[open[0]]);
+        while let Some((part, links)) = next.and_then(|(venue, links)| Some((self.cut(venue, left)?, links)))
+        {
+            (run, exchange) = (run.max(self.runs[part.0]), exchange.max(links));
             left = left.saturating_sub(part.1.total().cpus);
             parts.push(part);
+            let least = run + exchange + self.handicap(&parts) + each_part * left.div_ceil(widest);
+            if least > *to_beat {
+                return vec![];
+            }
+            *to_beat = if left == 0 { least } else { *to_beat };
             others.retain(|(venue, _)| *venue != part.0 && left > 0 && parts.len() < most_parts);
-            others.iter_mut().for_each(|(venue, links)| *links = self.narrowest(&[part], *venue).min(*links));
-            let cost = |&&(venue, links): &&(usize, u64)| {
-                let capacity = self.capacities[venue];
-                let run =
-                    self.run_at(pace.min(venues[venue].pace).into()) + self.exchanging(bandwidth.min(links));
-                let further = left.div_ceil(capacity);
-                (run + Span(self.broker.run.0 / PART_COSTS) * further, further, capacity.abs_diff(left))
+            let exchanges = self.exchanges_of(part.0);
+            others.iter_mut().for_each(|(venue, links)| *links = exchanges[*venue].max(*links));
+            let cost = |&(venue, links): &(usize, Span)| {
+                let (capacity, further) = (self.capacities[venue], left.div_ceil(self.capacities[venue]));
+                (
+                    run.max(self.runs[venue]) + exchange.max(links) + each_part * further,
+                    further,
+                    capacity.abs_diff(left),
+                )
             };
-            next = others.iter().min_by_key(cost).map(|(venue, _)| *venue);
+            next = others.iter().copied().min_by_key(cost);
         }
         parts
     }
@@ -352,13 +366,8 @@ impl Moment<'_> {
             let left = |venue: usize| room_at(venue).map_or(0, |room| room.most.cpus);
             let part = match self.broker.strategy {
                 Strategy::Finish => fitting.min_by_key(|&(venue, _)| {
-                    let pace = self.broker.venues[venue].pace;
                     let is_new = parts.iter().all(|(other, _)| *other != venue);
-                    (
-                        self.run_at(pace.into()) + self.exchanging(self.narrowest(&parts, venue)),
-                        is_new,
-                        Reverse(left(venue)),
-                    )
+                    (self.runs[venue] + self.exchanging(&parts, venue), is_new, Reverse(left(venue)))
                 }),
                 Strategy::WorstFit => fitting.min_by_key(|(venue, _)| Reverse(left(*venue))),
                 _ => fitting.next(),
