@@ -4,6 +4,7 @@ mod access;
 pub(crate) mod agreement_types;
 mod agreements;
 mod availability;
+pub(crate) mod care;
 mod clusters;
 mod contracts;
 mod error;
@@ -59,6 +60,11 @@ pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+pub(crate) async fn refuse_all(listener: UnixListener, why: String) -> io::Result<()> {
+    let refuse = async move || Failure::new(axum::http::StatusCode::INSUFFICIENT_STORAGE, "disk-full", why);
+    axum::serve(listener, Router::new().fallback(refuse)).await
+}
+
 pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Result<()> {
     let for_admins = Router::new()
         .route("/v1/invitations", post(invitations::invite))
@@ -78,6 +84,10 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .route("/v1/ledger/statements", post(ledger::state))
         .route("/v1/ledger/compare/{site}", get(ledger::compare))
         .route("/v1/ledger/export", get(ledger::export))
+        .route("/v1/store/backup", get(care::backup))
+        .route("/v1/store/check", get(care::check))
+        .route("/v1/store/archive", post(care::archive))
+        .route("/v1/restart", post(care::restart))
         .route("/v1/vos", post(vos::create))
         .route("/v1/policy", get(site::policy))
         .route("/v1/policy/reload", post(site::reload))

@@ -4,6 +4,7 @@ mod agreement;
 mod asked;
 mod availability;
 mod bundle;
+mod care;
 mod client;
 mod cluster;
 mod contract;
@@ -14,6 +15,7 @@ mod hosts;
 mod init;
 mod invitation;
 mod job;
+mod key;
 mod ledger;
 mod moment;
 mod network;
@@ -133,6 +135,22 @@ enum Command {
     /// Look at the contracts in the ledger
     #[command(subcommand)]
     Contract(contract::Command),
+    /// Write the store to a file, while the daemon runs or not
+    Backup { file: PathBuf },
+    /// Bring a site back whose store is damaged, old or lost; it then catches up from its partners
+    Restore(care::Restore),
+    /// Check the store, or archive what is old in it
+    #[command(subcommand)]
+    Store(care::StoreCommand),
+    /// List, replace or revoke the site's working keys
+    #[command(subcommand)]
+    Key(key::Command),
+    /// Have the daemon start anew, with site.toml and the keys as they are now; jobs run on
+    Restart {
+        /// Follow a jump of the system's clock; deadlines that have passed by it expire
+        #[arg(long)]
+        take_clock: bool,
+    },
     /// Show the hosts that Ganglia reports, or this machine; needs no daemon and no site
     Hosts {
         /// HOST:PORT of gmond or gmetad, a dump of either, or - for standard input
@@ -182,6 +200,13 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         Command::Agreement(command) => command.run(&client()?, screen)?,
         Command::Submit(submit) | Command::Run(submit) if submit.parse_only => submit.read()?.show(screen)?,
         Command::Submit(submit) => submit.read()?.submit(&client()?, screen)?,
+        Command::Backup { file } => care::back_up(&client()?, &file, screen)?,
+        Command::Restore(restore) => restore.run(&folder()?, screen)?,
+        Command::Store(command) => command.run(&client()?, screen)?,
+        Command::Key(command) => command.run(&client()?, screen)?,
+        Command::Restart { take_clock } => {
+            screen.show(&care::restart(&client()?, take_clock)?, |_| "The daemon has started anew.".into())?
+        }
         Command::Hosts { source } => hosts::show(source.as_deref(), screen)?,
         Command::Vo(command) => command.run(&client()?, screen)?,
         Command::Quota(command) => command.run(&client()?, screen)?,

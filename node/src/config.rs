@@ -44,6 +44,8 @@ pub struct Config {
     #[serde(default)]
     pub files: Files,
     #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
     pub sandbox: Sandbox,
     #[serde(default)]
     pub access: Access,
@@ -88,6 +90,28 @@ pub struct Files {
     pub input_limit: Typed<Size>,
     pub output_limit: Typed<Size>,
     pub keep_results: Typed<Span>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub user_jobs: Spanned<u64>,
+    pub user_inputs: Typed<Size>,
+    pub user_results: Typed<Size>,
+    pub partner_files: Typed<Size>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let crate::site::Limits { user_jobs, partner_files } = Default::default();
+        let bytes = Typed(Size(partner_files));
+        Self {
+            user_jobs: unwritten(user_jobs as u64),
+            user_inputs: bytes,
+            user_results: bytes,
+            partner_files: bytes,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -221,6 +245,7 @@ impl Config {
         for span in [&self.jobs.default_time, &self.jobs.longest_wait] {
             rule(span, |span| span.0 >= Span::seconds(1), "this must be at least \"1s\"")?;
         }
+        rule(&self.limits.user_jobs, |count| *count > 0, "this must be at least 1")?;
         rule(&self.jobs.most_waiting, |count| *count > 0, "this must be at least 1")?;
         rule(&self.jobs.plan_depth, |depth| (1..=100_000).contains(depth), "the depth is 1 to 100000")
     }
@@ -263,6 +288,10 @@ impl Config {
             transfer_rate: self.network.transfer_rate.get_ref().0.0,
             default_time: self.jobs.default_time.get_ref().0,
             longest_wait: self.jobs.longest_wait.get_ref().0,
+            limits: crate::site::Limits {
+                user_jobs: *self.limits.user_jobs.get_ref() as usize,
+                partner_files: self.limits.partner_files.0.0,
+            },
             most_waiting: *self.jobs.most_waiting.get_ref() as usize,
             plan_depth: *self.jobs.plan_depth.get_ref() as usize,
         }

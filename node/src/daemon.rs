@@ -1,9 +1,11 @@
 //! `intertie serve`: the state machine with a real store, network, backend and clock around it.
 
+mod archive;
 mod dispatch;
 mod engine;
 mod files;
 mod fingerprints;
+mod health;
 mod hooks;
 mod launch;
 mod monitor;
@@ -12,7 +14,7 @@ mod reload;
 mod transfer;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use intertie_protocol::Time;
@@ -23,18 +25,25 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
-pub(crate) use self::engine::{Drops, Engine};
+pub(crate) use self::engine::{Drops, Engine, Ticket};
 pub(crate) use self::files::{Files, open_from};
+pub(crate) use self::health::{restart, words_on_jump};
 pub(crate) use self::hooks::cluster_name;
 pub(crate) use self::monitor::readings_of;
 pub(crate) use self::transfer::fetch;
 use crate::backend::{Backend, local};
+pub(crate) use crate::clock::now;
 use crate::config::Loaded;
 use crate::folder::{Folder, random};
 use crate::net::Net;
 use crate::site::{Event, Record, Site};
-use crate::store::Store;
+use crate::store::{self, Store, or_stop};
 use crate::wrapper::Abilities;
+
+/// So much of the store is checked before the site starts, and the rest while it runs.
+const AUDIT_FIRST: Duration = Duration::from_secs(1);
+/// Time for a partner to show that the site was rolled back, before a site with open business launches anything.
+const LISTEN_FIRST: Duration = Duration::from_millis(1500);
 
 /// The parts of a running daemon.
 pub(crate) struct Daemon {
@@ -43,6 +52,7 @@ pub(crate) struct Daemon {
     reloading: tokio::sync::Mutex<()>,
     scanning: Arc<tokio::sync::Mutex<()>>,
     probed: tokio::sync::Mutex<()>,
+    pub(crate) archiving: tokio::sync::RwLock<()>,
     pub(crate) engine: Engine,
     pub(crate) store: Store,
     pub(crate) net: Net,
@@ -51,6 +61,10 @@ pub(crate) struct Daemon {
     pub(crate) readings: tokio::sync::watch::Sender<Arc<monitor::Readings>>,
     pub(crate) files: Files,
     pub(crate) dispatcher: Dispatcher,
+    pub(crate) started: Time,
+    launches_from: tokio::time::Instant,
+    /// As it was last written.
+    anchor: std::sync::Mutex<Option<crate::clock::Anchor>>,
 }
 
 impl Daemon {
@@ -64,10 +78,6 @@ impl Daemon {
     }
 }
 
-pub(crate) fn now() -> Time {
-    Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64)
-}
-
 pub(crate) fn serve(folder: &Folder) -> Result<()> {
     folder.require_site()?;
     let loaded = Loaded::read(&folder.config(), rustix::process::geteuid().is_root(), now())?;
@@ -79,12 +89,8 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
     let files = getrlimit(Resource::Nofile);
     let wanted = files.maximum.unwrap_or(u64::MAX).min(65_536).max(files.current.unwrap_or(0));
     setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..files })?;
-    // A thread that has panicked leaves the others waiting for it, whereas a restart loses nothing.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::exit(101);
-    }));
+    store::end_on_panic();
+    health::tidy_process();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(run(folder, loaded));
     runtime.shutdown_background();
@@ -93,9 +99,18 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
 
 async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let (config, mut hang_up) = (&loaded.config, signal(SignalKind::hangup())?);
+    health::wait_for_room(folder).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let identity = folder.identity()?;
-    let store = Store::open(&folder.store())?;
+    let (store, records, is_audited) = open_store(folder).inspect_err(|error| {
+        if store::is_disk_full(error) {
+            std::thread::sleep(Duration::from_secs(1));
+            restart("the disk is full");
+        }
+    })?;
+    let has_business = records.iter().any(|record| matches!(record, Record::Job(_) | Record::Entry(_)));
+    let has_partners = records.iter().any(|record| matches!(record, Record::Peer(_)));
+    has_business.then(|| health::resume_time(folder));
     let (engine, inbox) = Engine::new();
     let (net, requests) = Net::start(config.net(), &identity.key, engine.clone())?;
     let socket = folder.socket()?;
@@ -110,7 +125,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         share: config.sandbox.share.iter().map(|path| path.get_ref().clone()).collect(),
         gpus: pools.iter().map(|pool| pool.total().gpus).sum(),
     };
-    let records = store.live_records().context("the store is damaged")?;
+
     let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.slot.is_some() && entry.contract.receipt.is_none());
     loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;
     let backend = Backend::new(identity.key.site(), local, loaded.batch.clone()).await?;
@@ -126,13 +141,15 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let mut site =
         Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
     site.handle(now(), Event::Surveyed(survey))?;
-    let files = Files::new(folder)?;
+    let (files, is_low) = (Files::new(folder)?, health::is_disk_low(folder));
+    site.handle(now(), Event::DiskLow(is_low))?;
     let daemon = Arc::new(Daemon {
         folder: folder.clone(),
         loaded: tokio::sync::watch::Sender::new(Arc::new(loaded)),
         reloading: Default::default(),
         scanning: Default::default(),
         probed: Default::default(),
+        archiving: Default::default(),
         engine,
         store,
         net,
@@ -141,10 +158,24 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         readings: tokio::sync::watch::Sender::new(Arc::new(readings)),
         files,
         dispatcher: Dispatcher::new(),
+        started: now(),
+        launches_from: tokio::time::Instant::now() + LISTEN_FIRST * u32::from(has_business && has_partners),
+        anchor: Default::default(),
     });
     inbox.start(site, &daemon)?;
     tokio::spawn(transfer::serve(daemon.clone(), requests));
     tokio::spawn(sweep(daemon.clone()));
+    tokio::spawn(health::watch(daemon.clone(), is_low));
+    tokio::spawn(health::call_partners(daemon.clone()));
+    if !is_audited {
+        let auditor = daemon.clone();
+        let audit = |store: &Store| {
+            while !or_stop(store.diagnosed(Store::audit)) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        };
+        tokio::spawn(async move { auditor.scan(audit).await });
+    }
     tokio::spawn(monitor::watch_hosts(daemon.clone()));
     tokio::spawn(monitor::watch_load(daemon.clone(), load));
     let reloader = daemon.clone();
@@ -168,8 +199,19 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     Ok(())
 }
 
-/// Deletes what no job or contract needs any more.
+/// With its live records, and whether all of it has been checked.
+fn open_store(folder: &Folder) -> Result<(Store, Vec<Record>, bool)> {
+    let (store, since, mut is_audited) = (Store::open(&folder.store())?, Instant::now(), false);
+    while !is_audited && since.elapsed() < AUDIT_FIRST {
+        is_audited = store.diagnosed(Store::audit)?;
+    }
+    let records = store.diagnosed(Store::live_records)?;
+    Ok((store, records, is_audited))
+}
+
+/// Deletes what no job or contract needs any more, and counts what each user keeps.
 async fn sweep(daemon: Arc<Daemon>) {
+    let mut reloads = daemon.loaded.subscribe();
     loop {
         // A purge that a crash cut short is not asked for again.
         for contract in daemon.backend.contracts().unwrap_or_default() {
@@ -178,11 +220,19 @@ async fn sweep(daemon: Arc<Daemon>) {
                 daemon.backend.purge(contract).await;
             }
         }
-        let needed = daemon.engine.call(|site| files::inputs_in_use(site)).await;
-        let (files, keep) = (daemon.files.clone(), daemon.loaded().config.files.keep_results.0);
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || files.sweep(&needed, keep)).await {
+        let look = |site: &mut Site| (files::inputs_in_use(site), files::inputs_by_user(site));
+        let ((needed, used), own) = (daemon.engine.call(look).await, daemon.clone());
+        let sweep = move || {
+            let (config, files) = (&own.loaded().config, &own.files);
+            // Files are aged by the system's clock.
+            if crate::clock::jump().is_none() {
+                files.sweep(&needed, config.files.keep_results.0)?;
+            }
+            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0)
+        };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(sweep).await {
             tracing::warn!("old files could not be deleted: {error}");
         }
-        tokio::time::sleep(Duration::from_secs(300)).await;
+        tokio::time::timeout(Duration::from_secs(300), reloads.changed()).await.ok();
     }
 }

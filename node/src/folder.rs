@@ -1,15 +1,12 @@
-//! A site's folder: where things are in it, and its keys.
+//! A site's folder, and where things are in it.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::fs::{DirBuilder, File};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use intertie_protocol::{Charter, Name, RootKey, Signed, Time, WorkingKey};
-
-use crate::site::Identity;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(PathBuf);
@@ -52,6 +49,14 @@ impl Folder {
         self.0.join("store")
     }
 
+    pub(crate) fn archive(&self) -> PathBuf {
+        self.0.join("archive")
+    }
+
+    pub(crate) fn clock(&self) -> PathBuf {
+        self.0.join("clock")
+    }
+
     pub(crate) fn keys(&self) -> PathBuf {
         self.0.join("keys")
     }
@@ -88,53 +93,14 @@ impl Folder {
             .mode(0o600)
             .open(&path)
             .with_context(|| format!("cannot write {}", path.display()))?;
-        if file.try_lock().is_err() {
+        // A process that the last daemon was just starting holds its files for a moment.
+        let pause = || std::thread::sleep(std::time::Duration::from_millis(50));
+        if (0..20).all(|_| file.try_lock().inspect_err(|_| pause()).is_err()) {
             bail!(
                 "a daemon already serves {}; stop it first, or name another folder with --dir",
                 self.0.display()
             );
         }
         Ok(file)
-    }
-
-    pub(crate) fn create_identity(&self, name: &Name, now: Time) -> Result<Identity> {
-        let (root, working, vo) = (random(), random(), random());
-        let key = RootKey::from_secret(&root).certify(name.clone(), 1, &working, now);
-        let charter = RootKey::from_secret(&vo).sign(Charter::of_site(name.clone(), key.site(), now));
-        let files: [(_, &[u8]); 5] = [
-            ("root.key", &root),
-            ("working.key", &working),
-            ("vo.key", &vo),
-            ("certificate", key.certificate().bytes()),
-            ("charter", charter.bytes()),
-        ];
-        make_private(&self.keys())?;
-        for (name, bytes) in files {
-            let mut file =
-                File::options().write(true).create_new(true).mode(0o600).open(self.keys().join(name))?;
-            writeln!(file, "{}", hex::encode(bytes))?;
-            file.sync_all()?;
-        }
-        sync(&self.keys())?;
-        Ok(Identity { key, charter, vo_secret: vo })
-    }
-
-    /// Does not need the root key.
-    pub(crate) fn identity(&self) -> Result<Identity> {
-        let read = |name: &str| -> Result<Vec<u8>> {
-            let text = fs::read_to_string(self.keys().join(name)).with_context(|| name.to_owned())?;
-            hex::decode(text.trim()).with_context(|| name.to_owned())
-        };
-        let load = || -> Result<Identity> {
-            let secret = read("working.key")?.try_into().ok().context("working.key is not 32 bytes")?;
-            let key = WorkingKey::new(&secret, Signed::from_bytes(read("certificate")?)?)?;
-            let charter = Signed::<Charter>::from_bytes(read("charter")?)?;
-            charter.verify_root()?;
-            let vo_secret = read("vo.key")?.try_into().ok().context("vo.key is not 32 bytes")?;
-            Ok(Identity { key, charter, vo_secret })
-        };
-        load().with_context(|| {
-            format!("the keys in {} cannot be used; restore them from a copy", self.keys().display())
-        })
     }
 }

@@ -6,6 +6,7 @@ mod api;
 pub mod backend;
 #[doc(hidden)]
 pub mod cli;
+mod clock;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
@@ -13,7 +14,9 @@ mod export;
 mod folder;
 mod ganglia;
 mod jobfile;
+mod keys;
 mod net;
+mod pace;
 #[doc(hidden)]
 pub mod site;
 mod store;

@@ -60,6 +60,9 @@ struct Shared {
     /// Keeps the state machine's news of links in the order in which they changed.
     announcing: tokio::sync::Mutex<()>,
     diallers: Mutex<HashMap<SiteId, AbortHandle>>,
+    strangers: Arc<tokio::sync::Semaphore>,
+    /// Of the members that speak no version that this site does: why there is no link.
+    foreign: Mutex<BTreeMap<SiteId, String>>,
 }
 
 impl Net {
@@ -82,6 +85,8 @@ impl Net {
             members,
             announcing: Default::default(),
             diallers: Mutex::default(),
+            strangers: Arc::new(tokio::sync::Semaphore::new(link::MOST_STRANGERS)),
+            foreign: Mutex::default(),
         }));
         tokio::spawn(swarm::drive(swarm, orders, net.clone()));
         Ok((net, asked))
@@ -101,6 +106,24 @@ impl Net {
 
     fn diallers(&self) -> MutexGuard<'_, HashMap<SiteId, AbortHandle>> {
         self.0.diallers.lock().expect("a panic ends the process")
+    }
+
+    fn foreign(&self) -> MutexGuard<'_, BTreeMap<SiteId, String>> {
+        self.0.foreign.lock().expect("a panic ends the process")
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        self.foreign().values().cloned().collect()
+    }
+
+    pub(crate) fn why_foreign(&self, site: SiteId) -> Option<String> {
+        self.foreign().get(&site).cloned()
+    }
+
+    /// Ends the links that a site's earlier keys have made.
+    fn retire(&self, certificate: &Signed<Certificate>) {
+        let links = self.0.links.borrow().get(&certificate.signer()).cloned().unwrap_or_default();
+        links.iter().for_each(|link| link.end_if_older(certificate.serial));
     }
 
     fn link(&self, site: SiteId) -> Option<Link> {
@@ -129,6 +152,7 @@ impl Net {
     }
 
     pub(crate) fn set_member(&self, site: SiteId, listing: Option<Listing>) {
+        listing.iter().for_each(|listing| self.retire(&listing.certificate));
         self.0.members.send_if_modified(|members| {
             let before = members.peer(site);
             members.set(site, listing);

@@ -7,15 +7,18 @@ mod accounts;
 mod admission;
 mod adverts;
 mod appointments;
+mod archiving;
 mod batch;
 mod booking;
 mod charters;
 mod consumer;
 mod directory;
 mod dossier;
+mod doubted;
 mod execution;
 mod explain;
 mod forwarding;
+mod health;
 mod holding;
 mod inquiry;
 mod interface;
@@ -23,6 +26,7 @@ mod invitations;
 mod jobs;
 mod joint;
 mod keeper;
+mod keys;
 mod leaving;
 mod ledger;
 mod links;
@@ -37,12 +41,14 @@ mod queries;
 mod queue;
 mod reclaim;
 mod records;
+mod recovery;
 mod reload;
 mod reputation;
 mod rules;
 mod settlement;
 mod standing;
 mod table;
+mod tallies;
 mod tenancies;
 mod timers;
 mod usage;
@@ -55,10 +61,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use intertie_policy::Planner;
-use intertie_protocol::{Card, Charter, Hash, JobId, Message, Paper, Signed, SiteId, Time, VoId, WorkingKey};
+use intertie_protocol::{
+    Card, Certificate, Charter, Hash, JobId, Message, Paper, Revocation, Signed, SiteId, Time, VoId,
+    WorkingKey,
+};
 
 pub use accounts::Account;
 pub use appointments::TAIL;
+pub use archiving::Archived;
 pub use batch::{Leases, Survey};
 pub use directory::Discovery;
 pub use dossier::{Fate, Series};
@@ -76,8 +86,10 @@ pub use peers::Contact;
 pub use profiles::{Assigned, Cluster, Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
 pub use queries::{PeerState, Source};
 pub use records::{Attempt, Delivery, Entry, Issued, Job, JobState, Origin, Peer, Record, Request, Spent};
+pub use recovery::Recovery;
 pub use rules::{Billing, Federation, Policy, SiteRule};
 pub use standing::StandingRule;
+pub use tallies::Limits;
 pub use tenancies::{Stage, Tenancy};
 pub use usage::REPORT_GAP;
 
@@ -90,6 +102,9 @@ pub struct Identity {
     /// The first charter of the VO that holds the site's own users, and its key.
     pub charter: Signed<Charter>,
     pub vo_secret: [u8; 32],
+    /// Of the keys that it has had before.
+    pub earlier: Vec<Signed<Certificate>>,
+    pub revocation: Option<Signed<Revocation>>,
 }
 
 /// Whose a booking is. The order is that in which bookings move up: home jobs first, then guests by
@@ -136,6 +151,10 @@ pub struct Site {
     inquiries: inquiry::Inquiries,
     bookings: booking::Bookings,
     links: links::Links,
+    recovery: recovery::Recovering,
+    archived: BTreeMap<SiteId, Archived>,
+    tallies: tallies::Tallies,
+    is_disk_low: bool,
 }
 
 impl Site {
@@ -155,7 +174,7 @@ impl Site {
         let card = identity.key.sign(reload::card(&identity, &policy, last_card.unwrap_or_default(), now));
         let mut site = Self {
             me: identity.key.site(),
-            peers: peers::Peers::new(identity.key.certificate()),
+            peers: peers::Peers::new(&identity),
             planner: Planner::new(&policy.pools, policy.plan_depth),
             effects: Effects::default(),
             rng: fastrand::Rng::with_seed(seed),
@@ -180,6 +199,10 @@ impl Site {
             inquiries: Default::default(),
             bookings: Default::default(),
             links: Default::default(),
+            recovery: Default::default(),
+            archived: BTreeMap::new(),
+            tallies: Default::default(),
+            is_disk_low: false,
             identity,
             policy,
             card,
@@ -193,6 +216,7 @@ impl Site {
     }
 
     fn restore(&mut self, mut records: Vec<Record>) {
+        self.begin_recovery(&mut records);
         self.restore_charter(self.identity.charter.clone());
         self.vo_mut(self.card.vo).secret = Some(self.identity.vo_secret);
         // Each needs those before it. What runs is booked first, then what was promised, then what waits at home.
@@ -205,6 +229,8 @@ impl Site {
             | Record::Certificate(_)
             | Record::Account(_)
             | Record::Drains(_)
+            | Record::Recovery(_)
+            | Record::Archived(_)
             | Record::ByRule(_)
             | Record::Invitation(_)
             | Record::Charter(_) => (0, 0),
@@ -215,7 +241,8 @@ impl Site {
         });
         for record in records {
             match record {
-                Record::Card(_) | Record::Edition(_) => {}
+                Record::Card(_) | Record::Edition(_) | Record::Recovery(_) => {}
+                Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived)),
                 Record::Peer(peer) => self.restore_peer(peer),
                 Record::Paper(paper) => self.restore_paper(paper),
                 Record::Listing(_, listing) => listing.into_iter().for_each(|one| self.restore_listing(one)),
@@ -235,6 +262,10 @@ impl Site {
                 Record::Job(job) => self.restore_job(job),
             }
         }
+        // Only now, since they may end at once, and their jobs with them.
+        let open = self.live_entries().filter(|entry| entry.is_doubted).map(|entry| &entry.contract);
+        let provided = open.filter(|one| one.provider() == self.me && one.receipt.is_none());
+        provided.map(|one| one.id()).collect::<Vec<_>>().into_iter().for_each(|id| self.resume_doubted(id));
     }
 
     /// A message that is dropped has changed nothing.
@@ -244,12 +275,8 @@ impl Site {
             Event::Connected(certificate) => return self.on_connected(certificate),
             Event::Message(from, message) => return self.on_message(from, message),
             Event::Disconnected(site) => self.on_disconnected(site),
-            Event::Measured { site, round_trip, offset } => {
-                if let Some(contact) = self.note_contact(site) {
-                    (contact.round_trip, contact.offset) = (Some(round_trip), Some(offset));
-                }
-                self.note_round_trip(site, round_trip);
-            }
+            Event::Measured { site, round_trip, offset } => self.on_measured(site, round_trip, offset),
+            Event::DiskLow(is_low) => self.on_disk(is_low),
             Event::Probed(site, bandwidth) => self.on_timed(site, bandwidth, true),
             Event::Transferred(site, bandwidth) => self.on_timed(site, Some(bandwidth), false),
             Event::SetUp(tenancy, result) => self.on_set_up(tenancy, result),
@@ -275,7 +302,15 @@ impl Site {
             Message::Paper(paper) => self.on_paper(from, paper),
             Message::Directory { own, digest } => self.on_directory(from, own, digest),
             Message::Cards(cards) => self.on_cards(from, cards),
+            Message::Keys { certificates, revocation } => self.on_keys(from, &certificates, revocation),
+            // A site that has lost its store is its sender's partner, and does not know it yet.
+            Message::Latest(_) if !self.is_partner(from) => Ok(()),
             _ if !self.is_partner(from) => Err(Dropped::Unauthorised("no agreement with that site")),
+            Message::Want(want) if self.is_too_soon(from, want.contract) => Ok(()),
+            Message::Status(status) if self.is_too_soon(from, status.proposal.id()) => Ok(()),
+            Message::Latest(latest) => self.on_latest(from, &latest),
+            Message::Recall { id, after } => self.on_recall(from, id, after),
+            Message::Recollection(answer) => self.on_recollection(from, answer),
             Message::Advert(advert) => self.on_advert(from, advert),
             Message::Propose { proposal, certificate } => self.on_propose(from, proposal, certificate),
             Message::Statement { id, statement, unsettled } => {
@@ -310,6 +345,7 @@ impl Site {
                     Timer::Whole(job) => self.review_whole(job),
                     Timer::Tenancy(tenancy) => self.review_tenancy(tenancy),
                     Timer::Probe => self.review_links(),
+                    Timer::Recall(site) => self.recall(site),
                     Timer::Forecasts => {
                         self.connected_partners().into_iter().for_each(|site| self.send_forecasts(site))
                     }
@@ -353,11 +389,19 @@ impl Site {
     pub fn take_effects(&mut self) -> Effects {
         let mut effects = std::mem::take(&mut self.effects);
         self.jobs.flush(Job::is_live, |job| effects.records.push(Record::Job(job.clone())));
-        self.ledger.flush(|entry| effects.records.push(Record::Entry(entry.clone())));
+        self.ledger.flush(|entry| {
+            self.tallies.count_files(self.me, entry);
+            effects.records.push(Record::Entry(entry.clone()))
+        });
         let is_live = |tenancy: &Tenancy| tenancy.stage != Stage::Over;
         self.tenancies.all.flush(is_live, |tenancy| effects.records.push(Record::Tenancy(tenancy.clone())));
         self.accounts.all.flush(|_| true, |account| effects.records.push(Record::Account(account.clone())));
         effects
+    }
+
+    /// Rises with each change to a contract.
+    pub fn progress(&self) -> u64 {
+        self.ledger.edits
     }
 
     /// The site's time never runs backwards, even if the clock does.

@@ -75,6 +75,8 @@ pub struct Order {
     /// Whether a sandbox leaves it the machine's network.
     pub is_networked: bool,
     pub cluster: Option<Surroundings>,
+    /// The site's time, for a wrapper on the daemon's machine.
+    pub clock: Option<crate::clock::Anchor>,
 }
 
 /// What the jobs of one virtual private cluster share.

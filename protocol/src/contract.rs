@@ -250,6 +250,10 @@ impl Contract {
         self.proposal.id()
     }
 
+    pub fn place(&self) -> crate::Place {
+        (self.grant.issued, self.id())
+    }
+
     pub fn consumer(&self) -> SiteId {
         self.proposal.signer()
     }

@@ -1,10 +1,12 @@
 //! Offline verification of one contract.
 
+use serde::{Deserialize, Serialize};
+
 use crate::signed::require;
 use crate::{Agreement, Certificate, Charter, Contract, Invalid, Keyring, Signed};
 
 /// A contract with all that is needed to check it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     pub certificates: Vec<Signed<Certificate>>,
     pub charter: Signed<Charter>,

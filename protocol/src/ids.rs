@@ -8,11 +8,24 @@ use sha2::{Digest, Sha256};
 
 use crate::ParseError;
 
+/// Digits in a format for people, such as JSON, and the bare bytes in any other.
+mod hex_in_text {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(id: &[u8; 32], to: S) -> Result<S::Ok, S::Error> {
+        if to.is_human_readable() { hex::serialize(id, to) } else { id.serialize(to) }
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<[u8; 32], D::Error> {
+        if from.is_human_readable() { hex::deserialize(from) } else { Deserialize::deserialize(from) }
+    }
+}
+
 macro_rules! identifier {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        pub struct $name(pub [u8; 32]);
+        pub struct $name(#[serde(with = "hex_in_text")] pub [u8; 32]);
 
         impl $name {
             /// The first twelve hexadecimal digits, as tables and logs show it.

@@ -18,12 +18,28 @@ pub struct Certificate {
     pub issued: Time,
 }
 
+impl Certificate {
+    /// That a site can have, so that all of them fit in one message.
+    pub const MOST: usize = 256;
+}
+
 impl Document for Certificate {
     const TAG: &'static str = "intertie/certificate/1";
 
     fn check(&self) -> Result<(), Invalid> {
         require(self.serial > 0, "a working key's serial counts from 1")
     }
+}
+
+/// A root key's statement that others may hold the site's working keys up to this serial.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocation {
+    pub serial: u32,
+    pub issued: Time,
+}
+
+impl Document for Revocation {
+    const TAG: &'static str = "intertie/revocation/1";
 }
 
 /// The secret key whose public half is a site's or a VO's id.
@@ -36,6 +52,10 @@ impl RootKey {
 
     pub fn sign<T: Document>(&self, body: T) -> Signed<T> {
         Signed::new(body, self.0.verifying_key().to_bytes(), 0, &self.0)
+    }
+
+    pub fn public(&self) -> [u8; 32] {
+        self.0.verifying_key().to_bytes()
     }
 
     /// Makes `secret` the site's working key of that serial number.

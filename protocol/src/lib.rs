@@ -14,6 +14,7 @@ mod message;
 mod paper;
 mod quota;
 mod reach;
+mod recovery;
 mod refusal;
 mod resources;
 mod rules;
@@ -32,13 +33,14 @@ pub use charter::{Allowance, Charter, Group, Holder, Person, Release, Usage};
 pub use contract::{Contract, Grade, Grant, Leg, Permit, Proposal, Receipt, Received, Work};
 pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
-pub use keys::{Certificate, Keyring, RootKey, WorkingKey};
+pub use keys::{Certificate, Keyring, Revocation, RootKey, WorkingKey};
 pub use message::{
     About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
 };
 pub use paper::{Decline, Paper, Termination};
 pub use quota::{Measure, Mode, Quota, Tally};
 pub use reach::Reach;
+pub use recovery::{Place, Recollection};
 pub use refusal::{Outlook, Refusal};
 pub use resources::{Amount, Shape, Size};
 pub use rules::{Label, Rule, Week};

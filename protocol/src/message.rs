@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Advert, Agreement, Card, Certificate, Charter, Contract, Grant, Hash, Leg, Listing, Offer, Paper, Part,
-    Permit, Petition, Proposal, Quote, Reach, Receipt, Received, Refusal, Release, Rule, Signed, SiteId,
-    Statement, Task, Time,
+    Permit, Petition, Place, Proposal, Quote, Reach, Receipt, Received, Recollection, Refusal, Release,
+    Revocation, Rule, Signed, SiteId, Statement, Task, Time,
 };
 
 /// The first frame on a stream. Its layout never changes, so that any two versions can compare theirs.
@@ -19,8 +19,9 @@ pub enum Opening {
     Fetch { contract: Hash, part: Part, offset: u64, follow: bool },
     /// Asks for the other site's [`Time`].
     Clock,
-    /// Asks for an optional [`Fingerprint`] a frame: one for each contract between the two sites, then none.
-    Ledger,
+    /// Asks for the contracts between the two sites that were granted then or later. The answer is that time, or a
+    /// later one before which the other site has archived them; then an optional [`Fingerprint`] a frame, the last none.
+    Ledger { since: Time },
     /// Asks for so many bytes, to time them. The answer is a [`Delivery`].
     Probe { bytes: u64 },
 }
@@ -128,6 +129,19 @@ pub enum Message {
     },
     /// For the sender's links to its partners.
     Forecasts(Vec<Forecast>),
+    /// Of a site that has had more than one working key: the sender, or the home of a job that it passes on.
+    Keys {
+        certificates: Vec<Signed<Certificate>>,
+        revocation: Option<Signed<Revocation>>,
+    },
+    /// The last contracts between the two sites. One that lacks its own signature on any has lost part of its store.
+    Latest(Vec<Contract>),
+    /// Asks for the contracts between the two sites that follow a place in the ledger.
+    Recall {
+        id: u64,
+        after: Option<Place>,
+    },
+    Recollection(Recollection),
 }
 
 /// What a site expects of its link to another.

@@ -132,12 +132,19 @@ impl<T: Document> fmt::Debug for Signed<T> {
 
 impl<T> Serialize for Signed<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.0.bytes)
+        match serializer.is_human_readable() {
+            true => hex::serialize(&self.0.bytes, serializer),
+            false => serializer.serialize_bytes(&self.0.bytes),
+        }
     }
 }
 
 impl<'de, T: Document> Deserialize<'de> for Signed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::from_bytes(serde_bytes::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        let bytes = match deserializer.is_human_readable() {
+            true => hex::deserialize(deserializer)?,
+            false => serde_bytes::deserialize(deserializer)?,
+        };
+        Self::from_bytes(bytes).map_err(serde::de::Error::custom)
     }
 }

@@ -1,5 +1,9 @@
 //! Who is calling, and what they may do.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
 use axum::Extension;
 use axum::extract::connect_info::Connected;
 use axum::extract::{ConnectInfo, Request};
@@ -12,15 +16,36 @@ use tokio::net::UnixListener;
 
 use super::{Failure, State};
 use crate::daemon::now;
+use crate::pace::Pace;
 use crate::tokens::{self, Bearer, Right};
 
-/// The Unix user at the other end.
-#[derive(Clone, Copy)]
-pub(super) struct Credentials(Option<u32>);
+/// Of one Unix user. The daemon asks for 65,536 descriptors.
+const MOST_CONNECTIONS: usize = 2048;
+/// Of the pace of any user but root and the daemon's own.
+const REQUEST: Duration = Duration::from_millis(1);
+
+/// The Unix user at the other end. Each connection holds a reference to that user's pace, which counts them.
+#[derive(Clone)]
+pub(super) struct Credentials(Option<u32>, Arc<Share>);
+
+/// One for each connection, however often its credentials are cloned.
+struct Share(Arc<Pace>);
 
 impl Connected<IncomingStream<'_, UnixListener>> for Credentials {
     fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        Self(stream.io().peer_cred().ok().map(|credentials| credentials.uid()))
+        static USERS: Mutex<BTreeMap<Option<u32>, Arc<Pace>>> = Mutex::new(BTreeMap::new());
+        let uid = stream.io().peer_cred().ok().map(|credentials| credentials.uid());
+        let pace = USERS.lock().expect("a panic ends the process").entry(uid).or_default().clone();
+        if Arc::strong_count(&pace) - 1 > MOST_CONNECTIONS {
+            let message =
+                format!("you have {MOST_CONNECTIONS} connections to the site, the most that it allows");
+            let body = serde_json::json!({ "error": Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", message).1 }).to_string();
+            let answer =
+                format!("HTTP/1.1 429 Too Many Requests\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+            rustix::io::write(stream.io(), answer.as_bytes()).ok();
+            rustix::net::shutdown(stream.io(), rustix::net::Shutdown::Both).ok();
+        }
+        Self(uid, Arc::new(Share(pace)))
     }
 }
 
@@ -80,6 +105,9 @@ pub(super) async fn identify(
     next: Next,
 ) -> Result<Response, Failure> {
     let loaded = daemon.loaded();
+    if ![0, rustix::process::geteuid().as_raw()].map(Some).contains(&peer.0) {
+        peer.1.0.spend(REQUEST).await;
+    }
     if loaded.batch.accounts.iter().any(|account| Some(account.uid) == peer.0) {
         return Err(forbidden("an account that is leased to jobs may not use the site"));
     }

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use intertie_protocol::{Invitation, Signed, Span, Time};
+use intertie_protocol::{Invitation, Refusal, Signed, Span, Time};
 use tokio::sync::broadcast::error::RecvError;
 
 use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms};
@@ -72,7 +72,11 @@ pub(super) async fn invite(daemon: State, Given(asked): Given<NewTerms>) -> Answ
 pub(super) async fn join(daemon: State, Given(asked): Given<Join>) -> Answer<AgreementView> {
     let invitation = invitation_from_text(&asked.invitation).map_err(Failure::invalid)?;
     let (id, inviter) = (invitation.id(), invitation.certificate.name.to_string());
-    let refused = |refusal| Failure::refusal(inviter.clone(), refusal);
+    let site = invitation.signer();
+    let refused = |refusal| {
+        let foreign = daemon.net.why_foreign(site).map(|why| Refusal::never("site.version", why));
+        Failure::refusal(inviter.clone(), foreign.unwrap_or(refusal))
+    };
     let mut notices = daemon.dispatcher.notices.subscribe();
     daemon.engine.call(move |site| site.join(now(), invitation)).await.map_err(refused)?;
     let agreement = loop {

@@ -129,10 +129,23 @@ pub(super) async fn changed(notices: &mut Receiver<Notice>, id: JobId) {
 
 pub(super) async fn upload(daemon: State, caller: Who, body: Body) -> Answer<Uploaded> {
     caller.may(Right::Create)?;
-    let limit = daemon.loaded().config.files.input_limit.0.0;
+    // A job that is refused leaves its inputs for a while, so uploads count and not jobs.
+    let (config, files) = (&daemon.loaded().config, &daemon.files);
+    let (limit, in_all) = (config.files.input_limit.0.0, config.limits.user_inputs.0.0);
+    let left = in_all.saturating_sub(files.kept_for(&caller.user).0);
     let body = tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
-    match daemon.files.upload(daemon.net.id(), body, limit).await {
-        Ok(Some(blob)) => Ok(Json(Uploaded { inputs: blob.hash.to_string(), bytes: blob.size })),
+    match files.upload(daemon.net.id(), body, limit.min(left)).await {
+        Ok(Some(blob)) => {
+            files.note_upload(&caller.user, blob);
+            Ok(Json(Uploaded { inputs: blob.hash.to_string(), bytes: blob.size }))
+        }
+        Ok(None) if left < limit => {
+            let message = format!(
+                "with these, your inputs here would exceed the site's `user_inputs` of {}; they are deleted 15 minutes after their last job",
+                Size(in_all)
+            );
+            Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid", message))
+        }
         Ok(None) => {
             let message = format!("the inputs exceed the site's `input_limit` of {}", Size(limit));
             Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid", message))

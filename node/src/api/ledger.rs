@@ -34,7 +34,7 @@ pub(super) struct Selection {
 }
 
 /// Without an offset it is UTC, and a duration is that long ago.
-fn instant(typed: &str) -> Result<Time, Failure> {
+pub(super) fn instant(typed: &str) -> Result<Time, Failure> {
     let day = |rest| format!("{}{rest}", typed.trim()).parse::<jiff::civil::DateTime>();
     let civil =
         |_| day("").or(day("-01")).or(day("-01-01")).and_then(|time| TimeZone::UTC.to_timestamp(time));
@@ -69,7 +69,7 @@ pub(super) async fn usage(daemon: State, Params(asked): Params<Selection>) -> An
     let ((only_partner, only_vo), me) = (daemon.engine.call(look_up).await?, daemon.net.id());
     let sum = move |store: &crate::store::Store| {
         let mut rows = BTreeMap::<_, Totals>::new();
-        for contract in store.contracts() {
+        for contract in store.contracts_after(None) {
             let (partner, direction) = match (contract.consumer(), contract.provider()) {
                 (consumer, _) if consumer != me => (consumer, "lent"),
                 (_, provider) => (provider, if provider == me { "home" } else { "borrowed" }),
@@ -167,16 +167,20 @@ pub(super) async fn compare(daemon: State, Path(name): Path<String>) -> Answer<C
 
 /// The papers come first, so every contract that a statement counts is settled by the time that it is read.
 async fn write_ledger(daemon: &Daemon, to: &mpsc::Sender<anyhow::Result<String>>) -> anyhow::Result<()> {
-    let (certificates, papers) = daemon.engine.call(|site| site.all_papers()).await;
+    // What is archived meanwhile would be in neither part, and the export would not verify.
+    let _no_archiving = daemon.archiving.read().await;
+    let begin = |site: &mut Site| (site.all_papers(), site.all_archived().copied().collect::<Vec<_>>());
+    let ((certificates, papers), archived) = daemon.engine.call(begin).await;
     let (mut writer, mut after) = (Writer::default(), Some(Vec::new()));
-    to.send(Ok(writer.head(daemon.net.id(), &certificates, &papers))).await?;
+    to.send(Ok(writer.head(daemon.net.id(), &certificates, &papers, &archived))).await?;
     while let Some(cursor) = after {
         let store = daemon.store.clone();
         let read = move |site: &mut Site| {
             let rows: Vec<_> = store.page(Entry::KIND, &cursor).take(PAGE).collect();
+            let is_kept = |(_, record): &&(_, Record)| !matches!(record, Record::Entry(entry) if site.is_archived(&entry.contract));
             let evidence = |(_, record): &(_, Record)| site.evidence(intertie_protocol::Hash(record.key().1));
             (
-                rows.iter().map(evidence).collect::<Option<Vec<_>>>(),
+                rows.iter().filter(is_kept).map(evidence).collect::<Option<Vec<_>>>(),
                 rows.last().map(|(cursor, _)| cursor.clone()),
             )
         };

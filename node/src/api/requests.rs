@@ -158,6 +158,16 @@ fn prepare(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<(NewJob, Opt
     if job.input_bytes.is_some() {
         return Err(Failure::invalid("`input_bytes` is for a dry run; upload the inputs, and give `inputs`"));
     }
+    let (kept, most) = (daemon.files.kept_for(&caller.user).1, daemon.loaded().config.limits.user_results.0);
+    if kept > most.0 {
+        let reason = format!(
+            "the site keeps more than its `user_results` of {most} for you; results are deleted after its `keep_results`, and its admin can change both"
+        );
+        return Err(Failure::refusal(
+            daemon.net.name().to_string(),
+            intertie_protocol::Refusal::later("files.user", reason, None),
+        ));
+    }
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
     Ok((with_whole_ids(daemon, caller, job)?, inputs))
 }

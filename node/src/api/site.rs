@@ -28,7 +28,8 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
     ];
     let dropped = dropped.map(|(kind, count)| (kind.to_owned(), count.load(Ordering::Relaxed))).into();
     let (loaded, readings) = (daemon.loaded(), daemon.readings.borrow().clone());
-    let policy = policy_view(&loaded);
+    let (policy, started, strangers) =
+        (policy_view(&loaded), daemon.started.to_string(), daemon.net.warnings());
     let read = move |site: &mut Site| {
         let pools = site.pools().zip(&loaded.config.pools).map(|((pool, held), config)| {
             let (hosts, read) = (
@@ -87,9 +88,22 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             policy,
             enforced,
             dropped,
+            started,
+            key_serial: site.key_serial(),
+            recovering: site.unheard().map(|partner| site.name_of(partner)).collect(),
+            warnings: [warnings(site), strangers].concat(),
         }
     };
     Json(daemon.engine.call(read).await)
+}
+
+fn warnings(site: &Site) -> Vec<String> {
+    let skews = site.peers().filter_map(|(partner, _)| site.check_skew(partner).err());
+    let refusals = site.check_disk().err().into_iter().chain(skews).map(|refusal| refusal.reason);
+    let held = site.tenancies().filter(|one| matches!(one.stage, crate::site::Stage::HeldBack(_))).count();
+    let held = (held > 0)
+        .then(|| format!("the nodes of {held} clusters are held back; see `intertie cluster list`"));
+    refusals.chain(crate::daemon::words_on_jump()).chain(held).collect()
 }
 
 pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {

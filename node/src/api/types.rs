@@ -119,6 +119,11 @@ pub(crate) struct Status {
     pub(crate) policy: super::vo_types::PolicyView,
     pub(crate) enforced: Enforced,
     pub(crate) dropped: BTreeMap<String, u64>,
+    pub(crate) started: String,
+    pub(crate) key_serial: u32,
+    /// The partners that it has yet to catch up with, after a restore or a revocation.
+    pub(crate) recovering: Vec<String>,
+    pub(crate) warnings: Vec<String>,
 }
 
 /// How each limit is enforced; null where it is not.

@@ -16,7 +16,7 @@ use super::vo_types::{AllowanceView, Amendment, ChangeView, GroupView, NewQuota,
 use super::{Answer, Failure, Given, Params, State};
 use crate::config::UserAt;
 use crate::daemon::{answers, now};
-use crate::folder::random;
+
 use crate::site::{Governor, REPORT_GAP, Site};
 
 const KEEPER_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
@@ -71,7 +71,8 @@ pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<VoV
 pub(super) async fn create(daemon: State, caller: Who, Given(asked): Given<NewVo>) -> Answer<VoView> {
     let name = asked.name.trim().trim_start_matches('/').parse().map_err(Failure::invalid)?;
     let create = move |site: &mut Site| {
-        site.create_vo(now(), name, caller.0.user, random())
+        let secret = site.secret_for(&name);
+        site.create_vo(now(), name, caller.0.user, secret)
             .map_err(|refusal| refused(site, site.id(), refusal))
     };
     let vo = daemon.engine.call(create).await?;

@@ -148,8 +148,19 @@ impl Init {
     }
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         let place = folder.path().display();
-        let taken = [folder.config(), folder.keys(), folder.store()].iter().any(|path| path.exists());
+        // Keys without a config are a site that is being brought back.
+        let kept = folder.keys().exists().then(|| folder.identity()).transpose()?;
+        let taken = folder.config().exists() || kept.is_none() && folder.store().exists();
         ensure!(!taken, "{place} already holds a site; name another folder with --dir");
+        if let Some(name) = kept.as_ref().map(|identity| &identity.key.certificate().name) {
+            ensure!(
+                *name == self.name,
+                "{place} holds the keys of the site {name}; use that name, or another folder"
+            );
+            super::screen::tell(
+                "the keys that are here are kept, and the site will catch up from its partners",
+            );
+        }
         let (pools, backend) = self.find_pools(folder)?;
         let mut listen = self.listen.0;
         if listen.port() == 0 {
@@ -174,8 +185,12 @@ impl Init {
             // Other users need the socket, and nothing else: the folders inside are closed to them.
             std::fs::create_dir_all(folder.path().parent().unwrap_or(folder.path()))?;
             std::fs::DirBuilder::new().recursive(true).mode(0o711).create(folder.path())?;
-            let identity = folder.create_identity(&self.name, crate::daemon::now())?;
-            Store::create(&folder.store())?;
+            let identity =
+                kept.clone().map_or_else(|| folder.create_identity(&self.name, crate::daemon::now()), Ok)?;
+            if !folder.store().exists() {
+                let store = Store::create(&folder.store())?;
+                kept.iter().try_for_each(|_| super::care::doubt(&store, vec![]))?;
+            }
             let profiles = folder.path().join("profiles");
             std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&profiles)?;
             let script = profiles.join("private-network");

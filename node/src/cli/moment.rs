@@ -17,7 +17,7 @@ fn read(text: &str, now: &Zoned) -> Option<Timestamp> {
         now.timestamp().checked_add(SignedDuration::from_millis(span.0 as i64)).ok()
     };
     // A wall-clock time that a change of the clocks skips or repeats is refused.
-    let local = |time: DateTime| Some(now.time_zone().to_ambiguous_timestamp(time).unambiguous().ok()?);
+    let local = |time: DateTime| now.time_zone().to_ambiguous_timestamp(time).unambiguous().ok();
     let on = |days: i64, clock: &str| {
         let clock = clock.trim().trim_start_matches("at ");
         let clock: Time = format!("{clock:0>5}").parse().ok().filter(|_| clock.contains(':'))?;

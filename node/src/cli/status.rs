@@ -17,52 +17,64 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
         let hosts = |of: fn(&PoolView) -> &Option<String>| {
             status.pools.iter().filter_map(|pool| of(pool).clone()).reduce(|all, more| all + "," + &more)
         };
-        let site = fields([
-            ("site", Some(status.name.clone())),
-            ("id", Some(status.id.clone())),
-            ("version", Some(status.version.clone())),
-            (
-                "policy",
-                Some(format!("{}, in force since {}", status.policy.version, when(&status.policy.loaded))),
-            ),
-            ("addresses", Some(status.addresses.join(", "))),
-            ("other members", Some(status.members.to_string())),
-            ("partners", Some(format!("{}, {} connected", status.partners, status.connected))),
-            (
-                "backend",
-                Some(status.backend_problem.as_ref().map_or(status.backend.clone(), |why| {
-                    format!("{}, which does not answer: {why}", status.backend)
-                })),
-            ),
-            (
-                "ganglia",
-                status
-                    .monitor_problem
-                    .clone()
-                    .or(hosts(|pool| &pool.unmonitored).map(|hosts| format!("lacks {hosts}"))),
-            ),
-            (
-                "unusable",
-                hosts(|pool| &pool.unusable)
-                    .map(|hosts| format!("{hosts}: down, drained, or not found as site.toml names them")),
-            ),
-            ("drained", drained(&status.drains)),
-            ("home jobs", Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs))),
-            ("guests", Some(format!("{} running", status.running_guests))),
-            (
-                "sandbox",
-                Some(
-                    enforced
-                        .sandbox_problem
-                        .as_ref()
-                        .map_or("works".into(), |problem| format!("none: {problem}")),
+        let site = fields(
+            [
+                ("site", Some(status.name.clone())),
+                ("id", Some(status.id.clone())),
+                ("version", Some(status.version.clone())),
+                (
+                    "policy",
+                    Some(format!(
+                        "{}, in force since {}",
+                        status.policy.version,
+                        when(&status.policy.loaded)
+                    )),
                 ),
-            ),
-            ("memory limit", how(&enforced.memory)),
-            ("CPU limit", how(&enforced.cpu)),
-            ("process tree", how(&enforced.processes)),
-            ("dropped messages", Some(dropped.join(", "))),
-        ]);
+                ("addresses", Some(status.addresses.join(", "))),
+                ("other members", Some(status.members.to_string())),
+                ("partners", Some(format!("{}, {} connected", status.partners, status.connected))),
+                (
+                    "backend",
+                    Some(status.backend_problem.as_ref().map_or(status.backend.clone(), |why| {
+                        format!("{}, which does not answer: {why}", status.backend)
+                    })),
+                ),
+                (
+                    "ganglia",
+                    status
+                        .monitor_problem
+                        .clone()
+                        .or(hosts(|pool| &pool.unmonitored).map(|hosts| format!("lacks {hosts}"))),
+                ),
+                (
+                    "unusable",
+                    hosts(|pool| &pool.unusable)
+                        .map(|hosts| format!("{hosts}: down, drained, or not found as site.toml names them")),
+                ),
+                ("drained", drained(&status.drains)),
+                (
+                    "home jobs",
+                    Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs)),
+                ),
+                ("guests", Some(format!("{} running", status.running_guests))),
+                (
+                    "sandbox",
+                    Some(
+                        enforced
+                            .sandbox_problem
+                            .as_ref()
+                            .map_or("works".into(), |problem| format!("none: {problem}")),
+                    ),
+                ),
+                ("memory limit", how(&enforced.memory)),
+                ("CPU limit", how(&enforced.cpu)),
+                ("process tree", how(&enforced.processes)),
+                ("dropped messages", Some(dropped.join(", "))),
+                ("catching up with", (!status.recovering.is_empty()).then(|| status.recovering.join(", "))),
+            ]
+            .into_iter()
+            .chain(status.warnings.iter().map(|warning| ("warning", Some(warning.clone())))),
+        );
         let row = |pool: &PoolView| {
             let used = pool.in_use.map_or(Amount::ZERO, Amount::from);
             let guests = match (&pool.no_guests, &pool.isolation) {

@@ -44,6 +44,10 @@ fn whole_ledger(file: impl Read) -> Result<(Value, String)> {
         ("sealed", Some(when(&found.sealed))),
         ("papers", Some(found.papers.to_string())),
         ("contracts", Some(found.contracts.to_string())),
+        (
+            "archived",
+            (found.archived > 0).then(|| format!("{} more, which count on the site's word", found.archived)),
+        ),
     ]);
     let words = format!("{head}\n\n{}", ledger::balances(&found.balances));
     Ok((json!({ "valid": true, "ledger": serde_json::to_value(found)? }), words))

@@ -106,6 +106,7 @@ impl Daemon {
         match output {
             Output::Send(site, message) => self.net.send(site, message),
             Output::Dial(site, addresses) => self.net.keep_dialling(site, addresses),
+            Output::RolledBack(..) => unreachable!("the daemon has started anew"),
             Output::HangUp(site) => self.net.hang_up(site),
             Output::Member(site, listing) => self.net.set_member(site, listing),
             Output::Publish(cards) => self.net.publish(cards),

@@ -1,25 +1,40 @@
 //! Write, then speak. One thread runs the state machine and writes its records; a second syncs them and only then
 //! lets outputs and replies out. Whatever piles up during one sync shares the next.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use intertie_protocol::SiteId;
 
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::{Daemon, now};
-use crate::site::{Dropped, Effects, Event, Site};
+use crate::pace::Pace;
+use crate::site::{Dropped, Effects, Event, Output, Site};
 use crate::store::or_stop;
 
 const MOST_QUEUED: usize = 1024;
-/// Bounds how long a batch delays its first output.
-const MOST_IN_BATCH: usize = 128;
+/// What each other site, and all else together, gets of one batch. It is longer where a batch itself costs more.
+const TURN: Duration = Duration::from_micros(200);
+/// Of its site's pace: what a message costs that moves no contract, what one that is dropped costs besides, and what
+/// one that moves a contract earns.
+const IDLE_TALK: Duration = Duration::from_millis(1);
+const NONSENSE: Duration = Duration::from_millis(4);
+const BUSINESS: Duration = Duration::from_millis(4);
+
+/// A message's place in its site's window, and the pace to charge for it.
+pub(crate) struct Ticket {
+    pub(crate) _place: OwnedSemaphorePermit,
+    pub(crate) pace: Arc<Pace>,
+}
 
 type Reply = Box<dyn FnOnce() + Send>;
 
 enum Input {
-    Event(Box<Event>),
+    Event(Box<Event>, Option<Ticket>),
     Call(Box<dyn FnOnce(&mut Site) -> Reply + Send>),
 }
 
@@ -65,7 +80,11 @@ impl Engine {
     }
 
     pub(crate) async fn event(&self, event: Event) {
-        self.inputs.send(Input::Event(Box::new(event))).await.ok();
+        self.inputs.send(Input::Event(Box::new(event), None)).await.ok();
+    }
+
+    pub(crate) async fn hear(&self, site: SiteId, message: intertie_protocol::Message, ticket: Ticket) {
+        self.inputs.send(Input::Event(Box::new(Event::Message(site, message)), Some(ticket))).await.ok();
     }
 
     /// Returns once all that the site has written so far is durable, so no answer shows what a crash could undo.
@@ -84,6 +103,36 @@ impl Engine {
             // The daemon is on its way out.
             Err(_) => std::future::pending().await,
         }
+    }
+}
+
+impl Input {
+    /// What concerns one link stays in its order.
+    fn lane(&self) -> Option<SiteId> {
+        match self {
+            Self::Event(event, _) => match &**event {
+                Event::Message(site, _) | Event::Disconnected(site) | Event::Measured { site, .. } => {
+                    Some(*site)
+                }
+                Event::Connected(certificate) => Some(certificate.signer()),
+                _ => None,
+            },
+            Self::Call(_) => None,
+        }
+    }
+
+    fn give_to(self, site: &mut Site, drops: &Drops) -> Option<Reply> {
+        let (event, ticket) = match self {
+            Self::Event(event, ticket) => (event, ticket),
+            Self::Call(call) => return Some(call(site)),
+        };
+        let (before, since) = (site.progress(), Instant::now());
+        let is_dropped = site.handle(now(), *event).map_err(|why| drops.note(why)).is_err();
+        match ticket?.pace {
+            pace if site.progress() > before => pace.refund(BUSINESS),
+            pace => pace.charge(IDLE_TALK + since.elapsed() * 4 + NONSENSE * is_dropped.into()),
+        }
+        None
     }
 }
 
@@ -109,12 +158,15 @@ impl Inbox {
         written: &std::sync::mpsc::SyncSender<Batch>,
     ) {
         let (mut inputs, mut replies) = (Vec::new(), Vec::new());
+        let mut lanes = BTreeMap::<_, VecDeque<Input>>::new();
         loop {
+            let since = Instant::now();
             site.advance(now());
             let effects = site.take_effects();
             if !effects.records.is_empty() {
                 or_stop(daemon.store.apply(&effects.records));
             }
+            let turn = TURN.max(since.elapsed());
             if written.send((effects, std::mem::take(&mut replies))).is_err() {
                 return;
             }
@@ -123,17 +175,26 @@ impl Inbox {
                 .next_wake()
                 .map_or(Duration::MAX, |wake| (wake - now()).into())
                 .min(Duration::from_secs(10));
-            handle.block_on(async {
-                tokio::time::timeout(idle, self.0.recv_many(&mut inputs, MOST_IN_BATCH)).await.ok()
-            });
-            for input in inputs.drain(..) {
-                match input {
-                    Input::Event(event) => {
-                        site.handle(now(), *event).unwrap_or_else(|why| daemon.engine.drops.note(why))
-                    }
-                    Input::Call(call) => replies.push(call(&mut site)),
-                }
+            if lanes.is_empty() {
+                handle.block_on(async {
+                    tokio::time::timeout(idle, self.0.recv_many(&mut inputs, 1)).await.ok()
+                });
             }
+            let queued = std::iter::from_fn(|| self.0.try_recv().ok()).take(MOST_QUEUED);
+            inputs
+                .drain(..)
+                .chain(queued)
+                .for_each(|input| lanes.entry(input.lane()).or_default().push_back(input));
+            lanes.retain(|_, lane| {
+                let since = Instant::now();
+                while let Some(input) = lane.pop_front() {
+                    replies.extend(input.give_to(&mut site, &daemon.engine.drops));
+                    if since.elapsed() >= turn {
+                        break;
+                    }
+                }
+                !lane.is_empty()
+            });
         }
     }
 }
@@ -146,6 +207,15 @@ fn release(daemon: &Arc<Daemon>, handle: &Handle, unsynced: &std::sync::mpsc::Re
         let batches: Vec<_> = [first].into_iter().chain(unsynced.try_iter().take(64)).collect();
         if batches.iter().any(|(effects, _)| !effects.records.is_empty()) {
             or_stop(daemon.store.sync());
+        }
+        for output in batches.iter().flat_map(|(effects, _)| &effects.outputs) {
+            if let Output::RolledBack(site, contract) = output {
+                super::restart(&format!(
+                    "site {} holds this site's signature on contract {}, which the store lacks: it was rolled back, or its key is in other hands",
+                    site.short(),
+                    contract.short()
+                ));
+            }
         }
         for (effects, replies) in batches {
             daemon.carry_out(effects);

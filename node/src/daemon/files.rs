@@ -1,6 +1,6 @@
 //! Inputs that wait for their jobs, and results that have come home.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::{self, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
 use crate::folder::{Folder, make_private, random, sync};
-use crate::site::Site;
+use crate::site::{Archive, Job, Site};
 
 /// How long inputs outlive their last use: time to submit after an upload, or to resume a transfer.
 const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
@@ -23,6 +23,20 @@ pub(crate) struct Files {
     inputs: PathBuf,
     results: PathBuf,
     writers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
+    users: Arc<Mutex<BTreeMap<String, Kept>>>,
+}
+
+/// What the site keeps for one of its users.
+#[derive(Default)]
+struct Kept {
+    inputs: BTreeMap<Hash, u64>,
+    /// As of the last sweep, and only while all results together pass a user's limit.
+    results: u64,
+}
+
+pub(super) fn inputs_by_user(site: &Site) -> BTreeSet<(String, Hash, u64)> {
+    let of = |job: &Job| job.request.inputs.map(|blob| (job.request.user.clone(), blob.hash, blob.size));
+    site.live_jobs().filter_map(of).collect()
 }
 
 /// Inputs are kept apart by the site that sent them, so that knowing a hash gives no access to another's file.
@@ -59,7 +73,52 @@ impl Files {
         make_private(&inputs)?;
         make_private(&results)?;
         sync(folder.path())?;
-        Ok(Self { inputs, results, writers: Arc::default() })
+        Ok(Self { inputs, results, writers: Arc::default(), users: Arc::default() })
+    }
+
+    fn users(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, Kept>> {
+        self.users.lock().expect("a panic ends the process")
+    }
+
+    /// The bytes of a user's inputs, and of their results.
+    pub(crate) fn kept_for(&self, user: &str) -> (u64, u64) {
+        self.users().get(user).map_or((0, 0), |kept| (kept.inputs.values().sum(), kept.results))
+    }
+
+    pub(crate) fn note_upload(&self, user: &str, blob: Blob) {
+        self.users().entry(user.into()).or_default().inputs.insert(blob.hash, blob.size);
+    }
+
+    pub(super) fn count(
+        &self,
+        me: SiteId,
+        used: BTreeSet<(String, Hash, u64)>,
+        archive: &impl Archive,
+        most_results: u64,
+    ) -> io::Result<()> {
+        let sized = |file: fs::DirEntry| {
+            Some((
+                file.file_name().to_str()?.split('-').next()?.parse::<Hash>().ok()?,
+                file.metadata().ok()?.len(),
+            ))
+        };
+        let all = || fs::read_dir(&self.results).map(|files| files.flatten().filter_map(sized));
+        let mut results = BTreeMap::<_, u64>::new();
+        if all()?.map(|(_, size)| size).sum::<u64>() > most_results {
+            for (entry, size) in all()?.filter_map(|(contract, size)| Some((archive.entry(contract)?, size)))
+            {
+                *results.entry(entry.contract.proposal.user.clone()).or_default() += size;
+            }
+        }
+        used.into_iter().for_each(|(user, hash, size)| self.note_upload(&user, Blob { hash, size }));
+        let mut users = self.users();
+        users.retain(|_, kept| {
+            kept.results = 0;
+            kept.inputs.retain(|hash, _| self.inputs(me, *hash).exists());
+            !kept.inputs.is_empty()
+        });
+        results.into_iter().for_each(|(user, size)| users.entry(user).or_default().results = size);
+        Ok(())
     }
 
     pub(crate) fn inputs(&self, owner: SiteId, hash: Hash) -> PathBuf {

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use intertie_protocol::{Fingerprint, Hash, Opening, SiteId};
+use intertie_protocol::{Fingerprint, Hash, Opening, SiteId, Time};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
 use super::Daemon;
 use super::transfer::STALL;
 use crate::net::{Stream, read_value, write_value};
-use crate::site::Archive;
+use crate::site::{Archive, Site};
 
 /// That are named. All are counted.
 const MOST_NAMED: usize = 100;
@@ -48,18 +48,22 @@ impl Comparison {
 }
 
 impl Daemon {
-    async fn fingerprints(&self, partner: SiteId) -> io::Result<Vec<Fingerprint>> {
+    /// Each with the time of its grant.
+    async fn fingerprints(&self, partner: SiteId, since: Time) -> io::Result<Vec<(Time, Fingerprint)>> {
         let shared = move |store: &crate::store::Store| {
-            let all = store.contracts().filter(|one| [one.consumer(), one.provider()].contains(&partner));
-            all.map(|contract| Fingerprint::of(&contract)).collect()
+            let all = store.contracts_after(Some((since, Hash([0; 32]))));
+            let shared = all.filter(|one| [one.consumer(), one.provider()].contains(&partner));
+            shared.map(|contract| (contract.grant.issued, Fingerprint::of(&contract))).collect()
         };
         Ok(self.scan(shared).await?)
     }
 
-    pub(super) async fn list_ledger(&self, site: SiteId, mut stream: Stream) -> io::Result<()> {
-        let is_partner = self.engine.call(move |own| own.is_partner(site)).await;
-        let prints = if is_partner { self.fingerprints(site).await? } else { vec![] };
-        for print in prints.into_iter().map(Some).chain([None]) {
+    pub(super) async fn list_ledger(&self, site: SiteId, since: Time, mut stream: Stream) -> io::Result<()> {
+        let look = move |own: &mut Site| (own.is_partner(site), own.archived(site).before.max(since));
+        let (is_partner, since) = self.engine.call(look).await;
+        let prints = if is_partner { self.fingerprints(site, since).await? } else { vec![] };
+        timeout(STALL, write_value(&mut stream, &since)).await??;
+        for print in prints.into_iter().map(|(_, print)| Some(print)).chain([None]) {
             timeout(STALL, write_value(&mut stream, &print)).await??;
         }
         timeout(STALL, stream.shutdown()).await?
@@ -67,11 +71,14 @@ impl Daemon {
 
     /// A contract is called missing only if the one site had it before the other was looked at.
     pub(crate) async fn compare(&self, partner: SiteId) -> io::Result<Comparison> {
-        let own = self.fingerprints(partner).await?;
+        let since = self.engine.call(move |own| own.archived(partner).before).await;
+        let own = self.fingerprints(partner, since).await?;
         let most = own.len() as u64 + MOST_UNKNOWN;
-        let mut own: BTreeMap<_, _> = own.into_iter().map(|print| (print.contract, print)).collect();
         let mut stream = BufReader::new(self.net.open(partner, false).await?);
-        write_value(&mut stream, &Opening::Ledger).await?;
+        write_value(&mut stream, &Opening::Ledger { since }).await?;
+        let since: Time = timeout(STALL * 10, read_value(&mut stream)).await??;
+        let kept = own.into_iter().filter(|(granted, _)| *granted >= since);
+        let mut own: BTreeMap<_, _> = kept.map(|(_, print)| (print.contract, print)).collect();
         let mut comparison = Comparison::default();
         while let Some(theirs) = timeout(STALL * 10, read_value::<Option<Fingerprint>>(&mut stream)).await?? {
             let latest = || Some(Fingerprint::of(&self.store.entry(theirs.contract)?.contract));

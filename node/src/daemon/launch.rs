@@ -54,8 +54,12 @@ impl Daemon {
 
     pub(super) async fn launch(
         &self,
-        Launch { proposal, permit, task, tenancy, confined, account, leased, billing, slot }: Launch,
+        Launch { proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted }: Launch,
     ) {
+        tokio::time::sleep_until(self.launches_from).await;
+        if is_doubted {
+            self.backend.stop(proposal.id(), false).await;
+        }
         let (contract, total) = (proposal.id(), proposal.shape.total());
         let work = proposal.work.expect("only jobs are launched");
         let loaded = self.loaded();
@@ -107,6 +111,7 @@ impl Daemon {
                 _ => task.parts.clone(),
             },
             is_one_node: false,
+            clock: crate::clock::Anchor::present(),
             is_virtual: task.is_virtual,
         };
         let vo = proposal.group.split('/').nth(1).unwrap_or_default();

@@ -111,6 +111,13 @@ async fn dismiss_strays(daemon: &Daemon) {
         return;
     }
     let closed = move |site: &mut crate::site::Site| {
+        // A partner may yet bring back the contract of a job that runs.
+        let is_catching_up =
+            site.unheard().next().is_some() || site.recovery().is_some_and(|one| one.heard.is_empty());
+        let is_early = site
+            .recovery()
+            .is_some_and(|one| crate::clock::now() < one.since + intertie_protocol::Span::days(1));
+        strays.retain(|contract| !(is_catching_up && is_early) || site.entry(*contract).is_some());
         strays.retain(|contract| site.tenancy(*contract).is_none());
         strays.retain(|contract| site.entry(*contract).is_none_or(|entry| entry.contract.receipt.is_some()));
         strays

@@ -67,7 +67,8 @@ impl Daemon {
         let Opening::Fetch { contract, part, offset, follow } = opening else {
             return match opening {
                 Opening::Probe { bytes } => self.serve_probe(site, bytes, stream).await,
-                _ => self.list_ledger(site, stream).await,
+                Opening::Ledger { since } => self.list_ledger(site, since, stream).await,
+                _ => Ok(()),
             };
         };
         let file = match self.engine.call(move |own| own.file_for(site, contract, part)).await {

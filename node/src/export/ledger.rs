@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Export, LARGEST, from_hex, to_hex};
 use crate::api::ledger_types::BalanceView;
+use crate::site::Archived;
 
 const FORMAT: &str = "intertie-ledger/1";
 
@@ -24,6 +25,7 @@ enum Item {
     Ledger { format: String, site: String },
     Certificate(String),
     Paper(String),
+    Archived(Archived),
     Contract(Box<Export>),
     Seal(String),
 }
@@ -44,6 +46,7 @@ impl Writer {
         site: SiteId,
         certificates: &[Signed<Certificate>],
         papers: &[Paper],
+        archived: &[Archived],
     ) -> String {
         let head = Item::Ledger { format: FORMAT.into(), site: site.to_string() };
         let certificates = certificates.iter().map(|certificate| Item::Certificate(to_hex(certificate)));
@@ -52,6 +55,7 @@ impl Writer {
             .into_iter()
             .chain(certificates)
             .chain(papers)
+            .chain(archived.iter().copied().map(Item::Archived))
             .fold("[\n".into(), |text, item| text + &self.item(&item))
     }
 
@@ -77,6 +81,8 @@ pub(crate) struct Findings {
     pub(crate) sealed: String,
     pub(crate) papers: usize,
     pub(crate) contracts: u64,
+    /// That the balances count on the site's word, and that are in other files.
+    pub(crate) archived: u64,
     pub(crate) balances: Vec<BalanceView>,
 }
 
@@ -93,6 +99,7 @@ struct Audit {
     site: Option<SiteId>,
     keys: Keyring,
     papers: BTreeSet<Hash>,
+    archived: u64,
     contracts: u64,
     /// Contracts come in this order, so none can come twice.
     last: Option<(Time, Hash)>,
@@ -111,6 +118,17 @@ impl Audit {
             (Item::Ledger { .. }, Some(_)) | (_, None) => bail!("a ledger has one head, which comes first"),
             (Item::Certificate(text), _) => self.keys.add(&from_hex(text)?)?,
             (Item::Paper(text), Some(site)) => self.paper(site, codec::decode(&hex::decode(text)?)?)?,
+            (Item::Archived(archived), Some(site)) => {
+                self.archived = self
+                    .archived
+                    .saturating_add(archived.lent.contracts)
+                    .saturating_add(archived.borrowed.contracts);
+                if archived.partner != site {
+                    let books = self.books.entry(archived.partner).or_default();
+                    (books.lent, books.borrowed) =
+                        (books.lent.plus(archived.lent), books.borrowed.plus(archived.borrowed));
+                }
+            }
             (Item::Contract(export), Some(site)) => self.contract(site, export)?,
             (Item::Seal(text), Some(site)) => {
                 let seal: Signed<Seal> = from_hex(text)?;
@@ -170,7 +188,15 @@ impl Audit {
             balances.push(BalanceView::of((name_of(*partner), *partner), (*lent, *borrowed), settlements));
         }
         let (site, site_id, sealed) = (name_of(site), site.to_string(), sealed.to_string());
-        Ok(Findings { site, site_id, sealed, papers: self.papers.len(), contracts: self.contracts, balances })
+        Ok(Findings {
+            site,
+            site_id,
+            sealed,
+            papers: self.papers.len(),
+            contracts: self.contracts,
+            archived: self.archived,
+            balances,
+        })
     }
 }
 

@@ -99,7 +99,7 @@ impl Net {
     }
 
     /// Names go through the system's resolver, so that they mean what they do to every other program here.
-    async fn dial_each(&self, addresses: &[String]) {
+    pub(crate) async fn dial_each(&self, addresses: &[String]) {
         for address in addresses {
             let Ok(Ok(found)) = timeout(LONGEST_PAUSE, tokio::net::lookup_host(address)).await else {
                 continue;

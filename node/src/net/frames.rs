@@ -16,9 +16,12 @@ pub(super) async fn read_frame(stream: &mut (impl AsyncRead + Unpin), largest: u
     if length > largest {
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("a frame of {length} bytes")));
     }
-    let mut frame = vec![0; length];
-    stream.read_exact(&mut frame).await?;
-    Ok(frame)
+    // It grows with what arrives, so that a length alone costs nothing.
+    let mut frame = Vec::with_capacity(length.min(16 << 10));
+    match stream.take(length as u64).read_to_end(&mut frame).await? == length {
+        true => Ok(frame),
+        false => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
 }
 
 pub(super) fn push_frame(buffer: &mut Vec<u8>, payload: &[u8]) {

@@ -8,7 +8,7 @@ use intertie_protocol::{Certificate, Message, Opening, Signed, SiteId, WIRE_VERS
 
 use libp2p::swarm::ConnectionId;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
 use super::frames::{push_frame, read_frame, read_value, write_value};
@@ -16,13 +16,25 @@ use super::members::peer_id;
 use super::streams::{Connection, Opener, Stream, Way};
 use super::swarm::Command;
 use super::{Asked, Net, upkeep};
-use crate::daemon::{Drops, now};
+use crate::daemon::{Drops, Ticket, now};
+use crate::pace::Pace;
 use crate::site::Event;
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(30);
 
-const MOST_UNSENT: usize = 65_536;
+/// In bytes: of messages that the other site has not taken, and of its own that this site has not handled.
+const MOST_UNSENT: usize = 64 << 20;
+const WINDOW: usize = 2 * codec::LARGEST;
+/// A message counts as at least so many bytes of the window, and so many more of what is unsent.
+const LEAST_IN_WINDOW: usize = 32 << 10;
+const OVERHEAD: usize = 64;
+/// Links of sites that are no members.
+pub(super) const MOST_STRANGERS: usize = 128;
+/// Of a site's pace: a request on a stream of its own or a heartbeat; what does not decode; a whole ledger.
+const REQUEST: Duration = Duration::from_millis(1);
+const NONSENSE: Duration = Duration::from_millis(5);
+const LEDGER: Duration = Duration::from_millis(250);
 /// Both sites' streams together stay below yamux's 512, past which it closes the connection.
 const MOST_TRANSFERS: usize = 16;
 const MOST_FOLLOWED: usize = 128;
@@ -34,8 +46,13 @@ pub(super) struct Link(Arc<Shared>);
 struct Shared {
     certificate: Signed<Certificate>,
     way: Way,
-    outbox: mpsc::Sender<Box<Message>>,
-    overflow: Notify,
+    outbox: mpsc::UnboundedSender<(Vec<u8>, OwnedSemaphorePermit)>,
+    unsent: Arc<Semaphore>,
+    /// Why it is to end.
+    ending: watch::Sender<Option<&'static str>>,
+    /// These two are shared by all links of the site.
+    window: Arc<Semaphore>,
+    pace: Arc<Pace>,
     opener: Opener,
     transfers: Arc<Semaphore>,
     followed: Arc<Semaphore>,
@@ -52,8 +69,16 @@ impl Link {
 
     /// A site that does not read loses the link rather than one message, so that both say everything again.
     pub(super) fn send(&self, message: Message) {
-        if self.0.outbox.try_send(Box::new(message)).is_err() {
-            self.0.overflow.notify_one();
+        let bytes = codec::encode(&message);
+        match self.0.unsent.clone().try_acquire_many_owned((bytes.len() + OVERHEAD) as u32) {
+            Ok(room) => drop(self.0.outbox.send((bytes, room))),
+            Err(_) => drop(self.0.ending.send_replace(Some("it does not read what is sent"))),
+        }
+    }
+
+    pub(super) fn end_if_older(&self, serial: u32) {
+        if self.0.certificate.serial < serial {
+            self.0.ending.send_replace(Some("its key has been replaced"));
         }
     }
 
@@ -67,6 +92,10 @@ impl Link {
 }
 
 pub(super) async fn run(net: Net, id: ConnectionId, mut connection: Connection) {
+    let is_stranger = !connection.way.admitted && !connection.way.dialled;
+    let Ok(_place) = is_stranger.then(|| net.0.strangers.clone().try_acquire_owned()).transpose() else {
+        return net.command(Command::Close(id));
+    };
     match timeout(HEARTBEAT, greet(&net, &mut connection)).await {
         Ok(Ok((certificate, stream))) => converse(&net, certificate, stream, connection).await,
         Ok(Err(error)) => count(&net, &error),
@@ -110,8 +139,13 @@ async fn greet(net: &Net, connection: &mut Connection) -> io::Result<(Signed<Cer
         let why = format!(
             "{name} speaks versions {oldest} to {newest}, and this site {WIRE_VERSION}; upgrade the older"
         );
+        let is_known = connection.way.dialled || net.0.members.borrow().card(certificate.signer()).is_some();
+        let mut foreign = net.foreign();
+        let has_room = foreign.len() < MOST_STRANGERS;
+        foreign.extend((is_known && has_room).then(|| (certificate.signer(), why.clone())));
         return Err(io::Error::new(io::ErrorKind::Unsupported, why));
     }
+    net.foreign().remove(&certificate.signer());
     let shown = certificate.clone();
     let allowed = net.0.engine.call(move |own| own.may_link(&shown)).await;
     allowed.map_err(|why| io::Error::new(io::ErrorKind::PermissionDenied, why))?;
@@ -120,12 +154,20 @@ async fn greet(net: &Net, connection: &mut Connection) -> io::Result<(Signed<Cer
 
 async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, connection: Connection) {
     let (site, name) = (certificate.signer(), certificate.name.clone());
-    let (outbox, unsent) = mpsc::channel(MOST_UNSENT);
+    let ((outbox, unsent), other) = (mpsc::unbounded_channel(), net.link(site));
+    let (window, pace) = other.map_or_else(
+        || (Arc::new(Semaphore::new(WINDOW)), Arc::default()),
+        |other| (other.0.window.clone(), other.0.pace.clone()),
+    );
+    net.retire(&certificate);
     let link = Link(Arc::new(Shared {
         certificate,
         way: connection.way,
         outbox,
-        overflow: Notify::new(),
+        unsent: Arc::new(Semaphore::new(MOST_UNSENT)),
+        ending: Default::default(),
+        window,
+        pace,
         opener: connection.opener,
         transfers: Arc::new(Semaphore::new(MOST_TRANSFERS)),
         followed: Arc::new(Semaphore::new(MOST_FOLLOWED)),
@@ -134,12 +176,12 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
     if change_links(net, site, |links| links.push(link.clone())).await == 1 {
         tracing::info!("connected to {name}");
     }
-    let (reader, writer) = tokio::io::split(stream);
+    let ((reader, writer), mut ending) = (tokio::io::split(stream), link.0.ending.subscribe());
     let error = tokio::select! {
-        Err(error) = receive(net, site, reader) => error,
+        Err(error) = receive(net, site, &link, reader) => error,
         Err(error) = transmit(unsent, writer) => error,
-        () = accept(net, site, connection.inbound) => io::Error::other("the connection closed"),
-        () = link.0.overflow.notified() => io::Error::other("it does not read what is sent"),
+        () = accept(net, site, &link, connection.inbound) => io::Error::other("the connection closed"),
+        Ok(why) = ending.wait_for(Option::is_some) => io::Error::other(why.unwrap_or_default()),
         why = upkeep::outlive(net, site, &link) => io::Error::other(why),
         never = upkeep::measure(net, site, &link) => match never {},
     };
@@ -163,7 +205,7 @@ async fn change_links(net: &Net, site: SiteId, change: impl FnOnce(&mut Vec<Link
     let _in_order = net.0.announcing.lock().await;
     let mut own = net.0.links.borrow().get(&site).cloned().unwrap_or_default();
     change(&mut own);
-    own.sort_by_key(|link| (link.is_direct(), net.is_rightly_judged(link)));
+    own.sort_by_key(|link| (link.0.certificate.serial, link.is_direct(), net.is_rightly_judged(link)));
     let (count, newest) = (own.len(), own.last().map(|link| link.0.certificate.clone()));
     net.0.links.send_modify(|links| {
         drop(if own.is_empty() { links.remove(&site) } else { links.insert(site, own) })
@@ -172,22 +214,33 @@ async fn change_links(net: &Net, site: SiteId, change: impl FnOnce(&mut Vec<Link
     count
 }
 
-async fn receive(net: &Net, site: SiteId, reader: impl AsyncRead + Unpin) -> io::Result<()> {
-    let mut reader = BufReader::new(reader);
+/// A site that is over its pace or its window is not read from, which holds up nobody else.
+async fn receive(net: &Net, site: SiteId, link: &Link, reader: impl AsyncRead + Unpin) -> io::Result<()> {
+    let (mut reader, pace) = (BufReader::new(reader), &link.0.pace);
     loop {
         let frame = timeout(SILENCE, read_frame(&mut reader, codec::LARGEST)).await??;
-        if frame.is_empty() {
+        // A large message costs a second for each 64M.
+        pace.spend(if frame.is_empty() { REQUEST } else { Duration::from_micros(frame.len() as u64 / 64) })
+            .await;
+        let size = frame.len().max(LEAST_IN_WINDOW) as u32;
+        let place = link.0.window.clone().acquire_many_owned(size).await.map_err(io::Error::other)?;
+        if frame.is_empty() || link.0.ending.borrow().is_some() {
             continue;
         }
         match codec::decode(&frame) {
-            Ok(message) => net.0.engine.event(Event::Message(site, message)).await,
-            Err(error) => Drops::count(&net.0.engine.drops.malformed, error),
+            Ok(message) => {
+                net.0.engine.hear(site, message, Ticket { _place: place, pace: pace.clone() }).await
+            }
+            Err(error) => {
+                pace.charge(NONSENSE);
+                Drops::count(&net.0.engine.drops.malformed, error);
+            }
         }
     }
 }
 
 async fn transmit(
-    mut unsent: mpsc::Receiver<Box<Message>>,
+    mut unsent: mpsc::UnboundedReceiver<(Vec<u8>, OwnedSemaphorePermit)>,
     mut writer: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
     let mut messages = Vec::new();
@@ -196,20 +249,25 @@ async fn transmit(
         if timeout(HEARTBEAT, unsent.recv_many(&mut messages, 64)).await.is_err() {
             push_frame(&mut buffer, &[]);
         }
-        messages.drain(..).for_each(|message| push_frame(&mut buffer, &codec::encode(&message)));
+        messages.iter_mut().for_each(|(bytes, _)| push_frame(&mut buffer, &std::mem::take(bytes)));
         writer.write_all(&buffer).await?;
+        messages.clear();
         writer.flush().await?;
     }
 }
 
-async fn accept(net: &Net, site: SiteId, mut inbound: mpsc::UnboundedReceiver<Stream>) {
+async fn accept(net: &Net, site: SiteId, link: &Link, mut inbound: mpsc::UnboundedReceiver<Stream>) {
     let places = Arc::new(Semaphore::new(MOST_SERVED));
     while let Some(mut stream) = inbound.recv().await {
         stream.place = places.clone().acquire_owned().await.ok();
-        let net = net.clone();
+        let (net, pace) = (net.clone(), link.0.pace.clone());
+        pace.spend(REQUEST).await;
         tokio::spawn(async move {
             match timeout(HEARTBEAT, read_value(&mut stream)).await {
-                Ok(Ok(opening @ (Opening::Fetch { .. } | Opening::Ledger | Opening::Probe { .. }))) => {
+                Ok(Ok(
+                    opening @ (Opening::Fetch { .. } | Opening::Ledger { .. } | Opening::Probe { .. }),
+                )) => {
+                    pace.charge(LEDGER * matches!(opening, Opening::Ledger { .. }).into());
                     net.0.requests.send(Asked { site, opening, stream }).await.ok();
                 }
                 Ok(Ok(Opening::Clock)) => {

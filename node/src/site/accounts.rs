@@ -19,6 +19,8 @@ pub struct Account {
     pub borrowed: Totals,
     /// For each agreement with a budget, by its series: what guests have drawn in its latest period.
     drawn: Vec<(Hash, Drawn)>,
+    /// The contract that was settled last.
+    pub(super) last: Option<Hash>,
 }
 
 /// All the time is drawn with the grant, and the receipt gives back what was not used.
@@ -46,8 +48,8 @@ fn most_cost(proposal: &Proposal) -> i128 {
 
 impl Site {
     pub fn account(&self, partner: SiteId) -> Account {
-        let (lent, borrowed, drawn) = Default::default();
-        self.accounts.all.get(&partner).cloned().unwrap_or(Account { partner, lent, borrowed, drawn })
+        let (lent, borrowed, drawn, last) = Default::default();
+        self.accounts.all.get(&partner).cloned().unwrap_or(Account { partner, lent, borrowed, drawn, last })
     }
 
     fn edit_account(&mut self, partner: SiteId, edit: impl FnOnce(&mut Account)) {
@@ -161,11 +163,12 @@ impl Site {
     /// For a contract that has just been countersigned, at either site.
     pub(super) fn enter_settled(&mut self, contract: &Contract) {
         let (consumer, provider, totals) = (contract.consumer(), contract.provider(), Totals::of(contract));
+        let last = Some(contract.id());
         if provider != self.me {
-            self.edit_account(provider, |account| account.borrowed = account.borrowed.plus(totals));
+            self.edit_account(provider, |one| (one.borrowed, one.last) = (one.borrowed.plus(totals), last));
         } else if consumer != self.me {
             *self.accounts.exposure.entry(consumer).or_default() -= most_cost(&contract.proposal);
-            self.edit_account(consumer, |account| account.lent = account.lent.plus(totals));
+            self.edit_account(consumer, |one| (one.lent, one.last) = (one.lent.plus(totals), last));
         }
     }
 
@@ -219,7 +222,7 @@ impl Site {
 
     fn check_statement(&self, statement: &Signed<Statement>, unsettled: Vec<Hash>) -> Result<(), Refusal> {
         let from = statement.signer();
-        self.check_room_for_paper(from)?;
+        self.check_heard(from).and(self.check_room_for_paper(from))?;
         let contracts =
             BTreeSet::from_iter(unsettled).into_iter().filter_map(|id| Some(self.entry(id)?.contract));
         let crossing =

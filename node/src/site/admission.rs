@@ -55,6 +55,7 @@ impl Site {
     pub(super) fn judge_under_agreement(&self, proposal: &Proposal) -> Result<&Signed<Offer>, Refusal> {
         let offer = self.agreement_for(proposal)?;
         let terms = offer.lent_by(self.me);
+        self.check_footing(proposal.consumer())?;
         check_term(offer.expires, proposal.end_by())?;
         self.check_form(proposal, terms)?;
         check_covered(terms, proposal.vo, proposal.is_forwarded())?;
@@ -69,6 +70,8 @@ impl Site {
             let reason = format!("{MOST_UNSETTLED} receipts are waiting for their countersignature");
             return Err(Refusal::later("ledger.unsettled", reason, None));
         }
+        self.check_not_archived(proposal)?;
+        self.check_files(proposal)?;
         self.check_account(proposal).map(|()| offer)
     }
 

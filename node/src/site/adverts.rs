@@ -66,8 +66,10 @@ impl Site {
 
     /// Says again what a lost message would otherwise leave unsaid.
     pub(super) fn refresh(&mut self, site: SiteId) {
+        self.send_keys(site, self.me);
         self.send_directory(site);
         self.send_standing(site);
+        self.recall(site);
         self.send_open_offers(site);
         self.advertise_afresh(site);
         self.timers.no_later_than(Timer::Refresh, self.now + REFRESH);

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use intertie_policy::{Account, Cap, Quotas};
-use intertie_protocol::{Charter, Hash, Message, Proposal, Refusal, Release, Signed, SiteId, Time, VoId};
+use intertie_protocol::{
+    Charter, Hash, Message, Proposal, Refusal, Release, RootKey, Signed, SiteId, Time, VoId,
+};
 
 use super::interface::authorise;
 use super::timers::Timer;
@@ -55,13 +57,17 @@ impl Site {
 
     pub(super) fn restore_charter(&mut self, charter: Signed<Charter>) {
         let (id, earlier) = (charter.vo(), self.vos.remove(&charter.vo()));
-        let (account, secret, releases, archived) = match earlier {
+        let (account, mut secret, releases, archived) = match earlier {
             Some(vo) => {
                 let archived = vo.archived && *vo.charter() == charter;
                 (vo.quotas.into_account(), vo.secret, vo.releases, archived)
             }
             None => (Account::default(), None, BTreeMap::new(), false),
         };
+        if secret.is_none() && charter.keeper == self.me {
+            let derived = Some(self.secret_for(&charter.name));
+            secret = derived.filter(|secret| RootKey::from_secret(secret).public() == id.0);
+        }
         let matters =
             charter.groups.iter().any(|group| group.quota.limits()) || !charter.vouchers.contains(&self.me);
         let is_watched = matters && !charter.holders.is_empty();
@@ -141,7 +147,15 @@ impl Site {
             }
             Some(known) => {
                 let same = (known.keeper, &known.name) == (charter.keeper, &charter.name);
-                authorise(same && charter.keeper != self.me, "a charter with another name or keeper")?;
+                // A keeper that has been restored gets its own later versions back.
+                authorise(
+                    same && (charter.keeper != self.me || self.recovery().is_some()),
+                    "a charter with another name or keeper",
+                )?;
+            }
+            None if charter.keeper == self.me && self.recovery().is_some() => {
+                let is_own = RootKey::from_secret(&self.secret_for(&charter.name)).public() == vo.0;
+                authorise(is_own, "the charter of a VO whose key this site does not have")?;
             }
             None => {
                 let kept_there = self.charters().filter(|known| known.keeper == from).count();

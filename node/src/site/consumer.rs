@@ -1,8 +1,8 @@
 //! The consumer's side of a contract, up to the receipt: the permit, cancelling, and giving a job up for lost.
 
 use intertie_protocol::{
-    Contract, Fellow, Hash, JobId, Message, Permit, Progress, Proposal, SiteId, Span, Status, Time, Want,
-    Wish,
+    Contract, Fellow, Hash, JobId, Message, Permit, Progress, Proposal, Received, SiteId, Span, Status, Time,
+    Want, Wish,
 };
 
 use super::interface::authorise;
@@ -59,6 +59,12 @@ impl Site {
         self.learn(&certificates);
         if contract.received.is_some() {
             self.send_countersignature(&contract);
+            return Ok(());
+        }
+        if known.is_none() && self.is_archived(&contract) {
+            // Its provider has missed the countersignature, which is worth no new record.
+            let received = receipt.map(|one| self.identity.key.sign(Received { receipt: one.id() }));
+            self.send_countersignature(&Contract { received, ..contract });
             return Ok(());
         }
         if known.is_none() {
@@ -219,18 +225,16 @@ impl Site {
         if self.ledger.get(contract).is_some() {
             return self.send_want(contract);
         }
-        self.send(
-            site,
-            Message::Want(Want { contract, permit: None, task: None, wish: Wish::Cancel, received: None }),
-        );
+        self.send_wish(site, Want { contract, permit: None, task: None, wish: Wish::Cancel, received: None });
     }
 
     pub(super) fn send_want(&mut self, id: Hash) {
+        let is_frozen = self.is_frozen(self.ledger.entry(id));
         let live = self.ledger.annotate(id);
         let Entry { contract, wish, upstream, .. } = live.entry.clone();
         let held =
             matches!(live.progress, Some(Progress::Queued(_) | Progress::Running(_) | Progress::Noticed(..)));
-        if contract.receipt.is_some() || !self.peers.is_connected(contract.provider()) {
+        if contract.receipt.is_some() || is_frozen || !self.peers.is_connected(contract.provider()) {
             live.answered();
             return self.watch_consumed(id);
         }
@@ -244,9 +248,10 @@ impl Site {
         let task = self.placed_under(job, id).then(|| self.jobs[&job].task.clone());
         let is_pursued = self.is_pursued(job, id) || self.bookings.wanted.contains_key(&id);
         let wish = if task.is_some() || upstream.is_some() || is_pursued { wish } else { Wish::Cancel };
+        // A job that is known only from a partner's ledger has no command.
+        let task = task.filter(|task| !held && task.command.is_empty() == contract.proposal.work.is_none());
         let (provider, permit) = (contract.provider(), contract.permit);
-        let want = Want { contract: id, permit, task: task.filter(|_| !held), wish, received: None };
-        self.send(provider, Message::Want(want));
+        self.send_wish(provider, Want { contract: id, permit, task, wish, received: None });
         self.watch_consumed(id);
     }
 

@@ -81,7 +81,7 @@ impl Site {
         Some(id)
     }
 
-    fn occupy(&mut self, id: Hash, fit: Fit, slot: Slot) {
+    pub(super) fn occupy(&mut self, id: Hash, fit: Fit, slot: Slot) {
         let entry = self.ledger.entry(id);
         let (holder, preemptible, reclaim_at) =
             (self.holder(&entry.contract), entry.contract.proposal.preemptible, entry.reclaim_at);
@@ -102,6 +102,7 @@ impl Site {
         let permit = entry.contract.permit.clone().expect("nothing is launched without one");
         let tenancy = self.outermost(&proposal).cloned().map(Box::new);
         let (slot, wish) = (entry.slot.clone().expect("it has one from its launch on"), entry.wish);
+        let is_doubted = entry.is_doubted;
         if proposal.signer() == self.me && self.has_queue(&proposal.pool) && proposal.appointment.is_none() {
             self.batch.queued.insert(id);
             self.timers.no_later_than(Timer::Offers, self.now + HEAD_START);
@@ -118,6 +119,7 @@ impl Site {
             leased,
             billing,
             slot,
+            is_doubted,
         };
         match wish {
             Wish::Cancel => self.emit(Output::Stop(id)),
@@ -145,13 +147,13 @@ impl Site {
     }
 
     pub(super) fn restore_provided(&mut self, id: Hash) {
-        let Entry { contract, slot, .. } = self.ledger.entry(id).clone();
+        let Entry { contract, slot, is_doubted, .. } = self.ledger.entry(id).clone();
         self.expose(&contract);
         if contract.receipt.is_some() {
             *self.ledger.unsettled.entry(contract.consumer()).or_default() += 1;
             return self.timers.set(Timer::Provided(id), self.now);
         }
-        match (self.book_again(id), slot, contract.permit) {
+        match (!is_doubted && self.book_again(id), slot, contract.permit) {
             (true, Some(_), _) => self.launch(id),
             (true, None, None) if contract.onward.is_empty() => self.await_permit(id),
             _ => {}
@@ -160,8 +162,12 @@ impl Site {
 
     /// Puts an open contract into a new calendar. One that has not started and has no place there is ended.
     pub(super) fn book_again(&mut self, id: Hash) -> bool {
-        let Entry { contract, slot, .. } = self.ledger.entry(id).clone();
+        let Entry { contract, slot, is_doubted, .. } = self.ledger.entry(id).clone();
         let proposal = &contract.proposal;
+        if is_doubted {
+            self.resume_doubted(id);
+            return true;
+        }
         if !contract.onward.is_empty() {
             self.book_passage_again(id);
             return true;
@@ -215,7 +221,10 @@ impl Site {
     /// For a contract that was never launched. After a launch only the backend, which holds the claim, can
     /// say that the job did not start.
     pub(super) fn close_unstarted(&mut self, id: Hash, cause: &str) {
-        let Entry { contract, slot, .. } = self.ledger.entry(id);
+        let Entry { contract, slot, is_doubted, .. } = self.ledger.entry(id);
+        if *is_doubted {
+            return;
+        }
         assert!(slot.is_none(), "only the backend may say that a launch did not start");
         if contract.proposal.is_reservation() && contract.permit.is_some() {
             return self.wind_up(contract.proposal.tenancy(), Ending::NotStarted, cause);
@@ -229,6 +238,9 @@ impl Site {
         let Some(live) = self.ledger.get(id).filter(|live| live.entry.contract.receipt.is_none()) else {
             return;
         };
+        if live.entry.is_doubted {
+            return self.close_doubted(id, outcome);
+        }
         let contract = live.entry.contract.clone();
         self.tenancies.leave(&contract.proposal);
         match (contract.proposal.is_reservation(), &contract.permit) {
@@ -268,15 +280,20 @@ impl Site {
         self.sign_receipt(id, permit, outcome);
     }
 
-    pub(super) fn sign_receipt(&mut self, id: Hash, permit: Option<Hash>, outcome: Outcome) {
+    /// At the provider, for a contract that is about to get its receipt.
+    pub(super) fn count_receipt(&mut self, id: Hash, outcome: &Outcome) {
         let entry = self.ledger.edit(id);
         entry.task = None;
-        let contract = entry.contract.clone();
-        let (consumer, proposal) = (contract.consumer(), &contract.proposal);
-        self.draw(&contract, Span(proposal.duration.0 - proposal.held(&outcome).0), u64::saturating_sub);
-        let receipt =
-            self.identity.key.sign(Receipt { contract: id, permit, cost: proposal.cost(&outcome), outcome });
-        *self.ledger.unsettled.entry(consumer).or_default() += 1;
+        let (contract, proposal) = (entry.contract.clone(), entry.contract.proposal.clone());
+        self.draw(&contract, Span(proposal.duration.0 - proposal.held(outcome).0), u64::saturating_sub);
+        *self.ledger.unsettled.entry(contract.consumer()).or_default() += 1;
+    }
+
+    pub(super) fn sign_receipt(&mut self, id: Hash, permit: Option<Hash>, outcome: Outcome) {
+        self.count_receipt(id, &outcome);
+        let proposal = &self.ledger.entry(id).contract.proposal;
+        let (consumer, cost) = (proposal.signer(), proposal.cost(&outcome));
+        let receipt = self.identity.key.sign(Receipt { contract: id, permit, cost, outcome });
         if consumer == self.me {
             self.on_receipt(id, receipt);
         } else {
@@ -313,7 +330,8 @@ impl Site {
     }
 
     pub(super) fn review_provided(&mut self, id: Hash) {
-        let Some(live) = self.ledger.get(id).filter(|live| live.entry.is_live()) else { return };
+        let is_due = |live: &&super::ledger::Live| live.entry.is_live() && !self.is_frozen(&live.entry);
+        let Some(live) = self.ledger.get(id).filter(is_due) else { return };
         let (entry, repeat) = (&live.entry, live.repeat_at <= self.now);
         if self.provided_deadline(id) <= self.now {
             match (&entry.contract.receipt, &entry.slot, &entry.contract.permit) {

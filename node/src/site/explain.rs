@@ -109,6 +109,7 @@ impl Site {
     pub(super) fn unreachable(&self, site: SiteId) -> Option<Refusal> {
         (!self.peers.is_connected(site))
             .then(|| Refusal::later("site.unreachable", "cannot be reached", None))
+            .or_else(|| self.check_footing(site).err())
     }
 
     /// The quota that keeps a job waiting, wherever it might run.

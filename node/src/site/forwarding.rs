@@ -264,10 +264,18 @@ impl Site {
         }
         let permit = self.ledger.entry(downstream).contract.permit.clone();
         let wish = if in_time || permit.is_some() { want.wish } else { Wish::Cancel };
-        self.send(next, Message::Want(Want { contract: downstream, permit, wish, ..want }));
+        self.send_wish(next, Want { contract: downstream, permit, wish, ..want });
+    }
+
+    /// After a restore, a contract may have ended before the one that backs it.
+    fn is_passing(&self, upstream: Hash) -> bool {
+        self.ledger.get(upstream).is_some_and(|live| live.entry.contract.receipt.is_none())
     }
 
     pub(super) fn pass_progress(&mut self, upstream: Hash, progress: Progress) {
+        if !self.is_passing(upstream) {
+            return;
+        }
         if matches!(progress, Progress::Running(_) | Progress::Noticed(..)) {
             self.count_started(&self.ledger.entry(upstream).contract.proposal.clone());
         }
@@ -277,6 +285,9 @@ impl Site {
 
     /// For a downstream contract that has just got its receipt.
     pub(super) fn pass_receipt(&mut self, downstream: Hash, upstream: Hash) {
+        if !self.is_passing(upstream) {
+            return;
+        }
         let Contract { original, receipt, .. } = self.ledger.entry(downstream).contract.clone();
         let original = original.or(receipt).expect("it has a receipt");
         self.free_passage(&self.ledger.entry(upstream).contract.proposal.clone());

@@ -42,8 +42,10 @@ fn shrunk(shape: Shape, cpus: u64) -> Shape {
     Shape { nodes: nodes as u32, each: shape.each.zip(shape.each, |all, _| of(all)) }
 }
 
+type Held<'a> = (&'a Job, Vec<(&'a Portion, &'a Contract)>);
+
 impl Site {
-    fn held(&self, id: JobId) -> Result<(&Job, Vec<(&Portion, &Contract)>), Refusal> {
+    fn held(&self, id: JobId) -> Result<Held<'_>, Refusal> {
         let job = self
             .jobs
             .get(&id)

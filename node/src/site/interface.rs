@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use intertie_policy::Slot;
 use intertie_protocol::{
-    Blob, Certificate, Charter, Hash, Invalid, JobId, Listing, Message, Outcome, Permit, Proposal, Refusal,
-    Signed, SiteId, Task, Time,
+    Blob, Certificate, Charter, Contract, Hash, Invalid, JobId, Listing, Message, Outcome, Permit, Place,
+    Proposal, Refusal, Signed, SiteId, Task, Time,
 };
 
 use super::{Availability, Entry, Job, Record, Survey, Tenancy};
@@ -27,6 +27,7 @@ pub enum Event {
     /// The same of a file that has come from that site.
     Transferred(SiteId, u64),
     Surveyed(Survey),
+    DiskLow(bool),
     /// The answers to [`Output::SetUp`] and [`Output::TearDown`].
     SetUp(Hash, Result<(), String>),
     TornDown(Hash, Result<(), String>),
@@ -96,6 +97,9 @@ pub enum Output {
     Abandon(Hash),
     /// Delete what a launch left.
     Purge(Hash),
+    /// This partner has shown, with this contract, that the store has lost something. Open the site again, before
+    /// any other output is carried out.
+    RolledBack(SiteId, Hash),
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +118,8 @@ pub struct Launch {
     pub billing: super::Billing,
     /// Where the calendar has it. With no nodes, the batch system chooses.
     pub slot: Slot,
+    /// The job is withdrawn first, so that it is only followed if it has started.
+    pub is_doubted: bool,
 }
 
 #[derive(Debug, Default)]
@@ -127,6 +133,8 @@ pub trait Archive: Send {
     fn job(&self, id: JobId) -> Option<Job>;
     fn entry(&self, id: Hash) -> Option<Entry>;
     fn edition(&self, id: Hash) -> Option<Signed<Charter>>;
+    /// In the order of their places.
+    fn contracts(&self, after: Option<Place>, most: usize) -> Vec<Contract>;
 }
 
 /// Why a message was ignored.

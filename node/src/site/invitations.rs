@@ -213,7 +213,10 @@ impl Site {
         authorise(*offer == invited, "an offer that differs from its invitation")?;
         if used_by != Some(from) {
             let name = keys.name(from).expect("vetting found a certificate");
-            let checked = self.check_invitation(&invitation, used_by.is_some());
+            let checked = match invitation.key_serial() <= self.revoked() {
+                true => Err(Refusal::never("key.revoked", format!("its key has been revoked; {ASK_AGAIN}"))),
+                false => self.check_invitation(&invitation, used_by.is_some()),
+            };
             if let Err(refusal) = checked.and(self.check_newcomer(from, name)).and(self.check_clock(&offer)) {
                 self.send(from, Message::JoinRefused { offer: offer.id(), refusal });
                 return Ok(());

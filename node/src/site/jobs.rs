@@ -5,6 +5,7 @@ use std::sync::Arc;
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish, codec};
 
 use super::batch::is_left_to_queue;
+use super::recovery::RESTORED;
 use super::timers::back_off;
 use super::{Job, JobState, Request, Role, Site};
 
@@ -35,12 +36,14 @@ impl Site {
         let id = JobId(Hash::of(&codec::encode(&(self.me, &request.user, key))).0);
         if let Some(job) = self.job(id) {
             let same = job.request == request && *job.task == Task { salt: job.task.salt, ..task };
-            return if same { Ok(id) } else { Err(Rejection::KeyReused(id)) };
+            return if same || job.is_doubted { Ok(id) } else { Err(Rejection::KeyReused(id)) };
         }
         if request.reserve().is_none() {
             task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
         }
         check_request(&request)?;
+        let has_room = self.check_disk().and_then(|()| self.check_user(&request.user));
+        has_room.map_err(|refusal| Rejection::Refused(vec![(self.me, refusal)]))?;
         if self.queue.waiting.len() + self.bookings.waiting.len() >= self.policy.most_waiting {
             let reason =
                 format!("{} jobs are waiting, the most that the site allows", self.policy.most_waiting);
@@ -51,6 +54,7 @@ impl Site {
         let job = self.new_job(id, request, task);
         if job.whole().is_some() {
             self.check_ever(&job).map_err(Rejection::Refused)?;
+            self.tallies.enter_job(&job);
             self.jobs.insert(id, job);
             self.line_up_whole(id);
             return Ok(id);
@@ -59,6 +63,7 @@ impl Site {
         if prospects.is_hopeless() {
             return Err(Rejection::Refused(prospects.refusals));
         }
+        self.tallies.enter_job(&job);
         self.jobs.insert(id, job);
         self.enqueue(id, prospects, Time(0));
         Ok(id)
@@ -77,6 +82,7 @@ impl Site {
             cancelled: false,
             attempt: None,
             setbacks: 0,
+            is_doubted: false,
             note: String::new(),
         }
     }
@@ -120,6 +126,7 @@ impl Site {
         let open =
             contract.filter(|contract| contract.receipt.is_none()).map(|contract| contract.proposal.clone());
         let is_whole = job.whole().is_some();
+        self.tallies.enter_job(&job);
         self.jobs.restore(id, job);
         if is_whole {
             if state == JobState::Waiting { self.line_up_whole(id) } else { self.stir(id) }
@@ -133,6 +140,7 @@ impl Site {
     pub(super) fn end_job(&mut self, id: JobId, state: JobState, note: String) {
         self.dequeue(id);
         let job = self.jobs.edit(id);
+        self.tallies.leave_job(job);
         (job.state, job.note) = (state, note);
         match job.role {
             Role::Single => {}
@@ -172,7 +180,8 @@ impl Site {
         let (state, cause) = match outcome.ending {
             Ending::NotStarted if cancelled => (JobState::Cancelled(ended), String::new()),
             Ending::NotStarted if job.role != Role::Single => (JobState::Failed(ended), if outcome.note.is_empty() { "it never started".into() } else { String::new() }),
-Ending::NotStarted if state == JobState::Placed => {
+Ending::NotStarted if job.is_doubted => (JobState::Lost(ended), format!("{RESTORED}; it may have run")),
+            Ending::NotStarted if state == JobState::Placed => {
                 return self.on_not_started(id, contract, &outcome.note);
             }
             Ending::NotStarted => (JobState::Failed(ended), "it never started".into()),
@@ -192,7 +201,7 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
                 (JobState::Failed(ended), "it exceeded its memory; ask for more with --memory".into())
             }
             Ending::OutputLimit => (JobState::Failed(ended), "it exceeded its output limit".into()),
-            Ending::Preempted if job.request.rerun && !cancelled && state == JobState::Placed => {
+            Ending::Preempted if job.may_rerun() && !cancelled && state == JobState::Placed => {
                 return self.try_again(id, false, "");
             }
             Ending::Preempted => (
@@ -211,7 +220,7 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
     pub(super) fn lose(&mut self, id: JobId, cause: &str) {
         self.let_go(id);
         let job = &self.jobs[&id];
-        if job.request.rerun && !job.cancelled && job.setbacks < MOST_SETBACKS {
+        if job.may_rerun() && !job.cancelled && job.setbacks < MOST_SETBACKS {
             return self.try_again(id, true, cause);
         }
         self.end_job(id, JobState::Lost(self.now), format!("{cause}; it may have run"));

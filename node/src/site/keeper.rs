@@ -2,8 +2,8 @@
 
 use intertie_policy::{amend, check_manager, reallocate};
 use intertie_protocol::{
-    Change, Charter, Document, Message, Name, Person, Petition, Refusal, Release, RootKey, Signed, SiteId,
-    Span, Time, VoId,
+    Change, Charter, Document, Hash, Message, Name, Person, Petition, Refusal, Release, RootKey, Signed,
+    SiteId, Span, Time, VoId, codec,
 };
 
 use super::charters::MOST_VOS;
@@ -22,6 +22,11 @@ pub struct Governor {
 }
 
 impl Site {
+    /// The key for a new VO follows from the site's own VO's, so that a site with nothing but its keys has it again.
+    pub fn secret_for(&self, name: &Name) -> [u8; 32] {
+        Hash::of(&codec::encode(&("intertie/vo-key/1", self.identity.vo_secret, name))).0
+    }
+
     /// Makes the user its manager and member, and this site its keeper.
     pub fn create_vo(
         &mut self,
@@ -38,6 +43,12 @@ impl Site {
             return Err(Refusal::never(
                 "vo.name",
                 format!("this site already vouches for a VO named {name}; choose another name"),
+            ));
+        }
+        if self.vos.contains_key(&VoId(RootKey::from_secret(&secret).public())) {
+            return Err(Refusal::never(
+                "vo.name",
+                format!("this site has had a VO named {name}; choose another name"),
             ));
         }
         if self.vos.len() >= MOST_VOS {
@@ -136,6 +147,10 @@ impl Site {
             known.charter(),
             known.secret.ok_or_else(|| Refusal::never("vo.key", "this site has lost the VO's key"))?,
         );
+        // A holder may have a later version than this site has kept. One that is away must not cost the others their lease.
+        let since = self.recovery().map_or(Time(0), |recovery| recovery.since);
+        let mut holders = before.holders.iter().filter(|_| self.now < since + Span(before.lease.0 / 4));
+        holders.try_for_each(|holder| self.check_heard(holder.site))?;
         let current = known.releases.iter().filter(|(_, release)| release.version == before.version);
         let releases: Vec<_> =
             current.clone().map(|(site, release)| (*site, &**release)).chain([(self.me, own)]).collect();

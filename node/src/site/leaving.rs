@@ -99,6 +99,7 @@ impl Site {
 
     /// Without a pool, for a job that would only pass through.
     pub(super) fn check_drain(&self, pool: Option<&Name>, is_guest: bool) -> Result<(), Refusal> {
+        self.check_disk()?;
         pool.iter().try_for_each(|_| self.check_batch_system())?;
         let applies = |drain: &&Drain| {
             (drain.pool.is_none() || drain.pool.as_ref() == pool) && (is_guest || !drain.guests_only)

@@ -43,6 +43,8 @@ pub(super) struct Live {
     pub(super) doomed: Option<String>,
     /// At home: where the job goes if it is withdrawn in time.
     pub(super) bound_for: Option<Lead>,
+    /// At the provider of a doubted contract: whether the backend is being asked what became of it.
+    pub(super) is_followed: bool,
     pub(super) tries: u32,
     /// When to say the last thing again.
     pub(super) repeat_at: Time,
@@ -60,6 +62,7 @@ impl Live {
             reserving: false,
             doomed: None,
             bound_for: None,
+            is_followed: false,
             tries: 0,
             repeat_at: Time::NEVER,
         }
@@ -95,6 +98,7 @@ impl Live {
 #[derive(Default)]
 pub(super) struct Ledger {
     live: Table<Hash, Live>,
+    pub(super) edits: u64,
     /// By agreement: contracts that are granted here and neither launched nor over.
     pub(super) unstarted: BTreeMap<Hash, u32>,
     /// Running guests that may be given notice, by their start.
@@ -130,11 +134,13 @@ impl Ledger {
     }
 
     pub(super) fn insert(&mut self, entry: Entry) {
+        self.edits += 1;
         self.index(&entry.contract);
         self.live.insert(entry.contract.id(), Live::new(entry));
     }
 
     pub(super) fn edit(&mut self, id: Hash) -> &mut Entry {
+        self.edits += 1;
         &mut self.live.edit(id).entry
     }
 
@@ -160,6 +166,7 @@ impl Site {
         let (id, consumer, provider) =
             (entry.contract.id(), entry.contract.consumer(), entry.contract.provider());
         self.ledger.index(&entry.contract);
+        self.tallies.count_files(self.me, &entry);
         self.ledger.live.restore(id, Live::new(entry));
         if provider == self.me {
             self.restore_provided(id);

@@ -62,6 +62,8 @@ impl Site {
         if matches!(paper, Paper::Agreement(_) | Paper::Termination(_)) {
             self.review_card();
             self.send_standing(site);
+            self.send_keys(site, self.me);
+            self.timers.no_later_than(super::Timer::Recall(site), self.now);
             self.send_charters(site);
             self.send_directory(site);
             self.advertise_afresh(site);

@@ -41,9 +41,11 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn new(own: &Signed<Certificate>) -> Self {
+    pub(super) fn new(own: &super::Identity) -> Self {
         let mut peers = Self::default();
-        peers.keys.add(own).expect("a working key has a sound certificate");
+        for certificate in own.earlier.iter().chain([own.key.certificate()]) {
+            peers.keys.add(certificate).expect("an identity's certificates are sound");
+        }
         peers
     }
 
@@ -85,7 +87,7 @@ impl Peers {
         if let Some(known) = self.get(site) {
             authorise(known.about.card.vo == peer.about.card.vo, "a site may not change its own VO")?;
             // An equal one still counts: a site that joins cannot yet say which of its rules name the other.
-            let order = |about: &About| (about.card.issued, about.revision);
+            let order = |about: &About| (about.card.key_serial(), about.card.issued, about.revision);
             if order(&known.about) > order(&peer.about) {
                 peer.about = known.about.clone();
             }
@@ -106,7 +108,7 @@ impl Peers {
         if certificates.iter().all(|certificate| self.holds(certificate)) {
             return Ok(Cow::Borrowed(&self.keys));
         }
-        if certificates.len() > 64 || self.learned >= MOST_CERTIFICATES {
+        if certificates.len() > 8 * Certificate::MOST || self.learned >= MOST_CERTIFICATES {
             return Err(Dropped::Oversized("more certificates than this site keeps"));
         }
         let concerned = certificates.iter().all(|certificate| sites.contains(&certificate.signer()));
@@ -166,7 +168,9 @@ impl Site {
     /// Whether the holder of the certified key may have a link at all.
     pub fn may_link(&self, certificate: &Signed<Certificate>) -> Result<(), Dropped> {
         authorise(certificate.signer() != self.me, "a link from this site to itself")?;
-        let newest = self.peers.keys.certificates(certificate.signer()).next_back();
+        let gossiped = self.member(certificate.signer()).map(|listing| &listing.certificate);
+        let known = self.peers.keys.certificates(certificate.signer()).next_back();
+        let newest = known.into_iter().chain(gossiped).max_by_key(|one| one.serial);
         let current = newest.is_none_or(|newest| newest == certificate || newest.serial < certificate.serial);
         authorise(current, "a key that has been replaced")
     }
@@ -175,7 +179,12 @@ impl Site {
         let site = certificate.signer();
         certificate.verify_root()?;
         self.may_link(&certificate)?;
+        if self.peers.get(site).is_some() {
+            self.peers.keys_with(&[site], std::slice::from_ref(&certificate))?;
+            self.learn(std::slice::from_ref(&certificate));
+        }
         self.peers.links.insert(site, certificate);
+        self.send_latest(site);
         self.forwarding.shown.remove(&site);
         self.note_contact(site);
         self.resume_joins(site);
@@ -192,6 +201,8 @@ impl Site {
 
     pub(super) fn on_disconnected(&mut self, site: SiteId) {
         self.peers.links.remove(&site);
+        // Its clock is measured anew on the next link.
+        self.peers.contacts.entry(site).and_modify(|contact| contact.offset = None);
         self.forwarding.shown.remove(&site);
         self.adverts.forget(site);
         self.reaches.stale |= self.is_partner(site);

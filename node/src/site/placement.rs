@@ -56,6 +56,7 @@ impl Site {
     fn may_ask(&self, job: &Job, waiting: &Waiting, route: &Route) -> bool {
         waiting.rebuffs.get(&route.lead()).is_none_or(|rebuff| rebuff.until <= self.now)
             && self.backed_off(&job.request, route.host).is_none()
+            && self.check_footing(route.site).is_ok()
     }
 
     /// Of the routes whose adverts have room now, the best by the site's rule of choice.
@@ -148,7 +149,9 @@ impl Site {
                 live.entry.contract.permit.as_ref().is_none_or(|one| one.issued + stay <= self.now);
             let slow =
                 has_stayed && (is_home || live.planned_start().is_some_and(|start| start > self.now + SLACK));
-            let Some(job) = self.jobs.get(&proposal.job).filter(|_| slow) else { continue };
+            let Some(job) = self.jobs.get(&proposal.job).filter(|job| slow && !job.is_doubted) else {
+                continue;
+            };
             let Prospects { routes, home, .. } = self.prospects(&job.request);
             let is_other = |fit: &Fit| self.policy.pools[fit.pool].name != proposal.pool;
             let fits: Vec<_> = home.into_iter().filter(|fit| is_home && is_other(fit)).collect();

@@ -79,6 +79,7 @@ impl Site {
 
     pub(super) fn enter_provided(&mut self, entry: Entry) {
         self.expose(&entry.contract);
+        self.tallies.count_files(self.me, &entry);
         self.draw(&entry.contract, entry.contract.proposal.duration, u64::saturating_add);
         self.ledger.insert(entry);
     }
@@ -235,7 +236,7 @@ impl Site {
     /// Whether that ended the contract on the spot.
     pub(super) fn obey(&mut self, id: Hash, wish: Wish) -> bool {
         let entry = self.ledger.entry(id);
-        if entry.contract.proposal.is_reservation() && entry.contract.permit.is_some() {
+        if entry.contract.proposal.is_reservation() && entry.contract.permit.is_some() && !entry.is_doubted {
             self.obey_for_reservation(&entry.contract.proposal.clone(), wish);
             return false;
         }
@@ -280,6 +281,9 @@ impl Site {
     }
 
     fn send_status(&mut self, entry: &Entry) {
+        if self.is_frozen(entry) {
+            return;
+        }
         let contract = &entry.contract;
         let progress = match (
             &contract.receipt,

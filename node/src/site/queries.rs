@@ -131,6 +131,7 @@ impl Site {
             && self.live_entries().next().is_none()
             && self.ledger.unstarted.values().chain(self.ledger.unsettled.values()).all(|count| *count == 0)
             && self.queue.is_empty()
+            && self.tallies.is_empty()
             && self.tenancies().next().is_none()
             && self.bookings.wanted.is_empty()
             && self.inquiries.open.is_empty()

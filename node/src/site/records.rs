@@ -9,7 +9,7 @@ use intertie_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Drain, Joint, Role, Stage, Tenancy};
+use super::{Account, Archived, Drain, Joint, Recovery, Role, Stage, Tenancy};
 
 /// A later record with the same kind and key replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +40,8 @@ pub enum Record {
     /// An offer that a standing rule has made or accepted.
     ByRule(Hash),
     Tenancy(Tenancy),
+    Recovery(Recovery),
+    Archived(Archived),
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
@@ -65,6 +67,8 @@ impl Record {
             Self::Account(account) => (b'b', account.partner.0),
             Self::ByRule(offer) => (b'r', offer.0),
             Self::Drains(_) => (b'd', [0; 32]),
+            Self::Recovery(_) => (b'w', [0; 32]),
+            Self::Archived(archived) => (b'x', archived.partner.0),
             Self::Invitation(issued) => (b'i', issued.invitation.id().0),
             Self::Charter(charter) => (b'v', charter.vo().0),
             Self::Edition(charter) => (Self::EDITION, charter.id().0),
@@ -205,6 +209,8 @@ pub struct Job {
     /// For the user: why it ended as it did, or until then its last setback.
     pub note: String,
     pub role: Role,
+    /// It comes from a restored store or from a partner's ledger, and gets no further attempt.
+    pub is_doubted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -262,6 +268,10 @@ impl Job {
         self.attempt.as_ref().filter(|_| self.state != JobState::Waiting)
     }
 
+    pub(super) fn may_rerun(&self) -> bool {
+        self.request.rerun && !self.is_doubted
+    }
+
     pub(super) fn next_attempt(&self) -> u32 {
         self.attempt.as_ref().map_or(1, |attempt| attempt.number + 1)
     }
@@ -287,6 +297,8 @@ pub struct Entry {
     pub reclaim_at: Option<Time>,
     /// At a site that passes the job on: the contract that this one backs.
     pub upstream: Option<Hash>,
+    /// It comes from a restored store or from a partner's ledger, and starts nothing.
+    pub is_doubted: bool,
 }
 
 impl Entry {
@@ -301,6 +313,7 @@ impl Entry {
             booked: None,
             reclaim_at: None,
             upstream: None,
+            is_doubted: false,
         }
     }
 

@@ -27,6 +27,7 @@ pub struct Policy {
     pub default_time: Span,
     pub longest_wait: Span,
     pub most_waiting: usize,
+    pub limits: super::Limits,
     pub plan_depth: usize,
     /// Of past usage, in fair share.
     pub half_life: Span,

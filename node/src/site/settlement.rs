@@ -1,8 +1,6 @@
 //! From receipt to countersignature, at both sites.
 
-use intertie_protocol::{
-    Contract, Hash, Message, Progress, Receipt, Received, Refusal, Signed, Time, Want, Wish,
-};
+use intertie_protocol::{Contract, Hash, Progress, Receipt, Received, Refusal, Signed, Time, Want, Wish};
 
 use super::timers::Timer;
 use super::{Entry, Output, Site};
@@ -34,9 +32,10 @@ impl Site {
 
     /// A job ends only once its files are home, so that whoever sees it done can read them.
     pub(super) fn collect(&mut self, id: Hash) {
-        let Entry { contract, upstream, .. } = self.ledger.entry(id);
-        let Some(receipt) = &contract.receipt else { return };
-        if receipt.outcome.files().next().is_none() {
+        let entry @ Entry { contract, upstream, .. } = self.ledger.entry(id);
+        let Some(receipt) = contract.receipt.as_ref().filter(|_| !self.is_frozen(entry)) else { return };
+        let is_settled = |upstream| self.ledger.get(upstream).is_none_or(|live| !live.entry.is_live());
+        if receipt.outcome.files().next().is_none() || entry.is_doubted && upstream.is_some_and(is_settled) {
             return self.countersign(id, Ok(()));
         }
         // A site in between has the host keep the files until home has countersigned.
@@ -49,12 +48,20 @@ impl Site {
 
     pub(super) fn countersign(&mut self, id: Hash, files: Result<(), String>) {
         let contract = self.ledger.get(id).map(|live| &live.entry.contract);
-        let Some(contract @ Contract { receipt: Some(receipt), received: None, .. }) = contract else {
-            return;
-        };
-        let (mut contract, receipt) = (contract.clone(), receipt.clone());
-        let received = self.identity.key.sign(Received { receipt: receipt.id() });
-        contract.received = Some(received.clone());
+        if let Some(Contract { receipt: Some(receipt), received: None, .. }) = contract {
+            self.file_countersignature(id, self.identity.key.sign(Received { receipt: receipt.id() }), files);
+            let contract = self.ledger.entry(id).contract.clone();
+            (contract.provider() != self.me).then(|| self.send_countersignature(&contract));
+        }
+    }
+
+    pub(super) fn file_countersignature(
+        &mut self,
+        id: Hash,
+        received: Signed<Received>,
+        files: Result<(), String>,
+    ) {
+        let contract = self.ledger.entry(id).contract.clone();
         self.timers.set(Timer::Consumed(id), Time::NEVER);
         if files.is_err() {
             self.emit(Output::Abandon(id));
@@ -64,8 +71,8 @@ impl Site {
         } else {
             self.ledger.edit(id).contract.received = Some(received);
             self.enter_settled(&contract);
-            self.send_countersignature(&contract);
         }
+        let receipt = contract.receipt.as_ref().expect("only a receipt is countersigned");
         self.conclude(contract.proposal.job, id, &receipt.outcome, files);
     }
 
@@ -73,7 +80,7 @@ impl Site {
     pub(super) fn send_countersignature(&mut self, contract: &Contract) {
         let (permit, received) = (contract.permit.clone(), contract.received.clone());
         let want = Want { contract: contract.id(), permit, task: None, wish: Wish::Cancel, received };
-        self.send(contract.provider(), Message::Want(want));
+        self.send_wish(contract.provider(), want);
     }
 
     /// At the provider, with a countersignature that has been checked.
@@ -83,7 +90,9 @@ impl Site {
         let (contract, launched) = (entry.contract.clone(), entry.slot.is_some());
         *self.ledger.unsettled.entry(contract.consumer()).or_default() -= 1;
         self.enter_settled(&contract);
-        contract.onward.first().into_iter().for_each(|leg| self.countersign(leg.proposal.id(), Ok(())));
+        let downstream = contract.onward.first().map(|leg| leg.proposal.id());
+        let is_free = |id: &Hash| self.ledger.get(*id).is_some_and(|live| !self.is_frozen(&live.entry));
+        downstream.filter(is_free).into_iter().for_each(|id| self.countersign(id, Ok(())));
         if launched {
             self.emit(Output::Purge(id));
         }

@@ -15,6 +15,7 @@ pub(super) enum Timer {
     Tenancy(Hash),
     Offers,
     Probe,
+    Recall(SiteId),
     Forecasts,
     Standing(SiteId),
     Directory,

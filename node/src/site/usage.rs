@@ -157,7 +157,7 @@ impl Site {
         self.report_soon(proposal.vo);
     }
 
-    fn store_spent(&mut self, vo: VoId, group: &str, at: Time) {
+    pub(super) fn store_spent(&mut self, vo: VoId, group: &str, at: Time) {
         let (hour, time) = (Time(at.0 - at.0 % Span::hours(1).0), self.vos[&vo].quotas.spent_in(group, at));
         self.effects.records.push(Record::Spent(Spent { vo, group: group.into(), hour, time }));
     }

@@ -64,7 +64,10 @@ impl Site {
     /// Those before it seldom take all their time. Its own booking is let go first, and may be lost to another.
     fn look_for_earlier(&mut self, job: &Job) {
         let (id, Some(start)) = (job.id, job.parts().map(|part| part.start).min()) else { return };
-        if job.request.reserve().is_some() || job.request.within().is_some() || start < self.now + LOOK_EVERY
+        if job.is_doubted
+            || job.request.reserve().is_some()
+            || job.request.within().is_some()
+            || start < self.now + LOOK_EVERY
         {
             self.drop_inquiry(id);
             return;
@@ -185,7 +188,13 @@ impl Site {
             && parts.iter().any(|part| part.started.is_some())
             && parts.iter().any(|part| part.started.is_none());
         let may_repeat = none_ran || job.request.rerun && (is_lost || is_partial || whole.is_called_off);
-        if is_job && may_repeat && job.is_live() && !job.cancelled && job.setbacks < MOST_SETBACKS {
+        if is_job
+            && may_repeat
+            && !job.is_doubted
+            && job.is_live()
+            && !job.cancelled
+            && job.setbacks < MOST_SETBACKS
+        {
             self.leave_off(id);
             let job = self.jobs.edit(id);
             job.setbacks += u32::from(!note.is_empty());
@@ -201,7 +210,7 @@ impl Site {
                 format!("as it was being moved to an earlier start, {}", self.words_on(part)),
             ),
             Some(_) if is_partial => (JobState::Partial(ended), note),
-            Some(_) if is_lost => (JobState::Lost(ended), note),
+            Some(_) if is_lost || is_job && may_repeat && job.is_doubted => (JobState::Lost(ended), note),
             Some(_) => (JobState::Failed(ended), note),
         };
         let outcome = self.jobs.edit(id).attempt.as_mut().and_then(|attempt| attempt.outcome.as_mut());

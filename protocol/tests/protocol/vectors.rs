@@ -52,6 +52,10 @@ fn release() -> Signed<Release> {
     NORTH.key().sign(Release { vo: sample::OTHER_VO, version: 3, issued: START, groups })
 }
 
+fn revocation() -> Signed<Revocation> {
+    RootKey::from_secret(&[0x69; 32]).sign(Revocation { serial: 1, issued: START })
+}
+
 fn decline() -> Signed<Decline> {
     let refusal = Refusal::never("offer.rejected", "too dear");
     SOUTH.key().sign(Decline { partner: NORTH.id(), offer: Hash([0x63; 32]), issued: START, refusal })
@@ -104,6 +108,7 @@ fn documents() -> Vec<Vector> {
     vec![
         document(NORTH.certificate()),
         Vector { name: "intertie/certificate/1.south".into(), ..document(SOUTH.certificate()) },
+        document(revocation()),
         document(charter),
         document(NORTH.key().sign(sample::card())),
         document(SOUTH.key().sign(sample::invitation())),
@@ -152,7 +157,7 @@ fn wire() -> Vec<Vector> {
         variant(Opening::Hello { oldest: 1, newest: 2, certificate: NORTH.certificate() }),
         variant(Opening::Fetch { contract, part: Part::Stdout, offset: 300, follow: true }),
         variant(Opening::Clock),
-        variant(Opening::Ledger),
+        variant(Opening::Ledger { since: START }),
         variant(Opening::Probe { bytes: 1 << 20 }),
         fingerprint,
         variant(Delivery::Bytes(100)),
@@ -190,6 +195,15 @@ fn wire() -> Vec<Vector> {
             bandwidth: Some(1 << 20),
             round_trip: None,
         }])),
+        variant(Message::Keys { certificates: vec![NORTH.certificate()], revocation: Some(revocation()) }),
+        variant(Message::Latest(vec![SOUND.evidence().contract])),
+        variant(Message::Recall { id: 9, after: Some((START, contract)) }),
+        variant(Message::Recollection(Recollection {
+            id: 9,
+            after: None,
+            contracts: vec![SOUND.evidence()],
+            last: Some((START, contract)),
+        })),
         variant(Paper::Offer(agreement.offer.clone())),
         variant(Paper::Agreement(agreement)),
         variant(Paper::Decline(decline())),

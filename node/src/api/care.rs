@@ -1,0 +1,106 @@
+//! An admin's tools for a bad day: backups, checks, archives and restarts.
+
+use std::io::{BufWriter, Seek};
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, Failure, Given, State};
+use crate::config::Loaded;
+use crate::daemon::{now, restart as start_anew};
+use crate::site::Site;
+use crate::store::Store;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoreView {
+    pub(crate) sound: bool,
+    pub(crate) records: u64,
+    pub(crate) commits: u64,
+    pub(crate) bytes: u64,
+}
+
+impl StoreView {
+    pub(crate) fn of(store: &Store) -> anyhow::Result<Self> {
+        let records = store.diagnosed(Store::check)?;
+        Ok(Self { sound: true, records, commits: store.commits(), bytes: store.bytes()? })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NewArchive {
+    pub(crate) before: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ArchiveView {
+    pub(crate) file: Option<String>,
+    pub(crate) contracts: u64,
+    pub(crate) jobs: u64,
+    pub(crate) held_back: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Restart {
+    #[serde(default)]
+    pub(crate) take_clock: bool,
+}
+
+fn failed(error: impl Into<anyhow::Error>) -> Failure {
+    Failure::failed(format!("{:#}", error.into()))
+}
+
+/// Through a file without a name, so that a slow reader holds nothing up.
+pub(super) async fn backup(daemon: State) -> Result<impl IntoResponse, Failure> {
+    let (me, folder) = (daemon.net.id(), daemon.folder.clone());
+    let write = move |store: &Store| {
+        let mut file = BufWriter::new(tempfile::tempfile_in(folder.path())?);
+        store.back_up(me, now(), &mut file)?;
+        file.rewind()?;
+        anyhow::Ok(file.into_inner()?)
+    };
+    let file = daemon
+        .scan(write)
+        .await
+        .map_err(failed)?
+        .map_err(|error| failed(error.context("no backup was made")))?;
+    let lines = tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
+    Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines)))
+}
+
+pub(super) async fn check(daemon: State) -> Answer<StoreView> {
+    daemon.scan(StoreView::of).await.map_err(failed)?.map(Json).map_err(failed)
+}
+
+pub(super) async fn archive(daemon: State, Given(asked): Given<NewArchive>) -> Answer<ArchiveView> {
+    let (before, own) = (super::ledger::instant(&asked.before)?, daemon.0.clone());
+    // It goes on if the caller leaves.
+    let moved =
+        tokio::spawn(async move { own.archive(before).await }).await.map_err(failed)?.map_err(failed)?;
+    let view = move |site: &mut Site| ArchiveView {
+        file: moved.file.map(|path| path.display().to_string()),
+        contracts: moved.contracts,
+        jobs: moved.jobs,
+        held_back: moved.held_back.into_iter().map(|partner| site.name_of(partner)).collect(),
+    };
+    Ok(Json(daemon.engine.call(view).await))
+}
+
+pub(super) async fn restart(daemon: State, Given(asked): Given<Restart>) -> Answer<serde_json::Value> {
+    let loaded = Loaded::read(&daemon.folder.config(), rustix::process::geteuid().is_root(), now());
+    let could_start = loaded.and_then(|_| daemon.folder.identity());
+    could_start.map_err(|error| {
+        Failure::invalid(format!("the daemon goes on, since it could not start anew: {error:#}"))
+    })?;
+    tokio::spawn(async move {
+        // Time for the answer to leave.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        if asked.take_clock { daemon.take_system_clock() } else { start_anew("an admin has asked it to") }
+    });
+    Ok(Json(serde_json::json!({})))
+}

@@ -1,0 +1,138 @@
+//! Moving old, settled contracts out of the store, into a ledger file that still verifies.
+
+use std::collections::BTreeMap;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use intertie_protocol::{Contract, SiteId, Time};
+
+use super::{Daemon, now};
+use crate::export::ledger::{self, Writer};
+use crate::folder::{make_private, sync};
+use crate::site::{Archive, Archived, Entry, Job, Record, Site};
+
+const PAGE: usize = 200;
+
+#[derive(Default)]
+pub(crate) struct Moved {
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) contracts: u64,
+    pub(crate) jobs: u64,
+    /// The sites with which older contracts have stayed.
+    pub(crate) held_back: Vec<SiteId>,
+}
+
+fn partner_in(contract: &Contract, me: SiteId) -> SiteId {
+    if contract.consumer() == me { contract.provider() } else { contract.consumer() }
+}
+
+impl Daemon {
+    pub(crate) async fn archive(self: &Arc<Self>, before: Time) -> Result<Moved> {
+        let _alone = (self.archiving.write().await, self.scanning.lock().await);
+        let mut moved = self.write_archive(before).await?;
+        // Also what an archiving that was cut short has left.
+        let lines = |site: &mut Site| site.all_archived().map(|one| (one.partner, one.before)).collect();
+        let (lines, daemon): (BTreeMap<_, _>, _) = (self.engine.call(lines).await, self.clone());
+        let (store, me) = (&daemon.store, daemon.net.id());
+        let is_past = |record: &Record| match record {
+            Record::Entry(Entry { contract, .. }) => {
+                lines.get(&partner_in(contract, me)).is_some_and(|line| contract.grant.issued < *line)
+            }
+            Record::Job(job) => {
+                let is_open =
+                    job.attempt.as_ref().is_some_and(|attempt| store.entry(attempt.contract).is_some());
+                let waits = job.parts().any(|part| store.entry(part.contract).is_some());
+                job.state.ended().is_some_and(|ended| ended < before) && !is_open && !waits
+            }
+            _ => false,
+        };
+        tokio::task::block_in_place(|| {
+            // Contracts come first, since a job goes only when its own have.
+            for kind in [Entry::KIND, Job::RESERVATION, Job::KIND, b'n', b'm', b'u'] {
+                for record in store.records_of(kind) {
+                    let record = record?;
+                    let is_spent = !matches!(record, Record::Entry(_) | Record::Job(_));
+                    if !record.is_live() && (is_spent || is_past(&record)) && store.remove(&record)? {
+                        let counts = |job: &Job| !matches!(job.role, crate::site::Role::Part(_));
+                        moved.jobs += u64::from(matches!(&record, Record::Job(job) if counts(job)));
+                    }
+                }
+            }
+            store.sync()
+        })?;
+        Ok(moved)
+    }
+
+    /// The file is durable, and has been checked, before the site notes that it holds the contracts.
+    async fn write_archive(&self, before: Time) -> Result<Moved> {
+        let (me, folder, mut moved) = (self.net.id(), self.folder.archive(), Moved::default());
+        make_private(&folder)?;
+        let mut file = BufWriter::new(tempfile::NamedTempFile::with_prefix_in(".draft-", &folder)?);
+        let begin = move |site: &mut Site| {
+            let reach = site.archivable(before).into_iter();
+            let lines = reach.map(|(partner, until)| (partner, (until, site.archived(partner))));
+            (lines.collect::<BTreeMap<SiteId, (Time, Archived)>>(), site.all_papers().0)
+        };
+        let ((mut lines, certificates), mut writer) = (self.engine.call(begin).await, Writer::default());
+        file.write_all(writer.head(me, &certificates, &[], &[]).as_bytes())?;
+        let mut after = None;
+        loop {
+            let mut page = Archive::contracts(&self.store, after, PAGE);
+            page.retain(|contract| contract.grant.issued < before);
+            let Some(last) = page.last() else { break };
+            after = Some(last.place());
+            let mut ids = Vec::new();
+            for contract in page {
+                let partner = partner_in(&contract, me);
+                match lines.get_mut(&partner).filter(|(until, _)| contract.grant.issued < *until) {
+                    Some((_, archived)) if contract.grant.issued < archived.before => {}
+                    Some((_, archived)) => {
+                        anyhow::ensure!(
+                            contract.received.is_some(),
+                            "an old contract has just turned up; try again"
+                        );
+                        archived.add(&contract);
+                        ids.push(contract.id());
+                    }
+                    None => moved.held_back.extend((!moved.held_back.contains(&partner)).then_some(partner)),
+                }
+            }
+            let gather = move |site: &mut Site| {
+                ids.into_iter().map(|id| site.evidence(id)).collect::<Option<Vec<_>>>()
+            };
+            let page = self
+                .engine
+                .call(gather)
+                .await
+                .context("a document of a contract is missing from the store")?;
+            moved.contracts += page.len() as u64;
+            tokio::task::block_in_place(|| {
+                page.iter().try_for_each(|one| anyhow::Ok(file.write_all(writer.contract(one)?.as_bytes())?))
+            })?;
+        }
+        if moved.contracts == 0 {
+            return Ok(moved);
+        }
+        let content = writer.content();
+        let seal = self.engine.call(move |site| site.seal(now(), content)).await;
+        file.write_all(writer.seal(&seal).as_bytes())?;
+        let path = folder.join(format!("ledger-{}.json", seal.issued.to_string().replace(':', "")));
+        tokio::task::block_in_place(|| {
+            let file = file.into_inner()?;
+            ledger::verify(std::io::BufReader::new(file.reopen()?))
+                .context("the new archive does not verify")?;
+            file.persist_noclobber(&path)?.sync_all()?;
+            anyhow::Ok(folder.ancestors().take(2).try_for_each(sync)?)
+        })?;
+        let note = move |site: &mut Site| {
+            for (until, archived) in lines.into_values().filter(|(until, archived)| *until > archived.before)
+            {
+                site.note_archived(Archived { before: until, ..archived });
+            }
+        };
+        self.engine.call(note).await;
+        Ok(Moved { file: Some(path), ..moved })
+    }
+}

@@ -1,0 +1,165 @@
+//! Watching the disk and the clock, and starting the daemon anew in the same process.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use intertie_protocol::{Offer, Span};
+use rustix::fs::FallocateFlags;
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+use super::Daemon;
+use crate::clock::{self, Anchor};
+use crate::folder::Folder;
+use crate::site::{Event, Site};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// What the store needs to open and to go on for a while.
+const LEAST_ROOM: u64 = 4 << 20;
+
+/// It is as safe as `kill -9`, and the process keeps its id.
+pub(crate) fn restart(why: &str) -> ! {
+    tracing::warn!("the daemon starts anew: {why}");
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    let error = std::process::Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
+    tracing::error!("the daemon could not start anew, and stops: {error}");
+    std::process::exit(1)
+}
+
+/// After a restart the process has lost its name, and has wrappers as children that nothing waits for.
+pub(super) fn tidy_process() {
+    rustix::thread::set_name(c"intertie").ok();
+    let children = std::fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()));
+    let children: Vec<_> = children
+        .unwrap_or_default()
+        .split_whitespace()
+        .filter_map(|id| Pid::from_raw(id.parse().ok()?))
+        .collect();
+    if !children.is_empty() {
+        std::thread::spawn(move || {
+            children.into_iter().for_each(|id| _ = waitpid(Some(id), WaitOptions::empty()))
+        });
+    }
+}
+
+/// By trying, since a quota or root's reserve would make a file system's own figure wrong.
+fn has_room(folder: &Path) -> bool {
+    let take = |file| Ok(rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, LEAST_ROOM)?);
+    let taken: io::Result<()> = tempfile::tempfile_in(folder).and_then(take);
+    !taken.is_err_and(|error| crate::store::is_disk_full(&error.into()))
+}
+
+/// Meanwhile every call is told why the site does not work.
+pub(super) async fn wait_for_room(folder: &Folder) -> Result<()> {
+    if has_room(folder.path()) {
+        return Ok(());
+    }
+    let why = format!(
+        "the disk of {} is full; the site takes nothing, has lost nothing, and resumes by itself once there is room",
+        folder.path().display()
+    );
+    tracing::error!("{why}");
+    let socket = folder.socket()?;
+    let refuse = async {
+        if let Ok(listener) = crate::api::bind(&socket.path) {
+            crate::api::refuse_all(listener, why).await.ok();
+        }
+        std::future::pending().await
+    };
+    let wait = async {
+        while !has_room(folder.path()) {
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    };
+    tokio::select! { () = refuse => {}, () = wait => {} }
+    // The connections that are being refused end with this.
+    restart("there is room again")
+}
+
+/// A fiftieth of the disk, and from 8M to 256M, is kept for finishing what has begun.
+pub(super) fn is_disk_low(folder: &Folder) -> bool {
+    rustix::fs::statvfs(folder.path()).is_ok_and(|disk| {
+        let [size, free] = [disk.f_blocks, disk.f_bavail].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+        size > 0 && free < (size / 50).clamp(2 * LEAST_ROOM, 256 << 20)
+    })
+}
+
+/// A site with open business keeps the time that it had before it was started again.
+pub(super) fn resume_time(folder: &Folder) {
+    let text = std::fs::read(folder.clock()).unwrap_or_default();
+    serde_json::from_slice(&text).iter().for_each(Anchor::adopt);
+}
+
+impl Daemon {
+    pub(crate) fn take_system_clock(&self) -> ! {
+        let _no_more_anchors = self.anchor.lock();
+        std::fs::remove_file(self.folder.clock()).ok();
+        restart("it takes the system's clock")
+    }
+
+    fn keep_anchor(&self) {
+        let mut kept = self.anchor.lock().expect("a panic ends the process");
+        let moved = Anchor::present().filter(|new| !kept.as_ref().is_some_and(|old| old.is_near(new)));
+        let write = |anchor: &Anchor| std::fs::write(self.folder.clock(), serde_json::to_vec(anchor)?);
+        if moved.as_ref().is_some_and(|anchor| write(anchor).is_ok()) {
+            *kept = moved;
+        }
+    }
+}
+
+pub(crate) fn words_on_jump() -> Option<String> {
+    let ahead = clock::jump()?;
+    Some(format!(
+        "the system's clock has jumped {} by {}, and the site keeps its own time; if the clock is right, run `intertie restart --take-clock`",
+        if ahead > 0 { "forward" } else { "back" },
+        Span::seconds((ahead.unsigned_abs() + 500) / 1000)
+    ))
+}
+
+/// The jump was a correction if most partners agree with the system's clock and not with the site.
+fn was_corrected(site: &Site, ahead: i64) -> bool {
+    let partners = site.peers().filter(|(_, state)| state.connected && state.agreements > 0);
+    let offsets: Vec<_> = partners.filter_map(|(_, state)| state.contact?.offset).collect();
+    let skew = Offer::DEFAULT_SKEW.0;
+    let agreeing =
+        offsets.iter().filter(|offset| offset.unsigned_abs() > skew && offset.abs_diff(ahead) <= skew);
+    agreeing.count() * 2 > offsets.len() && site.live_entries().all(|entry| entry.contract.receipt.is_some())
+}
+
+pub(super) async fn watch(daemon: Arc<Daemon>, mut was_low: bool) {
+    let mut had_jumped = false;
+    loop {
+        daemon.keep_anchor();
+        let is_low = is_disk_low(&daemon.folder);
+        if std::mem::replace(&mut was_low, is_low) != is_low {
+            tracing::warn!("{}", if is_low { "the disk is nearly full" } else { "the disk has room again" });
+            daemon.engine.event(Event::DiskLow(is_low)).await;
+        }
+        let jump = clock::jump();
+        if !std::mem::replace(&mut had_jumped, jump.is_some()) {
+            words_on_jump().iter().for_each(|words| tracing::warn!("{words}"));
+        }
+        if let Some(ahead) = jump
+            && daemon.engine.call(move |site| was_corrected(site, ahead)).await
+        {
+            daemon.take_system_clock();
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}
+
+/// A site with nothing but its keys knows no address, and its partners may not know its new one.
+pub(super) async fn call_partners(daemon: Arc<Daemon>) {
+    let unknown = |site: &mut Site| {
+        let recovery = site.recovery().filter(|one| one.heard.is_empty() && !one.addresses.is_empty());
+        recovery.map(|recovery| recovery.addresses.clone())
+    };
+    while let Some(addresses) = daemon.engine.call(unknown).await {
+        daemon.net.dial_each(&addresses).await;
+        tokio::time::sleep(Duration::from_secs(15)).await;
+    }
+}

@@ -1,0 +1,114 @@
+//! A store as lines of JSON, and a store from such lines. `docs/recovery.md` gives the format.
+
+use std::io::{BufRead, Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use intertie_protocol::{Hash, SiteId, Time};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Store;
+use crate::site::Record;
+
+const FORMAT: &str = "intertie-backup/1";
+/// Many times the largest record.
+const LONGEST_LINE: u64 = 64 << 20;
+
+/// A later version may add to it, and is still told apart by `format`.
+#[derive(Serialize, Deserialize)]
+struct Beginning {
+    format: String,
+    site: SiteId,
+    taken: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct End {
+    records: u64,
+    sha256: Hash,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Summary {
+    pub(crate) taken: String,
+    pub(crate) records: u64,
+}
+
+impl Store {
+    /// The store as it is when this ends: what is written meanwhile is repeated last. One at a time.
+    pub(crate) fn back_up(&self, site: SiteId, taken: Time, to: &mut impl Write) -> Result<()> {
+        let (mut sum, mut lines) = (Sha256::new(), 0);
+        let mut line = |text: String| {
+            sum.update(&text);
+            lines += 1;
+            anyhow::Ok(writeln!(to, "{text}")?)
+        };
+        line(serde_json::to_string(&Beginning { format: FORMAT.into(), site, taken })?)?;
+        self.write().changed = Some(Default::default());
+        let copied = self.records().try_for_each(|record| line(serde_json::to_string(&record?)?));
+        let changed = self.write().changed.take().unwrap_or_default();
+        copied?;
+        changed.values().try_for_each(|record| line(serde_json::to_string(record)?))?;
+        self.sync()?;
+        writeln!(
+            to,
+            "{}",
+            serde_json::to_string(&End { records: lines - 1, sha256: Hash(sum.finalize().into()) })?
+        )?;
+        Ok(to.flush()?)
+    }
+}
+
+/// Gives `take` each record. They count only if this succeeds.
+pub(crate) fn read(
+    mut from: impl BufRead,
+    site: SiteId,
+    mut take: impl FnMut(Record) -> Result<()>,
+) -> Result<Summary> {
+    let (mut sum, mut records, mut taken, mut is_ended) = (Sha256::new(), 0, None, false);
+    for number in 1.. {
+        let mut line = String::new();
+        if from.by_ref().take(LONGEST_LINE).read_line(&mut line).with_context(|| format!("line {number}"))?
+            == 0
+        {
+            break;
+        }
+        let line = line.trim_start_matches('\u{feff}').trim();
+        if line.is_empty() {
+            continue;
+        }
+        ensure!(!is_ended, "line {number} comes after its end");
+        if taken.is_none() {
+            let first: Beginning =
+                serde_json::from_str(line).context("it does not begin as a backup does")?;
+            ensure!(
+                first.format == FORMAT,
+                "its format is {:?}, and this Intertie reads {FORMAT}; upgrade it",
+                first.format
+            );
+            ensure!(
+                first.site == site,
+                "it is of the site {}, and the keys here are of {}",
+                first.site.short(),
+                site.short()
+            );
+            taken = Some(first.taken);
+        } else if let Ok(end) = serde_json::from_str::<End>(line) {
+            let is_whole = (end.records, end.sha256) == (records, Hash(sum.clone().finalize().into()));
+            ensure!(is_whole, "its content differs from its checksum");
+            is_ended = true;
+        } else {
+            take(
+                serde_json::from_str(line)
+                    .with_context(|| format!("line {number} is damaged or cut short"))?,
+            )?;
+            records += 1;
+        }
+        sum.update(line);
+    }
+    let Some(taken) = taken.filter(|_| is_ended) else {
+        bail!("it lacks its last line, so it was cut short")
+    };
+    Ok(Summary { taken: taken.to_string(), records })
+}
