@@ -6,6 +6,7 @@ mod dealings;
 mod dice;
 mod governance;
 mod history;
+mod mishaps;
 mod script;
 mod trial;
 

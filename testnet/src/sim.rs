@@ -1,5 +1,6 @@
 //! The production state machine under a virtual clock, network, disk and backend. Everything follows from one seed.
 
+mod care;
 mod cluster;
 mod disk;
 mod gossip;
@@ -10,7 +11,7 @@ mod transfers;
 
 use std::collections::BTreeMap;
 
-use intertie::site::{Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
+use intertie::site::{Archive, Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
 use intertie_protocol::{
     Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time, codec,
 };
@@ -44,6 +45,9 @@ pub(crate) enum Fact<'a> {
     /// Hooks have changed what a cluster has on the machine.
     Built(Hash, Build),
     Crashed,
+    /// Its disk has been replaced with this one.
+    Restored(&'a Disk),
+    DiskLow(bool),
     Reloaded(&'a Policy),
     /// With what its disk holds.
     Started(&'a Policy, &'a Disk),
@@ -77,19 +81,27 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(name: &Name, policy: Policy) -> Self {
-        let secret = |role: &str| Hash::of(format!("{name} {role}").as_bytes()).0;
-        let key = RootKey::from_secret(&secret("root")).certify(name.clone(), 1, &secret("working"), START);
+        let secret = |role| Self::secret(name, role);
+        let key = Self::root(name).certify(name.clone(), 1, &secret("working"), START);
         let charter =
             RootKey::from_secret(&secret("vo")).sign(Charter::of_site(name.clone(), key.site(), START));
         let policy = Policy { addresses: vec![format!("{name}:7401")], ..policy };
         Self {
-            identity: Identity { key, charter, vo_secret: secret("vo") },
+            identity: Identity { key, charter, vo_secret: secret("vo"), earlier: vec![], revocation: None },
             policy,
             records: vec![],
             skew: Span::ZERO,
             slowness: Span::ZERO,
             queue: None,
         }
+    }
+
+    fn secret(name: &Name, role: &str) -> [u8; 32] {
+        Hash::of(format!("{name} {role}").as_bytes()).0
+    }
+
+    fn root(name: &Name) -> RootKey {
+        RootKey::from_secret(&Self::secret(name, "root"))
     }
 
     pub(crate) fn id(&self) -> SiteId {
@@ -119,6 +131,8 @@ struct Node {
     /// Counts crashes, so that what a dead daemon had begun does not reach the next.
     life: u32,
     disk: Disk,
+    is_disk_low: bool,
+    backup: Vec<Record>,
     machine: Machine,
 }
 
@@ -163,6 +177,8 @@ impl<O: Observer> World<O> {
             plan,
             daemon: None,
             life: 0,
+            is_disk_low: false,
+            backup: vec![],
             machine: Machine::default(),
         };
         let mut world = Self {
@@ -195,9 +211,13 @@ impl<O: Observer> World<O> {
 
     /// Whether the site has no business, job folder or transfer left.
     pub(crate) fn is_idle(&self, site: usize) -> bool {
-        let Node { daemon, machine, .. } = &self.nodes[site];
+        let Node { daemon, machine, disk, .. } = &self.nodes[site];
         let idle = |daemon: &Daemon| daemon.site.is_idle() && daemon.transfers.is_empty() && !daemon.syncing;
-        daemon.as_ref().is_some_and(idle) && machine.is_empty()
+        // A restored site leaves alone the folder of a job that it has no record of.
+        let is_stray = |id: &Hash| {
+            self.site(site).is_some_and(|site| site.recovery().is_some()) && disk.entry(*id).is_none()
+        };
+        daemon.as_ref().is_some_and(idle) && machine.claims.keys().all(is_stray)
     }
 
     fn clock(&self, site: usize) -> Time {
@@ -242,6 +262,7 @@ impl<O: Observer> World<O> {
         self.observer.see(self.now, site, Fact::Started(&plan.policy, disk));
         self.sweep(site);
         self.survey(site, true);
+        self.tell_of_disk(site);
         self.step_at(site, self.now);
         self.review_links(site);
     }
@@ -257,16 +278,21 @@ impl<O: Observer> World<O> {
     pub(crate) fn reload(&mut self, site: usize, policy: Policy) {
         if self.site(site).is_some() {
             // What was decided under the old policy is judged under it.
-            self.step(site);
-            let batches = self.daemon(site).held.len();
-            self.make_durable(site, batches);
-            (0..batches).for_each(|_| self.nodes[site].disk.write(vec![]));
+            self.flush(site);
             self.reconfigure(site, policy);
             let policy = self.plan(site).policy.clone();
             self.observer.see(self.now, site, Fact::Reloaded(&policy));
             self.call(site, |site, now| site.reload(now, policy));
             self.survey(site, false);
         }
+    }
+
+    /// Makes all that is due happen, and all that is written durable.
+    fn flush(&mut self, site: usize) {
+        self.step(site);
+        let batches = self.daemon(site).held.len();
+        self.make_durable(site, batches);
+        (0..batches).for_each(|_| self.nodes[site].disk.write(vec![]));
     }
 
     /// Kills the daemon. Of the batches that were not synced, the first few may survive.
@@ -395,6 +421,7 @@ impl<O: Observer> World<O> {
             | Output::Joined { .. }
             | Output::Answered { .. }
             | Output::Booked(..)
+            | Output::RolledBack(..)
             | Output::Availability(..) => {}
             Output::Probe(other, bytes) => self.probe(site, self.places[&other], bytes),
             Output::SetUp(tenancy) => self.set_up(site, &tenancy),

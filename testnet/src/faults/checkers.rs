@@ -5,6 +5,7 @@ mod balances;
 mod batch;
 mod chains;
 mod durable;
+mod footing;
 mod home_first;
 mod leaving;
 mod ledgers;
@@ -14,6 +15,7 @@ mod overcommitment;
 mod progress;
 mod quotas;
 mod reasons;
+mod restores;
 mod sublets;
 mod teardown;
 mod together;
@@ -136,7 +138,8 @@ const NOTHING_STUCK: &str = "nothing is stuck";
 const REASONS: &str = "every no has a reason";
 
 impl Panel {
-    pub(super) fn new(plans: &[Plan]) -> Self {
+    /// A site that has lost its store has forgotten what it promised, so less is asked of a seed with restores.
+    pub(super) fn new(plans: &[Plan], has_restores: bool) -> Self {
         let seen = |plan: &Plan| Seen {
             id: plan.id(),
             name: plan.name().to_string(),
@@ -151,7 +154,13 @@ impl Panel {
             entries: BTreeMap::new(),
             tenancies: BTreeMap::new(),
         };
-        let checkers: Vec<(_, Box<dyn Checker>)> = vec![
+        let after_restores: Vec<(_, Box<dyn Checker>)> =
+            vec![("a restore reruns nothing, and catches up", Box::<restores::Restores>::default())];
+        let always: Vec<(_, Box<dyn Checker>)> = vec![
+            (REASONS, Box::new(reasons::Reasons)),
+            ("new contracts need a sound footing", Box::<footing::Footing>::default()),
+        ];
+        let otherwise: Vec<(_, Box<dyn Checker>)> = vec![
             ("no agreement, no service", Box::new(agreed::Agreed)),
             ("no overcommitment", Box::<overcommitment::Overcommitment>::default()),
             ("nothing acknowledged is lost", Box::<durable::Durable>::default()),
@@ -159,7 +168,6 @@ impl Panel {
             ("ledgers agree", Box::<ledgers::Ledgers>::default()),
             ("quotas hold across sites", Box::<quotas::Quotas>::default()),
             (NOTHING_STUCK, Box::<progress::Progress>::default()),
-            (REASONS, Box::new(reasons::Reasons)),
             ("home users come first", Box::<home_first::HomeFirst>::default()),
             ("a site can leave on its own", Box::<leaving::Leaving>::default()),
             ("the batch system has the last word", Box::<batch::Batch>::default()),
@@ -171,6 +179,8 @@ impl Panel {
             ("parts never exceed the whole", Box::<sublets::Sublets>::default()),
             ("every set-up has its teardown", Box::<teardown::Teardown>::default()),
         ];
+        let checkers =
+            if has_restores { after_restores } else { otherwise }.into_iter().chain(always).collect();
         Self { sites: plans.iter().map(seen).collect(), checkers, broken: None }
     }
 
@@ -179,6 +189,10 @@ impl Panel {
         match fact {
             Fact::Started(policy, _) | Fact::Reloaded(policy) => seen.policy = Policy::clone(policy),
             Fact::Wrote(records) => records.iter().cloned().for_each(|record| seen.store(record)),
+            Fact::Restored(disk) => {
+                (seen.papers, seen.accounts, seen.jobs, seen.entries, seen.tenancies) = Default::default();
+                disk.records().into_iter().for_each(|record| seen.store(record));
+            }
             _ => {}
         }
         self.judge(|checker, sites| {

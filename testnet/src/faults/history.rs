@@ -53,6 +53,9 @@ impl History {
         match fact {
             Fact::Crashed => count("crashes"),
             Fact::Reloaded(_) => count("reloads"),
+            Fact::Heard(_, Message::Recollection(answer)) => {
+                answer.contracts.iter().for_each(|_| count("contracts recalled"))
+            }
             Fact::Heard(_, Message::Release(_)) => count("releases of allowances"),
             Fact::Dropped(_) => count("messages dropped as unauthorised"),
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
@@ -111,7 +114,7 @@ impl History {
             Fact::Surveyed(survey, _) => {
                 format!("finds {} nodes taken; outage: {:?}", survey.load.taken.len(), survey.outage)
             }
-            Fact::Spoke(_) | Fact::Stepped(..) => return vec![],
+            Fact::Spoke(_) | Fact::Stepped(..) | Fact::Restored(_) | Fact::DiskLow(_) => return vec![],
             Fact::Told(Answer::Cancelled(job)) => format!("confirms the cancel of job {}", job.short()),
             Fact::Told(Answer::Submitted(job)) => format!("tells its user of job {}", job.short()),
             Fact::Dropped(why) => format!("drops a message: {why}"),

@@ -44,6 +44,7 @@ pub(super) enum Act {
     Swallow(usize, bool),
     /// Its batch system begins, or ceases, to have trouble.
     Trouble(usize, Trouble, bool),
+    Mishap(usize, super::mishaps::Mishap),
 }
 
 pub(super) struct Script {
@@ -57,6 +58,7 @@ pub(super) struct Script {
     in_vo: f64,
     /// The part of the jobs and of the terms that allow transit.
     pub(super) transit: f64,
+    pub(super) has_restores: bool,
 }
 
 impl Dice {
@@ -101,6 +103,7 @@ impl Dice {
             default_time: Span::hours(1),
             longest_wait: self.span(1800..=14_400),
             most_waiting: if self.chance(0.1) { 8 } else { 1000 },
+            limits: Default::default(),
             plan_depth: if self.chance(0.3) { self.0.usize(1..=4) } else { 256 },
         }
     }
@@ -170,6 +173,7 @@ impl Script {
             storm: dice.span(120..=5400),
             in_vo: if dice.chance(0.6) { 0.8 } else { 0.0 },
             transit: if dice.chance(0.6) { 0.9 } else { 0.0 },
+            has_restores: false,
         };
         if script.in_vo > 0.0 {
             script.draw_vo(&mut dice);
@@ -183,6 +187,9 @@ impl Script {
         }
         script.draw_faults(&mut dice);
         script.draw_clusters(&mut dice);
+        if seed % 3 == 2 {
+            script.draw_mishaps(&mut Dice(Rng::with_seed(seed.rotate_left(16))));
+        }
         script
     }
 

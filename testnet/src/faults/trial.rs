@@ -12,6 +12,7 @@ use super::appointments::Use;
 use super::checkers::{Broken, Panel};
 use super::governance::{self, USER};
 use super::history::History;
+use super::mishaps::Mishap;
 use super::script::{Act, Script};
 use crate::sim::{Answer, Fact, Observer, Program, START, Weather, World};
 
@@ -73,12 +74,14 @@ struct Trial {
     steps: BTreeMap<(Time, usize), Step>,
     added: usize,
     jobs: BTreeMap<usize, JobId>,
+    /// A restored site has forgotten its submissions' keys, so to repeat one would be to submit a new job.
+    forgotten: Vec<(usize, usize)>,
     rng: fastrand::Rng,
 }
 
 pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
-    let Script { plans, wire, weather, acts, storm, .. } = Script::draw(seed);
-    let (panel, history) = (Panel::new(&plans), History::new(&plans, weather, narrate));
+    let Script { plans, wire, weather, acts, storm, has_restores, .. } = Script::draw(seed);
+    let (panel, history) = (Panel::new(&plans, has_restores), History::new(&plans, weather, narrate));
     let witness = Witness {
         panel,
         history,
@@ -89,7 +92,15 @@ pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
     };
     let (sites, rng) = (plans.len(), fastrand::Rng::with_seed(!seed));
     let world = World::new(plans, wire, Span::LONGEST, seed, witness);
-    let mut trial = Trial { world, sites, steps: BTreeMap::new(), added: 0, jobs: BTreeMap::new(), rng };
+    let mut trial = Trial {
+        world,
+        sites,
+        steps: BTreeMap::new(),
+        added: 0,
+        jobs: BTreeMap::new(),
+        forgotten: vec![],
+        rng,
+    };
     trial.world.weather = weather;
     acts.into_iter().for_each(|(at, act)| trial.add(START + at, Step::Scripted(act)));
     trial.add(START + storm, Step::Heal);
@@ -219,6 +230,9 @@ impl Trial {
             }
             Act::Submit(site, submission) => {
                 let index = Program::of(&submission.task).index;
+                if self.forgotten.contains(&(site, index)) {
+                    return;
+                }
                 match self.world.call(site, |site, now| site.submit(now, submission)) {
                     Some(Ok(job)) => {
                         self.jobs.insert(index, job);
@@ -254,6 +268,7 @@ impl Trial {
                 self.world
                     .call(site, |site, now| site.govern(now, who, governance::vo(), group.into(), change));
             }
+            Act::Mishap(site, mishap) => self.befall(site, mishap),
             Act::Kill(site) => self.world.crash(site),
             Act::CutPower(site) => {
                 self.note(site, "power cuts", || "loses power".into());
@@ -297,6 +312,30 @@ impl Trial {
             Act::Swallow(site, begins) => {
                 self.note(site, "backends that change their ways", || format!("swallows jobs: {begins}"));
                 self.world.swallow(site, begins);
+            }
+        }
+    }
+
+    fn befall(&mut self, site: usize, mishap: Mishap) {
+        let kind = match mishap {
+            Mishap::Rotate | Mishap::Revoke => "new keys",
+            Mishap::DiskLow(_) => "disks that fill or empty",
+            Mishap::Archive => "archives",
+            Mishap::BackUp => "backups",
+            Mishap::Restore => "restores",
+        };
+        self.note(site, kind, || format!("{mishap:?}"));
+        match mishap {
+            Mishap::Rotate | Mishap::Revoke => self.world.replace_key(site, matches!(mishap, Mishap::Revoke)),
+            Mishap::DiskLow(is_low) => self.world.fill_disk(site, is_low),
+            Mishap::Archive => {
+                *self.world.observer.history.counts.entry("contracts archived").or_default() +=
+                    self.world.archive(site) as u64
+            }
+            Mishap::BackUp => self.world.back_up(site),
+            Mishap::Restore => {
+                self.forgotten.extend(self.jobs.keys().map(|index| (site, *index)));
+                self.world.restore(site);
             }
         }
     }

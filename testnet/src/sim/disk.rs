@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use intertie::site::{Archive, Entry, Job, Record};
-use intertie_protocol::{Charter, Hash, JobId, Signed, Span, Time};
+use intertie_protocol::{Charter, Contract, Hash, JobId, Place, Signed, Span, Time};
 
 type Key = (u8, [u8; 32]);
 
@@ -18,6 +18,7 @@ struct Content {
     /// Final records are dropped after this long, so that a long replay does not hold its whole history.
     memory: Span,
     to_drop: VecDeque<(Time, Key)>,
+    archived: Vec<Record>,
 }
 
 impl Disk {
@@ -65,6 +66,17 @@ impl Disk {
         self.content().durable.values().cloned().collect()
     }
 
+    pub(super) fn archive(&self, contract: Hash) {
+        let mut content = self.content();
+        let record = content.durable.remove(&(Entry::KIND, contract.0));
+        assert!(!record.iter().any(Record::is_live), "contract {} is archived while open", contract.short());
+        content.archived.extend(record);
+    }
+
+    pub(crate) fn archived(&self) -> Vec<Record> {
+        self.content().archived.clone()
+    }
+
     fn read(&self, key: Key) -> Option<Record> {
         let content = self.content();
         let unsynced = content.unsynced.iter().flatten().rfind(|record| record.key() == key);
@@ -73,6 +85,20 @@ impl Disk {
 }
 
 impl Archive for Disk {
+    fn contracts(&self, after: Option<Place>, most: usize) -> Vec<Contract> {
+        let content = self.content();
+        let all = content.durable.values().chain(content.unsynced.iter().flatten());
+        let entries =
+            all.filter_map(|record| if let Record::Entry(entry) = record { Some(entry) } else { None });
+        let newest: BTreeMap<_, _> = entries.map(|entry| (entry.contract.place(), &entry.contract)).collect();
+        newest
+            .into_iter()
+            .filter(|(place, _)| Some(*place) > after)
+            .map(|(_, one)| one.clone())
+            .take(most)
+            .collect()
+    }
+
     fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
         if let Record::Edition(charter) = self.read((Record::EDITION, id.0))? { Some(charter) } else { None }
     }

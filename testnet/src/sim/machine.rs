@@ -84,10 +84,6 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn is_empty(&self) -> bool {
-        self.claims.is_empty()
-    }
-
     pub(super) fn has_files(&self, contract: Hash) -> bool {
         self.claims.contains_key(&contract)
     }
@@ -129,7 +125,10 @@ impl<O: Observer> World<O> {
     fn launch(&mut self, site: usize, launch: Launch) {
         let (contract, node) = (launch.proposal.id(), &mut self.nodes[site]);
         node.machine.followed.insert(contract);
-        if node.machine.claims.contains_key(&contract) {
+        let is_claimed = node.machine.claims.get(&contract).map(|claim| !matches!(claim, Claim::Queued(_)));
+        if launch.is_doubted && is_claimed != Some(true) {
+            self.withdraw(site, contract);
+        } else if is_claimed.is_some() {
             self.report(site, contract);
         } else if node.plan.queue.is_none() {
             self.begin(site, launch);

@@ -24,6 +24,11 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "launches in a reservation",
         "launches of a part of a split job",
         "set-ups of clusters",
+        "new keys",
+        "restores",
+        "contracts recalled",
+        "contracts archived",
+        "disks that fill or empty",
     ]) {
         assert!(report["counts"][kind].as_u64() > Some(20), "{kind}: {}", report["counts"]);
     }

@@ -101,27 +101,24 @@ impl Checker for Balances {
     }
 
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
-        let stated = |own: &Seen, other: &Seen| {
-            let account = own.accounts.get(&other.id);
-            account.map_or(0, |one| i128::from(one.lent.cost) - i128::from(one.borrowed.cost))
-                - paid_by(own, other.id)
-        };
-        for (index, one) in sites.iter().enumerate() {
-            for other in sites.iter().take(index) {
-                let sums = [
-                    stated(one, other),
-                    -stated(other, one),
-                    owed_by(one, other.id),
-                    -owed_by(other, one.id),
-                ];
-                require(sums.iter().all(|sum| *sum == sums[0]), || {
-                    format!(
-                        "{} owes {} {sums:?}, by the two accounts and the two ledgers",
-                        other.name, one.name
-                    )
-                })?;
-            }
-        }
-        Ok(())
+        sum_to_zero(sites)
     }
+}
+
+pub(super) fn sum_to_zero(sites: &[Seen]) -> Finding {
+    let stated = |own: &Seen, other: &Seen| {
+        let account = own.accounts.get(&other.id);
+        account.map_or(0, |one| i128::from(one.lent.cost) - i128::from(one.borrowed.cost))
+            - paid_by(own, other.id)
+    };
+    for (index, one) in sites.iter().enumerate() {
+        for other in sites.iter().take(index) {
+            let sums =
+                [stated(one, other), -stated(other, one), owed_by(one, other.id), -owed_by(other, one.id)];
+            require(sums.iter().all(|sum| *sum == sums[0]), || {
+                format!("{} owes {} {sums:?}, by the two accounts and the two ledgers", other.name, one.name)
+            })?;
+        }
+    }
+    Ok(())
 }

@@ -70,7 +70,8 @@ impl Checker for Durable {
                 );
             }
             Fact::Started(_, disk) => {
-                let stored: BTreeSet<_> = disk.records().iter().flat_map(ids).collect();
+                let stored: BTreeSet<_> =
+                    disk.records().iter().chain(&disk.archived()).flat_map(ids).collect();
                 for (id, (what, about)) in told {
                     require(stored.contains(id), || {
                         format!("{what} {} was told of, and is gone after a crash", about.short())

@@ -30,16 +30,20 @@ impl Checker for Ledgers {
     }
 
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
-        for (one, other) in sites.iter().flat_map(|one| sites.iter().map(move |other| (one, other))) {
-            let differs =
-                |what, id: &Hash| format!("{} and {} differ on {what} {}", one.name, other.name, id.short());
-
-            for (id, entry) in &one.entries {
-                let shared = [entry.contract.consumer(), entry.contract.provider()].contains(&other.id);
-                let same = other.entries.get(id).is_some_and(|theirs| theirs.contract == entry.contract);
-                require(same || !shared, || differs("contract", id))?;
-            }
-        }
-        Ok(())
+        agree(sites)
     }
+}
+
+pub(super) fn agree(sites: &[Seen]) -> Finding {
+    for (one, other) in sites.iter().flat_map(|one| sites.iter().map(move |other| (one, other))) {
+        let differs =
+            |what, id: &Hash| format!("{} and {} differ on {what} {}", one.name, other.name, id.short());
+
+        for (id, entry) in &one.entries {
+            let shared = [entry.contract.consumer(), entry.contract.provider()].contains(&other.id);
+            let same = other.entries.get(id).is_some_and(|theirs| theirs.contract == entry.contract);
+            require(same || !shared, || differs("contract", id))?;
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,88 @@
+//! What an admin does on a bad day: backups, restores, new keys and archives.
+
+use intertie::site::{Archive, Event, Record, Recovery};
+use intertie_protocol::{Revocation, Span, Time};
+
+use super::{Disk, Fact, Happening, Observer, Plan, World};
+
+impl<O: Observer> World<O> {
+    /// Through JSON, as a real one goes.
+    pub(crate) fn back_up(&mut self, site: usize) {
+        let copy = |record: Record| {
+            let read = serde_json::from_str(&serde_json::to_string(&record).expect("a record is JSON"));
+            assert!(read.is_ok_and(|read: Record| read == record), "a backup changes {record:?}");
+            record
+        };
+        self.nodes[site].backup = self.disk(site).records().into_iter().map(copy).collect();
+    }
+
+    /// From its last backup, or from nothing but its keys. Its jobs' processes go on.
+    pub(crate) fn restore(&mut self, site: usize) {
+        self.crash(site);
+        // A restore takes longer than a connection's last packets.
+        self.agenda.retain(|_, (to, _, happening)| {
+            !matches!(happening, Happening::Arrival(from, _) if *from == site || *to == site)
+        });
+        let mut records = self.nodes[site].backup.clone();
+        records.push(Record::Recovery(Recovery { is_due: true, ..Recovery::default() }));
+        self.nodes[site].disk = Disk::new(Span::LONGEST, records);
+        self.observer.see(self.now, site, Fact::Restored(&self.nodes[site].disk));
+        self.start(site);
+    }
+
+    pub(crate) fn replace_key(&mut self, site: usize, revokes: bool) {
+        self.crash(site);
+        let (issued, plan) = (self.clock(site), &mut self.nodes[site].plan);
+        let old = plan.identity.key.certificate().clone();
+        let (root, serial) = (Plan::root(&old.name), old.serial + 1);
+        let secret = Plan::secret(&old.name, &format!("working {serial}"));
+        plan.identity.key = root.certify(old.name.clone(), serial, &secret, issued);
+        if revokes {
+            plan.identity.revocation = Some(root.sign(Revocation { serial: old.serial, issued }));
+        }
+        plan.identity.earlier.push(old);
+        self.start(site);
+    }
+
+    pub(crate) fn fill_disk(&mut self, site: usize, is_low: bool) {
+        self.nodes[site].is_disk_low = is_low;
+        if self.site(site).is_some() {
+            self.step(site);
+            self.tell_of_disk(site);
+        }
+    }
+
+    pub(super) fn tell_of_disk(&mut self, site: usize) {
+        let is_low = self.nodes[site].is_disk_low;
+        self.observer.see(self.now, site, Fact::DiskLow(is_low));
+        self.event(site, Event::DiskLow(is_low));
+    }
+
+    /// Takes every contract that it can out of the store, and returns how many.
+    pub(crate) fn archive(&mut self, site: usize) -> usize {
+        if self.site(site).is_none() {
+            return 0;
+        }
+        self.flush(site);
+        let mut contracts = self.disk(site).contracts(None, usize::MAX);
+        self.call(site, |site, _| {
+            for (partner, before) in site.archivable(Time::NEVER) {
+                let mut archived = site.archived(partner);
+                let mut shared = [site.id(), partner];
+                shared.sort();
+                for contract in contracts.iter().filter(|one| one.grant.issued < before) {
+                    let mut sites = [contract.consumer(), contract.provider()];
+                    sites.sort();
+                    (sites == shared).then(|| archived.add(contract));
+                }
+                archived.before = archived.before.max(before);
+                site.note_archived(archived);
+            }
+            contracts.retain(|contract| site.is_archived(contract));
+        });
+        self.flush(site);
+        self.sweep(site);
+        contracts.iter().for_each(|contract| self.disk(site).archive(contract.id()));
+        contracts.len()
+    }
+}
