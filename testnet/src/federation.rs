@@ -18,11 +18,22 @@ pub(crate) struct Federation {
 impl Federation {
     /// Makes a site for each name, with so many CPUs.
     pub(crate) fn create(dir: &Path, sites: &[(String, u64)]) -> Result<Self> {
+        Self::create_at(dir, sites, |_| "127.0.0.1:0".into(), &[])
+    }
+
+    /// The same, with an address for each site's number, and further flags for `init`.
+    pub(crate) fn create_at(
+        dir: &Path,
+        sites: &[(String, u64)],
+        address: impl Fn(usize) -> String,
+        flags: &[&str],
+    ) -> Result<Self> {
         std::fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))?;
         let mut members = Vec::new();
         for (name, cpus) in sites {
             let member = Member::new(dir, name);
-            member.text(&["init", name, "--listen", "127.0.0.1:0", "--cpus", &cpus.to_string()])?;
+            let init = ["init", name, "--listen", &address(members.len()), "--cpus", &cpus.to_string()];
+            member.text(&[&init, flags].concat())?;
             members.push(member);
         }
         let names: String = sites.iter().map(|(name, _)| format!("{name}\n")).collect();
@@ -37,14 +48,20 @@ impl Federation {
         Ok(Self { members: names.split_whitespace().map(|name| Member::new(dir, name)).collect() })
     }
 
-    /// Starts the daemons, gives each pair an agreement, and waits until all have heard each other's adverts.
+    /// Starts the daemons and joins them. Returns each site's status.
     pub(crate) fn start(&self) -> Result<Vec<Value>> {
         let statuses = self.members.iter().map(start_for_guests).collect::<Result<_>>()?;
+        self.join(&[])?;
+        Ok(statuses)
+    }
+
+    /// Gives each pair an agreement, with these flags for `invite`, and waits until all have heard each other's adverts.
+    pub(crate) fn join(&self, terms: &[&str]) -> Result<()> {
         for (index, member) in self.members.iter().enumerate() {
             let agreements = member.list(&["agreement", "list"])?;
             for earlier in &self.members[..index] {
                 if !agreements.iter().any(|one| one["partner"] == earlier.name && one["state"] == "active") {
-                    member.text(&["join", earlier.text(&["invite"])?.trim()])?;
+                    member.text(&["join", earlier.text(&[&["invite"], terms].concat())?.trim()])?;
                 }
             }
         }
@@ -58,7 +75,7 @@ impl Federation {
                 Ok(others.all(|other| hears(other, &partners)).then_some(()))
             })?;
         }
-        Ok(statuses)
+        Ok(())
     }
 
     /// Jobs outlive their daemons, so they are cancelled first. Returns how many daemons were running.
@@ -69,6 +86,17 @@ impl Federation {
         cancelled.into_iter().collect::<Result<()>>()?;
         stopped.into_iter().map(|stopped| stopped.map(usize::from)).sum()
     }
+}
+
+/// Puts an `intertie` command in the folder.
+pub(crate) fn link_program(dir: &Path) -> Result<PathBuf> {
+    let link = dir.join(PROGRAM);
+    if link.is_symlink() {
+        std::fs::remove_file(&link)?;
+    }
+    std::os::unix::fs::symlink(std::env::current_exe()?, &link)
+        .with_context(|| format!("cannot make the link {}", link.display()))?;
+    Ok(link)
 }
 
 /// A site without a sandbox takes no guests unless told to. Here all sites belong to one user, so it is told.
@@ -117,12 +145,7 @@ impl Up {
             "{} already holds a testnet of {count} sites; leave out --sites, or name another folder",
             dir.display()
         );
-        let link = dir.join(PROGRAM);
-        if link.is_symlink() {
-            std::fs::remove_file(&link)?;
-        }
-        std::os::unix::fs::symlink(std::env::current_exe()?, &link)
-            .with_context(|| format!("cannot make the link {}", link.display()))?;
+        let link = link_program(&dir)?;
 
         let statuses = federation.start().inspect_err(|_| drop(federation.stop()))?;
         let view = |(member, status): (&Member, &Value)| {

@@ -1,6 +1,7 @@
 //! Intertie federations on one machine.
 
 mod bench;
+mod chaos;
 mod demo;
 mod faults;
 mod federation;
@@ -44,6 +45,8 @@ enum Command {
     Replay(replay::Replay),
     /// Simulate sites under random faults, and check every promise
     Faults(faults::Faults),
+    /// Run real daemons and jobs under random kills, pauses and network faults, and judge them from outside
+    Chaos(chaos::Chaos),
     /// Run one benchmark beside what it is compared with
     Bench { name: bench::Benchmark },
 }
@@ -77,6 +80,7 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
         Command::Demo => demo::run(screen)?,
         Command::Replay(replay) => replay.run(screen)?,
         Command::Faults(faults) => return faults.run(screen),
+        Command::Chaos(chaos) => return chaos.run(screen),
         Command::Bench { name } => name.run(screen)?,
         Command::Up(up) => up.run(screen)?,
         Command::Down { dir } => federation::down(&dir, screen)?,

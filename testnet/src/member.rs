@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -32,19 +32,19 @@ pub(crate) fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<
     }
 }
 
+fn intertie() -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg0(PROGRAM);
+    Ok(command)
+}
+
 impl Member {
     pub(crate) fn new(testnet: &Path, name: &str) -> Self {
         Self { name: name.into(), dir: testnet.join(name) }
     }
 
-    fn command(&self, arguments: &[&str]) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg0(PROGRAM).arg("--dir").arg(&self.dir).args(arguments).stdin(Stdio::null());
-        Ok(command)
-    }
-
     pub(crate) fn text(&self, arguments: &[&str]) -> Result<String> {
-        let output = self.command(arguments)?.output()?;
+        let output = intertie()?.arg("--dir").arg(&self.dir).args(arguments).stdin(Stdio::null()).output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
@@ -63,28 +63,40 @@ impl Member {
         Ok(serde_json::from_value(self.json(arguments)?)?)
     }
 
+    /// By way of the open folder, since its path may be too long for a socket's address.
+    pub(crate) fn connect(&self) -> std::io::Result<UnixStream> {
+        let folder = File::open(&self.dir)?;
+        UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()))
+    }
+
     /// The kernel names the process behind the site's socket, so no stale number is ever signalled.
     fn daemon(&self) -> Option<Pid> {
-        let folder = File::open(&self.dir).ok()?;
-        let socket = UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd())).ok()?;
-        Some(rustix::net::sockopt::socket_peercred(&socket).ok()?.pid)
+        Some(rustix::net::sockopt::socket_peercred(self.connect().ok()?).ok()?.pid)
     }
 
     pub(crate) fn is_up(&self) -> bool {
         self.daemon().is_some()
     }
 
-    /// Returns the site's status. The daemon has its own process group, so that Ctrl-C does not reach it.
+    pub(crate) fn log(&self) -> PathBuf {
+        self.dir.join("daemon.log")
+    }
+
+    /// Runs `serve` with this `intertie`. The daemon has its own process group, so that Ctrl-C does not reach it.
+    pub(crate) fn serve(&self, mut intertie: Command) -> Result<Child> {
+        let log = File::options().create(true).append(true).open(self.log())?;
+        intertie.arg("--dir").arg(&self.dir).arg("serve").process_group(0);
+        Ok(intertie.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?)
+    }
+
+    /// Returns the site's status.
     pub(crate) fn start(&self) -> Result<Value> {
         if !self.is_up() {
-            let path = self.dir.join("daemon.log");
-            let log = File::options().create(true).append(true).open(&path)?;
-            let mut daemon =
-                self.command(&["serve"])?.stdout(Stdio::null()).stderr(log).process_group(0).spawn()?;
+            let mut daemon = self.serve(intertie()?)?;
             eventually(&format!("the daemon of {}", self.name), || match daemon.try_wait()? {
                 None => Ok(self.daemon()),
                 Some(_) => {
-                    let log = std::fs::read_to_string(&path)?;
+                    let log = std::fs::read_to_string(self.log())?;
                     let cause = log.rsplit_once("error: ").map_or(log.as_str(), |(_, cause)| cause);
                     bail!("the daemon of {} did not start: {}", self.name, cause.trim())
                 }

@@ -1,4 +1,4 @@
-//! `demo`, `up` and `down`.
+//! `demo`, `up`, `down` and `chaos`.
 
 use std::process::Command;
 
@@ -50,4 +50,30 @@ fn up_leaves_a_federation_and_down_stops_it() {
     let jobs = site(&["jobs"]);
     control(&["down"]);
     assert!(String::from_utf8_lossy(&jobs.stdout).contains("cancelled"));
+}
+
+#[test]
+fn chaos_breaks_no_promise_and_leaves_nothing_behind() {
+    let scratch = tempfile::tempdir().unwrap();
+    let report = json(
+        testnet()
+            .args(["chaos", "--sites", "3", "--for", "10s", "--seed", "1"])
+            .env("TMPDIR", scratch.path()),
+    );
+    assert_eq!(report["violations"], serde_json::json!([]));
+    let count = |name: &str| report[name].as_u64().unwrap();
+    assert!(count("kills") >= 3 && count("jobs") >= 20 && count("jobs_at_partners") > 0, "{report}");
+
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+    // Daemons and jobs both have the folder among their arguments.
+    for process in std::fs::read_dir("/proc").unwrap().flatten() {
+        let command = std::fs::read_to_string(process.path().join("cmdline")).unwrap_or_default();
+        assert!(!command.contains(scratch.path().to_str().unwrap()), "{command}");
+    }
+
+    let probe = Command::new("unshare").args(["--net", "nft", "list", "ruleset"]).output();
+    if !rustix::process::geteuid().is_root() || !probe.is_ok_and(|output| output.status.success()) {
+        return crate::skipped(format_args!("partitions need root, network namespaces and `nft`"));
+    }
+    assert!(report["namespaces"] == true && count("partitions") > 0, "{report}");
 }

@@ -1,0 +1,159 @@
+//! `intertie-testnet chaos`: real daemons and jobs under random faults, judged from outside.
+
+mod api;
+mod client;
+mod daemons;
+mod evidence;
+mod judge;
+mod network;
+mod plan;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use intertie::cli::screen::{Screen, fields, plain, tell};
+use intertie_protocol::Span;
+use serde::Serialize;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use self::evidence::Evidence;
+use self::judge::Violation;
+use self::network::Network;
+use self::plan::Plan;
+use self::trial::Tally;
+
+/// The plan and the evidence are held in memory.
+const LONGEST: Span = Span::hours(6);
+/// More would only bury the first.
+const MOST_SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Chaos {
+    /// How many sites, from 2 to 16
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(2..=16))]
+    sites: u8,
+    /// How long the faults go on, such as 30s or 10m; healing and judging come after
+    #[arg(long = "for", value_name = "DURATION", default_value = "30s")]
+    length: Span,
+    /// Picks the jobs and the faults, but not how they interleave [default: a random one]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// A new or empty folder for the sites and the evidence, which is then kept
+    #[arg(long, value_name = "FOLDER")]
+    dir: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    seed: u64,
+    namespaces: bool,
+    #[serde(flatten)]
+    tally: Tally,
+    submitted: usize,
+    /// Those that started, by their own trace.
+    jobs: usize,
+    jobs_at_partners: usize,
+    jobs_rerun: usize,
+    /// How the submissions ended.
+    states: BTreeMap<String, usize>,
+    violations: Vec<Violation>,
+    /// If it is kept.
+    dir: Option<PathBuf>,
+}
+
+impl Chaos {
+    pub(crate) fn run(self, screen: Screen) -> Result<ExitCode> {
+        ensure!((Span::seconds(1)..=LONGEST).contains(&self.length), "--for takes from 1s to {LONGEST}");
+        let interrupted = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            signal_hook::flag::register(signal, interrupted.clone())?;
+        }
+        let (dir, scratch) = self.folder()?;
+        let (sites, seed) = (
+            self.sites.into(),
+            self.seed.unwrap_or_else(|| jiff::Timestamp::now().subsec_nanosecond() as u64),
+        );
+        let network = Network::build(sites)
+            .inspect_err(|why| {
+                tell(&format!("No network namespaces, so no partitions or packet loss: {why:#}."))
+            })
+            .ok();
+        tell(&format!("Seed {seed}: {sites} sites under faults for {}.", self.length));
+        let outcome = trial::run(&dir, Plan::new(seed, sites, self.length), network.as_ref(), &interrupted);
+        ensure!(!interrupted.load(Ordering::Relaxed), "interrupted; the sites and their jobs are stopped");
+        let (evidence, tally) = outcome?;
+
+        let violations = judge::judge(&evidence);
+        let is_kept = scratch.is_none() || !violations.is_empty();
+        if is_kept {
+            let _ = scratch.map(tempfile::TempDir::keep);
+            std::fs::write(dir.join("evidence.json"), serde_json::to_string_pretty(&evidence)?)?;
+        }
+        let Evidence { stories, runs, .. } = &evidence;
+        let runs = evidence::by_job(runs);
+        let ran = || stories.iter().filter_map(|story| Some((story, runs.get(story.order.name.as_str())?)));
+        let mut states = BTreeMap::new();
+        stories.iter().for_each(|story| *states.entry(story.state().into()).or_default() += 1);
+        let report = Report {
+            seed,
+            namespaces: network.is_some(),
+            tally,
+            submitted: stories.len(),
+            jobs: ran().count(),
+            jobs_at_partners: ran()
+                .filter(|(job, runs)| runs.iter().any(|run| run.site != job.order.home))
+                .count(),
+            jobs_rerun: ran().filter(|(_, runs)| runs.len() > 1).count(),
+            states,
+            violations,
+            dir: is_kept.then_some(dir),
+        };
+        screen.show(&report, Report::words)?;
+        Ok(if report.violations.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    /// With the guard that removes it, unless the user has named it.
+    fn folder(&self) -> Result<(PathBuf, Option<tempfile::TempDir>)> {
+        let Some(dir) = &self.dir else {
+            let scratch = tempfile::Builder::new().prefix("intertie-chaos-").tempdir()?;
+            return Ok((scratch.path().into(), Some(scratch)));
+        };
+        std::fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))?;
+        ensure!(dir.read_dir()?.next().is_none(), "{} is not empty; name a new folder", dir.display());
+        Ok((std::path::absolute(dir)?, None))
+    }
+}
+
+impl Report {
+    fn words(&self) -> String {
+        let Tally { kills, wrapper_kills, pauses, partitions, losses, dropped_packets, healing_ms } =
+            self.tally;
+        let Self { jobs, jobs_at_partners, jobs_rerun, .. } = self;
+        let states: Vec<_> = self.states.iter().map(|(state, count)| format!("{count} {state}")).collect();
+        let network =
+            format!("{partitions} partitions, {losses} spells of loss, {dropped_packets} packets dropped");
+        let mut lines = vec![
+            fields([
+                ("kills", Some(format!("{kills} of daemons, {wrapper_kills} of wrappers"))),
+                ("pauses", Some(pauses.to_string())),
+                ("network", self.namespaces.then_some(network)),
+                ("submitted", Some(format!("{}: {}", self.submitted, states.join(", ")))),
+                (
+                    "jobs run",
+                    Some(format!("{jobs}: {jobs_at_partners} at partners, {jobs_rerun} more than once")),
+                ),
+                ("healing", Some(format!("{:.1}s", Span(healing_ms).as_seconds()))),
+                ("kept in", self.dir.as_ref().map(|dir| dir.display().to_string())),
+            ]) + "\n",
+        ];
+        let shown = self.violations.iter().take(MOST_SHOWN);
+        lines.extend(shown.map(|Violation { check, what }| plain(&format!("{check}: {what}"))));
+        lines.push(format!("Seed {}. Violations: {}.", self.seed, self.violations.len()));
+        lines.join("\n")
+    }
+}

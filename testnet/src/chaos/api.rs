@@ -1,0 +1,64 @@
+//! Calls to a daemon that may be dead or paused. The `intertie` command would wait for it, and costs a process a call.
+
+use std::io::{Read, Write};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::member::Member;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The status and the body, or `None` without an answer: the request may then have taken effect or not.
+pub(super) fn call(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<(u16, String)> {
+    let mut socket = member.connect().ok()?;
+    socket.set_read_timeout(Some(TIMEOUT)).ok()?;
+    // Under HTTP/1.0 the answer is all that comes until the connection closes.
+    let head = format!(
+        "{method} /v1/{route} HTTP/1.0\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+        body.len()
+    );
+    socket.write_all(&[head.as_bytes(), body].concat()).ok()?;
+    let mut answer = Vec::new();
+    socket.read_to_end(&mut answer).ok()?;
+    let answer = String::from_utf8_lossy(&answer);
+    let (head, body) = answer.split_once("\r\n\r\n")?;
+    Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
+}
+
+pub(super) fn json(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<Value> {
+    serde_json::from_str(&call(member, method, route, body)?.1).ok()
+}
+
+/// The items of all pages.
+pub(super) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
+    let (mut items, mut after) = (Vec::new(), Some(String::new()));
+    while let Some(cursor) = after {
+        let mut page = json(member, "GET", &format!("{route}?after={cursor}"), &[])?;
+        items.append(page["items"].as_array_mut()?);
+        after = page["next"].as_str().map(str::to_owned);
+    }
+    Some(items)
+}
+
+/// A tar archive of one file.
+pub(super) fn archive(name: &str, content: &str) -> Vec<u8> {
+    let mut tar = vec![0; 512 + content.len().next_multiple_of(512) + 1024];
+    let size = format!("{:011o}", content.len());
+    // The checksum counts its own field as spaces.
+    let fields = [
+        (0, name),
+        (100, "0000644"),
+        (124, &size),
+        (136, "0"),
+        (148, "        "),
+        (156, "0"),
+        (512, content),
+    ];
+    for (at, text) in fields {
+        tar[at..][..text.len()].copy_from_slice(text.as_bytes());
+    }
+    let sum: u32 = tar[..512].iter().copied().map(u32::from).sum();
+    tar[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
+    tar
+}
