@@ -71,7 +71,7 @@ impl<'a> Daemons<'a> {
         !wrappers.is_empty() && kill_process(wrappers[pick % wrappers.len()], Signal::KILL).is_ok()
     }
 
-    /// Takes any child that has ended, so no other thread may start a process.
+    /// Takes any child that has ended, so no other thread may be waiting for one.
     pub(super) fn reap(&mut self) {
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             let Some(site) = self.running.iter().position(|daemon| *daemon == Some(pid)) else { continue };

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use intertie::cli::screen::tell;
 use intertie_protocol::Span;
+use rayon::prelude::*;
 use rustix::process::Signal;
 use serde::Serialize;
 
@@ -172,7 +173,7 @@ impl Trial<'_> {
             if settled.is_some() || !self.has_hope(healed) {
                 self.tally.healing_ms = healed.elapsed().as_millis() as u64;
                 evidence.ledgers =
-                    self.members.iter().map(|member| (member.name.clone(), export(member))).collect();
+                    self.members.par_iter().map(|member| (member.name.clone(), export(member))).collect();
                 if !self.has_hope(healed) || self.settled() == settled {
                     break;
                 }
