@@ -23,3 +23,6 @@ mod store;
 mod tokens;
 #[doc(hidden)]
 pub mod wrapper;
+
+#[doc(hidden)]
+pub use net::bare;

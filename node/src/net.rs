@@ -1,6 +1,7 @@
 //! libp2p: TCP with Noise and yamux, QUIC, and circuits through relays, with one long-lived stream of messages on
 //! each connection. Members also share gossipsub and Kademlia.
 
+pub mod bare;
 mod dial;
 mod frames;
 mod gate;

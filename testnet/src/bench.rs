@@ -2,6 +2,7 @@
 
 mod admission;
 mod broker;
+mod flood;
 
 use anyhow::Result;
 use intertie::cli::screen::Screen;
@@ -12,6 +13,8 @@ pub(crate) enum Benchmark {
     Admission,
     /// Dividing a job among 10, 30 and 100 sites, beside a limit of 10 ms
     Broker,
+    /// One partner's jobs while another floods their host, beside the same in quiet
+    Flood,
 }
 
 impl Benchmark {
@@ -24,6 +27,13 @@ impl Benchmark {
         match self {
             Self::Admission => admission::run(screen),
             Self::Broker => broker::run(screen),
+            Self::Flood => flood::run(screen),
         }
     }
+}
+
+/// Leaves them sorted.
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

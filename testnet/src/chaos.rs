@@ -1,6 +1,5 @@
 //! `intertie-testnet chaos`: real daemons and jobs under random faults, judged from outside.
 
-mod api;
 mod client;
 mod daemons;
 mod evidence;

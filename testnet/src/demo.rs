@@ -42,7 +42,7 @@ pub(crate) fn run(screen: Screen) -> Result<()> {
     tell("Starting three sites on loopback: village has 1 CPU, north and south have 3 each.");
     let federation = Federation::create(dir.path(), &SITES.map(|(name, cpus)| (name.to_owned(), cpus)))?;
     let report =
-        federation.start().and_then(|_| count_primes(&federation.members[0], dir.path(), &interrupted));
+        federation.start(&[]).and_then(|_| count_primes(&federation.members[0], dir.path(), &interrupted));
     federation.stop()?;
     dir.close()?;
     ensure!(!interrupted.load(Ordering::Relaxed), "interrupted; the sites are stopped and removed");

@@ -48,10 +48,10 @@ impl Federation {
         Ok(Self { members: names.split_whitespace().map(|name| Member::new(dir, name)).collect() })
     }
 
-    /// Starts the daemons and joins them. Returns each site's status.
-    pub(crate) fn start(&self) -> Result<Vec<Value>> {
+    /// Starts the daemons and [joins](Self::join) them. Returns each site's status.
+    pub(crate) fn start(&self, terms: &[&str]) -> Result<Vec<Value>> {
         let statuses = self.members.iter().map(start_for_guests).collect::<Result<_>>()?;
-        self.join(&[])?;
+        self.join(terms)?;
         Ok(statuses)
     }
 
@@ -147,7 +147,7 @@ impl Up {
         );
         let link = link_program(&dir)?;
 
-        let statuses = federation.start().inspect_err(|_| drop(federation.stop()))?;
+        let statuses = federation.start(&[]).inspect_err(|_| drop(federation.stop()))?;
         let view = |(member, status): (&Member, &Value)| {
             let (cpus, address) = (&status["pools"][0]["cpus"], &status["addresses"][0]);
             json!({ "name": member.name, "id": status["id"], "cpus": cpus, "address": address, "dir": member.dir })

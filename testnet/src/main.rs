@@ -1,5 +1,6 @@
 //! Intertie federations on one machine.
 
+mod api;
 mod bench;
 mod chaos;
 mod demo;

@@ -78,6 +78,14 @@ impl Member {
         self.daemon().is_some()
     }
 
+    /// In bytes, by the kernel's name for it, such as `VmRSS`.
+    pub(crate) fn memory(&self, measure: &str) -> Result<u64> {
+        let daemon = self.daemon().with_context(|| format!("the daemon of {} has ended", self.name))?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.as_raw_nonzero()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(measure)?.split_whitespace().nth(1));
+        Ok(line.with_context(|| format!("the kernel does not show {measure}"))?.parse::<u64>()? << 10)
+    }
+
     pub(crate) fn log(&self) -> PathBuf {
         self.dir.join("daemon.log")
     }

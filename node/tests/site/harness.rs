@@ -155,6 +155,16 @@ impl Site {
         self.command(line).output().unwrap().into()
     }
 
+    /// In the user's current folder.
+    #[track_caller]
+    pub(crate) fn shell(&self, script: &str) -> String {
+        Said::from(Command::new("sh").args(["-ec", script]).current_dir(self.home()).output().unwrap()).ok()
+    }
+
+    pub(crate) fn log(&self) -> String {
+        fs::read_to_string(self.home().join("log")).unwrap_or_default()
+    }
+
     #[track_caller]
     pub(crate) fn json(&self, line: &str) -> Value {
         let said = self.say(&format!("--json {line}"));
@@ -220,7 +230,7 @@ impl Drop for Site {
             daemon.wait().ok();
         }
         if std::thread::panicking() {
-            eprintln!("{}", fs::read_to_string(self.home().join("log")).unwrap_or_default());
+            eprintln!("{}", self.log());
         }
     }
 }

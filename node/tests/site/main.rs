@@ -3,15 +3,20 @@
 #![allow(clippy::unwrap_used, reason = "the helpers of tests may fail as tests do")]
 
 mod backend;
+mod clocks;
 mod cluster;
 mod condor;
 mod crashes;
+mod damage;
 mod discovery;
+mod disks;
 mod files;
 mod forwarding;
 mod ganglia;
 mod harness;
 mod jsdl;
+mod keys;
+mod limits;
 mod links;
 mod manual;
 mod mistakes;
@@ -20,7 +25,9 @@ mod negotiation;
 mod policy;
 mod profiles;
 mod quotas;
+mod recovery;
 mod relay;
+mod releases;
 mod reservations;
 mod scripts;
 mod settlement;

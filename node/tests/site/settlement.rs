@@ -1,11 +1,8 @@
 //! Usage, balances, statements, and whole ledgers.
 
 use std::fs;
-use std::process::Command;
 
-use rustix::process::Signal;
-
-use crate::harness::{Site, settled, text, until};
+use crate::harness::{Site, settled, text};
 
 #[test]
 fn a_debt_stops_at_the_credit_limit_until_a_statement_says_that_it_is_paid() {
@@ -69,33 +66,4 @@ fn an_exported_ledger_is_valid_only_whole() {
             assert_eq!(verify(&kept.concat().join("\n"))["valid"], false, "line {index}");
         }
     }
-}
-
-#[test]
-fn compare_names_what_a_partner_has_lost() {
-    let (north, mut south) = Site::pair("cpus=8");
-    let copy = |site: &mut Site, from: &str, to: &str| {
-        site.end(Signal::TERM);
-        fs::remove_dir_all(site.dir().join(to)).ok();
-        assert!(
-            Command::new("cp").args(["-a", from, to]).current_dir(site.dir()).status().unwrap().success()
-        );
-        site.start();
-    };
-    north.say("run --cpus 2 -- true").ok();
-    settled(&north, &south);
-    copy(&mut south, "store", "backup");
-    north.say("run --cpus 2 -- true").ok();
-    let lost = settled(&north, &south)[1]["id"].clone();
-    assert_eq!(
-        (south.json("ledger compare north")["same"].as_u64(), north.say("ledger compare south").status),
-        (Some(2), 0)
-    );
-    copy(&mut south, "backup", "store");
-    for (site, other, problem) in [(&north, "south", "missing-there"), (&south, "north", "missing-here")] {
-        until(|| site.json(&format!("ledger compare {other}"))["agree"] == false);
-        let found = site.json(&format!("ledger compare {other}"))["differences"].clone();
-        assert_eq!(found, serde_json::json!([{ "contract": lost, "problem": problem }]));
-    }
-    north.say("ledger statement south").refused(&["has not signed", "ledger compare"]);
 }

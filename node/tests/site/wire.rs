@@ -1,66 +1,38 @@
 //! Another implementation at the other end of a daemon's link, saying what it should not.
 
-use std::future::poll_fn;
-
-use futures::{AsyncReadExt, AsyncWriteExt};
+use intertie::bare::{BareLink, key_in};
 use intertie_protocol::{
     Advert, Hash, Message, Opening, RootKey, Span, Time, WIRE_VERSION, Want, Wish, WorkingKey, codec,
 };
-use libp2p::core::muxing::{StreamMuxerExt, SubstreamBox};
-use libp2p::core::transport::{DialOpts, PortUse};
-use libp2p::core::{Endpoint, upgrade};
-use libp2p::{Transport, identity, noise, tcp, yamux};
+use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Site, until};
+use crate::harness::{Site, settled, until};
 
 fn key(seed: u8) -> WorkingKey {
     RootKey::from_secret(&[seed; 32]).certify("stranger".parse().unwrap(), 1, &[!seed; 32], Time(0))
 }
 
-struct Link(SubstreamBox);
-
-impl Link {
-    /// Proves `key` to the transport, and shows the certificate of `claimed`.
-    async fn open(site: &Site, key: &WorkingKey, claimed: &WorkingKey) -> Self {
-        let keys = identity::Keypair::ed25519_from_bytes(key.secret()).unwrap();
-        let mut transport = tcp::tokio::Transport::default()
-            .upgrade(upgrade::Version::V1)
-            .authenticate(noise::Config::new(&keys).unwrap())
-            .multiplex(yamux::Config::default())
-            .boxed();
-        let address = format!("/ip4/{}", site.address().replace(':', "/tcp/")).parse().unwrap();
-        let options = DialOpts { role: Endpoint::Dialer, port_use: PortUse::New };
-        let (_, mut muxer) = transport.dial(address, options).unwrap().await.unwrap();
-        let mut stream = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.unwrap();
-        tokio::spawn(poll_fn(move |cx| muxer.poll_unpin(cx)));
-
-        let negotiation = b"\x13/multistream/1.0.0\n\x0c/intertie/1\n";
-        stream.write_all(negotiation).await.unwrap();
-        stream.read_exact(&mut vec![0; negotiation.len()]).await.unwrap();
-        let (mut link, certificate) = (Self(stream), claimed.certificate().clone());
-        link.send(&codec::encode(&Opening::Hello { oldest: 1, newest: WIRE_VERSION, certificate })).await;
-        link
-    }
-
-    async fn send(&mut self, payload: &[u8]) {
-        self.0.write_all(&[&(payload.len() as u32).to_le_bytes(), payload].concat()).await.unwrap();
-    }
+/// Proves `key` to the transport, and shows the certificate of `claimed`.
+fn hello(site: &Site, key: &WorkingKey, claimed: &WorkingKey, version: u32) -> BareLink {
+    let (mut link, certificate) =
+        (BareLink::open(&site.address(), key.secret()).unwrap(), claimed.certificate().clone());
+    link.send(&codec::encode(&Opening::Hello { oldest: version, newest: version, certificate })).unwrap();
+    link
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn bad_messages_are_dropped_and_counted_and_change_nothing() {
+#[test]
+fn bad_messages_are_dropped_and_counted_and_change_nothing() {
     let (north, south) = Site::pair("cpus=8");
     north.say("run --cpus 2 -- true").ok();
-    let ledger = crate::harness::settled(&north, &south);
+    let ledger = settled(&north, &south);
     let counted = |malformed, oversized, unauthorised| {
         let expected =
             json!({ "malformed": malformed, "oversized": oversized, "unauthorised": unauthorised });
         until(|| south.json("status")["dropped"] == expected);
     };
-
-    let mut link = Link::open(&south, &key(1), &key(1)).await;
-    link.send(b"not a message").await;
+    let mut link = BareLink::greet(&south.address(), &key(1)).unwrap();
+    link.send(b"not a message").unwrap();
     counted(1, 0, 0);
 
     // The partner's real proposal, which only the partner may bring.
@@ -82,17 +54,27 @@ async fn bad_messages_are_dropped_and_counted_and_change_nothing() {
             seeking: false,
         }),
     ];
-    for message in messages {
-        link.send(&codec::encode(&message)).await;
-    }
+    messages.iter().for_each(|message| link.send(&codec::encode(message)).unwrap());
     counted(1, 0, 3);
-
-    link.0.write_all(&u32::MAX.to_le_bytes()).await.unwrap();
+    link.write(&u32::MAX.to_le_bytes()).unwrap();
     counted(1, 1, 3);
-    let _impostor = Link::open(&south, &key(1), &key(2)).await;
+    let _impostor = hello(&south, &key(1), &key(2), WIRE_VERSION);
     counted(1, 1, 4);
 
     assert_eq!(south.list("contract list"), ledger);
     assert_eq!(south.list("peers").len(), 1);
     assert_eq!(north.say("run --cpus 2 -- echo $INTERTIE_SITE").ok(), "south\n");
+}
+
+#[test]
+fn a_partner_of_a_newer_version_is_named_in_the_status() {
+    let (mut north, south) = Site::pair("cpus=8");
+    north.end(Signal::TERM);
+    let key = key_in(&north.dir()).unwrap();
+    let _link = hello(&south, &key, &key, WIRE_VERSION + 1);
+    until(|| {
+        south.say("status").ok().contains("north speaks versions 2 to 2, and this site 1; upgrade the older")
+    });
+    north.start();
+    until(|| south.json("status")["warnings"] == json!([]));
 }

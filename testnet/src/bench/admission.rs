@@ -112,9 +112,10 @@ pub(super) fn run(screen: Screen) -> Result<()> {
     for _ in 0..ROUNDS {
         sites.iter_mut().try_for_each(|(busy, times)| busy.time_one().map(|time| times.push(time)))?;
     }
-    let measured = sites.into_iter().zip(sizes).map(|((busy, mut times), (groups, _))| {
-        times.sort_by(f64::total_cmp);
-        Measured { groups, live_contracts: busy.site.live_entries().count(), median_us: times[ROUNDS / 2] }
+    let measured = sites.into_iter().zip(sizes).map(|((busy, mut times), (groups, _))| Measured {
+        groups,
+        live_contracts: busy.site.live_entries().count(),
+        median_us: super::median(&mut times),
     });
     let measured: Vec<_> = measured.collect();
     let ratio = measured[1].median_us / measured[0].median_us;

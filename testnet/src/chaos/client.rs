@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::api;
 use super::evidence::{Story, View};
 use super::plan::Order;
+use crate::api;
 use crate::member::Member;
 
 const PACE: Duration = Duration::from_millis(100);

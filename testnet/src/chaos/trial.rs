@@ -11,12 +11,12 @@ use rayon::prelude::*;
 use rustix::process::Signal;
 use serde::Serialize;
 
-use super::api;
 use super::client::Client;
 use super::daemons::Daemons;
 use super::evidence::{self, Evidence, Ledger, Story};
 use super::network::{self, Network};
 use super::plan::{Fault, LENT, Order, Plan, Weather};
+use crate::api;
 use crate::federation::Federation;
 use crate::member::{Member, eventually};
 

@@ -10,7 +10,7 @@ use crate::member::Member;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The status and the body, or `None` without an answer: the request may then have taken effect or not.
-pub(super) fn call(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<(u16, String)> {
+pub(crate) fn call(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<(u16, String)> {
     let mut socket = member.connect().ok()?;
     socket.set_read_timeout(Some(TIMEOUT)).ok()?;
     // Under HTTP/1.0 the answer is all that comes until the connection closes.
@@ -26,12 +26,12 @@ pub(super) fn call(member: &Member, method: &str, route: &str, body: &[u8]) -> O
     Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
 }
 
-pub(super) fn json(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<Value> {
+pub(crate) fn json(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<Value> {
     serde_json::from_str(&call(member, method, route, body)?.1).ok()
 }
 
 /// The items of all pages.
-pub(super) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
+pub(crate) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
     let (mut items, mut after) = (Vec::new(), Some(String::new()));
     while let Some(cursor) = after {
         let mut page = json(member, "GET", &format!("{route}?after={cursor}"), &[])?;
@@ -42,7 +42,7 @@ pub(super) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
 }
 
 /// A tar archive of one file.
-pub(super) fn archive(name: &str, content: &str) -> Vec<u8> {
+pub(crate) fn archive(name: &str, content: &str) -> Vec<u8> {
     let mut tar = vec![0; 512 + content.len().next_multiple_of(512) + 1024];
     let size = format!("{:011o}", content.len());
     // The checksum counts its own field as spaces.
