@@ -109,7 +109,18 @@ impl JobFile {
         let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
         read.with_context(|| format!("cannot read the job file {name} (a command goes after `--`)"))?;
         ensure!(bytes.len() as u64 <= LARGEST, "{name} is larger than 4M; send data with --input");
-        let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n");
+        Self::parse(path, &bytes, crate::backend::User::own().name, circumstances)
+    }
+
+    /// `path` only names the file, and `user` is who submits it.
+    pub(crate) fn parse(
+        path: &Path,
+        bytes: &[u8],
+        user: String,
+        circumstances: Circumstances,
+    ) -> Result<Self> {
+        let name = path.display().to_string();
+        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
         let content = if text.trim_start().starts_with('<') {
             ensure!(circumstances.array.is_none(), "--array is for sbatch scripts; JSDL has sweeps");
             jsdl::Definition::read(&name, &text).map(|definition| Content::Jsdl(definition.into()))
@@ -117,11 +128,11 @@ impl JobFile {
             // A script that Linux could run as it is stays as it is: a carriage return in its body may be meant.
             let first = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
             let runnable = if first.starts_with(b"#!") && !first.contains(&b'\r') {
-                &bytes
+                bytes
             } else {
                 text.trim_start().as_bytes()
             };
-            sbatch::Script::read(path, &text, runnable, circumstances)
+            sbatch::Script::read(path, &text, runnable, user, circumstances)
                 .map(|script| Content::Script(script.into()))
         };
         let content = content.map_err(|Fault { line, cause }| anyhow::anyhow!("{name}:{line}: {cause}"))?;

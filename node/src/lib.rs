@@ -4,14 +4,21 @@
 mod api;
 #[doc(hidden)]
 pub mod backend;
+#[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub mod cli;
+// No code is generated for what nothing public reaches, which spares the fuzzer's build the whole daemon.
+#[cfg(fuzzing)]
+mod cli;
 mod clock;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
 mod export;
 mod folder;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod ganglia;
 mod jobfile;
 mod keys;

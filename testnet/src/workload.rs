@@ -87,7 +87,7 @@ impl Log {
         read().with_context(|| format!("cannot read the log {}", path.display()))
     }
 
-    fn parse(reader: impl BufRead) -> Result<Self> {
+    pub(crate) fn parse(reader: impl BufRead) -> Result<Self> {
         let mut lines = lines(reader).peekable();
         let is_sacct =
             matches!(lines.peek(), Some(Ok((_, first))) if first.contains('|') && !first.starts_with(';'));

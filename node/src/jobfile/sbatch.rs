@@ -33,6 +33,7 @@ impl Script {
         path: &Path,
         text: &str,
         runnable: &[u8],
+        user: String,
         given: Circumstances,
     ) -> Result<Self, Fault> {
         if !text.trim_start().starts_with("#!") {
@@ -63,7 +64,6 @@ impl Script {
         job.name = given.name.or(first.text("job-name")).or(file_name);
         job.rerun = first.line("requeue") > first.line("no-requeue");
         export(first, &mut job, &mut warnings);
-        let user = crate::backend::User::own().name;
         job.env.extend([
             ("SLURM_JOB_NAME".into(), job.name.clone().unwrap_or_default()),
             ("SLURM_JOB_USER".into(), user),

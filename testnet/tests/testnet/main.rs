@@ -5,6 +5,7 @@
 mod daemons;
 mod faults;
 mod logs;
+mod model;
 mod replay;
 
 use std::process::Command;
