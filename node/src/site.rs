@@ -266,6 +266,7 @@ impl Site {
         let open = self.live_entries().filter(|entry| entry.is_doubted).map(|entry| &entry.contract);
         let provided = open.filter(|one| one.provider() == self.me && one.receipt.is_none());
         provided.map(|one| one.id()).collect::<Vec<_>>().into_iter().for_each(|id| self.resume_doubted(id));
+        self.shed_reservations();
     }
 
     /// A message that is dropped has changed nothing.

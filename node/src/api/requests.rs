@@ -97,6 +97,7 @@ pub(super) fn request(
 ) -> Result<Request, Failure> {
     let joint = joint(site, job)?;
     let around = joint.as_ref().and_then(|joint| site.job(joint.within?));
+    let usual = around.iter().flat_map(Job::parts).map(|part| part.end - part.start).max();
     let (vo, group) = match (&caller.token, job.vo.as_deref()) {
         (None, None) if let Some(Job { request, .. }) = around => (request.vo, request.group),
         (Some(token), typed) => group_by_token(site, token, typed)?,
@@ -114,7 +115,7 @@ pub(super) fn request(
         demand: part::demand(&parts(job)?),
         traits: Traits { attributes: job.constraint.clone(), speeds: job.cpu_mhz.clone(), firm: job.firm },
         deliveries: job.deliveries.clone(),
-        duration: job.time_s.map_or(site.policy().default_time, Span::seconds),
+        duration: job.time_s.map(Span::seconds).or(usual).unwrap_or(site.policy().default_time),
         at: job.at.as_deref().map(|name| site_named(site, name)).transpose()?,
         transit: job.transit,
         top_price: job.max_price,

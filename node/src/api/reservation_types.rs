@@ -83,7 +83,7 @@ pub(crate) struct ReservationView {
     pub(crate) start: Option<String>,
     pub(crate) end: Option<String>,
     pub(crate) cpus: u64,
-    /// For all its time, in millionths of a credit.
+    /// What it has cost and will cost, in millionths of a credit.
     pub(crate) price: u64,
     pub(crate) profile: Option<Name>,
     /// The reservation here that it is a part of, or the site that has sublet it.

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use intertie_protocol::{JobId, Signed, Span, Sublease, Task, Time};
+use intertie_protocol::{Contract, JobId, Signed, Span, Sublease, Task, Time};
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
@@ -18,13 +18,30 @@ use super::types::{NewJob, Page};
 use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};
 use crate::daemon::{Daemon, Notice, now};
 use crate::folder::random;
-use crate::site::{Job, JobState, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
+use crate::site::{Job, JobState, Portion, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
 use crate::tokens::Right;
 
 const PREFIX: &str = "sublease1-";
 /// Longer than the state machine takes to give up.
 const DECIDED_WITHIN: Duration = Duration::from_secs(180);
 const CANCELLED_WITHIN: Duration = Duration::from_secs(10);
+
+/// What a part's contracts have been charged, and what the one in force will be.
+fn cost(site: &Site, part: &Portion) -> u64 {
+    let contract = |id| site.entry(id).map(|entry| entry.contract);
+    let earlier = |one: &Contract| contract(one.proposal.amends()?.last);
+    let charge = |one: Contract| match &one.receipt {
+        Some(receipt) => receipt.cost,
+        None => {
+            let amended = earlier(&one).and_then(|before| Some(before.receipt?.outcome.ended));
+            one.proposal.price(part.end - amended.unwrap_or(part.start).max(part.start))
+        }
+    };
+    std::iter::successors(contract(part.contract), earlier)
+        .map(charge)
+        .reduce(u64::saturating_add)
+        .unwrap_or(part.price)
+}
 
 fn view(site: &Site, job: &Job) -> ReservationView {
     let (reserve, parts) =
@@ -56,7 +73,7 @@ fn view(site: &Site, job: &Job) -> ReservationView {
         start: parts().map(|part| part.start).min().map(|time| time.to_string()),
         end: parts().map(|part| part.end).max().map(|time| time.to_string()),
         cpus: parts().map(|part| part.shape.total().cpus).sum(),
-        price: parts().fold(0, |sum, part| sum.saturating_add(part.price)),
+        price: job.parts().fold(0, |sum, part| sum.saturating_add(cost(site, part))),
         profile: reserve.and_then(|one| one.profile.clone()),
         within: job.request.within().map(|id| id.to_string()),
         sublet_by: reserve
@@ -183,14 +200,6 @@ impl Asked {
         (joint.reserve, joint.least_cpus) = (Some(self.reserve.clone()), self.least_cpus);
         if let Some(sublease) = &self.reserve.sublease {
             request.duration = sublease.duration;
-        } else if joint.is_elastic {
-            request.duration = site
-                .job(joint.within.ok_or_else(gone)?)
-                .ok_or_else(gone)?
-                .parts()
-                .map(|part| part.end - part.start)
-                .max()
-                .unwrap_or(request.duration);
         }
         Ok(request)
     }

@@ -80,8 +80,12 @@ impl Daemon {
         for phase in unfinished.into_iter().chain(["teardown"]) {
             run.end_processes(phase).await;
         }
-        let (deadline, mut result) = (now() + run.cluster.teardown, Ok(()));
-        for hook in &run.cluster.hooks.teardown {
+        let (mut deadline, mut result) = (Time(0), Ok(()));
+        for (index, hook) in run.cluster.hooks.teardown.iter().enumerate() {
+            // After a failure the nodes are held back, so nobody waits for them.
+            if index == 0 || result.is_err() {
+                deadline = now() + run.cluster.teardown;
+            }
             result = result.and(run.hook(hook, "teardown", deadline).await);
         }
         result.map(|()| drop(fs::remove_dir_all(&run.folder)))
@@ -183,7 +187,10 @@ impl<'a> Run<'a> {
             }
         };
         let Some(failure) = failure else { return Ok(()) };
-        tracing::warn!("the {phase} hook {name} {failure}; see {}", self.folder.join(LOG).display());
+        // The cluster's own folder goes with its teardown.
+        let kept = self.folder.with_file_name(format!("{}.failed-{phase}.log", self.cluster.profile));
+        fs::copy(self.folder.join(LOG), &kept).ok();
+        tracing::warn!("the {phase} hook {name} {failure}; see {}", kept.display());
         anyhow::bail!("the hook {name} {failure}")
     }
 }

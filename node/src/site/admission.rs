@@ -127,6 +127,10 @@ impl Site {
             let reason = format!("the proposal is stale, or the sites' clocks differ by more than {skew}");
             return Err(Refusal::later("site.clock", reason, None));
         }
+        self.check_ahead(proposal)
+    }
+
+    pub(super) fn check_ahead(&self, proposal: &Proposal) -> Result<(), Refusal> {
         if proposal.start_by > proposal.permit_by + self.policy.longest_wait * 2 {
             let reason = format!("the site books at most {} ahead", self.policy.longest_wait * 2);
             return Err(Refusal::later("request.ahead", reason, None));

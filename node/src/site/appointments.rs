@@ -1,14 +1,14 @@
 //! The provider's side of a contract for a set start: whether it is taken, where it is booked, and quotes for one.
 
-use intertie_policy::{Cap, Fit, Planner, Slot, closed, guest_caps};
+use intertie_policy::{Calendar, Cap, Fit, Planner, Slot, closed, guest_caps};
 use intertie_protocol::{
-    Appointment, Document, Fellow, Hash, Leg, Message, Progress, Proposal, Quote, Refusal, Room, Signed,
-    SiteId, Span, Time,
+    Appointment, Document, Ending, Fellow, Hash, Leg, Message, Progress, Proposal, Quote, Refusal, Room,
+    Signed, SiteId, Span, Time,
 };
 
 use super::interface::authorise;
 use super::profiles::{Cluster, Profile};
-use super::tenancies::Stage;
+use super::tenancies::{Stage, Tenancy};
 use super::{Dropped, Entry, Holder, Site};
 
 /// A batch system gets a part of a split job so much early, and its wrapper waits.
@@ -54,6 +54,9 @@ impl Site {
             || proposal.not_before + self.skew_of(proposal) * 2 + Appointment::LEEWAY < self.now
         {
             return Err(Refusal::later("site.clock", "that start has passed, by the site's clock", None));
+        }
+        if is_own {
+            self.check_ahead(proposal)?;
         }
         self.check_tenancies()?;
         self.profile_for(proposal, &self.policy.pools[need.fits[0].pool])
@@ -288,6 +291,30 @@ impl Site {
         self.watch_provided(id);
     }
 
+    /// After a restart or reload. Of reservations that no longer fit side by side, those that start later are ended.
+    pub(super) fn shed_reservations(&mut self) {
+        let counts = |one: &&Tenancy| one.depth == 0 && one.stage.is_confirmed();
+        let mut all: Vec<_> = self.tenancies().filter(counts).collect();
+        all.sort_by_key(|one| (!one.stage.has_begun(), one.slot.start));
+        let (mut calendar, mut lost) = (Calendar::new(&self.policy.pools), Vec::new());
+        for tenancy in all {
+            let Fit { pool, shape, .. } = self.fit_of_appointment(&tenancy.proposal);
+            let (fit, slot) = (Fit::new(pool, shape), tenancy.booking());
+            if calendar.has_room(&fit, &slot) {
+                calendar.book(&fit, &slot);
+            } else if !tenancy.stage.has_begun() {
+                lost.push(tenancy.id);
+            }
+        }
+        for id in lost {
+            self.wind_up(
+                id,
+                Ending::NotStarted,
+                "it lost its place in a restart or reload: its pool has shrunk",
+            );
+        }
+    }
+
     pub(super) fn quote(&self, proposal: &Proposal, until: Time) -> Result<Quote, Refusal> {
         if proposal.appointment.is_none() || proposal.amends().is_some() {
             return Err(Refusal::never("request.quote", "only a new appointment has a quote"));
@@ -304,7 +331,7 @@ impl Site {
         rooms.iter_mut().for_each(|room| room.from = room.from + before);
         rooms[0].from = from;
         if let Some(profile) = profile {
-            let stock = self.stock(None);
+            let stock = self.stock(|_| true);
             let freed = stock
                 .0
                 .iter()

@@ -147,7 +147,7 @@ impl Site {
             return self.review_draft(id);
         }
         if self.inquiries.open.contains_key(&id) {
-            match self.take_inquiry(id).map(|inquiry| self.quoted(&job, inquiry).choose()) {
+            match self.take_inquiry(id).map(|inquiry| self.quoted(&job, inquiry).choose_allowed()) {
                 Some(Ok(plan)) => self.propose_plan(&job, plan),
                 Some(Err(refusals)) => self.set_back(id, refusals),
                 None => {}
@@ -211,7 +211,7 @@ impl Site {
         self.free_lane(id);
     }
 
-    fn check_quota_of(&self, request: &Request, parts: &[&Proposal]) -> Result<(), Refusal> {
+    pub(super) fn check_quota_of(&self, request: &Request, parts: &[&Proposal]) -> Result<(), Refusal> {
         let ask = |part: &Proposal| {
             let held = if part.amends().is_some() { Amount::ZERO } else { part.billed() };
             Tally::holding(held) + Tally::spending(part.billed(), part.added())

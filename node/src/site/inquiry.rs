@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::{Allocation, Broker, Venue, Wanted};
+use intertie_policy::{Allocation, Broker, Demand, Venue, Wanted};
 use intertie_protocol::{
     Credits, Fellow, JobId, Message, Outlook, Proposal, Quote, Refusal, Room, Shape, SiteId, Span, Time,
 };
@@ -76,6 +76,8 @@ pub(super) struct Quoted<'a> {
     site: &'a Site,
     job: &'a Job,
     lapses: u32,
+    /// The request's, or less where that is a range.
+    demand: Demand,
     pub(super) lodgings: Vec<(Lodging, Quote)>,
     pub(super) refusals: Refusals,
 }
@@ -99,7 +101,7 @@ impl Site {
     pub(super) fn review_dry_run(&mut self, id: JobId) {
         let Some(inquiry) = self.take_inquiry(id) else { return };
         let job = self.inquiries.dry_runs.remove(&id).expect("it is a dry run");
-        let quoted = self.quoted(&job, inquiry);
+        let mut quoted = self.quoted(&job, inquiry);
         let vista = |(index, (lodging, _)): (usize, &(Lodging, Quote))| Vista {
             site: lodging.host(),
             pool: lodging.pool.name.clone(),
@@ -107,7 +109,7 @@ impl Site {
             alone: quoted.choose_among(vec![index], false).ok(),
         };
         let vistas = quoted.lodgings.iter().enumerate().map(vista).collect();
-        let (plan, refusals) = match quoted.choose() {
+        let (plan, refusals) = match quoted.choose_allowed() {
             Ok(plan) => (Some(plan), quoted.refusals.clone()),
             Err(refusals) => (None, refusals),
         };
@@ -248,8 +250,14 @@ impl Site {
     }
 
     pub(super) fn quoted<'a>(&'a self, job: &'a Job, inquiry: Inquiry) -> Quoted<'a> {
-        let mut quoted =
-            Quoted { site: self, job, lapses: inquiry.lapses, lodgings: vec![], refusals: inquiry.refusals };
+        let mut quoted = Quoted {
+            site: self,
+            job,
+            lapses: inquiry.lapses,
+            demand: job.request.demand,
+            lodgings: vec![],
+            refusals: inquiry.refusals,
+        };
         for (mut lodging, quote) in inquiry.lodgings {
             match quote
                 .unwrap_or_else(|| Err(Refusal::later("site.silent", "it did not answer in time", None)))
@@ -288,20 +296,16 @@ impl Site {
             give_up: self.now,
             lapses: 0,
         };
-        let quoted = self.quoted(job, inquiry);
+        let mut quoted = self.quoted(job, inquiry);
+        quoted.narrow_to(quoted.least_cpus());
         match quoted.choose_among((0..quoted.lodgings.len()).collect(), true) {
             Ok(plan) if plan.parts[0].is_prepaid() => Ok(()),
             Ok(plan) => {
-                let least = job.request.joint.as_ref().and_then(|joint| joint.least_cpus).unwrap_or(u64::MAX);
                 let size = plan
                     .parts
                     .iter()
                     .fold(Default::default(), |sum: intertie_protocol::Amount, part| sum + part.billed());
-                let size = if least < size.cpus {
-                    intertie_protocol::Amount { cpus: least, ..Default::default() }
-                } else {
-                    size
-                };
+
                 self.check_quota_ever(&job.request, size).map_err(|refusal| vec![(self.me, refusal)])
             }
             Err(_) if may_change => Ok(()),
@@ -341,7 +345,7 @@ impl Quoted<'_> {
             let soon = venues.iter().map(|venue| venue.window.0).max().unwrap_or_default();
             venues.iter_mut().for_each(|venue| venue.window.1 = venue.window.1.min(soon));
         }
-        let (demand, least) = (request.demand, joint.least_cpus.unwrap_or(request.demand.cpus));
+        let (demand, least) = (self.demand, self.least_cpus());
         let wanted = match joint.is_split {
             true if joint.parts.is_empty() => Wanted::Total { demand, least, most_parts: Fellow::MOST },
             true => {
@@ -397,6 +401,39 @@ impl Quoted<'_> {
             let dearest = parts.iter().zip(&plan.parts).max_by_key(|(_, part)| by_cpu(part));
             among.remove(dearest.expect("a plan has a part").0.0);
         }
+    }
+
+    fn least_cpus(&self) -> u64 {
+        let request = &self.job.request;
+        request.joint.as_ref().and_then(|joint| joint.least_cpus).unwrap_or(request.demand.cpus)
+    }
+
+    fn narrow_to(&mut self, cpus: u64) {
+        let whole = self.job.request.demand;
+        self.demand = Demand { nodes: whole.nodes, spread: whole.spread, ..whole.part(cpus) };
+    }
+
+    /// The plan that the quota allows too. A range gives up as few CPUs as the quota and the price need.
+    pub(super) fn choose_allowed(&mut self) -> Result<Plan, Refusals> {
+        let (mut enough, mut too_many) = (self.least_cpus(), self.demand.cpus);
+        let mut plan_for = |cpus| {
+            self.narrow_to(cpus);
+            let plan = self.choose()?;
+            let allowed = self.site.check_quota_of(&self.job.request, &plan.parts.iter().collect::<Vec<_>>());
+            allowed.map(|()| plan).map_err(|refusal| vec![(self.site.me, refusal)])
+        };
+        let mut best = match plan_for(too_many) {
+            Err(_) if enough < too_many => plan_for(enough)?,
+            decided => return decided,
+        };
+        while enough + 1 < too_many {
+            let cpus = enough.midpoint(too_many);
+            match plan_for(cpus) {
+                Ok(plan) => (best, enough) = (plan, cpus),
+                Err(_) => too_many = cpus,
+            }
+        }
+        Ok(best)
     }
 
     pub(super) fn choose(&self) -> Result<Plan, Refusals> {

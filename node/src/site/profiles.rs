@@ -158,10 +158,10 @@ impl Site {
         Ok(Some(profile))
     }
 
-    /// What the clusters but one hold. A cluster that has been set up keeps its units until it has been torn down.
-    pub(super) fn stock(&self, except: Option<Hash>) -> Stock<'_> {
-        let others = self.tenancies.clusters.iter().filter(|id| Some(**id) != except);
-        let claims = others.map(|id| &self.tenancies.all[id]).flat_map(|tenancy| {
+    /// What some of the clusters hold. One that has been set up keeps its units until it has been torn down.
+    pub(super) fn stock(&self, counts: impl Fn(&Tenancy) -> bool) -> Stock<'_> {
+        let all = self.tenancies.clusters.iter().map(|id| &self.tenancies.all[id]);
+        let claims = all.filter(|tenancy| counts(tenancy)).flat_map(|tenancy| {
             let claims = tenancy
                 .cluster
                 .iter()
@@ -197,7 +197,7 @@ impl Site {
                 None,
             ));
         }
-        let stock = self.stock(None);
+        let stock = self.stock(|_| true);
         let reason =
             format!("the profile takes {} to set up, which is too long for that start", profile.setup);
         let mut refusal = Refusal::later("profile.pad", reason, Some(earliest + profile.setup));
@@ -237,12 +237,23 @@ impl Site {
 
     /// Whether a cluster could keep what it has under another contract.
     pub(super) fn check_retimed(&self, tenancy: &Tenancy, proposal: &Proposal) -> Result<(), Refusal> {
+        self.check_claims(tenancy, proposal, &self.stock(|other| other.id != tenancy.id), Some(Phase::Setup))
+    }
+
+    /// Whether a cluster's claims, but for those of a phase that is `past`, are free in `stock`.
+    fn check_claims(
+        &self,
+        tenancy: &Tenancy,
+        proposal: &Proposal,
+        stock: &Stock,
+        past: Option<Phase>,
+    ) -> Result<(), Refusal> {
         let Some(cluster) = &tenancy.cluster else { return Ok(()) };
-        let (stock, schedule) = (self.stock(Some(tenancy.id)), cluster.schedule(proposal));
+        let schedule = cluster.schedule(proposal);
         let supplies = || {
             self.policy.profiles.iter().flat_map(|profile| &profile.extras).map(|one| &one.supply.resource)
         };
-        for Assigned { claim, .. } in cluster.assigned.iter().filter(|one| one.claim.phase != Phase::Setup) {
+        for Assigned { claim, .. } in cluster.assigned.iter().filter(|one| Some(one.claim.phase) != past) {
             let units = supplies()
                 .find(|one| one.name == claim.resource)
                 .map_or(0, |one| one.units.end - one.units.start);
@@ -260,8 +271,17 @@ impl Site {
             let claims = tenancy.cluster.iter().flat_map(|cluster| &cluster.assigned).map(|one| &one.claim);
             claims.filter(|claim| claim.phase == Phase::Always && !claim.units.is_empty())
         }
+        if tenancy.cluster.is_none() {
+            return false;
+        }
+        let has_begun = |other: &Tenancy| other.id != tenancy.id && other.stage.has_begun();
         let others = self.tenancies.clusters.iter().map(|id| &self.tenancies.all[id]);
-        let begun = others.filter(|other| other.id != tenancy.id && other.stage.has_begun());
+        if others.clone().any(|other| matches!(other.stage, Stage::HeldBack(_)))
+            && self.check_claims(tenancy, &tenancy.proposal, &self.stock(has_begun), None).is_err()
+        {
+            return true;
+        }
+        let begun = others.filter(|other| has_begun(other));
         let always = Time(0)..Time::NEVER;
         let stock = Stock(begun.flat_map(lasting).map(|claim| (claim, always.clone())).collect());
         lasting(tenancy).any(|claim| !stock.allows(0, claim, &always))

@@ -57,6 +57,7 @@ impl Site {
             self.book_again(id);
         }
 
+        self.shed_reservations();
         if self.tenancies().next().is_some() {
             // The batch system's queue is planned around them.
             self.enter_load();

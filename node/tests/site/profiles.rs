@@ -55,6 +55,7 @@ fn a_teardown_follows_an_end_a_failed_set_up_and_a_crash() {
     let failed = await_end(&reserve(&north, "--at south --cpus 2 --profile noted"), &south);
     assert!(failed["state"] == "failed" && text(&failed["reason"]).contains("the hook sh"), "{failed}");
 
+    assert!(south.dir().join("clusters/noted.failed-setup.log").exists());
     fs::rename(south.dir().join("fail-setup"), south.dir().join("stall")).unwrap();
     let id = reserve(&north, "--at south --cpus 2 --profile noted");
     until(|| told(&south).len() == 5);
@@ -80,6 +81,28 @@ fn nodes_are_held_back_until_their_teardown_works() {
     fs::remove_file(site.dir().join("fail-teardown")).unwrap();
     site.say(&release).ok();
     site.say("run --cpus 2 -- true").ok();
+}
+
+#[test]
+fn an_overrun_teardown_goes_on_and_its_ids_reach_no_other_cluster() {
+    let config = r#"
+        [[resource]]
+        name = "vlan"
+        ids = "7"
+        [[profile]]
+        name = "stuck"
+        start_pad = "1s"
+        end_pad = "1s"
+        needs = [{ resource = "vlan", during = "run" }]
+        teardown = [["sleep", "60"], ["touch", "swept"]]
+    "#;
+    let site = Site::configured("north --cpus 2", config);
+    let first = reserve(&site, "--cpus 1 --profile stuck --time 1s");
+    let start = instant(&shown(&site, &first)["end"]) + jiff::SignedDuration::from_secs(10);
+    let second = reserve(&site, &format!("--cpus 1 --profile stuck --start {start}"));
+    until(|| site.list("reservation list").is_empty());
+    assert!(text(&shown(&site, &second)["reason"]).contains("not free in time"));
+    assert!(site.dir().join("swept").exists());
 }
 
 #[test]

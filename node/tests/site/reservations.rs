@@ -72,6 +72,36 @@ fn a_split_reservation_is_booked_whole_or_leaves_nothing_held() {
 }
 
 #[test]
+fn a_range_keeps_within_price_and_quota_and_a_cancel_costs_nothing_ahead() {
+    let (north, south) = (Site::serving("north --cpus 0"), Site::serving("south --cpus 8"));
+    south.lend("cpus=8 --price 1", &north);
+    let when = tomorrow();
+    let booked = north.json(&format!("reserve --cpus 2-8 --max-price 21 {when}"));
+    assert_eq!([&booked["cpus"], &booked["price"]], [&json!(5), &json!(20_000_000)], "{booked}");
+    assert_eq!(north.json(&format!("reservation cancel {}", text(&booked["id"])))["price"], 0);
+
+    north.say("quota set north cpus=4").ok();
+    reserve(&north, &format!("--cpus 1 {when}"));
+    assert!(north.json(&format!("availability --cpus 4 {when}"))["best"].is_null());
+    assert_eq!(north.json(&format!("reserve --cpus 2-8 {when}"))["cpus"], 3);
+}
+
+#[test]
+fn at_home_it_has_a_horizon_gives_jobs_all_its_time_and_yields_to_a_smaller_pool() {
+    let site = Site::serving("north --cpus 4");
+    site.say("reserve --cpus 1 --start +61d").refused(&["at most 60d ahead"]);
+    let open = reserve(&site, "--cpus 1 --time 5h");
+    let job = site.json(&format!("job show {}", site.submit(&format!("--reservation {open} -- true"))));
+    assert_eq!(job["time_s"], 5 * 3600, "{job}");
+
+    let ids = ["+24h", "+25h"].map(|start| reserve(&site, &format!("--cpus 2 --time 4h --start {start}")));
+    site.edit_config("cpus = 4", "cpus = 3");
+    site.say("policy reload").ok();
+    until(|| shown(&site, &ids[1])["state"] == "failed");
+    assert_eq!(shown(&site, &ids[0])["state"], "booked");
+}
+
+#[test]
 fn of_two_sites_that_race_for_the_same_nodes_one_gets_them() {
     let [north, south, east] = three();
     let line = format!("reserve --split --cpus 20 {}", tomorrow());
