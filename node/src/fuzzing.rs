@@ -6,9 +6,9 @@ use std::path::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use intertie_protocol::{
-    Acceptance, Card, Certificate, Charter, Contract, Decline, Delivery, Document, Endorsement, Grant, Invitation, Listing,
-    Message, Offer, Opening, Permit, Proposal, Receipt, Received, Release, Revocation, Seal, Signed, Statement, Sublease,
-    Termination, codec,
+    Acceptance, Card, Certificate, Charter, Contract, Decline, Delivery, Document, Endorsement, Grant,
+    Invitation, Listing, Message, Offer, Opening, Permit, Proposal, Receipt, Received, Release, Revocation,
+    Seal, Signed, Statement, Sublease, Termination, codec,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -24,7 +24,9 @@ struct Bounds {
 impl Bounds {
     fn after(self, choice: Choice) -> Option<Self> {
         Some(match choice {
-            Choice::Take(_) | Choice::Arrive(_) => Self { reorderings: self.reorderings.checked_sub(1)?, ..self },
+            Choice::Take(_) | Choice::Arrive(_) => {
+                Self { reorderings: self.reorderings.checked_sub(1)?, ..self }
+            }
             _ => Self { faults: self.faults.checked_sub(1)?, ..self },
         })
     }
@@ -118,10 +120,15 @@ fn check(cpus: &[u64], agreements: &[(usize, usize)], usual: &str) {
         search.explore(start.clone(), Bounds { faults, reorderings });
         let (states, steps, longest) = (search.seen.len(), search.sites.steps(), search.longest);
         let time = begun.elapsed();
-        println!("{pair}: so far {states} states, {steps} steps of sites, runs of up to {longest}, {time:.1?}");
+        println!(
+            "{pair}: so far {states} states, {steps} steps of sites, runs of up to {longest}, {time:.1?}"
+        );
         // Invariants would hold too in a model in which nothing happens.
-        let expected =
-            if faults == 0 { &["done"][..] } else { &["done", "done at a later attempt", "cancelled", "lost"] };
+        let expected = if faults == 0 {
+            &["done"][..]
+        } else {
+            &["done", "done at a later attempt", "cancelled", "lost"]
+        };
         assert!(expected.iter().all(|ending| search.endings.contains(ending)), "{:?}", search.endings);
     }
     println!("endings: {:?}", search.endings);

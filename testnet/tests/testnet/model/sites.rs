@@ -11,7 +11,8 @@ use intertie::site::{
 };
 use intertie_policy::Demand;
 use intertie_protocol::{
-    Amount, Blob, Charter, Contract, Hash, JobId, Message, Place, RootKey, Signed, SiteId, Span, Task, Time, codec,
+    Amount, Blob, Charter, Contract, Hash, JobId, Message, Place, RootKey, Signed, SiteId, Span, Task, Time,
+    codec,
 };
 
 use super::invariants;

@@ -169,9 +169,7 @@ impl World {
                 choices.push(Choice::CutPower(*site));
             }
         }
-        let has_link = |place: &usize| {
-            matches!(self.strays[*place], Due::Message { from, to, .. } if self.is_up(from, sites) && self.is_up(to, sites))
-        };
+        let has_link = |place: &usize| matches!(self.strays[*place], Due::Message { from, to, .. } if self.is_up(from, sites) && self.is_up(to, sites));
         choices.extend((0..self.strays.len()).filter(has_link).map(Choice::Arrive));
         choices.extend((0..sites.count()).filter(|site| self.is_up(*site, sites)).map(Choice::Crash));
         choices.extend(STALLS.into_iter().filter(|_| !self.due.is_empty()).map(Choice::Stall));
