@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 use futures::TryStreamExt;
 use intertie_protocol::{JobId, Size, Time};
 use serde::Deserialize;
+use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
@@ -133,8 +134,11 @@ pub(super) async fn upload(daemon: State, caller: Who, body: Body) -> Answer<Upl
     let (config, files) = (&daemon.loaded().config, &daemon.files);
     let (limit, in_all) = (config.files.input_limit.0.0, config.limits.user_inputs.0.0);
     let left = in_all.saturating_sub(files.kept_for(&caller.user).0);
-    let body = tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
-    match files.upload(daemon.net.id(), body, limit.min(left)).await {
+    let mut body = tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
+    let stored = files.upload(daemon.net.id(), &mut body, limit.min(left)).await;
+    // A client that is cut off while it sends never reads the answer.
+    tokio::io::copy(&mut body.take(limit), &mut tokio::io::sink()).await.ok();
+    match stored {
         Ok(Some(blob)) => {
             files.note_upload(&caller.user, blob);
             Ok(Json(Uploaded { inputs: blob.hash.to_string(), bytes: blob.size }))

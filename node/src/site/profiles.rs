@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use intertie_policy::{Claim, Kind, Phase, Resource, Schedule, Stock, Traits};
-use intertie_protocol::{Charges, Hash, Label, Name, Pool, Proposal, Refusal, Span, Time};
+use intertie_protocol::{Charges, Label, Name, Pool, Proposal, Refusal, Span, Time};
 use serde::{Deserialize, Serialize};
 
 use super::Site;

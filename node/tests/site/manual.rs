@@ -92,3 +92,11 @@ fn the_pages_on_reservations_and_split_jobs_can_be_followed() {
     south.append_config(&examples("profiles.md", "toml").concat());
     assert!(south.say("policy reload").ok().contains("profile.private"));
 }
+
+#[test]
+fn the_runbooks_examples_can_be_followed() {
+    let (north, _south) = Site::pair("cpus=8");
+    let said = run(&north, &examples("recovery.md", "sh").concat());
+    assert!(["revoked", "current"].iter().all(|words| said.contains(words)), "{said}");
+    assert_eq!(north.say("run --cpus 2 -- echo $INTERTIE_SITE").ok(), "south\n");
+}

@@ -4,6 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
+use crate::clocks::fake;
 use crate::harness::{Site, settled, text, until};
 
 /// Both have room for the other's jobs, and neither hides the test's folders from them.
@@ -107,6 +108,10 @@ fn a_partner_shows_that_the_whole_folder_was_rolled_back() {
 #[test]
 fn compare_names_what_a_partner_lacks_and_a_restore_fetches_it() {
     let [mut north, mut south] = open_pair();
+    // A contract from about the time of a restore would be taken for a rollback, and fetched unasked.
+    if !fake(&mut north, "-10m") || !fake(&mut south, "-10m") {
+        return;
+    }
     south.say("backup early").ok();
     north.say("run --at south -- true").ok();
     let lost = settled(&north, &south)[0]["id"].clone();
