@@ -232,6 +232,7 @@ impl Site {
         let is_frozen = self.is_frozen(self.ledger.entry(id));
         let live = self.ledger.annotate(id);
         let Entry { contract, wish, upstream, .. } = live.entry.clone();
+        let is_ready = live.progress == Some(Progress::Ready);
         let held =
             matches!(live.progress, Some(Progress::Queued(_) | Progress::Running(_) | Progress::Noticed(..)));
         if contract.receipt.is_some() || is_frozen || !self.peers.is_connected(contract.provider()) {
@@ -248,8 +249,10 @@ impl Site {
         let task = self.placed_under(job, id).then(|| self.jobs[&job].task.clone());
         let is_pursued = self.is_pursued(job, id) || self.bookings.wanted.contains_key(&id);
         let wish = if task.is_some() || upstream.is_some() || is_pursued { wish } else { Wish::Cancel };
-        // A job that is known only from a partner's ledger has no command.
-        let task = task.filter(|task| !held && task.command.is_empty() == contract.proposal.work.is_none());
+        // A job that is known only from a partner's ledger has no command, so a host that waits for one is let go.
+        let is_blank = contract.proposal.work.is_some() && task.as_ref().is_some_and(|task| task.command.is_empty());
+        let wish = if is_blank && is_ready { Wish::Cancel } else { wish };
+        let task = task.filter(|_| !held && !is_blank);
         let (provider, permit) = (contract.provider(), contract.permit);
         self.send_wish(provider, Want { contract: id, permit, task, wish, received: None });
         self.watch_consumed(id);

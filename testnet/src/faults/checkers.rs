@@ -24,7 +24,7 @@ mod versions;
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie::site::{Account, Entry, Job, Policy, Record, Rejection, Tenancy};
-use intertie_protocol::{Agreement, Hash, JobId, Offer, Paper, Signed, SiteId, Span, Time};
+use intertie_protocol::{Agreement, Hash, JobId, Message, Offer, Paper, Signed, SiteId, Span, Time};
 
 use crate::sim::{Fact, Plan};
 
@@ -209,6 +209,16 @@ impl Panel {
             .err()
             .map(|what| (REASONS, format!("at {}, {what}", self.sites[site].name)));
         self.broken = self.broken.take().or(finding);
+    }
+
+    pub(super) fn see_endless_talk(&mut self, site: usize, last: &Message) {
+        let about = match last {
+            Message::Want(want) => format!(" on contract {}", want.contract.short()),
+            Message::Status(status) => format!(" on contract {}", status.proposal.id().short()),
+            _ => String::new(),
+        };
+        let what = format!("at {}, messages{about} never end", self.sites[site].name);
+        self.broken.get_or_insert((NOTHING_STUCK, what));
     }
 
     /// `busy` is a site that still holds a booking, a deadline, a transfer or a job's folder.

@@ -19,6 +19,8 @@ use crate::sim::{Answer, Fact, Observer, Program, START, Weather, World};
 /// Longer than every job could take, one after another, and than files are kept.
 const HEALING: Span = Span::days(8);
 const JOIN_AGAIN: Span = Span::seconds(20);
+/// Within one second. Only sites that answer each other's answers for ever hear so many.
+const MOST_MESSAGES: u32 = 5000;
 
 pub(super) struct Verdict {
     pub(super) broken: Option<Broken>,
@@ -36,6 +38,8 @@ struct Witness {
     proposals: BTreeMap<usize, Signed<Proposal>>,
     /// Standing rules go on renewing agreements for ever.
     last_paper: Time,
+    /// The present second, and the messages in it.
+    heard: (u64, u32),
 }
 
 impl Observer for Witness {
@@ -45,6 +49,10 @@ impl Observer for Witness {
         }
         self.history.see(now, site, &fact);
         self.panel.see(now, site, &fact);
+        if let Fact::Heard(_, message) = fact {
+            self.heard = (now.0 / 1000, if self.heard.0 == now.0 / 1000 { self.heard.1 + 1 } else { 1 });
+            (self.heard.1 > MOST_MESSAGES).then(|| self.panel.see_endless_talk(site, message));
+        }
         match fact {
             Fact::Spoke(Output::Send(_, Message::Propose { proposal, certificate: None })) => {
                 drop(self.proposals.insert(site, proposal.clone()))
@@ -89,6 +97,7 @@ pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
         sprung: vec![],
         proposals: BTreeMap::new(),
         last_paper: START,
+        heard: (0, 0),
     };
     let (sites, rng) = (plans.len(), fastrand::Rng::with_seed(!seed));
     let world = World::new(plans, wire, Span::LONGEST, seed, witness);
@@ -133,7 +142,7 @@ impl Trial {
             }
         }
         // An idle site may still hear a message that was held up, and a lost card is made up for one link at a time.
-        self.world.run_until(self.world.now + Span::minutes(6) * self.sites as u64);
+        self.run_for(Span::minutes(6) * self.sites as u64);
         let is_dealing = |world: &World<Witness>| world.now < world.observer.last_paper + Span::minutes(1);
         let sites = self.sites;
         let busy = |world: &World<Witness>| (0..sites).find(|site| !world.is_idle(*site));
@@ -143,10 +152,19 @@ impl Trial {
             && self.world.observer.panel.broken.is_none()
         {
             (0..sites).for_each(|site| self.release_clusters(site));
-            self.world.run_until(self.world.now + Span::minutes(5));
+            self.run_for(Span::minutes(5));
         }
         let busy = busy(&self.world);
         self.world.observer.panel.conclude(busy);
+    }
+
+    /// Or until a promise is broken.
+    fn run_for(&mut self, span: Span) {
+        let end = self.world.now + span;
+        while self.world.next_time().is_some_and(|next| next < end) && self.world.observer.panel.broken.is_none() {
+            self.world.run_one();
+        }
+        self.world.now = end;
     }
 
     /// Its admin has their teardown tried again.
