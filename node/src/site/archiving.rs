@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Contract, Proposal, Refusal, SiteId, Time, Totals};
+use intertie_protocol::{Contract, Offer, Proposal, Refusal, SiteId, Time, Totals};
 use serde::{Deserialize, Serialize};
 
 use super::{Record, Site};
@@ -59,7 +59,9 @@ impl Site {
             partners.chain([self.me]).map(|site| (site, before.min(self.now))).collect();
         // What a partner's clock dates earlier, or its grant that is on its way, must not fall behind the line.
         for (site, until) in &mut reach {
-            let offset = self.peers.contacts.get(site).and_then(|contact| contact.offset).unwrap_or(0);
+            let unmeasured = if *site == self.me { 0 } else { -(Offer::DEFAULT_SKEW.0 as i64) };
+            let offset =
+                self.peers.contacts.get(site).and_then(|contact| contact.offset).unwrap_or(unmeasured);
             *until = (*until).min(Time(self.now.0.saturating_add_signed(offset.min(0))));
         }
         let granted =

@@ -250,7 +250,8 @@ impl Site {
         let is_pursued = self.is_pursued(job, id) || self.bookings.wanted.contains_key(&id);
         let wish = if task.is_some() || upstream.is_some() || is_pursued { wish } else { Wish::Cancel };
         // A job that is known only from a partner's ledger has no command, so a host that waits for one is let go.
-        let is_blank = contract.proposal.work.is_some() && task.as_ref().is_some_and(|task| task.command.is_empty());
+        let is_blank =
+            contract.proposal.work.is_some() && task.as_ref().is_some_and(|task| task.command.is_empty());
         let wish = if is_blank && is_ready { Wish::Cancel } else { wish };
         let task = task.filter(|_| !held && !is_blank);
         let (provider, permit) = (contract.provider(), contract.permit);

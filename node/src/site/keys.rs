@@ -40,13 +40,18 @@ impl Site {
         revocation: Option<Signed<Revocation>>,
     ) -> Result<(), Dropped> {
         let is_known = |site: &SiteId| *site != self.me && self.peers.keys.name(*site).is_some();
-        let Some(site) = certificates.first().map(Signed::signer).filter(is_known) else { return Ok(()) };
+        let site = certificates.first().map(Signed::signer);
+        let Some(site) = site.filter(|site| *site == from || is_known(site)) else { return Ok(()) };
         if certificates.len() > Certificate::MOST
             || self.peers.keys.certificates(site).count() > Certificate::MOST
         {
             return Err(Dropped::Oversized("more certificates than a site can have"));
         }
         self.peers.keys_with(&[site], certificates)?;
+        if !is_known(&site) {
+            self.peers.shown.insert(site, certificates.into());
+            return Ok(());
+        }
         if let Some(revocation) = &revocation {
             authorise(revocation.signer() == from, "another site's revocation")?;
             revocation.verify_root()?;

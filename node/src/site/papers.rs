@@ -99,7 +99,12 @@ impl Site {
     pub(super) fn send_standing(&mut self, site: SiteId) {
         let Some(dossier) = self.peers.dossiers.get(&site) else { return };
         let in_force = dossier.series.values().filter_map(|series| series.in_force(self.now));
-        let (agreements, papers) = (in_force.take(MOST_AGREEMENTS).cloned().collect(), dossier.digest());
+        let (mut agreements, papers): (Vec<_>, _) =
+            (in_force.take(MOST_AGREEMENTS).cloned().collect(), dossier.digest());
+        // One that is over still shows a site that has lost its store whom it has dealt with.
+        if agreements.is_empty() {
+            agreements.extend(self.peers.agreements_with(site).next().cloned());
+        }
         let about = self.about(site);
         self.send(site, Message::Standing { about, agreements, papers });
     }

@@ -36,6 +36,8 @@ pub(super) struct Peers {
     /// Every version, since contracts name them.
     pub(super) agreements: BTreeMap<Hash, Agreement>,
     pub(super) links: BTreeMap<SiteId, Signed<Certificate>>,
+    /// The earlier keys of a linked site that is not known, which its old agreements may bear.
+    pub(super) shown: BTreeMap<SiteId, Vec<Signed<Certificate>>>,
     pub(super) contacts: BTreeMap<SiteId, Contact>,
     learned: usize,
 }
@@ -75,7 +77,8 @@ impl Peers {
         let mut keys = Keyring::default();
         let linked = self.links.get(&site).ok_or(Dropped::Unauthorised("a message without a hello"))?;
         let known = self.keys.certificates(site).chain(self.keys.certificates(own));
-        known.chain([linked]).try_for_each(|certificate| keys.add(certificate))?;
+        let shown = self.shown.get(&site).into_iter().flatten();
+        known.chain(shown).chain([linked]).try_for_each(|certificate| keys.add(certificate))?;
         keys.verify(&about.card, site)?;
         Rule::check_all(&about.rules)?;
         about.reach.iter().try_for_each(Reach::check)?;
@@ -203,13 +206,15 @@ impl Site {
         self.peers.links.remove(&site);
         // Its clock is measured anew on the next link.
         self.peers.contacts.entry(site).and_modify(|contact| contact.offset = None);
+        self.peers.shown.remove(&site);
+        (!self.knows(site)).then(|| self.peers.contacts.remove(&site));
         self.forwarding.shown.remove(&site);
         self.adverts.forget(site);
         self.reaches.stale |= self.is_partner(site);
     }
 
     pub(super) fn note_contact(&mut self, site: SiteId) -> Option<&mut Contact> {
-        let contact = self.knows(site).then(|| self.peers.contacts.entry(site).or_default())?;
+        let contact = self.peers.is_connected(site).then(|| self.peers.contacts.entry(site).or_default())?;
         contact.last = self.now;
         Some(contact)
     }

@@ -93,7 +93,8 @@ fn twenty_power_cuts_under_load_lose_nothing_that_was_acknowledged() {
         disk.lose_power();
         boot(&mut north);
 
-        let jobs: BTreeSet<_> = north.list("jobs").iter().map(|job| text(&job["id"])[..12].to_owned()).collect();
+        let jobs: BTreeSet<_> =
+            north.list("jobs").iter().map(|job| text(&job["id"])[..12].to_owned()).collect();
         let lost: Vec<_> = lines("jobs").into_iter().filter(|job| !jobs.contains(job)).collect();
         assert!(lost.is_empty(), "cut {cut} has lost the jobs {lost:?}");
         let vo = north.say("vo show atlas").ok();

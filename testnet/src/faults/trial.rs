@@ -161,7 +161,9 @@ impl Trial {
     /// Or until a promise is broken.
     fn run_for(&mut self, span: Span) {
         let end = self.world.now + span;
-        while self.world.next_time().is_some_and(|next| next < end) && self.world.observer.panel.broken.is_none() {
+        while self.world.next_time().is_some_and(|next| next < end)
+            && self.world.observer.panel.broken.is_none()
+        {
             self.world.run_one();
         }
         self.world.now = end;

@@ -25,9 +25,16 @@ impl Checker for Progress {
             Fact::Started(..) => drop(self.started.insert(site, now + sites[site].skew)),
             Fact::Finished(proposal, outcome) => drop(self.endings.insert(proposal.job, outcome.ending)),
             Fact::Stepped(daemon, clock) => {
+                // A batch system may start a job late, which then outlasts its booking.
+                let is_overrun = sites[site].policy.pools.iter().any(|pool| pool.queue.is_some())
+                    && sites[site]
+                        .hosted()
+                        .any(|entry| entry.slot.as_ref().is_some_and(|slot| slot.end < *clock));
                 for job in daemon.live_jobs().filter(|job| job.state == JobState::Waiting) {
                     let due = daemon.place_at_home(job).is_some_and(|start| start + SURELY_OVER < *clock);
-                    require(!due, || format!("job {} does not start when its place comes", job.id.short()))?;
+                    require(!due || is_overrun, || {
+                        format!("job {} does not start when its place comes", job.id.short())
+                    })?;
                     require(job.wait_until > *clock, || {
                         format!("job {} waits past its deadline", job.id.short())
                     })?;

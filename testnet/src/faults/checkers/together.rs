@@ -95,7 +95,8 @@ impl Checker for Together {
                 _ if job.request.reserve().is_some() => true,
                 JobState::Done(_) => runs.iter().all(|run| *run == Some(&Some(Ending::Exited(0)))),
                 JobState::Partial(_) => runs.iter().any(Option::is_some),
-                JobState::Failed(_) => !is_some,
+                // Its parts are those of its last attempt, and it may have waited in vain for another.
+                JobState::Failed(_) => !is_some || job.request.rerun,
                 JobState::Lost(_) => true,
             };
             require(truthful, || {
