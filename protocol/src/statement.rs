@@ -19,9 +19,12 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// Nothing until the contract has a receipt.
+    /// Nothing until the contract has a receipt. Nor for one that lapsed without a permit: its consumer may first hear
+    /// of that when it has archived the time, and then cannot tell whether it has counted it.
     pub fn of(contract: &Contract) -> Self {
-        let Some(receipt) = &contract.receipt else { return Self::default() };
+        let Some(receipt) = contract.receipt.as_ref().filter(|receipt| receipt.permit.is_some()) else {
+            return Self::default();
+        };
         let (held, amount) = (contract.proposal.held(&receipt.outcome), contract.proposal.billed());
         Self {
             contracts: 1,

@@ -160,6 +160,7 @@ impl Site {
     /// For an open upstream contract, after a restart or reload.
     pub(super) fn book_passage_again(&mut self, id: Hash) {
         let upstream = self.ledger.entry(id).contract.proposal.clone();
+        self.planner.remove(Holder::Passing(id));
         self.book_passage(&upstream);
         if !self.ledger.annotate(id).is_open() {
             self.count_started(&upstream);

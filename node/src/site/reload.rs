@@ -63,9 +63,7 @@ impl Site {
             self.enter_load();
         }
         self.timers.set(super::Timer::Probe, self.now);
-        let mut jobs: Vec<_> = self.queue.waiting.iter().map(|(id, waiting)| (waiting.order, *id)).collect();
-        jobs.sort();
-        jobs.into_iter().for_each(|(_, id)| self.reroute(id, true));
+        self.replan_waiting_jobs();
         self.refresh_links();
     }
 }

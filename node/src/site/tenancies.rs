@@ -303,7 +303,11 @@ impl Site {
         {
             match result {
                 Ok(()) => self.vacate(id),
-                Err(cause) => self.set_stage(id, Stage::HeldBack(cause)),
+                Err(cause) => {
+                    self.set_stage(id, Stage::HeldBack(cause));
+                    // Those that were planned on its nodes would wait for them, and be offered to nobody.
+                    self.replan_waiting_jobs();
+                }
             }
         }
     }

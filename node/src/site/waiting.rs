@@ -164,6 +164,14 @@ impl Site {
         jobs.into_iter().for_each(|(_, id)| self.reroute(id, false));
     }
 
+    /// After room has gone that they were planned in.
+    pub(super) fn replan_waiting_jobs(&mut self) {
+        let mut jobs: Vec<_> = self.queue.waiting.iter().map(|(id, waiting)| (waiting.order, *id)).collect();
+        jobs.sort();
+        jobs.iter().for_each(|(order, id)| self.planner.remove(Holder::Job(*order, *id)));
+        jobs.into_iter().for_each(|(_, id)| self.reroute(id, true));
+    }
+
     /// The job keeps its place at home if it can, unless it is to be `replanned`.
     pub(super) fn reroute(&mut self, id: JobId, replanned: bool) {
         let prospects = self.prospects(&self.jobs[&id].request);

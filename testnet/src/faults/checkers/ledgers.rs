@@ -41,7 +41,10 @@ pub(super) fn agree(sites: &[Seen]) -> Finding {
 
         for (id, entry) in &one.entries {
             let shared = [entry.contract.consumer(), entry.contract.provider()].contains(&other.id);
-            let same = other.entries.get(id).is_some_and(|theirs| theirs.contract == entry.contract);
+            // One that lapsed unheard of, in a time that has been archived since, counts for nothing and is not stored.
+            let is_void = entry.contract.permit.is_none()
+                && other.archived.get(&one.id) > Some(&entry.contract.grant.issued);
+            let same = other.entries.get(id).map_or(is_void, |theirs| theirs.contract == entry.contract);
             require(same || !shared, || differs("contract", id))?;
         }
     }
