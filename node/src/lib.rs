@@ -32,4 +32,4 @@ mod tokens;
 pub mod wrapper;
 
 #[doc(hidden)]
-pub use net::bare;
+pub use {net::bare, store::Store};

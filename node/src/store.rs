@@ -34,7 +34,7 @@ type Id = [u8; 32];
 type Change = (Vec<u8>, Option<Vec<u8>>);
 
 #[derive(Clone)]
-pub(crate) struct Store {
+pub struct Store {
     db: sled::Db,
     shared: Arc<Shared>,
 }
@@ -118,7 +118,7 @@ impl Store {
         })
     }
 
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         let store = Self::open_unmarked(path)?;
         store.diagnosed(|store| Mark::check(path, store.read().head))?;
         store.shared.mark.set(Mark::open(path)?).ok();
@@ -154,7 +154,7 @@ impl Store {
     }
 
     /// Atomic, and visible at once. Durable only after [`Self::sync`].
-    pub(crate) fn apply(&self, records: &[Record]) -> Result<()> {
+    pub fn apply(&self, records: &[Record]) -> Result<()> {
         let (mut state, mut changes) = (self.write(), Vec::new());
         let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
         for ((kind, id), record) in latest {
@@ -213,7 +213,7 @@ impl Store {
     }
 
     /// sled's own flush only starts the write-back.
-    pub(crate) fn sync(&self) -> Result<()> {
+    pub fn sync(&self) -> Result<()> {
         let head = self.read().head;
         self.db.flush()?;
         self.shared.log.sync_data()?;

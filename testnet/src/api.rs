@@ -1,8 +1,10 @@
 //! Calls to a daemon that may be dead or paused. The `intertie` command would wait for it, and costs a process a call.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::member::Member;
@@ -39,6 +41,41 @@ pub(crate) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
         after = page["next"].as_str().map(str::to_owned);
     }
     Some(items)
+}
+
+/// One connection for many calls, so that a benchmark's own side costs little.
+pub(crate) struct Session(BufReader<UnixStream>);
+
+impl Session {
+    pub(crate) fn open(member: &Member) -> Result<Self> {
+        Ok(Self(BufReader::new(
+            member.connect().with_context(|| format!("the daemon of {} has ended", member.name))?,
+        )))
+    }
+
+    pub(crate) fn ask(&mut self, route: &str, body: &Value) -> Result<()> {
+        let body = body.to_string();
+        let head = format!(
+            "POST /v1/{route} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}",
+            body.len()
+        );
+        Ok(self.0.get_mut().write_all(format!("{head}\r\n\r\n{body}").as_bytes())?)
+    }
+
+    /// A refusal is an error.
+    pub(crate) fn answer(&mut self) -> Result<Value> {
+        let lines = self.0.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
+        let head = lines.collect::<Result<Vec<_>, _>>()?;
+        let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+        let mut body = vec![0; length.context("a daemon gave no answer")?.parse()?];
+        self.0.read_exact(&mut body)?;
+        ensure!(head[0].ends_with("200 OK"), "a daemon refused: {}", String::from_utf8_lossy(&body));
+        Ok(serde_json::from_slice(&body)?)
+    }
+
+    pub(crate) fn post(&mut self, route: &str, body: &Value) -> Result<Value> {
+        self.ask(route, body).and_then(|()| self.answer())
+    }
 }
 
 /// A tar archive of one file.

@@ -7,6 +7,7 @@ mod demo;
 mod faults;
 mod federation;
 mod member;
+mod process;
 mod replay;
 mod sim;
 mod workload;
@@ -49,7 +50,7 @@ enum Command {
     /// Run real daemons and jobs under random kills, pauses and network faults, and judge them from outside
     Chaos(chaos::Chaos),
     /// Run one benchmark beside what it is compared with
-    Bench { name: bench::Benchmark },
+    Bench(bench::Bench),
 }
 
 /// `7`, `0..200` or `1..=200`.
@@ -82,7 +83,7 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
         Command::Replay(replay) => replay.run(screen)?,
         Command::Faults(faults) => return faults.run(screen),
         Command::Chaos(chaos) => return chaos.run(screen),
-        Command::Bench { name } => name.run(screen)?,
+        Command::Bench(bench) => bench.run(screen)?,
         Command::Up(up) => up.run(screen)?,
         Command::Down { dir } => federation::down(&dir, screen)?,
     }

@@ -12,12 +12,18 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+use crate::process::Process;
+
 pub(crate) const PROGRAM: &str = "intertie";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Member {
     pub(crate) name: String,
     pub(crate) dir: PathBuf,
+    /// For its commands and its daemon.
+    pub(crate) env: Vec<(&'static str, String)>,
+    /// Whether its daemon has a process group of its own, so that Ctrl-C does not reach it.
+    pub(crate) outlives: bool,
 }
 
 /// Asks until there is an answer.
@@ -28,7 +34,7 @@ pub(crate) fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<
             return Ok(found);
         }
         ensure!(since.elapsed() < PATIENCE, "waited {}s in vain for {what}", PATIENCE.as_secs());
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep((since.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)));
     }
 }
 
@@ -40,11 +46,17 @@ fn intertie() -> Result<Command> {
 
 impl Member {
     pub(crate) fn new(testnet: &Path, name: &str) -> Self {
-        Self { name: name.into(), dir: testnet.join(name) }
+        Self { name: name.into(), dir: testnet.join(name), env: vec![], outlives: true }
     }
 
     pub(crate) fn text(&self, arguments: &[&str]) -> Result<String> {
-        let output = intertie()?.arg("--dir").arg(&self.dir).args(arguments).stdin(Stdio::null()).output()?;
+        let output = intertie()?
+            .envs(self.env.clone())
+            .arg("--dir")
+            .arg(&self.dir)
+            .args(arguments)
+            .stdin(Stdio::null())
+            .output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
@@ -78,22 +90,20 @@ impl Member {
         self.daemon().is_some()
     }
 
-    /// In bytes, by the kernel's name for it, such as `VmRSS`.
-    pub(crate) fn memory(&self, measure: &str) -> Result<u64> {
+    pub(crate) fn process(&self) -> Result<Process> {
         let daemon = self.daemon().with_context(|| format!("the daemon of {} has ended", self.name))?;
-        let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.as_raw_nonzero()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix(measure)?.split_whitespace().nth(1));
-        Ok(line.with_context(|| format!("the kernel does not show {measure}"))?.parse::<u64>()? << 10)
+        Ok(Process(daemon.as_raw_pid().unsigned_abs()))
     }
 
     pub(crate) fn log(&self) -> PathBuf {
         self.dir.join("daemon.log")
     }
 
-    /// Runs `serve` with this `intertie`. The daemon has its own process group, so that Ctrl-C does not reach it.
+    /// Runs `serve` with this `intertie`.
     pub(crate) fn serve(&self, mut intertie: Command) -> Result<Child> {
         let log = File::options().create(true).append(true).open(self.log())?;
-        intertie.arg("--dir").arg(&self.dir).arg("serve").process_group(0);
+        intertie.envs(self.env.clone()).arg("--dir").arg(&self.dir).arg("serve");
+        self.outlives.then(|| intertie.process_group(0));
         Ok(intertie.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?)
     }
 

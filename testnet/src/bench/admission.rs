@@ -102,14 +102,14 @@ impl Busy {
     }
 }
 
-pub(super) fn run(screen: Screen) -> Result<()> {
-    let sizes = [(100, 10_000), (1000, 100_000)];
+pub(super) fn run(size: super::Size, screen: Screen) -> Result<()> {
+    let sizes = [(100, size.of(10_000)), (1000, size.of(100_000))];
     let mut sites = sizes
         .iter()
         .map(|&(groups, live)| Ok((Busy::new(groups, live)?, vec![])))
         .collect::<Result<Vec<_>>>()?;
     // In turns, so that whatever else the machine does falls on both.
-    for _ in 0..ROUNDS {
+    for _ in 0..size.of(ROUNDS) {
         sites.iter_mut().try_for_each(|(busy, times)| busy.time_one().map(|time| times.push(time)))?;
     }
     let measured = sites.into_iter().zip(sizes).map(|((busy, mut times), (groups, _))| Measured {

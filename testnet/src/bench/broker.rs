@@ -76,18 +76,13 @@ fn time_one(count: usize, rng: &mut fastrand::Rng) -> Result<(f64, usize)> {
     Ok((since.elapsed().as_secs_f64() * 1e3, allocation.context("a job found no place")?.parts.len()))
 }
 
-pub(super) fn run(screen: Screen) -> Result<()> {
-    let mut rng = fastrand::Rng::with_seed(0);
+pub(super) fn run(size: super::Size, screen: Screen) -> Result<()> {
+    let (mut rng, count) = (fastrand::Rng::with_seed(0), size.of(ROUNDS));
     let measure = |sites: usize| {
-        let mut rounds = (0..ROUNDS).map(|_| time_one(sites, &mut rng)).collect::<Result<Vec<_>>>()?;
+        let mut rounds = (0..count).map(|_| time_one(sites, &mut rng)).collect::<Result<Vec<_>>>()?;
         rounds.sort_by(|one, other| one.0.total_cmp(&other.0));
-        let mean_parts = rounds.iter().map(|round| round.1).sum::<usize>() as f64 / ROUNDS as f64;
-        Ok(Measured {
-            sites,
-            median_ms: rounds[ROUNDS / 2].0,
-            p99_ms: rounds[ROUNDS * 99 / 100].0,
-            mean_parts,
-        })
+        let mean_parts = rounds.iter().map(|round| round.1).sum::<usize>() as f64 / count as f64;
+        Ok(Measured { sites, median_ms: rounds[count / 2].0, p99_ms: rounds[count * 99 / 100].0, mean_parts })
     };
     let measured = [10, 30, 100].into_iter().map(measure).collect::<Result<Vec<_>>>()?;
     screen.show(&serde_json::json!({ "cases": measured, "limit_ms": LIMIT_MS }), |_| {

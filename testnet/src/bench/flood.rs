@@ -9,7 +9,7 @@ use intertie_protocol::{Message, Proposal, Signed, Span, Time, Want, Wish, Worki
 use serde::Serialize;
 use serde_json::json;
 
-use super::median;
+use super::{Size, median};
 use crate::api;
 use crate::federation::Federation;
 use crate::member::Member;
@@ -78,8 +78,8 @@ impl Flooder {
     }
 
     /// As fast as the host takes them, calling again if it hangs up. Returns how many frames it sent.
-    fn flood(&self, kind: Kind) -> Result<u64> {
-        let (end, mut sent, mut rng) = (Instant::now() + FLOOD, 0, fastrand::Rng::with_seed(kind as u64));
+    fn flood(&self, kind: Kind, span: Duration) -> Result<u64> {
+        let (end, mut sent, mut rng) = (Instant::now() + span, 0, fastrand::Rng::with_seed(kind as u64));
         while Instant::now() < end {
             let mut link = BareLink::greet(&self.host, &self.key)?;
             for frame in std::iter::repeat_with(|| self.frames(kind, rng.u64(..))).flatten() {
@@ -110,7 +110,8 @@ fn time_jobs(home: &Member, host: &Member, span: Duration) -> Result<Vec<f64>> {
     Ok(times)
 }
 
-fn measure(federation: &Federation) -> Result<Vec<Measured>> {
+fn measure(federation: &Federation, size: Size) -> Result<Vec<Measured>> {
+    let [quiet, span] = [QUIET, FLOOD].map(|span| span / size.0 as u32);
     let [host, polite, rude] = &federation.members[..] else { unreachable!("there are three sites") };
     federation.start(&["--give", "cpus=4", "--take", "cpus=4"])?;
     let flooder = Flooder::new(rude, host)?;
@@ -122,14 +123,14 @@ fn measure(federation: &Federation) -> Result<Vec<Measured>> {
         Kind::SignedProposals,
     ];
     // Before any flood, since one may leave work behind.
-    let quiet_ms = median(&mut time_jobs(polite, host, QUIET)?);
+    let quiet_ms = median(&mut time_jobs(polite, host, quiet)?);
     let measure = |flood| {
         let (sent, times) = std::thread::scope(|scope| {
-            let flooding = scope.spawn(|| flooder.flood(flood));
-            let times = time_jobs(polite, host, FLOOD);
+            let flooding = scope.spawn(|| flooder.flood(flood, span));
+            let times = time_jobs(polite, host, span);
             (flooding.join().expect("it does not panic"), times)
         });
-        let (mut times, peak_memory_mib) = (times?, host.memory("VmHWM")? >> 20);
+        let (mut times, peak_memory_mib) = (times?, host.process()?.memory("VmHWM")? >> 20);
         let (flooded_ms, slowest_ms) = (median(&mut times), times[times.len() - 1]);
         let ratio = flooded_ms / quiet_ms;
         Ok(Measured { flood, frames_sent: sent?, quiet_ms, flooded_ms, ratio, slowest_ms, peak_memory_mib })
@@ -137,11 +138,11 @@ fn measure(federation: &Federation) -> Result<Vec<Measured>> {
     kinds.into_iter().map(measure).collect()
 }
 
-pub(super) fn run(screen: Screen) -> Result<()> {
+pub(super) fn run(size: Size, screen: Screen) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let federation =
         Federation::create(folder.path(), &[("host".into(), 16), ("polite".into(), 1), ("rude".into(), 1)])?;
-    let measured = measure(&federation);
+    let measured = measure(&federation, size);
     federation.stop()?;
     screen.show(&measured?, |measured| {
         let row = |one: &Measured| {

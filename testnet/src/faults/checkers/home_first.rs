@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Drain, Entry};
+use intertie::site::{Drain, Entry, Stage};
 use intertie_protocol::{Ending, Guests, Hash, JobId, Time, Wish};
 
 use super::overcommitment::fits;
@@ -13,7 +13,8 @@ use crate::sim::Fact;
 pub(super) struct HomeFirst {
     /// By site: the start that each waiting job was last shown, since its last attempt.
     planned: BTreeMap<usize, BTreeMap<(JobId, Option<u32>), Time>>,
-    drains: BTreeMap<usize, Vec<Drain>>,
+    /// By site: its drains, and the clusters whose nodes are held back. Either takes room away from home jobs too.
+    closed: BTreeMap<usize, (Vec<Drain>, Vec<Hash>)>,
     launched: BTreeSet<Hash>,
 }
 
@@ -38,10 +39,12 @@ fn protects(host: &Seen, entry: &Entry) -> Finding {
 impl Checker for HomeFirst {
     fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let host = &sites[site];
-        if let Fact::Stepped(daemon, _) = fact
-            && self.drains.insert(site, daemon.drains().into()).as_deref() != Some(daemon.drains())
-        {
-            self.planned.remove(&site);
+        if let Fact::Stepped(daemon, _) = fact {
+            let held_back = daemon.tenancies().filter(|one| matches!(one.stage, Stage::HeldBack(_)));
+            let closed = (daemon.drains().into(), held_back.map(|one| one.id).collect());
+            if self.closed.insert(site, closed.clone()) != Some(closed) {
+                self.planned.remove(&site);
+            }
         }
         match fact {
             Fact::Started(..) | Fact::Reloaded(_) => drop(self.planned.remove(&site)),
