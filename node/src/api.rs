@@ -87,6 +87,7 @@ pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) -> io::Re
         .route("/v1/store/backup", get(care::backup))
         .route("/v1/store/check", get(care::check))
         .route("/v1/store/archive", post(care::archive))
+        .route("/v1/store/import", post(care::import))
         .route("/v1/restart", post(care::restart))
         .route("/v1/vos", post(vos::create))
         .route("/v1/policy", get(site::policy))

@@ -80,6 +80,11 @@ impl Daemon {
 
 pub(crate) fn serve(folder: &Folder) -> Result<()> {
     folder.require_site()?;
+    anyhow::ensure!(
+        folder.config().exists(),
+        "{} is missing; put it back, or write a new one with `intertie init NAME`",
+        folder.config().display()
+    );
     let loaded = Loaded::read(&folder.config(), rustix::process::geteuid().is_root(), now())?;
     let _lock = folder.lock()?;
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);

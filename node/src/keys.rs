@@ -106,12 +106,14 @@ impl Folder {
             "a site can have {} working keys, and this has had them all",
             Certificate::MOST
         );
-        let serial = last.serial.saturating_add(1);
+        // By the site's age, so that an old copy of the keys does not give a serial for the second time.
+        let age = u32::try_from((now - all[0].issued).0 / 1000).unwrap_or(u32::MAX);
+        let serial = last.serial.saturating_add(1).max(age);
         all.push(root.certify(last.name.clone(), serial, &secret, now).certificate().clone());
         let write = || {
             self.write_key("certificate", &all.iter().map(Signed::bytes).collect::<Vec<_>>())?;
             self.write_key("working.key", &[&secret])?;
-            let revocation = revokes.then(|| root.sign(Revocation { serial: last.serial, issued: now }));
+            let revocation = revokes.then(|| root.sign(Revocation { serial: serial - 1, issued: now }));
             revocation.iter().try_for_each(|revocation| self.write_key("revocation", &[revocation.bytes()]))
         };
         write().with_context(|| format!("cannot write in {}", self.keys().display())).map(|()| serial)

@@ -20,7 +20,8 @@ pub enum Opening {
     /// Asks for the other site's [`Time`].
     Clock,
     /// Asks for the contracts between the two sites that were granted then or later. The answer is that time, or a
-    /// later one before which the other site has archived them; then an optional [`Fingerprint`] a frame, the last none.
+    /// later one before which the other site has archived them, with the [`crate::Totals`] of all before it; then an
+    /// optional [`Fingerprint`] a frame, the last none.
     Ledger { since: Time },
     /// Asks for so many bytes, to time them. The answer is a [`Delivery`].
     Probe { bytes: u64 },

@@ -7,7 +7,9 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
 
 use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
@@ -79,6 +81,9 @@ pub(super) async fn check(daemon: State) -> Answer<StoreView> {
 
 pub(super) async fn archive(daemon: State, Given(asked): Given<NewArchive>) -> Answer<ArchiveView> {
     let (before, own) = (super::ledger::instant(&asked.before)?, daemon.0.clone());
+    if before > now() {
+        return Err(Failure::invalid("that time is still to come; `0s` archives all that is settled"));
+    }
     // It goes on if the caller leaves.
     let moved =
         tokio::spawn(async move { own.archive(before).await }).await.map_err(failed)?.map_err(failed)?;
@@ -89,6 +94,21 @@ pub(super) async fn archive(daemon: State, Given(asked): Given<NewArchive>) -> A
         held_back: moved.held_back.into_iter().map(|partner| site.name_of(partner)).collect(),
     };
     Ok(Json(daemon.engine.call(view).await))
+}
+
+pub(super) async fn import(daemon: State, body: Body) -> Answer<serde_json::Value> {
+    let receive = async {
+        let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(daemon.folder.path())?);
+        let mut body =
+            tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
+        tokio::io::copy(&mut body, &mut file).await.and(file.flush().await)?;
+        let mut file = file.into_std().await;
+        file.rewind().map(|()| file)
+    };
+    let taken = daemon.import(receive.await.map_err(failed)?).await;
+    let taken =
+        taken.map_err(|error| Failure::invalid(format!("that is no sound ledger file: {error:#}")))?;
+    Ok(Json(serde_json::json!({ "contracts": taken })))
 }
 
 pub(super) async fn restart(daemon: State, Given(asked): Given<Restart>) -> Answer<serde_json::Value> {

@@ -157,7 +157,8 @@ pub(super) async fn compare(daemon: State, Path(name): Path<String>) -> Answer<C
         .map(|(id, problem)| Discrepancy { contract: id.to_string(), problem: (*problem).into() });
     Ok(Json(ComparisonView {
         partner: name,
-        agree: found.differing == 0,
+        agree: found.differing == 0 && !found.archives_differ,
+        archives_differ: found.archives_differ,
         same: found.same,
         in_flight: found.in_flight,
         differing: found.differing,

@@ -76,6 +76,8 @@ pub(crate) struct NewStatement {
 pub(crate) struct ComparisonView {
     pub(crate) partner: String,
     pub(crate) agree: bool,
+    /// In their sums, over the time that either site has archived.
+    pub(crate) archives_differ: bool,
     pub(crate) same: u64,
     pub(crate) in_flight: u64,
     pub(crate) differing: u64,

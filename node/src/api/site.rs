@@ -58,7 +58,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
                 .filter(|job| !matches!(job.role, Role::Part(_)) && job.request.reserve().is_none())
         };
         let running_jobs = jobs().filter(|job| job.is_running()).count();
-        let guests = site.live_entries().filter(|entry| entry.contract.consumer() != site.id());
+
         let partners: Vec<_> = site.peers().filter(|(_, state)| state.agreements > 0).collect();
         let waiting = site.inbox().map(|(offer, reason)| Waiting {
             id: offer.id().to_string(),
@@ -81,9 +81,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             connected: partners.iter().filter(|(_, state)| state.connected).count(),
             waiting_jobs: jobs().count() - running_jobs,
             running_jobs,
-            running_guests: guests
-                .filter(|entry| entry.slot.is_some() && entry.contract.receipt.is_none())
-                .count(),
+            running_guests: site.running_guests(),
             input_limit_bytes: site.policy().input_limit,
             policy,
             enforced,

@@ -1,7 +1,8 @@
 //! `intertie backup`, `restore`, `store` and `restart`.
 
 use std::fs::File;
-use std::io::{BufReader, Seek};
+use std::io::{BufReader, Read, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -28,8 +29,17 @@ fn offline<T>(folder: &Folder, work: impl FnOnce(&Store) -> Result<T>) -> Result
     work(&Store::open(&folder.store())?)
 }
 
+/// Only nothing, an empty file or an earlier backup is.
+fn is_replaceable(path: &Path) -> bool {
+    let Ok(about) = path.symlink_metadata() else { return true };
+    let beginning = || File::open(path).and_then(|file| std::io::read_to_string(file.take(64)));
+    about.is_file() && beginning().is_ok_and(|text| text.is_empty() || text.contains("\"intertie-backup/"))
+}
+
 /// The file appears only once it has been read back whole.
 pub(super) fn back_up(client: &Client, path: &Path, screen: Screen) -> Result<()> {
+    ensure!(path != Path::new("-"), "a backup is read back before it counts, so it needs a file; name one");
+    ensure!(is_replaceable(path), "{} is there and is no earlier backup; name another file", path.display());
     let path = std::path::absolute(path)?;
     let (folder, place) = (&client.folder, path.parent().unwrap_or(&path));
     let unwritable = || format!("cannot write {}", path.display());
@@ -96,6 +106,11 @@ pub(super) fn doubt(store: &Store, addresses: Vec<String>) -> Result<()> {
 impl Restore {
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         folder.require_site()?;
+        let owner = folder.keys().metadata()?.uid();
+        ensure!(
+            owner == rustix::process::geteuid().as_raw(),
+            "the site belongs to user {owner}, who could not open the new store; run this as that user"
+        );
         let (site, _lock, path) = (folder.identity()?.key.site(), folder.lock()?, folder.store());
         store::end_on_panic();
         let addresses = self.call.iter().map(Address::to_string).collect();
@@ -124,17 +139,18 @@ impl Restore {
         }
         let (taken, records) = summary.map(|summary| (summary.taken, summary.records)).unzip();
         let next = match folder.config().exists() {
+            true if self.from_partners => {
+                "`intertie serve`; partners call within a minute, so see that `intertie peers` has all"
+            }
             true => "`intertie serve`; `intertie status` shows the partners that it has yet to catch up with",
             false => {
                 "put site.toml back, or write a new one with `intertie init NAME`; then `intertie serve`"
             }
         };
+        let source = if self.from_store { "the store as it is" } else { "an empty store" };
         screen.show(&json!({ "taken": taken, "records": records, "earlier_store": earlier }), |_| {
             fields([
-                (
-                    "restored",
-                    Some(records.map_or("with no backup".into(), |count| format!("{count} records"))),
-                ),
+                ("restored", Some(records.map_or(source.into(), |count| format!("{count} records")))),
                 ("backup taken", taken.as_deref().map(when)),
                 (
                     "earlier store",
@@ -165,10 +181,17 @@ pub(super) enum StoreCommand {
         #[arg(long, value_name = "TIME")]
         before: String,
     },
+    /// After a restore: take this site's settled contracts from an archive, a partner's or its own
+    Import { file: PathBuf },
 }
 
 impl StoreCommand {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
+        if let Self::Import { file } = &self {
+            let opened = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+            let taken: serde_json::Value = client.upload(&["store", "import"], opened.into())?;
+            return screen.show(&taken, |taken| format!("Contracts taken in: {}.", taken["contracts"]));
+        }
         let Self::Archive { before } = self else {
             let view = match client.get(&["store", "check"], &[]) {
                 Err(error) if error.is::<Unreachable>() => offline(&client.folder, StoreView::of)?,

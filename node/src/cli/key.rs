@@ -67,7 +67,7 @@ impl Command {
             fields([
                 ("working key", Some(format!("serial {serial}, {since}"))),
                 ("earlier keys", Some(if revokes { "revoked" } else { "replaced" }.into())),
-                ("next", Some("copy keys/ to where you keep it: an older copy is of no use now".into())),
+                ("next", Some("copy keys/ to where you keep it: partners refuse an older copy".into())),
                 ("then", revokes.then(|| next.into())),
             ])
         })

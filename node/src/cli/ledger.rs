@@ -90,14 +90,20 @@ pub(super) fn balances(all: &[BalanceView]) -> String {
 }
 
 fn comparison(found: &ComparisonView) -> String {
+    let remedy = "differs; a site that was restored needs `intertie store import` with the other's archive";
     let head = fields([
         ("ledgers", Some(if found.agree { "agree" } else { "differ" }.into())),
         ("the same at both", Some(found.same.to_string())),
         ("in flight", Some(found.in_flight.to_string())),
         ("differing", Some(found.differing.to_string())),
+        ("archived time", found.archives_differ.then(|| remedy.into())),
     ]);
     let rows = found.differences.iter().map(|one| vec![short(&one.contract), one.problem.clone()]);
-    if found.agree { head } else { format!("{head}\n\n{}", table(&["contract", "problem"], rows)) }
+    if found.differences.is_empty() {
+        head
+    } else {
+        format!("{head}\n\n{}", table(&["contract", "problem"], rows))
+    }
 }
 
 #[derive(clap::Args)]

@@ -31,10 +31,7 @@ fn partner_in(contract: &Contract, me: SiteId) -> SiteId {
 impl Daemon {
     pub(crate) async fn archive(self: &Arc<Self>, before: Time) -> Result<Moved> {
         let _alone = (self.archiving.write().await, self.scanning.lock().await);
-        let mut moved = self.write_archive(before).await?;
-        // Also what an archiving that was cut short has left.
-        let lines = |site: &mut Site| site.all_archived().map(|one| (one.partner, one.before)).collect();
-        let (lines, daemon): (BTreeMap<_, _>, _) = (self.engine.call(lines).await, self.clone());
+        let ((mut moved, lines), daemon) = (self.write_archive(before).await?, self.clone());
         let (store, me) = (&daemon.store, daemon.net.id());
         let is_past = |record: &Record| match record {
             Record::Entry(Entry { contract, .. }) => {
@@ -65,8 +62,9 @@ impl Daemon {
         Ok(moved)
     }
 
-    /// The file is durable, and has been checked, before the site notes that it holds the contracts.
-    async fn write_archive(&self, before: Time) -> Result<Moved> {
+    /// The file is durable, and has been checked, before the site notes that it holds the contracts. Returns, for each
+    /// site, the time before which it has all that the store has.
+    async fn write_archive(&self, before: Time) -> Result<(Moved, BTreeMap<SiteId, Time>)> {
         let (me, folder, mut moved) = (self.net.id(), self.folder.archive(), Moved::default());
         make_private(&folder)?;
         let mut file = BufWriter::new(tempfile::NamedTempFile::with_prefix_in(".draft-", &folder)?);
@@ -87,7 +85,8 @@ impl Daemon {
             for contract in page {
                 let partner = partner_in(&contract, me);
                 match lines.get_mut(&partner).filter(|(until, _)| contract.grant.issued < *until) {
-                    Some((_, archived)) if contract.grant.issued < archived.before => {}
+                    // Left by an archiving that was cut short, or made since one whose clock was ahead.
+                    Some((_, archived)) if contract.grant.issued < archived.before => ids.push(contract.id()),
                     Some((_, archived)) => {
                         anyhow::ensure!(
                             contract.received.is_some(),
@@ -113,8 +112,9 @@ impl Daemon {
             })?;
         }
         if moved.contracts == 0 {
-            return Ok(moved);
+            return Ok((moved, BTreeMap::new()));
         }
+        let reach = lines.iter().map(|(partner, (until, _))| (*partner, *until)).collect();
         let content = writer.content();
         let seal = self.engine.call(move |site| site.seal(now(), content)).await;
         file.write_all(writer.seal(&seal).as_bytes())?;
@@ -133,6 +133,22 @@ impl Daemon {
             }
         };
         self.engine.call(note).await;
-        Ok(Moved { file: Some(path), ..moved })
+        Ok((Moved { file: Some(path), ..moved }, reach))
+    }
+
+    /// Takes from a ledger file the site's contracts that a restore could not bring back, and returns how many.
+    pub(crate) async fn import(&self, file: std::fs::File) -> Result<u64> {
+        let (engine, runtime, mut taken) = (self.engine.clone(), tokio::runtime::Handle::current(), 0);
+        let read = move |_: &_| {
+            let mut page = Vec::new();
+            let mut take =
+                |page| anyhow::Ok(taken += runtime.block_on(engine.call(|site| site.import(page)))?);
+            ledger::read(std::io::BufReader::new(file), &mut |evidence| {
+                page.push(evidence);
+                if page.len() < PAGE { Ok(()) } else { take(std::mem::take(&mut page)) }
+            })?;
+            take(page).map(|()| taken)
+        };
+        self.scan(read).await?
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use intertie_protocol::{Fingerprint, Hash, Opening, SiteId, Time};
+use intertie_protocol::{Fingerprint, Hash, Opening, SiteId, Time, Totals};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
 use super::Daemon;
 use super::transfer::STALL;
 use crate::net::{Stream, read_value, write_value};
-use crate::site::{Archive, Site};
+use crate::site::Archive;
 
 /// That are named. All are counted.
 const MOST_NAMED: usize = 100;
@@ -24,6 +24,8 @@ pub(crate) struct Comparison {
     pub(crate) in_flight: u64,
     pub(crate) differing: u64,
     pub(crate) named: Vec<(Hash, &'static str)>,
+    /// In their sums, over the time that either site has archived.
+    pub(crate) archives_differ: bool,
 }
 
 impl Comparison {
@@ -47,23 +49,42 @@ impl Comparison {
     }
 }
 
+#[derive(Default)]
+struct Prints {
+    archived: Totals,
+    /// Each with the time of its grant, oldest first.
+    stored: Vec<(Time, Totals, Fingerprint)>,
+}
+
+impl Prints {
+    /// The sum of those granted before then, and the others.
+    fn split(mut self, at: Time) -> (Totals, impl Iterator<Item = Fingerprint>) {
+        let later = self.stored.split_off(self.stored.partition_point(|(granted, ..)| *granted < at));
+        let sum = self.stored.into_iter().fold(self.archived, |sum, (_, totals, _)| sum.plus(totals));
+        (sum, later.into_iter().map(|(.., print)| print))
+    }
+}
+
 impl Daemon {
-    /// Each with the time of its grant.
-    async fn fingerprints(&self, partner: SiteId, since: Time) -> io::Result<Vec<(Time, Fingerprint)>> {
+    /// The time before which the site has archived its contracts with the partner, and all of them.
+    async fn fingerprints(&self, partner: SiteId) -> io::Result<(Time, Prints)> {
+        let _no_archiving = self.archiving.read().await;
+        let archived = self.engine.call(move |own| own.archived(partner)).await;
         let shared = move |store: &crate::store::Store| {
-            let all = store.contracts_after(Some((since, Hash([0; 32]))));
+            let all = store.contracts_after(Some((archived.before, Hash([0; 32]))));
             let shared = all.filter(|one| [one.consumer(), one.provider()].contains(&partner));
-            shared.map(|contract| (contract.grant.issued, Fingerprint::of(&contract))).collect()
+            shared.map(|one| (one.grant.issued, Totals::of(&one), Fingerprint::of(&one))).collect()
         };
-        Ok(self.scan(shared).await?)
+        let stored = self.scan(shared).await?;
+        Ok((archived.before, Prints { archived: archived.lent.plus(archived.borrowed), stored }))
     }
 
     pub(super) async fn list_ledger(&self, site: SiteId, since: Time, mut stream: Stream) -> io::Result<()> {
-        let look = move |own: &mut Site| (own.is_partner(site), own.archived(site).before.max(since));
-        let (is_partner, since) = self.engine.call(look).await;
-        let prints = if is_partner { self.fingerprints(site, since).await? } else { vec![] };
-        timeout(STALL, write_value(&mut stream, &since)).await??;
-        for print in prints.into_iter().map(|(_, print)| Some(print)).chain([None]) {
+        let is_partner = self.engine.call(move |own| own.is_partner(site)).await;
+        let (line, prints) = if is_partner { self.fingerprints(site).await? } else { Default::default() };
+        let (earlier, later) = prints.split(since.max(line));
+        timeout(STALL, write_value(&mut stream, &(since.max(line), earlier))).await??;
+        for print in later.map(Some).chain([None]) {
             timeout(STALL, write_value(&mut stream, &print)).await??;
         }
         timeout(STALL, stream.shutdown()).await?
@@ -71,15 +92,14 @@ impl Daemon {
 
     /// A contract is called missing only if the one site had it before the other was looked at.
     pub(crate) async fn compare(&self, partner: SiteId) -> io::Result<Comparison> {
-        let since = self.engine.call(move |own| own.archived(partner).before).await;
-        let own = self.fingerprints(partner, since).await?;
-        let most = own.len() as u64 + MOST_UNKNOWN;
+        let (since, own) = self.fingerprints(partner).await?;
+        let most = own.stored.len() as u64 + MOST_UNKNOWN;
         let mut stream = BufReader::new(self.net.open(partner, false).await?);
         write_value(&mut stream, &Opening::Ledger { since }).await?;
-        let since: Time = timeout(STALL * 10, read_value(&mut stream)).await??;
-        let kept = own.into_iter().filter(|(granted, _)| *granted >= since);
-        let mut own: BTreeMap<_, _> = kept.map(|(_, print)| (print.contract, print)).collect();
-        let mut comparison = Comparison::default();
+        let (since, theirs): (Time, Totals) = timeout(STALL * 10, read_value(&mut stream)).await??;
+        let (earlier, later) = own.split(since);
+        let mut own: BTreeMap<_, _> = later.map(|print| (print.contract, print)).collect();
+        let mut comparison = Comparison { archives_differ: earlier != theirs, ..Comparison::default() };
         while let Some(theirs) = timeout(STALL * 10, read_value::<Option<Fingerprint>>(&mut stream)).await?? {
             let latest = || Some(Fingerprint::of(&self.store.entry(theirs.contract)?.contract));
             comparison.count(

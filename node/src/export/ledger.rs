@@ -108,7 +108,7 @@ struct Audit {
 }
 
 impl Audit {
-    fn read(&mut self, item: &Item) -> Result<()> {
+    fn read(&mut self, item: &Item, each: Each) -> Result<()> {
         ensure!(self.sealed.is_none(), "it comes after the seal");
         match (item, self.site) {
             (Item::Ledger { format, site }, None) => {
@@ -129,7 +129,7 @@ impl Audit {
                         (books.lent.plus(archived.lent), books.borrowed.plus(archived.borrowed));
                 }
             }
-            (Item::Contract(export), Some(site)) => self.contract(site, export)?,
+            (Item::Contract(export), Some(site)) => each(self.contract(site, export)?)?,
             (Item::Seal(text), Some(site)) => {
                 let seal: Signed<Seal> = from_hex(text)?;
                 self.keys.verify(&seal, site)?;
@@ -155,10 +155,10 @@ impl Audit {
         Ok(())
     }
 
-    fn contract(&mut self, site: SiteId, export: &Export) -> Result<()> {
+    fn contract(&mut self, site: SiteId, export: &Export) -> Result<Evidence> {
         let evidence = export.evidence()?;
         ensure!(*export == Export::of(&evidence)?, "its summary differs from what the signed documents say");
-        let contract = evidence.contract;
+        let contract = &evidence.contract;
         let (consumer, provider, place) =
             (contract.consumer(), contract.provider(), (contract.grant.issued, contract.id()));
         ensure!([consumer, provider].contains(&site), "the contract is between other sites");
@@ -167,9 +167,9 @@ impl Audit {
         if consumer != provider && contract.received.is_some() {
             let books = self.books.entry(if provider == site { consumer } else { provider }).or_default();
             let totals = if provider == site { &mut books.lent } else { &mut books.borrowed };
-            *totals = totals.plus(Totals::of(&contract));
+            *totals = totals.plus(Totals::of(contract));
         }
-        Ok(())
+        Ok(evidence)
     }
 
     fn conclude(self) -> Result<Findings> {
@@ -214,7 +214,9 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
-struct Items<'a>(&'a Cell<u64>);
+type Each<'a> = &'a mut dyn FnMut(Evidence) -> Result<()>;
+
+struct Items<'a>(&'a Cell<u64>, Each<'a>);
 
 impl<'de> Visitor<'de> for Items<'_> {
     type Value = Audit;
@@ -227,7 +229,7 @@ impl<'de> Visitor<'de> for Items<'_> {
         let mut audit = Audit::default();
         while let Some(item) = items.next_element()? {
             audit
-                .read(&item)
+                .read(&item, self.1)
                 .map_err(|error| A::Error::custom(format!("{error:#}, in the item that ends")))?;
             self.0.set(LARGEST);
         }
@@ -236,9 +238,14 @@ impl<'de> Visitor<'de> for Items<'_> {
 }
 
 pub(crate) fn verify(file: impl Read) -> Result<Findings> {
+    read(file, &mut |_| Ok(()))
+}
+
+/// The same, with each contract as soon as it has been checked.
+pub(crate) fn read(file: impl Read, each: Each) -> Result<Findings> {
     let left = Cell::new(LARGEST);
     let mut reader = serde_json::Deserializer::from_reader(Metered(file, &left));
-    let audit = reader.deserialize_seq(Items(&left))?;
+    let audit = reader.deserialize_seq(Items(&left, each))?;
     reader.end()?;
     audit.conclude()
 }

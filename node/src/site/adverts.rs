@@ -67,6 +67,7 @@ impl Site {
     /// Says again what a lost message would otherwise leave unsaid.
     pub(super) fn refresh(&mut self, site: SiteId) {
         self.send_keys(site, self.me);
+        self.send_keys(site, site);
         self.send_directory(site);
         self.send_standing(site);
         self.recall(site);

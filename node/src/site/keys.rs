@@ -39,7 +39,7 @@ impl Site {
         certificates: &[Signed<Certificate>],
         revocation: Option<Signed<Revocation>>,
     ) -> Result<(), Dropped> {
-        let is_known = |site: &SiteId| *site != self.me && self.peers.keys.name(*site).is_some();
+        let is_known = |site: &SiteId| self.peers.keys.name(*site).is_some();
         let site = certificates.first().map(Signed::signer);
         let Some(site) = site.filter(|site| *site == from || is_known(site)) else { return Ok(()) };
         if certificates.len() > Certificate::MOST
@@ -56,7 +56,9 @@ impl Site {
             authorise(revocation.signer() == from, "another site's revocation")?;
             revocation.verify_root()?;
         }
-        self.learn(certificates);
+        // Its own may be keys that a stale copy of `keys/` lacks, and that its agreements bear.
+        let is_past = |one: &&Signed<Certificate>| site != self.me || one.serial < self.key_serial();
+        self.learn(&certificates.iter().filter(is_past).cloned().collect::<Vec<_>>());
         revocation.into_iter().for_each(|revocation| self.void(from, revocation.serial));
         Ok(())
     }

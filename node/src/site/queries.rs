@@ -48,6 +48,20 @@ impl Site {
         self.ledger.all().map(|live| &live.entry).filter(|entry| entry.is_live())
     }
 
+    /// A restored site may know that one has ended, and not yet sign for it.
+    pub fn running_guests(&self) -> usize {
+        let entries = self
+            .ledger
+            .all()
+            .filter(|live| !live.entry.is_doubted || live.is_followed)
+            .map(|live| &live.entry);
+        entries
+            .filter(|one| {
+                one.contract.consumer() != self.me && one.slot.is_some() && one.contract.receipt.is_none()
+            })
+            .count()
+    }
+
     /// Every version that both sites have signed.
     pub fn agreements(&self) -> impl Iterator<Item = &Agreement> {
         self.peers.agreements.values()

@@ -59,6 +59,8 @@ fn doubt(record: &mut Record, now: Time) -> bool {
                 _ => Stage::Over,
             }
         }
+        // It may have been used since.
+        Record::Invitation(issued) if issued.used_by.is_none() => issued.used_by = Some(SiteId([0; 32])),
         _ => return false,
     }
     true
@@ -96,9 +98,10 @@ impl Site {
         site != self.me && self.recovery().is_some_and(|recovery| !recovery.heard.contains(&site))
     }
 
-    /// The present partners that the site has yet to catch up with.
+    /// The sites with an agreement in force that this one has yet to catch up with.
     pub fn unheard(&self) -> impl Iterator<Item = SiteId> {
-        self.card.partners.iter().copied().filter(|site| self.is_unheard(*site))
+        let is_bound = |site: &SiteId| self.peers.active_with(*site, self.now).next().is_some();
+        self.card.partners.iter().copied().filter(|site| self.is_unheard(*site)).filter(is_bound)
     }
 
     pub(super) fn check_heard(&self, site: SiteId) -> Result<(), Refusal> {
@@ -163,17 +166,9 @@ impl Site {
         if answer.contracts.len() > Recollection::MOST_CONTRACTS {
             return Err(Dropped::Oversized("too many contracts"));
         }
-        let mut news = answer.contracts;
-        news.retain(|Evidence { contract, .. }| match self.entry(contract.id()) {
-            Some(own) => own.is_live() && own.is_doubted,
-            None => !self.is_archived(contract),
-        });
-        for evidence in &news {
-            authorise(self.is_between(&evidence.contract, from), "a contract between other sites")?;
-            evidence.verify()?;
-            self.peers.keys_with(&evidence.contract.proposal.route(), &evidence.certificates)?;
-        }
-        news.into_iter().for_each(|evidence| self.take_back(from, evidence));
+        let is_shared = |evidence: &Evidence| self.is_between(&evidence.contract, from);
+        authorise(answer.contracts.iter().all(is_shared), "a contract between other sites")?;
+        self.take_all_back(answer.contracts)?;
         self.recovery.asked.insert(from, (answer.id, answer.last));
         if let (None, Some(mut recovery)) = (answer.last, self.recovery.state.clone()) {
             self.recovery.asked.remove(&from);
@@ -185,6 +180,33 @@ impl Site {
         }
         self.recall(from);
         Ok(())
+    }
+
+    /// Of contracts between this site and others, those that it lacks or doubts. Returns how many.
+    fn take_all_back(&mut self, mut news: Vec<Evidence>) -> Result<u64, Dropped> {
+        news.retain(|Evidence { contract, .. }| match self.entry(contract.id()) {
+            Some(own) => own.is_live() && own.is_doubted,
+            None => !self.is_archived(contract),
+        });
+        for evidence in &news {
+            evidence.verify()?;
+            self.peers.keys_with(&evidence.contract.proposal.route(), &evidence.certificates)?;
+        }
+        let count = news.len() as u64;
+        for evidence in news {
+            let (consumer, provider) = (evidence.contract.consumer(), evidence.contract.provider());
+            self.take_back(if consumer == self.me { provider } else { consumer }, evidence);
+        }
+        Ok(count)
+    }
+
+    /// From an archive, which a partner no longer recalls. Only what is settled, and between this site and another.
+    pub fn import(&mut self, mut contracts: Vec<Evidence>) -> Result<u64, Dropped> {
+        contracts.retain(|Evidence { contract, .. }| {
+            contract.received.is_some()
+                && (contract.consumer() == self.me) != (contract.provider() == self.me)
+        });
+        self.take_all_back(contracts)
     }
 
     fn is_between(&self, contract: &Contract, site: SiteId) -> bool {

@@ -27,6 +27,9 @@ pub(super) fn diagnose(error: anyhow::Error, store: &std::path::Path) -> anyhow:
         kind if is_disk_full(&error) || kind == Some(io::ErrorKind::PermissionDenied) => {
             error.context(format!("cannot open the store {}", store.display()))
         }
+        _ if matches!(error.downcast_ref(), Some(sled::Error::Corruption { .. })) => {
+            anyhow!("the store {} is damaged: a part of it fails its checksum; {REMEDY}", store.display())
+        }
         _ => anyhow!("the store {} is damaged: {error:#}; {REMEDY}", store.display()),
     }
 }

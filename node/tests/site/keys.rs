@@ -69,3 +69,22 @@ fn a_partner_that_was_away_learns_of_a_revocation_and_drops_what_has_not_begun()
     assert_eq!(north.json(&format!("job wait {}", text(&north.list("jobs")[0]["id"])))["state"], "done");
     assert_eq!(settled(&north, &south).iter().filter(|one| one["receipt"]["ending"] == "exited").count(), 1);
 }
+
+#[test]
+fn a_site_with_only_a_stale_copy_of_its_keys_comes_back_by_a_rotation() {
+    let (mut north, south) = (Site::serving("north --cpus 1"), Site::serving("south --cpus 8"));
+    north.shell("cp -a site/keys stale");
+    let lost = north.json("key rotate")["serial"].as_u64().unwrap();
+    south.lend("cpus=8", &north);
+    north.say("run --cpus 2 -- true").ok();
+    north.end(Signal::TERM);
+    north.shell("rm -r site/keys; mv stale site/keys");
+    // Serials count seconds.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert!(north.json("key rotate")["serial"].as_u64().unwrap() > lost);
+    north.say("restore --from-partners").ok();
+    north.start();
+    until(|| north.list("contract list").len() == 1);
+    until(|| north.say("run --cpus 2 -- true").status == 0);
+    assert_eq!(settled(&north, &south).len(), 2);
+}

@@ -106,7 +106,7 @@ fn a_partner_shows_that_the_whole_folder_was_rolled_back() {
 }
 
 #[test]
-fn compare_names_what_a_partner_lacks_and_a_restore_fetches_it() {
+fn compare_names_what_a_partner_lacks_and_an_import_brings_it() {
     let [mut north, mut south] = open_pair();
     // A contract from about the time of a restore would be taken for a rollback, and fetched unasked.
     if !fake(&mut north, "-10m") || !fake(&mut south, "-10m") {
@@ -132,9 +132,9 @@ fn compare_names_what_a_partner_lacks_and_a_restore_fetches_it() {
     }
     north.say("ledger statement south").refused(&["has not signed", "ledger compare"]);
 
-    north.end(Signal::TERM);
-    north.say("restore --from-store").ok();
-    catch_up(&mut north, &south);
+    fs::write(north.home().join("theirs"), south.say("ledger export").ok()).unwrap();
+    north.say("store import theirs").ok();
+    north.say("ledger statement south").ok();
     assert_eq!(north.list("contract list")[0]["id"], lost);
 }
 
@@ -184,5 +184,63 @@ fn archived_contracts_leave_the_store_and_still_verify_and_count() {
         site.say(&format!("ledger statement {other}")).ok();
         fs::write(site.home().join("ledger"), site.say("ledger export").ok()).unwrap();
         site.say("verify ledger").ok();
+    }
+}
+
+#[test]
+fn what_a_partner_has_archived_comes_back_from_its_file() {
+    let (mut north, south) = Site::pair("cpus=8 --price 3600");
+    let running = north.submit("--cpus 2 -- echo begun; sleep 1");
+    north.await_output(&running);
+    north.say("backup old").ok();
+    north.say("run --cpus 2 -- true").ok();
+    north.say(&format!("job wait {running}")).ok();
+    settled(&north, &south);
+    let file = text(&south.json("store archive --before 0s")["file"]);
+    north.end(Signal::KILL);
+    north.say("restore old").ok();
+    north.start();
+    until(|| north.json("ledger compare south")["archives_differ"] == true);
+    assert!(north.say("ledger compare south").stdout.contains("store import"));
+
+    north.say("store import old").refused(&["no sound ledger file"]);
+    assert_eq!([(); 2].map(|()| north.json(&format!("store import {file}"))["contracts"].clone()), [2, 0]);
+    north.say("ledger compare south").ok();
+    north.say("ledger statement south").ok();
+    assert_eq!(north.json(&format!("job wait {running}"))["state"], "done");
+}
+
+#[test]
+fn a_restore_voids_invitations_and_outlasts_a_partner_that_has_gone() {
+    let [mut north, mut south] = open_pair();
+    let guest = south.submit("--at north -- echo begun; sleep 1");
+    south.await_output(&guest);
+    let invitation = north.say("invite").ok();
+    north.say("backup site/keys/root.key").refused(&["no earlier backup"]);
+    (0..2).for_each(|_| drop(north.say("backup old").ok()));
+    assert_eq!([south.end(Signal::TERM), north.end(Signal::TERM)], [Some(0); 2]);
+    north.say("restore old").ok();
+    north.start();
+    Site::serving("east --cpus 1")
+        .say(&format!("join {}", invitation.trim()))
+        .refused(&["already been used"]);
+    assert_eq!(north.json("status")["recovering"][0], "south");
+    north.say("agreement end south --now").ok();
+    assert_eq!(north.json("status")["recovering"], serde_json::json!([]));
+    until(|| north.json("status")["running_guests"] == 0);
+}
+
+#[test]
+fn an_archive_made_by_a_clock_that_was_ahead_costs_no_later_contract() {
+    let mut site = Site::new("north --cpus 1");
+    site.start();
+    for clock in ["+365d", "+0"] {
+        if !fake(&mut site, clock) {
+            return;
+        }
+        site.say("run -- true").ok();
+        assert_eq!(site.json("store archive --before 90d")["contracts"], 0);
+        assert_eq!(site.list("contract list").len(), 1);
+        assert_eq!(site.json("store archive --before 0s")["contracts"], 1);
     }
 }
