@@ -184,7 +184,8 @@ impl Sites {
         if let Some(state) = self.known.get(&cause) {
             return *state;
         }
-        let (machine, Effects { records, outputs }) = self.execute(site, cause);
+        let resumed = self.resume(site, cause.0);
+        let (machine, Effects { records, outputs }) = self.execute(site, resumed, cause);
         let mut disk = self[cause.0].disk.clone();
         for record in records {
             Arc::make_mut(&mut disk).0.insert(record.key(), record.into());
@@ -198,17 +199,19 @@ impl Sites {
         state
     }
 
-    fn resume(&mut self, site: usize, state: State) -> Site {
+    /// `None` while the daemon is down.
+    fn resume(&mut self, site: usize, state: State) -> Option<Site> {
         if let Some((_, machine)) = self.plans[site].running.take_if(|(last, _)| *last == state) {
-            return machine;
+            return Some(machine);
         }
-        let (machine, _) = self.execute(site, self[state].cause.expect("a dead daemon takes no input"));
+        let history: Vec<_> = std::iter::successors(self[state].cause, |cause| self[cause.0].cause).collect();
+        let machine =
+            history.into_iter().rfold(None, |machine, cause| Some(self.execute(site, machine, cause).0))?;
         assert_eq!(machine.next_wake(), self[state].wake, "a replay went another way");
-        machine
+        Some(machine)
     }
 
-    fn execute(&mut self, site: usize, (before, now, input): Cause) -> (Site, Effects) {
-        let resumed = (!matches!(input, Input::Open(_))).then(|| self.resume(site, before));
+    fn execute(&self, site: usize, resumed: Option<Site>, (before, now, input): Cause) -> (Site, Effects) {
         let (Plan { identity, policy, mounted, .. }, disk) = (&self.plans[site], &self[before].disk);
         *mounted.0.lock().unwrap() = disk.clone();
         let mut machine = resumed.unwrap_or_else(|| {
