@@ -12,8 +12,10 @@ use crate::demand::Demand;
 use crate::division::Cutter;
 use crate::rooms::{beside, holds};
 
-/// Starts at which sets of several pools are grown, for one choice.
+/// Starts at which sets of several pools are grown, for one choice. Each costs the square of the venues, so with many
+/// of those it is only as many as make [`MOST_VISITS`].
 const MOST_STARTS: usize = 24;
+const MOST_VISITS: usize = 400;
 /// A set is grown from each of so many pools.
 const SEEDS: usize = 4;
 /// A further part must bring the end forward by this fraction of the run, since it is one more thing to fail.
@@ -117,6 +119,7 @@ impl<'a> Broker<'a> {
         };
         let shortest = *moment.runs.iter().min()?;
         let (mut best, mut starts, mut free) = (None::<(_, Allocation)>, 0, 0u128);
+        let most_starts = (MOST_VISITS / self.venues.len()).clamp(1, MOST_STARTS);
         for changes in self.changes().chunk_by(|one, other| one.0 == other.0) {
             let start = changes[0].0;
             let is_settled = |(_, best): &(_, Allocation)| {
@@ -144,7 +147,7 @@ impl<'a> Broker<'a> {
             let to_beat = best
                 .as_ref()
                 .map_or(Span(u64::MAX), |(_, best)| best.finish + moment.handicap(&best.parts) - start);
-            for parts in moment.candidates(&risen, starts < MOST_STARTS, to_beat) {
+            for parts in moment.candidates(&risen, starts < most_starts, to_beat) {
                 let allocation = Allocation { start, finish: start + moment.run(&parts), parts };
                 let merit = moment.merit(&allocation);
                 if best.as_ref().is_none_or(|(known, _)| merit < *known) {
@@ -239,8 +242,14 @@ impl Moment<'_> {
 
     /// A set is not grown beyond `to_beat`, with its handicap.
     fn candidates(&self, risen: &[usize], may_split: bool, mut to_beat: Span) -> Vec<Parts> {
-        let mut open: Vec<_> = (0..self.rooms.len()).filter(|venue| self.capacities[*venue] > 0).collect();
         let Broker { venues, strategy, seed, wanted, .. } = *self.broker;
+        let is_hopeless = |least| !may_split && risen.iter().all(|venue| self.capacities[*venue] < least);
+        if strategy == Strategy::Finish
+            && matches!(*wanted, Wanted::Total { least, .. } if is_hopeless(least))
+        {
+            return vec![];
+        }
+        let mut open: Vec<_> = (0..self.rooms.len()).filter(|venue| self.capacities[*venue] > 0).collect();
         match strategy {
             Strategy::Finish | Strategy::WorstFit | Strategy::FewestSites => {
                 open.sort_by_key(|venue| Reverse(self.capacities[*venue]))
@@ -260,7 +269,8 @@ impl Moment<'_> {
             Strategy::Finish => {
                 let mut found: Vec<_> =
                     risen.iter().filter(|venue| self.capacities[**venue] >= least).map(alone).collect();
-                if may_split {
+                let widest = open.iter().take(most_parts).map(|venue| u128::from(self.capacities[*venue]));
+                if may_split && widest.sum::<u128>() >= least.into() {
                     let mut fastest = open.clone();
                     fastest.sort_by_key(|venue| Reverse(venues[*venue].pace));
                     let seeds = open

@@ -75,7 +75,7 @@ impl Site {
         if proposal.consumer() != self.me {
             self.judge_under_agreement(proposal)?;
         }
-        self.check_batch_system()?;
+        self.check_disk().and(self.check_batch_system())?;
         self.welcome(proposal)?;
         let mut inside =
             self.tenancies.contracts_within(whole.id).map(|id| &self.ledger.entry(id).contract.proposal);

@@ -31,6 +31,8 @@ impl Site {
     pub fn reload(&mut self, now: Time, policy: Policy) {
         self.set_time(now);
         self.planner = Planner::new(&policy.pools, policy.plan_depth);
+        // A guest is booked under its priority, which may have changed.
+        self.tenancies.planners.clear();
         self.policy = policy;
         self.reputation = Default::default();
         self.enter_load();

@@ -103,7 +103,7 @@ pub(super) struct Tenancies {
     /// Those that have a profile.
     pub(super) clusters: BTreeSet<Hash>,
     /// Of those that have had anything in them.
-    planners: BTreeMap<Hash, Planner<Holder>>,
+    pub(super) planners: BTreeMap<Hash, Planner<Holder>>,
     /// Each with an open contract that is within it.
     contents: BTreeSet<(Hash, Hash)>,
 }
@@ -306,7 +306,8 @@ impl Site {
                 Err(cause) => {
                     self.set_stage(id, Stage::HeldBack(cause));
                     // Those that were planned on its nodes would wait for them, and be offered to nobody.
-                    self.replan_waiting_jobs();
+                    self.enter_load();
+                    self.queue.worth_offering = true;
                 }
             }
         }

@@ -35,7 +35,7 @@ fn ids(record: &Record) -> Vec<Hash> {
 }
 
 impl Checker for Durable {
-    fn see(&mut self, _: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+    fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let told = self.told.entry(site).or_default();
         match fact {
             Fact::Told(Answer::Cancelled(job)) => {
@@ -59,7 +59,10 @@ impl Checker for Durable {
                     told.insert(receipt.id(), ("the receipt of contract", receipt.contract));
                 }
             }
-            Fact::Spoke(Output::Send(_, Message::Want(want))) => {
+            // A contract that lapsed unheard of, in a time that has been archived since, is countersigned and not stored.
+            Fact::Spoke(Output::Send(to, Message::Want(want)))
+                if want.permit.is_some() || !sites[site].archived.contains_key(to) =>
+            {
                 told.extend(
                     want.permit.iter().map(|permit| (permit.id(), ("the permit of contract", want.contract))),
                 );

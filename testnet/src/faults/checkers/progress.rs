@@ -33,7 +33,8 @@ impl Checker for Progress {
                 for job in daemon.live_jobs().filter(|job| job.state == JobState::Waiting) {
                     let due = daemon.place_at_home(job).is_some_and(|start| start + SURELY_OVER < *clock);
                     require(!due || is_overrun, || {
-                        format!("job {} does not start when its place comes", job.id.short())
+                        let (reason, start) = daemon.why_waiting(job);
+                        format!("job {} does not start at its place, {start:?}: {reason}", job.id.short())
                     })?;
                     require(job.wait_until > *clock, || {
                         format!("job {} waits past its deadline", job.id.short())
