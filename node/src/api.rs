@@ -49,6 +49,7 @@ type Answer<T> = Result<axum::Json<T>, Failure>;
 
 /// Keeps one listing from holding up the state machine.
 const PAGE: usize = 200;
+const MOST_RECENT: usize = 10_000;
 /// While an admin's call waits for something that sends no notice.
 const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(50);
 
@@ -153,6 +154,8 @@ fn complete<T>(what: &str, typed: &str, find: impl FnOnce(&str) -> Vec<T>) -> Re
 #[serde(deny_unknown_fields)]
 struct Paging {
     after: Option<String>,
+    /// Leaves out what is over, but for about so many of the site's newest.
+    recent: Option<usize>,
 }
 
 async fn page<T: Send + 'static>(
@@ -164,10 +167,16 @@ async fn page<T: Send + 'static>(
     let after = hex::decode(paging.after.unwrap_or_default());
     let after = after.map_err(|_| Failure::invalid("`after` must be the `next` of an earlier page"))?;
     let store: Store = daemon.store.clone();
-    let read = move |site: &mut Site| {
-        let rows: Vec<_> = store.page(kind, &after).take(PAGE).collect();
-        let next = rows.get(PAGE - 1).map(|(cursor, _)| hex::encode(cursor));
-        Page { items: rows.into_iter().filter_map(|(_, record)| view(site, record)).collect(), next }
+    let rows = move || match paging.recent {
+        Some(newest) => {
+            let (rows, is_partial) = store.recent_page(kind, &after, newest.clamp(1, MOST_RECENT));
+            (rows.take(PAGE).collect::<Vec<_>>(), is_partial)
+        }
+        None => (store.page(kind, &after).take(PAGE).collect(), false),
     };
-    Ok(axum::Json(daemon.engine.call(read).await))
+    let (rows, partial) = tokio::task::spawn_blocking(rows).await.map_err(Failure::failed)?;
+    let next = rows.get(PAGE - 1).map(|(cursor, _)| hex::encode(cursor));
+    let views =
+        move |site: &mut Site| rows.into_iter().filter_map(|(_, record)| view(site, record)).collect();
+    Ok(axum::Json(Page { items: daemon.engine.call(views).await, next, partial }))
 }

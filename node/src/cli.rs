@@ -107,7 +107,11 @@ enum Command {
     /// Submit a command, an sbatch script or a JSDL document, and print each job's id
     Submit(submit::Submit),
     /// List this site's jobs, finished ones too
-    Jobs,
+    Jobs {
+        /// Also those before the last 2,000 or so, as --json does
+        #[arg(long)]
+        all: bool,
+    },
     /// Look at, wait for or cancel a job
     #[command(subcommand)]
     Job(job::Command),
@@ -184,7 +188,7 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         | Command::Availability(_)
         | Command::Reserve(_)
         | Command::Reservation(_)
-        | Command::Jobs
+        | Command::Jobs { .. }
         | Command::Job(_)
         | Command::Contract(_) => true,
         _ => false,
@@ -217,7 +221,7 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         Command::Reservation(command) => command.run(&client()?, screen)?,
         Command::Cluster(command) => command.run(&client()?, screen)?,
         Command::Network { probe } => network::show(probe, &client()?, screen)?,
-        Command::Jobs => job::list(&client()?, screen)?,
+        Command::Jobs { all } => job::list(&client()?, all, screen)?,
         Command::Contract(command) => command.run(&client()?, screen)?,
         Command::Run(submit) => return submit.read()?.run(&client()?, screen),
         Command::Job(command) => return command.run(&client()?, screen),

@@ -86,7 +86,8 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
         folder.config().display()
     );
     let loaded = Loaded::read(&folder.config(), rustix::process::geteuid().is_root(), now())?;
-    let _lock = folder.lock()?;
+    // Until the process has ended, as sled's own is, or the next daemon could come between the two.
+    std::mem::forget(folder.lock()?);
     let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let levels = Targets::new().with_target("intertie", Level::INFO).with_default(Level::ERROR);
     tracing_subscriber::registry().with(log.log_internal_errors(false)).with(levels).init();

@@ -4,21 +4,23 @@ mod audit;
 pub(crate) mod backup;
 mod failure;
 mod head;
+mod packs;
+mod reading;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use intertie_protocol::{Charter, Contract, Hash, JobId, Place, Signed, codec};
+use intertie_protocol::codec;
 
 use self::failure::{diagnose, opening};
 pub(crate) use self::failure::{end_on_panic, is_disk_full, or_stop};
 use self::head::{Head, Mark, weigh};
+use self::packs::{Place, id_in};
 use crate::folder::{make_private, random, sync};
-use crate::site::{Archive, Entry, Job, Record, Role};
+use crate::site::{Entry, Job, Record};
 
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &[u8] = b"format";
@@ -27,7 +29,11 @@ const RECORD: u8 = b'r';
 const LIVE: u8 = b'l';
 const ORDER: u8 = b'o';
 /// sled moves pages of larger values to files that it never syncs.
-const CHUNK: usize = 4000;
+const PIECE: usize = 4000;
+/// The kinds that have an order, and are packed once they are over.
+const LISTED: [u8; 3] = [Entry::KIND, Job::RESERVATION, Job::KIND];
+/// Of one kind. Those that are fewer when the daemon stops stay loose.
+const PACKED_TOGETHER: usize = if cfg!(test) { 5 } else { 64 };
 
 type Id = [u8; 32];
 /// A key, and its new value if it stays.
@@ -52,26 +58,25 @@ struct State {
     audit: Option<audit::Audit>,
     /// Since a backup began.
     changed: Option<BTreeMap<(u8, Id), Record>>,
+    /// By kind: the loose records that are over.
+    unpacked: BTreeMap<u8, BTreeSet<Place>>,
 }
 
 fn key(space: u8, kind: u8, rest: &[u8]) -> Vec<u8> {
     [&[space, kind], rest].concat()
 }
 
-fn chunk_key(kind: u8, id: &Id, index: usize) -> Vec<u8> {
-    key(RECORD, kind, &[id.as_slice(), &(index as u16).to_be_bytes()].concat())
+fn piece_key(name: &[u8], index: usize) -> Vec<u8> {
+    [name, &(index as u16).to_be_bytes()].concat()
 }
 
-/// Where the listings have it.
-fn order_key(record: &Record) -> Option<Vec<u8>> {
+fn place_of(record: &Record) -> Option<Place> {
     let order = match record {
-        Record::Job(Job { role: Role::Part(_), .. }) => return None,
         Record::Job(job) => job.order,
         Record::Entry(entry) => entry.contract.grant.issued.0,
         _ => return None,
     };
-    let (kind, id) = record.key();
-    Some(key(ORDER, kind, &[order.to_be_bytes().as_slice(), &id].concat()))
+    [order.to_be_bytes().as_slice(), &record.key().1].concat().try_into().ok()
 }
 
 fn attach(path: &Path) -> Result<sled::Db> {
@@ -92,8 +97,10 @@ impl Store {
     }
 
     fn new(path: &Path, db: sled::Db, head: Head) -> Result<Self> {
-        let (log, state) =
-            (File::open(path.join("db"))?, RwLock::new(State { head, audit: None, changed: None }));
+        let (log, state) = (
+            File::open(path.join("db"))?,
+            RwLock::new(State { head, audit: None, changed: None, unpacked: BTreeMap::new() }),
+        );
         Ok(Self { db, shared: Arc::new(Shared { path: path.into(), log, mark: OnceLock::new(), state }) })
     }
 
@@ -158,32 +165,73 @@ impl Store {
         let (mut state, mut changes) = (self.write(), Vec::new());
         let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
         for ((kind, id), record) in latest {
-            let bytes = codec::encode(record);
-            let chunks = bytes.chunks(CHUNK).enumerate();
-            changes.extend(chunks.map(|(index, chunk)| (chunk_key(kind, &id, index), Some(chunk.to_vec()))));
-            self.drop_chunks((kind, id), bytes.len().div_ceil(CHUNK), &mut changes)?;
+            self.put(&key(RECORD, kind, &id), &codec::encode(record), &mut changes)?;
             changes.push((key(LIVE, kind, &id), record.is_live().then(Vec::new)));
-            changes.extend(order_key(record).map(|key| (key, Some(vec![]))));
+            if let Some(place) = place_of(record) {
+                changes.push((key(ORDER, kind, &place), Some(vec![])));
+                let unpacked = state.unpacked.entry(kind).or_default();
+                if record.is_live() {
+                    unpacked.remove(&place)
+                } else {
+                    unpacked.insert(place)
+                };
+            }
             state.changed.as_mut().map(|changed| changed.insert((kind, id), record.clone()));
         }
-        self.commit(&mut state, changes)
-    }
-
-    /// Unless it has changed since it was read, and says whether it did.
-    pub(crate) fn remove(&self, record: &Record) -> Result<bool> {
-        let (mut state, (kind, id)) = (self.write(), record.key());
-        if self.assemble(kind, &id)? != codec::encode(record) {
-            return Ok(false);
+        self.commit(&mut state, changes)?;
+        let due: Vec<_> =
+            state.unpacked.extract_if(.., |_, places| places.len() >= PACKED_TOGETHER).collect();
+        for (kind, places) in due {
+            let loose = |place: Place| Ok((place, Some(self.assemble(&key(RECORD, kind, id_in(&place)))?)));
+            let edits = places.into_iter().map(loose).collect::<Result<_>>()?;
+            self.settle(&mut state, kind, edits, vec![])?;
         }
-        let mut changes = Vec::from_iter(order_key(record).map(|key| (key, None)));
-        self.drop_chunks((kind, id), 0, &mut changes)?;
-        self.commit(&mut state, changes).map(|()| true)
+        Ok(())
     }
 
-    fn drop_chunks(&self, (kind, id): (u8, Id), mut from: usize, changes: &mut Vec<Change>) -> Result<()> {
-        while self.db.contains_key(chunk_key(kind, &id, from))? {
-            changes.push((chunk_key(kind, &id, from), None));
-            from += 1;
+    /// Records of one kind, but for those that have changed since they were read. Returns those that it removed.
+    pub(crate) fn remove(&self, kind: u8, records: Vec<Record>) -> Result<Vec<Record>> {
+        let (mut state, mut removed) = (self.write(), Vec::new());
+        let (mut edits, mut changes) = (BTreeMap::new(), Vec::new());
+        for record in records {
+            let id = record.key().1;
+            if self.bytes_of(kind, &id)? == Some(codec::encode(&record)) {
+                match place_of(&record) {
+                    Some(place) => drop(edits.insert(place, None)),
+                    None => self.put(&key(RECORD, kind, &id), &[], &mut changes)?,
+                }
+                removed.push(record);
+            }
+        }
+        self.settle(&mut state, kind, edits, changes).map(|()| removed)
+    }
+
+    /// Commits edits to the packs, and drops the loose records at those places.
+    fn settle(
+        &self,
+        state: &mut State,
+        kind: u8,
+        edits: BTreeMap<Place, Option<Vec<u8>>>,
+        mut changes: Vec<Change>,
+    ) -> Result<()> {
+        for place in edits.keys() {
+            state.unpacked.get_mut(&kind).map(|unpacked| unpacked.remove(place));
+            self.put(&key(RECORD, kind, id_in(place)), &[], &mut changes)?;
+            changes.push((key(ORDER, kind, place), None));
+        }
+        self.repack(kind, edits, &mut changes)?;
+        self.commit(state, changes)
+    }
+
+    /// Gives a name its value, in pieces. An empty one removes it.
+    fn put(&self, name: &[u8], value: &[u8], changes: &mut Vec<Change>) -> Result<()> {
+        let pieces = value.chunks(PIECE).enumerate();
+        changes.extend(pieces.map(|(index, piece)| (piece_key(name, index), Some(piece.to_vec()))));
+        for stale in (value.len().div_ceil(PIECE)..).map(|index| piece_key(name, index)) {
+            if !self.db.contains_key(&stale)? {
+                break;
+            }
+            changes.push((stale, None));
         }
         Ok(())
     }
@@ -220,101 +268,19 @@ impl Store {
         Ok(self.shared.mark.get().map_or(Ok(()), |mark| mark.write(head))?)
     }
 
-    fn assemble(&self, kind: u8, id: &Id) -> Result<Vec<u8>> {
+    /// The value of a name, from its pieces; empty if there is none.
+    fn assemble(&self, name: &[u8]) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for index in 0.. {
-            let Some(chunk) = self.db.get(chunk_key(kind, id, index))? else { break };
-            bytes.extend_from_slice(&chunk);
-            if chunk.len() < CHUNK {
+            let Some(piece) = self.db.get(piece_key(name, index))? else { break };
+            bytes.extend_from_slice(&piece);
+            if piece.len() < PIECE {
                 break;
             }
         }
         Ok(bytes)
     }
-
-    fn record(&self, kind: u8, id: &Id) -> Result<Option<Record>> {
-        let bytes = {
-            let _whole = self.read();
-            self.assemble(kind, id)?
-        };
-        Ok((!bytes.is_empty()).then(|| codec::decode(&bytes)).transpose()?)
-    }
-
-    fn records_under(&self, prefix: &[u8]) -> impl Iterator<Item = Result<Record>> + use<'_> {
-        let first = |key: sled::Result<sled::IVec>| match *key? {
-            [_, kind, ref id @ .., 0, 0] => self.record(kind, id.try_into()?),
-            _ => Ok(None),
-        };
-        self.db.scan_prefix(prefix).keys().map(first).filter_map(Result::transpose)
-    }
-
-    fn records(&self) -> impl Iterator<Item = Result<Record>> {
-        self.records_under(&[RECORD])
-    }
-
-    pub(crate) fn records_of(&self, kind: u8) -> impl Iterator<Item = Result<Record>> {
-        self.records_under(&[RECORD, kind])
-    }
-
-    /// The record that an index key ends in.
-    fn indexed(&self, key: &[u8]) -> Result<Option<Record>> {
-        self.record(key[1], key.last_chunk().context("an index key is too short")?)
-    }
-
-    pub(crate) fn live_records(&self) -> Result<Vec<Record>> {
-        let record = |key: sled::Result<sled::IVec>| self.indexed(&key?)?.context("a live record is missing");
-        self.db.scan_prefix([LIVE]).keys().map(record).collect()
-    }
-
-    /// Jobs or contracts, oldest first, each with the cursor that continues after it.
-    pub(crate) fn page(&self, kind: u8, after: &[u8]) -> impl Iterator<Item = (Vec<u8>, Record)> + use<'_> {
-        let range = (Bound::Excluded(key(ORDER, kind, after)), Bound::Excluded(key(ORDER, kind + 1, &[])));
-        // One may be archived meanwhile.
-        self.db.range(range).keys().filter_map(|key| {
-            let key = or_stop(key.map_err(Into::into));
-            Some((key[2..].to_vec(), or_stop(self.indexed(&key))?))
-        })
-    }
-
-    pub(crate) fn contracts_after(&self, after: Option<Place>) -> impl Iterator<Item = Contract> {
-        let after = after.map(|(granted, id)| [granted.0.to_be_bytes().as_slice(), &id.0].concat());
-        let contract =
-            |(_, record)| if let Record::Entry(entry) = record { Some(entry.contract) } else { None };
-        self.page(Entry::KIND, &after.unwrap_or_default()).filter_map(contract)
-    }
-
-    /// The first two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen.
-    pub(crate) fn complete(&self, kind: u8, digits: &str, visible: impl Fn(&Record) -> bool) -> Vec<Id> {
-        let Ok(lowest) = hex::decode(format!("{digits:0<64}")) else { return vec![] };
-        let keys = self.db.range(key(RECORD, kind, &lowest)..key(RECORD, kind + 1, &[])).keys();
-        let firsts = keys.map(|key| or_stop(key.map_err(Into::into))).filter(|key| key.ends_with(&[0, 0]));
-        let ids = firsts.filter_map(|key| key[2..].first_chunk().copied());
-        ids.take_while(|id: &Id| hex::encode(id).starts_with(digits))
-            .filter(|id| or_stop(self.record(kind, id)).is_some_and(|record| visible(&record)))
-            .take(2)
-            .collect()
-    }
 }
 
-impl Archive for Store {
-    fn contracts(&self, after: Option<Place>, most: usize) -> Vec<Contract> {
-        self.contracts_after(after).take(most).collect()
-    }
-    fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
-        if let Record::Edition(charter) = or_stop(self.record(Record::EDITION, &id.0))? {
-            Some(charter)
-        } else {
-            None
-        }
-    }
-
-    fn job(&self, id: JobId) -> Option<Job> {
-        let record =
-            [Job::KIND, Job::RESERVATION].into_iter().find_map(|kind| or_stop(self.record(kind, &id.0)));
-        if let Record::Job(job) = record? { Some(job) } else { None }
-    }
-
-    fn entry(&self, id: Hash) -> Option<Entry> {
-        if let Record::Entry(entry) = or_stop(self.record(Entry::KIND, &id.0))? { Some(entry) } else { None }
-    }
-}
+#[cfg(test)]
+mod tests;

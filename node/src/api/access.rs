@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Extension;
 use axum::extract::connect_info::Connected;
@@ -23,6 +23,7 @@ use crate::tokens::{self, Bearer, Right};
 const MOST_CONNECTIONS: usize = 2048;
 /// Of the pace of any user but root and the daemon's own.
 const REQUEST: Duration = Duration::from_millis(1);
+const USER_KEPT_FOR: Duration = Duration::from_secs(1);
 
 /// The Unix user at the other end. Each connection holds a reference to that user's pace, which counts them.
 #[derive(Clone)]
@@ -86,7 +87,7 @@ impl Caller {
 }
 
 /// The name, and what `[access]` can list it by.
-fn unix_user(uid: u32) -> (String, Vec<String>) {
+fn look_up(uid: u32) -> (String, Vec<String>) {
     let user = uzers::get_user_by_uid(uid);
     let name = user.as_ref().map_or_else(|| uid.to_string(), |user| user.name().to_string_lossy().into());
     let groups = user.and_then(|user| user.groups()).unwrap_or_default();
@@ -96,6 +97,19 @@ fn unix_user(uid: u32) -> (String, Vec<String>) {
         .filter(|group| group.gid() != 0)
         .map(|group| format!("@{}", group.name().to_string_lossy()));
     (name.clone(), groups.chain([name, "*".into()]).collect())
+}
+
+/// The system's answer may come over the network, and costs more than most calls, so it is kept for a moment.
+async fn unix_user(uid: u32) -> Result<(String, Vec<String>), Failure> {
+    type Known = (Instant, (String, Vec<String>));
+    static KNOWN: Mutex<BTreeMap<u32, Known>> = Mutex::new(BTreeMap::new());
+    let known = || KNOWN.lock().expect("a panic ends the process");
+    if let Some((_, user)) = known().get(&uid).filter(|(since, _)| since.elapsed() < USER_KEPT_FOR) {
+        return Ok(user.clone());
+    }
+    let user = tokio::task::spawn_blocking(move || look_up(uid)).await.map_err(Failure::failed)?;
+    known().insert(uid, (Instant::now(), user.clone()));
+    Ok(user)
 }
 
 pub(super) async fn identify(
@@ -128,8 +142,7 @@ pub(super) async fn identify(
         Caller { user: bearer.user.clone(), is_admin: false, token: Some(bearer) }
     } else {
         let uid = peer.0.ok_or_else(|| forbidden("the caller has no credentials"))?;
-        let (user, labels) =
-            tokio::task::spawn_blocking(move || unix_user(uid)).await.map_err(Failure::failed)?;
+        let (user, labels) = unix_user(uid).await?;
         let listed = |list: &[String]| list.iter().any(|label| labels.contains(label));
         let is_admin =
             uid == 0 || uid == rustix::process::geteuid().as_raw() || listed(&loaded.config.access.admins);

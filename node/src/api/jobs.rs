@@ -166,7 +166,8 @@ pub(super) async fn list(
     caller.may(Right::Read)?;
     let view = move |site: &Site, record| {
         let (true, Record::Job(stored)) = (is_own(&caller, &record), record) else { return None };
-        Some(view(site, &if stored.is_live() { site.job(stored.id)? } else { stored }))
+        let job = if stored.is_live() { site.job(stored.id)? } else { stored };
+        (!matches!(job.role, crate::site::Role::Part(_))).then(|| view(site, &job))
     };
     page(&daemon, Job::KIND, paging, view).await
 }

@@ -67,6 +67,8 @@ impl VerdictView {
 pub(crate) struct Page<T> {
     pub(crate) items: Vec<T>,
     pub(crate) next: Option<String>,
+    /// Whether `recent` leaves anything out.
+    pub(crate) partial: bool,
 }
 
 /// A part that is null is unlimited.

@@ -147,13 +147,22 @@ impl Client {
     }
 
     pub(super) fn list<T: DeserializeOwned>(&self, route: &str) -> Result<Vec<T>> {
-        let (mut items, mut after) = (Vec::new(), Some(String::new()));
+        self.list_where(route, &[]).map(|(items, _)| items)
+    }
+
+    /// With whether the query has left any out.
+    pub(super) fn list_where<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        query: &[(&str, String)],
+    ) -> Result<(Vec<T>, bool)> {
+        let (mut items, mut after, mut partial) = (Vec::new(), Some(String::new()), false);
         while let Some(cursor) = after {
-            let page: Page<T> = self.get(&[route], &[("after", cursor)])?;
+            let page: Page<T> = self.get(&[route], &[&[("after", cursor)], query].concat())?;
             items.extend(page.items);
-            after = page.next;
+            (after, partial) = (page.next, partial || page.partial);
         }
-        Ok(items)
+        Ok((items, partial))
     }
 }
 

@@ -111,9 +111,19 @@ fn clipped(text: &str) -> String {
     text.char_indices().nth(COLUMN).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
-pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
-    screen.show(&client.list("jobs")?, |jobs: &Vec<JobView>| {
-        if jobs.is_empty() {
+/// Of the finished jobs in a table. JSON has all, since a program would not notice that some are missing.
+const RECENT: usize = 2000;
+
+pub(super) fn list(client: &Client, all: bool, screen: Screen) -> Result<()> {
+    let recent = (!all && !screen.json).then(|| ("recent", RECENT.to_string()));
+    let (jobs, partial) = client.list_where("jobs", recent.as_slice())?;
+    if partial {
+        super::screen::tell(&format!(
+            "of the finished jobs only the site's last {RECENT} or so are listed; --all lists all"
+        ));
+    }
+    screen.show(&jobs, |jobs: &Vec<JobView>| {
+        if jobs.is_empty() && !partial {
             return "No jobs yet. Try `intertie run -- hostname`.".into();
         }
         let row = |job: &JobView| {

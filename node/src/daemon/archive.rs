@@ -11,7 +11,7 @@ use intertie_protocol::{Contract, SiteId, Time};
 use super::{Daemon, now};
 use crate::export::ledger::{self, Writer};
 use crate::folder::{make_private, sync};
-use crate::site::{Archive, Archived, Entry, Job, Record, Site};
+use crate::site::{Archive, Archived, Entry, Job, Record, Role, Site};
 
 const PAGE: usize = 200;
 
@@ -48,13 +48,14 @@ impl Daemon {
         tokio::task::block_in_place(|| {
             // Contracts come first, since a job goes only when its own have.
             for kind in [Entry::KIND, Job::RESERVATION, Job::KIND, b'n', b'm', b'u'] {
-                for record in store.records_of(kind) {
-                    let record = record?;
-                    let is_spent = !matches!(record, Record::Entry(_) | Record::Job(_));
-                    if !record.is_live() && (is_spent || is_past(&record)) && store.remove(&record)? {
-                        let counts = |job: &Job| !matches!(job.role, crate::site::Role::Part(_));
-                        moved.jobs += u64::from(matches!(&record, Record::Job(job) if counts(job)));
-                    }
+                let is_spent = |record: &Record| !matches!(record, Record::Entry(_) | Record::Job(_));
+                let goes = |record: &Record| !record.is_live() && (is_spent(record) || is_past(record));
+                let mut going =
+                    store.records_of(kind).filter(|record| record.as_ref().map_or(true, goes)).peekable();
+                while going.peek().is_some() {
+                    let gone = store.remove(kind, going.by_ref().take(PAGE).collect::<Result<_>>()?)?;
+                    let counts = |record: &&Record| matches!(record, Record::Job(job) if !matches!(job.role, Role::Part(_)));
+                    moved.jobs += gone.iter().filter(counts).count() as u64;
                 }
             }
             store.sync()

@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use intertie_protocol::{Card, Certificate, Listing, SiteId};
+use intertie_protocol::{Card, Certificate, Listing, Signed, SiteId};
 use libp2p::PeerId;
 use libp2p::identity::{PublicKey, ed25519};
 
 #[derive(Default)]
 pub(super) struct Members {
-    cards: HashMap<SiteId, (PeerId, Card)>,
+    cards: HashMap<SiteId, (PeerId, Signed<Card>)>,
     peers: HashSet<PeerId>,
 }
 
@@ -26,7 +26,7 @@ impl Members {
             && let Some(peer) = peer_id(&certificate)
         {
             self.peers.insert(peer);
-            self.cards.insert(site, (peer, Card::clone(&card)));
+            self.cards.insert(site, (peer, card));
         }
     }
 
@@ -39,7 +39,7 @@ impl Members {
     }
 
     pub(super) fn card(&self, site: SiteId) -> Option<&Card> {
-        self.cards.get(&site).map(|(_, card)| card)
+        self.cards.get(&site).map(|(_, card)| &**card)
     }
 
     /// A site can be reached through each of its partners that relays.

@@ -45,6 +45,7 @@ pub(super) struct Bookings {
 #[derive(Default)]
 pub(super) struct Pending {
     due: Time,
+    has_begun: bool,
     tries: u32,
     /// How often a proposal was refused, and how often it came too late.
     collisions: u32,
@@ -66,6 +67,8 @@ pub(super) struct Draft {
     answer_by: Time,
     permit_by: Time,
     pub(super) refused: Option<(Hash, Refusal)>,
+    /// Whether it was proposed without a quote, and out of turn.
+    is_guess: bool,
 }
 
 fn turn(job: &Job) -> (Lane, bool, u64, JobId) {
@@ -159,6 +162,9 @@ impl Site {
             return self.timers.no_later_than(Timer::Whole(id), pending.due);
         }
         let (lapses, shunned) = (pending.lapses, pending.shunned.clone());
+        if self.guess(&job) {
+            return;
+        }
         self.bookings.turns.insert(turn(&job));
         if job
             .request
@@ -171,6 +177,21 @@ impl Site {
             self.bookings.busy.insert(lane, id);
             self.inquire(&job, lapses, &shunned);
         }
+    }
+
+    /// Proposes at once what leaves nothing to choose, and says whether it did. That spares a round trip, and lets
+    /// many be on their way together. If it fails, the whole takes its turn and asks like any other.
+    fn guess(&mut self, job: &Job) -> bool {
+        let pending = self.bookings.waiting.get_mut(&job.id).expect("it is waiting");
+        let plan = (!std::mem::replace(&mut pending.has_begun, true)).then(|| self.only_plan(job)).flatten();
+        let Some(Plan { start, finish, parts }) = plan else { return false };
+        let parts = parts.into_iter().map(|proposal| (proposal, None)).collect();
+        let is_proposed = self.propose_parts(job, start..finish, parts, vec![]).is_ok();
+        if is_proposed {
+            self.bookings.drafts.entry(job.id).and_modify(|draft| draft.is_guess = true);
+            self.step_aside(job.id);
+        }
+        is_proposed
     }
 
     fn refuse_whole(&mut self, id: JobId, refusals: Refusals, note: String) {
@@ -252,7 +273,8 @@ impl Site {
             });
         }
         let answer_by = self.now + ANSWER_WITHIN * hops as u64;
-        let mut draft = Draft { parts: vec![], dropped, run, answer_by, permit_by, refused: None };
+        let mut draft =
+            Draft { parts: vec![], dropped, run, answer_by, permit_by, refused: None, is_guess: false };
         self.archive_charter(job.request.vo);
         for (rank, (mut proposal, amends)) in parts.into_iter().enumerate() {
             let (task, nonce) = (task_of(job, rank, &proposal), self.rng.u64(..));
@@ -355,7 +377,11 @@ impl Site {
     }
 
     fn fail_draft(&mut self, id: JobId, part: Option<&Proposal>, refusal: Refusal) {
+        let is_guess = self.bookings.drafts[&id].is_guess;
         self.abandon_draft(id);
+        if is_guess {
+            return self.stir(id);
+        }
         let refusals = vec![(part.map_or(self.me, Proposal::host), refusal.clone())];
         let Some(pending) = self.bookings.waiting.get_mut(&id) else {
             return self.emit(Output::Booked(id, Err(refusals)));

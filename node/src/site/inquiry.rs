@@ -275,10 +275,7 @@ impl Site {
         quoted
     }
 
-    /// Why no waiting could help a request: it would not fit if every pool were empty.
-    pub(super) fn check_ever(&self, job: &Job) -> Result<(), Refusals> {
-        let (lodgings, refusals) = self.lodgings(job);
-        let may_change = refusals.iter().any(|(_, refusal)| refusal.outlook != Outlook::Never);
+    fn quoted_as_idle<'a>(&'a self, job: &'a Job, lodgings: Vec<Lodging>, refusals: Refusals) -> Quoted<'a> {
         let idle = |lodging: Lodging| {
             let (first, last) = self.window(job, &lodging, 0, true);
             let (most, nodes) = (
@@ -290,13 +287,28 @@ impl Site {
             let quote = if first <= last { Ok(quote) } else { Err(self.too_short(job, &lodging)) };
             (lodging, Some(quote))
         };
-        let inquiry = Inquiry {
-            lodgings: lodgings.into_iter().map(idle).collect(),
-            refusals,
-            give_up: self.now,
-            lapses: 0,
-        };
-        let mut quoted = self.quoted(job, inquiry);
+        let lodgings = lodgings.into_iter().map(idle).collect();
+        self.quoted(job, Inquiry { lodgings, refusals, give_up: self.now, lapses: 0 })
+    }
+
+    /// For a plain reservation that only one pool could have, at one time: no quote could offer a better.
+    pub(super) fn only_plan(&self, job: &Job) -> Option<Plan> {
+        let (joint, reserve) = (job.request.joint.as_deref()?, job.request.reserve()?);
+        let is_plain = reserve.profile.is_none()
+            && reserve.sublease.is_none()
+            && joint.within.is_none()
+            && !joint.is_split;
+        let (lodgings, _) = (is_plain && reserve.from == reserve.by).then(|| self.lodgings(job))?;
+        let [only] = &lodgings[..] else { return None };
+        let is_reached = only.model.provider == self.me || self.unreachable(only.model.provider).is_none();
+        is_reached.then(|| self.quoted_as_idle(job, lodgings, vec![]).choose_among(vec![0], false).ok())?
+    }
+
+    /// Why no waiting could help a request: it would not fit if every pool were empty.
+    pub(super) fn check_ever(&self, job: &Job) -> Result<(), Refusals> {
+        let (lodgings, refusals) = self.lodgings(job);
+        let may_change = refusals.iter().any(|(_, refusal)| refusal.outlook != Outlook::Never);
+        let mut quoted = self.quoted_as_idle(job, lodgings, refusals);
         quoted.narrow_to(quoted.least_cpus());
         match quoted.choose_among((0..quoted.lodgings.len()).collect(), true) {
             Ok(plan) if plan.parts[0].is_prepaid() => Ok(()),

@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use super::bed::{Bed, await_done, id_of, idle_job, submit};
 use super::figure::Figure;
 use super::{Size, disk_use, mebibytes, median_of, seconds};
+use crate::member::eventually;
 
 /// Jobs that go through each of their steps together, as at a busy site.
 const TOGETHER: usize = 16;
@@ -70,7 +71,7 @@ fn document_bytes(Contract { proposal, grant, permit, receipt, received, .. }: &
 fn fill(bed: &Bed, count: usize) -> Result<u64> {
     let real = run_job(bed)?;
     bed.home().stop()?;
-    let store = Store::open(&bed.home().dir.join("store"))?;
+    let store = eventually("the store", || Ok(Store::open(&bed.home().dir.join("store")).ok()))?;
     let job = store.job(real).context("the job is not stored")?;
     let entry = job
         .attempt

@@ -1,0 +1,174 @@
+//! Finding and listing records, loose or packed. A loose one is newer than its copy in a pack.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+
+use anyhow::{Context, Result};
+use intertie_protocol::{Charter, Contract, Hash, JobId, Signed, codec};
+
+use super::packs::{Pack, id_in};
+use super::{Id, LISTED, LIVE, ORDER, RECORD, Store, key, or_stop};
+use crate::site::{Archive, Entry, Job, Record};
+
+/// Of loose records that are read under one lock.
+const STRETCH: usize = 64;
+
+impl Store {
+    /// The caller holds the lock.
+    pub(super) fn bytes_of(&self, kind: u8, id: &Id) -> Result<Option<Vec<u8>>> {
+        Ok(match self.assemble(&key(RECORD, kind, id))? {
+            loose if !loose.is_empty() => Some(loose),
+            _ if LISTED.contains(&kind) => self.packed(kind, [id, id], 1, |_| true)?.remove(id),
+            _ => None,
+        })
+    }
+
+    fn record(&self, kind: u8, id: &Id) -> Result<Option<Record>> {
+        let bytes = {
+            let _whole = self.read();
+            self.bytes_of(kind, id)?
+        };
+        Ok(bytes.map(|bytes| codec::decode(&bytes)).transpose()?)
+    }
+
+    pub(crate) fn live_records(&self) -> Result<Vec<Record>> {
+        let record = |key: sled::Result<sled::IVec>| {
+            let key = key?;
+            self.record(key[1], key.last_chunk().context("a key is too short")?)?
+                .context("a live record is missing")
+        };
+        self.db.scan_prefix([LIVE]).keys().map(record).collect()
+    }
+
+    /// The next few after a place; none at the end. Packs up to `skipped` are left out.
+    fn stretch(&self, kind: u8, after: &[u8], skipped: &[u8]) -> Result<Pack> {
+        let _whole = self.read();
+        let mut stretch = self.pack_after(kind, after.max(skipped))?;
+        let last =
+            stretch.keys().next_back().map_or(key(ORDER, kind + 1, &[]), |place| key(ORDER, kind, place));
+        let loose = self.db.range((Bound::Excluded(key(ORDER, kind, after)), Bound::Included(last))).keys();
+        for (index, found) in loose.take(STRETCH).enumerate() {
+            let place = *found?.last_chunk().context("a key is too short")?;
+            stretch.insert(place, self.assemble(&key(RECORD, kind, id_in(&place)))?);
+            if index + 1 == STRETCH {
+                stretch.retain(|other, _| *other <= place);
+            }
+        }
+        Ok(stretch)
+    }
+
+    fn listing(
+        &self,
+        kind: u8,
+        after: &[u8],
+        skipped: Vec<u8>,
+    ) -> impl Iterator<Item = Result<(Vec<u8>, Record)>> + use<'_> {
+        let (mut after, mut stretch) = (after.to_vec(), Pack::new());
+        let mut next = move || {
+            if stretch.is_empty() {
+                stretch = self.stretch(kind, &after, &skipped)?;
+            }
+            let Some((place, bytes)) = stretch.pop_first() else { return Ok(None) };
+            after = place.into();
+            Ok(Some((after.clone(), codec::decode(&bytes)?)))
+        };
+        std::iter::from_fn(move || next().transpose())
+    }
+
+    /// Jobs or contracts, oldest first, each with the cursor that continues after it.
+    pub(crate) fn page(&self, kind: u8, after: &[u8]) -> impl Iterator<Item = (Vec<u8>, Record)> + use<'_> {
+        self.listing(kind, after, vec![]).map(or_stop)
+    }
+
+    /// The same of those that are live or among the `newest`, or a few more; and whether that leaves any out.
+    pub(crate) fn recent_page(
+        &self,
+        kind: u8,
+        after: &[u8],
+        newest: usize,
+    ) -> (impl Iterator<Item = (Vec<u8>, Record)> + use<'_>, bool) {
+        let first = {
+            let _whole = self.read();
+            or_stop(self.place_of_newest(kind, newest))
+        };
+        // An order alone comes before every place that has it.
+        let line = first.map_or(vec![], |place| place[..8].to_vec());
+        let rows = self.listing(kind, after, line.clone()).map(or_stop);
+        (rows.filter(move |(place, record)| *place > line || record.is_live()), first.is_some())
+    }
+
+    pub(crate) fn records_of(&self, kind: u8) -> Box<dyn Iterator<Item = Result<Record>> + '_> {
+        if LISTED.contains(&kind) {
+            return Box::new(self.listing(kind, &[], vec![]).map(|row| row.map(|(_, record)| record)));
+        }
+        let first = move |key: sled::Result<sled::IVec>| match *key? {
+            [_, _, ref id @ .., 0, 0] => self.record(kind, id.try_into()?),
+            _ => Ok(None),
+        };
+        Box::new(self.db.scan_prefix([RECORD, kind]).keys().map(first).filter_map(Result::transpose))
+    }
+
+    pub(super) fn records(&self) -> impl Iterator<Item = Result<Record>> {
+        (b'a'..=b'z').flat_map(|kind| self.records_of(kind))
+    }
+
+    pub(crate) fn contracts_after(
+        &self,
+        after: Option<intertie_protocol::Place>,
+    ) -> impl Iterator<Item = Contract> {
+        let after = after.map(|(granted, id)| [granted.0.to_be_bytes().as_slice(), &id.0].concat());
+        let contract =
+            |(_, record)| if let Record::Entry(entry) = record { Some(entry.contract) } else { None };
+        self.page(Entry::KIND, &after.unwrap_or_default()).filter_map(contract)
+    }
+
+    /// Up to two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen.
+    pub(crate) fn complete(&self, kind: u8, digits: &str, visible: impl Fn(&Record) -> bool) -> Vec<Id> {
+        let bounds = [format!("{digits:0<64}"), format!("{digits:f<64}")].map(hex::FromHex::from_hex);
+        let [Ok(lowest), Ok(highest)]: [Result<Id, _>; 2] = bounds else { return vec![] };
+        let is_visible = |bytes: &[u8]| visible(&or_stop(codec::decode(bytes).map_err(Into::into)));
+        let find = || {
+            let (_whole, mut found) = (self.read(), BTreeSet::<Id>::new());
+            for piece in self
+                .db
+                .range(key(RECORD, kind, &lowest)..=key(RECORD, kind, &[&highest[..], &[0, 0]].concat()))
+                .keys()
+            {
+                if let Some(name) = piece?.strip_suffix(&[0, 0]) {
+                    found.extend(is_visible(&self.assemble(name)?).then_some(name.last_chunk()).flatten());
+                }
+                if found.len() == 2 {
+                    break;
+                }
+            }
+            if found.len() < if lowest == highest { 1 } else { 2 } {
+                found.extend(self.packed(kind, [&lowest, &highest], 2, is_visible)?.into_keys());
+            }
+            Ok(found.into_iter().take(2).collect())
+        };
+        or_stop(find())
+    }
+}
+
+impl Archive for Store {
+    fn contracts(&self, after: Option<intertie_protocol::Place>, most: usize) -> Vec<Contract> {
+        self.contracts_after(after).take(most).collect()
+    }
+    fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
+        if let Record::Edition(charter) = or_stop(self.record(Record::EDITION, &id.0))? {
+            Some(charter)
+        } else {
+            None
+        }
+    }
+
+    fn job(&self, id: JobId) -> Option<Job> {
+        let record =
+            [Job::KIND, Job::RESERVATION].into_iter().find_map(|kind| or_stop(self.record(kind, &id.0)));
+        if let Record::Job(job) = record? { Some(job) } else { None }
+    }
+
+    fn entry(&self, id: Hash) -> Option<Entry> {
+        if let Record::Entry(entry) = or_stop(self.record(Entry::KIND, &id.0))? { Some(entry) } else { None }
+    }
+}
