@@ -59,7 +59,9 @@ struct Arguments {
     command: Command,
 }
 
+// Building every command's flags would take longer than most calls do.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Make a site: keys, config, a pool, and a VO for its users
     Init(init::Init),

@@ -41,7 +41,9 @@ use crate::store::{self, Store, or_stop};
 use crate::wrapper::Abilities;
 
 /// So much of the store is checked before the site starts, and the rest while it runs.
-const AUDIT_FIRST: Duration = Duration::from_secs(1);
+const AUDIT_FIRST: Duration = Duration::from_millis(400);
+/// For one write to the store.
+const PATIENCE: Duration = Duration::from_secs(60);
 /// Time for a partner to show that the site was rolled back, before a site with open business launches anything.
 const LISTEN_FIRST: Duration = Duration::from_millis(1500);
 
@@ -118,7 +120,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let has_partners = records.iter().any(|record| matches!(record, Record::Peer(_)));
     has_business.then(|| health::resume_time(folder));
     let (engine, inbox) = Engine::new();
-    let (net, requests) = Net::start(config.net(), &identity.key, engine.clone())?;
+    let (net, requests) = Net::start(config.net(), &identity.key, engine.clone(), store.clone())?;
     let socket = folder.socket()?;
     let listener = crate::api::bind(&socket.path)
         .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
@@ -169,6 +171,11 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         anchor: Default::default(),
     });
     inbox.start(site, &daemon)?;
+    let watched = daemon.store.clone();
+    std::thread::Builder::new().name("watchdog".into()).spawn(move || {
+        watched.until_stuck(PATIENCE);
+        restart("a write to the store has taken over a minute")
+    })?;
     tokio::spawn(transfer::serve(daemon.clone(), requests));
     tokio::spawn(sweep(daemon.clone()));
     tokio::spawn(health::watch(daemon.clone(), is_low));

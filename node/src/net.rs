@@ -71,8 +71,9 @@ impl Net {
         settings: Settings,
         key: &WorkingKey,
         engine: Engine,
+        store: crate::store::Store,
     ) -> anyhow::Result<(Self, mpsc::Receiver<Asked>)> {
-        let members = watch::Sender::default();
+        let members = watch::Sender::new(Members::new(store));
         let swarm = stack::listen(&settings, key, members.subscribe())?;
         let (commands, orders) = mpsc::unbounded_channel();
         let (requests, asked) = mpsc::channel(64);
@@ -136,11 +137,16 @@ impl Net {
         link.way().admitted == self.0.members.borrow().has(link.way().peer)
     }
 
-    fn own_relays(&self) -> Vec<PeerId> {
-        let (links, members) = (self.0.links.borrow().clone(), self.0.members.borrow());
-        let relays = links.iter().filter(|(site, _)| members.relays_for(**site, self.id()));
-        let best = relays.filter_map(|(_, links)| links.last()).filter(|link| link.is_direct());
-        best.map(Link::way).filter(|way| way.admitted).map(|way| way.peer).collect()
+    /// But for those that are `known`.
+    fn own_relays(&self, known: impl Fn(PeerId) -> bool) -> Vec<PeerId> {
+        let (links, diallers) =
+            (self.0.links.borrow().clone(), self.diallers().keys().copied().collect::<Vec<_>>());
+        let best = diallers.into_iter().filter_map(|site| Some((site, links.get(&site)?.last()?.way())));
+        let usable = best.filter(|(_, way)| way.direct.is_some() && way.admitted && !known(way.peer));
+        usable
+            .filter(|(site, _)| self.0.members.borrow().relays_for(*site, self.id()))
+            .map(|(_, way)| way.peer)
+            .collect()
     }
 
     /// `tcp`, `quic` or `relay`.

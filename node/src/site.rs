@@ -245,7 +245,7 @@ impl Site {
                 Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived)),
                 Record::Peer(peer) => self.restore_peer(peer),
                 Record::Paper(paper) => self.restore_paper(paper),
-                Record::Listing(_, listing) => listing.into_iter().for_each(|one| self.restore_listing(one)),
+                Record::Listing(_, listing) => listing.iter().for_each(|one| self.restore_listing(one)),
                 Record::Certificate(certificate) => self.peers.restore_certificate(&certificate),
                 Record::Account(account) => self.accounts.all.restore(account.partner, account),
                 Record::ByRule(offer) => drop(self.standing.signed.insert(offer)),
@@ -389,6 +389,7 @@ impl Site {
     /// The records are one atomic batch, which the archive must show before the site is called again.
     pub fn take_effects(&mut self) -> Effects {
         let mut effects = std::mem::take(&mut self.effects);
+        self.directory.unstored.clear();
         self.jobs.flush(Job::is_live, |job| effects.records.push(Record::Job(job.clone())));
         self.ledger.flush(|entry| {
             self.tallies.count_files(self.me, entry);

@@ -10,6 +10,7 @@ mod reading;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -18,7 +19,7 @@ use intertie_protocol::codec;
 use self::failure::{diagnose, opening};
 pub(crate) use self::failure::{end_on_panic, is_disk_full, or_stop};
 use self::head::{Head, Mark, weigh};
-use self::packs::{Place, id_in};
+use self::packs::{Index, Place, id_in};
 use crate::folder::{make_private, random, sync};
 use crate::site::{Entry, Job, Record};
 
@@ -26,13 +27,15 @@ const FORMAT: u32 = 1;
 const FORMAT_KEY: &[u8] = b"format";
 const HEAD_KEY: &[u8] = b"head";
 const RECORD: u8 = b'r';
-const LIVE: u8 = b'l';
+
 const ORDER: u8 = b'o';
 /// sled moves pages of larger values to files that it never syncs.
 const PIECE: usize = 4000;
 /// The kinds that have an order, and are packed once they are over.
 const LISTED: [u8; 3] = [Entry::KIND, Job::RESERVATION, Job::KIND];
-/// Of one kind. Those that are fewer when the daemon stops stay loose.
+/// In bytes. sled can deadlock once seven segments of its file wait to be written.
+const MOST_UNFLUSHED: usize = 128 << 10;
+/// Of one kind.
 const PACKED_TOGETHER: usize = if cfg!(test) { 5 } else { 64 };
 
 type Id = [u8; 32];
@@ -49,6 +52,9 @@ struct Shared {
     path: PathBuf,
     log: File,
     mark: OnceLock<Mark>,
+    unflushed: AtomicUsize,
+    /// Rises as each commit begins and as it ends.
+    pulse: AtomicU64,
     /// Its lock also keeps a reader from seeing half of a record's pieces.
     state: RwLock<State>,
 }
@@ -60,6 +66,7 @@ struct State {
     changed: Option<BTreeMap<(u8, Id), Record>>,
     /// By kind: the loose records that are over.
     unpacked: BTreeMap<u8, BTreeSet<Place>>,
+    index: Index,
 }
 
 fn key(space: u8, kind: u8, rest: &[u8]) -> Vec<u8> {
@@ -80,7 +87,7 @@ fn place_of(record: &Record) -> Option<Place> {
 }
 
 fn attach(path: &Path) -> Result<sled::Db> {
-    Ok(sled::Config::new().path(path).cache_capacity(32 << 20).flush_every_ms(None).open()?)
+    Ok(sled::Config::new().path(path).cache_capacity(16 << 20).flush_every_ms(None).open()?)
 }
 
 impl Store {
@@ -97,11 +104,10 @@ impl Store {
     }
 
     fn new(path: &Path, db: sled::Db, head: Head) -> Result<Self> {
-        let (log, state) = (
-            File::open(path.join("db"))?,
-            RwLock::new(State { head, audit: None, changed: None, unpacked: BTreeMap::new() }),
-        );
-        Ok(Self { db, shared: Arc::new(Shared { path: path.into(), log, mark: OnceLock::new(), state }) })
+        let (log, index) = (File::open(path.join("db"))?, packs::read_index(&db)?);
+        let state = RwLock::new(State { head, audit: None, changed: None, unpacked: BTreeMap::new(), index });
+        let (mark, unflushed, pulse) = Default::default();
+        Ok(Self { db, shared: Arc::new(Shared { path: path.into(), log, mark, unflushed, pulse, state }) })
     }
 
     /// Whatever its age.
@@ -165,8 +171,9 @@ impl Store {
         let (mut state, mut changes) = (self.write(), Vec::new());
         let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
         for ((kind, id), record) in latest {
-            self.put(&key(RECORD, kind, &id), &codec::encode(record), &mut changes)?;
-            changes.push((key(LIVE, kind, &id), record.is_live().then(Vec::new)));
+            let is_kept = record.is_live() || LISTED.contains(&kind) || kind == Record::EDITION;
+            let bytes = if is_kept { codec::encode(record) } else { vec![] };
+            self.put(&key(RECORD, kind, &id), &bytes, &mut changes)?;
             if let Some(place) = place_of(record) {
                 changes.push((key(ORDER, kind, &place), Some(vec![])));
                 let unpacked = state.unpacked.entry(kind).or_default();
@@ -184,42 +191,30 @@ impl Store {
         for (kind, places) in due {
             let loose = |place: Place| Ok((place, Some(self.assemble(&key(RECORD, kind, id_in(&place)))?)));
             let edits = places.into_iter().map(loose).collect::<Result<_>>()?;
-            self.settle(&mut state, kind, edits, vec![])?;
+            self.settle(&mut state, kind, edits)?;
         }
         Ok(())
     }
 
-    /// Records of one kind, but for those that have changed since they were read. Returns those that it removed.
-    pub(crate) fn remove(&self, kind: u8, records: Vec<Record>) -> Result<Vec<Record>> {
-        let (mut state, mut removed) = (self.write(), Vec::new());
-        let (mut edits, mut changes) = (BTreeMap::new(), Vec::new());
-        for record in records {
-            let id = record.key().1;
-            if self.bytes_of(kind, &id)? == Some(codec::encode(&record)) {
-                match place_of(&record) {
-                    Some(place) => drop(edits.insert(place, None)),
-                    None => self.put(&key(RECORD, kind, &id), &[], &mut changes)?,
-                }
-                removed.push(record);
-            }
-        }
-        self.settle(&mut state, kind, edits, changes).map(|()| removed)
+    /// Jobs or contracts of one kind, but for those that have changed since they were read. Returns those that it removed.
+    pub(crate) fn remove(&self, kind: u8, mut records: Vec<Record>) -> Result<Vec<Record>> {
+        let mut state = self.write();
+        records.retain(|record| {
+            or_stop(self.bytes_of(&state, kind, &record.key().1)) == Some(codec::encode(record))
+        });
+        let edits = records.iter().filter_map(place_of).map(|place| (place, None)).collect();
+        self.settle(&mut state, kind, edits).map(|()| records)
     }
 
     /// Commits edits to the packs, and drops the loose records at those places.
-    fn settle(
-        &self,
-        state: &mut State,
-        kind: u8,
-        edits: BTreeMap<Place, Option<Vec<u8>>>,
-        mut changes: Vec<Change>,
-    ) -> Result<()> {
+    fn settle(&self, state: &mut State, kind: u8, edits: BTreeMap<Place, Option<Vec<u8>>>) -> Result<()> {
+        let mut changes = Vec::new();
         for place in edits.keys() {
             state.unpacked.get_mut(&kind).map(|unpacked| unpacked.remove(place));
             self.put(&key(RECORD, kind, id_in(place)), &[], &mut changes)?;
             changes.push((key(ORDER, kind, place), None));
         }
-        self.repack(kind, edits, &mut changes)?;
+        self.repack(state, kind, edits, &mut changes)?;
         self.commit(state, changes)
     }
 
@@ -237,6 +232,12 @@ impl Store {
     }
 
     fn commit(&self, state: &mut State, changes: Vec<Change>) -> Result<()> {
+        self.shared.pulse.fetch_add(1, Ordering::Relaxed);
+        let bytes = changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
+        if self.shared.unflushed.fetch_add(bytes, Ordering::Relaxed) > MOST_UNFLUSHED {
+            self.shared.unflushed.store(bytes, Ordering::Relaxed);
+            self.db.flush()?;
+        }
         let mut batch = sled::Batch::default();
         for (key, new) in changes {
             let old = self.db.get(&key)?;
@@ -257,12 +258,26 @@ impl Store {
         }
         state.head.commits += 1;
         batch.insert(HEAD_KEY, codec::encode(&state.head));
-        Ok(self.db.apply_batch(batch)?)
+        self.db.apply_batch(batch)?;
+        self.shared.pulse.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Returns once a commit has taken at least that long. A single very large one can still deadlock sled.
+    pub(crate) fn until_stuck(&self, patience: std::time::Duration) {
+        loop {
+            let before = self.shared.pulse.load(Ordering::Relaxed);
+            std::thread::sleep(patience);
+            if before % 2 == 1 && before == self.shared.pulse.load(Ordering::Relaxed) {
+                return;
+            }
+        }
     }
 
     /// sled's own flush only starts the write-back.
     pub fn sync(&self) -> Result<()> {
         let head = self.read().head;
+        self.shared.unflushed.store(0, Ordering::Relaxed);
         self.db.flush()?;
         self.shared.log.sync_data()?;
         Ok(self.shared.mark.get().map_or(Ok(()), |mark| mark.write(head))?)

@@ -10,7 +10,7 @@ use crate::site::Site;
 /// With the beginning of its id if the site knows another of that name.
 pub(super) fn vo_label(site: &Site, vo: VoId) -> String {
     let Some(charter) = site.charter(vo) else {
-        let owner = site.peers().find(|(_, peer)| peer.card.vo == vo);
+        let owner = site.peers().find(|(id, _)| site.card_of(*id).is_some_and(|card| card.vo == vo));
         return owner.map_or(vo.short(), |(owner, _)| format!("{}@{}", site.name_of(owner), vo.short()));
     };
     let twin = site
@@ -78,8 +78,8 @@ pub(super) fn site_named(site: &Site, typed: &str) -> Result<SiteId, Failure> {
         return Ok(partner);
     }
     let label: Label = typed.parse().map_err(Failure::invalid)?;
-    let members = site.members().map(|listing| (listing.site(), &listing.certificate.name));
-    let all = members.chain(site.sites_beyond().map(|(id, name)| (*id, name)));
+    let members = site.members().filter_map(|id| Some((id, site.member(id)?.certificate.name.clone())));
+    let all = members.chain(site.sites_beyond().cloned());
     let found: BTreeMap<_, _> =
         all.filter(|(id, name)| label.precision() > 0 && label.matches(name, &id.0)).collect();
     let labels: Vec<_> = found.iter().take(20).map(|(id, name)| format!("{name}@{}", id.short())).collect();

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use axum::Json;
 use intertie_protocol::Name;
+use intertie_protocol::{Card, Signed};
 
 use super::types::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
 use super::vo_types::{PolicyChange, PolicyView};
@@ -107,7 +108,7 @@ fn warnings(site: &Site) -> Vec<String> {
 pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
     let net = daemon.net.clone();
     let read = move |site: &mut Site| {
-        let view = |(id, PeerState { card, connected, agreements, contact, free })| PeerView {
+        let view = |(id, PeerState { connected, agreements, contact, free }), card: Signed<Card>| PeerView {
             name: site.name_of(id),
             id: format!("{id}"),
             connected,
@@ -122,7 +123,7 @@ pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
             last_contact: contact.map(|contact| contact.last.to_string()),
             backed_off_until: site.backed_off_until(id).map(|time| time.to_string()),
         };
-        site.peers().map(view).collect::<Vec<_>>()
+        site.peers().filter_map(|(id, state)| Some(view((id, state), site.card_of(id)?))).collect::<Vec<_>>()
     };
     let mut peers = daemon.engine.call(read).await;
     peers.sort_by(|one, other| one.name.cmp(&other.name));

@@ -20,7 +20,7 @@ use crate::site::{Record, Recovery};
 use crate::store::{self, Store, backup};
 
 /// Records in one commit of a store that is being restored.
-const BATCH: usize = 1000;
+const BATCH: usize = 64;
 
 /// With the store of a site whose daemon is not running.
 fn offline<T>(folder: &Folder, work: impl FnOnce(&Store) -> Result<T>) -> Result<T> {

@@ -18,7 +18,8 @@ use crate::folder::{Folder, SocketPath};
 const RESTART_WITHIN: Duration = Duration::from_secs(300);
 
 pub(super) struct Client {
-    http: reqwest::blocking::Client,
+    /// The process ends sooner than its thread would.
+    http: std::mem::ManuallyDrop<reqwest::blocking::Client>,
     token: Option<HeaderValue>,
     pub(super) folder: Folder,
     _socket: SocketPath,
@@ -71,7 +72,7 @@ impl Client {
         let token = header
             .transpose()
             .context("your bearer token is not one line of text; mend it, or pass --no-token")?;
-        Ok(Self { http, token, folder, _socket: socket })
+        Ok(Self { http: std::mem::ManuallyDrop::new(http), token, folder, _socket: socket })
     }
 
     pub(super) fn has_token(&self) -> bool {

@@ -47,9 +47,8 @@ impl Daemon {
         };
         tokio::task::block_in_place(|| {
             // Contracts come first, since a job goes only when its own have.
-            for kind in [Entry::KIND, Job::RESERVATION, Job::KIND, b'n', b'm', b'u'] {
-                let is_spent = |record: &Record| !matches!(record, Record::Entry(_) | Record::Job(_));
-                let goes = |record: &Record| !record.is_live() && (is_spent(record) || is_past(record));
+            for kind in [Entry::KIND, Job::RESERVATION, Job::KIND] {
+                let goes = |record: &Record| !record.is_live() && is_past(record);
                 let mut going =
                     store.records_of(kind).filter(|record| record.as_ref().map_or(true, goes)).peekable();
                 while going.peek().is_some() {

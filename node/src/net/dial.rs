@@ -89,7 +89,7 @@ impl Net {
     /// Those with a link first, and in another order each time.
     fn relays_to(&self, site: SiteId) -> Vec<SiteId> {
         let members = self.0.members.borrow();
-        let partners = members.card(site).into_iter().flat_map(|card| card.partners.iter().copied());
+        let partners = members.card(site).into_iter().flat_map(|card| card.partners.clone());
         let mut relays: Vec<_> = partners.filter(|relay| members.relays_for(*relay, site)).collect();
         drop(members);
         fastrand::Rng::with_seed(u64::from_le_bytes(crate::folder::random())).shuffle(&mut relays);

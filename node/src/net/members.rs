@@ -1,4 +1,4 @@
-//! The network's copy of the federation's cards, by site and by peer id.
+//! The federation's members, by site and by peer id.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,9 +6,13 @@ use intertie_protocol::{Card, Certificate, Listing, Signed, SiteId};
 use libp2p::PeerId;
 use libp2p::identity::{PublicKey, ed25519};
 
-#[derive(Default)]
+use crate::site::Archive;
+use crate::store::Store;
+
 pub(super) struct Members {
-    cards: HashMap<SiteId, (PeerId, Signed<Card>)>,
+    /// It has their cards.
+    store: Store,
+    sites: HashMap<SiteId, PeerId>,
     peers: HashSet<PeerId>,
 }
 
@@ -18,15 +22,17 @@ pub(super) fn peer_id(certificate: &Certificate) -> Option<PeerId> {
 }
 
 impl Members {
+    pub(super) fn new(store: Store) -> Self {
+        Self { store, sites: HashMap::new(), peers: HashSet::new() }
+    }
+
     pub(super) fn set(&mut self, site: SiteId, listing: Option<Listing>) {
-        if let Some((peer, _)) = self.cards.remove(&site) {
+        if let Some(peer) = self.sites.remove(&site) {
             self.peers.remove(&peer);
         }
-        if let Some(Listing { certificate, card }) = listing
-            && let Some(peer) = peer_id(&certificate)
-        {
+        if let Some(peer) = listing.and_then(|listing| peer_id(&listing.certificate)) {
             self.peers.insert(peer);
-            self.cards.insert(site, (peer, card));
+            self.sites.insert(site, peer);
         }
     }
 
@@ -35,11 +41,11 @@ impl Members {
     }
 
     pub(super) fn peer(&self, site: SiteId) -> Option<PeerId> {
-        self.cards.get(&site).map(|(peer, _)| *peer)
+        self.sites.get(&site).copied()
     }
 
-    pub(super) fn card(&self, site: SiteId) -> Option<&Card> {
-        self.cards.get(&site).map(|(_, card)| &**card)
+    pub(super) fn card(&self, site: SiteId) -> Option<Signed<Card>> {
+        Some(self.store.listing(site)?.card)
     }
 
     /// A site can be reached through each of its partners that relays.

@@ -140,11 +140,8 @@ impl Driver {
 
     /// A site cannot know whether others can reach it, so it always listens at its partners too.
     fn reserve(&mut self) {
-        for relay in self.net.own_relays() {
-            if !self.reservations.contains_key(&relay) {
-                self.reservations
-                    .extend(self.swarm.listen_on(circuit(relay)).map(|listener| (relay, listener)));
-            }
+        for relay in self.net.own_relays(|relay| self.reservations.contains_key(&relay)) {
+            self.reservations.extend(self.swarm.listen_on(circuit(relay)).map(|listener| (relay, listener)));
         }
     }
 }

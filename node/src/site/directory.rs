@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use intertie_protocol::{About, Card, Hash, Listing, Message, SiteId, Span, codec};
+use intertie_protocol::{About, Card, Hash, Listing, Message, Signed, SiteId, Span, Time, codec};
 
 use super::interface::authorise;
 use super::timers::Timer;
@@ -33,7 +33,10 @@ pub enum Discovery {
 
 #[derive(Default)]
 pub(super) struct Directory {
-    listings: BTreeMap<SiteId, Listing>,
+    /// Each card's rank and id. The cards themselves are in the store, so that a member costs little memory.
+    listings: BTreeMap<SiteId, ((u32, Time), Hash)>,
+    /// Those of the present batch.
+    pub(super) unstored: BTreeMap<SiteId, Listing>,
     /// The members, with or without a card.
     listed: BTreeSet<SiteId>,
     /// Partners whose cards go out with this site's next.
@@ -44,12 +47,14 @@ pub(super) struct Directory {
 }
 
 impl Site {
-    pub fn members(&self) -> impl Iterator<Item = &Listing> {
-        self.directory.listings.values()
+    /// Those whose cards it has.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = SiteId> {
+        self.directory.listings.keys().copied()
     }
 
-    pub fn member(&self, site: SiteId) -> Option<&Listing> {
-        self.directory.listings.get(&site)
+    pub fn member(&self, site: SiteId) -> Option<Listing> {
+        self.directory.listings.get(&site)?;
+        self.directory.unstored.get(&site).cloned().or_else(|| self.archive.listing(site))
     }
 
     pub(super) fn is_member(&self, site: SiteId) -> bool {
@@ -57,29 +62,31 @@ impl Site {
     }
 
     /// The newest of a member or a former partner.
-    pub fn card_of(&self, site: SiteId) -> Option<&Card> {
-        let known = || self.peers.get(site).map(|peer| &*peer.about.card);
-        self.member(site).map(|listing| &*listing.card).or_else(known)
+    pub fn card_of(&self, site: SiteId) -> Option<Signed<Card>> {
+        let known = self.peers.get(site).map(|peer| &peer.about.card);
+        let is_listed =
+            |card: &&Signed<Card>| self.directory.listings.get(&site).is_none_or(|(_, id)| *id == card.id());
+        known.filter(is_listed).cloned().or_else(|| Some(self.member(site)?.card))
     }
 
     /// All that is known of a member before it has said anything, if there is room for one more.
     pub(super) fn first_impression(&self, site: SiteId) -> Option<About> {
         let listing = self.member(site).filter(|_| self.peers.known.len() < 2 * Card::MOST_PARTNERS)?;
-        Some(About { card: listing.card.clone(), revision: 0, rules: vec![], reach: vec![] })
+        Some(About { card: listing.card, revision: 0, rules: vec![], reach: vec![] })
     }
 
     fn own_listing(&self) -> Listing {
         Listing { certificate: self.identity.key.certificate().clone(), card: self.card.clone() }
     }
 
-    pub(super) fn restore_listing(&mut self, listing: Listing) {
+    pub(super) fn restore_listing(&mut self, listing: &Listing) {
         self.emit(Output::Member(listing.site(), Some(listing.clone())));
-        self.directory.listings.insert(listing.site(), listing);
+        self.directory.listings.insert(listing.site(), (listing.rank(), listing.card.id()));
     }
 
     fn is_news(&self, listing: &Listing) -> bool {
         self.is_member(listing.site())
-            && self.member(listing.site()).is_none_or(|old| old.rank() < listing.rank())
+            && self.directory.listings.get(&listing.site()).is_none_or(|(rank, _)| *rank < listing.rank())
     }
 
     /// Stores a checked card if it is news.
@@ -92,7 +99,8 @@ impl Site {
         let has_lost =
             self.member(site).is_some_and(|old| !old.card.partners.iter().all(|one| partners.contains(one)));
         self.effects.records.push(Record::Listing(site, Some(listing.clone())));
-        self.restore_listing(listing);
+        self.restore_listing(&listing);
+        self.directory.unstored.insert(site, listing);
         self.directory.stale = true;
         self.reaches.stale |= self.is_partner(site);
         self.standing.due.insert(site);
@@ -113,14 +121,14 @@ impl Site {
     /// Nearest first.
     fn walk(&self) -> Vec<SiteId> {
         let (mut found, mut seen) = (Vec::new(), BTreeSet::from([self.me]));
-        let mut cards = VecDeque::from([&self.card]);
+        let mut cards = VecDeque::from([self.card.clone()]);
         while let Some(card) = cards.pop_front() {
             let room = MOST_MEMBERS - found.len();
             for site in card.partners.iter().filter(|site| seen.insert(**site)).take(room) {
                 found.push(*site);
                 let further =
                     self.member(*site).filter(|_| self.policy.federation.discovery != Discovery::Off);
-                cards.extend(further.map(|listing| &listing.card));
+                cards.extend(further.map(|listing| listing.card));
             }
         }
         found
@@ -129,7 +137,7 @@ impl Site {
     /// Forgets the sites that no chain leads to any more.
     pub(super) fn count_members(&mut self) {
         self.directory.listed = self.walk().into_iter().collect();
-        let gone: Vec<_> = self.members().map(Listing::site).filter(|site| !self.is_member(*site)).collect();
+        let gone: Vec<_> = self.members().filter(|site| !self.is_member(*site)).collect();
         for site in gone {
             self.directory.listings.remove(&site);
             self.effects.records.push(Record::Listing(site, None));
@@ -155,18 +163,19 @@ impl Site {
     pub fn hear(&mut self, listings: Vec<Listing>) -> Result<bool, Dropped> {
         self.take_in(listings.clone())?;
         let own = self.own_listing();
-        let held =
-            |listing: &Listing| self.member(listing.site()).or((listing.site() == self.me).then_some(&own));
+        let held = |listing: &Listing| {
+            self.member(listing.site()).or((listing.site() == self.me).then(|| own.clone()))
+        };
         let (newest, older): (Vec<_>, Vec<_>) =
-            listings.iter().partition(|listing| held(listing) == Some(listing));
+            listings.iter().partition(|listing| held(listing).as_ref() == Some(listing));
         let is_worth_it = !newest.is_empty() && older.iter().all(|listing| held(listing).is_some());
         older.iter().filter(|_| is_worth_it).try_for_each(|listing| listing.verify())?;
         Ok(is_worth_it && self.policy.federation.discovery == Discovery::On)
     }
 
     fn digest(&self) -> Hash {
-        let cards = self.members().map(|listing| &listing.card).chain([&self.card]);
-        Hash(cards.fold([0; 32], |sum, card| std::array::from_fn(|index| sum[index] ^ card.id().0[index])))
+        let cards = self.directory.listings.values().map(|(_, id)| id);
+        Hash(cards.fold(self.card.id().0, |sum, id| std::array::from_fn(|index| sum[index] ^ id.0[index])))
     }
 
     pub(super) fn send_directory(&mut self, site: SiteId) {
@@ -185,7 +194,7 @@ impl Site {
         let discovery = self.policy.federation.discovery;
         if discovery != Discovery::Off && self.is_member(from) && digest != self.digest() {
             let others = self.walk().into_iter().filter(|_| discovery == Discovery::On);
-            let others = others.filter_map(|site| self.member(site).cloned());
+            let others = others.filter_map(|site| self.member(site));
             for cards in in_batches([self.own_listing()].into_iter().chain(others)) {
                 self.send(from, Message::Cards(cards));
             }
@@ -239,7 +248,7 @@ impl Site {
     pub(super) fn publish_card(&mut self) {
         let (introduced, discovery) =
             (std::mem::take(&mut self.directory.introduced), self.policy.federation.discovery);
-        let others = introduced.into_iter().filter_map(|site| self.member(site).cloned());
+        let others = introduced.into_iter().filter_map(|site| self.member(site));
         let cards = [self.own_listing()].into_iter().chain(others.filter(|_| discovery == Discovery::On));
         for cards in in_batches(cards.filter(|_| discovery != Discovery::Off)) {
             self.emit(Output::Publish(cards));

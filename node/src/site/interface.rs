@@ -130,6 +130,7 @@ pub struct Effects {
 
 /// The records that the site has written, flushed or not. It keeps only live ones in memory.
 pub trait Archive: Send {
+    fn listing(&self, site: SiteId) -> Option<Listing>;
     fn job(&self, id: JobId) -> Option<Job>;
     fn entry(&self, id: Hash) -> Option<Entry>;
     fn edition(&self, id: Hash) -> Option<Signed<Charter>>;

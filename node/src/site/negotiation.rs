@@ -24,7 +24,7 @@ impl Site {
     /// Offers a new agreement to a member of the federation, which need not be reachable now.
     pub fn propose(&mut self, now: Time, site: SiteId, deal: Deal, note: String) -> Result<Hash, Refusal> {
         self.set_time(now);
-        self.check_newcomer(site, self.certified_name(site).ok_or_else(|| stranger(site))?)?;
+        self.check_newcomer(site, &self.certified_name(site).ok_or_else(|| stranger(site))?)?;
         // Two sites that propose at once pick the same series, so that one offer prevails.
         let used =
             |series: &Hash| self.peers.dossiers.get(&site).is_some_and(|all| all.series.contains_key(series));
@@ -33,8 +33,7 @@ impl Site {
         let offer = self.draft_offer(site, deal, note, (series, 1, 0))?;
         if self.peers.get(site).is_none() {
             let about = self.first_impression(site).ok_or_else(|| stranger(site))?;
-            let certificates =
-                self.member(site).map(|listing| listing.certificate.clone()).into_iter().collect();
+            let certificates = self.member(site).map(|listing| listing.certificate).into_iter().collect();
             self.remember(Peer { certificates, about });
         }
         Ok(self.make_offer(offer))
@@ -118,7 +117,7 @@ impl Site {
         }
         let site = offer.signer();
         if series.in_force(self.now).is_none() {
-            self.check_newcomer(site, self.certified_name(site).ok_or_else(|| stranger(site))?)?;
+            self.check_newcomer(site, &self.certified_name(site).ok_or_else(|| stranger(site))?)?;
         }
         let acceptance = self.identity.key.sign(Acceptance { offer: id, issued: self.now });
         self.file(Paper::Agreement(Agreement { offer: offer.clone(), acceptance }));

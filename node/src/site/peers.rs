@@ -171,9 +171,9 @@ impl Site {
     /// Whether the holder of the certified key may have a link at all.
     pub fn may_link(&self, certificate: &Signed<Certificate>) -> Result<(), Dropped> {
         authorise(certificate.signer() != self.me, "a link from this site to itself")?;
-        let gossiped = self.member(certificate.signer()).map(|listing| &listing.certificate);
+        let gossiped = self.member(certificate.signer()).map(|listing| listing.certificate);
         let known = self.peers.keys.certificates(certificate.signer()).next_back();
-        let newest = known.into_iter().chain(gossiped).max_by_key(|one| one.serial);
+        let newest = known.into_iter().chain(&gossiped).max_by_key(|one| one.serial);
         let current = newest.is_none_or(|newest| newest == certificate || newest.serial < certificate.serial);
         authorise(current, "a key that has been replaced")
     }
@@ -249,8 +249,8 @@ impl Site {
         self.card.vo
     }
 
-    pub(super) fn certified_name(&self, site: SiteId) -> Option<&Name> {
-        self.peers.keys.name(site).or_else(|| Some(&self.member(site)?.certificate.name))
+    pub(super) fn certified_name(&self, site: SiteId) -> Option<Name> {
+        self.peers.keys.name(site).cloned().or_else(|| Some(self.member(site)?.certificate.name.clone()))
     }
 
     /// The sites that partners would pass jobs through or to, by the names that they give them.
@@ -259,8 +259,8 @@ impl Site {
     }
 
     pub fn name_of(&self, site: SiteId) -> String {
-        let told = || self.sites_beyond().find(|(beyond, _)| *beyond == site).map(|(_, name)| name);
-        self.certified_name(site).or_else(told).map_or_else(|| site.short(), Name::to_string)
+        let told = || self.sites_beyond().find(|(beyond, _)| *beyond == site).map(|(_, name)| name.clone());
+        self.certified_name(site).or_else(told).map_or_else(|| site.short(), |name| name.to_string())
     }
 
     /// This site or a partner, by name. No two of them have the same.

@@ -6,8 +6,7 @@ use intertie_protocol::{Agreement, Amount, Card, Evidence, Hash, JobId, Part, Po
 
 use super::{Contact, Entry, Job, Policy, Site};
 
-pub struct PeerState<'a> {
-    pub card: &'a Card,
+pub struct PeerState {
     pub connected: bool,
     /// The agreements with it that are in force.
     pub agreements: usize,
@@ -68,32 +67,33 @@ impl Site {
     }
 
     /// The federation's other members, and former partners.
-    pub fn peers(&self) -> impl Iterator<Item = (SiteId, PeerState<'_>)> {
+    pub fn peers(&self) -> impl Iterator<Item = (SiteId, PeerState)> {
         let former = self.peers.known.keys().copied().filter(|site| self.is_partner(*site));
-        let sites: BTreeSet<_> = self.members().map(|listing| listing.site()).chain(former).collect();
-        sites.into_iter().filter_map(|site| {
+        let sites: BTreeSet<_> = self.members().chain(former).collect();
+        sites.into_iter().map(|site| {
             let free = self.adverts.vacancies((site, site), self.now).map(|pools| {
                 let now =
                     pools.iter().filter_map(|pool| pool.steps.iter().find(|step| step.until > self.now));
                 now.fold(Amount::ZERO, |sum, step| sum + step.free)
             });
             let state = PeerState {
-                card: self.card_of(site)?,
                 connected: self.peers.is_connected(site),
                 agreements: self.peers.active_with(site, self.now).count(),
                 contact: self.peers.contacts.get(&site).copied(),
                 free,
             };
-            Some((site, state))
+            (site, state)
         })
     }
 
     /// Of this site, a member, or a site beyond a partner.
-    pub(super) fn card_beyond(&self, site: SiteId) -> Option<&Card> {
+    pub(super) fn card_beyond(&self, site: SiteId) -> Option<Card> {
         let mut beyond = self.peers.known.values().flat_map(|peer| &peer.about.reach);
-        let own = (site == self.me).then_some(&*self.card);
-        own.or(self.card_of(site))
+        let signed = if site == self.me { Some(self.card.clone()) } else { self.card_of(site) };
+        signed
+            .as_deref()
             .or_else(|| beyond.find(|reach| reach.host() == Some(site)).map(|reach| &reach.card))
+            .cloned()
     }
 
     /// Each pool with what running jobs hold of it.

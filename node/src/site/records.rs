@@ -55,6 +55,7 @@ pub struct Spent {
 
 impl Record {
     pub const EDITION: u8 = b'h';
+    pub const LISTING: u8 = b'm';
 
     /// A letter for the kind, and the key within it.
     pub fn key(&self) -> (u8, [u8; 32]) {
@@ -62,7 +63,7 @@ impl Record {
             Self::Card(card) => (b's', card.signer().0),
             Self::Peer(peer) => (b'p', peer.about.card.signer().0),
             Self::Paper(paper) => (b'a', paper.id().0),
-            Self::Listing(site, _) => (b'm', site.0),
+            Self::Listing(site, _) => (Self::LISTING, site.0),
             Self::Certificate(certificate) => (b't', certificate.id().0),
             Self::Account(account) => (b'b', account.partner.0),
             Self::ByRule(offer) => (b'r', offer.0),

@@ -106,7 +106,7 @@ impl Site {
     }
 
     pub(super) fn is_named(&self, label: &Label, site: SiteId) -> bool {
-        self.certified_name(site).is_some_and(|name| label.matches(name, &site.0))
+        self.certified_name(site).is_some_and(|name| label.matches(&name, &site.0))
     }
 
     fn resolve(&self, rule: &SiteRule, home: SiteId) -> Rule {

@@ -40,7 +40,7 @@ pub(super) struct Standing {
 
 impl Site {
     pub(super) fn restart_standing_rules(&mut self) {
-        let sites = self.members().map(|listing| listing.site()).chain(self.peers.known.keys().copied());
+        let sites = self.members().chain(self.peers.known.keys().copied());
         (self.standing.due, self.standing.approached) = (sites.collect(), BTreeMap::new());
     }
 
@@ -123,7 +123,7 @@ impl Site {
         let crowded = self
             .certified_name(site)
             .filter(|_| is_new)
-            .and_then(|name| self.check_newcomer(site, name).err());
+            .and_then(|name| self.check_newcomer(site, &name).err());
         let bounds = crowded.map_or(Ok(()), |refusal| Err(refusal.reason));
         let bounds = bounds.and_then(|()| self.bounds(site, Some(offer.series)));
         bounds.map_or_else(Reply::Refer, |bounds| bounds.answer(offer, &name))
@@ -216,7 +216,10 @@ impl Site {
 
     /// Only a site with which nothing was ever signed, and whose offers no admin has turned down.
     fn approach(&mut self, site: SiteId) {
-        let (Some(rule), Some(listing)) = (self.rule_towards(site), self.member(site)) else { return };
+        let Some((rule, listing)) = self.rule_towards(site).and_then(|rule| Some((rule, self.member(site)?)))
+        else {
+            return;
+        };
         let has_failed = |series: &Series| {
             let fate = series.offers().next_back().map(|last| series.fate(last, self.now));
             let by_rule = |rule: &str| rule.starts_with("bargain.") || rule == "offer.lapsed";

@@ -214,7 +214,7 @@ impl Site {
         let parts = self.reservation_for(request, id)?.parts().filter(|part| part.is_live());
         let lodging = |contract: &intertie_protocol::Contract| {
             let (whole, card) = (&contract.proposal, self.card_beyond(contract.proposal.host()));
-            let real = card.and_then(|card| card.pools.iter().find(|pool| pool.name == whole.pool));
+            let real = card.as_ref().and_then(|card| card.pools.iter().find(|pool| pool.name == whole.pool));
             let pool = real.map_or(pool_of(whole), |real| Pool {
                 nodes: whole.shape.nodes,
                 node: whole.shape.each,
@@ -223,7 +223,8 @@ impl Site {
             let share = pool.total();
             let model =
                 self.as_appointment(job, self.draft(job, &pool, least(request, joint).shape(&pool, share)));
-            let output_limit = card.map_or(u64::MAX, |card| card.output_limit).min(self.policy.output_limit);
+            let output_limit =
+                card.as_ref().map_or(u64::MAX, |card| card.output_limit).min(self.policy.output_limit);
             let model = Proposal {
                 provider: whole.provider,
                 onward: whole.onward.clone(),

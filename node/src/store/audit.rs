@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::head::weigh;
 use super::{FORMAT_KEY, HEAD_KEY, Store};
 
-const STRETCH: usize = 256;
+const STRETCH: usize = 128;
 
 /// Writes to what it has already read correct its sum.
 #[derive(Default)]
@@ -30,6 +30,8 @@ impl Store {
             if key != FORMAT_KEY && key != HEAD_KEY {
                 audit.sum = audit.sum.wrapping_add(weigh(&key, &value));
             }
+            // sled trims its cache by the count of lookups, and a scan alone would fill a gigabyte first.
+            self.db.contains_key(&key)?;
             audit.read_to = key.to_vec();
         }
         state.audit = Some(audit);

@@ -6,25 +6,48 @@ use std::ops::Bound;
 
 use anyhow::{Context, Result};
 
-use super::{Change, Id, Store, key};
+use super::{Change, Id, State, Store, key};
 
 const PACK: u8 = b'p';
-const INDEX: u8 = b'x';
+const HINTS: u8 = b'x';
 /// Before compression, unless one record is larger.
 const LARGEST_PACK: usize = 48 << 10;
+/// Of a record, as far as packs are filled. It keeps a pack's hints within one piece.
+const LEAST_SIZE: usize = 256;
 
 /// A record's order, big-endian, and its id.
 pub(super) type Place = [u8; 40];
 pub(super) type Pack = BTreeMap<Place, Vec<u8>>;
-/// In the index, under the first two bytes of an id: its next four, and its order.
-type Hint = [u8; 12];
+/// The beginning of a place. Each pack's are stored beside it.
+type Hint = [u8; 15];
+/// Of all packed records: the kind and the first seven bytes of the id, and the order. It is kept in memory, since
+/// writes at random keys would leave something alive in every segment of sled's file.
+pub(super) type Index = BTreeSet<(u64, u64)>;
 
 pub(super) fn id_in(place: &Place) -> &Id {
     place.last_chunk().expect("it ends in one")
 }
 
-fn hint(place: &Place) -> Hint {
-    std::array::from_fn(|index| if index < 4 { place[10 + index] } else { place[index - 4] })
+fn hint(place: &Place) -> &Hint {
+    place.first_chunk().expect("it is longer")
+}
+
+fn index_key(kind: u8, id: &[u8]) -> u64 {
+    id[..7].iter().fold(kind.into(), |key, byte| key << 8 | u64::from(*byte))
+}
+
+fn index_entry(kind: u8, hint: &Hint) -> (u64, u64) {
+    (index_key(kind, &hint[8..]), u64::from_be_bytes(*hint.first_chunk().expect("it begins with an order")))
+}
+
+pub(super) fn read_index(db: &sled::Db) -> Result<Index> {
+    let mut entries = Vec::new();
+    for found in db.scan_prefix([HINTS]) {
+        let (name, hints) = found?;
+        entries.extend(hints.as_chunks().0.iter().map(|hint| index_entry(name[1], hint)));
+    }
+    entries.sort_unstable();
+    Ok(entries.into_iter().collect())
 }
 
 fn encode(records: &[(Place, Vec<u8>)]) -> Vec<u8> {
@@ -97,31 +120,24 @@ impl Store {
     /// The first `most` whose ids lie from `lowest` to `highest`, and which are `wanted`.
     pub(super) fn packed(
         &self,
+        state: &State,
         kind: u8,
         [lowest, highest]: [&Id; 2],
         most: usize,
         wanted: impl Fn(&[u8]) -> bool,
     ) -> Result<BTreeMap<Id, Vec<u8>>> {
         let mut found = BTreeMap::new();
-        let number = |id: &Id| u16::from_be_bytes([id[0], id[1]]);
-        for bucket in (number(lowest)..=number(highest)).map(u16::to_be_bytes) {
-            for hint in self.assemble(&key(INDEX, kind, &bucket))?.as_chunks::<{ size_of::<Hint>() }>().0 {
-                let beginning = [&bucket, &hint[..4]].concat();
-                if !(&lowest[..6]..=&highest[..6]).contains(&&beginning[..]) {
-                    continue;
-                }
-                let place = [&hint[4..], &beginning].concat();
-                let is_meant = |(own, record): &(Place, Vec<u8>)| {
-                    own.starts_with(&place) && (lowest..=highest).contains(&id_in(own)) && wanted(record)
-                };
-                let rest = if lowest == highest { &lowest[6..] } else { &[] };
-                let pack = self.pack_at(kind, &[&place, rest].concat())?;
-                found.extend(
-                    pack.into_iter().filter(is_meant).map(|(place, record)| (*id_in(&place), record)),
-                );
-                if found.len() >= most {
-                    return Ok(found);
-                }
+        for (beginning, order) in
+            state.index.range((index_key(kind, lowest), 0)..=(index_key(kind, highest), u64::MAX))
+        {
+            let place = [&order.to_be_bytes()[..], &beginning.to_be_bytes()[1..]].concat();
+            let is_meant = |(own, record): &(Place, Vec<u8>)| {
+                own.starts_with(&place) && (lowest..=highest).contains(&id_in(own)) && wanted(record)
+            };
+            let pack = self.pack_at(kind, &[&place, &highest[7..]].concat())?;
+            found.extend(pack.into_iter().filter(is_meant).map(|(place, record)| (*id_in(&place), record)));
+            if found.len() >= most {
+                break;
             }
         }
         Ok(found)
@@ -130,41 +146,33 @@ impl Store {
     /// Puts records into their packs, and with `None` takes them out.
     pub(super) fn repack(
         &self,
+        state: &mut State,
         kind: u8,
         mut edits: BTreeMap<Place, Option<Vec<u8>>>,
         changes: &mut Vec<Change>,
     ) -> Result<()> {
-        let mut buckets = BTreeMap::<[u8; 2], Vec<(Hint, bool)>>::new();
         while let Some(last) = edits.keys().next_back() {
             let mut pack = self.pack_at(kind, last)?;
             let first = pack.keys().next().copied();
+            pack.keys().for_each(|place| _ = state.index.remove(&index_entry(kind, hint(place))));
             for (place, record) in edits.split_off(&first.unwrap_or([0; 40])) {
-                let is_kept = record.is_some();
-                let earlier = match record {
+                match record {
                     Some(record) => pack.insert(place, record),
                     None => pack.remove(&place),
                 };
-                if is_kept != earlier.is_some() {
-                    buckets.entry([place[8], place[9]]).or_default().push((hint(&place), is_kept));
-                }
             }
-            let mut stale = BTreeSet::from_iter(first);
+            state.index.extend(pack.keys().map(|place| index_entry(kind, hint(place))));
+            let mut stale = first;
             for records in cut(pack) {
-                stale.remove(&records[0].0);
+                let hints = records.iter().flat_map(|(place, _)| *hint(place)).collect();
+                stale.take_if(|first| *first == records[0].0);
                 self.put(&key(PACK, kind, &records[0].0), &encode(&records), changes)?;
+                changes.push((key(HINTS, kind, &records[0].0), Some(hints)));
             }
-            stale.iter().try_for_each(|first| self.put(&key(PACK, kind, first), &[], changes))?;
-        }
-        for (bucket, edits) in buckets {
-            let name = key(INDEX, kind, &bucket);
-            let mut hints: Vec<Hint> = self.assemble(&name)?.as_chunks().0.into();
-            for (hint, is_kept) in edits {
-                match hints.iter().position(|known| *known == hint).filter(|_| !is_kept) {
-                    Some(index) => drop(hints.swap_remove(index)),
-                    None => hints.push(hint),
-                }
+            if let Some(first) = stale {
+                self.put(&key(PACK, kind, &first), &[], changes)?;
+                changes.push((key(HINTS, kind, &first), None));
             }
-            self.put(&name, hints.as_flattened(), changes)?;
         }
         Ok(())
     }
@@ -172,12 +180,12 @@ impl Store {
 
 /// Into as few runs as will do, of about one size.
 fn cut(pack: Pack) -> Vec<Vec<(Place, Vec<u8>)>> {
-    let all: usize = pack.values().map(Vec::len).sum();
+    let all: usize = pack.values().map(|record| record.len().max(LEAST_SIZE)).sum();
     let each = all.div_ceil(all.div_ceil(LARGEST_PACK).max(1));
     let (mut runs, mut before) = (BTreeMap::<_, Vec<_>>::new(), 0);
     for (place, record) in pack {
         let number = before / each;
-        before += record.len();
+        before += record.len().max(LEAST_SIZE);
         runs.entry(number).or_default().push((place, record));
     }
     runs.into_values().collect()

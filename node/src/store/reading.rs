@@ -4,40 +4,45 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Charter, Contract, Hash, JobId, Signed, codec};
+use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId, codec};
 
 use super::packs::{Pack, id_in};
-use super::{Id, LISTED, LIVE, ORDER, RECORD, Store, key, or_stop};
+use super::{Id, LISTED, ORDER, RECORD, State, Store, key, or_stop, place_of};
 use crate::site::{Archive, Entry, Job, Record};
 
 /// Of loose records that are read under one lock.
 const STRETCH: usize = 64;
+const KINDS: std::ops::RangeInclusive<u8> = b'a'..=b'z';
 
 impl Store {
-    /// The caller holds the lock.
-    pub(super) fn bytes_of(&self, kind: u8, id: &Id) -> Result<Option<Vec<u8>>> {
+    pub(super) fn bytes_of(&self, state: &State, kind: u8, id: &Id) -> Result<Option<Vec<u8>>> {
         Ok(match self.assemble(&key(RECORD, kind, id))? {
             loose if !loose.is_empty() => Some(loose),
-            _ if LISTED.contains(&kind) => self.packed(kind, [id, id], 1, |_| true)?.remove(id),
-            _ => None,
+            _ => self.packed(state, kind, [id, id], 1, |_| true)?.remove(id),
         })
     }
 
     fn record(&self, kind: u8, id: &Id) -> Result<Option<Record>> {
-        let bytes = {
-            let _whole = self.read();
-            self.bytes_of(kind, id)?
-        };
+        let bytes = self.bytes_of(&self.read(), kind, id)?;
         Ok(bytes.map(|bytes| codec::decode(&bytes)).transpose()?)
     }
 
-    pub(crate) fn live_records(&self) -> Result<Vec<Record>> {
-        let record = |key: sled::Result<sled::IVec>| {
-            let key = key?;
-            self.record(key[1], key.last_chunk().context("a key is too short")?)?
-                .context("a live record is missing")
+    fn loose(&self, kind: u8) -> impl Iterator<Item = Result<Record>> + use<'_> {
+        let first = move |key: sled::Result<sled::IVec>| match *key? {
+            [_, _, ref id @ .., 0, 0] => self.record(kind, id.try_into()?),
+            _ => Ok(None),
         };
-        self.db.scan_prefix([LIVE]).keys().map(record).collect()
+        self.db.scan_prefix([RECORD, kind]).keys().map(first).filter_map(Result::transpose)
+    }
+
+    /// Also notes those that are over, and were left loose.
+    pub(crate) fn live_records(&self) -> Result<Vec<Record>> {
+        let all = KINDS.filter(|kind| *kind != Record::EDITION).flat_map(|kind| self.loose(kind));
+        let mut records = all.collect::<Result<Vec<_>>>()?;
+        for record in records.extract_if(.., |record| !record.is_live()) {
+            self.write().unpacked.entry(record.key().0).or_default().extend(place_of(&record));
+        }
+        Ok(records)
     }
 
     /// The next few after a place; none at the end. Packs up to `skipped` are left out.
@@ -57,7 +62,7 @@ impl Store {
         Ok(stretch)
     }
 
-    fn listing(
+    fn rows(
         &self,
         kind: u8,
         after: &[u8],
@@ -77,7 +82,7 @@ impl Store {
 
     /// Jobs or contracts, oldest first, each with the cursor that continues after it.
     pub(crate) fn page(&self, kind: u8, after: &[u8]) -> impl Iterator<Item = (Vec<u8>, Record)> + use<'_> {
-        self.listing(kind, after, vec![]).map(or_stop)
+        self.rows(kind, after, vec![]).map(or_stop)
     }
 
     /// The same of those that are live or among the `newest`, or a few more; and whether that leaves any out.
@@ -93,23 +98,19 @@ impl Store {
         };
         // An order alone comes before every place that has it.
         let line = first.map_or(vec![], |place| place[..8].to_vec());
-        let rows = self.listing(kind, after, line.clone()).map(or_stop);
+        let rows = self.rows(kind, after, line.clone()).map(or_stop);
         (rows.filter(move |(place, record)| *place > line || record.is_live()), first.is_some())
     }
 
     pub(crate) fn records_of(&self, kind: u8) -> Box<dyn Iterator<Item = Result<Record>> + '_> {
         if LISTED.contains(&kind) {
-            return Box::new(self.listing(kind, &[], vec![]).map(|row| row.map(|(_, record)| record)));
+            return Box::new(self.rows(kind, &[], vec![]).map(|row| row.map(|(_, record)| record)));
         }
-        let first = move |key: sled::Result<sled::IVec>| match *key? {
-            [_, _, ref id @ .., 0, 0] => self.record(kind, id.try_into()?),
-            _ => Ok(None),
-        };
-        Box::new(self.db.scan_prefix([RECORD, kind]).keys().map(first).filter_map(Result::transpose))
+        Box::new(self.loose(kind))
     }
 
     pub(super) fn records(&self) -> impl Iterator<Item = Result<Record>> {
-        (b'a'..=b'z').flat_map(|kind| self.records_of(kind))
+        KINDS.flat_map(|kind| self.records_of(kind))
     }
 
     pub(crate) fn contracts_after(
@@ -128,7 +129,7 @@ impl Store {
         let [Ok(lowest), Ok(highest)]: [Result<Id, _>; 2] = bounds else { return vec![] };
         let is_visible = |bytes: &[u8]| visible(&or_stop(codec::decode(bytes).map_err(Into::into)));
         let find = || {
-            let (_whole, mut found) = (self.read(), BTreeSet::<Id>::new());
+            let (state, mut found) = (self.read(), BTreeSet::<Id>::new());
             for piece in self
                 .db
                 .range(key(RECORD, kind, &lowest)..=key(RECORD, kind, &[&highest[..], &[0, 0]].concat()))
@@ -142,7 +143,7 @@ impl Store {
                 }
             }
             if found.len() < if lowest == highest { 1 } else { 2 } {
-                found.extend(self.packed(kind, [&lowest, &highest], 2, is_visible)?.into_keys());
+                found.extend(self.packed(&state, kind, [&lowest, &highest], 2, is_visible)?.into_keys());
             }
             Ok(found.into_iter().take(2).collect())
         };
@@ -157,6 +158,14 @@ impl Archive for Store {
     fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
         if let Record::Edition(charter) = or_stop(self.record(Record::EDITION, &id.0))? {
             Some(charter)
+        } else {
+            None
+        }
+    }
+
+    fn listing(&self, site: SiteId) -> Option<Listing> {
+        if let Record::Listing(_, listing) = or_stop(self.record(Record::LISTING, &site.0))? {
+            listing
         } else {
             None
         }

@@ -9,7 +9,7 @@ use crate::site::{Archive, Job, JobState, Record, Request, Role};
 /// Several have one order, or ids that begin alike; some are larger than a piece or a pack.
 fn job(number: u8, rng: &mut fastrand::Rng) -> Job {
     let mut id = Hash::of(&[number]).0;
-    id[..usize::from(number % 8)].fill(7);
+    id[..usize::from(number % 7)].fill(7);
     let size = [10, 10, 3000, 9000, 60_000][rng.usize(..5)];
     Job {
         id: JobId(id),
@@ -46,6 +46,8 @@ fn packed_or_loose_the_store_reads_as_a_map_would() {
         let middle = rng.usize(..rows.len());
         assert!(store.page(Job::KIND, &rows[middle].0).eq(rows[middle + 1..].iter().cloned()));
     }
+    store.sync().unwrap();
+    assert!(super::packs::read_index(&store.db).unwrap() == store.read().index);
     for number in 0..100 {
         let wanted = job(number, &mut rng);
         assert!(store.job(wanted.id).as_ref() == model.get(&(wanted.order, wanted.id)));

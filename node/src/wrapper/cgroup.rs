@@ -195,6 +195,9 @@ impl Hierarchy {
 
     /// Says whether the group is gone, or can never be removed.
     fn try_remove(&self) -> bool {
+        if fs::remove_dir(&self.path).is_ok() {
+            return true;
+        }
         // A job outside a sandbox may have made groups of its own.
         let groups = walkdir::WalkDir::new(&self.path).contents_first(true).into_iter().flatten();
         let mut busy = false;

@@ -1,10 +1,10 @@
 //! Detaching, forking and waiting, for the single-threaded wrapper and keeper.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
-use std::{fs, io, mem};
+use std::{io, mem};
 
 use intertie_protocol::Span;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -94,18 +94,14 @@ pub(super) fn checked(result: impl Into<i64>) -> io::Result<i64> {
 /// # Safety
 /// Whatever owns a descriptor above stderr that is not in `keep` must never use or drop it again.
 unsafe fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
-    let listing = fs::File::open("/proc/self/fd")?;
-    let mut folder = rustix::fs::Dir::new(listing)?;
-    let own = folder.fd()?.as_raw_fd();
-    while let Some(entry) = folder.read() {
-        if let Ok(descriptor) = entry?.file_name().to_string_lossy().parse::<RawFd>()
-            && descriptor > libc::STDERR_FILENO
-            && descriptor != own
-            && !keep.contains(&descriptor)
-        {
+    let (mut keep, mut first) = (keep.to_vec(), libc::STDERR_FILENO + 1);
+    keep.sort_unstable();
+    for kept in keep.into_iter().chain([RawFd::MAX]) {
+        if first < kept {
             // SAFETY: the caller's promise.
-            unsafe { libc::close(descriptor) };
+            checked(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
         }
+        first = first.max(kept.saturating_add(1));
     }
     Ok(())
 }

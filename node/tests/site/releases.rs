@@ -134,6 +134,10 @@ fn record() {
     business.iter().for_each(|line| drop(south.say(line).ok()));
     south.say(&format!("reservation cancel {}", text(&south.json("reserve --cpus 2 --time 1h")["id"]))).ok();
     north.say("run --cpus 2 -- true").ok();
+    // Enough to be packed.
+    south.say("drain").ok();
+    (0..64).for_each(|_| drop(south.say(&format!("job cancel {}", south.submit("--at south -- true"))).ok()));
+    south.say("resume").ok();
     let contract = text(&settled(&north, &south)[0]["id"]);
     south.say("ledger statement north").ok();
     until(|| south.list("contract list").iter().all(|one| one["state"] == "settled"));

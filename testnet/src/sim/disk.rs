@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use intertie::site::{Archive, Entry, Job, Record};
-use intertie_protocol::{Charter, Contract, Hash, JobId, Place, Signed, Span, Time};
+use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Place, Signed, SiteId, Span, Time};
 
 type Key = (u8, [u8; 32]);
 
@@ -101,6 +101,10 @@ impl Archive for Disk {
 
     fn edition(&self, id: Hash) -> Option<Signed<Charter>> {
         if let Record::Edition(charter) = self.read((Record::EDITION, id.0))? { Some(charter) } else { None }
+    }
+
+    fn listing(&self, site: SiteId) -> Option<Listing> {
+        if let Record::Listing(_, listing) = self.read((Record::LISTING, site.0))? { listing } else { None }
     }
 
     fn job(&self, id: JobId) -> Option<Job> {

@@ -72,6 +72,10 @@ impl Mounted {
 }
 
 impl Archive for Mounted {
+    fn listing(&self, site: SiteId) -> Option<intertie_protocol::Listing> {
+        if let Record::Listing(_, listing) = self.read(Record::LISTING, site.0)? { listing } else { None }
+    }
+
     fn job(&self, id: JobId) -> Option<Job> {
         if let Record::Job(job) = self.read(Job::KIND, id.0)? { Some(job) } else { None }
     }
