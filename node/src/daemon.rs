@@ -14,7 +14,7 @@ mod reload;
 mod transfer;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use intertie_protocol::Time;
@@ -40,8 +40,8 @@ use crate::site::{Event, Record, Site};
 use crate::store::{self, Store, or_stop};
 use crate::wrapper::Abilities;
 
-/// So much of the store is checked before the site starts, and the rest while it runs.
-const AUDIT_FIRST: Duration = Duration::from_millis(400);
+/// A store of up to so many bytes is checked before the site starts, and a larger one while it runs.
+const AUDITED_FIRST: u64 = 256 << 20;
 /// For one write to the store.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Time for a partner to show that the site was rolled back, before a site with open business launches anything.
@@ -214,10 +214,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
 
 /// With its live records, and whether all of it has been checked.
 fn open_store(folder: &Folder) -> Result<(Store, Vec<Record>, bool)> {
-    let (store, since, mut is_audited) = (Store::open(&folder.store())?, Instant::now(), false);
-    while !is_audited && since.elapsed() < AUDIT_FIRST {
-        is_audited = store.diagnosed(Store::audit)?;
-    }
+    let store = Store::open(&folder.store())?;
+    let is_audited = store.bytes()? <= AUDITED_FIRST;
+    while is_audited && !store.diagnosed(Store::audit)? {}
     let records = store.diagnosed(Store::live_records)?;
     Ok((store, records, is_audited))
 }

@@ -246,7 +246,10 @@ async fn transmit(
     let mut messages = Vec::new();
     loop {
         let mut buffer = Vec::new();
-        if timeout(HEARTBEAT, unsent.recv_many(&mut messages, 64)).await.is_err() {
+        if tokio::time::timeout_at(upkeep::next_beat(HEARTBEAT), unsent.recv_many(&mut messages, 64))
+            .await
+            .is_err()
+        {
             push_frame(&mut buffer, &[]);
         }
         messages.iter_mut().for_each(|(bytes, _)| push_frame(&mut buffer, &std::mem::take(bytes)));

@@ -58,6 +58,7 @@ fn gossip() -> Result<gossipsub::Behaviour> {
         .protocol_id("/intertie/gossip/1", gossipsub::Version::V1_1)
         .validation_mode(gossipsub::ValidationMode::Anonymous)
         .validate_messages()
+        .heartbeat_interval(Duration::from_secs(3))
         .message_id_fn(|message| Hash::of(&message.data).0.into())
         .max_transmit_size(codec::LARGEST)
         .build()?;

@@ -53,7 +53,8 @@ pub(super) async fn drive(swarm: Swarm<Behaviour>, mut commands: mpsc::Unbounded
     net.0.engine.call(|_| ()).await;
     let unchecked = Arc::new(Semaphore::new(MOST_UNCHECKED));
     let mut driver = Driver { swarm, net, reservations: HashMap::new(), unchecked };
-    let mut ticks = tokio::time::interval(Duration::from_secs(1));
+    let mut ticks =
+        tokio::time::interval_at(super::upkeep::next_beat(Duration::from_secs(1)), Duration::from_secs(1));
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {

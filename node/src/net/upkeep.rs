@@ -1,6 +1,7 @@
 //! Looking after a link that is up: measuring it, and ending it when it has no more use.
 
 use std::io;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use intertie_protocol::{Opening, SiteId, Time};
@@ -15,6 +16,12 @@ const MEASURE_EVERY: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_secs(5);
 /// For a stranger to join, and for a search to end.
 const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The next multiple of the period. All links keep the same beat, so that an idle daemon wakes once for them.
+pub(super) fn next_beat(period: Duration) -> tokio::time::Instant {
+    static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
+    (*FIRST + period * (FIRST.elapsed().div_duration_f64(period) as u32 + 1)).into()
+}
 
 pub(super) async fn measure(net: &Net, site: SiteId, link: &Link) -> std::convert::Infallible {
     let ask = async || {
@@ -40,7 +47,7 @@ pub(super) async fn measure(net: &Net, site: SiteId, link: &Link) -> std::conver
 pub(super) async fn outlive(net: &Net, site: SiteId, link: &Link) -> &'static str {
     let (mut was_replaceable, mut last_use) = (false, Instant::now());
     loop {
-        sleep(GRACE).await;
+        tokio::time::sleep_until(next_beat(GRACE)).await;
         let has_direct = net.link(site).is_some_and(|best| best.is_direct());
         let is_replaceable = !net.is_rightly_judged(link) || has_direct && !link.is_direct();
         if is_replaceable && was_replaceable {

@@ -31,7 +31,7 @@ impl Store {
                 audit.sum = audit.sum.wrapping_add(weigh(&key, &value));
             }
             // sled trims its cache by the count of lookups, and a scan alone would fill a gigabyte first.
-            self.db.contains_key(&key)?;
+            (0..2).try_for_each(|_| self.db.contains_key(&key).map(drop))?;
             audit.read_to = key.to_vec();
         }
         state.audit = Some(audit);
