@@ -141,8 +141,10 @@ impl Daemon {
         let (engine, runtime, mut taken) = (self.engine.clone(), tokio::runtime::Handle::current(), 0);
         let read = move |_: &_| {
             let mut page = Vec::new();
-            let mut take =
-                |page| anyhow::Ok(taken += runtime.block_on(engine.call(|site| site.import(page)))?);
+            let mut take = |page| {
+                taken += runtime.block_on(engine.call(|site| site.import(page)))?;
+                anyhow::Ok(())
+            };
             ledger::read(std::io::BufReader::new(file), &mut |evidence| {
                 page.push(evidence);
                 if page.len() < PAGE { Ok(()) } else { take(std::mem::take(&mut page)) }

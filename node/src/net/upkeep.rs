@@ -18,9 +18,9 @@ const GRACE: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The next multiple of the period. All links keep the same beat, so that an idle daemon wakes once for them.
-pub(super) fn next_beat(period: Duration) -> tokio::time::Instant {
+pub(super) fn next_beat(period: Duration) -> Instant {
     static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
-    (*FIRST + period * (FIRST.elapsed().div_duration_f64(period) as u32 + 1)).into()
+    *FIRST + period * (FIRST.elapsed().div_duration_f64(period) as u32 + 1)
 }
 
 pub(super) async fn measure(net: &Net, site: SiteId, link: &Link) -> std::convert::Infallible {
