@@ -108,9 +108,9 @@ enum Command {
     Run(submit::Submit),
     /// Submit a command, an sbatch script or a JSDL document, and print each job's id
     Submit(submit::Submit),
-    /// List this site's jobs, finished ones too
+    /// List this site's jobs, with the last 2,000 or so that have finished
     Jobs {
-        /// Also those before the last 2,000 or so, as --json does
+        /// Also all that have finished earlier, as --json does
         #[arg(long)]
         all: bool,
     },

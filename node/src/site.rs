@@ -168,10 +168,11 @@ impl Site {
         now: Time,
     ) -> Self {
         let last_card = records.iter().find_map(|record| match record {
-            Record::Card(card) => Some(card.issued),
+            Record::Card(card) => Some((card.issued, card.id())),
             _ => None,
         });
-        let card = identity.key.sign(reload::card(&identity, &policy, last_card.unwrap_or_default(), now));
+        let card =
+            identity.key.sign(reload::card(&identity, &policy, last_card.unzip().0.unwrap_or_default(), now));
         let mut site = Self {
             me: identity.key.site(),
             peers: peers::Peers::new(&identity),
@@ -212,6 +213,7 @@ impl Site {
         site.enter_load();
         site.restore(records);
         site.announce_policy();
+        site.directory.earlier = last_card.unzip().1;
         site
     }
 

@@ -197,13 +197,14 @@ impl Store {
     }
 
     /// Jobs or contracts of one kind, but for those that have changed since they were read. Returns those that it removed.
-    pub(crate) fn remove(&self, kind: u8, mut records: Vec<Record>) -> Result<Vec<Record>> {
+    pub(crate) fn remove(&self, kind: u8, mut records: Vec<Record>) -> Vec<Record> {
         let mut state = self.write();
         records.retain(|record| {
             or_stop(self.bytes_of(&state, kind, &record.key().1)) == Some(codec::encode(record))
         });
         let edits = records.iter().filter_map(place_of).map(|place| (place, None)).collect();
-        self.settle(&mut state, kind, edits).map(|()| records)
+        or_stop(self.settle(&mut state, kind, edits));
+        records
     }
 
     /// Commits edits to the packs, and drops the loose records at those places.

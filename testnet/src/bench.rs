@@ -95,6 +95,9 @@ impl Bench {
         if cfg!(debug_assertions) {
             tell("This is a debug build; for figures that mean something, build with --release.");
         }
+        if self.quick {
+            tell("This only tries the set-up; at a hundredth of the size the figures mean little.");
+        }
         let size = Size(if self.quick { 100 } else { 1 });
         let measures: &[Measure] = match self.name {
             Benchmark::Admission => return admission::run(size, screen),

@@ -52,7 +52,7 @@ impl Daemon {
                 let mut going =
                     store.records_of(kind).filter(|record| record.as_ref().map_or(true, goes)).peekable();
                 while going.peek().is_some() {
-                    let gone = store.remove(kind, going.by_ref().take(PAGE).collect::<Result<_>>()?)?;
+                    let gone = store.remove(kind, going.by_ref().take(PAGE).collect::<Result<_>>()?);
                     let counts = |record: &&Record| matches!(record, Record::Job(job) if !matches!(job.role, Role::Part(_)));
                     moved.jobs += gone.iter().filter(counts).count() as u64;
                 }

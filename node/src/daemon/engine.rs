@@ -139,10 +139,12 @@ impl Input {
 impl Inbox {
     pub(super) fn start(self, site: Site, daemon: &Arc<Daemon>) -> std::io::Result<()> {
         let (written, unsynced) = std::sync::mpsc::sync_channel(64);
-        let (handle, shared) = (Handle::current(), daemon.clone());
+        // The daemon's runtime shuts down while this thread waits, and a timer of that one would then panic.
+        let (clock, shared) =
+            (tokio::runtime::Builder::new_current_thread().enable_time().build()?, daemon.clone());
         std::thread::Builder::new()
             .name("site".into())
-            .spawn(move || self.decide(site, &shared, &handle, &written))?;
+            .spawn(move || self.decide(site, &shared, &clock, &written))?;
         let (handle, shared) = (Handle::current(), daemon.clone());
         std::thread::Builder::new()
             .name("sync".into())
@@ -154,7 +156,7 @@ impl Inbox {
         mut self,
         mut site: Site,
         daemon: &Daemon,
-        handle: &Handle,
+        clock: &tokio::runtime::Runtime,
         written: &std::sync::mpsc::SyncSender<Batch>,
     ) {
         let (mut inputs, mut replies) = (Vec::new(), Vec::new());
@@ -176,7 +178,7 @@ impl Inbox {
                 .map_or(Duration::MAX, |wake| (wake - now()).into())
                 .min(Duration::from_secs(10));
             if lanes.is_empty() {
-                handle.block_on(async {
+                clock.block_on(async {
                     tokio::time::timeout(idle, self.0.recv_many(&mut inputs, 1)).await.ok()
                 });
             }

@@ -180,7 +180,7 @@ impl Site {
     }
 
     /// Proposes at once what leaves nothing to choose, and says whether it did. That spares a round trip, and lets
-    /// many be on their way together. If it fails, the whole takes its turn and asks like any other.
+    /// many be on their way together. If it is refused, the whole takes its turn and asks like any other.
     fn guess(&mut self, job: &Job) -> bool {
         let pending = self.bookings.waiting.get_mut(&job.id).expect("it is waiting");
         let plan = (!std::mem::replace(&mut pending.has_begun, true)).then(|| self.only_plan(job)).flatten();
@@ -379,10 +379,14 @@ impl Site {
     fn fail_draft(&mut self, id: JobId, part: Option<&Proposal>, refusal: Refusal) {
         let is_guess = self.bookings.drafts[&id].is_guess;
         self.abandon_draft(id);
-        if is_guess {
-            return self.stir(id);
-        }
         let refusals = vec![(part.map_or(self.me, Proposal::host), refusal.clone())];
+        match is_guess {
+            true if refusal.rule == "site.silent" => {
+                return self.refuse_whole(id, refusals.clone(), self.list_refusals(&refusals));
+            }
+            true => return self.stir(id),
+            false => {}
+        }
         let Some(pending) = self.bookings.waiting.get_mut(&id) else {
             return self.emit(Output::Booked(id, Err(refusals)));
         };

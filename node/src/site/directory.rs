@@ -39,6 +39,8 @@ pub(super) struct Directory {
     pub(super) unstored: BTreeMap<SiteId, Listing>,
     /// The members, with or without a card.
     listed: BTreeSet<SiteId>,
+    /// The id of this site's card before its present one.
+    pub(super) earlier: Option<Hash>,
     /// Partners whose cards go out with this site's next.
     introduced: Vec<SiteId>,
     dialled: BTreeMap<SiteId, Vec<String>>,
@@ -173,9 +175,10 @@ impl Site {
         Ok(is_worth_it && self.policy.federation.discovery == Discovery::On)
     }
 
-    fn digest(&self) -> Hash {
+    /// With this id for the site's own card.
+    fn digest(&self, own: Hash) -> Hash {
         let cards = self.directory.listings.values().map(|(_, id)| id);
-        Hash(cards.fold(self.card.id().0, |sum, id| std::array::from_fn(|index| sum[index] ^ id.0[index])))
+        Hash(cards.fold(own.0, |sum, id| std::array::from_fn(|index| sum[index] ^ id.0[index])))
     }
 
     pub(super) fn send_directory(&mut self, site: SiteId) {
@@ -183,7 +186,10 @@ impl Site {
             && self.is_member(site)
             && self.peers.is_connected(site)
         {
-            self.send(site, Message::Directory { own: self.own_listing(), digest: self.digest() });
+            self.send(
+                site,
+                Message::Directory { own: self.own_listing(), digest: self.digest(self.card.id()) },
+            );
         }
     }
 
@@ -192,8 +198,11 @@ impl Site {
         authorise(own.site() == from, "another site's card as its own")?;
         self.take_in(vec![own])?;
         let discovery = self.policy.federation.discovery;
-        if discovery != Discovery::Off && self.is_member(from) && digest != self.digest() {
-            let others = self.walk().into_iter().filter(|_| discovery == Discovery::On);
+        if discovery != Discovery::Off && self.is_member(from) && digest != self.digest(self.card.id()) {
+            // As after every restart, it may lack only this site's new card.
+            let lacks_more = self.directory.earlier.is_none_or(|earlier| digest != self.digest(earlier));
+            let others =
+                (lacks_more && discovery == Discovery::On).then(|| self.walk()).into_iter().flatten();
             let others = others.filter_map(|site| self.member(site));
             for cards in in_batches([self.own_listing()].into_iter().chain(others)) {
                 self.send(from, Message::Cards(cards));
@@ -238,6 +247,7 @@ impl Site {
     }
 
     pub(super) fn issue_card(&mut self, card: Card) {
+        self.directory.earlier = Some(self.card.id());
         self.card = self.identity.key.sign(Card { issued: self.now.max(card.issued + Span(1)), ..card });
         self.effects.records.push(Record::Card(self.card.clone()));
         self.count_members();

@@ -40,6 +40,14 @@ fn index_entry(kind: u8, hint: &Hint) -> (u64, u64) {
     (index_key(kind, &hint[8..]), u64::from_be_bytes(*hint.first_chunk().expect("it begins with an order")))
 }
 
+pub(super) fn indexed<'a>(
+    index: &'a Index,
+    kind: u8,
+    [lowest, highest]: [&Id; 2],
+) -> impl Iterator<Item = &'a (u64, u64)> + use<'a> {
+    index.range((index_key(kind, lowest), 0)..=(index_key(kind, highest), u64::MAX))
+}
+
 pub(super) fn read_index(db: &sled::Db) -> Result<Index> {
     let mut entries = Vec::new();
     for found in db.scan_prefix([HINTS]) {
@@ -127,9 +135,7 @@ impl Store {
         wanted: impl Fn(&[u8]) -> bool,
     ) -> Result<BTreeMap<Id, Vec<u8>>> {
         let mut found = BTreeMap::new();
-        for (beginning, order) in
-            state.index.range((index_key(kind, lowest), 0)..=(index_key(kind, highest), u64::MAX))
-        {
+        for (beginning, order) in indexed(&state.index, kind, [lowest, highest]) {
             let place = [&order.to_be_bytes()[..], &beginning.to_be_bytes()[1..]].concat();
             let is_meant = |(own, record): &(Place, Vec<u8>)| {
                 own.starts_with(&place) && (lowest..=highest).contains(&id_in(own)) && wanted(record)

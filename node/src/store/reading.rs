@@ -6,12 +6,14 @@ use std::ops::Bound;
 use anyhow::{Context, Result};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId, codec};
 
-use super::packs::{Pack, id_in};
+use super::packs::{Pack, id_in, indexed};
 use super::{Id, LISTED, ORDER, RECORD, State, Store, key, or_stop, place_of};
 use crate::site::{Archive, Entry, Job, Record};
 
 /// Of loose records that are read under one lock.
 const STRETCH: usize = 64;
+/// Of packed records that are looked at for a short id.
+const MOST_CANDIDATES: usize = 256;
 const KINDS: std::ops::RangeInclusive<u8> = b'a'..=b'z';
 
 impl Store {
@@ -123,13 +125,17 @@ impl Store {
         self.page(Entry::KIND, &after.unwrap_or_default()).filter_map(contract)
     }
 
-    /// Up to two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen.
+    /// Up to two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen. Where
+    /// there are too many to look at, the first and the last such id stand for them.
     pub(crate) fn complete(&self, kind: u8, digits: &str, visible: impl Fn(&Record) -> bool) -> Vec<Id> {
         let bounds = [format!("{digits:0<64}"), format!("{digits:f<64}")].map(hex::FromHex::from_hex);
         let [Ok(lowest), Ok(highest)]: [Result<Id, _>; 2] = bounds else { return vec![] };
         let is_visible = |bytes: &[u8]| visible(&or_stop(codec::decode(bytes).map_err(Into::into)));
         let find = || {
             let (state, mut found) = (self.read(), BTreeSet::<Id>::new());
+            if indexed(&state.index, kind, [&lowest, &highest]).nth(MOST_CANDIDATES).is_some() {
+                return Ok(vec![lowest, highest]);
+            }
             for piece in self
                 .db
                 .range(key(RECORD, kind, &lowest)..=key(RECORD, kind, &[&highest[..], &[0, 0]].concat()))

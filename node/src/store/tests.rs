@@ -38,7 +38,7 @@ fn packed_or_loose_the_store_reads_as_a_map_would() {
         model.extend(jobs.into_iter().map(|job| ((job.order, job.id), job)));
         let gone: Vec<_> = model.extract_if(.., |_, job| !job.is_live() && rng.u8(..30) == 0).collect();
         let gone: Vec<_> = gone.into_iter().map(|(_, job)| Record::Job(job)).collect();
-        assert!(store.remove(Job::KIND, gone.clone()).unwrap() == gone);
+        assert!(store.remove(Job::KIND, gone.clone()) == gone);
 
         let all: Vec<_> = model.values().cloned().map(Record::Job).collect();
         let rows: Vec<_> = store.page(Job::KIND, &[]).collect();

@@ -112,8 +112,10 @@ fn measure(count: usize) -> Result<Measured> {
     let bed = Bed::pair(2)?;
     let (home, documents) = (bed.home(), mebibytes(fill(&bed, count)?));
     let first_start = seconds(|| home.start())?;
-    let start = median_of(3, || home.stop().and_then(|_| seconds(|| home.start())))?;
     // This waits for the check that goes on after a start, and has the daemon read everything.
+    home.text(&["store", "check"])?;
+    let memory = mebibytes(home.process()?.memory("VmHWM")?);
+    let start = median_of(3, || home.stop().and_then(|_| seconds(|| home.start())))?;
     home.text(&["store", "check"])?;
     Ok(Measured {
         first_start,
@@ -122,7 +124,7 @@ fn measure(count: usize) -> Result<Measured> {
         reconnection: median_of(5, || {
             bed.partner().stop().and_then(|_| seconds(|| bed.partner().start().and_then(|_| run_job(&bed))))
         })?,
-        memory: mebibytes(home.process()?.memory("VmHWM")?),
+        memory: memory.max(mebibytes(home.process()?.memory("VmHWM")?)),
         disk: mebibytes(disk_use(&home.dir.join("store"))?),
         documents,
     })

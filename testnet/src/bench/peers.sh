@@ -23,7 +23,7 @@ await() {
 }
 
 says() { [[ -n $("$@") ]]; }
-is_silent() { [[ -z $("$@") ]]; }
+is_silent() { local said && said=$("$@") && [[ -z $said ]]; }
 listens() { : <"/dev/tcp/127.0.0.1/$1"; }
 is_federated() { scontrol show federation | grep 'Send/Recv:Yes/Yes.*Synced:Yes'; }
 
