@@ -7,7 +7,7 @@ use super::Size;
 use super::bed::{Bed, await_done, submit};
 use super::figure::Figure;
 use crate::api::Session;
-use crate::member::Member;
+use crate::member::{Member, eventually};
 
 const BATCH: usize = 256;
 
@@ -44,6 +44,13 @@ fn costs(waiting: usize, timed: usize) -> Result<[f64; 2]> {
     let steps = ids.get(..timed).context("too few jobs wait")?.iter().rev().step_by(100).rev();
     let completing =
         cost_of_each(home, timed, || { steps }.try_for_each(|id| await_done(home, id).map(drop)))?;
+    // Jobs outlive their daemons, and would write in the folder as it is removed.
+    for site in &bed.sites {
+        site.text(&["drain"])?;
+        eventually("the last jobs", || {
+            Ok((site.json(&["status"])?["pools"][0]["in_use"]["cpus"] == 0).then_some(()))
+        })?;
+    }
     Ok([submitting, completing])
 }
 

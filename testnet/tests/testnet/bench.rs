@@ -35,5 +35,6 @@ fn every_benchmark_measures_itself_and_its_peer_and_leaves_nothing_behind() {
             assert!(figure["value"].is_number() && is_compared, "{figure}");
         }
     }
-    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+    let left = Command::new("find").arg(scratch.path()).args(["-mindepth", "1"]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&left.stdout), "");
 }
