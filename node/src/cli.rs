@@ -2,13 +2,17 @@
 
 mod agreement;
 mod asked;
+mod audit;
 mod availability;
+mod bearer;
 mod bundle;
 mod care;
 mod client;
 mod cluster;
 mod contract;
+mod dashboard;
 mod delivery;
+mod doctor;
 mod explain;
 mod follow;
 mod hosts;
@@ -17,11 +21,13 @@ mod invitation;
 mod job;
 mod key;
 mod ledger;
+pub mod manual;
 mod moment;
 mod network;
 mod policy;
 mod pools;
 mod quota;
+mod remote;
 mod reservation;
 mod reserve;
 pub mod screen;
@@ -29,14 +35,17 @@ mod status;
 mod submit;
 mod terms;
 mod token;
+mod usage;
 mod verify;
 mod vo;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use anyhow::{Result, ensure};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::client::Client;
 use self::screen::Screen;
@@ -46,7 +55,7 @@ use crate::folder::Folder;
 #[derive(Parser)]
 #[command(name = "intertie", version)]
 struct Arguments {
-    /// The site's folder [default: ~/.intertie]
+    /// The site's folder [default: ~/.intertie, or else the package's /var/lib/intertie]
     #[arg(long, global = true, env = "INTERTIE_DIR", value_name = "PATH")]
     dir: Option<PathBuf>,
     /// Print one JSON value, and nothing else, on standard output
@@ -55,6 +64,8 @@ struct Arguments {
     /// Act as your Unix user, even if you have a bearer token
     #[arg(long, global = true)]
     no_token: bool,
+    #[command(flatten)]
+    remote: remote::Remote,
     #[command(subcommand)]
     command: Command,
 }
@@ -69,6 +80,19 @@ enum Command {
     Serve,
     /// Show the site, its pools, and which limits are enforced
     Status,
+    /// Check the config, keys, ports, reachability, clock, sandbox, batch system and store, and say what to do
+    Doctor,
+    /// Print a link that signs you in to the web dashboard
+    Dashboard {
+        /// On loopback, even if the API listens on TCP
+        #[arg(long)]
+        local: bool,
+    },
+    /// Make, list and revoke tokens for the API over TCP
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Show who has changed which policy, agreement, VO or token
+    Audit,
     /// Print a single-use invitation for another site
     Invite(Box<invitation::Invite>),
     /// Take up another site's invitation
@@ -133,8 +157,8 @@ enum Command {
         #[arg(long)]
         probe: bool,
     },
-    /// Sum up what has run, by partner, VO and period
-    Usage(ledger::Usage),
+    /// Sum up what has run, by partner, VO and period; or export it as CSV, JSON or APEL records
+    Usage(usage::Usage),
     /// Show balances, sign statements, and compare or export the ledger
     #[command(subcommand)]
     Ledger(ledger::Command),
@@ -142,7 +166,10 @@ enum Command {
     #[command(subcommand)]
     Contract(contract::Command),
     /// Write the store to a file, while the daemon runs or not
-    Backup { file: PathBuf },
+    Backup {
+        /// A new file, or an earlier backup
+        file: PathBuf,
+    },
     /// Bring a site back whose store is damaged, old or lost; it then catches up from its partners
     Restore(care::Restore),
     /// Check the store, or archive what is old in it
@@ -167,20 +194,48 @@ enum Command {
         /// The export, or - for standard input
         file: PathBuf,
     },
+    /// Print a script that completes commands in your shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManualPages { folder: PathBuf },
+}
+
+pub(crate) fn definition() -> clap::Command {
+    Arguments::command()
+}
+
+/// Of --dir and --url, a flag wins over the other's variable.
+fn parse() -> Result<Arguments, clap::Error> {
+    let matches = definition().try_get_matches()?;
+    let is_typed = |name| matches.value_source(name) == Some(ValueSource::CommandLine);
+    let mut arguments = Arguments::from_arg_matches(&matches)?;
+    arguments.remote.url.take_if(|_| is_typed("dir") && !is_typed("url"));
+    let mistake = match arguments.remote.url {
+        Some(_) if is_typed("dir") || arguments.no_token => {
+            "a site's URL goes with neither --dir nor --no-token"
+        }
+        None if is_typed("token_file") || is_typed("ca_file") => "--token-file and --ca-file need --url",
+        _ => return Ok(arguments),
+    };
+    Err(definition().error(ErrorKind::ArgumentConflict, mistake))
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = parse().unwrap_or_else(|error| error.exit());
     let screen = Screen { json: arguments.json };
     run(arguments, screen).unwrap_or_else(|error| screen::fail(&error, screen))
 }
 
-fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> Result<ExitCode> {
+fn run(Arguments { dir, command, no_token, remote, .. }: Arguments, screen: Screen) -> Result<ExitCode> {
+    let is_own = matches!(command, Command::Init(_) | Command::Serve);
+    let place = || dir.as_deref().map_or_else(|| Folder::usual(is_own), Folder::new);
     let folder = || {
-        let home = || std::env::home_dir().map(|home| home.join(".intertie"));
-        Folder::new(&dir.clone().or_else(home).context("name the site's folder with --dir or INTERTIE_DIR")?)
+        let remedy = "run it on the site's machine, with --dir or without INTERTIE_URL";
+        ensure!(remote.url.is_none(), "this command works on the site's own files; {remedy}");
+        place()
     };
-    // An admin's commands never go by a token.
+    // On the socket, an admin's commands never go by a token.
     let by_token = match &command {
         Command::Vo(command) => !matches!(command, vo::Command::Create { .. }),
         Command::Quota(_)
@@ -195,11 +250,20 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         | Command::Contract(_) => true,
         _ => false,
     };
-    let client = || Client::new(folder()?, if by_token && !no_token { token::discover()? } else { None });
+    let client = || match remote.url.clone() {
+        Some(url) => Client::remote(url, &remote, place()?),
+        None => Client::new(place()?, if by_token && !no_token { bearer::discover()? } else { None }),
+    };
     match command {
         Command::Init(init) => init.run(&folder()?, screen)?,
         Command::Serve => crate::daemon::serve(&folder()?)?,
         Command::Status => status::status(&client()?, screen)?,
+        Command::Doctor => return doctor::run(folder()?, screen),
+        Command::Dashboard { local } => dashboard::link(&client()?, local, screen)?,
+        Command::Token(command) => command.run(&client()?, screen)?,
+        Command::Audit => audit::list(&client()?, screen)?,
+        Command::Completions { shell } => manual::complete(shell, definition())?,
+        Command::ManualPages { folder } => manual::write_pages(definition(), &folder)?,
         Command::Peers => status::peers(&client()?, screen)?,
         Command::Invite(invite) => invite.run(&client()?, screen)?,
         Command::Join(join) => join.run(client, screen)?,
@@ -209,14 +273,15 @@ fn run(Arguments { dir, command, no_token, .. }: Arguments, screen: Screen) -> R
         Command::Backup { file } => care::back_up(&client()?, &file, screen)?,
         Command::Restore(restore) => restore.run(&folder()?, screen)?,
         Command::Store(command) => command.run(&client()?, screen)?,
-        Command::Key(command) => command.run(&client()?, screen)?,
+        Command::Key(command) => command.run(&Client::new(folder()?, None)?, screen)?,
         Command::Restart { take_clock } => {
             screen.show(&care::restart(&client()?, take_clock)?, |_| "The daemon has started anew.".into())?
         }
         Command::Hosts { source } => hosts::show(source.as_deref(), screen)?,
         Command::Vo(command) => command.run(&client()?, screen)?,
         Command::Quota(command) => command.run(&client()?, screen)?,
-        Command::Policy(command) => command.run(folder()?, screen)?,
+        Command::Policy(policy::Command::Check { file }) => policy::check(file, &folder()?, screen)?,
+        Command::Policy(policy::Command::Reload) => policy::reload(&client()?, screen)?,
         Command::Explain(explain) => explain.run(&client()?, screen)?,
         Command::Availability(wanted) => availability::show(wanted, &client()?, screen)?,
         Command::Reserve(reserve) => reserve.run(&client()?, screen)?,

@@ -7,6 +7,7 @@ mod mistake;
 mod pool;
 mod profiles;
 mod rules;
+mod serving;
 mod values;
 
 use std::net::SocketAddr;
@@ -25,6 +26,7 @@ pub use self::mistake::{Mistake, parse_toml};
 pub use self::pool::PoolConfig;
 pub use self::profiles::{ProfileConfig, ResourceConfig};
 pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
+pub(crate) use self::serving::{ApiConfig, LogConfig, LogFormat, SiteUrl};
 pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
 use crate::site::{Policy, Probing, SMALLEST_PROBE, SiteRule};
 
@@ -33,6 +35,10 @@ use crate::site::{Policy, Probing, SMALLEST_PROBE, SiteRule};
 pub struct Config {
     #[serde(default)]
     pub network: Network,
+    #[serde(default)]
+    pub(crate) api: ApiConfig,
+    #[serde(default)]
+    pub(crate) log: LogConfig,
     #[serde(default)]
     pub backend: BackendConfig,
     #[serde(default)]
@@ -224,6 +230,7 @@ impl Config {
         }
         self.federation.check(&self.standing)?;
         self.check_backend()?;
+        self.check_api()?;
         self.profiles()?;
         let is_useful = |budget: &Typed<Size>| budget.0.0 == 0 || budget.0.0 >= 4 * SMALLEST_PROBE;
         rule(&self.network.probe_budget, is_useful, "write 0 for no probes, or at least \"2M\"")?;

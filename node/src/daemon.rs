@@ -1,6 +1,8 @@
 //! `intertie serve`: the state machine with a real store, network, backend and clock around it.
 
 mod archive;
+mod audit;
+mod counts;
 mod dispatch;
 mod engine;
 mod files;
@@ -8,7 +10,9 @@ mod fingerprints;
 mod health;
 mod hooks;
 mod launch;
+mod logging;
 mod monitor;
+mod news;
 mod probes;
 mod reload;
 mod transfer;
@@ -20,24 +24,26 @@ use anyhow::{Context, Result};
 use intertie_protocol::Time;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
+pub(crate) use self::audit::{Actor, Deed, change_in_words};
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
 pub(crate) use self::engine::{Drops, Engine, Ticket};
 pub(crate) use self::files::{Files, open_from};
-pub(crate) use self::health::{restart, words_on_jump};
+pub(crate) use self::health::{is_disk_low, restart, words_on_jump};
 pub(crate) use self::hooks::cluster_name;
+pub(crate) use self::logging::finish as finish_log;
 pub(crate) use self::monitor::readings_of;
+pub(crate) use self::news::{News, Readers};
+pub(crate) use self::reload::addresses;
 pub(crate) use self::transfer::fetch;
 use crate::backend::{Backend, local};
 pub(crate) use crate::clock::now;
-use crate::config::Loaded;
+use crate::config::{Config, Loaded};
 use crate::folder::{Folder, random};
 use crate::net::Net;
 use crate::site::{Event, Record, Site};
 use crate::store::{self, Store, or_stop};
+use crate::tokens::issued::SiteTokens;
 use crate::wrapper::Abilities;
 
 /// A store of up to so many bytes is checked before the site starts, and a larger one while it runs.
@@ -63,6 +69,12 @@ pub(crate) struct Daemon {
     pub(crate) readings: tokio::sync::watch::Sender<Arc<monitor::Readings>>,
     pub(crate) files: Files,
     pub(crate) dispatcher: Dispatcher,
+    pub(crate) news: tokio::sync::broadcast::Sender<Arc<News>>,
+    pub(crate) counts: counts::Counts,
+    pub(crate) audit: audit::Audit,
+    pub(crate) tokens: SiteTokens,
+    pub(crate) sessions: crate::api::Sessions,
+    tls: tokio::sync::watch::Sender<Option<tokio_rustls::TlsAcceptor>>,
     pub(crate) started: Time,
     launches_from: tokio::time::Instant,
     /// As it was last written.
@@ -90,9 +102,7 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
     let loaded = Loaded::read(&folder.config(), rustix::process::geteuid().is_root(), now())?;
     // Until the process has ended, as sled's own is, or the next daemon could come between the two.
     std::mem::forget(folder.lock()?);
-    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let levels = Targets::new().with_target("intertie", Level::INFO).with_default(Level::ERROR);
-    tracing_subscriber::registry().with(log.log_internal_errors(false)).with(levels).init();
+    logging::start(&loaded.config.log);
     // Each running job holds descriptors, and the usual soft limit is 1024.
     let files = getrlimit(Resource::Nofile);
     let wanted = files.maximum.unwrap_or(u64::MAX).min(65_536).max(files.current.unwrap_or(0));
@@ -102,6 +112,7 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(run(folder, loaded));
     runtime.shutdown_background();
+    finish_log();
     result
 }
 
@@ -125,18 +136,12 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let listener = crate::api::bind(&socket.path)
         .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
 
-    let pools = config.policy(vec![], &Ok(())).pools;
-    let local = local::Settings {
-        site: folder.path().canonicalize()?,
-        // Still this version's wrapper after the file has been replaced by an upgrade.
-        program: "/proc/self/exe".into(),
-        share: config.sandbox.share.iter().map(|path| path.get_ref().clone()).collect(),
-        gpus: pools.iter().map(|pool| pool.total().gpus).sum(),
-    };
+    let (port, tls) = (crate::api::bind_tcp(&config.api).await?, crate::api::tls::prepare(config, folder)?);
 
     let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.slot.is_some() && entry.contract.receipt.is_none());
     loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;
-    let backend = Backend::new(identity.key.site(), local, loaded.batch.clone()).await?;
+    let backend =
+        Backend::new(identity.key.site(), local_settings(folder, config)?, loaded.batch.clone()).await?;
     let (readings, mut load) = (monitor::read_hosts(config).await, Default::default());
     let survey = monitor::survey(&backend, config, &readings, &mut load).await;
     let abilities = backend.probe().await;
@@ -144,8 +149,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         tracing::warn!("pools that need a sandbox take no guests: {cause}");
     }
 
-    let policy = config.policy(reload::addresses(config)?, &abilities.sandbox);
+    let policy = config.policy(addresses(config)?, &abilities.sandbox);
     let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
+    let (url, reporter) = (config.api_url(), news::Reporter::new(&records));
     let mut site =
         Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
     site.handle(now(), Event::Surveyed(survey))?;
@@ -166,11 +172,18 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         readings: tokio::sync::watch::Sender::new(Arc::new(readings)),
         files,
         dispatcher: Dispatcher::new(),
+        news: tokio::sync::broadcast::channel(1024).0,
+        counts: counts::Counts::new()?,
+        audit: audit::Audit::new(folder.path().join("audit.jsonl")),
+        tokens: SiteTokens::open(folder)?,
+        sessions: Default::default(),
+        tls: tokio::sync::watch::Sender::new(tls),
         started: now(),
         launches_from: tokio::time::Instant::now() + LISTEN_FIRST * u32::from(has_business && has_partners),
         anchor: Default::default(),
     });
-    inbox.start(site, &daemon)?;
+    daemon.note_policy(Actor::new(name.as_str(), "start"));
+    inbox.start(site, reporter, &daemon)?;
     let watched = daemon.store.clone();
     std::thread::Builder::new().name("watchdog".into()).spawn(move || {
         watched.until_stuck(PATIENCE);
@@ -194,15 +207,18 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let reloader = daemon.clone();
     tokio::spawn(async move {
         while hang_up.recv().await.is_some() {
-            if let Err(error) = reloader.reload().await {
+            if let Err(error) = reloader.reload(Actor::new(reloader.net.name().as_str(), "signal")).await {
                 tracing::error!("policy {} stays in force: {error:#}", reloader.loaded().version());
             }
         }
     });
     tracing::info!("site {name} listens on {listen}");
 
+    url.iter().for_each(|url| tracing::info!("its API is at {url}"));
+    sd_notify::notify(&[sd_notify::NotifyState::Ready]).ok();
+
     tokio::select! {
-        result = crate::api::serve(listener, daemon.clone()) => result.context("the API failed")?,
+        () = crate::api::serve(listener, port, daemon.clone()) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -210,6 +226,16 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     daemon.engine.call(|_| ()).await;
     tracing::info!("stopped; running jobs carry on");
     Ok(())
+}
+
+pub(crate) fn local_settings(folder: &Folder, config: &Config) -> Result<local::Settings> {
+    Ok(local::Settings {
+        site: folder.path().canonicalize()?,
+        // Still this version's wrapper after the file has been replaced by an upgrade.
+        program: "/proc/self/exe".into(),
+        share: config.sandbox.share.iter().map(|path| path.get_ref().clone()).collect(),
+        gpus: config.policy(vec![], &Ok(())).pools.iter().map(|pool| pool.total().gpus).sum(),
+    })
 }
 
 /// With its live records, and whether all of it has been checked.

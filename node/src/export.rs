@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use intertie_protocol::{
     Agreement, Contract, Document, Ending, Evidence, Leg, Name, Receipt, Signed, SiteId,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: &str = "intertie-contract/1";
@@ -35,7 +36,7 @@ struct Export {
 
 /// A contract in readable form. It follows from the signed documents alone, so both sites show the same.
 /// Its fields are part of the export format.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Summary {
     pub(crate) id: String,
@@ -63,6 +64,7 @@ pub(crate) struct Summary {
     pub(crate) kind: String,
     /// Of an appointment.
     pub(crate) start: Option<String>,
+    #[schemars(with = "Option<String>")]
     pub(crate) profile: Option<Name>,
     pub(crate) amends: Option<String>,
     /// The reservations that it lies within, from the innermost to the one that has the nodes from their owner.
@@ -71,7 +73,7 @@ pub(crate) struct Summary {
     pub(crate) receipt: Option<ReceiptSummary>,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ReceiptSummary {
     pub(crate) id: String,
@@ -84,7 +86,7 @@ pub(crate) struct ReceiptSummary {
     pub(crate) cost: u64,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct WholeSummary {
     pub(crate) id: String,
@@ -117,6 +119,15 @@ pub(crate) fn ending_name(ending: Ending) -> &'static str {
     }
 }
 
+pub(crate) fn contract_state(contract: &Contract) -> &'static str {
+    match contract {
+        Contract { received: Some(_), .. } => "settled",
+        Contract { receipt: Some(_), .. } => "ended",
+        Contract { permit: Some(_), .. } => "permitted",
+        _ => "granted",
+    }
+}
+
 impl Summary {
     pub(crate) fn of(contract: &Contract, vo: String, name_of: impl Fn(SiteId) -> String) -> Self {
         let (proposal, total) = (&contract.proposal, contract.proposal.shape.total());
@@ -125,12 +136,7 @@ impl Summary {
             holder: name_of(proposal.path[0]),
             cpus: proposal.shape.total().cpus,
         };
-        let state = match contract {
-            Contract { received: Some(_), .. } => "settled",
-            Contract { receipt: Some(_), .. } => "ended",
-            Contract { permit: Some(_), .. } => "permitted",
-            _ => "granted",
-        };
+
         let receipt = |receipt: &Signed<Receipt>| ReceiptSummary {
             id: receipt.id().to_string(),
             ending: ending_name(receipt.outcome.ending).into(),
@@ -143,7 +149,7 @@ impl Summary {
         };
         Self {
             id: contract.id().to_string(),
-            state: state.into(),
+            state: contract_state(contract).into(),
             consumer: name_of(contract.consumer()),
             consumer_id: contract.consumer().to_string(),
             provider: name_of(contract.provider()),

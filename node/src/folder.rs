@@ -1,12 +1,15 @@
 //! A site's folder, and where things are in it.
 
 use std::fs::{DirBuilder, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use rustix::process::geteuid;
+
+const PACKAGED: &str = "/var/lib/intertie";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(PathBuf);
@@ -32,7 +35,51 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+/// Whole or not at all, and private: to the folder's owner, even if root writes it.
+pub(crate) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(content)?;
+    std::os::unix::fs::fchown(&file, Some(folder.metadata()?.uid()), None)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    sync(folder)
+}
+
 impl Folder {
+    /// The package's site for its own user, and for anyone who has none of their own, unless they are to make or run one.
+    pub(crate) fn usual(is_own: bool) -> Result<Self> {
+        let (packaged, own) =
+            (Self(PACKAGED.into()), std::env::home_dir().map(|home| home.join(".intertie")));
+        let is_its_user = packaged.0.metadata().is_ok_and(|folder| folder.uid() == geteuid().as_raw());
+        let is_its_guest =
+            !is_own && packaged.keys().exists() && !own.as_ref().is_some_and(|own| own.exists());
+        if is_its_user || is_its_guest {
+            return Ok(packaged);
+        }
+        Self::new(&own.context("name the site's folder with --dir or INTERTIE_DIR")?)
+    }
+
+    pub(crate) fn start_command(&self) -> String {
+        match self.0 == Path::new(PACKAGED) {
+            true => "systemctl start intertie".into(),
+            false => format!("intertie --dir {} serve", self.0.display()),
+        }
+    }
+
+    pub(crate) fn tokens(&self) -> PathBuf {
+        self.0.join("tokens.json")
+    }
+
+    /// Files that root made in it would be closed to the daemon.
+    pub(crate) fn require_owner(&self) -> Result<()> {
+        let owner = self.keys().metadata().or_else(|_| self.0.metadata()).map(|folder| folder.uid());
+        let Some(uid) = owner.ok().filter(|uid| *uid != geteuid().as_raw()) else { return Ok(()) };
+        let user =
+            uzers::get_user_by_uid(uid).map_or(format!("'#{uid}'"), |user| user.name().display().to_string());
+        bail!("{} belongs to the user {user}; run this as that user, with `sudo -u {user}`", self.0.display())
+    }
+
     pub(crate) fn new(path: &Path) -> Result<Self> {
         Ok(Self(std::path::absolute(path).context("the site's folder needs a path")?))
     }
@@ -86,6 +133,7 @@ impl Folder {
 
     /// Held for as long as the file is open.
     pub(crate) fn lock(&self) -> Result<File> {
+        self.require_owner()?;
         let path = self.0.join("daemon.lock");
         let file = File::options()
             .create(true)

@@ -1,13 +1,11 @@
 //! The files under `keys/`. Each has hexadecimal digits, one value a line.
 
-use std::io::Write;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use intertie_protocol::{Certificate, Charter, Keyring, Name, Revocation, RootKey, Signed, Time, WorkingKey};
 
-use crate::folder::{Folder, make_private, random, sync};
+use crate::folder::{Folder, make_private, random, replace};
 use crate::site::Identity;
 
 fn read(path: &Path) -> Result<Vec<Vec<u8>>> {
@@ -26,14 +24,9 @@ fn read_secret(path: &Path) -> Result<[u8; 32]> {
 }
 
 impl Folder {
-    /// Whole or not at all, and for the folder's owner even if root writes it.
     fn write_key(&self, name: &str, values: &[&[u8]]) -> Result<()> {
-        let (mut file, owner) = (tempfile::NamedTempFile::new_in(self.keys())?, self.keys().metadata()?);
-        values.iter().try_for_each(|value| writeln!(file, "{}", hex::encode(value)))?;
-        std::os::unix::fs::fchown(&file, Some(owner.uid()), None)?;
-        file.as_file().sync_all()?;
-        file.persist(self.keys().join(name))?;
-        Ok(sync(&self.keys())?)
+        let lines: String = values.iter().map(|value| hex::encode(value) + "\n").collect();
+        Ok(replace(&self.keys().join(name), lines.as_bytes())?)
     }
 
     pub(crate) fn create_identity(&self, name: &Name, now: Time) -> Result<Identity> {

@@ -24,6 +24,8 @@ mod jobfile;
 mod keys;
 mod net;
 mod pace;
+#[cfg(test)]
+mod references;
 #[doc(hidden)]
 pub mod site;
 mod store;

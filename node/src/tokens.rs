@@ -1,5 +1,6 @@
 //! Bearer tokens of the WLCG and SciTokens profiles. A token is checked at its user's home, and goes no further.
 
+pub(crate) mod issued;
 mod keys;
 
 use std::path::Path;

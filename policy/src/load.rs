@@ -78,6 +78,10 @@ impl Entered {
         }
     }
 
+    pub(crate) fn bookings(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
+        self.0.iter().map(|(fit, slot, _)| (fit, slot))
+    }
+
     fn enter(&mut self, calendar: &mut Calendar, fit: Fit, slot: Slot, is_held: bool) {
         calendar.book(&fit, &slot);
         is_held.then(|| calendar.hold(&fit, &slot));

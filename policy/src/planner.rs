@@ -103,6 +103,12 @@ impl<K: Ord + Copy> Planner<K> {
         &self.calendar
     }
 
+    /// All that is in the calendar. A batch system's load has no key.
+    pub fn bookings(&self) -> impl Iterator<Item = (Option<K>, &Fit, &Slot)> {
+        let own = self.waiting.iter().chain(&self.fixed).map(|(key, one)| (Some(*key), one.fit(), &one.slot));
+        own.chain(self.load.bookings().map(|(fit, slot)| (None, fit, slot)))
+    }
+
     pub fn set_cap(&mut self, cap: Cap, limit: Amount) {
         self.calendar.set_cap(cap, limit);
     }

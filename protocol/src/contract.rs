@@ -262,6 +262,11 @@ impl Contract {
         self.proposal.provider
     }
 
+    /// The party that is not `site`; `site` itself if the contract is with itself.
+    pub fn other(&self, site: SiteId) -> SiteId {
+        if self.consumer() == site { self.provider() } else { self.consumer() }
+    }
+
     /// The proposal under which the job runs.
     pub fn last(&self) -> &Signed<Proposal> {
         self.onward.last().map_or(&self.proposal, |leg| &leg.proposal)

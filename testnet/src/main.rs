@@ -17,7 +17,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use intertie::cli::manual;
 use intertie::cli::screen::{self, Screen};
 
 /// Try Intertie on one machine
@@ -51,6 +52,11 @@ enum Command {
     Chaos(chaos::Chaos),
     /// Run one benchmark beside what it is compared with
     Bench(bench::Bench),
+    /// Print a script that completes commands in your shell
+    Completions { shell: manual::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManualPages { folder: PathBuf },
 }
 
 /// `7`, `0..200` or `1..=200`.
@@ -84,6 +90,8 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
         Command::Faults(faults) => return faults.run(screen),
         Command::Chaos(chaos) => return chaos.run(screen),
         Command::Bench(bench) => bench.run(screen)?,
+        Command::Completions { shell } => manual::complete(shell, Arguments::command())?,
+        Command::ManualPages { folder } => manual::write_pages(Arguments::command(), &folder)?,
         Command::Up(up) => up.run(screen)?,
         Command::Down { dir } => federation::down(&dir, screen)?,
     }

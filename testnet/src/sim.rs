@@ -420,6 +420,7 @@ impl<O: Observer> World<O> {
             Output::Member(..)
             | Output::Joined { .. }
             | Output::Answered { .. }
+            | Output::Petitioned(..)
             | Output::Booked(..)
             | Output::RolledBack(..)
             | Output::Availability(..) => {}

@@ -1,75 +1,48 @@
 //! Who is calling, and what they may do.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use axum::Extension;
-use axum::extract::connect_info::Connected;
-use axum::extract::{ConnectInfo, Request};
-use axum::http::StatusCode;
+use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
-use axum::serve::IncomingStream;
-use tokio::net::UnixListener;
 
-use super::{Failure, State};
-use crate::daemon::now;
-use crate::pace::Pace;
-use crate::tokens::{self, Bearer, Right};
+use super::listeners::Origin;
+use super::{Failure, State, sessions};
+use crate::daemon::{Actor, Daemon, now};
+use crate::tokens::{self, Bearer, Right, issued};
 
-/// Of one Unix user. The daemon asks for 65,536 descriptors.
-const MOST_CONNECTIONS: usize = 2048;
-/// Of the pace of any user but root and the daemon's own.
-const REQUEST: Duration = Duration::from_millis(1);
 const USER_KEPT_FOR: Duration = Duration::from_secs(1);
 
-/// The Unix user at the other end. Each connection holds a reference to that user's pace, which counts them.
+/// What a caller has shown. It is judged anew for each request, so a role that is taken away is gone at once.
 #[derive(Clone)]
-pub(super) struct Credentials(Option<u32>, Arc<Share>);
-
-/// One for each connection, however often its credentials are cloned.
-struct Share(Arc<Pace>);
-
-impl Connected<IncomingStream<'_, UnixListener>> for Credentials {
-    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        static USERS: Mutex<BTreeMap<Option<u32>, Arc<Pace>>> = Mutex::new(BTreeMap::new());
-        let uid = stream.io().peer_cred().ok().map(|credentials| credentials.uid());
-        let pace = USERS.lock().expect("a panic ends the process").entry(uid).or_default().clone();
-        if Arc::strong_count(&pace) - 1 > MOST_CONNECTIONS {
-            let message =
-                format!("you have {MOST_CONNECTIONS} connections to the site, the most that it allows");
-            let body = serde_json::json!({ "error": Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", message).1 }).to_string();
-            let answer =
-                format!("HTTP/1.1 429 Too Many Requests\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-            rustix::io::write(stream.io(), answer.as_bytes()).ok();
-            rustix::net::shutdown(stream.io(), rustix::net::Shutdown::Both).ok();
-        }
-        Self(uid, Arc::new(Share(pace)))
-    }
+pub(super) enum Proof {
+    Unix(u32),
+    SiteToken(String),
+    IssuersToken(String),
+    Session(String),
 }
 
 #[derive(Clone)]
 pub(super) struct Caller {
     pub(super) user: String,
     pub(super) is_admin: bool,
-    /// A caller with a token is its user, and no admin.
+    /// A caller with an issuer's token is its user, and no admin.
     pub(super) token: Option<Bearer>,
+    pub(super) proof: Proof,
+    /// For the audit log.
+    via: String,
+    is_metrics_only: bool,
 }
 
 pub(super) type Who = Extension<Caller>;
 
-fn forbidden(message: impl ToString) -> Failure {
-    Failure::new(StatusCode::FORBIDDEN, "forbidden", message)
-}
-
 pub(super) fn token_refused(status: StatusCode, cause: &str) -> Failure {
-    Failure::new(
-        status,
-        "token",
-        format!("the token is refused: {cause}\nhint: --no-token makes the call as your Unix user"),
-    )
+    Failure::new(status, "token", format!("the token is refused: {cause}"))
 }
 
 impl Caller {
@@ -83,6 +56,10 @@ impl Caller {
     /// `user` is that of a home job.
     pub(super) fn owns(&self, user: &str) -> bool {
         self.is_admin || self.user == user
+    }
+
+    pub(super) fn actor(&self) -> Actor {
+        Actor { who: self.user.clone(), via: self.via.clone() }
     }
 }
 
@@ -112,54 +89,103 @@ async fn unix_user(uid: u32) -> Result<(String, Vec<String>), Failure> {
     Ok(user)
 }
 
+fn check_not_leased(daemon: &Daemon, uid: u32) -> Result<(), Failure> {
+    let is_leased = daemon.loaded().batch.accounts.iter().any(|account| account.uid == uid);
+    let refusal = || Failure::forbidden("an account that is leased to jobs may not use the site");
+    (!is_leased).then_some(()).ok_or_else(refusal)
+}
+
+impl Proof {
+    pub(super) async fn caller(&self, daemon: &Daemon) -> Result<Caller, Failure> {
+        let (loaded, proof) = (daemon.loaded(), self.clone());
+        let unknown = |cause: &str| token_refused(StatusCode::UNAUTHORIZED, cause);
+        match self {
+            &Self::Unix(uid) => {
+                check_not_leased(daemon, uid)?;
+                let ((user, labels), access) = (unix_user(uid).await?, &loaded.config.access);
+                let listed = |list: &[String]| list.iter().any(|label| labels.contains(label));
+                let is_admin =
+                    uid == 0 || uid == rustix::process::geteuid().as_raw() || listed(&access.admins);
+                if !is_admin && !listed(&access.users) {
+                    return Err(Failure::forbidden(format!(
+                        "{user} may not use this site; its admin can add them to `users` under [access]"
+                    )));
+                }
+                Ok(Caller {
+                    user,
+                    is_admin,
+                    token: None,
+                    proof,
+                    via: "socket".into(),
+                    is_metrics_only: false,
+                })
+            }
+            Self::SiteToken(text) => {
+                let token = daemon.tokens.find(text, now()).map_err(|cause| unknown(&cause))?;
+                let owner = Box::pin(Self::Unix(token.uid).caller(daemon)).await?;
+                if owner.user != token.user {
+                    return Err(unknown("its user has been removed or renamed"));
+                }
+                let via = format!("token {}", token.id.short());
+                Ok(Caller { proof, via, is_metrics_only: token.metrics_only, ..owner })
+            }
+            Self::IssuersToken(text) => {
+                let cache = daemon.folder.path().join("issuers");
+                let bearer = tokens::verify(text, &loaded.issuers, &cache, now()).await;
+                let bearer = bearer.map_err(|cause| unknown(&cause))?;
+                let useful =
+                    bearer.check(Right::Read).or(bearer.check(Right::Cancel)).or(bearer.check(Right::Create));
+                useful.map_err(|cause| token_refused(StatusCode::FORBIDDEN, &cause))?;
+                let (user, via) = (bearer.user.clone(), "issuer's token".into());
+                Ok(Caller { user, is_admin: false, token: Some(bearer), proof, via, is_metrics_only: false })
+            }
+            Self::Session(text) => {
+                let opener = daemon.sessions.opener(text).filter(|_| loaded.config.api.dashboard);
+                let opener =
+                    opener.ok_or_else(|| unknown("the session is over; run `intertie dashboard`"))?;
+                Ok(Caller { proof, via: "dashboard".into(), ..Box::pin(opener.caller(daemon)).await? })
+            }
+        }
+    }
+}
+
+/// Empty if the header has another scheme.
+pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let words = headers.get(AUTHORIZATION)?.to_str().unwrap_or_default().split_once(' ');
+    Some(words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |words| words.1.trim()))
+}
+
 pub(super) async fn identify(
     daemon: State,
-    ConnectInfo(peer): ConnectInfo<Credentials>,
+    Extension(origin): Extension<Origin>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    let loaded = daemon.loaded();
-    if ![0, rustix::process::geteuid().as_raw()].map(Some).contains(&peer.0) {
-        peer.1.0.spend(REQUEST).await;
+    if let Origin::Unix(Some(uid)) = origin {
+        check_not_leased(&daemon, uid)?;
     }
-    if loaded.batch.accounts.iter().any(|account| Some(account.uid) == peer.0) {
-        return Err(forbidden("an account that is leased to jobs may not use the site"));
-    }
-    let header =
-        request.headers().get(AUTHORIZATION).map(|value| value.to_str().unwrap_or_default().to_owned());
-    // A site that trusts no issuer has no use for the token that a user keeps for something else.
-    let caller = if let Some(header) = header.filter(|_| !loaded.issuers.is_empty()) {
-        let token = header
-            .split_once(' ')
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map_or("", |(_, token)| token.trim());
-        let bearer =
-            tokens::verify(token, &loaded.issuers, &daemon.folder.path().join("issuers"), now()).await;
-        let bearer = bearer.map_err(|cause| token_refused(StatusCode::UNAUTHORIZED, &cause))?;
-        let useful =
-            bearer.check(Right::Read).or(bearer.check(Right::Cancel)).or(bearer.check(Right::Create));
-        useful.map_err(|cause| token_refused(StatusCode::FORBIDDEN, &cause))?;
-        Caller { user: bearer.user.clone(), is_admin: false, token: Some(bearer) }
-    } else {
-        let uid = peer.0.ok_or_else(|| forbidden("the caller has no credentials"))?;
-        let (user, labels) = unix_user(uid).await?;
-        let listed = |list: &[String]| list.iter().any(|label| labels.contains(label));
-        let is_admin =
-            uid == 0 || uid == rustix::process::geteuid().as_raw() || listed(&loaded.config.access.admins);
-        if !is_admin && !listed(&loaded.config.access.users) {
-            return Err(forbidden(format!(
-                "{user} may not use this site; its admin can add them to `users` under [access]"
-            )));
+    let proof = match (bearer(request.headers()), origin) {
+        (Some(text), _) if text.starts_with(sessions::PREFIX) => Proof::Session(text.into()),
+        (Some(text), _) if text.starts_with(issued::PREFIX) => Proof::SiteToken(text.into()),
+        (Some(text), _) if !daemon.loaded().issuers.is_empty() => Proof::IssuersToken(text.into()),
+        // A site that trusts no issuer has no use for the token that a user keeps for something else.
+        (_, Origin::Unix(Some(uid))) => Proof::Unix(uid),
+        _ => {
+            let message = "this needs a bearer token, which `intertie token create` makes at the site";
+            return Err(Failure::new(StatusCode::UNAUTHORIZED, "token", message));
         }
-        Caller { user, is_admin, token: None }
     };
+    let caller = proof.caller(&daemon).await?;
+    if caller.is_metrics_only && request.uri().path() != "/metrics" {
+        return Err(token_refused(StatusCode::FORBIDDEN, "it is only for /metrics"));
+    }
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }
 
 pub(super) async fn admins_only(caller: Who, request: Request, next: Next) -> Result<Response, Failure> {
     if !caller.is_admin {
-        return Err(forbidden(format!(
+        return Err(Failure::forbidden(format!(
             "only the site's admins may do that, and the user {} is not one",
             caller.user
         )));

@@ -1,11 +1,12 @@
 //! The JSON of invitations, offers and agreements. Sums of money are in millionths of a credit.
 
 use intertie_protocol::{Amount, Budget, Credits, Rates, Span};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::types::Amounts;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Price {
     cpu_hour: u64,
@@ -25,7 +26,7 @@ impl From<Price> for Rates {
 }
 
 /// A part that is null is unlimited.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct BudgetView {
     cpu_hours: Option<u64>,
@@ -52,7 +53,7 @@ impl From<BudgetView> for Budget {
 }
 
 /// One direction. What is null is unlimited.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct TermsView {
     pub(crate) cpus: Option<u64>,
     pub(crate) memory_bytes: Option<u64>,
@@ -94,7 +95,7 @@ fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(value: D) -> Result<Opt
 }
 
 /// As [`TermsView`]. What is left out stays as it is.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct TermsChange {
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
@@ -116,8 +117,15 @@ pub(crate) struct TermsChange {
     pub(crate) transit: Option<bool>,
 }
 
+impl TermsChange {
+    pub(crate) fn at_once(amount: Amount) -> Self {
+        let Amounts { cpus, memory_bytes, gpus } = amount.into();
+        Self { cpus: Some(cpus), memory_bytes: Some(memory_bytes), gpus: Some(gpus), ..Self::default() }
+    }
+}
+
 /// For an invitation, a first offer, or an answer to one. What is left out stays as it is.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct NewTerms {
     /// Of a first offer.
@@ -135,7 +143,7 @@ pub(crate) struct NewTerms {
 }
 
 /// For a rejection or an end.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Parting {
     pub(crate) reason: String,
@@ -144,7 +152,7 @@ pub(crate) struct Parting {
 }
 
 /// `give` and `take` are the inviter's, with VOs by their ids.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct InvitationView {
     pub(crate) invitation: String,
     pub(crate) site: String,
@@ -158,14 +166,14 @@ pub(crate) struct InvitationView {
     pub(crate) lasts_s: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Join {
     pub(crate) invitation: String,
 }
 
 /// An offer, signed by both sites or not. `give` and `take` are this site's.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct AgreementView {
     pub(crate) id: String,
     pub(crate) partner: String,
@@ -188,7 +196,7 @@ pub(crate) struct AgreementView {
     pub(crate) history: Vec<Version>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Version {
     pub(crate) id: String,
     pub(crate) version: u32,
@@ -201,7 +209,7 @@ pub(crate) struct Version {
     pub(crate) changes: Vec<Changed>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Changed {
     pub(crate) term: String,
     pub(crate) old: String,

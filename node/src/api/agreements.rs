@@ -5,9 +5,10 @@ use axum::extract::Path;
 use intertie_policy::Deal;
 use intertie_protocol::{Hash, Offer, Refusal, Signed, Span, Time};
 
+use super::access::{Caller, Who};
 use super::agreement_types::{AgreementView, Changed, NewTerms, Parting, Version};
 use super::naming::{site_named, vo_label};
-use super::{Answer, Failure, Given, State, complete, terms};
+use super::{Answer, Failure, Given, State, audit, complete, terms};
 use crate::daemon::now;
 use crate::site::{Fate, Series, Site};
 
@@ -109,6 +110,13 @@ fn in_force_first(fate: Fate) -> u8 {
     u8::from(fate == Fate::Active) * 2 + u8::from(fate == Fate::Expired)
 }
 
+/// For the audit log.
+fn in_words(agreement: &AgreementView) -> (String, String) {
+    let AgreementView { partner, id, give, take, reason, .. } = agreement;
+    let reason = reason.iter().map(|reason| format!("; {reason}")).collect::<String>();
+    (partner.clone(), format!("{}: lends {}, borrows {}{reason}", &id[..12], give.at_once(), take.at_once()))
+}
+
 fn refused(site: &Site, refusal: Refusal) -> Failure {
     Failure::refusal(site.name_of(site.id()), refusal)
 }
@@ -129,7 +137,11 @@ pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<Agr
     daemon.engine.call(move |site| with_history(site, find(site, &typed, open_first)?)).await
 }
 
-pub(super) async fn propose(daemon: State, Given(asked): Given<NewTerms>) -> Answer<AgreementView> {
+pub(super) async fn propose(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<NewTerms>,
+) -> Answer<AgreementView> {
     terms::only(&asked, &["site", "note"])?;
     let propose = move |site: &mut Site| {
         let partner =
@@ -142,7 +154,7 @@ pub(super) async fn propose(daemon: State, Given(asked): Given<NewTerms>) -> Ans
         let id = site.propose(now(), partner, deal, asked.note.unwrap_or_default());
         with_history(site, id.map_err(|refusal| refused(site, refusal))?)
     };
-    daemon.engine.call(propose).await
+    audit::change(&daemon, (&caller, "agreement.propose"), in_words, propose).await
 }
 
 /// `counter`, `amend` and `renew` each offer a further version.
@@ -165,30 +177,43 @@ fn follow(site: &mut Site, typed: &str, asked: NewTerms, how: &str) -> Answer<Ag
 
 pub(super) async fn counter(
     daemon: State,
+    caller: Who,
     Path(id): Path<String>,
     Given(asked): Given<NewTerms>,
 ) -> Answer<AgreementView> {
-    daemon.engine.call(move |site| follow(site, &id, asked, "counter")).await
+    audit::change(&daemon, (&caller, "agreement.counter"), in_words, move |site| {
+        follow(site, &id, asked, "counter")
+    })
+    .await
 }
 
 pub(super) async fn amend(
     daemon: State,
+    caller: Who,
     Path(id): Path<String>,
     Given(asked): Given<NewTerms>,
 ) -> Answer<AgreementView> {
-    daemon.engine.call(move |site| follow(site, &id, asked, "amend")).await
+    audit::change(&daemon, (&caller, "agreement.amend"), in_words, move |site| {
+        follow(site, &id, asked, "amend")
+    })
+    .await
 }
 
 pub(super) async fn renew(
     daemon: State,
+    caller: Who,
     Path(id): Path<String>,
     Given(asked): Given<NewTerms>,
 ) -> Answer<AgreementView> {
-    daemon.engine.call(move |site| follow(site, &id, asked, "renew")).await
+    audit::change(&daemon, (&caller, "agreement.renew"), in_words, move |site| {
+        follow(site, &id, asked, "renew")
+    })
+    .await
 }
 
 async fn decide(
     daemon: State,
+    deed: (&Caller, &'static str),
     (typed, suits): (String, fn(Fate) -> u8),
     decision: impl FnOnce(&mut Site, Hash) -> Result<(), Refusal> + Send + 'static,
 ) -> Answer<AgreementView> {
@@ -197,15 +222,17 @@ async fn decide(
         decision(site, id).map_err(|refusal| refused(site, refusal))?;
         with_history(site, id)
     };
-    daemon.engine.call(decide).await
+    audit::change(&daemon, deed, in_words, decide).await
 }
 
-pub(super) async fn accept(daemon: State, Path(typed): Path<String>) -> Answer<AgreementView> {
-    decide(daemon, (typed, open_first), |site, id| site.accept(now(), id)).await
+pub(super) async fn accept(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<AgreementView> {
+    decide(daemon, (&caller, "agreement.accept"), (typed, open_first), |site, id| site.accept(now(), id))
+        .await
 }
 
 pub(super) async fn reject(
     daemon: State,
+    caller: Who,
     Path(typed): Path<String>,
     Given(asked): Given<Parting>,
 ) -> Answer<AgreementView> {
@@ -213,14 +240,20 @@ pub(super) async fn reject(
         return Err(Failure::invalid("a rejection has only a reason, of at most 1024 bytes"));
     }
     let refusal = Refusal::never("offer.rejected", asked.reason);
-    decide(daemon, (typed, open_first), |site, id| site.reject(now(), id, refusal)).await
+    decide(daemon, (&caller, "agreement.reject"), (typed, open_first), |site, id| {
+        site.reject(now(), id, refusal)
+    })
+    .await
 }
 
 pub(super) async fn end(
     daemon: State,
+    caller: Who,
     Path(typed): Path<String>,
     Given(asked): Given<Parting>,
 ) -> Answer<AgreementView> {
-    decide(daemon, (typed, in_force_first), move |site, id| site.end(now(), id, asked.now, asked.reason))
-        .await
+    decide(daemon, (&caller, "agreement.end"), (typed, in_force_first), move |site, id| {
+        site.end(now(), id, asked.now, asked.reason)
+    })
+    .await
 }

@@ -5,19 +5,20 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
-use futures::TryStreamExt;
+
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
+use super::access::Who;
+use super::openapi::{JsonLines, Raw, Upload};
 use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
 use crate::daemon::{now, restart as start_anew};
 use crate::site::Site;
 use crate::store::Store;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct StoreView {
     pub(crate) sound: bool,
     pub(crate) records: u64,
@@ -32,13 +33,13 @@ impl StoreView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewArchive {
     pub(crate) before: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct ArchiveView {
     pub(crate) file: Option<String>,
     pub(crate) contracts: u64,
@@ -46,11 +47,19 @@ pub(crate) struct ArchiveView {
     pub(crate) held_back: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Restart {
     #[serde(default)]
     pub(crate) take_clock: bool,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Restarting {}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Imported {
+    pub(crate) contracts: u64,
 }
 
 fn failed(error: impl Into<anyhow::Error>) -> Failure {
@@ -58,7 +67,7 @@ fn failed(error: impl Into<anyhow::Error>) -> Failure {
 }
 
 /// Through a file without a name, so that a slow reader holds nothing up.
-pub(super) async fn backup(daemon: State) -> Result<impl IntoResponse, Failure> {
+pub(super) async fn backup(daemon: State) -> Result<Raw<JsonLines>, Failure> {
     let (me, folder) = (daemon.net.id(), daemon.folder.clone());
     let write = move |store: &Store| {
         let mut file = BufWriter::new(tempfile::tempfile_in(folder.path())?);
@@ -72,18 +81,23 @@ pub(super) async fn backup(daemon: State) -> Result<impl IntoResponse, Failure> 
         .map_err(failed)?
         .map_err(|error| failed(error.context("no backup was made")))?;
     let lines = tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
-    Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines)))
+    Ok(Raw::new(Body::from_stream(lines)))
 }
 
 pub(super) async fn check(daemon: State) -> Answer<StoreView> {
     daemon.scan(StoreView::of).await.map_err(failed)?.map(Json).map_err(failed)
 }
 
-pub(super) async fn archive(daemon: State, Given(asked): Given<NewArchive>) -> Answer<ArchiveView> {
-    let (before, own) = (super::ledger::instant(&asked.before)?, daemon.0.clone());
+pub(super) async fn archive(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<NewArchive>,
+) -> Answer<ArchiveView> {
+    let (before, own) = (super::usage::instant(&asked.before)?, daemon.0.clone());
     if before > now() {
         return Err(Failure::invalid("that time is still to come; `0s` archives all that is settled"));
     }
+    daemon.record(caller.actor().did("store.archive", "store", format!("before {before:.0}"))).await;
     // It goes on if the caller leaves.
     let moved =
         tokio::spawn(async move { own.archive(before).await }).await.map_err(failed)?.map_err(failed)?;
@@ -96,31 +110,33 @@ pub(super) async fn archive(daemon: State, Given(asked): Given<NewArchive>) -> A
     Ok(Json(daemon.engine.call(view).await))
 }
 
-pub(super) async fn import(daemon: State, body: Body) -> Answer<serde_json::Value> {
+pub(super) async fn import(daemon: State, Upload(body): Upload) -> Answer<Imported> {
     let receive = async {
         let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(daemon.folder.path())?);
-        let mut body =
-            tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
-        tokio::io::copy(&mut body, &mut file).await.and(file.flush().await)?;
+        tokio::io::copy(&mut super::reader(body), &mut file).await.and(file.flush().await)?;
         let mut file = file.into_std().await;
         file.rewind().map(|()| file)
     };
     let taken = daemon.import(receive.await.map_err(failed)?).await;
     let taken =
         taken.map_err(|error| Failure::invalid(format!("that is no sound ledger file: {error:#}")))?;
-    Ok(Json(serde_json::json!({ "contracts": taken })))
+    Ok(Json(Imported { contracts: taken }))
 }
 
-pub(super) async fn restart(daemon: State, Given(asked): Given<Restart>) -> Answer<serde_json::Value> {
+pub(super) async fn restart(daemon: State, caller: Who, Given(asked): Given<Restart>) -> Answer<Restarting> {
     let loaded = Loaded::read(&daemon.folder.config(), rustix::process::geteuid().is_root(), now());
-    let could_start = loaded.and_then(|_| daemon.folder.identity());
+    let could_start = loaded
+        .and_then(|new| super::tls::prepare(&new.config, &daemon.folder))
+        .and_then(|_| daemon.folder.identity());
     could_start.map_err(|error| {
         Failure::invalid(format!("the daemon goes on, since it could not start anew: {error:#}"))
     })?;
+    let detail = if asked.take_clock { "with the system's clock" } else { "" };
+    daemon.record(caller.actor().did("site.restart", daemon.net.name().as_str(), detail)).await;
     tokio::spawn(async move {
         // Time for the answer to leave.
         tokio::time::sleep(Duration::from_millis(50)).await;
         if asked.take_clock { daemon.take_system_clock() } else { start_anew("an admin has asked it to") }
     });
-    Ok(Json(serde_json::json!({})))
+    Ok(Json(Restarting {}))
 }

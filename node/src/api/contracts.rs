@@ -2,12 +2,12 @@
 
 use axum::Json;
 use axum::extract::Path;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
-use intertie_protocol::{Contract, Hash, JobId, SiteId};
+
+use intertie_protocol::{Contract, Evidence, Hash, JobId, SiteId};
 
 use super::access::{Caller, Who};
 use super::jobs::is_own;
+use super::openapi::{JsonFile, Raw};
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
@@ -20,7 +20,7 @@ fn view(site: &Site, contract: &Contract) -> Summary {
 }
 
 /// A guest's user is another site's, whatever the name.
-fn may_see(caller: &Caller, me: SiteId, record: &Record) -> bool {
+pub(super) fn may_see(caller: &Caller, me: SiteId, record: &Record) -> bool {
     let Record::Entry(Entry { contract, .. }) = record else { return false };
     caller.is_admin || contract.proposal.path[0] == me && caller.owns(&contract.proposal.user)
 }
@@ -64,16 +64,18 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
     summary.map(Json).ok_or_else(|| Failure::failed("the contract is missing from the store"))
 }
 
+pub(super) async fn evidence(daemon: &State, caller: &Caller, typed: &str) -> Result<Evidence, Failure> {
+    let id = find(daemon, caller, typed)?;
+    let evidence = daemon.engine.call(move |site| site.evidence(id)).await;
+    evidence.ok_or_else(|| Failure::failed("a document of the contract is missing from the store"))
+}
+
 pub(super) async fn export(
     daemon: State,
     caller: Who,
     Path(typed): Path<String>,
-) -> Result<impl IntoResponse, Failure> {
-    let id = find(&daemon, &caller, &typed)?;
-    let evidence = daemon.engine.call(move |site| site.evidence(id)).await;
-    let evidence =
-        evidence.ok_or_else(|| Failure::failed("a document of the contract is missing from the store"))?;
-    let text = export::write(&evidence)
+) -> Result<Raw<JsonFile>, Failure> {
+    let text = export::write(&evidence(&daemon, &caller, &typed).await?)
         .map_err(|error| Failure::failed(format!("the stored contract is unsound: {error:#}")))?;
-    Ok(([(CONTENT_TYPE, "application/json")], text))
+    Ok(Raw::new(text))
 }

@@ -2,8 +2,9 @@
 
 use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
-use axum::http::StatusCode;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::request::Parts;
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use intertie_protocol::{Outlook, Refusal, SiteId, Span};
 use serde::de::DeserializeOwned;
@@ -20,6 +21,10 @@ impl Failure {
 
     pub(super) fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "invalid", message)
+    }
+
+    pub(super) fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", message)
     }
 
     pub(super) fn missing(message: impl ToString) -> Self {
@@ -50,6 +55,11 @@ impl Failure {
         Self::refused(refusal.reason.clone(), vec![RefusalView::of(site, refusal)])
     }
 
+    /// Another site is away, which is no fault of this one.
+    pub(super) fn unanswered(message: impl ToString) -> Self {
+        Self::new(StatusCode::FAILED_DEPENDENCY, "unanswered", message)
+    }
+
     pub(super) fn failed(message: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "failed", message)
     }
@@ -57,8 +67,25 @@ impl Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.0, Json(ErrorBody { error: self.1 })).into_response()
+        let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
+        (self.0, challenge, Json(ErrorBody { error: self.1 })).into_response()
     }
+}
+
+/// Gives the router's own errors, such as a wrong method, the shape of the others. It also keeps a browser from
+/// storing an answer, or taking a job's output for a page.
+pub(super) async fn in_one_shape(mut response: Response) -> Response {
+    let is_json = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if response.status().is_client_error() && !is_json {
+        let message = match response.status() {
+            StatusCode::METHOD_NOT_ALLOWED => "the route does not take this method",
+            _ => "the path is not text in UTF-8",
+        };
+        response = Failure::new(response.status(), "invalid", message).into_response();
+    }
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
 }
 
 /// A JSON body.

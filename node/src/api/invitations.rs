@@ -7,9 +7,10 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use intertie_protocol::{Invitation, Refusal, Signed, Span, Time};
 use tokio::sync::broadcast::error::RecvError;
 
+use super::access::Who;
 use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms};
 use super::agreements::show;
-use super::{Answer, Failure, Given, State, terms};
+use super::{Answer, Failure, Given, State, audit, terms};
 use crate::daemon::{Notice, now};
 use crate::folder::random;
 use crate::site::{Invite, Site};
@@ -43,7 +44,17 @@ pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView
     }
 }
 
-pub(super) async fn invite(daemon: State, Given(asked): Given<NewTerms>) -> Answer<InvitationView> {
+/// For the audit log, which must not hold the invitation or its id: either admits its holder.
+fn in_words(made: &InvitationView) -> (String, String) {
+    let terms = format!("lends {}, borrows {}", made.give.at_once(), made.take.at_once());
+    ("an invitation".into(), format!("{terms}; good until {}", made.expires))
+}
+
+pub(super) async fn invite(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<NewTerms>,
+) -> Answer<InvitationView> {
     terms::only(&asked, &["expires_in_s"])?;
     let valid_for = asked
         .expires_in_s
@@ -66,10 +77,10 @@ pub(super) async fn invite(daemon: State, Given(asked): Given<NewTerms>) -> Answ
         };
         Ok(Json(invitation_view(&site.invite(now(), invite))))
     };
-    daemon.engine.call(invite).await
+    audit::change(&daemon, (&caller, "agreement.invite"), in_words, invite).await
 }
 
-pub(super) async fn join(daemon: State, Given(asked): Given<Join>) -> Answer<AgreementView> {
+pub(super) async fn join(daemon: State, caller: Who, Given(asked): Given<Join>) -> Answer<AgreementView> {
     let invitation = invitation_from_text(&asked.invitation).map_err(Failure::invalid)?;
     let (id, inviter) = (invitation.id(), invitation.certificate.name.to_string());
     let site = invitation.signer();
@@ -78,7 +89,11 @@ pub(super) async fn join(daemon: State, Given(asked): Given<Join>) -> Answer<Agr
         Failure::refusal(inviter.clone(), foreign.unwrap_or(refusal))
     };
     let mut notices = daemon.dispatcher.notices.subscribe();
-    daemon.engine.call(move |site| site.join(now(), invitation)).await.map_err(refused)?;
+    let (own, terms) = (daemon.0.clone(), invitation_view(&invitation));
+    let detail = format!("asks to lend {}, and to borrow {}", terms.take.at_once(), terms.give.at_once());
+    let deed = caller.actor().did("agreement.join", &inviter, detail);
+    let join = move |site: &mut Site| site.join(now(), invitation).map(|()| own.audit.note(deed));
+    daemon.engine.call(join).await.map_err(refused)?;
     let agreement = loop {
         match notices.recv().await {
             Ok(Notice::Joined(invitation, result)) if invitation == id => break result.map_err(refused)?,

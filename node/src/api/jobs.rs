@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
+
 use axum::extract::Path;
 use axum::http::StatusCode;
-use futures::TryStreamExt;
+
 use intertie_protocol::{JobId, Size, Time};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
+use super::openapi::Upload;
 use super::reservation_types::PortionView;
 use super::types::{JobView, Page, Uploaded};
 use super::{Answer, Failure, Paging, Params, State, complete, page};
@@ -23,25 +25,13 @@ use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
 
-fn state_name(state: JobState, has_started: bool) -> &'static str {
-    match state {
-        JobState::Placed if has_started => "running",
-        JobState::Waiting | JobState::Placed => "waiting",
-        JobState::Done(_) => "done",
-        JobState::Failed(_) => "failed",
-        JobState::Cancelled(_) => "cancelled",
-        JobState::Lost(_) => "lost",
-        JobState::Partial(_) => "partial",
-    }
-}
-
 pub(super) fn portions(site: &Site, job: &Job) -> Vec<PortionView> {
     let view = |part: &Portion| PortionView {
         id: part.job.to_string(),
         site: site.name_of(part.site),
         pool: part.pool.clone(),
         size: part.shape.into(),
-        state: match (state_name(part.state, part.started.is_some()), job.request.reserve()) {
+        state: match (part.state.word(part.started.is_some()), job.request.reserve()) {
             ("waiting", _) => "booked",
             ("running", Some(_)) => "open",
             ("done", Some(_)) => "over",
@@ -58,7 +48,7 @@ pub(super) fn portions(site: &Site, job: &Job) -> Vec<PortionView> {
 }
 
 fn view(site: &Site, job: &Job) -> JobView {
-    let (state, ended) = (state_name(job.state, job.is_running()), job.state.ended());
+    let (state, ended) = (job.state.word(job.is_running()), job.state.ended());
     let (mut reason, planned_start) =
         if job.is_live() { site.why_waiting(job) } else { (job.note.clone(), None) };
     if job.state == JobState::Waiting && !reason.contains(&job.note) {
@@ -128,13 +118,13 @@ pub(super) async fn changed(notices: &mut Receiver<Notice>, id: JobId) {
     while notices.recv().await.is_ok_and(|notice| !matches!(notice, Notice::Job(job) if job == id)) {}
 }
 
-pub(super) async fn upload(daemon: State, caller: Who, body: Body) -> Answer<Uploaded> {
+pub(super) async fn upload(daemon: State, caller: Who, Upload(body): Upload) -> Answer<Uploaded> {
     caller.may(Right::Create)?;
     // A job that is refused leaves its inputs for a while, so uploads count and not jobs.
     let (config, files) = (&daemon.loaded().config, &daemon.files);
     let (limit, in_all) = (config.files.input_limit.0.0, config.limits.user_inputs.0.0);
     let left = in_all.saturating_sub(files.kept_for(&caller.user).0);
-    let mut body = tokio_util::io::StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
+    let mut body = super::reader(body);
     let stored = files.upload(daemon.net.id(), &mut body, limit.min(left)).await;
     // A client that is cut off while it sends never reads the answer.
     tokio::io::copy(&mut body.take(limit), &mut tokio::io::sink()).await.ok();
@@ -172,9 +162,10 @@ pub(super) async fn list(
     page(&daemon, Job::KIND, paging, view).await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Patience {
+    /// Answer once the job is over, or after so long; at most 600 counts.
     wait_s: Option<u64>,
 }
 

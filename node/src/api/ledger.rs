@@ -1,109 +1,23 @@
-//! Settlement: usage, balances, statements, and the ledger as a whole.
+//! Settlement: balances, statements, and the ledger as a whole.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
-use intertie_protocol::{Refusal, SiteId, Span, Time, Totals};
-use jiff::Timestamp;
-use jiff::tz::TimeZone;
-use serde::Deserialize;
+use intertie_protocol::{Credits, Refusal, SiteId};
 use tokio::sync::mpsc;
 
-use super::ledger_types::{BalanceView, ComparisonView, Discrepancy, NewStatement, UsageView};
-use super::naming::{partner_named, vo_label, vo_named};
-use super::{Answer, Failure, Given, PAGE, Params, State};
+use super::access::Who;
+use super::ledger_types::{BalanceView, ComparisonView, Discrepancy, NewStatement};
+use super::naming::partner_named;
+use super::openapi::{JsonFile, Raw};
+use super::{Answer, Failure, Given, PAGE, State};
 use crate::daemon::{Daemon, answers, now};
 use crate::export::ledger::Writer;
 use crate::site::{Entry, Record, Site};
 
 const ENDORSED_WITHIN: Duration = Duration::from_secs(10);
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Selection {
-    partner: Option<String>,
-    vo: Option<String>,
-    since: Option<String>,
-    until: Option<String>,
-    per: Option<String>,
-}
-
-/// Without an offset it is UTC, and a duration is that long ago.
-pub(super) fn instant(typed: &str) -> Result<Time, Failure> {
-    let day = |rest| format!("{}{rest}", typed.trim()).parse::<jiff::civil::DateTime>();
-    let civil =
-        |_| day("").or(day("-01")).or(day("-01-01")).and_then(|time| TimeZone::UTC.to_timestamp(time));
-    match typed.trim().parse::<Timestamp>().or_else(civil) {
-        Ok(time) => Ok(Time(time.as_millisecond().max(0) as u64)),
-        Err(_) => typed.parse().ok().filter(|_| typed.contains(char::is_alphabetic)).map(|ago: Span| now() - ago).ok_or_else(|| {
-            Failure::invalid(format!(
-                "{typed:?} is no time: write 2026-12, 2026-12-01, 2026-12-01T08:00Z, or 30d for 30 days ago"
-            ))
-        }),
-    }
-}
-
-pub(super) async fn usage(daemon: State, Params(asked): Params<Selection>) -> Answer<Vec<UsageView>> {
-    let [since, until] = [&asked.since, &asked.until].map(|typed| typed.as_deref().map(instant).transpose());
-    let window = since?.unwrap_or_default()..until?.unwrap_or(Time::NEVER);
-    let pattern = match asked.per.as_deref().map(str::to_ascii_lowercase).as_deref() {
-        None => None,
-        Some("day") => Some("%F"),
-        Some("week") => Some("%G-W%V"),
-        Some("month") => Some("%Y-%m"),
-        Some("year") => Some("%Y"),
-        Some(other) => {
-            return Err(Failure::invalid(format!("{other:?} is no period: write day, week, month or year")));
-        }
-    };
-    let look_up = move |site: &mut Site| {
-        let partner = asked.partner.map(|name| partner_named(site, &name)).transpose()?;
-        let vo = asked.vo.map(|name| Ok(vo_named(site, &name.parse().map_err(Failure::invalid)?)?.vo()));
-        Ok((partner, vo.transpose()?))
-    };
-    let ((only_partner, only_vo), me) = (daemon.engine.call(look_up).await?, daemon.net.id());
-    let sum = move |store: &crate::store::Store| {
-        let mut rows = BTreeMap::<_, Totals>::new();
-        for contract in store.contracts_after(None) {
-            let (partner, direction) = match (contract.consumer(), contract.provider()) {
-                (consumer, _) if consumer != me => (consumer, "lent"),
-                (_, provider) => (provider, if provider == me { "home" } else { "borrowed" }),
-            };
-            let ran =
-                contract.receipt.iter().map(|receipt| &receipt.outcome).find(|end| end.started.is_some());
-            let vo = contract.proposal.vo;
-            if let Some(ended) = ran.map(|outcome| outcome.ended).filter(|ended| window.contains(ended))
-                && only_partner.is_none_or(|only| only == partner)
-                && only_vo.is_none_or(|only| only == vo)
-            {
-                let ended = Timestamp::from_millisecond(ended.0 as i64).unwrap_or(Timestamp::MAX);
-                let period = pattern.map(|pattern| ended.strftime(pattern).to_string());
-                let row = rows.entry((period, partner, vo, direction)).or_default();
-                *row = row.plus(Totals::of(&contract));
-            }
-        }
-        rows
-    };
-    let rows = daemon.scan(sum).await.map_err(Failure::failed)?;
-    let name = move |site: &mut Site| {
-        let view = |((period, partner, vo, direction), totals): ((_, _, _, &str), Totals)| UsageView {
-            period,
-            partner: site.name_of(partner),
-            vo: vo_label(site, vo),
-            direction: direction.into(),
-            totals: totals.into(),
-        };
-        rows.into_iter().map(view).collect::<Vec<_>>()
-    };
-    let mut rows = daemon.engine.call(name).await;
-    rows.sort_by_cached_key(|row| (row.period.clone(), row.partner.clone(), row.vo.clone()));
-    Ok(Json(rows))
-}
 
 fn balance(site: &Site, partner: SiteId) -> BalanceView {
     let account = site.account(partner);
@@ -132,15 +46,25 @@ async fn other_site(daemon: &Daemon, name: &str) -> Result<SiteId, Failure> {
         .ok_or_else(|| Failure::invalid("that is this site; name a partner"))
 }
 
-pub(super) async fn state(daemon: State, Given(asked): Given<NewStatement>) -> Answer<BalanceView> {
+pub(super) async fn state(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<NewStatement>,
+) -> Answer<BalanceView> {
     let (partner, notices) =
         (other_site(&daemon, &asked.partner).await?, daemon.dispatcher.notices.subscribe());
     let refused = |refusal: Refusal| {
         let reason = format!("{} has not signed the statement: {}", asked.partner, refusal.reason);
         Failure::refusal(asked.partner.clone(), Refusal { reason, ..refusal })
     };
-    let stated = daemon.engine.call(move |site| site.state_balance(now(), partner, asked.paid)).await;
-    let (question, _) = stated.map_err(refused)?;
+    let (own, actor) = (daemon.0.clone(), caller.actor());
+    let state = move |site: &mut Site| {
+        let (question, id) = site.state_balance(now(), partner, asked.paid)?;
+        let detail = format!("{}: {} paid", id.short(), Credits(asked.paid.into()));
+        own.audit.note(actor.did("ledger.statement", site.name_of(partner), detail));
+        Ok(question)
+    };
+    let question = daemon.engine.call(state).await.map_err(refused)?;
     let silent = "it did not answer in time, and may still sign; look at `intertie ledger balance` before you try again";
     let answer = answers(notices, &[(partner, question)], ENDORSED_WITHIN).await.pop().flatten();
     answer.unwrap_or_else(|| Err(Refusal::later("site.silent", silent, None))).map_err(refused)?;
@@ -148,8 +72,9 @@ pub(super) async fn state(daemon: State, Given(asked): Given<NewStatement>) -> A
 }
 
 pub(super) async fn compare(daemon: State, Path(name): Path<String>) -> Answer<ComparisonView> {
-    let away =
-        |error| Failure::failed(format!("{name} did not give its ledger ({error}); see `intertie peers`"));
+    let away = |error| {
+        Failure::unanswered(format!("{name} did not give its ledger ({error}); see `intertie peers`"))
+    };
     let found = daemon.compare(other_site(&daemon, &name).await?).await.map_err(away)?;
     let named = found
         .named
@@ -198,7 +123,7 @@ async fn write_ledger(daemon: &Daemon, to: &mpsc::Sender<anyhow::Result<String>>
     Ok(to.send(Ok(writer.seal(&daemon.engine.call(move |site| site.seal(now(), content)).await))).await?)
 }
 
-pub(super) async fn export(daemon: State) -> impl IntoResponse {
+pub(super) async fn export(daemon: State) -> Raw<JsonFile> {
     let (to, mut pieces) = mpsc::channel(2);
     tokio::spawn(async move {
         if let Err(error) = write_ledger(&daemon, &to).await {
@@ -206,8 +131,5 @@ pub(super) async fn export(daemon: State) -> impl IntoResponse {
             to.send(Err(error)).await.ok();
         }
     });
-    (
-        [(CONTENT_TYPE, "application/json")],
-        Body::from_stream(futures::stream::poll_fn(move |cx| pieces.poll_recv(cx))),
-    )
+    Raw::new(Body::from_stream(futures::stream::poll_fn(move |cx| pieces.poll_recv(cx))))
 }

@@ -1,9 +1,10 @@
 //! The JSON of balances, usage and comparisons. Sums of money are in millionths of a credit.
 
-use intertie_protocol::{Settlement, SiteId, Totals};
+use intertie_protocol::{Credits, Settlement, SiteId, Totals};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct TotalsView {
     pub(crate) contracts: u64,
     pub(crate) cpu_hours: f64,
@@ -18,7 +19,7 @@ impl From<Totals> for TotalsView {
 }
 
 /// Over settled contracts.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct BalanceView {
     pub(crate) partner: String,
     pub(crate) partner_id: String,
@@ -32,7 +33,7 @@ pub(crate) struct BalanceView {
     pub(crate) statement: Option<StatementView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct StatementView {
     pub(crate) id: String,
     pub(crate) issued: String,
@@ -40,6 +41,14 @@ pub(crate) struct StatementView {
 }
 
 impl BalanceView {
+    pub(crate) fn in_words(&self) -> String {
+        match self.balance {
+            0 => "even".into(),
+            1.. => format!("it owes {}", Credits(self.balance)),
+            _ => format!("it is owed {}", Credits(-self.balance)),
+        }
+    }
+
     pub(crate) fn of(
         (name, partner): (String, SiteId),
         (lent, borrowed): (Totals, Totals),
@@ -64,7 +73,7 @@ impl BalanceView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewStatement {
     pub(crate) partner: String,
@@ -72,7 +81,7 @@ pub(crate) struct NewStatement {
     pub(crate) paid: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct ComparisonView {
     pub(crate) partner: String,
     pub(crate) agree: bool,
@@ -85,14 +94,14 @@ pub(crate) struct ComparisonView {
     pub(crate) differences: Vec<Discrepancy>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Discrepancy {
     pub(crate) contract: String,
     /// `differs`, `missing-here` or `missing-there`.
     pub(crate) problem: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct UsageView {
     /// Null without `per`.
     pub(crate) period: Option<String>,
@@ -102,4 +111,40 @@ pub(crate) struct UsageView {
     pub(crate) direction: String,
     #[serde(flatten)]
     pub(crate) totals: TotalsView,
+}
+
+/// One contract that has run. The order of the fields is that of the CSV's columns, so new ones go last.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct JobRecord {
+    pub(crate) contract: String,
+    /// `job` or `reservation`.
+    pub(crate) kind: String,
+    pub(crate) job: String,
+    /// Known only at its home.
+    pub(crate) name: Option<String>,
+    pub(crate) user: String,
+    pub(crate) home: String,
+    /// Where it ran.
+    pub(crate) site: String,
+    pub(crate) ran_here: bool,
+    pub(crate) partner: String,
+    /// `lent`, `borrowed` or `home`.
+    pub(crate) direction: String,
+    pub(crate) vo: String,
+    pub(crate) group: String,
+    pub(crate) pool: String,
+    pub(crate) nodes: u32,
+    pub(crate) cpus: u64,
+    pub(crate) memory_bytes: u64,
+    pub(crate) gpus: u64,
+    pub(crate) started: String,
+    pub(crate) ended: String,
+    /// The time that it is charged for.
+    pub(crate) held_ms: u64,
+    /// The CPU time that it used.
+    pub(crate) cpu_ms: u64,
+    pub(crate) peak_memory_bytes: u64,
+    pub(crate) ending: String,
+    pub(crate) exit_code: Option<u8>,
+    pub(crate) cost: u64,
 }

@@ -8,11 +8,13 @@ use axum::extract::Path;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::{IntoResponse, Response};
 use intertie_protocol::Part;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt, Take};
 use tokio_util::io::ReaderStream;
 
 use super::jobs::{changed, find, gone};
+use super::openapi::{Bytes, Raw};
 use super::types::{ATTEMPT_HEADER, COMPLETE_HEADER};
 use super::{Failure, Params, State};
 use crate::daemon::{Daemon, fetch, open_from};
@@ -21,7 +23,7 @@ use crate::tokens::Right;
 
 const PAUSE: Duration = Duration::from_millis(500);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Window {
     #[serde(default)]
@@ -45,7 +47,7 @@ pub(super) async fn read(
     caller: super::access::Who,
     Path((typed, part)): Path<(String, String)>,
     Params(window): Params<Window>,
-) -> Result<Response, Failure> {
+) -> Result<Raw<Bytes>, Failure> {
     let part = match part.as_str() {
         "stdout" => Part::Stdout,
         "stderr" => Part::Stderr,
@@ -73,15 +75,17 @@ pub(super) async fn read(
         }
     } else {
         let away = |error| {
-            Failure::failed(format!(
+            Failure::unanswered(format!(
                 "the site that runs the job cannot be reached ({error}); try again later"
             ))
         };
         running(&daemon, &job, part, &window).await.map_err(away)?.unwrap_or_else(nothing)
     };
     let attempt = job.attempt.as_ref().map_or(0, |attempt| attempt.number);
-    Ok(([(COMPLETE_HEADER, (!job.is_live()).to_string()), (ATTEMPT_HEADER, attempt.to_string())], body)
-        .into_response())
+    Ok(Raw::new((
+        [(COMPLETE_HEADER, (!job.is_live()).to_string()), (ATTEMPT_HEADER, attempt.to_string())],
+        body,
+    )))
 }
 
 async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result<Response, Failure> {

@@ -2,9 +2,10 @@
 
 use intertie_policy::{Demand, Spread};
 use intertie_protocol::{Amount, Ranks};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Model {
     /// A portion of a machine, which the job may see whole
@@ -16,7 +17,7 @@ pub(crate) enum Model {
 }
 
 /// Alike nodes. All that it names must hold together.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Part {
     pub(crate) cpus: Option<u64>,

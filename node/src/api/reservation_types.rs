@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{Name, Shape};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::part::Part;
 use super::types::RefusalView;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct NewReservation {
     pub(crate) key: Option<String>,
@@ -22,6 +23,7 @@ pub(crate) struct NewReservation {
     pub(crate) gpus: Option<u64>,
     /// In place of those five.
     pub(crate) parts: Vec<Part>,
+    #[schemars(with = "Vec<Vec<String>>")]
     pub(crate) constraint: Vec<Vec<Name>>,
     pub(crate) time_s: Option<u64>,
     /// Alone, it is the only start that will do.
@@ -31,6 +33,7 @@ pub(crate) struct NewReservation {
     pub(crate) split: bool,
     pub(crate) transit: bool,
     pub(crate) max_price: Option<u64>,
+    #[schemars(with = "Option<String>")]
     pub(crate) profile: Option<Name>,
     /// A reservation of which it is to be a part, for the members of `vo`.
     pub(crate) within: Option<String>,
@@ -38,7 +41,7 @@ pub(crate) struct NewReservation {
     pub(crate) sublease: Option<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Dimensions {
     pub(crate) nodes: u32,
     /// Over all nodes.
@@ -55,11 +58,12 @@ impl From<Shape> for Dimensions {
 }
 
 /// One contract of a reservation or a split job.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PortionView {
     /// Of a job of its own, which has its output.
     pub(crate) id: String,
     pub(crate) site: String,
+    #[schemars(with = "String")]
     pub(crate) pool: Name,
     #[serde(flatten)]
     pub(crate) size: Dimensions,
@@ -71,7 +75,7 @@ pub(crate) struct PortionView {
     pub(crate) contract: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct ReservationView {
     pub(crate) id: String,
     pub(crate) name: Option<String>,
@@ -85,6 +89,7 @@ pub(crate) struct ReservationView {
     pub(crate) cpus: u64,
     /// What it has cost and will cost, in millionths of a credit.
     pub(crate) price: u64,
+    #[schemars(with = "Option<String>")]
     pub(crate) profile: Option<Name>,
     /// The reservation here that it is a part of, or the site that has sublet it.
     pub(crate) within: Option<String>,
@@ -98,7 +103,7 @@ impl ReservationView {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Resize {
     pub(crate) by_s: Option<u64>,
@@ -106,7 +111,7 @@ pub(crate) struct Resize {
     pub(crate) cpus: Option<u64>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct NewSublease {
     pub(crate) to: String,
@@ -115,7 +120,7 @@ pub(crate) struct NewSublease {
     pub(crate) time_s: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct SubleaseView {
     pub(crate) sublease: String,
     pub(crate) to: String,
@@ -125,7 +130,7 @@ pub(crate) struct SubleaseView {
     pub(crate) end: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct AvailabilityView {
     /// What `reserve` would book now.
     pub(crate) best: Option<PlanView>,
@@ -133,7 +138,7 @@ pub(crate) struct AvailabilityView {
     pub(crate) refusals: Vec<RefusalView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PlanView {
     pub(crate) start: String,
     pub(crate) end: String,
@@ -141,17 +146,19 @@ pub(crate) struct PlanView {
     pub(crate) parts: Vec<PlannedPart>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PlannedPart {
     pub(crate) site: String,
+    #[schemars(with = "String")]
     pub(crate) pool: Name,
     #[serde(flatten)]
     pub(crate) size: Dimensions,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct VistaView {
     pub(crate) site: String,
+    #[schemars(with = "String")]
     pub(crate) pool: Name,
     /// If it could serve all of the request.
     pub(crate) alone: Option<PlanView>,
@@ -159,18 +166,19 @@ pub(crate) struct VistaView {
 }
 
 /// The CPUs that could be booked, for any start until the next step.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct TimelineStep {
     pub(crate) from: jiff::Timestamp,
     pub(crate) cpus: u64,
 }
 
 /// A reservation at the site that has its nodes.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct ClusterView {
     pub(crate) id: String,
     pub(crate) home: String,
     pub(crate) user: String,
+    #[schemars(with = "String")]
     pub(crate) pool: Name,
     #[serde(flatten)]
     pub(crate) size: Dimensions,
@@ -180,14 +188,16 @@ pub(crate) struct ClusterView {
     pub(crate) setup: Option<String>,
     pub(crate) start: String,
     pub(crate) end: String,
+    #[schemars(with = "Option<String>")]
     pub(crate) profile: Option<Name>,
     /// As its hooks know it.
     pub(crate) name: Option<String>,
+    #[schemars(with = "BTreeMap<String, Vec<String>>")]
     pub(crate) resources: BTreeMap<Name, Vec<String>>,
     pub(crate) within: Option<String>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Release {
     /// Whether the teardown is skipped.
@@ -195,7 +205,7 @@ pub(crate) struct Release {
 }
 
 /// One way of one link.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct LinkView {
     pub(crate) from: String,
     /// The site that has measured it.

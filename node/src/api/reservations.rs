@@ -98,13 +98,7 @@ fn find_own(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Resu
     caller.may(right)?;
     let id = find(daemon, caller, typed)?;
     let job = crate::site::Archive::job(&daemon.store, id).ok_or_else(gone)?;
-    let foreign = || {
-        Failure::new(
-            axum::http::StatusCode::FORBIDDEN,
-            "forbidden",
-            "only its holder may change a reservation",
-        )
-    };
+    let foreign = || Failure::forbidden("only its holder may change a reservation");
     caller.owns(&job.request.user).then_some(id).ok_or_else(foreign)
 }
 
@@ -222,7 +216,7 @@ async fn decided(
         }
     };
     let unknown = |_| {
-        Failure::failed(format!(
+        Failure::unanswered(format!(
             "not every site has answered yet; see `intertie reservation show {}`",
             id.short()
         ))

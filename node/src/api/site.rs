@@ -6,12 +6,13 @@ use axum::Json;
 use intertie_protocol::Name;
 use intertie_protocol::{Card, Signed};
 
+use super::access::Who;
 use super::types::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
 use super::vo_types::{PolicyChange, PolicyView};
-use super::{Answer, Failure, Given, State};
+use super::{Answer, Failure, Given, State, audit};
 use crate::config::Loaded;
 use crate::daemon::now;
-use crate::site::{Drain, PeerState, Role, Site};
+use crate::site::{Drain, PeerState, Site};
 
 pub(super) async fn status(daemon: State) -> Json<Status> {
     let (abilities, drops) = (daemon.abilities.clone(), &daemon.engine.drops);
@@ -22,12 +23,8 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
         cpu: abilities.cpu,
         processes: abilities.processes,
     };
-    let dropped = [
-        ("malformed", &drops.malformed),
-        ("oversized", &drops.oversized),
-        ("unauthorised", &drops.unauthorised),
-    ];
-    let dropped = dropped.map(|(kind, count)| (kind.to_owned(), count.load(Ordering::Relaxed))).into();
+    let dropped =
+        drops.by_kind().map(|(kind, count)| (kind.to_owned(), count.load(Ordering::Relaxed))).into();
     let (loaded, readings) = (daemon.loaded(), daemon.readings.borrow().clone());
     let (policy, started, strangers) =
         (policy_view(&loaded), daemon.started.to_string(), daemon.net.warnings());
@@ -54,11 +51,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
                 ..PoolView::of(pool)
             }
         });
-        let jobs = || {
-            site.live_jobs()
-                .filter(|job| !matches!(job.role, Role::Part(_)) && job.request.reserve().is_none())
-        };
-        let running_jobs = jobs().filter(|job| job.is_running()).count();
+        let (waiting_jobs, running_jobs) = site.count_jobs();
 
         let partners: Vec<_> = site.peers().filter(|(_, state)| state.agreements > 0).collect();
         let waiting = site.inbox().map(|(offer, reason)| Waiting {
@@ -80,7 +73,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             drains: drains(site),
             partners: partners.len(),
             connected: partners.iter().filter(|(_, state)| state.connected).count(),
-            waiting_jobs: jobs().count() - running_jobs,
+            waiting_jobs,
             running_jobs,
             running_guests: site.running_guests(),
             input_limit_bytes: site.policy().input_limit,
@@ -90,6 +83,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             started,
             key_serial: site.key_serial(),
             recovering: site.unheard().map(|partner| site.name_of(partner)).collect(),
+            clock_jump_ms: crate::clock::jump(),
             warnings: [warnings(site), strangers].concat(),
         }
     };
@@ -99,7 +93,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
 fn warnings(site: &Site) -> Vec<String> {
     let skews = site.peers().filter_map(|(partner, _)| site.check_skew(partner).err());
     let refusals = site.check_disk().err().into_iter().chain(skews).map(|refusal| refusal.reason);
-    let held = site.tenancies().filter(|one| matches!(one.stage, crate::site::Stage::HeldBack(_))).count();
+    let held = site.clusters_held_back();
     let held = (held > 0)
         .then(|| format!("the nodes of {held} clusters are held back; see `intertie cluster list`"));
     refusals.chain(crate::daemon::words_on_jump()).chain(held).collect()
@@ -148,7 +142,12 @@ fn pool_named(site: &Site, typed: Option<&str>) -> Result<Option<Name>, Failure>
         .transpose()
 }
 
-pub(super) async fn drain(daemon: State, Given(asked): Given<DrainView>) -> Answer<Vec<DrainView>> {
+pub(super) async fn drain(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<DrainView>,
+) -> Answer<Vec<DrainView>> {
+    let words = (scope(&asked.pool), if asked.guests_only { "for guests" } else { "for all jobs" }.into());
     let drain = move |site: &mut Site| {
         site.drain(
             now(),
@@ -156,21 +155,30 @@ pub(super) async fn drain(daemon: State, Given(asked): Given<DrainView>) -> Answ
         );
         Ok(Json(drains(site)))
     };
-    daemon.engine.call(drain).await
+    audit::change(&daemon, (&caller, "site.drain"), |_| words, drain).await
 }
 
-#[derive(serde::Deserialize)]
+fn scope(pool: &Option<String>) -> String {
+    pool.as_ref().map_or("the whole site".into(), |pool| format!("pool {pool}"))
+}
+
+#[derive(serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Resume {
     pool: Option<String>,
 }
 
-pub(super) async fn resume(daemon: State, Given(asked): Given<Resume>) -> Answer<Vec<DrainView>> {
+pub(super) async fn resume(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<Resume>,
+) -> Answer<Vec<DrainView>> {
+    let words = (scope(&asked.pool), String::new());
     let resume = move |site: &mut Site| {
         site.resume(now(), pool_named(site, asked.pool.as_deref())?.as_ref());
         Ok(Json(drains(site)))
     };
-    daemon.engine.call(resume).await
+    audit::change(&daemon, (&caller, "site.resume"), |_| words, resume).await
 }
 
 fn policy_view(loaded: &Loaded) -> PolicyView {
@@ -183,13 +191,13 @@ pub(super) async fn policy(daemon: State) -> Json<PolicyView> {
     Json(PolicyView { text: Some(loaded.text.clone()), ..policy_view(&loaded) })
 }
 
-pub(super) async fn reload(daemon: State) -> Answer<PolicyChange> {
+pub(super) async fn reload(daemon: State, caller: Who) -> Answer<PolicyChange> {
     let kept = |error| {
         Failure::invalid(format!(
             "nothing has changed, and policy {} stays in force: {error:#}",
             daemon.loaded().version()
         ))
     };
-    let (version, changes) = daemon.reload().await.map_err(kept)?;
+    let (version, changes) = daemon.reload(caller.actor()).await.map_err(kept)?;
     Ok(Json(PolicyChange { version, changes }))
 }

@@ -3,21 +3,22 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{Amount, Guests, Name, Outlook, Pool, Refusal, Time};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct ErrorBody {
     pub(crate) error: Problem,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Problem {
     pub(crate) code: String,
     pub(crate) message: String,
     pub(crate) refusals: Vec<RefusalView>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct RefusalView {
     pub(crate) site: String,
     /// `later` or `never`.
@@ -37,7 +38,7 @@ impl RefusalView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct VerdictView {
     pub(crate) site: String,
     /// `now`, `later` or `never`.
@@ -63,7 +64,7 @@ impl VerdictView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Page<T> {
     pub(crate) items: Vec<T>,
     pub(crate) next: Option<String>,
@@ -72,7 +73,7 @@ pub(crate) struct Page<T> {
 }
 
 /// A part that is null is unlimited.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Amounts {
     pub(crate) cpus: Option<u64>,
@@ -95,7 +96,7 @@ impl From<Amounts> for Amount {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Status {
     pub(crate) name: String,
     pub(crate) id: String,
@@ -125,11 +126,13 @@ pub(crate) struct Status {
     pub(crate) key_serial: u32,
     /// The partners that it has yet to catch up with, after a restore or a revocation.
     pub(crate) recovering: Vec<String>,
+    /// By which the system's clock has jumped ahead of the site's own time.
+    pub(crate) clock_jump_ms: Option<i64>,
     pub(crate) warnings: Vec<String>,
 }
 
 /// How each limit is enforced; null where it is not.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Enforced {
     pub(crate) sandbox: bool,
     pub(crate) sandbox_problem: Option<String>,
@@ -138,7 +141,7 @@ pub(crate) struct Enforced {
     pub(crate) processes: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PoolView {
     pub(crate) name: String,
     pub(crate) nodes: u32,
@@ -148,6 +151,7 @@ pub(crate) struct PoolView {
     pub(crate) gpus: u64,
     /// Why it takes no guests.
     pub(crate) no_guests: Option<String>,
+    #[schemars(with = "Vec<String>")]
     pub(crate) attributes: Vec<Name>,
     pub(crate) speed_mhz: u32,
     /// `firm`, `best-effort` or `either`.
@@ -196,7 +200,7 @@ impl PoolView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PeerView {
     pub(crate) name: String,
     pub(crate) id: String,
@@ -219,7 +223,7 @@ pub(crate) struct PeerView {
     pub(crate) backed_off_until: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Waiting {
     pub(crate) id: String,
     pub(crate) partner: String,
@@ -227,7 +231,7 @@ pub(crate) struct Waiting {
     pub(crate) reason: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct DrainView {
     /// Null is the whole site.
@@ -235,13 +239,13 @@ pub(crate) struct DrainView {
     pub(crate) guests_only: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Uploaded {
     pub(crate) inputs: String,
     pub(crate) bytes: u64,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct NewJob {
     pub(crate) key: Option<String>,
@@ -256,6 +260,7 @@ pub(crate) struct NewJob {
     /// In place of those four.
     pub(crate) parts: Vec<super::part::Part>,
     pub(crate) slurm_variables: bool,
+    #[schemars(with = "Vec<Vec<String>>")]
     pub(crate) constraint: Vec<Vec<Name>>,
     pub(crate) cpu_mhz: Vec<(u32, u32)>,
     pub(crate) firm: bool,
@@ -280,13 +285,13 @@ pub(crate) struct NewJob {
 pub(crate) const MOST_IN_BATCH: usize = 256;
 
 /// The jobs of a batch up to the first that failed.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Submitted {
     pub(crate) ids: Vec<String>,
     pub(crate) error: Option<Problem>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct JobView {
     pub(crate) id: String,
     pub(crate) name: Option<String>,
@@ -323,6 +328,16 @@ pub(crate) struct JobView {
 }
 
 impl JobView {
+    pub(crate) fn title(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.command.join(" "))
+    }
+
+    /// Of all its parts.
+    pub(crate) fn sites(&self) -> Option<String> {
+        let parts = self.parts.iter().map(|part| part.site.clone());
+        parts.reduce(|all, site| format!("{all}+{site}")).or(self.site.clone())
+    }
+
     pub(crate) fn is_over(&self) -> bool {
         !matches!(self.state.as_str(), "waiting" | "running")
     }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{Measure, Span, Tally};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Difference;
 
 /// As a limit, a part that is null is unlimited.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tallies {
     cpus: Option<u64>,
@@ -38,13 +39,13 @@ impl From<Tallies> for Tally {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewVo {
     pub(crate) name: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct VoView {
     pub(crate) id: String,
     pub(crate) name: String,
@@ -58,14 +59,14 @@ pub(crate) struct VoView {
     pub(crate) groups: Vec<GroupView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct GroupView {
     pub(crate) group: String,
     pub(crate) members: Vec<String>,
     pub(crate) managers: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct QuotaView {
     pub(crate) group: String,
     pub(crate) vo_id: String,
@@ -82,7 +83,7 @@ pub(crate) struct QuotaView {
     pub(crate) allowances: Vec<AllowanceView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct AllowanceView {
     pub(crate) site: String,
     pub(crate) allowance: Tallies,
@@ -94,7 +95,7 @@ pub(crate) struct AllowanceView {
     pub(crate) waiting_cpus: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Amendment {
     pub(crate) group: String,
@@ -102,7 +103,7 @@ pub(crate) struct Amendment {
 }
 
 /// A person is `USER` at this site, or `USER@SITE`.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum ChangeView {
     AddGroup,
@@ -121,7 +122,7 @@ pub(crate) enum ChangeView {
     Dissolve,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewQuota {
     pub(crate) limit: Tallies,
@@ -131,7 +132,7 @@ pub(crate) struct NewQuota {
     pub(crate) period_s: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PolicyView {
     pub(crate) version: String,
     pub(crate) loaded: String,
@@ -141,7 +142,7 @@ pub(crate) struct PolicyView {
     pub(crate) as_root: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct PolicyChange {
     pub(crate) version: String,
     pub(crate) changes: Vec<Difference>,

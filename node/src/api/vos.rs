@@ -6,16 +6,17 @@ use axum::Json;
 use axum::extract::Path;
 use intertie_protocol::{
     Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, Signed, SiteId, Span,
-    Tally, Time,
+    Tally, Time, VoId,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::access::{Who, token_refused};
 use super::naming::{group_named, partner_named, vo_label};
 use super::vo_types::{AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView};
-use super::{Answer, Failure, Given, Params, State};
+use super::{Answer, Failure, Given, Params, State, audit};
 use crate::config::UserAt;
-use crate::daemon::{answers, now};
+use crate::daemon::{answers, change_in_words, now};
 
 use crate::site::{Governor, REPORT_GAP, Site};
 
@@ -52,6 +53,10 @@ fn view(site: &Site, charter: &Signed<Charter>) -> VoView {
     }
 }
 
+fn look(site: &Site, vo: VoId) -> Answer<VoView> {
+    site.charter(vo).map(|charter| Json(view(site, charter))).ok_or_else(|| Failure::failed("the VO is gone"))
+}
+
 pub(super) async fn list(daemon: State) -> Json<Vec<VoView>> {
     let mut vos = daemon
         .engine
@@ -70,13 +75,15 @@ pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<VoV
 
 pub(super) async fn create(daemon: State, caller: Who, Given(asked): Given<NewVo>) -> Answer<VoView> {
     let name = asked.name.trim().trim_start_matches('/').parse().map_err(Failure::invalid)?;
+    let user = caller.user.clone();
     let create = move |site: &mut Site| {
         let secret = site.secret_for(&name);
-        site.create_vo(now(), name, caller.0.user, secret)
-            .map_err(|refusal| refused(site, site.id(), refusal))
+        let vo =
+            site.create_vo(now(), name, user, secret).map_err(|refusal| refused(site, site.id(), refusal))?;
+        look(site, vo)
     };
-    let vo = daemon.engine.call(create).await?;
-    show(daemon, Path(vo.to_string())).await
+    audit::change(&daemon, (&caller, "vo.create"), |vo: &VoView| (vo.name.clone(), vo.id.clone()), create)
+        .await
 }
 
 fn quota(asked: &NewQuota) -> Result<Quota, Failure> {
@@ -138,34 +145,34 @@ pub(super) async fn amend(daemon: State, caller: Who, Given(asked): Given<Amendm
         // By then every site has reported the jobs that were submitted before this call.
         tokio::time::sleep(Duration::from(REPORT_GAP).mul_f32(1.2)).await;
     }
-    let notices = daemon.dispatcher.notices.subscribe();
+    let (notices, own) = (daemon.dispatcher.notices.subscribe(), daemon.0.clone());
     let govern = move |site: &mut Site| {
         let (charter, group) = group_named(site, &asked.group)?;
         let (vo, change) = (charter.vo(), change(site, charter, &asked.change)?);
+        let (actor, words) = (caller.actor(), change_in_words(site, &change));
         let who = Governor { user: caller.0.user, is_admin: caller.0.is_admin };
-        site.govern(now(), who, vo, group, change)
-            .map(|petition| (vo, petition))
-            .map_err(|refusal| refused(site, site.id(), refusal))
+        let petition = site.govern(now(), who, vo, group.clone(), change);
+        let petition = petition.map_err(|refusal| refused(site, site.id(), refusal))?;
+        own.audit.note(actor.did(if petition.is_some() { "vo.petition" } else { "vo.change" }, group, words));
+        Ok((vo, petition))
     };
     let (vo, petition) = daemon.engine.call(govern).await?;
     let answer = answers(notices, petition.as_slice(), KEEPER_ANSWERS_WITHIN).await.pop();
     let read = move |site: &mut Site| match (petition, answer) {
         (Some((keeper, _)), Some(Some(Err(refusal)))) => Err(refused(site, keeper, refusal)),
-        (_, Some(None)) => {
-            Err(Failure::failed("the VO's keeper did not answer in time; see whether the change was made"))
-        }
-        _ => site
-            .charter(vo)
-            .map(|charter| Json(view(site, charter)))
-            .ok_or_else(|| Failure::failed("the VO is gone")),
+        (_, Some(None)) => Err(Failure::unanswered(
+            "the VO's keeper did not answer in time; see whether the change was made",
+        )),
+        _ => look(site, vo),
     };
     daemon.engine.call(read).await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Subtree {
-    group: Option<String>,
+    /// Only this one, and those beneath it.
+    pub(super) group: Option<String>,
 }
 
 pub(super) async fn quotas(daemon: State, Params(subtree): Params<Subtree>) -> Answer<Vec<QuotaView>> {

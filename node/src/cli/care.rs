@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::client::{Client, Unreachable};
 use super::screen::{Screen, fields, when};
-use crate::api::care::{ArchiveView, NewArchive, Restart, StoreView};
+use crate::api::care::{ArchiveView, Imported, NewArchive, Restart, StoreView};
 use crate::api::types::Status;
 use crate::clock::now;
 use crate::config::Address;
@@ -47,7 +47,7 @@ pub(super) fn back_up(client: &Client, path: &Path, screen: Screen) -> Result<()
         .map_err(|error| std::io::Error::from(error.kind()))
         .with_context(unwritable)?;
     let site = match client.get::<Status>(&["status"], &[]) {
-        Err(error) if error.is::<Unreachable>() => {
+        Err(error) if client.is_down_here(&error) => {
             let site = folder.identity()?.key.site();
             offline(folder, |store| {
                 store.diagnosed(Store::check)?;
@@ -106,11 +106,7 @@ pub(super) fn doubt(store: &Store, addresses: Vec<String>) -> Result<()> {
 impl Restore {
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         folder.require_site()?;
-        let owner = folder.keys().metadata()?.uid();
-        ensure!(
-            owner == rustix::process::geteuid().as_raw(),
-            "the site belongs to user {owner}, who could not open the new store; run this as that user"
-        );
+
         let (site, _lock, path) = (folder.identity()?.key.site(), folder.lock()?, folder.store());
         store::end_on_panic();
         let addresses = self.call.iter().map(Address::to_string).collect();
@@ -185,36 +181,42 @@ pub(super) enum StoreCommand {
     Import { file: PathBuf },
 }
 
+pub(super) fn check_store(client: &Client) -> Result<StoreView> {
+    match client.get(&["store", "check"], &[]) {
+        Err(error) if client.is_down_here(&error) => offline(&client.folder, StoreView::of),
+        view => view,
+    }
+}
+
 impl StoreCommand {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
-        if let Self::Import { file } = &self {
-            let opened = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
-            let taken: serde_json::Value = client.upload(&["store", "import"], opened.into())?;
-            return screen.show(&taken, |taken| format!("Contracts taken in: {}.", taken["contracts"]));
+        match self {
+            Self::Check => {
+                screen.show(&check_store(client)?, |StoreView { records, commits, bytes, .. }| {
+                    let size = bytes.div_ceil(1 << 20);
+                    format!("The store is sound: {records} records from {commits} commits, in {size}M.")
+                })
+            }
+            Self::Archive { before } => {
+                screen.show(&client.post(&["store", "archive"], &NewArchive { before })?, archived)
+            }
+            Self::Import { file } => {
+                let opened = File::open(&file).with_context(|| format!("cannot read {}", file.display()))?;
+                let taken: Imported = client.upload(&["store", "import"], opened.into())?;
+                screen.show(&taken, |taken| format!("Contracts taken in: {}.", taken.contracts))
+            }
         }
-        let Self::Archive { before } = self else {
-            let view = match client.get(&["store", "check"], &[]) {
-                Err(error) if error.is::<Unreachable>() => offline(&client.folder, StoreView::of)?,
-                view => view?,
-            };
-            return screen.show(&view, |StoreView { records, commits, bytes, .. }| {
-                format!(
-                    "The store is sound: {records} records from {commits} commits, in {}M.",
-                    bytes.div_ceil(1 << 20)
-                )
-            });
-        };
-        screen.show(&client.post(&["store", "archive"], &NewArchive { before })?, |moved: &ArchiveView| {
-            let held_back =
-                moved.held_back.join(", ") + ": not connected, or an earlier contract is not settled";
-            fields([
-                ("contracts archived", Some(moved.contracts.to_string())),
-                ("jobs forgotten", Some(moved.jobs.to_string())),
-                ("file", moved.file.clone()),
-                ("some stay with", (!moved.held_back.is_empty()).then_some(held_back)),
-            ])
-        })
     }
+}
+
+fn archived(moved: &ArchiveView) -> String {
+    let held_back = moved.held_back.join(", ") + ": not connected, or an earlier contract is not settled";
+    fields([
+        ("contracts archived", Some(moved.contracts.to_string())),
+        ("jobs forgotten", Some(moved.jobs.to_string())),
+        ("file", moved.file.clone()),
+        ("some stay with", (!moved.held_back.is_empty()).then_some(held_back)),
+    ])
 }
 
 /// Returns once the daemon is back.

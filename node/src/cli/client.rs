@@ -4,14 +4,16 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use reqwest::blocking::{Body, RequestBuilder, Response};
+use reqwest::blocking::{Body, ClientBuilder, RequestBuilder, Response};
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Method, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::remote::Remote;
 use super::screen::{plain, tell};
 use crate::api::types::{ErrorBody, Page, Problem};
+use crate::config::SiteUrl;
 use crate::folder::{Folder, SocketPath};
 
 /// How long a command that waits for a job bears with a daemon that has gone.
@@ -21,8 +23,14 @@ pub(super) struct Client {
     /// The process ends sooner than its thread would.
     http: std::mem::ManuallyDrop<reqwest::blocking::Client>,
     token: Option<HeaderValue>,
+    /// On this machine, even if the site is not.
     pub(super) folder: Folder,
-    _socket: SocketPath,
+    way: Way,
+}
+
+enum Way {
+    Socket { _open: SocketPath },
+    Tcp(SiteUrl),
 }
 
 /// The daemon is not there, or went away in mid-call.
@@ -62,17 +70,31 @@ impl Client {
     pub(super) fn new(folder: Folder, token: Option<String>) -> Result<Self> {
         folder.require_site()?;
         let socket = folder.socket()?;
-        let http = reqwest::blocking::Client::builder()
-            .unix_socket(socket.path.clone())
-            .no_proxy()
-            .tls_built_in_root_certs(false)
-            .timeout(None)
-            .build()?;
+        let http =
+            ClientBuilder::new().unix_socket(socket.path.clone()).no_proxy().tls_built_in_root_certs(false);
+        Self::with(http, token, folder, Way::Socket { _open: socket })
+    }
+
+    pub(super) fn remote(url: SiteUrl, remote: &Remote, folder: Folder) -> Result<Self> {
+        Self::with(remote.configure(ClientBuilder::new())?, Some(remote.token()?), folder, Way::Tcp(url))
+    }
+
+    fn with(http: ClientBuilder, token: Option<String>, folder: Folder, way: Way) -> Result<Self> {
+        let http = http.redirect(reqwest::redirect::Policy::none()).timeout(None).build()?;
         let header = token.map(|token| HeaderValue::try_from(format!("Bearer {token}")));
         let token = header
             .transpose()
             .context("your bearer token is not one line of text; mend it, or pass --no-token")?;
-        Ok(Self { http: std::mem::ManuallyDrop::new(http), token, folder, _socket: socket })
+        Ok(Self { http: std::mem::ManuallyDrop::new(http), token, folder, way })
+    }
+
+    pub(super) fn url(&self) -> Option<&SiteUrl> {
+        if let Way::Tcp(url) = &self.way { Some(url) } else { None }
+    }
+
+    /// Whether the site's files can be used in place of its daemon.
+    pub(super) fn is_down_here(&self, error: &anyhow::Error) -> bool {
+        self.url().is_none() && error.is::<Unreachable>()
     }
 
     pub(super) fn has_token(&self) -> bool {
@@ -81,8 +103,9 @@ impl Client {
 
     /// Each segment is escaped, so an id that a user typed stays one segment.
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        let mut url = Url::parse("http://localhost/v1").expect("it is a URL");
-        url.path_segments_mut().expect("it has a path").extend(path);
+        let local = || Url::parse("http://localhost").expect("it is a URL");
+        let mut url = self.url().map_or_else(local, |url| url.0.clone());
+        url.path_segments_mut().expect("it has a path").clear().push("v1").extend(path);
         self.http
             .request(method, url)
             .headers(self.token.clone().map(|token| (AUTHORIZATION, token)).into_iter().collect())
@@ -90,17 +113,27 @@ impl Client {
 
     pub(super) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
         let causes = std::iter::successors(Some(error), |error| error.source());
+        let cause = causes.clone().last().map(ToString::to_string).unwrap_or_default();
         let kind = causes
             .filter_map(|cause| cause.downcast_ref::<std::io::Error>())
             .map(std::io::Error::kind)
             .last();
         let folder = self.folder.path().display();
         anyhow::Error::new(Unreachable(match kind {
+            _ if let Some(url) = self.url() => match cause.contains("certificate") {
+                true => format!(
+                    "{url} is not trusted: {cause}; pass its api.pem with --ca-file, and use a name that is in it"
+                ),
+                false => {
+                    format!("cannot reach {url}: {cause}; its daemon must run, with `listen` under [api]")
+                }
+            },
             Some(std::io::ErrorKind::PermissionDenied) => {
                 format!("you may not enter {folder}; its admin can let others through with `chmod o+x`")
             }
             _ => format!(
-                "the daemon of the site in {folder} is not running; start it with `intertie --dir {folder} serve`"
+                "the daemon of the site in {folder} is not running; start it with `{}`",
+                self.folder.start_command()
             ),
         }))
     }
@@ -110,11 +143,18 @@ impl Client {
     }
 
     fn checked(&self, response: Response) -> Result<Response> {
-        if response.status().is_success() {
-            Ok(response)
-        } else {
-            Err(self.decode::<ErrorBody>(response)?.error.into())
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
         }
+        let body = response.bytes().map_err(|error| self.unreachable(&error))?;
+        let body = serde_json::from_slice::<ErrorBody>(&body).ok();
+        let mut problem =
+            body.with_context(|| format!("the answer is {status}, and is not an Intertie site's"))?.error;
+        if problem.code == "token" && self.url().is_none() {
+            problem.message += "\nhint: --no-token makes the call as your Unix user";
+        }
+        Err(problem.into())
     }
 
     fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
@@ -148,22 +188,31 @@ impl Client {
     }
 
     pub(super) fn list<T: DeserializeOwned>(&self, route: &str) -> Result<Vec<T>> {
-        self.list_where(route, &[]).map(|(items, _)| items)
+        self.items(&[route], &[]).collect()
     }
 
-    /// With whether the query has left any out.
-    pub(super) fn list_where<T: DeserializeOwned>(
+    /// Reads each page only when it is needed.
+    pub(super) fn items<T: DeserializeOwned>(
         &self,
-        route: &str,
+        path: &[&str],
         query: &[(&str, String)],
-    ) -> Result<(Vec<T>, bool)> {
-        let (mut items, mut after, mut partial) = (Vec::new(), Some(String::new()), false);
-        while let Some(cursor) = after {
-            let page: Page<T> = self.get(&[route], &[&[("after", cursor)], query].concat())?;
-            items.extend(page.items);
-            (after, partial) = (page.next, partial || page.partial);
-        }
-        Ok((items, partial))
+    ) -> impl Iterator<Item = Result<T>> {
+        self.pages(path, query).flat_map(|page| match page {
+            Ok(page) => page.items.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        })
+    }
+
+    pub(super) fn pages<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &[(&str, String)],
+    ) -> impl Iterator<Item = Result<Page<T>>> {
+        let mut after = Some(String::new());
+        std::iter::from_fn(move || {
+            let page = self.get::<Page<T>>(path, &[&[("after", after.take()?)], query].concat());
+            Some(page.inspect(|page| after = page.next.clone()))
+        })
     }
 }
 

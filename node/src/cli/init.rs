@@ -148,6 +148,9 @@ impl Init {
     }
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         let place = folder.path().display();
+        if folder.path().metadata().is_ok_and(|made| made.mode() & 0o022 == 0) {
+            folder.require_owner()?;
+        }
         // Keys without a config are a site that is being brought back.
         let kept = folder.keys().exists().then(|| folder.identity()).transpose()?;
         let taken = folder.config().exists() || kept.is_none() && folder.store().exists();
@@ -212,7 +215,7 @@ impl Init {
             fields(site.into_iter().chain(pools.iter().map(|pool| ("pool", Some(pool.summary())))).chain([
                 ("listen", Some(listen.to_string())),
                 ("config", Some(folder.config().display().to_string())),
-                ("next", Some(format!("intertie --dir {place} serve"))),
+                ("next", Some(format!("{}, and then intertie doctor", folder.start_command()))),
             ]))
         })
     }

@@ -10,11 +10,9 @@ use serde_json::json;
 use super::client::{Client, Id};
 use super::delivery::fetch;
 use super::follow::{await_end, copy_further_parts, copy_output};
-use super::screen::{Relay, Screen, fields, or_dash, plain, short, table, tell, when};
+use super::screen::{Relay, Screen, clipped, fields, or_dash, plain, short, table, tell, when};
 use crate::api::types::JobView;
 
-/// How much of a command or a reason a listing shows.
-const COLUMN: usize = 80;
 /// `--json` holds the whole text in memory.
 const LARGEST_JSON_LOG: usize = 16 << 20;
 
@@ -107,16 +105,14 @@ fn logs(client: &Client, job: &JobView, follow: bool, screen: Screen) -> Result<
     copy_further_parts(client, job, &mut Relay::new(std::io::stdout()))
 }
 
-fn clipped(text: &str) -> String {
-    text.char_indices().nth(COLUMN).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
-}
-
 /// Of the finished jobs in a table. JSON has all, since a program would not notice that some are missing.
 const RECENT: usize = 2000;
 
 pub(super) fn list(client: &Client, all: bool, screen: Screen) -> Result<()> {
     let recent = (!all && !screen.json).then(|| ("recent", RECENT.to_string()));
-    let (jobs, partial) = client.list_where("jobs", recent.as_slice())?;
+    let pages = client.pages(&["jobs"], recent.as_slice()).collect::<Result<Vec<_>>>()?;
+    let partial = pages.iter().any(|page| page.partial);
+    let jobs = pages.into_iter().flat_map(|page| page.items).collect();
     if partial {
         super::screen::tell(&format!(
             "of the finished jobs only the site's last {RECENT} or so are listed; --all lists all"
@@ -132,11 +128,11 @@ pub(super) fn list(client: &Client, all: bool, screen: Screen) -> Result<()> {
                 job.state.clone(),
                 clipped(&job.user),
                 job.group.clone(),
-                or_dash(sites(job)),
+                or_dash(job.sites()),
                 job.cpus.to_string(),
                 or_dash(job.exit_code),
                 when(&job.submitted),
-                clipped(&job.name.clone().unwrap_or_else(|| job.command.join(" "))),
+                clipped(&job.title()),
                 clipped(job.reason.as_deref().unwrap_or_default()),
             ]
         };
@@ -147,16 +143,8 @@ pub(super) fn list(client: &Client, all: bool, screen: Screen) -> Result<()> {
     })
 }
 
-fn sites(job: &JobView) -> Option<String> {
-    job.parts
-        .iter()
-        .map(|part| part.site.clone())
-        .reduce(|all, site| format!("{all}+{site}"))
-        .or(job.site.clone())
-}
-
 pub(super) fn outcome(job: &JobView) -> String {
-    let site = sites(job).map(|site| format!(" at {site}"));
+    let site = job.sites().map(|site| format!(" at {site}"));
     let code = job.exit_code.map(|code| format!(", exit status {code}"));
     let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
     plain(&format!(
@@ -187,7 +175,7 @@ fn details(job: &JobView) -> String {
         ("asked", Some(asked)),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
         ("reservation", job.reservation.as_deref().map(short)),
-        ("site", sites(job)),
+        ("site", job.sites()),
         ("through", job.via.clone()),
         ("contract", job.contract.clone()),
         ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),

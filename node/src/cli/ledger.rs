@@ -1,4 +1,4 @@
-//! `intertie ledger` and `intertie usage`.
+//! `intertie ledger`.
 
 use std::process::ExitCode;
 
@@ -7,7 +7,7 @@ use intertie_protocol::{Credits, Name};
 
 use super::client::Client;
 use super::screen::{Screen, fields, or_dash, short, table, when};
-use crate::api::ledger_types::{BalanceView, ComparisonView, NewStatement, UsageView};
+use crate::api::ledger_types::{BalanceView, ComparisonView, NewStatement};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -58,11 +58,6 @@ pub(super) fn balances(all: &[BalanceView]) -> String {
         return "No balances yet.".into();
     }
     let row = |one: &BalanceView| {
-        let owes = match one.balance {
-            0 => "even".into(),
-            1.. => format!("it owes {}", Credits(one.balance)),
-            _ => format!("it is owed {}", Credits(-one.balance)),
-        };
         let statement =
             one.statement.as_ref().map(|last| format!("{} at {}", short(&last.id), when(&last.issued)));
         vec![
@@ -72,7 +67,7 @@ pub(super) fn balances(all: &[BalanceView]) -> String {
             Credits(one.lent.cost.into()).to_string(),
             Credits(one.borrowed.cost.into()).to_string(),
             Credits(one.paid).to_string(),
-            owes,
+            one.in_words(),
             or_dash(statement),
         ]
     };
@@ -103,52 +98,5 @@ fn comparison(found: &ComparisonView) -> String {
         head
     } else {
         format!("{head}\n\n{}", table(&["contract", "problem"], rows))
-    }
-}
-
-#[derive(clap::Args)]
-pub(super) struct Usage {
-    /// Only what was lent to or borrowed from this site
-    #[arg(long, value_name = "SITE")]
-    partner: Option<String>,
-    /// Only this VO's jobs
-    #[arg(long, value_name = "VO")]
-    vo: Option<String>,
-    /// Only jobs that ended then or later: 2026-12-01 (UTC), 2026-12-01T08:00+01:00, or 30d for 30 days ago
-    #[arg(long, value_name = "TIME")]
-    since: Option<String>,
-    /// Only jobs that ended before then
-    #[arg(long, value_name = "TIME")]
-    until: Option<String>,
-    /// A row for each period
-    #[arg(long, value_name = "PERIOD", value_parser = ["day", "week", "month", "year"], ignore_case = true)]
-    per: Option<String>,
-}
-
-impl Usage {
-    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
-        let Self { partner, vo, since, until, per } = self;
-        let skip = usize::from(per.is_none());
-        let query = [("partner", partner), ("vo", vo), ("since", since), ("until", until), ("per", per)];
-        let query: Vec<_> = query.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-        screen.show(&client.get(&["usage"], &query)?, |rows: &Vec<UsageView>| {
-            if rows.is_empty() {
-                return "No job that has ended matches.".into();
-            }
-            let row = |UsageView { period, partner, vo, direction, totals }: &UsageView| {
-                let names = [or_dash(period.as_ref()), partner.clone(), vo.clone(), direction.clone()];
-                let hours = [totals.cpu_hours, totals.gpu_hours].map(|hours| format!("{hours:.2}"));
-                let sums = [totals.contracts.to_string()].into_iter().chain(hours);
-                names
-                    .into_iter()
-                    .chain(sums)
-                    .chain([Credits(totals.cost.into()).to_string()])
-                    .skip(skip)
-                    .collect()
-            };
-            let headings =
-                ["period", "partner", "vo", "direction", "jobs", "cpu-hours", "gpu-hours", "credits"];
-            table(&headings[skip..], rows.iter().map(row))
-        })
     }
 }

@@ -22,36 +22,34 @@ pub(super) enum Command {
     Reload,
 }
 
-impl Command {
-    pub(super) fn run(self, folder: Folder, screen: Screen) -> Result<()> {
-        let Self::Check { file } = self else {
-            let client = Client::new(folder.clone(), None)?;
-            let done: PolicyChange = client.post(&["policy", "reload"], &())?;
-            Config::load(&folder.config()).and_then(|config| warn_of_strangers(&client, &config)).ok();
-            return screen.show(&done, |done| {
-                format!("Policy {} is in force.{}", done.version, listing(&done.changes))
-            });
-        };
-        let in_force = Client::new(folder.clone(), None)
-            .and_then(|client| client.get::<PolicyView>(&["policy"], &[]))
-            .ok();
-        let as_root = in_force.as_ref().is_none_or(|policy| policy.as_root);
-        let new = Loaded::read(&file.unwrap_or(folder.config()), as_root, crate::daemon::now())?;
-        Client::new(folder.clone(), None).and_then(|client| warn_of_strangers(&client, &new.config)).ok();
-        let (old, than) = match in_force {
-            Some(policy) => (policy.text, format!("Policy {} is in force", policy.version)),
-            None => (
-                std::fs::read_to_string(folder.config()).ok(),
-                "The daemon is down or you are no admin, so it is compared with site.toml".into(),
-            ),
-        };
-        let changes = new.since(&old.unwrap_or_default())?;
-        let checked = serde_json::json!({ "valid": true, "version": new.version(), "changes": changes });
-        let verdict = if changes.is_empty() { "nothing would change." } else { "this would change:" };
-        screen.show(&checked, |_| {
-            format!("Valid, as version {}. {than}; {verdict}{}", new.version(), listing(&changes))
-        })
-    }
+pub(super) fn reload(client: &Client, screen: Screen) -> Result<()> {
+    let done: PolicyChange = client.post(&["policy", "reload"], &())?;
+    // The reload may have taken away the caller's right to see it.
+    let in_force = client.get::<PolicyView>(&["policy"], &[]).ok().and_then(|policy| policy.text);
+    let config = in_force.and_then(|text| Config::parse(&text, &client.folder.config()).ok());
+    config.iter().for_each(|config| drop(warn_of_strangers(client, config)));
+    screen.show(&done, |done| format!("Policy {} is in force.{}", done.version, listing(&done.changes)))
+}
+
+pub(super) fn check(file: Option<PathBuf>, folder: &Folder, screen: Screen) -> Result<()> {
+    let in_force =
+        Client::new(folder.clone(), None).and_then(|client| client.get::<PolicyView>(&["policy"], &[])).ok();
+    let as_root = in_force.as_ref().is_none_or(|policy| policy.as_root);
+    let new = Loaded::read(&file.unwrap_or(folder.config()), as_root, crate::daemon::now())?;
+    Client::new(folder.clone(), None).and_then(|client| warn_of_strangers(&client, &new.config)).ok();
+    let (old, than) = match in_force {
+        Some(policy) => (policy.text, format!("Policy {} is in force", policy.version)),
+        None => (
+            std::fs::read_to_string(folder.config()).ok(),
+            "The daemon is down or you are no admin, so it is compared with site.toml".into(),
+        ),
+    };
+    let changes = new.since(&old.unwrap_or_default())?;
+    let checked = serde_json::json!({ "valid": true, "version": new.version(), "changes": changes });
+    let verdict = if changes.is_empty() { "nothing would change." } else { "this would change:" };
+    screen.show(&checked, |_| {
+        format!("Valid, as version {}. {than}; {verdict}{}", new.version(), listing(&changes))
+    })
 }
 
 /// A rule may name a VO or a site that is yet to come, or be a slip of the finger.

@@ -87,12 +87,17 @@ pub fn short(id: &str) -> String {
     id.chars().take(12).collect()
 }
 
+/// As much of a command or a reason as a listing shows.
+pub(crate) fn clipped(text: &str) -> String {
+    text.char_indices().nth(80).map_or_else(|| text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
 pub(super) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 
 /// A time from the API, without its fraction of a second.
-pub(super) fn when(time: &str) -> String {
+pub(crate) fn when(time: &str) -> String {
     time.split_once('.').map_or_else(|| time.into(), |(seconds, _)| format!("{seconds}Z"))
 }
 

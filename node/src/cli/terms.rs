@@ -6,7 +6,7 @@ use intertie_protocol::{Budget, Credits, Span};
 
 use super::screen::table;
 use crate::api::agreement_types::{NewTerms, TermsChange};
-use crate::api::types::Amounts;
+
 use crate::config::{Limit, Prices};
 
 /// A value, or `unlimited`.
@@ -105,13 +105,7 @@ pub(super) struct Flags {
 impl From<Flags> for NewTerms {
     fn from(flags: Flags) -> Self {
         let shared = |limit: Option<Limit>| {
-            let amounts = limit.map(|limit| Amounts::from(limit.0));
-            flags.both.over(TermsChange {
-                cpus: amounts.map(|amounts| amounts.cpus),
-                memory_bytes: amounts.map(|amounts| amounts.memory_bytes),
-                gpus: amounts.map(|amounts| amounts.gpus),
-                ..TermsChange::default()
-            })
+            flags.both.over(limit.map_or_else(TermsChange::default, |limit| TermsChange::at_once(limit.0)))
         };
         Self {
             give: flags.given.over(shared(flags.give)),

@@ -1,34 +1,68 @@
-//! Finding the user's bearer token, by the WLCG's discovery rules.
+//! `intertie token`.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use anyhow::Result;
+use intertie_protocol::Span;
 
-use anyhow::{Context, Result};
+use super::client::{Client, Id};
+use super::screen::{Screen, or_dash, short, table, tell, when};
+use crate::api::token_types::{NewToken, TokenView};
 
-/// The first of `BEARER_TOKEN`, the file `BEARER_TOKEN_FILE`, and `bt_uUID` in `XDG_RUNTIME_DIR` or else `/tmp`.
-pub(super) fn discover() -> Result<Option<String>> {
-    let uid = rustix::process::geteuid().as_raw();
-    let clean = |text: String| {
-        Some(text.trim().trim_start_matches('\u{feff}').to_owned()).filter(|token| !token.is_empty())
-    };
-    if let Some(token) = std::env::var("BEARER_TOKEN").ok().and_then(clean) {
-        return Ok(Some(token));
-    }
-    let usual =
-        std::env::var_os("XDG_RUNTIME_DIR").map_or("/tmp".into(), PathBuf::from).join(format!("bt_u{uid}"));
-    // Anyone can make a file in /tmp, and would then choose whom this user acts as.
-    let usual = Some(usual).filter(|path| path.symlink_metadata().is_ok_and(|file| file.uid() == uid));
-    for path in std::env::var_os("BEARER_TOKEN_FILE")
-        .map(PathBuf::from)
-        .filter(|path| path.exists())
-        .into_iter()
-        .chain(usual)
-    {
-        let text = std::fs::read_to_string(&path)
-            .with_context(|| format!("cannot read the token in {}", path.display()))?;
-        if let Some(token) = clean(text) {
-            return Ok(Some(token));
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Print a new token, with which you act as yourself from another machine
+    Create {
+        /// A label for listings
+        #[arg(long)]
+        name: Option<String>,
+        /// How long it lasts
+        #[arg(long = "for", value_name = "DURATION", default_value = "30d")]
+        lasts: Span,
+        /// For another Unix user, if you are an admin
+        #[arg(long)]
+        user: Option<String>,
+        /// It can only read /metrics, as Prometheus does
+        #[arg(long)]
+        metrics_only: bool,
+    },
+    /// List your tokens, or as an admin everyone's
+    List,
+    /// Revoke a token, and the dashboard sessions that came from it
+    Revoke { id: Id },
+}
+
+impl Command {
+    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
+        match self {
+            Self::Create { name, lasts, user, metrics_only } => {
+                let asked = NewToken { name, user, lasts_s: Some(lasts.0 / 1000), metrics_only };
+                let made: TokenView = client.post(&["tokens"], &asked)?;
+                let (id, until) = (short(&made.id), when(&made.expires));
+                tell(&format!("token {id} is for {} until {until}; it is shown only now", made.user));
+                screen.show(&made, |made| made.token.clone().unwrap_or_default())
+            }
+            Self::List => screen.show(&client.get(&["tokens"], &[])?, |all: &Vec<_>| listing(all)),
+            Self::Revoke { id } => screen
+                .show(&client.post(&["tokens", &id.0, "revoke"], &())?, |gone: &TokenView| {
+                    format!("Token {} is revoked.", short(&gone.id))
+                }),
         }
     }
-    Ok(None)
+}
+
+fn listing(tokens: &[TokenView]) -> String {
+    if tokens.is_empty() {
+        return "No tokens. Make one with `intertie token create`.".into();
+    }
+    let row = |one: &TokenView| {
+        let scope = if one.metrics_only { "metrics" } else { "all" }.into();
+        vec![
+            short(&one.id),
+            one.user.clone(),
+            or_dash(one.name.as_ref()),
+            scope,
+            when(&one.created),
+            when(&one.expires),
+        ]
+    };
+    table(&["id", "user", "name", "for", "created", "expires"], tokens.iter().map(row))
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use intertie_protocol::{Hash, Time};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
@@ -13,7 +14,10 @@ use crate::backend::BatchSettings;
 use crate::tokens::Issuer;
 
 /// What a running daemon cannot change.
-const FIXED: [&str; 10] = [
+const FIXED: [&str; 13] = [
+    "api.listen",
+    "log.format",
+    "log.level",
     "backend.kind",
     "backend.config",
     "backend.spool",
@@ -34,7 +38,7 @@ pub(crate) struct Loaded {
     pub(crate) at: Time,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Difference {
     pub(crate) key: String,
     pub(crate) old: Option<String>,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Contract, SiteId, Time};
+use intertie_protocol::{SiteId, Time};
 
 use super::{Daemon, now};
 use crate::export::ledger::{self, Writer};
@@ -24,10 +24,6 @@ pub(crate) struct Moved {
     pub(crate) held_back: Vec<SiteId>,
 }
 
-fn partner_in(contract: &Contract, me: SiteId) -> SiteId {
-    if contract.consumer() == me { contract.provider() } else { contract.consumer() }
-}
-
 impl Daemon {
     pub(crate) async fn archive(self: &Arc<Self>, before: Time) -> Result<Moved> {
         let _alone = (self.archiving.write().await, self.scanning.lock().await);
@@ -35,7 +31,7 @@ impl Daemon {
         let (store, me) = (&daemon.store, daemon.net.id());
         let is_past = |record: &Record| match record {
             Record::Entry(Entry { contract, .. }) => {
-                lines.get(&partner_in(contract, me)).is_some_and(|line| contract.grant.issued < *line)
+                lines.get(&contract.other(me)).is_some_and(|line| contract.grant.issued < *line)
             }
             Record::Job(job) => {
                 let is_open =
@@ -83,7 +79,7 @@ impl Daemon {
             after = Some(last.place());
             let mut ids = Vec::new();
             for contract in page {
-                let partner = partner_in(&contract, me);
+                let partner = contract.other(me);
                 match lines.get_mut(&partner).filter(|(until, _)| contract.grant.issued < *until) {
                     // Left by an archiving that was cut short, or made since one whose clock was ahead.
                     Some((_, archived)) if contract.grant.issued < archived.before => ids.push(contract.id()),

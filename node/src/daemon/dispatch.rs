@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use intertie_protocol::{Hash, JobId, Paper, Refusal, SiteId};
+use intertie_protocol::{Hash, JobId, Refusal, SiteId};
 use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
 use super::Daemon;
-use crate::site::{Availability, Effects, Event, JobState, Output, Record, Stage};
+use crate::site::{Availability, Effects, Event, Output, Record};
 
 /// News for API calls that are waiting.
 #[derive(Clone, Debug)]
@@ -41,22 +41,6 @@ pub(crate) async fn answers(
     answers
 }
 
-fn log(paper: &Paper) {
-    match paper {
-        Paper::Offer(offer) => tracing::info!("offer {} is made", offer.id().short()),
-        Paper::Agreement(agreement) => tracing::info!("agreement {} is signed", agreement.id().short()),
-        Paper::Decline(decline) => {
-            tracing::info!("offer {} is closed: {:?}", decline.offer.short(), decline.refusal.reason)
-        }
-        Paper::Termination(end) => {
-            tracing::info!("site {} ends an agreement: {:?}", end.signer().short(), end.reason)
-        }
-        Paper::Settlement(settlement) => {
-            tracing::info!("statement {} is signed", settlement.statement.id().short())
-        }
-    }
-}
-
 pub(crate) struct Dispatcher {
     pub(crate) notices: broadcast::Sender<Notice>,
     transfers: Mutex<HashMap<Hash, AbortHandle>>,
@@ -80,23 +64,8 @@ impl Daemon {
     pub(super) fn carry_out(self: &Arc<Self>, effects: Effects) {
         effects.outputs.into_iter().for_each(|output| self.output(output));
         for record in effects.records {
-            match record {
-                Record::Job(job) => {
-                    if let JobState::Lost(_) = job.state {
-                        tracing::warn!("job {} is lost: {:?}", job.id.short(), job.note);
-                    }
-                    self.dispatcher.notices.send(Notice::Job(job.id)).ok();
-                }
-                Record::Paper(paper) => log(&paper),
-                Record::Tenancy(tenancy) => {
-                    if let Stage::HeldBack(cause) = tenancy.stage {
-                        tracing::warn!(
-                            "the nodes of cluster {} are held back: {cause:?}",
-                            tenancy.id.short()
-                        );
-                    }
-                }
-                _ => {}
+            if let Record::Job(job) = record {
+                self.dispatcher.notices.send(Notice::Job(job.id)).ok();
             }
         }
     }
@@ -107,6 +76,8 @@ impl Daemon {
             Output::Send(site, message) => self.net.send(site, message),
             Output::Dial(site, addresses) => self.net.keep_dialling(site, addresses),
             Output::RolledBack(..) => unreachable!("the daemon has started anew"),
+            // The audit log has it.
+            Output::Petitioned(..) => {}
             Output::HangUp(site) => self.net.hang_up(site),
             Output::Member(site, listing) => self.net.set_member(site, listing),
             Output::Publish(cards) => self.net.publish(cards),

@@ -11,6 +11,7 @@ use intertie_protocol::SiteId;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
+use super::news::{News, Reporter};
 use super::{Daemon, now};
 use crate::pace::Pace;
 use crate::site::{Dropped, Effects, Event, Output, Site};
@@ -53,6 +54,10 @@ impl Drops {
         if count <= 8 || count.is_power_of_two() {
             tracing::warn!("dropped a message ({count} of its kind so far): {:?}", why.to_string());
         }
+    }
+
+    pub(crate) fn by_kind(&self) -> [(&'static str, &AtomicU64); 3] {
+        [("malformed", &self.malformed), ("oversized", &self.oversized), ("unauthorised", &self.unauthorised)]
     }
 
     pub(crate) fn note(&self, dropped: Dropped) {
@@ -137,14 +142,14 @@ impl Input {
 }
 
 impl Inbox {
-    pub(super) fn start(self, site: Site, daemon: &Arc<Daemon>) -> std::io::Result<()> {
+    pub(super) fn start(self, site: Site, reporter: Reporter, daemon: &Arc<Daemon>) -> std::io::Result<()> {
         let (written, unsynced) = std::sync::mpsc::sync_channel(64);
         // The daemon's runtime shuts down while this thread waits, and a timer of that one would then panic.
         let (clock, shared) =
             (tokio::runtime::Builder::new_current_thread().enable_time().build()?, daemon.clone());
         std::thread::Builder::new()
             .name("site".into())
-            .spawn(move || self.decide(site, &shared, &clock, &written))?;
+            .spawn(move || self.decide(site, reporter, &shared, &clock, &written))?;
         let (handle, shared) = (Handle::current(), daemon.clone());
         std::thread::Builder::new()
             .name("sync".into())
@@ -155,6 +160,7 @@ impl Inbox {
     fn decide(
         mut self,
         mut site: Site,
+        mut reporter: Reporter,
         daemon: &Daemon,
         clock: &tokio::runtime::Runtime,
         written: &std::sync::mpsc::SyncSender<Batch>,
@@ -168,8 +174,10 @@ impl Inbox {
             if !effects.records.is_empty() {
                 or_stop(daemon.store.apply(&effects.records));
             }
+            daemon.audit.note_effects(&site, &effects);
+            let news = effects.records.iter().filter_map(|record| reporter.report(&site, record)).collect();
             let turn = TURN.max(since.elapsed());
-            if written.send((effects, std::mem::take(&mut replies))).is_err() {
+            if written.send((effects, news, std::mem::take(&mut replies))).is_err() {
                 return;
             }
             // The wall clock may be set while this sleeps, so it looks again now and then.
@@ -201,16 +209,17 @@ impl Inbox {
     }
 }
 
-type Batch = (Effects, Vec<Reply>);
+type Batch = (Effects, Vec<News>, Vec<Reply>);
 
 fn release(daemon: &Arc<Daemon>, handle: &Handle, unsynced: &std::sync::mpsc::Receiver<Batch>) {
     let _runtime = handle.enter();
     while let Ok(first) = unsynced.recv() {
         let batches: Vec<_> = [first].into_iter().chain(unsynced.try_iter().take(64)).collect();
-        if batches.iter().any(|(effects, _)| !effects.records.is_empty()) {
-            or_stop(daemon.store.sync());
+        daemon.audit.write();
+        if batches.iter().any(|(effects, ..)| !effects.records.is_empty()) {
+            daemon.counts.syncs.observe_closure_duration(|| or_stop(daemon.store.sync()));
         }
-        for output in batches.iter().flat_map(|(effects, _)| &effects.outputs) {
+        for output in batches.iter().flat_map(|(effects, ..)| &effects.outputs) {
             if let Output::RolledBack(site, contract) = output {
                 super::restart(&format!(
                     "site {} holds this site's signature on contract {}, which the store lacks: it was rolled back, or its key is in other hands",
@@ -219,9 +228,10 @@ fn release(daemon: &Arc<Daemon>, handle: &Handle, unsynced: &std::sync::mpsc::Re
                 ));
             }
         }
-        for (effects, replies) in batches {
+        for (effects, news, replies) in batches {
             daemon.carry_out(effects);
             replies.into_iter().for_each(|reply| reply());
+            news.into_iter().for_each(|news| daemon.announce(news));
         }
     }
 }

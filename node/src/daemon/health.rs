@@ -23,10 +23,11 @@ const LEAST_ROOM: u64 = 4 << 20;
 /// It is as safe as `kill -9`, and the process keeps its id.
 pub(crate) fn restart(why: &str) -> ! {
     tracing::warn!("the daemon starts anew: {why}");
+    super::finish_log();
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
     let error = std::process::Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
-    tracing::error!("the daemon could not start anew, and stops: {error}");
+    crate::cli::screen::tell(&format!("error: the daemon could not start anew, and stops: {error}"));
     std::process::exit(1)
 }
 
@@ -66,7 +67,7 @@ pub(super) async fn wait_for_room(folder: &Folder) -> Result<()> {
     let socket = folder.socket()?;
     let refuse = async {
         if let Ok(listener) = crate::api::bind(&socket.path) {
-            crate::api::refuse_all(listener, why).await.ok();
+            crate::api::refuse_all(listener, why).await;
         }
         std::future::pending().await
     };
@@ -81,7 +82,7 @@ pub(super) async fn wait_for_room(folder: &Folder) -> Result<()> {
 }
 
 /// A fiftieth of the disk, and from 8M to 256M, is kept for finishing what has begun.
-pub(super) fn is_disk_low(folder: &Folder) -> bool {
+pub(crate) fn is_disk_low(folder: &Folder) -> bool {
     rustix::fs::statvfs(folder.path()).is_ok_and(|disk| {
         let [size, free] = [disk.f_blocks, disk.f_bavail].map(|blocks| blocks.saturating_mul(disk.f_frsize));
         size > 0 && free < (size / 50).clamp(2 * LEAST_ROOM, 256 << 20)

@@ -5,15 +5,40 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use intertie_protocol::Card;
 
-use super::{Daemon, now};
+use super::{Actor, Daemon, now};
 use crate::config::{Config, Difference, Loaded};
+use crate::folder::replace;
 
 impl Daemon {
     pub(crate) fn loaded(&self) -> Arc<Loaded> {
         self.loaded.borrow().clone()
     }
 
-    pub(crate) async fn reload(self: &Arc<Self>) -> Result<(String, Vec<Difference>)> {
+    /// `None` if the API does not listen on TCP.
+    pub(crate) fn tls(&self) -> Option<tokio_rustls::TlsAcceptor> {
+        self.tls.borrow().clone()
+    }
+
+    /// Notes in the audit log how the config differs from the last that was in force, in an earlier run too.
+    pub(super) fn note_policy(&self, actor: Actor) {
+        let (path, loaded) = (self.folder.path().join("policy.last"), self.loaded());
+        let earlier = std::fs::read_to_string(&path).unwrap_or_default();
+        if earlier == loaded.text {
+            return;
+        }
+        let words = |Difference { key, old, new, .. }| {
+            let [old, new] = [old, new].map(|value| value.unwrap_or("unset".into()));
+            format!("{key}: {old} -> {new}")
+        };
+        let changes: Vec<_> = loaded.since(&earlier).into_iter().flatten().map(words).collect();
+        let detail = if earlier.is_empty() { "the first policy".into() } else { changes.join("; ") };
+        self.audit.note(actor.did("policy.load", loaded.version(), detail));
+        if let Err(error) = replace(&path, loaded.text.as_bytes()) {
+            tracing::warn!("cannot write {}: {error}", path.display());
+        }
+    }
+
+    pub(crate) async fn reload(self: &Arc<Self>, actor: Actor) -> Result<(String, Vec<Difference>)> {
         let _one_at_a_time = self.reloading.lock().await;
         let (path, old) = (self.folder.config(), self.loaded());
         let new = tokio::task::spawn_blocking(move || {
@@ -29,9 +54,12 @@ impl Daemon {
             new.version(),
             self.clone(),
         );
+        let tls = crate::api::tls::prepare(&new.config, &self.folder)?;
         let apply = move |site: &mut crate::site::Site| {
             site.reload(now(), policy);
             daemon.loaded.send_replace(Arc::new(new));
+            daemon.tls.send_replace(tls);
+            daemon.note_policy(actor);
         };
         self.engine.call(apply).await;
         tracing::info!("policy {version} is in force, with {} keys changed", changes.len());
@@ -40,7 +68,7 @@ impl Daemon {
 }
 
 /// Where partners are told to reach this site.
-pub(super) fn addresses(config: &Config) -> Result<Vec<String>> {
+pub(crate) fn addresses(config: &Config) -> Result<Vec<String>> {
     let listen = config.network.listen.0.0;
     if !config.network.advertise.is_empty() {
         return Ok(config.network.advertise.iter().map(|address| address.get_ref().0.to_string()).collect());

@@ -37,8 +37,7 @@ impl Site {
     }
 
     pub fn is_archived(&self, contract: &Contract) -> bool {
-        let partner = if contract.consumer() == self.me { contract.provider() } else { contract.consumer() };
-        contract.grant.issued < self.archived(partner).before
+        contract.grant.issued < self.archived(contract.other(self.me)).before
     }
 
     /// A proposal that is repeated after its contract was archived must not get a second one.

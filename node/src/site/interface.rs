@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use intertie_policy::Slot;
 use intertie_protocol::{
-    Blob, Certificate, Charter, Contract, Hash, Invalid, JobId, Listing, Message, Outcome, Permit, Place,
-    Proposal, Refusal, Signed, SiteId, Task, Time,
+    Blob, Certificate, Charter, Contract, Hash, Invalid, JobId, Listing, Message, Outcome, Permit, Petition,
+    Place, Proposal, Refusal, Signed, SiteId, Task, Time,
 };
 
 use super::{Availability, Entry, Job, Record, Survey, Tenancy};
@@ -65,6 +65,8 @@ pub enum Output {
         id: u64,
         refusal: Option<Refusal>,
     },
+    /// The site has changed a VO as a manager at that partner asked.
+    Petitioned(SiteId, Box<Petition>),
     /// How booking or amending a whole has ended.
     Booked(JobId, Result<(), Vec<(SiteId, Refusal)>>),
     Availability(JobId, Box<Availability>),

@@ -9,7 +9,7 @@ use intertie_protocol::{
 use super::charters::MOST_VOS;
 use super::interface::authorise;
 use super::timers::Timer;
-use super::{Dropped, Record, Site};
+use super::{Dropped, Output, Record, Site};
 
 /// How often leases are looked at and renewed.
 const REVIEW_EVERY: Span = Span::minutes(5);
@@ -67,7 +67,20 @@ impl Site {
         Ok(vo)
     }
 
-    /// `None` if the change is made. Otherwise the keeper has been asked, and [`super::Output::Answered`] will bear
+    pub(crate) fn check_governor(
+        &self,
+        who: &Governor,
+        charter: &Charter,
+        group: &str,
+        change: &Change,
+    ) -> Result<(), Refusal> {
+        if who.is_admin && charter.keeper == self.me {
+            return Ok(());
+        }
+        check_manager(charter, &Person { site: self.me, user: who.user.clone() }, group, change)
+    }
+
+    /// `None` if the change is made. Otherwise the keeper has been asked, and [`Output::Answered`] will bear
     /// that site and number.
     pub fn govern(
         &mut self,
@@ -81,9 +94,7 @@ impl Site {
         let charter =
             self.charter(vo).ok_or_else(|| Refusal::never("vo.unknown", "this site does not know the VO"))?;
         let (keeper, edition) = (charter.keeper, charter.edition);
-        if !(who.is_admin && keeper == self.me) {
-            check_manager(charter, &Person { site: self.me, user: who.user.clone() }, &group, &change)?;
-        }
+        self.check_governor(&who, charter, &group, &change)?;
         if keeper == self.me {
             return self.enact(vo, &group, &change).map(|()| None);
         }
@@ -100,7 +111,7 @@ impl Site {
     }
 
     pub(super) fn on_petition(&mut self, from: SiteId, petition: Petition) -> Result<(), Dropped> {
-        let Petition { id, vo, edition, user, group, change } = petition;
+        let Petition { id, vo, edition, user, group, change } = petition.clone();
         let charter =
             self.charter(vo).filter(|charter| charter.keeper == self.me && charter.vouchers.contains(&from));
         let charter =
@@ -115,6 +126,9 @@ impl Site {
             self.send_charter(from, vo);
             Err(Refusal::later("vo.edition", "the VO was changed meanwhile; look at it, and try again", None))
         };
+        if result.is_ok() {
+            self.emit(Output::Petitioned(from, petition.into()));
+        }
         self.send(from, Message::Answer { id, refusal: result.err() });
         Ok(())
     }

@@ -2,9 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use intertie_protocol::{Agreement, Amount, Card, Evidence, Hash, JobId, Part, Pool, SiteId};
+use intertie_protocol::{Agreement, Amount, Card, Contract, Evidence, Hash, JobId, Part, Pool, SiteId, Time};
 
-use super::{Contact, Entry, Job, Policy, Site};
+use super::{Contact, Entry, Job, Policy, Role, Site, Stage};
+
+/// Which way a contract goes, as one of its sites sees it.
+pub(crate) fn direction(contract: &Contract, me: SiteId) -> &'static str {
+    match (contract.consumer() == me, contract.provider() == me) {
+        (true, true) => "home",
+        (true, false) => "borrowed",
+        (false, _) => "lent",
+    }
+}
 
 pub struct PeerState {
     pub connected: bool,
@@ -45,6 +54,26 @@ impl Site {
 
     pub fn live_entries(&self) -> impl Iterator<Item = &Entry> {
         self.ledger.all().map(|live| &live.entry).filter(|entry| entry.is_live())
+    }
+
+    /// The home jobs that wait, and those that run.
+    pub(crate) fn count_jobs(&self) -> (usize, usize) {
+        let jobs = self
+            .live_jobs()
+            .filter(|job| !matches!(job.role, Role::Part(_)) && job.request.reserve().is_none());
+        jobs.fold((0, 0), |(waiting, running), job| match job.is_running() {
+            true => (waiting, running + 1),
+            false => (waiting + 1, running),
+        })
+    }
+
+    pub(crate) fn clusters_held_back(&self) -> usize {
+        self.tenancies().filter(|one| matches!(one.stage, Stage::HeldBack(_))).count()
+    }
+
+    /// When the last of the agreements in force with a site expires.
+    pub(crate) fn agreed_until(&self, site: SiteId) -> Option<Time> {
+        self.peers.active_with(site, self.now).map(|offer| offer.expires).max()
     }
 
     /// A restored site may know that one has ended, and not yet sign for it.

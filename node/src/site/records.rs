@@ -147,7 +147,7 @@ pub struct Request {
 }
 
 /// Where a job file wants one of its results. The user's own command writes it there.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Delivery {
     pub from: Origin,
     pub to: String,
@@ -156,7 +156,7 @@ pub struct Delivery {
     pub overwrite: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
     Stdout,
@@ -229,6 +229,19 @@ pub enum JobState {
 }
 
 impl JobState {
+    /// As users know it.
+    pub(crate) fn word(self, has_started: bool) -> &'static str {
+        match self {
+            Self::Placed if has_started => "running",
+            Self::Waiting | Self::Placed => "waiting",
+            Self::Done(_) => "done",
+            Self::Failed(_) => "failed",
+            Self::Cancelled(_) => "cancelled",
+            Self::Lost(_) => "lost",
+            Self::Partial(_) => "partial",
+        }
+    }
+
     pub fn ended(self) -> Option<Time> {
         match self {
             Self::Waiting | Self::Placed => None,

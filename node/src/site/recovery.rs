@@ -194,8 +194,7 @@ impl Site {
         }
         let count = news.len() as u64;
         for evidence in news {
-            let (consumer, provider) = (evidence.contract.consumer(), evidence.contract.provider());
-            self.take_back(if consumer == self.me { provider } else { consumer }, evidence);
+            self.take_back(evidence.contract.other(self.me), evidence);
         }
         Ok(count)
     }

@@ -38,6 +38,7 @@ pub(super) fn diagnose(error: anyhow::Error, store: &std::path::Path) -> anyhow:
 pub(crate) fn end_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        crate::daemon::finish_log();
         if IS_OPENING.load(Ordering::SeqCst)
             || panic.location().is_some_and(|at| at.file().contains("/sled-"))
         {
@@ -61,6 +62,7 @@ pub(crate) fn or_stop<T>(result: Result<T>) -> T {
             crate::daemon::restart("the disk is full");
         }
         tracing::error!("the store failed, so the daemon stops: {error:#}; check its disk, then run `intertie store check`");
+        crate::daemon::finish_log();
         std::process::exit(1)
     })
 }

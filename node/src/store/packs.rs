@@ -94,6 +94,14 @@ impl Store {
         self.pack_with(self.db.range(key(PACK, kind, &[])..last).keys().next_back())
     }
 
+    /// What the last pack with anything before the place has before it.
+    pub(super) fn pack_before(&self, kind: u8, before: &[u8]) -> Result<Pack> {
+        let earlier = key(PACK, kind, &[])..key(PACK, kind, before);
+        let mut pack = self.pack_with(self.db.range(earlier).keys().next_back())?;
+        pack.retain(|place, _| place[..] < *before);
+        Ok(pack)
+    }
+
     /// What the first pack with anything after the place has after it.
     pub(super) fn pack_after(&self, kind: u8, after: &[u8]) -> Result<Pack> {
         let mut pack =

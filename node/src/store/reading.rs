@@ -6,7 +6,7 @@ use std::ops::Bound;
 use anyhow::{Context, Result};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId, codec};
 
-use super::packs::{Pack, id_in, indexed};
+use super::packs::{Pack, Place, id_in, indexed};
 use super::{Id, LISTED, ORDER, RECORD, State, Store, key, or_stop, place_of};
 use crate::site::{Archive, Entry, Job, Record};
 
@@ -54,14 +54,38 @@ impl Store {
         let last =
             stretch.keys().next_back().map_or(key(ORDER, kind + 1, &[]), |place| key(ORDER, kind, place));
         let loose = self.db.range((Bound::Excluded(key(ORDER, kind, after)), Bound::Included(last))).keys();
-        for (index, found) in loose.take(STRETCH).enumerate() {
-            let place = *found?.last_chunk().context("a key is too short")?;
-            stretch.insert(place, self.assemble(&key(RECORD, kind, id_in(&place)))?);
-            if index + 1 == STRETCH {
-                stretch.retain(|other, _| *other <= place);
-            }
+        if let Some(last) = self.add_loose(kind, loose, &mut stretch)? {
+            stretch.retain(|place, _| *place <= last);
         }
         Ok(stretch)
+    }
+
+    fn stretch_before(&self, kind: u8, before: &[u8]) -> Result<Pack> {
+        let _whole = self.read();
+        let mut stretch = self.pack_before(kind, before)?;
+        let first = key(ORDER, kind, stretch.keys().next().map_or(&[], |place| place));
+        let loose = self.db.range(first..key(ORDER, kind, before)).keys().rev();
+        if let Some(first) = self.add_loose(kind, loose, &mut stretch)? {
+            stretch.retain(|place, _| *place >= first);
+        }
+        Ok(stretch)
+    }
+
+    /// Returns the place at which it stopped, if there may be more.
+    fn add_loose(
+        &self,
+        kind: u8,
+        keys: impl Iterator<Item = sled::Result<sled::IVec>>,
+        stretch: &mut Pack,
+    ) -> Result<Option<Place>> {
+        for (count, found) in (1..).zip(keys) {
+            let place = *found?.last_chunk().context("a key is too short")?;
+            stretch.insert(place, self.assemble(&key(RECORD, kind, id_in(&place)))?);
+            if count == STRETCH {
+                return Ok(Some(place));
+            }
+        }
+        Ok(None)
     }
 
     fn rows(
@@ -87,7 +111,26 @@ impl Store {
         self.rows(kind, after, vec![]).map(or_stop)
     }
 
-    /// The same of those that are live or among the `newest`, or a few more; and whether that leaves any out.
+    /// The same, newest first. An empty cursor is the end.
+    pub(crate) fn page_back(
+        &self,
+        kind: u8,
+        before: &[u8],
+    ) -> impl Iterator<Item = (Vec<u8>, Record)> + use<'_> {
+        let mut before = if before.is_empty() { vec![u8::MAX; 40] } else { before.to_vec() };
+        let mut stretch = Pack::new();
+        let mut next = move || {
+            if stretch.is_empty() {
+                stretch = self.stretch_before(kind, &before)?;
+            }
+            let Some((place, bytes)) = stretch.pop_last() else { return Ok(None) };
+            before = place.into();
+            Ok(Some((before.clone(), codec::decode(&bytes)?)))
+        };
+        std::iter::from_fn(move || or_stop(next()))
+    }
+
+    /// As [`Self::page`], of those that are live or among the `newest`, or a few more; and whether that leaves any out.
     pub(crate) fn recent_page(
         &self,
         kind: u8,

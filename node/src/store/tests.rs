@@ -45,6 +45,8 @@ fn packed_or_loose_the_store_reads_as_a_map_would() {
         assert!(rows.iter().map(|row| &row.1).eq(&all));
         let middle = rng.usize(..rows.len());
         assert!(store.page(Job::KIND, &rows[middle].0).eq(rows[middle + 1..].iter().cloned()));
+        assert!(store.page_back(Job::KIND, &[]).eq(rows.iter().rev().cloned()));
+        assert!(store.page_back(Job::KIND, &rows[middle].0).eq(rows[..middle].iter().rev().cloned()));
     }
     store.sync().unwrap();
     assert!(super::packs::read_index(&store.db).unwrap() == store.read().index);

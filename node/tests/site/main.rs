@@ -8,8 +8,10 @@ mod cluster;
 mod condor;
 mod crashes;
 mod damage;
+mod dashboard;
 mod discovery;
 mod disks;
+mod doctor;
 mod files;
 mod forwarding;
 mod ganglia;
@@ -20,6 +22,7 @@ mod limits;
 mod links;
 mod manual;
 mod mistakes;
+mod monitoring;
 mod namespaces;
 mod negotiation;
 mod policy;
@@ -28,6 +31,7 @@ mod quotas;
 mod recovery;
 mod relay;
 mod releases;
+mod remote;
 mod reservations;
 mod scripts;
 mod settlement;
@@ -41,6 +45,13 @@ mod wire;
 fn skipped(why: std::fmt::Arguments) {
     let line = format!("SKIPPED {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
     std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).ok();
+}
+
+/// Whether a program is on the `PATH`. If not, the test is said to be skipped.
+fn has(program: &str) -> bool {
+    let is_there =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap()).any(|folder| folder.join(program).exists());
+    is_there || (skipped(format_args!("it needs {program}")), false).1
 }
 
 /// A folder of other projects' files, which are not part of this one.

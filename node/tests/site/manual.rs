@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::harness::{Said, Site, until};
 
-fn examples(page: &str, language: &str) -> Vec<String> {
+pub(crate) fn examples(page: &str, language: &str) -> Vec<String> {
     let text =
         std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page)).unwrap();
     let blocks: Vec<_> = text
@@ -99,4 +99,16 @@ fn the_runbooks_examples_can_be_followed() {
     let said = run(&north, &examples("recovery.md", "sh").concat());
     assert!(["revoked", "current"].iter().all(|words| said.contains(words)), "{said}");
     assert_eq!(north.say("run --cpus 2 -- echo $INTERTIE_SITE").ok(), "south\n");
+}
+
+#[test]
+fn the_users_guide_and_the_accounting_exports_can_be_followed() {
+    let (north, _south) = Site::pair("cpus=8");
+    let said = run(&north, &[examples("user.md", "sh"), examples("accounting.md", "sh")].concat().concat());
+    assert!(said.contains("I ran at south"), "{said}");
+    let files = north.shell("cat sorted.txt jobs.csv records");
+    assert!(
+        ["apple\npear", ",sorting,", "Site: UKI-NORTH"].iter().all(|words| files.contains(words)),
+        "{files}"
+    );
 }

@@ -6,7 +6,9 @@ mod bench;
 mod daemons;
 mod faults;
 mod logs;
+mod manual;
 mod model;
+mod package;
 mod replay;
 
 use std::process::Command;
@@ -18,10 +20,16 @@ fn testnet() -> Command {
 }
 
 #[track_caller]
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [said, complaints] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{said}{complaints}");
+    said
+}
+
+#[track_caller]
 fn json(command: &mut Command) -> Value {
-    let output = command.arg("--json").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
+    serde_json::from_str(&succeed(command.arg("--json"))).unwrap()
 }
 
 /// Written past the test runner, which hides what a passing test prints.

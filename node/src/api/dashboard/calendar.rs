@@ -1,0 +1,122 @@
+//! Each pool's bookings as a timeline, and the reservations ahead.
+
+use axum::Json;
+use intertie_protocol::{Span, Time};
+use jiff::Timestamp;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::parts::{Shown, frame, gather, key, state, table, tabs, text, time};
+use crate::api::access::Who;
+use crate::api::calendar::{self, CalendarStep, PoolCalendar, Reach};
+use crate::api::reservation_types::ReservationView;
+use crate::api::{Failure, Params, State, reservations};
+use crate::cli::screen::short;
+
+/// Of the plot, without its labels.
+const WIDTH: f64 = 1080.0;
+const HEIGHT: f64 = 180.0;
+const KINDS: [(&str, &str); 4] = [
+    ("home", "Home jobs"),
+    ("guests", "Guests"),
+    ("reserved", "Reserved"),
+    ("other", "The batch system's own jobs, and nodes that are down"),
+];
+/// Each with the time between its marks.
+const REACHES: [(&str, Span); 5] = [
+    ("1h", Span::minutes(10)),
+    ("6h", Span::hours(1)),
+    ("1d", Span::hours(3)),
+    ("7d", Span::days(1)),
+    ("30d", Span::days(4)),
+];
+
+#[derive(Deserialize)]
+pub(super) struct Asked {
+    ahead: Option<String>,
+}
+
+fn cpus(step: &CalendarStep) -> [u64; 4] {
+    [step.home, step.guests, step.reserved, step.other]
+}
+
+fn plot(pool: &PoolCalendar, span: Span, gap: Span) -> Markup {
+    let (from, steps) = (pool.steps[0].from, &pool.steps);
+    let top = steps.iter().map(|step| cpus(step).iter().sum()).fold(pool.cpus.max(1), u64::max);
+    let x = |time: Time| ((time - from).0 as f64 / span.0 as f64 * WIDTH).min(WIDTH).round();
+    let y = |cpus: u64| (HEIGHT - cpus as f64 / top as f64 * HEIGHT).round();
+    // Each area is that of its kind and those before it, and is drawn behind theirs.
+    let area = |kinds: usize| {
+        let edge = |step: &CalendarStep| {
+            format!(
+                "H{}V{}",
+                x(step.from).max(2.0 * f64::from(u8::from(step.from > from))),
+                y(cpus(step)[..kinds].iter().sum())
+            )
+        };
+        format!("M0 {HEIGHT}{}H{WIDTH}V{HEIGHT}z", steps.iter().map(edge).collect::<String>())
+    };
+    let marks =
+        (from.0 / gap.0 + 1..).map(|count| Time(count * gap.0)).take_while(|mark| *mark < from + span);
+    let label = |mark: Time| {
+        let pattern = if mark.0.is_multiple_of(Span::days(1).0) { "%a %d %b" } else { "%H:%M" };
+        Timestamp::from_millisecond(mark.0 as i64).unwrap_or_default().strftime(pattern).to_string()
+    };
+    let [home, guests, reserved, other] = cpus(&steps[0]);
+    let summary =
+        format!("Now: {home} for home jobs, {guests} for guests, {reserved} reserved, {other} otherwise.");
+    html! {
+        section.card {
+            h2 { "Pool " (pool.pool) span.faint { ", " (pool.cpus) " CPUs" } }
+            svg viewBox={ "-50 -10 " (WIDTH + 80.0) " " (HEIGHT + 36.0) } role="img" aria-label=(summary) {
+                @for level in [0, pool.cpus / 2, pool.cpus] {
+                    line.grid x1="0" x2=(WIDTH) y1=(y(level)) y2=(y(level)) {}
+                    text.faint x="-8" y=(y(level) + 4.0) text-anchor="end" { (level) }
+                }
+                @for mark in marks {
+                    line.grid x1=(x(mark)) x2=(x(mark)) y1="0" y2=(HEIGHT + 5.0) {}
+                    text.faint x=(x(mark)) y=(HEIGHT + 20.0) text-anchor="middle" { (label(mark)) }
+                }
+                @for (index, (class, meaning)) in KINDS.iter().enumerate().rev() {
+                    @if steps.iter().any(|step| cpus(step)[index] > 0) {
+                        path class=(class) d=(area(index + 1)) { title { (meaning) } }
+                    }
+                }
+            }
+            p.faint {
+                @if steps.iter().all(|step| cpus(step) == [0; 4]) { "Nothing is booked in this time." } @else { (summary) }
+            }
+        }
+    }
+}
+
+fn row(one: &ReservationView) -> Markup {
+    let sites: Vec<_> = one.parts.iter().map(|part| part.site.as_str()).collect();
+    html! {
+        td { code { (short(&one.id)) } } td { (text(one.name.as_deref().unwrap_or_default())) } td { (text(&one.user)) }
+        td { (state(&one.state)) } td { (sites.join(", ")) } td { (one.cpus) }
+        @for moment in [&one.start, &one.end] { td { @if let Some(moment) = moment { (time(moment)) } } }
+    }
+}
+
+pub(super) async fn show(daemon: State, caller: Who, Params(asked): Params<Asked>) -> Shown {
+    let chosen = REACHES.into_iter().find(|reach| Some(reach.0) == asked.ahead.as_deref());
+    let (ahead, gap) = chosen.unwrap_or(REACHES[1]);
+    let span: Span = ahead.parse().map_err(Failure::failed)?;
+    let Json(pools) = calendar::show(daemon.clone(), Params(Reach { for_s: Some(span.0 / 1000) })).await?;
+    let read = |paging| reservations::list(daemon.clone(), caller.clone(), Params(paging));
+    let (mut booked, more) = gather(None, |one: &ReservationView| !one.is_over(), read).await?;
+    booked.sort_by(|one, other| one.start.cmp(&other.start));
+    let headings = ["Reservation", "Name", "User", "State", "At", "CPUs", "From", "Until"];
+    let none = html! { "No reservations lie ahead. Book one with " code { "intertie reserve --cpus 2 --time 1h --start +2h" } "." };
+    let body = html! {
+        (tabs("Time ahead", "#/calendar?ahead=", REACHES.map(|reach| reach.0), ahead))
+        @if pools.is_empty() { p.empty { "This site has no pool, so its jobs run at partners. Add a " code { "[[pool]]" } " to site.toml." } }
+        @for pool in &pools { (plot(pool, span, gap)) }
+        @if !pools.is_empty() { (key(&KINDS)) p.faint { "Times are in UTC. A job is shown for its whole time limit, and a waiting one where it is planned." } }
+        h2 { "Reservations made here" }
+        (table(&headings, booked.iter().map(row), none))
+        @if more.is_some() { p.faint { "These are the newest; " code { "intertie reservation list" } " has all." } }
+    };
+    frame(&daemon, &caller, "calendar", "Calendar", body)
+}

@@ -1,0 +1,128 @@
+//! Every route, and who may use it. The OpenAPI document follows from this table and the handlers' types.
+
+use std::sync::Arc;
+
+use aide::axum::ApiRouter;
+use aide::axum::routing::{get_with, post_with};
+use axum::Router;
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
+
+use super::{
+    Failure, access, agreements, audit, availability, calendar, care, clusters, contracts, dashboard, error,
+    events, health, invitations, jobs, ledger, metrics, network, openapi, output, requests, reservations,
+    sessions, site, tokens, usage, vos,
+};
+use crate::daemon::Daemon;
+
+pub(super) type Routes = ApiRouter<Arc<Daemon>>;
+
+macro_rules! routes {
+    ($role:literal: $($method:ident $path:literal $handler:path, $summary:literal;)*) => {
+        Routes::new()$(.api_route($path, routes!(@$method)($handler, |it| it.summary($summary).tag($role))))*
+    };
+    (@GET) => { get_with };
+    (@POST) => { post_with };
+}
+
+fn for_anyone() -> Routes {
+    routes! { "anyone":
+        GET "/healthz" health::health, "Whether the daemon works";
+        GET "/readyz" health::readiness, "Whether it can also take and start jobs";
+    }
+}
+
+fn for_users() -> Routes {
+    routes! { "users":
+        GET "/metrics" metrics::show, "Metrics for Prometheus";
+        GET "/v1/openapi.json" openapi::show, "This document";
+        GET "/v1/events" events::stream, "Changes as they happen, as server-sent events";
+        GET "/v1/status" site::status, "The site, its pools, and what needs an admin";
+        GET "/v1/peers" site::peers, "The members and former partners";
+        GET "/v1/calendar" calendar::show, "The CPUs that are booked in each pool over time";
+        GET "/v1/network" network::show, "The forecasts for each way of each link";
+        GET "/v1/agreements" agreements::list, "Agreements, and the last offer of each negotiation";
+        GET "/v1/agreements/{id}" agreements::show, "One with its history, by id or by the partner's name";
+        GET "/v1/vos" vos::list, "The VOs that the site knows";
+        GET "/v1/vos/{vo}" vos::show, "One VO with its groups and people";
+        POST "/v1/amendments" vos::amend, "Change a VO, as its manager";
+        GET "/v1/quotas" vos::quotas, "Each group's quota, usage and allowances";
+        POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
+        POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";
+        GET "/v1/jobs" jobs::list, "A page of your jobs";
+        POST "/v1/jobs" requests::submit, "Submit a job";
+        POST "/v1/job-batches" requests::submit_batch, "Submit up to 256 jobs, until the first that fails";
+        GET "/v1/jobs/{id}" jobs::show, "A job, at once or when it is over";
+        GET "/v1/jobs/{id}/deliveries" jobs::deliveries, "Where its job file wants its results";
+        GET "/v1/jobs/{id}/explain" requests::explain, "Why it waits, site by site; empty once it is over";
+        POST "/v1/jobs/{id}/cancel" jobs::cancel, "Cancel a job";
+        GET "/v1/jobs/{id}/files/{part}" output::read, "Its stdout, its stderr, or its outputs as a tar archive";
+        POST "/v1/availability" availability::show, "When and where a reservation would fit; nothing is held";
+        GET "/v1/reservations" reservations::list, "A page of your reservations";
+        POST "/v1/reservations" reservations::reserve, "Reserve; answers once all parts are confirmed";
+        GET "/v1/reservations/{id}" reservations::show, "A reservation";
+        POST "/v1/reservations/{id}/extend" reservations::extend, "Make it longer";
+        POST "/v1/reservations/{id}/shrink" reservations::shrink, "Make it shorter or smaller";
+        POST "/v1/reservations/{id}/cancel" reservations::cancel, "Cancel it";
+        POST "/v1/reservations/{id}/subleases" reservations::sublease, "Sublet a part of it to a partner";
+        GET "/v1/contracts" contracts::list, "A page of your contracts";
+        GET "/v1/contracts/{id}" contracts::show, "A contract, by its id or its job's";
+        GET "/v1/contracts/{id}/export" contracts::export, "It as a file that can be verified offline";
+        GET "/v1/usage" usage::sums, "What has run, by period, partner, VO and direction";
+        GET "/v1/usage/jobs" usage::jobs, "A page of accounting records of your jobs";
+        GET "/v1/ledger/balances" ledger::balances, "Who owes whom";
+        GET "/v1/tokens" tokens::list, "Your site tokens";
+        POST "/v1/tokens" tokens::create, "Make a site token; only as a Unix user, on the socket";
+        POST "/v1/tokens/{id}/revoke" tokens::revoke, "Revoke a site token";
+        POST "/v1/sign-in-links" sessions::link, "Make a link that signs in to the dashboard once";
+    }
+}
+
+fn for_admins() -> Routes {
+    routes! { "admins":
+        POST "/v1/invitations" invitations::invite, "Make a single-use invitation";
+        POST "/v1/join" invitations::join, "Take one up; answers once both sites have signed";
+        POST "/v1/agreements" agreements::propose, "Offer an agreement to a member";
+        POST "/v1/agreements/{id}/counter" agreements::counter, "Answer an offer with other terms";
+        POST "/v1/agreements/{id}/amend" agreements::amend, "Offer to change an agreement";
+        POST "/v1/agreements/{id}/renew" agreements::renew, "Offer another term";
+        POST "/v1/agreements/{id}/accept" agreements::accept, "Sign an offer";
+        POST "/v1/agreements/{id}/reject" agreements::reject, "Turn down or withdraw an offer";
+        POST "/v1/agreements/{id}/end" agreements::end, "End an agreement";
+        GET "/v1/clusters" clusters::list, "The reservations on this site's nodes";
+        POST "/v1/clusters/{id}/release" clusters::release, "Free held-back nodes; null once they are";
+        POST "/v1/network/probe" network::probe, "Probe each link";
+        POST "/v1/drain" site::drain, "Start nothing new at the site or in a pool";
+        POST "/v1/resume" site::resume, "Undo that";
+        POST "/v1/ledger/statements" ledger::state, "Sign a statement of the balance with a partner";
+        GET "/v1/ledger/compare/{site}" ledger::compare, "Compare the ledger with a partner's";
+        GET "/v1/ledger/export" ledger::export, "The whole ledger, sealed";
+        GET "/v1/store/backup" care::backup, "A backup of the store";
+        GET "/v1/store/check" care::check, "Read the whole store against its checksum";
+        POST "/v1/store/archive" care::archive, "Move old, settled contracts into a file";
+        POST "/v1/store/import" care::import, "Take this site's settled contracts from a ledger file";
+        POST "/v1/restart" care::restart, "Start the daemon anew; the status's `started` then changes";
+        POST "/v1/vos" vos::create, "Make a VO";
+        GET "/v1/policy" site::policy, "The config in force";
+        POST "/v1/policy/reload" site::reload, "Put site.toml in force";
+        GET "/v1/audit" audit::list, "A page of the audit log";
+    }
+}
+
+pub(super) fn documented() -> Routes {
+    for_anyone().merge(for_users()).merge(for_admins())
+}
+
+pub(super) fn router(daemon: &Arc<Daemon>) -> Router {
+    let for_admins = Router::from(for_admins()).merge(dashboard::for_admins());
+    let router = Router::from(for_users())
+        .merge(dashboard::for_users())
+        .merge(for_admins.route_layer(from_fn(access::admins_only)))
+        .fallback(async || Failure::missing("there is no such route; /v1/openapi.json lists them"))
+        .layer(from_fn_with_state(daemon.clone(), access::identify))
+        .merge(for_anyone())
+        .merge(dashboard::for_anyone())
+        .layer(map_response(error::in_one_shape))
+        .with_state(daemon.clone());
+    aide::generate::reset_context();
+    router
+}

@@ -1,0 +1,60 @@
+//! The certificate of the API over TCP: the admin's, or else one that the site signs itself.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{ServerConfig, crypto};
+
+use crate::config::Config;
+use crate::folder::{Folder, replace};
+
+/// The certificate's file and its key's.
+pub(crate) fn files(config: &Config, folder: &Folder) -> [PathBuf; 2] {
+    let named = config.api.certificate.as_ref().zip(config.api.key.as_ref());
+    let own = || [folder.path().join("api.pem"), folder.keys().join("api.key")];
+    named.map_or_else(own, |(one, other)| [one, other].map(|path| folder.path().join(path.get_ref())))
+}
+
+fn sign_own(config: &Config, [certificate, key]: &[PathBuf; 2]) -> Result<()> {
+    let (mut params, secret) =
+        (rcgen::CertificateParams::new(config.api_names())?, rcgen::KeyPair::generate()?);
+    params.distinguished_name = rcgen::DistinguishedName::new();
+    let name = format!("Intertie site {}", hex::encode(crate::folder::random::<6>()));
+    params.distinguished_name.push(rcgen::DnType::CommonName, name);
+    replace(key, secret.serialize_pem().as_bytes())?;
+    replace(certificate, params.self_signed(&secret)?.pem().as_bytes())?;
+    Ok(std::fs::set_permissions(certificate, std::os::unix::fs::PermissionsExt::from_mode(0o644))?)
+}
+
+/// `None` if the API does not listen on TCP.
+pub(crate) fn prepare(config: &Config, folder: &Folder) -> Result<Option<TlsAcceptor>> {
+    if config.api.listen().is_none() {
+        return Ok(None);
+    }
+    let files = files(config, folder);
+    if config.api.certificate.is_none() && !files.iter().all(|file| file.exists()) {
+        sign_own(config, &files).with_context(|| format!("cannot make {}", files[0].display()))?;
+    }
+    load(&files).map(|(acceptor, _)| Some(acceptor))
+}
+
+/// With the site's own certificate of the chain.
+pub(crate) fn load([certificate, key]: &[PathBuf; 2]) -> Result<(TlsAcceptor, CertificateDer<'static>)> {
+    let unusable =
+        |what, path: &PathBuf| format!("cannot read the API's {what} as PEM from {}", path.display());
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let chain = chain.with_context(|| unusable("certificate", certificate))?;
+    ensure!(!chain.is_empty(), "{}: it holds none", unusable("certificate", certificate));
+    let (secret, own) =
+        (PrivateKeyDer::from_pem_file(key).with_context(|| unusable("key", key))?, chain[0].clone());
+    let server = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret)
+        .with_context(|| format!("{} and {} do not go together", certificate.display(), key.display()))?;
+    Ok((Arc::new(server).into(), own))
+}

@@ -1,0 +1,19 @@
+//! `intertie audit`.
+
+use anyhow::Result;
+
+use super::client::Client;
+use super::screen::{Screen, table, when};
+use crate::daemon::Deed;
+
+pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
+    screen.show(&client.list("audit")?, |deeds: &Vec<Deed>| {
+        if deeds.is_empty() {
+            return "Nothing is on record.".into();
+        }
+        let row = |Deed { time, who, via, action, subject, detail }: &Deed| {
+            [when(time)].into_iter().chain([who, via, action, subject, detail].map(String::clone)).collect()
+        };
+        table(&["time", "who", "through", "action", "subject", "detail"], deeds.iter().map(row))
+    })
+}

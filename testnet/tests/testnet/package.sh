@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Runs as root in a fresh Debian under systemd, with the package and the manual's commands for it in /trial.
+# shellcheck disable=SC2016
+set -euxo pipefail
+await() { for _ in {1..300}; do "$@" && return; sleep 0.1; done; return 1; }
+says() { "${@:2}" | grep "$1"; }
+as_ada() { runuser -l ada -c "$*"; }
+trap 'journalctl --no-pager -u intertie' ERR
+cd /trial
+# The container covers parts of /proc, which a real machine does not, and no sandbox can be built under those.
+findmnt -rno TARGET | grep ^/proc/ | sort -r | xargs -r umount
+useradd --create-home ada
+
+# Another site of the federation, which an ordinary user runs.
+mkdir /tmp/other
+dpkg-deb --extract intertie_*.deb /tmp/other
+other="/tmp/other/usr/bin/intertie --dir /home/ada/south"
+as_ada "$other init south --cpus 1 --listen 127.0.0.1:7402; $other serve 2>south.log &"
+await as_ada "$other status"
+INVITATION="$(as_ada "$other invite")" bash -eux install.sh
+
+as_ada intertie-testnet demo
+says '^/work$' as_ada intertie run -- pwd
+says 'valid' as_ada "$other run --at north --output out -- sh -c 'echo valid >out' && cat out"
+if as_ada intertie invite || as_ada cat /var/lib/intertie/keys/working.key; then exit 1; fi
+test -s /usr/share/man/man1/intertie-agreement-accept.1.gz
+says reservation bash -c '. /usr/share/bash-completion/completions/intertie; COMP_WORDS=(intertie res) COMP_CWORD=1
+    _intertie intertie res intertie; echo "${COMPREPLY[@]}"'
+
+# A restart and an upgrade leave a guest and an admin's job running.
+guest="$(as_ada "$other submit --at north -- sh -c 'echo up; sleep 12; echo down'")"
+own="$(intertie submit --at north -- sh -c 'echo up >/tmp/kept; echo up; sleep 12; cat /tmp/kept')"
+await says up as_ada "$other job logs $guest"
+await says up intertie job logs "$own"
+for change in "systemctl restart intertie" "dpkg --install $(echo intertie_*.deb)"; do
+    before="$(systemctl show --property MainPID intertie)"
+    $change
+    [[ $(systemctl show --property MainPID intertie) != "$before" ]]
+done
+says running as_ada "$other job show $guest"
+as_ada "$other job wait $guest"
+intertie job wait "$own"
+intertie restart
+systemctl reload intertie
+systemd-analyze security --no-pager intertie | tail -n 1
+
+dpkg --purge intertie
+test -s /var/lib/intertie/keys/root.key
+if systemctl is-active intertie; then exit 1; fi
+echo "the package works"
