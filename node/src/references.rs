@@ -87,7 +87,8 @@ fn every_key_of_the_config_is_in_the_manual() {
     let pages = docs().read_dir().unwrap().flatten().map(|page| page.path());
     let pages = pages.filter(|page| page.extension().is_some_and(|kind| kind == "md"));
     let manual: String = pages.map(|page| std::fs::read_to_string(page).unwrap()).collect();
-    let quoted: BTreeSet<_> = manual.lines().flat_map(|line| line.split('`').skip(1).step_by(2)).collect();
+    let quoted = manual.lines().flat_map(|line| line.split('`').skip(1).step_by(2));
+    let quoted: BTreeSet<_> = quoted.filter_map(|code| code.split(" = ").next()).collect();
     let mut missing = Vec::new();
     for section in keys_under("") {
         let keys =

@@ -40,7 +40,7 @@ use self::cgroup::Hierarchy;
 use crate::daemon::now;
 
 /// The time between SIGTERM and SIGKILL.
-pub const KILL_GRACE: Span = Span::seconds(5);
+pub(crate) const KILL_GRACE: Span = Span::seconds(5);
 /// The program names under which the daemon starts the binary for this module.
 pub(crate) const WRAPPER: &str = "intertie-wrapper";
 pub(crate) const PROBE: &str = "intertie-probe";

@@ -1,4 +1,8 @@
 //! What an Intertie site decides: who fits where, and when. Nothing here has a clock, a disk or a socket.
+//!
+//! This is a part of the `intertie` program, and promises no interface of its own.
+
+#![doc(hidden)]
 
 mod admission;
 mod allowances;

@@ -87,7 +87,7 @@ impl Group {
 impl Charter {
     /// Leaves room for it in a message.
     const LARGEST: usize = 768 << 10;
-    pub const MOST_SITES: usize = 256;
+    const MOST_SITES: usize = 256;
 
     /// The first charter of a VO, with one group and no people.
     pub fn new(name: Name, keeper: SiteId, issued: Time) -> Self {

@@ -1,4 +1,6 @@
 //! What Intertie sites say and sign, and how to check it offline. `docs/protocol.md` is the specification.
+//!
+//! Start with [`Evidence`]. The hidden items are shared with Intertie's other crates, and are no part of the interface.
 
 mod agreement;
 mod appointment;
@@ -25,31 +27,42 @@ mod terms;
 mod time;
 mod work;
 
-pub use agreement::{Acceptance, Agreement, Invitation, Offer};
-pub use appointment::{Amendment, Appointment, Charges, Fellow, Quote, Room, Sublease};
-pub use card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy};
-pub use change::{Change, Petition};
-pub use charter::{Allowance, Charter, Group, Holder, Person, Release, Usage};
+pub use agreement::{Acceptance, Agreement, Offer};
+pub use appointment::{Amendment, Appointment, Charges, Fellow, Sublease};
+pub use charter::{Allowance, Charter, Group, Holder, Person};
 pub use contract::{Contract, Grade, Grant, Leg, Permit, Proposal, Receipt, Received, Work};
 pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
-pub use keys::{Certificate, Keyring, Revocation, RootKey, WorkingKey};
-pub use message::{
-    About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
-};
-pub use paper::{Decline, Paper, Termination};
-pub use quota::{Measure, Mode, Quota, Tally};
-pub use reach::Reach;
-pub use recovery::{Place, Recollection};
-pub use refusal::{Outlook, Refusal};
-pub use resources::{Amount, Shape, Size};
-pub use rules::{Label, Rule, Week};
+pub use keys::{Certificate, Keyring};
+pub use quota::{Mode, Quota, Tally};
+pub use resources::{Amount, Shape};
 pub use signed::{Document, Invalid, Signed};
-pub use statement::{Endorsement, Seal, Settlement, Statement, Totals};
-pub use task::{Ranks, Task};
-pub use terms::{Budget, Credits, Rates, Terms};
+pub use terms::{Budget, Rates, Terms};
 pub use time::{Span, Time};
-pub use work::{Blob, Ending, Outcome, Part};
+pub use work::{Blob, Ending, Outcome};
+#[doc(hidden)]
+pub use {
+    agreement::Invitation,
+    appointment::{Quote, Room},
+    card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy},
+    change::{Change, Petition},
+    charter::{Release, Usage},
+    keys::{Revocation, RootKey, WorkingKey},
+    message::{
+        About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
+    },
+    paper::{Decline, Paper, Termination},
+    quota::Measure,
+    reach::Reach,
+    recovery::{Place, Recollection},
+    refusal::{Outlook, Refusal},
+    resources::Size,
+    rules::{Label, Rule, Week},
+    statement::{Endorsement, Seal, Settlement, Statement, Totals},
+    task::{Ranks, Task},
+    terms::Credits,
+    work::Part,
+};
 
 /// Typed text that is not what was expected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -79,23 +79,10 @@ impl Session {
 }
 
 /// A tar archive of one file.
-pub(crate) fn archive(name: &str, content: &str) -> Vec<u8> {
-    let mut tar = vec![0; 512 + content.len().next_multiple_of(512) + 1024];
-    let size = format!("{:011o}", content.len());
-    // The checksum counts its own field as spaces.
-    let fields = [
-        (0, name),
-        (100, "0000644"),
-        (124, &size),
-        (136, "0"),
-        (148, "        "),
-        (156, "0"),
-        (512, content),
-    ];
-    for (at, text) in fields {
-        tar[at..][..text.len()].copy_from_slice(text.as_bytes());
-    }
-    let sum: u32 = tar[..512].iter().copied().map(u32::from).sum();
-    tar[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
-    tar
+pub(crate) fn archive(name: &str, content: &str) -> Option<Vec<u8>> {
+    let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    header.set_size(content.len() as u64);
+    header.set_mode(0o644);
+    tar.append_data(&mut header, name, content.as_bytes()).ok()?;
+    tar.into_inner().ok()
 }

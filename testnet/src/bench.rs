@@ -47,7 +47,7 @@ enum Benchmark {
     Reservations,
     /// An idle site's memory, beside Slurm federation's
     Memory,
-    /// A site with a million settled contracts, beside 100,000; needs 6G of disk
+    /// A site with a million settled contracts, beside 100,000; needs 2G of disk
     History,
     /// Submitting and completing with 100,000 jobs waiting, beside 10,000
     Queue,

@@ -39,7 +39,7 @@ impl PoolConfig {
         self.isolation.map_or(Isolation::Sandbox, |isolation| isolation.0)
     }
 
-    pub fn is_sandboxed(&self) -> bool {
+    pub(crate) fn is_sandboxed(&self) -> bool {
         self.isolation() == Isolation::Sandbox
     }
 

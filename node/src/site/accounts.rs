@@ -59,7 +59,7 @@ impl Site {
     }
 
     /// Every paper, after the certificates that it needs.
-    pub fn all_papers(&self) -> (Vec<Signed<Certificate>>, Vec<Paper>) {
+    pub(crate) fn all_papers(&self) -> (Vec<Signed<Certificate>>, Vec<Paper>) {
         let sites = [&self.me].into_iter().chain(self.peers.dossiers.keys());
         let certificates = sites.flat_map(|site| self.peers.keys.certificates(*site)).cloned().collect();
         (certificates, self.peers.dossiers.values().flat_map(|dossier| dossier.papers()).collect())
@@ -69,7 +69,7 @@ impl Site {
         self.identity.key.sign(Seal { issued, content })
     }
 
-    pub fn settlements(&self, partner: SiteId) -> &[Settlement] {
+    pub(crate) fn settlements(&self, partner: SiteId) -> &[Settlement] {
         self.peers.dossiers.get(&partner).map_or(&[], |dossier| &dossier.settlements)
     }
 
@@ -87,7 +87,7 @@ impl Site {
         i128::from(lent.cost) - i128::from(borrowed.cost) - self.paid_by(partner)
     }
 
-    pub fn exposure(&self, consumer: SiteId) -> i128 {
+    pub(crate) fn exposure(&self, consumer: SiteId) -> i128 {
         self.accounts.exposure.get(&consumer).copied().unwrap_or(0)
     }
 

@@ -32,7 +32,7 @@ impl Site {
         self.archived.get(&partner).copied().unwrap_or(Archived { partner, before, lapsed, lent, borrowed })
     }
 
-    pub fn all_archived(&self) -> impl Iterator<Item = &Archived> {
+    pub(crate) fn all_archived(&self) -> impl Iterator<Item = &Archived> {
         self.archived.values()
     }
 

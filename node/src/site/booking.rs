@@ -12,8 +12,8 @@ use intertie_protocol::{
     Signed, SiteId, Span, Tally, Task, Time, codec,
 };
 
-use super::inquiry::Plan;
 use super::placement::ANSWER_WITHIN;
+use super::quotes::Plan;
 use super::timers::{Timer, back_off};
 use super::venues::Refusals;
 use super::{Job, JobState, Output, Portion, Request, Role, Site};

@@ -64,7 +64,7 @@ impl Site {
     }
 
     /// The newest of a member or a former partner.
-    pub fn card_of(&self, site: SiteId) -> Option<Signed<Card>> {
+    pub(crate) fn card_of(&self, site: SiteId) -> Option<Signed<Card>> {
         let known = self.peers.get(site).map(|peer| &peer.about.card);
         let is_listed =
             |card: &&Signed<Card>| self.directory.listings.get(&site).is_none_or(|(_, id)| *id == card.id());

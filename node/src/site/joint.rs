@@ -109,7 +109,7 @@ impl Job {
     }
 
     /// Whether all its parts are booked, and their hosts have said so.
-    pub fn is_confirmed(&self) -> bool {
+    pub(crate) fn is_confirmed(&self) -> bool {
         self.state == JobState::Placed
             && self.whole().is_some_and(|whole| whole.confirm_by.is_none() && !whole.is_called_off)
     }

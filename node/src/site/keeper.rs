@@ -23,7 +23,7 @@ pub struct Governor {
 
 impl Site {
     /// The key for a new VO follows from the site's own VO's, so that a site with nothing but its keys has it again.
-    pub fn secret_for(&self, name: &Name) -> [u8; 32] {
+    pub(crate) fn secret_for(&self, name: &Name) -> [u8; 32] {
         Hash::of(&codec::encode(&("intertie/vo-key/1", self.identity.vo_secret, name))).0
     }
 

@@ -146,7 +146,7 @@ impl Site {
         Refusal::never("offer.closed", self.fate_in_words(fate))
     }
 
-    pub fn fate_in_words(&self, fate: Fate) -> String {
+    pub(crate) fn fate_in_words(&self, fate: Fate) -> String {
         let because = |reason: &str| if reason.is_empty() { String::new() } else { format!(": {reason}") };
         match fate {
             Fate::Open => "it has not been accepted; `intertie agreement reject` closes it".into(),

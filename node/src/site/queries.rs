@@ -77,7 +77,7 @@ impl Site {
     }
 
     /// A restored site may know that one has ended, and not yet sign for it.
-    pub fn running_guests(&self) -> usize {
+    pub(crate) fn running_guests(&self) -> usize {
         let entries = self
             .ledger
             .all()

@@ -278,7 +278,7 @@ impl Job {
     }
 
     /// The last attempt, unless the job has gone back to waiting since.
-    pub fn current_attempt(&self) -> Option<&Attempt> {
+    pub(crate) fn current_attempt(&self) -> Option<&Attempt> {
         self.attempt.as_ref().filter(|_| self.state != JobState::Waiting)
     }
 

@@ -59,7 +59,7 @@ fn doubt(record: &mut Record, now: Time) -> bool {
                 _ => Stage::Over,
             }
         }
-        // It may have been used since.
+        // It may have been used since, by a site that is not known. No site has this id.
         Record::Invitation(issued) if issued.used_by.is_none() => issued.used_by = Some(SiteId([0; 32])),
         _ => return false,
     }
@@ -200,7 +200,7 @@ impl Site {
     }
 
     /// From an archive, which a partner no longer recalls. Only what is settled, and between this site and another.
-    pub fn import(&mut self, mut contracts: Vec<Evidence>) -> Result<u64, Dropped> {
+    pub(crate) fn import(&mut self, mut contracts: Vec<Evidence>) -> Result<u64, Dropped> {
         contracts.retain(|Evidence { contract, .. }| {
             contract.received.is_some()
                 && (contract.consumer() == self.me) != (contract.provider() == self.me)

@@ -157,17 +157,20 @@ impl Site {
 
     /// After a card, an agreement or one VO's charter has changed.
     pub(super) fn reroute_waiting_jobs(&mut self, vo: Option<VoId>) {
+        self.waiting_in_order(vo).into_iter().for_each(|(_, id)| self.reroute(id, false));
+    }
+
+    fn waiting_in_order(&self, vo: Option<VoId>) -> Vec<(u64, JobId)> {
         let concerned =
             self.queue.waiting.iter().filter(|(_, waiting)| vo.is_none_or(|vo| waiting.account.0 == vo));
         let mut jobs: Vec<_> = concerned.map(|(id, waiting)| (waiting.order, *id)).collect();
         jobs.sort();
-        jobs.into_iter().for_each(|(_, id)| self.reroute(id, false));
+        jobs
     }
 
     /// After room has gone that they were planned in.
     pub(super) fn replan_waiting_jobs(&mut self) {
-        let mut jobs: Vec<_> = self.queue.waiting.iter().map(|(id, waiting)| (waiting.order, *id)).collect();
-        jobs.sort();
+        let jobs = self.waiting_in_order(None);
         jobs.iter().for_each(|(order, id)| self.planner.remove(Holder::Job(*order, *id)));
         jobs.into_iter().for_each(|(_, id)| self.reroute(id, true));
     }

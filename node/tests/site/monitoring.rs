@@ -92,7 +92,9 @@ fn prometheus_scrapes_a_site_as_the_page_says_and_raises_an_alert() {
 #[test]
 fn both_sites_log_a_job_under_the_same_ids() {
     let (mut north, mut south) = Site::pair("cpus=8");
-    [&mut north, &mut south].map(|site| site.reconfigure("# format = \"text\"", "format = 'JSON'"));
+    for site in [&mut north, &mut south] {
+        site.reconfigure("# format = \"text\"", "format = 'JSON'");
+    }
     let job = north.json("run --cpus 2 -- sleep 1");
     settled(&north, &south);
     let states = |site: &Site, kind: &str| {

@@ -66,9 +66,9 @@ impl Client<'_> {
     fn submit(&self, story: &mut Story) -> Option<()> {
         let Order { name, cpus, at, rerun, ticks, exit_code, .. } = &story.order;
         let inputs = match story.order.has_input {
-            true => {
-                Some(api::json(self.member, "POST", "inputs", &api::archive("input", name))?["inputs"].take())
-            }
+            true => Some(
+                api::json(self.member, "POST", "inputs", &api::archive("input", name)?)?["inputs"].take(),
+            ),
             false => None,
         };
         let time_s = if ticks.is_some() { TIME_LIMIT_S } else { ENDLESS_TIME_LIMIT_S };

@@ -7,11 +7,11 @@ use tempfile::TempDir;
 
 use crate::succeed;
 
-fn source() -> &'static Path {
+pub(crate) fn source() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-pub(crate) fn commands(page: &str) -> Vec<String> {
+fn commands(page: &str) -> Vec<String> {
     let text = std::fs::read_to_string(source().join(page)).unwrap();
     text.split("```").filter_map(|block| block.strip_prefix("sh\n")).map(str::to_owned).collect()
 }

@@ -1,14 +1,13 @@
 #!/usr/bin/env bash
 # Runs as root in a fresh Debian under systemd, with the package and the manual's commands for it in /trial.
 # shellcheck disable=SC2016
-set -euxo pipefail
-await() { for _ in {1..300}; do "$@" && return; sleep 0.1; done; return 1; }
+set -Eeuxo pipefail
+export PAGER=cat TERM=dumb
+await() { for _ in {1..100}; do "$@" && return; sleep 1; done; return 1; }
 says() { "${@:2}" | grep "$1"; }
 as_ada() { runuser -l ada -c "$*"; }
-trap 'journalctl --no-pager -u intertie' ERR
+trap '((BASH_SUBSHELL)) || journalctl --no-pager -u intertie' ERR
 cd /trial
-# The container covers parts of /proc, which a real machine does not, and no sandbox can be built under those.
-findmnt -rno TARGET | grep ^/proc/ | sort -r | xargs -r umount
 useradd --create-home ada
 
 # Another site of the federation, which an ordinary user runs.
@@ -27,9 +26,21 @@ test -s /usr/share/man/man1/intertie-agreement-accept.1.gz
 says reservation bash -c '. /usr/share/bash-completion/completions/intertie; COMP_WORDS=(intertie res) COMP_CWORD=1
     _intertie intertie res intertie; echo "${COMPREPLY[@]}"'
 
+bash -eux monitoring.sh
+cp prometheus.yml /etc/prometheus
+systemctl restart prometheus
+await says '=> 1 @' promtool query instant http://localhost:9090 intertie_ready
+
+if [[ -e /etc/systemd/system/intertie.service.d/50-delegate.conf ]]; then
+    greedy="$(as_ada intertie submit --at north --cpus 2 --memory 64M -- sh -c "'sleep 20; tail /dev/zero'")"
+    await says '^200000 100000$' sh -c 'find /sys/fs/cgroup/system.slice/intertie.service -name cpu.max -exec cat {} +'
+    if as_ada intertie job wait "$greedy"; then exit 1; fi
+    says 'reason.*memory' as_ada intertie job show "$greedy"
+fi
+
 # A restart and an upgrade leave a guest and an admin's job running.
-guest="$(as_ada "$other submit --at north -- sh -c 'echo up; sleep 12; echo down'")"
-own="$(intertie submit --at north -- sh -c 'echo up >/tmp/kept; echo up; sleep 12; cat /tmp/kept')"
+guest="$(as_ada "$other submit --at north -- sh -c 'echo up; sleep 90; echo down'")"
+own="$(intertie submit --at north -- sh -c 'echo up >/tmp/kept; echo up; sleep 90; cat /tmp/kept')"
 await says up as_ada "$other job logs $guest"
 await says up intertie job logs "$own"
 for change in "systemctl restart intertie" "dpkg --install $(echo intertie_*.deb)"; do
