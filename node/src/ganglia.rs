@@ -102,19 +102,19 @@ fn enter(element: &BytesStart, open: &mut [Option<Reading>]) -> Result<Option<Re
     for attribute in element.attributes().with_checks(false) {
         let attribute = attribute?;
         // Ganglia does not escape what its config and its metrics hold.
-        let raw = String::from_utf8_lossy(&attribute.value);
+        let raw = attribute.value;
         attributes
             .insert(attribute.key.0, quick_xml::escape::unescape(&raw).map_or(raw.to_string(), Into::into));
     }
-    let text = |name: &str| attributes.get(name.as_bytes()).cloned().unwrap_or_default();
+    let text = |name: &str| attributes.get(name).cloned().unwrap_or_default();
     let number =
         |name: &str| text(name).trim().parse::<f64>().ok().filter(|value| value.is_finite() && *value >= 0.0);
     let around = open.last_mut().and_then(Option::as_mut);
     match (element.name().0, around) {
-        (b"GRID" | b"CLUSTER", _) => {
+        ("GRID" | "CLUSTER", _) => {
             return Ok(Some(Reading { name: text("NAME"), kind: "summary", ..Reading::default() }));
         }
-        (b"HOST", cluster) => {
+        ("HOST", cluster) => {
             let is_up = number("TN").zip(number("TMAX")).is_none_or(|(silent, usual)| silent < 4.0 * usual);
             let (cluster, up, down) =
                 (cluster.map(|cluster| cluster.name.clone()), is_up.into(), (!is_up).into());
@@ -127,13 +127,13 @@ fn enter(element: &BytesStart, open: &mut [Option<Reading>]) -> Result<Option<Re
                 ..Reading::default()
             }));
         }
-        (b"HOSTS", Some(sum)) => {
+        ("HOSTS", Some(sum)) => {
             [sum.up, sum.down] = ["UP", "DOWN"].map(|name| number(name).unwrap_or(0.0) as u64)
         }
-        (b"METRIC", Some(host)) => {
+        ("METRIC", Some(host)) => {
             number("VAL").into_iter().for_each(|value| host.note(&text("NAME"), value, 1.0))
         }
-        (b"METRICS", Some(sum)) => number("SUM")
+        ("METRICS", Some(sum)) => number("SUM")
             .into_iter()
             .for_each(|value| sum.note(&text("NAME"), value, number("NUM").unwrap_or(1.0))),
         _ => {}

@@ -332,6 +332,11 @@ impl JobView {
         self.name.clone().unwrap_or_else(|| self.command.join(" "))
     }
 
+    /// As it would be typed, so that its words stay apart. No job's word holds the NUL that cannot be quoted.
+    pub(crate) fn command_line(&self) -> String {
+        shlex::try_join(self.command.iter().map(String::as_str)).unwrap_or_default()
+    }
+
     /// Of all its parts.
     pub(crate) fn sites(&self) -> Option<String> {
         let parts = self.parts.iter().map(|part| part.site.clone());

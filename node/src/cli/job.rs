@@ -170,7 +170,7 @@ fn details(job: &JobView) -> String {
         ("name", job.name.clone()),
         ("state", Some(job.state.clone())),
         ("reason", job.reason.clone()),
-        ("command", Some(job.command.join(" "))),
+        ("command", Some(job.command_line())),
         ("user", Some(format!("{} of {}", job.user, job.group))),
         ("asked", Some(asked)),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),

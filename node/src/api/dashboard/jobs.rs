@@ -65,7 +65,7 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
         ("State", Some(state(&job.state))),
         ("Reason", job.reason.as_ref().map(text)),
         ("Id", Some(html! { code { (job.id) } })),
-        ("Command", Some(html! { code { (text(job.command.join(" "))) } })),
+        ("Command", Some(html! { code { (text(job.command_line())) } })),
         ("User", Some(text(format!("{} of {}", job.user, job.group)))),
         ("Asked for", Some(text(asked))),
         ("Site", job.sites().map(text)),

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use quick_xml::NsReader;
 use quick_xml::events::Event;
 use quick_xml::name::ResolveResult;
+use quick_xml::{NsReader, XmlVersion};
 
 use crate::jobfile::{Fault, fault, quoted};
 
 const DEEPEST: usize = 64;
 const MOST_ELEMENTS: usize = 300_000;
 const MOST_ATTRIBUTES: usize = 64;
-const EXTENSION: &[u8] = b"urn:intertie:jsdl:1";
+const EXTENSION: &str = "urn:intertie:jsdl:1";
 
 pub(super) struct Document(Vec<Element>);
 
@@ -50,7 +50,6 @@ impl Document {
             counted = position;
             let broken =
                 |error: &dyn std::fmt::Display| Fault { line, cause: format!("the XML is broken: {error}") };
-            let lossy = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
             let content = match reader.read_resolved_event().map_err(|error| broken(&error))? {
                 (_, Event::Start(_)) if open.len() == DEEPEST => {
                     return fault(line, "elements are nested more than 64 deep");
@@ -63,22 +62,19 @@ impl Document {
                 }
                 (namespace, Event::Start(start)) => {
                     let is_foreign = match namespace {
-                        ResolveResult::Bound(uri) => {
-                            uri.0 != EXTENSION && !lossy(uri.0).contains("gf.org/jsdl/")
-                        }
+                        ResolveResult::Bound(uri) => uri.0 != EXTENSION && !uri.0.contains("gf.org/jsdl/"),
                         ResolveResult::Unbound => false,
                         ResolveResult::Unknown(prefix) => {
-                            return Err(broken(&format!(
-                                "the prefix {} has no xmlns",
-                                quoted(&lossy(&prefix))
-                            )));
+                            return Err(broken(&format!("the prefix {} has no xmlns", quoted(&prefix))));
                         }
                     };
                     let mut attributes = Vec::new();
                     for attribute in start.attributes().take(MOST_ATTRIBUTES + 1) {
                         let attribute = attribute.map_err(|error| broken(&error))?;
-                        let value = attribute.unescape_value().map_err(|error| broken(&error))?;
-                        attributes.push((lossy(attribute.key.local_name().as_ref()), value.into_owned()));
+                        let value = attribute
+                            .normalized_value(XmlVersion::Implicit1_0)
+                            .map_err(|error| broken(&error))?;
+                        attributes.push((attribute.key.local_name().as_ref().into(), value.into_owned()));
                     }
                     if attributes.len() > MOST_ATTRIBUTES {
                         return fault(line, "an element has more than 64 attributes");
@@ -86,7 +82,7 @@ impl Document {
                     let index = elements.len();
                     open.last().into_iter().for_each(|parent| elements[*parent].children.push(index));
                     elements.push(Element {
-                        name: lossy(start.local_name().as_ref()),
+                        name: start.local_name().as_ref().into(),
                         is_foreign,
                         line,
                         attributes,
@@ -100,10 +96,11 @@ impl Document {
                     open.pop().into_iter().for_each(|index| elements[index].end = end);
                     continue;
                 }
-                (_, Event::Text(text)) => lossy(&text),
-                (_, Event::CData(text)) => lossy(&text),
-                (_, Event::GeneralRef(name)) => quick_xml::escape::unescape(&format!("&{};", lossy(&name)))
+                (_, Event::Text(text)) => text.xml10_content(),
+                (_, Event::CData(text)) => text.xml10_content(),
+                (_, Event::GeneralRef(name)) => quick_xml::escape::unescape(&format!("&{};", &*name))
                     .map_err(|error| broken(&error))?
+                    .into_owned()
                     .into(),
                 (_, Event::DocType(_)) => {
                     return fault(
