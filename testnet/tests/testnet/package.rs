@@ -34,5 +34,5 @@ fn the_package_has_its_manual_pages_and_gives_an_ordinary_user_a_demo() {
         demo.uid(NOBODY).gid(NOBODY);
     }
     let said = succeed(demo.arg("demo").env_clear().env("PATH", "/usr/bin:/bin").current_dir("/"));
-    assert!(said.contains("Valid"), "{said}");
+    assert!(said.matches("verified").count() >= 10 && said.contains("a direct count confirms"), "{said}");
 }
