@@ -112,20 +112,29 @@ pub(super) fn play(
         .flat_map(|one| [(one.at, false), (one.at + one.span, true)].map(|at| (at, one.site, one.kind)));
     let mut changes: Vec<_> = changes.collect();
     changes.sort_by(|one, other| other.cmp(one));
+    let last_change = changes.first().map_or(Span(0), |((at, _), ..)| *at);
     let mut fail_until = |player: &mut Player, time: Span| {
         while let Some(((at, over), site, kind)) = changes.pop_if(|((at, _), ..)| *at <= time) {
             player.world.run_until(ORIGIN + at);
             player.change(site, kind, over);
         }
     };
+    let mut time = Span(0);
     for index in 0..player.world.observer.trace.jobs.len() {
-        let submit = player.world.observer.trace.jobs[index].arrival(workloads).submit;
-        fail_until(&mut player, submit);
-        player.world.run_until(ORIGIN + submit);
+        time = player.world.observer.trace.jobs[index].arrival(workloads).submit;
+        fail_until(&mut player, time);
+        player.world.run_until(ORIGIN + time);
         player.submit(index);
         tick();
     }
-    fail_until(&mut player, Span(u64::MAX));
+    // A failure that outlasts all jobs is not simulated to its end.
+    while time < last_change
+        && (player.world.observer.open > 0 || player.held_up.iter().any(|jobs| !jobs.is_empty()))
+    {
+        time = last_change.min(time + Span::hours(1));
+        fail_until(&mut player, time);
+        player.world.run_until(ORIGIN + time);
+    }
     while player.world.observer.open > 0 && player.world.run_one() {}
     Ok(player.world.observer.trace)
 }

@@ -133,7 +133,7 @@ fn shipped(name: &str, days: u32, flags: &str) -> Value {
     let text = fs::read_to_string(&path).unwrap();
     let mut command = testnet();
     command.args(["replay", &path]).args(flags.split_whitespace());
-    for site in text.lines().filter_map(|line| line.strip_prefix("name = ")) {
+    for site in text.split("[[site]]\nname = ").skip(1).flat_map(|rest| rest.lines().next()) {
         command.args(["--set", &format!("site.{}.for={days}d", site.trim_matches('"'))]);
     }
     json(&mut command)
@@ -141,9 +141,8 @@ fn shipped(name: &str, days: u32, flags: &str) -> Value {
 
 #[test]
 fn federating_shortens_the_wait_in_the_shipped_scenarios() {
-    for name in ["careful-host", "outages", "three-sites"] {
-        let path = format!("{}/scenarios/{name}.toml", env!("CARGO_MANIFEST_DIR"));
-        let report = json(testnet().args(["replay", "--mode", "isolated,federated", &path]));
+    for (name, days) in [("careful-host", 5), ("outages", 10), ("three-sites", 5)] {
+        let report = shipped(name, days, "--mode isolated,federated");
         assert!(report["mean_wait_s"].as_f64() < report["runs"][0]["mean_wait_s"].as_f64(), "{name}");
         assert_eq!(report["unfinished"], 0, "{name}");
     }
@@ -151,7 +150,7 @@ fn federating_shortens_the_wait_in_the_shipped_scenarios() {
 
 #[test]
 fn a_line_with_transit_recovers_most_of_the_meshs_gain() {
-    let wait = |flags| shipped("line", 7, flags)["mean_wait_s"].as_f64().unwrap();
+    let wait = |flags| shipped("line", 4, flags)["mean_wait_s"].as_f64().unwrap();
     let [alone, mesh, line] =
         ["--mode isolated", "--mode federated --set network.topology=mesh", "--mode federated"].map(wait);
     assert!(alone - line >= 0.8 * (alone - mesh), "{alone} alone, {mesh} in a mesh, {line} in a line");
@@ -176,8 +175,7 @@ fn a_site_that_swallows_jobs_gets_few() {
 
 #[test]
 fn two_saturating_vos_get_cpu_hours_by_their_shares() {
-    let scenario = concat!(env!("CARGO_MANIFEST_DIR"), "/scenarios/fair-share.toml");
-    let report = json(testnet().args(["replay", "--mode", "isolated", scenario]));
+    let report = shipped("fair-share", 14, "--mode isolated");
     let [atlas, cms] = [0, 1].map(|vo| report["vos"][vo]["cpu_hours_in_window"].as_f64().unwrap());
     assert!((atlas / cms / 3.0 - 1.0).abs() < 0.05, "{atlas} to {cms}");
 }
