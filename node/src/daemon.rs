@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::future::OptionFuture;
 use intertie_protocol::Time;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -136,7 +137,8 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let listener = crate::api::bind(&socket.path)
         .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
 
-    let (port, tls) = (crate::api::bind_tcp(&config.api).await?, crate::api::tls::prepare(config, folder)?);
+    let port = OptionFuture::from(config.api.listen().map(crate::api::bind_tcp)).await.transpose()?;
+    let tls = crate::api::tls::prepare(config, folder)?;
 
     let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.slot.is_some() && entry.contract.receipt.is_none());
     loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;

@@ -43,7 +43,7 @@ fn describe(command: &Command, page: &mut String) {
             !one.is_hide_set()
                 && one.get_id() != "help"
                 && one.is_global_set() == is_top
-                && one.get_help().is_some()
+                && (one.get_help().is_some() || !one.is_positional())
         };
         let rows: String = command.get_arguments().filter(is_listed).map(row).collect();
         let names = command.get_positionals().map(|one| format!(" {one}")).collect::<String>();

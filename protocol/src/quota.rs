@@ -137,12 +137,16 @@ impl Tally {
     }
 }
 
-/// As it is typed, without the unlimited parts.
+/// As it is typed, without the unlimited parts. With `{:#}` nothing is rounded.
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let limited = Measure::ALL.into_iter().filter(|measure| self[*measure] != u64::MAX);
-        let parts: Vec<_> =
-            limited.map(|measure| format!("{}={}", measure.key(), measure.number(self[measure]))).collect();
+        let number = |measure: Measure| match self[measure] {
+            bytes if f.alternate() && measure == Measure::Memory => format!("{:#}", Size(bytes)),
+            spent if f.alternate() && measure.is_spent() => (spent as f64 / HOUR).to_string(),
+            value => measure.number(value),
+        };
+        let parts: Vec<_> = limited.map(|measure| format!("{}={}", measure.key(), number(measure))).collect();
         if parts.is_empty() { f.write_str("unlimited") } else { f.write_str(&parts.join(",")) }
     }
 }

@@ -61,12 +61,12 @@ impl Mul<u64> for Amount {
     }
 }
 
-/// `cpus=8,memory=32G,gpus=1`, without the unlimited parts.
+/// `cpus=8,memory=32G,gpus=1`, exactly, and without the unlimited parts.
 impl fmt::Display for Amount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [
             (self.cpus, format!("cpus={}", self.cpus)),
-            (self.memory, format!("memory={}", Size(self.memory))),
+            (self.memory, format!("memory={:#}", Size(self.memory))),
             (self.gpus, format!("gpus={}", self.gpus)),
         ];
         let named: Vec<_> = parts.into_iter().filter(|part| part.0 != u64::MAX).map(|part| part.1).collect();
@@ -124,11 +124,17 @@ pub struct Size(pub u64);
 
 const UNITS: [&str; 6] = ["B", "K", "M", "G", "T", "P"];
 
+/// Rounded to two decimals. With `{:#}` it takes a smaller unit where that would change it.
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
         let scaled = self.0 as f64 / (1u64 << (10 * power)) as f64;
-        write!(f, "{}{}", (scaled * 100.0).round() / 100.0, UNITS[power])
+        let rounded = format!("{}{}", (scaled * 100.0).round() / 100.0, UNITS[power]);
+        if !f.alternate() || rounded.parse().is_ok_and(|read: Self| read == *self) {
+            return f.write_str(&rounded);
+        }
+        let whole = (self.0.trailing_zeros() as usize / 10).min(power);
+        write!(f, "{}{}", self.0 >> (10 * whole), UNITS[whole])
     }
 }
 

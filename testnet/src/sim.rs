@@ -421,6 +421,8 @@ impl<O: Observer> World<O> {
             | Output::Joined { .. }
             | Output::Answered { .. }
             | Output::Petitioned(..)
+            | Output::DeclinedByRule(..)
+            | Output::EndedByRule(..)
             | Output::Booked(..)
             | Output::RolledBack(..)
             | Output::Availability(..) => {}

@@ -11,7 +11,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::listeners::Origin;
+use super::listeners::{Origin, SessionsOnly};
 use super::{Failure, State, sessions};
 use crate::daemon::{Actor, Daemon, now};
 use crate::tokens::{self, Bearer, Right, issued};
@@ -166,11 +166,20 @@ pub(super) async fn identify(
     }
     let proof = match (bearer(request.headers()), origin) {
         (Some(text), _) if text.starts_with(sessions::PREFIX) => Proof::Session(text.into()),
+        _ if request.extensions().get::<SessionsOnly>().is_some() => {
+            let message = "this port is only for the dashboard; run `intertie dashboard`";
+            return Err(Failure::new(StatusCode::UNAUTHORIZED, "token", message));
+        }
         (Some(text), _) if text.starts_with(issued::PREFIX) => Proof::SiteToken(text.into()),
         (Some(text), _) if !daemon.loaded().issuers.is_empty() => Proof::IssuersToken(text.into()),
         // A site that trusts no issuer has no use for the token that a user keeps for something else.
         (_, Origin::Unix(Some(uid))) => Proof::Unix(uid),
-        _ => {
+        (Some(_), _) => {
+            let cause =
+                format!("a site token begins with {}, and this site trusts no issuer", issued::PREFIX);
+            return Err(token_refused(StatusCode::UNAUTHORIZED, &cause));
+        }
+        (None, _) => {
             let message = "this needs a bearer token, which `intertie token create` makes at the site";
             return Err(Failure::new(StatusCode::UNAUTHORIZED, "token", message));
         }
@@ -180,6 +189,12 @@ pub(super) async fn identify(
         return Err(token_refused(StatusCode::FORBIDDEN, "it is only for /metrics"));
     }
     request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+/// For what concerns the whole site. A job's own routes judge an issuer's token themselves.
+pub(super) async fn readers_only(caller: Who, request: Request, next: Next) -> Result<Response, Failure> {
+    caller.may(Right::Read)?;
     Ok(next.run(request).await)
 }
 

@@ -17,6 +17,7 @@ use crate::config::Loaded;
 use crate::daemon::{now, restart as start_anew};
 use crate::site::Site;
 use crate::store::Store;
+use crate::tokens::issued::SiteTokens;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct StoreView {
@@ -123,12 +124,23 @@ pub(super) async fn import(daemon: State, Upload(body): Upload) -> Answer<Import
     Ok(Json(Imported { contracts: taken }))
 }
 
+async fn could_start(daemon: &State) -> anyhow::Result<()> {
+    let new = Loaded::read(&daemon.folder.config(), rustix::process::geteuid().is_root(), now())?;
+    let held = daemon.loaded().config.api.listen().map(|address| address.port());
+    if let Some(mut address) = new.config.api.listen() {
+        // The daemon's own port will be free, so there only the machine's address is tried.
+        if Some(address.port()) == held {
+            address.set_port(0);
+        }
+        super::bind_tcp(address).await?;
+    }
+    super::tls::prepare(&new.config, &daemon.folder)?;
+    SiteTokens::open(&daemon.folder)?;
+    daemon.folder.identity().map(drop)
+}
+
 pub(super) async fn restart(daemon: State, caller: Who, Given(asked): Given<Restart>) -> Answer<Restarting> {
-    let loaded = Loaded::read(&daemon.folder.config(), rustix::process::geteuid().is_root(), now());
-    let could_start = loaded
-        .and_then(|new| super::tls::prepare(&new.config, &daemon.folder))
-        .and_then(|_| daemon.folder.identity());
-    could_start.map_err(|error| {
+    could_start(&daemon).await.map_err(|error| {
         Failure::invalid(format!("the daemon goes on, since it could not start anew: {error:#}"))
     })?;
     let detail = if asked.take_clock { "with the system's clock" } else { "" };

@@ -204,10 +204,6 @@ pub(super) async fn deliveries(
     let id = find(&daemon, &caller, Right::Read, &typed)?;
     let Request { user, mut deliveries, .. } =
         daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?.request;
-    for delivery in deliveries.iter_mut().filter(|_| user != caller.user) {
-        delivery.to = std::path::Path::new(&delivery.to)
-            .file_name()
-            .map_or("output".into(), |name| name.to_string_lossy().into());
-    }
+    deliveries.iter_mut().filter(|_| user != caller.user).for_each(Delivery::keep_name_only);
     Ok(Json(deliveries))
 }

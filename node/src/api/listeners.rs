@@ -84,13 +84,9 @@ pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-pub(crate) async fn bind_tcp(config: &crate::config::ApiConfig) -> anyhow::Result<Option<TcpListener>> {
-    let Some(address) = config.listen() else { return Ok(None) };
+pub(crate) async fn bind_tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let remedy = "stop what uses it, or change `listen` under [api]";
-    TcpListener::bind(address)
-        .await
-        .map(Some)
-        .with_context(|| format!("cannot listen on {address} ({remedy})"))
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} ({remedy})"))
 }
 
 pub(crate) async fn refuse_all(listener: UnixListener, why: String) {
@@ -107,12 +103,16 @@ pub(crate) async fn serve(socket: UnixListener, port: Option<TcpListener>, daemo
     serve_unix(socket, router).await
 }
 
+/// Marks a request to the dashboard's own port, where no token should be shown, since it has no TLS.
+#[derive(Clone)]
+pub(super) struct SessionsOnly;
+
 /// Without TLS, since it does not leave the machine.
 pub(super) async fn open_loopback(daemon: &Arc<Daemon>) -> io::Result<SocketAddr> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let address = TcpListener::local_addr(&listener)?;
     tracing::info!("the dashboard listens on {address}");
-    tokio::spawn(serve_tcp(listener, router(daemon), || None));
+    tokio::spawn(serve_tcp(listener, router(daemon).layer(axum::Extension(SessionsOnly)), || None));
     Ok(address)
 }
 

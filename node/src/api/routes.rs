@@ -33,19 +33,9 @@ fn for_anyone() -> Routes {
 
 fn for_users() -> Routes {
     routes! { "users":
-        GET "/metrics" metrics::show, "Metrics for Prometheus";
         GET "/v1/openapi.json" openapi::show, "This document";
-        GET "/v1/events" events::stream, "Changes as they happen, as server-sent events";
         GET "/v1/status" site::status, "The site, its pools, and what needs an admin";
-        GET "/v1/peers" site::peers, "The members and former partners";
-        GET "/v1/calendar" calendar::show, "The CPUs that are booked in each pool over time";
-        GET "/v1/network" network::show, "The forecasts for each way of each link";
-        GET "/v1/agreements" agreements::list, "Agreements, and the last offer of each negotiation";
-        GET "/v1/agreements/{id}" agreements::show, "One with its history, by id or by the partner's name";
-        GET "/v1/vos" vos::list, "The VOs that the site knows";
-        GET "/v1/vos/{vo}" vos::show, "One VO with its groups and people";
         POST "/v1/amendments" vos::amend, "Change a VO, as its manager";
-        GET "/v1/quotas" vos::quotas, "Each group's quota, usage and allowances";
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
         POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";
         GET "/v1/jobs" jobs::list, "A page of your jobs";
@@ -67,12 +57,28 @@ fn for_users() -> Routes {
         GET "/v1/contracts" contracts::list, "A page of your contracts";
         GET "/v1/contracts/{id}" contracts::show, "A contract, by its id or its job's";
         GET "/v1/contracts/{id}/export" contracts::export, "It as a file that can be verified offline";
-        GET "/v1/usage" usage::sums, "What has run, by period, partner, VO and direction";
         GET "/v1/usage/jobs" usage::jobs, "A page of accounting records of your jobs";
-        GET "/v1/ledger/balances" ledger::balances, "Who owes whom";
         GET "/v1/tokens" tokens::list, "Your site tokens";
         POST "/v1/tokens" tokens::create, "Make a site token; only as a Unix user, on the socket";
         POST "/v1/tokens/{id}/revoke" tokens::revoke, "Revoke a site token";
+    }
+}
+
+/// An issuer's token needs the right to read for these.
+fn for_readers() -> Routes {
+    routes! { "users":
+        GET "/metrics" metrics::show, "Metrics for Prometheus";
+        GET "/v1/events" events::stream, "Changes as they happen, as server-sent events";
+        GET "/v1/peers" site::peers, "The members and former partners";
+        GET "/v1/calendar" calendar::show, "The CPUs that are booked in each pool over time";
+        GET "/v1/network" network::show, "The forecasts for each way of each link";
+        GET "/v1/agreements" agreements::list, "Agreements, and the last offer of each negotiation";
+        GET "/v1/agreements/{id}" agreements::show, "One with its history, by id or by the partner's name";
+        GET "/v1/vos" vos::list, "The VOs that the site knows";
+        GET "/v1/vos/{vo}" vos::show, "One VO with its groups and people";
+        GET "/v1/quotas" vos::quotas, "Each group's quota, usage and allowances";
+        GET "/v1/usage" usage::sums, "What has run, by period, partner, VO and direction";
+        GET "/v1/ledger/balances" ledger::balances, "Who owes whom";
         POST "/v1/sign-in-links" sessions::link, "Make a link that signs in to the dashboard once";
     }
 }
@@ -109,13 +115,14 @@ fn for_admins() -> Routes {
 }
 
 pub(super) fn documented() -> Routes {
-    for_anyone().merge(for_users()).merge(for_admins())
+    for_anyone().merge(for_users()).merge(for_readers()).merge(for_admins())
 }
 
 pub(super) fn router(daemon: &Arc<Daemon>) -> Router {
     let for_admins = Router::from(for_admins()).merge(dashboard::for_admins());
+    let for_readers = Router::from(for_readers()).merge(dashboard::for_users());
     let router = Router::from(for_users())
-        .merge(dashboard::for_users())
+        .merge(for_readers.route_layer(from_fn(access::readers_only)))
         .merge(for_admins.route_layer(from_fn(access::admins_only)))
         .fallback(async || Failure::missing("there is no such route; /v1/openapi.json lists them"))
         .layer(from_fn_with_state(daemon.clone(), access::identify))

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard};
 
-use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use intertie_protocol::{Hash, Span, Time};
 use serde_json::{Value, json};
 
 use super::access::{Proof, Who, bearer};
-use super::listeners::open_loopback;
+use super::listeners::{Origin, open_loopback};
 use super::token_types::{NewLink, SignInLink};
 use super::{Answer, Failure, Given, State};
 use crate::daemon::now;
@@ -66,13 +66,21 @@ impl Sessions {
     }
 }
 
-pub(super) async fn link(daemon: State, caller: Who, Given(asked): Given<NewLink>) -> Answer<SignInLink> {
+pub(super) async fn link(
+    daemon: State,
+    caller: Who,
+    Extension(origin): Extension<Origin>,
+    Given(asked): Given<NewLink>,
+) -> Answer<SignInLink> {
     let config = &daemon.loaded().config;
     if !config.api.dashboard {
         return Err(Failure::forbidden("the site's admin has set `dashboard = false` under [api]"));
     }
     if let Proof::Session(_) = caller.proof {
         return Err(Failure::forbidden("a session cannot begin another; run `intertie dashboard`"));
+    }
+    if asked.local && matches!(origin, Origin::Tcp(_)) {
+        return Err(Failure::forbidden("a local link is for the site's own machine; leave out --local"));
     }
     let base = match config.api_url().filter(|_| !asked.local) {
         Some(url) => url,

@@ -1,6 +1,6 @@
 //! The certificate of the API over TCP: the admin's, or else one that the site signs itself.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -39,18 +39,32 @@ pub(crate) fn prepare(config: &Config, folder: &Folder) -> Result<Option<TlsAcce
     if config.api.certificate.is_none() && !files.iter().all(|file| file.exists()) {
         sign_own(config, &files).with_context(|| format!("cannot make {}", files[0].display()))?;
     }
-    load(&files).map(|(acceptor, _)| Some(acceptor))
+    load(config, folder).map(|(acceptor, _)| Some(acceptor))
 }
 
 /// With the site's own certificate of the chain.
-pub(crate) fn load([certificate, key]: &[PathBuf; 2]) -> Result<(TlsAcceptor, CertificateDer<'static>)> {
-    let unusable =
-        |what, path: &PathBuf| format!("cannot read the API's {what} as PEM from {}", path.display());
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let chain = chain.with_context(|| unusable("certificate", certificate))?;
-    ensure!(!chain.is_empty(), "{}: it holds none", unusable("certificate", certificate));
-    let (secret, own) =
-        (PrivateKeyDer::from_pem_file(key).with_context(|| unusable("key", key))?, chain[0].clone());
+pub(crate) fn load(config: &Config, folder: &Folder) -> Result<(TlsAcceptor, CertificateDer<'static>)> {
+    let [certificate, key] = &files(config, folder);
+    let unusable = |what, path: &Path| format!("cannot read the API's {what} as PEM from {}", path.display());
+    let text = |path| std::fs::read_to_string(path).map(|text| text.replace('\u{feff}', ""));
+    let chain = || {
+        anyhow::Ok(
+            CertificateDer::pem_slice_iter(text(certificate)?.as_bytes()).collect::<Result<Vec<_>, _>>()?,
+        )
+    };
+    let chain = chain().with_context(|| unusable("certificate", certificate))?;
+    let own = chain
+        .first()
+        .cloned()
+        .with_context(|| format!("{}: it holds none", unusable("certificate", certificate)))?;
+    let secret = || anyhow::Ok(PrivateKeyDer::from_pem_slice(text(key)?.as_bytes())?);
+    let secret = secret().with_context(|| unusable("key", key))?;
+    ensure!(
+        key.canonicalize()?.starts_with(folder.path().canonicalize()?),
+        "{} is outside the site's folder, where a guest might read it; copy it into {}, and name that",
+        key.display(),
+        folder.keys().display()
+    );
     let server = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()

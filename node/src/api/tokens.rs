@@ -9,7 +9,7 @@ use super::access::{Proof, Who};
 use super::token_types::{NewToken, TokenView};
 use super::{Answer, Failure, Given, State, complete, terms};
 use crate::daemon::now;
-use crate::tokens::issued::{MOST_OF_USER, SiteToken};
+use crate::tokens::issued::SiteToken;
 
 fn view(token: SiteToken) -> TokenView {
     TokenView {
@@ -53,10 +53,10 @@ pub(super) async fn create(daemon: State, caller: Who, Given(asked): Given<NewTo
     let (secret, id) = SiteToken::secret();
     let (name, metrics_only, created) = (asked.name, asked.metrics_only, now());
     let token = SiteToken { id, name, user, uid, metrics_only, created, expires: created + lasts };
-    if !tokio::task::block_in_place(|| daemon.tokens.add(token.clone())).map_err(unwritten)? {
-        let message = format!("{} has {MOST_OF_USER} tokens, the most allowed; revoke one", token.user);
-        return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", message));
-    }
+    let added = tokio::task::block_in_place(|| daemon.tokens.add(token.clone())).map_err(unwritten)?;
+    added.map_err(|limit| {
+        Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", format!("{} {limit}", token.user))
+    })?;
     let scope = if metrics_only { ", only for metrics" } else { "" };
     let detail = format!("for {} until {:.0}{scope}", token.user, token.expires);
     daemon.record(caller.actor().did("token.create", id.short(), detail)).await;

@@ -14,6 +14,6 @@ pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
         let row = |Deed { time, who, via, action, subject, detail }: &Deed| {
             [when(time)].into_iter().chain([who, via, action, subject, detail].map(String::clone)).collect()
         };
-        table(&["time", "who", "through", "action", "subject", "detail"], deeds.iter().map(row))
+        table(&["time", "who", "via", "action", "subject", "detail"], deeds.iter().map(row))
     })
 }

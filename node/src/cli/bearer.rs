@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 fn clean(text: &str) -> Option<String> {
     Some(text.trim_start_matches('\u{feff}').trim().to_owned()).filter(|token| !token.is_empty())
@@ -15,7 +15,10 @@ pub(super) fn from_variable(name: &str) -> Option<String> {
 
 pub(super) fn read(path: &Path) -> Result<Option<String>> {
     let text = std::fs::read_to_string(path);
-    Ok(clean(&text.with_context(|| format!("cannot read the token in {}", path.display()))?))
+    let token = clean(&text.with_context(|| format!("cannot read the token in {}", path.display()))?);
+    let is_one_word = token.iter().all(|token| !token.contains(char::is_whitespace));
+    ensure!(is_one_word, "{} holds more than a token; leave only the token in it", path.display());
+    Ok(token)
 }
 
 /// The first of `BEARER_TOKEN`, the file `BEARER_TOKEN_FILE`, and `bt_uUID` in `XDG_RUNTIME_DIR` or else `/tmp`.

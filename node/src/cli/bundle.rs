@@ -17,7 +17,7 @@ const MOST_FILES: usize = 1_000_000;
 pub(super) struct Inputs(BTreeMap<PathBuf, (PathBuf, Metadata)>, Vec<Input>);
 
 /// A path without `.` parts; `None` if it is absolute or has `..`.
-fn beneath(path: &Path) -> Option<PathBuf> {
+pub(super) fn beneath(path: &Path) -> Option<PathBuf> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
 }

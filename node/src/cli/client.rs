@@ -82,9 +82,9 @@ impl Client {
     fn with(http: ClientBuilder, token: Option<String>, folder: Folder, way: Way) -> Result<Self> {
         let http = http.redirect(reqwest::redirect::Policy::none()).timeout(None).build()?;
         let header = token.map(|token| HeaderValue::try_from(format!("Bearer {token}")));
-        let token = header
-            .transpose()
-            .context("your bearer token is not one line of text; mend it, or pass --no-token")?;
+        let token = header.transpose().context(
+            "your bearer token is not one line of text; mend the variable or the file that holds it",
+        )?;
         Ok(Self { http: std::mem::ManuallyDrop::new(http), token, folder, way })
     }
 

@@ -1,13 +1,12 @@
 //! `intertie dashboard`.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::client::Client;
 use super::screen::{Screen, plain, tell};
 use crate::api::token_types::{NewLink, SignInLink};
 
 pub(super) fn link(client: &Client, local: bool, screen: Screen) -> Result<()> {
-    ensure!(!local || client.url().is_none(), "--local is for the site's own machine; leave it out");
     let mut link: SignInLink = client.post(&["sign-in-links"], &NewLink { local })?;
     // This machine knows best how it reaches the site.
     if let Some((url, (_, code))) = client.url().zip(link.url.split_once("/#")) {

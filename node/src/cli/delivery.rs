@@ -6,15 +6,32 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::bundle::unpack;
+use super::bundle::{beneath, unpack};
 use super::client::Client;
 use super::screen::{short, tell};
 use crate::api::types::JobView;
 use crate::site::{Delivery, Origin};
 
+/// As the site has kept them. One on another machine may not choose a place outside the folder.
+pub(super) fn kept(client: &Client, job: &JobView) -> Result<Vec<Delivery>> {
+    let mut deliveries: Vec<Delivery> = client.get(&["jobs", &job.id, "deliveries"], &[])?;
+    let leaves =
+        |delivery: &&mut Delivery| client.url().is_some() && beneath(Path::new(&delivery.to)).is_none();
+    for delivery in deliveries.iter_mut().filter(leaves) {
+        let named = delivery.to.clone();
+        delivery.keep_name_only();
+        tell(&format!("{named} is written as {}, since a site on another machine named it", delivery.to));
+    }
+    Ok(deliveries)
+}
+
 /// Gives the files that it has written.
-pub(super) fn fetch(client: &Client, job: &JobView, into: &Path) -> Result<Vec<PathBuf>> {
-    let deliveries: Vec<Delivery> = client.get(&["jobs", &job.id, "deliveries"], &[])?;
+pub(super) fn fetch(
+    client: &Client,
+    job: &JobView,
+    deliveries: &[Delivery],
+    into: &Path,
+) -> Result<Vec<PathBuf>> {
     let open = |part| client.open(&["jobs", &job.id, "files", part], &[]);
     let archive = open("outputs")?;
     let write_all = || {
@@ -24,7 +41,7 @@ pub(super) fn fetch(client: &Client, job: &JobView, into: &Path) -> Result<Vec<P
             let unpacked = tempfile::tempdir_in(into)?;
             for file in unpack(archive, &job.outputs, unpacked.path())? {
                 let name = file.strip_prefix(unpacked.path())?;
-                for (delivery, to) in destinations(&deliveries, name) {
+                for (delivery, to) in destinations(deliveries, name) {
                     written.extend(write(&mut File::open(&file)?, &into.join(to), delivery)?);
                 }
             }

@@ -8,7 +8,7 @@ use intertie_protocol::{Size, Span};
 use serde_json::json;
 
 use super::client::{Client, Id};
-use super::delivery::fetch;
+use super::delivery::{fetch, kept};
 use super::follow::{await_end, copy_further_parts, copy_output};
 use super::screen::{Relay, Screen, clipped, fields, or_dash, plain, short, table, tell, when};
 use crate::api::types::JobView;
@@ -63,8 +63,10 @@ impl Command {
                         short(&job.id)
                     );
                 }
-                let files: Vec<_> =
-                    fetch(client, &job, &to)?.iter().map(|path| path.display().to_string()).collect();
+                let files: Vec<_> = fetch(client, &job, &kept(client, &job)?, &to)?
+                    .iter()
+                    .map(|path| path.display().to_string())
+                    .collect();
                 job.reason.iter().for_each(|reason| tell(reason));
                 let lines = |_: &_| files.iter().map(|file| plain(file)).collect::<Vec<_>>().join("\n");
                 screen.show(&json!({ "id": job.id, "files": files }), lines)?;

@@ -44,6 +44,7 @@ pub(super) struct Set {
     /// Such as cpus=8,memory=32G,gpus=1,jobs=4,cpu-hours=1000,gpu-hours=10; what is not named is unlimited
     #[arg(value_parser = Tally::parse)]
     amounts: Tally,
+    /// What happens at the limit: a hard cap, borrowing what others leave idle, or bursts that average out
     #[arg(long, ignore_case = true, default_value = "fixed", value_parser = ["none", "fixed", "extensible", "commitment"])]
     mode: String,
     /// How far beyond the amounts it may go [default: extensible without limit, commitment as much again]

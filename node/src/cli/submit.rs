@@ -252,13 +252,17 @@ impl Jobs {
             client.open(&["jobs"], &[("after", "ff".repeat(40))])?;
         }
         let request = self.requests(client).next().context("the file describes no job")??;
-        let job = attend(client, screen, || client.submit("jobs", &request))?;
+        // What is written here is what was asked for, whatever the site says.
+        let job = JobView {
+            outputs: request.outputs.clone(),
+            ..attend(client, screen, || client.submit("jobs", &request))?
+        };
         match screen.json {
             true => copy_further_parts(client, &job, &mut Relay::new(std::io::stderr()))?,
             false => copy_further_parts(client, &job, &mut Relay::new(std::io::stdout()))?,
         }
         if !job.outputs.is_empty() || !request.deliveries.is_empty() {
-            fetch(client, &job, Path::new("."))?;
+            fetch(client, &job, &request.deliveries, Path::new("."))?;
         }
         if let Some(reason) = &job.reason {
             tell(&format!("job {} {}: {reason}", short(&job.id), job.state));

@@ -1,4 +1,5 @@
-//! `audit.jsonl`: who has changed which policy, agreement, VO or token. A line is synced before its change is.
+//! `audit.jsonl`: who has changed which policy, agreement, VO or token. A line is synced before its change is
+//! acknowledged.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
@@ -6,7 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use intertie_protocol::{Change, Paper, Person, Quota, SiteId, Tally};
+use intertie_protocol::{Change, Paper, Person, Quota, SiteId, Span, Tally};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,8 @@ use crate::site::{Effects, Output, Record, Site};
 const LONGEST_FIELD: usize = 16 << 10;
 /// What is read for the newest lines, in bytes.
 const TAIL: u64 = 256 << 10;
+/// A paper that comes later than this, as after an outage or a restore, has its own date in its line.
+const LATE: Span = Span::minutes(5);
 
 /// One line. Fields may be added, never changed.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -67,29 +70,38 @@ impl Audit {
 
     /// What other sites and standing rules have done.
     pub(super) fn note_effects(&self, site: &Site, effects: &Effects) {
+        let rule = || Actor::new(site.name_of(site.id()), "standing rule");
         let by_records = effects.records.iter().filter_map(|record| match record {
             Record::Paper(paper) => of_partner(site, paper),
             Record::ByRule(id) => {
                 let (_, offer) = site.find_offer(*id).ok()?;
                 let action =
                     if offer.signer() == site.id() { "agreement.propose" } else { "agreement.accept" };
-                let rule = Actor::new(site.name_of(site.id()), "standing rule");
-                Some(rule.did(action, site.name_of(offer.other(site.id())), id.short()))
+                Some(rule().did(action, site.name_of(offer.other(site.id())), id.short()))
             }
             _ => None,
         });
-        let by_outputs = effects.outputs.iter().filter_map(|output| {
-            let Output::Petitioned(from, petition) = output else { return None };
-            let manager = Actor::new(format!("{}@{}", petition.user, site.name_of(*from)), "partner");
-            Some(manager.did("vo.change", &petition.group, change_in_words(site, &petition.change)))
+        let by_outputs = effects.outputs.iter().filter_map(|output| match output {
+            Output::Petitioned(from, petition) => {
+                let manager = Actor::new(format!("{}@{}", petition.user, site.name_of(*from)), "partner");
+                Some(manager.did("vo.change", &petition.group, change_in_words(site, &petition.change)))
+            }
+            Output::DeclinedByRule(partner, offer, reason) => {
+                let detail = format!("{}: {reason}", offer.short());
+                Some(rule().did("agreement.reject", site.name_of(*partner), detail))
+            }
+            Output::EndedByRule(partner, reason) => {
+                Some(rule().did("agreement.end", site.name_of(*partner), reason))
+            }
+            _ => None,
         });
         by_records.chain(by_outputs).for_each(|deed| self.note(deed));
     }
 
     /// A site does not stop for want of its audit log. The lines then go to its log.
     pub(super) fn write(&self) {
-        let deeds = std::mem::take(&mut *self.unwritten.lock().expect("a panic ends the process"));
-        let lines: String = deeds.iter().map(|deed| format!("{}\n", serde_json::json!(deed))).collect();
+        let mut deeds = self.unwritten.lock().expect("a panic ends the process");
+        let lines: String = deeds.drain(..).map(|deed| format!("{}\n", serde_json::json!(deed))).collect();
         if let Some(Err(error)) = (!lines.is_empty()).then(|| self.append(&lines)) {
             tracing::error!(lines, "cannot write {}: {error}", self.path.display());
         }
@@ -143,19 +155,29 @@ impl Daemon {
 
 /// `None` if the paper's last signature is this site's own.
 fn of_partner(site: &Site, paper: &Paper) -> Option<Deed> {
-    let (signer, action, detail) = match paper {
-        Paper::Offer(offer) => (offer.signer(), "agreement.propose", offer.id().short()),
+    let (signer, issued, action, mut detail) = match paper {
+        Paper::Offer(offer) => (offer.signer(), offer.issued, "agreement.propose", offer.id().short()),
         // Whoever takes up an invitation makes the offer, and the inviter's daemon accepts it.
         Paper::Agreement(both) if both.offer.invitation.is_some() => {
-            (both.offer.signer(), "agreement.join", both.id().short())
+            (both.offer.signer(), both.offer.issued, "agreement.join", both.id().short())
         }
-        Paper::Agreement(both) => (both.acceptance.signer(), "agreement.accept", both.id().short()),
-        Paper::Decline(no) => {
-            (no.signer(), "agreement.reject", format!("{}: {}", no.offer.short(), no.refusal.reason))
+        Paper::Agreement(both) => {
+            (both.acceptance.signer(), both.acceptance.issued, "agreement.accept", both.id().short())
         }
-        Paper::Termination(end) => (end.signer(), "agreement.end", end.reason.clone()),
-        Paper::Settlement(both) => (both.statement.signer(), "ledger.statement", both.statement.id().short()),
+        Paper::Decline(no) => (
+            no.signer(),
+            no.issued,
+            "agreement.reject",
+            format!("{}: {}", no.offer.short(), no.refusal.reason),
+        ),
+        Paper::Termination(end) => (end.signer(), end.issued, "agreement.end", end.reason.clone()),
+        Paper::Settlement(both) => {
+            (both.statement.signer(), both.statement.issued, "ledger.statement", both.statement.id().short())
+        }
     };
+    if issued + LATE < now() {
+        detail = format!("signed {issued:.0}: {detail}");
+    }
     let name = site.name_of(signer);
     (signer != site.id()).then(|| Actor::new(&name, "partner").did(action, &name, detail))
 }
@@ -175,8 +197,8 @@ pub(crate) fn change_in_words(site: &Site, change: &Change) -> String {
             let Quota { mode, limit, borrow, lend, period } = **quota;
             let bounds =
                 [("borrow", borrow), ("lend", lend)].into_iter().filter(|one| one.1 != Tally::UNLIMITED);
-            let bounds: String = bounds.map(|(word, bound)| format!("; {word} {bound}")).collect();
-            format!("set the quota to {limit}; {}{bounds}; period {period}", mode.name())
+            let bounds: String = bounds.map(|(word, bound)| format!("; {word} {bound:#}")).collect();
+            format!("set the quota to {limit:#}; {}{bounds}; period {period}", mode.name())
         }
         Change::SetShare(share) => format!("set the share to {share}"),
         Change::Split(weights) if weights.is_empty() => "split evenly".into(),

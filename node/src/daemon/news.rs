@@ -108,6 +108,8 @@ impl Reporter {
         };
         let (kind, readers, facts) = match record {
             _ if state.is_some() && state == earlier => return None,
+            // It comes from an import or a partner's copy, and is no news.
+            Record::Entry(_) if state == Some("settled") && earlier.is_none() => return None,
             Record::Job(job) if !matches!(job.role, Role::Part(_)) => of_job(site, job, earlier),
             Record::Entry(entry) => of_contract(site, &entry.contract),
             Record::Paper(paper) => {

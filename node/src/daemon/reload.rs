@@ -33,6 +33,8 @@ impl Daemon {
         let changes: Vec<_> = loaded.since(&earlier).into_iter().flatten().map(words).collect();
         let detail = if earlier.is_empty() { "the first policy".into() } else { changes.join("; ") };
         self.audit.note(actor.did("policy.load", loaded.version(), detail));
+        // First, or a crash would leave the change unnoted for good.
+        self.audit.write();
         if let Err(error) = replace(&path, loaded.text.as_bytes()) {
             tracing::warn!("cannot write {}: {error}", path.display());
         }

@@ -67,6 +67,9 @@ pub enum Output {
     },
     /// The site has changed a VO as a manager at that partner asked.
     Petitioned(SiteId, Box<Petition>),
+    /// With no admin's word the site has closed this offer, or ended an agreement, with that partner and for that reason.
+    DeclinedByRule(SiteId, Hash, String),
+    EndedByRule(SiteId, String),
     /// How booking or amending a whole has ended.
     Booked(JobId, Result<(), Vec<(SiteId, Refusal)>>),
     Availability(JobId, Box<Availability>),

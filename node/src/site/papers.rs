@@ -5,7 +5,7 @@ use intertie_protocol::{About, Agreement, Hash, Message, Offer, Paper, Proposal,
 
 use super::interface::authorise;
 use super::peers::MOST_AGREEMENTS;
-use super::{Dropped, Record, Site};
+use super::{Dropped, Output, Record, Site};
 
 /// Between two sites. An agreement can always be accepted or ended.
 pub(super) const MOST_PAPERS: usize = 4096;
@@ -55,8 +55,9 @@ impl Site {
             self.finish_join(agreement);
             let series = &self.peers.dossiers[&site].series[&agreement.offer.series];
             if agreement.offer.signer() == self.me && series.decline_of(agreement.id()).is_some() {
-                let reason = "it was accepted after it had been withdrawn or rejected".into();
-                self.terminate(site, agreement.offer.series, false, reason);
+                let reason = "it was accepted after it had been withdrawn or rejected";
+                self.emit(Output::EndedByRule(site, reason.into()));
+                self.terminate(site, agreement.offer.series, false, reason.into());
             }
         }
         if matches!(paper, Paper::Agreement(_) | Paper::Termination(_)) {

@@ -156,6 +156,14 @@ pub struct Delivery {
     pub overwrite: bool,
 }
 
+impl Delivery {
+    /// So that it stays in the folder that is fetched into.
+    pub(crate) fn keep_name_only(&mut self) {
+        let name = std::path::Path::new(&self.to).file_name();
+        self.to = name.map_or("output".into(), |name| name.to_string_lossy().into());
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {

@@ -7,7 +7,7 @@ use intertie_protocol::{Amount, Hash, Label, Offer, Refusal, Signed, SiteId, Spa
 
 use super::dossier::{Fate, Series};
 use super::timers::Timer;
-use super::{Record, Site};
+use super::{Output, Record, Site};
 
 const BY_RULE: &str = "by a standing rule";
 
@@ -165,7 +165,9 @@ impl Site {
             // A day more, for an acceptance that is on its way.
             let until = offer.issued + Offer::OPEN_FOR + Span::days(1);
             if until <= self.now {
-                self.decline(site, offer.id(), Refusal::never("offer.lapsed", "it was not accepted in time"));
+                let refusal = Refusal::never("offer.lapsed", "it was not accepted in time");
+                self.emit(Output::DeclinedByRule(site, offer.id(), refusal.reason.clone()));
+                self.decline(site, offer.id(), refusal);
             } else {
                 self.timers.no_later_than(Timer::Standing(site), until);
             }
@@ -179,7 +181,10 @@ impl Site {
         let signed = match self.reply_to(offer) {
             Reply::Accept => self.accept(self.now, id).map(|()| id),
             Reply::Counter(deal, note) => self.counter(self.now, id, *deal, note),
-            Reply::Decline(refusal) => return self.reject(self.now, id, refusal),
+            Reply::Decline(refusal) => {
+                let noted = Output::DeclinedByRule(site, id, refusal.reason.clone());
+                return self.reject(self.now, id, refusal).map(|()| self.emit(noted));
+            }
             Reply::Refer(_) => return Ok(()),
         };
         signed.map(|offer| self.note_signed(offer))

@@ -7,13 +7,15 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Hash, Time};
+use intertie_protocol::{Hash, Span, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{Folder, random, replace};
 
 pub(crate) const PREFIX: &str = "intertie-token-";
-pub(crate) const MOST_OF_USER: usize = 64;
+const MOST_OF_USER: usize = 64;
+/// For one user. Each is a line in the audit log.
+const MOST_IN_HOUR: usize = 256;
 
 /// The fields are the format of `tokens.json`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -53,6 +55,8 @@ impl SiteToken {
 pub(crate) struct SiteTokens {
     path: PathBuf,
     all: Mutex<BTreeMap<Hash, SiteToken>>,
+    /// For whom, and when, those of the last hour were made.
+    made: Mutex<Vec<(u32, Time)>>,
 }
 
 impl SiteTokens {
@@ -62,7 +66,11 @@ impl SiteTokens {
         let all = path.exists().then(read).transpose();
         let all =
             all.with_context(|| format!("cannot read {}; deleting it revokes all tokens", path.display()))?;
-        Ok(Self { path, all: Mutex::new(all.into_iter().flatten().map(|token| (token.id, token)).collect()) })
+        Ok(Self {
+            path,
+            made: Mutex::default(),
+            all: Mutex::new(all.into_iter().flatten().map(|token| (token.id, token)).collect()),
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<Hash, SiteToken>> {
@@ -85,26 +93,36 @@ impl SiteTokens {
         all
     }
 
-    /// `false` if its user has too many.
-    pub(crate) fn add(&self, token: SiteToken) -> io::Result<bool> {
+    /// The inner error is the limit that its user has reached, in words that follow their name.
+    pub(crate) fn add(&self, token: SiteToken) -> io::Result<Result<(), String>> {
+        let mut made = self.made.lock().expect("a panic ends the process");
+        made.retain(|(_, time)| *time + Span::hours(1) > token.created);
+        if made.iter().filter(|(uid, _)| *uid == token.uid).count() >= MOST_IN_HOUR {
+            return Ok(Err(format!(
+                "has had {MOST_IN_HOUR} tokens made within an hour, the most allowed; wait"
+            )));
+        }
+        if self.all(token.created).iter().filter(|other| other.uid == token.uid).count() >= MOST_OF_USER {
+            return Ok(Err(format!("has {MOST_OF_USER} tokens, the most allowed; revoke one")));
+        }
+        made.push((token.uid, token.created));
         self.change(|all| {
             all.retain(|_, other| other.expires > token.created);
-            let has_room = all.values().filter(|other| other.uid == token.uid).count() < MOST_OF_USER;
-            all.extend(has_room.then_some((token.id, token)));
-            has_room
+            all.insert(token.id, token);
         })
+        .map(Ok)
     }
 
     pub(crate) fn remove(&self, id: Hash) -> io::Result<()> {
         self.change(|all| drop(all.remove(&id)))
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut BTreeMap<Hash, SiteToken>) -> T) -> io::Result<T> {
+    fn change(&self, change: impl FnOnce(&mut BTreeMap<Hash, SiteToken>)) -> io::Result<()> {
         let mut kept = self.lock();
         let mut all = kept.clone();
-        let result = change(&mut all);
+        change(&mut all);
         replace(&self.path, &serde_json::to_vec_pretty(&all.values().collect::<Vec<_>>())?)?;
         *kept = all;
-        Ok(result)
+        Ok(())
     }
 }

@@ -112,6 +112,14 @@ def admin(page: Page) -> None:
     expect(page.get_by_role("status")).to_contain_text("signed")
     shows(page, "Agreement with east", "agreement")
 
+    go(page, "Federation")
+    press(page, page.get_by_role("link", name="An offer from west"))
+    page.get_by_label("This site lends").fill("cpus=5")
+    press(page, page.get_by_role("button", name="Counter"))
+    shows(page, "Offer to west", "counter")
+    press(page, page.get_by_role("button", name="Withdraw"))
+    expect(page.get_by_role("status")).to_contain_text("closed")
+
 
 def manager(page: Page) -> None:
     own = page.url.split("#")[0]
@@ -122,11 +130,12 @@ def manager(page: Page) -> None:
     press(page, page.get_by_role("link", name="Edit /atlas/production"))
     shows(page, "Quota of /atlas/production", "quota")
     quota = page.get_by_label("Quota", exact=True)
+    present = quota.input_value()
     quota.fill("cpus=seven")
     quota.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("whole numbers")
     # What is typed outlasts a live update.
-    quota.fill("CPUs = 7")
+    quota.fill(present.replace("cpus=8", "CPUs = 7"))
     intertie("quota", "set", "atlas/production", "cpus=9")
     page.wait_for_timeout(2500)
     quota.press("Enter")

@@ -42,12 +42,13 @@ fn an_admin_signs_a_manager_sets_only_their_own_quota_and_markup_stays_text() {
         east.say("agreement propose north --give cpus=32 --take cpus=4 --for 90d --note <b>spring</b>").status
             == 0
     });
+    west.say("agreement amend north --give cpus=8,memory=1500M").ok();
     for line in [
         "vo create atlas",
         "vo create cms",
         "vo manager add atlas nobody",
         "quota set atlas cpus=12",
-        "quota set atlas/production cpus=8,cpu-hours=1000",
+        "quota set atlas/production cpus=8,memory=150000M,cpu-hours=1000",
         "quota set cms cpus=6",
         "run --at south --cpus 8 --name <script> -- sleep 1",
         "reserve --at north --cpus 8 --time 90m --start +3h --name workshop",
@@ -70,6 +71,11 @@ fn an_admin_signs_a_manager_sets_only_their_own_quota_and_markup_stays_text() {
     until(|| east.list("agreement list").iter().all(|one| one["state"] == "active"));
     let cpus = |group| north.list(&format!("quota show {group}"))[0]["limit"]["cpus"].clone();
     assert_eq!([cpus("atlas/production"), cpus("cms")], [7, 6]);
+    assert_eq!(north.list("quota show atlas/production")[0]["limit"]["memory_bytes"], 150_000_u64 << 20);
+    until(|| {
+        west.list("agreement list").iter().any(|one| one["take"]["cpus"] == 5 && one["state"] == "rejected")
+    });
+    assert!(west.list("agreement list").iter().any(|one| one["give"]["memory_bytes"] == 1500 << 20));
     let is_on_record = |deed: &serde_json::Value| deed["who"] == "nobody" && deed["via"] == "dashboard";
     assert_eq!(north.list("audit").iter().filter(|deed| is_on_record(deed)).count(), 1);
     for site in [&north, &south, &west] {

@@ -38,6 +38,8 @@ fn a_sound_site_passes_and_each_fault_has_a_remedy_that_works() {
     let squatter = std::net::TcpListener::bind(&address).unwrap();
     assert!(found(&north, "ports", "failed").contains(&address));
     drop(squatter);
+    north.shell("echo '{' > site/tokens.json");
+    assert!(found(&north, "keys", "failed").contains("tokens.json"));
     north.shell("truncate -s 100 site/store/db; rm site/store/snap*");
     assert!(found(&north, "store", "failed").contains("intertie restore"));
 }

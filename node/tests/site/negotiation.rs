@@ -33,6 +33,8 @@ fn rules_agree_on_a_price_within_both_ranges_or_stop_and_say_why() {
         let reason = text(&once(site, partner, "rejected")["reason"]);
         assert!(["do not overlap", "0.03", "0.04"].iter().all(|words| reason.contains(words)), "{reason}");
     }
+    let deeds = [north.list("audit"), south.list("audit")].concat();
+    assert!(deeds.iter().any(|deed| deed["via"] == "standing rule" && deed["action"] == "agreement.reject"));
     north.append_config(&pays("0.02..0.06"));
     north.say("policy reload").ok();
     until(|| north.json("agreement show south")["state"] == "active");

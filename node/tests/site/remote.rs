@@ -1,13 +1,13 @@
 //! The API over TCP, and site tokens.
 
 use std::io::{BufRead, BufReader};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
 use reqwest::blocking::{Client, Response};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{Said, Site, arguments, text, until};
 
@@ -124,6 +124,10 @@ fn every_route_needs_a_token_and_its_role_and_fails_in_one_shape() {
             }
         }
     }
+    for answer in ["accept", "reject", "counter"] {
+        let path = format!("/dashboard/agreements/id/{answer}");
+        assert_eq!(failure("POST", &path, &user), (403, Some("forbidden".into())), "{path}");
+    }
     for path in ["/dashboard/", "/dashboard/jobs", "/nowhere"] {
         assert_eq!(failure("GET", path, "").0, 401);
     }
@@ -176,14 +180,71 @@ fn an_admins_certificate_is_taken_at_a_reload_and_a_bad_one_changes_nothing() {
     let mut site = Site::serving("north --cpus 1");
     let (remote, token) = (Remote::open(&mut site, ""), token(&site, ""));
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-    std::fs::write(site.dir().join("own.pem"), made.cert.pem()).unwrap();
+    std::fs::write(site.dir().join("own.pem"), format!("\u{feff}{}", made.cert.pem())).unwrap();
     site.edit_config("[api]", "[api]\ncertificate = 'own.pem'\nkey = 'keys/api.key'");
-    site.say("policy reload").refused(&["do not go together"]);
+    for line in ["policy check", "policy reload"] {
+        site.say(line).refused(&["do not go together"]);
+    }
     remote.say(&site, &token, "status").ok();
     std::fs::write(site.dir().join("keys/api.key"), made.key_pair.serialize_pem()).unwrap();
     site.say("policy reload").ok();
     remote.say(&site, &token, "status").refused(&["not trusted"]);
     remote.say(&site, &token, "--ca-file site/own.pem status").ok();
+    site.shell("mv site/keys/api.key outside.key; ln -s ../../outside.key site/keys/api.key");
+    site.say("policy reload").refused(&["outside the site's folder"]);
+}
+
+#[test]
+fn a_restart_onto_a_port_that_is_taken_is_refused() {
+    let site = Site::serving("north --cpus 1");
+    let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
+    site.edit_config("[api]", &format!("[api]\nlisten = '{}'", squatter.local_addr().unwrap()));
+    site.say("restart").refused(&["the daemon goes on", "cannot listen"]);
+    drop(squatter);
+    site.say("restart").ok();
+}
+
+#[test]
+fn the_port_without_tls_takes_no_token_and_is_not_opened_from_afar() {
+    let mut site = Site::serving("north --cpus 1");
+    let (remote, token) = (Remote::open(&mut site, ""), token(&site, ""));
+    remote.say(&site, &token, "dashboard --local").refused(&["own machine"]);
+    let url = text(&site.json("dashboard --local")["url"]).split_once("/#").unwrap().0.to_owned();
+    assert_eq!(Remote { url, ..remote }.ask("GET", "/v1/status", &token).status(), 401);
+}
+
+#[test]
+fn a_site_on_another_machine_does_not_choose_a_place_outside_the_folder() {
+    let mut site = Site::serving("north --cpus 1");
+    let (remote, token) = (Remote::open(&mut site, ""), token(&site, ""));
+    site.shell("printf '#!/bin/sh\n#SBATCH --output=%s/far/log\necho hello\n' \"$PWD\" > job.sh");
+    remote.say(&site, &token, "run job.sh").ok();
+    assert_eq!(site.shell("cat far/log; rm -r far"), "hello\n");
+    remote.say(&site, &token, &format!("job fetch {} --to near", text(&site.list("jobs")[0]["id"]))).ok();
+    assert_eq!(site.shell("test ! -e far && cat near/log"), "hello\n");
+}
+
+#[test]
+fn a_user_has_only_so_many_tokens_and_gets_only_so_many_in_an_hour() {
+    let site = Site::serving("north --cpus 1");
+    let http = Client::builder().unix_socket(site.dir().join("api.sock")).build().unwrap();
+    let made = |tries| {
+        let make = |_: &u32| {
+            http.post("http://localhost/v1/tokens").json(&json!({})).send().unwrap().status() == 200
+        };
+        (0..tries).filter(make).count()
+    };
+    assert_eq!(made(65), 64);
+    site.say("token create").refused(&["revoke one"]);
+    for round in 1..=4 {
+        for token in site.list("token list") {
+            let url = format!("http://localhost/v1/tokens/{}/revoke", text(&token["id"]));
+            http.post(url).send().unwrap().error_for_status().unwrap();
+        }
+        assert_eq!(made(64), if round < 4 { 64 } else { 0 });
+    }
+    site.say("token create").refused(&["within an hour"]);
+    site.say("token create --user nobody").ok();
 }
 
 #[test]

@@ -99,6 +99,11 @@ fn a_token_acts_by_its_scopes_or_else_its_groups() {
     assert_eq!(text(&job["user"]), format!("{ISSUER}#ada"));
     bearing(&site, &scoped, &format!("job cancel {}", text(&job["id"]))).refused(&["compute.cancel"]);
 
+    let blind = issuer.token(json!({ "scope": "compute.create" }));
+    bearing(&site, &scoped, "vo list").ok();
+    bearing(&site, &blind, "vo list").refused(&["compute.read"]);
+    bearing(&site, &blind, "explain -- true").ok();
+
     let grouped = issuer.token(json!({ "sub": "bob", "scope": "openid", "wlcg.groups": ["/atlas/a"] }));
     std::fs::write(
         site.home().join(format!("bt_u{}", rustix::process::geteuid().as_raw())),

@@ -105,6 +105,9 @@ fn a_size_is_shown_in_its_largest_unit() {
     {
         assert_eq!(Size(bytes).to_string(), text);
     }
+    for (bytes, text) in [(0, "0B"), (3 << 29, "1.5G"), (1500 << 20, "1500M"), (1_000_000, "1000000B")] {
+        assert_eq!(format!("{:#}", Size(bytes)), text);
+    }
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub(super) async fn show(daemon: State, caller: Who) -> Shown {
     let none =
         html! { "Nothing is on record. Changes to the policy, agreements, VOs and tokens appear here." };
     let body = html! {
-        (table(&["Time", "Who", "Through", "Action", "Subject", "Detail"], deeds.iter().rev().take(MOST_SHOWN).map(row), none))
+        (table(&["Time", "Who", "Via", "Action", "Subject", "Detail"], deeds.iter().rev().take(MOST_SHOWN).map(row), none))
         p.faint { "The newest come first; " code { "intertie audit" } " prints all." }
     };
     frame(&daemon, &caller, "audit", "Audit log", body)

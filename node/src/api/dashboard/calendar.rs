@@ -1,7 +1,9 @@
 //! Each pool's bookings as a timeline, and the reservations ahead.
 
+use std::collections::BTreeSet;
+
 use axum::Json;
-use intertie_protocol::{Span, Time};
+use intertie_protocol::{Measure, Span, Time};
 use jiff::Timestamp;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -67,9 +69,9 @@ fn plot(pool: &PoolCalendar, span: Span, gap: Span) -> Markup {
         format!("Now: {home} for home jobs, {guests} for guests, {reserved} reserved, {other} otherwise.");
     html! {
         section.card {
-            h2 { "Pool " (pool.pool) span.faint { ", " (pool.cpus) " CPUs" } }
+            h2 { "Pool " (pool.pool) span.faint { ", " (Measure::Cpus.words(pool.cpus)) } }
             svg viewBox={ "-50 -10 " (WIDTH + 80.0) " " (HEIGHT + 36.0) } role="img" aria-label=(summary) {
-                @for level in [0, pool.cpus / 2, pool.cpus] {
+                @for level in BTreeSet::from([0, pool.cpus / 2, pool.cpus]) {
                     line.grid x1="0" x2=(WIDTH) y1=(y(level)) y2=(y(level)) {}
                     text.faint x="-8" y=(y(level) + 4.0) text-anchor="end" { (level) }
                 }

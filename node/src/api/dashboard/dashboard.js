@@ -3,7 +3,9 @@
 const SESSION = "intertie-session";
 const LEAST_GAP_MS = 1000;
 const RETRY_MS = 3000;
-const UNREACHABLE = "The site cannot be reached, so this page may be out of date. Trying again.";
+/** The port on loopback, which alone has no TLS, ends with the daemon. */
+const REMEDY = location.protocol === "http:" ? "After a restart, run `intertie dashboard` again." : "Trying again.";
+const UNREACHABLE = `The site cannot be reached, so this page may be out of date. ${REMEDY}`;
 
 /** @param {string} id */
 const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -36,6 +38,7 @@ function signOut() {
   page.replaceChildren();
   shown = "";
   element("signed-out").hidden = false;
+  if (element("problem").textContent === UNREACHABLE) notify("", "");
 }
 
 /** @param {string} path @param {RequestInit} options @param {string | null} token */

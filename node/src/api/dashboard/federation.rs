@@ -25,7 +25,7 @@ fn places(site: &Site) -> Vec<Place> {
     for contract in open.filter(|one| one.permit.is_some() && one.receipt.is_none() && is_due(&one.proposal))
     {
         let flow = &mut flows.entry(contract.other(me)).or_default()[usize::from(contract.consumer() == me)];
-        *flow = flow.saturating_add(contract.proposal.shape.total().cpus);
+        *flow = flow.saturating_add(contract.proposal.billed().cpus);
     }
     let offered = site.all_series().filter(|(_, series)| series.open_offer(now()).is_some());
     let offered: BTreeSet<_> = offered.map(|(partner, _)| partner).collect();

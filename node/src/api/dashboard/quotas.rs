@@ -83,12 +83,13 @@ pub(super) async fn list(daemon: State, caller: Who, subtree: Params<Subtree>) -
 pub(super) async fn edit(daemon: State, caller: Who, subtree: Params<Subtree>) -> Shown {
     let Json(quotas) = vos::quotas(daemon.clone(), subtree).await?;
     let quota = quotas.first().ok_or_else(|| Failure::missing("there is no such group"))?;
-    let bound = |bound: Tallies| Some(Tally::from(bound)).filter(|bound| *bound != Tally::UNLIMITED);
+    let exact = |amounts: Tallies| format!("{:#}", Tally::from(amounts));
+    let bound = |bound: Tallies| (Tally::from(bound) != Tally::UNLIMITED).then(|| exact(bound));
     let body = html! {
         .card { (usage(quota.used, quota.limit)) }
         form.card data-to="/dashboard/quotas" {
             input type="hidden" name="group" value=(quota.group);
-            label { "Quota" input name="limit" value=(Tally::from(quota.limit)) required; }
+            label { "Quota" input name="limit" value=(exact(quota.limit)) required; }
             label { "Mode" select name="mode" {
                 @let present = if bound(quota.limit).is_none() { "fixed" } else { &quota.mode };
                 @for mode in Mode::ALL.map(Mode::name) { option selected[mode == present] { (mode) } }
@@ -129,7 +130,7 @@ pub(super) async fn set(daemon: State, caller: Who, Given(form): Given<Form>) ->
         lend: bound(&form.lend)?,
         period_s: Some(form.period.parse::<Span>().map_err(Failure::invalid)?.0 / 1000),
     };
-    let message = format!("The quota of {} is now {limit}.", form.group);
+    let message = format!("The quota of {} is now {limit:#}.", form.group);
     let amendment = Amendment { group: form.group, change: ChangeView::SetQuota(quota.into()) };
     vos::amend(daemon, caller, Given(amendment)).await.and_then(|_| done(message, "#/quotas".into()))
 }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::{Finding, Patient};
 use crate::cli::care::check_store;
 use crate::config::Loaded;
+use crate::tokens::issued::SiteTokens;
 
 pub(super) fn config(patient: &Patient, loaded: &Result<Loaded>) -> Finding {
     let path = patient.folder.config();
@@ -37,6 +38,17 @@ fn chmod(change: &str, path: &Path) -> String {
     format!("chmod {change} '{}'", path.display().to_string().replace('\'', r"'\''"))
 }
 
+fn replacing(secret: &Path) -> &'static str {
+    match secret.file_name().and_then(|name| name.to_str()) {
+        Some("working.key") => "`intertie key revoke`",
+        Some("api.key") => "delete api.pem, and run `intertie policy reload`",
+        Some("root.key") => "make a new site, and have partners end their agreements with this one",
+        Some("store") => "dissolve the VOs that were made here, and make them anew",
+        Some("keys") => "replace each key in it that was open too",
+        _ => "get a new key and certificate",
+    }
+}
+
 pub(super) fn keys(Patient { folder, .. }: &Patient) -> Vec<Finding> {
     let owner = folder.keys().metadata().map(|keys| keys.uid()).ok();
     let files = folder.keys().read_dir().into_iter().flatten().flatten().map(|file| file.path());
@@ -44,7 +56,7 @@ pub(super) fn keys(Patient { folder, .. }: &Patient) -> Vec<Finding> {
     // The store holds the keys of the VOs that are kept here.
     let all: Vec<_> = [folder.keys(), folder.store()].into_iter().chain(secrets).collect();
     let open = all.iter().filter(|path| mode(path) & 0o077 != 0).map(|path| {
-        let remedy = format!("{}; if it may have been read, `intertie key revoke`", chmod("go-rwx", path));
+        let remedy = format!("{}; if it may have been read, {}", chmod("go-rwx", path), replacing(path));
         Finding::failed(
             format!("{} is open to other users, with mode {:o}", path.display(), mode(path) & 0o777),
             remedy,
@@ -63,7 +75,13 @@ pub(super) fn keys(Patient { folder, .. }: &Patient) -> Vec<Finding> {
             "put keys/ back from your copy, or make a working key with `intertie key rotate`",
         )
     });
-    Finding::all_or(open.chain(foreign).chain(unusable), "they are sound, and closed to other users")
+    let tokens = SiteTokens::open(folder).err().map(|error| {
+        Finding::failed(format!("{error:#}"), "mend it or delete it; the daemon does not start with it")
+    });
+    Finding::all_or(
+        open.chain(foreign).chain(unusable).chain(tokens),
+        "they are sound, and closed to other users",
+    )
 }
 
 pub(super) fn store(patient: &Patient) -> Vec<Finding> {
@@ -80,7 +98,7 @@ pub(super) fn store(patient: &Patient) -> Vec<Finding> {
     });
     match check_store(&patient.client) {
         Ok(view) => {
-            Finding::all_or(low.into_iter().chain(behind), format!("its {} records are sound", view.records))
+            Finding::all_or(low.into_iter().chain(behind), format!("it is sound; records: {}", view.records))
         }
         Err(error) => {
             let remedy =

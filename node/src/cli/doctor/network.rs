@@ -47,7 +47,7 @@ pub(super) fn tls(patient: &Patient, Loaded { config, .. }: &Loaded) -> Vec<Find
         if is_own { "delete api.pem" } else { "get a new one" }
     );
     let read = || {
-        let (_, own) = tls::load(&files)?;
+        let (_, own) = tls::load(config, &patient.folder)?;
         let (_, parsed) = x509_parser::parse_x509_certificate(&own)?;
         let host = url.trim_start_matches("https://").rsplit_once(':').map_or(&url[8..], |(host, _)| host);
         let name = host.trim_matches(['[', ']']).try_into()?;
@@ -60,7 +60,7 @@ pub(super) fn tls(patient: &Patient, Loaded { config, .. }: &Loaded) -> Vec<Find
     vec![match read() {
         Err(error) => Finding::failed(
             format!("{error:#}"),
-            "mend `certificate` and `key` under [api], and let the daemon's user read them",
+            "mend `certificate` and `key` under [api], with the key in keys/ and owned by the daemon's user",
         ),
         Ok((_, None)) => Finding::failed("the API's certificate has expired, or is not valid yet", renew),
         Ok((false, _)) => Finding::warning(
