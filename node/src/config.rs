@@ -5,6 +5,7 @@ mod federation;
 mod loaded;
 mod mistake;
 mod pool;
+mod ports;
 mod profiles;
 mod rules;
 mod serving;

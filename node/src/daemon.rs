@@ -140,7 +140,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let port = OptionFuture::from(config.api.listen().map(crate::api::bind_tcp)).await.transpose()?;
     let tls = crate::api::tls::prepare(config, folder)?;
 
-    let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.slot.is_some() && entry.contract.receipt.is_none());
+    let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.is_launched());
     loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;
     let backend =
         Backend::new(identity.key.site(), local_settings(folder, config)?, loaded.batch.clone()).await?;

@@ -3,6 +3,7 @@
 use std::io::{BufWriter, Seek};
 use std::time::Duration;
 
+use anyhow::Context;
 use axum::Json;
 use axum::body::Body;
 
@@ -15,7 +16,7 @@ use super::openapi::{JsonLines, Raw, Upload};
 use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
 use crate::daemon::{now, restart as start_anew};
-use crate::site::Site;
+use crate::site::{Entry, Site};
 use crate::store::Store;
 use crate::tokens::issued::SiteTokens;
 
@@ -126,13 +127,17 @@ pub(super) async fn import(daemon: State, Upload(body): Upload) -> Answer<Import
 
 async fn could_start(daemon: &State) -> anyhow::Result<()> {
     let new = Loaded::read(&daemon.folder.config(), rustix::process::geteuid().is_root(), now())?;
-    let held = daemon.loaded().config.api.listen().map(|address| address.port());
-    if let Some(mut address) = new.config.api.listen() {
-        // The daemon's own port will be free, so there only the machine's address is tried.
-        if Some(address.port()) == held {
-            address.set_port(0);
+    let held = daemon.loaded().config.ports();
+    for mut port in new.config.ports() {
+        let failed = format!("cannot listen on {port}; {}", port.remedy());
+        // The daemon's own ports will be free, so there only the machine's address is tried.
+        if held.iter().any(|own| (own.address.port(), own.is_tcp) == (port.address.port(), port.is_tcp)) {
+            port.address.set_port(0);
         }
-        super::bind_tcp(address).await?;
+        port.try_bind().context(failed)?;
+    }
+    if daemon.engine.call(|site| site.live_entries().any(Entry::is_launched)).await {
+        new.batch.check_unchanged(daemon.folder.path(), true)?;
     }
     super::tls::prepare(&new.config, &daemon.folder)?;
     SiteTokens::open(&daemon.folder)?;

@@ -204,6 +204,6 @@ pub(super) async fn deliveries(
     let id = find(&daemon, &caller, Right::Read, &typed)?;
     let Request { user, mut deliveries, .. } =
         daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?.request;
-    deliveries.iter_mut().filter(|_| user != caller.user).for_each(Delivery::keep_name_only);
+    Delivery::keep_names_only(&mut deliveries, |_| user != caller.user);
     Ok(Json(deliveries))
 }

@@ -13,8 +13,18 @@ use super::{Answer, Failure, Given, State, audit};
 use crate::config::Loaded;
 use crate::daemon::now;
 use crate::site::{Drain, PeerState, Site};
+use crate::tokens::Right;
 
-pub(super) async fn status(daemon: State) -> Json<Status> {
+/// A submission needs its limits, so a token that may not read gets all but what names partners.
+pub(super) async fn status(daemon: State, caller: Who) -> Json<Status> {
+    let whole = whole_status(daemon).await;
+    Json(match caller.may(Right::Read) {
+        Ok(()) => whole,
+        Err(_) => Status { inbox: vec![], recovering: vec![], warnings: vec![], ..whole },
+    })
+}
+
+pub(super) async fn whole_status(daemon: State) -> Status {
     let (abilities, drops) = (daemon.abilities.clone(), &daemon.engine.drops);
     let enforced = Enforced {
         sandbox: abilities.sandbox.is_ok(),
@@ -87,7 +97,7 @@ pub(super) async fn status(daemon: State) -> Json<Status> {
             warnings: [warnings(site), strangers].concat(),
         }
     };
-    Json(daemon.engine.call(read).await)
+    daemon.engine.call(read).await
 }
 
 fn warnings(site: &Site) -> Vec<String> {

@@ -60,8 +60,8 @@ pub(crate) fn load(config: &Config, folder: &Folder) -> Result<(TlsAcceptor, Cer
     let secret = || anyhow::Ok(PrivateKeyDer::from_pem_slice(text(key)?.as_bytes())?);
     let secret = secret().with_context(|| unusable("key", key))?;
     ensure!(
-        key.canonicalize()?.starts_with(folder.path().canonicalize()?),
-        "{} is outside the site's folder, where a guest might read it; copy it into {}, and name that",
+        key.canonicalize()?.starts_with(folder.keys().canonicalize()?),
+        "{} lies where a guest or another user might read it; copy it into {}, and name that",
         key.display(),
         folder.keys().display()
     );

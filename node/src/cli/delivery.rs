@@ -15,12 +15,9 @@ use crate::site::{Delivery, Origin};
 /// As the site has kept them. One on another machine may not choose a place outside the folder.
 pub(super) fn kept(client: &Client, job: &JobView) -> Result<Vec<Delivery>> {
     let mut deliveries: Vec<Delivery> = client.get(&["jobs", &job.id, "deliveries"], &[])?;
-    let leaves =
-        |delivery: &&mut Delivery| client.url().is_some() && beneath(Path::new(&delivery.to)).is_none();
-    for delivery in deliveries.iter_mut().filter(leaves) {
-        let named = delivery.to.clone();
-        delivery.keep_name_only();
-        tell(&format!("{named} is written as {}, since a site on another machine named it", delivery.to));
+    let leaves = |path: &Path| client.url().is_some() && beneath(path).is_none();
+    for (named, written) in Delivery::keep_names_only(&mut deliveries, leaves) {
+        tell(&format!("{named} is written as {written}, since a site on another machine named it"));
     }
     Ok(deliveries)
 }

@@ -119,10 +119,9 @@ pub(super) fn attend(
         let job = await_end(client, job);
         let copied = [stdout, stderr].map(|copier| copier.join().expect("copying does not panic"));
         stop_listening.close();
-        copied.into_iter().collect::<Result<()>>().and(job).inspect_err(|error| {
-            if !super::screen::reader_has_left(error) {
-                tell(&format!("job {0} may go on; `intertie job logs {0} --follow` follows it", short(id)));
-            }
-        })
+        if job.is_err() {
+            tell(&format!("job {0} may go on; `intertie job logs {0} --follow` follows it", short(id)));
+        }
+        copied.into_iter().collect::<Result<()>>().and(job)
     })
 }

@@ -104,7 +104,9 @@ impl Reporter {
         let (mut id, state) = (Hash(record.key().1), state_of(record));
         let earlier = match state {
             Some(state) if record.is_live() => self.0.insert(id, state),
-            _ => self.0.remove(&id),
+            Some(_) => self.0.remove(&id),
+            // A cluster has the id of its first contract.
+            None => None,
         };
         let (kind, readers, facts) = match record {
             _ if state.is_some() && state == earlier => return None,

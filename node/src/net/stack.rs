@@ -104,7 +104,9 @@ pub(super) fn listen(
     let Settings { listen, ref transports, discovery, relays } = *settings;
     let failed = || format!("cannot listen on {listen} (stop what uses it, or change `listen` in site.toml)");
     // libp2p sets SO_REUSEPORT, so it would silently share the port with another daemon.
-    drop(std::net::TcpListener::bind(listen).with_context(failed)?);
+    if transports.contains(&Transport::Tcp) {
+        drop(std::net::TcpListener::bind(listen).with_context(failed)?);
+    }
     // Noise and TLS sign under prefixes of their own, which no document's tag shares.
     let keys = Keypair::ed25519_from_bytes(key.secret())?;
     let me = keys.public().to_peer_id();

@@ -80,6 +80,7 @@ impl Site {
         let open = self.peers.series_with(site).filter_map(|series| series.open_offer(self.now));
         let void = open.filter(|offer| offer.signer() == site && offer.key_serial() <= revoked);
         for offer in void.map(Signed::id).collect::<Vec<_>>() {
+            self.emit(super::Output::DeclinedByRule(site, offer, REVOKED.into()));
             self.decline(site, offer, Refusal::never("key.revoked", REVOKED));
         }
     }

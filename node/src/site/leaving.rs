@@ -37,12 +37,15 @@ impl Site {
         Ok(())
     }
 
-    pub(super) fn terminate(&mut self, partner: SiteId, series: Hash, evicts: bool, reason: String) {
+    /// False if this site had ended it already.
+    pub(super) fn terminate(&mut self, partner: SiteId, series: Hash, evicts: bool, reason: String) -> bool {
         let termination = Termination { partner, series, issued: self.now, evicts, reason };
         let paper = Paper::Termination(self.identity.key.sign(termination));
-        if self.peers.dossiers[&partner].is_news(&paper) {
+        let is_news = self.peers.dossiers[&partner].is_news(&paper);
+        if is_news {
             self.file(paper);
         }
+        is_news
     }
 
     /// Jobs that only pass through hold no machine here, and are left alone.

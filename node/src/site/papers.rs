@@ -56,8 +56,9 @@ impl Site {
             let series = &self.peers.dossiers[&site].series[&agreement.offer.series];
             if agreement.offer.signer() == self.me && series.decline_of(agreement.id()).is_some() {
                 let reason = "it was accepted after it had been withdrawn or rejected";
-                self.emit(Output::EndedByRule(site, reason.into()));
-                self.terminate(site, agreement.offer.series, false, reason.into());
+                if self.terminate(site, agreement.offer.series, false, reason.into()) {
+                    self.emit(Output::EndedByRule(site, reason.into()));
+                }
             }
         }
         if matches!(paper, Paper::Agreement(_) | Paper::Termination(_)) {

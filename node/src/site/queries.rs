@@ -83,11 +83,7 @@ impl Site {
             .all()
             .filter(|live| !live.entry.is_doubted || live.is_followed)
             .map(|live| &live.entry);
-        entries
-            .filter(|one| {
-                one.contract.consumer() != self.me && one.slot.is_some() && one.contract.receipt.is_none()
-            })
-            .count()
+        entries.filter(|one| one.contract.consumer() != self.me && one.is_launched()).count()
     }
 
     /// Every version that both sites have signed.

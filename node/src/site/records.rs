@@ -1,5 +1,7 @@
 //! What a site stores. Changing a type here changes the store's format.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use intertie_policy::{Demand, Slot, Traits};
@@ -157,10 +159,28 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// So that it stays in the folder that is fetched into.
-    pub(crate) fn keep_name_only(&mut self) {
-        let name = std::path::Path::new(&self.to).file_name();
-        self.to = name.map_or("output".into(), |name| name.to_string_lossy().into());
+    /// Cuts paths to their last part, so that they stay in the folder that is fetched into. Two that differed still do.
+    /// Gives each old path with its new one.
+    pub(crate) fn keep_names_only(
+        all: &mut [Self],
+        cuts: impl Fn(&Path) -> bool,
+    ) -> BTreeMap<String, String> {
+        let (cut, kept): (Vec<_>, Vec<_>) = all.iter_mut().partition(|one| cuts(Path::new(&one.to)));
+        let mut taken: BTreeSet<_> = kept.iter().map(|one| one.to.clone()).collect();
+        let mut renamed = BTreeMap::new();
+        for one in cut {
+            let free_name = |old: &String| {
+                let mut name = Path::new(old)
+                    .file_name()
+                    .map_or("output".into(), |name| name.to_string_lossy().into_owned());
+                while !taken.insert(name.clone()) {
+                    name = format!("{name}.{}", taken.len() + 1);
+                }
+                name
+            };
+            one.to = renamed.entry(one.to.clone()).or_insert_with_key(free_name).clone();
+        }
+        renamed
     }
 }
 
@@ -324,6 +344,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Whether a backend may hold its job.
+    pub(crate) fn is_launched(&self) -> bool {
+        self.slot.is_some() && self.contract.receipt.is_none()
+    }
+
     pub const KIND: u8 = b'c';
 
     pub(super) fn new(contract: Contract) -> Self {

@@ -55,6 +55,8 @@ fn a_partner_that_was_away_learns_of_a_revocation_and_drops_what_has_not_begun()
             .iter()
             .any(|one| one["consumer"] == "north" && one["state"] == "permitted")
     });
+    north.say("agreement amend south --take cpus=16").ok();
+    until(|| south.json("status")["inbox"][0].is_object());
     south.end(Signal::TERM);
     north.say("key rotate").ok();
     north.say("key revoke").ok();
@@ -64,6 +66,7 @@ fn a_partner_that_was_away_learns_of_a_revocation_and_drops_what_has_not_begun()
     south.start();
     let guests = || south.list("contract list").into_iter().filter(|one| one["consumer"] == "north");
     until(|| guests().any(|one| one["receipt"]["ending"] == "not-started"));
+    assert!(south.list("audit").iter().any(|deed| deed["action"] == "agreement.reject"));
     south.say(&format!("job cancel {blocker}")).ok();
     // The site itself still wants the job, and asks again with its new key.
     assert_eq!(north.json(&format!("job wait {}", text(&north.list("jobs")[0]["id"])))["state"], "done");

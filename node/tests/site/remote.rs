@@ -191,7 +191,10 @@ fn an_admins_certificate_is_taken_at_a_reload_and_a_bad_one_changes_nothing() {
     remote.say(&site, &token, "status").refused(&["not trusted"]);
     remote.say(&site, &token, "--ca-file site/own.pem status").ok();
     site.shell("mv site/keys/api.key outside.key; ln -s ../../outside.key site/keys/api.key");
-    site.say("policy reload").refused(&["outside the site's folder"]);
+    site.say("policy reload").refused(&["might read it"]);
+    site.shell("mv outside.key site/beside.key");
+    site.edit_config("key = 'keys/api.key'", "key = 'beside.key'");
+    site.say("policy reload").refused(&["might read it"]);
 }
 
 #[test]
@@ -202,6 +205,10 @@ fn a_restart_onto_a_port_that_is_taken_is_refused() {
     site.say("restart").refused(&["the daemon goes on", "cannot listen"]);
     drop(squatter);
     site.say("restart").ok();
+
+    let (own, squatter) = (site.address(), TcpListener::bind("127.0.0.1:0").unwrap());
+    site.edit_config(&own, &squatter.local_addr().unwrap().to_string());
+    site.say("restart").refused(&["the daemon goes on", "[network]"]);
 }
 
 #[test]
@@ -217,11 +224,16 @@ fn the_port_without_tls_takes_no_token_and_is_not_opened_from_afar() {
 fn a_site_on_another_machine_does_not_choose_a_place_outside_the_folder() {
     let mut site = Site::serving("north --cpus 1");
     let (remote, token) = (Remote::open(&mut site, ""), token(&site, ""));
-    site.shell("printf '#!/bin/sh\n#SBATCH --output=%s/far/log\necho hello\n' \"$PWD\" > job.sh");
+    let streams = format!("--output={0}/far/log --error={0}/far/errors/log", site.home().display());
+    std::fs::write(
+        site.home().join("job.sh"),
+        format!("#!/bin/sh\n#SBATCH {streams}\necho hello; echo oh >&2\n"),
+    )
+    .unwrap();
     remote.say(&site, &token, "run job.sh").ok();
     assert_eq!(site.shell("cat far/log; rm -r far"), "hello\n");
     remote.say(&site, &token, &format!("job fetch {} --to near", text(&site.list("jobs")[0]["id"]))).ok();
-    assert_eq!(site.shell("test ! -e far && cat near/log"), "hello\n");
+    assert_eq!(site.shell("test ! -e far && cat near/log near/log.2"), "hello\noh\n");
 }
 
 #[test]

@@ -79,6 +79,7 @@ fn a_range_keeps_within_price_and_quota_and_a_cancel_costs_nothing_ahead() {
     let booked = north.json(&format!("reserve --cpus 2-8 --max-price 21 {when}"));
     assert_eq!([&booked["cpus"], &booked["price"]], [&json!(5), &json!(20_000_000)], "{booked}");
     assert_eq!(north.json(&format!("reservation cancel {}", text(&booked["id"])))["price"], 0);
+    until(|| [&north, &south].iter().all(|site| site.log().contains("a contract is settled")));
 
     north.say("quota set north cpus=4").ok();
     reserve(&north, &format!("--cpus 1 {when}"));

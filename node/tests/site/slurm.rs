@@ -142,6 +142,9 @@ fn a_kill_right_after_sbatch_and_a_controller_that_is_down_lose_and_repeat_nothi
     submit.wait().unwrap();
     let job = text(&site.list("jobs")[0]["id"]);
     site.await_output(&job);
+    site.edit_config("[backend]", "[backend]\nspool = 'other'");
+    site.say("restart").refused(&["the daemon goes on", "jobs are still with the backend slurm"]);
+    site.edit_config("spool = 'other'", "");
     until(|| cluster.sh("squeue -h -o %j") == name);
     cluster.controller("restart");
     cluster.controller("stop");

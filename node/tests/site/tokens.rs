@@ -10,7 +10,7 @@ use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING as ES256, EcdsaKeyPair, KeyPair};
 use serde_json::{Value, json};
 
-use crate::harness::{Said, Site, text};
+use crate::harness::{Said, Site, text, until};
 
 const ISSUER: &str = "https://auth.example.org";
 
@@ -103,6 +103,16 @@ fn a_token_acts_by_its_scopes_or_else_its_groups() {
     bearing(&site, &scoped, "vo list").ok();
     bearing(&site, &blind, "vo list").refused(&["compute.read"]);
     bearing(&site, &blind, "explain -- true").ok();
+    let south = Site::serving("south --cpus 1");
+    site.lend("cpus=1", &south);
+    south.say("agreement amend north --take cpus=2").ok();
+    let http = reqwest::blocking::Client::builder().unix_socket(site.dir().join("api.sock")).build().unwrap();
+    let shows_offer = |token| {
+        let answer = http.get("http://localhost/v1/status").bearer_auth(token).send().unwrap();
+        answer.error_for_status().unwrap().text().unwrap().contains("south")
+    };
+    until(|| shows_offer(&scoped));
+    assert!(!shows_offer(&blind));
 
     let grouped = issuer.token(json!({ "sub": "bob", "scope": "openid", "wlcg.groups": ["/atlas/a"] }));
     std::fs::write(

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use axum::Json;
 use intertie_protocol::SiteId;
 use maud::{Markup, html};
 
@@ -10,7 +9,7 @@ use super::map::{self, Place, Tie};
 use super::parts::{Shown, frame, state, table, text};
 use crate::api::State;
 use crate::api::access::Who;
-use crate::api::site::status;
+use crate::api::site::whole_status;
 use crate::api::types::Status;
 use crate::daemon::now;
 use crate::site::Site;
@@ -87,8 +86,8 @@ fn row(place: &Place) -> Markup {
 }
 
 pub(super) async fn show(daemon: State, caller: Who) -> Shown {
-    let (Json(status), places) =
-        (status(daemon.clone()).await, daemon.engine.call(|site| places(site)).await);
+    let (status, places) =
+        (whole_status(daemon.clone()).await, daemon.engine.call(|site| places(site)).await);
     let cpus: u64 = status.pools.iter().map(|pool| pool.cpus).sum();
     let used: u64 = status.pools.iter().filter_map(|pool| pool.in_use?.cpus).sum();
     let tiles = [

@@ -43,6 +43,7 @@ fn replacing(secret: &Path) -> &'static str {
         Some("working.key") => "`intertie key revoke`",
         Some("api.key") => "delete api.pem, and run `intertie policy reload`",
         Some("root.key") => "make a new site, and have partners end their agreements with this one",
+        Some("vo.key") => "move the users of the site's own VO to a new one",
         Some("store") => "dissolve the VOs that were made here, and make them anew",
         Some("keys") => "replace each key in it that was open too",
         _ => "get a new key and certificate",

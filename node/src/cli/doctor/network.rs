@@ -1,7 +1,7 @@
 //! The site's ports and certificate, and whether it and its partners can be reached.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use intertie_protocol::Span;
@@ -13,26 +13,18 @@ use crate::config::{Loaded, Transport};
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) fn ports(patient: &Patient, Loaded { config, .. }: &Loaded) -> Vec<Finding> {
-    let (net, is_up) = (config.net(), patient.status.is_some());
-    let bind = |address: SocketAddr, is_tcp| match is_tcp {
-        true => TcpListener::bind(address).map(drop),
-        false => UdpSocket::bind(address).map(drop),
-    };
-    let own = net.transports.iter().map(|transport| (net.listen, *transport == Transport::Tcp, "network"));
-    let all: Vec<_> = own.chain(config.api.listen().map(|address| (address, true, "api"))).collect();
-    let name = |address, is_tcp| format!("{address} ({})", if is_tcp { "TCP" } else { "UDP" });
-    let problems = all.iter().filter_map(|&(address, is_tcp, section)| match bind(address, is_tcp) {
+    let (all, is_up) = (config.ports(), patient.status.is_some());
+    let problems = all.iter().filter_map(|port| match port.try_bind() {
         Ok(()) if is_up => Some(Finding::warning(
-            format!("the daemon does not listen on {}", name(address, is_tcp)),
+            format!("the daemon does not listen on {port}"),
             "a new address needs `intertie restart`; jobs run on",
         )),
-        Err(error) if !is_up || error.kind() != io::ErrorKind::AddrInUse => Some(Finding::failed(
-            format!("cannot listen on {}: {error}", name(address, is_tcp)),
-            format!("stop what uses it, which `ss -tulpn` names, or change `listen` under [{section}]"),
-        )),
+        Err(error) if !is_up || error.kind() != io::ErrorKind::AddrInUse => {
+            Some(Finding::failed(format!("cannot listen on {port}: {error}"), port.remedy()))
+        }
         _ => None,
     });
-    let names: Vec<_> = all.iter().map(|&(address, is_tcp, _)| name(address, is_tcp)).collect();
+    let names: Vec<_> = all.iter().map(ToString::to_string).collect();
     Finding::all_or(problems, format!("{}: {}", if is_up { "listening" } else { "free" }, names.join(", ")))
 }
 
