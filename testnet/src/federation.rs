@@ -18,21 +18,21 @@ pub(crate) struct Federation {
 impl Federation {
     /// Makes a site for each name, with so many CPUs.
     pub(crate) fn create(dir: &Path, sites: &[(String, u64)]) -> Result<Self> {
-        Self::create_at(dir, sites, |_| "127.0.0.1:0".into(), &[])
+        Self::create_at(dir, sites, |_| crate::ports::free_address(), &[])
     }
 
     /// The same, with an address for each site's number, and further flags for `init`.
     pub(crate) fn create_at(
         dir: &Path,
         sites: &[(String, u64)],
-        address: impl Fn(usize) -> String,
+        address: impl Fn(usize) -> Result<String>,
         flags: &[&str],
     ) -> Result<Self> {
         std::fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))?;
         let mut members = Vec::new();
         for (name, cpus) in sites {
             let member = Member::new(dir, name);
-            let init = ["init", name, "--listen", &address(members.len()), "--cpus", &cpus.to_string()];
+            let init = ["init", name, "--listen", &address(members.len())?, "--cpus", &cpus.to_string()];
             member.text(&[&init, flags].concat())?;
             members.push(member);
         }

@@ -7,6 +7,7 @@ mod demo;
 mod faults;
 mod federation;
 mod member;
+mod ports;
 mod process;
 mod replay;
 mod sim;

@@ -25,12 +25,12 @@ pub(crate) fn is_installed(program: &str) -> bool {
     ["/usr/bin", "/usr/sbin", "/usr/local/bin"].iter().any(|folder| Path::new(folder).join(program).exists())
 }
 
-/// The first of eight, below those that the kernel hands out.
-pub(crate) fn ports() -> u16 {
+/// The first of so many, below those that the kernel hands out: any connection might take one of those while a daemon is down.
+pub(crate) fn ports(count: u16) -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
-    let next = || 20_000 + (std::process::id() % 40) as u16 * 256 + NEXT.fetch_add(8, Ordering::Relaxed);
+    let next = || 20_000 + (std::process::id() % 40) as u16 * 256 + NEXT.fetch_add(count, Ordering::Relaxed);
     let is_free = |first: &u16| {
-        (*first..first + 8).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        (*first..first + count).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
     };
     std::iter::repeat_with(next).find(is_free).unwrap()
 }
@@ -87,7 +87,7 @@ impl Cluster {
         command
             .arg(backend.trim_start_matches("ht"))
             .arg(dir.path())
-            .args([&ports().to_string(), nodes])
+            .args([&ports(8).to_string(), nodes])
             .current_dir("/");
         let script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut cluster = Self { script, backend, prefix, dir };

@@ -48,7 +48,7 @@ fn a_sound_site_passes_and_each_fault_has_a_remedy_that_works() {
 fn it_finds_a_silent_address_a_missing_sandbox_and_a_missing_batch_system() {
     let mut site = Site::serving(&format!(
         "north --cpus 1 --isolation none --advertise 127.0.0.1:{}",
-        crate::cluster::ports()
+        crate::cluster::ports(1)
     ));
     assert!(found(&site, "reachability", "warning").contains("advertise"));
     assert!(found(&site, "sandbox", "warning").contains("not isolated"));

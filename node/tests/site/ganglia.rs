@@ -51,7 +51,7 @@ fn a_live_gmond_is_read() {
     else {
         return crate::skipped(format_args!("it needs gmond (Debian: ganglia-monitor)"));
     };
-    let (site, port) = (Site::new("north"), crate::cluster::ports());
+    let (site, port) = (Site::new("north"), crate::cluster::ports(8));
     // The package's own channels are multicast, so only its metrics are taken.
     let modules = usual.split_once("\nmodules {").unwrap().1.split_once("\n}").unwrap().0;
     let metrics =

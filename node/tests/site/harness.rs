@@ -79,7 +79,7 @@ impl Site {
 
     pub(crate) fn behind(prefix: Vec<String>, flags: &str) -> Self {
         let site = Self { home: tempfile::tempdir().unwrap(), daemon: None, prefix };
-        site.say(&format!("init {flags} --listen 127.0.0.1:0")).ok();
+        site.say(&format!("init {flags} --listen 127.0.0.1:{}", crate::cluster::ports(1))).ok();
         site
     }
 

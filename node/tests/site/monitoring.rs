@@ -61,7 +61,7 @@ fn prometheus_scrapes_a_site_as_the_page_says_and_raises_an_alert() {
         return;
     }
     let (mut north, mut south) = Site::pair("cpus=8");
-    let (remote, own) = (Remote::open(&mut north, ""), format!("127.0.0.1:{}", crate::cluster::ports()));
+    let (remote, own) = (Remote::open(&mut north, ""), format!("127.0.0.1:{}", crate::cluster::ports(1)));
     fs::write(north.home().join("intertie.token"), token(&north, "--metrics-only")).unwrap();
     let config = crate::manual::examples("monitoring.md", "yaml").concat();
     let config = config.replace("localhost:7443", &remote.url[8..]).replace("/usr/share/intertie", DOCS);

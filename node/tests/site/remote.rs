@@ -19,7 +19,7 @@ pub(crate) struct Remote {
 impl Remote {
     /// Has the site listen on TCP, with these further lines in its config.
     pub(crate) fn open(site: &mut Site, lines: &str) -> Self {
-        let address = format!("127.0.0.1:{}", crate::cluster::ports());
+        let address = format!("127.0.0.1:{}", crate::cluster::ports(1));
         site.edit_config("[log]", &format!("[log]\n{lines}"));
         site.reconfigure("[api]", &format!("[api]\nlisten = '{address}'"));
         let trusted = reqwest::Certificate::from_pem(&std::fs::read(site.dir().join("api.pem")).unwrap());

@@ -26,7 +26,7 @@ fn parts_at_a_local_and_a_slurm_site_start_together_and_exchange_data() {
     south.lend("unlimited", &north);
     std::fs::write(north.home().join("meet"), MEET).unwrap();
     let flags = "--split --part cpus=2,at=north --part cpus=4,at=south --exchange 1M --time 2m --input meet";
-    let line = format!("run {flags} -- date +%s%3N; echo $INTERTIE_PART_1_CPUS; perl meet {}", ports());
+    let line = format!("run {flags} -- date +%s%3N; echo $INTERTIE_PART_1_CPUS; perl meet {}", ports(8));
     north.say(&line).refused(&["gives them no network"]);
     south.reconfigure("# split_network = false", "split_network = true");
     until(|| north.say(&format!("explain {flags}")).stdout.contains("would book"));

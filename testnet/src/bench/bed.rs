@@ -42,7 +42,7 @@ impl Bed {
     /// Makes a site with these flags for `init`, and starts it.
     pub(super) fn add(&mut self, name: &str, flags: &[&str], env: &[(&'static str, String)]) -> Result<()> {
         let site = Member { env: env.into(), outlives: false, ..Member::new(self.dir(), name) };
-        site.text(&[&["init", name, "--listen", "127.0.0.1:0"], flags].concat())?;
+        site.text(&[&["init", name, "--listen", &crate::ports::free_address()?], flags].concat())?;
         self.sites.push(site);
         let status = self.sites[self.sites.len() - 1].start()?;
         let problem = &status["enforced"]["sandbox_problem"];

@@ -1,7 +1,6 @@
 //! Real Slurm and HTCondor on loopback, used through their own commands.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -34,17 +33,6 @@ pub(super) struct Peer {
 
 fn is_installed(program: &str) -> bool {
     ["/usr/sbin", "/usr/bin", "/usr/local/sbin"].iter().any(|folder| Path::new(folder).join(program).exists())
-}
-
-/// The first of eight, below those that the kernel hands out.
-fn free_ports() -> Result<u16> {
-    let are_free =
-        |first: &u16| (*first..first + 8).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok());
-    (18_000..20_000)
-        .step_by(8)
-        .skip(std::process::id() as usize % 200)
-        .find(are_free)
-        .context("no port is free")
 }
 
 impl Kind {
@@ -90,7 +78,7 @@ impl Kind {
         };
         line.extend(["bash", "-c", include_str!("peers.sh"), "peers.sh", name].map(String::from));
         let mut command = Command::new(&line[0]);
-        command.args(&line[1..]).arg(dir.path()).arg(free_ports()?.to_string()).current_dir("/");
+        command.args(&line[1..]).arg(dir.path()).arg(crate::ports::free(8)?.to_string()).current_dir("/");
         let mut script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let answers = BufReader::new(script.stdout.take().context("it is piped")?);
         let mut peer = Peer { kind: self, script, answers, dir };

@@ -59,7 +59,8 @@ pub(super) fn run(
         None => format!("127.{high}.{low}.{}:0", site + 2),
     };
     // A sandboxed job could not write to the trace.
-    let federation = Federation::create_at(dir, &plan.sites, address, &["--isolation", "none"])?;
+    let federation =
+        Federation::create_at(dir, &plan.sites, |site| Ok(address(site)), &["--isolation", "none"])?;
     std::fs::write(dir.join("trace"), "")?;
     let members = &federation.members;
     let daemons = Daemons::new(dir, members, network)?;
