@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use intertie_protocol::{Card, Label, Name, Pool, Rule, Size, Span};
+use intertie_protocol::{Card, Feature, Label, Name, Pool, Rule, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -272,6 +272,8 @@ impl Config {
     /// `sandbox` says whether guests can be isolated on this machine, and if not, why.
     pub fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> Policy {
         let unsafe_pool = |pool: &PoolConfig| Some((pool.name.get_ref().0.clone(), sandbox.clone().err()?));
+        let sandboxes_all = sandbox.is_ok() && self.pools.iter().all(PoolConfig::is_sandboxed);
+        let has = |feature: &Feature| *feature != Feature::SamePath || sandboxes_all;
         Policy {
             unsafe_pools: self
                 .pools
@@ -281,6 +283,7 @@ impl Config {
                 .collect(),
             hosts: self.pools.iter().map(PoolConfig::territory).map(|pool| (pool.name, pool.hosts)).collect(),
             leases: self.leases(),
+            features: Feature::ALL.into_iter().filter(has).collect(),
             profiles: self.profiles().expect("they were checked when the config was read"),
             probing: Probing {
                 budget: self.network.probe_budget.get_ref().0.0,

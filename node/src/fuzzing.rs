@@ -55,10 +55,10 @@ pub fn document(bytes: &[u8]) {
 }
 
 fn checked<T: Document>(bytes: &[u8]) -> Option<Signed<T>> {
-    let signed = bytes.starts_with(T::TAG.as_bytes()).then(|| Signed::<T>::from_bytes(bytes.into()))?.ok()?;
+    let signed = Signed::<T>::from_bytes(bytes.into()).ok()?;
     signed.check().ok()?;
-    let encoded = codec::encode(&(signed.signer(), signed.key_serial(), &*signed));
-    assert!(bytes[T::TAG.len() + 1..].starts_with(&encoded), "{} has two encodings", T::TAG);
+    let ((tag, body), header) = (signed.write(), codec::encode(&(signed.signer(), signed.key_serial())));
+    assert!(bytes.starts_with(&[tag.as_bytes(), &[0], &header, &body].concat()), "{tag} has two encodings");
     Some(signed)
 }
 

@@ -13,11 +13,13 @@ mod batch;
 mod booking;
 mod charters;
 mod consumer;
+mod deferral;
 mod directory;
 mod dossier;
 mod doubted;
 mod execution;
 mod explain;
+mod features;
 mod forwarding;
 mod health;
 mod holding;
@@ -78,7 +80,7 @@ pub use directory::Discovery;
 pub use dossier::{Fate, Series};
 pub use explain::Verdict;
 pub use holding::{Resizing, Sublet};
-pub use interface::{Archive, Dropped, Effects, Event, Launch, Output};
+pub use interface::{Archive, Arrival, Dropped, Effects, Event, Launch, Output};
 pub use invitations::Invite;
 pub use jobs::{Rejection, Submission};
 pub use joint::{Joint, Portion, Reserve, Role, Whole};
@@ -92,7 +94,9 @@ pub use profiles::{Assigned, Cluster, Extra, Hooks, Naming, Profile, Supply};
 pub(crate) use queries::direction;
 pub use queries::{PeerState, Source};
 pub use quotes::Plan;
-pub use records::{Attempt, Delivery, Entry, Issued, Job, JobState, Origin, Peer, Record, Request, Spent};
+pub use records::{
+    Attempt, Binding, Delivery, Entry, Issued, Job, JobState, Origin, Peer, Personal, Record, Request, Spent,
+};
 pub use recovery::Recovery;
 pub use rules::{Billing, Federation, Policy, SiteRule};
 pub use standing::StandingRule;
@@ -241,6 +245,7 @@ impl Site {
             | Record::Drains(_)
             | Record::Recovery(_)
             | Record::Archived(_)
+            | Record::Features(_)
             | Record::ByRule(_)
             | Record::Invitation(_)
             | Record::Charter(_) => (0, 0),
@@ -253,6 +258,7 @@ impl Site {
             match record {
                 Record::Card(_) | Record::Edition(_) | Record::Recovery(_) => {}
                 Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived)),
+                Record::Features(told) => drop(self.peers.features.insert(told.card.signer(), told)),
                 Record::Peer(peer) => self.restore_peer(peer),
                 Record::Paper(paper) => self.restore_paper(paper),
                 Record::Listing(_, listing) => listing.iter().for_each(|one| self.restore_listing(one)),
@@ -296,6 +302,7 @@ impl Site {
             Event::Reserved(contract, result) => self.on_reserved(contract, result),
             Event::Staged(contract, result) => self.on_staged(contract, result),
             Event::Started(contract, at) => self.on_started(contract, at),
+            Event::Numbered(contract, number) => self.on_numbered(contract, number),
             Event::Ended(contract, outcome) => self.close(contract, outcome),
             Event::Collected(contract, result) => self.countersign(contract, result),
         }
@@ -310,6 +317,8 @@ impl Site {
             Message::Standing { about, agreements, papers } => {
                 self.on_standing(from, about, agreements, papers)
             }
+            Message::Features(features) => self.on_features(from, features),
+            Message::WantWith(want, extras) => self.on_message(from, Message::Want(want.with(extras))),
             Message::Paper(paper) => self.on_paper(from, paper),
             Message::Directory { own, digest } => self.on_directory(from, own, digest),
             Message::Cards(cards) => self.on_cards(from, cards),

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::codec::{self, Malformed};
 use crate::signed::require;
 use crate::{Amount, Certificate, Document, Invalid, Keyring, Name, Shape, Signed, SiteId, Span, Time, VoId};
 
@@ -27,12 +28,17 @@ pub struct Card {
     pub input_limit: u64,
     /// The most bytes that one job may leave.
     pub output_limit: u64,
+    /// The names of its [`crate::Feature`]s. They follow the other fields under the card's second tag, and are no part
+    /// of a card that is sent unsigned.
+    #[serde(skip)]
+    pub features: Vec<Name>,
 }
 
 impl Card {
     pub const MOST_ADDRESSES: usize = 16;
     pub const MOST_POOLS: usize = 64;
     pub const MOST_PARTNERS: usize = 1024;
+    const TAG_WITH_FEATURES: &str = "intertie/card/2";
 }
 
 /// A card that can be checked by itself.
@@ -68,10 +74,30 @@ pub(crate) fn check_addresses(addresses: &[String]) -> Result<(), Invalid> {
 impl Document for Card {
     const TAG: &'static str = "intertie/card/1";
 
+    fn write(&self) -> (&'static str, Vec<u8>) {
+        match self.features.is_empty() {
+            true => (Self::TAG, codec::encode(self)),
+            false => (Self::TAG_WITH_FEATURES, codec::encode(&(self, &self.features))),
+        }
+    }
+
+    fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
+        let with_features = |(card, features): (Self, Vec<Name>)| match features.is_empty() {
+            true => Err(Malformed("a card without features has the first tag".into())),
+            false => Ok(Self { features, ..card }),
+        };
+        match tag {
+            Self::TAG => Some(codec::decode(body)),
+            Self::TAG_WITH_FEATURES => Some(codec::decode(body).and_then(with_features)),
+            _ => None,
+        }
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         check_addresses(&self.addresses)?;
         require(self.partners.len() <= Self::MOST_PARTNERS, "a card has more than 1024 partners")?;
         require(self.pools.len() <= Self::MOST_POOLS, "a card has more than 64 pools")?;
+        require(self.features.len() <= crate::Feature::MOST, "a card has more than 128 features")?;
         self.pools.iter().try_for_each(Pool::check)
     }
 }

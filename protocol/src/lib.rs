@@ -10,6 +10,7 @@ mod charter;
 pub mod codec;
 mod contract;
 mod evidence;
+mod feature;
 mod ids;
 mod keys;
 mod message;
@@ -47,6 +48,7 @@ pub use {
     card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy},
     change::{Change, Petition},
     charter::{Release, Usage},
+    feature::{Feature, Features},
     keys::{Revocation, RootKey, WorkingKey},
     message::{
         About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
@@ -59,7 +61,7 @@ pub use {
     resources::Size,
     rules::{Label, Rule, Week},
     statement::{Endorsement, Seal, Settlement, Statement, Totals},
-    task::{Ranks, Task},
+    task::{Extra, Ranks, SubmitFolder, Task, Warning},
     terms::Credits,
     work::Part,
 };

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Advert, Agreement, Card, Certificate, Charter, Contract, Grant, Hash, Leg, Listing, Offer, Paper, Part,
-    Permit, Petition, Place, Proposal, Quote, Reach, Receipt, Received, Recollection, Refusal, Release,
-    Revocation, Rule, Signed, SiteId, Statement, Task, Time,
+    Advert, Agreement, Card, Certificate, Charter, Contract, Extra, Features, Grant, Hash, Leg, Listing,
+    Offer, Paper, Part, Permit, Petition, Place, Proposal, Quote, Reach, Receipt, Received, Recollection,
+    Refusal, Release, Revocation, Rule, Signed, SiteId, Statement, Task, Time,
 };
 
 /// The first frame on a stream. Its layout never changes, so that any two versions can compare theirs.
@@ -143,6 +143,19 @@ pub enum Message {
         after: Option<Place>,
     },
     Recollection(Recollection),
+    /// Follows each `Join` and `Standing`.
+    Features(Features),
+    /// A `Want` whose task has these extras.
+    WantWith(Want, Vec<Extra>),
+}
+
+impl From<Want> for Message {
+    fn from(want: Want) -> Self {
+        match want.task.as_ref().map(|task| task.extras.clone()).filter(|extras| !extras.is_empty()) {
+            Some(extras) => Self::WantWith(want, extras),
+            None => Self::Want(want),
+        }
+    }
 }
 
 /// What a site expects of its link to another.
@@ -176,6 +189,13 @@ pub struct Want {
     pub task: Option<Arc<Task>>,
     pub wish: Wish,
     pub received: Option<Signed<Received>>,
+}
+
+impl Want {
+    /// Puts together the two halves of a [`Message::WantWith`].
+    pub fn with(self, extras: Vec<Extra>) -> Self {
+        Self { task: self.task.map(|task| Arc::new(Task { extras, ..Task::clone(&task) })), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

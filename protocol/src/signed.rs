@@ -15,8 +15,19 @@ const SIGNATURE: usize = Signature::BYTE_SIZE;
 
 /// Something that can be signed.
 pub trait Document: Serialize + DeserializeOwned {
-    /// Kind and version. It is signed too, so a signature on one kind is worthless for another.
+    /// The document's kind and its first version. The tag is signed too, so a signature on one kind is worthless for
+    /// another.
     const TAG: &'static str;
+
+    /// Gives the oldest tag whose layout can hold this value, and the body in that layout.
+    fn write(&self) -> (&'static str, Vec<u8>) {
+        (Self::TAG, codec::encode(self))
+    }
+
+    /// Reads a body in the layout of any tag that this kind has ever had. Gives `None` for another tag.
+    fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
+        (tag == Self::TAG).then(|| codec::decode(body))
+    }
 
     /// The rules that the type cannot express, such as sizes.
     fn check(&self) -> Result<(), Invalid> {
@@ -46,7 +57,8 @@ struct Envelope<T> {
 
 impl<T: Document> Signed<T> {
     pub(crate) fn new(body: T, signer: [u8; 32], serial: u32, key: &SigningKey) -> Self {
-        let mut bytes = [T::TAG.as_bytes(), &[0], &codec::encode(&(signer, serial, &body))].concat();
+        let (tag, encoded) = body.write();
+        let mut bytes = [tag.as_bytes(), &[0], &signer, &serial.to_le_bytes(), &encoded].concat();
         let id = Hash::of(&bytes);
         bytes.extend(key.sign(&bytes).to_bytes());
         Self(Arc::new(Envelope { id, signer, serial, body, bytes: bytes.into() }))
@@ -54,11 +66,15 @@ impl<T: Document> Signed<T> {
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self, Malformed> {
         let signed = &bytes[..bytes.len().saturating_sub(SIGNATURE)];
-        let encoded = signed
-            .strip_prefix(T::TAG.as_bytes())
-            .and_then(|rest| rest.strip_prefix(&[0]))
-            .ok_or_else(|| Malformed(format!("expected a document of kind {}", T::TAG)))?;
-        let (signer, serial, body) = codec::decode(encoded)?;
+        let read = || {
+            let (tag, rest) = signed.split_at(signed.iter().position(|byte| *byte == 0)?);
+            let (signer, rest) = rest[1..].split_first_chunk()?;
+            let (serial, body) = rest.split_first_chunk()?;
+            Some((*signer, u32::from_le_bytes(*serial), T::read(str::from_utf8(tag).ok()?, body)?))
+        };
+        let (signer, serial, body) =
+            read().ok_or_else(|| Malformed(format!("expected a document of kind {}", T::TAG)))?;
+        let body = body?;
         Ok(Self(Arc::new(Envelope { id: Hash::of(signed), signer, serial, body, bytes: bytes.into() })))
     }
 

@@ -1,11 +1,12 @@
 //! A job's command. It travels with the permit and stays out of the ledger.
 
+use std::collections::BTreeSet;
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Hash, Invalid, codec};
+use crate::{Feature, Hash, Invalid, Span, codec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
@@ -19,6 +20,123 @@ pub struct Task {
     pub parts: Vec<Ranks>,
     /// Whether the job sees no more of the machine than it was given.
     pub is_virtual: bool,
+    /// These are no part of the task's own encoding. They travel beside it, in [`crate::Message::WantWith`].
+    #[serde(skip)]
+    pub extras: Vec<Extra>,
+}
+
+/// Something that a task asks of its host, and that only a host with the matching [`Feature`] can give. A later
+/// release adds variants at the end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Extra {
+    Folder(SubmitFolder),
+    /// The inputs hold symbolic links.
+    Links,
+    /// Some of the outputs are patterns.
+    Patterns,
+    /// The host fetches [`crate::Part::Stdin`] while the job runs.
+    Stdin,
+    Signal(Warning),
+    /// The name and the value of a variable that is not UTF-8.
+    Variable(Vec<u8>, Vec<u8>),
+}
+
+/// The folder from which a job was submitted. The job's working folder appears at its path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SubmitFolder {
+    pub path: String,
+    /// The user's home folder, if it lies above `path`. It becomes the job's `HOME`.
+    pub home: Option<String>,
+    /// Whether the job spells out the path, and so cannot run where the folder would have another.
+    pub is_named: bool,
+    pub umask: u32,
+}
+
+/// A signal that warns a job of its time limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    /// As Linux numbers it.
+    pub signal: u8,
+    pub before: Span,
+    /// Whether it goes to the script itself. Otherwise it goes to the tasks that `srun` has started.
+    pub is_for_script: bool,
+}
+
+impl SubmitFolder {
+    /// What a sandbox provides itself. A submit folder may not be one of these, nor hold one.
+    pub const SYSTEM: [&str; 15] = [
+        "/bin",
+        "/dev",
+        "/etc",
+        "/lib",
+        "/lib32",
+        "/lib64",
+        "/libx32",
+        "/opt",
+        "/proc",
+        "/run/intertie",
+        "/sbin",
+        "/sys",
+        "/tmp",
+        "/usr",
+        "/usr/local",
+    ];
+    /// And it may not lie within one of these either.
+    const CLOSED: [&str; 8] =
+        ["/dev", "/etc", "/proc", "/run/intertie", "/sys", "/usr/bin", "/usr/lib", "/usr/sbin"];
+
+    /// The system folder that keeps a folder at this path out of a sandbox.
+    pub fn obstacle(path: &Path) -> Option<&'static str> {
+        let held = Self::SYSTEM.into_iter().find(|system| Path::new(system).starts_with(path));
+        let is_shared_memory = path.parent().is_some_and(|parent| parent.starts_with("/dev/shm"));
+        held.or(Self::CLOSED.into_iter().find(|closed| path.starts_with(closed) && !is_shared_memory))
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        let is_plain = |text: &String| {
+            let path = Path::new(text);
+            let is_normal = path.components().all(|part| part != Component::ParentDir);
+            text.len() <= 4096 && !text.contains('\0') && path.is_absolute() && is_normal
+        };
+        require(
+            self.home.iter().chain([&self.path]).all(is_plain),
+            "a folder must be absolute, without `..`",
+        )?;
+        require(
+            self.home.iter().all(|home| Path::new(&self.path).starts_with(home)),
+            "a home lies elsewhere",
+        )?;
+        let is_open = |path: &String| Self::obstacle(Path::new(path)).is_none();
+        require(self.home.iter().chain([&self.path]).all(is_open), "a folder would cover a system folder")
+    }
+}
+
+impl Extra {
+    fn check(&self) -> Result<(), Invalid> {
+        match self {
+            Self::Folder(folder) => folder.check(),
+            Self::Signal(warning) => require((1..=64).contains(&warning.signal), "there is no such signal"),
+            Self::Variable(name, value) => {
+                let is_named = !name.is_empty() && !name.contains(&b'=') && !name.contains(&0);
+                require(is_named && !value.contains(&0), "a variable has no name, or holds a NUL byte")
+            }
+            Self::Links | Self::Patterns | Self::Stdin => Ok(()),
+        }
+    }
+
+    /// What a host must have for a task with these extras, each once.
+    pub fn features(extras: &[Self]) -> Vec<Feature> {
+        let of = |extra: &Self| match extra {
+            Self::Folder(folder) if folder.is_named => &[Feature::Folder, Feature::SamePath][..],
+            Self::Folder(_) => &[Feature::Folder],
+            Self::Links => &[Feature::Links],
+            Self::Patterns => &[Feature::Patterns],
+            Self::Stdin => &[Feature::Stdin],
+            Self::Signal(_) => &[Feature::Signal],
+            Self::Variable(..) => &[Feature::RawVariables],
+        };
+        extras.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
+    }
 }
 
 /// So many processes, with `cpus` each.
@@ -35,12 +153,18 @@ impl Task {
     pub const MOST_PARTS: usize = 128;
 
     pub fn hash(&self) -> Hash {
-        Hash::of(&[b"intertie/task/1\0".as_slice(), &codec::encode(self)].concat())
+        let tag = if self.extras.is_empty() { b"intertie/task/1\0" } else { b"intertie/task/2\0" };
+        Hash::of(&[tag.as_slice(), &self.encoded()].concat())
+    }
+
+    fn encoded(&self) -> Vec<u8> {
+        if self.extras.is_empty() { codec::encode(self) } else { codec::encode(&(self, &self.extras)) }
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
         require(self.command.first().is_some_and(|program| !program.is_empty()), "the command is empty")?;
-        let size = codec::encode(self).len();
+        self.extras.iter().try_for_each(Extra::check)?;
+        let size = self.encoded().len();
         require(
             size <= Self::LARGEST,
             "command, environment and output names exceed 256K; send a script instead",

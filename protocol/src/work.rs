@@ -20,6 +20,9 @@ pub enum Part {
     Stderr,
     /// A tar archive of the files that the task names.
     Outputs,
+    /// The job's standard input, which grows while the job runs. It is a series of frames, each a `u32` length and
+    /// that many bytes, and an empty frame ends it.
+    Stdin,
 }
 
 /// Why a contract ended.

@@ -418,6 +418,7 @@ impl<O: Observer> World<O> {
             Output::HangUp(other) => self.dial(site, self.places[&other], false),
             Output::Publish(cards) => self.publish(site, cards),
             Output::Member(..)
+            | Output::Hold(..)
             | Output::Joined { .. }
             | Output::Answered { .. }
             | Output::Petitioned(..)

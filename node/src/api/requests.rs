@@ -122,6 +122,12 @@ pub(super) fn request(
         rerun: job.rerun,
         inputs,
         joint,
+        is_isolated: false,
+        features: vec![],
+        number: None,
+        begin: None,
+        hold: false,
+        personal: None,
     })
 }
 
@@ -185,6 +191,7 @@ fn enter(site: &mut Site, caller: &Caller, (job, inputs): (NewJob, Option<Blob>)
             outputs: job.outputs,
             parts: parts.iter().filter(|_| job.slurm_variables).map(Part::ranks).collect(),
             is_virtual: parts.iter().any(|part| part.model == Some(Model::Virtual)),
+            extras: vec![],
         },
     };
     site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, REFUSED))

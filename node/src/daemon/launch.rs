@@ -54,7 +54,9 @@ impl Daemon {
 
     pub(super) async fn launch(
         &self,
-        Launch { proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted }: Launch,
+        Launch {
+            proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted, ..
+        }: Launch,
     ) {
         tokio::time::sleep_until(self.launches_from).await;
         if is_doubted {

@@ -85,7 +85,7 @@ impl Daemon {
                 copy(&mut bytes, &mut stream).await?;
                 return timeout(STALL, stream.shutdown()).await?;
             }
-            None => return write_value(&mut stream, &Delivery::Missing).await,
+            Some(Source::Stdin(_)) | None => return write_value(&mut stream, &Delivery::Missing).await,
         };
         match open_from(file, offset).await {
             Ok(mut file) => {

@@ -7,13 +7,15 @@ use intertie_protocol::{Grade, Hash, JobId, Name, Proposal, Refusal, Shape, Span
 
 use super::queue::Lane;
 use super::timers::Timer;
-use super::{Holder, Job, Output, Site, TAIL, Tenancy};
+use super::{Binding, Holder, Job, Output, Site, TAIL, Tenancy};
 
 /// A job gives partners so long to take it before it joins the batch system's queue, and that as long to start it.
 pub(super) const HEAD_START: Span = Span::seconds(3);
 /// A load is entered again this often, since what waits in it has not started as planned.
 const REENTER: Span = Span::minutes(1);
 const SHORTEST_STAY: Span = Span::minutes(10);
+/// The most of its users' own scripts that wait in Slurm's queue at once. Slurm holds 10,000 jobs by default.
+const MOST_SCRIPTS: usize = 2000;
 
 /// What the site's machines and its batch system say of themselves.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,6 +41,15 @@ pub(super) struct Batch {
     entered: Time,
     /// Home jobs' contracts that the batch system has, and has not started.
     pub(super) queued: BTreeSet<Hash>,
+    /// The same for scripts that Slurm has as they are. Those never move to another pool or site.
+    pub(super) scripts: BTreeSet<Hash>,
+    /// Such scripts that have yet to be handed over, in the order of their submission, each with its earliest time.
+    pub(super) due: BTreeMap<(u64, JobId), Time>,
+}
+
+/// Whether the batch system may choose the start. It would heed neither a cap nor a VO's hours.
+fn is_unbound(job: &Job, fit: &Fit) -> bool {
+    fit.caps.is_empty() && fit.hours == Week::ALWAYS && !job.request.traits.firm
 }
 
 /// Whether it lets the batch system choose the nodes and the time.
@@ -112,15 +123,14 @@ impl Site {
 
     /// Outside the batch system's queue a job would gain no priority, and starve behind its users' jobs.
     pub(super) fn hand_over_waiting_jobs(&mut self) {
+        self.hand_over_scripts();
         for id in self.in_turn(&Lane::Home) {
             if self.batch.queued.len() >= self.policy.plan_depth {
                 return;
             }
             let (job, waiting) = (&self.jobs[&id], &self.queue.waiting[&id]);
             let Some((fit, need)) = self.planner.booking(Holder::Job(job.order, id)) else { continue };
-            // The batch system would heed neither a cap nor a VO's hours.
-            let is_free = fit.caps.is_empty() && fit.hours == Week::ALWAYS && !job.request.traits.firm;
-            if !is_free
+            if !is_unbound(job, fit)
                 || self.policy.pools[fit.pool].queue.is_none()
                 || self.place_at_home(job) <= Some(self.now)
             {
@@ -133,6 +143,45 @@ impl Site {
                 _ if waiting.offer.is_some() => self.consider_handover(self.now + HEAD_START),
                 Some(stay) => self.hand_over(id, fit.clone(), stay),
                 None => {}
+            }
+        }
+    }
+
+    /// Whether a job with these fits at home goes into Slurm's queue without a place in the calendar. Only Slurm knows
+    /// where and when a script's directives let it run.
+    pub(super) fn skips_the_plan(&self, job: &Job, fits: &[Fit]) -> bool {
+        let is_left = |fit: &Fit| is_unbound(job, fit) && self.policy.pools[fit.pool].queue.is_some();
+        job.request.binding() == Binding::Slurm && job.whole().is_none() && fits.first().is_some_and(is_left)
+    }
+
+    pub(super) fn goes_straight_to_slurm(&self, job: &Job) -> bool {
+        job.request.binding() == Binding::Slurm
+            && self.skips_the_plan(job, &self.prospects(&job.request).home)
+    }
+
+    fn hand_over_scripts(&mut self) {
+        let room = MOST_SCRIPTS.saturating_sub(self.batch.scripts.len());
+        let due: Vec<_> = self.batch.due.iter().take(room).map(|((_, id), at)| (*id, *at)).collect();
+        for (id, not_before) in due {
+            let (job, fit) = (&self.jobs[&id], self.queue.waiting[&id].home[0].clone());
+            if not_before > self.now {
+                self.consider_handover(not_before);
+            } else {
+                let stay = self.longest_stay(job, &fit).unwrap_or(SHORTEST_STAY);
+                self.hand_over(id, fit, stay);
+            }
+        }
+    }
+
+    /// Slurm has given its id to the script of this contract.
+    pub(super) fn on_numbered(&mut self, contract: Hash, number: u32) {
+        let Some(job) = self.ledger.get(contract).map(|live| live.entry.contract.proposal.job) else {
+            return;
+        };
+        let whole = self.jobs.get(&job).and_then(|job| job.part_of());
+        for id in [job].into_iter().chain(whole) {
+            if self.jobs.get(&id).is_some_and(|job| job.batch_id != Some(number)) {
+                self.jobs.edit(id).batch_id = Some(number);
             }
         }
     }

@@ -94,6 +94,9 @@ impl Site {
 
     /// For a whole that is waiting.
     pub(super) fn line_up_whole(&mut self, id: JobId) {
+        if self.defer(id) {
+            return;
+        }
         let lapses = self.jobs[&id].setbacks;
         self.bookings.waiting.insert(id, Pending { lapses, ..Pending::default() });
         self.bookings.turns.insert(turn(&self.jobs[&id]));
@@ -290,6 +293,7 @@ impl Site {
                 rerun: false,
                 deliveries: vec![],
                 joint: None,
+                hold: false,
                 ..job.request.clone()
             };
             let part = Job { task, role: Role::Part(job.id), ..self.new_job(id, request, Task::default()) };

@@ -50,7 +50,7 @@ impl Site {
         }
         match theirs.received {
             Some(received) if provides => self.settle(id, received),
-            Some(received) => self.file_countersignature(id, received, Ok(())),
+            Some(received) => self.file_countersignature(id, received, Ok(Default::default())),
             None => {}
         }
     }

@@ -6,7 +6,7 @@ use intertie_protocol::{Ending, Hash, JobId, Outcome, Progress, Receipt, Span, T
 use super::batch::{HEAD_START, is_left_to_queue};
 use super::queue::Lane;
 use super::timers::Timer;
-use super::{Entry, Holder, Launch, Output, Site};
+use super::{Binding, Entry, Holder, Launch, Output, Site};
 
 /// How long the backend has to answer once it is told to stop an overdue job.
 const LAST_CHANCE: Span = Span::minutes(5);
@@ -95,8 +95,9 @@ impl Site {
     pub(super) fn launch(&mut self, id: Hash) {
         let entry = self.ledger.entry(id);
         let (proposal, task) = (entry.contract.proposal.clone(), entry.task.clone());
-        let trusted =
-            proposal.signer() == self.me && self.job(proposal.job).is_some_and(|job| !job.request.confined);
+        let own = self.job(proposal.job).filter(|_| proposal.signer() == self.me).map(Box::new);
+        let request = own.as_ref().map(|job| &job.request);
+        let trusted = request.is_some_and(|request| !request.confined);
         let account = self.site_rule(proposal.vo).and_then(|rule| rule.account);
         let task = task.expect("a task is kept from the permit until the receipt");
         let permit = entry.contract.permit.clone().expect("nothing is launched without one");
@@ -104,10 +105,15 @@ impl Site {
         let (slot, wish) = (entry.slot.clone().expect("it has one from its launch on"), entry.wish);
         let is_doubted = entry.is_doubted;
         if proposal.signer() == self.me && self.has_queue(&proposal.pool) && proposal.appointment.is_none() {
-            self.batch.queued.insert(id);
-            self.timers.no_later_than(Timer::Offers, self.now + HEAD_START);
+            if request.is_some_and(|request| request.binding() == Binding::Slurm) {
+                self.batch.scripts.insert(id);
+            } else {
+                self.batch.queued.insert(id);
+                self.timers.no_later_than(Timer::Offers, self.now + HEAD_START);
+            }
         }
-        let leased = !trusted && self.needs_lease(&proposal.pool, proposal.shape);
+        let has_own_account = request.is_some_and(|request| self.has_own_account(request));
+        let leased = !trusted && !has_own_account && self.needs_lease(&proposal.pool, proposal.shape);
         let billing = self.site_rule(proposal.vo).map(|rule| rule.billing.clone()).unwrap_or_default();
         let launch = Launch {
             confined: !trusted || account.is_some(),
@@ -120,6 +126,7 @@ impl Site {
             billing,
             slot,
             is_doubted,
+            own,
         };
         match wish {
             Wish::Cancel => self.emit(Output::Stop(id)),
@@ -200,6 +207,9 @@ impl Site {
     }
 
     fn leave_queue(&mut self, id: Hash) {
+        if self.batch.scripts.remove(&id) {
+            self.consider_handover(self.now);
+        }
         if self.batch.queued.remove(&id) {
             self.queue.worth_offering = true;
             self.consider_handover(self.now);

@@ -64,7 +64,8 @@ impl Site {
 
     fn verdicts(&mut self, job: &Job) -> Vec<(SiteId, Verdict)> {
         let prospects = self.prospects(&job.request);
-        let quota = (!prospects.is_hopeless()).then(|| self.held_back(job, prospects.size())).flatten();
+        let held_back = || self.deferral(job).or_else(|| self.held_back(job, prospects.size()));
+        let quota = (!prospects.is_hopeless()).then(held_back).flatten();
         let paused = prospects.paused.map(|(refusal, _)| (self.me, refusal));
         let mut verdicts: Vec<_> = prospects
             .refusals
@@ -189,10 +190,15 @@ impl Site {
                 format!("it has had its notice, and is preempted at {at:.0}")
             }
             Some(Progress::Running(_)) => String::new(),
-            _ if self.batch.queued.contains(&attempt.contract) => match self.check_batch_system() {
-                Ok(()) => format!("in the queue of the batch system at {site}"),
-                Err(refusal) => format!("{site}: {refusal}"),
-            },
+            _ if let Some(refusal) = self.deferral(job) => refusal.to_string(),
+            _ if self.batch.queued.contains(&attempt.contract)
+                || self.batch.scripts.contains(&attempt.contract) =>
+            {
+                match self.check_batch_system() {
+                    Ok(()) => format!("in the queue of the batch system at {site}"),
+                    Err(refusal) => format!("{site}: {refusal}"),
+                }
+            }
             _ => format!("booked at {site}"),
         };
         (reason, live.planned_start())
@@ -200,6 +206,10 @@ impl Site {
 
     /// In short, why a live job has not started or ended, and when it is expected to start. It asks nobody.
     pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
+        if self.queue.deferred.contains(&job.id) {
+            let reason = self.deferral(job).map_or("its begin time has come".into(), |why| why.to_string());
+            return (reason, job.request.begin.filter(|_| !job.is_held));
+        }
         if job.whole().is_some() {
             return self.why_whole_waits(job);
         }
@@ -215,6 +225,9 @@ impl Site {
                 refusal.to_string(),
                 if let Outlook::Later(start) = refusal.outlook { start } else { None },
             );
+        }
+        if self.batch.due.contains_key(&(job.order, job.id)) {
+            return ("it waits to be handed to Slurm".into(), None);
         }
         let start = self.place_at_home(job);
         if let Some(offer) = waiting.offer {

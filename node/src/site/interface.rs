@@ -38,8 +38,19 @@ pub enum Event {
     /// The answers to [`Output::Launch`].
     Started(Hash, Time),
     Ended(Hash, Outcome),
+    /// Slurm has taken a user's own script, and has given it this id.
+    Numbered(Hash, u32),
     /// The answer to [`Output::Collect`].
-    Collected(Hash, Result<(), String>),
+    Collected(Hash, Result<Arrival, String>),
+}
+
+/// What there is to tell a user once a job's files are home.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Arrival {
+    /// Says which results could not be written under their own names.
+    pub note: String,
+    /// The last line that the job wrote as an error, if it has failed.
+    pub last_words: String,
 }
 
 /// Each is safe to repeat, and is repeated after a restart if it still matters.
@@ -93,7 +104,9 @@ pub enum Output {
     /// Stop it only if it has not started.
     Withdraw(Hash),
     Stop(Hash),
-    /// Bring home the outcome's files, trying until [`Output::Abandon`].
+    /// Hold a user's own script in Slurm's queue, or with `false` release it.
+    Hold(Hash, bool),
+    /// Bring home the outcome's files and deliver them, trying until [`Output::Abandon`].
     Collect {
         contract: Hash,
         from: SiteId,
@@ -125,6 +138,8 @@ pub struct Launch {
     pub slot: Slot,
     /// The job is withdrawn first, so that it is only followed if it has started.
     pub is_doubted: bool,
+    /// The job, if this site is its home.
+    pub own: Option<Box<Job>>,
 }
 
 #[derive(Debug, Default)]

@@ -163,8 +163,9 @@ impl Site {
         }
         self.timers.set(Timer::Join(id), (self.now + REPEAT_JOIN).min(offer.issued + JOIN_WITHIN));
         let offer = offer.clone();
-        let about = self.about(offer.partner);
-        self.send(offer.partner, Message::Join { offer, about });
+        let (inviter, about) = (offer.partner, self.about(offer.partner));
+        self.send(inviter, Message::Join { offer, about });
+        self.send_features(inviter);
     }
 
     pub(super) fn finish_join(&mut self, agreement: &Agreement) {

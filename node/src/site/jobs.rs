@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use intertie_protocol::{Ending, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish, codec};
+use intertie_protocol::{
+    Blob, Ending, Extra, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish, codec,
+};
 
 use super::batch::is_left_to_queue;
 use super::recovery::RESTORED;
 use super::timers::back_off;
-use super::{Job, JobState, Request, Role, Site};
+use super::{Arrival, Job, JobState, Request, Role, Site};
 
 /// So many lost or unstarted attempts end a job, since the cause is then likely its own.
 pub(super) const MOST_SETBACKS: u32 = 20;
@@ -33,10 +35,13 @@ impl Site {
     pub fn submit(&mut self, now: Time, submission: Submission) -> Result<JobId, Rejection> {
         self.set_time(now);
         let Submission { key, request, task } = submission;
-        let id = JobId(Hash::of(&codec::encode(&(self.me, &request.user, key))).0);
-        if let Some(job) = self.job(id) {
-            let same = job.request == request && *job.task == Task { salt: job.task.salt, ..task };
-            return if same || job.is_doubted { Ok(id) } else { Err(Rejection::KeyReused(id)) };
+        let request = Request { features: Extra::features(&task.extras), ..request };
+        let plain = JobId(Hash::of(&codec::encode(&(self.me, &request.user, key))).0);
+        let id = request.number.map_or(plain, |number| numbered(plain, number));
+        if let Some(job) = self.job(id).or_else(|| (id != plain).then(|| self.job(plain))?) {
+            let same = essence(&job.request) == essence(&request)
+                && *job.task == Task { salt: job.task.salt, ..task };
+            return if same || job.is_doubted { Ok(job.id) } else { Err(Rejection::KeyReused(job.id)) };
         }
         if request.reserve().is_none() {
             task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
@@ -44,7 +49,9 @@ impl Site {
         check_request(&request)?;
         let has_room = self.check_disk().and_then(|()| self.check_user(&request.user));
         has_room.map_err(|refusal| Rejection::Refused(vec![(self.me, refusal)]))?;
-        if self.queue.waiting.len() + self.bookings.waiting.len() >= self.policy.most_waiting {
+        if self.queue.waiting.len() + self.queue.deferred.len() + self.bookings.waiting.len()
+            >= self.policy.most_waiting
+        {
             let reason =
                 format!("{} jobs are waiting, the most that the site allows", self.policy.most_waiting);
             return Err(Rejection::Refused(vec![(self.me, Refusal::later("jobs.waiting", reason, None))]));
@@ -75,10 +82,13 @@ impl Site {
             order: self.queue.last_order,
             submitted: self.now,
             role: request.joint.as_ref().map_or(Role::Single, |_| Role::Whole(Default::default())),
+            wait_until: self.now.max(request.begin.unwrap_or_default()) + self.policy.longest_wait,
+            is_held: request.hold,
             request,
             task: Arc::new(task),
             state: JobState::Waiting,
-            wait_until: self.now + self.policy.longest_wait,
+            batch_id: None,
+            last_words: String::new(),
             cancelled: false,
             attempt: None,
             setbacks: 0,
@@ -160,7 +170,7 @@ impl Site {
         id: JobId,
         contract: Hash,
         outcome: &Outcome,
-        files: Result<(), String>,
+        files: Result<Arrival, String>,
     ) {
         let Some(job) = self.job(id).filter(|job| job.attempt_under(contract).is_some()) else { return };
         let state = job.state;
@@ -211,7 +221,9 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             Ending::Cancelled if cancelled => (JobState::Cancelled(ended), String::new()),
             Ending::Cancelled => (JobState::Failed(ended), "its site ended it".into()),
         };
-        let notes = [cause, outcome.note.clone(), files.err().unwrap_or_default()];
+        let arrival = files.unwrap_or_else(|note| Arrival { note, ..Arrival::default() });
+        job.last_words = arrival.last_words;
+        let notes = [cause, outcome.note.clone(), arrival.note];
         let note = notes.into_iter().filter(|note| !note.is_empty()).collect::<Vec<_>>().join("; ");
         self.end_job(id, state, note);
     }
@@ -245,7 +257,7 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
         let pause = back_off(self.jobs[&id].next_attempt());
         self.wait_again(id, self.now + pause);
         let refusal = Refusal::later("quota.reclaimed", "it gives way to the group whose quota it had", None);
-        for route in self.queue.waiting[&id].routes.clone() {
+        for route in self.queue.waiting.get(&id).map(|waiting| waiting.routes.clone()).unwrap_or_default() {
             self.avoid(id, route.lead(), refusal.clone(), pause);
         }
     }
@@ -261,7 +273,7 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             return self.end_job(id, JobState::Failed(self.now), note);
         }
         job.state = JobState::Waiting;
-        job.wait_until = self.now + self.policy.longest_wait;
+        job.wait_until = self.now.max(job.request.begin.unwrap_or_default()) + self.policy.longest_wait;
         let last = job.attempt.as_ref().map(|attempt| (attempt.provider, attempt.site)).filter(|_| setback);
         let pause = back_off(job.setbacks);
         let entry = self.jobs[&id].attempt.as_ref().and_then(|attempt| self.ledger.get(attempt.contract));
@@ -273,6 +285,19 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             self.avoid(id, lead, Refusal::later("site.attempt", cause, None), pause);
         }
     }
+}
+
+/// The id with its first nine digits replaced by those of the number, so that the number names the job too.
+fn numbered(id: JobId, number: u32) -> JobId {
+    format!("{number:09}{}", &id.to_string()[9..]).parse().unwrap_or(id)
+}
+
+/// A request without what differs when the same command is repeated later.
+fn essence(request: &Request) -> Request {
+    let mut request = Request { begin: request.begin.map(|_| Time(0)), ..request.clone() };
+    let script = request.personal.take().and_then(|personal| personal.script);
+    request.inputs = script.map(|hash| Blob { hash, size: 0 }).or(request.inputs);
+    request
 }
 
 pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
@@ -287,6 +312,10 @@ pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
         (request.duration >= Span::seconds(1), "a job's time must be at least 1s"),
         (request.duration <= Span::LONGEST, "a job's time may be 3650d"),
         (request.joint.as_ref().is_none_or(|joint| joint.parts.len() <= 64), "a split has at most 64 parts"),
+        (
+            request.number.is_none_or(|number| (100_000_000..1_000_000_000).contains(&number)),
+            "a job's number has nine digits",
+        ),
         (request.user.len() <= 255, "a user's name may have 255 bytes"),
         (request.name.as_ref().is_none_or(|name| name.len() <= 255), "a job's name may have 255 bytes"),
     ];

@@ -97,6 +97,11 @@ impl Job {
         if let Role::Whole(whole) = &self.role { Some(whole) } else { None }
     }
 
+    /// The whole that this job is a part of.
+    pub(crate) fn part_of(&self) -> Option<JobId> {
+        if let Role::Part(whole) = self.role { Some(whole) } else { None }
+    }
+
     pub(super) fn whole_mut(&mut self) -> &mut Whole {
         let Role::Whole(whole) = &mut self.role else { unreachable!("only a whole has parts") };
         whole

@@ -30,7 +30,7 @@ impl Site {
     pub(super) fn send_wish(&mut self, to: SiteId, want: Want) {
         let home = want.permit.as_ref().map(Signed::signer).filter(|home| *home != self.me);
         home.into_iter().for_each(|home| self.send_keys(to, home));
-        self.send(to, Message::Want(want));
+        self.send(to, want.into());
     }
 
     pub(super) fn on_keys(

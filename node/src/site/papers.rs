@@ -109,6 +109,7 @@ impl Site {
         }
         let about = self.about(site);
         self.send(site, Message::Standing { about, agreements, papers });
+        self.send_features(site);
     }
 
     /// A site that holds no paper yet does not ask for any.

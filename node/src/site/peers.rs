@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_protocol::{
-    About, Agreement, Certificate, Hash, Keyring, Name, Offer, Reach, Rule, Signed, SiteId, Time,
+    About, Agreement, Certificate, Features, Hash, Keyring, Name, Offer, Reach, Rule, Signed, SiteId, Time,
 };
 
 use super::dossier::{Dossier, Series};
@@ -32,6 +32,8 @@ pub(super) struct Peers {
     pub(super) keys: Keyring,
     /// The sites with which a paper has been exchanged.
     pub(super) known: BTreeMap<SiteId, Peer>,
+    /// What those sites have said of their features.
+    pub(super) features: BTreeMap<SiteId, Features>,
     pub(super) dossiers: BTreeMap<SiteId, Dossier>,
     /// Every version, since contracts name them.
     pub(super) agreements: BTreeMap<Hash, Agreement>,

@@ -12,7 +12,7 @@ use super::admission::check_covered;
 use super::dossier::Fate;
 use super::rules::check_all;
 use super::ways::Way;
-use super::{Request, Site};
+use super::{Binding, Request, Site};
 
 /// A partner, and the site that would run the job: itself, or one beyond it.
 pub(super) type Lead = (SiteId, SiteId);
@@ -136,6 +136,12 @@ impl Site {
             .map_or(Ok(()), |cause| Err(Refusal::never("pool.sandbox", reason(cause))))
     }
 
+    /// Whether the job has its user's own account at home, and so needs none leased. A VO's `account` comes first.
+    pub(super) fn has_own_account(&self, request: &Request) -> bool {
+        let has_vos = || self.site_rule(request.vo).is_some_and(|rule| rule.account.is_some());
+        request.uid().is_some() && (request.binding() != Binding::Portable || !has_vos())
+    }
+
     fn fits_at_home(&self, request: &Request, rule: &Rule) -> Result<Vec<Fit>, Vec<Refusal>> {
         any_of(self.policy.pools.iter().enumerate().map(|(index, pool)| {
             let pool = &*as_booked(pool, request.reserve().is_some());
@@ -144,9 +150,12 @@ impl Site {
             check_pool(pool, shape, request.duration)?;
             request.traits.check(pool)?;
             check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
+            self.check_features(request, (self.me, self.me), pool, shape)?;
             let mut fit = self.fit_for(request.vo, index, shape);
-            if request.confined {
+            if request.confined && request.binding() == Binding::Portable {
                 self.check_sandbox(pool)?;
+            }
+            if request.confined && !self.has_own_account(request) {
                 check_confinement(pool, shape)?;
                 fit.caps.extend(self.needs_lease(&pool.name, shape).then_some(Cap::Accounts));
             }
@@ -177,6 +186,7 @@ impl Site {
         check_guest(pool, &terms, shape, request.duration)?;
         request.traits.check(pool)?;
         check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
+        self.check_features(request, (way.site, way.host), pool, shape)?;
         check_price(request, shape, way.price(rule, 0)?)?;
         Ok(Route { site: way.site, agreement: way.offer.id(), host: way.host, pool: index, shape })
     }

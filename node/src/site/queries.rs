@@ -29,6 +29,8 @@ pub struct PeerState {
 pub enum Source {
     /// Among the home jobs' inputs.
     Inputs(Hash),
+    /// What the user's command has streamed to this job.
+    Stdin(JobId),
     /// With the backend.
     Backend,
     /// At this partner, under this contract.
@@ -146,7 +148,7 @@ impl Site {
     /// A provider may fetch the inputs of a proposal or contract with it, and a consumer what its job wrote.
     pub fn file_for(&self, site: SiteId, contract: Hash, part: Part) -> Option<Source> {
         let entry = self.ledger.get(contract).map(|live| &live.entry).filter(|entry| entry.is_live());
-        if part != Part::Inputs {
+        if !matches!(part, Part::Inputs | Part::Stdin) {
             let Entry { contract, slot, .. } = entry.filter(|entry| entry.contract.consumer() == site)?;
             let onward =
                 contract.onward.first().map(|leg| Source::Onward(leg.proposal.provider, leg.proposal.id()));
@@ -160,6 +162,11 @@ impl Site {
         let upstream = entry.and_then(|entry| entry.upstream).or(pending.map(|(upstream, _)| upstream.id()));
         match proposal.path[..] {
             [.., earlier, _] => Some(Source::Onward(earlier, upstream?)),
+            _ if part == Part::Stdin => {
+                let job =
+                    self.jobs.get(&proposal.job).filter(|_| self.placed_under(proposal.job, contract))?;
+                Some(Source::Stdin(job.part_of().unwrap_or(job.id)))
+            }
             _ => Some(Source::Inputs(proposal.work?.inputs?.hash)),
         }
     }
@@ -170,6 +177,8 @@ impl Site {
             && self.live_entries().next().is_none()
             && self.ledger.unstarted.values().chain(self.ledger.unsettled.values()).all(|count| *count == 0)
             && self.queue.is_empty()
+            && self.batch.due.is_empty()
+            && self.batch.scripts.is_empty()
             && self.tallies.is_empty()
             && self.tenancies().next().is_none()
             && self.bookings.wanted.is_empty()

@@ -82,6 +82,8 @@ impl Waiting {
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) waiting: BTreeMap<JobId, Waiting>,
+    /// The waiting jobs that are held, or whose begin time has not come.
+    pub(super) deferred: BTreeSet<JobId>,
     pub(super) lanes: BTreeMap<Lane, BTreeMap<Account, InOrder>>,
     /// CPUs that are waited for.
     pub(super) demand: BTreeMap<Account, u64>,
@@ -143,6 +145,7 @@ impl Queue {
 
     pub(super) fn is_empty(&self) -> bool {
         self.waiting.is_empty()
+            && self.deferred.is_empty()
             && self.lanes.is_empty()
             && self.demand.is_empty()
             && self.unanswered.is_empty()

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use intertie_policy::{Demand, Slot, Traits};
 use intertie_protocol::{
-    About, Blob, Card, Certificate, Charter, Contract, Hash, Invitation, JobId, Listing, Outcome, Paper,
-    Release, Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
+    About, Blob, Card, Certificate, Charter, Contract, Feature, Features, Hash, Invitation, JobId, Listing,
+    Outcome, Paper, Release, Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
 };
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,8 @@ pub enum Record {
     Tenancy(Tenancy),
     Recovery(Recovery),
     Archived(Archived),
+    /// What a partner has last said of its features.
+    Features(Features),
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
@@ -64,6 +66,7 @@ impl Record {
         match self {
             Self::Card(card) => (b's', card.signer().0),
             Self::Peer(peer) => (b'p', peer.about.card.signer().0),
+            Self::Features(features) => (b'f', features.card.signer().0),
             Self::Paper(paper) => (b'a', paper.id().0),
             Self::Listing(site, _) => (Self::LISTING, site.0),
             Self::Certificate(certificate) => (b't', certificate.id().0),
@@ -146,6 +149,50 @@ pub struct Request {
     pub deliveries: Vec<Delivery>,
     /// Makes it a whole, which is booked for a set start.
     pub joint: Option<Box<Joint>>,
+    /// Whether it gets a sandbox at home wherever there is one, even if its user is an admin.
+    #[serde(skip)]
+    pub is_isolated: bool,
+    /// What its task needs of a host.
+    #[serde(skip)]
+    pub features: Vec<Feature>,
+    /// The number of nine digits that it sees as `SLURM_JOB_ID`. Its id begins with those digits.
+    #[serde(skip)]
+    pub number: Option<u32>,
+    /// It does not start before then.
+    #[serde(skip)]
+    pub begin: Option<Time>,
+    /// Whether it is held from its submission on.
+    #[serde(skip)]
+    pub hold: bool,
+    #[serde(skip)]
+    pub personal: Option<Box<Personal>>,
+}
+
+/// What ties a job to its user's own account and files at home.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Personal {
+    /// The Unix user, if the site can act as that user for this job.
+    pub uid: Option<u32>,
+    /// Names the file in which the user's command has described the job's folder.
+    pub mandate: Option<Hash>,
+    pub binding: Binding,
+    /// Whether the site writes the results into the submit folder when the job ends.
+    pub is_delivered: bool,
+    /// Of the script, where the inputs are whatever the submit folder held and so cannot tell a retry from another job.
+    pub script: Option<Hash>,
+    /// Options of `sbatch`, such as the account, for when a portable job runs in the home Slurm.
+    pub batch_options: Vec<String>,
+}
+
+/// Whether a job may leave its home site.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Binding {
+    #[default]
+    Portable,
+    /// It runs at home, as its user and in its folder.
+    Home,
+    /// The same, and Slurm gets the script as it is, so Slurm also holds it and waits for its begin time.
+    Slurm,
 }
 
 /// Where a job file wants one of its results. The user's own command writes it there.
@@ -214,7 +261,26 @@ impl Request {
             traits: Traits::default(),
             deliveries: vec![],
             joint: None,
+            is_isolated: false,
+            features: vec![],
+            number: None,
+            begin: None,
+            hold: false,
+            personal: None,
         }
+    }
+
+    pub fn binding(&self) -> Binding {
+        self.personal.as_ref().map_or(Binding::Portable, |personal| personal.binding)
+    }
+
+    /// The Unix user whose rights the job has at home, or under whose name it goes into the batch system.
+    pub fn uid(&self) -> Option<u32> {
+        self.personal.as_ref()?.uid
+    }
+
+    pub fn mandate(&self) -> Option<Hash> {
+        self.personal.as_ref()?.mandate
     }
 }
 
@@ -240,6 +306,15 @@ pub struct Job {
     pub role: Role,
     /// It comes from a restored store or from a partner's ledger, and gets no further attempt.
     pub is_doubted: bool,
+    /// It does not start until its user releases it.
+    #[serde(skip)]
+    pub is_held: bool,
+    /// Slurm's own id for a script that Slurm was given as it is.
+    #[serde(skip)]
+    pub batch_id: Option<u32>,
+    /// The last line that a job which failed wrote as an error.
+    #[serde(skip)]
+    pub last_words: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

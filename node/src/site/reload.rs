@@ -18,6 +18,7 @@ pub(super) fn card(identity: &Identity, policy: &Policy, issued: Time, now: Time
         pools: policy.pools.clone(),
         input_limit: policy.input_limit,
         output_limit: policy.output_limit,
+        features: vec![],
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use intertie_policy::{Cap, Choice, Fit, Strategy, check_rule, check_welcome, rule_for};
-use intertie_protocol::{Amount, Label, Name, Pool, Refusal, Rule, Shape, SiteId, Span, VoId};
+use intertie_protocol::{Amount, Feature, Label, Name, Pool, Refusal, Rule, Shape, SiteId, Span, VoId};
 
 use super::{Discovery, Leases, Probing, Profile, Site, StandingRule};
 
@@ -17,6 +17,8 @@ pub struct Policy {
     /// Of the pools that name theirs.
     pub hosts: BTreeMap<Name, Vec<String>>,
     pub leases: Leases,
+    /// What the site can do for a job.
+    pub features: Vec<Feature>,
     pub profiles: Vec<Profile>,
     pub probing: Probing,
     pub rules: Vec<SiteRule>,

@@ -3,7 +3,7 @@
 use intertie_protocol::{Contract, Hash, Progress, Receipt, Received, Refusal, Signed, Time, Want, Wish};
 
 use super::timers::Timer;
-use super::{Entry, Output, Site};
+use super::{Arrival, Binding, Entry, Output, Site};
 
 impl Site {
     /// At the consumer, with a receipt that has been checked.
@@ -35,8 +35,13 @@ impl Site {
         let entry @ Entry { contract, upstream, .. } = self.ledger.entry(id);
         let Some(receipt) = contract.receipt.as_ref().filter(|_| !self.is_frozen(entry)) else { return };
         let is_settled = |upstream| self.ledger.get(upstream).is_none_or(|live| !live.entry.is_live());
-        if receipt.outcome.files().next().is_none() || entry.is_doubted && upstream.is_some_and(is_settled) {
-            return self.countersign(id, Ok(()));
+        // A job that has printed nothing still leaves an empty slurm-ID.out, and one at home may have last words.
+        let personal = self.jobs.get(&contract.proposal.job).and_then(|job| job.request.personal.as_ref());
+        let touches_folder = personal.is_some_and(|one| one.is_delivered || one.binding != Binding::Portable);
+        let has_files =
+            receipt.outcome.files().next().is_some() || touches_folder && receipt.outcome.started.is_some();
+        if !has_files || entry.is_doubted && upstream.is_some_and(is_settled) {
+            return self.countersign(id, Ok(Arrival::default()));
         }
         // A site in between has the host keep the files until home has countersigned.
         if upstream.is_none() {
@@ -46,7 +51,7 @@ impl Site {
         self.watch_consumed(id);
     }
 
-    pub(super) fn countersign(&mut self, id: Hash, files: Result<(), String>) {
+    pub(super) fn countersign(&mut self, id: Hash, files: Result<Arrival, String>) {
         let contract = self.ledger.get(id).map(|live| &live.entry.contract);
         if let Some(Contract { receipt: Some(receipt), received: None, .. }) = contract {
             self.file_countersignature(id, self.identity.key.sign(Received { receipt: receipt.id() }), files);
@@ -59,7 +64,7 @@ impl Site {
         &mut self,
         id: Hash,
         received: Signed<Received>,
-        files: Result<(), String>,
+        files: Result<Arrival, String>,
     ) {
         let contract = self.ledger.entry(id).contract.clone();
         self.timers.set(Timer::Consumed(id), Time::NEVER);
@@ -92,7 +97,7 @@ impl Site {
         self.enter_settled(&contract);
         let downstream = contract.onward.first().map(|leg| leg.proposal.id());
         let is_free = |id: &Hash| self.ledger.get(*id).is_some_and(|live| !self.is_frozen(&live.entry));
-        downstream.filter(is_free).into_iter().for_each(|id| self.countersign(id, Ok(())));
+        downstream.filter(is_free).into_iter().for_each(|id| self.countersign(id, Ok(Arrival::default())));
         if launched {
             self.emit(Output::Purge(id));
         }

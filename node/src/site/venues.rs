@@ -124,7 +124,8 @@ impl Site {
     }
 
     fn most_nodes(&self, request: &Request, pool: &Pool, host: SiteId) -> u32 {
-        let needs_account = request.reserve().is_none() && (host != self.me || request.confined);
+        let needs_account = request.reserve().is_none()
+            && (host != self.me || request.confined && !self.has_own_account(request));
         let spans = pool.queue.is_none_or(|queue| queue.spans && (queue.spans_confined || !needs_account));
         if spans { pool.nodes } else { 1 }
     }
@@ -244,7 +245,8 @@ impl Site {
             if model.shape.nodes > most_nodes {
                 intertie_policy::check_confinement(&pool, model.shape)?;
             }
-            if whole.host() == self.me && request.confined {
+            self.check_features(request, (whole.provider, whole.host()), &pool, model.shape)?;
+            if whole.host() == self.me && request.confined && request.binding() == super::Binding::Portable {
                 self.check_sandbox(&pool)?;
             }
             let term = (whole.not_before, whole.not_before + whole.duration);

@@ -30,6 +30,9 @@ impl Site {
     }
 
     pub(super) fn enqueue(&mut self, id: JobId, prospects: Prospects, not_before: Time) {
+        if self.defer(id) {
+            return;
+        }
         let (job, size, hopeless) = (&self.jobs[&id], prospects.size(), prospects.is_hopeless());
         let (vo, account) = (job.request.vo, (job.request.vo, job.request.group.clone()));
         // Behind its group's parked jobs, so that small ones do not starve a large one of its quota.
@@ -64,6 +67,9 @@ impl Site {
     fn line_up(&mut self, id: JobId, waiting: Waiting, not_before: Time) {
         if waiting.parked {
             self.timers.no_later_than(Timer::Gates, self.now + GATE_EVERY);
+        } else if self.skips_the_plan(&self.jobs[&id], &waiting.home) {
+            self.batch.due.insert((waiting.order, id), not_before);
+            self.consider_handover(not_before.max(self.now));
         } else if !waiting.home.is_empty() {
             let need =
                 Need { fits: waiting.home.clone(), duration: self.jobs[&id].request.duration, not_before };
@@ -79,11 +85,13 @@ impl Site {
         self.walk_away(id);
         let waiting = self.queue.remove(id)?;
         self.planner.remove(Holder::Job(waiting.order, id));
+        self.batch.due.remove(&(waiting.order, id));
         self.adverts.stale |= !waiting.parked;
         Some(waiting)
     }
 
     pub(super) fn dequeue(&mut self, id: JobId) {
+        self.queue.deferred.remove(&id);
         if let Some(Waiting { account: (vo, _), parked, .. }) = self.step_out(id) {
             self.queue.gates.extend(parked.then_some(vo));
             self.report_soon(vo);
@@ -214,6 +222,9 @@ impl Site {
     }
 
     pub(super) fn review_job(&mut self, id: JobId) {
+        if self.queue.deferred.contains(&id) {
+            return self.review_deferred(id);
+        }
         let Some(waiting) = self.queue.waiting.get(&id) else { return };
         let job = &self.jobs[&id];
         let wait_until =

@@ -15,7 +15,7 @@ impl Site {
             return self.review_dry_run(id);
         }
         match self.jobs.get(&id).map(|job| job.state) {
-            Some(JobState::Waiting) => self.review_waiting_whole(id),
+            Some(JobState::Waiting) if !self.queue.deferred.contains(&id) => self.review_waiting_whole(id),
             Some(JobState::Placed) => self.review_placed_whole(id),
             _ => {}
         }

@@ -12,6 +12,9 @@ fn job(number: u8, rng: &mut fastrand::Rng) -> Job {
     id[..usize::from(number % 7)].fill(7);
     let size = [10, 10, 3000, 9000, 60_000][rng.usize(..5)];
     Job {
+        is_held: false,
+        batch_id: None,
+        last_words: String::new(),
         id: JobId(id),
         order: u64::from(number / 2),
         submitted: Time(0),

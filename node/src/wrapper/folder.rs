@@ -51,6 +51,7 @@ pub(crate) fn name_of(part: Part) -> &'static str {
         Part::Stdout => "stdout",
         Part::Stderr => "stderr",
         Part::Outputs => "outputs.tar",
+        Part::Stdin => "stdin",
     }
 }
 

@@ -54,6 +54,7 @@ pub(crate) fn task() -> Task {
         outputs: vec!["out/result.txt".into()],
         parts: vec![intertie_protocol::Ranks { count: 8, cpus: 2, nodes: 3 }],
         is_virtual: true,
+        extras: vec![],
     }
 }
 
@@ -83,6 +84,7 @@ pub(crate) fn card() -> Card {
         pools: vec![main, own],
         input_limit: 1 << 30,
         output_limit: 1 << 31,
+        features: vec![],
     }
 }
 

@@ -258,8 +258,34 @@ fn small_enums() -> Vec<Vector> {
     vectors
 }
 
+/// What version 0.2.0 has added.
+fn features() -> Vec<Vector> {
+    let card = NORTH.key().sign(Card { features: Feature::names(Feature::ALL), ..sample::card() });
+    let (path, home) = ("/home/ada/run".into(), Some("/home/ada".into()));
+    let extras = vec![
+        Extra::Folder(SubmitFolder { path, home, is_named: true, umask: 0o27 }),
+        Extra::Links,
+        Extra::Patterns,
+        Extra::Stdin,
+        Extra::Signal(Warning { signal: 10, before: Span::seconds(90), is_for_script: true }),
+        Extra::Variable(b"WHO".into(), b"Jos\xe9".into()),
+    ];
+    let task = Some(Arc::new(sample::task()));
+    let want = Want { contract: Hash([0x6a; 32]), permit: None, task, wish: Wish::Run, received: None };
+    let beyond = vec![(SOUTH.id(), Feature::names([Feature::Stdin]))];
+    let mut vectors = vec![
+        Vector { name: "intertie/card/2".into(), ..document(card.clone()) },
+        value("Hash.task/2", Task { extras: extras.clone(), ..sample::task() }.hash()),
+        variant(Message::Features(Features { card, revision: 4, beyond })),
+        variant(Message::WantWith(want, extras.clone())),
+        variant(Part::Stdin),
+    ];
+    vectors.extend(extras.into_iter().map(variant));
+    vectors
+}
+
 pub(crate) fn all() -> Vec<Vector> {
-    [documents(), wire(), small_enums()].into_iter().flatten().collect()
+    [documents(), wire(), small_enums(), features()].into_iter().flatten().collect()
 }
 
 fn lines() -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -307,6 +333,7 @@ fn every_variant_has_a_vector() {
         "Grade.",
         "Mode.",
         "Change.",
+        "Extra.",
     ] {
         let vectors: Vec<_> = all().into_iter().filter(|vector| vector.name.starts_with(kind)).collect();
         let error = (vectors[0].decode)(&u32::MAX.to_le_bytes()).unwrap_err().to_string();

@@ -3,7 +3,9 @@
 use fastrand::Rng;
 use intertie::site::{Invite, Policy, Request, Submission};
 use intertie_policy::{Demand, Traits};
-use intertie_protocol::{Amount, Blob, Change, Guests, Hash, Name, Pool, Protection, Queue, Span, VoId};
+use intertie_protocol::{
+    Amount, Blob, Change, Feature, Guests, Hash, Name, Pool, Protection, Queue, Span, VoId,
+};
 
 use super::appointments::{self, Use};
 use super::dealings::Move;
@@ -90,6 +92,7 @@ impl Dice {
             addresses: vec![],
             unsafe_pools: Default::default(),
             leases: Default::default(),
+            features: Feature::ALL.into(),
             hosts: Default::default(),
             probing: Default::default(),
             profiles: vec![appointments::profile()],

@@ -75,7 +75,7 @@ impl<O: Observer> World<O> {
         let event = if part == Part::Inputs {
             Event::Staged(contract, result)
         } else {
-            Event::Collected(contract, result)
+            Event::Collected(contract, result.map(|()| Default::default()))
         };
         self.event(site, event);
     }

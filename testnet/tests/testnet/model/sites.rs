@@ -235,7 +235,7 @@ impl Sites {
             Input::Staged(contract) => handle(Event::Staged(contract, Ok(()))),
             Input::Started(contract, at) => handle(Event::Started(contract, at)),
             Input::Ended(contract, exit) => handle(Event::Ended(contract, exit.outcome())),
-            Input::Collected(contract) => handle(Event::Collected(contract, Ok(()))),
+            Input::Collected(contract) => handle(Event::Collected(contract, Ok(Default::default()))),
             Input::Invite(other) => {
                 let mut invite = Invite::simple(Amount::UNLIMITED, Amount::UNLIMITED, [other as u8; 16]);
                 (invite.give.transit, invite.take.transit) = (true, true);
