@@ -23,6 +23,7 @@ mod process;
 pub(crate) mod removal;
 mod run;
 mod sandbox;
+mod scontrol;
 mod srun;
 mod syscalls;
 pub(crate) mod tree;
@@ -46,6 +47,9 @@ pub(crate) const WRAPPER: &str = "intertie-wrapper";
 pub(crate) const PROBE: &str = "intertie-probe";
 /// A batch system cannot choose the program's name, so this is its argument. The order is in the current folder.
 pub(crate) const IN_BATCH: &str = "--wrap-batch-job";
+
+/// The commands of Slurm that this binary stands in for.
+const STAND_INS: [&str; 2] = ["srun", "scontrol"];
 
 /// What to run, and within which bounds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,13 +122,16 @@ pub(crate) enum Starter {
     Condor,
 }
 
-/// Acts as the wrapper, the probe or `srun` if this process was started as one. It forks, so `main` must
+/// Acts as the wrapper, the probe or a stand-in if this process was started as one. It forks, so `main` must
 /// call it before any thread exists.
 pub fn main() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
     let program = arguments.next()?;
     if Path::new(&program).ends_with("srun") {
         return Some(srun::main(arguments.collect()));
+    }
+    if Path::new(&program).ends_with("scontrol") {
+        return Some(scontrol::main(arguments.collect()));
     }
     let first = arguments.next()?.into_string().ok()?;
     let (result, mut complaints): (_, Box<dyn Write>) = match program.to_str()? {

@@ -167,7 +167,9 @@ impl Wrapper<'_> {
         }
         let tools = scratch.join("bin");
         fs::create_dir(&tools)?;
-        std::os::unix::fs::symlink(format!("/proc/{}/exe", std::process::id()), tools.join("srun"))?;
+        for name in super::STAND_INS {
+            std::os::unix::fs::symlink(format!("/proc/{}/exe", std::process::id()), tools.join(name))?;
+        }
         Ok(Some(tools))
     }
 }

@@ -20,7 +20,7 @@ pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
 
 pub(super) const SCRATCH: &str = "/scratch";
-/// Holds the stand-in for `srun`.
+/// Holds the stand-ins for `srun` and `scontrol`.
 pub(super) const TOOLS: &str = "/run/intertie";
 
 const SYSTEM: [&str; 10] = [
@@ -130,8 +130,9 @@ impl View {
         files.iter().for_each(|(source, place)| view.bind(source, place, READ_ONLY));
         // After an upgrade the name is the new binary's, which serves as well.
         let program = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
-        let real = Path::new("/usr/bin/srun");
-        for place in [Path::new(TOOLS).join("srun")].into_iter().chain(real.is_file().then(|| real.into())) {
+        let real = super::STAND_INS.map(|name| Path::new("/usr/bin").join(name));
+        let own = super::STAND_INS.map(|name| Path::new(TOOLS).join(name));
+        for place in own.into_iter().chain(real.into_iter().filter(|real| real.is_file())) {
             Path::new(&program).exists().then(|| view.bind(&program, place, READ_ONLY));
         }
         Ok(view)

@@ -38,6 +38,7 @@ mod settlement;
 mod sharing;
 mod slurm;
 mod split;
+mod steps;
 mod tokens;
 mod wire;
 
