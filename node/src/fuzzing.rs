@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::{invitation_from_text, invitation_view};
-use crate::jobfile::{Circumstances, JobFile};
+use crate::jobfile::{Circumstances, JobFile, Way};
 use crate::{export, ganglia};
 
 /// A frame of a stream, or a gossiped list of cards.
@@ -85,7 +85,10 @@ pub fn job_file(bytes: &[u8]) {
     let circumstances = Circumstances::default();
     let Ok(file) = JobFile::parse(Path::new("job"), bytes, "user".into(), circumstances) else { return };
     for index in (0..file.count()).take(2).chain((2..file.count()).next_back()) {
-        assert!(file.job(index).ok().is_none_or(|job| !job.parts.is_empty()), "a job has no part");
+        assert!(
+            file.job(index, Way::Portable).ok().is_none_or(|job| !job.parts.is_empty()),
+            "a job has no part"
+        );
     }
 }
 

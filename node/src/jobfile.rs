@@ -6,21 +6,38 @@ mod jsdl;
 pub(crate) mod options;
 pub(crate) mod pattern;
 mod sbatch;
+mod text;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use intertie_protocol::{Name, Span};
 
+pub(crate) use self::sbatch::Script;
+pub(crate) use self::sbatch::export::Export;
+pub(crate) use self::sbatch::series::{Series, Streams};
+pub(crate) use self::sbatch::signal::Warning;
 use crate::api::part::Part;
 use crate::site::Delivery;
 
 /// In one array or sweep.
 pub(crate) const MOST_JOBS: u64 = 250_000;
 const LARGEST: u64 = 4 << 20;
+
+/// How a job is going to run, which decides what can be honoured of an sbatch script.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Way {
+    /// The script is handed to the home site's own `sbatch`, as its user.
+    HomeSlurm,
+    /// The job runs as its user at a home site that has no Slurm.
+    HomeOther,
+    /// The job runs in a sandbox, at home or at a partner.
+    Portable,
+}
 
 /// One job of a file.
 #[derive(Clone, Debug, Default)]
@@ -58,10 +75,12 @@ pub(crate) enum Input {
 /// What the command line adds to a file.
 #[derive(Default)]
 pub(crate) struct Circumstances {
-    pub(crate) nodes: Option<u32>,
+    /// The sbatch options on the command line. They override the variables and the script.
+    pub(crate) options: Vec<options::Given>,
+    /// The submitter's environment.
+    pub(crate) variables: Vec<(OsString, OsString)>,
+    /// The GPUs in all. Unlike sbatch's `--gpus`, this replaces every count of GPUs in the script.
     pub(crate) gpus: Option<u64>,
-    pub(crate) array: Option<String>,
-    pub(crate) name: Option<String>,
     /// Stands for Slurm's job id. An array's jobs count up from it.
     pub(crate) number: u32,
 }
@@ -79,7 +98,7 @@ fn fault<T>(line: usize, cause: impl Into<String>) -> Result<T, Fault> {
 
 /// Enough of what a user wrote to recognise it.
 fn quoted(text: &str) -> String {
-    format!("{:?}", &text[..text.floor_char_boundary(80)])
+    format!("{:?}", text::readable(&text[..text.floor_char_boundary(80)]))
 }
 
 /// A feature of Slurm's as a pool's attribute.
@@ -99,7 +118,7 @@ pub(crate) struct JobFile {
 }
 
 enum Content {
-    Script(Box<sbatch::Script>),
+    Script(Box<Script>),
     Jsdl(Box<jsdl::Definition>),
 }
 
@@ -108,35 +127,52 @@ impl JobFile {
         let (mut bytes, name) = (Vec::new(), path.display().to_string());
         let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
         read.with_context(|| format!("cannot read the job file {name} (a command goes after `--`)"))?;
-        ensure!(bytes.len() as u64 <= LARGEST, "{name} is larger than 4M; send data with --input");
         Self::parse(path, &bytes, crate::backend::User::own().name, circumstances)
     }
 
-    /// `path` only names the file, and `user` is who submits it.
+    /// `path` only names the file and its job, and `user` is who submits it.
     pub(crate) fn parse(
         path: &Path,
         bytes: &[u8],
         user: String,
         circumstances: Circumstances,
     ) -> Result<Self> {
-        let name = path.display().to_string();
-        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
-        let content = if text.trim_start().starts_with('<') {
-            ensure!(circumstances.array.is_none(), "--array is for sbatch scripts; JSDL has sweeps");
-            jsdl::Definition::read(&name, &text).map(|definition| Content::Jsdl(definition.into()))
+        let (name, text) = (path.display().to_string(), text::decode(bytes));
+        ensure!(bytes.len() as u64 <= LARGEST, "{name} is larger than 4M; send data with --input");
+        let content = if is_jsdl(&text) {
+            // The caller applies these two to a JSDL job itself, and any other option would be lost.
+            let mut names = circumstances.options.iter().map(|option| option.name.as_str());
+            match names.find(|name| !["nodes", "job-name"].contains(name)) {
+                Some("array") => bail!("--array is for sbatch scripts; JSDL has sweeps"),
+                Some(other) => bail!("--{other} is for sbatch scripts and commands, and {name} is JSDL"),
+                None => {}
+            }
+            let definition = jsdl::Definition::read(&name, &text::readable(&text));
+            Content::Jsdl(
+                definition.map_err(|Fault { line, cause }| anyhow!("{name}:{line}: {cause}"))?.into(),
+            )
         } else {
             // A script that Linux could run as it is stays as it is: a carriage return in its body may be meant.
             let first = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
-            let runnable = if first.starts_with(b"#!") && !first.contains(&b'\r') {
-                bytes
-            } else {
-                text.trim_start().as_bytes()
-            };
-            sbatch::Script::read(path, &text, runnable, user, circumstances)
-                .map(|script| Content::Script(script.into()))
+            let is_runnable = first.starts_with(b"#!") && !first.contains(&b'\r');
+            let runnable = if is_runnable { bytes.into() } else { text::encode(text.trim_start()).into() };
+            Content::Script(Script::read(path, &text, runnable, user, &circumstances)?.into())
         };
-        let content = content.map_err(|Fault { line, cause }| anyhow::anyhow!("{name}:{line}: {cause}"))?;
         Ok(Self { path: name, content })
+    }
+
+    /// A plain command that sbatch's options describe. The caller adds its words to each job's `command`.
+    pub(crate) fn of_command(circumstances: Circumstances) -> Result<Self> {
+        let script = Script::of_command(crate::backend::User::own().name, &circumstances)?;
+        Ok(Self { path: String::new(), content: Content::Script(script.into()) })
+    }
+
+    /// What sbatch's options say beyond the size of a job. A JSDL document has none.
+    pub(crate) fn script(&self) -> Option<&Script> {
+        match &self.content {
+            Content::Script(script) => Some(script),
+            Content::Jsdl(_) => None,
+        }
     }
 
     pub(crate) fn is_script(&self) -> bool {
@@ -151,14 +187,25 @@ impl JobFile {
     }
 
     /// Each is made when it is asked for.
-    pub(crate) fn job(&self, index: usize) -> Result<Described> {
+    pub(crate) fn job(&self, index: usize, way: Way) -> Result<Described> {
         match &self.content {
-            Content::Script(script) => Ok(script.job(index)),
+            Content::Script(script) => script.job(index, way),
             Content::Jsdl(definition) => definition
                 .job(index)
-                .map_err(|Fault { line, cause }| anyhow::anyhow!("{}:{line}: {cause}", self.path)),
+                .map_err(|Fault { line, cause }| anyhow!("{}:{line}: {cause}", self.path)),
         }
     }
+}
+
+fn is_jsdl(text: &str) -> bool {
+    text.trim_start().starts_with('<')
+}
+
+/// The words of each `#INTERTIE` line of a script, with the number of the line. An error begins with "line N: ".
+pub(crate) fn intertie_lines(bytes: &[u8]) -> Result<Vec<(usize, Vec<String>)>> {
+    let text = text::decode(bytes);
+    let lines = if is_jsdl(&text) { Ok(vec![]) } else { text::intertie_lines(&text) };
+    lines.map_err(|Fault { line, cause }| anyhow!("line {line}: {cause}"))
 }
 
 /// Adds to a condition on the pool.

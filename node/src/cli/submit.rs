@@ -17,7 +17,8 @@ use super::follow::{attend, copy_further_parts};
 use super::screen::{Relay, Screen, or_dash, short, table, tell};
 use crate::api::part::{Model, Part};
 use crate::api::types::{JobView, MOST_IN_BATCH, NewJob, Status, Submitted, Uploaded};
-use crate::jobfile::{Circumstances, Described, Input, JobFile};
+use crate::jobfile::options::Given;
+use crate::jobfile::{Circumstances, Described, Input, JobFile, Way};
 
 const LARGEST_LISTING: usize = 256 << 20;
 
@@ -73,11 +74,14 @@ impl Submit {
         let key = self.asked.key.clone().unwrap_or_else(|| hex::encode(crate::folder::random::<16>()));
         let [a, b, c, ..] = Hash::of(key.as_bytes()).0;
         let number = u32::from_be_bytes([1, a, b, c]);
+        let nodes = self.asked.nodes.map(|nodes| nodes.to_string());
+        let options = [("nodes", nodes), ("array", self.array), ("job-name", self.asked.name.clone())];
+        let options =
+            options.into_iter().filter_map(|(name, value)| Some(Given { name: name.into(), value: value? }));
         let given = Circumstances {
-            nodes: self.asked.nodes,
+            options: options.collect(),
+            variables: std::env::vars_os().collect(),
             gpus: self.asked.gpus,
-            array: self.array,
-            name: self.asked.name.clone(),
             number,
         };
         let file = self.file.map(|path| JobFile::read(&path, given)).transpose()?;
@@ -121,7 +125,10 @@ fn warn<'a>(warnings: impl Iterator<Item = &'a Arc<str>>, told: &mut BTreeSet<Ar
 impl Jobs {
     fn all(&self) -> impl Iterator<Item = Result<Described>> {
         (0..self.file.as_ref().map_or(1, JobFile::count)).map(|index| {
-            let mut job = self.file.as_ref().map_or(Ok(plain_command(vec![])), |file| file.job(index))?;
+            let mut job = self
+                .file
+                .as_ref()
+                .map_or(Ok(plain_command(vec![])), |file| file.job(index, Way::Portable))?;
             job.command.extend(self.words.iter().cloned());
             self.asked.apply(job)
         })

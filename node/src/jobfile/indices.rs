@@ -33,3 +33,14 @@ pub(crate) fn read(list: &str) -> Result<Vec<u32>, String> {
     all.dedup();
     Ok(all)
 }
+
+/// Reads the value of `--array`, and says whether it limits how many tasks run at once.
+/// Slurm allows such a limit after any item of the list, and not only at its end.
+pub(crate) fn array(value: &str) -> Result<(Vec<u32>, bool), String> {
+    let items = value.split(',').filter(|item| !item.is_empty());
+    let items: Vec<_> = items.map(|item| item.split('%').next().unwrap_or(item)).collect();
+    if let Some(item) = items.iter().find(|item| item.contains(':') && !item.contains('-')) {
+        return Err(format!("{} has a step but no range: write it like 0-15:4", quoted(item)));
+    }
+    Ok((read(&items.join(","))?, value.contains('%')))
+}

@@ -14,12 +14,16 @@ pub(crate) fn expand(pattern: &str, rank: u32, variable: &dyn Fn(&str) -> Option
             Some(b'%') => Some("%".into()),
             Some(b'A') => variable("SLURM_ARRAY_JOB_ID").or_else(|| variable("SLURM_JOB_ID")).map(padded),
             Some(b'a') => variable("SLURM_ARRAY_TASK_ID").or(Some("4294967294".into())).map(padded),
-            Some(b'j') => variable("SLURM_JOB_ID").map(padded),
+            Some(b'b') => {
+                let index = variable("SLURM_ARRAY_TASK_ID").and_then(|index| index.parse().ok());
+                Some(padded((index.unwrap_or(u32::MAX - 1) % 10).to_string()))
+            }
+            Some(b'j' | b'S') => variable("SLURM_JOB_ID").map(padded),
             Some(b'J') => variable("SLURM_JOB_ID").map(|job| {
                 padded(job) + &variable("SLURM_STEP_ID").map_or(String::new(), |step| format!(".{step}"))
             }),
             Some(b't') => Some(padded(rank.to_string())),
-            Some(b'n') => Some(padded("0".into())),
+            Some(b'n' | b'r') => Some(padded("0".into())),
             Some(b'N') => Some("localhost".into()),
             Some(b's') => variable("SLURM_STEP_ID").or(Some("batch".into())),
             Some(b'u') => variable("SLURM_JOB_USER"),

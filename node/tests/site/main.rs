@@ -9,6 +9,7 @@ mod condor;
 mod crashes;
 mod damage;
 mod dashboard;
+mod directives;
 mod discovery;
 mod disks;
 mod doctor;

@@ -1,116 +1,113 @@
-//! The `#SBATCH` lines of a script, found and split as `sbatch` does.
-
-use std::collections::BTreeMap;
-use std::fmt::Display;
+//! The `#SBATCH` lines of a script, found and read as `sbatch` does.
 
 use intertie_protocol::Task;
 
-use crate::jobfile::options::SBATCH;
-use crate::jobfile::{Fault, fault, quoted};
+use super::component::Component;
+use super::notes::{EVERY_WAY, Mistake, Notes, Place, WITHOUT_SLURM, mistake};
+use super::variables;
+use crate::jobfile::options::{Kind, SBATCH, is_option};
+use crate::jobfile::text::{self, Comment};
+use crate::jobfile::{Circumstances, Way, quoted};
 
-/// The options of one part of a job, each with its last value and the line of that.
+/// The words of all the directives of one part. A value may be on the line after its option.
 #[derive(Default)]
-pub(super) struct Component(BTreeMap<String, (usize, String)>);
-
-impl Component {
-    /// As a flag on the command line would.
-    pub(super) fn set(&mut self, name: &str, value: String) {
-        self.0.insert(name.into(), (1, value));
-    }
-
-    pub(super) fn all(&self) -> impl Iterator<Item = (&str, usize)> {
-        self.0.iter().map(|(name, (line, _))| (name.as_str(), *line))
-    }
-
-    pub(super) fn line(&self, name: &str) -> Option<usize> {
-        self.0.get(name).map(|(line, _)| *line)
-    }
-
-    pub(super) fn text(&self, name: &str) -> Option<String> {
-        self.0.get(name).map(|(_, value)| value.clone())
-    }
-
-    pub(super) fn value<T, E: Display>(
-        &self,
-        name: &str,
-        read: impl FnOnce(&str) -> Result<T, E>,
-    ) -> Result<Option<T>, Fault> {
-        self.0
-            .get(name)
-            .map(|(line, value)| read(value).or_else(|cause| fault(*line, format!("--{name}: {cause}"))))
-            .transpose()
-    }
+struct Words {
+    words: Vec<String>,
+    lines: Vec<usize>,
 }
 
-type Warnings = Vec<(usize, String)>;
-
-pub(super) fn read(text: &str) -> Result<(Vec<Component>, Warnings), Fault> {
-    let (mut components, mut warnings, mut has_begun) = (vec![Component::default()], Vec::new(), false);
-    for (number, line) in (1..).zip(text.lines()) {
-        let bare = line.trim_start();
-        has_begun |= !bare.is_empty() && !bare.starts_with('#');
-        let Some(directive) = line.strip_prefix("#SBATCH").filter(|_| !has_begun) else {
-            let resembles =
-                |mark: &str| bare.get(..mark.len()).is_some_and(|start| start.eq_ignore_ascii_case(mark));
-            let why = match has_begun {
-                true if resembles("#SBATCH ") => {
-                    "this directive is ignored, as by sbatch: it comes after the first command"
-                }
-                false if resembles("#SBATCH") => {
-                    "this directive is ignored, as by sbatch: write #SBATCH in capitals at the start of the line"
-                }
-                false if resembles("#PBS ") || resembles("#BSUB ") || resembles("#SLURM ") => {
-                    "this directive is ignored: only #SBATCH is read"
-                }
-                _ => continue,
-            };
-            warnings.push((number, why.into()));
+/// Gives at least one part. The variables and the command line apply to every part, as they do in sbatch.
+pub(super) fn read(text: &str, given: &Circumstances, notes: &mut Notes) -> Result<Vec<Component>, Mistake> {
+    let (comments, mut parts) = (text::comments(text), vec![Words::default()]);
+    for comment in &comments {
+        let place = Place::Line(comment.number);
+        // Slurm still reads the mark that its first versions used.
+        let directive = ["#SBATCH", "#SLURM"].into_iter().find_map(|mark| comment.text.strip_prefix(mark));
+        let Some(directive) = directive.filter(|_| comment.is_in_header) else {
+            note_misplaced(comment, notes);
             continue;
         };
-        let words = split(directive).or_else(|cause| fault(number, cause))?;
-        let mut rest = &words[..];
-        while !rest.is_empty() {
-            let (given, more) = SBATCH.read(rest).or_else(|cause| fault(number, cause))?;
-            // Nothing says whether an unknown option takes a value.
-            let may_be_value =
-                given.last().is_some_and(|last| last.name.starts_with('-') && last.value.is_empty());
-            let last = components.len() - 1;
-            components[last].0.extend(given.into_iter().map(|option| (option.name, (number, option.value))));
-            match more.first().map(|word| word.to_ascii_lowercase()).as_deref() {
-                Some("hetjob" | "packjob") if components.len() == Task::MOST_PARTS => {
-                    return fault(number, "a job has at most 128 parts");
-                }
-                Some("hetjob" | "packjob") => components.push(Component::default()),
-                Some(_) if !may_be_value => {
-                    return fault(
-                        number,
-                        format!(
-                            "{} is no option; quote a value with spaces, and begin a comment with #",
-                            quoted(&more[0])
-                        ),
-                    );
-                }
-                _ => {}
+        let mut words = text::split(directive).or_else(|cause| mistake(place, cause))?;
+        if words
+            .first()
+            .is_some_and(|word| ["hetjob", "packjob"].contains(&word.to_ascii_lowercase().as_str()))
+        {
+            if parts.len() == Task::MOST_PARTS {
+                return mistake(place, "a job has at most 128 parts");
             }
-            rest = more.get(1..).unwrap_or_default();
+            words.remove(0);
+            parts.push(Words::default());
+        }
+        let last = parts.len() - 1;
+        parts[last].lines.extend(words.iter().map(|_| comment.number));
+        parts[last].words.extend(words);
+    }
+    let mut components = parts.iter().map(options).collect::<Result<Vec<_>, _>>()?;
+    for component in &mut components {
+        variables::apply(&given.variables, component);
+        for option in &given.options {
+            component.set(&option.name, &option.value, Place::CommandLine);
         }
     }
-    Ok((components, warnings))
+    for comment in &comments {
+        note_foreign(comment, components[0].has("ignore-pbs"), notes);
+    }
+    Ok(components)
 }
 
-/// Quotes and backslashes work as in a shell, but `#` begins a comment even within a word.
-fn split(line: &str) -> Result<Vec<String>, &'static str> {
-    let (mut words, mut word, mut quote, mut characters) = (Vec::new(), None::<String>, None, line.chars());
-    while let Some(c) = characters.next() {
-        match (c, quote) {
-            ('\\', _) => word.get_or_insert_default().extend(characters.next()),
-            ('"' | '\'', None) => (quote, _) = (Some(c), word.get_or_insert_default()),
-            (_, Some(open)) if c == open => quote = None,
-            ('#', None) => break,
-            (_, None) if c.is_whitespace() => words.extend(word.take()),
-            _ => word.get_or_insert_default().push(c),
+fn options(part: &Words) -> Result<Component, Mistake> {
+    let (mut component, mut rest, mut may_be_value) = (Component::default(), &part.words[..], false);
+    let flags: Vec<_> =
+        SBATCH.entries().filter(|entry| entry.kind == Kind::Flag).map(|entry| entry.name).collect();
+    while let Some(word) = rest.split_off_first() {
+        let place = Place::Line(part.lines[part.words.len() - rest.len() - 1]);
+        if !is_option(word) || word == "--" {
+            // Nothing says whether an unknown option takes a value.
+            if std::mem::take(&mut may_be_value) || (word == "--" && rest.is_empty()) {
+                continue;
+            }
+            let advice = "quote a value with spaces, and begin a comment with #";
+            return mistake(place, format!("{} is no option; {advice}", quoted(word)));
+        }
+        for option in SBATCH.read_word(word, &mut rest).or_else(|cause| mistake(place, cause))? {
+            if word.starts_with("--") && word.contains('=') && flags.contains(&option.name.as_str()) {
+                return mistake(place, format!("--{} takes no value", option.name));
+            }
+            may_be_value = option.name.starts_with('-') && !word.contains('=');
+            component.set(&option.name, &option.value, place);
         }
     }
-    words.extend(word);
-    if quote.is_some() { Err("a quote is not closed") } else { Ok(words) }
+    Ok(component)
+}
+
+/// sbatch passes over these lines in silence, so the job is the same, but its author may expect otherwise.
+fn note_misplaced(comment: &Comment, notes: &mut Notes) {
+    if comment.resembling("#SBATCH").is_some() {
+        let why = match comment.is_in_header {
+            true => "write #SBATCH in capitals at the start of the line",
+            false => "it comes after the first command",
+        };
+        let text = format!("this directive is ignored, as by sbatch: {why}");
+        notes.warn(Some(Place::Line(comment.number)), EVERY_WAY, &text);
+    }
+}
+
+/// Slurm also acts on the directives of PBS and LSF, and on those for burst buffers.
+fn note_foreign(comment: &Comment, ignores_pbs: bool, notes: &mut Notes) {
+    let (place, mark) = (Some(Place::Line(comment.number)), comment.text.split_whitespace().next());
+    match mark.filter(|_| comment.is_in_header && comment.text.starts_with('#')) {
+        Some(mark @ ("#PBS" | "#BSUB")) if !ignores_pbs => {
+            let text = format!(
+                "only Slurm reads {mark} lines; write this one as #SBATCH, or add --ignore-pbs to skip them"
+            );
+            notes.refuse(place, WITHOUT_SLURM, &text);
+            let text =
+                format!("Slurm reads this {mark} line, but Intertie's listings and quotas do not count it");
+            notes.warn(place, &[Way::HomeSlurm], &text);
+        }
+        Some("#BB" | "#DW" | "#BB_LUA") => {
+            super::treatment::refuse(place, "this directive", "a burst buffer belongs to one cluster", notes);
+        }
+        _ => {}
+    }
 }

@@ -1,0 +1,66 @@
+//! How a script runs in a sandbox: its command, what is sent with it, and where its streams are delivered.
+
+use std::path::{self, Path};
+
+use super::Script;
+use super::component::Component;
+use super::notes::{Notes, WITHOUT_SLURM};
+use crate::jobfile::{Described, Input, Way, after, text};
+use crate::site::{Delivery, Origin};
+
+const SCRIPT: &str = ".intertie-script";
+const INPUT: &str = ".intertie-input";
+
+/// Refuses the paths that a job cannot be given.
+pub(super) fn check_paths(given: &Component, notes: &mut Notes) {
+    for name in ["chdir", "input", "output", "error"] {
+        if !given.text(name).is_none_or(text::is_utf8) {
+            notes.refuse(
+                given.place(name),
+                WITHOUT_SLURM,
+                &format!("--{name} names a path that is not UTF-8; rename it"),
+            );
+        }
+    }
+    let leads_out = |part| !matches!(part, path::Component::Normal(_) | path::Component::CurDir);
+    if given.text("chdir").is_some_and(|folder| Path::new(folder).components().any(leads_out)) {
+        let text = "--chdir of a portable job must be a relative path without `..`; submit from that folder, or use --home";
+        notes.refuse(given.place("chdir"), &[Way::Portable], text);
+    }
+}
+
+pub(super) fn complete(script: &Script, position: usize, job: &mut Described) {
+    let is_command = script.text.is_empty();
+    if !is_command {
+        job.command = vec![format!("./{SCRIPT}")];
+        job.inputs.push(Input::Script { name: SCRIPT.into(), text: script.text.clone() });
+    }
+    if let Some(folder) = &script.chdir {
+        // The script stays in the top folder, so its path is made absolute before the job leaves that.
+        let anchor = if is_command {
+            ""
+        } else {
+            "folder=$1 script=$PWD/$2; shift 2; set -- \"$folder\" \"$script\" \"$@\"; "
+        };
+        job.command =
+            after(&format!("{anchor}cd \"./$1\"; "), vec![folder.clone()], std::mem::take(&mut job.command));
+    }
+    let within = |name: String| match &script.chdir {
+        Some(folder) => Path::new(folder).join(name).display().to_string(),
+        None => name,
+    };
+    let [input, output, error] = script.streams.named(&script.series, position).map(|name| name.map(within));
+    if let Some(source) = input.filter(|path| path != "/dev/null") {
+        job.command = after("exec <\"$1\"; ", vec![INPUT.into()], std::mem::take(&mut job.command));
+        job.inputs.push(Input::File { name: INPUT.into(), source: source.into(), is_program: false });
+    }
+    let (error, append) = (error.or(output.clone()), script.streams.append);
+    let place = |name: &Option<String>| name.as_ref().map(|name| Path::new(".").join(name));
+    let is_shared = place(&error) == place(&output);
+    for (from, to, append) in [(Origin::Stdout, output, append), (Origin::Stderr, error, append || is_shared)]
+    {
+        if let Some(to) = to.filter(|to| to != "/dev/null") {
+            job.deliveries.push(Delivery { from, to, append, overwrite: true });
+        }
+    }
+}
