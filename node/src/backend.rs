@@ -6,6 +6,7 @@ mod follower;
 pub(crate) mod hostlist;
 mod leases;
 pub mod local;
+mod script;
 mod slurm;
 mod spool;
 mod system;
@@ -18,14 +19,25 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use intertie_policy::Load;
-use intertie_protocol::{Hash, Outcome, Part, SiteId, Time};
+use intertie_protocol::{Hash, Outcome, Part, SiteId, Span, Time};
 
 use self::batch::Batch;
+pub(crate) use self::script::last_id;
 pub(crate) use self::system::{Booking, Found, Placement, Territory};
 use self::system::{Manner, System};
 pub(crate) use self::tool::{Tools, User};
 use crate::config::Kind;
 use crate::wrapper::{Abilities, Order};
+
+/// The time that a wrapper gets to pack a job's files, after the job's own time to end.
+const PACKING: Span = Span::minutes(2);
+
+/// What a backend tells of a job before its end.
+pub(crate) enum Progress {
+    /// Slurm has given a user's own script this id.
+    Numbered(u32),
+    Started(Time),
+}
 
 /// The local backend also holds every finished job's files, and tries the sandbox.
 pub(crate) struct Backend {
@@ -134,9 +146,13 @@ impl Backend {
         contract: Hash,
         order: Order,
         placement: Placement,
-        started: impl FnOnce(Time) + Send,
+        tell: impl Fn(Progress) + Send + Sync,
     ) -> Outcome {
+        let started = |time| tell(Progress::Started(time));
         match &self.batch {
+            Some(batch) if placement.script_is_held.is_some() => {
+                script::follow(batch, contract, order, placement, &tell).await
+            }
             Some(batch) => follower::follow(batch, contract, order, placement, started).await,
             None => self.local.run(contract, order, started).await,
         }
@@ -148,6 +164,19 @@ impl Backend {
             Some(batch) => batch.stop(contract, even_if_started),
             None if even_if_started => self.local.stop(contract).await,
             None => self.local.withdraw(contract).await,
+        }
+    }
+
+    /// Holds a user's own script in Slurm's queue, or releases it.
+    pub(crate) fn hold(&self, contract: Hash, is_held: bool) {
+        self.batch.iter().for_each(|batch| batch.hold(contract, is_held));
+    }
+
+    /// The file to which a job's standard input is appended. It is not found until the job has its folder.
+    pub(crate) fn stdin(&self, contract: Hash) -> io::Result<File> {
+        match &self.batch {
+            Some(batch) => batch.spool.of(contract).stdin(),
+            None => File::options().create(true).append(true).open(self.file(contract, Part::Stdin)),
         }
     }
 

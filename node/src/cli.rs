@@ -5,39 +5,45 @@ mod asked;
 mod audit;
 mod availability;
 mod bearer;
-mod bundle;
 mod care;
 mod client;
 mod cluster;
 mod contract;
 mod dashboard;
-mod delivery;
 mod doctor;
 mod explain;
+mod fetch;
 mod follow;
 mod hosts;
 mod init;
+mod inputs;
 mod invitation;
 mod job;
+mod jobs;
 mod key;
 mod ledger;
+mod logs;
 pub mod manual;
 mod moment;
 mod network;
 mod policy;
 mod pools;
+mod progress;
 mod quota;
 mod remote;
 mod reservation;
 mod reserve;
+mod sbatch_flags;
 pub mod screen;
 mod status;
+mod stdin;
 mod submit;
 mod terms;
 mod token;
 mod usage;
 mod verify;
 mod vo;
+mod words;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -45,10 +51,11 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::client::Client;
 use self::screen::Screen;
+use self::words::Words;
 use crate::folder::Folder;
 
 /// Share compute with other sites under signed agreements
@@ -78,6 +85,8 @@ enum Command {
     Init(init::Init),
     /// Run the site's daemon in the foreground
     Serve,
+    /// As root, act as the site's users for a daemon that is not root
+    Deputy,
     /// Show the site, its pools, and which limits are enforced
     Status,
     /// Check the config, keys, ports, reachability, clock, sandbox, batch system and store, and say what to do
@@ -133,12 +142,8 @@ enum Command {
     /// Submit a command, an sbatch script or a JSDL document, and print each job's id
     Submit(submit::Submit),
     /// List this site's jobs, with the last 2,000 or so that have finished
-    Jobs {
-        /// Also all that have finished earlier, as --json does
-        #[arg(long)]
-        all: bool,
-    },
-    /// Look at, wait for or cancel a job
+    Jobs(jobs::Listing),
+    /// Look at, wait for, hold or cancel jobs
     #[command(subcommand)]
     Job(job::Command),
     /// Show when and where a reservation would fit, and its price; it holds nothing
@@ -205,9 +210,13 @@ pub(crate) fn definition() -> clap::Command {
     Arguments::command()
 }
 
+fn words(typed: Vec<std::ffi::OsString>) -> Words {
+    Words::separate(typed, &definition(), || submit::Submit::augment_args(clap::Command::new("submit")))
+}
+
 /// Of --dir and --url, a flag wins over the other's variable.
-fn parse() -> Result<Arguments, clap::Error> {
-    let matches = definition().try_get_matches()?;
+fn parse(words: &Words) -> Result<Arguments, clap::Error> {
+    let matches = definition().try_get_matches_from(&words.all)?;
     let is_typed = |name| matches.value_source(name) == Some(ValueSource::CommandLine);
     let mut arguments = Arguments::from_arg_matches(&matches)?;
     arguments.remote.url.take_if(|_| is_typed("dir") && !is_typed("url"));
@@ -222,12 +231,17 @@ fn parse() -> Result<Arguments, clap::Error> {
 }
 
 pub fn main() -> ExitCode {
-    let arguments = parse().unwrap_or_else(|error| error.exit());
+    let words = words(std::env::args_os().collect());
+    let arguments = parse(&words).unwrap_or_else(|error| error.exit());
     let screen = Screen { json: arguments.json };
-    run(arguments, screen).unwrap_or_else(|error| screen::fail(&error, screen))
+    run(arguments, &words, screen).unwrap_or_else(|error| screen::fail(&error, screen))
 }
 
-fn run(Arguments { dir, command, no_token, remote, .. }: Arguments, screen: Screen) -> Result<ExitCode> {
+fn run(
+    Arguments { dir, command, no_token, remote, .. }: Arguments,
+    words: &Words,
+    screen: Screen,
+) -> Result<ExitCode> {
     let is_own = matches!(command, Command::Init(_) | Command::Serve);
     let place = || dir.as_deref().map_or_else(|| Folder::usual(is_own), Folder::new);
     let folder = || {
@@ -245,7 +259,7 @@ fn run(Arguments { dir, command, no_token, remote, .. }: Arguments, screen: Scre
         | Command::Availability(_)
         | Command::Reserve(_)
         | Command::Reservation(_)
-        | Command::Jobs { .. }
+        | Command::Jobs(_)
         | Command::Job(_)
         | Command::Contract(_) => true,
         _ => false,
@@ -257,6 +271,7 @@ fn run(Arguments { dir, command, no_token, remote, .. }: Arguments, screen: Scre
     match command {
         Command::Init(init) => init.run(&folder()?, screen)?,
         Command::Serve => crate::daemon::serve(&folder()?)?,
+        Command::Deputy => crate::deputy::service::serve(&folder()?)?,
         Command::Status => status::status(&client()?, screen)?,
         Command::Doctor => return doctor::run(folder()?, screen),
         Command::Dashboard { local } => dashboard::link(&client()?, local, screen)?,
@@ -268,8 +283,10 @@ fn run(Arguments { dir, command, no_token, remote, .. }: Arguments, screen: Scre
         Command::Invite(invite) => invite.run(&client()?, screen)?,
         Command::Join(join) => join.run(client, screen)?,
         Command::Agreement(command) => command.run(&client()?, screen)?,
-        Command::Submit(submit) | Command::Run(submit) if submit.parse_only => submit.read()?.show(screen)?,
-        Command::Submit(submit) => submit.read()?.submit(&client()?, screen)?,
+        Command::Submit(submit) | Command::Run(submit) if submit.parse_only => {
+            submit.read(words)?.show(screen)?
+        }
+        Command::Submit(submit) => return submit.read(words)?.submit(&client()?, screen),
         Command::Backup { file } => care::back_up(&client()?, &file, screen)?,
         Command::Restore(restore) => restore.run(&folder()?, screen)?,
         Command::Store(command) => command.run(&client()?, screen)?,
@@ -288,9 +305,9 @@ fn run(Arguments { dir, command, no_token, remote, .. }: Arguments, screen: Scre
         Command::Reservation(command) => command.run(&client()?, screen)?,
         Command::Cluster(command) => command.run(&client()?, screen)?,
         Command::Network { probe } => network::show(probe, &client()?, screen)?,
-        Command::Jobs { all } => job::list(&client()?, all, screen)?,
+        Command::Jobs(listing) => listing.run(&client()?, screen)?,
         Command::Contract(command) => command.run(&client()?, screen)?,
-        Command::Run(submit) => return submit.read()?.run(&client()?, screen),
+        Command::Run(submit) => return submit.read(words)?.run(&client()?, screen),
         Command::Job(command) => return command.run(&client()?, screen),
         Command::Drain { pool, guests } => status::drain(&client()?, pool, guests, screen)?,
         Command::Resume { pool } => status::resume(&client()?, pool, screen)?,

@@ -1,6 +1,7 @@
 //! `intertie serve`: the state machine with a real store, network, backend and clock around it.
 
 mod archive;
+mod arrival;
 mod audit;
 mod counts;
 mod dispatch;
@@ -11,10 +12,12 @@ mod health;
 mod hooks;
 mod launch;
 mod logging;
+mod mandates;
 mod monitor;
 mod news;
 mod probes;
 mod reload;
+pub(crate) mod stdin;
 mod transfer;
 
 use std::sync::Arc;
@@ -69,6 +72,7 @@ pub(crate) struct Daemon {
     pub(crate) abilities: Abilities,
     pub(crate) readings: tokio::sync::watch::Sender<Arc<monitor::Readings>>,
     pub(crate) files: Files,
+    pub(crate) mandates: mandates::Mandates,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) news: tokio::sync::broadcast::Sender<Arc<News>>,
     pub(crate) counts: counts::Counts,
@@ -173,6 +177,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         abilities,
         readings: tokio::sync::watch::Sender::new(Arc::new(readings)),
         files,
+        mandates: mandates::Mandates::new(folder)?,
         dispatcher: Dispatcher::new(),
         news: tokio::sync::broadcast::channel(1024).0,
         counts: counts::Counts::new()?,
@@ -260,13 +265,16 @@ async fn sweep(daemon: Arc<Daemon>) {
                 daemon.backend.purge(contract).await;
             }
         }
-        let look = |site: &mut Site| (files::inputs_in_use(site), files::inputs_by_user(site));
-        let ((needed, used), own) = (daemon.engine.call(look).await, daemon.clone());
+        let look = |site: &mut Site| {
+            (files::inputs_in_use(site), files::inputs_by_user(site), mandates::in_use(site))
+        };
+        let ((needed, used, mandates), own) = (daemon.engine.call(look).await, daemon.clone());
         let sweep = move || {
             let (config, files) = (&own.loaded().config, &own.files);
             // Files are aged by the system's clock.
             if crate::clock::jump().is_none() {
                 files.sweep(&needed, config.files.keep_results.0)?;
+                own.mandates.sweep(&mandates, config.files.keep_results.0)?;
             }
             files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0)
         };

@@ -109,10 +109,14 @@ impl Folder {
     }
 
     pub(crate) fn socket(&self) -> io::Result<SocketPath> {
+        Self::socket_in(&self.0, "api.sock")
+    }
+
+    pub(crate) fn socket_in(folder: &Path, name: &str) -> io::Result<SocketPath> {
         // Other users may pass through the folder, but not list it.
-        let folder = File::options().read(true).custom_flags(libc::O_PATH).open(&self.0)?;
+        let folder = File::options().read(true).custom_flags(libc::O_PATH).open(folder)?;
         Ok(SocketPath {
-            path: format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()).into(),
+            path: format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into(),
             _folder: folder,
         })
     }

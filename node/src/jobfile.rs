@@ -9,12 +9,12 @@ mod sbatch;
 mod text;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use intertie_protocol::{Name, Span};
 
 pub(crate) use self::sbatch::Script;
@@ -123,13 +123,6 @@ enum Content {
 }
 
 impl JobFile {
-    pub(crate) fn read(path: &Path, circumstances: Circumstances) -> Result<Self> {
-        let (mut bytes, name) = (Vec::new(), path.display().to_string());
-        let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
-        read.with_context(|| format!("cannot read the job file {name} (a command goes after `--`)"))?;
-        Self::parse(path, &bytes, crate::backend::User::own().name, circumstances)
-    }
-
     /// `path` only names the file and its job, and `user` is who submits it.
     pub(crate) fn parse(
         path: &Path,
@@ -197,6 +190,19 @@ impl JobFile {
     }
 }
 
+/// Reads a little more than a job file may have, so that one which is too large can be told.
+pub(crate) fn read_bytes(from: impl Read) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    from.take(LARGEST + 1).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// Reads another file that users write beside their scripts, in the same encodings and with the same line ends.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = read_bytes(std::fs::File::open(path)?)?;
+    ensure!(bytes.len() as u64 <= LARGEST, "it is larger than 4M");
+    Ok(text::readable(&text::decode(&bytes)))
+}
+
 fn is_jsdl(text: &str) -> bool {
     text.trim_start().starts_with('<')
 }
@@ -228,4 +234,29 @@ fn after(preamble: &str, values: Vec<String>, command: Vec<String>) -> Vec<Strin
         .chain(values)
         .chain(command)
         .collect()
+}
+
+/// A portable job's command, with what must happen at its host first. A shell's own message for a missing interpreter
+/// would name the script instead. Streams that share a file are merged, so that their lines stay in order.
+pub(crate) fn launched(
+    command: Vec<String>,
+    interpreter: Option<&OsStr>,
+    merges_streams: bool,
+) -> Vec<String> {
+    let merge = if merges_streams { "exec 2>&1; " } else { "" };
+    match interpreter.map(Path::new) {
+        Some(program)
+            if program.is_absolute()
+                && let Some(path) = program.to_str() =>
+        {
+            let values = vec![path.into(), crate::wrapper::lacks_interpreter(program)];
+            after(
+                &format!("{merge}[ -e \"$1\" ] || {{ printf '%s\\n' \"$2\" >&2; exit 127; }}; "),
+                values,
+                command,
+            )
+        }
+        _ if merges_streams => after(merge, vec![], command),
+        _ => command,
+    }
 }

@@ -14,6 +14,8 @@ mod clock;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
+mod delivery;
+mod deputy;
 mod export;
 mod folder;
 #[cfg(any(fuzzing, test))]
@@ -22,13 +24,16 @@ pub mod fuzzing;
 mod ganglia;
 mod jobfile;
 mod keys;
+mod mandate;
 mod net;
 mod pace;
 #[cfg(test)]
 mod references;
+mod selection;
 #[doc(hidden)]
 pub mod site;
 mod store;
+mod tarball;
 mod tokens;
 #[doc(hidden)]
 pub mod wrapper;

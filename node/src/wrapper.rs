@@ -14,6 +14,7 @@ mod environment;
 pub(crate) mod folder;
 pub(crate) mod followers;
 mod gpus;
+mod home;
 mod inputs;
 mod keeper;
 mod opaque;
@@ -25,6 +26,8 @@ mod run;
 mod sandbox;
 mod scontrol;
 mod srun;
+mod stdin;
+mod submit_folder;
 mod syscalls;
 pub(crate) mod tree;
 pub(crate) mod view;
@@ -34,14 +37,18 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use intertie_protocol::{Amount, Ranks, Span, Time};
+use intertie_protocol::{Amount, Extra, Ranks, Span, SubmitFolder, Time, Warning};
 use serde::{Deserialize, Serialize};
 
 use self::cgroup::Hierarchy;
+pub(crate) use self::home::keep_for_user;
+pub(crate) use self::process::{detach, hang_up};
 use crate::daemon::now;
 
-/// The time between SIGTERM and SIGKILL.
-pub(crate) const KILL_GRACE: Span = Span::seconds(5);
+/// The usual time between SIGTERM and SIGKILL, which is also Slurm's default.
+pub(crate) const KILL_GRACE: Span = Span::seconds(30);
+/// The most that `--signal` stretches that time to.
+pub(crate) const LONGEST_GRACE: Span = Span::minutes(5);
 /// The program names under which the daemon starts the binary for this module.
 pub(crate) const WRAPPER: &str = "intertie-wrapper";
 pub(crate) const PROBE: &str = "intertie-probe";
@@ -56,7 +63,7 @@ const STAND_INS: [&str; 2] = ["srun", "scontrol"];
 pub struct Order {
     pub command: Vec<String>,
     pub env: Vec<(String, String)>,
-    /// An untrusted tar archive.
+    /// An untrusted tar archive, or for a home-bound job its mandate.
     pub inputs: Option<PathBuf>,
     /// Untrusted relative paths of files or folders.
     pub outputs: Vec<String>,
@@ -81,6 +88,66 @@ pub struct Order {
     pub cluster: Option<Surroundings>,
     /// The site's time, for a wrapper on the daemon's machine.
     pub clock: Option<crate::clock::Anchor>,
+    /// The time between SIGTERM and SIGKILL. An order that was written by the first release lacks this and what follows.
+    #[serde(default = "usual_grace")]
+    pub grace: Span,
+    #[serde(default)]
+    pub extras: Vec<Extra>,
+    #[serde(default)]
+    pub personal: Option<AsUser>,
+}
+
+fn usual_grace() -> Span {
+    KILL_GRACE
+}
+
+/// For a job that runs under its user's own account.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct AsUser {
+    pub uid: u32,
+    /// The job's number, which picks its task from a mandate.
+    pub number: Option<u32>,
+    pub is_home_bound: bool,
+}
+
+impl Order {
+    fn submit_folder(&self) -> Option<&SubmitFolder> {
+        self.extras
+            .iter()
+            .find_map(|extra| if let Extra::Folder(folder) = extra { Some(folder) } else { None })
+    }
+
+    pub(crate) fn warning(&self) -> Option<Warning> {
+        self.extras
+            .iter()
+            .find_map(|extra| if let Extra::Signal(warning) = extra { Some(*warning) } else { None })
+    }
+
+    pub(crate) fn has_stdin(&self) -> bool {
+        self.extras.contains(&Extra::Stdin)
+    }
+}
+
+pub(crate) fn lacks_interpreter(program: &Path) -> String {
+    format!(
+        "the script's first line names the interpreter {}, which does not exist where the job ran",
+        crate::tarball::abridged(program)
+    )
+}
+
+/// The path of this binary. After an upgrade it names the new binary, which serves as well.
+fn own_program() -> io::Result<PathBuf> {
+    Ok(std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").into())
+}
+
+/// Makes a folder of the stand-ins within `folder`, for a job that has no sandbox.
+fn link_stand_ins(folder: &Path, program: &Path) -> io::Result<PathBuf> {
+    let tools = folder.join("bin");
+    std::fs::create_dir(&tools)?;
+    for name in STAND_INS {
+        std::os::unix::fs::symlink(program, tools.join(name))?;
+    }
+    Ok(tools)
 }
 
 /// What the jobs of one virtual private cluster share.
@@ -137,6 +204,7 @@ pub fn main() -> Option<ExitCode> {
     let (result, mut complaints): (_, Box<dyn Write>) = match program.to_str()? {
         WRAPPER => (run::for_daemon(&first), Box::new(io::stdout())),
         PROBE => (probe::main(&first), Box::new(io::stdout())),
+        crate::deputy::ERRAND => (crate::deputy::errand::main(&first), Box::new(io::sink())),
         _ if first == IN_BATCH => (run::for_batch_system(), Box::new(io::stderr())),
         _ => return None,
     };

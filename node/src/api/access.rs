@@ -34,6 +34,8 @@ pub(super) struct Caller {
     /// A caller with an issuer's token is its user, and no admin.
     pub(super) token: Option<Bearer>,
     pub(super) proof: Proof,
+    /// The account that makes the call, if that is on the site's socket and the account may use the site.
+    pub(super) uid: Option<u32>,
     /// For the audit log.
     via: String,
     is_metrics_only: bool,
@@ -116,6 +118,7 @@ impl Proof {
                     is_admin,
                     token: None,
                     proof,
+                    uid: None,
                     via: "socket".into(),
                     is_metrics_only: false,
                 })
@@ -137,7 +140,15 @@ impl Proof {
                     bearer.check(Right::Read).or(bearer.check(Right::Cancel)).or(bearer.check(Right::Create));
                 useful.map_err(|cause| token_refused(StatusCode::FORBIDDEN, &cause))?;
                 let (user, via) = (bearer.user.clone(), "issuer's token".into());
-                Ok(Caller { user, is_admin: false, token: Some(bearer), proof, via, is_metrics_only: false })
+                Ok(Caller {
+                    user,
+                    is_admin: false,
+                    token: Some(bearer),
+                    proof,
+                    uid: None,
+                    via,
+                    is_metrics_only: false,
+                })
             }
             Self::Session(text) => {
                 let opener = daemon.sessions.opener(text).filter(|_| loaded.config.api.dashboard);
@@ -184,7 +195,14 @@ pub(super) async fn identify(
             return Err(Failure::new(StatusCode::UNAUTHORIZED, "token", message));
         }
     };
-    let caller = proof.caller(&daemon).await?;
+    let mut caller = proof.caller(&daemon).await?;
+    caller.uid = match (&proof, origin) {
+        (Proof::Unix(uid), _) => Some(*uid),
+        (Proof::IssuersToken(_), Origin::Unix(Some(uid))) => {
+            Proof::Unix(uid).caller(&daemon).await.ok().map(|_| uid)
+        }
+        _ => None,
+    };
     if caller.is_metrics_only && request.uri().path() != "/metrics" {
         return Err(token_refused(StatusCode::FORBIDDEN, "it is only for /metrics"));
     }

@@ -7,23 +7,27 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
 
-use intertie_protocol::{JobId, Size, Time};
+use intertie_protocol::{Ending, JobId, Size, Time};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
+use super::job_types::{Bound, JobView, Uploaded};
 use super::openapi::Upload;
 use super::reservation_types::PortionView;
-use super::types::{JobView, Page, Uploaded};
+use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
+use crate::config::Kind;
 use crate::daemon::{Daemon, Notice, now};
 use crate::export::{ending_name, exit_code};
-use crate::site::{Delivery, Job, JobState, Portion, Record, Request, Site};
+use crate::site::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
 use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
+/// Slurm's own id is looked for among so many of the newest jobs.
+const MOST_SEARCHED: usize = 50_000;
 
 pub(super) fn portions(site: &Site, job: &Job) -> Vec<PortionView> {
     let view = |part: &Portion| PortionView {
@@ -47,6 +51,23 @@ pub(super) fn portions(site: &Site, job: &Job) -> Vec<PortionView> {
     job.parts().map(view).collect()
 }
 
+/// A job's own last words say more of why it failed than the site's notes on its files.
+fn cause_first(ending: Ending, job: &Job) -> String {
+    let status = match ending {
+        // The site's own words explain the statuses that a shell gives to a command which cannot be run.
+        Ending::Exited(126 | 127) if !job.note.is_empty() => String::new(),
+        Ending::Exited(status @ 1..) if job.last_words.is_empty() => {
+            format!("it exited with status {status}")
+        }
+        _ => String::new(),
+    };
+    let parts = match ending {
+        Ending::Exited(_) => [&job.last_words, &status, &job.note],
+        _ => [&job.note, &job.last_words, &status],
+    };
+    parts.into_iter().filter(|part| !part.is_empty()).cloned().collect::<Vec<_>>().join("; ")
+}
+
 fn view(site: &Site, job: &Job) -> JobView {
     let (state, ended) = (job.state.word(job.is_running()), job.state.ended());
     let (mut reason, planned_start) =
@@ -56,11 +77,17 @@ fn view(site: &Site, job: &Job) -> JobView {
     }
     let attempt = job.current_attempt();
     let ending = attempt.and_then(|attempt| attempt.outcome.as_ref()).map(|outcome| outcome.ending);
+    let note = Some(job.note.clone()).filter(|note| !job.is_live() && !note.is_empty());
+    if let (Some(ending), JobState::Failed(_)) = (ending, job.state) {
+        reason = cause_first(ending, job);
+    }
+    let started = attempt.and_then(|attempt| attempt.started);
     let text = |time: Option<Time>| time.map(|time| time.to_string());
     let Request { demand, duration, .. } = job.request;
     let each = demand.spread.each * demand.nodes.into();
     JobView {
         id: job.id.to_string(),
+        number: if job.request.binding() == Binding::Slurm { job.batch_id } else { job.request.number },
         name: job.request.name.clone(),
         user: job.request.user.clone(),
         vo: site.charter(job.request.vo).map(|charter| charter.name.to_string()).unwrap_or_default(),
@@ -68,6 +95,14 @@ fn view(site: &Site, job: &Job) -> JobView {
         group: job.request.group.clone(),
         state: state.into(),
         reason: Some(reason).filter(|reason| !reason.is_empty()),
+        note,
+        held: job.is_held && job.is_live(),
+        bound: match job.request.binding() {
+            Binding::Portable => Bound::Portable,
+            Binding::Home => Bound::Home,
+            Binding::Slurm => Bound::Slurm,
+        },
+        delivered: job.request.personal.as_ref().is_some_and(|personal| personal.is_delivered),
         site: attempt.map(|attempt| site.name_of(attempt.site)),
         via: attempt
             .filter(|attempt| attempt.provider != attempt.site)
@@ -78,8 +113,9 @@ fn view(site: &Site, job: &Job) -> JobView {
         exit_code: ending.and_then(exit_code),
         submitted: job.submitted.to_string(),
         planned_start: text(planned_start),
-        started: text(attempt.and_then(|attempt| attempt.started)),
+        started: text(started),
         ended: text(ended),
+        elapsed_s: started.map(|started| ended.unwrap_or(now()).0.saturating_sub(started.0) / 1000),
         cpus: demand.cpus,
         nodes: demand.nodes,
         memory_bytes: demand.memory.max(Some(each.memory).filter(|bytes| (1..u64::MAX).contains(bytes))),
@@ -98,9 +134,23 @@ pub(super) fn is_own(caller: &Caller, record: &Record) -> bool {
     matches!(record, Record::Job(job) if caller.owns(&job.request.user))
 }
 
-/// Another user's job is as good as missing.
+/// Finds a job by the beginning of its id, or by Slurm's own id for it. Another user's job is as good as missing.
 pub(super) fn find(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
     caller.may(right)?;
+    let slurms = typed
+        .trim()
+        .parse()
+        .ok()
+        .filter(|_| typed.len() <= 8 && daemon.loaded().config.backend.kind() == Kind::Slurm);
+    let has_that_id = |(_, record)| match record {
+        Record::Job(job) if job.batch_id == slurms && caller.owns(&job.request.user) => Some(job.id),
+        _ => None,
+    };
+    if slurms.is_some()
+        && let Some(id) = daemon.store.page_back(Job::KIND, &[]).take(MOST_SEARCHED).find_map(has_that_id)
+    {
+        return Ok(id);
+    }
     complete("job", typed, |digits| daemon.store.complete(Job::KIND, digits, |record| is_own(caller, record)))
         .map(JobId)
 }
@@ -193,6 +243,21 @@ pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
     daemon.engine.call(move |site| site.cancel(now(), id)).await;
     look(&daemon, id).await
+}
+
+async fn set_held(daemon: State, caller: Who, typed: String, is_held: bool) -> Answer<JobView> {
+    let id = find(&daemon, &caller, Right::Cancel, &typed)?;
+    let changed = daemon.engine.call(move |site| site.set_held(now(), id, is_held)).await;
+    changed.map_err(|refusal| Failure::refusal(daemon.net.name().to_string(), refusal))?;
+    look(&daemon, id).await
+}
+
+pub(super) async fn hold(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
+    set_held(daemon, caller, typed, true).await
+}
+
+pub(super) async fn release(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
+    set_held(daemon, caller, typed, false).await
 }
 
 /// Only the job's own user is told of paths that lead elsewhere, or an admin's fetch would write where that user chose.

@@ -13,9 +13,9 @@ use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt, Take};
 use tokio_util::io::ReaderStream;
 
+use super::job_types::{ATTEMPT_HEADER, COMPLETE_HEADER};
 use super::jobs::{changed, find, gone};
 use super::openapi::{Bytes, Raw};
-use super::types::{ATTEMPT_HEADER, COMPLETE_HEADER};
 use super::{Failure, Params, State};
 use crate::daemon::{Daemon, fetch, open_from};
 use crate::site::{Attempt, Job};

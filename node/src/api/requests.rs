@@ -1,22 +1,28 @@
 //! From what a caller asks for to a request, which is then submitted or explained.
 
+use std::cell::OnceCell;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use intertie_policy::Traits;
-use intertie_protocol::{Blob, JobId, Outlook, Refusal, SiteId, Span, Task, VoId};
+use intertie_protocol::{
+    Blob, Extra, JobId, Outlook, Refusal, SiteId, Span, SubmitFolder, Task, Time, VoId, Warning,
+};
 
 use super::access::{Caller, Who, token_refused};
+use super::job_types::{Bound, JobView, MOST_IN_BATCH, NewJob, SeenAs, Signal, Submitted};
 use super::jobs::{find, look};
 use super::naming::{group_named, path_in, site_named, vo_named};
 use super::part::{self, Model, Part};
-use super::types::{JobView, MOST_IN_BATCH, NewJob, Submitted, VerdictView};
+use super::personal::{self, acting_for};
+use super::types::VerdictView;
 use super::{Answer, Failure, Given, State};
 use crate::daemon::{Daemon, Files, answers, now};
 use crate::folder::random;
-use crate::site::{Job, Joint, Rejection, Request, Site, Submission, Verdict};
+use crate::selection::is_pattern;
+use crate::site::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
 use crate::tokens::{Bearer, Right};
 
 const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
@@ -89,6 +95,34 @@ fn joint(site: &Site, job: &NewJob) -> Result<Option<Box<Joint>>, Failure> {
     Ok((joint != Joint::default()).then(|| joint.into()))
 }
 
+fn extras(job: &NewJob) -> Vec<Extra> {
+    let folder = job.seen_as.clone().map(|SeenAs { path, home, is_needed, umask }| {
+        Extra::Folder(SubmitFolder { path, home, is_named: is_needed, umask })
+    });
+    let signal = job.signal.clone().map(|Signal { number, before_s, to_command }| {
+        Extra::Signal(Warning {
+            signal: number,
+            before: Span::seconds(before_s.into()),
+            is_for_script: to_command,
+        })
+    });
+    let has_patterns = job.outputs.iter().any(|output| is_pattern(output));
+    let flags = [(job.has_links, Extra::Links), (has_patterns, Extra::Patterns), (job.stdin, Extra::Stdin)];
+    let flags = flags.into_iter().filter_map(|(is_set, extra)| is_set.then_some(extra));
+    let variables = job.env_bytes.iter().cloned().map(|(name, value)| Extra::Variable(name, value));
+    folder.into_iter().chain(flags).chain(signal).chain(variables).collect()
+}
+
+fn begin(text: &str) -> Result<Time, Failure> {
+    let time =
+        text.parse::<jiff::Timestamp>().map_err(|error| Failure::invalid(format!("`begin`: {error}")))?;
+    let time = Time(time.as_millisecond().try_into().unwrap_or(0));
+    if time > now() + Span::LONGEST {
+        return Err(Failure::invalid("a job's begin time may lie at most 3650d ahead"));
+    }
+    Ok(time)
+}
+
 pub(super) fn request(
     site: &Site,
     caller: &Caller,
@@ -104,6 +138,16 @@ pub(super) fn request(
         (None, typed) => group_named(site, typed.unwrap_or(&site.own_vo().to_string()))
             .map(|(charter, path)| (charter.vo(), path))?,
     };
+    let at = job.at.as_deref().map(|name| site_named(site, name)).transpose()?;
+    let is_home_bound = job.bound != Bound::Portable;
+    if is_home_bound && (job.split || at.is_some_and(|at| at != site.id())) {
+        return Err(Failure::invalid(
+            "a job with --home runs at this site alone, so it takes neither --split nor --at PARTNER",
+        ));
+    }
+    // Slurm gives a script its partition's time limit, and the site must not end the job before that.
+    let longest =
+        site.policy().pools.iter().map(|pool| pool.longest).min().filter(|_| job.bound == Bound::Slurm);
 
     Ok(Request {
         user: caller.user.clone(),
@@ -115,23 +159,32 @@ pub(super) fn request(
         demand: part::demand(&parts(job)?),
         traits: Traits { attributes: job.constraint.clone(), speeds: job.cpu_mhz.clone(), firm: job.firm },
         deliveries: job.deliveries.clone(),
-        duration: job.time_s.map(Span::seconds).or(usual).unwrap_or(site.policy().default_time),
-        at: job.at.as_deref().map(|name| site_named(site, name)).transpose()?,
+        duration: job.time_s.map(Span::seconds).or(usual).or(longest).unwrap_or(site.policy().default_time),
+        at: if is_home_bound { Some(site.id()) } else { at },
         transit: job.transit,
         top_price: job.max_price,
         rerun: job.rerun,
         inputs,
         joint,
-        is_isolated: false,
-        features: vec![],
-        number: None,
-        begin: None,
-        hold: false,
+        is_isolated: !is_home_bound && !job.command.is_empty(),
+        features: Extra::features(&extras(job)),
+        number: job.number,
+        begin: job.begin.as_deref().map(begin).transpose()?,
+        hold: job.hold,
         personal: None,
     })
 }
 
 const REFUSED: &str = "no site can take this job";
+const REFUSED_AT_HOME: &str = "this site cannot take the job, and it is bound to this site; to let it run at a partner, \
+    add `#INTERTIE --portable` to the script or --portable to the command";
+
+/// A job of which all that needs no site has been checked.
+struct Prepared {
+    job: NewJob,
+    inputs: Option<Blob>,
+    personal: Option<Box<Personal>>,
+}
 
 pub(super) fn rejected(site: &Site, rejection: Rejection, refused: &str) -> Failure {
     match rejection {
@@ -159,8 +212,12 @@ fn with_whole_ids(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<NewJo
     Ok(NewJob { reservation: id.map(|id| id.to_string()), ..job })
 }
 
-/// Checks what needs no site.
-fn prepare(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<(NewJob, Option<Blob>), Failure> {
+fn prepare(
+    daemon: &Daemon,
+    caller: &Caller,
+    job: NewJob,
+    acting: &OnceCell<Result<u32, String>>,
+) -> Result<Prepared, Failure> {
     caller.may(Right::Create)?;
     if job.input_bytes.is_some() {
         return Err(Failure::invalid("`input_bytes` is for a dry run; upload the inputs, and give `inputs`"));
@@ -176,13 +233,20 @@ fn prepare(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<(NewJob, Opt
         ));
     }
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
-    Ok((with_whole_ids(daemon, caller, job)?, inputs))
+    let personal =
+        personal::of(daemon, &job, &mut || acting.get_or_init(|| acting_for(daemon, caller)).clone())?;
+    Ok(Prepared { job: with_whole_ids(daemon, caller, job)?, inputs, personal })
 }
 
-fn enter(site: &mut Site, caller: &Caller, (job, inputs): (NewJob, Option<Blob>)) -> Result<JobId, Failure> {
-    let parts = parts(&job)?;
+fn enter(
+    site: &mut Site,
+    caller: &Caller,
+    Prepared { job, inputs, personal }: Prepared,
+) -> Result<JobId, Failure> {
+    let (parts, extras) = (parts(&job)?, extras(&job));
+    let refused = if job.bound == Bound::Portable { REFUSED } else { REFUSED_AT_HOME };
     let submission = Submission {
-        request: request(site, caller, &job, inputs)?,
+        request: Request { personal, ..request(site, caller, &job, inputs)? },
         key: job.key.unwrap_or_else(|| hex::encode(random::<16>())),
         task: Task {
             salt: random(),
@@ -191,14 +255,14 @@ fn enter(site: &mut Site, caller: &Caller, (job, inputs): (NewJob, Option<Blob>)
             outputs: job.outputs,
             parts: parts.iter().filter(|_| job.slurm_variables).map(Part::ranks).collect(),
             is_virtual: parts.iter().any(|part| part.model == Some(Model::Virtual)),
-            extras: vec![],
+            extras,
         },
     };
-    site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, REFUSED))
+    site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, refused))
 }
 
 pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
-    let job = prepare(&daemon, &caller, job)?;
+    let job = prepare(&daemon, &caller, job, &OnceCell::new())?;
     let id = daemon.engine.call(move |site| enter(site, &caller, job)).await?;
     look(&daemon, id).await
 }
@@ -211,7 +275,10 @@ pub(super) async fn submit_batch(
     if jobs.len() > MOST_IN_BATCH {
         return Err(Failure::invalid(format!("a batch has at most {MOST_IN_BATCH} jobs")));
     }
-    let jobs = jobs.into_iter().map(|job| prepare(&daemon, &caller, job)).collect::<Result<Vec<_>, _>>()?;
+    let jobs = {
+        let acting = OnceCell::new();
+        jobs.into_iter().map(|job| prepare(&daemon, &caller, job, &acting)).collect::<Result<Vec<_>, _>>()?
+    };
     let enter_all = move |site: &mut Site| {
         let mut ids = Vec::new();
         let entered =
@@ -229,7 +296,11 @@ pub(super) async fn dry_run(
     caller.may(Right::Create)?;
     let inputs = job.input_bytes.map(|size| Blob { hash: intertie_protocol::Hash([0; 32]), size });
     let job = with_whole_ids(&daemon, &caller, job)?;
+    let binding = if job.bound == Bound::Portable { Binding::Portable } else { Binding::Home };
+    let personal =
+        Some(Personal { uid: acting_for(&daemon, &caller).ok(), binding, ..Personal::default() }.into());
     let request = daemon.engine.call(move |site| request(site, &caller, &job, inputs)).await?;
+    let request = Request { personal, ..request };
     if request.joint.is_some() {
         return super::availability::explain(&daemon, request).await;
     }

@@ -10,11 +10,12 @@ use intertie_protocol::{Contract, JobId, Signed, Span, Sublease, Task, Time};
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
+use super::job_types::NewJob;
 use super::jobs::{changed, gone, portions};
 use super::naming::{partner_named, site_named};
 use super::requests::{rejected, request};
 use super::reservation_types::{NewReservation, NewSublease, ReservationView, Resize, SubleaseView};
-use super::types::{NewJob, Page};
+use super::types::Page;
 use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};
 use crate::daemon::{Daemon, Notice, now};
 use crate::folder::random;

@@ -9,8 +9,8 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
     Failure, access, agreements, audit, availability, calendar, care, clusters, contracts, dashboard, error,
-    events, health, invitations, jobs, ledger, metrics, network, openapi, output, requests, reservations,
-    sessions, site, tokens, usage, vos,
+    events, health, invitations, jobs, ledger, metrics, network, openapi, output, personal, requests,
+    reservations, sessions, site, stdin, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -36,6 +36,7 @@ fn for_users() -> Routes {
         GET "/v1/openapi.json" openapi::show, "This document";
         GET "/v1/status" site::status, "The site, its pools, and what needs an admin";
         POST "/v1/amendments" vos::amend, "Change a VO, as its manager";
+        GET "/v1/submitting" personal::submitting, "The site's backend and input limit, and whether it can act as you";
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
         POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";
         GET "/v1/jobs" jobs::list, "A page of your jobs";
@@ -43,8 +44,12 @@ fn for_users() -> Routes {
         POST "/v1/job-batches" requests::submit_batch, "Submit up to 256 jobs, until the first that fails";
         GET "/v1/jobs/{id}" jobs::show, "A job, at once or when it is over";
         GET "/v1/jobs/{id}/deliveries" jobs::deliveries, "Where its job file wants its results";
+        GET "/v1/jobs/{id}/folder" personal::folder, "Its submit folder as it was, and its log files";
         GET "/v1/jobs/{id}/explain" requests::explain, "Why it waits, site by site; empty once it is over";
         POST "/v1/jobs/{id}/cancel" jobs::cancel, "Cancel a job";
+        POST "/v1/jobs/{id}/hold" jobs::hold, "Keep a job from starting";
+        POST "/v1/jobs/{id}/release" jobs::release, "Let a held job start";
+        POST "/v1/jobs/{id}/stdin" stdin::append, "Add up to 1M to its standard input; an empty body ends it";
         GET "/v1/jobs/{id}/files/{part}" output::read, "Its stdout, its stderr, or its outputs as a tar archive";
         POST "/v1/availability" availability::show, "When and where a reservation would fit; nothing is held";
         GET "/v1/reservations" reservations::list, "A page of your reservations";

@@ -38,6 +38,10 @@ pub(super) async fn whole_status(daemon: State) -> Status {
     let (loaded, readings) = (daemon.loaded(), daemon.readings.borrow().clone());
     let (policy, started, strangers) =
         (policy_view(&loaded), daemon.started.to_string(), daemon.net.warnings());
+    let home_bound = crate::deputy::check_service(daemon.folder.path()).err().map(|_| {
+        let user = crate::backend::User::own().name;
+        format!("this site runs home-bound jobs only for {user}, since its daemon is not root and no deputy runs; root can start one with `intertie deputy`")
+    });
     let read = move |site: &mut Site| {
         let pools = site.pools().zip(&loaded.config.pools).map(|((pool, held), config)| {
             let (hosts, read) = (
@@ -94,6 +98,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             key_serial: site.key_serial(),
             recovering: site.unheard().map(|partner| site.name_of(partner)).collect(),
             clock_jump_ms: crate::clock::jump(),
+            home_bound_problem: home_bound,
             warnings: [warnings(site), strangers].concat(),
         }
     };

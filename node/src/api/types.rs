@@ -128,6 +128,8 @@ pub(crate) struct Status {
     pub(crate) recovering: Vec<String>,
     /// By which the system's clock has jumped ahead of the site's own time.
     pub(crate) clock_jump_ms: Option<i64>,
+    /// Why the site cannot run jobs as their users.
+    pub(crate) home_bound_problem: Option<String>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -238,117 +240,3 @@ pub(crate) struct DrainView {
     pub(crate) pool: Option<String>,
     pub(crate) guests_only: bool,
 }
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct Uploaded {
-    pub(crate) inputs: String,
-    pub(crate) bytes: u64,
-}
-
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct NewJob {
-    pub(crate) key: Option<String>,
-    pub(crate) command: Vec<String>,
-    pub(crate) env: BTreeMap<String, String>,
-    pub(crate) name: Option<String>,
-    pub(crate) vo: Option<String>,
-    pub(crate) cpus: Option<u64>,
-    pub(crate) nodes: Option<u32>,
-    pub(crate) memory_bytes: Option<u64>,
-    pub(crate) gpus: Option<u64>,
-    /// In place of those four.
-    pub(crate) parts: Vec<super::part::Part>,
-    pub(crate) slurm_variables: bool,
-    #[schemars(with = "Vec<Vec<String>>")]
-    pub(crate) constraint: Vec<Vec<Name>>,
-    pub(crate) cpu_mhz: Vec<(u32, u32)>,
-    pub(crate) firm: bool,
-    pub(crate) time_s: Option<u64>,
-    pub(crate) at: Option<String>,
-    pub(crate) transit: bool,
-    /// In millionths of a credit.
-    pub(crate) max_price: Option<u64>,
-    pub(crate) rerun: bool,
-    pub(crate) split: bool,
-    /// That each part of a split job exchanges with the others.
-    pub(crate) exchange_bytes: Option<u64>,
-    pub(crate) reservation: Option<String>,
-    pub(crate) inputs: Option<String>,
-    /// In a dry run, which uploads nothing.
-    pub(crate) input_bytes: Option<u64>,
-    pub(crate) outputs: Vec<String>,
-    pub(crate) deliveries: Vec<crate::site::Delivery>,
-}
-
-/// Keeps one call from holding up the state machine.
-pub(crate) const MOST_IN_BATCH: usize = 256;
-
-/// The jobs of a batch up to the first that failed.
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct Submitted {
-    pub(crate) ids: Vec<String>,
-    pub(crate) error: Option<Problem>,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub(crate) struct JobView {
-    pub(crate) id: String,
-    pub(crate) name: Option<String>,
-    pub(crate) user: String,
-    pub(crate) vo: String,
-    pub(crate) vo_id: String,
-    pub(crate) group: String,
-    pub(crate) state: String,
-    /// Why it waits, or why it ended as it did.
-    pub(crate) reason: Option<String>,
-    pub(crate) site: Option<String>,
-    /// The partner through which that site is reached, if it is another.
-    pub(crate) via: Option<String>,
-    pub(crate) contract: Option<String>,
-    pub(crate) attempt: u32,
-    pub(crate) ending: Option<String>,
-    pub(crate) exit_code: Option<u8>,
-    pub(crate) submitted: String,
-    pub(crate) planned_start: Option<String>,
-    pub(crate) started: Option<String>,
-    pub(crate) ended: Option<String>,
-    pub(crate) cpus: u64,
-    pub(crate) nodes: u32,
-    pub(crate) memory_bytes: Option<u64>,
-    pub(crate) gpus: u64,
-    pub(crate) time_s: u64,
-    pub(crate) rerun: bool,
-    pub(crate) command: Vec<String>,
-    pub(crate) outputs: Vec<String>,
-    pub(crate) has_deliveries: bool,
-    pub(crate) reservation: Option<String>,
-    /// Of a job that is split, or in a reservation. The job's own site, contract and files are those of the first.
-    pub(crate) parts: Vec<super::reservation_types::PortionView>,
-}
-
-impl JobView {
-    pub(crate) fn title(&self) -> String {
-        self.name.clone().unwrap_or_else(|| self.command.join(" "))
-    }
-
-    /// As it would be typed, so that its words stay apart. No job's word holds the NUL that cannot be quoted.
-    pub(crate) fn command_line(&self) -> String {
-        shlex::try_join(self.command.iter().map(String::as_str)).unwrap_or_default()
-    }
-
-    /// Of all its parts.
-    pub(crate) fn sites(&self) -> Option<String> {
-        let parts = self.parts.iter().map(|part| part.site.clone());
-        parts.reduce(|all, site| format!("{all}+{site}")).or(self.site.clone())
-    }
-
-    pub(crate) fn is_over(&self) -> bool {
-        !matches!(self.state.as_str(), "waiting" | "running")
-    }
-}
-
-/// On a job's file: `true` once the body reaches the end of all that there will ever be.
-pub(crate) const COMPLETE_HEADER: &str = "intertie-complete";
-/// On a job's file: the attempt that wrote it.
-pub(crate) const ATTEMPT_HEADER: &str = "intertie-attempt";

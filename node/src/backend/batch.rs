@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use intertie_policy::Load;
-use intertie_protocol::{Amount, Hash, Wish};
+use intertie_protocol::{Hash, Wish};
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::leases::{self, Leases};
 use super::spool::Spool;
-use super::system::{Report, System};
-use super::{BatchSettings, Territory, User, on_disk};
+use super::system::{Followed, Report, System};
+use super::{BatchSettings, Territory, Tools, User, on_disk};
 use crate::wrapper::Host;
 
 /// Commands at once, so that a burst of jobs does not flood the controller.
@@ -23,7 +23,7 @@ pub(super) struct Batch {
     pub(super) spool: Spool,
     pub(super) program: String,
     pub(super) host: Host,
-    pub(super) user: User,
+    pub(super) tools: Tools,
     /// The last survey that was answered, with when it was begun.
     pub(super) latest: watch::Sender<Option<(Instant, Arc<Report>)>>,
     pub(super) wanted: Notify,
@@ -33,9 +33,10 @@ pub(super) struct Batch {
 
 pub(super) struct State {
     pub(super) leases: Leases,
-    /// The jobs that are followed, with what the calendar has booked for each on a node.
-    pub(super) followed: BTreeMap<Hash, Option<Amount>>,
+    pub(super) followed: BTreeMap<Hash, Followed>,
     pub(super) wishes: BTreeMap<Hash, watch::Sender<Wish>>,
+    /// For users' own scripts: whether each is to be held, where that has been changed since its launch.
+    pub(super) holds: BTreeMap<Hash, bool>,
 }
 
 impl State {
@@ -62,8 +63,13 @@ impl Batch {
             let leases = Leases::recover(accounts, &spool)?;
             Ok(Arc::new(Self {
                 host: Host { site, share, hidden, gpus: 0, cgroups: vec![], starter: system.starter() },
-                state: Mutex::new(State { leases, followed: BTreeMap::new(), wishes: BTreeMap::new() }),
-                user: tools.user,
+                state: Mutex::new(State {
+                    leases,
+                    followed: BTreeMap::new(),
+                    wishes: BTreeMap::new(),
+                    holds: BTreeMap::new(),
+                }),
+                tools,
                 latest: watch::Sender::new(None),
                 wanted: Notify::new(),
                 calls: Semaphore::new(MOST_CALLS),
@@ -96,7 +102,7 @@ impl Batch {
             tracing::warn!(
                 "cancelling {trespassers:?}, which a leased account has submitted outside its contract"
             );
-            self.ask(move |system| system.cancel(&trespassers)).await.ok();
+            self.ask(move |system| system.cancel(None, &trespassers)).await.ok();
         }
         Ok(load)
     }
@@ -106,6 +112,13 @@ impl Batch {
         self.state()
             .wish(contract)
             .send_modify(|earlier| *earlier = if *earlier == Wish::Cancel { *earlier } else { wish });
+    }
+
+    pub(super) fn hold(&self, contract: Hash, is_held: bool) {
+        let mut state = self.state();
+        state.holds.insert(contract, is_held);
+        // The job's follower wakes on its wish.
+        state.wish(contract).send_modify(|_| ());
     }
 
     pub(super) fn report(&self) -> Arc<Report> {
@@ -129,7 +142,7 @@ impl Batch {
         let (ids, is_reserved): (Vec<_>, _) =
             (live.map(|record| record.id.clone()).collect(), report.reservations.contains(&contract));
         if !ids.is_empty() {
-            self.ask(move |system| system.cancel(&ids)).await.ok();
+            self.ask(move |system| system.cancel(None, &ids)).await.ok();
             return;
         }
         if is_reserved {
@@ -141,5 +154,6 @@ impl Batch {
         let mut state = self.state();
         state.leases.give_back(contract);
         state.wishes.remove(&contract);
+        state.holds.remove(&contract);
     }
 }

@@ -10,7 +10,9 @@ use intertie_protocol::{Amount, Ending, Hash, Part, Span, Time};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::system::{Booking, Fate, Found, Job, Manner, Record, Report, Stage, System, Territory};
+use super::PACKING;
+use super::User;
+use super::system::{Booking, Fate, Followed, Found, Job, Manner, Record, Report, Stage, System, Territory};
 use crate::wrapper::folder::{Claim, ORDER, name_of};
 use crate::wrapper::{IN_BATCH, Starter};
 
@@ -30,6 +32,7 @@ struct JobAd {
     cluster_id: u64,
     job_status: u32,
     intertie_job: String,
+    owner: String,
     global_job_id: String,
     hold_reason_code: u32,
     hold_reason: String,
@@ -79,13 +82,17 @@ impl JobAd {
             // One that is removed or completed leaves the queue once its processes are gone and its files are back.
             _ => (Stage::Active(since), String::new()),
         };
-        Record { id: self.cluster_id.to_string(), stage, words }
+        Record { id: self.cluster_id.to_string(), stage, words, run: None }
     }
 }
 
 impl Condor {
     fn run(&self, line: &[&str], input: &str) -> Result<String> {
         self.0.tools.run(Some(&self.0.tools.user), line, input)
+    }
+
+    fn run_for(&self, job: &Job, line: &[&str], input: &str) -> Result<String> {
+        self.0.tools.run(Some(&job.user), line, input)
     }
 
     /// An empty result is printed as nothing at all.
@@ -111,7 +118,9 @@ impl Condor {
                 slot.trim_start_matches("slot")
             )
         };
-        let group = job.placement.billing.account.clone().unwrap_or(format!("intertie.{}", job.placement.vo));
+        // A job under its user's own name is accounted to that user, unless the site's rule says otherwise.
+        let usual = job.placement.user.is_none().then(|| format!("intertie.{}", job.placement.vo));
+        let group = job.placement.billing.account.clone().or(usual).map(|group| ("accounting_group", group));
         let inputs =
             job.order.inputs.as_ref().map_or(String::new(), |_| format!(",{}", name_of(Part::Inputs)));
         let folder = job.spool.0.display().to_string().replace('$', "$(DOLLAR)");
@@ -131,7 +140,8 @@ impl Condor {
                 shape.each.memory.div_ceil(1 << 20).max(64).min(pool.node.memory >> 20).to_string(),
             ),
             ("request_gpus", shape.each.gpus.to_string()),
-            ("accounting_group", group),
+            ("want_io_proxy", job.order.has_stdin().to_string()),
+            ("job_max_vacate_time", ((job.order.grace + PACKING).0 / 1000).to_string()),
             // By itself HTCondor starts an evicted job again.
             (
                 "requirements",
@@ -141,7 +151,8 @@ impl Condor {
             ("MY.IntertieJob", format!("\"{}\"", self.0.name_of(job.contract))),
             ("hold", "true".into()),
         ];
-        lines.map(|(key, value)| format!("{key} = {value}\n")).concat() + "queue\n"
+        lines.into_iter().chain(group).map(|(key, value)| format!("{key} = {value}\n")).collect::<String>()
+            + "queue\n"
     }
 
     fn number(job: &Job) -> Result<Option<String>> {
@@ -181,16 +192,19 @@ impl System for Condor {
         vec![]
     }
 
-    fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Option<Amount>>) -> Result<Report> {
+    fn survey(&self, pools: &[Territory], followed: &BTreeMap<Hash, Followed>) -> Result<Report> {
         let slots = self.ads::<SlotAd>(&["condor_status"], SLOT)?;
-        let own = format!("IntertieJob isnt undefined && Owner == \"{}\"", self.0.tools.user.name);
-        let jobs = self
-            .ads::<JobAd>(&["condor_q", "-allusers", "-constraint", &own], &format!("{JOB},GlobalJobId"))?;
+        let query = ["condor_q", "-allusers", "-constraint", "IntertieJob isnt undefined"];
+        let jobs = self.ads::<JobAd>(&query, &format!("{JOB},GlobalJobId,Owner"))?;
         let (mut report, mut in_calendar) = (Report::default(), BTreeSet::new());
-        for (contract, job) in
-            jobs.iter().filter_map(|job| Some((self.0.contract_of(&job.intertie_job)?, job)))
-        {
-            in_calendar.extend((booked.get(&contract) != Some(&None)).then_some(&job.global_job_id));
+        for job in &jobs {
+            let Some(contract) = self.0.contract_of(&job.intertie_job) else { continue };
+            let known = followed.get(&contract);
+            if job.owner != known.and_then(|known| known.user.as_ref()).unwrap_or(&self.0.tools.user).name {
+                continue;
+            }
+            in_calendar
+                .extend(known.is_none_or(|known| known.booked.is_some()).then_some(&job.global_job_id));
             report.jobs.entry(contract).or_default().push(job.record());
         }
         let mut by_parent = BTreeMap::<_, Vec<_>>::new();
@@ -223,12 +237,12 @@ impl System for Condor {
     }
 
     fn submit(&self, job: &Job) -> Result<()> {
-        let said = self.run(&["condor_submit", "-terse", "-"], &self.description(job))?;
+        let said = self.run_for(job, &["condor_submit", "-terse", "-"], &self.description(job))?;
         let number = said.trim().split('.').next().and_then(|number| number.parse::<u64>().ok());
         let number = number.with_context(|| format!("condor_submit printed {said:?}"))?.to_string();
         match job.private.take_claim(&Claim::Batch(number.clone()))? {
-            true => self.run(&["condor_release", &number], "").map(drop),
-            false => self.cancel(&[number]),
+            true => self.run_for(job, &["condor_release", &number], "").map(drop),
+            false => self.cancel(Some(&job.user), &[number]),
         }
     }
 
@@ -237,7 +251,7 @@ impl System for Condor {
         let stored = Self::number(job)?;
         for record in records.iter().filter(|record| record.stage == Stage::Held) {
             let is_due = Some(&record.id) == stored.as_ref() && record.words.is_empty();
-            self.run(&[if is_due { "condor_release" } else { "condor_rm" }, &record.id], "")?;
+            self.run_for(job, &[if is_due { "condor_release" } else { "condor_rm" }, &record.id], "")?;
         }
         Ok(())
     }
@@ -247,18 +261,31 @@ impl System for Condor {
         if let Some(number) = Self::number(job)? {
             // It fails if the job has been matched, which the next survey shows.
             let unmatched = format!("ClusterId == {number} && {NEVER_MATCHED}");
-            if self.run(&["condor_rm", "-constraint", &unmatched], "").is_ok() {
+            if self.run_for(job, &["condor_rm", "-constraint", &unmatched], "").is_ok() {
                 job.spool.withdraw(why)?;
             }
         }
         Ok(())
     }
 
-    fn cancel(&self, ids: &[String]) -> Result<()> {
+    fn cancel(&self, user: Option<&User>, ids: &[String]) -> Result<()> {
         let which = format!("JobStatus != 3 && member(ClusterId, {{{}}})", ids.join(","));
         // It fails if they have all gone meanwhile. Any that have not are in the next survey.
-        self.run(&["condor_rm", "-constraint", &which], "").ok();
+        self.0.tools.run(user.or(Some(&self.0.tools.user)), &["condor_rm", "-constraint", &which], "").ok();
         Ok(())
+    }
+
+    fn terminate(&self, user: &User, ids: &[String]) -> Result<()> {
+        self.cancel(Some(user), ids)
+    }
+
+    /// The schedd shows every job to whoever may read it.
+    fn find(&self, _: &Job) -> Result<Vec<Record>> {
+        Ok(vec![])
+    }
+
+    fn admit(&self, _: &Job) -> Result<Option<String>> {
+        Ok(None)
     }
 
     fn inquest(&self, job: &Job, _: &[Record]) -> Result<Fate> {

@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow};
 use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
 
 use super::batch::Batch;
-use super::system::{Fate, Job, Placement, Record, Stage, System};
-use super::{on_disk, pause};
+use super::system::{Fate, Followed, Job, Placement, Record, Stage, System};
+use super::{PACKING, User, on_disk, pause};
 use crate::daemon::now;
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{KILL_GRACE, Order, Starter};
@@ -28,6 +28,8 @@ struct Follower<'a> {
     is_refused: bool,
     started: Option<Time>,
     last_seen_running: Time,
+    /// When its wrapper was first told to end it.
+    terminated: Option<Time>,
 }
 
 pub(super) async fn follow(
@@ -39,7 +41,8 @@ pub(super) async fn follow(
 ) -> Outcome {
     let (private, booking) = (Folder::of(&batch.host.site, contract), &placement.booking);
     (order.amount, order.is_one_node) = (booking.shape.each, true);
-    batch.state().followed.insert(contract, (!booking.hosts.is_empty()).then_some(booking.shape.each));
+    let booked = (!booking.hosts.is_empty()).then_some(booking.shape.each);
+    batch.state().followed.insert(contract, Followed { booked, user: placement.user.clone(), id: None });
     let mut started = Some(started);
     let mut announce = |time| started.take().map_or((), |started| started(time));
     let outcome = loop {
@@ -60,6 +63,9 @@ pub(super) async fn follow(
         }
     };
     outcome.started.map(announce);
+    if let Some(deputy) = placement.user.as_ref().and_then(User::deputy).cloned() {
+        on_disk(&batch.spool.of(contract), move |spool| spool.clear(&deputy)).await.ok();
+    }
     // The job is a stray from now on, and is dismissed once its receipt is signed.
     batch.state().followed.remove(&contract);
     batch.wanted.notify_one();
@@ -90,7 +96,7 @@ impl<'a> Follower<'a> {
                     return Ok(Err("no account came free for it".into()));
                 }
                 Some(None) if is_new => {}
-                _ => break batch.user.clone(),
+                _ => break placement.user.as_ref().unwrap_or(&batch.tools.user).clone(),
             }
 
             tokio::time::sleep(Duration::from_millis(200)).await;
@@ -113,6 +119,7 @@ impl<'a> Follower<'a> {
             is_refused: false,
             started: None,
             last_seen_running: Time(0),
+            terminated: None,
         };
         if is_new {
             let host = batch.host.clone();
@@ -167,7 +174,12 @@ impl<'a> Follower<'a> {
                 self.batch.wanted.notify_one();
             }
             match self.look(wish, records).await {
-                Ok(Some(outcome)) => return outcome,
+                Ok(Some(outcome)) => {
+                    if outcome.ending == Ending::NotStarted && self.job.placement.user.is_some() {
+                        self.clear_from_queue().await;
+                    }
+                    return outcome;
+                }
                 Ok(None) => self.started.into_iter().for_each(&mut *announce),
                 Err(error) => pause(contract, "follow", error).await,
             }
@@ -179,6 +191,16 @@ impl<'a> Follower<'a> {
                 Ok(()) = wishes.changed() => self.batch.wanted.notify_one(),
             }
         }
+    }
+
+    /// A job under its user's name that has been withdrawn would wait on, since no later sweep could cancel it.
+    async fn clear_from_queue(&self) {
+        let cancel = |system: &dyn System, job: &Job| {
+            let ids: Vec<_> =
+                system.find(job)?.into_iter().filter(Record::is_live).map(|record| record.id).collect();
+            if ids.is_empty() { Ok(()) } else { system.cancel(Some(&job.user), &ids) }
+        };
+        self.ask(cancel).await.ok();
     }
 
     fn why_not_started(&self, wish: Wish) -> String {
@@ -193,7 +215,10 @@ impl<'a> Follower<'a> {
     }
 
     /// `records` are those of a survey that has not been looked at yet.
-    async fn look(&mut self, wish: Wish, records: Option<Vec<Record>>) -> Result<Option<Outcome>> {
+    async fn look(&mut self, wish: Wish, mut records: Option<Vec<Record>>) -> Result<Option<Outcome>> {
+        if records.as_ref().is_some_and(Vec::is_empty) && self.job.user.deputy().is_some() {
+            records = Some(self.ask(|system, job| system.find(job)).await?);
+        }
         let (started, outcome) =
             on_disk(&self.job, |job| Ok((job.spool.started(), job.spool.outcome()))).await?;
         self.started = self.started.or(started);
@@ -222,8 +247,12 @@ impl<'a> Follower<'a> {
             self.started.map_or(Time(0), |_| now() - Span(self.known_until.elapsed().as_millis() as u64));
         match wish {
             Wish::Cancel => {
-                self.ask(move |system, _| {
-                    system.cancel(&live.into_iter().map(|record| record.id).collect::<Vec<_>>())
+                let is_patient = self.started.is_some()
+                    && now() < *self.terminated.get_or_insert(now()) + self.job.order.grace + PACKING;
+                let ids: Vec<_> = live.into_iter().map(|record| record.id).collect();
+                self.ask(move |system, job| match is_patient {
+                    true => system.terminate(&job.user, &ids),
+                    false => system.cancel(Some(&job.user), &ids),
                 })
                 .await?
             }

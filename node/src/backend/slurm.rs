@@ -1,18 +1,19 @@
 //! Slurm. Its nodes share the spool with the daemon, so the wrapper's claim keeps a job from starting twice.
 
 mod load;
-mod queries;
+pub(super) mod queries;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use intertie_protocol::{Amount, Ending, Hash, Ranks, Span};
+use intertie_protocol::{Ending, Hash, Ranks, Span};
 
 use super::spool::LOG;
-use super::system::{Booking, Fate, Found, Job, Manner, Record, Report, Stage, System, Territory};
+use super::system::{Booking, Fate, Followed, Found, Job, Manner, Record, Report, Stage, System, Territory};
 use super::{User, hostlist};
 use crate::daemon::now;
+use crate::wrapper::folder::Claim;
 use crate::wrapper::{IN_BATCH, Starter};
 
 /// Added to a job's time, for the wrapper to unpack before it and pack after it.
@@ -58,6 +59,12 @@ impl Slurm {
         let named =
             [("partition", partition), ("account", billing.account.as_ref()), ("qos", billing.qos.as_ref())];
         flags.extend(named.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))));
+        // What the site's rule names comes before what the user does.
+        let is_ruled =
+            |option: &String| flags.iter().any(|flag| flag.split('=').next() == option.split('=').next());
+        flags.extend(
+            job.placement.options.iter().filter(|option| !is_ruled(option)).cloned().collect::<Vec<_>>(),
+        );
         flags.extend((each == pool.node).then(|| "--exclusive".into()));
         flags.extend(
             job.placement.reservation.map(|contract| format!("--reservation={}", self.0.name_of(contract))),
@@ -115,9 +122,24 @@ impl System for Slurm {
             .collect()
     }
 
-    fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Option<Amount>>) -> Result<Report> {
-        let (nodes, jobs, reservations) =
-            (queries::nodes(self)?, queries::jobs(self)?, queries::reservations(self)?);
+    fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Followed>) -> Result<Report> {
+        let (nodes, mut jobs, reservations) =
+            (queries::nodes(self)?, queries::jobs(self, None)?, queries::reservations(self)?);
+        let scripts: BTreeMap<_, _> = booked
+            .iter()
+            .filter_map(|(contract, followed)| Some((followed.id.as_ref()?, *contract)))
+            .collect();
+        for job in &mut jobs {
+            let is_sites = self.0.accounts.iter().chain([&self.0.tools.user]).any(|user| user.uid == job.uid);
+            let is_users = |contract: &Hash| {
+                booked
+                    .get(contract)
+                    .and_then(|followed| followed.user.as_ref())
+                    .is_some_and(|user| user.uid == job.uid)
+            };
+            let named = job.contract.filter(|contract| is_sites || is_users(contract));
+            job.contract = named.or(scripts.get(&job.record.id).copied().filter(is_users));
+        }
         let mut report = Report {
             load: load::of(&self.0, pools, booked, &nodes, &jobs, &reservations),
             ..Report::default()
@@ -135,12 +157,35 @@ impl System for Slurm {
         Ok(report)
     }
 
-    /// The script and the flags hold nothing that the job's user chose.
+    fn admit(&self, job: &Job) -> Result<Option<String>> {
+        let Some(contract) = job.placement.reservation else { return Ok(None) };
+        let (name, found) = (self.0.name_of(contract), self.reservation(contract)?);
+        if found.is_none() && contract == job.contract {
+            self.reserve(contract, &job.placement.booking)?;
+        }
+        let is_listed = |user: &&User| found.as_ref().is_some_and(|one| one.users.contains(&user.name));
+        if let Some(user) = job.placement.user.as_ref().filter(|user| !is_listed(user)) {
+            self.run(&[
+                "scontrol",
+                "update",
+                &format!("ReservationName={name}"),
+                &format!("Users+={}", user.name),
+            ])?;
+        }
+        Ok(Some(name))
+    }
+
+    fn find(&self, job: &Job) -> Result<Vec<Record>> {
+        let id = if let Some(Claim::Batch(id)) = job.private.claimant()? { Some(id) } else { None };
+        let is_it =
+            |one: &queries::Job| one.contract == Some(job.contract) || Some(&one.record.id) == id.as_ref();
+        Ok(queries::jobs(self, Some(&job.user))?.into_iter().filter(is_it).map(|one| one.record).collect())
+    }
+
+    /// The script holds nothing that the job's user chose. The flags do only when they go in under that user's name.
     fn submit(&self, job: &Job) -> Result<()> {
         let booking = &job.placement.booking;
-        if job.placement.reservation == Some(job.contract) && self.reservation(job.contract)?.is_none() {
-            self.reserve(job.contract, booking)?;
-        }
+        self.admit(job)?;
         let (nodes, cpus) = (booking.shape.nodes, booking.shape.each.cpus as u32);
         let fits = |part: &Ranks| {
             part.count >= part.nodes
@@ -176,11 +221,14 @@ impl System for Slurm {
         Ok(job.spool.withdraw(why).map(drop)?)
     }
 
-    fn cancel(&self, ids: &[String]) -> Result<()> {
-        self.run(
-            &["scancel", "--quiet"].into_iter().chain(ids.iter().map(String::as_str)).collect::<Vec<_>>(),
-        )
-        .map(drop)
+    fn cancel(&self, user: Option<&User>, ids: &[String]) -> Result<()> {
+        self.0.tools.run(user, &[&["scancel".into(), "--quiet".into()], ids].concat(), "").map(drop)
+    }
+
+    /// A plain cancel would have Slurm kill the wrapper too, just as the job's time for a checkpoint ends.
+    fn terminate(&self, user: &User, ids: &[String]) -> Result<()> {
+        let line = ["scancel", "--quiet", "--batch", "--signal=TERM"].map(String::from);
+        self.0.tools.run(Some(user), &[&line, &ids[..1]].concat(), "").map(drop)
     }
 
     fn inquest(&self, job: &Job, records: &[Record]) -> Result<Fate> {
@@ -203,13 +251,15 @@ impl System for Slurm {
     fn reserve(&self, contract: Hash, Booking { pool, shape, hosts, start, end }: &Booking) -> Result<()> {
         let earlier = self.reservation(contract)?;
         let users = self.0.accounts.iter().chain([&self.0.tools.user]).map(|user| user.name.as_str());
+        // Those who have been admitted since stay in it.
+        let users = users.chain(earlier.iter().flat_map(|earlier| &earlier.users).map(String::as_str));
         let start = if *start <= now() { "now".into() } else { format!("uts{}", start.0 / 1000) };
         let mut line = vec![
             format!("ReservationName={}", self.0.name_of(contract)),
             format!("StartTime={start}"),
             format!("EndTime=uts{}", (*end + SLACK).0 / 1000),
             format!("Nodes={}", hostlist::compress(hosts)),
-            format!("Users={}", users.collect::<Vec<_>>().join(",")),
+            format!("Users={}", Vec::from_iter(users.collect::<std::collections::BTreeSet<_>>()).join(",")),
         ];
         if shape.each.cpus < pool.node.cpus {
             let threads = queries::nodes(self)?

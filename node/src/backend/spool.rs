@@ -8,16 +8,21 @@ use std::path::{Path, PathBuf};
 
 use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
 use rustix::fs::{Mode, OFlags};
+use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 
 use super::User;
 use crate::daemon::now;
+use crate::deputy::{Errand, Proxy, errand};
 use crate::folder::sync;
 use crate::wrapper::folder::{self, Claim, Folder, name_of};
 use crate::wrapper::{Host, Order, capture, removal};
 
 /// What the wrapper says if it cannot even record an outcome.
 pub(super) const LOG: &str = "log";
+/// The mode of what the daemon writes for a job. The job's folder keeps all others out.
+const READABLE: u32 = 0o644;
+const WARY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 #[derive(Clone)]
 pub(super) struct Spool(PathBuf);
@@ -34,7 +39,11 @@ impl Spool {
         let is_idle = spool.contracts()?.is_empty();
         for entry in fs::read_dir(path)? {
             match entry?.file_name().to_string_lossy() {
-                name if name.starts_with(".draft-") => removal::remove(&path.join(&*name))?,
+                name if name.starts_with(".draft-") => {
+                    if let Err(error) = removal::remove(&path.join(&*name)) {
+                        tracing::warn!("cannot remove {name} from the spool {}: {error}", path.display());
+                    }
+                }
                 name if name.starts_with("intertie-") && name != program && is_idle => {
                     fs::remove_file(path.join(&*name))?
                 }
@@ -77,10 +86,26 @@ impl JobFolder {
             .prefix(".draft-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir_in(spool)?;
+        // A daemon that cannot give a folder away has the user make it, and shares it through the daemon's group.
+        let folder = match user.deputy() {
+            Some(deputy) => {
+                fs::set_permissions(&draft, Permissions::from_mode(0o2733))?;
+                deputy
+                    .call::<()>(&Errand::MakeFolder(draft.path().into()), &[])
+                    .map_err(|error| io::Error::other(format!("{error:#}")))?;
+                let made = draft.path().join(errand::MADE);
+                let is_users =
+                    made.symlink_metadata().is_ok_and(|made| made.is_dir() && made.uid() == user.uid);
+                is_users.then_some(made).ok_or(ErrorKind::PermissionDenied)?
+            }
+            None => draft.path().into(),
+        };
+        let owner = user.deputy().is_none().then_some((user.uid, user.gid)).unzip();
         let write = |name: &str, content: &mut dyn Read| {
-            let mut file = File::create_new(draft.path().join(name))?;
+            let mut file = File::create_new(folder.join(name))?;
             io::copy(content, &mut file)?;
-            fchown(&file, Some(user.uid), Some(user.gid))?;
+            file.set_permissions(Permissions::from_mode(READABLE))?;
+            fchown(&file, owner.0, owner.1)?;
             file.sync_all()
         };
         let inputs = order
@@ -90,22 +115,45 @@ impl JobFolder {
             .transpose()?;
         let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), ..order.clone() };
         write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice())?;
-        sync(draft.path())?;
-        chown(&draft, Some(user.uid), Some(user.gid))?;
-        fs::rename(draft.keep(), &self.0)?;
+        sync(&folder)?;
+        if user.deputy().is_none() {
+            chown(&folder, owner.0, owner.1)?;
+        }
+        fs::rename(&folder, &self.0)?;
         sync(spool)
     }
 
-    /// Only a regular file of the folder's owner, so that no link leads the daemon to one of its own.
+    /// Only a regular file of the folder's owner, so that no link leads the daemon to one of its own. A claim that the
+    /// daemon has taken may be its own, and is only ever read as a claim.
     fn open(&self, name: &str) -> io::Result<File> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(self.0.join(name), flags, Mode::empty())?);
+        let file = File::from(rustix::fs::open(self.0.join(name), OFlags::RDONLY | WARY, Mode::empty())?);
         let about = file.metadata()?;
-        if about.is_file() && Some(about.uid()) == self.owner() {
+        let is_own_claim = name == folder::CLAIM && about.uid() == geteuid().as_raw();
+        if about.is_file() && (Some(about.uid()) == self.owner() || is_own_claim) {
             Ok(file)
         } else {
             Err(ErrorKind::NotFound.into())
         }
+    }
+
+    /// The file to which the daemon appends the job's standard input.
+    pub(super) fn stdin(&self) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | WARY;
+        let file =
+            File::from(rustix::fs::open(self.0.join(name_of(Part::Stdin)), flags, Mode::RUSR | Mode::WUSR)?);
+        let about = file.metadata()?;
+        if !about.is_file() || about.nlink() != 1 || about.uid() != geteuid().as_raw() {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
+        file.set_permissions(Permissions::from_mode(READABLE)).map(|()| file)
+    }
+
+    /// Has the user remove what a wrapper that was killed has left, which is closed to the daemon.
+    pub(super) fn clear(&self, deputy: &Proxy) -> io::Result<()> {
+        if Folder::at(self.0.clone()).scratch().exists() {
+            deputy.call::<()>(&Errand::Clear(self.0.clone()), &[]).map_err(io::Error::other)?;
+        }
+        Ok(())
     }
 
     pub(super) fn read(&self, part: Part) -> io::Result<File> {
@@ -142,7 +190,7 @@ impl JobFolder {
             now(),
             why,
         )))?)?;
-        fchown(draft.as_file(), self.owner(), None)?;
+        fchown(draft.as_file(), self.owner().filter(|_| geteuid().is_root()), None)?;
         draft.as_file().sync_all()?;
         match draft.persist_noclobber(self.0.join(folder::CLAIM)) {
             Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),

@@ -21,20 +21,38 @@ pub(super) trait System: Send + Sync {
     fn discover(&self) -> Result<(Vec<Found>, bool)>;
     /// Folders that no sandbox may show.
     fn secrets(&self) -> Vec<PathBuf>;
-    /// A fixed number of queries, however many jobs there are. `booked` is on each node, in the site's calendar.
-    fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Option<Amount>>) -> Result<Report>;
+    /// A fixed number of queries, however many jobs there are.
+    fn survey(&self, pools: &[Territory], followed: &BTreeMap<Hash, Followed>) -> Result<Report>;
     /// However often it is called, the command starts at most once.
     fn submit(&self, job: &Job) -> Result<()>;
     /// Looks after a job that the batch system has.
     fn tend(&self, job: &Job, records: &[Record]) -> Result<()>;
     /// Does nothing to a job that has started.
     fn withdraw(&self, job: &Job, why: &str) -> Result<()>;
-    fn cancel(&self, ids: &[String]) -> Result<()>;
+    /// Without a user, it acts as the daemon's.
+    fn cancel(&self, user: Option<&User>, ids: &[String]) -> Result<()>;
+    /// Tells a running job's wrapper to end the job, and leaves it the time for that.
+    fn terminate(&self, user: &User, ids: &[String]) -> Result<()>;
+    /// Asks as the job's own user about a job that the survey lacks. A cluster may hide its users' jobs from each other.
+    fn find(&self, job: &Job) -> Result<Vec<Record>>;
+    /// Readies the reservation that the job runs in, if it has one, and gives its name.
+    fn admit(&self, job: &Job) -> Result<Option<String>>;
     /// For a job that has left no outcome, and that the batch system no longer runs or holds.
     fn inquest(&self, job: &Job, records: &[Record]) -> Result<Fate>;
     /// One that is there already is changed.
     fn reserve(&self, contract: Hash, booking: &Booking) -> Result<()>;
     fn unreserve(&self, contract: Hash) -> Result<()>;
+}
+
+/// What a survey needs to know of a job that the site follows.
+#[derive(Clone, Debug)]
+pub(super) struct Followed {
+    /// What the calendar has booked for it on each node, unless the batch system chooses the nodes.
+    pub(super) booked: Option<Amount>,
+    /// Its own user, if it has gone in under that name.
+    pub(super) user: Option<User>,
+    /// Slurm's id for a user's own script, which bears no name of the site's.
+    pub(super) id: Option<String>,
 }
 
 /// How a site deals with its batch system.
@@ -95,6 +113,11 @@ pub(crate) struct Placement {
     pub(crate) is_leased: bool,
     pub(crate) billing: Billing,
     pub(crate) vo: String,
+    /// The job's own user, if it goes in under that name, and the options of `sbatch` that the user has given.
+    pub(crate) user: Option<User>,
+    pub(crate) options: Vec<String>,
+    /// `Some` if Slurm gets the user's script as it is, and says whether that is held.
+    pub(crate) script_is_held: Option<bool>,
 }
 
 pub(super) struct Job {
@@ -125,6 +148,16 @@ pub(super) struct Record {
     pub(super) stage: Stage,
     /// The state and its reason, as the batch system words them.
     pub(super) words: String,
+    /// Slurm's account of a job that has been given nodes.
+    pub(super) run: Option<Run>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Run {
+    pub(super) started: Time,
+    pub(super) ended: Option<Time>,
+    /// How its script has ended, once it is over.
+    pub(super) status: Ending,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

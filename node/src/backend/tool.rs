@@ -1,7 +1,7 @@
 //! Running a batch system's commands: with no shell, none of the daemon's environment, and a time limit.
 
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use crate::deputy::{Errand, Proxy};
+
 const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,19 +19,38 @@ pub(crate) struct User {
     pub(crate) name: String,
     pub(crate) uid: u32,
     pub(crate) gid: u32,
+    /// For a job's own user: the means to act as that user.
+    pub(crate) proxy: Option<Proxy>,
 }
 
 impl User {
     pub(crate) fn named(name: &str) -> Option<Self> {
         let user = uzers::get_user_by_name(name)?;
-        Some(Self { name: name.into(), uid: user.uid(), gid: user.primary_group_id() })
+        Some(Self { name: name.into(), uid: user.uid(), gid: user.primary_group_id(), proxy: None })
+    }
+
+    /// A job's own user. One whom the system no longer knows keeps the id, and every errand then fails.
+    pub(crate) fn behind(proxy: Proxy) -> Self {
+        let known = uzers::get_user_by_uid(proxy.uid);
+        let name = known.as_ref().map_or(proxy.uid.to_string(), |user| user.name().to_string_lossy().into());
+        Self {
+            name,
+            uid: proxy.uid,
+            gid: known.map_or(65_534, |user| user.primary_group_id()),
+            proxy: Some(proxy),
+        }
+    }
+
+    /// The way to this user's rights, if it leads through the deputy.
+    pub(super) fn deputy(&self) -> Option<&Proxy> {
+        self.proxy.as_ref().filter(|_| !crate::deputy::is_direct(self.uid))
     }
 
     /// The one who runs this process.
     pub(crate) fn own() -> Self {
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let name = uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into());
-        Self { name: name.unwrap_or(uid.to_string()), uid, gid }
+        Self { name: name.unwrap_or(uid.to_string()), uid, gid, proxy: None }
     }
 }
 
@@ -42,10 +63,19 @@ pub(crate) struct Tools {
 }
 
 impl Tools {
+    /// The batch system's config, as the site names it or else as the daemon's environment does.
+    pub(super) fn config(&self) -> Option<PathBuf> {
+        self.config.1.clone().or_else(|| env::var_os(self.config.0).map(PathBuf::from))
+    }
+
     /// Blocks, and gives what the command printed. With no user it runs as the daemon's.
-    pub(super) fn run(&self, user: Option<&User>, line: &[impl AsRef<OsStr>], input: &str) -> Result<String> {
+    pub(crate) fn run(&self, user: Option<&User>, line: &[impl AsRef<OsStr>], input: &str) -> Result<String> {
         let program = line[0].as_ref().display().to_string();
-        let config = self.config.1.clone().map(OsString::from).or_else(|| env::var_os(self.config.0));
+        let config = self.config();
+        if let Some(deputy) = user.and_then(User::deputy) {
+            let line = line.iter().map(|word| word.as_ref().to_string_lossy().into()).collect();
+            return deputy.call(&Errand::Tool { line, input: input.into(), config }, &[]);
+        }
         let mut command = Command::new(&line[0]);
         command
             .args(&line[1..])

@@ -1,52 +1,54 @@
 //! The flags that describe a job, and how they override a job file.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use intertie_protocol::{Amount, Credits, Size, Span};
 
+use super::sbatch_flags::SbatchFlags;
+use crate::api::job_types::NewJob;
 use crate::api::part::{Model, Part};
-use crate::api::types::NewJob;
+use crate::jobfile::options::Given;
 use crate::jobfile::{Described, constraint};
 
 #[derive(clap::Args)]
 pub(super) struct Asked {
     /// CPUs in all [default: one a node]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    cpus: Option<u64>,
-    /// Nodes to spread the CPUs, memory and GPUs over evenly [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub(super) nodes: Option<u32>,
+    pub(super) cpus: Option<u64>,
     /// Memory in all, such as 4G [default: in proportion to the CPUs]
-    #[arg(long, value_name = "SIZE", visible_alias = "mem")]
-    memory: Option<Size>,
+    #[arg(long, value_name = "SIZE")]
+    pub(super) memory: Option<Size>,
     /// GPUs in all
-    #[arg(long, value_name = "N")]
+    #[arg(long, short = 'G', value_name = "N")]
     pub(super) gpus: Option<u64>,
     /// One of a job's unlike parts, such as nodes=2,cpus=16,memory=64G, or with --split cpus=8,at=south; may be repeated
-    #[arg(long, value_name = "AMOUNTS", value_parser = part, conflicts_with_all = ["cpus", "nodes", "memory", "gpus"])]
-    part: Vec<Part>,
+    #[arg(long, value_name = "AMOUNTS", value_parser = part, conflicts_with_all = ["cpus", "nodes", "memory", "mem", "gpus"])]
+    pub(super) part: Vec<Part>,
     /// What the job has of a machine [default: spaceshare]
     #[arg(long, ignore_case = true)]
-    model: Option<Model>,
+    pub(super) model: Option<Model>,
     /// Attributes that the pool must have, such as nvme or (a|b)&c
-    #[arg(long, value_name = "ATTRIBUTES", value_parser = |text: &str| constraint::read(text).map(Box::new))]
-    constraint: Option<Box<constraint::Sets>>,
+    #[arg(long, short = 'C', value_name = "ATTRIBUTES", value_parser = |text: &str| constraint::read(text).map(|_| text.to_owned()))]
+    pub(super) constraint: Option<String>,
     /// Run only where the start is guaranteed: beside Slurm, by a reservation
     #[arg(long)]
     firm: bool,
     /// The time limit, such as 90s, 1h30m or 01:30:00 [default: the site's `default_time`]
-    #[arg(long, value_name = "DURATION")]
-    time: Option<Span>,
+    #[arg(long, short, value_name = "DURATION")]
+    pub(super) time: Option<Span>,
     /// The VO or group that the job belongs to, such as atlas/production [default: your token's, or this site's own]
     #[arg(long, value_name = "GROUP")]
     vo: Option<String>,
     /// Run only at this site
     #[arg(long, value_name = "SITE")]
-    at: Option<String>,
+    pub(super) at: Option<String>,
     /// Let it take several sites, all starting together; the command runs once for each part
     #[arg(long)]
-    split: bool,
+    pub(super) split: bool,
     /// How much data each part exchanges with the others in all, such as 20G
     #[arg(long, value_name = "SIZE", requires = "split")]
     exchange: Option<Size>,
@@ -62,34 +64,55 @@ pub(super) struct Asked {
     /// Start the job again if it is lost; it never runs in two places at once
     #[arg(long)]
     rerun: bool,
+    /// Let it run at any site. It takes the submit folder along, and new and changed files come back
+    #[arg(long)]
+    pub(super) portable: bool,
+    /// Run it at this site, as you and in this folder, as sbatch would [default for a script that declares nothing]
+    #[arg(long)]
+    pub(super) home: bool,
+    /// Send a portable script although it seems to need what a partner lacks
+    #[arg(long)]
+    pub(super) unchecked: bool,
     /// A file or folder that goes into the job's working folder; may be repeated
     #[arg(long, value_name = "PATH")]
     pub(super) input: Vec<PathBuf>,
-    /// A file or folder in the job's working folder that comes back; may be repeated
-    #[arg(long, value_name = "PATH")]
-    output: Vec<String>,
+    /// A file, a folder or a pattern such as '*.csv' that comes back; may be repeated [default: all that is new or changed]
+    #[arg(long, value_name = "PATH", value_parser = output)]
+    pub(super) output: Vec<String>,
     /// Set a variable for the job, or with NAME alone pass on yours; may be repeated
-    #[arg(long, value_name = "NAME[=VALUE]", value_parser = variable)]
-    env: Vec<(String, String)>,
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
+    pub(super) env: Vec<(OsString, OsString)>,
     /// A label for listings
-    #[arg(long)]
+    #[arg(long, short = 'J', visible_alias = "job-name")]
     pub(super) name: Option<String>,
     /// Makes a retry safe: the same key gives the same job, never a second one
     #[arg(long)]
     pub(super) key: Option<String>,
+    #[command(flatten)]
+    pub(super) sbatch: SbatchFlags,
 }
 
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => std::env::var(text)
-            .map(|value| (text.into(), value))
-            .map_err(|_| "it is not set here; write NAME=VALUE".into()),
+fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {
+    let mut halves =
+        text.as_bytes().splitn(2, |byte| *byte == b'=').map(|half| OsStr::from_bytes(half).to_owned());
+    let name = halves.next().unwrap_or_default();
+    let value = halves.next().or_else(|| std::env::var_os(&name));
+    Ok((name, value.ok_or("it is not set here; write NAME=VALUE")?))
+}
+
+fn output(text: &str) -> Result<String, &'static str> {
+    if ["%j", "%x", "%A", "%a"].iter().any(|pattern| text.contains(pattern)) {
+        return Err("here --output names a result that comes back; the file for what the job prints is -o");
     }
+    Ok(text.into())
 }
 
 pub(super) fn seconds(span: Span) -> u64 {
     span.0.div_ceil(1000)
+}
+
+fn slurm_time(time: Span) -> String {
+    format!("{}:{:02}", seconds(time) / 60, seconds(time) % 60)
 }
 
 pub(super) fn part(text: &str) -> Result<Part> {
@@ -118,13 +141,39 @@ pub(super) fn part(text: &str) -> Result<Part> {
 }
 
 impl Asked {
+    /// Whether the flags make a script portable. `site` is the job's home, if that is known.
+    pub(super) fn declares_portable(&self, site: Option<&str>) -> bool {
+        let is_home = |at: &String| {
+            site.is_some_and(|site| site.eq_ignore_ascii_case(at.split('@').next().unwrap_or(at).trim()))
+        };
+        let names_files = !self.input.is_empty() || !self.output.is_empty();
+        self.portable
+            || names_files
+            || self.transit
+            || self.split
+            || self.at.as_ref().is_some_and(|at| !is_home(at))
+    }
+
+    /// The flags that are read together with a script's directives.
+    pub(super) fn options(&self) -> Vec<Given> {
+        let name = self.name.iter().map(|name| Given { name: "job-name".into(), value: name.clone() });
+        // A time on the command line replaces the script's, even one that could not be honoured.
+        let time = self.time.map(|time| Given { name: "time".into(), value: slurm_time(time) });
+        self.sbatch.0.iter().cloned().chain(name).chain(time).collect()
+    }
+
     pub(super) fn apply(&self, mut job: Described) -> Result<Described> {
         if !self.part.is_empty() {
             job.has_tasks |= self.part.len() > 1 && !self.split;
             job.parts = self.part.clone();
         }
-        let is_sized =
-            self.cpus.is_some() || self.nodes.is_some() || self.memory.is_some() || self.gpus.is_some();
+        // A script's reader has taken sbatch's options into account, and that of JSDL has not.
+        let nodes = self.sbatch.get("nodes");
+        let node_memory =
+            self.sbatch.get("mem").filter(|_| !job.is_script).map(str::parse::<Size>).transpose()?;
+        let is_sized = [self.cpus, self.gpus].iter().any(Option::is_some)
+            || nodes.is_some()
+            || self.memory.or(node_memory).is_some();
         ensure!(
             !is_sized || job.parts.len() == 1,
             "the job has several parts; give each its size with --part"
@@ -137,8 +186,12 @@ impl Asked {
             "the file's processes need {} CPUs; change <NumberOfProcesses> instead",
             part.all_cpus()
         );
-        if let Some(nodes) = self.nodes.filter(|_| !job.is_script) {
-            (part.nodes, part.most_nodes) = (Some(nodes), None);
+        if let Some(nodes) = nodes.filter(|_| !job.is_script) {
+            (part.nodes, part.most_nodes) =
+                (Some(nodes.parse().context("--nodes of a JSDL job is one number")?), None);
+        }
+        if let Some(Size(bytes)) = node_memory {
+            (part.memory_bytes, part.node_memory_bytes) = (None, Some(bytes));
         }
         if let Some(cpus) = self.cpus {
             let (is_one_task, nodes) =
@@ -172,9 +225,9 @@ impl Asked {
             job.warnings
                 .push("the parts differ, and each of the job's nodes is booked for the largest; --split books each as it is".into());
         }
-        job.constraint =
-            constraint::both(self.constraint.as_deref().unwrap_or(&job.constraint), &job.hardware);
-        job.env.extend(self.env.iter().cloned());
+        let typed =
+            self.constraint.as_deref().map(constraint::read).transpose().map_err(anyhow::Error::msg)?;
+        job.constraint = constraint::both(typed.as_ref().unwrap_or(&job.constraint), &job.hardware);
         job.outputs.extend(self.output.iter().cloned());
         Ok(Described {
             time: self.time.or(job.time),
@@ -184,8 +237,8 @@ impl Asked {
         })
     }
 
-    /// For a job to which these flags have been applied.
-    pub(super) fn request(&self, job: Described) -> NewJob {
+    /// For a job to which these flags have been applied. `rest` has what they do not decide.
+    pub(super) fn request(&self, job: Described, rest: NewJob) -> NewJob {
         NewJob {
             command: job.command,
             env: job.env,
@@ -206,11 +259,7 @@ impl Asked {
             rerun: job.rerun,
             outputs: job.outputs,
             deliveries: job.deliveries,
-            ..NewJob::default()
+            ..rest
         }
     }
-}
-
-pub(super) fn plain_command(command: Vec<String>) -> Described {
-    Described { command, parts: vec![Part::default()], ..Described::default() }
 }

@@ -202,7 +202,7 @@ impl StoreCommand {
             }
             Self::Import { file } => {
                 let opened = File::open(&file).with_context(|| format!("cannot read {}", file.display()))?;
-                let taken: Imported = client.upload(&["store", "import"], opened.into())?;
+                let taken: Imported = client.upload(&["store", "import"], &[], opened.into())?;
                 screen.show(&taken, |taken| format!("Contracts taken in: {}.", taken.contracts))
             }
         }

@@ -173,8 +173,13 @@ impl Client {
         self.decode(self.send(self.request(Method::POST, path).json(body))?)
     }
 
-    pub(super) fn upload<T: DeserializeOwned>(&self, path: &[&str], body: Body) -> Result<T> {
-        self.decode(self.send(self.request(Method::POST, path).body(body))?)
+    pub(super) fn upload<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &[(&str, String)],
+        body: Body,
+    ) -> Result<T> {
+        self.decode(self.send(self.request(Method::POST, path).query(query).body(body))?)
     }
 
     /// If the daemon goes away in mid-call, the job may exist; the request's key makes it safe to ask again.

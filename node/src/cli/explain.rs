@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::asked::{Asked, plain_command};
-use super::bundle::Inputs;
+use super::asked::Asked;
 use super::client::{Client, Id};
 use super::screen::{Screen, or_dash, table, when};
-use crate::api::types::{JobView, NewJob, VerdictView};
+use super::submit::Jobs;
+use crate::api::job_types::JobView;
+use crate::api::types::VerdictView;
 
 #[derive(clap::Args)]
 pub(super) struct Explain {
@@ -24,15 +25,7 @@ impl Explain {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
         let verdicts: Vec<VerdictView> = match &self.id {
             Some(id) => client.get(&["jobs", &id.0, "explain"], &[])?,
-            None => {
-                let inputs = (!self.asked.input.is_empty())
-                    .then(|| Inputs::gather(&self.asked.input, &[], &client.folder.keys()));
-                let request = self.asked.request(self.asked.apply(plain_command(self.command))?);
-                client.post(
-                    &["explain"],
-                    &NewJob { input_bytes: inputs.transpose()?.map(|inputs| inputs.bytes()), ..request },
-                )?
-            }
+            None => Jobs::of_command(self.asked, self.command)?.explain(client)?,
         };
         let ended = self
             .id

@@ -9,8 +9,10 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::client::{Client, patiently};
+use super::logs::copy_log;
 use super::screen::{Relay, Screen, short, tell, when};
-use crate::api::types::{ATTEMPT_HEADER, COMPLETE_HEADER, JobView};
+use super::stdin;
+use crate::api::job_types::{ATTEMPT_HEADER, COMPLETE_HEADER, JobView};
 
 /// Copies what the job has written to `part`; with `follow`, until it has ended.
 pub(super) fn copy_output(
@@ -83,6 +85,7 @@ pub(super) fn await_end(client: &Client, mut job: JobView) -> Result<JobView> {
 pub(super) fn attend(
     client: &Client,
     screen: Screen,
+    forwards_stdin: bool,
     submit: impl FnOnce() -> Result<JobView>,
 ) -> Result<JobView> {
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -93,7 +96,7 @@ pub(super) fn attend(
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let stop_listening = signals.handle();
     let job = submit()?;
-    let id = &job.id.clone();
+    let (id, view, is_over) = (&job.id.clone(), &job.clone(), AtomicBool::new(false));
     let cancel = || patiently(false, || client.post::<JobView>(&["jobs", id, "cancel"], &()));
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -104,8 +107,8 @@ pub(super) fn attend(
         });
         let stdout = scope.spawn(|| {
             let copied = match screen.json {
-                true => copy_output(client, id, "stdout", true, &mut Relay::new(io::stderr())),
-                false => copy_output(client, id, "stdout", true, &mut Relay::new(io::stdout())),
+                true => copy_log(client, view, "stdout", true, &mut Relay::new(io::stderr())),
+                false => copy_log(client, view, "stdout", true, &mut Relay::new(io::stdout())),
             };
             // As a command that ran here would be ended by SIGPIPE.
             if copied.as_ref().is_err_and(super::screen::reader_has_left)
@@ -115,9 +118,15 @@ pub(super) fn attend(
             }
             copied
         });
-        let stderr = scope.spawn(|| copy_output(client, id, "stderr", true, &mut Relay::new(io::stderr())));
+        let stderr = scope.spawn(|| copy_log(client, view, "stderr", true, &mut Relay::new(io::stderr())));
+        let stdin = scope.spawn(|| {
+            let has_ended = || !forwards_stdin || is_over.load(Ordering::Relaxed);
+            // The job must not take a part of its input for all of it.
+            stdin::forward(client, id, &has_ended).inspect_err(|_| drop(cancel()))
+        });
         let job = await_end(client, job);
-        let copied = [stdout, stderr].map(|copier| copier.join().expect("copying does not panic"));
+        is_over.store(true, Ordering::Relaxed);
+        let copied = [stdout, stderr, stdin].map(|copier| copier.join().expect("copying does not panic"));
         stop_listening.close();
         if job.is_err() {
             tell(&format!("job {0} may go on; `intertie job logs {0} --follow` follows it", short(id)));

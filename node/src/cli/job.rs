@@ -1,27 +1,27 @@
-//! `intertie jobs` and `intertie job`.
+//! `intertie job`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use intertie_protocol::{Size, Span};
 use serde_json::json;
 
 use super::client::{Client, Id};
-use super::delivery::{fetch, kept};
-use super::follow::{await_end, copy_further_parts, copy_output};
-use super::screen::{Relay, Screen, clipped, fields, or_dash, plain, short, table, tell, when};
-use crate::api::types::JobView;
+use super::fetch::fetch;
+use super::follow::await_end;
+use super::screen::{Screen, complain, fields, plain, short, tell, when};
+use crate::api::job_types::{Bound, JobView};
 
-/// `--json` holds the whole text in memory.
-const LARGEST_JSON_LOG: usize = 16 << 20;
+/// Long enough for a job that ignores SIGTERM to be killed.
+const CANCELLED_WITHIN_S: u64 = 40;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Show a job, and why it waits or how it ended
     Show { id: Id },
-    /// Wait until a job is over; fails unless it is done
-    Wait { id: Id },
+    /// Wait until jobs are over; fails unless all are done
+    Wait(Several),
     /// Print what a job has written: its standard output on standard output, its standard error on standard error
     Logs {
         id: Id,
@@ -29,126 +29,106 @@ pub(super) enum Command {
         #[arg(long, short)]
         follow: bool,
     },
-    /// Write a finished job's --output files and those that its job file names, replacing any of the same name
+    /// Write a finished job's results into a folder; one that would replace a changed file is set aside
     Fetch {
         id: Id,
         /// The folder to write into
         #[arg(long, default_value = ".", value_name = "FOLDER")]
         to: PathBuf,
     },
-    /// Cancel a job
-    Cancel { id: Id },
+    /// Cancel jobs
+    Cancel(Several),
+    /// Keep jobs from starting
+    Hold(Several),
+    /// Let held jobs start
+    Release(Several),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Several {
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<Id>,
+}
+
+impl Several {
+    /// Does `first` for every job before it does `then` for any. One that fails does not keep the others from their
+    /// turn. With `--json`, one id gives an object and several give an array.
+    fn each(
+        &self,
+        screen: Screen,
+        first: impl Fn(&str) -> Result<JobView>,
+        then: impl Fn(JobView) -> Result<JobView>,
+    ) -> Result<Vec<JobView>> {
+        if let [only] = &self.ids[..] {
+            let job = then(first(&only.0)?)?;
+            return screen.show(&job, outcome).map(|()| vec![job]);
+        }
+        let begun: Vec<_> = self.ids.iter().map(|id| first(&id.0)).collect();
+        let jobs: Vec<_> =
+            begun.into_iter().filter_map(|job| job.and_then(&then).inspect_err(complain).ok()).collect();
+        let (failed, all) = (self.ids.len() - jobs.len(), self.ids.len());
+        if failed == 0 || !screen.json {
+            screen.show(&jobs, |jobs| jobs.iter().map(outcome).collect::<Vec<_>>().join("\n"))?;
+        }
+        ensure!(failed == 0, "that failed for {failed} of the {all} jobs");
+        Ok(jobs)
+    }
 }
 
 impl Command {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<ExitCode> {
-        let (Self::Show { id }
-        | Self::Wait { id }
-        | Self::Logs { id, .. }
-        | Self::Fetch { id, .. }
-        | Self::Cancel { id }) = &self;
-        let job: JobView = client.get(&["jobs", &id.0], &[])?;
+        let look = |id: &str| client.get::<JobView>(&["jobs", id], &[]);
+        let ask = |deed| move |id: &str| client.post::<JobView>(&["jobs", id, deed], &());
         match self {
-            Self::Show { .. } => screen.show(&job, details)?,
-            Self::Wait { .. } => {
-                let job = await_end(client, job)?;
-                screen.show(&job, outcome)?;
-                return Ok(if job.state == "done" { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            Self::Show { id } => screen.show(&look(&id.0)?, details)?,
+            Self::Wait(jobs) => {
+                let jobs = jobs.each(screen, look, |job| await_end(client, job))?;
+                return Ok(if jobs.iter().all(|job| job.state == "done") {
+                    ExitCode::SUCCESS
+                } else {
+                    ExitCode::FAILURE
+                });
             }
-            Self::Logs { follow, .. } => logs(client, &job, follow, screen)?,
-            Self::Fetch { to, .. } => {
-                if job.outputs.is_empty() && !job.has_deliveries {
-                    bail!(
-                        "job {} named no --output; `intertie job logs` has what it printed",
-                        short(&job.id)
-                    );
-                }
-                let files: Vec<_> = fetch(client, &job, &kept(client, &job)?, &to)?
-                    .iter()
-                    .map(|path| path.display().to_string())
-                    .collect();
-                job.reason.iter().for_each(|reason| tell(reason));
-                let lines = |_: &_| files.iter().map(|file| plain(file)).collect::<Vec<_>>().join("\n");
-                screen.show(&json!({ "id": job.id, "files": files }), lines)?;
+            Self::Logs { id, follow } => super::logs::show(client, &look(&id.0)?, follow, screen)?,
+            Self::Fetch { id, to } => write_results(client, &look(&id.0)?, &to, screen)?,
+            Self::Cancel(jobs) => {
+                let patience = [("wait_s", CANCELLED_WITHIN_S.to_string())];
+                jobs.each(screen, ask("cancel"), |job| client.get(&["jobs", &job.id], &patience))?;
             }
-            Self::Cancel { .. } => {
-                client.post::<JobView>(&["jobs", &job.id, "cancel"], &())?;
-                // Long enough for a job that ignores SIGTERM to be killed.
-                screen.show(&client.get(&["jobs", &job.id], &[("wait_s", "8".into())])?, outcome)?;
-            }
+            Self::Hold(jobs) => drop(jobs.each(screen, ask("hold"), Ok)?),
+            Self::Release(jobs) => drop(jobs.each(screen, ask("release"), Ok)?),
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn logs(client: &Client, job: &JobView, follow: bool, screen: Screen) -> Result<()> {
-    if screen.json {
-        let text = |part| -> Result<String> {
-            let mut buffer = std::io::Cursor::new(vec![0; LARGEST_JSON_LOG].into_boxed_slice());
-            let ids = [&job.id].into_iter().chain(job.parts.iter().skip(1).map(|further| &further.id));
-            let copied = { ids }.try_for_each(|id| copy_output(client, id, part, follow, &mut buffer));
-            if copied.is_err() && buffer.position() == LARGEST_JSON_LOG as u64 {
-                bail!("the job's {part} is larger than 16M; read it without --json");
-            }
-            copied.map(|()| String::from_utf8_lossy(&buffer.get_ref()[..buffer.position() as usize]).into())
-        };
-        return screen
-            .show(&json!({ "id": job.id, "stdout": text("stdout")?, "stderr": text("stderr")? }), |_| {
-                String::new()
-            });
-    }
-    let stderr = || copy_output(client, &job.id, "stderr", follow, &mut Relay::new(std::io::stderr()));
-    std::thread::scope(|scope| {
-        let alongside = follow.then(|| scope.spawn(stderr));
-        copy_output(client, &job.id, "stdout", follow, &mut Relay::new(std::io::stdout()))?;
-        alongside.map_or_else(stderr, |copier| copier.join().expect("copying does not panic"))
-    })?;
-    let job = if follow { &client.get(&["jobs", &job.id], &[])? } else { job };
-    copy_further_parts(client, job, &mut Relay::new(std::io::stdout()))
-}
-
-/// Of the finished jobs in a table. JSON has all, since a program would not notice that some are missing.
-const RECENT: usize = 2000;
-
-pub(super) fn list(client: &Client, all: bool, screen: Screen) -> Result<()> {
-    let recent = (!all && !screen.json).then(|| ("recent", RECENT.to_string()));
-    let pages = client.pages(&["jobs"], recent.as_slice()).collect::<Result<Vec<_>>>()?;
-    let partial = pages.iter().any(|page| page.partial);
-    let jobs = pages.into_iter().flat_map(|page| page.items).collect();
-    if partial {
-        super::screen::tell(&format!(
-            "of the finished jobs only the site's last {RECENT} or so are listed; --all lists all"
+fn write_results(client: &Client, job: &JobView, into: &Path, screen: Screen) -> Result<()> {
+    let mut files = Vec::new();
+    if job.bound == Bound::Portable {
+        let has_results = !job.outputs.is_empty() || job.has_deliveries;
+        ensure!(
+            has_results,
+            "job {} named no --output; `intertie job logs` has what it printed",
+            short(&job.id)
+        );
+        files = fetch(client, job, None, into)?;
+        job.note.iter().for_each(|note| tell(note));
+    } else {
+        tell(&format!(
+            "job {} is home-bound, so it writes its files in its submit folder itself",
+            short(&job.id)
         ));
     }
-    screen.show(&jobs, |jobs: &Vec<JobView>| {
-        if jobs.is_empty() && !partial {
-            return "No jobs yet. Try `intertie run -- hostname`.".into();
-        }
-        let row = |job: &JobView| {
-            vec![
-                short(&job.id),
-                job.state.clone(),
-                clipped(&job.user),
-                job.group.clone(),
-                or_dash(job.sites()),
-                job.cpus.to_string(),
-                or_dash(job.exit_code),
-                when(&job.submitted),
-                clipped(&job.title()),
-                clipped(job.reason.as_deref().unwrap_or_default()),
-            ]
-        };
-        table(
-            &["id", "state", "user", "group", "site", "cpus", "exit", "submitted", "job", "reason"],
-            jobs.iter().map(row),
-        )
-    })
+    let lines = |_: &_| files.iter().map(|file| plain(file)).collect::<Vec<_>>().join("\n");
+    screen.show(&json!({ "id": job.id, "files": files }), lines)
 }
 
 pub(super) fn outcome(job: &JobView) -> String {
     let site = job.sites().map(|site| format!(" at {site}"));
     let code = job.exit_code.map(|code| format!(", exit status {code}"));
     let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
+    let code =
+        code.filter(|_| !reason.as_ref().is_some_and(|reason| reason.starts_with(": it exited with status")));
     plain(&format!(
         "job {} {}{}",
         short(&job.id),
@@ -169,9 +149,11 @@ fn details(job: &JobView) -> String {
     );
     let head = fields([
         ("job", Some(job.id.clone())),
+        ("number", job.number.map(|number| number.to_string())),
         ("name", job.name.clone()),
         ("state", Some(job.state.clone())),
         ("reason", job.reason.clone()),
+        ("kind", Some(if job.bound == Bound::Portable { "portable" } else { "home-bound" }.into())),
         ("command", Some(job.command_line())),
         ("user", Some(format!("{} of {}", job.user, job.group))),
         ("asked", Some(asked)),
@@ -185,6 +167,7 @@ fn details(job: &JobView) -> String {
         ("planned start", time(&job.planned_start)),
         ("started", time(&job.started)),
         ("ended", time(&job.ended)),
+        ("elapsed", job.elapsed_s.map(super::jobs::elapsed)),
         ("exit status", job.exit_code.map(|code| code.to_string())),
     ]);
     if job.parts.len() > 1 { format!("{head}\n\n{}", super::reservation::portions(&job.parts)) } else { head }

@@ -83,6 +83,11 @@ pub fn fields<'a>(pairs: impl IntoIterator<Item = (&'a str, Option<String>)>) ->
     align(pairs.into_iter().filter_map(|(label, value)| Some(vec![label.to_owned(), value?])))
 }
 
+/// The number of columns, if standard output is a terminal.
+pub(super) fn terminal_width() -> Option<usize> {
+    console::Term::stdout().size_checked().map(|(_, columns)| columns.into())
+}
+
 pub fn short(id: &str) -> String {
     id.chars().take(12).collect()
 }

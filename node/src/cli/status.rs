@@ -66,6 +66,7 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                             .map_or("works".into(), |problem| format!("none: {problem}")),
                     ),
                 ),
+                ("other users", status.home_bound_problem.clone()),
                 ("memory limit", how(&enforced.memory)),
                 ("CPU limit", how(&enforced.cpu)),
                 ("process tree", how(&enforced.processes)),

@@ -1,307 +1,227 @@
-//! `intertie submit` and `intertie run`.
+//! `intertie submit` and `intertie run`: from a command line and a job file to the jobs that they stand for.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod before;
+mod home;
+mod listing;
+mod missing;
+mod plan;
+mod run;
+mod send;
+
+use std::collections::BTreeSet;
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Hash, Name, Size, Span};
-use serde::Serialize;
+use anyhow::{Context, Result, bail, ensure};
+use clap::error::ErrorKind;
+use clap::{Args, FromArgMatches};
+use intertie_protocol::Hash;
 
-use super::asked::{Asked, plain_command};
-use super::bundle::Inputs;
-use super::client::Client;
-use super::delivery::fetch;
-use super::follow::{attend, copy_further_parts};
-use super::screen::{Relay, Screen, or_dash, short, table, tell};
-use crate::api::part::{Model, Part};
-use crate::api::types::{JobView, MOST_IN_BATCH, NewJob, Status, Submitted, Uploaded};
-use crate::jobfile::options::Given;
-use crate::jobfile::{Circumstances, Described, Input, JobFile, Way};
+use super::asked::Asked;
+use super::screen::tell;
+use super::words::Words;
+use crate::api::job_types::Submitting;
+use crate::backend::User;
+use crate::jobfile::{self, Circumstances, Described, JobFile, MOST_JOBS, Way};
 
-const LARGEST_LISTING: usize = 256 << 20;
+/// A job's number has nine digits, and so do those of all the tasks after it.
+const NUMBERS: std::ops::Range<u32> = 100_000_000..1_000_000_000 - MOST_JOBS as u32;
 
 #[derive(clap::Args)]
 pub(super) struct Submit {
     #[command(flatten)]
     asked: Asked,
-    /// Run a script once for each of these indices, such as 1-100 or 0-15:4
-    #[arg(long, value_name = "INDICES", requires = "file", value_parser = indices)]
-    array: Option<String>,
+    /// With `run`, do not pass standard input on to the job
+    #[arg(long)]
+    no_stdin: bool,
     /// Show what the job file asks for, and submit nothing; needs no daemon
-    #[arg(long, requires = "file")]
+    #[arg(long)]
     pub(super) parse_only: bool,
-    /// An sbatch script or a JSDL document; the flags override it
+    /// An sbatch script or a JSDL document; the flags override it [default: standard input]
+    #[arg(conflicts_with = "wrap")]
     file: Option<PathBuf>,
-    /// The program and its arguments, which no shell reads; after a script, its arguments
-    #[arg(last = true, required_unless_present = "file")]
+    /// The program and its arguments, which no shell reads; after a script, its arguments, which need no `--`
+    #[arg(last = true, conflicts_with = "wrap")]
     command: Vec<String>,
-}
-
-fn indices(text: &str) -> Result<String, String> {
-    crate::jobfile::indices::read(text.split('%').next().unwrap_or(text)).map(|_| text.into())
 }
 
 /// The jobs that one command line stands for.
 pub(super) struct Jobs {
     asked: Asked,
     key: String,
-    file: Option<JobFile>,
+    file: JobFile,
+    origin: Origin,
+    /// The command, or the script's arguments.
     words: Vec<String>,
+    no_stdin: bool,
 }
 
-/// What `--parse-only` shows of a job.
-#[derive(Serialize)]
-struct Parsed {
-    name: Option<String>,
-    cpus: Option<u64>,
-    nodes: Option<u64>,
-    memory_bytes: Option<u64>,
-    gpus: Option<u64>,
-    time_s: Option<u64>,
-    model: Model,
-    parts: usize,
-    constraint: Vec<Vec<Name>>,
-    command: Vec<String>,
-    /// Whether some of the warnings would keep it from being submitted.
-    refused: bool,
-    warnings: Vec<Arc<str>>,
+#[derive(Clone, PartialEq, Eq)]
+enum Origin {
+    Command,
+    File(PathBuf),
+    Stdin,
+    Wrap,
+}
+
+fn wrong_usage(kind: ErrorKind, message: &str) -> ! {
+    Submit::augment_args(clap::Command::new("intertie submit")).error(kind, message).exit()
 }
 
 impl Submit {
-    pub(super) fn read(self) -> Result<Jobs> {
-        let key = self.asked.key.clone().unwrap_or_else(|| hex::encode(crate::folder::random::<16>()));
-        let [a, b, c, ..] = Hash::of(key.as_bytes()).0;
-        let number = u32::from_be_bytes([1, a, b, c]);
-        let nodes = self.asked.nodes.map(|nodes| nodes.to_string());
-        let options = [("nodes", nodes), ("array", self.array), ("job-name", self.asked.name.clone())];
-        let options =
-            options.into_iter().filter_map(|(name, value)| Some(Given { name: name.into(), value: value? }));
-        let given = Circumstances {
-            options: options.collect(),
-            variables: std::env::vars_os().collect(),
-            gpus: self.asked.gpus,
-            number,
-        };
-        let file = self.file.map(|path| JobFile::read(&path, given)).transpose()?;
-        ensure!(
-            self.command.is_empty() || file.as_ref().is_none_or(JobFile::is_script),
-            "a JSDL job takes its arguments from its file"
-        );
-        Ok(Jobs { asked: self.asked, key, file, words: self.command })
+    /// Gives the name of the job file too.
+    fn source(&self) -> Result<(Origin, PathBuf, Vec<u8>)> {
+        const NOTHING: &str = "give a job file, or a command after `--`";
+        Ok(match (&self.file, self.asked.sbatch.get("wrap")) {
+            (_, Some(line)) => (Origin::Wrap, "wrap".into(), format!("#!/bin/sh\n:\n{line}\n").into()),
+            (Some(path), _) if path != Path::new("-") => {
+                let read = std::fs::File::open(path).and_then(jobfile::read_bytes);
+                let bytes = read.with_context(|| {
+                    format!("cannot read the job file {} (a command goes after `--`)", path.display())
+                })?;
+                (Origin::File(path.clone()), path.clone(), bytes)
+            }
+            (None, _) if !self.command.is_empty() => (Origin::Command, PathBuf::new(), vec![]),
+            (None, _) if std::io::stdin().is_terminal() => {
+                wrong_usage(ErrorKind::MissingRequiredArgument, NOTHING)
+            }
+            _ => match jobfile::read_bytes(std::io::stdin()).context("cannot read standard input")? {
+                bytes if bytes.is_empty() => wrong_usage(ErrorKind::MissingRequiredArgument, NOTHING),
+                bytes => (Origin::Stdin, "sbatch".into(), bytes),
+            },
+        })
     }
-}
 
-impl Parsed {
-    fn of(job: Described) -> Self {
-        let any = |has: fn(&Part) -> bool| job.parts.iter().any(has);
-        let sum = |of: fn(&Part) -> Option<u64>| job.parts.iter().filter_map(of).reduce(u64::saturating_add);
-        Self {
-            cpus: sum(|part| Some(part.all_cpus())).filter(|_| any(|part| part.cpus.is_some())),
-            nodes: sum(|part| Some(part.least_nodes().into()))
-                .filter(|_| any(|part| part.nodes.is_some()) || job.parts.len() > 1),
-            memory_bytes: sum(Part::total_memory).filter(|_| !any(|part| part.total_memory().is_none())),
-            gpus: sum(Part::total_gpus),
-            time_s: job.time.map(super::asked::seconds),
-            model: job.parts.iter().find_map(|part| part.model).unwrap_or(Model::Spaceshare),
-            parts: job.parts.len(),
-            refused: !job.refusals.is_empty(),
-            warnings: [job.refusals, job.warnings].concat(),
-            name: job.name,
-            constraint: job.constraint,
-            command: job.command,
+    /// Reads the command line again, with the flags of the script's `#INTERTIE` lines before its own.
+    fn with_lines_of(self, name: &Path, bytes: &[u8], words: &Words) -> Result<Asked> {
+        let lines = jobfile::intertie_lines(bytes).with_context(|| name.display().to_string())?;
+        let Some((last, _)) = lines.last() else { return Ok(self.asked) };
+        let mistake = |number, error: clap::Error| {
+            let words = error.to_string();
+            let cause = words.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            anyhow::anyhow!(
+                "{}:{number}: {}; #INTERTIE takes the flags of `intertie submit`",
+                name.display(),
+                cause.replace('\n', " ")
+            )
+        };
+        let mut alone =
+            Asked::augment_args(clap::Command::new("#INTERTIE").no_binary_name(true).disable_help_flag(true));
+        for (number, line) in &lines {
+            match alone.try_get_matches_from_mut(line) {
+                Ok(flags) if flags.contains_id("wrap") => {
+                    bail!("{}:{number}: --wrap has no place in a script", name.display())
+                }
+                // What a flag requires may stand on another line.
+                Err(error) if error.kind() != ErrorKind::MissingRequiredArgument => {
+                    return Err(mistake(number, error));
+                }
+                _ => {}
+            }
         }
+        let (head, tail) = words.all.split_at(words.flags_at);
+        let from_script = lines.iter().flat_map(|(_, line)| line).map(Into::into);
+        let all = head.iter().cloned().chain(from_script).chain(tail.iter().cloned());
+        let matches = super::definition().try_get_matches_from(all).map_err(|error| mistake(last, error))?;
+        let (mut both, typed) =
+            (Self::from_arg_matches(matches.subcommand().context("no command")?.1)?.asked, self.asked);
+        if typed.home {
+            (both.portable, both.split, both.at) = (typed.portable, typed.split, typed.at);
+        } else if typed.portable || typed.split || typed.at.is_some() {
+            both.home = false;
+        }
+        Ok(both)
+    }
+
+    pub(super) fn read(self, words: &Words) -> Result<Jobs> {
+        if self.asked.home && self.asked.portable {
+            wrong_usage(ErrorKind::ArgumentConflict, "a job is either --home or --portable");
+        }
+        let ((origin, name, bytes), command, no_stdin) =
+            (self.source()?, self.command.clone(), self.no_stdin);
+        let jobs = Jobs::new(self.with_lines_of(&name, &bytes, words)?, origin, (&name, &bytes), command)?;
+        if jobs.is_script() && !words.late_flags.is_empty() {
+            let flags = words.late_flags.join(" and ");
+            tell(&format!(
+                "warning: Intertie has taken {flags} for itself; to give it to the script, put `--` after the script's name"
+            ));
+        }
+        Ok(Jobs { no_stdin, ..jobs })
     }
 }
 
 /// Each once, and not without end.
 fn warn<'a>(warnings: impl Iterator<Item = &'a Arc<str>>, told: &mut BTreeSet<Arc<str>>) {
-    warnings
-        .filter(|warning| told.len() < 100 && told.insert(Arc::clone(warning)))
-        .for_each(|warning| tell(&format!("warning: {warning}")));
+    for warning in warnings {
+        if told.len() < 100 && told.insert(Arc::clone(warning)) {
+            tell(&format!("warning: {warning}"));
+        }
+    }
 }
 
 impl Jobs {
-    fn all(&self) -> impl Iterator<Item = Result<Described>> {
-        (0..self.file.as_ref().map_or(1, JobFile::count)).map(|index| {
-            let mut job = self
-                .file
-                .as_ref()
-                .map_or(Ok(plain_command(vec![])), |file| file.job(index, Way::Portable))?;
+    fn new(asked: Asked, origin: Origin, (name, bytes): (&Path, &[u8]), words: Vec<String>) -> Result<Self> {
+        ensure!(
+            !asked.home || !asked.portable,
+            "{} says both --home and --portable; keep one",
+            name.display()
+        );
+        let key = asked.key.clone().unwrap_or_else(|| hex::encode(crate::folder::random::<16>()));
+        let [a, b, c, d, ..] = Hash::of(key.as_bytes()).0;
+        let number = NUMBERS.start + u32::from_be_bytes([a, b, c, d]) % (NUMBERS.end - NUMBERS.start);
+        // The variables that stand for sbatch's options are meant for scripts.
+        let is_meant = |name: &std::ffi::OsString| {
+            origin != Origin::Command
+                || !["SBATCH_", "SLURM_"]
+                    .iter()
+                    .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        };
+        let variables = std::env::vars_os().filter(|(name, _)| is_meant(name)).collect();
+        let given = Circumstances { options: asked.options(), variables, gpus: asked.gpus, number };
+        let file = match origin {
+            Origin::Command => JobFile::of_command(given)?,
+            _ => JobFile::parse(name, bytes, User::own().name, given)?,
+        };
+        ensure!(words.is_empty() || file.is_script(), "a JSDL job takes its arguments from its file");
+        ensure!(!asked.home || file.is_script(), "a JSDL job is always portable; --at keeps it at one site");
+        Ok(Self { asked, key, file, origin, words, no_stdin: true })
+    }
+
+    pub(super) fn of_command(asked: Asked, words: Vec<String>) -> Result<Self> {
+        Self::new(asked, Origin::Command, (Path::new("the command line"), &[]), words)
+    }
+
+    fn is_script(&self) -> bool {
+        self.origin != Origin::Command && self.file.is_script()
+    }
+
+    fn way(&self, site: Option<&Submitting>) -> Way {
+        let is_portable =
+            !self.is_script() || self.asked.declares_portable(site.map(|site| site.site.as_str()));
+        if is_portable && !self.asked.home {
+            Way::Portable
+        } else if self.is_script() && site.is_some_and(|site| site.backend == "slurm") {
+            Way::HomeSlurm
+        } else {
+            Way::HomeOther
+        }
+    }
+
+    fn all(&self, way: Way) -> impl Iterator<Item = Result<Described>> {
+        (0..self.file.count()).map(move |index| {
+            let mut job = self.file.job(index, way)?;
+            if let Some(script) = self.file.script().filter(|_| job.command.is_empty() && self.is_script()) {
+                // This is only shown, since a home-bound job runs what its mandate says.
+                let shown = if let Origin::File(path) = &self.origin {
+                    path.display().to_string()
+                } else {
+                    script.series.name.clone()
+                };
+                job.command.push(shown);
+            }
             job.command.extend(self.words.iter().cloned());
             self.asked.apply(job)
         })
-    }
-
-    pub(super) fn show(&self, screen: Screen) -> Result<()> {
-        let mut bytes = 0;
-        let parse = |job: Result<Described>| {
-            let job = Parsed::of(job?);
-            let words = job.command.iter().chain(&job.name).map(|word| word.len() + 32);
-            bytes += words.chain(job.warnings.iter().map(|warning| warning.len())).sum::<usize>()
-                + job.constraint.concat().len() * 64;
-            ensure!(
-                bytes <= LARGEST_LISTING,
-                "the jobs come to more than 256M; show a smaller array or sweep"
-            );
-            Ok(job)
-        };
-        let jobs = self.all().map(parse).collect::<Result<Vec<_>>>()?;
-        screen.show(&jobs, |jobs| {
-            warn(jobs.iter().flat_map(|job| &job.warnings), &mut BTreeSet::new());
-            let size = |job: &Parsed| {
-                let (memory, time) = (job.memory_bytes.map(Size), job.time_s.map(Span::seconds));
-                let verdict = if job.refused { "refused" } else { "ready" }.into();
-                vec![
-                    or_dash(job.cpus),
-                    or_dash(job.nodes),
-                    or_dash(memory),
-                    or_dash(job.gpus),
-                    or_dash(time),
-                    verdict,
-                ]
-            };
-            let row = |alike: &[Parsed]| {
-                [vec![alike.len().to_string(), or_dash(alike[0].name.as_ref())], size(&alike[0])].concat()
-            };
-            table(
-                &["jobs", "name", "cpus", "nodes", "memory", "gpus", "time", ""],
-                jobs.chunk_by(|one, other| size(one) == size(other)).map(row),
-            )
-        })
-    }
-
-    /// Looks at every job before any is submitted.
-    fn check(&self) -> Result<usize> {
-        let (mut told, mut found) = (BTreeSet::new(), BTreeSet::new());
-        self.all().try_fold(0, |count, job| {
-            let job = job?;
-            warn(job.warnings.iter(), &mut told);
-            ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
-            for input in job.inputs {
-                if let Input::File { source, .. } = input
-                    && !found.contains(&source)
-                {
-                    source
-                        .metadata()
-                        .with_context(|| format!("cannot read the input {}", source.display()))?;
-                    found.insert(source);
-                }
-            }
-            Ok(count + 1)
-        })
-    }
-
-    /// Each with its inputs uploaded.
-    fn requests(&self, client: &Client) -> impl Iterator<Item = Result<NewJob>> {
-        let mut uploaded = BTreeMap::new();
-        self.all().enumerate().map(move |(index, job)| {
-            let mut job = job?;
-            let staged = std::mem::take(&mut job.inputs);
-            let inputs = match uploaded.get(&staged) {
-                _ if staged.is_empty() && self.asked.input.is_empty() => None,
-                Some(hash) => Some(String::clone(hash)),
-                None => {
-                    let hash =
-                        upload(client, Inputs::gather(&self.asked.input, &staged, &client.folder.keys())?)?;
-                    Some(uploaded.entry(staged).or_insert(hash).clone())
-                }
-            };
-            let key = if index == 0 { self.key.clone() } else { format!("{}/{index}", self.key) };
-            Ok(NewJob { key: Some(key), inputs, ..self.asked.request(job) })
-        })
-    }
-
-    pub(super) fn submit(&self, client: &Client, screen: Screen) -> Result<()> {
-        let (count, mut requests) = (self.check()?, self.requests(client));
-        let first: JobView =
-            client.submit("jobs", &requests.next().context("the file describes no job")??)?;
-        let mut ids = vec![first.id.clone()];
-        while ids.len() < count {
-            let next = || {
-                let (mut batch, mut bytes) = (Vec::new(), 0);
-                while batch.len() < MOST_IN_BATCH
-                    && bytes < 1 << 20
-                    && let Some(request) = requests.next().transpose()?
-                {
-                    bytes += serde_json::to_vec(&request)?.len();
-                    batch.push(request);
-                }
-                let done: Submitted = client.submit("job-batches", &batch)?;
-                ids.extend(done.ids);
-                done.error.map_or(Ok(()), |problem| Err(anyhow::Error::from(problem)))
-            };
-            let (went, key) = ({ next }(), &self.key);
-            went.with_context(|| {
-                format!(
-                    "only {} of {count} jobs were submitted; to go on, repeat the command with --key {key:?}",
-                    ids.len()
-                )
-            })?;
-        }
-        #[derive(Serialize)]
-        struct All {
-            #[serde(flatten)]
-            first: JobView,
-            ids: Vec<String>,
-        }
-        screen.show(&All { first, ids }, |all| {
-            all.ids.iter().map(|id| short(id)).collect::<Vec<_>>().join("\n")
-        })
-    }
-
-    pub(super) fn run(&self, client: &Client, screen: Screen) -> Result<ExitCode> {
-        let count = self.check()?;
-        ensure!(count == 1, "this makes {count} jobs, and `run` follows one; use `intertie submit`");
-        if client.has_token() {
-            // A token that cannot follow the job must not leave one behind. This asks for the page after the last.
-            client.open(&["jobs"], &[("after", "ff".repeat(40))])?;
-        }
-        let request = self.requests(client).next().context("the file describes no job")??;
-        // What is written here is what was asked for, whatever the site says.
-        let job = JobView {
-            outputs: request.outputs.clone(),
-            ..attend(client, screen, || client.submit("jobs", &request))?
-        };
-        match screen.json {
-            true => copy_further_parts(client, &job, &mut Relay::new(std::io::stderr()))?,
-            false => copy_further_parts(client, &job, &mut Relay::new(std::io::stdout()))?,
-        }
-        if !job.outputs.is_empty() || !request.deliveries.is_empty() {
-            fetch(client, &job, &request.deliveries, Path::new("."))?;
-        }
-        if let Some(reason) = &job.reason {
-            tell(&format!("job {} {}: {reason}", short(&job.id), job.state));
-        }
-        screen.show(&job, |_| String::new())?;
-        Ok(exit_status(&job).into())
-    }
-}
-
-fn upload(client: &Client, inputs: Inputs) -> Result<String> {
-    let limit = client.get::<Status>(&["status"], &[])?.input_limit_bytes;
-    ensure!(
-        inputs.bytes() <= limit,
-        "the inputs are {}, and the site's `input_limit` is {}",
-        Size(inputs.bytes()),
-        Size(limit)
-    );
-    let (reader, writer) = std::io::pipe()?;
-    let packing = std::thread::spawn(move || inputs.pack(writer));
-    let uploaded: Uploaded = client.upload(&["inputs"], reqwest::blocking::Body::new(reader))?;
-    packing.join().expect("packing does not panic")?;
-    Ok(uploaded.inputs)
-}
-
-/// The job's own, or what a shell or `timeout` would give.
-fn exit_status(job: &JobView) -> u8 {
-    match (job.exit_code, job.ending.as_deref()) {
-        (Some(0), _) if job.state != "done" => 1,
-        (Some(code), _) => code,
-        _ if job.state == "cancelled" => 130,
-        (None, Some("timed-out")) => 124,
-        (None, Some("out-of-memory")) => 137,
-        _ => 1,
     }
 }

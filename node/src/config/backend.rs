@@ -109,7 +109,7 @@ impl BackendConfig {
     }
 
     /// Whether a job's wrapper has the daemon's own user.
-    pub(super) fn keeps_user(&self) -> bool {
+    pub(crate) fn keeps_user(&self) -> bool {
         self.user.is_none()
     }
 

@@ -108,10 +108,7 @@ impl Daemon {
                 Event::Staged(contract, daemon.stage(contract, from, home, inputs).await)
             }),
             Output::Collect { contract, from, outcome } => self.transfer(contract, async move {
-                Event::Collected(
-                    contract,
-                    daemon.collect(contract, from, &outcome).await.map(|()| Default::default()),
-                )
+                Event::Collected(contract, daemon.collect(contract, from, &outcome).await)
             }),
             Output::Abandon(contract) => {
                 self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort)
@@ -126,7 +123,7 @@ impl Daemon {
             Output::Stop(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.stop(contract, true).await }))
             }
-            Output::Hold(..) => {}
+            Output::Hold(contract, is_held) => self.backend.hold(contract, is_held),
             Output::Purge(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.purge(contract).await }))
             }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
-use intertie_protocol::{Blob, Hash, Part, SiteId, Span, codec};
+use intertie_protocol::{Blob, Feature, Hash, Part, SiteId, Span, codec};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
@@ -15,7 +15,7 @@ use crate::folder::{Folder, make_private, random, sync};
 use crate::site::{Archive, Job, Site};
 
 /// How long inputs outlive their last use: time to submit after an upload, or to resume a transfer.
-const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
+pub(super) const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
 pub(super) const BUFFER: usize = 256 << 10;
 
 #[derive(Clone)]
@@ -56,7 +56,9 @@ pub(super) fn inputs_in_use(site: &Site) -> HashSet<String> {
     let contracts = unended.filter_map(|contract| {
         Some((inputs_owner(contract.consumer(), contract.proposal.path[0]), contract.proposal.work?.inputs?))
     });
-    jobs.chain(contracts).map(|(owner, inputs)| inputs_name(owner, inputs.hash)).collect()
+    let streamed = site.live_jobs().filter(|job| job.request.features.contains(&Feature::Stdin));
+    let archives = jobs.chain(contracts).map(|(owner, inputs)| inputs_name(owner, inputs.hash));
+    archives.chain(streamed.map(|job| super::stdin::name(job.id))).collect()
 }
 
 /// What a file holds beyond `offset` at this moment.
@@ -119,6 +121,10 @@ impl Files {
         });
         results.into_iter().for_each(|(user, size)| users.entry(user).or_default().results = size);
         Ok(())
+    }
+
+    pub(super) fn inputs_folder(&self) -> &Path {
+        &self.inputs
     }
 
     pub(crate) fn inputs(&self, owner: SiteId, hash: Hash) -> PathBuf {

@@ -8,10 +8,10 @@ use intertie_protocol::{Fellow, Grade, Permit, Proposal, Ranks, Signed, Time};
 use super::Daemon;
 use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
-use crate::backend::{Booking, Placement, Territory};
-use crate::config::{Isolation, PoolConfig};
-use crate::site::{Cluster, Event, Launch};
-use crate::wrapper::{Order, Surroundings};
+use crate::backend::{Booking, Placement, Progress, Territory, User};
+use crate::config::{Isolation, Loaded, PoolConfig};
+use crate::site::{Binding, Cluster, Event, Launch, Request};
+use crate::wrapper::{AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.
@@ -52,10 +52,18 @@ impl Daemon {
         self.engine.event(Event::Reserved(proposal.id(), result)).await;
     }
 
+    /// The user whose rights a home job has, or under whose name it goes into the batch system. On the daemon's own
+    /// machine a portable job needs neither, and one whose VO has an `account` goes in as root.
+    fn user_of(&self, request: &Request, has_account: bool, loaded: &Loaded) -> Option<User> {
+        let is_accounted = loaded.config.backend.kind() != crate::config::Kind::Local && !has_account;
+        let proxy = self.mandates.proxy(request)?;
+        (is_accounted || request.binding() != Binding::Portable).then(|| User::behind(proxy))
+    }
+
     pub(super) async fn launch(
         &self,
         Launch {
-            proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted, ..
+            proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted, own
         }: Launch,
     ) {
         tokio::time::sleep_until(self.launches_from).await;
@@ -84,22 +92,35 @@ impl Daemon {
         // A sandbox would keep a job from its other nodes.
         let is_one_machine =
             proposal.shape.nodes == 1 || loaded.config.backend.kind() == crate::config::Kind::Local;
-        let is_hidden = task.is_virtual
-            && is_one_machine
-            && isolation == Isolation::Sandbox
-            && self.abilities.sandbox.is_ok();
-        let order = Order {
-            command: task.command.clone(),
-            env: task.env.iter().cloned().chain(facts).collect(),
-            inputs: work.inputs.map(|inputs| {
+        let request = own.as_ref().map(|job| &job.request);
+        let binding = request.map_or(Binding::Portable, |request| request.binding());
+        let is_home_bound = binding != Binding::Portable;
+        let user = request.and_then(|request| self.user_of(request, account.is_some(), &loaded));
+        let can_be_sandboxed =
+            is_one_machine && isolation != Isolation::None && self.abilities.sandbox.is_ok();
+        let is_isolated = task.is_virtual || request.is_some_and(|request| request.is_isolated);
+        // A job under its user's own name gains no right by being outside a sandbox, where it can reach its other nodes.
+        let must_be_sandboxed =
+            confined && isolation != Isolation::None && (user.is_none() || is_one_machine);
+        let sandbox = !leased && !is_home_bound && (must_be_sandboxed || is_isolated && can_be_sandboxed);
+        let inputs = match request.and_then(|request| request.mandate()).filter(|_| is_home_bound) {
+            Some(mandate) => Some(self.mandates.path(mandate)),
+            None => work.inputs.map(|inputs| {
                 self.files.inputs(inputs_owner(proposal.signer(), proposal.path[0]), inputs.hash)
             }),
+        };
+        let number = request.and_then(|request| request.number);
+        let mut order = Order {
+            command: task.command.clone(),
+            env: task.env.iter().cloned().chain(facts).collect(),
+            inputs,
             outputs: task.outputs.clone(),
             output_limit: work.output_limit,
             amount: total,
             not_before: proposal.appointment.as_ref().map_or(Time(0), |_| proposal.not_before),
             start_by: proposal.start_by,
-            is_networked: !permit.fellows.is_empty() && pool.is_some_and(PoolConfig::is_networked),
+            is_networked: !permit.fellows.is_empty()
+                && (!confined || pool.is_some_and(PoolConfig::is_networked)),
             cluster: cluster.map(|(id, Cluster { hooks, .. })| Surroundings {
                 number: u32::from_be_bytes([0, id.0[0], id.0[1], id.0[2]]),
                 netns: hooks.netns.then(|| Path::new("/run/netns").join(cluster_name(id))),
@@ -107,7 +128,7 @@ impl Daemon {
             }),
             duration: proposal.duration,
             account,
-            sandbox: !leased && (is_hidden || confined && isolation != Isolation::None),
+            sandbox,
             parts: match task.parts[..] {
                 [only] => vec![Ranks { nodes: proposal.shape.nodes, ..only }],
                 _ => task.parts.clone(),
@@ -115,7 +136,15 @@ impl Daemon {
             is_one_node: false,
             clock: crate::clock::Anchor::present(),
             is_virtual: task.is_virtual,
+            grace: KILL_GRACE,
+            extras: task.extras.clone(),
+            personal: user.as_ref().map(|user| AsUser { uid: user.uid, number, is_home_bound }),
         };
+        // A job that has asked for an early warning needs that long to end. Its host waits only for a preemptible one's notice.
+        if let Some(warning) = order.warning().filter(|_| !proposal.preemptible) {
+            order.grace = warning.before.clamp(KILL_GRACE, LONGEST_GRACE);
+        }
+        let personal = request.and_then(|request| request.personal.as_ref()).filter(|_| user.is_some());
         let vo = proposal.group.split('/').nth(1).unwrap_or_default();
         let placement = Placement {
             booking: booking(pool, &proposal, &slot),
@@ -124,11 +153,25 @@ impl Daemon {
             is_leased: leased,
             billing,
             vo: vo.parse::<intertie_protocol::Name>().map_or("unknown".into(), |name| name.to_string()),
+            options: personal.map(|personal| personal.batch_options.clone()).unwrap_or_default(),
+            script_is_held: own
+                .as_ref()
+                .filter(|_| binding == Binding::Slurm && user.is_some())
+                .map(|job| job.is_held),
+            user,
         };
         let engine = self.engine.clone();
-        let started =
-            move |at| drop(tokio::spawn(async move { engine.event(Event::Started(contract, at)).await }));
-        let outcome = self.backend.run(contract, order, placement, started).await;
+        let tell = move |progress| {
+            let (engine, event) = match progress {
+                Progress::Numbered(number) => (engine.clone(), Event::Numbered(contract, number)),
+                Progress::Started(at) => (engine.clone(), Event::Started(contract, at)),
+            };
+            tokio::spawn(async move { engine.event(event).await });
+        };
+        let outcome = tokio::select! {
+            never = self.feed(contract, proposal.signer()), if order.has_stdin() => match never {},
+            outcome = self.backend.run(contract, order.clone(), placement, tell) => outcome,
+        };
         tracing::info!(
             "contract {} for job {} ended: {:?} {:?}",
             contract.short(),

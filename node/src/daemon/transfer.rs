@@ -14,11 +14,11 @@ use super::Daemon;
 use super::files::{BUFFER, Files, inputs_owner, measure, open_from, publish};
 use super::probes::Stopwatch;
 use crate::net::{Asked, Net, Stream, read_value, write_value};
-use crate::site::{Event, Source};
+use crate::site::{Arrival, Event, Source};
 
 /// A transfer that moves nothing for this long is started again.
 pub(super) const STALL: Duration = Duration::from_secs(30);
-const FOLLOW_FOR: Duration = Duration::from_secs(2);
+pub(super) const FOLLOW_FOR: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// What the site has of a file beyond `offset`; `None` if it says that the file is missing.
@@ -72,8 +72,16 @@ impl Daemon {
             };
         };
         let file = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
-            Some(Source::Inputs(hash)) => std::fs::File::open(self.files.inputs(self.net.id(), hash)),
-            Some(Source::Backend) => self.open_output(contract, part, follow.then_some(offset)).await,
+            Some(Source::Inputs(hash)) => {
+                open_from(std::fs::File::open(self.files.inputs(self.net.id(), hash)), offset).await
+            }
+            Some(Source::Backend) => {
+                open_from(self.open_output(contract, part, follow.then_some(offset)).await, offset).await
+            }
+            Some(Source::Stdin(job)) => self
+                .stdin_beyond(job, offset)
+                .await
+                .and_then(|more| more.ok_or(io::ErrorKind::NotFound.into())),
             // Nothing is stored on the way. A break anywhere makes the asker resume.
             Some(Source::Onward(next, further)) => {
                 let Some(mut bytes) =
@@ -85,9 +93,9 @@ impl Daemon {
                 copy(&mut bytes, &mut stream).await?;
                 return timeout(STALL, stream.shutdown()).await?;
             }
-            Some(Source::Stdin(_)) | None => return write_value(&mut stream, &Delivery::Missing).await,
+            None => return write_value(&mut stream, &Delivery::Missing).await,
         };
-        match open_from(file, offset).await {
+        match file {
             Ok(mut file) => {
                 write_value(&mut stream, &Delivery::Bytes(file.limit())).await?;
                 copy(&mut file, &mut stream).await?;
@@ -134,11 +142,15 @@ impl Daemon {
         contract: Hash,
         from: SiteId,
         outcome: &Outcome,
-    ) -> Result<(), String> {
+    ) -> Result<Arrival, String> {
         let obtain = async |(part, blob)| {
             self.obtain(from, contract, part, blob, &self.files.result(contract, part)).await
         };
-        futures::future::join_all(outcome.files().map(obtain)).await.into_iter().collect()
+        futures::future::join_all(outcome.files().map(obtain))
+            .await
+            .into_iter()
+            .collect::<Result<(), _>>()?;
+        self.receive(contract, outcome).await
     }
 
     /// Tries until the file is here, or the other site shows that it cannot give it.

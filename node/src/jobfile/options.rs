@@ -57,7 +57,7 @@ pub(crate) struct Given {
 }
 
 /// Some options have two long names. This gives the one that the rest of the code uses.
-pub(super) fn usual_name(name: &str) -> &str {
+pub(crate) fn usual_name(name: &str) -> &str {
     match name {
         "tasks-per-node" => "ntasks-per-node",
         "ntasks-per-tres" => "ntasks-per-gpu",

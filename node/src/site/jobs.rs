@@ -218,7 +218,8 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
                 JobState::Failed(ended),
                 "it was preempted, as borrowed quota was reclaimed or its host left the agreement; --rerun would start it again".into(),
             ),
-            Ending::Cancelled if cancelled => (JobState::Cancelled(ended), String::new()),
+            // A user may cancel a script in Slurm itself.
+            Ending::Cancelled if cancelled || job.request.binding() == super::Binding::Slurm => (JobState::Cancelled(ended), String::new()),
             Ending::Cancelled => (JobState::Failed(ended), "its site ended it".into()),
         };
         let arrival = files.unwrap_or_else(|note| Arrival { note, ..Arrival::default() });

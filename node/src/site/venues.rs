@@ -236,6 +236,10 @@ impl Site {
                 ),
                 ..model
             };
+            if request.at.is_some_and(|at| at != whole.host()) {
+                let reason = format!("the reservation's nodes are at {}", self.name_of(whole.host()));
+                return Err(Refusal::never("reservation.site", reason));
+            }
             request.traits.check(&pool)?;
             let whole_pool = Pool { longest: Span::LONGEST, name: pool.name.clone(), ..pool.clone() };
             intertie_policy::check_pool(&whole_pool, model.shape, request.duration).map_err(|refusal| {

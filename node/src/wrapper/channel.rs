@@ -4,7 +4,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use intertie_protocol::{Ending, Span, Time};
+use intertie_protocol::{Ending, Span, Time, Warning};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
@@ -14,9 +14,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub(super) enum Instruction {
     Start,
+    /// The time limit is near.
+    Warn(Warning),
     Terminate,
     Kill,
-    Pack { room: u64 },
+    Pack {
+        room: u64,
+    },
 }
 
 /// From the keeper.
@@ -89,5 +93,11 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
 impl<Out, In> AsFd for Channel<Out, In> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl<Out, In> From<OwnedFd> for Channel<Out, In> {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket, PhantomData)
     }
 }

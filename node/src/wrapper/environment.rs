@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use intertie_protocol::Ranks;
+use intertie_protocol::{Extra, Ranks};
 
 use super::{Order, srun};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The folders as the job sees them. `tools` holds the stand-in for `srun`, unless the job has the real one.
 pub(super) fn of(
@@ -25,6 +26,11 @@ pub(super) fn of(
         // The daemon passed on only what a job should have.
         false => all.extend(env::vars_os()),
     }
+    if let Some(folder) = order.submit_folder() {
+        // What programs keep in the home folder is no result, so that is not the working folder.
+        let home = folder.home.as_ref().filter(|_| order.sandbox).map_or(tmp, Path::new);
+        all.insert("HOME".into(), home.into());
+    }
     all.extend([("PWD".into(), work.into()), ("TMPDIR".into(), tmp.into())]);
     // The real `srun` needs what Slurm has set.
     let is_slurms = |name: &str| {
@@ -35,22 +41,29 @@ pub(super) fn of(
     };
     let asked = order.env.iter().cloned().chain(as_slurm(order)).filter(|(name, _)| !is_slurms(name));
     all.extend(asked.map(|(name, value)| (name.into(), value.into())));
+    for extra in &order.extras {
+        if let Extra::Variable(name, value) = extra {
+            all.insert(OsString::from_vec(name.clone()), OsString::from_vec(value.clone()));
+        }
+    }
     if !order.parts.is_empty() {
         all.insert("SLURM_SUBMIT_DIR".into(), work.into());
     }
     if let Some(tools) = tools {
-        let path = [tools.as_os_str(), &all[&OsString::from("PATH")]].join(":".as_ref());
-        all.insert("PATH".into(), path);
-        all.insert(
-            srun::PARTS.into(),
-            serde_json::json!((order.amount.cpus, &order.parts)).to_string().into(),
-        );
+        add_stand_ins(&mut all, order, tools);
     }
     all
 }
 
+/// Puts the folder of the stand-ins first on the `PATH`, and tells them of the job.
+pub(super) fn add_stand_ins(all: &mut BTreeMap<OsString, OsString>, order: &Order, tools: &Path) {
+    let path = [tools.as_os_str(), &all[&OsString::from("PATH")]].join(":".as_ref());
+    all.insert("PATH".into(), path);
+    all.insert(srun::PARTS.into(), serde_json::json!((order.amount.cpus, &order.parts)).to_string().into());
+}
+
 /// What `sbatch` would tell a script of its size.
-fn as_slurm(order: &Order) -> Vec<(String, String)> {
+pub(super) fn as_slurm(order: &Order) -> Vec<(String, String)> {
     let all_nodes = order.parts.iter().map(|part| u64::from(part.nodes)).sum::<u64>().max(1);
     let each = order.amount.zip(order.amount, |all, _| all / if order.is_one_node { 1 } else { all_nodes });
     let of_part = |&Ranks { count, cpus, nodes }: &Ranks| {

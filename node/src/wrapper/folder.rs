@@ -1,9 +1,9 @@
 //! A contract's folder: the claim that lets it start at most once, and the record of its end.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -80,6 +80,11 @@ impl Folder {
 
     pub(crate) fn file(&self, part: Part) -> PathBuf {
         self.0.join(name_of(part))
+    }
+
+    /// A file of the backend's own.
+    pub(crate) fn beside(&self, name: &str) -> PathBuf {
+        self.0.join(name)
     }
 
     /// Holds all that the job may write.
@@ -221,7 +226,9 @@ impl Folder {
     }
 
     fn draft(&self, content: &impl Serialize) -> io::Result<NamedTempFile> {
-        let mut draft = NamedTempFile::new_in(&self.0)?;
+        // A daemon that is not root reads a user's records by its group.
+        let mut draft =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o640)).tempfile_in(&self.0)?;
         draft.write_all(&serde_json::to_vec(content)?)?;
         Ok(draft)
     }

@@ -1,85 +1,61 @@
 //! Unpacks an untrusted archive into the working folder.
 //!
-//! The folder is new, the job has not started and no link is ever made, so a path without `..`
-//! cannot lead out of it.
+//! The folder is new and the job has not started, so only the archive's own links could lead out of it. No entry is
+//! written through one.
 
-use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, Read};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::io::{self, Read};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use tar::{Archive, Entry, EntryType};
 
-/// The tar reader holds long names and extended headers in memory, however large they claim to be.
-const LONGEST_HEADER: u64 = 256 * 1024;
+use crate::mandate::Stamp;
+use crate::tarball::{self, Item, Kind, beneath};
 
-pub(super) fn unpack(archive: File, work: &Path) -> Result<()> {
-    let allowance = Cell::new(LONGEST_HEADER);
-    let mut archive = Archive::new(Metered { inner: BufReader::new(archive), allowance: &allowance });
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        let name = entry.path()?.into_owned();
-        allowance.set(u64::MAX);
-        place(&mut entry, &name, work).with_context(|| format!("{:?}", abridged(&name)))?;
-        allowance.set(LONGEST_HEADER);
-    }
-    Ok(())
-}
+/// Entries that are remembered, which is as many as a job may bring. Any beyond would come back as if they were new.
+const MOST_REMEMBERED: usize = 1_000_000;
 
-/// `path` without its `.` components, if it stays beneath the folder that it is relative to.
-pub(super) fn beneath(path: &Path) -> Option<PathBuf> {
-    let parts = path.components().filter(|part| *part != Component::CurDir);
-    parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
-}
+/// What was unpacked, by which the job's own files are told from it afterwards.
+pub(super) type Unpacked = BTreeMap<PathBuf, Stamp>;
 
-/// Enough of a name to recognise it in a note.
-pub(super) fn abridged(path: &Path) -> String {
-    path.to_string_lossy().chars().take(100).collect()
-}
-
-fn place(entry: &mut Entry<'_, impl Read>, name: &Path, work: &Path) -> Result<()> {
-    let kind = entry.header().entry_type();
-    if kind == EntryType::XGlobalHeader {
-        return Ok(());
-    }
-    let path = work.join(beneath(name).context("it leads out of the working folder")?);
-    let mode = entry.header().mode()? & 0o777;
-    match kind {
-        EntryType::Directory => {
-            fs::create_dir_all(&path)?;
-            // The folder's own files are still to come.
-            fs::set_permissions(&path, Permissions::from_mode(mode | 0o700))?;
+pub(super) fn unpack(archive: File, work: &Path) -> Result<Unpacked> {
+    let mut unpacked = Unpacked::new();
+    tarball::read(archive, |item, content| {
+        let name = beneath(&item.path).context("it leads out of the working folder")?;
+        let path = work.join(&name);
+        let passed = name.ancestors().skip(usize::from(item.kind != Kind::Folder));
+        ensure!(
+            { passed }.all(|above| above.as_os_str().is_empty() || !work.join(above).is_symlink()),
+            "it lies behind a link"
+        );
+        place(&item, content, &path)?;
+        if unpacked.len() < MOST_REMEMBERED {
+            unpacked.insert(name, Stamp::of(&path.symlink_metadata()?));
         }
-        EntryType::Regular => {
-            fs::create_dir_all(path.parent().unwrap_or(work))?;
-            // As with tar, a later entry replaces an earlier one, even a read-only one.
-            let _ = fs::remove_file(&path);
-            let mut file = File::create_new(&path)?;
-            ensure!(io::copy(entry, &mut file)? == entry.size(), "the archive ends within it");
-            file.set_permissions(Permissions::from_mode(mode))?;
-            let age = entry.header().mtime().ok().map(Duration::from_secs);
-            if let Some(modified) = age.and_then(|age| SystemTime::UNIX_EPOCH.checked_add(age)) {
-                file.set_modified(modified)?;
-            }
-        }
-        _ => bail!("it is neither a regular file nor a folder"),
+        Ok(())
+    })?;
+    Ok(unpacked)
+}
+
+fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<()> {
+    if item.kind == Kind::Folder {
+        fs::create_dir_all(path)?;
+        // The folder's own files are still to come.
+        return Ok(fs::set_permissions(path, Permissions::from_mode(item.mode | 0o700))?);
     }
-    Ok(())
-}
-
-struct Metered<'a, R> {
-    inner: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Metered<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("a header is too long"))?);
-        Ok(length)
+    path.parent().map(fs::create_dir_all).transpose()?;
+    // As with tar, a later entry replaces an earlier one, even a read-only one.
+    let _ = fs::remove_file(path);
+    match &item.kind {
+        Kind::File(_) => {
+            let mut file = File::create_new(path)?;
+            io::copy(content, &mut file)?;
+            file.set_permissions(Permissions::from_mode(item.mode))?;
+            Ok(file.set_modified(item.time())?)
+        }
+        Kind::Link(target) => Ok(symlink(target, path)?),
+        _ => bail!("it is neither a regular file, a folder nor a symbolic link"),
     }
 }

@@ -5,21 +5,23 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, ErrorKind, PipeWriter, Read, Write};
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use intertie_protocol::{Ending, Outcome};
+use intertie_protocol::{Ending, Outcome, Warning};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, set_child_subreaper, wait};
 
 use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
-use super::{Order, inputs, now, outputs, process, tree};
+use super::inputs::{self, Unpacked};
+use super::{Order, lacks_interpreter, now, outputs, process, tree};
+use crate::tarball::abridged;
 
 pub(super) const TOO_LATE: &str = "its latest start time had passed";
 
@@ -34,60 +36,73 @@ pub(super) struct Keeper<'a> {
     pub(super) order: &'a Order,
     pub(super) channel: Channel<Report, Instruction>,
     pub(super) pipes: Pipes,
-    pub(super) inputs: Option<File>,
+    pub(super) stdin: Option<PipeReader>,
     /// Writing to these joins the job's cgroups.
     pub(super) cgroups: Vec<File>,
-    /// The working folder as the job sees it.
-    pub(super) work: PathBuf,
-    pub(super) environment: Vec<(OsString, OsString)>,
 }
 
-/// What has to be in place before the command may start.
-struct Prepared {
-    work: File,
-    /// Becomes readable when a child ends.
-    child_ended: UnixStream,
+/// What the keeper starts.
+pub(super) struct Program {
+    pub(super) words: Vec<OsString>,
+    pub(super) environment: Vec<(OsString, OsString)>,
+    /// Files that take the place of its standard input, output and error.
+    pub(super) streams: [Option<File>; 3],
 }
 
 impl Keeper<'_> {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
         let pipes = [&self.pipes.stdout, &self.pipes.stderr, &self.pipes.outputs].map(AsFd::as_fd);
-        let files = self.inputs.iter().chain(&self.cgroups).map(AsFd::as_fd);
+        let files = self.cgroups.iter().map(AsFd::as_fd).chain(self.stdin.iter().map(AsFd::as_fd));
         files.chain(pipes).chain([self.channel.as_fd()]).map(|descriptor| descriptor.as_raw_fd()).collect()
     }
 
-    pub(super) fn run(mut self, confined: Result<()>) {
-        let prepared =
-            match confined.context("the site could not build a sandbox").and_then(|()| self.prepare()) {
-                Ok(prepared) => prepared,
-                Err(error) => return self.fail(Ending::NotStarted, &error),
-            };
-        if let Some(Err(error)) = self.inputs.take().map(|archive| inputs::unpack(archive, &self.work)) {
-            return self.fail(CANNOT_RUN, &error.context("cannot unpack the inputs"));
+    /// Runs a portable job. `work` is its working folder, as the job sees it.
+    pub(super) fn run(self, confined: Result<()>, work: &Path, inputs: Option<File>, program: Program) {
+        let enter = || Ok(std::env::set_current_dir(work).and_then(|()| File::open("."))?);
+        let folder = match confined.context("the site could not build a sandbox").and_then(|()| enter()) {
+            Ok(folder) => folder,
+            Err(error) => return self.fail(Ending::NotStarted, &error),
+        };
+        let unpacked = match inputs.map(|archive| inputs::unpack(archive, work)).transpose() {
+            Ok(unpacked) => unpacked.unwrap_or_default(),
+            Err(error) => return self.fail(CANNOT_RUN, &error.context("cannot unpack the inputs")),
+        };
+        if let Some(submitted) = self.order.submit_folder() {
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(submitted.umask & 0o077));
         }
+        self.see_through(program, Some((&folder, &unpacked)), ());
+    }
+
+    /// Runs a home-bound job, which has nothing to unpack or to pack. What `prepare` gives besides is kept until its end.
+    pub(super) fn run_at_home<T>(self, prepare: impl FnOnce() -> Result<(Program, T)>) {
+        match prepare() {
+            Ok((program, kept)) => self.see_through(program, None, kept),
+            Err(error) => self.fail(CANNOT_RUN, &error),
+        }
+    }
+
+    fn see_through<T>(mut self, program: Program, files: Option<(&File, &Unpacked)>, kept: T) {
+        let child_ended = match watch_children() {
+            Ok(child_ended) => child_ended,
+            Err(error) => return self.fail(Ending::NotStarted, &error.into()),
+        };
         self.channel.send(&Report::Ready);
         if !matches!(self.channel.receive(), Ok(Instruction::Start)) {
             return;
         }
-        let ending = match self.start() {
-            Ok(Ok(command)) => self.attend(command, &prepared.child_ended),
+        let has_real_srun = program.environment.iter().all(|(name, _)| name != super::srun::PARTS);
+        let ending = match self.start(program) {
+            Ok(Ok(command)) => self.attend(command, has_real_srun, &child_ended),
             Ok(Err(ending)) => Ok(ending),
             Err(error) => return self.fail(Ending::NotStarted, &error),
         };
-        if let (true, Ok(ending)) = (tree::end_descendants(), ending) {
+        let are_gone = tree::end_descendants();
+        drop(kept);
+        if let (true, Ok(ending)) = (are_gone, ending) {
             let (cpu_time, largest_process) = process::children_usage();
             self.channel.send(&Report::Ended { ending, cpu_time, largest_process });
-            let _ = self.pack(&prepared.work);
+            let _ = self.pack(files);
         }
-    }
-
-    fn prepare(&self) -> Result<Prepared> {
-        set_child_subreaper(Some(getpid()))?;
-        let (child_ended, on_signal) = UnixStream::pair()?;
-        child_ended.set_nonblocking(true)?;
-        signal_hook::low_level::pipe::register(libc::SIGCHLD, on_signal)?;
-        std::env::set_current_dir(&self.work)?;
-        Ok(Prepared { work: File::open(".")?, child_ended })
     }
 
     fn fail(&self, ending: Ending, error: &anyhow::Error) {
@@ -96,14 +111,15 @@ impl Keeper<'_> {
     }
 
     /// The outer error is the site's. The inner one is the job's, and ends it as a shell would.
-    fn start(&mut self) -> Result<Result<Pid, Ending>> {
-        let (program, arguments) = self.order.command.split_first().map_or(("", &[][..]), |(a, b)| (a, b));
-        let mut command = Command::new(program);
-        command.args(arguments).env_clear().envs(self.environment.drain(..)).process_group(0);
+    fn start(&mut self, Program { words, environment, streams }: Program) -> Result<Result<Pid, Ending>> {
+        let program = words.first().cloned().unwrap_or_default();
+        let mut command = Command::new(&program);
+        command.args(words.iter().skip(1)).env_clear().envs(environment).process_group(0);
+        let [stdin, stdout, stderr] = streams.map(|file| file.map(Stdio::from));
         command
-            .stdin(Stdio::null())
-            .stdout(self.pipes.stdout.try_clone()?)
-            .stderr(self.pipes.stderr.try_clone()?);
+            .stdin(stdin.or(self.stdin.take().map(Stdio::from)).unwrap_or(Stdio::null()))
+            .stdout(stdout.unwrap_or(self.pipes.stdout.try_clone()?.into()))
+            .stderr(stderr.unwrap_or(self.pipes.stderr.try_clone()?.into()));
         let cgroups = std::mem::take(&mut self.cgroups);
         #[allow(unsafe_code)]
         // SAFETY: the closure only writes to open files, and this process has a single thread.
@@ -119,7 +135,7 @@ impl Keeper<'_> {
                 Some(Errno::AGAIN | Errno::MFILE | Errno::NFILE) => {
                     return Err(error).context("the site could not start a process");
                 }
-                _ => Err(complain(&self.pipes.stderr, program, &error)),
+                _ => Err(complain(&self.pipes.stderr, program.as_ref(), &error)),
             },
         };
         self.channel.send(&Report::Started(started));
@@ -127,7 +143,7 @@ impl Keeper<'_> {
     }
 
     /// Reaps until the command has ended. Fails if the wrapper is gone.
-    fn attend(&self, command: Pid, mut child_ended: &UnixStream) -> io::Result<Ending> {
+    fn attend(&self, command: Pid, has_real_srun: bool, mut child_ended: &UnixStream) -> io::Result<Ending> {
         let (mut ending, mut in_grace) = (None, false);
         loop {
             let _ = child_ended.read(&mut [0; 256]);
@@ -150,6 +166,7 @@ impl Keeper<'_> {
                     tree::signal_descendants(Signal::TERM);
                     tree::signal_descendants(Signal::CONT);
                 }
+                Some(Instruction::Warn(warning)) if ending.is_none() => warn(command, warning, has_real_srun),
                 Some(Instruction::Kill) => {
                     in_grace = false;
                     tree::signal_descendants(Signal::KILL);
@@ -159,16 +176,40 @@ impl Keeper<'_> {
         }
     }
 
-    fn pack(&self, work: &File) -> io::Result<()> {
+    fn pack(&self, files: Option<(&File, &Unpacked)>) -> io::Result<()> {
         // An order to end the job may have crossed the report that it ended.
         let room = loop {
             if let Instruction::Pack { room } = self.channel.receive()? {
                 break room;
             }
         };
-        let packed = outputs::pack(work, &self.order.outputs, room, &self.pipes.outputs)?;
+        let pack =
+            |(work, inputs)| outputs::pack(work, &self.order.outputs, inputs, room, &self.pipes.outputs);
+        let packed = files.map(pack).transpose()?.unwrap_or_default();
         self.channel.send(&Report::Packed { note: packed.note, overflowed: packed.overflowed });
         Ok(())
+    }
+}
+
+/// Makes this process the parent of every orphan beneath it. The socket becomes readable when a child ends.
+fn watch_children() -> io::Result<UnixStream> {
+    set_child_subreaper(Some(getpid()))?;
+    let (child_ended, on_signal) = UnixStream::pair()?;
+    child_ended.set_nonblocking(true)?;
+    signal_hook::low_level::pipe::register(libc::SIGCHLD, on_signal)?;
+    Ok(child_ended)
+}
+
+/// Sends the signal that `--signal` has asked for: to the script, or else to the tasks of its steps, as Slurm does.
+fn warn(command: Pid, Warning { signal, is_for_script, .. }: Warning, has_real_srun: bool) {
+    if is_for_script {
+        // The command has not been reaped, so its id is good.
+        process::send_signal(command, signal);
+    } else if let Some(job) = std::env::var_os("SLURM_JOB_ID").filter(|_| has_real_srun) {
+        // It is reaped with the job's own processes.
+        let _ = Command::new("scancel").arg(format!("--signal={signal}")).arg(job).spawn();
+    } else {
+        tree::tasks_of_steps().into_iter().for_each(|task| process::send_signal(task, signal));
     }
 }
 
@@ -177,12 +218,21 @@ pub(super) fn join(cgroups: &[File]) -> io::Result<()> {
     cgroups.iter().try_for_each(|mut cgroup| cgroup.write_all(b"0"))
 }
 
-fn complain(mut stderr: &PipeWriter, program: &str, error: &io::Error) -> Ending {
+fn complain(mut stderr: &PipeWriter, program: &Path, error: &io::Error) -> Ending {
+    // Linux reports a script's missing interpreter as if the script were missing.
+    let interpreter = || {
+        let mut start = Vec::new();
+        File::open(program).ok()?.take(4096).read_to_end(&mut start).ok()?;
+        crate::mandate::interpreter(&start)?.into_iter().next()
+    };
     let (ending, why) = match error.kind() {
-        ErrorKind::NotFound => (NOT_FOUND, "command not found".to_owned()),
+        ErrorKind::NotFound => (
+            NOT_FOUND,
+            interpreter().map_or("command not found".into(), |name| lacks_interpreter(name.as_ref())),
+        ),
         _ => (CANNOT_RUN, format!("cannot execute: {error}")),
     };
-    let _ = writeln!(stderr, "intertie: {}: {why}", inputs::abridged(program.as_ref()));
+    let _ = writeln!(stderr, "intertie: {}: {why}", abridged(program));
     ending
 }
 

@@ -1,27 +1,32 @@
-//! Packs the files that a job names, trusting neither the names nor what the job left under them.
+//! Packs the new and changed files that a job's outputs select, trusting neither the names nor what the job left under them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use intertie_protocol::Outcome;
-use rustix::fs::{Dir, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{Dir, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
-use tar::{Builder, EntryType, Header};
+use tar::Builder;
 use walkdir::WalkDir;
 
-use super::inputs::{abridged, beneath};
+use super::inputs::Unpacked;
+use crate::mandate::Stamp;
+use crate::selection::Selection;
+use crate::tarball::{BLOCK, Item, Kind, abridged, beneath};
 
 const MOST_ENTRIES: usize = 100_000;
+/// Entries that are looked at for matches of the patterns, and for what is left behind.
+const MOST_SEARCHED: usize = 2_000_000;
 const DEEPEST: usize = 64;
-const BLOCK: u64 = 512;
 const TRAILER: u64 = 2 * BLOCK;
 
+#[derive(Default)]
 pub(super) struct Packed {
     /// Names what was left out.
     pub(super) note: String,
@@ -30,37 +35,67 @@ pub(super) struct Packed {
 }
 
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
-pub(super) fn pack(work: &File, names: &[String], room: u64, sink: impl Write) -> io::Result<Packed> {
+pub(super) fn pack(
+    work: &File,
+    names: &[String],
+    inputs: &Unpacked,
+    room: u64,
+    sink: impl Write,
+) -> io::Result<Packed> {
+    let selection = Selection::new(names);
     let mut packer = Packer {
         work,
+        inputs,
+        selection: &selection,
         sink: Some(BufWriter::with_capacity(64 * 1024, sink)),
         archive: None,
         room: room.saturating_sub(TRAILER),
         visited: 0,
         links: None,
-        omissions: Vec::new(),
-        unnamed_omissions: 0,
+        omitted: List::default(),
+        left_behind: List::default(),
         overflowed: false,
     };
-    let mut paths = BTreeSet::new();
-    for name in names.iter().map(Path::new) {
-        match beneath(name) {
-            Some(path) => drop(paths.insert(path)),
-            None => packer.omit(name, "outside the working folder"),
+    for name in names.iter().map(Path::new).filter(|name| beneath(name).is_none()) {
+        packer.omit(name, "outside the working folder");
+    }
+    for path in selection.names() {
+        let is_missing = packer.open(path).is_err_and(|error| error == Errno::NOENT);
+        if is_missing && !selection.has_pattern(path) {
+            packer.omit(path, "missing");
+        } else if !is_missing && !path.ancestors().skip(1).any(|folder| selection.names().contains(folder)) {
+            packer.visit(path)?;
         }
     }
-    for path in &paths {
-        if !path.ancestors().skip(1).any(|folder| paths.contains(folder)) {
-            packer.visit(path)?;
-        } else if let Err(Errno::NOENT) = packer.open(path) {
-            packer.omit(path, "missing");
-        }
+    if !names.is_empty() && !selection.names().contains(Path::new("")) {
+        packer.search()?;
     }
     packer.finish()
 }
 
+/// As many names as a note has room for, and the count of the others.
+#[derive(Default)]
+struct List {
+    named: Vec<String>,
+    unnamed: u64,
+}
+
+impl List {
+    fn add(&mut self, entry: String, room: usize) {
+        let used: usize = self.named.iter().map(|earlier| earlier.len() + 2).sum();
+        if used + entry.len() <= room { self.named.push(entry) } else { self.unnamed += 1 }
+    }
+
+    fn note(mut self, heading: &str) -> Option<String> {
+        self.named.extend((self.unnamed > 0).then(|| format!("{} more", self.unnamed)));
+        (!self.named.is_empty()).then(|| format!("{heading}: {}", self.named.join(", ")))
+    }
+}
+
 struct Packer<'a, W: Write> {
     work: &'a File,
+    inputs: &'a Unpacked,
+    selection: &'a Selection,
     /// Moves into `archive` with the first entry.
     sink: Option<W>,
     archive: Option<Builder<W>>,
@@ -68,36 +103,100 @@ struct Packer<'a, W: Write> {
     visited: usize,
     /// How often each inode with several names is named in the working folder.
     links: Option<BTreeMap<u64, u64>>,
-    omissions: Vec<String>,
-    unnamed_omissions: u64,
+    /// What was asked for and cannot come back, and what was written and not asked for.
+    omitted: List,
+    left_behind: List,
     overflowed: bool,
 }
 
 impl<W: Write> Packer<'_, W> {
+    /// Opens a link itself, and nothing behind one.
     fn open(&self, path: &Path) -> Result<File, Errno> {
-        // Without NONBLOCK, opening a FIFO would wait for a writer.
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-        openat2(self.work, Path::new(".").join(path), flags, Mode::empty(), within).map(File::from)
+        let open = |flags| {
+            openat2(self.work, Path::new(".").join(path), flags | OFlags::CLOEXEC, Mode::empty(), within)
+        };
+        // Without NONBLOCK, opening a FIFO would wait for a writer.
+        match open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY) {
+            Err(Errno::LOOP) => open(OFlags::PATH | OFlags::NOFOLLOW),
+            opened => opened,
+        }
+        .map(File::from)
+    }
+
+    fn is_unchanged(&self, path: &Path, about: &Metadata) -> bool {
+        self.inputs.get(path).is_some_and(|stamp| about.is_dir() || *stamp == Stamp::of(about))
+    }
+
+    fn walk(&self) -> (PathBuf, WalkDir) {
+        let work = PathBuf::from(format!("/proc/self/fd/{}/.", self.work.as_raw_fd()));
+        (work.clone(), WalkDir::new(work).min_depth(1).max_depth(DEEPEST).same_file_system(true))
+    }
+
+    /// Goes through all that no output names. It packs what a pattern matches, and notes what else the job has written.
+    fn search(&mut self) -> io::Result<()> {
+        let ((work, walk), selection) = (self.walk(), self.selection);
+        let (mut entries, mut matched) = (walk.into_iter(), BTreeSet::new());
+        for _ in 0..MOST_SEARCHED {
+            let Some(entry) = entries.next() else { break };
+            let Ok(entry) = entry else { continue };
+            let path = entry.path().strip_prefix(&work).unwrap_or(entry.path());
+            let patterns: Vec<_> = selection.matching(path).map(Path::to_owned).collect();
+            let is_named = selection.names().contains(path);
+            if !is_named && !patterns.is_empty() {
+                self.visit(path)?;
+            }
+            if is_named || !patterns.is_empty() {
+                matched.extend(patterns.into_iter().chain(is_named.then(|| path.into())));
+                if entry.file_type().is_dir() {
+                    entries.skip_current_dir();
+                }
+            } else if entry.metadata().is_ok_and(|about| !about.is_dir() && !self.is_unchanged(path, &about))
+            {
+                self.left_behind.add(format!("{:?}", abridged(path)), Outcome::LONGEST_NOTE / 4);
+            }
+        }
+        let is_within_named =
+            |name: &Path| name.ancestors().skip(1).any(|above| selection.names().contains(above));
+        for name in selection.names().iter().filter(|name| selection.has_pattern(name)) {
+            if !matched.contains(name) && !is_within_named(name) {
+                self.omit(name, "nothing matches it");
+            }
+        }
+        if entries.next().is_some() {
+            self.omit(Path::new("."), "too many files to search them all");
+        }
+        Ok(())
     }
 
     /// Fails only if the archive itself is spoilt.
     fn visit(&mut self, path: &Path) -> io::Result<()> {
-        self.visited += 1;
-        let opened = self.open(path);
+        let opened = self.open(path).map(|file| (file.metadata(), file));
+        let is_unchanged = matches!(&opened, Ok((Ok(about), _)) if self.is_unchanged(path, about));
+        self.visited += usize::from(!is_unchanged);
         let why = match opened {
             _ if self.visited > MOST_ENTRIES => "too many files; so are all after it",
             _ if path.components().count() > DEEPEST => "nested too deeply",
             Err(Errno::NOENT | Errno::NOTDIR) => "missing",
-            Err(Errno::LOOP) => "a symbolic link, or behind one",
+            Err(Errno::LOOP) => "behind a symbolic link",
             Err(Errno::XDEV) => "outside the working folder",
             Err(Errno::NXIO) => "not a regular file",
             Err(_) => "unreadable",
-            Ok(file) => match file.metadata()? {
+            Ok((about, file)) => match about? {
                 about if about.is_dir() => return self.visit_folder(path, file, &about),
+                // A job file may stage a file in and out again under another name, so one that is named comes back.
+                _ if is_unchanged && !self.selection.names().contains(path) => return Ok(()),
+                about if about.is_symlink() => {
+                    let target = OsString::from_vec(readlinkat(&file, "", Vec::new())?.into_bytes());
+                    return self.append(Item::new(path, Kind::Link(target.into()), &about), io::empty());
+                }
                 about if !about.is_file() => "not a regular file",
                 about if self.is_linked_outside(&about) => "a hard link to a file outside",
-                about => return self.append(path, &about, file),
+                // Exactly the size in the header, even if something outside the job changes the file.
+                about => {
+                    let content = file.chain(io::repeat(0)).take(about.len());
+                    return self.append(Item::new(path, Kind::File(about.len()), &about), content);
+                }
             },
         };
         self.omit(path, why);
@@ -105,8 +204,8 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn visit_folder(&mut self, path: &Path, folder: File, about: &Metadata) -> io::Result<()> {
-        if !path.as_os_str().is_empty() {
-            self.append(path, about, io::empty())?;
+        if !path.as_os_str().is_empty() && !self.is_unchanged(path, about) {
+            self.append(Item::new(path, Kind::Folder, about), io::empty())?;
         }
         for entry in Dir::new(folder)? {
             if self.visited > MOST_ENTRIES {
@@ -121,30 +220,17 @@ impl<W: Write> Packer<'_, W> {
         Ok(())
     }
 
-    fn append(&mut self, path: &Path, about: &Metadata, content: impl Read) -> io::Result<()> {
-        let (kind, size) =
-            if about.is_dir() { (EntryType::Directory, 0) } else { (EntryType::Regular, about.len()) };
-        let name = path.as_os_str().len() as u64;
-        let long_name = if name > 100 { BLOCK + (name + 1).next_multiple_of(BLOCK) } else { 0 };
-        let Some(room) = self.room.checked_sub(long_name + BLOCK + size.next_multiple_of(BLOCK)) else {
+    fn append(&mut self, item: Item, content: impl Read) -> io::Result<()> {
+        let Some(room) = self.room.checked_sub(item.bytes()) else {
             self.overflowed = true;
-            self.omit(path, "past the output limit");
+            self.omit(&item.path, "past the output limit");
             return Ok(());
         };
         self.room = room;
-        let mut header = Header::new_gnu();
-        header.set_entry_type(kind);
-        header.set_size(size);
-        header.set_mode(about.mode() & 0o777);
-        header.set_mtime(about.mtime().try_into().unwrap_or(0));
-        header.set_uid(0);
-        header.set_gid(0);
         if let Some(sink) = self.sink.take() {
             self.archive = Some(Builder::new(sink));
         }
-        // Exactly the size in the header, even if something outside the job changes the file.
-        let content = content.chain(io::repeat(0)).take(size);
-        self.archive.as_mut().map_or(Ok(()), |archive| archive.append_data(&mut header, path, content))
+        self.archive.as_mut().map_or(Ok(()), |archive| item.append(archive, content))
     }
 
     /// Build tools link their own products, so only a name outside the folder counts against a file.
@@ -152,11 +238,11 @@ impl<W: Write> Packer<'_, W> {
         if about.nlink() == 1 {
             return false;
         }
+        let (_, walk) = self.walk();
         let links = self.links.get_or_insert_with(|| {
-            let work = format!("/proc/self/fd/{}/.", self.work.as_raw_fd());
-            let walk = WalkDir::new(work).max_depth(DEEPEST).same_file_system(true);
             let mut links = BTreeMap::new();
-            for about in walk.into_iter().take(MOST_ENTRIES).filter_map(|entry| entry.ok()?.metadata().ok()) {
+            for about in walk.into_iter().take(MOST_SEARCHED).filter_map(|entry| entry.ok()?.metadata().ok())
+            {
                 if about.is_file() && about.nlink() > 1 {
                     *links.entry(about.ino()).or_default() += 1;
                 }
@@ -167,25 +253,18 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn omit(&mut self, path: &Path, why: &str) {
-        let omission = format!("{:?} ({why})", abridged(path));
-        let used: usize = self.omissions.iter().map(|earlier| earlier.len() + 2).sum();
-        // A quarter is left for the words around the list and for the wrapper's own notes.
-        if used + omission.len() <= Outcome::LONGEST_NOTE * 3 / 4 {
-            self.omissions.push(omission);
-        } else {
-            self.unnamed_omissions += 1;
-        }
+        // The rest of a note is for what is left behind, and for the wrapper's own words.
+        self.omitted.add(format!("{:?} ({why})", abridged(path)), Outcome::LONGEST_NOTE / 2);
     }
 
-    fn finish(mut self) -> io::Result<Packed> {
+    fn finish(self) -> io::Result<Packed> {
         if let Some(archive) = self.archive {
             archive.into_inner()?.flush()?;
         }
-        if self.unnamed_omissions > 0 {
-            self.omissions.push(format!("{} more", self.unnamed_omissions));
-        }
-        let list = self.omissions.join(", ");
-        let note = if list.is_empty() { list } else { format!("outputs left out: {list}") };
-        Ok(Packed { note, overflowed: self.overflowed })
+        let notes = [self.omitted.note("outputs left out"), self.left_behind.note("left behind")];
+        Ok(Packed {
+            note: notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
+            overflowed: self.overflowed,
+        })
     }
 }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid};
 
 /// Leaves the daemon's session too.
-pub(super) fn detach() -> io::Result<()> {
+pub(crate) fn detach() -> io::Result<()> {
     process::setsid()?;
     shed()
 }
@@ -34,7 +34,7 @@ pub(super) fn shed() -> io::Result<()> {
 }
 
 /// Closes the pipes from and to the daemon, by making them what stderr is: `/dev/null`.
-pub(super) fn hang_up() -> io::Result<()> {
+pub(crate) fn hang_up() -> io::Result<()> {
     for pipe in [libc::STDIN_FILENO, libc::STDOUT_FILENO] {
         // SAFETY: both descriptors stay open, as the standard library expects.
         checked(unsafe { libc::dup2(libc::STDERR_FILENO, pipe) })?;
@@ -69,6 +69,12 @@ pub(super) fn wait_for<'a>(
         Ok(_) | Err(Errno::INTR) => Ok(()),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Sends a signal by its number, which may be that of a real-time one.
+pub(super) fn send_signal(process: Pid, signal: u8) {
+    // SAFETY: `kill` has no precondition.
+    unsafe { libc::kill(process.as_raw_pid(), signal.into()) };
 }
 
 /// The CPU time of all reaped descendants, and the resident bytes of the largest.

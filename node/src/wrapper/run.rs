@@ -1,13 +1,13 @@
 //! The wrapper: one process per job, which outlives the daemon. It claims, prepares and records.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 use intertie_protocol::{Ending, Hash, Outcome};
-use rustix::process::{getpid, set_child_subreaper};
+use rustix::process::{Pid, geteuid, getpid, set_child_subreaper};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::capture::Capture;
@@ -15,11 +15,12 @@ use super::cgroup::Cgroups;
 use super::folder::{self, Folder};
 use super::followers::Followers;
 use super::gpus::Gpus;
-use super::keeper::{CANNOT_RUN, Keeper, TOO_LATE};
+use super::keeper::{CANNOT_RUN, Keeper, Program, TOO_LATE};
 use super::sandbox::Sandbox;
 use super::view::{self, Extras};
 use super::watch::Watch;
-use super::{Host, Order, Starter, channel, environment, now, opaque, process, removal, tree};
+use super::{Host, Order, Starter, channel, environment, home, now, opaque, process, removal, stdin, tree};
+use crate::mandate::Mandate;
 
 struct Wrapper<'a> {
     host: Host,
@@ -64,9 +65,9 @@ pub(super) fn for_batch_system() -> Result<()> {
     Ok(())
 }
 
-/// Makes the two folders that a job may write in.
+/// Makes the folders that a job may write in.
 pub(super) fn create_scratch(scratch: &Path) -> io::Result<()> {
-    ["work", "tmp"].into_iter().try_for_each(|name| folder::create_private(&scratch.join(name)))
+    view::WRITABLE_FOLDERS.into_iter().try_for_each(|name| folder::create_private(&scratch.join(name)))
 }
 
 impl Wrapper<'_> {
@@ -77,6 +78,10 @@ impl Wrapper<'_> {
             Outcome::bare(Ending::NotStarted, now(), &format!("{error:#}"))
         });
         self.cgroups.remove();
+        if self.order.personal.is_some() {
+            // Once the daemon has seen the outcome it removes the folder, and it may have no right to this part.
+            let _ = removal::remove(&self.folder.scratch());
+        }
         let recorded = self.folder.record(&outcome);
         let _ = removal::remove(&self.folder.scratch());
         // If the job filled the disk, there is room now.
@@ -111,31 +116,35 @@ impl Wrapper<'_> {
         create_scratch(&scratch).context("the site could not make a working folder")?;
         let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
         let pinned = pinned.context("the site could not pin the job to its CPUs")?;
-        let (work, tmp, tools) = match order.sandbox {
-            true => (view::WORK.into(), view::TMP.into(), Some(view::TOOLS.into())),
+        let (capture, pipes) = Capture::new(folder, order.output_limit, host.starter == Starter::Condor)?;
+        let stdin =
+            order.has_stdin().then(|| stdin::feed(folder, host.starter, &pipes.stderr)).transpose()?;
+        let (to_keeper, channel) = channel::pair()?;
+        let keeper = Keeper { order, channel, pipes, stdin, cgroups: cgroups.create(order.amount)? };
+        // The order may replace the defaults, but not its GPUs or its mark.
+        let own = gpus.variables(host, order.sandbox).into_iter().chain([(tree::MARK, self.mark.into())]);
+        let mut own: Vec<(String, String)> = own.map(|(name, value)| (name.into(), value)).collect();
+        let seen =
+            shared.as_ref().map(|folder| if order.sandbox { Path::new(view::SCRATCH) } else { folder });
+        own.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.display().to_string())));
+        if let Some(user) = order.personal.filter(|user| user.is_home_bound) {
+            let keeper = self.start_at_home(keeper, user.uid, inputs, own)?;
+            return Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers));
+        }
+
+        let (work, tmp, tools): (PathBuf, _, _) = match order.sandbox {
+            true => {
+                let work = order.submit_folder().map_or(view::WORK, |folder| &folder.path);
+                (work.into(), view::TMP.into(), Some(view::TOOLS.into()))
+            }
             false => (scratch.join("work"), scratch.join("tmp"), self.link_tools(&scratch)?),
         };
-        let (capture, pipes) = Capture::new(folder, order.output_limit, host.starter == Starter::Condor)?;
-        let (to_keeper, channel) = channel::pair()?;
-        // The order may replace the defaults, but not its GPUs or its mark.
         let mut environment = environment::of(order, &work, &tmp, tools.as_deref());
-        environment.extend(
-            gpus.variables(host, order.sandbox).into_iter().map(|(name, value)| (name.into(), value.into())),
-        );
-        let seen = shared.clone().map(|folder| if order.sandbox { view::SCRATCH.into() } else { folder });
-        environment.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.into())));
-        environment.insert(tree::MARK.into(), self.mark.into());
-        let environment = environment.into_iter().collect();
-        let keeper = Keeper {
-            order,
-            channel,
-            pipes,
-            inputs,
-            cgroups: cgroups.create(order.amount)?,
-            work,
-            environment,
-        };
-        let keep = keeper.descriptors();
+        environment.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
+        let (words, environment) =
+            (order.command.iter().map(Into::into).collect(), environment.into_iter().collect());
+        let program = Program { words, environment, streams: Default::default() };
+        let keep = [keeper.descriptors(), inputs.iter().map(File::as_raw_fd).collect()].concat();
         let keeper = if order.sandbox {
             let confine = || {
                 let described =
@@ -147,29 +156,43 @@ impl Wrapper<'_> {
                     has_network: order.is_networked
                         || order.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some()),
                     cluster: order.cluster.as_ref().map(|cluster| cluster.number),
+                    submit_folder: order.submit_folder().cloned(),
                 };
                 let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.account)?;
                 sandbox.hand_over(&keeper.pipes.stdout)?;
                 sandbox.hand_over(&keeper.pipes.stderr)?;
-                sandbox.fork(&keep, |confined| keeper.run(confined))
+                keeper.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
+                sandbox.fork(&keep, |confined| keeper.run(confined, &work, inputs, program))
             };
             confine().context("the site could not build a sandbox")?
         } else {
-            process::fork(0, &keep, || keeper.run(Ok(()))).context("the site could not start a process")?
+            process::fork(0, &keep, || keeper.run(Ok(()), &work, inputs, program))
+                .context("the site could not start a process")?
         };
         Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers))
     }
 
+    /// Starts the keeper of a home-bound job. A batch system has started the wrapper itself as the user.
+    fn start_at_home(
+        &self,
+        keeper: Keeper,
+        uid: u32,
+        mandate: Option<File>,
+        own: Vec<(String, String)>,
+    ) -> Result<Pid> {
+        let Self { host, order, .. } = self;
+        if host.starter == Starter::Daemon && geteuid().as_raw() != uid {
+            return home::start_as_user(host, uid, keeper, own)
+                .context("the site could not act as the job's user");
+        }
+        let (mandate, _) = Mandate::read(&mandate.context("the job has no mandate")?)?;
+        let body = |keeper: Keeper| keeper.run_at_home(|| home::program(order, &mandate, host.starter, own));
+        process::fork(0, &keeper.descriptors(), || body(keeper)).context("the site could not start a process")
+    }
+
     /// `None` under Slurm, whose own `srun` serves a job outside a sandbox.
     fn link_tools(&self, scratch: &Path) -> io::Result<Option<PathBuf>> {
-        if self.host.starter == Starter::Slurm {
-            return Ok(None);
-        }
-        let tools = scratch.join("bin");
-        fs::create_dir(&tools)?;
-        for name in super::STAND_INS {
-            std::os::unix::fs::symlink(format!("/proc/{}/exe", std::process::id()), tools.join(name))?;
-        }
-        Ok(Some(tools))
+        let program = PathBuf::from(format!("/proc/{}/exe", std::process::id()));
+        (self.host.starter != Starter::Slurm).then(|| super::link_stand_ins(scratch, &program)).transpose()
     }
 }

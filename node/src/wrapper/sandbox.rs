@@ -36,7 +36,7 @@ pub(super) struct Sandbox {
 }
 
 impl Sandbox {
-    /// `scratch` holds the folders `work` and `tmp`, and becomes this process's current folder.
+    /// `scratch` holds the folders that the job may write in, and becomes this process's current folder.
     pub(super) fn new(
         host: &Host,
         scratch: &Path,
@@ -49,7 +49,7 @@ impl Sandbox {
         let spare = || spare_id(extras.cluster.map_or(std::process::id(), |number| (1 << 22) + number));
         let host_id = geteuid().is_root().then(|| account.unwrap_or_else(|| (spare(), spare())));
         let (user, group) = host_id.unzip();
-        for folder in ["work", "tmp"] {
+        for folder in super::view::WRITABLE_FOLDERS {
             chown(folder, user, group).context("cannot give the guest a user id other than root's")?;
         }
         Ok(Self { view: View::plan(host, extras)?, amount, has_network: extras.has_network, host_id })

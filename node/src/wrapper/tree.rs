@@ -89,6 +89,14 @@ pub(super) fn descendants(root: Pid) -> Vec<Process> {
     found
 }
 
+/// The processes that a stand-in for `srun` has started beneath this one.
+pub(super) fn tasks_of_steps() -> Vec<Pid> {
+    let all = descendants(process::getpid());
+    let is_srun = |process: &&Process| process.read("comm").is_some_and(|name| name.trim() == "srun");
+    let steps: BTreeSet<_> = all.iter().filter(is_srun).map(|step| step.pid.as_raw_pid()).collect();
+    all.iter().filter(|process| steps.contains(&process.parent)).map(|task| task.pid).collect()
+}
+
 /// The memory of `root`'s descendants that no file backs.
 pub(super) fn memory_below(root: Pid, limit: u64) -> u64 {
     let processes = descendants(root);

@@ -8,16 +8,19 @@ use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
+use intertie_protocol::SubmitFolder;
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{chdir, pivot_root};
 
-use super::Host;
 use super::process::checked;
+use super::{Host, submit_folder};
 
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
+/// In the job's scratch folder: its working folder, its temporary folder, and the home of a job with a submit folder.
+pub(super) const WRITABLE_FOLDERS: [&str; 3] = ["work", "tmp", "home"];
 
 pub(super) const SCRATCH: &str = "/scratch";
 /// Holds the stand-ins for `srun` and `scontrol`.
@@ -47,10 +50,12 @@ const LINKS: [(&str, &str); 5] = [
 const WRITABLE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 const READ_ONLY: u64 = WRITABLE | libc::MOUNT_ATTR_RDONLY;
 const DEVICE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC | libc::MOUNT_ATTR_RDONLY;
-const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+pub(super) const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 pub(super) struct View {
     binds: Vec<Bind>,
+    /// The job's home and its submit folder. They are attached last, at places that the job's home has chosen.
+    chosen: Vec<Bind>,
     links: Vec<(PathBuf, PathBuf)>,
     /// Every place where a bind would show the site folder.
     hidden: Vec<PathBuf>,
@@ -67,6 +72,7 @@ pub(super) struct Extras {
     /// The number of its cluster, and the folder that it shares with that.
     pub(super) cluster: Option<u32>,
     pub(super) scratch: Option<PathBuf>,
+    pub(super) submit_folder: Option<SubmitFolder>,
 }
 
 struct Bind {
@@ -101,10 +107,26 @@ pub(crate) fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
 
 impl View {
     /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
-    pub(super) fn plan(host: &Host, Extras { gpus, files, scratch, .. }: &Extras) -> Result<Self> {
+    pub(super) fn plan(
+        host: &Host,
+        Extras { gpus, files, scratch, submit_folder, .. }: &Extras,
+    ) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
-        let mut view = Self { binds: Vec::new(), links, hidden: Vec::new() };
-        view.bind("work", WORK, WRITABLE);
+        let mut view = Self { binds: Vec::new(), chosen: Vec::new(), links, hidden: Vec::new() };
+        if let Some(SubmitFolder { path, home, .. }) = submit_folder {
+            let places =
+                home.iter().filter(|home| *home != path).map(|home| ("home", home)).chain([("work", path)]);
+            let bind = |(source, place): (&str, &String)| Bind {
+                source: source.into(),
+                place: place.into(),
+                attributes: WRITABLE,
+            };
+            view.chosen = places.map(bind).collect();
+        }
+        // A folder cannot lie within itself.
+        if !view.chosen.iter().any(|bind| bind.place.starts_with(WORK)) {
+            view.bind("work", WORK, WRITABLE);
+        }
         view.bind("tmp", TMP, WRITABLE);
         for device in DEVICES.iter().map(Path::new).chain(gpus.iter().map(PathBuf::as_path)) {
             view.bind(device, device, DEVICE);
@@ -156,6 +178,7 @@ impl View {
         let named = |bind: &Bind| format!("cannot bind {}", bind.source.display());
         self.binds
             .iter()
+            .chain(&self.chosen)
             .map(|bind| copy(bind).with_context(|| named(bind)))
             .collect::<Result<_>>()
             .map(Gathered)
@@ -179,16 +202,23 @@ impl View {
         for (place, target) in &self.links {
             symlink(target, place)?;
         }
-        for (bind, tree) in self.binds.iter().zip(gathered.0) {
+        let mut trees = gathered.0.into_iter();
+        for (bind, tree) in self.binds.iter().zip(&mut trees) {
             attach(tree.into(), &bind.place)
                 .with_context(|| format!("cannot mount {}", bind.place.display()))?;
         }
+        // UCX, which MPI libraries use, complains on standard output if it cannot list the network devices.
+        fs::create_dir_all("/sys/class/net")?;
         for place in &self.hidden {
             match mount::mount("tmpfs", place, "tmpfs", PLAIN | MountFlags::RDONLY, c"mode=0") {
                 // What cannot be reached now cannot be reached with fewer rights either.
                 Ok(()) | Err(Errno::ACCESS | Errno::NOENT) => {}
                 Err(error) => return Err(error).context("cannot hide the site folder"),
             }
+        }
+        for (bind, tree) in self.chosen.iter().zip(trees) {
+            let show = || anyhow::Ok(attach(tree.into(), &submit_folder::make_room(&bind.place)?)?);
+            show().with_context(|| format!("cannot show the job's folder at {}", bind.place.display()))?;
         }
         Ok(mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?)
     }
@@ -210,7 +240,7 @@ fn fresh(kind: &str, place: &str, flags: MountFlags, options: &CStr) -> Result<(
     mount::mount(kind, place, kind, flags, options).with_context(|| format!("cannot mount a new {kind}"))
 }
 
-fn attach(tree: File, place: &Path) -> io::Result<()> {
+pub(super) fn attach(tree: File, place: &Path) -> io::Result<()> {
     if tree.metadata()?.is_dir() {
         fs::create_dir_all(place)?;
     } else if !place.exists() {

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use intertie_protocol::{Ending, Outcome, Size};
+use intertie_protocol::{Ending, Outcome, Size, Span, Warning};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::capture::Capture;
@@ -41,6 +41,8 @@ pub(super) struct Watch<'a> {
     due: Option<Instant>,
     /// Why the wrapper ended the job. It overrides the command's own ending.
     verdict: Option<Ending>,
+    /// The signal that the job has asked for, until it is sent.
+    warning: Option<Warning>,
     packed: bool,
     notes: Vec<String>,
     outcome: Outcome,
@@ -65,6 +67,7 @@ impl<'a> Watch<'a> {
             stage: Stage::Preparing,
             due: None,
             verdict: None,
+            warning: order.warning(),
             packed: false,
             notes: Vec::new(),
             outcome: Outcome::bare(Ending::Lost, now(), ""),
@@ -145,7 +148,7 @@ impl<'a> Watch<'a> {
         let (instruction, allowed) = match stage {
             Stage::Preparing | Stage::Done => (None, None),
             Stage::Running => (Some(Instruction::Start), Some(self.order.duration.into())),
-            Stage::Terminating => (Some(Instruction::Terminate), Some(KILL_GRACE.into())),
+            Stage::Terminating => (Some(Instruction::Terminate), Some(self.grace().into())),
             Stage::Killing => (Some(Instruction::Kill), Some(PATIENCE)),
             Stage::Packing => (Some(Instruction::Pack { room: self.capture.room }), Some(4 * PATIENCE)),
         };
@@ -156,6 +159,12 @@ impl<'a> Watch<'a> {
         }
         self.stage = stage;
         self.due = allowed.and_then(|allowed| Instant::now().checked_add(allowed));
+    }
+
+    /// The time between SIGTERM and SIGKILL. It never reaches further past the time limit than the usual one does.
+    fn grace(&self) -> Span {
+        let limit = self.outcome.started.unwrap_or(now()) + self.order.duration;
+        self.order.grace.min(limit + KILL_GRACE - now()).max(self.order.grace.min(KILL_GRACE))
     }
 
     /// Ends the job by way of `stage`. The first reason stands.
@@ -180,6 +189,14 @@ impl<'a> Watch<'a> {
                 self.outcome.peak_memory = self.outcome.peak_memory.max(used);
                 if used > limit || self.cgroups.ran_out_of_memory() {
                     self.end(Ending::OutOfMemory, Stage::Killing);
+                }
+                let ran = self.outcome.started.map_or(Span::ZERO, |started| now() - started);
+                // A job gets a moment to set its trap, even if it has asked for a warning from its start on.
+                let is_due = |warning: &mut Warning| {
+                    ran + warning.before >= self.order.duration && ran >= Span::seconds(1)
+                };
+                if let Some(warning) = self.warning.take_if(is_due).filter(|_| self.stage == Stage::Running) {
+                    self.channel.send(&Instruction::Warn(warning));
                 }
                 // The duration runs on a clock that stops while the machine sleeps; this one does not.
                 if now() >= self.order.start_by + self.order.duration {

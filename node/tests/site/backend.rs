@@ -163,6 +163,9 @@ fn shell(script: &str, sandbox: bool) -> Order {
         not_before: now(),
         is_networked: false,
         cluster: None,
+        grace: Span::seconds(5),
+        extras: vec![],
+        personal: None,
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) struct Cluster {
     script: Child,
     backend: &'static str,
     /// Put before a command, so that it finds the batch system.
-    prefix: Vec<String>,
+    pub(crate) prefix: Vec<String>,
     dir: TempDir,
 }
 
@@ -38,13 +38,27 @@ pub(crate) fn ports(count: u16) -> u16 {
 impl Cluster {
     /// Its last node is in the partition `gpu`, and the others in `main` and `guests`.
     pub(crate) fn slurm(nodes: u32) -> Option<Self> {
+        Self::slurm_behind(vec![], nodes)
+    }
+
+    /// Two nodes, with accounting. `prefix` is put before each of its commands.
+    pub(crate) fn accounted(mut prefix: Vec<String>) -> Option<Self> {
+        if !["slurmdbd", "mariadbd"].into_iter().all(is_installed) {
+            crate::skipped(format_args!("it needs Slurm's accounting (Debian: slurmdbd and mariadb-server)"));
+            return None;
+        }
+        prefix.extend(["env".into(), "ACCOUNTING=yes".into()]);
+        Self::slurm_behind(prefix, 2)
+    }
+
+    pub(crate) fn slurm_behind(prefix: Vec<String>, nodes: u32) -> Option<Self> {
         if !rustix::process::geteuid().is_root()
             || !["slurmctld", "slurmd", "munged"].into_iter().all(is_installed)
         {
             crate::skipped(format_args!("it needs root, and Slurm (Debian: slurm-wlm and munge)"));
             return None;
         }
-        Some(Self::start("slurm", "SLURM_CONF={}/slurm.conf", vec![], &[], &nodes.to_string()))
+        Some(Self::start("slurm", "SLURM_CONF={}/slurm.conf", prefix, &[], &nodes.to_string()))
     }
 
     /// Debian 12 has no HTCondor, so `INTERTIE_TEST_CONDOR_ROOT` may name a tree of Debian 13 that has.

@@ -2,6 +2,7 @@
 # Runs a batch system on loopback with all its state in DIR, until standard input closes.
 #   clusters.sh slurm DIR PORT NODES    nodes of 4 CPUs; the last has two pretend GPUs, and its own partition
 #   clusters.sh condor DIR PORT         one slot of 4 CPUs; not as root
+# With ACCOUNTING set, Slurm also gets slurmdbd and MariaDB, on the ports PORT+6 and PORT+7.
 # A line on standard input restarts Slurm's controller ("restart"), or stops or starts it.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
@@ -22,6 +23,37 @@ await() {
 all_idle() { [[ $(sinfo -h -N -t idle -o %N | sort -u | wc -l) == "$1" ]]; }
 no_jobs() { [[ -z $(timeout 2 squeue -h) ]]; }
 has_slot() { [[ -n $(condor_status -af Name) ]] && condor_q; }
+
+accounting() {
+    cat >"$dir/slurmdbd.conf" <<END
+AuthType=auth/munge
+AuthInfo=socket=$dir/munge/socket
+DbdHost=localhost
+DbdPort=$((port + 6))
+CommunicationParameters=NoInAddrAny
+SlurmUser=root
+PidFile=$dir/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StoragePort=$((port + 7))
+StorageUser=root
+END
+    chmod 600 "$dir/slurmdbd.conf"
+    cat >>"$SLURM_CONF" <<END
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePort=$((port + 6))
+AccountingStoragePass=$dir/munge/socket
+END
+    mkdir "$dir/db"
+    start mariadbd --no-defaults --datadir="$dir/db" --user=root --skip-grant-tables --bind-address=127.0.0.1 \
+        --port=$((port + 7)) --socket="$dir/db.sock" --innodb-flush-log-at-trx-commit=0 --innodb-log-file-size=8M
+    daemons+=($!)
+    await test -S "$dir/db.sock"
+    start slurmdbd -D
+    daemons+=($!)
+    await sacctmgr -i add cluster "c$port"
+}
 
 slurm() {
     local nodes=$1 node
@@ -66,6 +98,7 @@ PartitionName=gpu Nodes=n$nodes
 END
     echo "NodeName=n$nodes Name=gpu Type=a100 File=/dev/tty[0-1]" >"$dir/gres.conf"
     echo "CgroupPlugin=cgroup/v1" >"$dir/cgroup.conf"
+    [[ -z ${ACCOUNTING-} ]] || accounting
     start slurmctld -D
     controller=$!
     await scontrol ping

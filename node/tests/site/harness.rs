@@ -161,6 +161,16 @@ impl Site {
         Said::from(Command::new("sh").args(["-ec", script]).current_dir(self.home()).output().unwrap()).ok()
     }
 
+    /// Runs a bash script in the folder `project`, which holds nothing of the site's. It has `intertie` on its `PATH`.
+    pub(crate) fn in_project(&self, script: &str) -> Said {
+        let (folder, program) = (self.home().join("project"), Path::new(env!("CARGO_BIN_EXE_intertie")));
+        fs::create_dir_all(&folder).unwrap();
+        let mut command = Command::new("bash");
+        command.args(["-ec", script]).current_dir(folder).stdin(Stdio::null()).env_clear();
+        command.env("PATH", format!("{}:/usr/bin:/bin", program.parent().unwrap().display()));
+        command.env("HOME", self.home()).env("INTERTIE_DIR", self.dir()).output().unwrap().into()
+    }
+
     pub(crate) fn log(&self) -> String {
         fs::read_to_string(self.home().join("log")).unwrap_or_default()
     }

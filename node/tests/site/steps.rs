@@ -85,7 +85,7 @@ fn mpi_ranks_find_each_other_with_and_without_a_sandbox() {
     // MPICH's transport library writes its remarks on the machine to standard output.
     let sums = || -> String {
         let output = north.say("run --at south --input program job").ok();
-        output.lines().filter(|line| !line.contains(" UCX ")).map(|line| format!("{line} ")).collect()
+        output.lines().map(|line| format!("{line} ")).collect()
     };
     assert_eq!(sums(), expected);
     if south.has_sandbox() {

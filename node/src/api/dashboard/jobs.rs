@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::parts::{Shown, done, fields, frame, gather, link, state, table, tabs, text, time};
 use crate::api::access::Who;
-use crate::api::types::{JobView, VerdictView};
+use crate::api::job_types::JobView;
+use crate::api::types::VerdictView;
 use crate::api::{Answer, Params, State, jobs, requests};
 use crate::cli::screen::{clipped, short};
 use crate::tokens::Right;

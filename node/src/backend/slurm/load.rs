@@ -7,13 +7,13 @@ use intertie_protocol::{Amount, Hash, Shape, Time};
 
 use super::SLACK;
 use super::queries::{Job, Node, Reservation};
-use crate::backend::system::{Manner, Stage, Territory};
+use crate::backend::system::{Followed, Manner, Stage, Territory};
 use crate::daemon::now;
 
 /// Waiting jobs beyond these would only start later still.
 const MOST_QUEUED: usize = 256;
 
-type Booked = BTreeMap<Hash, Option<Amount>>;
+type Booked = BTreeMap<Hash, Followed>;
 
 pub(super) fn of(
     manner: &Manner,
@@ -60,8 +60,9 @@ pub(super) fn of(
         }
     }
     let counts_memory = nodes.iter().any(|node| node.allocated.memory > 0);
-    let waiting =
-        jobs.iter().filter(|job| job.contract.is_none_or(|contract| booked.get(&contract) == Some(&None)));
+    let waiting = jobs.iter().filter(|job| {
+        job.contract.is_none_or(|contract| booked.get(&contract).is_some_and(|one| one.booked.is_none()))
+    });
     let queued = |job: &Job| {
         std::iter::repeat_n(queued(job, pools, counts_memory), job.contenders.min(MOST_QUEUED)).flatten()
     };
@@ -83,7 +84,7 @@ fn shares(node: &Node, jobs: &[&Job], booked: &Booked) -> Vec<(Amount, Option<Ti
             if job.nodes > 1 && index + 1 == running.len() { left } else { share(job).zip(left, u64::min) };
         left = left - held;
         let known = job.contract.map_or(Amount::ZERO, |contract| {
-            booked.get(&contract).map_or(held, |each| each.unwrap_or_default())
+            booked.get(&contract).map_or(held, |one| one.booked.unwrap_or_default())
         });
         shares.push((held - known, job.end));
     }

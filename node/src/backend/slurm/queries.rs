@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use intertie_protocol::{Amount, Ending, Hash, Name, Size, Span, Time};
 
 use super::Slurm;
-use crate::backend::hostlist;
-use crate::backend::system::{Record, Stage};
+use crate::backend::system::{Record, Run, Stage};
+use crate::backend::{User, hostlist};
 use crate::jobfile::{attribute, gpu_attribute, indices};
 
 /// A node as a member of one partition.
@@ -23,7 +23,7 @@ pub(super) struct Node {
 
 pub(super) struct Job {
     pub(super) record: Record,
-    /// If it is this site's.
+    /// The contract that its name claims. Any user can give a job any name.
     pub(super) contract: Option<Hash>,
     pub(super) uid: u32,
     pub(super) partitions: Vec<String>,
@@ -39,16 +39,26 @@ pub(super) struct Job {
 pub(super) struct Reservation {
     pub(super) name: String,
     pub(super) hosts: Vec<String>,
+    pub(super) users: Vec<String>,
     pub(super) cpus: u64,
     pub(super) start: Time,
     pub(super) end: Time,
 }
 
 /// A job's name can hold any text, so the fields are ended by a mark that nobody knows beforehand.
-fn table<const N: usize>(slurm: &Slurm, command: &[&str], fields: [&str; N]) -> Result<Vec<[String; N]>> {
+fn table<const N: usize>(
+    slurm: &Slurm,
+    user: Option<&User>,
+    command: &[&str],
+    fields: [&str; N],
+) -> Result<Vec<[String; N]>> {
     let mark = format!("|{}|", hex::encode(crate::folder::random::<8>()));
     let format = fields.map(|field| format!("{field}:{mark}")).join(",");
-    let text = slurm.run(&[command, &["--local", "--all", "--noheader", "--Format", &format]].concat())?;
+    let text = slurm.0.tools.run(
+        user,
+        &[command, &["--local", "--all", "--noheader", "--Format", &format]].concat(),
+        "",
+    )?;
     let cells: Vec<_> = text.split(&mark).map(|cell| cell.trim().to_owned()).collect();
     let (rows, rest) = cells.as_chunks();
     (rest == [""])
@@ -157,7 +167,7 @@ pub(super) fn nodes(slurm: &Slurm) -> Result<Vec<Node>> {
             host,
         }
     };
-    Ok(table(slurm, &["sinfo", "--Node"], fields)?.into_iter().map(node).collect())
+    Ok(table(slurm, None, &["sinfo", "--Node"], fields)?.into_iter().map(node).collect())
 }
 
 /// The states of `squeue`'s manual. One that is not listed may still run.
@@ -176,8 +186,47 @@ fn stage(state: &str, reason: &str) -> Stage {
     }
 }
 
-/// The highest priority first.
-pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
+/// `sacct` gives a status and a signal with a colon between them, and `squeue` may give them as `wait` does.
+fn exit_status(text: &str) -> Ending {
+    let (status, signal) = match text.split_once(':') {
+        Some((status, signal)) => (number(status).unwrap_or(0), number(signal).unwrap_or(0)),
+        None => number(text).map_or((0, 0), |raw| (raw >> 8, raw & 0x7f)),
+    };
+    if signal > 0 { Ending::Signalled(signal as u8) } else { Ending::Exited(status as u8) }
+}
+
+fn run(hosts: &str, start: &str, end: &str, status: &str) -> Option<Run> {
+    let started = time(start).filter(|_| !["", "None assigned"].contains(&hosts))?;
+    Some(Run { started, ended: time(end), status: exit_status(status) })
+}
+
+/// What the accounting has kept of a job, and the CPU time that it used. It fails on a cluster without accounting.
+pub(in crate::backend) fn accounted(
+    tools: &crate::backend::Tools,
+    user: &User,
+    id: &str,
+) -> Result<(Record, Span)> {
+    let line = [
+        "sacct",
+        "--noheader",
+        "--parsable2",
+        "--jobs",
+        id,
+        "--format=State,NodeList,Start,End,ExitCode,TotalCPU",
+    ];
+    let text = tools.run(Some(user), &line, "")?;
+    let fields: Vec<_> = text.lines().next().unwrap_or_default().split('|').collect();
+    let [words, hosts, start, end, status, used] = fields[..] else {
+        anyhow::bail!("sacct does not know job {id}")
+    };
+    let stage = stage(words.split(' ').next().unwrap_or(words), "");
+    let (seconds, fraction) = used.split_once('.').unwrap_or((used, "0"));
+    let used = seconds.parse().unwrap_or(Span::ZERO) + Span(number(fraction).unwrap_or(0));
+    Ok((Record { id: id.into(), stage, words: words.into(), run: run(hosts, start, end, status) }, used))
+}
+
+/// The highest priority first. With a user, they are that user's own jobs as that user sees them.
+pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
     let fields = [
         "JobID",
         "State",
@@ -193,6 +242,8 @@ pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
         "TimeLimit",
         "Reservation",
         "ArrayTaskID",
+        "StartTime",
+        "exit_code",
         "Name",
     ];
     let job = |[
@@ -210,19 +261,20 @@ pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
         limit,
         reservation,
         array,
+        start,
+        status,
         name,
-    ]: [String; 15]| {
+    ]: [String; 17]| {
         let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (gpu_count(&per_node).saturating_mul(nodes)).max(gpu_count(&per_job));
         let uid = uid.parse().unwrap_or(u32::MAX);
-        let is_own = slurm.0.accounts.iter().chain([&slurm.0.tools.user]).any(|user| user.uid == uid);
         let contends = state == "PENDING"
             && ["None", "Resources", "Priority"].contains(&reason.as_str())
             && reservation == "(null)";
         let tasks = || indices::count(array.split('%').next().unwrap_or_default()).unwrap_or(1) as usize;
         Job {
-            contract: slurm.0.contract_of(&name).filter(|_| is_own),
+            contract: slurm.0.contract_of(&name),
             uid,
             partitions: partitions.split(',').map(Into::into).collect(),
             nodes: nodes as u32,
@@ -234,11 +286,13 @@ pub(super) fn jobs(slurm: &Slurm) -> Result<Vec<Job>> {
             record: Record {
                 id,
                 stage: stage(&state, &reason),
+                run: run(&hosts, &start, &end, &status).filter(|_| state != "PENDING"),
                 words: if reason == "None" { state } else { format!("{state} ({reason})") },
             },
         }
     };
-    Ok(table(slurm, &["squeue", "--states=all", "--sort=-p,i"], fields)?.into_iter().map(job).collect())
+    let line = ["squeue", "--states=all", "--sort=-p,i"].into_iter().chain(user.map(|_| "--me"));
+    Ok(table(slurm, user, &line.collect::<Vec<_>>(), fields)?.into_iter().map(job).collect())
 }
 
 pub(super) fn reservations(slurm: &Slurm) -> Result<Vec<Reservation>> {
@@ -247,6 +301,7 @@ pub(super) fn reservations(slurm: &Slurm) -> Result<Vec<Reservation>> {
         Some(Reservation {
             name: of("ReservationName")?.into(),
             hosts: hostlist::expand(of("Nodes")?).ok()?,
+            users: of("Users").unwrap_or_default().split(',').map(Into::into).collect(),
             cpus: resources(of("TRES")?).cpus,
             start: time(of("StartTime")?)?,
             end: time(of("EndTime")?)?,

@@ -6,7 +6,6 @@ use super::Script;
 use super::component::Component;
 use super::notes::{Notes, WITHOUT_SLURM};
 use crate::jobfile::{Described, Input, Way, after, text};
-use crate::site::{Delivery, Origin};
 
 const SCRIPT: &str = ".intertie-script";
 const INPUT: &str = ".intertie-input";
@@ -45,22 +44,10 @@ pub(super) fn complete(script: &Script, position: usize, job: &mut Described) {
         job.command =
             after(&format!("{anchor}cd \"./$1\"; "), vec![folder.clone()], std::mem::take(&mut job.command));
     }
-    let within = |name: String| match &script.chdir {
-        Some(folder) => Path::new(folder).join(name).display().to_string(),
-        None => name,
-    };
-    let [input, output, error] = script.streams.named(&script.series, position).map(|name| name.map(within));
+    let [input, ..] = script.streams.within(&script.series, position, script.chdir.as_deref());
     if let Some(source) = input.filter(|path| path != "/dev/null") {
         job.command = after("exec <\"$1\"; ", vec![INPUT.into()], std::mem::take(&mut job.command));
         job.inputs.push(Input::File { name: INPUT.into(), source: source.into(), is_program: false });
     }
-    let (error, append) = (error.or(output.clone()), script.streams.append);
-    let place = |name: &Option<String>| name.as_ref().map(|name| Path::new(".").join(name));
-    let is_shared = place(&error) == place(&output);
-    for (from, to, append) in [(Origin::Stdout, output, append), (Origin::Stderr, error, append || is_shared)]
-    {
-        if let Some(to) = to.filter(|to| to != "/dev/null") {
-            job.deliveries.push(Delivery { from, to, append, overwrite: true });
-        }
-    }
+    job.deliveries.extend(script.streams.deliveries(&script.series, position, script.chdir.as_deref()));
 }

@@ -1,11 +1,14 @@
 //! The jobs that one script stands for: their numbers, their variables and the files of their streams.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::component::Component;
 use super::notes::Mistake;
 use crate::jobfile::pattern::expand;
 use crate::jobfile::text;
+use crate::site::{Delivery, Origin};
 
 /// One job, or the tasks of an array.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,5 +84,30 @@ impl Streams {
             |name: &str| variables.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone());
         [&self.input, &self.output, &self.error]
             .map(|pattern| pattern.as_ref().map(|pattern| expand(pattern, 0, &variable)))
+    }
+
+    /// The same, as paths from the submit folder. `chdir` is the working folder, if that is another.
+    pub(super) fn within(
+        &self,
+        series: &Series,
+        position: usize,
+        chdir: Option<&str>,
+    ) -> [Option<String>; 3] {
+        let within = |name: String| Path::new(chdir.unwrap_or_default()).join(name).display().to_string();
+        self.named(series, position).map(|name| name.map(within))
+    }
+
+    /// Where standard output and standard error are written once they have come back.
+    pub(crate) fn deliveries(&self, series: &Series, position: usize, chdir: Option<&str>) -> Vec<Delivery> {
+        let [_, output, error] = self.within(series, position, chdir);
+        let error = error.or(output.clone());
+        let place = |name: &Option<String>| name.as_ref().map(|name| Path::new(".").join(name));
+        let is_shared = place(&error) == place(&output);
+        let streams =
+            [(Origin::Stdout, output, self.append), (Origin::Stderr, error, self.append || is_shared)];
+        let delivery = |(from, to, append): (_, Option<String>, _)| {
+            Some(Delivery { from, to: to.filter(|to| to != "/dev/null")?, append, overwrite: true })
+        };
+        streams.into_iter().filter_map(delivery).collect()
     }
 }

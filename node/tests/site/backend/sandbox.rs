@@ -48,7 +48,7 @@ async fn a_guest_sees_system_folders_and_its_own() {
         "[ $PWD = /work ] && touch a /tmp/a /dev/shm/a",
         "[ -z \"$(find /work /tmp /dev/shm -mindepth 1)\" ]",
         "! ls / | grep -vxE 'bin|dev|etc|lib.*|opt|proc|run|sbin|sys|tmp|usr|work'",
-        "[ \"$(find /run ! -type d)\" = /run/intertie/srun ]",
+        "[ \"$(find /run ! -type d | sort | xargs)\" = '/run/intertie/scontrol /run/intertie/srun' ]",
         "! ls /dev | grep -vxE 'fd|full|null|ptmx|pts|u?random|shm|std(in|out|err)|tty|zero'",
         "! awk '$4 !~ /^ro/ { print $2 }' /proc/mounts | grep -vxE '/work|/tmp|/proc|/dev/shm|/dev/pts'",
         "! touch /a && ! touch /dev/a",

@@ -1,0 +1,20 @@
+//! The bar that a large transfer shows on a terminal.
+
+use std::io::Read;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// A smaller transfer is over before a bar could be read.
+const SHOWN_FROM: u64 = 8 << 20;
+
+/// Counts what is read. The bar is on standard error, and is removed when the reader is dropped.
+pub(super) fn shown<R: Read>(what: &'static str, bytes: u64, reader: R) -> impl Read + use<R> {
+    let bar = if bytes < SHOWN_FROM { ProgressBar::hidden() } else { ProgressBar::new(bytes) };
+    let style = ProgressStyle::with_template(
+        "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}",
+    );
+    bar.with_style(style.expect("it is a template"))
+        .with_message(what)
+        .with_finish(ProgressFinish::AndClear)
+        .wrap_read(reader)
+}

@@ -1,0 +1,145 @@
+//! All that a home-bound job runs, as its mandate records it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::plan::Plan;
+use super::send::await_number;
+use super::{Jobs, Origin};
+use crate::api::job_types::{Bound, JobView};
+use crate::api::part::Model;
+use crate::cli::client::Client;
+use crate::cli::screen::short;
+use crate::jobfile::options::Given;
+use crate::jobfile::{Described, Script, Way};
+use crate::mandate::HomeJob;
+
+/// The site or this command does what these options of `sbatch` ask.
+const NOT_PASSED: [&str; 9] =
+    ["array", "dependency", "hold", "job-name", "parsable", "quiet", "verbose", "wait", "wrap"];
+/// Slurm's own ids have at most so many digits.
+const LONGEST_SLURM_ID: usize = 8;
+
+/// `first` is the first of the jobs.
+pub(super) fn job(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) -> Result<HomeJob> {
+    let script = jobs.file.script().context("a JSDL job is always portable")?;
+    ensure!(jobs.asked.model != Some(Model::Virtual), "--model virtual needs a sandbox; add --portable");
+    let is_slurms = plan.way == Way::HomeSlurm;
+    let of_directives =
+        first.env.iter().filter(|_| !is_slurms).map(|(name, value)| (name.into(), value.into()));
+    let raw = |(name, value): (OsString, OsString)| (name.into(), value.into());
+    Ok(HomeJob {
+        text: jobs.is_script().then(|| OsString::from_vec(script.text.to_vec()).into()),
+        path: if let Origin::File(path) = &jobs.origin {
+            Some(path.as_os_str().to_owned().into())
+        } else {
+            None
+        },
+        words: jobs.words.clone(),
+        variables: std::env::vars_os().map(raw).collect(),
+        export: script.export.clone(),
+        settings: of_directives.chain(jobs.asked.env.iter().cloned()).map(raw).collect(),
+        limits: HomeJob::present_limits(),
+        sbatch: is_slurms.then(|| sbatch_options(jobs, plan, script, client, first)).transpose()?,
+        is_captured: plan.keeps_streams_apart(),
+    })
+}
+
+/// The command line in sbatch's own words.
+fn sbatch_options(
+    jobs: &Jobs,
+    plan: &Plan,
+    script: &Script,
+    client: &Client,
+    first: &Described,
+) -> Result<Vec<String>> {
+    let (asked, part) = (&jobs.asked, &first.parts[0]);
+    ensure!(
+        !script.has("clusters"),
+        "--clusters hands the job to another Slurm, where Intertie cannot follow it; use `sbatch`, or --at SITE"
+    );
+    ensure!(
+        asked.part.is_empty(),
+        "Slurm gets this script as it is, so write `#SBATCH hetjob` in place of --part, or add --portable"
+    );
+    ensure!(
+        asked.env.is_empty() || script.export.all,
+        "the script's --export would drop what --env sets; name the variable in --export"
+    );
+    let counts_gpus =
+        ["gres", "gpus-per-node", "gpus-per-socket", "gpus-per-task"].iter().any(|name| script.has(name));
+    ensure!(
+        asked.gpus.is_none() || !counts_gpus,
+        "the script counts its GPUs in another way than --gpus; override that option instead, as in --gres=gpu:2"
+    );
+
+    let written = |Given { name, value }| {
+        if value.is_empty() && !takes_value(&name) {
+            format!("--{name}")
+        } else {
+            format!("--{name}={value}")
+        }
+    };
+    let passed = asked.options().into_iter().filter(|given| !NOT_PASSED.contains(&given.name.as_str()));
+    let mut options: Vec<_> = passed.map(written).collect();
+    if let Some(cpus) = asked.cpus {
+        let each = part.cpus_per_task.unwrap_or(1);
+        options.extend([format!("--ntasks={}", cpus / each), format!("--cpus-per-task={each}")]);
+    }
+    options.extend(
+        asked.memory.map(|size| format!("--mem={}M", size.0.div_ceil(u64::from(part.least_nodes()) << 20))),
+    );
+    options.extend(asked.gpus.map(|gpus| format!("--gpus={gpus}")));
+    options.extend(asked.constraint.as_ref().map(|text| format!("--constraint={text}")));
+    options.extend((asked.model == Some(Model::Physical)).then(|| "--exclusive".into()));
+    options.extend(plan.purpose.stdin_file.as_ref().map(|path| format!("--input={}", path.display())));
+    if let Some(list) = &script.dependency {
+        options.push(format!("--dependency={}", in_slurms_ids(list, client)?));
+        // A job that can never start would otherwise keep its place in the VO's quota for good.
+        options.extend((!script.has("kill-on-invalid-dep")).then(|| "--kill-on-invalid-dep=yes".into()));
+    }
+    Ok(options)
+}
+
+fn takes_value(name: &str) -> bool {
+    use crate::jobfile::options::{Kind, SBATCH};
+    SBATCH.entries().any(|entry| entry.name == name && entry.kind == Kind::Value)
+}
+
+/// Replaces each of Intertie's ids in a list such as `afterok:1f2e:77+5,singleton`. The ids of an array may be given as
+/// `submit` has printed them, one on each line.
+fn in_slurms_ids(list: &str, client: &Client) -> Result<String> {
+    let (list, mut translated, mut is_id) =
+        (list.split_whitespace().collect::<Vec<_>>().join(":"), String::new(), false);
+    for piece in list.split_inclusive([':', ',', '?', '+']) {
+        let word = piece.trim_end_matches([':', ',', '?', '+']);
+        let is_slurms = word
+            .split('_')
+            .next()
+            .is_some_and(|id| id.len() <= LONGEST_SLURM_ID && id.bytes().all(|byte| byte.is_ascii_digit()));
+        if is_id && !is_slurms {
+            let job = await_number(
+                client,
+                client.get::<JobView>(&["jobs", word], &[]).context("in --dependency")?,
+            )?;
+            match (job.bound, job.number) {
+                (Bound::Slurm, Some(number)) => translated += &format!("{number}{}", &piece[word.len()..]),
+                (Bound::Slurm, None) => bail!(
+                    "--dependency names job {}, which Slurm has not taken: {}",
+                    short(&job.id),
+                    job.reason.unwrap_or(job.state)
+                ),
+                _ => bail!(
+                    "--dependency names job {0}, which Slurm does not order; run `intertie job wait {0}` first",
+                    short(&job.id)
+                ),
+            }
+        } else {
+            translated += piece;
+        }
+        is_id = piece.ends_with(':');
+    }
+    Ok(translated)
+}

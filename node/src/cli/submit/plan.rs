@@ -1,0 +1,361 @@
+//! From the jobs of a command line to the requests for them. All is checked before anything is sent.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use intertie_protocol::{Hash, Size, SubmitFolder};
+use reqwest::blocking::Body;
+
+use super::{Jobs, Origin, before, home, missing, warn};
+use crate::api::job_types::{Bound, NewJob, SeenAs, Signal, Submitting, Uploaded};
+use crate::api::types::VerdictView;
+use crate::cli::client::Client;
+use crate::cli::inputs::{Inputs, Wanted, place_of};
+use crate::cli::progress;
+use crate::deputy::proofs;
+use crate::jobfile::{self, Described, Input, Script, Way};
+use crate::mandate::{self, Mandate, Printing};
+use crate::selection::{EVERYTHING, is_hidden};
+use crate::site::Origin as Stream;
+
+/// What the caller is going to do with the jobs.
+#[derive(Default)]
+pub(super) struct Purpose {
+    /// Whether it shows the job's output as that comes.
+    pub(super) is_run: bool,
+    pub(super) streams_stdin: bool,
+    /// The file that holds the standard input of a script which Slurm gets as it is.
+    pub(super) stdin_file: Option<PathBuf>,
+}
+
+pub(super) struct Plan<'a> {
+    jobs: &'a Jobs,
+    client: &'a Client,
+    pub(super) site: Submitting,
+    pub(super) way: Way,
+    /// The submit folder.
+    pub(super) folder: PathBuf,
+    pub(super) purpose: Purpose,
+}
+
+/// What all the requests have in common.
+pub(super) struct Common {
+    pub(super) mandate: Mandate,
+    template: NewJob,
+    /// The hash of the upload for each set of files that a job file stages, and whether it holds links.
+    uploaded: BTreeMap<Vec<Input>, Option<(String, bool)>>,
+    /// It is removed again if no job is submitted.
+    pub(super) proof: Option<tempfile::TempPath>,
+}
+
+impl Jobs {
+    pub(super) fn plan<'a>(&'a self, client: &'a Client) -> Result<Plan<'a>> {
+        let site: Submitting = client.get(&["submitting"], &[])?;
+        let (way, folder) =
+            (self.way(Some(&site)), std::env::current_dir().context("the current folder is gone")?);
+        Ok(Plan { jobs: self, client, site, way, folder, purpose: Purpose::default() })
+    }
+
+    /// Asks where the first job would fit.
+    pub(in crate::cli) fn explain(&self, client: &Client) -> Result<Vec<VerdictView>> {
+        let plan = self.plan(client)?;
+        let job = self.all(plan.way).next().context("the file describes no job")??;
+        ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
+        let inputs = plan.gather(&job.inputs)?;
+        let template = NewJob {
+            input_bytes: inputs.as_ref().map(Inputs::bytes),
+            has_links: inputs.iter().flat_map(Inputs::links).next().is_some(),
+            ..plan.template(inputs.as_ref())?
+        };
+        client.post(&["explain"], &plan.request(job, &template))
+    }
+}
+
+impl Plan<'_> {
+    fn script(&self) -> Option<&Script> {
+        self.jobs.file.script()
+    }
+
+    /// Whether the submit folder travels although no `--input` names it. With `--portable`, an input that the folder
+    /// would not have brought is sent in addition to it.
+    fn takes_folder(&self) -> bool {
+        let asked = &self.jobs.asked;
+        let is_addition = |path: &PathBuf| {
+            let place = place_of(path).unwrap_or_default();
+            place.iter().any(is_hidden)
+                || self.folder.join(place).canonicalize().ok() != path.canonicalize().ok()
+        };
+        let is_wanted = if asked.portable {
+            asked.input.iter().all(is_addition)
+        } else {
+            self.jobs.is_script() && asked.input.is_empty()
+        };
+        self.way == Way::Portable && is_wanted
+    }
+
+    /// `run` shows a script's two streams apart, unless the script names files for them.
+    pub(super) fn keeps_streams_apart(&self) -> bool {
+        let names_files = self.script().is_some_and(|script| script.has("output") || script.has("error"));
+        self.way != Way::HomeSlurm && !names_files && (self.purpose.is_run || !self.jobs.is_script())
+    }
+
+    /// Whether the user expects results in the submit folder without a further command.
+    pub(super) fn wants_delivery(&self) -> bool {
+        let prints_to_file = self
+            .script()
+            .is_some_and(|script| script.streams.output.is_some() || script.streams.error.is_some());
+        match self.way {
+            Way::Portable => prints_to_file || self.script().is_some() && self.jobs.asked.portable,
+            _ => prints_to_file && self.keeps_streams_apart(),
+        }
+    }
+
+    fn gather(&self, staged: &[Input]) -> Result<Option<Inputs>> {
+        let (named, takes_folder) = (&self.jobs.asked.input, self.takes_folder());
+        if self.way != Way::Portable || !takes_folder && named.is_empty() && staged.is_empty() {
+            return Ok(None);
+        }
+        if let Some(system) = SubmitFolder::obstacle(&self.folder).filter(|_| takes_folder) {
+            bail!(
+                "the submit folder {} cannot travel with the job, since it would cover the system folder {system} there; \
+                 submit from a folder of the job's own, or name what the job needs with --input",
+                self.folder.display()
+            );
+        }
+        let inputs =
+            Inputs::gather(Wanted { takes_folder, named, staged, keys: &self.client.folder.keys() })?;
+        let (bytes, limit) = (Size(inputs.bytes()), Size(self.site.input_limit_bytes));
+        ensure!(
+            bytes <= limit,
+            "the inputs are {bytes}, and the site's `input_limit` is {limit}. {}",
+            inputs.largest()
+        );
+        Ok(Some(inputs))
+    }
+
+    /// The variables that are sent with a portable job, or that `--env` sets for any.
+    fn variables(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let exported =
+            self.script().filter(|_| self.way == Way::Portable).map(|script| script.export.named.clone());
+        let set =
+            self.jobs.asked.env.iter().cloned().map(|(name, value)| (name.into_vec(), value.into_vec()));
+        exported.into_iter().flatten().chain(set).collect::<BTreeMap<_, _>>().into_iter().collect()
+    }
+
+    fn survey<'s>(
+        &'s self,
+        inputs: Option<&'s Inputs>,
+        variables: &'s [(Vec<u8>, Vec<u8>)],
+    ) -> missing::Survey<'s> {
+        let text = self.script().map_or(&[][..], |script| &script.text);
+        let name = if let Origin::File(path) = &self.jobs.origin {
+            path.display().to_string()
+        } else {
+            "the script".into()
+        };
+        missing::Survey { name, text, words: &self.jobs.words, variables, folder: &self.folder, inputs }
+    }
+
+    fn template(&self, inputs: Option<&Inputs>) -> Result<NewJob> {
+        let (script, variables, is_slurms) = (self.script(), self.variables(), self.way == Way::HomeSlurm);
+        let mut job = NewJob {
+            bound: match self.way {
+                Way::Portable => Bound::Portable,
+                Way::HomeOther => Bound::Home,
+                Way::HomeSlurm => Bound::Slurm,
+            },
+            begin: script.and_then(|script| script.begin).map(|time| time.to_string()),
+            hold: script.is_some_and(|script| script.hold),
+            signal: script.and_then(|script| script.signal).filter(|_| !is_slurms).map(|warning| Signal {
+                number: warning.number,
+                before_s: (warning.before.0 / 1000).try_into().unwrap_or(u16::MAX),
+                to_command: warning.is_for_shell || !self.jobs.is_script(),
+            }),
+            batch_options: script
+                .filter(|_| !is_slurms)
+                .map(|script| script.home_options.clone())
+                .unwrap_or_default(),
+            stdin: self.purpose.streams_stdin,
+            ..NewJob::default()
+        };
+        if self.way != Way::Portable {
+            return Ok(job);
+        }
+        if (self.takes_folder() || self.jobs.is_script()) && SubmitFolder::obstacle(&self.folder).is_none() {
+            let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+            let home =
+                home.filter(|home| self.folder.starts_with(home) && SubmitFolder::obstacle(home).is_none());
+            let text = |path: &Path| {
+                path.to_str().map(String::from).context("the submit folder's path is not UTF-8; rename it")
+            };
+            let is_needed = self.survey(inputs, &variables).spells_folder();
+            job.seen_as = Some(SeenAs {
+                path: text(&self.folder)?,
+                home: home.as_deref().map(text).transpose()?,
+                is_needed,
+                umask: mandate::umask(),
+            });
+        }
+        for (name, value) in variables {
+            match (str::from_utf8(&name), str::from_utf8(&value)) {
+                (Ok(name), Ok(value)) => drop(job.env.insert(name.into(), value.into())),
+                _ => job.env_bytes.push((name, value)),
+            }
+        }
+        Ok(job)
+    }
+
+    fn request(&self, mut job: Described, template: &NewJob) -> NewJob {
+        if self.way == Way::Portable {
+            let place = |stream| {
+                job.deliveries.iter().find(|one| one.from == stream).map(|one| Path::new(".").join(&one.to))
+            };
+            let is_shared = place(Stream::Stdout).is_some() && place(Stream::Stdout) == place(Stream::Stderr);
+            let interpreter =
+                self.script().and_then(|script| mandate::interpreter(&script.text)?.into_iter().next());
+            job.command = jobfile::launched(
+                job.command,
+                interpreter.as_deref(),
+                is_shared && !self.keeps_streams_apart(),
+            );
+            job.outputs.extend(job.outputs.is_empty().then(|| EVERYTHING.into()));
+            job.env.extend(template.env.clone());
+        } else {
+            job.outputs.clear();
+        }
+        if self.way == Way::HomeSlurm {
+            // Slurm knows its nodes' features better than the site does.
+            job.constraint.clear();
+        }
+        self.jobs.asked.request(job, template.clone())
+    }
+
+    /// Looks at every job, and notes which files of the submit folder their results may replace.
+    fn check(&self) -> Result<(Described, BTreeSet<String>, BTreeSet<String>)> {
+        let (mut told, mut found, mut first) = (BTreeSet::new(), BTreeSet::new(), None);
+        let (mut outputs, mut places) = (BTreeSet::new(), BTreeSet::new());
+        for job in self.jobs.all(self.way) {
+            let job = job?;
+            warn(job.warnings.iter(), &mut told);
+            ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
+            for input in &job.inputs {
+                if let Input::File { source, .. } = input
+                    && found.insert(source.clone())
+                {
+                    source
+                        .metadata()
+                        .with_context(|| format!("cannot read the input {}", source.display()))?;
+                }
+            }
+            outputs.extend(job.outputs.iter().cloned());
+            places.extend(job.deliveries.iter().map(|delivery| delivery.to.clone()));
+            first.get_or_insert(job);
+        }
+        Ok((first.context("the file describes no job")?, outputs, places))
+    }
+
+    /// Checks the jobs, and uploads what they have in common.
+    pub(super) fn prepare(&self) -> Result<Common> {
+        if let Some(why) = self.site.cannot_act_as_you.as_ref().filter(|_| self.way != Way::Portable) {
+            bail!(
+                "the job is bound to this site, where it would run as you, and the site cannot act as you: {why}.\n\
+                 To run it in a sandbox at any site, add `#INTERTIE --portable` to the script or --portable to the command."
+            );
+        }
+        let (first, outputs, mut places) = self.check()?;
+        let inputs = self.gather(&first.inputs)?;
+        if self.way == Way::Portable
+            && (self.jobs.is_script() || inputs.is_some())
+            && !self.jobs.asked.unchecked
+        {
+            self.survey(inputs.as_ref(), &self.variables()).check()?;
+        }
+        let printing = self.script().map(|script| Printing {
+            series: script.series.clone(),
+            streams: script.streams.clone(),
+            chdir: script.chdir.clone(),
+        });
+        let home = (self.way != Way::Portable)
+            .then(|| home::job(self.jobs, self, self.client, &first))
+            .transpose()?;
+        if let Some(Printing { series, streams, chdir }) =
+            printing.as_ref().filter(|_| home.is_some() && self.wants_delivery())
+        {
+            places.extend(
+                streams.deliveries(series, 0, chdir.as_deref()).into_iter().map(|delivery| delivery.to),
+            );
+        }
+        let outputs = if home.is_some() { BTreeSet::new() } else { outputs };
+        let before = before::take(self.jobs, inputs.as_ref(), outputs, places);
+        let mandate = Mandate::new(self.folder.clone(), before, printing, home);
+
+        let mut template = self.template(inputs.as_ref())?;
+        template.deliver = self.wants_delivery() && self.site.cannot_act_as_you.is_none();
+        template.script = self.identity().map(|hash| hash.to_string());
+        let uploaded =
+            BTreeMap::from([(first.inputs, inputs.map(|inputs| self.upload(inputs)).transpose()?)]);
+        let acts_as_user = template.deliver || mandate.home.is_some() || self.site.backend != "local";
+        let (needs_proof, mut proof) = (self.site.needs_proof && acts_as_user, None);
+        if template.deliver || needs_proof || mandate.home.is_some() || !mandate.before.stamps.is_empty() {
+            let bytes = serde_json::to_vec(&mandate)?;
+            ensure!(
+                bytes.len() as u64 <= mandate::LARGEST,
+                "the names of the job's files are too many; pack the files into an archive"
+            );
+            let hash = Hash::of(&bytes);
+            self.client.upload::<Uploaded>(&["inputs"], &[], bytes.into())?;
+            if needs_proof {
+                let left = proofs::leave(self.client.folder.path(), hash)
+                    .context("cannot leave a proof for the site's deputy")?;
+                proof = Some(tempfile::TempPath::try_from_path(left)?);
+            }
+            template.mandate = Some(hash.to_string());
+        }
+        Ok(Common { mandate, template, uploaded, proof })
+    }
+
+    /// What tells a retry from another job, where the inputs are whatever the submit folder holds by then.
+    fn identity(&self) -> Option<Hash> {
+        let script = self.script().filter(|_| self.takes_folder() || self.way != Way::Portable)?;
+        Some(Hash::of(&[self.folder.as_os_str().as_bytes(), b"\0", &script.text].concat()))
+    }
+
+    fn upload(&self, inputs: Inputs) -> Result<(String, bool)> {
+        let ((reader, writer), bytes, has_links) =
+            (std::io::pipe()?, inputs.bytes(), inputs.links().next().is_some());
+        let packing = std::thread::spawn(move || inputs.pack(writer));
+        let uploaded: Uploaded =
+            self.client.upload(&["inputs"], &[], Body::new(progress::shown("sending", bytes, reader)))?;
+        packing.join().expect("packing does not panic")?;
+        Ok((uploaded.inputs, has_links))
+    }
+
+    /// Each with its inputs uploaded.
+    pub(super) fn requests<'r>(
+        &'r self,
+        common: &'r mut Common,
+    ) -> impl Iterator<Item = Result<NewJob>> + 'r {
+        (0..).zip(self.jobs.all(self.way)).map(move |(index, job)| {
+            let mut job = job?;
+            let staged = std::mem::take(&mut job.inputs);
+            if !common.uploaded.contains_key(&staged) {
+                let uploaded = self.gather(&staged)?.map(|inputs| self.upload(inputs)).transpose()?;
+                common.uploaded.insert(staged.clone(), uploaded);
+            }
+            let (inputs, has_links) = common.uploaded[&staged].clone().unzip();
+            let key = if index == 0 { self.jobs.key.clone() } else { format!("{}/{index}", self.jobs.key) };
+            // Only a job that is told its number, or whose files are found by it, has one.
+            let is_numbered = job.has_tasks || common.template.deliver || self.way != Way::Portable;
+            let number = self.script().filter(|_| is_numbered).map(|script| script.series.first + index);
+            Ok(NewJob {
+                key: Some(key),
+                inputs,
+                has_links: has_links == Some(true),
+                number,
+                ..self.request(job, &common.template)
+            })
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! Acting as a job's user. An *errand* is one thing done with a user's rights, in a process of its own: handing a
+//! script to Slurm, running a home-bound job, or delivering results.
+//!
+//! A daemon starts that process itself if it is root, or if the user is its own. Any other daemon asks the *deputy*,
+//! a small service that runs as root. The deputy does not trust the daemon: it acts only on a [mandate](crate::mandate)
+//! for which the user has left a [proof](proofs).
+
+pub(crate) mod errand;
+mod identity;
+pub(crate) mod proofs;
+mod script;
+pub(crate) mod service;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IoSlice, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::geteuid;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::errand::Errand;
+use crate::folder::Folder;
+
+/// The program name under which the binary runs an errand.
+pub(crate) const ERRAND: &str = "intertie-errand";
+/// That an errand takes along: a mandate, a job's pipes and its cgroups.
+const MOST_FILES: usize = 16;
+
+/// The means to act as one user, for one job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Proxy {
+    /// The site's folder.
+    pub(crate) site: PathBuf,
+    pub(crate) uid: u32,
+    pub(crate) mandate: Option<PathBuf>,
+}
+
+/// The deputy does not answer, which says nothing about the errand.
+#[derive(Debug, thiserror::Error)]
+#[error("the site's deputy is not running ({0}); its admin can start it with `intertie deputy`, as root")]
+pub(crate) struct Absent(io::Error);
+
+/// Whether this process can become the user by itself.
+pub(crate) fn is_direct(uid: u32) -> bool {
+    geteuid().is_root() || geteuid().as_raw() == uid
+}
+
+fn connect(site: &Path) -> Result<UnixStream, Absent> {
+    let connect =
+        || UnixStream::connect(Folder::socket_in(&site.join(service::FOLDER), service::SOCKET)?.path);
+    connect().map_err(Absent)
+}
+
+/// Says why this daemon cannot act as the user, if it cannot.
+pub(crate) fn check(site: &Path, uid: u32) -> Result<()> {
+    if is_direct(uid) {
+        return Ok(());
+    }
+    identity::check_ordinary(uid)?;
+    check_service(site)
+}
+
+/// Says why this daemon cannot act as any user but its own, if it cannot.
+pub(crate) fn check_service(site: &Path) -> Result<()> {
+    if !geteuid().is_root() {
+        connect(site).context("the daemon is not root")?;
+    }
+    Ok(())
+}
+
+/// Starts this binary for an errand, which it reads from `link`. Only the deputy gives it `proofs`.
+fn spawn(link: OwnedFd, proofs: Option<OwnedFd>) -> io::Result<Child> {
+    let kept = ["PATH", "SLURM_CONF", "CONDOR_CONFIG"];
+    Command::new("/proc/self/exe")
+        .arg0(ERRAND)
+        .arg(if proofs.is_some() { errand::GUARDED } else { "direct" })
+        .env_clear()
+        .envs(kept.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+        .current_dir("/")
+        .stdin(link)
+        .stdout(proofs.map_or(Stdio::null(), Stdio::from))
+        .stderr(Stdio::null())
+        .spawn()
+}
+
+impl Proxy {
+    /// Runs the errand, and blocks until it is done.
+    pub(crate) fn call<T: DeserializeOwned>(&self, errand: &Errand, files: &[BorrowedFd]) -> Result<T> {
+        let (answer, child) = self.begin(errand, files)?;
+        child.map(|mut child| child.wait()).transpose()?;
+        answer
+    }
+
+    /// Returns with the errand's answer, though its process may go on. That process is this one's child, unless the
+    /// deputy has started it.
+    pub(crate) fn begin<T: DeserializeOwned>(
+        &self,
+        errand: &Errand,
+        files: &[BorrowedFd],
+    ) -> Result<(Result<T>, Option<Child>)> {
+        let mandate =
+            self.mandate.as_ref().map(File::open).transpose().context("the job's mandate is gone")?;
+        let (link, child) = if is_direct(self.uid) {
+            let (ours, theirs) = UnixStream::pair()?;
+            (ours, Some(spawn(theirs.into(), None)?))
+        } else {
+            (connect(&self.site)?, None)
+        };
+        let files: Vec<_> = mandate.iter().map(AsFd::as_fd).chain(files.iter().copied()).collect();
+        let exchange = || {
+            // The user comes first and by itself, so that the rest is read only with that user's rights.
+            let header = [&self.uid.to_le_bytes()[..], &[mandate.is_some().into()]].concat();
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
+            let mut passed = SendAncillaryBuffer::new(&mut space);
+            anyhow::ensure!(
+                passed.push(SendAncillaryMessage::ScmRights(&files)),
+                "an errand has too many files"
+            );
+            sendmsg(&link, &[IoSlice::new(&header)], &mut passed, SendFlags::NOSIGNAL)?;
+            // An errand that is refused may have hung up by now, and has said why.
+            (&link).write_all(&[serde_json::to_vec(errand)?, b"\n".into()].concat()).ok();
+            let mut line = String::new();
+            BufReader::new(io::Read::take(&link, 64 << 20)).read_line(&mut line)?;
+            let answer: Result<T, String> =
+                serde_json::from_str(&line).context("the errand ended without an answer")?;
+            answer.map_err(|words| anyhow!(words))
+        };
+        Ok((exchange(), child))
+    }
+}
