@@ -39,4 +39,4 @@ mod tokens;
 pub mod wrapper;
 
 #[doc(hidden)]
-pub use {net::bare, store::Store};
+pub use {net::bare, store::Store, store::format as stored};

@@ -72,6 +72,7 @@ use intertie_protocol::{
 };
 
 pub use accounts::Account;
+pub(crate) use accounts::Drawn;
 pub(crate) use appointments::TAIL;
 pub use archiving::Archived;
 pub use availability::{Availability, Vista};

@@ -3,6 +3,7 @@
 mod audit;
 pub(crate) mod backup;
 mod failure;
+pub mod format;
 mod head;
 mod packs;
 mod reading;
@@ -23,7 +24,6 @@ use self::packs::{Index, Place, id_in};
 use crate::folder::{make_private, random, sync};
 use crate::site::{Entry, Job, Record};
 
-const FORMAT: u32 = 1;
 const FORMAT_KEY: &[u8] = b"format";
 const HEAD_KEY: &[u8] = b"head";
 const RECORD: u8 = b'r';
@@ -61,6 +61,8 @@ struct Shared {
 
 struct State {
     head: Head,
+    /// The newest format that any of its records may have.
+    format: u32,
     audit: Option<audit::Audit>,
     /// Since a backup began.
     changed: Option<BTreeMap<(u8, Id), Record>>,
@@ -94,8 +96,9 @@ impl Store {
     pub(crate) fn create(path: &Path) -> Result<Self> {
         make_private(path)?;
         let db = attach(path)?;
-        db.insert(FORMAT_KEY, &FORMAT.to_le_bytes())?;
-        let store = Self::new(path, db, Head { epoch: u64::from_le_bytes(random()), commits: 0, sum: 0 })?;
+        db.insert(FORMAT_KEY, &format::NEWEST.to_le_bytes())?;
+        let head = Head { epoch: u64::from_le_bytes(random()), commits: 0, sum: 0 };
+        let store = Self::new(path, db, head, format::NEWEST)?;
         store.apply(&[])?;
         store.sync()?;
         sync(&path.join("conf"))?;
@@ -103,9 +106,10 @@ impl Store {
         store.mark_as(path).map(|()| store)
     }
 
-    fn new(path: &Path, db: sled::Db, head: Head) -> Result<Self> {
+    fn new(path: &Path, db: sled::Db, head: Head, format: u32) -> Result<Self> {
         let (log, index) = (File::open(path.join("db"))?, packs::read_index(&db)?);
-        let state = RwLock::new(State { head, audit: None, changed: None, unpacked: BTreeMap::new(), index });
+        let state =
+            RwLock::new(State { head, format, audit: None, changed: None, unpacked: BTreeMap::new(), index });
         let (mark, unflushed, pulse) = Default::default();
         Ok(Self { db, shared: Arc::new(Shared { path: path.into(), log, mark, unflushed, pulse, state }) })
     }
@@ -117,16 +121,17 @@ impl Store {
             let db = attach(path)?;
             let format = db.get(FORMAT_KEY)?.and_then(|bytes| bytes.as_ref().try_into().ok());
             let format = u32::from_le_bytes(format.context("it has no format version")?);
-            if format > FORMAT {
+            if format > format::NEWEST {
                 return Ok(Err(format));
             }
             let head = codec::decode(&db.get(HEAD_KEY)?.context("it has no count of its commits")?)?;
-            Self::new(path, db, head).map(Ok)
+            Self::new(path, db, head, format).map(Ok)
         };
         opening(open).map_err(|error| diagnose(error, path))?.map_err(|format| {
             anyhow!(
-                "the store {} has format {format} from a newer Intertie, and this one reads {FORMAT}; upgrade it",
-                path.display()
+                "the store {} has format {format} from a newer Intertie, and this one reads {}; upgrade it",
+                path.display(),
+                format::NEWEST
             )
         })
     }
@@ -172,7 +177,7 @@ impl Store {
         let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
         for ((kind, id), record) in latest {
             let is_kept = record.is_live() || LISTED.contains(&kind) || kind == Record::EDITION;
-            let bytes = if is_kept { codec::encode(record) } else { vec![] };
+            let bytes = if is_kept { format::encode(record) } else { vec![] };
             self.put(&key(RECORD, kind, &id), &bytes, &mut changes)?;
             if let Some(place) = place_of(record) {
                 changes.push((key(ORDER, kind, &place), Some(vec![])));
@@ -200,7 +205,9 @@ impl Store {
     pub(crate) fn remove(&self, kind: u8, mut records: Vec<Record>) -> Vec<Record> {
         let mut state = self.write();
         records.retain(|record| {
-            or_stop(self.bytes_of(&state, kind, &record.key().1)) == Some(codec::encode(record))
+            // The stored bytes may be of an older format, so it is the records that are compared.
+            let stored = or_stop(self.bytes_of(&state, kind, &record.key().1));
+            stored.is_some_and(|bytes| or_stop(format::decode(&bytes)) == *record)
         });
         let edits = records.iter().filter_map(place_of).map(|place| (place, None)).collect();
         or_stop(self.settle(&mut state, kind, edits));
@@ -256,6 +263,12 @@ impl Store {
                 Some(value) => batch.insert(key, value),
                 None => batch.remove(key),
             }
+        }
+        // An older release must refuse the store from the first commit that it might not be able to read. Like the
+        // head, this key is no part of the sum.
+        if state.format < format::NEWEST {
+            state.format = format::NEWEST;
+            batch.insert(FORMAT_KEY, &format::NEWEST.to_le_bytes());
         }
         state.head.commits += 1;
         batch.insert(HEAD_KEY, codec::encode(&state.head));

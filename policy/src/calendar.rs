@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, SiteId, Span, Step, Time, Vacancy, VoId, Week};
-use serde::{Deserialize, Serialize};
 
 use crate::gauge::Gauge;
 
@@ -52,7 +51,7 @@ impl Fit {
 }
 
 /// Nodes for an interval. Totals would hide fragmentation, so a slot names its nodes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slot {
     pub start: Time,
     pub end: Time,

@@ -1,13 +1,12 @@
 //! What a request asks of a pool, and the shape that this comes to there.
 
 use intertie_protocol::{Amount, Name, Pool, Refusal, Shape};
-use serde::{Deserialize, Serialize};
 
 /// To a backend, no memory would be no limit.
 const LEAST_MEMORY: u64 = 1 << 20;
 
 /// A request's size, before it is fitted to a pool. Amounts are totals over its nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Demand {
     pub cpus: u64,
     /// The fewest.
@@ -19,7 +18,7 @@ pub struct Demand {
 }
 
 /// How a demand may lie on nodes. By default it is shared evenly by exactly its `nodes`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Spread {
     /// It takes more nodes, up to so many, where fewer cannot hold it.
     pub most_nodes: u32,
@@ -80,7 +79,7 @@ impl Demand {
 }
 
 /// What a request needs of a pool besides room.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Traits {
     /// The pool has all the attributes of one of these sets, if there are any.
     pub attributes: Vec<Vec<Name>>,

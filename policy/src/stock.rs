@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use intertie_protocol::{Name, Span, Time};
-use serde::{Deserialize, Serialize};
 
 /// Something that comes in numbered units.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +22,7 @@ pub enum Kind {
     Contiguous,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Setup,
     Run,
@@ -32,7 +31,7 @@ pub enum Phase {
 }
 
 /// When a cluster is in each phase.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
     /// It may end before the run begins.
     pub setup: Range<Time>,
@@ -53,7 +52,7 @@ impl Schedule {
 }
 
 /// What one cluster has of a resource.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
     pub resource: Name,
     pub phase: Phase,

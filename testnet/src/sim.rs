@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use intertie::site::{Archive, Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
 use intertie_protocol::{
-    Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time, codec,
+    Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time,
 };
 
 pub(crate) use self::cluster::Trouble;
@@ -247,8 +247,7 @@ impl<O: Observer> World<O> {
     pub(crate) fn start(&mut self, site: usize) {
         let now = self.clock(site);
         let Node { plan, daemon: daemon @ None, disk, .. } = &mut self.nodes[site] else { return };
-        let stored = |record| codec::decode(&codec::encode(&record)).expect("a record can be read back");
-        let records = disk.records().into_iter().filter(Record::is_live).map(stored).collect();
+        let records = disk.records().into_iter().filter(Record::is_live).map(disk::read_back).collect();
         let (identity, policy) = (plan.identity.clone(), plan.policy.clone());
         *daemon = Some(Daemon {
             site: Site::open(identity, policy, Box::new(disk.clone()), records, self.rng.u64(..), now),

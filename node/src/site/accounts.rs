@@ -6,29 +6,28 @@ use intertie_protocol::{
     Budget, Certificate, Contract, Credits, Endorsement, Hash, Message, Paper, Proposal, Refusal, Seal,
     Settlement, Signed, SiteId, Span, Statement, Time, Totals,
 };
-use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use super::{Dropped, Site};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account {
     pub partner: SiteId,
     /// Over contracts that are settled.
     pub lent: Totals,
     pub borrowed: Totals,
     /// For each agreement with a budget, by its series: what guests have drawn in its latest period.
-    drawn: Vec<(Hash, Drawn)>,
+    pub(crate) drawn: Vec<(Hash, Drawn)>,
     /// The contract that was settled last.
-    pub(super) last: Option<Hash>,
+    pub(crate) last: Option<Hash>,
 }
 
 /// All the time is drawn with the grant, and the receipt gives back what was not used.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Drawn {
-    since: Time,
-    cpu_ms: u64,
-    gpu_ms: u64,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Drawn {
+    pub(crate) since: Time,
+    pub(crate) cpu_ms: u64,
+    pub(crate) gpu_ms: u64,
 }
 
 #[derive(Default)]

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{Record, Site};
 
 /// All the contracts with one site, or with itself, that were granted before a time.
+///
+/// A ledger file holds this as JSON, so the names of its fields and of those of `Totals` must stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Archived {
     pub partner: SiteId,

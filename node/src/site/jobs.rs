@@ -302,13 +302,18 @@ fn essence(request: &Request) -> Request {
 }
 
 pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
-    let demand = request.demand;
+    let Request { demand, traits, deliveries, .. } = request;
     let rules = [
         (demand.cpus > 0 && demand.nodes > 0, "a job needs at least one CPU and one node"),
         (demand.memory != Some(0), "a job needs some memory; name none to get its CPUs' share"),
         (
-            codec::encode(&(&request.traits, &request.deliveries)).len() <= 64 << 10,
+            codec::encode(&(&traits.attributes, &traits.speeds, deliveries)).len() <= 64 << 10,
             "a job's constraint and deliveries may have 64K",
+        ),
+        // The store cannot read a record of more than 1M.
+        (
+            request.personal.as_ref().is_none_or(|one| codec::encode(&one.batch_options).len() <= 64 << 10),
+            "a job's options for the batch system may have 64K",
         ),
         (request.duration >= Span::seconds(1), "a job's time must be at least 1s"),
         (request.duration <= Span::LONGEST, "a job's time may be 3650d"),

@@ -4,11 +4,10 @@
 
 use intertie_policy::Demand;
 use intertie_protocol::{Ending, Hash, JobId, Name, Shape, Signed, SiteId, Sublease, Time};
-use serde::{Deserialize, Serialize};
 
 use super::{Job, JobState, Request};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Joint {
     /// Whether it may take several pools.
     pub is_split: bool,
@@ -26,7 +25,7 @@ pub struct Joint {
     pub reserve: Option<Reserve>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reserve {
     /// It takes the earliest start in `from..=by`.
     pub from: Time,
@@ -37,7 +36,7 @@ pub struct Reserve {
     pub sublease: Option<Signed<Sublease>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     Single,
     Whole(Box<Whole>),
@@ -45,7 +44,7 @@ pub enum Role {
     Part(JobId),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Whole {
     /// Of its last attempt, by rank; and after those, amendments that have not taken over.
     pub parts: Vec<Portion>,
@@ -57,7 +56,7 @@ pub struct Whole {
     pub finish: Time,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Portion {
     pub job: JobId,
     pub contract: Hash,

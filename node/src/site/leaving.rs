@@ -1,13 +1,12 @@
 //! Ending an agreement, and draining a site or a pool. Neither needs anybody's consent.
 
 use intertie_protocol::{Hash, Name, Offer, Paper, Refusal, SiteId, Termination, Time, Wish};
-use serde::{Deserialize, Serialize};
 
 use super::dossier::Fate;
 use super::{Record, Site};
 
 /// Nothing new is granted or planned there. What has a contract goes on.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Drain {
     /// `None` is the whole site, which then passes no jobs on either.
     pub pool: Option<Name>,

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use intertie_policy::{Claim, Kind, Phase, Resource, Schedule, Stock, Traits};
 use intertie_protocol::{Charges, Label, Name, Pool, Proposal, Refusal, Span, Time};
-use serde::{Deserialize, Serialize};
 
 use super::Site;
 use super::tenancies::{Stage, Tenancy};
@@ -55,7 +54,7 @@ pub enum Naming {
     Addresses(u8),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hooks {
     /// Each a program with its arguments.
     pub setup: Vec<Vec<String>>,
@@ -67,7 +66,7 @@ pub struct Hooks {
 }
 
 /// What a profile has come to for one reservation. It holds all that the teardown needs, whatever the config becomes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub profile: Name,
     pub hooks: Hooks,
@@ -76,7 +75,7 @@ pub struct Cluster {
     pub assigned: Vec<Assigned>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assigned {
     pub claim: Claim,
     pub values: Vec<String>,

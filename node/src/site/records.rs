@@ -1,4 +1,4 @@
-//! What a site stores. Changing a type here changes the store's format.
+//! What a site stores. The store has its own copies of these types for each format, in `store::format`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Account, Archived, Drain, Joint, Recovery, Role, Stage, Tenancy};
 
 /// A later record with the same kind and key replaces an earlier one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(clippy::large_enum_variant, reason = "nearly all records are of the large kinds")]
 pub enum Record {
     /// The site's own card.
@@ -49,7 +49,7 @@ pub enum Record {
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spent {
     pub vo: VoId,
     pub group: String,
@@ -102,7 +102,7 @@ impl Record {
 }
 
 /// A site with which this one has exchanged a paper.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub certificates: Vec<Signed<Certificate>>,
     pub about: About,
@@ -117,14 +117,14 @@ impl Peer {
 }
 
 /// An invitation that this site made.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Issued {
     pub invitation: Signed<Invitation>,
     pub used_by: Option<SiteId>,
 }
 
 /// What a user asked for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
     pub user: String,
     pub vo: VoId,
@@ -150,21 +150,15 @@ pub struct Request {
     /// Makes it a whole, which is booked for a set start.
     pub joint: Option<Box<Joint>>,
     /// Whether it gets a sandbox at home wherever there is one, even if its user is an admin.
-    #[serde(skip)]
     pub is_isolated: bool,
     /// What its task needs of a host.
-    #[serde(skip)]
     pub features: Vec<Feature>,
     /// The number of nine digits that it sees as `SLURM_JOB_ID`. Its id begins with those digits.
-    #[serde(skip)]
     pub number: Option<u32>,
     /// It does not start before then.
-    #[serde(skip)]
     pub begin: Option<Time>,
     /// Whether it is held from its submission on.
-    #[serde(skip)]
     pub hold: bool,
-    #[serde(skip)]
     pub personal: Option<Box<Personal>>,
 }
 
@@ -285,7 +279,7 @@ impl Request {
 }
 
 /// A job at its home site.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
     pub id: JobId,
     /// Rises with each submission.
@@ -307,17 +301,14 @@ pub struct Job {
     /// It comes from a restored store or from a partner's ledger, and gets no further attempt.
     pub is_doubted: bool,
     /// It does not start until its user releases it.
-    #[serde(skip)]
     pub is_held: bool,
     /// Slurm's own id for a script that Slurm was given as it is.
-    #[serde(skip)]
     pub batch_id: Option<u32>,
     /// The last line that a job which failed wrote as an error.
-    #[serde(skip)]
     pub last_words: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobState {
     /// It has no open permit.
     Waiting,
@@ -355,7 +346,7 @@ impl JobState {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     pub number: u32,
     pub contract: Hash,
@@ -400,7 +391,7 @@ impl Job {
 }
 
 /// A contract in the ledger, with what only this site needs to know about it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub contract: Contract,
     pub wish: Wish,

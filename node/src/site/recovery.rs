@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use intertie_protocol::{
     Contract, Document, Evidence, Message, Place, Recollection, Refusal, Signed, SiteId, Span, Time, codec,
 };
-use serde::{Deserialize, Serialize};
 
 use super::interface::authorise;
 use super::timers::Timer;
@@ -20,7 +19,7 @@ const ASK_AGAIN: Span = Span::seconds(5);
 const STRETCH: usize = 512;
 
 /// Stored from a site's first restore or revocation on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Recovery {
     /// Whether the live records have yet to be doubted, which the next start does.
     pub is_due: bool,

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Fit, Planner, Slot};
 use intertie_protocol::{Ending, Hash, Outcome, Pool, Progress, Proposal, Refusal, Signed, Span, Time, Wish};
-use serde::{Deserialize, Serialize};
 
 use super::profiles::Cluster;
 use super::table::Table;
@@ -19,7 +18,7 @@ const REPORT_WITHIN: Span = Span::minutes(1);
 /// Stands for "until the admin has seen to it".
 const HELD_BACK_FOR: Span = Span::days(3650);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tenancy {
     /// That of its first contract.
     pub id: Hash,
@@ -38,7 +37,7 @@ pub struct Tenancy {
     pub cluster: Option<Cluster>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// It lacks its permit.
     Granted,

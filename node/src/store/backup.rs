@@ -3,14 +3,17 @@
 use std::io::{BufRead, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use intertie_protocol::{Hash, SiteId, Time};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Store;
+use super::{Store, format};
 use crate::site::Record;
 
-const FORMAT: &str = "intertie-backup/1";
+const FORMAT: &str = "intertie-backup/2";
+/// Its lines are records of format 1 as JSON. It is no longer written, and is read for good.
+const FIRST_FORMAT: &str = "intertie-backup/1";
 /// Many times the largest record.
 const LONGEST_LINE: u64 = 64 << 20;
 
@@ -20,6 +23,23 @@ struct Beginning {
     format: String,
     site: SiteId,
     taken: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Line {
+    /// The letter of the record's kind, for people who look through a backup.
+    kind: char,
+    /// The record's bytes in base64. They say their own format, as they do in the store.
+    record: String,
+}
+
+fn encode(record: &Record) -> Result<String> {
+    let line = Line { kind: record.key().0.into(), record: BASE64_STANDARD.encode(format::encode(record)) };
+    Ok(serde_json::to_string(&line)?)
+}
+
+fn decode(line: &str) -> Result<Record> {
+    format::decode(&BASE64_STANDARD.decode(serde_json::from_str::<Line>(line)?.record)?)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,10 +66,10 @@ impl Store {
         };
         line(serde_json::to_string(&Beginning { format: FORMAT.into(), site, taken })?)?;
         self.write().changed = Some(Default::default());
-        let copied = self.records().try_for_each(|record| line(serde_json::to_string(&record?)?));
+        let copied = self.records().try_for_each(|record| line(encode(&record?)?));
         let changed = self.write().changed.take().unwrap_or_default();
         copied?;
-        changed.values().try_for_each(|record| line(serde_json::to_string(record)?))?;
+        changed.values().try_for_each(|record| line(encode(record)?))?;
         self.sync()?;
         writeln!(
             to,
@@ -67,6 +87,7 @@ pub(crate) fn read(
     mut take: impl FnMut(Record) -> Result<()>,
 ) -> Result<Summary> {
     let (mut sum, mut records, mut taken, mut is_ended) = (Sha256::new(), 0, None, false);
+    let mut decode: fn(&str) -> Result<Record> = decode;
     for number in 1.. {
         let mut line = String::new();
         if from.by_ref().take(LONGEST_LINE).read_line(&mut line).with_context(|| format!("line {number}"))?
@@ -82,11 +103,11 @@ pub(crate) fn read(
         if taken.is_none() {
             let first: Beginning =
                 serde_json::from_str(line).context("it does not begin as a backup does")?;
-            ensure!(
-                first.format == FORMAT,
-                "its format is {:?}, and this Intertie reads {FORMAT}; upgrade it",
-                first.format
-            );
+            match first.format.as_str() {
+                FORMAT => {}
+                FIRST_FORMAT => decode = format::decode_json,
+                other => bail!("its format is {other:?}, and this Intertie reads up to {FORMAT}; upgrade it"),
+            }
             ensure!(
                 first.site == site,
                 "it is of the site {}, and the keys here are of {}",
@@ -99,10 +120,7 @@ pub(crate) fn read(
             ensure!(is_whole, "its content differs from its checksum");
             is_ended = true;
         } else {
-            take(
-                serde_json::from_str(line)
-                    .with_context(|| format!("line {number} is damaged or cut short"))?,
-            )?;
+            take(decode(line).with_context(|| format!("line {number} is damaged or cut short"))?)?;
             records += 1;
         }
         sum.update(line);

@@ -13,7 +13,7 @@ pub(super) struct Head {
     /// Random, and new with each restore.
     pub(super) epoch: u64,
     pub(super) commits: u64,
-    /// Of [`weigh`] over all other keys.
+    /// Of [`weigh`] over all keys but its own and that of the format.
     pub(super) sum: u64,
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId, codec};
+use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId};
 
 use super::packs::{Pack, Place, id_in, indexed};
-use super::{Id, LISTED, ORDER, RECORD, State, Store, key, or_stop, place_of};
+use super::{Id, LISTED, ORDER, RECORD, State, Store, format, key, or_stop, place_of};
 use crate::site::{Archive, Entry, Job, Record};
 
 /// Of loose records that are read under one lock.
@@ -26,7 +26,7 @@ impl Store {
 
     fn record(&self, kind: u8, id: &Id) -> Result<Option<Record>> {
         let bytes = self.bytes_of(&self.read(), kind, id)?;
-        Ok(bytes.map(|bytes| codec::decode(&bytes)).transpose()?)
+        bytes.map(|bytes| format::decode(&bytes)).transpose()
     }
 
     fn loose(&self, kind: u8) -> impl Iterator<Item = Result<Record>> + use<'_> {
@@ -101,7 +101,7 @@ impl Store {
             }
             let Some((place, bytes)) = stretch.pop_first() else { return Ok(None) };
             after = place.into();
-            Ok(Some((after.clone(), codec::decode(&bytes)?)))
+            Ok(Some((after.clone(), format::decode(&bytes)?)))
         };
         std::iter::from_fn(move || next().transpose())
     }
@@ -125,7 +125,7 @@ impl Store {
             }
             let Some((place, bytes)) = stretch.pop_last() else { return Ok(None) };
             before = place.into();
-            Ok(Some((before.clone(), codec::decode(&bytes)?)))
+            Ok(Some((before.clone(), format::decode(&bytes)?)))
         };
         std::iter::from_fn(move || or_stop(next()))
     }
@@ -173,7 +173,7 @@ impl Store {
     pub(crate) fn complete(&self, kind: u8, digits: &str, visible: impl Fn(&Record) -> bool) -> Vec<Id> {
         let bounds = [format!("{digits:0<64}"), format!("{digits:f<64}")].map(hex::FromHex::from_hex);
         let [Ok(lowest), Ok(highest)]: [Result<Id, _>; 2] = bounds else { return vec![] };
-        let is_visible = |bytes: &[u8]| visible(&or_stop(codec::decode(bytes).map_err(Into::into)));
+        let is_visible = |bytes: &[u8]| visible(&or_stop(format::decode(bytes)));
         let find = || {
             let (state, mut found) = (self.read(), BTreeSet::<Id>::new());
             if indexed(&state.index, kind, [&lowest, &highest]).nth(MOST_CANDIDATES).is_some() {

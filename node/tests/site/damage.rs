@@ -86,12 +86,12 @@ fn an_older_or_missing_store_is_refused() {
 fn a_store_or_backup_from_a_newer_version_says_so_and_is_left_alone() {
     let site = Site::new("north --cpus 1");
     site.say("backup file").ok();
-    site.shell("sed -i s,intertie-backup/1,intertie-backup/2, file");
-    site.say("restore file").refused(&["intertie-backup/2", "upgrade", "nothing has changed"]);
+    site.shell("sed -i s,intertie-backup/2,intertie-backup/3, file");
+    site.say("restore file").refused(&["intertie-backup/3", "upgrade", "nothing has changed"]);
 
     let store = sled::open(site.dir().join("store")).unwrap();
-    store.insert("format", &2u32.to_le_bytes()).unwrap();
+    store.insert("format", &3u32.to_le_bytes()).unwrap();
     store.flush().unwrap();
     drop(store);
-    until(|| site.say("serve").stderr.contains("has format 2 from a newer Intertie"));
+    until(|| site.say("serve").stderr.contains("has format 3 from a newer Intertie"));
 }

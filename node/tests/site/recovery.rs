@@ -152,7 +152,7 @@ fn a_backup_is_read_however_it_was_saved_and_only_whole() {
     let lines: Vec<_> = whole.lines().collect();
     restore(&lines[..lines.len() - 1].join("\n")).refused(&["cut short", "nothing has changed"]);
     restore(&[&lines[..1], &lines[2..]].concat().join("\n")).refused(&["checksum"]);
-    restore(&whole.replace("\"true\"", "\"trux\"")).refused(&["checksum"]);
+    restore(&whole.replace(lines[1], lines[2])).refused(&["checksum"]);
     restore("").refused(&["cut short"]);
     let other = Site::new("south --cpus 1");
     other.say(&format!("restore {}", site.home().join("file").display())).refused(&["is of the site"]);

@@ -1,15 +1,18 @@
 //! What format 1 stored and said, which every later version must open and speak. `tests/format-1/README.md` says more.
 
+mod busy;
+mod recording;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use intertie::bare::{BareLink, key_in};
-use intertie_protocol::{Message, Opening, Progress, Proposal, Signed, Want, Wish, codec};
-use rustix::process::Signal;
+use intertie_protocol::{Message, Opening, Progress, codec};
 use serde_json::Value;
 
-use crate::harness::{Site, settled, text, until};
+use crate::harness::Site;
 
+const SOUTH: &str = "south --cpus 8";
 const LISTINGS: [&str; 7] = [
     "jobs",
     "contract list",
@@ -20,16 +23,30 @@ const LISTINGS: [&str; 7] = [
     "key list",
 ];
 
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1").join(name)
+fn fixture_of(format: u32, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/format-{format}/{name}"))
 }
 
-/// The stored site `south`, with the config of a new one.
-fn stored() -> Site {
-    let site = Site::new("south --cpus 8 --isolation none");
+fn fixture(name: &str) -> PathBuf {
+    fixture_of(1, name)
+}
+
+/// A recorded site, with the config of a new one. None of its files is swept away for its age.
+fn unpacked(flags: &str, archive: &Path) -> Site {
+    let site = Site::new(&format!("{flags} --isolation none"));
     site.edit_config("# longest_wait = \"30d\"", "longest_wait = \"3650d\"");
-    site.shell(&format!("rm -r site/keys site/store; tar -xzf {}", fixture("site.tar.gz").display()));
+    site.edit_config("# keep_results = \"30d\"", "keep_results = \"3650d\"");
+    site.shell(&format!("rm -r site/keys site/store; tar -xzmf {}", archive.display()));
     site
+}
+
+fn stored() -> Site {
+    unpacked(SOUTH, &fixture("site.tar.gz"))
+}
+
+/// Starts the daemon with its clock at that time. Returns `false` without libfaketime.
+fn start_at(site: &mut Site, then: jiff::Timestamp) -> bool {
+    crate::clocks::fake(site, &format!("{:+}", then.as_second() - jiff::Timestamp::now().as_second()))
 }
 
 /// A later version may show more.
@@ -96,10 +113,7 @@ fn a_recorded_partner_gets_its_job_run() {
     let frames =
         |mark| marked(mark).map(|line| hex::decode(line).unwrap()).collect::<Vec<_>>().try_into().unwrap();
     let then: jiff::Timestamp = marked("at ").next().unwrap().parse().unwrap();
-    if !crate::clocks::fake(
-        &mut site,
-        &format!("{:+}", then.as_second() - jiff::Timestamp::now().as_second()),
-    ) {
+    if !start_at(&mut site, then) {
         return;
     }
     let (answers, recorded): (_, [_; 3]) = (converse(&site, &frames("> ")), frames("< "));
@@ -113,76 +127,4 @@ fn a_recorded_partner_gets_its_job_run() {
         (progress(&recorded[1]), outcome(&recorded[2])),
         (progress(&answers[1]), outcome(&answers[2]))
     );
-}
-
-#[test]
-#[ignore = "it records a new format's fixtures; those of a released format never change"]
-fn record() {
-    let [mut north, mut south] = Site::line(["north --cpus 1", "south --cpus 8"], "--price 3600");
-    south.shell("head -c 30000 /dev/urandom | base64 -w0 > large");
-    let large = fs::read_to_string(south.home().join("large")).unwrap();
-    let business = [
-        "vo create atlas",
-        "vo group add atlas/production",
-        "vo member add atlas/production bob",
-        "quota set atlas/production cpus=4,cpu-hours=100",
-        &format!("run --env LARGE={large} -- true"),
-        "run --at north -- echo away",
-        "key revoke",
-        "run --at north --name second -- true",
-    ];
-    business.iter().for_each(|line| drop(south.say(line).ok()));
-    south.say(&format!("reservation cancel {}", text(&south.json("reserve --cpus 2 --time 1h")["id"]))).ok();
-    north.say("run --cpus 2 -- true").ok();
-    // Enough to be packed.
-    south.say("drain").ok();
-    (0..64).for_each(|_| drop(south.say(&format!("job cancel {}", south.submit("--at south -- true"))).ok()));
-    south.say("resume").ok();
-    let contract = text(&settled(&north, &south)[0]["id"]);
-    south.say("ledger statement north").ok();
-    until(|| south.list("contract list").iter().all(|one| one["state"] == "settled"));
-    let listings: serde_json::Map<_, _> =
-        LISTINGS.iter().map(|one| ((*one).into(), south.json(one))).collect();
-    fs::write(fixture("listings.json"), format!("{:#}\n", Value::from(listings))).unwrap();
-    fs::write(south.home().join("ledger.json"), south.say("ledger export").ok()).unwrap();
-    fs::write(south.home().join("contract.json"), south.say(&format!("contract export {contract}")).ok())
-        .unwrap();
-    south.say("backup backup.jsonl").ok();
-    south.end(Signal::TERM);
-    south.shell(&format!(
-        "mkdir north; cp -a {} north; cp site/site.toml old-site.toml
-        tar -czf {} --owner 0 --group 0 site/keys site/store site/store.mark north old-site.toml *.json*",
-        north.dir().join("keys").display(),
-        fixture("site.tar.gz").display()
-    ));
-
-    south.start();
-    let job = north.submit("--cpus 2 -- echo recorded");
-    let contract = text(&north.json(&format!("job wait {job}"))["contract"]);
-    let export = north.json(&format!("contract export {contract}"));
-    north.say("backup file").ok();
-    north.end(Signal::TERM);
-    let task = fs::read_to_string(north.home().join("file")).unwrap().lines().find_map(|line| {
-        let task = serde_json::from_str::<Value>(line).unwrap()["Job"]["task"].take();
-        task.to_string().contains("echo recorded").then(|| serde_json::from_value(task).unwrap())
-    });
-    let document = |name| hex::decode(text(&export[name])).unwrap();
-    let (proposal, permit) = (
-        Signed::<Proposal>::from_bytes(document("proposal")).unwrap(),
-        Signed::from_bytes(document("permit")).ok(),
-    );
-    let want = Want { contract: proposal.id(), permit, task, wish: Wish::Run, received: None };
-    let certificate = key_in(&north.dir()).unwrap().certificate().clone();
-    let said = [
-        codec::encode(&Opening::Hello { oldest: 1, newest: 1, certificate }),
-        codec::encode(&Message::Propose { proposal, certificate: None }),
-        codec::encode(&Message::Want(want)),
-    ];
-    let mut site = stored();
-    site.start();
-    let pairs = said.iter().zip(converse(&site, &said));
-    let lines: String =
-        pairs.map(|(said, heard)| format!("> {}\n< {}\n", hex::encode(said), hex::encode(heard))).collect();
-    fs::write(fixture("exchange.txt"), format!("at {}\n{lines}", text(&export["summary"]["granted"])))
-        .unwrap();
 }

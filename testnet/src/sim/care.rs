@@ -3,17 +3,12 @@
 use intertie::site::{Archive, Event, Record, Recovery};
 use intertie_protocol::{Revocation, Span, Time};
 
+use super::disk::read_back;
 use super::{Disk, Fact, Happening, Observer, Plan, World};
 
 impl<O: Observer> World<O> {
-    /// Through JSON, as a real one goes.
     pub(crate) fn back_up(&mut self, site: usize) {
-        let copy = |record: Record| {
-            let read = serde_json::from_str(&serde_json::to_string(&record).expect("a record is JSON"));
-            assert!(read.is_ok_and(|read: Record| read == record), "a backup changes {record:?}");
-            record
-        };
-        self.nodes[site].backup = self.disk(site).records().into_iter().map(copy).collect();
+        self.nodes[site].backup = self.disk(site).records().into_iter().map(read_back).collect();
     }
 
     /// From its last backup, or from nothing but its keys. Its jobs' processes go on.

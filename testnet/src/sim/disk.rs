@@ -121,3 +121,10 @@ impl Archive for Disk {
         if let Record::Entry(entry) = self.read((Entry::KIND, id.0))? { Some(entry) } else { None }
     }
 }
+
+/// Takes a record through the bytes that a real store or backup would hold, which must not change it.
+pub(super) fn read_back(record: Record) -> Record {
+    let read = intertie::stored::decode(&intertie::stored::encode(&record));
+    assert!(read.is_ok_and(|read| read == record), "storing changes {record:?}");
+    record
+}

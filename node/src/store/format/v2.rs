@@ -1,0 +1,165 @@
+//! Format 2, which release 0.2 writes, and the upgrade from format 1. It adds to jobs and tasks, and has a record for
+//! a partner's features. Nothing here may change once it is released.
+
+use intertie_protocol::{
+    self as protocol, Card, Certificate, Charter, Extra, Features, Hash, JobId, Release, Signed, SiteId,
+    Span, Time, VoId,
+};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::layout::layout;
+use super::v1::{
+    self, Account, Archived, Attempt, Blob, Contract, Delivery, Demand, Drain, Issued, JobState, Joint,
+    Listing, Paper, Peer, Recovery, Role, Slot, Spent, Tenancy, Traits, Wish,
+};
+
+layout! {
+    #[expect(clippy::large_enum_variant, reason = "nearly all records are of the large kinds")]
+    enum Record {
+        Card(Signed<Card>), Peer(Peer), Paper(Paper), Invitation(Issued), Job(Job), Entry(Entry),
+        Charter(Signed<Charter>), Edition(Signed<Charter>), Secret(VoId, [u8; 32]), Release(Signed<Release>),
+        Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
+        Drains(Vec<Drain>), ByRule(Hash), Tenancy(Tenancy), Recovery(Recovery), Archived(Archived),
+        Features(Features),
+    }
+    struct Job {
+        id: JobId, order: u64, submitted: Time, request: Request, task: Task, state: JobState,
+        wait_until: Time, cancelled: bool, attempt: Option<Attempt>, setbacks: u32, note: String, role: Role,
+        is_doubted: bool, is_held: bool, batch_id: Option<u32>, last_words: String,
+    }
+    struct Request {
+        user: String, vo: VoId, group: String, by_token: bool, confined: bool, name: Option<String>,
+        demand: Demand, traits: Traits, duration: Span, at: Option<SiteId>, transit: bool,
+        top_price: Option<u64>, rerun: bool, inputs: Option<Blob>, deliveries: Vec<Delivery>,
+        joint: Option<Box<Joint>>, is_isolated: bool, features: Vec<Feature>, number: Option<u32>,
+        begin: Option<Time>, hold: bool, personal: Option<Box<Personal>>,
+    }
+    struct Personal {
+        uid: Option<u32>, mandate: Option<Hash>, binding: Binding, is_delivered: bool, script: Option<Hash>,
+        batch_options: Vec<String>,
+    }
+    enum Binding { Portable, Home, Slurm }
+    struct Entry {
+        contract: Contract, wish: Wish, task: Option<Task>, slot: Option<Slot>, booked: Option<Slot>,
+        reclaim_at: Option<Time>, upstream: Option<Hash>, is_doubted: bool,
+    }
+    /// The protocol's encoding of a task leaves out its extras, so they are stored beside it.
+    struct Task { plain: v1::Task, extras: Vec<Extra> }
+}
+
+/// A feature is stored as its name, so that the protocol is free to reorder its list.
+pub(super) struct Feature(pub(super) protocol::Feature);
+
+impl Serialize for Feature {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        self.0.name().serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Feature {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(from)?;
+        let unknown = || D::Error::custom(format!("a job needs the unknown feature `{name}`"));
+        protocol::Feature::named(&name).map(Self).ok_or_else(unknown)
+    }
+}
+
+impl From<v1::Record> for Record {
+    fn from(old: v1::Record) -> Self {
+        match old {
+            v1::Record::Card(card) => Self::Card(card),
+            v1::Record::Peer(peer) => Self::Peer(peer),
+            v1::Record::Paper(paper) => Self::Paper(paper),
+            v1::Record::Invitation(issued) => Self::Invitation(issued),
+            v1::Record::Job(job) => Self::Job(job.into()),
+            v1::Record::Entry(entry) => Self::Entry(entry.into()),
+            v1::Record::Charter(charter) => Self::Charter(charter),
+            v1::Record::Edition(charter) => Self::Edition(charter),
+            v1::Record::Secret(vo, secret) => Self::Secret(vo, secret),
+            v1::Record::Release(release) => Self::Release(release),
+            v1::Record::Spent(spent) => Self::Spent(spent),
+            v1::Record::Listing(site, listing) => Self::Listing(site, listing),
+            v1::Record::Certificate(certificate) => Self::Certificate(certificate),
+            v1::Record::Account(account) => Self::Account(account),
+            v1::Record::Drains(drains) => Self::Drains(drains),
+            v1::Record::ByRule(offer) => Self::ByRule(offer),
+            v1::Record::Tenancy(tenancy) => Self::Tenancy(tenancy),
+            v1::Record::Recovery(recovery) => Self::Recovery(recovery),
+            v1::Record::Archived(archived) => Self::Archived(archived),
+        }
+    }
+}
+
+impl From<v1::Job> for Job {
+    fn from(old: v1::Job) -> Self {
+        Self {
+            id: old.id,
+            order: old.order,
+            submitted: old.submitted,
+            request: old.request.into(),
+            task: old.task.into(),
+            state: old.state,
+            wait_until: old.wait_until,
+            cancelled: old.cancelled,
+            attempt: old.attempt,
+            setbacks: old.setbacks,
+            note: old.note,
+            role: old.role,
+            is_doubted: old.is_doubted,
+            is_held: false,
+            batch_id: None,
+            last_words: String::new(),
+        }
+    }
+}
+
+impl From<v1::Request> for Request {
+    fn from(old: v1::Request) -> Self {
+        Self {
+            user: old.user,
+            vo: old.vo,
+            group: old.group,
+            by_token: old.by_token,
+            confined: old.confined,
+            name: old.name,
+            demand: old.demand,
+            traits: old.traits,
+            duration: old.duration,
+            at: old.at,
+            transit: old.transit,
+            top_price: old.top_price,
+            rerun: old.rerun,
+            inputs: old.inputs,
+            deliveries: old.deliveries,
+            joint: old.joint,
+            is_isolated: false,
+            features: vec![],
+            number: None,
+            begin: None,
+            hold: false,
+            personal: None,
+        }
+    }
+}
+
+impl From<v1::Entry> for Entry {
+    fn from(old: v1::Entry) -> Self {
+        Self {
+            contract: old.contract,
+            wish: old.wish,
+            task: old.task.map(Task::from),
+            slot: old.slot,
+            booked: old.booked,
+            reclaim_at: old.reclaim_at,
+            upstream: old.upstream,
+            is_doubted: old.is_doubted,
+        }
+    }
+}
+
+impl From<v1::Task> for Task {
+    fn from(plain: v1::Task) -> Self {
+        Self { plain, extras: vec![] }
+    }
+}
