@@ -7,6 +7,7 @@ mod dice;
 mod governance;
 mod history;
 mod mishaps;
+mod needs;
 mod script;
 mod trial;
 

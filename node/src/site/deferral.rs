@@ -30,13 +30,15 @@ impl Site {
         true
     }
 
+    pub(super) fn held_too_long(&self) -> String {
+        format!("it was held for longer than the site's limit of {}", self.policy.longest_wait)
+    }
+
     /// For a job that has been set aside, when its time has come or it has been released.
     pub(super) fn review_deferred(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         if self.now >= job.wait_until {
-            let note =
-                format!("it was held for longer than the site's limit of {}", self.policy.longest_wait);
-            return self.end_job(id, JobState::Failed(self.now), note);
+            return self.end_job(id, JobState::Failed(self.now), self.held_too_long());
         }
         self.queue.deferred.remove(&id);
         self.timers.set(Timer::Job(id), Time::NEVER);

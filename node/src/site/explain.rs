@@ -227,7 +227,12 @@ impl Site {
             );
         }
         if self.batch.due.contains_key(&(job.order, job.id)) {
-            return ("it waits to be handed to Slurm".into(), None);
+            let reason = match self.deferral(job) {
+                Some(refusal) => refusal.to_string(),
+                None if job.attempt.is_some() => "Slurm did not start it while it was in its queue".into(),
+                None => "it waits to be handed to Slurm".into(),
+            };
+            return (reason, None);
         }
         let start = self.place_at_home(job);
         if let Some(offer) = waiting.offer {

@@ -231,6 +231,9 @@ impl Site {
             waiting.stranded.as_ref().map_or(job.wait_until, |(until, _)| job.wait_until.min(*until));
         if self.now >= wait_until {
             let waited = || {
+                if job.is_held {
+                    return self.held_too_long();
+                }
                 format!("it found no place within {}: {}", self.policy.longest_wait, self.why_waiting(job).0)
             };
             let note = waiting.stranded.as_ref().map_or_else(waited, |(_, cause)| cause.clone());

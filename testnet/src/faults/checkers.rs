@@ -4,8 +4,11 @@ mod agreed;
 mod balances;
 mod batch;
 mod chains;
+mod deferral;
 mod durable;
+mod features;
 mod footing;
+mod home_bound;
 mod home_first;
 mod leaving;
 mod ledgers;
@@ -163,6 +166,8 @@ impl Panel {
         let always: Vec<(_, Box<dyn Checker>)> = vec![
             (REASONS, Box::new(reasons::Reasons)),
             ("new contracts need a sound footing", Box::<footing::Footing>::default()),
+            ("a job gets all that it asks for", Box::<features::Features>::default()),
+            ("a home-bound job stays at home", Box::<home_bound::HomeBound>::default()),
         ];
         let otherwise: Vec<(_, Box<dyn Checker>)> = vec![
             ("no agreement, no service", Box::new(agreed::Agreed)),
@@ -182,6 +187,7 @@ impl Panel {
             ("all parts or none", Box::<together::Together>::default()),
             ("parts never exceed the whole", Box::<sublets::Sublets>::default()),
             ("every set-up has its teardown", Box::<teardown::Teardown>::default()),
+            ("a job waits for its release and its begin time", Box::<deferral::Deferral>::default()),
         ];
         let checkers =
             if has_restores { after_restores } else { otherwise }.into_iter().chain(always).collect();
@@ -217,7 +223,9 @@ impl Panel {
 
     pub(super) fn see_endless_talk(&mut self, site: usize, last: &Message) {
         let about = match last {
-            Message::Want(want) => format!(" on contract {}", want.contract.short()),
+            Message::Want(want) | Message::WantWith(want, _) => {
+                format!(" on contract {}", want.contract.short())
+            }
             Message::Status(status) => format!(" on contract {}", status.proposal.id().short()),
             _ => String::new(),
         };

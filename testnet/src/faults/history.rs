@@ -1,6 +1,6 @@
 //! What happened under one seed, counted and in words.
 
-use intertie::site::{Entry, Job, JobState, Output, Record, Role, Stage, Tenancy};
+use intertie::site::{Binding, Entry, Job, JobState, Output, Record, Role, Stage, Tenancy};
 use intertie_protocol::{Group, Message, Paper, Progress, SiteId, Time};
 
 use super::Counts;
@@ -66,7 +66,18 @@ impl History {
             Fact::Spoke(Output::Launch(launch)) => {
                 (launch.permit.fellows.len() > 1).then(|| count("launches of a part of a split job"));
                 launch.tenancy.iter().for_each(|_| count("launches in a reservation"));
+                if !launch.task.extras.is_empty() && launch.own.is_none() {
+                    count("launches at a partner with extras");
+                }
+                if let Some(job) = &launch.own {
+                    match job.request.binding() {
+                        Binding::Portable => {}
+                        Binding::Home => count("launches of a home-bound job"),
+                        Binding::Slurm => count("scripts given to a batch system"),
+                    }
+                }
             }
+            Fact::Spoke(Output::Hold(..)) => count("holds and releases at a batch system"),
             Fact::Spoke(Output::Withdraw(_)) => count("withdrawals from a backend"),
             Fact::Began(proposal, _) => {
                 count(if proposal.signer() == proposal.provider {
@@ -116,6 +127,7 @@ impl History {
             }
             Fact::Spoke(_) | Fact::Stepped(..) | Fact::Restored(_) | Fact::DiskLow(_) => return vec![],
             Fact::Told(Answer::Cancelled(job)) => format!("confirms the cancel of job {}", job.short()),
+            Fact::Told(Answer::Held(job)) => format!("confirms the hold of job {}", job.short()),
             Fact::Told(Answer::Submitted(job)) => format!("tells its user of job {}", job.short()),
             Fact::Dropped(why) => format!("drops a message: {why}"),
             Fact::Began(proposal, _) => {
@@ -258,10 +270,10 @@ fn message(message: &Message) -> String {
             format!("propose {id} for job {job}, {size} for {}", proposal.duration)
         }
         Message::Refuse { contract, refusal } => format!("refuse {}: {refusal}", contract.short()),
-        Message::Want(want) if want.received.is_some() => {
+        Message::Want(want) | Message::WantWith(want, _) if want.received.is_some() => {
             format!("countersignature for {}", want.contract.short())
         }
-        Message::Want(want) => format!(
+        Message::Want(want) | Message::WantWith(want, _) => format!(
             "{:?} {}{}",
             want.wish,
             want.contract.short(),

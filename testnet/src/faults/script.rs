@@ -16,12 +16,15 @@ use crate::sim::{Plan, Program, Trouble, Weather, Wire};
 const NAMES: [&str; 5] = ["north", "south", "east", "west", "mid"];
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "most acts are submissions")]
 pub(super) enum Act {
     /// The first site invites the second, whose admin tries until it works.
     Invite(usize, usize, Invite),
     Submit(usize, Submission),
     /// By the job's number in the script.
     Cancel(usize, usize),
+    /// Holds the job of that number, or with `false` releases it.
+    Hold(usize, usize, bool),
     /// By the reservation's number.
     Use(usize, usize, Use),
     Kill(usize),
@@ -193,6 +196,7 @@ impl Script {
         if seed % 3 == 2 {
             script.draw_mishaps(&mut Dice(Rng::with_seed(seed.rotate_left(16))));
         }
+        script.draw_needs(&mut Dice(Rng::with_seed(!seed.rotate_left(48))));
         script
     }
 

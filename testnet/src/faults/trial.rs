@@ -60,7 +60,7 @@ impl Observer for Witness {
             Fact::Wrote(records) if records.iter().any(|record| matches!(record, Record::Paper(_))) => {
                 self.last_paper = now
             }
-            Fact::Heard(_, Message::Want(want)) if want.task.is_some() => {
+            Fact::Heard(_, Message::Want(want) | Message::WantWith(want, _)) if want.task.is_some() => {
                 self.sprung.extend(self.armed.remove_entry(&site))
             }
             _ => {}
@@ -271,6 +271,7 @@ impl Trial {
                     }
                 }
             }
+            Act::Hold(site, index, is_held) => self.hold(site, index, is_held),
             Act::Use(site, index, step) => self
                 .jobs
                 .get(&index)
@@ -332,6 +333,17 @@ impl Trial {
             Act::Swallow(site, begins) => {
                 self.note(site, "backends that change their ways", || format!("swallows jobs: {begins}"));
                 self.world.swallow(site, begins);
+            }
+        }
+    }
+
+    fn hold(&mut self, site: usize, index: usize, is_held: bool) {
+        let Some(&job) = self.jobs.get(&index) else { return };
+        if let Some(Ok(())) = self.world.call(site, |site, now| site.set_held(now, job, is_held)) {
+            let (kind, verb) = if is_held { ("holds", "holds") } else { ("releases of jobs", "releases") };
+            self.note(site, kind, || format!("{verb} job {}", job.short()));
+            if is_held {
+                self.world.answer(site, Answer::Held(job));
             }
         }
     }

@@ -6,7 +6,7 @@ use intertie::site::{Archive, Event, Launch};
 use intertie_protocol::{Blob, Ending, Hash, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, due, script_of};
 use super::{Build, Fact, Happening, Observer, World};
 
 const SWEEP_EVERY: Span = Span::minutes(5);
@@ -134,11 +134,14 @@ impl<O: Observer> World<O> {
             self.begin(site, launch);
         } else {
             let too_late = launch.proposal.start_by + Span(1) - node.plan.skew;
-            let due =
-                launch.proposal.appointment.as_ref().map(|_| launch.proposal.not_before - node.plan.skew);
+            let due = due(&launch).map(|due| due - node.plan.skew);
+            let is_script = script_of(&launch).is_some();
             node.machine.claims.insert(contract, Claim::Queued(launch.into()));
             due.map(|due| self.schedule(site, due.max(self.now), Happening::Queue));
             self.schedule(site, too_late.max(self.now), Happening::Queue);
+            if is_script {
+                self.event(site, Event::Numbered(contract, self.scheduled as u32));
+            }
             self.review_queue(site);
         }
     }

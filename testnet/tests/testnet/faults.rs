@@ -29,6 +29,12 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "contracts recalled",
         "contracts archived",
         "disks that fill or empty",
+        "holds",
+        "releases of jobs",
+        "holds and releases at a batch system",
+        "launches at a partner with extras",
+        "launches of a home-bound job",
+        "scripts given to a batch system",
     ]) {
         assert!(report["counts"][kind].as_u64() > Some(20), "{kind}: {}", report["counts"]);
     }

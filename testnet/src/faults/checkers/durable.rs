@@ -60,7 +60,7 @@ impl Checker for Durable {
                 }
             }
             // A contract that lapsed unheard of, in a time that has been archived since, is countersigned and not stored.
-            Fact::Spoke(Output::Send(to, Message::Want(want)))
+            Fact::Spoke(Output::Send(to, Message::Want(want) | Message::WantWith(want, _)))
                 if want.permit.is_some() || !sites[site].archived.contains_key(to) =>
             {
                 told.extend(

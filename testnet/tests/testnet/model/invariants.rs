@@ -30,7 +30,7 @@ pub(super) fn of_a_step(before: &Disk, after: &Disk, outputs: &[Output], input: 
                 let receipt = if let Progress::Ended(one) = &status.progress { Some(one.id()) } else { None };
                 (status.proposal.id(), [Some(status.grant.id()), None, receipt, None])
             }
-            Output::Send(_, Message::Want(want)) => {
+            Output::Send(_, Message::Want(want) | Message::WantWith(want, _)) => {
                 let (permit, received) = (want.permit.as_ref(), want.received.as_ref());
                 (want.contract, [None, permit.map(Signed::id), None, received.map(Signed::id)])
             }

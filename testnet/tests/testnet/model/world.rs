@@ -249,7 +249,12 @@ impl World {
                     Due::Message { from, to, number }
                         if !matches!(
                             sites.messages[number],
-                            Propose { .. } | Refuse { .. } | Want(_) | Status(_) | Unknown { .. }
+                            Propose { .. }
+                                | Refuse { .. }
+                                | Want(_)
+                                | Message::WantWith(..)
+                                | Status(_)
+                                | Unknown { .. }
                         ) =>
                     {
                         inputs.push_back((to, Input::Message(from, number)))

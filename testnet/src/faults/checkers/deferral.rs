@@ -1,0 +1,93 @@
+//! No permit is signed for a job that is held, or before its begin time. A script that Slurm takes as it is gets its
+//! permit at once and waits in Slurm's queue, so it must not start then.
+
+use std::collections::BTreeSet;
+
+use intertie::site::{Binding, Job, JobState, Record, Role};
+use intertie_protocol::{Hash, JobId, Time};
+
+use super::{Checker, Finding, Seen, entries, require};
+use crate::sim::{Answer, Fact};
+
+#[derive(Default)]
+pub(super) struct Deferral {
+    permits: BTreeSet<Hash>,
+    /// The jobs that were held when they were last stored.
+    held: BTreeSet<JobId>,
+    /// Those of them whose hold is sure to have reached the backend. A crash may come between the write and that.
+    confirmed: BTreeSet<JobId>,
+    known: BTreeSet<JobId>,
+}
+
+/// The job that its user has submitted, which for a part is the whole.
+fn submitted(home: &Seen, job: JobId) -> Option<&Job> {
+    let job = home.jobs.get(&job)?;
+    if let Role::Part(whole) = job.role { home.jobs.get(&whole) } else { Some(job) }
+}
+
+fn has_begun(job: &Job, clock: Time) -> bool {
+    job.request.begin.is_none_or(|begin| begin <= clock)
+}
+
+impl Deferral {
+    fn see_permits(&mut self, home: &Seen, fact: &Fact) -> Finding {
+        let permits = entries(fact).filter_map(|entry| entry.contract.permit.as_ref());
+        for permit in permits.filter(|permit| permit.signer() == home.id) {
+            let Some(job) = submitted(home, permit.job).filter(|_| self.permits.insert(permit.id())) else {
+                continue;
+            };
+            if job.request.binding() == Binding::Slurm {
+                self.confirmed.extend(job.is_held.then_some(job.id));
+                continue;
+            }
+            // A hold that is stored with the permit may have come just after it.
+            let was_held =
+                if self.known.contains(&job.id) { self.held.contains(&job.id) } else { job.request.hold };
+            require(!(was_held && job.is_held), || {
+                format!("job {} gets a permit while it is held", job.id.short())
+            })?;
+            require(has_begun(job, permit.issued), || {
+                format!("job {} gets a permit before its begin time", job.id.short())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, job: &Job) {
+        self.known.insert(job.id);
+        if job.is_held {
+            self.held.insert(job.id);
+            self.confirmed.extend((job.state == JobState::Waiting).then_some(job.id));
+        } else {
+            self.held.remove(&job.id);
+            self.confirmed.remove(&job.id);
+        }
+    }
+}
+
+impl Checker for Deferral {
+    fn see(&mut self, sites: &[Seen], now: Time, site: usize, fact: &Fact) -> Finding {
+        let home = &sites[site];
+        match fact {
+            Fact::Wrote(records) => {
+                self.see_permits(home, fact)?;
+                for record in *records {
+                    if let Record::Job(job) = record {
+                        self.note(job);
+                    }
+                }
+            }
+            Fact::Told(Answer::Held(job)) => self.confirmed.extend(self.held.get(job)),
+            Fact::Began(proposal, _) => {
+                let is_script = |job: &&Job| job.request.binding() == Binding::Slurm;
+                if let Some(job) = submitted(home, proposal.job).filter(is_script) {
+                    require(!self.confirmed.contains(&job.id) && has_begun(job, now + home.skew), || {
+                        format!("job {} starts while it is held, or before its begin time", job.id.short())
+                    })?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
