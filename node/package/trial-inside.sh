@@ -6,7 +6,7 @@ export PAGER=cat TERM=dumb
 await() { for _ in {1..100}; do "$@" && return; sleep 1; done; return 1; }
 says() { "${@:2}" | grep "$1"; }
 as_ada() { runuser -l ada -c "$*"; }
-trap '((BASH_SUBSHELL)) || journalctl --no-pager -u intertie' ERR
+trap '((BASH_SUBSHELL)) || journalctl --no-pager -u intertie -u intertie-deputy' ERR
 cd /trial
 useradd --create-home ada
 
@@ -21,6 +21,13 @@ INVITATION="$(as_ada "$other invite")" bash -eux install.sh
 as_ada intertie-testnet demo
 says '^/work$' as_ada intertie run -- pwd
 says 'valid' as_ada "$other run --at north --output out -- sh -c 'echo valid >out' && cat out"
+
+# A script runs as its user and in its folder, and a portable one's results arrive there.
+as_ada "mkdir project; echo data >project/in; printf '#!/bin/sh\n{ id -un; cat in; } >\$1\n' >project/job.sh"
+as_ada 'cd project; intertie job wait $(intertie submit job.sh bound) $(intertie submit --portable job.sh portable)'
+[[ $(cat /home/ada/project/{bound,portable} | xargs) == "ada data nobody data" ]]
+[[ $(stat -c %U /home/ada/project/* | uniq) == ada ]]
+if intertie submit --wrap true; then exit 1; fi
 if as_ada intertie invite || as_ada cat /var/lib/intertie/keys/working.key; then exit 1; fi
 test -s /usr/share/man/man1/intertie-agreement-accept.1.gz
 says reservation bash -c '. /usr/share/bash-completion/completions/intertie; COMP_WORDS=(intertie res) COMP_CWORD=1
@@ -38,7 +45,9 @@ if [[ -e /etc/systemd/system/intertie.service.d/50-delegate.conf ]]; then
     says 'reason.*memory' as_ada intertie job show "$greedy"
 fi
 
-# A restart and an upgrade leave a guest and an admin's job running.
+# A restart and an upgrade leave a guest, an admin's job and a home-bound one running.
+bound="$(as_ada intertie submit --wrap "'echo up; sleep 120; echo down'")"
+await says up as_ada intertie job logs "$bound"
 guest="$(as_ada "$other submit --at north -- sh -c 'echo up; sleep 90; echo down'")"
 own="$(intertie submit --at north -- sh -c 'echo up >/tmp/kept; echo up; sleep 90; cat /tmp/kept')"
 await says up as_ada "$other job logs $guest"
@@ -50,12 +59,12 @@ for change in "systemctl restart intertie" "dpkg --install $(echo intertie_*.deb
 done
 says running as_ada "$other job show $guest"
 as_ada "$other job wait $guest"
-intertie job wait "$own"
+intertie job wait "$own" "$bound"
 intertie restart
 systemctl reload intertie
 systemd-analyze security --no-pager intertie | tail -n 1
 
 dpkg --purge intertie
 test -s /var/lib/intertie/keys/root.key
-if systemctl is-active intertie; then exit 1; fi
+if systemctl is-active intertie intertie-deputy; then exit 1; fi
 echo "the package works"

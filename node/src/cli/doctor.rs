@@ -115,6 +115,7 @@ pub(super) fn run(folder: Folder, screen: Screen) -> Result<ExitCode> {
         ("reachability", with_config(network::reachability)),
         ("clock", machine::clock(&patient)),
         ("sandbox", with_config(machine::sandbox)),
+        ("users", vec![machine::users(&patient)]),
         ("batch system", with_config(machine::batch_system)),
         ("store", files::store(&patient)),
     ];

@@ -90,7 +90,9 @@ pub(super) fn submit(
     let mut said = Vec::new();
     complaints.rewind()?;
     complaints.take(1 << 20).read_to_end(&mut said)?;
-    let words = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
+    let said = String::from_utf8_lossy(&said);
+    let lines = said.lines().map(|line| line.trim_start_matches("sbatch: error:").trim());
+    let words = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; ");
     ensure!(child.wait()?.success(), "{}", &words[..words.floor_char_boundary(512)]);
     Ok(())
 }

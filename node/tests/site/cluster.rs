@@ -41,13 +41,13 @@ impl Cluster {
         Self::slurm_behind(vec![], nodes)
     }
 
-    /// Two nodes, with accounting. `prefix` is put before each of its commands.
-    pub(crate) fn accounted(mut prefix: Vec<String>) -> Option<Self> {
+    /// Two nodes, with `accounts` such as `ada:physics`. `prefix` is put before each of its commands.
+    pub(crate) fn accounted(mut prefix: Vec<String>, accounts: &str) -> Option<Self> {
         if !["slurmdbd", "mariadbd"].into_iter().all(is_installed) {
             crate::skipped(format_args!("it needs Slurm's accounting (Debian: slurmdbd and mariadb-server)"));
             return None;
         }
-        prefix.extend(["env".into(), "ACCOUNTING=yes".into()]);
+        prefix.extend(["env".into(), format!("ACCOUNTING={accounts}")]);
         Self::slurm_behind(prefix, 2)
     }
 

@@ -2,9 +2,11 @@
 # Runs a batch system on loopback with all its state in DIR, until standard input closes.
 #   clusters.sh slurm DIR PORT NODES    nodes of 4 CPUs; the last has two pretend GPUs, and its own partition
 #   clusters.sh condor DIR PORT         one slot of 4 CPUs; not as root
-# With ACCOUNTING set, Slurm also gets slurmdbd and MariaDB, on the ports PORT+6 and PORT+7.
+# With ACCOUNTING set to pairs such as "ada:physics", Slurm also gets those users and accounts,
+# with slurmdbd and MariaDB on the ports PORT+6 and PORT+7.
 # A line on standard input restarts Slurm's controller ("restart"), or stops or starts it.
 set -euo pipefail
+ulimit -c 0
 PATH=$PATH:/usr/sbin
 kind=$1 dir=$2 port=$3
 daemons=() controller=
@@ -53,6 +55,11 @@ END
     start slurmdbd -D
     daemons+=($!)
     await sacctmgr -i add cluster "c$port"
+    # The controller of Slurm 22.05 can crash if it is told of an account just after its start.
+    for pair in $ACCOUNTING; do
+        sacctmgr -i add account "${pair#*:}" >&2
+        sacctmgr -i add user "${pair%:*}" account="${pair#*:}" >&2
+    done 2>>"$dir/daemons.log"
 }
 
 slurm() {

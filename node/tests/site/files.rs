@@ -19,10 +19,12 @@ fn inputs_keep_their_modes_and_outputs_come_back() {
     let job = north.submit("--cpus 2 --input data --input shout --output out -- ./shout");
     north.say(&format!("job wait {job}")).ok();
     assert_eq!(north.say(&format!("job logs {job}")).ok(), "640\n");
-    fs::create_dir_all(home.join("results")).and(fs::create_dir(home.join("scratch"))).unwrap();
-    std::os::unix::fs::symlink("../scratch", home.join("results/out")).unwrap();
     north.say(&format!("job fetch {job} --to results")).ok();
-    assert_eq!(fs::read_to_string(home.join("scratch/loud")).unwrap(), "SOME WORDS");
+    assert_eq!(fs::read_to_string(home.join("results/out/loud")).unwrap(), "SOME WORDS");
+    // Nothing is written through a link, even one of the user's own.
+    north.shell("mkdir linked scratch; ln -s ../scratch linked/out");
+    north.say(&format!("job fetch {job} --to linked")).ok();
+    assert_eq!(north.shell("ls scratch; cat linked/intertie-*/out/loud"), "SOME WORDS");
     north.say("submit --input site/keys -- true").refused(&["holds the site's keys"]);
     north.say("submit --input absent -- true").refused(&["cannot read the input absent"]);
 }
@@ -65,15 +67,14 @@ fn a_guest_reaches_neither_the_site_nor_another_job() {
          ln -s {dir}/keys/working.key key; ln -s {dir}/keys keys; ln -s /etc/passwd passwd
          {program} --dir {dir} status > /dev/null && echo api; true"
     );
-    let run = |site: &Site| {
-        site.say(&format!("run --cpus 2 --output key --output keys/working.key --output passwd -- {script}"))
-    };
 
-    // A home job has no sandbox, which shows that the script would find them.
-    assert_eq!(run(&south).stdout, "keys\nstore\nsocket\nsecret\napi\n");
-    let guest = run(&north);
+    // A home-bound job has no sandbox, which shows that the script would find them.
+    assert_eq!(south.say(&format!("run --home -- {script}")).stdout, "keys\nstore\nsocket\nsecret\napi\n");
+    let guest = north
+        .say(&format!("run --cpus 2 --output key --output keys/working.key --output passwd -- {script}"));
     assert_eq!(guest.stdout, "");
     assert!(guest.stderr.contains("symbolic link"), "{guest:?}");
+    assert_eq!(north.shell("find intertie-* -type f; readlink intertie-*/passwd"), "/etc/passwd\n");
     for name in ["key", "keys", "passwd"] {
         assert!(north.home().join(name).symlink_metadata().is_err(), "{name} came back");
     }

@@ -34,21 +34,36 @@ fn a_script_runs_at_a_partner_in_its_own_folder_and_its_files_arrive() {
     let prepare = "printf 'b\\na\\n' > data.txt; echo one > notes.txt; touch -d @1600000000.123456789 data.txt; ln -s data.txt link; ln -s gone dangling\n\
                    mkdir .git big; touch .env .wanted .git/config big/file a.tmp; printf 'big/\\r\\n*.tmp\\r\\n!.wanted\\r\\n' > .intertieignore";
     let inode = north.in_project(&format!("{prepare}; stat -c %i data.txt; {SUBMIT}")).ok();
-    let printed = format!("south {folder}\ncomplaint\n.wanted dangling data.txt deep job.sh link notes.txt out.txt\ndata.txt\ngone\n1600000000.123456789\n");
+    let printed = format!(
+        "south {folder}\ncomplaint\n.wanted dangling data.txt deep job.sh link notes.txt out.txt\ndata.txt\ngone\n1600000000.123456789\n"
+    );
     assert_eq!(north.in_project("cat slurm-*.out").ok(), printed);
     let look = "cat out.txt notes.txt deep/er/x; readlink new-link new-dangling; stat -c %.2Y out.txt; stat -c %i data.txt";
-    assert_eq!(north.in_project(look).ok(), format!("a\nb\none\nmore\nx\nout.txt\nnowhere\n1700000000.25\n{inode}"));
+    assert_eq!(
+        north.in_project(look).ok(),
+        format!("a\nb\none\nmore\nx\nout.txt\nnowhere\n1700000000.25\n{inode}")
+    );
     // The number in the file's name is an id, and a fetch after the delivery changes nothing.
-    let again = north.in_project("intertie job fetch $(ls slurm-*.out | tr -dc 0-9) >&2; cat notes.txt; ls -d intertie-* || true");
+    let again = north.in_project(
+        "intertie job fetch $(ls slurm-*.out | tr -dc 0-9) >&2; cat notes.txt; ls -d intertie-* || true",
+    );
     assert_eq!(again.ok(), "one\nmore\n");
 }
 
 #[test]
 fn patterns_select_the_results_and_the_rest_is_listed() {
     let Some((north, _south)) = pair() else { return };
-    script(&north, "--output '*.csv' --output 'plots/**/*.png'", "mkdir -p plots/a; touch a.csv b.csv scratch.dat plots/a/x.png");
+    script(
+        &north,
+        "--output '*.csv' --output 'plots/**/*.png'",
+        "mkdir -p plots/a; touch a.csv b.csv scratch.dat plots/a/x.png",
+    );
     let said = north.in_project("job=$(intertie submit job.sh); intertie job wait $job >&2; find . -type f ! -name 'slurm-*' | sort | xargs; intertie job show $job").ok();
-    assert!(said.starts_with("./a.csv ./b.csv ./job.sh ./plots/a/x.png\n") && said.contains("left behind: \"scratch.dat\""), "{said}");
+    assert!(
+        said.starts_with("./a.csv ./b.csv ./job.sh ./plots/a/x.png\n")
+            && said.contains("left behind: \"scratch.dat\""),
+        "{said}"
+    );
 }
 
 #[test]
@@ -67,7 +82,10 @@ fn an_edit_after_the_submission_is_kept() {
 fn tasks_that_write_the_same_file_all_keep_theirs() {
     let Some((north, _south)) = pair() else { return };
     script(&north, "--portable --array=1-3", "echo $SLURM_ARRAY_TASK_ID > results.csv");
-    assert_eq!(north.in_project(&format!("{SUBMIT}; cat results.csv intertie-*/results.csv | sort | xargs")).ok(), "1 2 3\n");
+    assert_eq!(
+        north.in_project(&format!("{SUBMIT}; cat results.csv intertie-*/results.csv | sort | xargs")).ok(),
+        "1 2 3\n"
+    );
     assert_eq!(north.say("jobs").ok().matches("set aside in intertie-").count(), 2);
     assert_eq!(north.in_project("ls slurm-*_[123].out | wc -l").ok(), "3\n");
 }
@@ -84,7 +102,10 @@ fn what_a_host_returns_changes_nothing_of_the_users() {
     let before = north.in_project(state).ok();
     assert_eq!(north.in_project(&format!("{SUBMIT}; {state}")).ok(), before);
     let aside = north.in_project("cd intertie-*; find . ! -type d | sort | xargs").ok();
-    assert_eq!(aside, "./.bashrc ./.ssh/authorized_keys ./absolute ./door/precious ./escape ./job.sh ./unsent.txt\n");
+    assert_eq!(
+        aside,
+        "./.bashrc ./.ssh/authorized_keys ./absolute ./door/precious ./escape ./job.sh ./unsent.txt\n"
+    );
 }
 
 #[test]
@@ -104,8 +125,16 @@ fn a_fetch_onto_a_full_disk_leaves_the_old_file() {
 fn a_folder_that_should_not_travel_is_refused_by_name() {
     let site = Site::serving("north --cpus 1");
     script(&site, "--portable", "true");
-    site.in_project("mkdir data; truncate -s 2G data/huge; intertie submit job.sh").refused(&["limit is 1G", "data (2.00 GiB", ".intertieignore"]);
-    site.in_project("rm -r data; cd; intertie submit project/job.sh").refused(&["your home folder", "largest entries are", "project"]);
+    site.in_project("mkdir data; truncate -s 2G data/huge; intertie submit job.sh").refused(&[
+        "limit is 1G",
+        "data (2.00 GiB",
+        ".intertieignore",
+    ]);
+    site.in_project("rm -r data; cd; intertie submit project/job.sh").refused(&[
+        "your home folder",
+        "largest entries are",
+        "project",
+    ]);
     site.in_project("cd /tmp; intertie submit ~/project/job.sh").refused(&["system folder /tmp"]);
     site.in_project("echo '[z-a]' > .intertieignore; intertie submit job.sh").refused(&[".intertieignore:1"]);
     assert_eq!(site.list("jobs").len(), 0);
@@ -123,10 +152,15 @@ fn submit_names_what_a_partner_will_lack() {
     submit("conda activate lab", "").refused(&["conda activate"]);
     let outside = site.home().join("data/ref").display().to_string();
     let warned = submit(&format!("cat {outside}\n. ./.env\necho $SAMPLE"), "").stderr;
-    for words in [&format!("job.sh:4: {outside} lies outside"), "job.sh:5: .env is not sent", "add --env SAMPLE"] {
+    for words in
+        [&format!("job.sh:4: {outside} lies outside"), "job.sh:5: .env is not sent", "add --env SAMPLE"]
+    {
         assert!(warned.contains(words), "no {words:?} in {warned}");
     }
-    assert_eq!(submit("# module load gcc\n/usr/bin/sort job.sh > /tmp/x 2>/dev/null; echo $HOME", "").stderr, "");
+    assert_eq!(
+        submit("# module load gcc\n/usr/bin/sort job.sh > /tmp/x 2>/dev/null; echo $HOME", "").stderr,
+        ""
+    );
     for flags in ["--unchecked", "--home"] {
         assert_eq!(submit("module load gcc", flags).stderr, "");
     }

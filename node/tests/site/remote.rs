@@ -230,7 +230,8 @@ fn a_site_on_another_machine_does_not_choose_a_place_outside_the_folder() {
         format!("#!/bin/sh\n#SBATCH {streams}\necho hello; echo oh >&2\n"),
     )
     .unwrap();
-    remote.say(&site, &token, "run job.sh").ok();
+    remote.say(&site, &token, "run job.sh").refused(&["cannot act as you", "--portable"]);
+    remote.say(&site, &token, "run --input job.sh job.sh").ok();
     assert_eq!(site.shell("cat far/log; rm -r far"), "hello\n");
     remote.say(&site, &token, &format!("job fetch {} --to near", text(&site.list("jobs")[0]["id"]))).ok();
     assert_eq!(site.shell("test ! -e far && cat near/log near/log.2"), "hello\noh\n");

@@ -20,10 +20,9 @@ fn an_array_runs_as_guests_with_slurms_variables_and_output_names() {
     let body = "echo $SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT $SLURM_NTASKS $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE $SLURM_JOB_NAME $1\n\
                 srun -l sh -c 'echo $SLURM_PROCID' | sort; srun -n1 sh -c 'exit 3' || echo $? >&2";
     write(&north, "-n 2 -c 2 --mem 1G -J sim\n--array=1-7:3 -o logs/%x-%2a.out", body);
-    let ids = north.command("submit job").args(["--", "first"]).output().unwrap().stdout;
+    let ids = north.command("submit --input job job").args(["--", "first"]).output().unwrap().stdout;
     for id in String::from_utf8(ids).unwrap().lines() {
         assert_eq!(north.json(&format!("job wait {id}"))["site"], "south");
-        north.say(&format!("job fetch {id}")).ok();
     }
     assert_eq!(fs::read_dir(north.home().join("logs")).unwrap().count(), 3);
     assert_eq!(
@@ -31,7 +30,7 @@ fn an_array_runs_as_guests_with_slurms_variables_and_output_names() {
         "4/3 2 2 1024 sim first\n0: 0\n1: 1\n3\n"
     );
     write(&north, "-C nvme", "true");
-    north.say("submit job").refused(&["needs the attribute nvme"]);
+    north.say("submit --input job job").refused(&["needs the attribute nvme"]);
 }
 
 #[test]
@@ -47,10 +46,12 @@ fn steps_take_turns_and_each_part_has_its_own_tasks() {
         (said.status, said.stderr.as_str()),
         (1, "srun: error: the step needs 3 CPUs, and the job has 2\n")
     );
-    let steps = "srun echo $SLURM_NTASKS '\r' | tr -d '\r'; for n in 1 2; do srun -n1 -o last echo $n; srun -n1 -o s%s true; done; cat last; ls s*\n\
+    let steps = "srun echo $SLURM_NTASKS '\r' | tr -d '\r'; for n in 1 2; do srun -n1 -o last echo $n; srun -n1 -o s%s true; done; cat last; ls s[0-9]\n\
                  srun -K1 sh -c 'test $SLURM_PROCID = 0 || sleep 600; exit 1' || echo ended";
     write(&site, "-n 2 --overcommit", steps);
-    assert_eq!(site.say("run job").ok(), "2 \n2 \n2\ns2\ns4\nended\n");
+    for way in ["--home", "--input job"] {
+        assert_eq!(site.say(&format!("run {way} job")).ok(), "2 \n2 \n2\ns2\ns4\nended\n");
+    }
     site.reconfigure("# nodes = 1", "nodes = 3");
     write(
         &site,

@@ -55,7 +55,7 @@ fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
     assert!(record.starts_with("visitors g") && record.contains(" 3 intertie-"), "{record}");
     beta.sh("scontrol update NodeName=n3 State=RESUME");
     assert_eq!(
-        south.say("run --at south --gpus 1 -- echo $SLURM_JOB_PARTITION $CUDA_VISIBLE_DEVICES").ok(),
+        south.say("run --home --gpus 1 -- echo $SLURM_JOB_PARTITION $CUDA_VISIBLE_DEVICES").ok(),
         "gpu 0\n"
     );
     // The VO's partition lacks that node, which Slurm tells in its own words.
@@ -127,7 +127,7 @@ fn a_kill_right_after_sbatch_and_a_controller_that_is_down_lose_and_repeat_nothi
     site.start();
     let wait = format!("until test -e {0}.go; do sleep 0.1; done", trace.display());
     let mut submit = site
-        .command(&format!("submit --key once -- echo ran | tee -a {}; {wait}", trace.display()))
+        .command(&format!("submit --home --key once -- echo ran | tee -a {}; {wait}", trace.display()))
         .spawn()
         .unwrap();
     until(|| !shim.exists() && site.say("status").status != 0);
@@ -160,7 +160,7 @@ fn a_kill_right_after_sbatch_and_a_controller_that_is_down_lose_and_repeat_nothi
     until(|| fs::read_dir(&spool).unwrap().count() == 1);
 
     // A spool that is not mounted must not make a job that runs look unstarted.
-    let job = site.submit(&format!("-- echo again | tee -a {}; sleep 600", trace.display()));
+    let job = site.submit(&format!("--home -- echo again | tee -a {}; sleep 600", trace.display()));
     site.await_output(&job);
     site.end(Signal::KILL);
     fs::rename(&spool, spool.with_extension("away")).unwrap();
@@ -218,7 +218,7 @@ fn scripts_of_several_nodes_run_as_guests_with_the_real_srun() {
     ];
     for (script, printed) in scripts {
         fs::write(north.home().join("job"), format!("#!/bin/sh\n{script}")).unwrap();
-        assert_eq!(north.say("run job").ok().replace("games", "U").replace("news", "U"), printed);
+        assert_eq!(north.say("run --input job job").ok().replace("games", "U").replace("news", "U"), printed);
     }
     south.reconfigure("accounts = ", "# accounts = ");
     until(|| north.list("explain --nodes 2")[1]["rule"] == "pool.accounts");

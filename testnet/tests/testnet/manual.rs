@@ -84,9 +84,30 @@ fn the_readmes_commands_make_a_federation() {
         command => format!("{command}\n"),
     };
     let script: String = without_cargo(commands("README.md")).concat().lines().map(line).collect();
-    let Some(said) = follow(&format!("{other}{script}intertie jobs")) else { return };
+    let (session, printed) = readmes_session();
+    let Some(said) = follow(&format!("{other}{script}intertie jobs\n{session}")) else { return };
     assert!(
         said.contains("#sign-in=") && said.lines().any(|job| job.contains("done") && job.contains("south")),
         "{said}"
     );
+    assert!(said.ends_with(&format!("\nbegun\n{printed}")), "{said}");
+}
+
+/// The README's user begins by showing a script. This gives commands that write it and go on as that user does, and
+/// what they must print.
+fn readmes_session() -> (String, String) {
+    let readme = std::fs::read_to_string(source().join("README.md")).unwrap();
+    let session =
+        readme.split("```").find_map(|block| block.strip_prefix("console\n$ cat job.sh\n")).unwrap();
+    let mut steps = session.split("$ ");
+    let mut commands = format!(
+        "mkdir project; cd project; printf 'pear\\napple\\n' > data.txt; cat > job.sh <<'END'\n{}END\necho begun\n",
+        steps.next().unwrap()
+    );
+    let mut printed = String::new();
+    for (command, output) in steps.map(|step| step.split_once('\n').unwrap()) {
+        commands += &format!("{command}\n");
+        printed += output;
+    }
+    (commands, printed)
 }

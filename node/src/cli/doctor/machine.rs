@@ -1,4 +1,4 @@
-//! The clock, the sandbox and the batch system.
+//! The clock, the sandbox, the means to act as users, and the batch system.
 
 use intertie_protocol::Offer;
 
@@ -123,4 +123,18 @@ pub(super) fn batch_system(patient: &Patient, Loaded { batch, config, .. }: &Loa
         Finding::warning(finding, format!("look at them with `{tool}`, or mend the pool's `hosts`"))
     });
     Finding::all_or(outage.into_iter().chain(unusable), "it answers, and has every node that site.toml names")
+}
+
+pub(super) fn users(patient: &Patient) -> Finding {
+    let is_able = match &patient.status {
+        Some(status) => status.home_bound_problem.is_none(),
+        None => crate::deputy::check_service(patient.folder.path()).is_ok(),
+    };
+    if is_able {
+        return Finding::ok("the site can run scripts as their users, and deliver their results");
+    }
+    Finding::warning(
+        "the daemon is not root and no deputy runs, so other users cannot run home-bound jobs, and must fetch their results",
+        "if the site has other users, run `intertie deputy` as root; the Debian package has `intertie-deputy.service` for it",
+    )
 }

@@ -12,6 +12,7 @@ use crate::api::job_types::{Bound, JobView, MOST_IN_BATCH, NewJob, Submitted};
 use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
 use crate::cli::screen::{Screen, short, tell};
+use crate::jobfile::Way;
 
 /// A Slurm that takes longer to answer is left to the daemon.
 const SLURM_ANSWERS_WITHIN: Duration = Duration::from_secs(20);
@@ -95,7 +96,13 @@ impl Jobs {
             ));
         }
         let all = All { first, ids };
-        screen.show(&all, |all| all.ids.iter().map(|id| short(id)).collect::<Vec<_>>().join("\n"))?;
+        let has = |option| self.file.script().is_some_and(|script| script.has(option));
+        if has("verbose") {
+            let kind = if plan.way == Way::Portable { "portable" } else { "home-bound" };
+            tell(&format!("the job is {kind}, and its submit folder is {}", plan.folder.display()));
+        }
+        let shown = all.ids.iter().filter(|_| !has("quiet")).map(|id| short(id));
+        screen.show(&all, |_| shown.collect::<Vec<_>>().join("\n"))?;
         let mut status = 0;
         for id in all.ids.iter().filter(|_| self.file.script().is_some_and(|script| script.wait)) {
             let job = await_end(client, patiently(true, || client.get(&["jobs", id], &[]))?)?;

@@ -40,6 +40,7 @@ fn listing(job: &Finished) -> Vec<String> {
     let describe = |mut entry: tar::Entry<'_, &[u8]>| -> std::io::Result<_> {
         let mut content = String::new();
         entry.read_to_string(&mut content)?;
+        content.extend(entry.link_name()?.map(|target| format!("-> {}", target.display())));
         Ok(format!("{} {:o} {content}", entry.path()?.display(), entry.header().mode()?).trim().to_owned())
     };
     let mut archive = Archive::new(&job.outputs[..]);
@@ -78,7 +79,7 @@ async fn a_bad_archive_fails_the_job_before_its_command() {
         for (archive, words) in [
             (file("../../../../escaped"), "leads out"),
             (file(escaped.to_str().unwrap()), "leads out"),
-            (entry(EntryType::Symlink, "link", 0o777, b""), "neither"),
+            ([entry(EntryType::Symlink, "link", 0o777, b""), file("link/x")].concat(), "behind a link"),
             (entry(EntryType::Link, "link", 0o777, b""), "neither"),
             (entry(EntryType::Fifo, "fifo", 0o777, b""), "neither"),
             (file("cut")[..1000].to_vec(), "ends within"),
@@ -102,7 +103,7 @@ async fn named_outputs_come_back_once_each_even_from_a_failed_job() {
         format!("mkdir -p d/e; echo 1 > d/e/f; echo 2 > a; chmod 4711 a; ln a b; echo 3 > {long}; exit 1");
     for sandbox in site.modes().await {
         let job = site.run(with_outputs(&["./a", "a", "d/", "d/e/f", &long], shell(&script, sandbox))).await;
-        assert_eq!(job.ended(Ending::Exited(1)).outcome.note, "");
+        assert_eq!(job.ended(Ending::Exited(1)).outcome.note, "left behind: \"b\"");
         assert_eq!(listing(&job), ["a 711 2", "d 755", "d/e 755", "d/e/f 644 1", &format!("{long} 644 3")]);
         let everything = site.run(with_outputs(&["."], shell("echo 1 > a", sandbox))).await;
         assert_eq!(listing(&everything), ["a 644 1"]);
@@ -115,12 +116,14 @@ async fn outputs_that_are_not_the_jobs_own_files_are_left_out_and_named() {
     fs::write(site.path().join("secret"), "secret").unwrap();
     let script =
         "echo 1 > good; mkdir d; ln -s /etc/passwd link; ln -s /etc via; ln -s /etc d/inner; mkfifo fifo";
-    let bad = ["link", "via/passwd", "fifo", "absent", "d/absent", "/etc/passwd", "../../claim"];
+    let bad = ["via/passwd", "fifo", "absent", "d/absent", "/etc/passwd", "../../claim"];
     for sandbox in site.modes().await {
-        let job = site.run(with_outputs(&[&bad[..], &["good", "d"]].concat(), shell(script, sandbox))).await;
+        let job = site
+            .run(with_outputs(&[&bad[..], &["good", "d", "link"]].concat(), shell(script, sandbox)))
+            .await;
         job.succeeded();
-        assert_eq!(listing(&job), ["d 755", "good 644 1"]);
-        for name in bad.iter().chain(&["d/inner"]) {
+        assert_eq!(listing(&job), ["d 755", "d/inner 777 -> /etc", "good 644 1", "link 777 -> /etc/passwd"]);
+        for name in bad {
             job.notes(&format!("{name:?}"));
         }
     }
@@ -177,6 +180,6 @@ async fn files_may_be_larger_than_the_jobs_memory() {
         (order.amount.memory, order.output_limit) = (16 << 20, 32 << 20);
         let job = with_inputs(&site, &archive, order).await;
         job.succeeded();
-        assert!(job.outputs.get(512..archive.len()) == Some(&archive[512..]));
+        assert!(listing(&job) == [format!("large 644 {}", "\u{7}".repeat(24 << 20))]);
     }
 }
