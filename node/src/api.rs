@@ -3,6 +3,7 @@
 mod access;
 pub(crate) mod agreement_types;
 mod agreements;
+mod arrays;
 mod audit;
 mod availability;
 mod calendar;

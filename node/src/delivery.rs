@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use self::folder::{Folder, Target};
 use crate::mandate::Before;
-use crate::selection::Selection;
+use crate::selection::{FROM_HOME, Selection};
 use crate::site::{Delivery, Origin};
 use crate::tarball::{self, Item, Kind, abridged, beneath};
 
@@ -106,6 +106,10 @@ impl Courier<'_> {
         let Some(path) = beneath(&item.path) else {
             return self.folder.set_aside(&item, content, "it leads out of the folder");
         };
+        if let Ok(within) = path.strip_prefix(FROM_HOME) {
+            let item = Item { path: Path::new("home").join(within), ..item };
+            return self.folder.set_aside(&item, content, "the job wrote it outside the submit folder");
+        }
         let item = Item { path, ..item };
         let is_script = self.plan.before.script.as_ref().is_some_and(|script| item.path == Path::new(script));
         let is_named =
@@ -129,10 +133,10 @@ impl Courier<'_> {
             Some(Target::named(delivery, item.path.strip_prefix(named).ok()?))
         };
         let targets: Vec<_> = self.plan.deliveries.iter().filter_map(target).collect();
-        let is_asked_by_name = item.path.ancestors().any(|one| {
-            !one.as_os_str().is_empty() && self.outputs.names().contains(one)
-                || self.outputs.matching(one).next().is_some()
-        });
+        let is_asked_by_name = item
+            .path
+            .ancestors()
+            .any(|one| !one.as_os_str().is_empty() && self.outputs.names().contains(one));
         match &targets[..] {
             [] => self.folder.write(&Target::own(&item.path, is_asked_by_name), item, content),
             [only] => self.folder.write(only, item, content),

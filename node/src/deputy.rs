@@ -7,10 +7,12 @@
 
 pub(crate) mod errand;
 mod identity;
+pub(crate) mod last_words;
 pub(crate) mod proofs;
 mod script;
 pub(crate) mod service;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IoSlice, Write};
 use std::mem::MaybeUninit;
@@ -19,11 +21,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub(crate) use self::errand::Errand;
 use crate::folder::Folder;
@@ -32,6 +37,10 @@ use crate::folder::Folder;
 pub(crate) const ERRAND: &str = "intertie-errand";
 /// That an errand takes along: a mandate, a job's pipes and its cgroups.
 const MOST_FILES: usize = 16;
+/// An errand's user can stop it, and so can a file system that hangs. Only one that moves files may take longer.
+const ANSWERS_WITHIN: Duration = Duration::from_secs(40);
+/// So many errands of one kind run at once for one user.
+const MOST_AT_ONCE: usize = 4;
 
 /// The means to act as one user, for one job.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +55,22 @@ pub(crate) struct Proxy {
 #[derive(Debug, thiserror::Error)]
 #[error("the site's deputy is not running ({0}); its admin can start it with `intertie deputy`, as root")]
 pub(crate) struct Absent(io::Error);
+
+/// Counts errands for each user apart, so that one user's slow ones keep no other user waiting.
+pub(crate) struct Turns(Mutex<BTreeMap<u32, Arc<Semaphore>>>);
+
+impl Turns {
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
+    }
+
+    pub(crate) async fn take(&self, uid: u32) -> Result<OwnedSemaphorePermit> {
+        let fresh = || Arc::new(Semaphore::new(MOST_AT_ONCE));
+        let own =
+            self.0.lock().expect("nothing panics with the lock").entry(uid).or_insert_with(fresh).clone();
+        Ok(own.acquire_owned().await?)
+    }
+}
 
 /// Whether this process can become the user by itself.
 pub(crate) fn is_direct(uid: u32) -> bool {
@@ -94,7 +119,7 @@ impl Proxy {
     /// Runs the errand, and blocks until it is done.
     pub(crate) fn call<T: DeserializeOwned>(&self, errand: &Errand, files: &[BorrowedFd]) -> Result<T> {
         let (answer, child) = self.begin(errand, files)?;
-        child.map(|mut child| child.wait()).transpose()?;
+        child.map(|mut child| child.kill().and_then(|()| child.wait())).transpose()?;
         answer
     }
 
@@ -115,6 +140,9 @@ impl Proxy {
         };
         let files: Vec<_> = mandate.iter().map(AsFd::as_fd).chain(files.iter().copied()).collect();
         let exchange = || {
+            let moves_files = matches!(errand, Errand::Deliver { .. } | Errand::Clear(_));
+            link.set_read_timeout((!moves_files).then_some(ANSWERS_WITHIN))?;
+            link.set_write_timeout(Some(ANSWERS_WITHIN))?;
             // The user comes first and by itself, so that the rest is read only with that user's rights.
             let header = [&self.uid.to_le_bytes()[..], &[mandate.is_some().into()]].concat();
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
@@ -127,7 +155,9 @@ impl Proxy {
             // An errand that is refused may have hung up by now, and has said why.
             (&link).write_all(&[serde_json::to_vec(errand)?, b"\n".into()].concat()).ok();
             let mut line = String::new();
-            BufReader::new(io::Read::take(&link, 64 << 20)).read_line(&mut line)?;
+            BufReader::new(io::Read::take(&link, 64 << 20))
+                .read_line(&mut line)
+                .context("the errand gave no answer")?;
             let answer: Result<T, String> =
                 serde_json::from_str(&line).context("the errand ended without an answer")?;
             answer.map_err(|words| anyhow!(words))

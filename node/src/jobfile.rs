@@ -236,6 +236,19 @@ fn after(preamble: &str, values: Vec<String>, command: Vec<String>) -> Vec<Strin
         .collect()
 }
 
+/// The user's own words of a command, without what [`after`] has put before them.
+pub(crate) fn as_typed(mut command: &[String]) -> &[String] {
+    while let [shell, _, script, name, rest @ ..] = command
+        && [shell, name] == ["/bin/sh", "intertie"]
+        && let Some((_, count)) =
+            script.strip_suffix("; exec \"$@\"").and_then(|start| start.rsplit_once("shift "))
+        && let Some(typed) = count.parse().ok().and_then(|count: usize| rest.get(count..))
+    {
+        command = typed;
+    }
+    command
+}
+
 /// A portable job's command, with what must happen at its host first. A shell's own message for a missing interpreter
 /// would name the script instead. Streams that share a file are merged, so that their lines stay in order.
 pub(crate) fn launched(

@@ -10,6 +10,8 @@ use crate::tarball::beneath;
 
 /// The output that selects the whole working folder.
 pub(crate) const EVERYTHING: &str = ".";
+/// In an archive of results, the folder for what the job has written in its home folder.
+pub(crate) const FROM_HOME: &str = ".intertie-home";
 /// Further patterns are taken as plain names, since each is tried on every file.
 pub(crate) const MOST_PATTERNS: usize = 256;
 

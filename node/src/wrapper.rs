@@ -41,7 +41,7 @@ use intertie_protocol::{Amount, Extra, Ranks, Span, SubmitFolder, Time, Warning}
 use serde::{Deserialize, Serialize};
 
 use self::cgroup::Hierarchy;
-pub(crate) use self::home::keep_for_user;
+pub(crate) use self::home::{end_as_user, keep_for_user};
 pub(crate) use self::process::{detach, hang_up};
 use crate::daemon::now;
 

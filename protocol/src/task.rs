@@ -45,7 +45,7 @@ pub enum Extra {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SubmitFolder {
     pub path: String,
-    /// The user's home folder, if it lies above `path`. It becomes the job's `HOME`.
+    /// The user's home folder, unless it lies within `path`. It becomes the job's `HOME`.
     pub home: Option<String>,
     /// Whether the job spells out the path, and so cannot run where the folder would have another.
     pub is_named: bool,
@@ -103,8 +103,8 @@ impl SubmitFolder {
             "a folder must be absolute, without `..`",
         )?;
         require(
-            self.home.iter().all(|home| Path::new(&self.path).starts_with(home)),
-            "a home lies elsewhere",
+            self.home.iter().all(|home| *home == self.path || !Path::new(home).starts_with(&self.path)),
+            "a home lies within the submit folder",
         )?;
         let is_open = |path: &String| Self::obstacle(Path::new(path)).is_none();
         require(self.home.iter().chain([&self.path]).all(is_open), "a folder would cover a system folder")

@@ -80,6 +80,8 @@ fn count_primes(home: &Member, dir: &Path, interrupted: &AtomicBool) -> Result<R
         home.name,
         NUMBERS.count()
     ));
+    // An input beneath the current folder would keep its path from there.
+    std::env::set_current_dir(dir)?;
     let submit = |part| {
         let (part, lines) = (format!("part={part}"), format!("lines={}", NUMBERS.count().div_ceil(PARTS)));
         let flags = ["submit", "--time", "2m", "--input", &script, "--input", &numbers, "--"];

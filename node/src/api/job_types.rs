@@ -201,12 +201,13 @@ pub(crate) struct JobView {
 
 impl JobView {
     pub(crate) fn title(&self) -> String {
-        self.name.clone().unwrap_or_else(|| self.command.join(" "))
+        self.name.clone().unwrap_or_else(|| crate::jobfile::as_typed(&self.command).join(" "))
     }
 
     /// As it would be typed, so that its words stay apart. No job's word holds the NUL that cannot be quoted.
     pub(crate) fn command_line(&self) -> String {
-        shlex::try_join(self.command.iter().map(String::as_str)).unwrap_or_default()
+        shlex::try_join(crate::jobfile::as_typed(&self.command).iter().map(String::as_str))
+            .unwrap_or_default()
     }
 
     /// Of all its parts.
@@ -224,3 +225,6 @@ impl JobView {
 pub(crate) const COMPLETE_HEADER: &str = "intertie-complete";
 /// On a job's file: the attempt that wrote it.
 pub(crate) const ATTEMPT_HEADER: &str = "intertie-attempt";
+
+/// Of the number that `submit` picks for a job. The job's id begins with them.
+pub(crate) const NUMBER_DIGITS: usize = 9;

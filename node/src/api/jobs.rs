@@ -96,7 +96,7 @@ fn view(site: &Site, job: &Job) -> JobView {
         state: state.into(),
         reason: Some(reason).filter(|reason| !reason.is_empty()),
         note,
-        held: job.is_held && job.is_live(),
+        held: job.is_held && job.is_live() && !job.is_running(),
         bound: match job.request.binding() {
             Binding::Portable => Bound::Portable,
             Binding::Home => Bound::Home,
@@ -134,9 +134,17 @@ pub(super) fn is_own(caller: &Caller, record: &Record) -> bool {
     matches!(record, Record::Job(job) if caller.owns(&job.request.user))
 }
 
-/// Finds a job by the beginning of its id, or by Slurm's own id for it. Another user's job is as good as missing.
+/// Finds a job by the beginning of its id, by Slurm's own id for it, or as `ARRAY_INDEX`. Another user's job is as good
+/// as missing.
 pub(super) fn find(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
     caller.may(right)?;
+    if let Some((Ok(array), Ok(index))) =
+        typed.split_once('_').map(|(array, index)| (array.parse(), index.parse()))
+    {
+        let task = super::arrays::tasks(daemon, caller, array, Some(index)).pop();
+        return task
+            .ok_or_else(|| Failure::missing(format!("you have no array {array} here with a task {index}")));
+    }
     let slurms = typed
         .trim()
         .parse()

@@ -8,8 +8,8 @@ use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
-    Failure, access, agreements, audit, availability, calendar, care, clusters, contracts, dashboard, error,
-    events, health, invitations, jobs, ledger, metrics, network, openapi, output, personal, requests,
+    Failure, access, agreements, arrays, audit, availability, calendar, care, clusters, contracts, dashboard,
+    error, events, health, invitations, jobs, ledger, metrics, network, openapi, output, personal, requests,
     reservations, sessions, site, stdin, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
@@ -42,6 +42,7 @@ fn for_users() -> Routes {
         GET "/v1/jobs" jobs::list, "A page of your jobs";
         POST "/v1/jobs" requests::submit, "Submit a job";
         POST "/v1/job-batches" requests::submit_batch, "Submit up to 256 jobs, until the first that fails";
+        GET "/v1/arrays/{id}" arrays::show, "The ids of your tasks of the array with that number";
         GET "/v1/jobs/{id}" jobs::show, "A job, at once or when it is over";
         GET "/v1/jobs/{id}/deliveries" jobs::deliveries, "Where its job file wants its results";
         GET "/v1/jobs/{id}/folder" personal::folder, "Its submit folder as it was, and its log files";

@@ -12,7 +12,7 @@ use tokio::process::{Child, Command};
 
 use super::{contracts_in, on_disk, pause};
 use crate::daemon::now;
-use crate::wrapper::folder::{self, Folder};
+use crate::wrapper::folder::{self, Claim, Folder};
 use crate::wrapper::{Abilities, Host, Order, PROBE, Starter, WRAPPER, cgroup, followers, probe, view};
 
 pub struct Settings {
@@ -93,7 +93,14 @@ impl Backend {
             let _ = wrapper.wait().await;
         }
         let outcome = loop {
-            match on_disk(&folder, Folder::settle).await {
+            let (host, order) = (self.host.clone(), order.clone());
+            let settle = move |folder: &Folder| {
+                if let (None, Some(Claim::Wrapper { mark, .. })) = (folder.outcome()?, folder.claimant()?) {
+                    crate::wrapper::end_as_user(&host.site, &order, &mark);
+                }
+                folder.settle()
+            };
+            match on_disk(&folder, settle).await {
                 Ok(outcome) => break outcome,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     break Outcome::bare(Ending::Lost, now(), "the job's folder was removed");

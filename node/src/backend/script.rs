@@ -18,7 +18,7 @@ use super::slurm::queries::accounted;
 use super::system::{Followed, Job, Placement, Record, Stage};
 use super::{Progress, Tools, on_disk, pause};
 use crate::daemon::now;
-use crate::deputy::{Absent, Errand};
+use crate::deputy::{Absent, Errand, Turns};
 use crate::wrapper::Order;
 use crate::wrapper::folder::{Claim, Folder};
 
@@ -27,7 +27,8 @@ const PRINTED: &str = "printed";
 /// Exists while the site has last told Slurm to release the job.
 const RELEASED: &str = "released";
 /// Words in a failure of `sbatch` that say nothing against the script itself.
-const PASSING: [&str; 8] = [
+const PASSING: [&str; 9] = [
+    "gave no answer",
     "Unable to contact",
     "Socket timed out",
     "Zero Bytes were",
@@ -39,6 +40,12 @@ const PASSING: [&str; 8] = [
 ];
 /// A shell's status for a command that cannot be run.
 const REFUSED: Ending = Ending::Exited(126);
+const WAITED_TOO_LONG: &str =
+    "it waited in Slurm for longer than the site's `longest_wait` or its VO's lease allows; submit it again";
+/// A failure of `sacct` is put up with for so long, before a job that Slurm's queue lacks counts as lost.
+const ACCOUNTING_WITHIN: Duration = Duration::from_secs(600);
+
+static CALLS: Turns = Turns::new();
 
 struct Script<'a> {
     batch: &'a Batch,
@@ -46,6 +53,7 @@ struct Script<'a> {
     started: Option<Time>,
     /// Whether the site itself has asked Slurm to drop the job unless it has started.
     is_withdrawn: bool,
+    unaccounted_since: Option<Instant>,
 }
 
 pub(super) async fn follow(
@@ -58,7 +66,8 @@ pub(super) async fn follow(
     let user = placement.user.clone().expect("a user's own script has a user");
     let (spool, private) = (batch.spool.of(contract), Folder::of(&batch.host.site, contract));
     let job = Job { contract, order, placement, user, spool, private, program: String::new() };
-    let mut script = Script { batch, job: Arc::new(job), started: None, is_withdrawn: false };
+    let mut script =
+        Script { batch, job: Arc::new(job), started: None, is_withdrawn: false, unaccounted_since: None };
     let outcome = loop {
         match script.until_over(&tell).await {
             Ok(outcome) => break outcome,
@@ -81,7 +90,8 @@ impl Script<'_> {
         &self,
         call: impl FnOnce(&Tools, &Job) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (tools, job) = (self.batch.tools.clone(), self.job.clone());
+        let (tools, job, _turn) =
+            (self.batch.tools.clone(), self.job.clone(), CALLS.take(self.job.user.uid).await?);
         self.batch.ask(move |_| call(&tools, &job)).await
     }
 
@@ -128,7 +138,9 @@ impl Script<'_> {
                 let path = job.private.beside(PRINTED);
                 let printed = File::options().read(true).append(true).create(true).open(path)?;
                 // An `sbatch` that an earlier daemon has started holds this lock until it ends.
-                printed.lock()?;
+                if printed.try_lock().is_err() {
+                    return Ok(Err(anyhow::anyhow!("an earlier sbatch gave no answer yet")));
+                }
                 if let (None, Some(why)) = (last_id(&printed)?, &why_not) {
                     return Ok(job.private.withdraw(why).map(Ok)?);
                 }
@@ -145,7 +157,9 @@ impl Script<'_> {
                 job.private.take_claim(&Claim::Batch(id))?;
                 Ok(Ok(()))
             };
+            let turn = CALLS.take(self.job.user.uid).await?;
             let Err(error) = self.batch.ask(hand_over).await? else { continue };
+            drop(turn);
             cause = format!("{error:#}");
             if !error.is::<Absent>() && !PASSING.iter().any(|words| cause.contains(words)) {
                 return Ok(Err(Outcome::bare(REFUSED, now(), &format!("Slurm did not take it: {cause}"))));
@@ -197,15 +211,18 @@ impl Script<'_> {
     }
 
     /// For a job that the survey lacks: it may be hidden from the daemon, or so long over that only the accounting has it.
-    async fn look_up(&self, id: &str) -> Result<Option<Record>> {
+    async fn look_up(&mut self, id: &str) -> Result<Option<Record>> {
         let (job, id) = (self.job.clone(), id.to_owned());
-        match self.batch.ask(move |system| system.find(&job)).await?.pop() {
-            Some(record) => Ok(Some(record)),
-            None => Ok(self
-                .as_user(move |tools, job| accounted(tools, &job.user, &id))
-                .await
-                .ok()
-                .map(|found| found.0)),
+        if let Some(record) = self.batch.ask(move |system| system.find(&job)).await?.pop() {
+            return Ok(Some(record));
+        }
+        match self.as_user(move |tools, job| accounted(tools, &job.user, &id)).await {
+            Err(error)
+                if self.unaccounted_since.get_or_insert(Instant::now()).elapsed() < ACCOUNTING_WITHIN =>
+            {
+                Err(error)
+            }
+            found => Ok(found.ok().flatten().map(|(record, _)| record)),
         }
     }
 
@@ -233,9 +250,8 @@ impl Script<'_> {
         let note = format!("Slurm ended its job {id} as {words}");
         let Some(run) = run else {
             return match self.wish() {
-                Wish::Run if self.is_withdrawn => {
-                    Outcome::bare(Ending::NotStarted, now(), "Slurm did not start it in time")
-                }
+                // It is not submitted anew, since jobs that depend on its id have by now been told that it is over.
+                Wish::Run if self.is_withdrawn => Outcome::bare(REFUSED, now(), WAITED_TOO_LONG),
                 Wish::Run if stage == Stage::Over(Some(Ending::Cancelled)) => {
                     Outcome::bare(Ending::Cancelled, now(), &note)
                 }
@@ -257,7 +273,8 @@ impl Script<'_> {
             _ => (Ending::Lost, note),
         };
         let used = self.as_user(move |tools, job| accounted(tools, &job.user, &id)).await;
-        let (cpu_time, ended) = (used.map_or(Span::ZERO, |found| found.1), run.ended.unwrap_or(now()));
+        let (cpu_time, ended) =
+            (used.ok().flatten().map_or(Span::ZERO, |found| found.1), run.ended.unwrap_or(now()));
         Outcome { started: Some(run.started), cpu_time, ..Outcome::bare(ending, ended, &note) }
     }
 }

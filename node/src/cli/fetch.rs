@@ -35,26 +35,27 @@ fn recall(client: &Client, job: &JobView, into: &Path) -> Result<(Known, bool)> 
         path.is_some_and(|path| into.canonicalize().is_ok_and(|into| into == path.as_os_str()));
     if !is_submit_folder {
         (before.stamps, before.script) = Default::default();
-    } else if job.delivered
-        && let Some(first) = deliveries.first().filter(|first| first.append).cloned()
-    {
-        // The site has appended these already.
-        deliveries.retain(|one| one.to != first.to);
+    } else if job.delivered {
+        // The site has appended these already. Of streams that share a file, the first says whether it grows.
+        let all = deliveries.clone();
+        deliveries
+            .retain(|one| !all.iter().find(|first| first.to == one.to).is_some_and(|first| first.append));
     }
     Ok((Known { before, deliveries }, is_submit_folder || !is_yours))
 }
 
-/// Gives the files that it has written.
+/// Writes into the folder that the user has named, or else into the current one. Gives the files that it has written.
 pub(super) fn fetch(
     client: &Client,
     job: &JobView,
     known: Option<Known>,
-    into: &Path,
+    named: Option<&Path>,
 ) -> Result<Vec<String>> {
+    let into = named.unwrap_or(Path::new("."));
     let (Known { before, deliveries }, is_stamped) =
         known.map_or_else(|| recall(client, job, into), |known| Ok((known, true)))?;
     let submitted = job.submitted.parse::<jiff::Timestamp>()?.into();
-    let (unstamped_until, mut written) = ((!is_stamped).then_some(submitted), Vec::new());
+    let (unstamped_until, mut written) = ((!is_stamped && named.is_some()).then_some(submitted), Vec::new());
     let further = job.parts.iter().skip(1).map(|part| &part.id);
     for (rank, id) in [&job.id].into_iter().chain(further).enumerate() {
         let open = |part| client.open(&["jobs", id, "files", part], &[]);

@@ -11,7 +11,7 @@ use super::client::{Client, Id};
 use super::fetch::fetch;
 use super::follow::await_end;
 use super::screen::{Screen, complain, fields, plain, short, tell, when};
-use crate::api::job_types::{Bound, JobView};
+use crate::api::job_types::{Bound, JobView, NUMBER_DIGITS};
 
 /// Long enough for a job that ignores SIGTERM to be killed.
 const CANCELLED_WITHIN_S: u64 = 40;
@@ -32,9 +32,9 @@ pub(super) enum Command {
     /// Write a finished job's results into a folder; one that would replace a changed file is set aside
     Fetch {
         id: Id,
-        /// The folder to write into
-        #[arg(long, default_value = ".", value_name = "FOLDER")]
-        to: PathBuf,
+        /// The folder to write into [default: the current one]
+        #[arg(long, value_name = "FOLDER")]
+        to: Option<PathBuf>,
     },
     /// Cancel jobs
     Cancel(Several),
@@ -50,7 +50,25 @@ pub(super) struct Several {
     ids: Vec<Id>,
 }
 
+/// The ids of the tasks of the array that has this number. Any other id has none.
+pub(super) fn tasks_of(client: &Client, typed: &str) -> Result<Vec<String>> {
+    if typed.len() != NUMBER_DIGITS || !typed.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Ok(vec![]);
+    }
+    client.get(&["arrays", typed], &[])
+}
+
 impl Several {
+    /// An array's number stands for all its tasks, as it does in Slurm.
+    fn with_tasks(self, client: &Client) -> Result<Self> {
+        let mut ids = Vec::new();
+        for id in self.ids {
+            let tasks = tasks_of(client, &id.0)?;
+            if tasks.is_empty() { ids.push(id) } else { ids.extend(tasks.into_iter().map(Id)) }
+        }
+        Ok(Self { ids })
+    }
+
     /// Does `first` for every job before it does `then` for any. One that fails does not keep the others from their
     /// turn. With `--json`, one id gives an object and several give an array.
     fn each(
@@ -82,7 +100,7 @@ impl Command {
         match self {
             Self::Show { id } => screen.show(&look(&id.0)?, details)?,
             Self::Wait(jobs) => {
-                let jobs = jobs.each(screen, look, |job| await_end(client, job))?;
+                let jobs = jobs.with_tasks(client)?.each(screen, look, |job| await_end(client, job))?;
                 return Ok(if jobs.iter().all(|job| job.state == "done") {
                     ExitCode::SUCCESS
                 } else {
@@ -90,19 +108,20 @@ impl Command {
                 });
             }
             Self::Logs { id, follow } => super::logs::show(client, &look(&id.0)?, follow, screen)?,
-            Self::Fetch { id, to } => write_results(client, &look(&id.0)?, &to, screen)?,
+            Self::Fetch { id, to } => write_results(client, &look(&id.0)?, to.as_deref(), screen)?,
             Self::Cancel(jobs) => {
                 let patience = [("wait_s", CANCELLED_WITHIN_S.to_string())];
-                jobs.each(screen, ask("cancel"), |job| client.get(&["jobs", &job.id], &patience))?;
+                jobs.with_tasks(client)?
+                    .each(screen, ask("cancel"), |job| client.get(&["jobs", &job.id], &patience))?;
             }
-            Self::Hold(jobs) => drop(jobs.each(screen, ask("hold"), Ok)?),
-            Self::Release(jobs) => drop(jobs.each(screen, ask("release"), Ok)?),
+            Self::Hold(jobs) => drop(jobs.with_tasks(client)?.each(screen, ask("hold"), Ok)?),
+            Self::Release(jobs) => drop(jobs.with_tasks(client)?.each(screen, ask("release"), Ok)?),
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn write_results(client: &Client, job: &JobView, into: &Path, screen: Screen) -> Result<()> {
+fn write_results(client: &Client, job: &JobView, into: Option<&Path>, screen: Screen) -> Result<()> {
     let mut files = Vec::new();
     if job.bound == Bound::Portable {
         let has_results = !job.outputs.is_empty() || job.has_deliveries;
@@ -111,8 +130,8 @@ fn write_results(client: &Client, job: &JobView, into: &Path, screen: Screen) ->
             "job {} named no --output; `intertie job logs` has what it printed",
             short(&job.id)
         );
+        job.note.iter().for_each(|note| tell(&format!("job {} {}: {note}", short(&job.id), job.state)));
         files = fetch(client, job, None, into)?;
-        job.note.iter().for_each(|note| tell(note));
     } else {
         tell(&format!(
             "job {} is home-bound, so it writes its files in its submit folder itself",

@@ -25,10 +25,10 @@ pub(super) struct Listing {
     #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = STATES)]
     state: Vec<String>,
     /// Only jobs of this name
-    #[arg(long)]
+    #[arg(long, short)]
     name: Option<String>,
     /// Only this user's jobs
-    #[arg(long)]
+    #[arg(long, short)]
     user: Option<String>,
 }
 

@@ -1,6 +1,7 @@
 //! `intertie submit` and `intertie run`: from a command line and a job file to the jobs that they stand for.
 
 mod before;
+mod dependency;
 mod home;
 mod listing;
 mod missing;
@@ -147,6 +148,18 @@ impl Submit {
                 "warning: Intertie has taken {flags} for itself; to give it to the script, put `--` after the script's name"
             ));
         }
+        let is_log = |name: &&String| {
+            [".log", ".out"].iter().any(|end| name.ends_with(end))
+                && !crate::selection::is_pattern(name)
+                && !jobs.words.contains(name)
+                && !String::from_utf8_lossy(&bytes).contains(name.as_str())
+        };
+        if let Some(name) = jobs.asked.output.iter().filter(|_| jobs.is_script()).find(is_log) {
+            tell(&format!(
+                "warning: --output {name} makes the script portable and names a result that it writes; \
+                 the flag for the file that takes what it prints is -o"
+            ));
+        }
         Ok(Jobs { no_stdin, ..jobs })
     }
 }
@@ -220,6 +233,8 @@ impl Jobs {
                 };
                 job.command.push(shown);
             }
+            // Slurm honours --requeue by itself for a script that it gets as it is.
+            job.rerun &= way != Way::HomeSlurm;
             job.command.extend(self.words.iter().cloned());
             self.asked.apply(job)
         })

@@ -9,13 +9,12 @@ use anyhow::{Context, Result};
 use intertie_protocol::{Ending, Hash, Outcome, Part};
 
 use super::Daemon;
-use crate::deputy::errand::last_line;
-use crate::deputy::{Absent, Errand, Proxy};
+use crate::deputy::last_words::cause;
+use crate::deputy::{Absent, Errand, Proxy, Turns};
 use crate::site::{Arrival, Binding, Job, Origin, Site};
 
 const DEPUTY_EVERY: Duration = Duration::from_secs(2);
-/// Deliveries at once. Each is a process, and those into one folder take turns anyway.
-static DELIVERIES: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(8);
+static DELIVERIES: Turns = Turns::new();
 
 impl Daemon {
     pub(super) async fn receive(&self, contract: Hash, outcome: &Outcome) -> Result<Arrival, String> {
@@ -58,16 +57,21 @@ impl Daemon {
     ) -> Result<String> {
         let _only_writer =
             self.files.exclusive(proxy.mandate.as_ref().context("the job has no mandate")?).await;
+        let mut has_warned = false;
         loop {
             let open = |part| match outcome.files().any(|(left, _)| left == part) {
                 true => File::open(self.files.result(contract, part)),
                 false => File::open("/dev/null"),
             };
             let files = [open(Part::Stdout)?, open(Part::Stderr)?, open(Part::Outputs)?];
-            let (proxy, errand, turn) = (proxy.clone(), errand(), DELIVERIES.acquire().await?);
+            let (proxy, errand, turn) = (proxy.clone(), errand(), DELIVERIES.take(proxy.uid).await?);
             let call = move || (proxy.call(&errand, &files.each_ref().map(AsFd::as_fd)), drop(turn)).0;
             match tokio::task::spawn_blocking(call).await? {
-                Err(error) if error.is::<Absent>() => tracing::warn!("results wait to be delivered: {error}"),
+                Err(error) if error.is::<Absent>() && has_warned => {}
+                Err(error) if error.is::<Absent>() => {
+                    tracing::warn!("results wait to be delivered: {error}");
+                    has_warned = true;
+                }
                 delivered => return delivered,
             }
             tokio::time::sleep(DEPUTY_EVERY).await;
@@ -85,7 +89,7 @@ impl Daemon {
         let errand = Errand::LastWords { number: request.number, batch_id: job.batch_id };
         let proxy = proxy.filter(|_| request.binding() != Binding::Portable);
         tokio::task::spawn_blocking(move || match (captured, proxy) {
-            (Some(file), _) => Ok(last_line(file)?),
+            (Some(file), _) => Ok(cause(file)?),
             (None, Some(proxy)) => proxy.call(&errand, &[]),
             (None, None) => Ok(String::new()),
         })

@@ -1,5 +1,5 @@
 //! Where the daemon keeps its users' [mandates](crate::mandate). One stays for as long as its jobs' results do, since
-//! `job fetch` and `job logs` need it. Its proof is removed as soon as its jobs are over.
+//! `job fetch` and `job logs` need it. Its proof is removed a little after its jobs are over.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

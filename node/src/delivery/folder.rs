@@ -1,11 +1,11 @@
 //! The user's folder during a delivery. Each file appears whole or not at all, none is written through a link that the
 //! host could have chosen, and none replaces what somebody has changed since the submission.
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Metadata, Permissions, TryLockError};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use tempfile::{Builder, TempPath};
@@ -18,6 +18,8 @@ use crate::tarball::{Item, Kind, abridged};
 
 const ASIDE: &str = "intertie-";
 const DRAFT: &str = ".intertie-draft-";
+/// Any program of the user's may hold the folder's lock, so a delivery waits for it only this long.
+const LOCK_WITHIN: Duration = Duration::from_secs(10);
 
 /// Where a result is meant to go.
 pub(super) struct Target {
@@ -25,7 +27,7 @@ pub(super) struct Target {
     base: PathBuf,
     /// The part that the host has chosen.
     rest: PathBuf,
-    /// Whether the user has asked for it by name, and not only for whatever is new.
+    /// Whether the user has asked for it by name, and not by a pattern or as whatever is new.
     is_asked_by_name: bool,
     appends: bool,
     overwrites: bool,
@@ -64,9 +66,11 @@ impl Target {
 
 impl<'a> Folder<'a> {
     pub(super) fn open(plan: &'a Plan<'a>) -> Result<Self> {
-        let lock = File::open(plan.into)?;
+        let (lock, begun) = (File::open(plan.into)?, Instant::now());
         // Some network file systems cannot lock a folder. The daemon takes turns by itself as well.
-        lock.lock().ok();
+        while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && begun.elapsed() < LOCK_WITHIN {
+            std::thread::sleep(Duration::from_millis(10));
+        }
         let (real, umask) = (plan.into.canonicalize()?, crate::mandate::umask());
         Ok(Self { plan, real, _lock: lock, umask, made: vec![], written: Written::default() })
     }
@@ -75,13 +79,37 @@ impl<'a> Folder<'a> {
         format!("{ASIDE}{}", self.plan.job.short()).into()
     }
 
+    /// A result whose place cannot be had is set aside, so that the others still arrive.
     pub(super) fn write(&mut self, target: &Target, item: &Item, content: &mut dyn Read) -> Result<()> {
+        let mut counted = content.take(u64::MAX);
+        match self.put(target, item, &mut counted) {
+            Err(error) if counted.limit() == u64::MAX => {
+                let kind = if item.kind == Kind::Folder { Kind::Other } else { item.kind.clone() };
+                let why = format!("it cannot be written there: {}", error.root_cause());
+                self.set_aside(&Item { kind, ..item.clone() }, &mut counted, &why)
+            }
+            written => written,
+        }
+    }
+
+    /// Whether the path passes through a link that a host could have left here, in this delivery or an earlier one.
+    fn is_diverted(&self, path: &Path) -> bool {
+        let is_inside = |link: &Path| {
+            link.parent()
+                .and_then(|above| above.canonicalize().ok())
+                .is_some_and(|real| real.starts_with(&self.real))
+        };
+        path.ancestors()
+            .any(|one| one.read_link().is_ok_and(|to| is_inside(one) && self.stays_inside(one, &to)))
+    }
+
+    fn put(&mut self, target: &Target, item: &Item, content: &mut dyn Read) -> Result<()> {
         let name: PathBuf = target.base.components().chain(target.rest.components()).collect();
         let base = self.plan.into.join(&target.base);
         let path = match target.rest.parent() {
             None => {
                 base.parent().map(fs::create_dir_all).transpose()?;
-                base.canonicalize().unwrap_or(base)
+                base.canonicalize().unwrap_or(base.clone())
             }
             Some(above) if fs::create_dir_all(&base).and_then(|()| make_real(&base, above))? => {
                 base.join(&target.rest)
@@ -104,6 +132,12 @@ impl<'a> Folder<'a> {
                     "it is a link that leads out of the folder or to a hidden name",
                 );
             }
+            (_, Some(there)) if !(there.is_file() || there.is_dir() || there.is_symlink()) => {
+                return self.set_aside(item, content, "a device or a pipe has that name");
+            }
+            (_, Some(_)) if target.base.file_name().is_some() && self.is_diverted(&base) => {
+                return self.set_aside(item, content, "a link leads from its name to another file");
+            }
             (Kind::File(_), Some(there)) if target.appends && there.is_file() => {
                 append(&path, content)?;
                 self.note_file(&name);
@@ -115,15 +149,18 @@ impl<'a> Folder<'a> {
             }
             _ => {}
         }
-        let stamp = self.plan.before.stamps.get(&Before::key(&name));
+        let key = Before::key(&name);
+        let stamp = self.plan.before.stamps.get(&key);
         let may_replace = |there: &Metadata| match (stamp, self.plan.unstamped_until) {
             _ if there.is_dir() => false,
             (_, Some(until)) => target.is_asked_by_name && changed(there) < until,
             (stamp, None) => stamp == Some(&Stamp::of(there)),
         };
         let modified = (item.modified.as_secs() as i64, item.modified.subsec_nanos().into());
-        let is_as_sent =
-            stamp.is_some_and(|Stamp(size, time, ..)| item.kind == Kind::File(*size) && *time == modified);
+        // An input that is also named as an output comes back even if the job has left it alone.
+        let is_as_sent = stamp
+            .is_some_and(|Stamp(size, time, ..)| item.kind == Kind::File(*size) && *time == modified)
+            && self.plan.before.outputs.iter().any(|output| Before::key(output.as_ref()) == key);
         if is_as_sent && there.as_ref().is_some_and(|there| !may_replace(there)) {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! The process that runs one errand. It becomes the user before it reads what the errand is.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, IoSliceMut, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -15,6 +15,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg}
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::last_words::cause;
 use super::{MOST_FILES, identity, proofs, script};
 use crate::backend::{Tools, User};
 use crate::delivery::{self, Plan};
@@ -25,8 +26,6 @@ use crate::wrapper::{self, Order};
 pub(super) const GUARDED: &str = "guarded";
 /// The name of the folder that [`Errand::MakeFolder`] makes.
 pub(crate) const MADE: &str = "job";
-/// How much of a job's last output is looked at for its last words.
-const TAIL: u64 = 4096;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Errand {
@@ -45,9 +44,11 @@ pub(crate) enum Errand {
     Clear(PathBuf),
     /// Becomes the keeper of a home-bound job, and answers with its process id.
     Keep { order: Box<Order>, variables: Vec<(String, String)> },
+    /// Kills the processes of the run with this mark, whose keeper is gone.
+    End(String),
     /// Writes results into the submit folder. Standard output, standard error and the archive come along.
     Deliver { job: JobId, number: Option<u32>, rank: usize },
-    /// Answers with the last line of a home-bound script's errors.
+    /// Answers with the line of a home-bound script's errors that best says why it failed.
     LastWords { number: Option<u32>, batch_id: Option<u32> },
     /// Removes the mandate's proof, since its jobs are over.
     Retire,
@@ -159,6 +160,7 @@ impl Agent {
                 ensure!(is_spooled, "{} is no folder of a spool", folder.display());
                 wrapper::removal::remove(&wrapper::folder::Folder::at(folder).scratch())?;
             }
+            Errand::End(mark) => wrapper::tree::end_marked(&mark),
             Errand::Deliver { job, number, rank } => return self.deliver(job, number, rank).map(Value::from),
             Errand::LastWords { number, batch_id } => return Ok(self.last_words(number, batch_id)?.into()),
             Errand::Retire => {
@@ -215,11 +217,11 @@ impl Agent {
     fn last_words(&self, number: Option<u32>, batch_id: Option<u32>) -> Result<String> {
         let mandate = self.mandate()?;
         let [output, error] = mandate.logs(number, batch_id).context("the job prints to no file")?;
-        let path = error.or(output).context("the job prints to no file")?;
-        if !path.is_file() {
-            return Ok(format!("it could not write {}", path.display()));
+        if let Some(absent) = [&output, &error].into_iter().flatten().find(|path| !path.exists()) {
+            return Ok(format!("it could not write {}", absent.display()));
         }
-        let words = last_line(File::open(path)?)?;
+        let path = error.or(output).filter(|path| path.is_file()).context("the job prints to no file")?;
+        let words = cause(File::open(path)?)?;
         let interpreter = mandate.home.as_ref().and_then(|home| home.interpreter()?.into_iter().next());
         // Slurm's own message names its copy of the script, which does exist.
         Ok(match interpreter.filter(|_| words.contains("execve()") && words.contains("No such file")) {
@@ -227,20 +229,4 @@ impl Agent {
             None => words,
         })
     }
-}
-
-/// The last line that holds any text, cut to a length that suits a listing.
-pub(crate) fn last_line(mut file: File) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL)))?;
-    file.take(TAIL).read_to_end(&mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes);
-    Ok(text
-        .lines()
-        .map(str::trim)
-        .rfind(|line| !line.is_empty())
-        .unwrap_or_default()
-        .chars()
-        .take(200)
-        .collect())
 }

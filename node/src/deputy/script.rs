@@ -6,6 +6,7 @@ use std::io::{Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode, memfd_create};
@@ -14,7 +15,8 @@ use crate::backend::last_id;
 use crate::jobfile::pattern::expand_array;
 use crate::mandate::{Mandate, Printing};
 
-const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(5);
+const LOOK_EVERY: Duration = Duration::from_millis(5);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The job is submitted on hold, and its id is printed into `printed`.
 pub(super) fn submit(
@@ -80,11 +82,12 @@ pub(super) fn submit(
         stdin.write_all(text).ok();
     }
     // With `#SBATCH --wait`, sbatch stays after it has printed the id, and the job is on hold until it has left.
+    let begun = Instant::now();
     while child.try_wait()?.is_none() {
         std::thread::sleep(LOOK_EVERY);
-        if last_id(&printed)?.is_some() {
-            child.kill()?;
-            return Ok(child.wait().map(drop)?);
+        if last_id(&printed)?.is_some() || begun.elapsed() > PATIENCE {
+            child.kill().and_then(|()| child.wait())?;
+            return last_id(&printed)?.map(drop).context("sbatch gave no answer");
         }
     }
     let mut said = Vec::new();

@@ -147,7 +147,13 @@ impl Site {
             let pool = &*as_booked(pool, request.reserve().is_some());
             let shape = request.demand.shape(pool, self.share_under(request, rule));
             self.check_quota_ever(request, shape.total())?;
-            check_pool(pool, shape, request.duration)?;
+            // A script that Slurm gets as it is may name a partition with another time limit, which Slurm judges.
+            let is_slurms = request.binding() == super::Binding::Slurm;
+            check_pool(
+                pool,
+                shape,
+                if is_slurms { request.duration.min(pool.longest) } else { request.duration },
+            )?;
             request.traits.check(pool)?;
             check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
             self.check_features(request, (self.me, self.me), pool, shape)?;

@@ -17,6 +17,7 @@ pub(super) fn of(
     order: &Order,
     work: &Path,
     tmp: &Path,
+    home: Option<&Path>,
     tools: Option<&Path>,
 ) -> BTreeMap<OsString, OsString> {
     let mut all: BTreeMap<OsString, OsString> =
@@ -26,10 +27,8 @@ pub(super) fn of(
         // The daemon passed on only what a job should have.
         false => all.extend(env::vars_os()),
     }
-    if let Some(folder) = order.submit_folder() {
-        // What programs keep in the home folder is no result, so that is not the working folder.
-        let home = folder.home.as_ref().filter(|_| order.sandbox).map_or(tmp, Path::new);
-        all.insert("HOME".into(), home.into());
+    if order.submit_folder().is_some() {
+        all.insert("HOME".into(), home.unwrap_or(tmp).into());
     }
     all.extend([("PWD".into(), work.into()), ("TMPDIR".into(), tmp.into())]);
     // The real `srun` needs what Slurm has set.

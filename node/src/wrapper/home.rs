@@ -17,7 +17,7 @@ use uzers::os::unix::UserExt;
 use super::capture::Pipes;
 use super::keeper::{Keeper, Program};
 use super::{Host, Order, Starter, environment, lacks_interpreter};
-use crate::deputy::{Errand, Proxy};
+use crate::deputy::{self, Absent, Errand, Proxy};
 use crate::mandate::{HomeJob, Mandate, Printing};
 
 /// Of all variables that the site chooses, a job that has its user's rights takes only these.
@@ -40,10 +40,22 @@ pub(super) fn start_as_user(
     }
     let mut files = [&[channel.as_fd(), pipes.outputs.as_fd()][..], &streams].concat();
     // Only a process that root has started is in a place from which it can enter the job's cgroups.
-    files.extend(cgroups.iter().filter(|_| crate::deputy::is_direct(uid)).map(AsFd::as_fd));
+    files.extend(cgroups.iter().filter(|_| deputy::is_direct(uid)).map(AsFd::as_fd));
     let proxy = Proxy { site: host.site.clone(), uid, mandate: order.inputs.clone() };
     let (answer, _) = proxy.begin(&Errand::Keep { order: order.clone().into(), variables }, &files)?;
     Pid::from_raw(answer?).context("the keeper has no process")
+}
+
+/// Kills what is left of a job whose keeper is gone, if only the deputy can. It waits for a deputy that is down, since
+/// the job must not count as over while it runs.
+pub(crate) fn end_as_user(site: &Path, order: &Order, mark: &str) {
+    let Some(user) = order.personal.filter(|user| user.is_home_bound && !deputy::is_direct(user.uid)) else {
+        return;
+    };
+    let proxy = Proxy { site: site.into(), uid: user.uid, mandate: order.inputs.clone() };
+    while proxy.call::<()>(&Errand::End(mark.into()), &[]).is_err_and(|error| error.is::<Absent>()) {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
 }
 
 /// The other end of [`start_as_user`], which has become the user by now.

@@ -19,8 +19,8 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, set_child_su
 
 use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
-use super::inputs::{self, Unpacked};
-use super::{Order, lacks_interpreter, now, outputs, process, tree};
+use super::outputs::Folders;
+use super::{Order, inputs, lacks_interpreter, now, outputs, process, tree};
 use crate::tarball::abridged;
 
 pub(super) const TOO_LATE: &str = "its latest start time had passed";
@@ -56,8 +56,15 @@ impl Keeper<'_> {
         files.chain(pipes).chain([self.channel.as_fd()]).map(|descriptor| descriptor.as_raw_fd()).collect()
     }
 
-    /// Runs a portable job. `work` is its working folder, as the job sees it.
-    pub(super) fn run(self, confined: Result<()>, work: &Path, inputs: Option<File>, program: Program) {
+    /// Runs a portable job. `work` is its working folder and `home` its home folder, as the job sees them.
+    pub(super) fn run(
+        self,
+        confined: Result<()>,
+        work: &Path,
+        home: Option<&Path>,
+        inputs: Option<File>,
+        program: Program,
+    ) {
         let enter = || Ok(std::env::set_current_dir(work).and_then(|()| File::open("."))?);
         let folder = match confined.context("the site could not build a sandbox").and_then(|()| enter()) {
             Ok(folder) => folder,
@@ -70,7 +77,12 @@ impl Keeper<'_> {
         if let Some(submitted) = self.order.submit_folder() {
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(submitted.umask & 0o077));
         }
-        self.see_through(program, Some((&folder, &unpacked)), ());
+        let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
+        self.see_through(
+            program,
+            Some(Folders { work: &folder, home: home.as_ref(), inputs: &unpacked }),
+            (),
+        );
     }
 
     /// Runs a home-bound job, which has nothing to unpack or to pack. What `prepare` gives besides is kept until its end.
@@ -81,7 +93,7 @@ impl Keeper<'_> {
         }
     }
 
-    fn see_through<T>(mut self, program: Program, files: Option<(&File, &Unpacked)>, kept: T) {
+    fn see_through<T>(mut self, program: Program, files: Option<Folders>, kept: T) {
         let child_ended = match watch_children() {
             Ok(child_ended) => child_ended,
             Err(error) => return self.fail(Ending::NotStarted, &error.into()),
@@ -176,15 +188,14 @@ impl Keeper<'_> {
         }
     }
 
-    fn pack(&self, files: Option<(&File, &Unpacked)>) -> io::Result<()> {
+    fn pack(&self, files: Option<Folders>) -> io::Result<()> {
         // An order to end the job may have crossed the report that it ended.
         let room = loop {
             if let Instruction::Pack { room } = self.channel.receive()? {
                 break room;
             }
         };
-        let pack =
-            |(work, inputs)| outputs::pack(work, &self.order.outputs, inputs, room, &self.pipes.outputs);
+        let pack = |folders| outputs::pack(folders, &self.order.outputs, room, &self.pipes.outputs);
         let packed = files.map(pack).transpose()?.unwrap_or_default();
         self.channel.send(&Report::Packed { note: packed.note, overflowed: packed.overflowed });
         Ok(())

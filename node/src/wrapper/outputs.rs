@@ -17,7 +17,7 @@ use walkdir::WalkDir;
 
 use super::inputs::Unpacked;
 use crate::mandate::Stamp;
-use crate::selection::Selection;
+use crate::selection::{FROM_HOME, Selection};
 use crate::tarball::{BLOCK, Item, Kind, abridged, beneath};
 
 const MOST_ENTRIES: usize = 100_000;
@@ -34,11 +34,18 @@ pub(super) struct Packed {
     pub(super) overflowed: bool,
 }
 
+/// Where a job may have written.
+pub(super) struct Folders<'a> {
+    pub(super) work: &'a File,
+    /// Its home folder, if that is another. It was empty at the start.
+    pub(super) home: Option<&'a File>,
+    pub(super) inputs: &'a Unpacked,
+}
+
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
 pub(super) fn pack(
-    work: &File,
+    Folders { work, home, inputs }: Folders,
     names: &[String],
-    inputs: &Unpacked,
     room: u64,
     sink: impl Write,
 ) -> io::Result<Packed> {
@@ -50,6 +57,7 @@ pub(super) fn pack(
         sink: Some(BufWriter::with_capacity(64 * 1024, sink)),
         archive: None,
         room: room.saturating_sub(TRAILER),
+        is_in_home: false,
         visited: 0,
         links: None,
         omitted: List::default(),
@@ -69,6 +77,10 @@ pub(super) fn pack(
     }
     if !names.is_empty() && !selection.names().contains(Path::new("")) {
         packer.search()?;
+    }
+    if let Some(home) = home {
+        (packer.work, packer.is_in_home, packer.links) = (home, true, None);
+        packer.visit(Path::new(""))?;
     }
     packer.finish()
 }
@@ -100,6 +112,8 @@ struct Packer<'a, W: Write> {
     sink: Option<W>,
     archive: Option<Builder<W>>,
     room: u64,
+    /// Whether `work` is by now the job's home folder, of which only plain names count.
+    is_in_home: bool,
     visited: usize,
     /// How often each inode with several names is named in the working folder.
     links: Option<BTreeMap<u64, u64>>,
@@ -125,7 +139,8 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn is_unchanged(&self, path: &Path, about: &Metadata) -> bool {
-        self.inputs.get(path).is_some_and(|stamp| about.is_dir() || *stamp == Stamp::of(about))
+        !self.is_in_home
+            && self.inputs.get(path).is_some_and(|stamp| about.is_dir() || *stamp == Stamp::of(about))
     }
 
     fn walk(&self) -> (PathBuf, WalkDir) {
@@ -179,11 +194,18 @@ impl<W: Write> Packer<'_, W> {
             _ if path.components().count() > DEEPEST => "nested too deeply",
             Err(Errno::NOENT | Errno::NOTDIR) => "missing",
             Err(Errno::LOOP) => "behind a symbolic link",
+            // The working folder may be mounted within the home folder.
+            Err(Errno::XDEV) if self.is_in_home => return Ok(()),
             Err(Errno::XDEV) => "outside the working folder",
             Err(Errno::NXIO) => "not a regular file",
             Err(_) => "unreadable",
             Ok((about, file)) => match about? {
                 about if about.is_dir() => return self.visit_folder(path, file, &about),
+                _ if self.is_in_home && !self.selection.names().contains(Path::new("")) => {
+                    self.left_behind
+                        .add(format!("\"~/{}\"", abridged(path).escape_debug()), Outcome::LONGEST_NOTE / 4);
+                    return Ok(());
+                }
                 // A job file may stage a file in and out again under another name, so one that is named comes back.
                 _ if is_unchanged && !self.selection.names().contains(path) => return Ok(()),
                 about if about.is_symlink() => {
@@ -204,7 +226,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn visit_folder(&mut self, path: &Path, folder: File, about: &Metadata) -> io::Result<()> {
-        if !path.as_os_str().is_empty() && !self.is_unchanged(path, about) {
+        if !self.is_in_home && !path.as_os_str().is_empty() && !self.is_unchanged(path, about) {
             self.append(Item::new(path, Kind::Folder, about), io::empty())?;
         }
         for entry in Dir::new(folder)? {
@@ -213,14 +235,17 @@ impl<W: Write> Packer<'_, W> {
             }
             let entry = entry?;
             let name = entry.file_name().to_bytes();
-            if !matches!(name, b"." | b"..") {
+            if !(matches!(name, b"." | b"..") || self.is_in_home && name.starts_with(b".")) {
                 self.visit(&path.join(OsStr::from_bytes(name)))?;
             }
         }
         Ok(())
     }
 
-    fn append(&mut self, item: Item, content: impl Read) -> io::Result<()> {
+    fn append(&mut self, mut item: Item, content: impl Read) -> io::Result<()> {
+        if self.is_in_home {
+            item.path = Path::new(FROM_HOME).join(item.path);
+        }
         let Some(room) = self.room.checked_sub(item.bytes()) else {
             self.overflowed = true;
             self.omit(&item.path, "past the output limit");

@@ -129,7 +129,10 @@ impl Wrapper<'_> {
         own.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.display().to_string())));
         if let Some(user) = order.personal.filter(|user| user.is_home_bound) {
             let keeper = self.start_at_home(keeper, user.uid, inputs, own)?;
-            return Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers));
+            let end_others = || home::end_as_user(&host.site, order, self.mark);
+            return Ok(
+                Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers, end_others)
+            );
         }
 
         let (work, tmp, tools): (PathBuf, _, _) = match order.sandbox {
@@ -139,7 +142,12 @@ impl Wrapper<'_> {
             }
             false => (scratch.join("work"), scratch.join("tmp"), self.link_tools(&scratch)?),
         };
-        let mut environment = environment::of(order, &work, &tmp, tools.as_deref());
+        // What programs keep in the home folder is no result, so that is not the working folder.
+        let home = order.submit_folder().and_then(|folder| match order.sandbox {
+            true => folder.home.as_ref().map(PathBuf::from),
+            false => Some(scratch.join("home")),
+        });
+        let mut environment = environment::of(order, &work, &tmp, home.as_deref(), tools.as_deref());
         environment.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
         let (words, environment) =
             (order.command.iter().map(Into::into).collect(), environment.into_iter().collect());
@@ -162,14 +170,14 @@ impl Wrapper<'_> {
                 sandbox.hand_over(&keeper.pipes.stdout)?;
                 sandbox.hand_over(&keeper.pipes.stderr)?;
                 keeper.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
-                sandbox.fork(&keep, |confined| keeper.run(confined, &work, inputs, program))
+                sandbox.fork(&keep, |confined| keeper.run(confined, &work, home.as_deref(), inputs, program))
             };
             confine().context("the site could not build a sandbox")?
         } else {
-            process::fork(0, &keep, || keeper.run(Ok(()), &work, inputs, program))
+            process::fork(0, &keep, || keeper.run(Ok(()), &work, home.as_deref(), inputs, program))
                 .context("the site could not start a process")?
         };
-        Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers))
+        Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers, || ()))
     }
 
     /// Starts the keeper of a home-bound job. A batch system has started the wrapper itself as the user.

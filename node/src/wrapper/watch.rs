@@ -44,6 +44,7 @@ pub(super) struct Watch<'a> {
     /// The signal that the job has asked for, until it is sent.
     warning: Option<Warning>,
     packed: bool,
+    is_abandoned: bool,
     notes: Vec<String>,
     outcome: Outcome,
 }
@@ -69,13 +70,15 @@ impl<'a> Watch<'a> {
             verdict: None,
             warning: order.warning(),
             packed: false,
+            is_abandoned: false,
             notes: Vec::new(),
             outcome: Outcome::bare(Ending::Lost, now(), ""),
         }
     }
 
-    /// Returns when the job's processes are gone and its files are synced.
-    pub(super) fn run(mut self, followers: &mut Followers) -> Outcome {
+    /// Returns when the job's processes are gone and its files are synced. If the keeper fails, `end_others` must kill
+    /// those that are not this process's descendants.
+    pub(super) fn run(mut self, followers: &mut Followers, end_others: impl FnOnce()) -> Outcome {
         let mut next_sample = Instant::now() + SAMPLING;
         while self.stage != Stage::Done {
             let wake = self.due.map_or(next_sample, |due| due.min(next_sample));
@@ -101,6 +104,9 @@ impl<'a> Watch<'a> {
             if self.due.is_some_and(|due| Instant::now() >= due) {
                 self.overdue();
             }
+        }
+        if self.is_abandoned {
+            end_others();
         }
         self.finish()
     }
@@ -154,7 +160,8 @@ impl<'a> Watch<'a> {
         };
         if let Some(instruction) = instruction.filter(|_| stage != self.stage) {
             self.channel.send(&instruction);
-            // A job outside a sandbox can stop its keeper. It is an unreaped child, so the id is good.
+            // A job outside a sandbox can stop its keeper. The id is good, since the keeper is an unreaped
+            // child. One that the deputy has started is not, but no process of its user takes this one's signals.
             let _ = kill_process(self.keeper, Signal::CONT);
         }
         self.stage = stage;
@@ -222,6 +229,7 @@ impl<'a> Watch<'a> {
             _ => {}
         }
         self.notes.push(why.to_owned());
+        self.is_abandoned = true;
         self.enter(Stage::Done);
     }
 

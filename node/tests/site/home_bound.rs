@@ -119,6 +119,44 @@ fn slurm_honours_every_directive_of_a_home_bound_script() {
 }
 
 #[test]
+fn a_dependency_on_an_array_waits_for_all_its_tasks_or_is_refused() {
+    let Some(people) = People::new() else { return };
+    let Some(cluster) = Cluster::slurm_behind(people.prefix(), 2) else { return };
+    let north = people.site(Some(&cluster), Daemon::Root);
+    let ada = |script: &str| north.sh("ada", script);
+    let array = "intertie submit --parsable -a 1-2 --wrap \
+                 '[ $SLURM_ARRAY_TASK_ID = 1 ] || { until [ -e go ]; do sleep 0.1; done; exit 1; }'";
+    let array = ada(array).ok().trim().to_owned();
+    ada(&format!("intertie job wait {array}_1")).ok();
+    let after = |condition: &str| ada(&format!("intertie submit -d {condition} --wrap 'ls go'"));
+    let [if_ok, if_over] = ["afterok", "afterany"].map(|kind| after(&format!("{kind}:{array}")).ok());
+    let early = after(&format!("afterany:{array}_1")).ok();
+    assert_eq!(north.site.json(&format!("job wait {early}"))["exit_code"], 2);
+    after(&format!("aftercorr:{array}")).refused(&["aftercorr cannot be honoured"]);
+    after(&format!("afternotok:{array}")).refused(&["afternotok"]);
+    ada("intertie submit -a 1-2 --wrap 'sbatch -d afterok:$SLURM_ARRAY_JOB_ID next.sh'")
+        .refused(&["$SLURM_JOB_ID"]);
+    ada("touch go").ok();
+    assert!(north.site.json(&format!("job wait {if_ok}"))["started"].is_null());
+    assert_eq!(north.site.json(&format!("job wait {if_over}"))["state"], "done");
+    // The pool's longest job is that of the partition `main`.
+    ada("intertie submit --wait -p guests -t 10-0 --requeue --wrap true").ok();
+    assert!(north.site.list("jobs").iter().all(|job| job["rerun"] == false));
+}
+
+#[test]
+fn a_job_does_not_outlive_its_keeper() {
+    let Some(people) = People::new() else { return };
+    for daemon in [Daemon::Root, Daemon::WithDeputy] {
+        let north = people.site(None, daemon);
+        let job = north.sh("ada", "intertie submit --wrap 'echo $$ > pid; kill -9 $PPID; sleep 600'").ok();
+        assert_eq!(north.site.json(&format!("job wait {job}"))["state"], "lost");
+        let state = north.sh("ada", "cut -d' ' -f3 /proc/$(cat pid)/stat").stdout;
+        assert!(["", "Z\n"].contains(&state.as_str()), "{state}");
+    }
+}
+
+#[test]
 fn a_site_without_slurm_does_the_equivalent() {
     let Some(people) = People::new() else { return };
     for daemon in [Daemon::Root, Daemon::WithDeputy] {

@@ -109,6 +109,70 @@ fn what_a_host_returns_changes_nothing_of_the_users() {
 }
 
 #[test]
+fn a_log_is_not_written_through_a_link_that_a_host_could_have_left() {
+    let Some((north, _south)) = pair() else { return };
+    script(&north, "--portable", "ln -s job.sh log-1; ln -s unsent log-2");
+    north.in_project(&format!("echo mine > unsent; echo unsent > .intertieignore; {SUBMIT}")).ok();
+    let before = north.in_project("cat job.sh unsent").ok();
+    for flags in ["-o log-1 --open-mode=append", "-o log-2 --open-mode=append", "-o log-2"] {
+        let said =
+            north.in_project(&format!("intertie submit --wait --portable -c 2 {flags} --wrap 'echo host'"));
+        assert!(said.stderr.contains("a link leads from its name to another file"), "{said:?}");
+    }
+    assert_eq!(north.in_project("cat job.sh unsent").ok(), before);
+    // No host can leave a link that leads out of the folder, so that one is the user's.
+    let own = "echo old > ../far; ln -s ../far log; intertie submit -W --portable -o log --wrap 'echo new' >&2; cat ../far";
+    assert_eq!(north.in_project(own).ok(), "new\n");
+}
+
+#[test]
+fn a_log_that_cannot_have_its_place_is_set_aside_and_the_rest_arrives() {
+    let site = Site::serving("north --cpus 1");
+    for (round, log) in ["pipe", "file/x.log"].into_iter().enumerate() {
+        let steps = format!(
+            "mkdir {round}; cd {round}; mkfifo pipe; touch file\n\
+             intertie submit -W --portable -o {log} --wrap 'echo printed; echo made > new' >&2; test -p pipe; cat new intertie-*/{log}"
+        );
+        assert_eq!(site.in_project(&steps).ok(), "made\nprinted\n");
+    }
+}
+
+#[test]
+fn a_fetch_repeats_nothing_and_replaces_nothing_in_another_folder() {
+    let site = Site::serving("north --cpus 1");
+    let steps = "mkdir ../other; echo mine | tee ../other/r.csv > ../other/named; sleep 0.1\n\
+                 job=$(intertie submit -W --portable --output '*.csv' --output named -o o -e e --open-mode=append \
+                   --wrap 'echo out; echo err >&2; echo job | tee r.csv > named')\n\
+                 intertie job fetch $job >&2; cat o e; cd ../other; intertie job fetch $job >&2; cat r.csv named\n\
+                 intertie job fetch $job --to . >&2; cat r.csv named";
+    assert_eq!(site.in_project(steps).ok(), "out\nerr\nmine\nmine\nmine\njob\n");
+}
+
+#[test]
+fn what_a_job_writes_in_its_home_folder_is_not_lost() {
+    let Some((north, _south)) = pair() else { return };
+    script(&north, "--portable", "mkdir ~/results ~/.cache; echo 42 > ~/results/answer; touch ~/.cache/x");
+    // The submit folder lies within the home folder, and then beside it.
+    for home in ["..", "../elsewhere"] {
+        let steps = format!(
+            "mkdir -p {home}; export HOME=$(realpath {home}); {SUBMIT}; test ! -e ~/results; find intertie-* -type f | cut -d/ -f2-; rm -r intertie-*"
+        );
+        let said = north.in_project(&steps);
+        assert!(said.stderr.contains("the job wrote it outside the submit folder"), "{said:?}");
+        assert_eq!(said.ok(), "home/results/answer\n");
+    }
+    let said = north.in_project("intertie submit --wait --output '*.csv' job.sh");
+    assert!(said.stderr.contains("left behind: \"~/results/answer\""), "{said:?}");
+}
+
+#[test]
+fn a_delivery_does_not_wait_for_ever_for_a_locked_folder() {
+    let site = Site::serving("north --cpus 1");
+    let steps = "flock -o . intertie submit --wait --portable --wrap 'echo made > new' >&2; cat new";
+    assert_eq!(site.in_project(steps).ok(), "made\n");
+}
+
+#[test]
 fn a_fetch_onto_a_full_disk_leaves_the_old_file() {
     let site = Site::serving("north --cpus 1");
     if site.in_project("unshare -rm true").status != 0 {

@@ -43,6 +43,30 @@ fn submit_takes_the_habits_of_sbatch() {
     assert_eq!(site.in_project("intertie submit --wait --wrap 'exit 5'").status, 5);
     assert_eq!(site.in_project("intertie submit").status, 2);
     assert!(site.in_project("intertie submit --output slurm-%j.out job.sh").stderr.contains("is -o"));
+    assert!(site.in_project("intertie submit --output my.log job.sh").stderr.contains("prints is -o"));
+    assert_eq!(site.in_project("intertie submit --quiet --wait job.sh").ok(), "");
+    assert!(site.in_project("intertie submit --verbose --wait job.sh").stderr.contains("is home-bound"));
+    let shown =
+        site.in_project("intertie job show $(intertie submit --portable job.sh 'a b') | grep command").ok();
+    assert!(shown.ends_with("  ./.intertie-script 'a b'\n"), "{shown}");
+}
+
+#[test]
+fn an_arrays_number_stands_for_all_its_tasks() {
+    let site = Site::serving("north --cpus 4");
+    for way in ["--home", "--portable"] {
+        let submit = format!(
+            "intertie submit {way} --parsable --hold -a 2,5,9 --wrap 'test $SLURM_ARRAY_TASK_ID != 9'"
+        );
+        let array = site.in_project(&submit).ok().trim().to_owned();
+        assert_eq!(site.json(&format!("job cancel {array}_5"))["state"], "cancelled");
+        site.say(&format!("job release {array}_2 {array}_9")).ok();
+        let states: Vec<_> =
+            site.list(&format!("job wait {array}")).iter().map(|job| text(&job["state"])).collect();
+        assert_eq!(states, ["done", "cancelled", "failed"]);
+        site.say(&format!("job show {array}_3")).refused(&["with a task 3"]);
+        site.in_project(&format!("test -e slurm-{array}_9.out")).ok();
+    }
 }
 
 #[test]
@@ -81,6 +105,8 @@ fn what_cannot_be_honoured_is_refused_and_a_missing_interpreter_is_named() {
         );
         let said = submit("#!/bin/nosuch\\ntrue\\n");
         assert!(said.status != 0 && said.stderr.contains("names the interpreter /bin/nosuch"), "{said:?}");
+        let said = site.in_project(&format!("intertie submit --wait {way} job.sh"));
+        assert!(said.status != 0 && said.stderr.contains("names the interpreter /bin/nosuch"), "{said:?}");
     }
 }
 
@@ -92,7 +118,7 @@ fn a_job_waits_for_its_release_and_for_its_begin_time() {
     let begun = jiff::Timestamp::now().as_second();
     assert!(text(&shown(&north, &late)["reason"]).contains("may not begin before"));
     north.say(&format!("job wait {late}")).ok();
-    assert!(north.say(&format!("job logs {late}")).ok().trim().parse::<i64>().unwrap() >= begun + 1);
+    assert!(north.say(&format!("job logs {late}")).ok().trim().parse::<i64>().unwrap() > begun);
     assert_eq!(
         [&shown(&north, &held)["state"], &shown(&north, &held)["held"]],
         [&json!("waiting"), &json!(true)]
@@ -139,7 +165,7 @@ fn the_listing_filters_fits_a_terminal_and_shows_a_failures_cause_first() {
     site.say("run --name good -- true").ok();
     assert_eq!(
         site.say(
-            "run --name bad --output absent -- echo starting >&2; echo cannot open data.txt >&2; exit 2"
+            "run --name bad --output absent -- echo starting >&2; echo cannot open data.txt >&2; echo leaving >&2; exit 2"
         )
         .status,
         2

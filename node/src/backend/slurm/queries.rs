@@ -205,7 +205,7 @@ pub(in crate::backend) fn accounted(
     tools: &crate::backend::Tools,
     user: &User,
     id: &str,
-) -> Result<(Record, Span)> {
+) -> Result<Option<(Record, Span)>> {
     let line = [
         "sacct",
         "--noheader",
@@ -214,15 +214,19 @@ pub(in crate::backend) fn accounted(
         id,
         "--format=State,NodeList,Start,End,ExitCode,TotalCPU",
     ];
-    let text = tools.run(Some(user), &line, "")?;
-    let fields: Vec<_> = text.lines().next().unwrap_or_default().split('|').collect();
-    let [words, hosts, start, end, status, used] = fields[..] else {
-        anyhow::bail!("sacct does not know job {id}")
+    let text = match tools.run(Some(user), &line, "") {
+        Err(error) if error.to_string().contains("accounting storage is disabled") => return Ok(None),
+        text => text?,
     };
+    let fields: Vec<_> = text.lines().next().unwrap_or_default().split('|').collect();
+    let [words, hosts, start, end, status, used] = fields[..] else { return Ok(None) };
     let stage = stage(words.split(' ').next().unwrap_or(words), "");
     let (seconds, fraction) = used.split_once('.').unwrap_or((used, "0"));
     let used = seconds.parse().unwrap_or(Span::ZERO) + Span(number(fraction).unwrap_or(0));
-    Ok((Record { id: id.into(), stage, words: words.into(), run: run(hosts, start, end, status) }, used))
+    Ok(Some((
+        Record { id: id.into(), stage, words: words.into(), run: run(hosts, start, end, status) },
+        used,
+    )))
 }
 
 /// The highest priority first. With a user, they are that user's own jobs as that user sees them.

@@ -67,7 +67,10 @@ fn stamp_beneath(
             entry.metadata().ok()
         };
         if let Some(about) = about.filter(|about| !about.is_dir() && is_wanted(Path::new(&key))) {
-            stamps.entry(key).or_insert(Stamp::of(&about));
+            // What a followed link leads to is the file that would be replaced.
+            if follows_link || !stamps.contains_key(&key) {
+                stamps.insert(key, Stamp::of(&about));
+            }
         }
     }
 }

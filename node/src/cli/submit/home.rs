@@ -3,15 +3,12 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::plan::Plan;
-use super::send::await_number;
-use super::{Jobs, Origin};
-use crate::api::job_types::{Bound, JobView};
+use super::{Jobs, Origin, dependency};
 use crate::api::part::Model;
 use crate::cli::client::Client;
-use crate::cli::screen::short;
 use crate::jobfile::options::Given;
 use crate::jobfile::{Described, Script, Way};
 use crate::mandate::HomeJob;
@@ -19,8 +16,6 @@ use crate::mandate::HomeJob;
 /// The site or this command does what these options of `sbatch` ask.
 const NOT_PASSED: [&str; 9] =
     ["array", "dependency", "hold", "job-name", "parsable", "quiet", "verbose", "wait", "wrap"];
-/// Slurm's own ids have at most so many digits.
-const LONGEST_SLURM_ID: usize = 8;
 
 /// `first` is the first of the jobs.
 pub(super) fn job(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) -> Result<HomeJob> {
@@ -75,6 +70,10 @@ fn sbatch_options(
         "the script counts its GPUs in another way than --gpus; override that option instead, as in --gres=gpu:2"
     );
 
+    if script.series.indices.is_some() {
+        dependency::check_array_script(&script.text)?;
+    }
+
     let written = |Given { name, value }| {
         if value.is_empty() && !takes_value(&name) {
             format!("--{name}")
@@ -96,7 +95,10 @@ fn sbatch_options(
     options.extend((asked.model == Some(Model::Physical)).then(|| "--exclusive".into()));
     options.extend(plan.purpose.stdin_file.as_ref().map(|path| format!("--input={}", path.display())));
     if let Some(list) = &script.dependency {
-        options.push(format!("--dependency={}", in_slurms_ids(list, client)?));
+        options.push(format!(
+            "--dependency={}",
+            dependency::in_slurms_ids(list, script.series.indices.is_some(), client)?
+        ));
         // A job that can never start would otherwise keep its place in the VO's quota for good.
         options.extend((!script.has("kill-on-invalid-dep")).then(|| "--kill-on-invalid-dep=yes".into()));
     }
@@ -106,40 +108,4 @@ fn sbatch_options(
 fn takes_value(name: &str) -> bool {
     use crate::jobfile::options::{Kind, SBATCH};
     SBATCH.entries().any(|entry| entry.name == name && entry.kind == Kind::Value)
-}
-
-/// Replaces each of Intertie's ids in a list such as `afterok:1f2e:77+5,singleton`. The ids of an array may be given as
-/// `submit` has printed them, one on each line.
-fn in_slurms_ids(list: &str, client: &Client) -> Result<String> {
-    let (list, mut translated, mut is_id) =
-        (list.split_whitespace().collect::<Vec<_>>().join(":"), String::new(), false);
-    for piece in list.split_inclusive([':', ',', '?', '+']) {
-        let word = piece.trim_end_matches([':', ',', '?', '+']);
-        let is_slurms = word
-            .split('_')
-            .next()
-            .is_some_and(|id| id.len() <= LONGEST_SLURM_ID && id.bytes().all(|byte| byte.is_ascii_digit()));
-        if is_id && !is_slurms {
-            let job = await_number(
-                client,
-                client.get::<JobView>(&["jobs", word], &[]).context("in --dependency")?,
-            )?;
-            match (job.bound, job.number) {
-                (Bound::Slurm, Some(number)) => translated += &format!("{number}{}", &piece[word.len()..]),
-                (Bound::Slurm, None) => bail!(
-                    "--dependency names job {}, which Slurm has not taken: {}",
-                    short(&job.id),
-                    job.reason.unwrap_or(job.state)
-                ),
-                _ => bail!(
-                    "--dependency names job {0}, which Slurm does not order; run `intertie job wait {0}` first",
-                    short(&job.id)
-                ),
-            }
-        } else {
-            translated += piece;
-        }
-        is_id = piece.ends_with(':');
-    }
-    Ok(translated)
 }

@@ -128,6 +128,7 @@ impl Survey<'_> {
             | ["spack", "load", ..] => {
                 Some(format!("`{}` needs this site's modules", command[..command.len().min(3)].join(" ")))
             }
+            ["sbatch", _, ..] => Some("`sbatch` needs this site's Slurm".into()),
             ["conda" | "mamba" | "micromamba" | "source", "activate", ..] => {
                 Some(format!("`{} activate` needs an environment that is installed here", command[0]))
             }

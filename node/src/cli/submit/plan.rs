@@ -185,8 +185,8 @@ impl Plan<'_> {
         }
         if (self.takes_folder() || self.jobs.is_script()) && SubmitFolder::obstacle(&self.folder).is_none() {
             let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
-            let home =
-                home.filter(|home| self.folder.starts_with(home) && SubmitFolder::obstacle(home).is_none());
+            let is_within = |home: &Path| home != self.folder && home.starts_with(&self.folder);
+            let home = home.filter(|home| !is_within(home) && SubmitFolder::obstacle(home).is_none());
             let text = |path: &Path| {
                 path.to_str().map(String::from).context("the submit folder's path is not UTF-8; rename it")
             };

@@ -1,6 +1,5 @@
 //! `intertie run`: submits one job, and stays with it as if it ran here.
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -46,7 +45,7 @@ impl Jobs {
         if plan.way == Way::Portable && !request.deliver && job.started.is_some() {
             // What is written here is what was asked for, whatever the site says.
             let before = Before { outputs: request.outputs, ..common.mandate.before };
-            fetch(client, &job, Some(Known { before, deliveries: request.deliveries }), Path::new("."))?;
+            fetch(client, &job, Some(Known { before, deliveries: request.deliveries }), None)?;
         }
         if let Some(note) = &job.note {
             tell(&format!("job {} {}: {note}", short(&job.id), job.state));

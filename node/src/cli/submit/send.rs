@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Jobs;
 use super::run::exit_status;
-use crate::api::job_types::{Bound, JobView, MOST_IN_BATCH, NewJob, Submitted};
+use crate::api::job_types::{Bound, JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
 use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
 use crate::cli::screen::{Screen, short, tell};
@@ -101,13 +101,22 @@ impl Jobs {
             let kind = if plan.way == Way::Portable { "portable" } else { "home-bound" };
             tell(&format!("the job is {kind}, and its submit folder is {}", plan.folder.display()));
         }
-        let shown = all.ids.iter().filter(|_| !has("quiet")).map(|id| short(id));
-        screen.show(&all, |_| shown.collect::<Vec<_>>().join("\n"))?;
+        let shown = match self.file.script().map(|script| &script.series) {
+            _ if has("quiet") => vec![],
+            Some(series) if has("parsable") && series.indices.is_some() => {
+                vec![all.first.id[..NUMBER_DIGITS].to_owned()]
+            }
+            _ => all.ids.iter().map(|id| short(id)).collect(),
+        };
+        screen.show(&all, |_| shown.join("\n"))?;
         let mut status = 0;
         for id in all.ids.iter().filter(|_| self.file.script().is_some_and(|script| script.wait)) {
             let job = await_end(client, patiently(true, || client.get(&["jobs", id], &[]))?)?;
             if plan.wants_delivery() && !job.delivered {
-                crate::cli::fetch::fetch(client, &job, None, &plan.folder)?;
+                crate::cli::fetch::fetch(client, &job, None, None)?;
+            }
+            if job.state != "done" || job.reason.is_some() {
+                tell(&crate::cli::job::outcome(&job));
             }
             status = status.max(exit_status(&job));
         }
