@@ -83,6 +83,8 @@ pub(crate) struct Circumstances {
     pub(crate) gpus: Option<u64>,
     /// Stands for Slurm's job id. An array's jobs count up from it.
     pub(crate) number: u32,
+    /// The submit folder.
+    pub(crate) folder: std::path::PathBuf,
 }
 
 /// A mistake that makes a file unreadable.

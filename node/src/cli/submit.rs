@@ -191,7 +191,8 @@ impl Jobs {
                     .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
         };
         let variables = std::env::vars_os().filter(|(name, _)| is_meant(name)).collect();
-        let given = Circumstances { options: asked.options(), variables, gpus: asked.gpus, number };
+        let folder = std::env::current_dir().context("the current folder is gone")?;
+        let given = Circumstances { options: asked.options(), variables, gpus: asked.gpus, number, folder };
         let file = match origin {
             Origin::Command => JobFile::of_command(given)?,
             _ => JobFile::parse(name, bytes, User::own().name, given)?,

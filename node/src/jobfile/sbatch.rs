@@ -106,7 +106,7 @@ impl Script {
             // A command that says nothing of tasks is sized as it is without any of sbatch's options.
             (job.parts[0].cpus_per_task, job.parts[0].most_nodes) = (None, None);
         }
-        portable::check_paths(first, &mut notes);
+        portable::check_paths(first, &given.folder, &mut notes);
         // The parts of a job start together, so what one of them asks of the start holds for all.
         let any = |name: &str| components.iter().find(|component| component.has(name)).unwrap_or(first);
         let mut begin = None;
@@ -123,7 +123,7 @@ impl Script {
                 indices,
             },
             export: Export::read(first, &given.variables, &mut notes),
-            chdir: first.text("chdir").map(text::readable),
+            chdir: portable::chdir(first, &given.folder),
             begin,
             hold: any("hold").has("hold"),
             wait: any("wait").has("wait"),

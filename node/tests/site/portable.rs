@@ -51,6 +51,16 @@ fn a_script_runs_at_a_partner_in_its_own_folder_and_its_files_arrive() {
 }
 
 #[test]
+fn chdir_may_spell_out_a_folder_within_the_submit_folder() {
+    let Some((north, _south)) = pair() else { return };
+    let steps = "mkdir run; intertie submit -W --portable -c 2 -D $PWD/run -o log --wrap 'pwd > where; echo said' >&2; cat run/*";
+    assert_eq!(north.in_project(steps).ok(), format!("said\n{}/project/run\n", north.home().display()));
+    north
+        .in_project("intertie submit --portable -D $HOME --wrap true")
+        .refused(&["within the submit folder"]);
+}
+
+#[test]
 fn patterns_select_the_results_and_the_rest_is_listed() {
     let Some((north, _south)) = pair() else { return };
     script(

@@ -10,8 +10,17 @@ use crate::jobfile::{Described, Input, Way, after, text};
 const SCRIPT: &str = ".intertie-script";
 const INPUT: &str = ".intertie-input";
 
+/// The folder that `--chdir` names. One within the submit folder is given as a path from there.
+pub(super) fn chdir(given: &Component, submit_folder: &Path) -> Option<String> {
+    let named = text::readable(given.text("chdir")?);
+    match Path::new(&named).strip_prefix(submit_folder) {
+        Ok(within) if submit_folder.is_absolute() => Some(Path::new(".").join(within).display().to_string()),
+        _ => Some(named),
+    }
+}
+
 /// Refuses the paths that a job cannot be given.
-pub(super) fn check_paths(given: &Component, notes: &mut Notes) {
+pub(super) fn check_paths(given: &Component, submit_folder: &Path, notes: &mut Notes) {
     for name in ["chdir", "input", "output", "error"] {
         if !given.text(name).is_none_or(text::is_utf8) {
             notes.refuse(
@@ -21,9 +30,10 @@ pub(super) fn check_paths(given: &Component, notes: &mut Notes) {
             );
         }
     }
-    let leads_out = |part| !matches!(part, path::Component::Normal(_) | path::Component::CurDir);
-    if given.text("chdir").is_some_and(|folder| Path::new(folder).components().any(leads_out)) {
-        let text = "--chdir of a portable job must be a relative path without `..`; submit from that folder, or use --home";
+    let leads_out =
+        |part: path::Component| !matches!(part, path::Component::Normal(_) | path::Component::CurDir);
+    if chdir(given, submit_folder).is_some_and(|folder| Path::new(&folder).components().any(leads_out)) {
+        let text = "--chdir of a portable job must name a folder within the submit folder, without `..`; submit from that folder, or use --home";
         notes.refuse(given.place("chdir"), &[Way::Portable], text);
     }
 }

@@ -12,6 +12,7 @@ const WAYS: [Way; 3] = [Way::HomeSlurm, Way::HomeOther, Way::Portable];
 
 fn given(options: &[(&str, &str)], variables: &[(&str, &[u8])]) -> Circumstances {
     Circumstances {
+        folder: "/home/ada/project".into(),
         options: options
             .iter()
             .map(|(name, value)| Given { name: (*name).into(), value: (*value).into() })
