@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use intertie_protocol::Hash;
+use intertie_protocol::{Hash, JobId};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -114,8 +114,17 @@ pub(crate) struct HomeJob {
     pub(crate) limits: Vec<Option<u64>>,
     /// The options for `sbatch`, if Slurm gets the script as it is.
     pub(crate) sbatch: Option<Vec<String>>,
+    /// The jobs of this site that `--dependency` needs to have succeeded, or to have failed.
+    pub(crate) conditions: Vec<Condition>,
     /// Whether the site takes what the job prints, so that `run` can show the two streams apart.
     pub(crate) is_captured: bool,
+}
+
+/// Slurm takes a dependency on a job that it has forgotten as met, so the site looks at these itself as well.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Condition {
+    pub(crate) job: JobId,
+    pub(crate) must_succeed: bool,
 }
 
 impl Stamp {

@@ -128,6 +128,9 @@ impl Script<'_> {
                 Some(Claim::Wrapper { .. }) => anyhow::bail!("another backend has started it"),
                 None => {}
             }
+            if let Some(why) = &self.job.placement.obstacle {
+                return Ok(Err(Outcome::bare(Ending::Cancelled, now(), why)));
+            }
             let why_not = match self.wish() {
                 Wish::Run if now() <= self.job.order.start_by => None,
                 Wish::Run => Some(format!("Slurm did not take it in time: {cause}")),

@@ -118,6 +118,8 @@ pub(crate) struct Placement {
     pub(crate) options: Vec<String>,
     /// `Some` if Slurm gets the user's script as it is, and says whether that is held.
     pub(crate) script_is_held: Option<bool>,
+    /// Why such a script must not be submitted, unless it has been.
+    pub(crate) obstacle: Option<String>,
 }
 
 pub(super) struct Job {

@@ -60,9 +60,9 @@ impl std::str::FromStr for Id {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let digits = Some(text.trim())
             .filter(|text| !text.is_empty() && text.chars().all(|one| one.is_alphanumeric() || one == '_'));
-        digits
-            .map(|digits| Self(digits.into()))
-            .ok_or("an id is hexadecimal digits, as the listings show them")
+        digits.map(|digits| Self(digits.into())).ok_or(
+            "an id is hexadecimal digits, as the listings show them; one task of an array is NUMBER_INDEX",
+        )
     }
 }
 

@@ -11,7 +11,7 @@ use super::progress;
 use super::screen::{short, tell};
 use crate::api::job_types::{JobView, SubmitFolderView};
 use crate::delivery::{Plan, deliver, folder_of_part};
-use crate::mandate::Before;
+use crate::mandate::{Before, Raw};
 use crate::site::Delivery;
 use crate::tarball::beneath;
 
@@ -31,15 +31,19 @@ fn recall(client: &Client, job: &JobView, into: &Path) -> Result<(Known, bool)> 
     for (named, written) in Delivery::keep_names_only(&mut deliveries, leaves) {
         tell(&format!("{named} is written as {written}, since a site on another machine named it"));
     }
-    let is_submit_folder =
-        path.is_some_and(|path| into.canonicalize().is_ok_and(|into| into == path.as_os_str()));
+    let is_here = |path: &Raw| into.canonicalize().is_ok_and(|into| into == path.as_os_str());
+    let is_submit_folder = path.as_ref().is_some_and(is_here);
     if !is_submit_folder {
         (before.stamps, before.script) = Default::default();
-    } else if job.delivered {
-        // The site has appended these already. Of streams that share a file, the first says whether it grows.
-        let all = deliveries.clone();
-        deliveries
-            .retain(|one| !all.iter().find(|first| first.to == one.to).is_some_and(|first| first.append));
+        // Such a place was named as seen from the submit folder, or the site has seen to it.
+        let leaves =
+            |to: &Path| path.is_some() && beneath(to).is_none() && (to.is_relative() || job.delivered);
+        Delivery::keep_names_only(&mut deliveries, leaves);
+    }
+    for appended in deliveries.iter_mut().filter(|one| one.append && job.delivered) {
+        // The site has appended it already. Without its stamp, the file that has grown is not replaced either.
+        before.stamps.remove(&Before::key(appended.to.as_ref()));
+        appended.append = false;
     }
     Ok((Known { before, deliveries }, is_submit_folder || !is_yours))
 }

@@ -59,11 +59,20 @@ pub(super) fn tasks_of(client: &Client, typed: &str) -> Result<Vec<String>> {
 }
 
 impl Several {
-    /// An array's number stands for all its tasks, as it does in Slurm.
-    fn with_tasks(self, client: &Client) -> Result<Self> {
+    /// An array's number stands for all its tasks, as it does in Slurm. With `only_waiting` it stands for those that
+    /// have not started, if it has any.
+    fn with_tasks(self, client: &Client, only_waiting: bool) -> Result<Self> {
         let mut ids = Vec::new();
         for id in self.ids {
-            let tasks = tasks_of(client, &id.0)?;
+            let mut tasks = tasks_of(client, &id.0)?;
+            let has_started = |id: &&String| {
+                client.get(&["jobs", id], &[]).is_ok_and(|job: JobView| job.state != "waiting")
+            };
+            let waiting: Vec<_> =
+                tasks.iter().filter(|id| only_waiting && !has_started(id)).cloned().collect();
+            if !waiting.is_empty() {
+                tasks = waiting;
+            }
             if tasks.is_empty() { ids.push(id) } else { ids.extend(tasks.into_iter().map(Id)) }
         }
         Ok(Self { ids })
@@ -100,7 +109,8 @@ impl Command {
         match self {
             Self::Show { id } => screen.show(&look(&id.0)?, details)?,
             Self::Wait(jobs) => {
-                let jobs = jobs.with_tasks(client)?.each(screen, look, |job| await_end(client, job))?;
+                let jobs =
+                    jobs.with_tasks(client, false)?.each(screen, look, |job| await_end(client, job))?;
                 return Ok(if jobs.iter().all(|job| job.state == "done") {
                     ExitCode::SUCCESS
                 } else {
@@ -111,11 +121,11 @@ impl Command {
             Self::Fetch { id, to } => write_results(client, &look(&id.0)?, to.as_deref(), screen)?,
             Self::Cancel(jobs) => {
                 let patience = [("wait_s", CANCELLED_WITHIN_S.to_string())];
-                jobs.with_tasks(client)?
+                jobs.with_tasks(client, false)?
                     .each(screen, ask("cancel"), |job| client.get(&["jobs", &job.id], &patience))?;
             }
-            Self::Hold(jobs) => drop(jobs.with_tasks(client)?.each(screen, ask("hold"), Ok)?),
-            Self::Release(jobs) => drop(jobs.with_tasks(client)?.each(screen, ask("release"), Ok)?),
+            Self::Hold(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("hold"), Ok)?),
+            Self::Release(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("release"), Ok)?),
         }
         Ok(ExitCode::SUCCESS)
     }

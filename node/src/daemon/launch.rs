@@ -10,7 +10,8 @@ use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
 use crate::backend::{Booking, Placement, Progress, Territory, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
-use crate::site::{Binding, Cluster, Event, Launch, Request};
+use crate::mandate::Condition;
+use crate::site::{Binding, Cluster, Event, Launch, Request, Site};
 use crate::wrapper::{AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
@@ -58,6 +59,23 @@ impl Daemon {
         let is_accounted = loaded.config.backend.kind() != crate::config::Kind::Local && !has_account;
         let proxy = self.mandates.proxy(request)?;
         (is_accounted || request.binding() != Binding::Portable).then(|| User::behind(proxy))
+    }
+
+    /// Says why a script's dependency can never be met, if the site's own records show that.
+    async fn broken_dependency(&self, request: &Request) -> Option<String> {
+        let (mandates, hash) =
+            (self.mandates.clone(), request.mandate().filter(|_| request.binding() == Binding::Slurm)?);
+        let mandate = tokio::task::spawn_blocking(move || mandates.read(hash)).await.ok()?.ok()?;
+        let conditions = mandate.home?.conditions;
+        let broken = move |site: &mut Site| {
+            conditions.into_iter().find_map(|Condition { job, must_succeed }| {
+                let state = site.job(job).filter(|job| !job.is_live())?.state.word(false);
+                ((state == "done") != must_succeed).then(|| {
+                    format!("its dependency can never be met, since job {} has ended as {state}", job.short())
+                })
+            })
+        };
+        self.engine.call(broken).await
     }
 
     pub(super) async fn launch(
@@ -159,6 +177,10 @@ impl Daemon {
                 .filter(|_| binding == Binding::Slurm && user.is_some())
                 .map(|job| job.is_held),
             user,
+            obstacle: match request {
+                Some(request) => self.broken_dependency(request).await,
+                None => None,
+            },
         };
         let engine = self.engine.clone();
         let tell = move |progress| {

@@ -16,6 +16,7 @@ use crate::folder::{Folder, make_private, sync};
 use crate::mandate::Mandate;
 use crate::site::{Request, Site};
 
+#[derive(Clone)]
 pub(crate) struct Mandates {
     site: PathBuf,
     folder: PathBuf,

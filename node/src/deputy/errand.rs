@@ -220,6 +220,10 @@ impl Agent {
         if let Some(absent) = [&output, &error].into_iter().flatten().find(|path| !path.exists()) {
             return Ok(format!("it could not write {}", absent.display()));
         }
+        if mandate.script.as_ref().is_some_and(|script| script.streams.append) {
+            // Its last lines may be another job's.
+            return Ok(String::new());
+        }
         let path = error.or(output).filter(|path| path.is_file()).context("the job prints to no file")?;
         let words = cause(File::open(path)?)?;
         let interpreter = mandate.home.as_ref().and_then(|home| home.interpreter()?.into_iter().next());

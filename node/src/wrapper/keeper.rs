@@ -77,10 +77,11 @@ impl Keeper<'_> {
         if let Some(submitted) = self.order.submit_folder() {
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(submitted.umask & 0o077));
         }
+        let from_home = home.and_then(|home| work.strip_prefix(home).ok()).unwrap_or(Path::new(""));
         let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
         self.see_through(
             program,
-            Some(Folders { work: &folder, home: home.as_ref(), inputs: &unpacked }),
+            Some(Folders { work: &folder, home: home.as_ref(), from_home, inputs: &unpacked }),
             (),
         );
     }

@@ -39,12 +39,14 @@ pub(super) struct Folders<'a> {
     pub(super) work: &'a File,
     /// Its home folder, if that is another. It was empty at the start.
     pub(super) home: Option<&'a File>,
+    /// The path from there to the working folder. Hidden names on it are the user's own, and no program's cache.
+    pub(super) from_home: &'a Path,
     pub(super) inputs: &'a Unpacked,
 }
 
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
 pub(super) fn pack(
-    Folders { work, home, inputs }: Folders,
+    Folders { work, home, from_home, inputs }: Folders,
     names: &[String],
     room: u64,
     sink: impl Write,
@@ -58,6 +60,7 @@ pub(super) fn pack(
         archive: None,
         room: room.saturating_sub(TRAILER),
         is_in_home: false,
+        from_home,
         visited: 0,
         links: None,
         omitted: List::default(),
@@ -114,6 +117,7 @@ struct Packer<'a, W: Write> {
     room: u64,
     /// Whether `work` is by now the job's home folder, of which only plain names count.
     is_in_home: bool,
+    from_home: &'a Path,
     visited: usize,
     /// How often each inode with several names is named in the working folder.
     links: Option<BTreeMap<u64, u64>>,
@@ -235,8 +239,10 @@ impl<W: Write> Packer<'_, W> {
             }
             let entry = entry?;
             let name = entry.file_name().to_bytes();
-            if !(matches!(name, b"." | b"..") || self.is_in_home && name.starts_with(b".")) {
-                self.visit(&path.join(OsStr::from_bytes(name)))?;
+            let inner = path.join(OsStr::from_bytes(name));
+            let is_cache = self.is_in_home && name.starts_with(b".") && !self.from_home.starts_with(&inner);
+            if !(matches!(name, b"." | b"..") || is_cache) {
+                self.visit(&inner)?;
             }
         }
         Ok(())

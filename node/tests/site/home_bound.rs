@@ -129,7 +129,8 @@ fn a_dependency_on_an_array_waits_for_all_its_tasks_or_is_refused() {
     let array = ada(array).ok().trim().to_owned();
     ada(&format!("intertie job wait {array}_1")).ok();
     let after = |condition: &str| ada(&format!("intertie submit -d {condition} --wrap 'ls go'"));
-    let [if_ok, if_over] = ["afterok", "afterany"].map(|kind| after(&format!("{kind}:{array}")).ok());
+    let [if_ok, if_over, untyped] =
+        ["afterok:", "afterany:", ""].map(|kind| after(&format!("{kind}{array}")).ok());
     let early = after(&format!("afterany:{array}_1")).ok();
     assert_eq!(north.site.json(&format!("job wait {early}"))["exit_code"], 2);
     after(&format!("aftercorr:{array}")).refused(&["aftercorr cannot be honoured"]);
@@ -138,7 +139,18 @@ fn a_dependency_on_an_array_waits_for_all_its_tasks_or_is_refused() {
         .refused(&["$SLURM_JOB_ID"]);
     ada("touch go").ok();
     assert!(north.site.json(&format!("job wait {if_ok}"))["started"].is_null());
-    assert_eq!(north.site.json(&format!("job wait {if_over}"))["state"], "done");
+    north.site.say(&format!("job wait {if_over} {untyped}")).ok();
+    // Slurm is not asked about a job that is over, since it may have forgotten it.
+    let failed = north.site.json(&format!("job show {array}_2"))["number"].clone();
+    for condition in
+        [format!("afterok:{array}"), format!("afterok:{failed}"), format!("afternotok:{array}_1")]
+    {
+        let late = north.site.json(&format!("job wait {}", after(&condition).ok()));
+        assert!(
+            late["number"].is_null() && late["reason"].to_string().contains("can never be met"),
+            "{late}"
+        );
+    }
     // The pool's longest job is that of the partition `main`.
     ada("intertie submit --wait -p guests -t 10-0 --requeue --wrap true").ok();
     assert!(north.site.list("jobs").iter().all(|job| job["rerun"] == false));

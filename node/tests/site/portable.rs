@@ -156,6 +156,11 @@ fn a_fetch_repeats_nothing_and_replaces_nothing_in_another_folder() {
                  intertie job fetch $job >&2; cat o e; cd ../other; intertie job fetch $job >&2; cat r.csv named\n\
                  intertie job fetch $job --to . >&2; cat r.csv named";
     assert_eq!(site.in_project(steps).ok(), "out\nerr\nmine\nmine\nmine\njob\n");
+    let steps = "mkdir -p ../other/to; echo mine > ../other/far; echo first > $HOME/grown\n\
+                 job=$(intertie submit -W --portable -o ../far -e $HOME/grown --open-mode=append --wrap 'echo out; echo err >&2')\n\
+                 for to in . ../other/to ../other/to; do intertie job fetch $job --to $to >&2; done\n\
+                 cat ../far ../grown ../other/far ../other/to/{far,grown}";
+    assert_eq!(site.in_project(steps).ok(), "out\nfirst\nerr\nmine\nout\nerr\n");
 }
 
 #[test]
@@ -173,6 +178,9 @@ fn what_a_job_writes_in_its_home_folder_is_not_lost() {
     }
     let said = north.in_project("intertie submit --wait --output '*.csv' job.sh");
     assert!(said.stderr.contains("left behind: \"~/results/answer\""), "{said:?}");
+    let hidden =
+        "mkdir -p .old/run; cd .old/run; intertie submit -W --portable -c 2 --wrap 'echo 42 > ../up' >&2";
+    assert_eq!(north.in_project(&format!("{hidden}; cat intertie-*/home/project/.old/up")).ok(), "42\n");
 }
 
 #[test]

@@ -60,7 +60,7 @@ fn an_arrays_number_stands_for_all_its_tasks() {
         );
         let array = site.in_project(&submit).ok().trim().to_owned();
         assert_eq!(site.json(&format!("job cancel {array}_5"))["state"], "cancelled");
-        site.say(&format!("job release {array}_2 {array}_9")).ok();
+        site.say(&format!("job release {array}")).ok();
         let states: Vec<_> =
             site.list(&format!("job wait {array}")).iter().map(|job| text(&job["state"])).collect();
         assert_eq!(states, ["done", "cancelled", "failed"]);
@@ -181,6 +181,9 @@ fn the_listing_filters_fits_a_terminal_and_shows_a_failures_cause_first() {
         text(&site.list("jobs --state failed")[0]["reason"])
             .starts_with("cannot open data.txt; outputs left out")
     );
+    let appended =
+        "echo 'error: an older one' > log; intertie submit --wait -o log --open-mode=append --wrap 'exit 5'";
+    assert!(site.in_project(appended).stderr.ends_with("it exited with status 5\n"));
     if crate::has("script") {
         let table =
             site.in_project("script -qec 'stty cols 80 rows 24; NO_COLOR=1 intertie jobs' /dev/null").ok();

@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result, ensure};
 
+use super::dependency::{self, Dependency};
 use super::plan::Plan;
-use super::{Jobs, Origin, dependency};
+use super::{Jobs, Origin};
 use crate::api::part::Model;
 use crate::cli::client::Client;
 use crate::jobfile::options::Given;
@@ -25,6 +26,9 @@ pub(super) fn job(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) 
     let of_directives =
         first.env.iter().filter(|_| !is_slurms).map(|(name, value)| (name.into(), value.into()));
     let raw = |(name, value): (OsString, OsString)| (name.into(), value.into());
+    let translate = |list: &String| dependency::in_slurms_ids(list, script.series.indices.is_some(), client);
+    let Dependency { list, conditions } =
+        script.dependency.as_ref().filter(|_| is_slurms).map(translate).transpose()?.unwrap_or_default();
     Ok(HomeJob {
         text: jobs.is_script().then(|| OsString::from_vec(script.text.to_vec()).into()),
         path: if let Origin::File(path) = &jobs.origin {
@@ -37,7 +41,8 @@ pub(super) fn job(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) 
         export: script.export.clone(),
         settings: of_directives.chain(jobs.asked.env.iter().cloned()).map(raw).collect(),
         limits: HomeJob::present_limits(),
-        sbatch: is_slurms.then(|| sbatch_options(jobs, plan, script, client, first)).transpose()?,
+        sbatch: is_slurms.then(|| sbatch_options(jobs, plan, script, &list, first)).transpose()?,
+        conditions,
         is_captured: plan.keeps_streams_apart(),
     })
 }
@@ -47,7 +52,7 @@ fn sbatch_options(
     jobs: &Jobs,
     plan: &Plan,
     script: &Script,
-    client: &Client,
+    dependency: &str,
     first: &Described,
 ) -> Result<Vec<String>> {
     let (asked, part) = (&jobs.asked, &first.parts[0]);
@@ -94,11 +99,8 @@ fn sbatch_options(
     options.extend(asked.constraint.as_ref().map(|text| format!("--constraint={text}")));
     options.extend((asked.model == Some(Model::Physical)).then(|| "--exclusive".into()));
     options.extend(plan.purpose.stdin_file.as_ref().map(|path| format!("--input={}", path.display())));
-    if let Some(list) = &script.dependency {
-        options.push(format!(
-            "--dependency={}",
-            dependency::in_slurms_ids(list, script.series.indices.is_some(), client)?
-        ));
+    if !dependency.is_empty() {
+        options.push(format!("--dependency={dependency}"));
         // A job that can never start would otherwise keep its place in the VO's quota for good.
         options.extend((!script.has("kill-on-invalid-dep")).then(|| "--kill-on-invalid-dep=yes".into()));
     }
