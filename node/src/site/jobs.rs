@@ -180,6 +180,9 @@ impl Site {
         {
             return;
         }
+        // A user may cancel a script in Slurm itself. Then this site has not asked for its end.
+        let is_users_cancel = job.request.binding() == super::Binding::Slurm
+            && self.ledger.get(contract).is_some_and(|live| live.entry.wish == Wish::Run);
         self.jobs.insert(id, job);
         let job = self.jobs.edit(id);
         if let Some(attempt) = &mut job.attempt {
@@ -218,8 +221,7 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
                 JobState::Failed(ended),
                 "it was preempted, as borrowed quota was reclaimed or its host left the agreement; --rerun would start it again".into(),
             ),
-            // A user may cancel a script in Slurm itself.
-            Ending::Cancelled if cancelled || job.request.binding() == super::Binding::Slurm => (JobState::Cancelled(ended), String::new()),
+            Ending::Cancelled if cancelled || is_users_cancel => (JobState::Cancelled(ended), String::new()),
             Ending::Cancelled => (JobState::Failed(ended), "its site ended it".into()),
         };
         let arrival = files.unwrap_or_else(|note| Arrival { note, ..Arrival::default() });

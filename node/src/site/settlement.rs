@@ -36,10 +36,13 @@ impl Site {
         let Some(receipt) = contract.receipt.as_ref().filter(|_| !self.is_frozen(entry)) else { return };
         let is_settled = |upstream| self.ledger.get(upstream).is_none_or(|live| !live.entry.is_live());
         // A job that has printed nothing still leaves an empty slurm-ID.out, and one at home may have last words.
-        let personal = self.jobs.get(&contract.proposal.job).and_then(|job| job.request.personal.as_ref());
-        let touches_folder = personal.is_some_and(|one| one.is_delivered || one.binding != Binding::Portable);
+        // At start-up the job is still in the store, since contracts are restored first.
+        let touches_folder = || {
+            let personal = self.job(contract.proposal.job).and_then(|job| job.request.personal);
+            personal.is_some_and(|one| one.is_delivered || one.binding != Binding::Portable)
+        };
         let has_files =
-            receipt.outcome.files().next().is_some() || touches_folder && receipt.outcome.started.is_some();
+            receipt.outcome.files().next().is_some() || receipt.outcome.started.is_some() && touches_folder();
         if !has_files || entry.is_doubted && upstream.is_some_and(is_settled) {
             return self.countersign(id, Ok(Arrival::default()));
         }

@@ -40,6 +40,19 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
     }
 }
 
+/// Each seed has once broken a promise, for the cause beside it. A change to what seeds pick makes them harmless.
+#[test]
+fn seeds_that_have_found_a_fault_break_no_promise() {
+    for (seed, cause) in [
+        ("3100004600", "a crash between a home-bound job's receipt and its countersignature left it placed"),
+        ("3100009429", "the same crash put a job that may rerun into the queue twice"),
+        ("3100004491", "a script that its site had ended was said to be cancelled"),
+    ] {
+        let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
+        assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));
+    }
+}
+
 #[test]
 fn a_seed_always_has_the_same_history() {
     let history = |seed| json(testnet().args(["faults", "--history", "--seeds", seed]))["history"].clone();
