@@ -234,7 +234,15 @@ impl Site {
     /// For a downstream contract that has just been stored. Both are written in one batch.
     pub(super) fn grant_upstream(&mut self, downstream: Hash) {
         let Some((upstream, _)) = self.take_pending(downstream) else { return };
-        if let Err(refusal) = self.agreement_for(&upstream).and_then(|_| self.check_account(&upstream)) {
+        // Any of this may have changed while the next site was asked.
+        let still_holds = self.agreement_for(&upstream).and_then(|_| {
+            self.check_footing(upstream.consumer())?;
+            if !upstream.is_prepaid() {
+                self.check_drain(None, true)?;
+            }
+            self.check_account(&upstream)
+        });
+        if let Err(refusal) = still_holds {
             return self.turn_back(&upstream, refusal);
         }
         let id = upstream.id();
@@ -254,8 +262,11 @@ impl Site {
 
     /// With a permit that has been checked. One that comes after the booking was given up goes no further.
     pub(super) fn pass_want(&mut self, want: Want, permit: Option<Signed<Permit>>) {
-        let Contract { onward, proposal, .. } = &self.ledger.entry(want.contract).contract;
+        let Contract { onward, proposal, permit: known, .. } = &self.ledger.entry(want.contract).contract;
         let (downstream, next) = (onward[0].proposal.id(), onward[0].proposal.provider);
+        // A restored site gets its two contracts from two ledgers, and only the upstream one may hold the permit.
+        let permit =
+            permit.or(known.clone().filter(|_| self.ledger.entry(downstream).contract.permit.is_none()));
         let in_time = self.now < proposal.permit_by
             && self.planner.planned_start(Holder::Passing(want.contract)).is_some();
         if permit.is_some() && in_time {
