@@ -136,25 +136,39 @@ impl Site {
         let accounts: Vec<_> = self.queue.accounts(&Lane::Parked(vo)).collect();
         let ranks = self.ranks(accounts.iter().map(|(account, _)| *account));
         let Some(quotas) = self.vos.get_mut(&vo).map(|vo| &mut vo.quotas) else { return vec![] };
-        let crowded = RefCell::new(BTreeSet::new());
-        let queues = accounts.into_iter().map(|(account, jobs)| {
-            let crowded = &crowded;
-            let open = jobs
-                .iter()
-                .take(self.policy.plan_depth)
-                .take_while(move |_| !crowded.borrow().contains(account));
-            self.queue.costed(open)
-        });
         let mut passed = Vec::new();
-        for id in fair_order(ranks.into_iter().zip(queues).collect()) {
-            let (Waiting { account, size, .. }, duration) =
-                (&self.queue.waiting[&id], self.jobs[&id].request.duration);
-            match quotas.check(&account.1, ask(*size, duration), self.now + START_WITHIN + duration) {
-                Ok(()) => {
-                    quotas.hold(&account.1, Tally::holding(*size));
-                    passed.push(id);
+        // Jobs within their own group's quota go first. Otherwise one that borrows would take what has just been
+        // reclaimed for such a job, and be ended for it in turn.
+        for may_borrow in [false, true] {
+            let (crowded, earlier) = (RefCell::new(BTreeSet::new()), BTreeSet::from_iter(passed.clone()));
+            let queues = accounts.iter().map(|(account, jobs)| {
+                let crowded = &crowded;
+                let open = jobs
+                    .iter()
+                    .take(self.policy.plan_depth)
+                    .take_while(move |_| !crowded.borrow().contains(account));
+                self.queue.costed(open)
+            });
+            let mut has_borrowers = false;
+            for id in
+                fair_order(ranks.iter().cloned().zip(queues).collect()).filter(|id| !earlier.contains(id))
+            {
+                let (Waiting { account, size, .. }, duration) =
+                    (&self.queue.waiting[&id], self.jobs[&id].request.duration);
+                match quotas.check(&account.1, ask(*size, duration), self.now + START_WITHIN + duration) {
+                    Ok(()) if !may_borrow && quotas.is_borrowing(&account.1, Tally::holding(*size)) => {
+                        has_borrowers = true;
+                        crowded.borrow_mut().insert(account);
+                    }
+                    Ok(()) => {
+                        quotas.hold(&account.1, Tally::holding(*size));
+                        passed.push(id);
+                    }
+                    Err(denial) => crowded.borrow_mut().extend(denial.crowded.then_some(account)),
                 }
-                Err(denial) => crowded.borrow_mut().extend(denial.crowded.then_some(account)),
+            }
+            if !has_borrowers {
+                break;
             }
         }
         for Waiting { account, size, .. } in passed.iter().map(|id| &self.queue.waiting[id]) {
