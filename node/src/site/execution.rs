@@ -246,6 +246,10 @@ impl Site {
     pub(super) fn close(&mut self, id: Hash, mut outcome: Outcome) {
         self.leave_queue(id);
         let Some(live) = self.ledger.get(id).filter(|live| live.entry.contract.receipt.is_none()) else {
+            // After a restore, the backend may have made the job's folder anew since the contract was settled.
+            if self.entry(id).is_some_and(|entry| entry.contract.received.is_some()) {
+                self.emit(Output::Purge(id));
+            }
             return;
         };
         if live.entry.is_doubted {
