@@ -135,9 +135,9 @@ impl JobFile {
         let (name, text) = (path.display().to_string(), text::decode(bytes));
         ensure!(bytes.len() as u64 <= LARGEST, "{name} is larger than 4M; send data with --input");
         let content = if is_jsdl(&text) {
-            // The caller applies these two to a JSDL job itself, and any other option would be lost.
+            // The caller applies these to a JSDL job itself, and any other option would be lost.
             let mut names = circumstances.options.iter().map(|option| option.name.as_str());
-            match names.find(|name| !["nodes", "job-name"].contains(name)) {
+            match names.find(|name| !["job-name", "mem", "nodes", "time"].contains(name)) {
                 Some("array") => bail!("--array is for sbatch scripts; JSDL has sweeps"),
                 Some(other) => bail!("--{other} is for sbatch scripts and commands, and {name} is JSDL"),
                 None => {}

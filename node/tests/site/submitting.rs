@@ -90,6 +90,19 @@ fn intertie_lines_take_the_flags_of_submit_and_the_command_line_wins() {
 }
 
 #[test]
+fn flags_override_a_jsdl_file_and_those_that_it_cannot_take_are_refused() {
+    let site = Site::new("north --cpus 4");
+    site.shell(
+        "echo '<JobDefinition xmlns=\"http://schemas.ggf.org/jsdl/2005/11/jsdl\"><JobDescription><Application>\
+         <POSIXApplication xmlns=\"http://schemas.ggf.org/jsdl/2005/11/jsdl-posix\"><Executable>nproc</Executable>\
+         </POSIXApplication></Application></JobDescription></JobDefinition>' > job",
+    );
+    let job = &site.list("submit --parse-only --time 5m --mem 1G --nodes 1 --name fit job")[0];
+    assert_eq!(json!([job["time_s"], job["memory_bytes"], job["name"]]), json!([300, 1 << 30, "fit"]));
+    site.say("submit --parse-only --hold job").refused(&["--hold is for sbatch scripts"]);
+}
+
+#[test]
 fn what_cannot_be_honoured_is_refused_and_a_missing_interpreter_is_named() {
     let site = Site::serving("north --cpus 1");
     for way in ["--home", "--portable"] {
