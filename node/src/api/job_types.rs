@@ -40,7 +40,7 @@ pub(crate) enum Bound {
 #[serde(deny_unknown_fields)]
 pub(crate) struct SeenAs {
     pub(crate) path: String,
-    /// The user's home folder, if `path` lies within it.
+    /// The user's home folder, unless it lies beneath `path`.
     pub(crate) home: Option<String>,
     /// Whether the job cannot run where the folder would have another path.
     pub(crate) is_needed: bool,

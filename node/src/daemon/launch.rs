@@ -184,10 +184,11 @@ impl Daemon {
         };
         let engine = self.engine.clone();
         let tell = move |progress| {
-            let (engine, event) = match progress {
-                Progress::Numbered(number) => (engine.clone(), Event::Numbered(contract, number)),
-                Progress::Started(at) => (engine.clone(), Event::Started(contract, at)),
+            let event = match progress {
+                Progress::Numbered(number) => Event::Numbered(contract, number),
+                Progress::Started(at) => Event::Started(contract, at),
             };
+            let engine = engine.clone();
             tokio::spawn(async move { engine.event(event).await });
         };
         let outcome = tokio::select! {

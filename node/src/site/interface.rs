@@ -49,7 +49,7 @@ pub enum Event {
 pub struct Arrival {
     /// Says which results could not be written under their own names.
     pub note: String,
-    /// The last line that the job wrote as an error, if it has failed.
+    /// The line of its errors that best says why the job has failed, if it has.
     pub last_words: String,
 }
 

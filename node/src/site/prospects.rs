@@ -148,7 +148,7 @@ impl Site {
             let shape = request.demand.shape(pool, self.share_under(request, rule));
             self.check_quota_ever(request, shape.total())?;
             // A script that Slurm gets as it is may name a partition with another time limit, which Slurm judges.
-            let is_slurms = request.binding() == super::Binding::Slurm;
+            let is_slurms = request.binding() == Binding::Slurm;
             check_pool(
                 pool,
                 shape,

@@ -304,7 +304,7 @@ pub struct Job {
     pub is_held: bool,
     /// Slurm's own id for a script that Slurm was given as it is.
     pub batch_id: Option<u32>,
-    /// The last line that a job which failed wrote as an error.
+    /// The line of its errors that best says why it has failed.
     pub last_words: String,
 }
 

@@ -200,7 +200,7 @@ fn run(hosts: &str, start: &str, end: &str, status: &str) -> Option<Run> {
     Some(Run { started, ended: time(end), status: exit_status(status) })
 }
 
-/// What the accounting has kept of a job, and the CPU time that it used. It fails on a cluster without accounting.
+/// What the accounting has kept of a job, and the CPU time that it used. A cluster without accounting has nothing.
 pub(in crate::backend) fn accounted(
     tools: &crate::backend::Tools,
     user: &User,
