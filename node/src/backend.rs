@@ -22,21 +22,21 @@ use intertie_policy::Load;
 use intertie_protocol::{Hash, Outcome, Part, SiteId, Span, Time};
 
 use self::batch::Batch;
-pub(crate) use self::script::last_id;
 pub(crate) use self::system::{Booking, Found, Placement, Territory};
 use self::system::{Manner, System};
 pub(crate) use self::tool::{Tools, User};
 use crate::config::Kind;
+use crate::site::SlurmId;
 use crate::wrapper::{Abilities, Order};
 
 /// The time that a wrapper gets to pack a job's files, after the job's own time to end.
 const PACKING: Span = Span::minutes(2);
 
-/// What a backend tells of a job before its end.
-pub(crate) enum Progress {
-    /// Slurm has given a user's own script this id.
-    Numbered(u32),
-    Started(Time),
+/// What a backend tells of a job's start.
+pub(crate) struct Start {
+    pub(crate) at: Time,
+    /// The `SLURM_JOB_ID` of a user's own script.
+    pub(crate) number: Option<u32>,
 }
 
 /// The local backend also holds every finished job's files, and tries the sandbox.
@@ -146,12 +146,12 @@ impl Backend {
         contract: Hash,
         order: Order,
         placement: Placement,
-        tell: impl Fn(Progress) + Send + Sync,
+        tell: impl Fn(Start) + Send + Sync,
     ) -> Outcome {
-        let started = |time| tell(Progress::Started(time));
+        let started = |at| tell(Start { at, number: None });
         match &self.batch {
-            Some(batch) if placement.script_is_held.is_some() => {
-                script::follow(batch, contract, order, placement, &tell).await
+            Some(batch) if let Some((id, _)) = placement.script => {
+                script::follow(batch, id, contract, order, placement, &tell).await
             }
             Some(batch) => follower::follow(batch, contract, order, placement, started).await,
             None => self.local.run(contract, order, started).await,
@@ -170,6 +170,23 @@ impl Backend {
     /// Holds a user's own script in Slurm's queue, or releases it.
     pub(crate) fn hold(&self, contract: Hash, is_held: bool) {
         self.batch.iter().for_each(|batch| batch.hold(contract, is_held));
+    }
+
+    /// Takes a user's own script out of Slurm's queue, and `even_if_started` ends it.
+    pub(crate) async fn discard(&self, user: User, id: SlurmId, even_if_started: bool) -> Result<()> {
+        match &self.batch {
+            Some(batch) => script::discard(batch, user, id, even_if_started).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Tells, for a user and an id, whether the last survey saw that job cancelled before its start. `None` if it saw none.
+    pub(crate) fn cancellations(&self) -> Option<impl Fn(u32, SlurmId) -> bool + use<>> {
+        let report = self.batch.as_ref()?.report();
+        (!report.cancelled.is_empty()).then_some(move |uid, id: SlurmId| {
+            let mut all = report.cancelled.get(&(uid, id.job)).into_iter().flatten();
+            all.any(|tasks| slurm::queries::is_among(id, tasks))
+        })
     }
 
     /// The file to which a job's standard input is appended. It is not found until the job has its folder.

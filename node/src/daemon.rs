@@ -17,6 +17,7 @@ mod monitor;
 mod news;
 mod probes;
 mod reload;
+mod scripts;
 pub(crate) mod stdin;
 mod transfer;
 
@@ -144,7 +145,11 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let port = OptionFuture::from(config.api.listen().map(crate::api::bind_tcp)).await.transpose()?;
     let tls = crate::api::tls::prepare(config, folder)?;
 
-    let is_launched = |record: &Record| matches!(record, Record::Entry(entry) if entry.is_launched());
+    let is_launched = |record: &Record| match record {
+        Record::Entry(entry) => entry.is_launched(),
+        Record::Job(job) => job.request.slurm_id().is_some(),
+        _ => false,
+    };
     loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;
     let backend =
         Backend::new(identity.key.site(), local_settings(folder, config)?, loaded.batch.clone()).await?;
@@ -209,6 +214,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         };
         tokio::spawn(async move { auditor.scan(audit).await });
     }
+    tokio::spawn(scripts::watch(daemon.clone()));
     tokio::spawn(monitor::watch_hosts(daemon.clone()));
     tokio::spawn(monitor::watch_load(daemon.clone(), load));
     let reloader = daemon.clone();

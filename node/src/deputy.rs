@@ -1,5 +1,5 @@
-//! Acting as a job's user. An *errand* is one thing done with a user's rights, in a process of its own: handing a
-//! script to Slurm, running a home-bound job, or delivering results.
+//! Acting as a job's user. An *errand* is one thing done with a user's rights, in a process of its own: steering a
+//! job in Slurm, running a home-bound job, or delivering results.
 //!
 //! A daemon starts that process itself if it is root, or if the user is its own. Any other daemon asks the *deputy*,
 //! a small service that runs as root. The deputy does not trust the daemon: it acts only on a [mandate](crate::mandate)
@@ -9,7 +9,6 @@ pub(crate) mod errand;
 mod identity;
 pub(crate) mod last_words;
 pub(crate) mod proofs;
-mod script;
 pub(crate) mod service;
 
 use std::collections::BTreeMap;
@@ -17,6 +16,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, IoSlice, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -98,6 +98,18 @@ pub(crate) fn check_service(site: &Path) -> Result<()> {
         connect(site).context("the daemon is not root")?;
     }
     Ok(())
+}
+
+/// A batch system's config can name programs to load, so no other user takes one that the daemon could have written.
+pub(crate) fn trusted_config(named: &Path, daemon: u32) -> Result<PathBuf> {
+    let real = named.canonicalize().with_context(|| format!("cannot read {}", named.display()))?;
+    let is_daemons = |path: &Path| path.metadata().map_or(true, |about| about.uid() == daemon);
+    anyhow::ensure!(
+        !real.ancestors().any(is_daemons),
+        "{} must not belong to the daemon's user",
+        real.display()
+    );
+    Ok(real)
 }
 
 /// Starts this binary for an errand, which it reads from `link`. Only the deputy gives it `proofs`.

@@ -11,11 +11,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Hash, JobId};
+use intertie_protocol::Hash;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::jobfile::{Export, Series, Streams};
+use crate::site::{Job, SlurmId};
 
 /// In bytes. It holds the stamps of a million files.
 pub(crate) const LARGEST: u64 = 256 << 20;
@@ -101,8 +102,6 @@ pub(crate) struct Printing {
 pub(crate) struct HomeJob {
     /// `None` for a plain command.
     pub(crate) text: Option<Raw>,
-    /// Where the script was read from, if from a file.
-    pub(crate) path: Option<Raw>,
     /// The command, or the script's arguments.
     pub(crate) words: Vec<String>,
     /// The submitter's whole environment, and what `--export` lets through.
@@ -112,19 +111,26 @@ pub(crate) struct HomeJob {
     pub(crate) settings: Vec<(Raw, Raw)>,
     /// The soft limits, in the order of [`LIMITS`].
     pub(crate) limits: Vec<Option<u64>>,
-    /// The options for `sbatch`, if Slurm gets the script as it is.
-    pub(crate) sbatch: Option<Vec<String>>,
-    /// The jobs of this site that `--dependency` needs to have succeeded, or to have failed.
-    pub(crate) conditions: Vec<Condition>,
+    /// Whether Slurm has the script as it is. The site then runs nothing, and has no use for the variables.
+    pub(crate) is_slurms: bool,
     /// Whether the site takes what the job prints, so that `run` can show the two streams apart.
     pub(crate) is_captured: bool,
 }
 
-/// Slurm takes a dependency on a job that it has forgotten as met, so the site looks at these itself as well.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Condition {
-    pub(crate) job: JobId,
-    pub(crate) must_succeed: bool,
+/// The numbers of one job that the names of its files may hold.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Numbers {
+    own: Option<u32>,
+    /// Slurm's ids for the job and for its array, where Slurm has the script as it is.
+    slurms: Option<u32>,
+    array: Option<u32>,
+}
+
+impl Numbers {
+    pub(crate) fn of(job: &Job) -> Self {
+        let array = job.request.slurm_id().and_then(SlurmId::array);
+        Self { own: job.request.number, slurms: job.batch_id, array }
+    }
 }
 
 impl Stamp {
@@ -215,13 +221,15 @@ impl Mandate {
     }
 
     /// The files to which a home-bound script prints by itself: one for standard output, and one for standard error if
-    /// that is another. `batch_id` is Slurm's own id for the job.
-    pub(crate) fn logs(&self, number: Option<u32>, batch_id: Option<u32>) -> Option<[Option<PathBuf>; 2]> {
+    /// that is another.
+    pub(crate) fn logs(&self, numbers: Numbers) -> Option<[Option<PathBuf>; 2]> {
         let Printing { series, streams, .. } = self.script.as_ref()?;
         self.home.as_ref().filter(|home| !home.is_captured)?;
         let mut variables: BTreeMap<_, _> =
-            series.variables(self.position(number).ok()?).into_iter().collect();
-        variables.extend(batch_id.map(|id| ("SLURM_JOB_ID".into(), id.to_string())));
+            series.variables(self.position(numbers.own).ok()?).into_iter().collect();
+        for (name, id) in [("SLURM_JOB_ID", numbers.slurms), ("SLURM_ARRAY_JOB_ID", numbers.array)] {
+            variables.extend(id.map(|id| (name.into(), id.to_string())));
+        }
         let named = |pattern: &String| {
             crate::jobfile::pattern::expand(pattern, 0, &|name| variables.get(name).cloned())
         };

@@ -49,6 +49,7 @@ mod recovery;
 mod reload;
 mod reputation;
 mod rules;
+mod scripts;
 mod settlement;
 mod standing;
 mod table;
@@ -100,6 +101,7 @@ pub use records::{
 };
 pub use recovery::Recovery;
 pub use rules::{Billing, Federation, Policy, SiteRule};
+pub use scripts::SlurmId;
 pub use standing::StandingRule;
 pub use tallies::Limits;
 pub use tenancies::{Stage, Tenancy};
@@ -304,6 +306,7 @@ impl Site {
             Event::Staged(contract, result) => self.on_staged(contract, result),
             Event::Started(contract, at) => self.on_started(contract, at),
             Event::Numbered(contract, number) => self.on_numbered(contract, number),
+            Event::Discarded(job) => self.on_discarded(job),
             Event::Ended(contract, outcome) => self.close(contract, outcome),
             Event::Collected(contract, result) => self.countersign(contract, result),
         }
@@ -410,7 +413,7 @@ impl Site {
     pub fn take_effects(&mut self) -> Effects {
         let mut effects = std::mem::take(&mut self.effects);
         self.directory.unstored.clear();
-        self.jobs.flush(Job::is_live, |job| effects.records.push(Record::Job(job.clone())));
+        self.jobs.flush(Job::needs_care, |job| effects.records.push(Record::Job(job.clone())));
         self.ledger.flush(|entry| {
             self.tallies.count_files(self.me, entry);
             effects.records.push(Record::Entry(entry.clone()))

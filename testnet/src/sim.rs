@@ -43,6 +43,8 @@ pub(crate) enum Fact<'a> {
     /// With the site's clock.
     Surveyed(&'a Survey, Time),
     Reserved(Hash),
+    /// The job's script has been taken out of the batch system's queue.
+    Discarded(JobId),
     /// Hooks have changed what a cluster has on the machine.
     Built(Hash, Build),
     Crashed,
@@ -438,6 +440,7 @@ impl<O: Observer> World<O> {
                 self.soon(site, Happening::Chore(Chore::Launch(launch.into())));
             }
             Output::Hold(contract, is_held) => self.hold(site, contract, is_held),
+            Output::Discard(job) => self.soon(site, Happening::Chore(Chore::Discard(job.id))),
             Output::Reserve(proposal, _) => self.soon(site, Happening::Chore(Chore::Reserve(proposal.id()))),
             Output::Withdraw(contract) => self.soon(site, Happening::Chore(Chore::Withdraw(contract))),
             Output::Stop(contract) => self.soon(site, Happening::Chore(Chore::Stop(contract))),

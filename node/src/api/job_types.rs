@@ -20,6 +20,8 @@ pub(crate) struct Submitting {
     pub(crate) cannot_act_as_you: Option<String>,
     /// Whether the site acts as you through its deputy, which needs a proof for each mandate.
     pub(crate) needs_proof: bool,
+    /// The `slurm.conf` of the site's Slurm. It is null if that is where Slurm's commands look by default.
+    pub(crate) slurm_config: Option<Raw>,
 }
 
 /// Where a job may run.
@@ -31,7 +33,7 @@ pub(crate) enum Bound {
     Portable,
     /// At its home site, as its user and in its folder.
     Home,
-    /// The same, and its script is given to Slurm as it is.
+    /// The same, and Slurm has its script as it is.
     Slurm,
 }
 
@@ -141,6 +143,8 @@ pub(crate) struct NewJob {
     pub(crate) deliver: bool,
     /// A hash that stands in for the inputs when a `key` is used again.
     pub(crate) script: Option<String>,
+    /// What Slurm calls the script, which waits in its queue on hold. It is needed where `bound` is `slurm`.
+    pub(crate) slurm_id: Option<String>,
 }
 
 /// Keeps one call from holding up the state machine.
@@ -158,6 +162,8 @@ pub(crate) struct JobView {
     pub(crate) id: String,
     /// What a script sees as `SLURM_JOB_ID` and `%j`. It names the job too.
     pub(crate) number: Option<u32>,
+    /// What Slurm's own commands call a script that Slurm has as it is, such as `77`, or `77_3` for a task of an array.
+    pub(crate) slurm_id: Option<String>,
     pub(crate) name: Option<String>,
     pub(crate) user: String,
     pub(crate) vo: String,

@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
-use super::job_types::{Bound, JobView, Uploaded};
+use super::job_types::{Bound, JobView, NUMBER_DIGITS, Uploaded};
 use super::openapi::Upload;
 use super::reservation_types::PortionView;
 use super::types::Page;
@@ -88,6 +88,7 @@ fn view(site: &Site, job: &Job) -> JobView {
     JobView {
         id: job.id.to_string(),
         number: if job.request.binding() == Binding::Slurm { job.batch_id } else { job.request.number },
+        slurm_id: job.request.slurm_id().map(|id| id.to_string()),
         name: job.request.name.clone(),
         user: job.request.user.clone(),
         vo: site.charter(job.request.vo).map(|charter| charter.name.to_string()).unwrap_or_default(),
@@ -145,22 +146,28 @@ pub(super) fn find(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) 
         return task
             .ok_or_else(|| Failure::missing(format!("you have no array {array} here with a task {index}")));
     }
-    let slurms = typed
-        .trim()
-        .parse()
-        .ok()
-        .filter(|_| typed.len() <= 8 && daemon.loaded().config.backend.kind() == Kind::Slurm);
-    let has_that_id = |(_, record)| match record {
-        Record::Job(job) if job.batch_id == slurms && caller.owns(&job.request.user) => Some(job.id),
-        _ => None,
-    };
-    if slurms.is_some()
-        && let Some(id) = daemon.store.page_back(Job::KIND, &[]).take(MOST_SEARCHED).find_map(has_that_id)
-    {
-        return Ok(id);
+    let slurms = typed.trim().parse().ok().filter(|_| typed.len() < NUMBER_DIGITS);
+    if let Some(id) = slurms {
+        // The last task of an array has the array's own id, and until that task starts the id stands for the first.
+        let numbered = newest_in_slurm(daemon, caller, |job| job.batch_id == Some(id)).map(|job| job.id);
+        if let Some(job) =
+            numbered.or_else(|| super::arrays::tasks(daemon, caller, id, None).first().copied())
+        {
+            return Ok(job);
+        }
     }
     complete("job", typed, |digits| daemon.store.complete(Job::KIND, digits, |record| is_own(caller, record)))
         .map(JobId)
+}
+
+/// The newest of the caller's scripts that passes the test. Slurm gives an id again after it has run out of them.
+pub(super) fn newest_in_slurm(daemon: &Daemon, caller: &Caller, test: impl Fn(&Job) -> bool) -> Option<Job> {
+    let has_slurm = daemon.loaded().config.backend.kind() == Kind::Slurm;
+    let mut recent = daemon.store.page_back(Job::KIND, &[]).take(if has_slurm { MOST_SEARCHED } else { 0 });
+    recent.find_map(|(_, record)| match record {
+        Record::Job(job) if caller.owns(&job.request.user) && test(&job) => Some(job),
+        _ => None,
+    })
 }
 
 pub(super) fn gone() -> Failure {

@@ -11,7 +11,7 @@ use super::{Answer, Failure, State};
 use crate::config::Kind;
 use crate::daemon::{Daemon, Files};
 use crate::deputy;
-use crate::mandate::Before;
+use crate::mandate::{Before, Numbers};
 use crate::selection::EVERYTHING;
 use crate::site::{Binding, Job, Personal};
 use crate::tokens::Right;
@@ -38,6 +38,10 @@ pub(super) async fn submitting(daemon: State, caller: Who) -> Answer<Submitting>
         input_limit_bytes: config.files.input_limit.0.0,
         needs_proof: acting.as_ref().is_ok_and(|uid| !deputy::is_direct(*uid)),
         cannot_act_as_you: acting.err(),
+        slurm_config: (config.backend.kind() == Kind::Slurm)
+            .then(|| daemon.loaded().batch.tools.config())
+            .flatten()
+            .map(|path| std::path::absolute(&path).unwrap_or(path).into_os_string().into()),
     }))
 }
 
@@ -70,6 +74,13 @@ pub(super) fn of(
         Bound::Slurm if kind == Kind::Slurm => Binding::Slurm,
         Bound::Slurm => return Err(Failure::invalid("this site does not run Slurm")),
     };
+    let slurm_id = job.slurm_id.as_deref().and_then(|id| id.parse().ok());
+    if (job.slurm_id.is_some(), slurm_id.is_some()) != (binding == Binding::Slurm, binding == Binding::Slurm)
+    {
+        return Err(Failure::invalid(
+            "a job has a `slurm_id`, such as 77 or 77_3, exactly if its `bound` is `slurm`",
+        ));
+    }
     let is_needed = binding != Binding::Portable || job.deliver;
     if is_needed && mandate.is_none() {
         return Err(Failure::invalid("a job that is home-bound or delivered needs a `mandate`"));
@@ -89,7 +100,8 @@ pub(super) fn of(
         kept.map_err(|error| Failure::failed(format!("the mandate could not be stored: {error}")))?;
     }
     let (script, batch_options) = (hash(&job.script)?, job.batch_options.clone());
-    let personal = Personal { uid, mandate, binding, is_delivered: job.deliver, script, batch_options };
+    let personal =
+        Personal { uid, mandate, binding, is_delivered: job.deliver, script, batch_options, slurm_id };
     Ok((personal != Personal::default()).then(|| personal.into()))
 }
 
@@ -100,8 +112,8 @@ pub(super) async fn folder(
     Path(typed): Path<String>,
 ) -> Answer<SubmitFolderView> {
     let id = find(&daemon, &caller, Right::Read, &typed)?;
-    let Job { request, task, batch_id, .. } =
-        daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?;
+    let job = daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?;
+    let Job { request, task, .. } = &job;
     let is_yours = request.user == caller.user;
     let outputs = if is_yours { task.outputs.clone() } else { vec![EVERYTHING.into()] };
     let bare =
@@ -110,7 +122,7 @@ pub(super) async fn folder(
     let read =
         tokio::task::spawn_blocking(move || daemon.mandates.read(hash)).await.map_err(Failure::failed)?;
     let Ok(mandate) = read else { return Ok(Json(bare)) };
-    let logs = mandate.logs(request.number, batch_id).unwrap_or_default();
+    let logs = mandate.logs(Numbers::of(&job)).unwrap_or_default();
     Ok(Json(SubmitFolderView {
         path: Some(mandate.folder().as_os_str().to_owned().into()),
         logs: logs.map(|path| path.map(|path| path.into_os_string().into())),

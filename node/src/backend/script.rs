@@ -1,73 +1,95 @@
-//! A user's own script in Slurm, from handing it over to its end. No wrapper runs, so Slurm's record is all there is.
+//! A user's own script in Slurm, for as long as one contract lasts. No wrapper runs, so Slurm's record is all there is.
 //!
-//! The script is submitted on hold, its id is stored as the contract's claim, and only that job is ever released. So a
-//! crash at any point starts it at most once.
+//! The script is in Slurm's queue already, on hold. The contract releases it, and if the contract ends first, the script is
+//! put on hold again. It keeps its one id throughout, so it starts at most once, and jobs that depend on it go on waiting.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
 
 use super::batch::Batch;
 use super::slurm::queries::accounted;
 use super::system::{Followed, Job, Placement, Record, Stage};
-use super::{Progress, Tools, on_disk, pause};
+use super::{Start, Tools, User, on_disk, pause};
 use crate::daemon::now;
-use crate::deputy::{Absent, Errand, Turns};
+use crate::deputy::Turns;
+use crate::site::SlurmId;
 use crate::wrapper::Order;
-use crate::wrapper::folder::{Claim, Folder};
+use crate::wrapper::folder::Folder;
 
-/// What `sbatch` prints into, so that the id is not lost if the daemon is killed meanwhile.
-const PRINTED: &str = "printed";
 /// Exists while the site has last told Slurm to release the job.
 const RELEASED: &str = "released";
-/// Words in a failure of `sbatch` that say nothing against the script itself.
-const PASSING: [&str; 9] = [
-    "gave no answer",
-    "Unable to contact",
-    "Socket timed out",
-    "Zero Bytes were",
-    "temporarily",
-    "Connection re",
-    "standby mode",
-    "MaxSubmit",
-    "GrpSubmit",
-];
 /// A shell's status for a command that cannot be run.
 const REFUSED: Ending = Ending::Exited(126);
-const WAITED_TOO_LONG: &str =
-    "it waited in Slurm for longer than the site's `longest_wait` or its VO's lease allows; submit it again";
 /// A failure of `sacct` is put up with for so long, before a job that Slurm's queue lacks counts as lost.
 const ACCOUNTING_WITHIN: Duration = Duration::from_secs(600);
+/// Slurm shows a job that has run for longer than this after its end, unless its `MinJobAge` has been lowered.
+const SHOWN_FOR: Duration = Duration::from_secs(60);
 
 static CALLS: Turns = Turns::new();
 
 struct Script<'a> {
     batch: &'a Batch,
+    id: SlurmId,
     job: Arc<Job>,
     started: Option<Time>,
-    /// Whether the site itself has asked Slurm to drop the job unless it has started.
+    /// Whether the site has put the job on hold in order to end the contract.
     is_withdrawn: bool,
+    /// A survey that was begun before this may be out of date.
+    known_until: Instant,
+    /// When Slurm last showed the job as held.
+    seen_held: Option<Instant>,
     unaccounted_since: Option<Instant>,
+}
+
+async fn as_user<T: Send + 'static>(
+    batch: &Batch,
+    user: &User,
+    call: impl FnOnce(&Tools, &User) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (tools, user, _turn) = (batch.tools.clone(), user.clone(), CALLS.take(user.uid).await?);
+    batch.ask(move |_| call(&tools, &user)).await
+}
+
+async fn command(batch: &Batch, user: &User, line: &[&str]) -> Result<()> {
+    let line: Vec<_> = line.iter().map(ToString::to_string).collect();
+    as_user(batch, user, move |tools, user| tools.run(Some(user), &line, "").map(drop)).await
+}
+
+pub(super) async fn discard(batch: &Batch, user: User, id: SlurmId, even_if_started: bool) -> Result<()> {
+    let name = id.to_string();
+    if id.index.is_some() {
+        // This gives the task a record of its own. Without one it would vanish, and a dependency on it count as met.
+        command(batch, &user, &["scontrol", "uhold", &name]).await.ok();
+    }
+    let line = ["scancel", "--quiet", &name, "--state=PENDING"];
+    command(batch, &user, &line[..if even_if_started { 3 } else { 4 }]).await
 }
 
 pub(super) async fn follow(
     batch: &Batch,
+    id: SlurmId,
     contract: Hash,
     order: Order,
     placement: Placement,
-    tell: impl Fn(Progress),
+    tell: impl Fn(Start),
 ) -> Outcome {
     let user = placement.user.clone().expect("a user's own script has a user");
     let (spool, private) = (batch.spool.of(contract), Folder::of(&batch.host.site, contract));
     let job = Job { contract, order, placement, user, spool, private, program: String::new() };
-    let mut script =
-        Script { batch, job: Arc::new(job), started: None, is_withdrawn: false, unaccounted_since: None };
+    let mut script = Script {
+        batch,
+        id,
+        job: Arc::new(job),
+        started: None,
+        is_withdrawn: false,
+        known_until: Instant::now(),
+        seen_held: None,
+        unaccounted_since: None,
+    };
     let outcome = loop {
         match script.until_over(&tell).await {
             Ok(outcome) => break outcome,
@@ -86,181 +108,163 @@ impl Script<'_> {
         *self.batch.state().wish(self.job.contract).borrow()
     }
 
-    async fn as_user<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&Tools, &Job) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (tools, job, _turn) =
-            (self.batch.tools.clone(), self.job.clone(), CALLS.take(self.job.user.uid).await?);
-        self.batch.ask(move |_| call(&tools, &job)).await
+    /// Whether the job may no longer start under this contract.
+    fn is_too_late(&self) -> bool {
+        self.wish() != Wish::Run || now() > self.job.order.start_by
     }
 
-    async fn command(&self, line: &[&str]) -> Result<()> {
-        let line: Vec<_> = line.iter().map(ToString::to_string).collect();
-        self.as_user(move |tools, job| tools.run(Some(&job.user), &line, "").map(drop)).await
+    async fn scontrol(&mut self, verb: &str) -> Result<()> {
+        let done = command(self.batch, &self.job.user, &["scontrol", verb, &self.id.to_string()]).await;
+        // A release that has failed may still have had its effect.
+        self.known_until = Instant::now();
+        done
     }
 
-    async fn until_over(&mut self, tell: &impl Fn(Progress)) -> Result<Outcome> {
+    /// An empty name takes the job out of its reservation.
+    async fn set_reservation(&self, name: &str) -> Result<()> {
+        let line = ["scontrol", "update", &format!("JobId={}", self.id), &format!("ReservationName={name}")];
+        command(self.batch, &self.job.user, &line).await
+    }
+
+    async fn accounted(&self) -> Result<Option<(Record, Span)>> {
+        let id = self.id;
+        as_user(self.batch, &self.job.user, move |tools, user| accounted(tools, user, id)).await
+    }
+
+    async fn until_over(&mut self, tell: &impl Fn(Start)) -> Result<Outcome> {
         let private = self.job.private.clone();
         if let Some(outcome) =
             on_disk(&private, |private| private.create().and_then(|()| private.outcome())).await?
         {
             return Ok(outcome);
         }
-        let outcome = match self.submit().await? {
-            Ok(id) => {
-                id.parse().into_iter().for_each(|number| tell(Progress::Numbered(number)));
-                self.watch(id, tell).await?
-            }
-            Err(outcome) => outcome,
-        };
+        let outcome = self.watch(tell).await?;
         Ok(on_disk(&private, move |private| private.record(&outcome).map(|()| outcome)).await?)
     }
 
-    /// Gives Slurm's id for the job, or why it will never have one.
-    async fn submit(&self) -> Result<Result<String, Outcome>> {
-        let (mut cause, mut gap) = (String::new(), Duration::from_secs(1));
-        let mut wishes = self.batch.state().wish(self.job.contract).subscribe();
-        loop {
-            match on_disk(&self.job.private, Folder::claimant).await? {
-                Some(Claim::Batch(id)) => return Ok(Ok(id)),
-                Some(Claim::Withdrawn(outcome)) => return Ok(Err(outcome)),
-                Some(Claim::Wrapper { .. }) => anyhow::bail!("another backend has started it"),
-                None => {}
-            }
-            if let Some(why) = &self.job.placement.obstacle {
-                return Ok(Err(Outcome::bare(Ending::Cancelled, now(), why)));
-            }
-            let why_not = match self.wish() {
-                Wish::Run if now() <= self.job.order.start_by => None,
-                Wish::Run => Some(format!("Slurm did not take it in time: {cause}")),
-                _ => Some("cancelled before it started".into()),
-            };
-            let (job, config) = (self.job.clone(), self.batch.tools.config());
-            let hand_over = move |system: &dyn super::System| {
-                let path = job.private.beside(PRINTED);
-                let printed = File::options().read(true).append(true).create(true).open(path)?;
-                // An `sbatch` that an earlier daemon has started holds this lock until it ends.
-                if printed.try_lock().is_err() {
-                    return Ok(Err(anyhow::anyhow!("an earlier sbatch gave no answer yet")));
-                }
-                if let (None, Some(why)) = (last_id(&printed)?, &why_not) {
-                    return Ok(job.private.withdraw(why).map(Ok)?);
-                }
-                if last_id(&printed)?.is_none() {
-                    let (number, reservation) =
-                        (job.order.personal.and_then(|user| user.number), system.admit(&job)?);
-                    let errand = Errand::Submit { number, config, reservation, facts: job.order.env.clone() };
-                    let proxy = job.user.proxy.as_ref().context("the job has no user")?;
-                    if let Err(error) = proxy.call::<()>(&errand, &[printed.as_fd()]) {
-                        return Ok(Err(error));
-                    }
-                }
-                let id = last_id(&printed)?.context("sbatch printed no id")?;
-                job.private.take_claim(&Claim::Batch(id))?;
-                Ok(Ok(()))
-            };
-            let turn = CALLS.take(self.job.user.uid).await?;
-            let Err(error) = self.batch.ask(hand_over).await? else { continue };
-            drop(turn);
-            cause = format!("{error:#}");
-            if !error.is::<Absent>() && !PASSING.iter().any(|words| cause.contains(words)) {
-                return Ok(Err(Outcome::bare(REFUSED, now(), &format!("Slurm did not take it: {cause}"))));
-            }
-            tracing::warn!(
-                "the script of contract {} will be submitted again: {cause:?}",
-                self.job.contract.short()
-            );
-            tokio::time::timeout(gap, wishes.changed()).await.ok();
-            gap = (gap * 2).min(Duration::from_secs(60));
-        }
-    }
-
-    async fn watch(&mut self, id: String, tell: &impl Fn(Progress)) -> Result<Outcome> {
+    async fn watch(&mut self, tell: &impl Fn(Start)) -> Result<Outcome> {
         let (contract, mut surveys) = (self.job.contract, self.batch.latest.subscribe());
-        let followed = Followed { booked: None, user: Some(self.job.user.clone()), id: Some(id.clone()) };
+        let followed = Followed { booked: None, user: Some(self.job.user.clone()), id: Some(self.id) };
         self.batch.state().followed.insert(contract, followed);
-        let (mut wishes, known_until) = (self.batch.state().wish(contract).subscribe(), Instant::now());
+        self.known_until = Instant::now();
+        let mut wishes = self.batch.state().wish(contract).subscribe();
         // The first release comes at once. Later a failure must not keep the job's end from being seen.
-        self.steer(&id).await.ok();
+        self.steer().await.ok();
         loop {
             tokio::select! {
                 Ok(()) = surveys.changed() => {}
                 Ok(()) = wishes.changed() => self.batch.wanted.notify_one(),
             }
-            let survey = surveys.borrow_and_update().clone().filter(|(begun, _)| *begun > known_until);
+            let survey = surveys.borrow_and_update().clone().filter(|(begun, _)| *begun > self.known_until);
             if let Some((_, report)) = survey {
-                let record = match report.jobs.get(&contract).and_then(|records| records.first()) {
+                let record = match report.scripts.get(&contract) {
                     Some(record) => Some(record.clone()),
-                    None => self.look_up(&id).await?,
+                    None => self.look_up().await?,
                 };
-                let Some(record) = record else {
-                    let lost =
-                        Outcome::bare(Ending::Lost, now(), &format!("Slurm has forgotten its job {id}"));
-                    return Ok(Outcome { started: self.started, ..lost });
-                };
-                if let Some(run) = record.run.filter(|_| self.started.is_none()) {
-                    self.started = Some(run.started);
-                    tell(Progress::Started(run.started));
-                }
-                if !record.is_live() {
-                    return Ok(self.outcome(record).await);
+                if let Some(outcome) = self.consider(record, tell).await {
+                    return Ok(outcome);
                 }
             }
-            if let Err(error) = self.steer(&id).await {
+            if let Err(error) = self.steer().await {
                 pause(contract, "steer", error).await;
             }
         }
     }
 
+    /// Gives the contract's outcome if this record, or the lack of one, shows that it is over.
+    async fn consider(&mut self, record: Option<Record>, tell: &impl Fn(Start)) -> Option<Outcome> {
+        let Some(record) = record else { return Some(self.vanished()) };
+        if let Some(run) = record.run.filter(|_| self.started.is_none()) {
+            self.started = Some(run.started);
+            tell(Start { at: run.started, number: record.id.parse().ok() });
+        }
+        if !record.is_live() {
+            return Some(self.outcome(record).await);
+        }
+        let is_held = self.started.is_none() && (record.stage == Stage::Held || self.is_withdrawn);
+        self.seen_held = is_held.then(Instant::now);
+        if !is_held || !self.is_too_late() {
+            return None;
+        }
+        if self.job.placement.reservation.is_some() {
+            // Slurm deletes no reservation that a waiting job names.
+            self.set_reservation("").await.ok();
+        }
+        let why = match self.wish() {
+            Wish::Run => "Slurm did not start it in time",
+            _ => "cancelled before it started",
+        };
+        Some(Outcome::bare(Ending::NotStarted, now(), why))
+    }
+
+    /// `scancel` leaves no record of a task that has never been released.
+    fn vanished(&self) -> Outcome {
+        let was_just_held = self.seen_held.is_some_and(|at| at.elapsed() < SHOWN_FOR);
+        if self.id.index.is_some() && was_just_held && !self.job.private.beside(RELEASED).exists() {
+            return Outcome::bare(
+                Ending::Cancelled,
+                now(),
+                &format!("its task {} was cancelled in Slurm", self.id),
+            );
+        }
+        let lost = Outcome::bare(Ending::Lost, now(), &format!("Slurm has forgotten its job {}", self.id));
+        Outcome { started: self.started, ..lost }
+    }
+
     /// For a job that the survey lacks: it may be hidden from the daemon, or so long over that only the accounting has it.
-    async fn look_up(&mut self, id: &str) -> Result<Option<Record>> {
-        let (job, id) = (self.job.clone(), id.to_owned());
+    async fn look_up(&mut self) -> Result<Option<Record>> {
+        let job = self.job.clone();
         if let Some(record) = self.batch.ask(move |system| system.find(&job)).await?.pop() {
             return Ok(Some(record));
         }
-        match self.as_user(move |tools, job| accounted(tools, &job.user, &id)).await {
+        match self.accounted().await {
             Err(error)
                 if self.unaccounted_since.get_or_insert(Instant::now()).elapsed() < ACCOUNTING_WITHIN =>
             {
                 Err(error)
             }
-            found => Ok(found.ok().flatten().map(|(record, _)| record)),
+            // The accounting may still list a cancelled task among those of its array that wait.
+            found => Ok(found.ok().flatten().map(|(record, _)| record).filter(|record| !record.is_live())),
         }
     }
 
     /// Passes on what the user wishes. A hold that the user has set in Slurm itself is left alone.
-    async fn steer(&mut self, id: &str) -> Result<()> {
-        let (wish, marker) = (self.wish(), self.job.private.beside(RELEASED));
+    async fn steer(&mut self) -> Result<()> {
+        let marker = self.job.private.beside(RELEASED);
         let changed = self.batch.state().holds.get(&self.job.contract).copied();
-        let is_held = changed.or(self.job.placement.script_is_held) == Some(true);
-        if wish == Wish::Cancel {
-            self.command(&["scancel", "--quiet", id]).await
-        } else if self.started.is_some() {
-            Ok(())
-        } else if wish != Wish::Run || now() > self.job.order.start_by {
-            self.is_withdrawn = true;
-            self.command(&["scancel", "--quiet", "--state=PENDING", id]).await
-        } else if is_held == marker.exists() {
-            self.command(&["scontrol", if is_held { "uhold" } else { "release" }, id]).await?;
-            Ok(if is_held { fs::remove_file(marker) } else { fs::write(marker, "") }?)
-        } else {
-            Ok(())
+        let is_held = changed.or(self.job.placement.script.map(|(_, is_held)| is_held)) == Some(true);
+        if self.started.is_some() {
+            if self.wish() == Wish::Cancel {
+                command(self.batch, &self.job.user, &["scancel", "--quiet", &self.id.to_string()]).await?;
+            } else if std::mem::take(&mut self.is_withdrawn) {
+                // It has started just before the hold, which would otherwise catch it if Slurm requeued it.
+                self.scontrol("release").await?;
+            }
+        } else if self.is_too_late() {
+            if !self.is_withdrawn {
+                self.scontrol("uhold").await?;
+                self.is_withdrawn = true;
+                self.batch.wanted.notify_one();
+            }
+        } else if is_held && marker.exists() {
+            self.scontrol("uhold").await?;
+            fs::remove_file(marker)?;
+        } else if !is_held && !marker.exists() {
+            let job = self.job.clone();
+            if let Some(name) = self.batch.ask(move |system| system.admit(&job)).await? {
+                self.set_reservation(&name).await?;
+            }
+            self.scontrol("release").await?;
+            fs::write(marker, "")?;
         }
+        Ok(())
     }
 
-    async fn outcome(&self, Record { id, stage, words, run }: Record) -> Outcome {
-        let note = format!("Slurm ended its job {id} as {words}");
+    async fn outcome(&self, Record { stage, words, run, .. }: Record) -> Outcome {
+        let note = format!("Slurm ended its job {} as {words}", self.id);
         let Some(run) = run else {
-            return match self.wish() {
-                // It is not submitted anew, since jobs that depend on its id have by now been told that it is over.
-                Wish::Run if self.is_withdrawn => Outcome::bare(REFUSED, now(), WAITED_TOO_LONG),
-                Wish::Run if stage == Stage::Over(Some(Ending::Cancelled)) => {
-                    Outcome::bare(Ending::Cancelled, now(), &note)
-                }
-                Wish::Run => Outcome::bare(REFUSED, now(), &note),
-                _ => Outcome::bare(Ending::NotStarted, now(), "cancelled before it started"),
-            };
+            let is_cancelled = stage == Stage::Over(Some(Ending::Cancelled));
+            return Outcome::bare(if is_cancelled { Ending::Cancelled } else { REFUSED }, now(), &note);
         };
         let (ending, note) = match stage {
             _ if words.starts_with("COMPLETED")
@@ -275,18 +279,8 @@ impl Script<'_> {
             Stage::Over(Some(ending)) => (ending, note),
             _ => (Ending::Lost, note),
         };
-        let used = self.as_user(move |tools, job| accounted(tools, &job.user, &id)).await;
-        let (cpu_time, ended) =
-            (used.ok().flatten().map_or(Span::ZERO, |found| found.1), run.ended.unwrap_or(now()));
-        Outcome { started: Some(run.started), cpu_time, ..Outcome::bare(ending, ended, &note) }
+        let cpu_time = self.accounted().await.ok().flatten().map_or(Span::ZERO, |found| found.1);
+        let outcome = Outcome::bare(ending, run.ended.unwrap_or(now()), &note);
+        Outcome { started: Some(run.started), cpu_time, ..outcome }
     }
-}
-
-/// `sbatch --parsable` prints the id, and on a cluster of a federation a semicolon and its name.
-pub(crate) fn last_id(printed: &File) -> io::Result<Option<String>> {
-    let mut bytes = vec![0; printed.metadata()?.len().min(1 << 20) as usize];
-    printed.read_exact_at(&mut bytes, 0)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let ids = text.lines().filter_map(|line| line.split(';').next()?.trim().parse::<u32>().ok());
-    Ok({ ids }.next_back().map(|id| id.to_string()))
 }

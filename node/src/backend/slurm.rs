@@ -13,7 +13,6 @@ use super::spool::LOG;
 use super::system::{Booking, Fate, Followed, Found, Job, Manner, Record, Report, Stage, System, Territory};
 use super::{User, hostlist};
 use crate::daemon::now;
-use crate::wrapper::folder::Claim;
 use crate::wrapper::{IN_BATCH, Starter};
 
 /// Added to a job's time, for the wrapper to unpack before it and pack after it.
@@ -87,6 +86,18 @@ impl Slurm {
     }
 }
 
+/// Finds the users' own scripts that the site follows.
+fn scripts(followed: &BTreeMap<Hash, Followed>, jobs: &[queries::Job]) -> BTreeMap<Hash, Record> {
+    let mut families = BTreeMap::<_, Vec<_>>::new();
+    jobs.iter().for_each(|job| families.entry((job.uid, job.family)).or_default().push(job));
+    let find = |(contract, followed): (&Hash, &Followed)| {
+        let (id, uid) = (followed.id?, followed.user.as_ref()?.uid);
+        let job = families.get(&(uid, id.job))?.iter().find(|job| job.stands_for(id))?;
+        Some((*contract, job.record.clone()))
+    };
+    followed.iter().filter_map(find).collect()
+}
+
 impl System for Slurm {
     fn name(&self) -> &'static str {
         "Slurm"
@@ -125,10 +136,6 @@ impl System for Slurm {
     fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Followed>) -> Result<Report> {
         let (nodes, mut jobs, reservations) =
             (queries::nodes(self)?, queries::jobs(self, None)?, queries::reservations(self)?);
-        let scripts: BTreeMap<_, _> = booked
-            .iter()
-            .filter_map(|(contract, followed)| Some((followed.id.as_ref()?, *contract)))
-            .collect();
         for job in &mut jobs {
             let is_sites = self.0.accounts.iter().chain([&self.0.tools.user]).any(|user| user.uid == job.uid);
             let is_users = |contract: &Hash| {
@@ -137,15 +144,18 @@ impl System for Slurm {
                     .and_then(|followed| followed.user.as_ref())
                     .is_some_and(|user| user.uid == job.uid)
             };
-            let named = job.contract.filter(|contract| is_sites || is_users(contract));
-            job.contract = named.or(scripts.get(&job.record.id).copied().filter(is_users));
+            job.contract = job.contract.filter(|contract| is_sites || is_users(contract));
         }
         let mut report = Report {
             load: load::of(&self.0, pools, booked, &nodes, &jobs, &reservations),
+            scripts: scripts(booked, &jobs),
             ..Report::default()
         };
         report.reservations.extend(reservations.iter().filter_map(|one| self.0.contract_of(&one.name)));
         for job in jobs {
+            if job.record.stage == Stage::Over(Some(Ending::Cancelled)) && job.record.run.is_none() {
+                report.cancelled.entry((job.uid, job.family)).or_default().push(job.tasks);
+            }
             let is_leased =
                 self.0.accounts.iter().any(|account| account.uid == job.uid) && job.record.is_live();
             report.busy_accounts.extend(is_leased.then_some(job.uid));
@@ -176,9 +186,10 @@ impl System for Slurm {
     }
 
     fn find(&self, job: &Job) -> Result<Vec<Record>> {
-        let id = if let Some(Claim::Batch(id)) = job.private.claimant()? { Some(id) } else { None };
-        let is_it =
-            |one: &queries::Job| one.contract == Some(job.contract) || Some(&one.record.id) == id.as_ref();
+        let is_it = |one: &queries::Job| match job.placement.script {
+            Some((id, _)) => one.stands_for(id),
+            None => one.contract == Some(job.contract),
+        };
         Ok(queries::jobs(self, Some(&job.user))?.into_iter().filter(is_it).map(|one| one.record).collect())
     }
 

@@ -9,7 +9,8 @@ use intertie_protocol::{Amount, Ending, Hash, Name, Shape, SiteId, Span, Time};
 
 use super::spool::JobFolder;
 use super::{Tools, User};
-use crate::site::Billing;
+use crate::jobfile::indices::Indices;
+use crate::site::{Billing, SlurmId};
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{Order, Starter};
 
@@ -52,7 +53,7 @@ pub(super) struct Followed {
     /// Its own user, if it has gone in under that name.
     pub(super) user: Option<User>,
     /// Slurm's id for a user's own script, which bears no name of the site's.
-    pub(super) id: Option<String>,
+    pub(super) id: Option<SlurmId>,
 }
 
 /// How a site deals with its batch system.
@@ -116,10 +117,8 @@ pub(crate) struct Placement {
     /// The job's own user, if it goes in under that name, and the options of `sbatch` that the user has given.
     pub(crate) user: Option<User>,
     pub(crate) options: Vec<String>,
-    /// `Some` if Slurm gets the user's script as it is, and says whether that is held.
-    pub(crate) script_is_held: Option<bool>,
-    /// Why such a script must not be submitted, unless it has been.
-    pub(crate) obstacle: Option<String>,
+    /// Slurm's id for the user's script if Slurm has that as it is, and whether the user wants it held.
+    pub(crate) script: Option<(SlurmId, bool)>,
 }
 
 pub(super) struct Job {
@@ -137,6 +136,10 @@ pub(super) struct Job {
 #[derive(Debug, Default)]
 pub(super) struct Report {
     pub(super) jobs: BTreeMap<Hash, Vec<Record>>,
+    /// The users' own scripts that the site follows.
+    pub(super) scripts: BTreeMap<Hash, Record>,
+    /// What has been cancelled before its start, by user and by Slurm's id for the job or array.
+    pub(super) cancelled: BTreeMap<(u32, u32), Vec<Option<Indices>>>,
     pub(super) reservations: BTreeSet<Hash>,
     /// The leased accounts that have jobs, and the jobs that they have submitted by themselves.
     pub(super) busy_accounts: BTreeSet<u32>,

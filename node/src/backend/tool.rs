@@ -64,7 +64,7 @@ pub(crate) struct Tools {
 
 impl Tools {
     /// The batch system's config, as the site names it or else as the daemon's environment does.
-    pub(super) fn config(&self) -> Option<PathBuf> {
+    pub(crate) fn config(&self) -> Option<PathBuf> {
         self.config.1.clone().or_else(|| env::var_os(self.config.0).map(PathBuf::from))
     }
 
@@ -82,7 +82,9 @@ impl Tools {
             .current_dir("/")
             .env_clear()
             .envs(env::var_os("PATH").map(|path| ("PATH", path)));
-        command.envs(config.map(|config| (self.config.0, config))).env("SLURM_TIME_FORMAT", "%s");
+        command.envs(config.map(|config| (self.config.0, config)));
+        // Slurm then prints times as seconds, and does not shorten a list of an array's tasks.
+        command.envs([("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0")]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         if let Some(user) = user.filter(|user| user.uid != rustix::process::geteuid().as_raw()) {
             command.uid(user.uid).gid(user.gid);

@@ -52,7 +52,7 @@ pub(super) struct Several {
 
 /// The ids of the tasks of the array that has this number. Any other id has none.
 pub(super) fn tasks_of(client: &Client, typed: &str) -> Result<Vec<String>> {
-    if typed.len() != NUMBER_DIGITS || !typed.bytes().all(|byte| byte.is_ascii_digit()) {
+    if !(1..=NUMBER_DIGITS).contains(&typed.len()) || !typed.bytes().all(|byte| byte.is_ascii_digit()) {
         return Ok(vec![]);
     }
     client.get(&["arrays", typed], &[])
@@ -179,6 +179,7 @@ fn details(job: &JobView) -> String {
     let head = fields([
         ("job", Some(job.id.clone())),
         ("number", job.number.map(|number| number.to_string())),
+        ("Slurm's id", job.slurm_id.clone().filter(|id| id.contains('_'))),
         ("name", job.name.clone()),
         ("state", Some(job.state.clone())),
         ("reason", job.reason.clone()),

@@ -7,6 +7,7 @@ mod listing;
 mod missing;
 mod plan;
 mod run;
+mod sbatch;
 mod send;
 
 use std::collections::BTreeSet;

@@ -11,6 +11,7 @@ use intertie_protocol::{Ending, Hash, Outcome, Part};
 use super::Daemon;
 use crate::deputy::last_words::cause;
 use crate::deputy::{Absent, Errand, Proxy, Turns};
+use crate::mandate::Numbers;
 use crate::site::{Arrival, Binding, Job, Origin, Site};
 
 const DEPUTY_EVERY: Duration = Duration::from_secs(2);
@@ -86,7 +87,7 @@ impl Daemon {
             && destination(Origin::Stderr) == destination(Origin::Stdout);
         let parts = [Part::Stderr].into_iter().chain(is_merged.then_some(Part::Stdout));
         let captured = { parts }.find_map(|part| File::open(self.files.result(contract, part)).ok());
-        let errand = Errand::LastWords { number: request.number, batch_id: job.batch_id };
+        let errand = Errand::LastWords(Numbers::of(job));
         let proxy = proxy.filter(|_| request.binding() != Binding::Portable);
         tokio::task::spawn_blocking(move || match (captured, proxy) {
             (Some(file), _) => Ok(cause(file)?),

@@ -124,6 +124,7 @@ impl Daemon {
                 drop(tokio::spawn(async move { daemon.backend.stop(contract, true).await }))
             }
             Output::Hold(contract, is_held) => self.backend.hold(contract, is_held),
+            Output::Discard(job) => drop(tokio::spawn(async move { daemon.discard(&job).await })),
             Output::Purge(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.purge(contract).await }))
             }

@@ -8,10 +8,9 @@ use intertie_protocol::{Fellow, Grade, Permit, Proposal, Ranks, Signed, Time};
 use super::Daemon;
 use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
-use crate::backend::{Booking, Placement, Progress, Territory, User};
+use crate::backend::{Booking, Placement, Start, Territory, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
-use crate::mandate::Condition;
-use crate::site::{Binding, Cluster, Event, Launch, Request, Site};
+use crate::site::{Binding, Cluster, Event, Launch, Request};
 use crate::wrapper::{AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
@@ -59,23 +58,6 @@ impl Daemon {
         let is_accounted = loaded.config.backend.kind() != crate::config::Kind::Local && !has_account;
         let proxy = self.mandates.proxy(request)?;
         (is_accounted || request.binding() != Binding::Portable).then(|| User::behind(proxy))
-    }
-
-    /// Says why a script's dependency can never be met, if the site's own records show that.
-    async fn broken_dependency(&self, request: &Request) -> Option<String> {
-        let (mandates, hash) =
-            (self.mandates.clone(), request.mandate().filter(|_| request.binding() == Binding::Slurm)?);
-        let mandate = tokio::task::spawn_blocking(move || mandates.read(hash)).await.ok()?.ok()?;
-        let conditions = mandate.home?.conditions;
-        let broken = move |site: &mut Site| {
-            conditions.into_iter().find_map(|Condition { job, must_succeed }| {
-                let state = site.job(job).filter(|job| !job.is_live())?.state.word(false);
-                ((state == "done") != must_succeed).then(|| {
-                    format!("its dependency can never be met, since job {} has ended as {state}", job.short())
-                })
-            })
-        };
-        self.engine.call(broken).await
     }
 
     pub(super) async fn launch(
@@ -172,24 +154,19 @@ impl Daemon {
             billing,
             vo: vo.parse::<intertie_protocol::Name>().map_or("unknown".into(), |name| name.to_string()),
             options: personal.map(|personal| personal.batch_options.clone()).unwrap_or_default(),
-            script_is_held: own
-                .as_ref()
-                .filter(|_| binding == Binding::Slurm && user.is_some())
-                .map(|job| job.is_held),
+            script: own.as_ref().and_then(|job| Some((job.request.slurm_id()?, job.is_held))),
             user,
-            obstacle: match request {
-                Some(request) => self.broken_dependency(request).await,
-                None => None,
-            },
         };
         let engine = self.engine.clone();
-        let tell = move |progress| {
-            let event = match progress {
-                Progress::Numbered(number) => Event::Numbered(contract, number),
-                Progress::Started(at) => Event::Started(contract, at),
-            };
+        let tell = move |Start { at, number }| {
             let engine = engine.clone();
-            tokio::spawn(async move { engine.event(event).await });
+            tokio::spawn(async move {
+                // Whoever sees the job running may look for files that are named after its number.
+                if let Some(number) = number {
+                    engine.event(Event::Numbered(contract, number)).await;
+                }
+                engine.event(Event::Started(contract, at)).await
+            });
         };
         let outcome = tokio::select! {
             never = self.feed(contract, proposal.signer()), if order.has_stdin() => match never {},

@@ -22,11 +22,11 @@ pub(crate) struct Mandates {
     folder: PathBuf,
 }
 
-/// Those of the jobs that are not over, or whose last contract may yet bring results.
+/// Those of the jobs that the site still looks after, or whose last contract may yet bring results.
 pub(super) fn in_use(site: &Site) -> BTreeSet<Hash> {
     let open = site.live_entries().filter(|entry| entry.contract.consumer() == site.id());
     let late = open.filter_map(|entry| site.job(entry.contract.proposal.job)?.request.mandate());
-    site.live_jobs().filter_map(|job| job.request.mandate()).chain(late).collect()
+    site.jobs_in_care().filter_map(|job| job.request.mandate()).chain(late).collect()
 }
 
 impl Mandates {

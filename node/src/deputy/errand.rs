@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie_protocol::JobId;
@@ -16,10 +16,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::last_words::cause;
-use super::{MOST_FILES, identity, proofs, script};
+use super::{MOST_FILES, identity, proofs};
 use crate::backend::{Tools, User};
 use crate::delivery::{self, Plan};
-use crate::mandate::{Mandate, Printing};
+use crate::mandate::{Mandate, Numbers, Printing};
 use crate::wrapper::{self, Order};
 
 /// The argument of an errand that the deputy has started.
@@ -29,13 +29,6 @@ pub(crate) const MADE: &str = "job";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Errand {
-    /// Hands the mandate's script to Slurm, on hold. `sbatch` prints into the one file that comes along.
-    Submit {
-        number: Option<u32>,
-        config: Option<PathBuf>,
-        reservation: Option<String>,
-        facts: Vec<(String, String)>,
-    },
     /// Runs a command of the batch system, and answers with what it has printed.
     Tool { line: Vec<String>, input: String, config: Option<PathBuf> },
     /// Makes a job's folder in this draft of the spool. It belongs to the user, and inherits the daemon's group.
@@ -49,7 +42,7 @@ pub(crate) enum Errand {
     /// Writes results into the submit folder. Standard output, standard error and the archive come along.
     Deliver { job: JobId, number: Option<u32>, rank: usize },
     /// Answers with the line of a home-bound script's errors that best says why it failed.
-    LastWords { number: Option<u32>, batch_id: Option<u32> },
+    LastWords(Numbers),
     /// Removes the mandate's proof, since its jobs are over.
     Retire,
 }
@@ -73,7 +66,10 @@ pub(crate) fn main(manner: &str) -> Result<()> {
     wrapper::hang_up()?;
     let mut agent = Agent { link, guard, mandate: None, files: vec![] };
     match agent.accept() {
-        Ok(Errand::Keep { order, variables }) if let Some((mandate, _)) = agent.mandate.take() => {
+        Ok(Errand::Keep { order, variables })
+            if !agent.is_for_slurm()
+                && let Some((mandate, _)) = agent.mandate.take() =>
+        {
             agent.answer(Ok(json!(std::process::id())))?;
             wrapper::keep_for_user(&order, mandate, variables, agent.files)
         }
@@ -126,22 +122,18 @@ impl Agent {
         self.mandate.as_ref().map(|(mandate, _)| mandate).context("the job has no mandate")
     }
 
-    /// A batch system's config can name programs to load, so the deputy takes none that the daemon could have written.
+    /// Whether the mandate is for a script that Slurm has as it is. Such a mandate lets nothing be run or submitted.
+    fn is_for_slurm(&self) -> bool {
+        self.mandate().is_ok_and(|one| one.home.as_ref().is_some_and(|home| home.is_slurms))
+    }
+
     fn trusted(&self, config: Option<PathBuf>) -> Result<Option<PathBuf>> {
         let (Some(named), Some((_, daemon))) = (&config, &self.guard) else { return Ok(config) };
-        let real = named.canonicalize().with_context(|| format!("cannot read {}", named.display()))?;
-        let is_daemons = |path: &Path| path.metadata().map_or(true, |about| about.uid() == *daemon);
-        ensure!(!real.ancestors().any(is_daemons), "{} must not belong to the daemon's user", real.display());
-        Ok(Some(real))
+        super::trusted_config(named, *daemon).map(Some)
     }
 
     fn run(&mut self, errand: Errand) -> Result<Value> {
         match errand {
-            Errand::Submit { number, config, reservation, facts } => {
-                let (config, printed) =
-                    (self.trusted(config)?, self.files.pop().context("a file is missing")?);
-                script::submit(self.mandate()?, number, config, reservation, facts, printed)?;
-            }
             Errand::Tool { line, input, config } => return self.tool(&line, &input, config).map(Value::from),
             Errand::MakeFolder(draft) => {
                 ensure!(
@@ -162,23 +154,27 @@ impl Agent {
             }
             Errand::End(mark) => wrapper::tree::end_marked(&mark),
             Errand::Deliver { job, number, rank } => return self.deliver(job, number, rank).map(Value::from),
-            Errand::LastWords { number, batch_id } => return Ok(self.last_words(number, batch_id)?.into()),
+            Errand::LastWords(numbers) => return Ok(self.last_words(numbers)?.into()),
             Errand::Retire => {
                 if let Some(((proofs, _), (_, hash))) = self.guard.as_ref().zip(self.mandate.as_ref()) {
                     proofs::remove(proofs.as_fd(), *hash)?;
                 }
             }
-            Errand::Keep { .. } => bail!("the job has no mandate"),
+            Errand::Keep { .. } => bail!("the job has no mandate to run anything"),
         }
         Ok(Value::Null)
     }
 
     fn tool(&self, line: &[String], input: &str, config: Option<PathBuf>) -> Result<String> {
-        let is_own_script =
-            self.mandate().is_ok_and(|one| one.home.as_ref().is_some_and(|home| home.sbatch.is_some()));
+        let is_own_script = self.is_for_slurm();
         let words: Vec<_> = line.iter().map(String::as_str).collect();
         let variable = match words[..] {
             ["scancel" | "squeue" | "sacct", ..] | ["scontrol", "uhold" | "release", _] => "SLURM_CONF",
+            ["scontrol", "update", job, reservation]
+                if job.starts_with("JobId=") && reservation.starts_with("ReservationName=") =>
+            {
+                "SLURM_CONF"
+            }
             ["sbatch", ..] if !is_own_script => "SLURM_CONF",
             ["condor_submit" | "condor_release" | "condor_rm", ..] if !is_own_script => "CONDOR_CONFIG",
             _ => bail!("that command is no part of this job"),
@@ -214,9 +210,9 @@ impl Agent {
             .note)
     }
 
-    fn last_words(&self, number: Option<u32>, batch_id: Option<u32>) -> Result<String> {
+    fn last_words(&self, numbers: Numbers) -> Result<String> {
         let mandate = self.mandate()?;
-        let [output, error] = mandate.logs(number, batch_id).context("the job prints to no file")?;
+        let [output, error] = mandate.logs(numbers).context("the job prints to no file")?;
         if let Some(absent) = [&output, &error].into_iter().flatten().find(|path| !path.exists()) {
             return Ok(format!("it could not write {}", absent.display()));
         }

@@ -2,33 +2,45 @@
 
 use super::{MOST_JOBS, quoted};
 
-fn runs(list: &str) -> Result<Vec<(u32, u32, u32)>, String> {
-    let run = |item: &str| {
-        let (range, step) = item.split_once(':').unwrap_or((item, "1"));
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
-        Some((first?, last?, step?)).filter(|(first, last, step)| first <= last && *step > 0)
-    };
-    let runs = list.trim_matches(['[', ']', ',']).split(',').map(run).collect::<Option<_>>();
-    runs.ok_or_else(|| {
-        format!("{} is no list of indices: write it like 1-100, 0-15:4 or 1,3,7", quoted(list))
-    })
-}
+/// A list as it was written. Each item has its first index, its last, and the step between them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Indices(Vec<(u32, u32, u32)>);
 
-pub(crate) fn count(list: &str) -> Result<u64, String> {
-    Ok(runs(list)?.into_iter().map(|(first, last, step)| u64::from((last - first) / step) + 1).sum())
+impl Indices {
+    pub(crate) fn parse(list: &str) -> Result<Self, String> {
+        let run = |item: &str| {
+            let (range, step) = item.split_once(':').unwrap_or((item, "1"));
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
+            Some((first?, last?, step?)).filter(|(first, last, step)| first <= last && *step > 0)
+        };
+        let runs = list.trim_matches(['[', ']', ',']).split(',').map(run).collect::<Option<_>>();
+        runs.map(Self).ok_or_else(|| {
+            format!("{} is no list of indices: write it like 1-100, 0-15:4 or 1,3,7", quoted(list))
+        })
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.0.iter().map(|(first, last, step)| u64::from((last - first) / step) + 1).sum()
+    }
+
+    pub(crate) fn contains(&self, index: u32) -> bool {
+        let has = |&(first, last, step): &_| {
+            (first..=last).contains(&index) && u32::is_multiple_of(index - first, step)
+        };
+        self.0.iter().any(has)
+    }
 }
 
 /// Rising, and each once.
 pub(crate) fn read(list: &str) -> Result<Vec<u32>, String> {
-    let count = count(list)?;
+    let indices = Indices::parse(list)?;
+    let count = indices.count();
     if count > MOST_JOBS {
         return Err(format!("the array has {count} jobs, and the most is {MOST_JOBS}; split it"));
     }
-    let mut all: Vec<_> = runs(list)?
-        .into_iter()
-        .flat_map(|(first, last, step)| (first..=last).step_by(step as usize))
-        .collect();
+    let mut all: Vec<_> =
+        indices.0.into_iter().flat_map(|(first, last, step)| (first..=last).step_by(step as usize)).collect();
     all.sort_unstable();
     all.dedup();
     Ok(all)

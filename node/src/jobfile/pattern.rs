@@ -35,25 +35,3 @@ pub(crate) fn expand(pattern: &str, rank: u32, variable: &dyn Fn(&str) -> Option
     }
     name + rest
 }
-
-/// Fills in only what belongs to an array, and leaves the rest to Slurm.
-pub(crate) fn expand_array(pattern: &str, variables: &[(String, String)]) -> String {
-    if pattern.contains('\\') {
-        return pattern.into();
-    }
-    let variable =
-        |name: &str| variables.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone());
-    let (mut name, mut rest) = (String::new(), pattern);
-    while let Some(start) = rest.find('%') {
-        let letter = rest[start + 1..].trim_start_matches(|c: char| c.is_ascii_digit());
-        let end = rest.len() - letter.len() + letter.chars().next().map_or(0, char::len_utf8);
-        name += &rest[..start];
-        name += &if letter.starts_with(['A', 'a', 'b']) {
-            expand(&rest[start..end], 0, &variable)
-        } else {
-            rest[start..end].into()
-        };
-        rest = &rest[end..];
-    }
-    name + rest
-}

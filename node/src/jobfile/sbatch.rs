@@ -26,7 +26,7 @@ use intertie_protocol::Span;
 use jiff::{Timestamp, Zoned};
 
 use self::component::Component;
-use self::notes::{EVERY_WAY, Mistake, Notes, WITHOUT_SLURM};
+use self::notes::{Mistake, Notes, WITHOUT_SLURM};
 use super::{Circumstances, Described, Export, Series, Streams, Warning, Way, indices, text};
 
 /// A script, or a plain command, with all the sbatch options that apply to it.
@@ -95,9 +95,9 @@ impl Script {
         })?;
         let (indices, is_limited) = array.flatten().unzip();
         if is_limited == Some(true) {
-            let text = "an array's limit on tasks at once (%N) cannot be honoured, because each task is a job of its own; \
-                        remove it, or let a VO's quota of `jobs` set the limit";
-            notes.refuse(first.place("array"), EVERY_WAY, text);
+            let text = "an array's limit on tasks at once (%N) is honoured only for a home-bound script at a site that runs \
+                        Slurm; remove it, or let a VO's quota of `jobs` set the limit";
+            notes.refuse(first.place("array"), WITHOUT_SLURM, text);
         }
         job.name = first.text("job-name").map(text::readable).or(name);
         job.rerun = first.is_later("requeue", "no-requeue");

@@ -173,19 +173,6 @@ impl Site {
         }
     }
 
-    /// Slurm has given its id to the script of this contract.
-    pub(super) fn on_numbered(&mut self, contract: Hash, number: u32) {
-        let Some(job) = self.ledger.get(contract).map(|live| live.entry.contract.proposal.job) else {
-            return;
-        };
-        let whole = self.jobs.get(&job).and_then(|job| job.part_of());
-        for id in [job].into_iter().chain(whole) {
-            if self.jobs.get(&id).is_some_and(|job| job.batch_id != Some(number)) {
-                self.jobs.edit(id).batch_id = Some(number);
-            }
-        }
-    }
-
     /// No permit outlasts the site's lease on its VO's quota.
     fn longest_stay(&self, job: &Job, fit: &Fit) -> Option<Span> {
         let halves = std::iter::successors(Some(job.wait_until - self.now), |stay| Some(Span(stay.0 / 2)));

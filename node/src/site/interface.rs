@@ -40,6 +40,8 @@ pub enum Event {
     Ended(Hash, Outcome),
     /// Slurm has taken a user's own script, and has given it this id.
     Numbered(Hash, u32),
+    /// The answer to [`Output::Discard`].
+    Discarded(JobId),
     /// The answer to [`Output::Collect`].
     Collected(Hash, Result<Arrival, String>),
 }
@@ -106,6 +108,8 @@ pub enum Output {
     Stop(Hash),
     /// Hold a user's own script in Slurm's queue, or with `false` release it.
     Hold(Hash, bool),
+    /// Take the script of this job, which is over, out of Slurm's queue.
+    Discard(Box<Job>),
     /// Bring home the outcome's files and deliver them, trying until [`Output::Abandon`].
     Collect {
         contract: Hash,

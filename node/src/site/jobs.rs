@@ -84,10 +84,11 @@ impl Site {
             role: request.joint.as_ref().map_or(Role::Single, |_| Role::Whole(Default::default())),
             wait_until: self.now.max(request.begin.unwrap_or_default()) + self.policy.longest_wait,
             is_held: request.hold,
+            batch_id: request.slurm_id().filter(|id| id.index.is_none()).map(|id| id.job),
+            is_left_in_slurm: false,
             request,
             task: Arc::new(task),
             state: JobState::Waiting,
-            batch_id: None,
             last_words: String::new(),
             cancelled: false,
             attempt: None,
@@ -128,6 +129,10 @@ impl Site {
     pub(super) fn restore_job(&mut self, job: Job) {
         let (id, state) = (job.id, job.state);
         self.queue.last_order = self.queue.last_order.max(job.order);
+        if !job.is_live() {
+            self.jobs.restore(id, job.clone());
+            return self.emit(super::Output::Discard(job.into()));
+        }
         let contract = job
             .attempt
             .as_ref()
@@ -152,7 +157,8 @@ impl Site {
         let job = self.jobs.edit(id);
         self.tallies.leave_job(job);
         (job.state, job.note) = (state, note);
-        match job.role {
+        self.discard_script(id);
+        match self.jobs[&id].role {
             Role::Single => {}
             Role::Part(_) => self.on_part_changed(id),
             Role::Whole(_) => {
@@ -290,9 +296,11 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
     }
 }
 
-/// The id with its first nine digits replaced by those of the number, so that the number names the job too.
+/// The id with its first nine digits replaced by those of the number, so that the number names the job too. A letter
+/// follows them, so that Slurm refuses the id. It would take a dependency on a number that it does not know as met.
 fn numbered(id: JobId, number: u32) -> JobId {
-    format!("{number:09}{}", &id.to_string()[9..]).parse().unwrap_or(id)
+    let letter = char::from(b'a' + id.0[4] % 6);
+    format!("{number:09}{letter}{}", &id.to_string()[10..]).parse().unwrap_or(id)
 }
 
 /// A request without what differs when the same command is repeated later.

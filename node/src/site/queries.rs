@@ -50,6 +50,11 @@ impl Site {
         self.ledger.get(id).map(|live| live.entry.clone()).or_else(|| self.archive.entry(id))
     }
 
+    /// The live jobs, and those whose scripts are still in Slurm's queue.
+    pub fn jobs_in_care(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values().filter(|job| job.needs_care())
+    }
+
     pub fn live_jobs(&self) -> impl Iterator<Item = &Job> {
         self.jobs.values().filter(|job| job.is_live())
     }

@@ -11,6 +11,7 @@ use intertie_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::SlurmId;
 use super::{Account, Archived, Drain, Joint, Recovery, Role, Stage, Tenancy};
 
 /// A later record with the same kind and key replaces an earlier one.
@@ -91,7 +92,7 @@ impl Record {
     /// Whether [`super::Site::open`] needs it.
     pub fn is_live(&self) -> bool {
         match self {
-            Self::Job(job) => job.is_live(),
+            Self::Job(job) => job.needs_care(),
             Self::Entry(entry) => entry.is_live(),
             Self::Tenancy(tenancy) => tenancy.stage != Stage::Over,
             Self::Edition(_) | Self::Listing(_, None) => false,
@@ -176,6 +177,8 @@ pub struct Personal {
     pub script: Option<Hash>,
     /// Options of `sbatch`, such as the account, for when a portable job runs in the home Slurm.
     pub batch_options: Vec<String>,
+    /// What Slurm calls a script that it has as it is.
+    pub slurm_id: Option<SlurmId>,
 }
 
 /// Whether a job may leave its home site.
@@ -185,7 +188,7 @@ pub enum Binding {
     Portable,
     /// It runs at home, as its user and in its folder.
     Home,
-    /// The same, and Slurm gets the script as it is, so Slurm also holds it and waits for its begin time.
+    /// The same, and Slurm has the script as it is, so Slurm also holds it and waits for its begin time.
     Slurm,
 }
 
@@ -276,6 +279,10 @@ impl Request {
     pub fn mandate(&self) -> Option<Hash> {
         self.personal.as_ref()?.mandate
     }
+
+    pub fn slurm_id(&self) -> Option<SlurmId> {
+        self.personal.as_ref()?.slurm_id
+    }
 }
 
 /// A job at its home site.
@@ -302,8 +309,10 @@ pub struct Job {
     pub is_doubted: bool,
     /// It does not start until its user releases it.
     pub is_held: bool,
-    /// Slurm's own id for a script that Slurm was given as it is.
+    /// The `SLURM_JOB_ID` of a script that Slurm has as it is. A task of an array has one from its start on.
     pub batch_id: Option<u32>,
+    /// It is over, and its script has yet to be taken out of Slurm's queue.
+    pub is_left_in_slurm: bool,
     /// The line of its errors that best says why it has failed.
     pub last_words: String,
 }
@@ -364,6 +373,11 @@ impl Job {
 
     pub fn is_live(&self) -> bool {
         matches!(self.state, JobState::Waiting | JobState::Placed)
+    }
+
+    /// Whether the site has anything left to do for it.
+    pub fn needs_care(&self) -> bool {
+        self.is_live() || self.is_left_in_slurm
     }
 
     pub fn is_running(&self) -> bool {

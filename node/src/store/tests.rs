@@ -14,6 +14,7 @@ fn job(number: u8, rng: &mut fastrand::Rng) -> Job {
     Job {
         is_held: false,
         batch_id: None,
+        is_left_in_slurm: false,
         last_words: String::new(),
         id: JobId(id),
         order: u64::from(number / 2),

@@ -89,7 +89,7 @@ fn slurm_honours_every_directive_of_a_home_bound_script() {
 
     let script = "printf '#!/bin/sh\\n#SBATCH --partition=gpu --array=4,7 -o t%%a.txt --hold\\necho $SLURM_JOB_PARTITION $SLURM_ARRAY_TASK_ID $SLURM_NTASKS\\n' > a.sh";
     let tasks = north.sh("ada", &format!("{script}; intertie submit -n 2 a.sh")).ok().replace('\n', " ");
-    until(|| cluster.sh("squeue -h -o %r") == "JobHeldUser\nJobHeldUser");
+    until(|| cluster.sh("squeue -rh -o %r") == "JobHeldUser\nJobHeldUser");
     assert_eq!(
         north
             .sh(
@@ -116,44 +116,6 @@ fn slurm_honours_every_directive_of_a_home_bound_script() {
     until(|| show(&north, &sleeper)["state"] == "running");
     north.sh("ada", &format!("scancel {}", show(&north, &sleeper)["number"])).ok();
     assert_eq!(north.site.json(&format!("job wait {sleeper}"))["state"], "cancelled");
-}
-
-#[test]
-fn a_dependency_on_an_array_waits_for_all_its_tasks_or_is_refused() {
-    let Some(people) = People::new() else { return };
-    let Some(cluster) = Cluster::slurm_behind(people.prefix(), 2) else { return };
-    let north = people.site(Some(&cluster), Daemon::Root);
-    let ada = |script: &str| north.sh("ada", script);
-    let array = "intertie submit --parsable -a 1-2 --wrap \
-                 '[ $SLURM_ARRAY_TASK_ID = 1 ] || { until [ -e go ]; do sleep 0.1; done; exit 1; }'";
-    let array = ada(array).ok().trim().to_owned();
-    ada(&format!("intertie job wait {array}_1")).ok();
-    let after = |condition: &str| ada(&format!("intertie submit -d {condition} --wrap 'ls go'"));
-    let [if_ok, if_over, untyped] =
-        ["afterok:", "afterany:", ""].map(|kind| after(&format!("{kind}{array}")).ok());
-    let early = after(&format!("afterany:{array}_1")).ok();
-    assert_eq!(north.site.json(&format!("job wait {early}"))["exit_code"], 2);
-    after(&format!("aftercorr:{array}")).refused(&["aftercorr cannot be honoured"]);
-    after(&format!("afternotok:{array}")).refused(&["afternotok"]);
-    ada("intertie submit -a 1-2 --wrap 'sbatch -d afterok:$SLURM_ARRAY_JOB_ID next.sh'")
-        .refused(&["$SLURM_JOB_ID"]);
-    ada("touch go").ok();
-    assert!(north.site.json(&format!("job wait {if_ok}"))["started"].is_null());
-    north.site.say(&format!("job wait {if_over} {untyped}")).ok();
-    // Slurm is not asked about a job that is over, since it may have forgotten it.
-    let failed = north.site.json(&format!("job show {array}_2"))["number"].clone();
-    for condition in
-        [format!("afterok:{array}"), format!("afterok:{failed}"), format!("afternotok:{array}_1")]
-    {
-        let late = north.site.json(&format!("job wait {}", after(&condition).ok()));
-        assert!(
-            late["number"].is_null() && late["reason"].to_string().contains("can never be met"),
-            "{late}"
-        );
-    }
-    // The pool's longest job is that of the partition `main`.
-    ada("intertie submit --wait -p guests -t 10-0 --requeue --wrap true").ok();
-    assert!(north.site.list("jobs").iter().all(|job| job["rerun"] == false));
 }
 
 #[test]

@@ -41,6 +41,7 @@ mod scripts;
 mod settlement;
 mod sharing;
 mod slurm;
+mod slurm_ids;
 mod split;
 mod steps;
 mod submitting;

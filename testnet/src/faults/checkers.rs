@@ -19,6 +19,7 @@ mod progress;
 mod quotas;
 mod reasons;
 mod restores;
+mod scripts;
 mod sublets;
 mod teardown;
 mod together;
@@ -188,6 +189,7 @@ impl Panel {
             ("parts never exceed the whole", Box::<sublets::Sublets>::default()),
             ("every set-up has its teardown", Box::<teardown::Teardown>::default()),
             ("a job waits for its release and its begin time", Box::<deferral::Deferral>::default()),
+            ("no script is left in the batch system", Box::<scripts::Scripts>::default()),
         ];
         let checkers =
             if has_restores { after_restores } else { otherwise }.into_iter().chain(always).collect();

@@ -60,6 +60,7 @@ impl History {
             Fact::Dropped(_) => count("messages dropped as unauthorised"),
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
             Fact::Heard(..) => count("messages"),
+            Fact::Discarded(_) => count("scripts taken back from a batch system"),
             Fact::Reserved(_) => count("reservations at batch systems"),
             Fact::Built(_, Build::Begun(_)) => count("set-ups of clusters"),
             Fact::Spoke(Output::Booked(_, Err(_))) => count("bookings refused or called off"),
@@ -121,6 +122,7 @@ impl History {
             Fact::Spoke(Output::Purge(contract)) => format!("purges contract {}", contract.short()),
             Fact::Spoke(Output::Withdraw(contract)) => format!("withdraws contract {}", contract.short()),
             Fact::Reserved(contract) => format!("reserves nodes for contract {}", contract.short()),
+            Fact::Discarded(job) => format!("takes back the script of job {}", job.short()),
             Fact::Built(id, build) => format!("has cluster {} {build:?}", id.short()),
             Fact::Surveyed(survey, _) => {
                 format!("finds {} nodes taken; outage: {:?}", survey.load.taken.len(), survey.outage)

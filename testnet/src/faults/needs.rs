@@ -1,7 +1,7 @@
 //! What a seed picks of the things that jobs ask for: features, holds, begin times, and staying at home.
 
 use fastrand::Rng;
-use intertie::site::{Binding, Personal, Submission};
+use intertie::site::{Binding, Personal, SlurmId, Submission};
 use intertie_protocol::{Extra, Feature, SiteId, Span, SubmitFolder, Warning};
 
 use super::appointments::Use;
@@ -56,7 +56,9 @@ impl Dice {
         request.hold = self.chance(odds.hold);
         if self.chance(odds.home) && request.joint.as_ref().is_none_or(|joint| !joint.is_split) {
             let binding = if has_queue && self.chance(0.7) { Binding::Slurm } else { Binding::Home };
-            request.personal = Some(Personal { uid: Some(1000), binding, ..Personal::default() }.into());
+            let slurm_id = (binding == Binding::Slurm).then_some(SlurmId { job: 1, index: Some(0) });
+            request.personal =
+                Some(Personal { uid: Some(1000), binding, slurm_id, ..Personal::default() }.into());
             request.at = Some(home);
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie::site::{Archive, Event, Launch};
-use intertie_protocol::{Blob, Ending, Hash, Outcome, Proposal, Signed, Span, Task, Time};
+use intertie_protocol::{Blob, Ending, Hash, JobId, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
 use super::cluster::{Cluster, due, script_of};
@@ -52,6 +52,7 @@ pub(super) enum Chore {
         is_regular: bool,
     },
     Purge(Hash),
+    Discard(JobId),
     Sweep,
     /// A cluster's hooks have taken their time.
     SetUp(Hash),
@@ -109,6 +110,10 @@ impl<O: Observer> World<O> {
                     self.schedule(site, at, Happening::Exit(contract));
                 }
                 self.schedule(site, self.now + SWEEP_EVERY, Happening::Chore(Chore::Sweep));
+            }
+            Chore::Discard(job) => {
+                self.observer.see(self.now, site, Fact::Discarded(job));
+                self.event(site, Event::Discarded(job));
             }
             Chore::Sweep => self.sweep(site),
             Chore::SetUp(id) => self.finish_set_up(site, id),

@@ -35,6 +35,7 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "launches at a partner with extras",
         "launches of a home-bound job",
         "scripts given to a batch system",
+        "scripts taken back from a batch system",
     ]) {
         assert!(report["counts"][kind].as_u64() > Some(20), "{kind}: {}", report["counts"]);
     }

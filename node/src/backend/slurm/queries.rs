@@ -6,7 +6,9 @@ use intertie_protocol::{Amount, Ending, Hash, Name, Size, Span, Time};
 use super::Slurm;
 use crate::backend::system::{Record, Run, Stage};
 use crate::backend::{User, hostlist};
-use crate::jobfile::{attribute, gpu_attribute, indices};
+use crate::jobfile::indices::Indices;
+use crate::jobfile::{attribute, gpu_attribute};
+use crate::site::SlurmId;
 
 /// A node as a member of one partition.
 pub(super) struct Node {
@@ -23,6 +25,10 @@ pub(super) struct Node {
 
 pub(super) struct Job {
     pub(super) record: Record,
+    /// Its id, or that of its array.
+    pub(super) family: u32,
+    /// The tasks of that array that it stands for. Slurm shows those that wait for the same reason as one job.
+    pub(super) tasks: Option<Indices>,
     /// The contract that its name claims. Any user can give a job any name.
     pub(super) contract: Option<Hash>,
     pub(super) uid: u32,
@@ -34,6 +40,19 @@ pub(super) struct Job {
     pub(super) limit: Option<Span>,
     /// How many jobs it stands for that wait only for room.
     pub(super) contenders: usize,
+}
+
+impl Job {
+    pub(super) fn stands_for(&self, id: SlurmId) -> bool {
+        self.family == id.job && is_among(id, &self.tasks)
+    }
+}
+
+/// Whether the id means one of these tasks, or no task where there is no array.
+pub(in crate::backend) fn is_among(id: SlurmId, tasks: &Option<Indices>) -> bool {
+    id.index
+        .zip(tasks.as_ref())
+        .map_or(id.index.is_none() && tasks.is_none(), |(index, tasks)| tasks.contains(index))
 }
 
 pub(super) struct Reservation {
@@ -204,22 +223,22 @@ fn run(hosts: &str, start: &str, end: &str, status: &str) -> Option<Run> {
 pub(in crate::backend) fn accounted(
     tools: &crate::backend::Tools,
     user: &User,
-    id: &str,
+    id: SlurmId,
 ) -> Result<Option<(Record, Span)>> {
     let line = [
         "sacct",
         "--noheader",
         "--parsable2",
         "--jobs",
-        id,
-        "--format=State,NodeList,Start,End,ExitCode,TotalCPU",
+        &id.to_string(),
+        "--format=JobIDRaw,State,NodeList,Start,End,ExitCode,TotalCPU",
     ];
     let text = match tools.run(Some(user), &line, "") {
         Err(error) if error.to_string().contains("accounting storage is disabled") => return Ok(None),
         text => text?,
     };
     let fields: Vec<_> = text.lines().next().unwrap_or_default().split('|').collect();
-    let [words, hosts, start, end, status, used] = fields[..] else { return Ok(None) };
+    let [id, words, hosts, start, end, status, used] = fields[..] else { return Ok(None) };
     let stage = stage(words.split(' ').next().unwrap_or(words), "");
     let (seconds, fraction) = used.split_once('.').unwrap_or((used, "0"));
     let used = seconds.parse().unwrap_or(Span::ZERO) + Span(number(fraction).unwrap_or(0));
@@ -245,6 +264,7 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         "EndTime",
         "TimeLimit",
         "Reservation",
+        "ArrayJobID",
         "ArrayTaskID",
         "StartTime",
         "exit_code",
@@ -265,10 +285,11 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         limit,
         reservation,
         array,
+        tasks,
         start,
         status,
         name,
-    ]: [String; 17]| {
+    ]: [String; 18]| {
         let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (gpu_count(&per_node).saturating_mul(nodes)).max(gpu_count(&per_job));
@@ -276,7 +297,7 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         let contends = state == "PENDING"
             && ["None", "Resources", "Priority"].contains(&reason.as_str())
             && reservation == "(null)";
-        let tasks = || indices::count(array.split('%').next().unwrap_or_default()).unwrap_or(1) as usize;
+        let tasks = tasks.split('%').next().and_then(|list| Indices::parse(list).ok());
         Job {
             contract: slurm.0.contract_of(&name),
             uid,
@@ -286,7 +307,9 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
             amount: Amount { gpus: counted.gpus.max(asked), ..counted },
             end: time(&end),
             limit: limit.parse().ok(),
-            contenders: if contends { tasks() } else { 0 },
+            contenders: if contends { tasks.as_ref().map_or(1, Indices::count) as usize } else { 0 },
+            family: number(if tasks.is_some() { &array } else { &id }).unwrap_or(0) as u32,
+            tasks,
             record: Record {
                 id,
                 stage: stage(&state, &reason),

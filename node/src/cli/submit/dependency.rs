@@ -1,110 +1,82 @@
-//! The order between scripts that Slurm gets as they are. Each task of an array is a job of its own there, and Slurm
-//! takes a dependency on an id that it does not know as met. So an array's number must never reach Slurm.
+//! The order between scripts that Slurm has as they are. Slurm takes a dependency on an id that it does not know as met.
+//! So none of Intertie's ids may reach it, and the site's own records judge a job that is over and may be forgotten.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::send::await_number;
-use crate::api::job_types::{Bound, JobView, NUMBER_DIGITS};
+use crate::api::job_types::{JobView, NUMBER_DIGITS};
 use crate::cli::client::Client;
 use crate::cli::job::tasks_of;
 use crate::cli::screen::short;
-use crate::mandate::Condition;
 
-/// With these words a script orders or changes the job whose id it gives to Slurm.
-const ORDERS: [&str; 10] = [
-    "after:",
-    "afterany:",
-    "aftercorr:",
-    "afternotok:",
-    "afterok:",
-    "scancel",
-    "scontrol hold",
-    "scontrol release",
-    "scontrol requeue",
-    "scontrol update",
-];
-
-pub(super) fn check_array_script(text: &[u8]) -> Result<()> {
-    for (number, line) in (1..).zip(String::from_utf8_lossy(text).lines()) {
-        let is_order = !line.trim_start().starts_with('#') && ORDERS.iter().any(|words| line.contains(words));
-        ensure!(
-            !is_order || !line.contains("SLURM_ARRAY_JOB_ID"),
-            "line {number} gives $SLURM_ARRAY_JOB_ID to Slurm, which would not know it, since each task is a job of its \
-             own there; write $SLURM_JOB_ID for the task itself, or submit the script with `sbatch`"
-        );
-    }
-    Ok(())
+/// Gives Slurm's id for a job or an array, and the jobs that the site knows under it.
+fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {
+    let look = |id: &str| client.get::<JobView>(&["jobs", id], &[]).context("in --dependency");
+    let tasks = tasks_of(client, id)?.iter().map(|task| look(task)).collect::<Result<Vec<_>>>()?;
+    let (number, is_array) = (id.split('_').next().unwrap_or_default(), !tasks.is_empty());
+    let is_slurms = number.len() < NUMBER_DIGITS && number.bytes().all(|byte| byte.is_ascii_digit());
+    let jobs = match (is_array, is_slurms) {
+        (true, _) => tasks,
+        (false, false) => vec![look(id)?],
+        // These digits may also be the beginning of another job's id.
+        (false, true) => {
+            let is_meant = |job: &JobView| {
+                job.slurm_id
+                    .as_ref()
+                    .is_some_and(|own| own == id || job.number.is_some_and(|n| n.to_string() == id))
+            };
+            look(id).ok().filter(is_meant).into_iter().collect()
+        }
+    };
+    let slurms = match jobs.first().map(|job| job.slurm_id.as_deref()) {
+        Some(None) => bail!(
+            "--dependency names job {}, which Slurm does not order; run `intertie job wait {id}` first",
+            short(&jobs[0].id)
+        ),
+        Some(Some(own)) if is_array => own.split('_').next().unwrap_or(own),
+        Some(Some(own)) if !is_slurms => own,
+        _ => id,
+    };
+    Ok((slurms.into(), jobs))
 }
 
-/// A dependency in Slurm's own ids.
-#[derive(Default)]
-pub(super) struct Dependency {
-    pub(super) list: String,
-    pub(super) conditions: Vec<Condition>,
-}
-
-/// Gives Slurm's id for the job, and its whole id here.
-fn slurms_id(client: &Client, id: &str) -> Result<(u32, String)> {
-    let job = await_number(client, client.get::<JobView>(&["jobs", id], &[]).context("in --dependency")?)?;
-    match (job.bound, job.number) {
-        (Bound::Slurm, Some(number)) => Ok((number, job.id)),
-        (Bound::Slurm, None) => bail!(
-            "--dependency names job {}, which Slurm has not taken: {}",
-            short(&job.id),
-            job.reason.unwrap_or(job.state)
-        ),
-        _ => bail!(
-            "--dependency names job {0}, which Slurm does not order; run `intertie job wait {id}` first",
-            short(&job.id)
-        ),
+/// The job whose end shows that a dependency of this type on these jobs can never be met.
+fn obstacle<'a>(kind: &str, jobs: &'a [JobView]) -> Option<&'a JobView> {
+    let failed = jobs.iter().find(|job| job.is_over() && job.state != "done");
+    match kind {
+        "afterok" => failed,
+        "aftercorr" => failed.filter(|_| jobs.iter().all(JobView::is_over)),
+        "afternotok" => jobs.first().filter(|_| jobs.iter().all(|job| job.state == "done")),
+        _ => None,
     }
 }
 
 /// Replaces each of Intertie's ids in a list such as `afterok:1f2e:77+5,singleton`. An array may be given by its number,
 /// or by its tasks' ids as `submit` has printed them, one on each line.
-pub(super) fn in_slurms_ids(list: &str, is_for_array: bool, client: &Client) -> Result<Dependency> {
-    const NO_PAIRS: &str = "--dependency=aftercorr cannot be honoured, because each task is a job of its own to Slurm; \
-                            write afterok to wait for the whole array";
+pub(super) fn in_slurms_ids(list: &str, client: &Client) -> Result<String> {
     let list = list.split_whitespace().collect::<Vec<_>>().join(":");
     let separator = if list.contains('?') { "?" } else { "," };
-    let (mut parts, mut conditions) = (Vec::new(), Vec::new());
+    let (mut parts, mut broken) = (Vec::new(), None);
     for part in list.split(separator) {
         let mut words = part.split(':').peekable();
         // Slurm reads an id that has no type before it as afterany.
         let is_type =
-            |word: &&str| !word.bytes().all(|byte| byte.is_ascii_hexdigit() || b"_+".contains(&byte));
-        let mut translated = words.next_if(is_type).unwrap_or("afterany").to_ascii_lowercase();
-        let kind = translated.clone();
-        ensure!(kind != "aftercorr" || !is_for_array, NO_PAIRS);
+            |word: &&str| !word.bytes().all(|byte| byte.is_ascii_hexdigit() || b"_+*".contains(&byte));
+        let kind = words.next_if(is_type).unwrap_or("afterany").to_ascii_lowercase();
+        let (has_ids, mut translated) = (words.peek().is_some(), kind.clone());
         for word in words {
             let (id, delay) = word.split_at(word.find('+').unwrap_or(word.len()));
-            let job = id.split('_').next().unwrap_or_default();
-            let mut known = Vec::new();
-            if job.len() < NUMBER_DIGITS && job.bytes().all(|byte| byte.is_ascii_digit()) {
-                translated += &format!(":{word}");
-                let is_meant = |job: &JobView| job.bound == Bound::Slurm && job.number == id.parse().ok();
-                known.extend(client.get(&["jobs", id], &[]).ok().filter(is_meant).map(|job| job.id));
-            } else {
-                let mut jobs = tasks_of(client, id)?;
-                ensure!(jobs.is_empty() || kind != "aftercorr", NO_PAIRS);
-                ensure!(
-                    jobs.len() < 2 || separator == "," && kind != "afternotok",
-                    "--dependency cannot name the array {id} with afternotok or `?`, because each task is a job of its \
-                     own to Slurm; run `intertie job wait {id}` first"
-                );
-                jobs.extend(jobs.is_empty().then(|| id.to_owned()));
-                for job in jobs {
-                    let (number, id) = slurms_id(client, &job)?;
-                    translated += &format!(":{number}{delay}");
-                    known.push(id);
-                }
-            }
-            for id in known.iter().filter(|_| separator == "," && ["afterok", "afternotok"].contains(&&*kind))
-            {
-                conditions.push(Condition { job: id.parse()?, must_succeed: kind == "afterok" });
+            let (id, jobs) = resolve(client, id.trim_end_matches("_*"))?;
+            match obstacle(&kind, &jobs) {
+                Some(job) => broken = Some(format!("job {} has ended as {}", short(&job.id), job.state)),
+                None => translated += &format!(":{id}{delay}"),
             }
         }
-        parts.push(translated);
+        parts.extend((!has_ids || translated != kind).then_some(translated));
     }
-    Ok(Dependency { list: parts.join(separator), conditions })
+    match broken {
+        Some(why) if separator == "," || parts.is_empty() => {
+            bail!("--dependency can never be met, since {why}")
+        }
+        _ => Ok(parts.join(separator)),
+    }
 }

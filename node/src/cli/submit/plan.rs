@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use intertie_protocol::{Hash, Size, SubmitFolder};
 use reqwest::blocking::Body;
 
+use super::sbatch::Sbatch;
 use super::{Jobs, Origin, before, home, missing, warn};
 use crate::api::job_types::{Bound, NewJob, SeenAs, Signal, Submitting, Uploaded};
 use crate::api::types::VerdictView;
@@ -18,7 +19,7 @@ use crate::deputy::proofs;
 use crate::jobfile::{self, Described, Input, Script, Way};
 use crate::mandate::{self, Mandate, Printing};
 use crate::selection::{EVERYTHING, is_hidden};
-use crate::site::Origin as Stream;
+use crate::site::{Origin as Stream, SlurmId};
 
 /// What the caller is going to do with the jobs.
 #[derive(Default)]
@@ -48,6 +49,9 @@ pub(super) struct Common {
     uploaded: BTreeMap<Vec<Input>, Option<(String, bool)>>,
     /// It is removed again if no job is submitted.
     pub(super) proof: Option<tempfile::TempPath>,
+    /// How Slurm gets the script if it gets that as it is, and then its id for the job or the array.
+    pub(super) sbatch: Option<Sbatch>,
+    pub(super) slurms_id: Option<u32>,
 }
 
 impl Jobs {
@@ -277,8 +281,9 @@ impl Plan<'_> {
             streams: script.streams.clone(),
             chdir: script.chdir.clone(),
         });
-        let home = (self.way != Way::Portable)
-            .then(|| home::job(self.jobs, self, self.client, &first))
+        let home = (self.way != Way::Portable).then(|| home::job(self.jobs, self, &first)).transpose()?;
+        let sbatch = (self.way == Way::HomeSlurm)
+            .then(|| Sbatch::prepare(self.jobs, self, self.client, &first))
             .transpose()?;
         if let Some(Printing { series, streams, chdir }) =
             printing.as_ref().filter(|_| home.is_some() && self.wants_delivery())
@@ -313,7 +318,7 @@ impl Plan<'_> {
             }
             template.mandate = Some(hash.to_string());
         }
-        Ok(Common { mandate, template, uploaded, proof })
+        Ok(Common { mandate, template, uploaded, proof, sbatch, slurms_id: None })
     }
 
     /// What tells a retry from another job, where the inputs are whatever the submit folder holds by then.
@@ -349,7 +354,9 @@ impl Plan<'_> {
             // Only a job that is told its number, or whose files are found by it, has one.
             let is_numbered = job.has_tasks || common.template.deliver || self.way != Way::Portable;
             let number = self.script().filter(|_| is_numbered).map(|script| script.series.first + index);
+            let task = self.script().and_then(|script| script.series.indices.as_ref()?.get(index as usize));
             Ok(NewJob {
+                slurm_id: common.slurms_id.map(|job| SlurmId { job, index: task.copied() }.to_string()),
                 key: Some(key),
                 inputs,
                 has_links: has_links == Some(true),

@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::plan::Purpose;
 use super::send::send_first;
 use super::{Jobs, Origin};
-use crate::api::job_types::JobView;
+use crate::api::job_types::{JobView, NewJob};
 use crate::cli::client::Client;
 use crate::cli::fetch::{Known, fetch};
 use crate::cli::follow::{attend, copy_further_parts};
@@ -35,9 +35,13 @@ impl Jobs {
         plan.purpose =
             Purpose { is_run: true, streams_stdin: has_input && plan.way != Way::HomeSlurm, stdin_file };
         let mut common = plan.prepare()?;
-        let proof = common.proof.take();
-        let request = plan.requests(&mut common).next().context("the file describes no job")??;
-        let job = attend(client, screen, request.stdin, || send_first(client, &request, proof))?;
+        let mut request = NewJob::default();
+        let submit = || {
+            let job;
+            (request, job) = send_first(client, &plan, &mut common)?;
+            Ok(job)
+        };
+        let job = attend(client, screen, plan.purpose.streams_stdin, submit)?;
         match screen.json {
             true => copy_further_parts(client, &job, &mut Relay::new(std::io::stderr()))?,
             false => copy_further_parts(client, &job, &mut Relay::new(std::io::stdout()))?,

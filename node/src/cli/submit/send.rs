@@ -1,42 +1,27 @@
 //! `intertie submit`: hands the jobs to the site, and prints their ids.
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Jobs;
+use super::plan::{Common, Plan};
 use super::run::exit_status;
-use crate::api::job_types::{Bound, JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
+use super::sbatch::Sbatch;
+use crate::api::job_types::{JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
+use crate::api::types::Problem;
 use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
 use crate::cli::screen::{Screen, short, tell};
 use crate::jobfile::Way;
-
-/// A Slurm that takes longer to answer is left to the daemon.
-const SLURM_ANSWERS_WITHIN: Duration = Duration::from_secs(20);
-/// A job that has no contract by then waits for something else, such as its quota.
-const PLACED_WITHIN: Duration = Duration::from_millis(500);
+use crate::site::SlurmId;
 
 #[derive(Serialize)]
 struct All {
     #[serde(flatten)]
     first: JobView,
     ids: Vec<String>,
-}
-
-/// Waits until Slurm has taken or refused a script that it gets as it is.
-pub(super) fn await_number(client: &Client, mut job: JobView) -> Result<JobView> {
-    let asked = Instant::now();
-    let is_due = |job: &JobView| {
-        asked.elapsed() < if job.contract.is_some() { SLURM_ANSWERS_WITHIN } else { PLACED_WITHIN }
-    };
-    while job.bound == Bound::Slurm && job.number.is_none() && !job.is_over() && is_due(&job) {
-        std::thread::sleep(Duration::from_millis(10));
-        job = patiently(true, || client.get(&["jobs", &job.id], &[]))?;
-    }
-    Ok(job)
 }
 
 /// Submits the next batch, and adds the ids of its jobs.
@@ -58,35 +43,47 @@ fn send_more(
     done.error.map_or(Ok(()), |problem| Err(problem.into()))
 }
 
-/// Submits the first job. The proof stays unless the site has refused that job.
-pub(super) fn send_first(
-    client: &Client,
-    request: &NewJob,
-    proof: Option<tempfile::TempPath>,
-) -> Result<JobView> {
-    let answer = client.submit("jobs", request);
-    if !answer.as_ref().is_err_and(|error| error.is::<crate::api::types::Problem>()) {
-        proof.map(tempfile::TempPath::keep).transpose()?;
+/// Submits the first job, after its script has gone to Slurm if it goes there. The proof and the script stay unless the
+/// site has refused that job.
+pub(super) fn send_first(client: &Client, plan: &Plan, common: &mut Common) -> Result<(NewJob, JobView)> {
+    let ours = common.sbatch.as_ref().map(Sbatch::submit).transpose()?;
+    common.slurms_id = ours;
+    let request = plan.requests(common).next().context("the file describes no job")??;
+    let answer = client.submit::<JobView>("jobs", &request);
+    let is_refused = answer.as_ref().is_err_and(|error| error.is::<Problem>());
+    if !is_refused {
+        common.proof.take().map(tempfile::TempPath::keep).transpose()?;
     }
-    answer
+    // A command that is repeated with its key finds the job of its first run, which Slurm has already.
+    let known = answer.as_ref().ok().and_then(|job| job.slurm_id.as_ref()?.parse::<SlurmId>().ok());
+    common.slurms_id = known.map(|id| id.job).or(ours);
+    if let Some((sbatch, id)) = common.sbatch.as_ref().zip(ours) {
+        if is_refused || common.slurms_id != ours {
+            sbatch.cancel(id);
+        } else if answer.is_err() {
+            tell(&format!(
+                "Slurm keeps its job {id} on hold; unless `intertie jobs` lists it, run `scancel {id}`"
+            ));
+        }
+    }
+    Ok((request, answer?))
 }
 
 impl Jobs {
     pub(in crate::cli) fn submit(&self, client: &Client, screen: Screen) -> Result<ExitCode> {
         let plan = self.plan(client)?;
         let mut common = plan.prepare()?;
-        let (count, proof) = (self.file.count(), common.proof.take());
-        let mut requests = plan.requests(&mut common);
-        let first = send_first(client, &requests.next().context("the file describes no job")??, proof)?;
-        let first = await_number(client, first)?;
-        let is_refused = first.bound == Bound::Slurm && first.number.is_none() && first.state == "failed";
-        ensure!(!is_refused, "{}", first.note.as_deref().unwrap_or("Slurm has refused the job"));
+        let (count, (_, first)) = (self.file.count(), send_first(client, &plan, &mut common)?);
+        let slurms_id = common.slurms_id;
+        let mut requests = plan.requests(&mut common).skip(1);
         let (mut ids, key) = (vec![first.id.clone()], &self.key);
         while ids.len() < count {
             send_more(client, &mut requests, &mut ids).with_context(|| {
+                let held = slurms_id.map(|id| format!(", and the rest are on hold in Slurm's array {id}"));
                 format!(
-                    "only {} of {count} jobs were submitted; to go on, repeat the command with --key {key:?}",
-                    ids.len()
+                    "only {} of {count} jobs were submitted{}; to go on, repeat the command with --key {key:?}",
+                    ids.len(),
+                    held.unwrap_or_default()
                 )
             })?;
         }
@@ -103,6 +100,7 @@ impl Jobs {
         }
         let shown = match self.file.script().map(|script| &script.series) {
             _ if has("quiet") => vec![],
+            _ if let Some(id) = slurms_id.filter(|_| has("parsable")) => vec![id.to_string()],
             Some(series) if has("parsable") && series.indices.is_some() => {
                 vec![all.first.id[..NUMBER_DIGITS].to_owned()]
             }

@@ -78,7 +78,7 @@ pub(super) fn in_list(list: &str) -> Option<u32> {
     while let Some(at) = rest.find(['[', ',']) {
         if let Some(inner) = rest[at..].strip_prefix('[') {
             let (numbers, more) = inner.split_once(']')?;
-            (names, rest) = (names.checked_mul(indices::count(numbers).ok()?)?, more);
+            (names, rest) = (names.checked_mul(indices::Indices::parse(numbers).ok()?.count())?, more);
         } else {
             (sum, names, rest) = (sum.checked_add(names)?, 1, &rest[at + 1..]);
         }

@@ -86,7 +86,7 @@ fn warnings_and_refusals_depend_on_the_way() {
         ("-Q\n#PBS -l nodes=2", "wrr"),
         ("--ignore-pbs\n#PBS -l nodes=2", "---"),
         ("-C a&(b", "-ee"),
-        ("-a 1-9%2", "rrr"),
+        ("-a 1-9%2", "-rr"),
         ("--test-only", "rrr"),
         ("-H -W -b noon --signal=USR1 --requeue -D sub", "---"),
     ];

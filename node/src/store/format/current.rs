@@ -22,13 +22,16 @@ mirror! { enum v2::Record = site::Record {
 } }
 mirror! { struct v2::Job = site::Job {
     id, order, submitted, request, task, state, wait_until, cancelled, attempt, setbacks, note, role,
-    is_doubted, is_held, batch_id, last_words,
+    is_doubted, is_held, batch_id, is_left_in_slurm, last_words,
 } }
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,
     inputs, deliveries, joint, is_isolated, features, number, begin, hold, personal,
 } }
-mirror! { struct v2::Personal = site::Personal { uid, mandate, binding, is_delivered, script, batch_options } }
+mirror! { struct v2::Personal = site::Personal {
+    uid, mandate, binding, is_delivered, script, batch_options, slurm_id,
+} }
+mirror! { struct v2::SlurmId = site::SlurmId { job, index } }
 mirror! { enum v2::Binding = site::Binding { Portable, Home, Slurm } }
 mirror! { struct v2::Entry = site::Entry {
     contract, wish, task, slot, booked, reclaim_at, upstream, is_doubted,

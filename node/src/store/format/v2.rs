@@ -26,7 +26,7 @@ layout! {
     struct Job {
         id: JobId, order: u64, submitted: Time, request: Request, task: Task, state: JobState,
         wait_until: Time, cancelled: bool, attempt: Option<Attempt>, setbacks: u32, note: String, role: Role,
-        is_doubted: bool, is_held: bool, batch_id: Option<u32>, last_words: String,
+        is_doubted: bool, is_held: bool, batch_id: Option<u32>, is_left_in_slurm: bool, last_words: String,
     }
     struct Request {
         user: String, vo: VoId, group: String, by_token: bool, confined: bool, name: Option<String>,
@@ -37,8 +37,9 @@ layout! {
     }
     struct Personal {
         uid: Option<u32>, mandate: Option<Hash>, binding: Binding, is_delivered: bool, script: Option<Hash>,
-        batch_options: Vec<String>,
+        batch_options: Vec<String>, slurm_id: Option<SlurmId>,
     }
+    struct SlurmId { job: u32, index: Option<u32> }
     enum Binding { Portable, Home, Slurm }
     struct Entry {
         contract: Contract, wish: Wish, task: Option<Task>, slot: Option<Slot>, booked: Option<Slot>,
@@ -109,6 +110,7 @@ impl From<v1::Job> for Job {
             is_doubted: old.is_doubted,
             is_held: false,
             batch_id: None,
+            is_left_in_slurm: false,
             last_words: String::new(),
         }
     }

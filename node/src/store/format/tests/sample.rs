@@ -69,6 +69,7 @@ fn job(number: u8, state: JobState, role: Role) -> Job {
         is_doubted: false,
         is_held: false,
         batch_id: None,
+        is_left_in_slurm: false,
         last_words: String::new(),
     }
 }
@@ -218,6 +219,7 @@ pub(super) fn of_format_2() -> Vec<Record> {
             is_delivered: true,
             script: Some(Hash([81; 32])),
             batch_options: vec!["--account=physics".into()],
+            slurm_id: Some(crate::site::SlurmId { job: 85, index: Some(86) }),
         };
         let request = Request {
             is_isolated: true,
@@ -230,7 +232,15 @@ pub(super) fn of_format_2() -> Vec<Record> {
         };
         let (task, last_words) = (task.clone(), "no such file".into());
         let plain = job(number, JobState::Failed(Time(83)), Role::Single);
-        Record::Job(Job { request, task, is_held: true, batch_id: Some(84), last_words, ..plain })
+        Record::Job(Job {
+            request,
+            task,
+            is_held: true,
+            batch_id: Some(84),
+            is_left_in_slurm: true,
+            last_words,
+            ..plain
+        })
     };
     let Message::Features(features) = vector("Message.Features") else { unreachable!() };
     let mut records = of_format_1();

@@ -1,0 +1,171 @@
+//! Hands a home-bound script to Slurm with the user's own `sbatch`. It waits there on hold until the site releases it.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::plan::Plan;
+use super::{Jobs, Origin, dependency};
+use crate::api::part::Model;
+use crate::cli::client::Client;
+use crate::cli::screen::{plain, tell};
+use crate::jobfile::options::Given;
+use crate::jobfile::{Described, Script};
+
+/// The site or this command does what these options of `sbatch` ask.
+const NOT_PASSED: [&str; 8] =
+    ["dependency", "hold", "job-name", "parsable", "quiet", "verbose", "wait", "wrap"];
+
+/// A call of `sbatch` that has been checked, and not yet made.
+pub(super) struct Sbatch {
+    /// The site's `slurm.conf`, so that the job goes to the cluster where the site will look for it.
+    config: Option<PathBuf>,
+    settings: Vec<(OsString, OsString)>,
+    words: Vec<OsString>,
+    /// The script, unless `words` names its file.
+    input: Vec<u8>,
+}
+
+impl Sbatch {
+    /// `first` is the first of the jobs.
+    pub(super) fn prepare(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) -> Result<Self> {
+        let script = jobs.file.script().context("a JSDL job is always portable")?;
+        let dependency = script.dependency.as_ref().map(|list| dependency::in_slurms_ids(list, client));
+        let options =
+            sbatch_options(jobs, plan, script, &dependency.transpose()?.unwrap_or_default(), first)?;
+        let mut words: Vec<OsString> = options.into_iter().map(Into::into).collect();
+        words.extend(["--parsable", "--hold", &format!("--job-name={}", script.series.name)].map(Into::into));
+        // Scripts ask Slurm for their own path, so that is given unless the text had to be mended.
+        let (path, input) = match &jobs.origin {
+            Origin::File(path) if path.is_file() && fs::read(path).is_ok_and(|text| text == *script.text) => {
+                (path.as_path(), vec![])
+            }
+            _ => (Path::new("/dev/stdin"), script.text.to_vec()),
+        };
+        words.extend([path.into()].into_iter().chain(jobs.words.iter().map(Into::into)));
+
+        let daemon = client.folder.path().metadata()?.uid();
+        let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&daemon);
+        let config = plan.site.slurm_config.as_ref().map(|named| match Path::new(named.as_os_str()) {
+            named if is_trusted => Ok(named.into()),
+            named => crate::deputy::trusted_config(named, daemon),
+        });
+        Ok(Self { config: config.transpose()?, settings: jobs.asked.env.clone(), words, input })
+    }
+
+    fn command(&self, program: &str) -> Result<Command> {
+        // The program is looked up here, since `--env` may give the job another PATH.
+        let places = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
+        let found = places.iter().map(|place| place.join(program)).find(|found| found.is_file());
+        let lacking =
+            || format!("`{program}` is not on your PATH, and this site gives a home-bound script to Slurm");
+        let mut command = Command::new(found.with_context(lacking)?);
+        command.envs(self.settings.iter().cloned()).env_remove("SLURM_CONF");
+        command.envs(self.config.iter().map(|path| ("SLURM_CONF", path)));
+        Ok(command)
+    }
+
+    /// Gives Slurm's id for the job or the array.
+    pub(super) fn submit(&self) -> Result<u32> {
+        let (mut complaints, mut command) = (tempfile::tempfile()?, self.command("sbatch")?);
+        command
+            .args(&self.words)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(complaints.try_clone()?);
+        let mut child = command.spawn().context("cannot run sbatch")?;
+        // An sbatch that leaves without reading says why.
+        child.stdin.take().map(|mut stdin| stdin.write_all(&self.input));
+        let printed = BufReader::new(child.stdout.take().context("it is piped")?).split(b'\n');
+        // On a cluster of a federation, a semicolon and the cluster's name follow the id.
+        let id = printed
+            .map_while(Result::ok)
+            .find_map(|line| String::from_utf8_lossy(&line).split(';').next()?.trim().parse().ok());
+        // With `#SBATCH --wait`, sbatch would stay until the job has run.
+        child.kill().and_then(|()| child.wait())?;
+        let mut said = Vec::new();
+        complaints.rewind()?;
+        complaints.read_to_end(&mut said)?;
+        let said = String::from_utf8_lossy(&said);
+        let lines = said.lines().map(str::trim).filter(|line| !line.is_empty());
+        if id.is_some() {
+            lines.clone().for_each(|line| tell(&plain(line)));
+        }
+        let words = lines.map(|line| line.trim_start_matches("sbatch: error:").trim()).collect::<Vec<_>>();
+        id.with_context(|| format!("Slurm did not take the job: {}", words.join("; ")))
+    }
+
+    /// Takes back a job that the site will not release.
+    pub(super) fn cancel(&self, id: u32) {
+        let run = |mut scancel: Command| Ok(scancel.args(["--quiet", &id.to_string()]).status()?.success());
+        if !self.command("scancel").and_then(run).unwrap_or(false) {
+            tell(&format!("Slurm keeps its job {id} on hold; remove it with `scancel {id}`"));
+        }
+    }
+}
+
+/// The command line in sbatch's own words.
+fn sbatch_options(
+    jobs: &Jobs,
+    plan: &Plan,
+    script: &Script,
+    dependency: &str,
+    first: &Described,
+) -> Result<Vec<String>> {
+    let (asked, part) = (&jobs.asked, &first.parts[0]);
+    ensure!(
+        !script.has("clusters"),
+        "--clusters hands the job to another Slurm, where Intertie cannot follow it; use `sbatch`, or --at SITE"
+    );
+    ensure!(
+        asked.part.is_empty(),
+        "Slurm gets this script as it is, so write `#SBATCH hetjob` in place of --part, or add --portable"
+    );
+    ensure!(
+        asked.env.is_empty() || script.export.all,
+        "the script's --export would drop what --env sets; name the variable in --export"
+    );
+    let counts_gpus =
+        ["gres", "gpus-per-node", "gpus-per-socket", "gpus-per-task"].iter().any(|name| script.has(name));
+    ensure!(
+        asked.gpus.is_none() || !counts_gpus,
+        "the script counts its GPUs in another way than --gpus; override that option instead, as in --gres=gpu:2"
+    );
+
+    let written = |Given { name, value }| {
+        if value.is_empty() && !takes_value(&name) {
+            format!("--{name}")
+        } else {
+            format!("--{name}={value}")
+        }
+    };
+    let passed = asked.options().into_iter().filter(|given| !NOT_PASSED.contains(&given.name.as_str()));
+    let mut options: Vec<_> = passed.map(written).collect();
+    if let Some(cpus) = asked.cpus {
+        let each = part.cpus_per_task.unwrap_or(1);
+        options.extend([format!("--ntasks={}", cpus / each), format!("--cpus-per-task={each}")]);
+    }
+    options.extend(
+        asked.memory.map(|size| format!("--mem={}M", size.0.div_ceil(u64::from(part.least_nodes()) << 20))),
+    );
+    options.extend(asked.gpus.map(|gpus| format!("--gpus={gpus}")));
+    options.extend(asked.constraint.as_ref().map(|text| format!("--constraint={text}")));
+    options.extend((asked.model == Some(Model::Physical)).then(|| "--exclusive".into()));
+    options.extend(plan.purpose.stdin_file.as_ref().map(|path| format!("--input={}", path.display())));
+    if !dependency.is_empty() {
+        options.push(format!("--dependency={dependency}"));
+        // A job that can never start would otherwise keep its place in the VO's quota for good.
+        options.extend((!script.has("kill-on-invalid-dep")).then(|| "--kill-on-invalid-dep=yes".into()));
+    }
+    Ok(options)
+}
+
+fn takes_value(name: &str) -> bool {
+    use crate::jobfile::options::{Kind, SBATCH};
+    SBATCH.entries().any(|entry| entry.name == name && entry.kind == Kind::Value)
+}
