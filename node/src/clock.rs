@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::SystemTime;
 
 use intertie_protocol::Time;
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Zoned};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -69,5 +71,21 @@ impl Anchor {
 
     pub(crate) fn is_near(&self, other: &Self) -> bool {
         self.boot == other.boot && self.booted.abs_diff(other.booted) < LARGEST_STEP / 4
+    }
+}
+
+/// Reads a typed time in the caller's zone. Where `TZ` names no zone, it takes only what does not depend on one.
+pub(crate) fn read_locally(
+    read: impl Fn(&Zoned) -> Result<Timestamp, &'static str>,
+) -> Result<Timestamp, String> {
+    let now = Zoned::now();
+    let time = read(&now)?;
+    let elsewhere = || read(&now.with_time_zone(TimeZone::fixed(jiff::tz::offset(1))));
+    match std::env::var_os("TZ") {
+        Some(name) if now.time_zone().is_unknown() && elsewhere() != Ok(time) => Err(format!(
+            "TZ={} names no time zone that this machine knows; write one like Europe/Berlin, or unset it",
+            name.display()
+        )),
+        _ => Ok(time),
     }
 }

@@ -139,7 +139,8 @@ impl Week {
     }
 }
 
-/// Reads `Mon-Fri 18:00-08:00, Sat-Sun`. Hours that pass midnight run into the next day.
+/// Reads `Mon-Fri 18:00-08:00, Sat-Sun`. Hours that pass midnight run into the next day. They also include the morning
+/// of their first day if the evening before it is open, so that a weekend lasts until Monday morning.
 impl FromStr for Week {
     type Err = ParseError;
 
@@ -149,6 +150,7 @@ impl FromStr for Week {
             text.strip_suffix(":00").unwrap_or(text).parse().ok().filter(|hour: &usize| *hour <= 24)
         };
         let mut week = Self([0; 21]);
+        let mut first_mornings = Vec::new();
         let mut add = |part: &str| {
             let (days, hours) = part.split_at(part.find(|c: char| c.is_ascii_digit()).unwrap_or(part.len()));
             let (first, last) =
@@ -156,6 +158,7 @@ impl FromStr for Week {
             let (from, until) =
                 if hours.is_empty() && !days.is_empty() { ("0", "24") } else { hours.split_once('-')? };
             let (first, last, from, until) = (day(first)?, day(last)?, hour(from)?, hour(until)?);
+            first_mornings.extend((until < from).then_some((first * 24, until)));
             for day in first..=first + (last + 7 - first) % 7 {
                 let hours = from..if until > from { until } else { until + 24 };
                 hours
@@ -166,6 +169,13 @@ impl FromStr for Week {
         };
         let clean: String = text.to_ascii_lowercase().split_whitespace().collect();
         let read = clean.trim_end_matches(',').split(',').try_for_each(&mut add);
+        let given = week;
+        for (midnight, until) in first_mornings {
+            let eve = (midnight + 167) % 168;
+            for hour in (midnight..midnight + until).filter(|_| given.0[eve / 8] >> (eve % 8) & 1 == 1) {
+                week.0[hour / 8] |= 1 << (hour % 8);
+            }
+        }
         let hint = "write whole hours in UTC, like \"Mon-Fri 18:00-08:00, Sat-Sun\"";
         read.map(|()| week).ok_or_else(|| ParseError::new(text, "a set of hours", hint))
     }

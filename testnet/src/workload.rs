@@ -91,6 +91,9 @@ impl Log {
         let mut lines = lines(reader).peekable();
         let is_sacct =
             matches!(lines.peek(), Some(Ok((_, first))) if first.contains('|') && !first.starts_with(';'));
+        if !is_sacct && let Some(Ok((_, first))) = lines.peek() {
+            sacct::check_other_format(first)?;
+        }
         let log = if is_sacct { sacct::read(lines)? } else { swf::read(lines)? };
         if log.jobs.is_empty() {
             let cause =

@@ -37,14 +37,13 @@ fn read(text: &str, now: &Zoned) -> Option<Timestamp> {
 }
 
 impl FromStr for Moment {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let hint = "write now, +2h, 09:00, \"tomorrow 09:00\", \"2027-03-01 09:00\" or 2027-03-01T09:00Z; \
+                    where the clocks change, give the offset";
         // Finding the local zone reads the system's list of them all.
-        text.parse().ok().or_else(|| read(text, &Zoned::now())).map(Self).ok_or(
-            "write now, +2h, 09:00, \"tomorrow 09:00\", \"2027-03-01 09:00\" or 2027-03-01T09:00Z; \
-             where the clocks change, give the offset",
-        )
+        text.parse().or_else(|_| crate::clock::read_locally(|now| read(text, now).ok_or(hint))).map(Self)
     }
 }
 

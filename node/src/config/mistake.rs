@@ -21,12 +21,40 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, Mis
             .trim()
             .replace("unknown field", "unknown key")
             .replace("missing field", "missing key");
-        let hint = hint(&message);
-        Mistake { hint, ..Mistake::at(text, path, error.span().unwrap_or(0..0), message) }
+        let mistake = Mistake {
+            hint: hint(&message),
+            ..Mistake::at(text, path, error.span().unwrap_or(0..0), message)
+        };
+        mistake.with_lookalike(text, error.span().unwrap_or(0..0))
     })
 }
 
 impl Mistake {
+    /// Text that was copied from a web page or a word processor holds characters that only look like TOML's.
+    fn with_lookalike(self, text: &str, span: Range<usize>) -> Self {
+        let line = text.lines().nth(text[..text.floor_char_boundary(span.start)].matches('\n').count());
+        // Only what stands outside strings and comments is looked at.
+        let bare = line.unwrap_or_default().split(['"', '\'']).step_by(2).flat_map(str::chars);
+        let lookalike = bare.take_while(|one| *one != '#').find_map(|one| match one {
+            '“' | '”' | '„' | '‘' | '’' => {
+                Some((one, "a typographic quote", "type a plain \" in its place"))
+            }
+            '\u{200b}'..='\u{200d}' | '\u{2060}' => {
+                Some((one, "an invisible character", "type the line anew"))
+            }
+            _ if one.is_whitespace() && !one.is_ascii() => {
+                Some((one, "a no-break or other special space", "type a plain space in its place"))
+            }
+            _ => None,
+        });
+        let Some((character, what, hint)) = lookalike else { return self };
+        Self {
+            message: format!("the line has {what} (U+{:04X})", u32::from(character)),
+            hint: Some(hint.into()),
+            ..self
+        }
+    }
+
     pub fn at(text: &str, path: &Path, span: Range<usize>, message: String) -> Self {
         let before = &text[..text.floor_char_boundary(span.start)];
         let number = before.matches('\n').count();

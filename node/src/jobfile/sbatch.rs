@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use intertie_protocol::Span;
-use jiff::{Timestamp, Zoned};
+use jiff::Timestamp;
 
 use self::component::Component;
 use self::notes::{Mistake, Notes, WITHOUT_SLURM};
@@ -111,7 +111,9 @@ impl Script {
         let any = |name: &str| components.iter().find(|component| component.has(name)).unwrap_or(first);
         let mut begin = None;
         for component in &components {
-            begin = begin.max(component.value("begin", |text| begin::read(text, &Zoned::now()))?);
+            begin = begin.max(
+                component.value("begin", |text| crate::clock::read_locally(|now| begin::read(text, now)))?,
+            );
         }
         Ok(Self {
             text: runnable,

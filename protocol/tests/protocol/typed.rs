@@ -201,3 +201,15 @@ fn quotas_prices_and_hours_are_read_as_people_type_them() {
     assert_eq!([8, 9, 15, 54, 55].map(earliest), [Some(0), Some(18), Some(42), Some(42), None]);
     assert!(["", "Mon 9:30-10", "Mo", "Mon 9", "Mon 9-25"].iter().all(|text| text.parse::<Week>().is_err()));
 }
+
+#[test]
+fn nights_and_weekends_leave_no_gap_on_monday_morning() {
+    use intertie_protocol::{Span, Time, Week};
+    // The first of January 1970 was a Thursday.
+    let friday_evening = Time(0) + Span::hours(24 + 18);
+    let week: Week = "Mon-Fri 18:00-08:00, Sat-Sun".parse().unwrap();
+    assert_eq!(week.earliest(Time(0), Span::hours(62)), Some(friday_evening));
+    assert_eq!(week.earliest(Time(0), Span::hours(63)), None);
+    let (nights, monday): (Week, _) = ("Mon-Fri 18:00-08:00".parse().unwrap(), Time(0) + Span::days(4));
+    assert_eq!(nights.earliest(monday, Span::hours(1)), Some(monday + Span::hours(18)));
+}

@@ -238,7 +238,10 @@ impl Site {
         ensure!(site.speed.is_none_or(|speed| (1..=1_000_000).contains(&speed)), "`speed` is 1 to 1000000");
         for pool in &mut policy.pools {
             (pool.speed, pool.is_networked) = (site.speed.unwrap_or(pool.speed), true);
+            // No batch system is replayed, so the site's own calendar must decide when each job starts.
+            pool.queue = None;
         }
+        policy.leases = Default::default();
         let (own, given) = (&mut policy.federation, &scenario.federation);
         ensure!(given.broker.is_none() || scenario.split.is_some(), "`broker` has no effect without [split]");
         own.broker = given.broker.map_or(own.broker, |broker| broker.0.0);

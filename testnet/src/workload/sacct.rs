@@ -1,8 +1,11 @@
 //! The output of `sacct --parsable2` with its header. sacct escapes nothing, so a column that users fill can hold
 //! `|` and line ends. The columns with a fixed form show where such a one stops.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use intertie_protocol::Span;
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 use regex_lite::Regex;
 
 use super::{Line, Log, Logged};
@@ -23,7 +26,7 @@ const FREE_TEXT: [&str; 9] = [
 
 fn form(column: &str) -> &'static str {
     match column {
-        "submit" | "start" | "end" | "eligible" => r"\d{4}-[\dT:\- ]+|\d{9,}|Unknown|None",
+        "submit" | "start" | "end" | "eligible" => r"\d{4}-[\dT:\-+Z ]+|\d{9,}|Unknown|None",
         "elapsed" | "suspended" | "cputime" => r"[\d:\-]*|INVALID",
         "timelimit" | "timelimitraw" => r"[\d:\-]*|UNLIMITED|Partition_Limit|INVALID",
         "elapsedraw" | "alloccpus" | "ncpus" | "reqcpus" | "nnodes" | "allocnodes" => r"[\d.]+[KMG]?",
@@ -36,6 +39,8 @@ fn form(column: &str) -> &'static str {
 struct Header {
     columns: Vec<String>,
     record: Regex,
+    /// In which the times are that name no offset.
+    zone: TimeZone,
 }
 
 impl Header {
@@ -55,13 +60,13 @@ impl Header {
         }
         let forms: Vec<_> = columns.iter().map(|column| format!("({})", form(column))).collect();
         let record = Regex::new(&format!("^{}$", forms.join(r"\|"))).context("it has too many columns")?;
-        Ok(Self { columns, record })
+        Ok(Self { columns, record, zone: TimeZone::system() })
     }
 
     /// `None` if the text is not one whole record.
     fn fields<'a>(&self, text: &'a str) -> Option<Vec<&'a str>> {
         let pieces: Vec<_> = text.split('|').map(str::trim).collect();
-        if pieces.len() == self.columns.len() && self.job(&pieces).is_some() {
+        if pieces.len() == self.columns.len() && self.job(&pieces, Span::ZERO).is_ok() {
             return Some(pieces);
         }
         let found = Some(text)
@@ -76,32 +81,76 @@ impl Header {
         places.map(|place| fields[place]).find(|field| !field.is_empty())
     }
 
-    fn job(&self, fields: &[&str]) -> Option<Logged> {
+    /// sacct prints local time with no zone, or seconds since 1970 under `SLURM_TIME_FORMAT=%s`. Where the clocks go back,
+    /// a local time comes twice. The first is meant unless it lies before `earliest` and the second does not.
+    fn instant(&self, text: &str, earliest: Span) -> Result<Option<Span>, String> {
+        let span = |time: Timestamp| time.as_second().try_into().ok().map(Span::seconds);
+        if let Ok(seconds) = text.parse() {
+            return Ok(Some(Span::seconds(seconds)));
+        } else if let Ok(time) = text.parse() {
+            return Ok(span(time));
+        }
+        let Ok(civil) = text.parse::<DateTime>() else { return Ok(None) };
+        if let Some(name) = std::env::var_os("TZ").filter(|_| self.zone.is_unknown()) {
+            return Err(format!(
+                "its times are local, and TZ={} names no time zone that this machine knows",
+                name.display()
+            ));
+        }
+        let both = self.zone.to_ambiguous_timestamp(civil);
+        let [first, second] = [both.earlier(), both.later()].map(|time| time.ok().and_then(span));
+        Ok(if first < Some(earliest) && second >= Some(earliest) { second } else { first })
+    }
+
+    /// `previous` is when the job in the line before was submitted. The error says why the line is unreadable.
+    fn job(&self, fields: &[&str], previous: Span) -> Result<Logged, String> {
         let get = |names: &[&str]| self.get(fields, names);
+        let wrong = |what: &str, text: &str, example: &str| {
+            format!("its {what} is {text:?}, and must be like {example}")
+        };
+        let time = |name, earliest| get(&[name]).map_or(Ok(None), |text| self.instant(text, earliest));
+        let submit = time("submit", previous)?
+            .ok_or_else(|| wrong("Submit", get(&["submit"]).unwrap_or_default(), "2026-01-31T09:00:00"))?;
         let run = match (get(&["elapsedraw"]), get(&["elapsed"])) {
-            (Some(seconds), _) => Some(Span::seconds(seconds.parse().ok()?)),
+            (Some(seconds), _) => {
+                Some(Span::seconds(seconds.parse().map_err(|_| wrong("ElapsedRaw", seconds, "600"))?))
+            }
             (_, Some(clock)) => clock.parse().ok(),
-            _ => get(&["end"])
-                .and_then(instant)
-                .zip(get(&["start"]).and_then(instant))
-                .map(|(end, start)| Span(end.0.saturating_sub(start.0))),
+            _ => {
+                let start = time("start", submit)?;
+                match start.zip(time("end", start.unwrap_or(submit))?) {
+                    Some((start, end)) if end < start => {
+                        return Err("it ends before it starts; set TZ to the cluster's time zone".into());
+                    }
+                    times => times.map(|(start, end)| Span(end.0 - start.0)),
+                }
+            }
         };
         // A job holds what was allocated, which on an exclusive node is more than it asked for.
-        let cpus = count(get(&["alloccpus", "ncpus", "reqcpus"])?)?;
+        let cpus = get(&["alloccpus", "ncpus", "reqcpus"]).unwrap_or_default();
+        let cpus = count(cpus).ok_or_else(|| wrong("count of CPUs", cpus, "8"))?;
         let estimate = match get(&["timelimitraw", "timelimit"]) {
             Some("UNLIMITED" | "Partition_Limit" | "INVALID") => run,
-            Some(limit) => Some(limit.parse().ok()?),
+            Some(limit) => Some(limit.parse().map_err(|_| wrong("time limit", limit, "1-12:00:00"))?),
             None => None,
         };
-        Some(Logged {
+        Ok(Logged {
             id: get(&["jobid", "jobidraw"]).unwrap_or_default().into(),
-            submit: Some(instant(get(&["submit"])?)?),
+            submit: Some(submit),
             run: run.filter(|run| *run > Span::ZERO),
             cpus: Some(cpus).filter(|cpus| *cpus > 0),
             most_cpus: cpus,
             estimate: estimate.filter(|limit| *limit > Span::ZERO),
             group: get(&["account", "group"]).map(str::to_owned),
         })
+    }
+
+    /// Why the first line of this text is no record.
+    fn fault(&self, text: &str) -> String {
+        let pieces: Vec<_> = text.lines().next().unwrap_or_default().split('|').map(str::trim).collect();
+        let (found, wanted) = (pieces.len(), self.columns.len());
+        let cause = (found == wanted).then(|| self.job(&pieces, Span::ZERO).err()).flatten();
+        cause.unwrap_or(format!("it has {found} fields, and the header has {wanted}"))
     }
 }
 
@@ -111,18 +160,25 @@ fn count(text: &str) -> Option<u64> {
     text.strip_suffix('K').map_or_else(|| text.parse().ok(), scaled)
 }
 
-/// sacct prints local time with no zone, or seconds since 1970 under `SLURM_TIME_FORMAT=%s`.
-fn instant(text: &str) -> Option<Span> {
-    let civil = || text.parse::<jiff::civil::DateTime>().ok()?.to_zoned(jiff::tz::TimeZone::UTC).ok();
-    let seconds = text.parse().ok().or_else(|| civil()?.timestamp().as_second().try_into().ok());
-    seconds.map(Span::seconds)
+/// Refuses the header of a table that `sacct` has printed in another of its formats.
+pub(super) fn check_other_format(first: &str) -> Result<()> {
+    let has = |name| first.split(|c: char| !c.is_alphabetic()).any(|word| word.eq_ignore_ascii_case(name));
+    let how = if first.contains([',', ';', '\t']) {
+        "set apart by another sign than `|`"
+    } else {
+        "of a fixed width, which cuts values short"
+    };
+    ensure!(
+        first.starts_with([';', '#']) || !has("submit") && !has("jobid"),
+        "it is from sacct, with columns {how}; make it with `sacct --parsable2`, and without --delimiter"
+    );
+    Ok(())
 }
 
 pub(super) fn read(mut lines: impl Iterator<Item = Result<Line>>) -> Result<Log> {
     let (_, heading) = lines.next().context("it is empty")??;
     let header = Header::new(&heading)?;
-    let cause = "it does not fit the header, whose times must be like 2026-01-31T09:00:00";
-    let mut log = Log::default();
+    let (mut log, mut previous) = (Log::default(), Span::ZERO);
     // The record that has begun and is not whole yet: its first line's number, and its text.
     let mut open: Option<Line> = None;
     for line in lines.filter(|line| !matches!(line, Ok((_, text)) if *text == heading)) {
@@ -132,27 +188,32 @@ pub(super) fn read(mut lines: impl Iterator<Item = Result<Line>>) -> Result<Log>
             Some((begun, earlier)) if number - begun < MOST_LINES && header.fields(&text).is_none() => {
                 (first, text) = (begun, format!("{earlier}\n{text}"));
             }
-            Some((begun, _)) => log.unreadable(begun, cause),
+            Some((begun, earlier)) => log.unreadable(begun, &header.fault(&earlier)),
             None => {}
         }
         let Some(fields) = header.fields(&text) else {
             if text.split('|').count() == header.columns.len() && first == number && !header.has_free_text() {
-                log.unreadable(number, cause);
+                log.unreadable(number, &header.fault(&text));
             } else {
                 open = Some((first, text));
             }
             continue;
         };
         let state = header.get(&fields, &["state"]).unwrap_or_default();
-        match header.job(&fields) {
+        match header.job(&fields, previous) {
             // A step is part of its job.
-            Some(job) if job.id.contains('.') => {}
-            Some(_) if ["PENDING", "RUNNING", "SUSPENDED"].contains(&state) => drop(log.skip("not finished")),
-            Some(job) => log.add(job)?,
-            None => log.unreadable(first, cause),
+            Ok(job) if job.id.contains('.') => {}
+            Ok(_) if ["PENDING", "RUNNING", "SUSPENDED"].contains(&state) => drop(log.skip("not finished")),
+            Ok(job) => {
+                previous = job.submit.unwrap_or(previous);
+                log.add(job)?;
+            }
+            Err(cause) => log.unreadable(first, &cause),
         }
     }
-    open.into_iter().for_each(|(begun, _)| log.unreadable(begun, cause));
+    if let Some((begun, text)) = open {
+        log.unreadable(begun, &header.fault(&text));
+    }
     Ok(log)
 }
 
@@ -169,11 +230,11 @@ mod tests {
     #[test]
     fn bars_and_line_ends_in_free_text_do_not_shift_columns() {
         let text = "JobID|JobName|AllocCPUS|Submit|SubmitLine|Elapsed|Timelimit|State\r\n\
-            1|a|b|4|1970-01-01T00:00:10|sbatch --wrap=env | sort\nsleep 1 | cat|00:01:00|1-00:00:00|COMPLETED\r\n\
-            1.batch|batch|4|1970-01-01T00:00:10||00:01:00||COMPLETED\n\
+            1|a|b|4|1970-01-01T00:00:10Z|sbatch --wrap=env | sort\nsleep 1 | cat|00:01:00|1-00:00:00|COMPLETED\r\n\
+            1.batch|batch|4|1970-01-01T00:00:10Z||00:01:00||COMPLETED\n\
             2|cut short|4\n\
-            3|c|2K|1970-01-01T00:00:20||02:30|UNLIMITED|CANCELLED by 7\n\
-            4|d|1|1970-01-01T00:00:30||00:00:05|10:00|RUNNING\n";
+            3|c|2K|1970-01-01T00:00:20Z||02:30|UNLIMITED|CANCELLED by 7\n\
+            4|d|1|1970-01-01T00:00:30Z||00:00:05|10:00|RUNNING\n";
         let (jobs, workload) = cleaned(text, 4096);
         assert_eq!(jobs, [[10, 60, 86_400, 4], [20, 150, 150, 2048]]);
         assert_eq!(

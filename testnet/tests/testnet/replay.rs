@@ -187,3 +187,57 @@ fn a_scenarios_quota_holds_over_all_sites() {
     assert!((3600..3602).contains(&case.wait(both)));
     assert_eq!(case.wait(&format!("{both} --set vo.atlas.quota=cpus=4")), 0);
 }
+
+#[test]
+fn a_site_beside_slurm_runs_no_more_than_its_nodes_hold() {
+    let case = Case::new("");
+    let config = "backend.kind = 'slurm'\npool = [{ name = 'main', hosts = 'n1', cpus = 8, memory = '8G' }]";
+    fs::write(case.0.path().join("site.toml"), config).unwrap();
+    let job = |id| format!("{id} {} -1 3600 8 -1 -1 8 3600 -1 1 1 1 -1 -1 -1 -1 -1\n", id * 60);
+    fs::write(case.0.path().join("busy.swf"), (1..=4).map(job).collect::<String>()).unwrap();
+    let scenario = "[[site]]\nname = 'busy'\nconfig = 'site.toml'\nlog = 'busy.swf'\n";
+    fs::write(case.0.path().join("case.toml"), scenario).unwrap();
+    assert_eq!(case.run("--mode isolated")["mean_wait_s"].as_f64().unwrap().round(), 5310.0);
+}
+
+/// Replays this log of sacct's on one CPU, and gives the report or else the error.
+fn replay_sacct(log: &str, zone: &str) -> Result<Value, String> {
+    let case = Case::new("");
+    fs::write(case.0.path().join("sacct.txt"), log).unwrap();
+    let mut command = testnet();
+    command.current_dir(&case.0).env("TZ", zone);
+    let output =
+        command.args(["replay", "--json", "--mode=isolated", "--site=a=1:sacct.txt"]).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    report["error"]["message"].as_str().map_or(Ok(report.clone()), |message| Err(message.into()))
+}
+
+#[test]
+fn sacct_times_are_local_and_a_log_in_another_form_is_named_for_what_it_is() {
+    const BERLIN: &str = "CET-1CEST,M3.5.0,M10.5.0/3";
+    let wait = |log: &str| replay_sacct(log, BERLIN).unwrap()["mean_wait_s"].as_f64().unwrap().round();
+    // The clocks go back from 03:00 to 02:00. The second job waits for all of the first, so the mean is half of that.
+    let pair = |start, end| {
+        let day = "2026-10-25T";
+        format!(
+            "JobID|Submit|Start|End|NCPUS\n1|{day}01:00:00|{day}{start}|{day}{end}|1\n2|{day}01:00:00|{day}04:00|{day}04:01|1"
+        )
+    };
+    assert_eq!([wait(&pair("02:50", "02:10")), wait(&pair("01:30", "03:30"))], [600.0, 5400.0]);
+    let offsets = "JobID|Submit|Elapsed|NCPUS\n1|2026-10-25T02:40:00+0200|00:40:00|1\n2|2026-10-25T02:10:00+0100|10:00|1";
+    assert_eq!(wait(offsets), 300.0);
+
+    for (log, zone, words) in [
+        (&*pair("01:30", "03:30"), "Europe/Berlim", "names no time zone"),
+        (
+            "JobID|Submit|Elapsed|NCPUS\n1|2026-03-02T09:00:00|00:10:00|n/a",
+            BERLIN,
+            "count of CPUs is \"n/a\"",
+        ),
+        ("JobID,Submit,Elapsed,NCPUS\n1,2026-03-02T09:00:00,00:10:00,1", BERLIN, "another sign than `|`"),
+        ("JobID    Submit    Elapsed  NCPUS\n----- ----- ----- -----\n", BERLIN, "fixed width"),
+    ] {
+        let error = replay_sacct(log, zone).unwrap_err();
+        assert!(error.contains(words), "{error}");
+    }
+}
