@@ -110,7 +110,32 @@ pub fn amend(
             groups.into_iter().for_each(|group| weigh(before, group, change, demand));
         }
     }
+    if matches!(change, Change::SetQuota(_) | Change::RemoveGroup) {
+        keep_borrower_capped(before, &mut charter, path);
+    }
     Ok(charter)
+}
+
+/// A group whose siblings have no quota borrows from idle machines. One that has just lost its last lender must not gain
+/// by that, so it is left with nothing to borrow until a manager says otherwise.
+fn keep_borrower_capped(before: &Charter, charter: &mut Charter, changed: &str) {
+    let Some(parent) = Group::lineage(changed).nth(1).and_then(|parent| charter.find(parent)) else { return };
+    let Group { path: parent, quota: above, .. } = charter.groups[parent].clone();
+    for measure in Measure::ALL.into_iter().filter(|measure| above.nominal()[*measure] == u64::MAX) {
+        let limited = |charter: &Charter| -> Vec<usize> {
+            let is_limited = |group: &Group| {
+                Group::lineage(&group.path).nth(1) == Some(&parent)
+                    && group.quota.nominal()[measure] != u64::MAX
+            };
+            (0..charter.groups.len()).filter(|index| is_limited(&charter.groups[*index])).collect()
+        };
+        if let [last] = limited(charter)[..]
+            && limited(before).len() > 1
+            && matches!(charter.groups[last].quota.mode, Mode::Extensible | Mode::Commitment)
+        {
+            charter.groups[last].quota.borrow[measure] = 0;
+        }
+    }
 }
 
 fn add<T: Clone + PartialEq>(list: &mut Vec<T>, one: &T) {

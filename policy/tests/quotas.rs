@@ -191,3 +191,13 @@ fn the_fewest_and_newest_are_preempted() {
         [Some(vec![0]), Some(vec![2]), Some(vec![2, 4]), None]
     );
 }
+
+#[test]
+fn a_borrower_gains_nothing_when_its_last_lender_goes() {
+    let before =
+        charter(&[("/vo/a", quota(Mode::Extensible, "cpus=9")), ("/vo/b", quota(Mode::Fixed, "cpus=12"))]);
+    for change in [Change::RemoveGroup, Change::SetQuota(Quota::NONE.into())] {
+        let after = next(&before, Some(("/vo/b", change)), &[], NOW);
+        assert_eq!(fill(&mut tree(after, Account::default(), NOW), "/vo/a"), 9);
+    }
+}

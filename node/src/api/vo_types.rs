@@ -75,6 +75,8 @@ pub(crate) struct QuotaView {
     pub(crate) borrow: Tallies,
     pub(crate) lend: Tallies,
     pub(crate) period_s: u64,
+    /// Changes whenever one of those five does.
+    pub(crate) revision: String,
     pub(crate) share: u32,
     /// Over the sites whose usage is known here.
     pub(crate) used: Tallies,
@@ -130,6 +132,8 @@ pub(crate) struct NewQuota {
     pub(crate) borrow: Option<Tallies>,
     pub(crate) lend: Option<Tallies>,
     pub(crate) period_s: Option<u64>,
+    /// With this, the change is refused unless the group exists and its quota still has this `revision`.
+    pub(crate) replaces: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -101,6 +101,20 @@ fn quota(asked: &NewQuota) -> Result<Quota, Failure> {
     Ok(Quota { mode, limit, borrow, lend, period: asked.period_s.map_or(Quota::NONE.period, Span::seconds) })
 }
 
+fn revision(quota: &Quota) -> String {
+    intertie_protocol::Hash::of(&intertie_protocol::codec::encode(quota)).short()
+}
+
+/// Keeps a change that was worked out from an earlier look at a quota from undoing what has been done since.
+fn check_unchanged(site: &Site, charter: &Charter, group: &str, seen: &str) -> Result<(), Failure> {
+    let reason = match charter.find(group).map(|index| revision(&charter.groups[index].quota)) {
+        Some(present) if present == seen => return Ok(()),
+        Some(_) => format!("the quota of {group} has been changed meanwhile; look at it again"),
+        None => format!("the group {group} has been removed meanwhile"),
+    };
+    Err(refused(site, site.id(), Refusal::later("quota.changed", reason, None)))
+}
+
 fn change(site: &Site, charter: &Charter, asked: &ChangeView) -> Result<Change, Failure> {
     // A vouching site need not be this one's partner, and is then known by its id.
     let place = |name: &str| {
@@ -148,6 +162,11 @@ pub(super) async fn amend(daemon: State, caller: Who, Given(asked): Given<Amendm
     let (notices, own) = (daemon.dispatcher.notices.subscribe(), daemon.0.clone());
     let govern = move |site: &mut Site| {
         let (charter, group) = group_named(site, &asked.group)?;
+        if let ChangeView::SetQuota(quota) = &asked.change
+            && let Some(seen) = &quota.replaces
+        {
+            check_unchanged(site, charter, &group, seen)?;
+        }
         let (vo, change) = (charter.vo(), change(site, charter, &asked.change)?);
         let (actor, words) = (caller.actor(), change_in_words(site, &change));
         let who = Governor { user: caller.0.user, is_admin: caller.0.is_admin };
@@ -227,6 +246,7 @@ fn quota_views(site: &Site, charter: &Signed<Charter>, top: &str) -> Vec<QuotaVi
             borrow: group.quota.borrow.into(),
             lend: group.quota.lend.into(),
             period_s: group.quota.period.0 / 1000,
+            revision: revision(&group.quota),
             share: group.share,
             used: used.into(),
             waiting_cpus,

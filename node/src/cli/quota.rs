@@ -1,16 +1,23 @@
 //! `intertie quota`.
 
+mod set;
+
 use anyhow::Result;
 use intertie_protocol::{Measure, Span, Tally};
 
+use self::set::Set;
 use super::client::Client;
 use super::screen::{Screen, or_dash, table, tell, when};
 use super::vo::amend;
+use crate::api::types::Problem;
 use crate::api::vo_types::{ChangeView, NewQuota, QuotaView, Tallies};
+
+/// A change is worked out from the present quota, and anew if another has come in between.
+const MOST_ATTEMPTS: u32 = 20;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Replace a group's quota, adding the group if need be
+    /// Change what is named of a group's quota, adding the group if need be
     Set(Box<Set>),
     /// Take away a group's quota
     #[command(visible_alias = "delete")]
@@ -37,27 +44,6 @@ pub(super) enum Command {
     Rebalance { group: String },
 }
 
-#[derive(clap::Args)]
-pub(super) struct Set {
-    /// Such as /atlas/production
-    group: String,
-    /// Such as cpus=8,memory=32G,gpus=1,jobs=4,cpu-hours=1000,gpu-hours=10; what is not named is unlimited
-    #[arg(value_parser = Tally::parse)]
-    amounts: Tally,
-    /// What happens at the limit: a hard cap, borrowing what others leave idle, or bursts that average out
-    #[arg(long, ignore_case = true, default_value = "fixed", value_parser = ["none", "fixed", "extensible", "commitment"])]
-    mode: String,
-    /// How far beyond the amounts it may go [default: extensible without limit, commitment as much again]
-    #[arg(long, value_name = "AMOUNTS", value_parser = Tally::parse)]
-    borrow: Option<Tally>,
-    /// How much of them its siblings may use while it does not [default: all]
-    #[arg(long, value_name = "AMOUNTS", value_parser = Tally::parse)]
-    lend: Option<Tally>,
-    /// Over which hours are counted [default: 30d]
-    #[arg(long, value_name = "DURATION")]
-    period: Option<Span>,
-}
-
 fn weight(text: &str) -> Result<(String, u32), &'static str> {
     let read = text
         .split_once('=')
@@ -70,37 +56,55 @@ impl Command {
         let show = |group: Option<String>| {
             client.get::<Vec<QuotaView>>(&["quotas"], &Vec::from_iter(group.map(|group| ("group", group))))
         };
-        let set = |limit: Tally, mode, borrow: Option<Tally>, lend: Option<Tally>, period: Option<Span>| {
-            let (borrow, lend, period_s) =
-                (borrow.map(Into::into), lend.map(Into::into), period.map(|period| period.0 / 1000));
-            ChangeView::SetQuota(Box::new(NewQuota {
-                limit: limit.into(),
-                mode: Some(mode),
-                borrow,
-                lend,
-                period_s,
-            }))
+        let group = match &self {
+            Self::Show { group } => return screen.show(&show(group.clone())?, |quotas| listing(quotas)),
+            Self::Set(asked) => asked.group.clone(),
+            Self::Remove { group }
+            | Self::Share { group, .. }
+            | Self::Split { group, .. }
+            | Self::Rebalance { group } => group.clone(),
         };
-        let (group, change) = match self {
-            Self::Show { group } => return screen.show(&show(group)?, |quotas| listing(quotas)),
-            Self::Set(asked) => {
-                (asked.group, set(asked.amounts, asked.mode, asked.borrow, asked.lend, asked.period))
-            }
-            Self::Remove { group } => {
-                show(Some(group.clone()))?;
-                (group, set(Tally::UNLIMITED, "none".into(), None, None, None))
-            }
-            Self::Share { group, weight } => (group, ChangeView::SetShare(weight)),
-            Self::Split { group, weights } => {
-                let split: std::collections::BTreeMap<_, _> =
-                    weights.iter().map(|(site, weight)| (site.to_lowercase(), *weight)).collect();
-                anyhow::ensure!(split.len() == weights.len(), "a site is named twice; give each one weight");
-                (group, ChangeView::Split(split))
-            }
-            Self::Rebalance { group } => (group, ChangeView::Rebalance),
+        let is_new = match show(Some(group.clone())) {
+            Err(error) if !error.is::<Problem>() => return Err(error),
+            found => found.is_err(),
         };
-        let is_new = show(Some(group.clone())).is_err();
-        amend(client, &group, change)?;
+        let change = || {
+            Ok(match &self {
+                Self::Set(asked) => {
+                    let old = if is_new { vec![] } else { show(Some(group.clone()))? };
+                    ChangeView::SetQuota(asked.applied_to(old.first()).into())
+                }
+                Self::Remove { .. } => {
+                    let replaces = show(Some(group.clone()))?.first().map(|old| old.revision.clone());
+                    let (limit, mode) = (Tally::UNLIMITED.into(), Some("none".into()));
+                    let none = NewQuota { limit, mode, borrow: None, lend: None, period_s: None, replaces };
+                    ChangeView::SetQuota(none.into())
+                }
+                Self::Share { weight, .. } => ChangeView::SetShare(*weight),
+                Self::Split { weights, .. } => {
+                    let split: std::collections::BTreeMap<_, _> =
+                        weights.iter().map(|(site, weight)| (site.to_lowercase(), *weight)).collect();
+                    anyhow::ensure!(
+                        split.len() == weights.len(),
+                        "a site is named twice; give each one weight"
+                    );
+                    ChangeView::Split(split)
+                }
+                Self::Rebalance { .. } | Self::Show { .. } => ChangeView::Rebalance,
+            })
+        };
+        let is_overtaken = |error: &anyhow::Error| {
+            let mut refusals =
+                error.downcast_ref::<Problem>().into_iter().flat_map(|problem| &problem.refusals);
+            refusals.any(|refusal| refusal.rule == "quota.changed")
+        };
+        let mut attempts = 1;
+        while let Err(error) = amend(client, &group, change()?) {
+            if attempts == MOST_ATTEMPTS || !is_overtaken(&error) {
+                return Err(error);
+            }
+            attempts += 1;
+        }
         let releasing = |quotas: &[QuotaView]| {
             quotas.iter().flat_map(|quota| &quota.allowances).any(|allowance| allowance.releasing)
         };

@@ -150,3 +150,33 @@ fn a_site_that_vouched_before_the_first_quota_is_leased_and_its_jobs_count() {
     south.say(&format!("job cancel {job}")).ok();
     north.say("run --vo atlas --cpus 2 -- true").ok();
 }
+
+#[test]
+fn setting_a_quota_changes_only_what_is_named() {
+    let north = Site::serving("north --cpus 2");
+    let set = |words: &str| north.list(&format!("quota set north/a {words}")).remove(0);
+    set("cpus=4,gpus=2,gpu-hours=10.5 --mode extensible --borrow cpus=1,gpus=1 --lend cpus=2 --period 7d");
+    let quota = set("cpus=6");
+    assert_eq!([&quota["limit"]["cpus"], &quota["limit"]["gpu_hours"]], [&json!(6), &json!(10.5)]);
+    assert_eq!([&quota["mode"], &quota["period_s"]], [&json!("extensible"), &json!(604_800)]);
+    assert_eq!([&quota["borrow"]["cpus"], &quota["lend"]["cpus"]], [1, 2]);
+    let quota = set("GPUs=Unlimited");
+    assert!(
+        quota["limit"]["gpus"].is_null() && quota["borrow"]["gpus"].is_null() && quota["limit"]["cpus"] == 6
+    );
+    assert!(set("--mode fixed")["borrow"]["cpus"].is_null());
+    assert_eq!(set("--mode commitment")["borrow"]["cpus"], 6);
+    assert_eq!(set("cpus=3")["borrow"]["cpus"], 3);
+
+    // Changes that are made at once are all kept.
+    let all =
+        ["jobs=5", "memory=1G", "cpu-hours=9"].map(|one| north.command(&format!("quota set north/a {one}")));
+    for child in all.map(|mut command| command.spawn().unwrap()) {
+        crate::harness::Said::from(child.wait_with_output().unwrap()).ok();
+    }
+    let limit = north.list("quota show north/a")[0]["limit"].clone();
+    assert_eq!(
+        [&limit["jobs"], &limit["memory_bytes"], &limit["cpu_hours"]],
+        [&json!(5), &json!(1 << 30), &json!(9.0)]
+    );
+}

@@ -89,6 +89,7 @@ pub(super) async fn edit(daemon: State, caller: Who, subtree: Params<Subtree>) -
         .card { (usage(quota.used, quota.limit)) }
         form.card data-to="/dashboard/quotas" {
             input type="hidden" name="group" value=(quota.group);
+            input type="hidden" name="revision" value=(quota.revision);
             label { "Quota" input name="limit" value=(exact(quota.limit)) required; }
             label { "Mode" select name="mode" {
                 @let present = if bound(quota.limit).is_none() { "fixed" } else { &quota.mode };
@@ -111,6 +112,7 @@ pub(super) async fn edit(daemon: State, caller: Who, subtree: Params<Subtree>) -
 #[derive(Deserialize)]
 pub(super) struct Form {
     group: String,
+    revision: String,
     limit: String,
     mode: String,
     borrow: String,
@@ -129,6 +131,7 @@ pub(super) async fn set(daemon: State, caller: Who, Given(form): Given<Form>) ->
         borrow: bound(&form.borrow)?,
         lend: bound(&form.lend)?,
         period_s: Some(form.period.parse::<Span>().map_err(Failure::invalid)?.0 / 1000),
+        replaces: Some(form.revision),
     };
     let message = format!("The quota of {} is now {limit:#}.", form.group);
     let amendment = Amendment { group: form.group, change: ChangeView::SetQuota(quota.into()) };
