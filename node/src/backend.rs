@@ -12,6 +12,7 @@ mod spool;
 mod system;
 mod tool;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -228,7 +229,12 @@ impl Backend {
         self.batch.as_ref().map_or(vec![], |batch| batch.strays())
     }
 
-    /// Takes such a contract away from the batch system.
+    /// The contracts that have a job or a folder at the batch system.
+    pub(crate) fn with_jobs(&self) -> BTreeSet<Hash> {
+        self.batch.as_ref().map(|batch| batch.with_jobs()).unwrap_or_default()
+    }
+
+    /// Takes a stray contract away from the batch system.
     pub(crate) async fn dismiss(&self, contract: Hash) {
         if let Some(batch) = &self.batch {
             batch.dismiss(contract).await;

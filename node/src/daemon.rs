@@ -15,6 +15,7 @@ mod logging;
 mod mandates;
 mod monitor;
 mod news;
+pub(crate) mod past;
 mod probes;
 mod reload;
 mod scripts;
@@ -45,8 +46,9 @@ use crate::backend::{Backend, local};
 pub(crate) use crate::clock::now;
 use crate::config::{Config, Loaded};
 use crate::folder::{Folder, random};
+use crate::launches::Launches;
 use crate::net::Net;
-use crate::site::{Event, Record, Site};
+use crate::site::{Archive, Event, Record, Site};
 use crate::store::{self, Store, or_stop};
 use crate::tokens::issued::SiteTokens;
 use crate::wrapper::Abilities;
@@ -74,6 +76,7 @@ pub(crate) struct Daemon {
     pub(crate) readings: tokio::sync::watch::Sender<Arc<monitor::Readings>>,
     pub(crate) files: Files,
     pub(crate) mandates: mandates::Mandates,
+    launches: Launches,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) news: tokio::sync::broadcast::Sender<Arc<News>>,
     pub(crate) counts: counts::Counts,
@@ -163,8 +166,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let policy = config.policy(addresses(config)?, &abilities.sandbox);
     let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
     let (url, reporter) = (config.api_url(), news::Reporter::new(&records));
-    let mut site =
-        Site::open(identity, policy, Box::new(store.clone()), records, u64::from_le_bytes(random()), now());
+    let (launches, seed) = (Launches::new(folder)?, u64::from_le_bytes(random()));
+    let records = (records, &launches.restored());
+    let mut site = Site::open_sparing(identity, policy, Box::new(store.clone()), records, seed, now());
     site.handle(now(), Event::Surveyed(survey))?;
     let (files, is_low) = (Files::new(folder)?, health::is_disk_low(folder));
     site.handle(now(), Event::DiskLow(is_low))?;
@@ -183,6 +187,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         readings: tokio::sync::watch::Sender::new(Arc::new(readings)),
         files,
         mandates: mandates::Mandates::new(folder)?,
+        launches,
         dispatcher: Dispatcher::new(),
         news: tokio::sync::broadcast::channel(1024).0,
         counts: counts::Counts::new()?,
@@ -277,6 +282,7 @@ async fn sweep(daemon: Arc<Daemon>) {
         let ((needed, used, mandates), own) = (daemon.engine.call(look).await, daemon.clone());
         let sweep = move || {
             let (config, files) = (&own.loaded().config, &own.files);
+            own.launches.sweep(|contract| own.store.entry(contract).is_none_or(|entry| entry.is_purged()));
             // Files are aged by the system's clock.
             if crate::clock::jump().is_none() {
                 files.sweep(&needed, config.files.keep_results.0)?;

@@ -24,6 +24,7 @@ pub mod fuzzing;
 mod ganglia;
 mod jobfile;
 mod keys;
+mod launches;
 mod mandate;
 mod net;
 mod pace;

@@ -24,6 +24,7 @@ use tokio::task::AbortHandle;
 
 pub(crate) use self::frames::{read_value, write_value};
 use self::link::Link;
+pub(crate) use self::link::Purpose;
 use self::members::Members;
 pub(crate) use self::streams::Stream;
 use self::swarm::Command;
@@ -179,9 +180,9 @@ impl Net {
         }
     }
 
-    /// A stream for one file. Those that follow a running job have their own places, so they hold up no transfer.
-    pub(crate) async fn open(&self, site: SiteId, follow: bool) -> io::Result<Stream> {
-        self.link(site).ok_or(io::ErrorKind::NotConnected)?.open(follow).await
+    /// A stream for one file.
+    pub(crate) async fn open(&self, site: SiteId, purpose: Purpose) -> io::Result<Stream> {
+        self.link(site).ok_or(io::ErrorKind::NotConnected)?.open(purpose).await
     }
 
     pub(crate) async fn until_connected(&self, site: SiteId) {

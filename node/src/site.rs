@@ -182,6 +182,18 @@ impl Site {
         seed: u64,
         now: Time,
     ) -> Self {
+        Self::open_sparing(identity, policy, archive, (records, &Default::default()), seed, now)
+    }
+
+    /// The same. If a restore is due, the contracts in `current` and their jobs are known to be up to date, and go on.
+    pub(crate) fn open_sparing(
+        identity: Identity,
+        policy: Policy,
+        archive: Box<dyn Archive>,
+        (mut records, current): (Vec<Record>, &std::collections::BTreeSet<Hash>),
+        seed: u64,
+        now: Time,
+    ) -> Self {
         let last_card = records.iter().find_map(|record| match record {
             Record::Card(card) => Some((card.issued, card.id())),
             _ => None,
@@ -226,6 +238,7 @@ impl Site {
             now,
         };
         site.enter_load();
+        site.begin_recovery(&mut records, current);
         site.restore(records);
         site.announce_policy();
         site.directory.earlier = last_card.unzip().1;
@@ -233,7 +246,6 @@ impl Site {
     }
 
     fn restore(&mut self, mut records: Vec<Record>) {
-        self.begin_recovery(&mut records);
         self.restore_charter(self.identity.charter.clone());
         self.vo_mut(self.card.vo).secret = Some(self.identity.vo_secret);
         // Each needs those before it. What runs is booked first, then what was promised, then what waits at home.
@@ -285,6 +297,7 @@ impl Site {
         let open = self.live_entries().filter(|entry| entry.is_doubted).map(|entry| &entry.contract);
         let provided = open.filter(|one| one.provider() == self.me && one.receipt.is_none());
         provided.map(|one| one.id()).collect::<Vec<_>>().into_iter().for_each(|id| self.resume_doubted(id));
+        self.rehouse();
         self.shed_reservations();
     }
 

@@ -107,9 +107,15 @@ async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result
 async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io::Result<Option<Response>> {
     let Some(attempt) = job.current_attempt().filter(|_| job.is_running()) else { return Ok(None) };
     if attempt.site != daemon.net.id() {
-        let bytes =
-            fetch(&daemon.net, attempt.provider, attempt.contract, part, window.offset, window.follow)
-                .await?;
+        let bytes = fetch(
+            &daemon.net,
+            attempt.provider,
+            attempt.contract,
+            part,
+            window.offset,
+            crate::net::Purpose::of(window.follow),
+        )
+        .await?;
         return Ok(bytes.map(stream));
     }
     let file = daemon.open_output(attempt.contract, part, window.follow.then_some(window.offset)).await;

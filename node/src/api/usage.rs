@@ -1,7 +1,6 @@
 //! What has run, from the receipts: in sums, and job by job.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use axum::Json;
 use intertie_protocol::{Contract, Receipt, SiteId, Span, Time, Totals, VoId};
@@ -15,10 +14,16 @@ use super::ledger_types::{JobRecord, UsageView};
 use super::naming::{partner_named, vo_label, vo_named};
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, contracts, page};
+use crate::daemon::past::Past;
 use crate::daemon::{Daemon, now};
 use crate::export::{ending_name, exit_code};
-use crate::site::{Entry, Record, Site, direction};
+use crate::site::{Archive, Entry, Record, Site, direction};
+use crate::store::Store;
 use crate::tokens::Right;
+
+const ARCHIVED_PAGE: usize = 200;
+/// The cursor of the first page after the archived contracts.
+const IN_STORE: &str = "store";
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -46,9 +51,10 @@ pub(super) fn instant(typed: &str) -> Result<Time, Failure> {
         .ok_or_else(|| Failure::invalid(format!("{typed:?} is no time: {hint}")))
 }
 
+#[derive(Clone, Copy)]
 struct Filter {
     me: SiteId,
-    window: Range<Time>,
+    window: (Time, Time),
     partner: Option<SiteId>,
     vo: Option<VoId>,
 }
@@ -57,7 +63,7 @@ impl Filter {
     async fn of(daemon: &Daemon, asked: Selection) -> Result<Self, Failure> {
         let [since, until] =
             [&asked.since, &asked.until].map(|typed| typed.as_deref().map(instant).transpose());
-        let window = since?.unwrap_or_default()..until?.unwrap_or(Time::NEVER);
+        let window = (since?.unwrap_or_default(), until?.unwrap_or(Time::NEVER));
         let look_up = move |site: &mut Site| {
             let partner = asked.partner.map(|name| partner_named(site, &name)).transpose()?;
             let vo = asked.vo.map(|name| Ok(vo_named(site, &name.parse().map_err(Failure::invalid)?)?.vo()));
@@ -70,11 +76,46 @@ impl Filter {
     fn pass<'a>(&self, contract: &'a Contract) -> Option<&'a Receipt> {
         contract.receipt.as_deref().filter(|Receipt { outcome, .. }| {
             outcome.started.is_some()
-                && self.window.contains(&outcome.ended)
+                && (self.window.0..self.window.1).contains(&outcome.ended)
                 && self.partner.is_none_or(|only| only == contract.other(self.me))
                 && self.vo.is_none_or(|only| only == contract.proposal.vo)
         })
     }
+}
+
+/// Hands over each archived contract that the store lacks. It fails if some are missing that may have ended `since`.
+async fn archived<T: Send + 'static>(
+    daemon: &Daemon,
+    since: Time,
+    mut sum: T,
+    add: impl Fn(&mut T, &Contract) + Send + 'static,
+) -> Result<T, Failure> {
+    let (folder, all) =
+        (daemon.folder.archive(), |site: &mut Site| site.all_archived().copied().collect::<Vec<_>>());
+    let all = daemon.engine.call(all).await;
+    let read = move |store: &Store| {
+        let mut found = 0;
+        Past::open(&folder)?.read((0, 0), usize::MAX, |contract| {
+            found += Totals::of(&contract).contracts;
+            if store.entry(contract.id()).is_none() {
+                add(&mut sum, &contract);
+            }
+        })?;
+        let wanted: u64 = all.iter().map(|one| one.lent.contracts + one.borrowed.contracts).sum();
+        let line = all.iter().map(|one| one.before).max().unwrap_or_default();
+        anyhow::ensure!(
+            found >= wanted || since >= line,
+            "{} archived contracts are not in {}; put their ledger files back, or ask only for the time since {line}",
+            wanted - found,
+            folder.display()
+        );
+        Ok(sum)
+    };
+    daemon
+        .scan(read)
+        .await
+        .map_err(Failure::failed)?
+        .map_err(|error| Failure::refused(format!("{error:#}"), vec![]))
 }
 
 pub(super) async fn sums(daemon: State, Params(asked): Params<Selection>) -> Answer<Vec<UsageView>> {
@@ -90,16 +131,19 @@ pub(super) async fn sums(daemon: State, Params(asked): Params<Selection>) -> Ans
         }
     };
     let filter = Filter::of(&daemon, asked).await?;
-    let sum = move |store: &crate::store::Store| {
-        let (mut rows, me) = (BTreeMap::<_, Totals>::new(), filter.me);
-        for contract in store.contracts_after(None) {
-            let Some(receipt) = filter.pass(&contract) else { continue };
+    let add = move |rows: &mut BTreeMap<_, Totals>, contract: &Contract| {
+        if let Some(receipt) = filter.pass(contract) {
             let ended = Timestamp::from_millisecond(receipt.outcome.ended.0 as i64).unwrap_or(Timestamp::MAX);
-            let period = pattern.map(|pattern| ended.strftime(pattern).to_string());
-            let key = (period, contract.other(me), contract.proposal.vo, direction(&contract, me));
+            let (period, me) = (pattern.map(|pattern| ended.strftime(pattern).to_string()), filter.me);
+            let key = (period, contract.other(me), contract.proposal.vo, direction(contract, me));
             let row = rows.entry(key).or_default();
-            *row = row.plus(Totals::of(&contract));
+            *row = row.plus(Totals::of(contract));
         }
+    };
+    let _no_archiving = daemon.archiving.read().await;
+    let mut rows = archived(&daemon, filter.window.0, BTreeMap::new(), add).await?;
+    let sum = move |store: &Store| {
+        store.contracts_after(None).for_each(|contract| add(&mut rows, &contract));
         rows
     };
     let rows = daemon.scan(sum).await.map_err(Failure::failed)?;
@@ -159,11 +203,35 @@ pub(super) async fn jobs(
     if asked.per.is_some() {
         return Err(Failure::invalid("only sums have periods; leave out `per`"));
     }
-    let paging = Paging { after: asked.after.take(), ..Paging::default() };
+    let after = asked.after.take().unwrap_or_default();
     let filter = Filter::of(&daemon, asked).await?;
     let view = move |site: &Site, stored| match (contracts::may_see(&caller, site.id(), &stored), stored) {
         (true, Record::Entry(Entry { contract, .. })) => record(site, &contract, filter.pass(&contract)?),
         _ => None,
     };
-    page(&daemon, Entry::KIND, paging, view).await
+    // Archived contracts come first. A cursor among them is two numbers, and one in the store is hexadecimal digits.
+    if after.is_empty() {
+        archived(&daemon, filter.window.0, (), |(), _| ()).await?;
+    }
+    let from = match after.split_once('-').map(|(file, offset)| (file.parse(), offset.parse())) {
+        Some((Ok(file), Ok(offset))) => (file, offset),
+        _ if after.is_empty() && daemon.folder.archive().exists() => (0, 0),
+        _ => {
+            let after = Some(after).filter(|after| after != IN_STORE);
+            return page(&daemon, Entry::KIND, Paging { after, ..Paging::default() }, view).await;
+        }
+    };
+    let folder = daemon.folder.archive();
+    let read = move |store: &Store| {
+        let mut rows = Vec::new();
+        let next = Past::open(&folder)?.read(from, ARCHIVED_PAGE, |contract| rows.push(contract))?;
+        rows.retain(|contract| store.entry(contract.id()).is_none());
+        anyhow::Ok((rows, next))
+    };
+    let (rows, next) = daemon.scan(read).await.map_err(Failure::failed)?.map_err(Failure::failed)?;
+    let views = move |site: &mut Site| {
+        rows.into_iter().filter_map(|contract| view(site, Record::Entry(Entry::new(contract)))).collect()
+    };
+    let next = next.map_or(IN_STORE.into(), |(file, offset)| format!("{file}-{offset}"));
+    Ok(Json(Page { items: daemon.engine.call(views).await, next: Some(next), partial: false }))
 }

@@ -125,12 +125,15 @@ impl Batch {
         self.latest.borrow().as_ref().map(|(_, report)| report.clone()).unwrap_or_default()
     }
 
-    pub(super) fn strays(&self) -> Vec<Hash> {
+    pub(super) fn with_jobs(&self) -> BTreeSet<Hash> {
         let report = self.report();
         let live = report.jobs.iter().filter(|(_, records)| records.iter().any(|record| record.is_live()));
-        let mut all: BTreeSet<_> =
-            live.map(|(contract, _)| *contract).chain(report.reservations.iter().copied()).collect();
-        all.extend(self.spool.contracts().unwrap_or_default());
+        live.map(|(contract, _)| *contract).chain(self.spool.contracts().unwrap_or_default()).collect()
+    }
+
+    pub(super) fn strays(&self) -> Vec<Hash> {
+        let mut all = self.with_jobs();
+        all.extend(&self.report().reservations);
         let state = self.state();
         all.into_iter().filter(|contract| !state.followed.contains_key(contract)).collect()
     }

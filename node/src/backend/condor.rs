@@ -1,7 +1,7 @@
 //! HTCondor. Its machines share no folder with the daemon, so its own record is the claim: a job is submitted on hold,
 //! its number is stored, and only that job is ever released.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -196,15 +196,14 @@ impl System for Condor {
         let slots = self.ads::<SlotAd>(&["condor_status"], SLOT)?;
         let query = ["condor_q", "-allusers", "-constraint", "IntertieJob isnt undefined"];
         let jobs = self.ads::<JobAd>(&query, &format!("{JOB},GlobalJobId,Owner"))?;
-        let (mut report, mut in_calendar) = (Report::default(), BTreeSet::new());
+        let (mut report, mut ours) = (Report::default(), BTreeMap::new());
         for job in &jobs {
             let Some(contract) = self.0.contract_of(&job.intertie_job) else { continue };
             let known = followed.get(&contract);
             if job.owner != known.and_then(|known| known.user.as_ref()).unwrap_or(&self.0.tools.user).name {
                 continue;
             }
-            in_calendar
-                .extend(known.is_none_or(|known| known.booked.is_some()).then_some(&job.global_job_id));
+            ours.insert(&job.global_job_id, known);
             report.jobs.entry(contract).or_default().push(job.record());
         }
         let mut by_parent = BTreeMap::<_, Vec<_>>::new();
@@ -219,10 +218,13 @@ impl System for Condor {
                     report.load.unusable.insert((pool.name.clone(), node));
                     continue;
                 };
+                let is_in_calendar = |known: Option<&Followed>| {
+                    known.is_none_or(|known| known.booked_on(&pool.name, node).is_some())
+                };
                 let is_foreign = |slot: &&&SlotAd| {
                     slot.activity != "Idle"
                         && slot.state != "Unclaimed"
-                        && !in_calendar.contains(&slot.global_job_id)
+                        && !ours.get(&slot.global_job_id).is_some_and(|known| is_in_calendar(*known))
                 };
                 let used = by_parent[&(&parent.machine, parent.slot_id)]
                     .iter()

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
 
 use super::batch::Batch;
-use super::system::{Fate, Followed, Job, Placement, Record, Stage, System};
+use super::system::{Booked, Fate, Followed, Job, Placement, Record, Stage, System};
 use super::{PACKING, User, on_disk, pause};
 use crate::daemon::now;
 use crate::wrapper::folder::Folder;
@@ -41,7 +41,11 @@ pub(super) async fn follow(
 ) -> Outcome {
     let (private, booking) = (Folder::of(&batch.host.site, contract), &placement.booking);
     (order.amount, order.is_one_node) = (booking.shape.each, true);
-    let booked = (!booking.hosts.is_empty()).then_some(booking.shape.each);
+    let booked = (!booking.hosts.is_empty()).then(|| Booked {
+        pool: booking.pool.name.clone(),
+        nodes: booking.nodes.clone(),
+        each: booking.shape.each,
+    });
     batch.state().followed.insert(contract, Followed { booked, user: placement.user.clone(), id: None });
     let mut started = Some(started);
     let mut announce = |time| started.take().map_or((), |started| started(time));

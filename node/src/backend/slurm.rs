@@ -259,7 +259,11 @@ impl System for Slurm {
     }
 
     /// It names cores and never a count of nodes, with both of which Slurm can book a core twice.
-    fn reserve(&self, contract: Hash, Booking { pool, shape, hosts, start, end }: &Booking) -> Result<()> {
+    fn reserve(
+        &self,
+        contract: Hash,
+        Booking { pool, shape, hosts, start, end, .. }: &Booking,
+    ) -> Result<()> {
         let earlier = self.reservation(contract)?;
         let users = self.0.accounts.iter().chain([&self.0.tools.user]).map(|user| user.name.as_str());
         // Those who have been admitted since stay in it.

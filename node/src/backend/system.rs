@@ -48,12 +48,27 @@ pub(super) trait System: Send + Sync {
 /// What a survey needs to know of a job that the site follows.
 #[derive(Clone, Debug)]
 pub(super) struct Followed {
-    /// What the calendar has booked for it on each node, unless the batch system chooses the nodes.
-    pub(super) booked: Option<Amount>,
+    /// What the calendar has booked for it, unless the batch system chooses the nodes.
+    pub(super) booked: Option<Booked>,
     /// Its own user, if it has gone in under that name.
     pub(super) user: Option<User>,
     /// Slurm's id for a user's own script, which bears no name of the site's.
     pub(super) id: Option<SlurmId>,
+}
+
+/// So much on each of these nodes of a pool, which are given by their indices.
+#[derive(Clone, Debug)]
+pub(super) struct Booked {
+    pub(super) pool: Name,
+    pub(super) nodes: Vec<u32>,
+    pub(super) each: Amount,
+}
+
+impl Followed {
+    /// What the calendar has for it on this node. That is nothing once the pool has been renamed, or its hosts have moved.
+    pub(super) fn booked_on(&self, pool: &Name, node: u32) -> Option<Amount> {
+        self.booked.as_ref().filter(|one| one.pool == *pool && one.nodes.contains(&node)).map(|one| one.each)
+    }
 }
 
 /// How a site deals with its batch system.
@@ -101,6 +116,8 @@ pub(crate) struct Booking {
     pub(crate) shape: Shape,
     /// With none, any of the pool's.
     pub(crate) hosts: Vec<String>,
+    /// Their indices in the pool.
+    pub(crate) nodes: Vec<u32>,
     pub(crate) start: Time,
     pub(crate) end: Time,
 }

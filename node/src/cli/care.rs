@@ -16,6 +16,7 @@ use crate::api::types::Status;
 use crate::clock::now;
 use crate::config::Address;
 use crate::folder::{Folder, sync};
+use crate::launches::Launches;
 use crate::site::{Record, Recovery};
 use crate::store::{self, Store, backup};
 
@@ -110,7 +111,7 @@ impl Restore {
         let (site, _lock, path) = (folder.identity()?.key.site(), folder.lock()?, folder.store());
         store::end_on_panic();
         let addresses = self.call.iter().map(Address::to_string).collect();
-        let (mut summary, mut earlier) = (None, None);
+        let (mut summary, mut earlier, mut going_on) = (None, None, 0);
         if self.from_store {
             let store = Store::open_unmarked(&path)?;
             store.diagnosed(Store::check)?;
@@ -124,6 +125,7 @@ impl Restore {
                 let unusable = || format!("{} cannot be restored, and nothing has changed", file.display());
                 summary = Some(fill(&store, file, site).with_context(unusable)?);
             }
+            going_on = Launches::new(folder)?.restore(&store)?;
             doubt(&store, addresses)?;
             if path.exists() {
                 let aside =
@@ -144,17 +146,23 @@ impl Restore {
             }
         };
         let source = if self.from_store { "the store as it is" } else { "an empty store" };
-        screen.show(&json!({ "taken": taken, "records": records, "earlier_store": earlier }), |_| {
-            fields([
-                ("restored", Some(records.map_or(source.into(), |count| format!("{count} records")))),
-                ("backup taken", taken.as_deref().map(when)),
-                (
-                    "earlier store",
-                    earlier.as_ref().map(|path| format!("{}; delete it when all is well", path.display())),
-                ),
-                ("next", Some(next.into())),
-            ])
-        })
+        screen.show(
+            &json!({ "taken": taken, "records": records, "earlier_store": earlier, "home_jobs": going_on }),
+            |_| {
+                fields([
+                    ("restored", Some(records.map_or(source.into(), |count| format!("{count} records")))),
+                    ("home jobs that go on", (going_on > 0).then(|| going_on.to_string())),
+                    ("backup taken", taken.as_deref().map(when)),
+                    (
+                        "earlier store",
+                        earlier
+                            .as_ref()
+                            .map(|path| format!("{}; delete it when all is well", path.display())),
+                    ),
+                    ("next", Some(next.into())),
+                ])
+            },
+        )
     }
 }
 
@@ -210,7 +218,8 @@ impl StoreCommand {
 }
 
 fn archived(moved: &ArchiveView) -> String {
-    let held_back = moved.held_back.join(", ") + ": not connected, or an earlier contract is not settled";
+    let held_back = moved.held_back.join(", ")
+        + ": not connected, or the two ledgers differ on an earlier contract; see `intertie ledger compare`";
     fields([
         ("contracts archived", Some(moved.contracts.to_string())),
         ("jobs forgotten", Some(moved.jobs.to_string())),

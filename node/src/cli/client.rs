@@ -1,6 +1,7 @@
 //! Calls to the daemon.
 
 use std::fmt;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -18,6 +19,10 @@ use crate::folder::{Folder, SocketPath};
 
 /// How long a command that waits for a job bears with a daemon that has gone.
 const RESTART_WITHIN: Duration = Duration::from_secs(300);
+
+/// After so long without an answer the daemon is asked for a sign of life, and it has so long to give one.
+const ASK_AFTER: Duration = Duration::from_secs(3);
+const ANSWERS_WITHIN: Duration = Duration::from_secs(7);
 
 pub(super) struct Client {
     /// The process ends sooner than its thread would.
@@ -37,6 +42,13 @@ enum Way {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Unreachable(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the site's daemon is there, and does not answer; if it has been stopped, as by Ctrl-Z or SIGSTOP, send it SIGCONT, \
+     and otherwise kill it and start it again. It may still carry out this call."
+)]
+pub(super) struct Silent;
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -138,8 +150,24 @@ impl Client {
         }))
     }
 
+    /// Many calls may rightly take long, so none has a time limit. While one waits, the daemon is asked for a route that
+    /// it lacks, which it answers at once unless it is stopped or stuck.
+    fn exchange(&self, request: RequestBuilder) -> Result<reqwest::Result<Response>> {
+        let (sender, answer) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || sender.send(request.send()))?;
+        loop {
+            if let Ok(answer) = answer.recv_timeout(ASK_AFTER) {
+                return Ok(answer);
+            }
+            let probe = self.request(Method::HEAD, &[]).timeout(ANSWERS_WITHIN).send();
+            if probe.is_err_and(|error| error.is_timeout()) {
+                return Ok(answer.try_recv().map_err(|_| Silent)?);
+            }
+        }
+    }
+
     fn send(&self, request: RequestBuilder) -> Result<Response> {
-        self.checked(request.send().map_err(|error| self.unreachable(&error))?)
+        self.checked(self.exchange(request)?.map_err(|error| self.unreachable(&error))?)
     }
 
     fn checked(&self, response: Response) -> Result<Response> {
@@ -185,7 +213,7 @@ impl Client {
     /// If the daemon goes away in mid-call, the job may exist; the request's key makes it safe to ask again.
     pub(super) fn submit<T: DeserializeOwned>(&self, route: &str, jobs: &impl Serialize) -> Result<T> {
         let request = || self.request(Method::POST, &[route]).json(jobs);
-        match request().send() {
+        match self.exchange(request())? {
             Err(error) if error.is_connect() => Err(self.unreachable(&error)),
             Ok(response) => self.decode(self.checked(response)?),
             Err(_) => patiently(true, || self.decode(self.send(request())?)),
@@ -227,7 +255,7 @@ pub(super) fn patiently<T>(announce: bool, mut call: impl FnMut() -> Result<T>) 
     loop {
         match call() {
             Err(error)
-                if error.is::<Unreachable>()
+                if (error.is::<Unreachable>() || error.is::<Silent>())
                     && gone_since.is_none_or(|since: Instant| since.elapsed() < RESTART_WITHIN) =>
             {
                 if announce && gone_since.is_none() {

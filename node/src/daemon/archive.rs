@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use intertie_protocol::{SiteId, Time};
 
+use super::past::Past;
 use super::{Daemon, now};
 use crate::export::ledger::{self, Writer};
 use crate::folder::{make_private, sync};
@@ -25,9 +26,23 @@ pub(crate) struct Moved {
 }
 
 impl Daemon {
+    /// For each site, the time up to which its ledger has been seen to be the same as this one's.
+    async fn agreed(&self, before: Time) -> BTreeMap<SiteId, Time> {
+        let mut agreed = BTreeMap::new();
+        for (site, until) in self.engine.call(move |site| site.archivable(before)).await {
+            if site == self.net.id() {
+                agreed.insert(site, until);
+            } else if let Ok(comparison) = self.compare(site).await {
+                agreed.insert(site, comparison.alike_until.map_or(until, |alike| alike.min(until)));
+            }
+        }
+        agreed
+    }
+
     pub(crate) async fn archive(self: &Arc<Self>, before: Time) -> Result<Moved> {
+        let agreed = self.agreed(before).await;
         let _alone = (self.archiving.write().await, self.scanning.lock().await);
-        let ((mut moved, lines), daemon) = (self.write_archive(before).await?, self.clone());
+        let ((mut moved, lines), daemon) = (self.write_archive(before, agreed).await?, self.clone());
         let (store, me) = (&daemon.store, daemon.net.id());
         let is_past = |record: &Record| match record {
             Record::Entry(Entry { contract, .. }) => {
@@ -60,13 +75,19 @@ impl Daemon {
 
     /// The file is durable, and has been checked, before the site notes that it holds the contracts. Returns, for each
     /// site, the time before which it has all that the store has.
-    async fn write_archive(&self, before: Time) -> Result<(Moved, BTreeMap<SiteId, Time>)> {
+    async fn write_archive(
+        &self,
+        before: Time,
+        agreed: BTreeMap<SiteId, Time>,
+    ) -> Result<(Moved, BTreeMap<SiteId, Time>)> {
         let (me, folder, mut moved) = (self.net.id(), self.folder.archive(), Moved::default());
         make_private(&folder)?;
         let mut file = BufWriter::new(tempfile::NamedTempFile::with_prefix_in(".draft-", &folder)?);
         let begin = move |site: &mut Site| {
             let reach = site.archivable(before).into_iter();
-            let lines = reach.map(|(partner, until)| (partner, (until, site.archived(partner))));
+            let lines = reach.filter_map(|(partner, until)| {
+                Some((partner, (until.min(*agreed.get(&partner)?), site.archived(partner))))
+            });
             (lines.collect::<BTreeMap<SiteId, (Time, Archived)>>(), site.all_papers().0)
         };
         let ((mut lines, certificates), mut writer) = (self.engine.call(begin).await, Writer::default());
@@ -122,6 +143,7 @@ impl Daemon {
             file.persist_noclobber(&path)?.sync_all()?;
             anyhow::Ok(folder.ancestors().take(2).try_for_each(sync)?)
         })?;
+        tokio::task::block_in_place(|| Past::open(&folder))?;
         let note = move |site: &mut Site| {
             for (until, archived) in lines.into_values().filter(|(until, archived)| *until > archived.before)
             {

@@ -123,10 +123,16 @@ impl Daemon {
             Output::Stop(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.stop(contract, true).await }))
             }
-            Output::Hold(contract, is_held) => self.backend.hold(contract, is_held),
+            Output::Hold(contract, is_held) => {
+                self.backend.hold(contract, is_held);
+                tokio::spawn(async move { daemon.note_launch(contract).await });
+            }
             Output::Discard(job) => drop(tokio::spawn(async move { daemon.discard(&job).await })),
             Output::Purge(contract) => {
-                drop(tokio::spawn(async move { daemon.backend.purge(contract).await }))
+                tokio::spawn(async move {
+                    daemon.backend.purge(contract).await;
+                    daemon.launches.remove(contract);
+                });
             }
         }
     }

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::Daemon;
 use super::transfer::STALL;
-use crate::net::{Stream, read_value, write_value};
+use crate::net::{Purpose, Stream, read_value, write_value};
 use crate::site::Archive;
 
 /// That are named. All are counted.
@@ -26,6 +26,8 @@ pub(crate) struct Comparison {
     pub(crate) named: Vec<(Hash, &'static str)>,
     /// In their sums, over the time that either site has archived.
     pub(crate) archives_differ: bool,
+    /// The two ledgers are the same for all contracts that were granted before this. `None` if they are for all.
+    pub(crate) alike_until: Option<Time>,
 }
 
 impl Comparison {
@@ -58,10 +60,10 @@ struct Prints {
 
 impl Prints {
     /// The sum of those granted before then, and the others.
-    fn split(mut self, at: Time) -> (Totals, impl Iterator<Item = Fingerprint>) {
+    fn split(mut self, at: Time) -> (Totals, Vec<(Time, Fingerprint)>) {
         let later = self.stored.split_off(self.stored.partition_point(|(granted, ..)| *granted < at));
         let sum = self.stored.into_iter().fold(self.archived, |sum, (_, totals, _)| sum.plus(totals));
-        (sum, later.into_iter().map(|(.., print)| print))
+        (sum, later.into_iter().map(|(granted, _, print)| (granted, print)).collect())
     }
 }
 
@@ -84,7 +86,7 @@ impl Daemon {
         let (line, prints) = if is_partner { self.fingerprints(site).await? } else { Default::default() };
         let (earlier, later) = prints.split(since.max(line));
         timeout(STALL, write_value(&mut stream, &(since.max(line), earlier))).await??;
-        for print in later.map(Some).chain([None]) {
+        for print in later.into_iter().map(|(_, print)| Some(print)).chain([None]) {
             timeout(STALL, write_value(&mut stream, &print)).await??;
         }
         timeout(STALL, stream.shutdown()).await?
@@ -94,13 +96,22 @@ impl Daemon {
     pub(crate) async fn compare(&self, partner: SiteId) -> io::Result<Comparison> {
         let (since, own) = self.fingerprints(partner).await?;
         let most = own.stored.len() as u64 + MOST_UNKNOWN;
-        let mut stream = BufReader::new(self.net.open(partner, false).await?);
+        let mut stream = BufReader::new(self.net.open(partner, Purpose::Other).await?);
         write_value(&mut stream, &Opening::Ledger { since }).await?;
         let (since, theirs): (Time, Totals) = timeout(STALL * 10, read_value(&mut stream)).await??;
         let (earlier, later) = own.split(since);
-        let mut own: BTreeMap<_, _> = later.map(|print| (print.contract, print)).collect();
+        let mut own: BTreeMap<_, _> = later.iter().map(|(_, print)| (print.contract, *print)).collect();
         let mut comparison = Comparison { archives_differ: earlier != theirs, ..Comparison::default() };
+        comparison.alike_until = comparison.archives_differ.then_some(Time(0));
+        // Both sites list their contracts in the order of their grants.
+        let (mut in_order, mut last_alike) = (later.into_iter(), Time(0));
         while let Some(theirs) = timeout(STALL * 10, read_value::<Option<Fingerprint>>(&mut stream)).await?? {
+            if comparison.alike_until.is_none() {
+                match in_order.next().filter(|(_, own)| own.contract == theirs.contract) {
+                    Some((granted, own)) if own == theirs => last_alike = granted,
+                    found => comparison.alike_until = Some(found.map_or(last_alike, |(granted, _)| granted)),
+                }
+            }
             let latest = || Some(Fingerprint::of(&self.store.entry(theirs.contract)?.contract));
             comparison.count(
                 own.remove(&theirs.contract).filter(|own| *own == theirs).or_else(latest),
@@ -110,6 +121,7 @@ impl Daemon {
                 return Err(io::Error::other("it lists a million more contracts than this site holds"));
             }
         }
+        comparison.alike_until = comparison.alike_until.or(in_order.next().map(|(granted, _)| granted));
         own.into_values().for_each(|print| comparison.count(Some(print), None));
         Ok(comparison)
     }

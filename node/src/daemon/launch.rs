@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use intertie_policy::Slot;
-use intertie_protocol::{Fellow, Grade, Permit, Proposal, Ranks, Signed, Time};
+use intertie_protocol::{Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Time};
 
 use super::Daemon;
 use super::files::inputs_owner;
@@ -24,7 +24,14 @@ fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booki
     };
     let pool = pool.map_or_else(gone, PoolConfig::territory);
     let hosts = slot.nodes.iter().filter_map(|node| pool.hosts.get(*node as usize)).cloned().collect();
-    Booking { pool, shape: proposal.shape, hosts, start: slot.start, end: slot.end }
+    Booking {
+        pool,
+        shape: proposal.shape,
+        hosts,
+        nodes: slot.nodes.clone(),
+        start: slot.start,
+        end: slot.end,
+    }
 }
 
 /// What a part of a split job is told of all its parts.
@@ -60,6 +67,13 @@ impl Daemon {
         (is_accounted || request.binding() != Binding::Portable).then(|| User::behind(proxy))
     }
 
+    pub(super) async fn note_launch(&self, contract: Hash) {
+        let (launches, store) = (self.launches.clone(), self.store.clone());
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || launches.note(&store, contract)).await {
+            tracing::warn!("a restore would not find the job of contract {}: {error}", contract.short());
+        }
+    }
+
     pub(super) async fn launch(
         &self,
         Launch {
@@ -71,6 +85,9 @@ impl Daemon {
             self.backend.stop(proposal.id(), false).await;
         }
         let (contract, total) = (proposal.id(), proposal.shape.total());
+        if own.is_some() {
+            self.note_launch(contract).await;
+        }
         let work = proposal.work.expect("only jobs are launched");
         let loaded = self.loaded();
         let pool = loaded.config.pools.iter().find(|pool| pool.name.get_ref().0 == proposal.pool);

@@ -110,14 +110,17 @@ async fn dismiss_strays(daemon: &Daemon) {
     if strays.is_empty() {
         return;
     }
+    let keep = daemon.loaded().config.files.keep_results.0;
+    let (with_jobs, day) = (daemon.backend.with_jobs(), intertie_protocol::Span::days(1));
     let closed = move |site: &mut crate::site::Site| {
-        // A partner may yet bring back the contract of a job that runs.
+        // A partner may yet bring back the contract of a reservation. A job that a restored site does not know is left to
+        // run, and its folder stays for as long as results do.
         let is_catching_up =
             site.unheard().next().is_some() || site.recovery().is_some_and(|one| one.heard.is_empty());
-        let is_early = site
-            .recovery()
-            .is_some_and(|one| crate::clock::now() < one.since + intertie_protocol::Span::days(1));
-        strays.retain(|contract| !(is_catching_up && is_early) || site.entry(*contract).is_some());
+        let is_within = |span| site.recovery().is_some_and(|one| crate::clock::now() < one.since + span);
+        let is_spared =
+            |contract| is_catching_up && is_within(day) || with_jobs.contains(&contract) && is_within(keep);
+        strays.retain(|contract| !is_spared(*contract) || site.entry(*contract).is_some());
         strays.retain(|contract| site.tenancy(*contract).is_none());
         strays.retain(|contract| site.entry(*contract).is_none_or(|entry| entry.contract.receipt.is_some()));
         strays

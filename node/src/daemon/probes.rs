@@ -41,7 +41,7 @@ impl Stopwatch {
 impl Daemon {
     pub(super) async fn probe(&self, site: SiteId, bytes: u64) -> Option<u64> {
         let probe = async {
-            let mut stream = self.net.open(site, true).await?;
+            let mut stream = self.net.open(site, crate::net::Purpose::Follow).await?;
             write_value(&mut stream, &Opening::Probe { bytes }).await?;
             let Delivery::Bytes(given) = read_value(&mut stream).await? else { return Ok(None) };
             let watch = copy(&mut stream.take(given.min(bytes)), &mut tokio::io::sink()).await?;

@@ -122,7 +122,9 @@ impl Daemon {
             copy(&mut frames, &mut file).await?;
         } else {
             self.net.until_connected(consumer).await;
-            let Some(mut frames) = fetch(&self.net, consumer, contract, Part::Stdin, offset, true).await?
+            let Some(mut frames) =
+                fetch(&self.net, consumer, contract, Part::Stdin, offset, crate::net::Purpose::Follow)
+                    .await?
             else {
                 return Ok(false);
             };

@@ -13,11 +13,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Daemon;
 use super::files::{BUFFER, Files, inputs_owner, measure, open_from, publish};
 use super::probes::Stopwatch;
-use crate::net::{Asked, Net, Stream, read_value, write_value};
+use crate::net::{Asked, Net, Purpose, Stream, read_value, write_value};
 use crate::site::{Arrival, Event, Source};
 
 /// A transfer that moves nothing for this long is started again.
 pub(super) const STALL: Duration = Duration::from_secs(30);
+/// A reader on a slow link asks for more only now and then. One that has gone loses its whole link much sooner.
+const UNREAD: Duration = Duration::from_secs(600);
+const PASS_ON_AFTER: Duration = Duration::from_secs(1);
 pub(super) const FOLLOW_FOR: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
@@ -28,9 +31,9 @@ pub(crate) async fn fetch(
     contract: Hash,
     part: Part,
     offset: u64,
-    follow: bool,
+    purpose: Purpose,
 ) -> io::Result<Option<Take<Stream>>> {
-    let mut stream = net.open(site, follow).await?;
+    let (mut stream, follow) = (net.open(site, purpose).await?, purpose == Purpose::Follow);
     write_value(&mut stream, &Opening::Fetch { contract, part, offset, follow }).await?;
     match timeout(STALL, read_value(&mut stream)).await?? {
         Delivery::Bytes(count) => Ok(Some(stream.take(count))),
@@ -46,12 +49,23 @@ pub(super) async fn copy(
     let (mut buffer, mut watch) =
         (vec![0; (from.limit() / 16).clamp(4096, BUFFER as u64) as usize], Stopwatch::new(from.limit()));
     while from.limit() > 0 {
-        let length = from.limit().min(buffer.len() as u64) as usize;
-        timeout(STALL, from.read_exact(&mut buffer[..length])).await??;
+        // On a slow link the buffer may take minutes to fill, so what has come is passed on in the meantime.
+        let (begun, mut length, mut read) = (Instant::now(), 0, Ok(()));
+        while read.is_ok() && length < buffer.len() && from.limit() > 0 && begun.elapsed() < PASS_ON_AFTER {
+            match timeout(STALL, from.read(&mut buffer[length..]))
+                .await
+                .unwrap_or_else(|late| Err(late.into()))
+            {
+                Ok(0) => read = Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(count) => length += count,
+                Err(error) => read = Err(error),
+            }
+        }
         watch.see(length);
-        timeout(STALL, to.write_all(&buffer[..length])).await??;
+        timeout(UNREAD, to.write_all(&buffer[..length])).await??;
+        read?;
     }
-    timeout(STALL, to.flush()).await?.map(|()| watch)
+    timeout(UNREAD, to.flush()).await?.map(|()| watch)
 }
 
 pub(super) async fn serve(daemon: Arc<Daemon>, mut requests: mpsc::Receiver<Asked>) {
@@ -85,13 +99,14 @@ impl Daemon {
             // Nothing is stored on the way. A break anywhere makes the asker resume.
             Some(Source::Onward(next, further)) => {
                 let Some(mut bytes) =
-                    timeout(STALL, fetch(&self.net, next, further, part, offset, follow)).await??
+                    timeout(STALL, fetch(&self.net, next, further, part, offset, Purpose::of(follow)))
+                        .await??
                 else {
                     return write_value(&mut stream, &Delivery::Missing).await;
                 };
                 write_value(&mut stream, &Delivery::Bytes(bytes.limit())).await?;
                 copy(&mut bytes, &mut stream).await?;
-                return timeout(STALL, stream.shutdown()).await?;
+                return timeout(UNREAD, stream.shutdown()).await?;
             }
             None => return write_value(&mut stream, &Delivery::Missing).await,
         };
@@ -105,7 +120,7 @@ impl Daemon {
             }
             Err(error) => return Err(error),
         }
-        timeout(STALL, stream.shutdown()).await?
+        timeout(UNREAD, stream.shutdown()).await?
     }
 
     /// With an offset, it first waits a while for a running job to write beyond that.
@@ -205,7 +220,7 @@ impl Daemon {
         let mut file = tokio::fs::File::options().create(true).append(true).open(&partial).await?;
         let offset = file.metadata().await?.len();
         if offset < blob.size {
-            match fetch(&self.net, from, contract, part, offset, false).await? {
+            match fetch(&self.net, from, contract, part, offset, Purpose::Bytes(blob.size - offset)).await? {
                 Some(mut bytes) if bytes.limit() == blob.size - offset => {
                     let (alone, copied) =
                         (self.dispatcher.is_one_transfer(), copy(&mut bytes, &mut file).await);

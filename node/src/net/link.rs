@@ -37,6 +37,8 @@ const NONSENSE: Duration = Duration::from_millis(5);
 const LEDGER: Duration = Duration::from_millis(250);
 /// Both sites' streams together stay below yamux's 512, past which it closes the connection.
 const MOST_TRANSFERS: usize = 16;
+/// Files up to each of these sizes have so many places of their own, so that none waits for much larger ones.
+const SIZE_CLASSES: [(u64, usize); 4] = [(256 << 10, 16), (16 << 20, 4), (1 << 30, 4), (u64::MAX, 4)];
 const MOST_FOLLOWED: usize = 128;
 const MOST_SERVED: usize = 256;
 
@@ -55,7 +57,25 @@ struct Shared {
     pace: Arc<Pace>,
     opener: Opener,
     transfers: Arc<Semaphore>,
+    sized: [Arc<Semaphore>; 4],
     followed: Arc<Semaphore>,
+}
+
+/// What a stream is for, which decides whom it may have to wait for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Something brief, such as the newest output of a running job.
+    Follow,
+    /// A file of which so many bytes are to come.
+    Bytes(u64),
+    /// Anything whose size is not known.
+    Other,
+}
+
+impl Purpose {
+    pub(crate) fn of(follows: bool) -> Self {
+        if follows { Self::Follow } else { Self::Other }
+    }
 }
 
 impl Link {
@@ -82,8 +102,12 @@ impl Link {
         }
     }
 
-    pub(super) async fn open(&self, follow: bool) -> io::Result<Stream> {
-        let places = if follow { &self.0.followed } else { &self.0.transfers };
+    pub(super) async fn open(&self, purpose: Purpose) -> io::Result<Stream> {
+        let places = match purpose {
+            Purpose::Follow => &self.0.followed,
+            Purpose::Bytes(count) => &self.0.sized[SIZE_CLASSES.partition_point(|(most, _)| *most < count)],
+            Purpose::Other => &self.0.transfers,
+        };
         let place = places.clone().acquire_owned().await.map_err(io::Error::other)?;
         let mut stream = self.0.opener.open().await?;
         stream.place = Some(place);
@@ -170,6 +194,7 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
         pace,
         opener: connection.opener,
         transfers: Arc::new(Semaphore::new(MOST_TRANSFERS)),
+        sized: SIZE_CLASSES.map(|(_, places)| Arc::new(Semaphore::new(places))),
         followed: Arc::new(Semaphore::new(MOST_FOLLOWED)),
     }));
     note_address(net, site, connection.way);

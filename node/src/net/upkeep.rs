@@ -25,7 +25,7 @@ pub(super) fn next_beat(period: Duration) -> Instant {
 
 pub(super) async fn measure(net: &Net, site: SiteId, link: &Link) -> std::convert::Infallible {
     let ask = async || {
-        let mut stream = link.open(true).await?;
+        let mut stream = link.open(super::Purpose::Follow).await?;
         let (sent, began) = (now(), Instant::now());
         write_value(&mut stream, &Opening::Clock).await?;
         let theirs: Time = read_value(&mut stream).await?;

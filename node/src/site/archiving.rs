@@ -48,13 +48,11 @@ impl Site {
         (proposal.permit_by > self.archived(proposal.consumer()).lapsed).then_some(()).ok_or_else(stale)
     }
 
-    /// For each site, how far its archive could reach towards `before`: up to the first contract that is not
-    /// settled. A partner that is away may hold one that this site has never heard of, and is left out.
+    /// For each site, how far its archive could reach towards `before`: up to the first contract that is not settled.
+    /// The driver must also stop at the first contract on which the partner's ledger differs, since a site can no longer
+    /// send its countersignature for a contract that has left its store. So a partner that is away is left out.
     pub fn archivable(&self, before: Time) -> BTreeMap<SiteId, Time> {
-        let is_in_step = |site: &SiteId| match self.peers.is_connected(*site) {
-            true => self.check_footing(*site).is_ok(),
-            false => !self.card.partners.contains(site),
-        };
+        let is_in_step = |site: &SiteId| self.peers.is_connected(*site) && self.check_footing(*site).is_ok();
         let partners = self.peers.known.keys().copied().filter(is_in_step);
         let mut reach: BTreeMap<_, _> =
             partners.chain([self.me]).map(|site| (site, before.min(self.now))).collect();

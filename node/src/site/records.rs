@@ -431,7 +431,7 @@ impl Entry {
 
     pub const KIND: u8 = b'c';
 
-    pub(super) fn new(contract: Contract) -> Self {
+    pub(crate) fn new(contract: Contract) -> Self {
         Self {
             contract,
             wish: Wish::Run,

@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_protocol::{
-    Contract, Document, Evidence, Message, Place, Recollection, Refusal, Signed, SiteId, Span, Time, codec,
+    Contract, Document, Evidence, Hash, Message, Place, Recollection, Refusal, Signed, SiteId, Span, Time,
+    codec,
 };
 
 use super::interface::authorise;
@@ -47,6 +48,10 @@ fn doubt(record: &mut Record, now: Time) -> bool {
             // It may have run here, or have been cancelled, and no partner would know.
             if job.state == JobState::Waiting {
                 (job.state, job.note) = (JobState::Lost(now), format!("{RESTORED}; it may have run"));
+                if let Some(id) = job.request.slurm_id() {
+                    job.note +=
+                        &format!(". If Slurm still has it on hold, `scontrol release {id}` starts it");
+                }
             }
         }
         // It may have been amended or cancelled, and its nodes given to another.
@@ -67,13 +72,20 @@ fn doubt(record: &mut Record, now: Time) -> bool {
 
 impl Site {
     /// Before anything else is made of the records.
-    pub(super) fn begin_recovery(&mut self, records: &mut Vec<Record>) {
+    pub(super) fn begin_recovery(&mut self, records: &mut Vec<Record>, current: &BTreeSet<Hash>) {
         let stored =
             records.iter().find_map(|one| if let Record::Recovery(all) = one { Some(all) } else { None });
         let (known, revoked) = (stored.cloned().unwrap_or_default(), self.revoked());
         self.recovery.state = stored.cloned();
         if known.is_due {
-            for record in records.iter_mut() {
+            let is_current = |record: &Record| match record {
+                Record::Entry(entry) => current.contains(&entry.contract.id()),
+                Record::Job(job) => {
+                    job.current_attempt().is_some_and(|last| current.contains(&last.contract))
+                }
+                _ => false,
+            };
+            for record in records.iter_mut().filter(|record| !is_current(record)) {
                 self.effects.records.extend(doubt(record, self.now).then(|| record.clone()));
             }
             records.retain(Record::is_live);
@@ -121,7 +133,7 @@ impl Site {
     }
 
     /// Whether a word on this contract must wait. Its sender will repeat it.
-    pub(super) fn is_too_soon(&self, from: SiteId, contract: intertie_protocol::Hash) -> bool {
+    pub(super) fn is_too_soon(&self, from: SiteId, contract: Hash) -> bool {
         self.recovery().is_some()
             && self.entry(contract).map_or(self.is_unheard(from), |entry| self.is_frozen(&entry))
     }

@@ -1,7 +1,7 @@
 //! A new policy for a running site. What runs goes on and still counts; all else is judged again.
 
-use intertie_policy::Planner;
-use intertie_protocol::{Card, Time};
+use intertie_policy::{Fit, Planner, Slot};
+use intertie_protocol::{Card, Span, Time};
 
 use super::{Identity, Policy, Site};
 
@@ -27,6 +27,30 @@ impl Site {
         let card = card(&self.identity, &self.policy, self.card.issued, self.now);
         self.issue_card(Card { partners: self.present_partners(), ..card });
         self.restart_standing_rules();
+    }
+
+    /// A job whose pool has been renamed or removed still uses the daemon's own machine, so it is counted against the
+    /// pools that are there now. Beside a batch system the survey finds it on its nodes.
+    pub(super) fn rehouse(&mut self) {
+        if self.policy.pools.iter().any(|pool| pool.queue.is_some()) {
+            return;
+        }
+        let homeless = self.live_entries().filter_map(|entry| {
+            let (contract, proposal) = (&entry.contract, &entry.contract.proposal);
+            let is_running =
+                contract.receipt.is_none() && proposal.host() == self.me && proposal.within().is_none();
+            let slot = entry.slot.clone().filter(|_| is_running && self.fit_of(proposal).is_none())?;
+            Some((contract.id(), self.holder(contract), self.homeless_fit(proposal), slot))
+        });
+        for (id, holder, fit, slot) in homeless.collect::<Vec<_>>() {
+            self.planner.remove(holder);
+            let (start, end) = (self.now, slot.end.max(self.now + Span(1)));
+            let place = |pool| {
+                Some((pool, self.planner.place_at(&Fit::new(pool, fit.shape), start, end).ok()?.nodes))
+            };
+            let (pool, nodes) = (0..self.policy.pools.len()).find_map(place).unwrap_or((0, slot.nodes));
+            self.occupy(id, Fit { pool, ..fit }, Slot { nodes, ..slot });
+        }
     }
 
     pub fn reload(&mut self, now: Time, policy: Policy) {
@@ -60,6 +84,7 @@ impl Site {
             self.book_again(id);
         }
 
+        self.rehouse();
         self.shed_reservations();
         if self.tenancies().next().is_some() {
             // The batch system's queue is planned around them.

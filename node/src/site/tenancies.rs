@@ -4,7 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Fit, Planner, Slot};
-use intertie_protocol::{Ending, Hash, Outcome, Pool, Progress, Proposal, Refusal, Signed, Span, Time, Wish};
+use intertie_protocol::{
+    Amount, Ending, Hash, Outcome, Pool, Progress, Proposal, Refusal, Shape, Signed, Span, Time, Wish,
+};
 
 use super::profiles::Cluster;
 use super::table::Table;
@@ -306,9 +308,34 @@ impl Site {
                     self.set_stage(id, Stage::HeldBack(cause));
                     // Those that were planned on its nodes would wait for them, and be offered to nobody.
                     self.enter_load();
+                    self.turn_out_firm_guests();
                     self.queue.worth_offering = true;
                 }
             }
+        }
+    }
+
+    /// A firm job cannot move to other nodes. One whose nodes have been taken would wait for them in vain, and keep the
+    /// jobs that are planned after it waiting too.
+    fn turn_out_firm_guests(&mut self) {
+        let has_lost_nodes = |entry: &&super::Entry| {
+            let (contract, proposal) = (&entry.contract, &entry.contract.proposal);
+            let is_waiting =
+                entry.slot.is_none() && contract.receipt.is_none() && proposal.appointment.is_none();
+            let is_overbooked = || {
+                let (fit, slot) = (self.fit_of(proposal)?, self.planner.slot(self.holder(contract))?);
+                let nothing = Fit::new(fit.pool, Shape { each: Amount::ZERO, ..fit.shape });
+                Some(!self.planner.calendar().has_room(&nothing, slot))
+            };
+            proposal.host() == self.me
+                && is_waiting
+                && self.needs_reservation(proposal)
+                && is_overbooked() == Some(true)
+        };
+        let lost: Vec<_> =
+            self.live_entries().filter(has_lost_nodes).map(|entry| entry.contract.id()).collect();
+        for id in lost {
+            self.close_unstarted(id, "its nodes are held back after a failed teardown");
         }
     }
 

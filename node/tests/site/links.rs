@@ -19,3 +19,9 @@ fn forecasts_follow_shaped_links_and_the_broker_avoids_the_slow_one() {
     // A partner has shared what it has measured.
     assert!(after.iter().any(|link| link["to"] == "south" && link["bytes_per_s"].is_u64()), "{said}");
 }
+
+#[test]
+fn large_results_move_over_a_slow_link_and_a_small_one_passes_them() {
+    let Some(said) = crate::namespaces::run("slow-link.sh") else { return };
+    assert_eq!(said, "small\nmoving\n");
+}

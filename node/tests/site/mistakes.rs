@@ -12,6 +12,8 @@ fn a_mistake_in_the_config_gives_file_line_and_hint() {
         ("cpus = 2", "cpsu = 2", "did you mean `cpus`?"),
         ("cpus = 2", "cpus = 0", "1 to 16777216 CPUs"),
         ("cpus = 2", "cpus = \"two\"", "whole number"),
+        ("cpus = 2", "cpus =\u{a0} 2", "no-break or other special space (U+00A0)"),
+        ("# recall = \"4h\"", "recall = “4h”", "typographic quote"),
         ("[[pool]]", "[pool]", "[[pool]]"),
         ("# half_life = \"7d\"", "half_life = \"1m\"", "at least"),
         ("[jobs]", "[job]", "did you mean `jobs`?"),
@@ -87,4 +89,27 @@ fn a_request_that_no_site_can_ever_serve_gives_each_reason() {
     assert_eq!(north.json("submit --cpus 4 -- true")["error"]["refusals"][1]["rule"], "agreement.at-once");
     assert_eq!(north.say("submit --time soon -- true").status, 2);
     assert!(north.list("jobs").is_empty());
+}
+
+#[test]
+fn a_local_time_is_refused_under_a_zone_that_is_not_understood() {
+    let site = Site::serving("north --cpus 2");
+    let under_zone =
+        |line| crate::harness::Said::from(site.command(line).env("TZ", "Europe/Berlim").output().unwrap());
+    for line in ["reserve --cpus 1 --time 5m --start 09:00", "submit --begin 16:00 -- true"] {
+        let said = under_zone(line);
+        assert!(said.status != 0 && said.stderr.contains("TZ=Europe/Berlim names no time zone"), "{said:?}");
+    }
+    under_zone("reserve --cpus 1 --time 5m --start +2h").ok();
+}
+
+#[test]
+fn no_command_waits_for_ever_on_a_daemon_that_is_stopped() {
+    let site = Site::serving("north --cpus 2");
+    let daemon = rustix::process::Pid::from_raw(site.pid() as i32).unwrap();
+    rustix::process::kill_process(daemon, Signal::STOP).unwrap();
+    for command in ["status", "doctor", "submit -- true"].map(|line| site.command(line).spawn().unwrap()) {
+        let said = crate::harness::Said::from(command.wait_with_output().unwrap());
+        assert!(said.status == 1 && format!("{said:?}").contains("SIGCONT"), "{said:?}");
+    }
 }

@@ -149,3 +149,20 @@ fn users_managers_and_admins_have_their_own_rights() {
     assert_eq!(owner, uzers::get_user_by_name("daemon").unwrap().uid());
     site.say(&format!("job cancel {job}")).ok();
 }
+
+#[test]
+fn the_jobs_of_a_renamed_pool_still_count() {
+    let mut north = Site::serving("north --cpus 8");
+    let first = north.submit("--cpus 8 -- echo begun; sleep 600");
+    north.await_output(&first);
+    north.edit_config("name = \"main\"", "name = \"other\"");
+    north.say("policy reload").ok();
+    let second = north.submit("--cpus 8 -- true");
+    for _ in 0..2 {
+        assert!(north.json(&format!("job show {second}"))["contract"].is_null());
+        assert_eq!(north.json("status")["pools"][0]["in_use"]["cpus"], 8);
+        north.reconfigure("", "");
+    }
+    north.say(&format!("job cancel {first}")).ok();
+    north.say(&format!("job wait {second}")).ok();
+}

@@ -131,6 +131,9 @@ fn compare_names_what_a_partner_lacks_and_an_import_brings_it() {
         assert_eq!(found, serde_json::json!([{ "contract": lost, "problem": problem }]));
     }
     north.say("ledger statement south").refused(&["has not signed", "ledger compare"]);
+    // A contract that the partner still needs does not leave the store.
+    let moved = south.json("store archive --before 0s");
+    assert_eq!((&moved["contracts"], &moved["held_back"][0]), (&0.into(), &"north".into()));
 
     fs::write(north.home().join("theirs"), south.say("ledger export").ok()).unwrap();
     north.say("store import theirs").ok();
@@ -171,8 +174,18 @@ fn archived_contracts_leave_the_store_and_still_verify_and_count() {
     let running = north.submit("--cpus 2 -- echo begun; sleep 600");
     north.await_output(&running);
 
+    let usage = || [north.json("usage --per day"), north.json("usage --jobs")].map(|rows| rows.to_string());
+    let sums = north.json("usage --per day");
     let moved = north.json("store archive --before 0s");
     assert_eq!([&moved["contracts"], &moved["jobs"]], [3, 3]);
+    assert_eq!((north.json("usage --per day"), north.list("usage --jobs").len()), (sums, 3));
+    // Usage needs the ledger file or its extract, and says so if it has neither.
+    let (whole, archive) = (usage(), north.dir().join("archive"));
+    fs::remove_dir_all(archive.join("extracts")).unwrap();
+    assert_eq!(usage(), whole);
+    fs::rename(&archive, north.home().join("aside")).unwrap();
+    north.say("usage").refused(&["3 archived contracts are not in"]);
+    fs::rename(north.home().join("aside"), &archive).unwrap();
     assert_eq!(south.json(&format!("verify {}", text(&moved["file"])))["ledger"]["contracts"], 3);
     assert!(north.json("store check")["records"].as_u64() < records.as_u64());
     assert_eq!((north.list("jobs").len(), north.json("ledger balance")), (1, balance));
@@ -242,5 +255,31 @@ fn an_archive_made_by_a_clock_that_was_ahead_costs_no_later_contract() {
         assert_eq!(site.json("store archive --before 90d")["contracts"], 0);
         assert_eq!(site.list("contract list").len(), 1);
         assert_eq!(site.json("store archive --before 0s")["contracts"], 1);
+    }
+}
+
+#[test]
+fn home_jobs_that_were_submitted_since_the_backup_go_on() {
+    let cluster = crate::cluster::Cluster::slurm(2);
+    let sites =
+        [Some(Site::serving("north --cpus 4")), cluster.as_ref().map(|cluster| cluster.site("north", ""))];
+    for mut north in sites.into_iter().flatten() {
+        north.say("backup old").ok();
+        north.say("vo create atlas").ok();
+        let portable = north.submit("--vo atlas -- echo begun; sleep 8; echo ended");
+        let bound = north.submit("--home -- echo begun; until [ -e go ]; do sleep 0.1; done; echo ended");
+        north.await_output(&portable);
+        north.await_output(&bound);
+        north.end(Signal::KILL);
+        assert_eq!(north.json("restore old")["home_jobs"], 2);
+        north.start();
+        north.shell("touch go");
+        for job in [portable, bound] {
+            assert_eq!(north.json(&format!("job wait {job}"))["state"], "done");
+            assert_eq!(north.say(&format!("job logs {job}")).ok(), "begun\nended\n");
+        }
+        fs::write(north.home().join("ledger"), north.say("ledger export").ok()).unwrap();
+        north.say("verify ledger").ok();
+        until(|| fs::read_dir(north.dir().join("launches")).unwrap().next().is_none());
     }
 }

@@ -1,7 +1,9 @@
 //! What an admin does on a bad day: backups, restores, new keys and archives.
 
+use std::collections::BTreeMap;
+
 use intertie::site::{Archive, Event, Record, Recovery};
-use intertie_protocol::{Revocation, Span, Time};
+use intertie_protocol::{Fingerprint, Revocation, Span, Time};
 
 use super::disk::read_back;
 use super::{Disk, Fact, Happening, Observer, Plan, World};
@@ -53,6 +55,20 @@ impl<O: Observer> World<O> {
         self.event(site, Event::DiskLow(is_low));
     }
 
+    /// What a daemon learns by comparing ledgers: the time of the first contract on which the two sites differ.
+    fn alike_until(&mut self, site: usize, other: usize) -> Time {
+        let (own, partner) = (self.plan(site).id(), self.plan(other).id());
+        let Some(line) = self.site(other).map(|other| other.archived(own).before) else { return Time(0) };
+        let line = line.max(self.site(site).map_or(Time(0), |site| site.archived(partner).before));
+        let [ours, theirs] = [(site, own, partner), (other, partner, own)].map(|(place, me, them)| {
+            let all = self.disk(place).contracts(None, usize::MAX);
+            let shared = all.iter().filter(|one| one.other(me) == them && one.grant.issued >= line);
+            shared.map(|one| (one.place(), Fingerprint::of(one))).collect::<BTreeMap<_, _>>()
+        });
+        let differing = ours.keys().chain(theirs.keys()).filter(|place| ours.get(place) != theirs.get(place));
+        differing.map(|(granted, _)| *granted).min().unwrap_or(Time::NEVER)
+    }
+
     /// Takes every contract that it can out of the store, and returns how many.
     pub(crate) fn archive(&mut self, site: usize) -> usize {
         if self.site(site).is_none() {
@@ -60,8 +76,12 @@ impl<O: Observer> World<O> {
         }
         self.flush(site);
         let mut contracts = self.disk(site).contracts(None, usize::MAX);
+        let alike: BTreeMap<_, _> = (0..self.nodes.len())
+            .map(|other| (self.plan(other).id(), self.alike_until(site, other)))
+            .collect();
         self.call(site, |site, _| {
             for (partner, before) in site.archivable(Time::NEVER) {
+                let before = before.min(alike[&partner]);
                 let mut archived = site.archived(partner);
                 let mut shared = [site.id(), partner];
                 shared.sort();

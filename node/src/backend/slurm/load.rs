@@ -45,7 +45,9 @@ pub(super) fn of(
             };
             // A pool may be only a part of each node, and Slurm's own jobs use the rest first.
             let mut spare = node.size - pool.node;
-            for (amount, until) in shares(node, on_host.get(host).map_or(&[], Vec::as_slice), booked) {
+            let known =
+                |contract| Some(booked.get(&contract)?.booked_on(&pool.name, index).unwrap_or_default());
+            for (amount, until) in shares(node, on_host.get(host).map_or(&[], Vec::as_slice), known) {
                 (amount - spare != Amount::ZERO).then(|| take(amount - spare, None, until));
                 spare = spare - amount;
             }
@@ -70,8 +72,9 @@ pub(super) fn of(
     load
 }
 
-/// What each job holds of a node that the calendar does not know of, and until when.
-fn shares(node: &Node, jobs: &[&Job], booked: &Booked) -> Vec<(Amount, Option<Time>)> {
+/// What each job holds of a node that the calendar does not know of, and until when. `known` gives what the calendar has
+/// there for a contract that the site follows.
+fn shares(node: &Node, jobs: &[&Job], known: impl Fn(Hash) -> Option<Amount>) -> Vec<(Amount, Option<Time>)> {
     let share =
         |job: &Job| job.amount.zip(node.allocated, |all, here| all.div_ceil(job.nodes.into()).min(here));
     let mut running: Vec<_> =
@@ -83,9 +86,7 @@ fn shares(node: &Node, jobs: &[&Job], booked: &Booked) -> Vec<(Amount, Option<Ti
         let held =
             if job.nodes > 1 && index + 1 == running.len() { left } else { share(job).zip(left, u64::min) };
         left = left - held;
-        let known = job.contract.map_or(Amount::ZERO, |contract| {
-            booked.get(&contract).map_or(held, |one| one.booked.unwrap_or_default())
-        });
+        let known = job.contract.map_or(Amount::ZERO, |contract| known(contract).unwrap_or(held));
         shares.push((held - known, job.end));
     }
     // Jobs that `PrivateData` hides. What one of the site's own has held between the two queries is none of those.
