@@ -11,6 +11,8 @@ mod slurm;
 mod spool;
 mod system;
 mod tool;
+mod turns;
+mod unreleased;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -26,6 +28,8 @@ use self::batch::Batch;
 pub(crate) use self::system::{Booking, Found, Placement, Territory};
 use self::system::{Manner, System};
 pub(crate) use self::tool::{Tools, User};
+pub(crate) use self::turns::Turn;
+pub(crate) use self::unreleased::Standing;
 use crate::config::Kind;
 use crate::site::SlurmId;
 use crate::wrapper::{Abilities, Order};
@@ -147,12 +151,13 @@ impl Backend {
         contract: Hash,
         order: Order,
         placement: Placement,
+        turn: Option<Turn>,
         tell: impl Fn(Start) + Send + Sync,
     ) -> Outcome {
         let started = |at| tell(Start { at, number: None });
         match &self.batch {
-            Some(batch) if let Some((id, _)) = placement.script => {
-                script::follow(batch, id, contract, order, placement, &tell).await
+            Some(batch) if let Some(id) = placement.script => {
+                script::follow(batch, id, contract, order, placement, turn, &tell).await
             }
             Some(batch) => follower::follow(batch, contract, order, placement, started).await,
             None => self.local.run(contract, order, started).await,
@@ -168,26 +173,25 @@ impl Backend {
         }
     }
 
-    /// Holds a user's own script in Slurm's queue, or releases it.
-    pub(crate) fn hold(&self, contract: Hash, is_held: bool) {
-        self.batch.iter().for_each(|batch| batch.hold(contract, is_held));
+    /// Gives a user's own script its place in the order of releases.
+    pub(crate) fn line_up(&self, id: SlurmId) -> Option<Turn> {
+        self.batch.as_ref().map(|batch| batch.line.join(id))
     }
 
-    /// Takes a user's own script out of Slurm's queue, and `even_if_started` ends it.
-    pub(crate) async fn discard(&self, user: User, id: SlurmId, even_if_started: bool) -> Result<()> {
+    /// Takes a user's own script or whole array out of Slurm's queue, and `even_if_started` ends it.
+    pub(crate) async fn discard(&self, user: &User, id: SlurmId, even_if_started: bool) -> Result<()> {
         match &self.batch {
-            Some(batch) => script::discard(batch, user, id, even_if_started).await,
+            Some(batch) => unreleased::discard(batch, user, id, even_if_started).await,
             None => Ok(()),
         }
     }
 
-    /// Tells, for a user and an id, whether the last survey saw that job cancelled before its start. `None` if it saw none.
-    pub(crate) fn cancellations(&self) -> Option<impl Fn(u32, SlurmId) -> bool + use<>> {
-        let report = self.batch.as_ref()?.report();
-        (!report.cancelled.is_empty()).then_some(move |uid, id: SlurmId| {
-            let mut all = report.cancelled.get(&(uid, id.job)).into_iter().flatten();
-            all.any(|tasks| slurm::queries::is_among(id, tasks))
-        })
+    /// What has become of each user's scripts that have no contract, in the same order.
+    pub(crate) async fn inspect(&self, scripts: &[(User, Vec<SlurmId>)]) -> Vec<Standing> {
+        match &self.batch {
+            Some(batch) => unreleased::inspect(batch, scripts).await,
+            None => vec![],
+        }
     }
 
     /// The file to which a job's standard input is appended. It is not found until the job has its folder.

@@ -219,7 +219,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         };
         tokio::spawn(async move { auditor.scan(audit).await });
     }
-    tokio::spawn(scripts::watch(daemon.clone()));
+    if daemon.loaded().config.backend.kind() == crate::config::Kind::Slurm {
+        tokio::spawn(scripts::watch(daemon.clone()));
+    }
     tokio::spawn(monitor::watch_hosts(daemon.clone()));
     tokio::spawn(monitor::watch_load(daemon.clone(), load));
     let reloader = daemon.clone();

@@ -84,6 +84,7 @@ pub use explain::Verdict;
 pub use holding::{Resizing, Sublet};
 pub use interface::{Archive, Arrival, Dropped, Effects, Event, Launch, Output};
 pub use invitations::Invite;
+pub(crate) use jobs::NOT_IN_SLURM;
 pub use jobs::{Rejection, Submission};
 pub use joint::{Joint, Portion, Reserve, Role, Whole};
 pub use keeper::Governor;
@@ -101,7 +102,7 @@ pub use records::{
 };
 pub use recovery::Recovery;
 pub use rules::{Billing, Federation, Policy, SiteRule};
-pub use scripts::SlurmId;
+pub use scripts::{After, SlurmId};
 pub use standing::StandingRule;
 pub use tallies::Limits;
 pub use tenancies::{Stage, Tenancy};

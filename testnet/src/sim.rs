@@ -17,7 +17,6 @@ use intertie_protocol::{
 };
 
 pub(crate) use self::cluster::Trouble;
-use self::cluster::script_of;
 pub(crate) use self::disk::Disk;
 pub(crate) use self::hooks::Build;
 use self::machine::{Chore, Machine};
@@ -435,11 +434,7 @@ impl<O: Observer> World<O> {
             Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
-            Output::Launch(launch) => {
-                self.hold(site, launch.proposal.id(), script_of(&launch).is_some_and(|job| job.is_held));
-                self.soon(site, Happening::Chore(Chore::Launch(launch.into())));
-            }
-            Output::Hold(contract, is_held) => self.hold(site, contract, is_held),
+            Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch.into()))),
             Output::Discard(job) => self.soon(site, Happening::Chore(Chore::Discard(job.id))),
             Output::Reserve(proposal, _) => self.soon(site, Happening::Chore(Chore::Reserve(proposal.id()))),
             Output::Withdraw(contract) => self.soon(site, Happening::Chore(Chore::Withdraw(contract))),

@@ -6,10 +6,10 @@ use axum::extract::Path;
 use intertie_protocol::JobId;
 
 use super::access::{Caller, Who};
-use super::job_types::NUMBER_DIGITS;
+use super::job_types::{MOST_IN_BATCH, NUMBER_DIGITS};
 use super::jobs::newest_in_slurm;
 use super::{Answer, Failure, State};
-use crate::daemon::Daemon;
+use crate::daemon::{Daemon, now};
 use crate::site::{Archive, Job, Record, SlurmId};
 use crate::tokens::Right;
 
@@ -42,4 +42,21 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
     let number = typed.parse().map_err(|_| Failure::invalid("an array's number is decimal digits"))?;
     let find = move || tasks(&daemon, &caller, number, None).iter().map(ToString::to_string).collect();
     tokio::task::spawn_blocking(find).await.map(Json).map_err(Failure::failed)
+}
+
+pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Vec<String>> {
+    caller.may(Right::Cancel)?;
+    let number = typed.parse().map_err(|_| Failure::invalid("an array's number is decimal digits"))?;
+    let own = daemon.clone();
+    let ids = tokio::task::spawn_blocking(move || tasks(&own, &caller, number, None));
+    let ids = ids.await.map_err(Failure::failed)?;
+    // If Slurm cannot be reached now, each task is cancelled there by itself later.
+    if let Some(task) = ids.last().and_then(|id| daemon.store.job(*id)) {
+        daemon.cancel_array_in_slurm(&task).await.ok();
+    }
+    // The last go first, so that no waiting task takes the place of one that has just been cancelled.
+    for batch in ids.rchunks(MOST_IN_BATCH).map(<[JobId]>::to_vec) {
+        daemon.engine.call(move |site| batch.into_iter().rev().for_each(|id| site.cancel(now(), id))).await;
+    }
+    Ok(Json(ids.iter().map(ToString::to_string).collect()))
 }

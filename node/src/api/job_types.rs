@@ -143,8 +143,13 @@ pub(crate) struct NewJob {
     pub(crate) deliver: bool,
     /// A hash that stands in for the inputs when a `key` is used again.
     pub(crate) script: Option<String>,
-    /// What Slurm calls the script, which waits in its queue on hold. It is needed where `bound` is `slurm`.
+    /// What Slurm calls the script, which waits in its queue on hold. Without it, a new job whose `bound` is `slurm` is only judged.
     pub(crate) slurm_id: Option<String>,
+    /// Slurm's ids of the scripts that it depends on, and whether one of them is enough.
+    pub(crate) slurm_after: Vec<String>,
+    pub(crate) slurm_after_any: bool,
+    /// Whether it also depends on your earlier scripts of the same name.
+    pub(crate) slurm_singleton: bool,
 }
 
 /// Keeps one call from holding up the state machine.

@@ -13,11 +13,13 @@ use crate::daemon::{Daemon, Files};
 use crate::deputy;
 use crate::mandate::{Before, Numbers};
 use crate::selection::EVERYTHING;
-use crate::site::{Binding, Job, Personal};
+use crate::site::{After, Binding, Job, Personal};
 use crate::tokens::Right;
 
 /// The options that a portable job may take into the home Slurm. None of them changes its size or its place.
 const BATCH_OPTIONS: [&str; 7] = ["account", "comment", "mail-type", "mail-user", "nice", "qos", "wckey"];
+
+const MOST_PARENTS: usize = 10_000;
 
 /// The Unix user as whom the site can act for this caller, or why there is none.
 pub(super) fn acting_for(daemon: &Daemon, caller: &Caller) -> Result<u32, String> {
@@ -74,13 +76,17 @@ pub(super) fn of(
         Bound::Slurm if kind == Kind::Slurm => Binding::Slurm,
         Bound::Slurm => return Err(Failure::invalid("this site does not run Slurm")),
     };
-    let slurm_id = job.slurm_id.as_deref().and_then(|id| id.parse().ok());
-    if (job.slurm_id.is_some(), slurm_id.is_some()) != (binding == Binding::Slurm, binding == Binding::Slurm)
-    {
-        return Err(Failure::invalid(
-            "a job has a `slurm_id`, such as 77 or 77_3, exactly if its `bound` is `slurm`",
-        ));
-    }
+    let in_slurm = |id: &String| {
+        id.parse().ok().filter(|_| binding == Binding::Slurm && job.slurm_after.len() <= MOST_PARENTS)
+    };
+    let wrong = || {
+        Failure::invalid(format!(
+            "only a job whose `bound` is `slurm` has Slurm's ids, such as 77_3, and at most {MOST_PARENTS}"
+        ))
+    };
+    let slurm_id = job.slurm_id.as_ref().map(|id| in_slurm(id).ok_or_else(wrong)).transpose()?;
+    let scripts = job.slurm_after.iter().map(in_slurm).collect::<Option<_>>().ok_or_else(wrong)?;
+    let after = After { scripts, is_any: job.slurm_after_any };
     let is_needed = binding != Binding::Portable || job.deliver;
     if is_needed && mandate.is_none() {
         return Err(Failure::invalid("a job that is home-bound or delivered needs a `mandate`"));
@@ -101,7 +107,7 @@ pub(super) fn of(
     }
     let (script, batch_options) = (hash(&job.script)?, job.batch_options.clone());
     let personal =
-        Personal { uid, mandate, binding, is_delivered: job.deliver, script, batch_options, slurm_id };
+        Personal { uid, mandate, binding, is_delivered: job.deliver, script, batch_options, slurm_id, after };
     Ok((personal != Personal::default()).then(|| personal.into()))
 }
 

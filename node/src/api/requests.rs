@@ -241,8 +241,11 @@ fn prepare(
 fn enter(
     site: &mut Site,
     caller: &Caller,
-    Prepared { job, inputs, personal }: Prepared,
+    Prepared { job, inputs, mut personal }: Prepared,
 ) -> Result<JobId, Failure> {
+    if let Some(personal) = personal.as_mut().filter(|_| job.slurm_singleton) {
+        personal.after.scripts.extend(site.waiting_namesakes(&caller.user, &job.name, personal.slurm_id));
+    }
     let (parts, extras) = (parts(&job)?, extras(&job));
     let refused = if job.bound == Bound::Portable { REFUSED } else { REFUSED_AT_HOME };
     let submission = Submission {

@@ -43,6 +43,7 @@ fn for_users() -> Routes {
         POST "/v1/jobs" requests::submit, "Submit a job";
         POST "/v1/job-batches" requests::submit_batch, "Submit up to 256 jobs, until the first that fails";
         GET "/v1/arrays/{id}" arrays::show, "The ids of your tasks of the array with that number";
+        POST "/v1/arrays/{id}/cancel" arrays::cancel, "Cancel all those tasks at once";
         GET "/v1/jobs/{id}" jobs::show, "A job, at once or when it is over";
         GET "/v1/jobs/{id}/deliveries" jobs::deliveries, "Where its job file wants its results";
         GET "/v1/jobs/{id}/folder" personal::folder, "Its submit folder as it was, and its log files";

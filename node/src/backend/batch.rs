@@ -27,6 +27,7 @@ pub(super) struct Batch {
     /// The last survey that was answered, with when it was begun.
     pub(super) latest: watch::Sender<Option<(Instant, Arc<Report>)>>,
     pub(super) wanted: Notify,
+    pub(super) line: super::turns::Line,
     calls: Semaphore,
     state: Mutex<State>,
 }
@@ -35,8 +36,8 @@ pub(super) struct State {
     pub(super) leases: Leases,
     pub(super) followed: BTreeMap<Hash, Followed>,
     pub(super) wishes: BTreeMap<Hash, watch::Sender<Wish>>,
-    /// For users' own scripts: whether each is to be held, where that has been changed since its launch.
-    pub(super) holds: BTreeMap<Hash, bool>,
+    /// When the users' own scripts that have no contract were last all looked at.
+    pub(super) inspected: Option<Instant>,
 }
 
 impl State {
@@ -67,11 +68,12 @@ impl Batch {
                     leases,
                     followed: BTreeMap::new(),
                     wishes: BTreeMap::new(),
-                    holds: BTreeMap::new(),
+                    inspected: None,
                 }),
                 tools,
                 latest: watch::Sender::new(None),
                 wanted: Notify::new(),
+                line: Default::default(),
                 calls: Semaphore::new(MOST_CALLS),
                 system,
                 spool,
@@ -114,13 +116,6 @@ impl Batch {
             .send_modify(|earlier| *earlier = if *earlier == Wish::Cancel { *earlier } else { wish });
     }
 
-    pub(super) fn hold(&self, contract: Hash, is_held: bool) {
-        let mut state = self.state();
-        state.holds.insert(contract, is_held);
-        // The job's follower wakes on its wish.
-        state.wish(contract).send_modify(|_| ());
-    }
-
     pub(super) fn report(&self) -> Arc<Report> {
         self.latest.borrow().as_ref().map(|(_, report)| report.clone()).unwrap_or_default()
     }
@@ -157,6 +152,5 @@ impl Batch {
         let mut state = self.state();
         state.leases.give_back(contract);
         state.wishes.remove(&contract);
-        state.holds.remove(&contract);
     }
 }

@@ -13,21 +13,21 @@ use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
 use super::batch::Batch;
 use super::slurm::queries::accounted;
 use super::system::{Followed, Job, Placement, Record, Stage};
-use super::{Start, Tools, User, on_disk, pause};
+use super::{Start, Tools, Turn, User, on_disk, pause};
 use crate::daemon::now;
 use crate::deputy::Turns;
 use crate::site::SlurmId;
 use crate::wrapper::Order;
 use crate::wrapper::folder::Folder;
 
-/// Exists while the site has last told Slurm to release the job.
+/// Exists once the site has told Slurm to release the job.
 const RELEASED: &str = "released";
 /// A shell's status for a command that cannot be run.
 const REFUSED: Ending = Ending::Exited(126);
 /// A failure of `sacct` is put up with for so long, before a job that Slurm's queue lacks counts as lost.
 const ACCOUNTING_WITHIN: Duration = Duration::from_secs(600);
 /// Slurm shows a job that has run for longer than this after its end, unless its `MinJobAge` has been lowered.
-const SHOWN_FOR: Duration = Duration::from_secs(60);
+pub(super) const SHOWN_FOR: Duration = Duration::from_secs(60);
 
 static CALLS: Turns = Turns::new();
 
@@ -42,6 +42,8 @@ struct Script<'a> {
     known_until: Instant,
     /// When Slurm last showed the job as held.
     seen_held: Option<Instant>,
+    /// Its place in the order of releases, until it has been released once.
+    turn: Option<Turn>,
     unaccounted_since: Option<Instant>,
 }
 
@@ -54,19 +56,14 @@ async fn as_user<T: Send + 'static>(
     batch.ask(move |_| call(&tools, &user)).await
 }
 
-async fn command(batch: &Batch, user: &User, line: &[&str]) -> Result<()> {
+pub(super) async fn command(batch: &Batch, user: &User, line: &[&str]) -> Result<()> {
     let line: Vec<_> = line.iter().map(ToString::to_string).collect();
     as_user(batch, user, move |tools, user| tools.run(Some(user), &line, "").map(drop)).await
 }
 
-pub(super) async fn discard(batch: &Batch, user: User, id: SlurmId, even_if_started: bool) -> Result<()> {
-    let name = id.to_string();
-    if id.index.is_some() {
-        // This gives the task a record of its own. Without one it would vanish, and a dependency on it count as met.
-        command(batch, &user, &["scontrol", "uhold", &name]).await.ok();
-    }
-    let line = ["scancel", "--quiet", &name, "--state=PENDING"];
-    command(batch, &user, &line[..if even_if_started { 3 } else { 4 }]).await
+pub(super) async fn find(batch: &Batch, user: &User, ids: Vec<SlurmId>) -> Result<Vec<Option<Record>>> {
+    let (user, _turn) = (user.clone(), CALLS.take(user.uid).await?);
+    batch.ask(move |system| system.find_scripts(&user, &ids)).await
 }
 
 pub(super) async fn follow(
@@ -75,6 +72,7 @@ pub(super) async fn follow(
     contract: Hash,
     order: Order,
     placement: Placement,
+    turn: Option<Turn>,
     tell: impl Fn(Start),
 ) -> Outcome {
     let user = placement.user.clone().expect("a user's own script has a user");
@@ -87,7 +85,8 @@ pub(super) async fn follow(
         started: None,
         is_withdrawn: false,
         known_until: Instant::now(),
-        seen_held: None,
+        seen_held: batch.state().inspected,
+        turn,
         unaccounted_since: None,
     };
     let outcome = loop {
@@ -99,7 +98,6 @@ pub(super) async fn follow(
     let mut state = batch.state();
     state.followed.remove(&contract);
     state.wishes.remove(&contract);
-    state.holds.remove(&contract);
     outcome
 }
 
@@ -149,7 +147,12 @@ impl Script<'_> {
         self.known_until = Instant::now();
         let mut wishes = self.batch.state().wish(contract).subscribe();
         // The first release comes at once. Later a failure must not keep the job's end from being seen.
+        let turn = self.turn.take();
+        if let Some(turn) = &turn {
+            turn.come().await;
+        }
         self.steer().await.ok();
+        drop(turn);
         loop {
             tokio::select! {
                 Ok(()) = surveys.changed() => {}
@@ -213,8 +216,7 @@ impl Script<'_> {
 
     /// For a job that the survey lacks: it may be hidden from the daemon, or so long over that only the accounting has it.
     async fn look_up(&mut self) -> Result<Option<Record>> {
-        let job = self.job.clone();
-        if let Some(record) = self.batch.ask(move |system| system.find(&job)).await?.pop() {
+        if let Some(Some(record)) = find(self.batch, &self.job.user, vec![self.id]).await?.pop() {
             return Ok(Some(record));
         }
         match self.accounted().await {
@@ -231,8 +233,6 @@ impl Script<'_> {
     /// Passes on what the user wishes. A hold that the user has set in Slurm itself is left alone.
     async fn steer(&mut self) -> Result<()> {
         let marker = self.job.private.beside(RELEASED);
-        let changed = self.batch.state().holds.get(&self.job.contract).copied();
-        let is_held = changed.or(self.job.placement.script.map(|(_, is_held)| is_held)) == Some(true);
         if self.started.is_some() {
             if self.wish() == Wish::Cancel {
                 command(self.batch, &self.job.user, &["scancel", "--quiet", &self.id.to_string()]).await?;
@@ -246,10 +246,7 @@ impl Script<'_> {
                 self.is_withdrawn = true;
                 self.batch.wanted.notify_one();
             }
-        } else if is_held && marker.exists() {
-            self.scontrol("uhold").await?;
-            fs::remove_file(marker)?;
-        } else if !is_held && !marker.exists() {
+        } else if !marker.exists() {
             let job = self.job.clone();
             if let Some(name) = self.batch.ask(move |system| system.admit(&job)).await? {
                 self.set_reservation(&name).await?;

@@ -13,6 +13,7 @@ use super::spool::LOG;
 use super::system::{Booking, Fate, Followed, Found, Job, Manner, Record, Report, Stage, System, Territory};
 use super::{User, hostlist};
 use crate::daemon::now;
+use crate::site::SlurmId;
 use crate::wrapper::{IN_BATCH, Starter};
 
 /// Added to a job's time, for the wrapper to unpack before it and pack after it.
@@ -86,16 +87,19 @@ impl Slurm {
     }
 }
 
-/// Finds the users' own scripts that the site follows.
-fn scripts(followed: &BTreeMap<Hash, Followed>, jobs: &[queries::Job]) -> BTreeMap<Hash, Record> {
+/// Gives the means to look up a user's own script among these jobs.
+fn finder(jobs: &[queries::Job]) -> impl Fn(u32, SlurmId) -> Option<Record> {
     let mut families = BTreeMap::<_, Vec<_>>::new();
     jobs.iter().for_each(|job| families.entry((job.uid, job.family)).or_default().push(job));
-    let find = |(contract, followed): (&Hash, &Followed)| {
-        let (id, uid) = (followed.id?, followed.user.as_ref()?.uid);
-        let job = families.get(&(uid, id.job))?.iter().find(|job| job.stands_for(id))?;
-        Some((*contract, job.record.clone()))
-    };
-    followed.iter().filter_map(find).collect()
+    move |uid, id| Some(families.get(&(uid, id.job))?.iter().find(|job| job.stands_for(id))?.record.clone())
+}
+
+/// Finds the users' own scripts that the site follows.
+fn scripts(followed: &BTreeMap<Hash, Followed>, jobs: &[queries::Job]) -> BTreeMap<Hash, Record> {
+    let find = finder(jobs);
+    let record =
+        |(contract, one): (&Hash, &Followed)| Some((*contract, find(one.user.as_ref()?.uid, one.id?)?));
+    followed.iter().filter_map(record).collect()
 }
 
 impl System for Slurm {
@@ -153,9 +157,6 @@ impl System for Slurm {
         };
         report.reservations.extend(reservations.iter().filter_map(|one| self.0.contract_of(&one.name)));
         for job in jobs {
-            if job.record.stage == Stage::Over(Some(Ending::Cancelled)) && job.record.run.is_none() {
-                report.cancelled.entry((job.uid, job.family)).or_default().push(job.tasks);
-            }
             let is_leased =
                 self.0.accounts.iter().any(|account| account.uid == job.uid) && job.record.is_live();
             report.busy_accounts.extend(is_leased.then_some(job.uid));
@@ -186,11 +187,14 @@ impl System for Slurm {
     }
 
     fn find(&self, job: &Job) -> Result<Vec<Record>> {
-        let is_it = |one: &queries::Job| match job.placement.script {
-            Some((id, _)) => one.stands_for(id),
-            None => one.contract == Some(job.contract),
-        };
+        let is_it = |one: &queries::Job| one.contract == Some(job.contract);
         Ok(queries::jobs(self, Some(&job.user))?.into_iter().filter(is_it).map(|one| one.record).collect())
+    }
+
+    fn find_scripts(&self, user: &User, ids: &[SlurmId]) -> Result<Vec<Option<Record>>> {
+        let jobs = queries::jobs(self, Some(user))?;
+        let find = finder(&jobs);
+        Ok(ids.iter().map(|id| find(user.uid, *id)).collect())
     }
 
     /// The script holds nothing that the job's user chose. The flags do only when they go in under that user's name.

@@ -9,7 +9,6 @@ use intertie_protocol::{Amount, Ending, Hash, Name, Shape, SiteId, Span, Time};
 
 use super::spool::JobFolder;
 use super::{Tools, User};
-use crate::jobfile::indices::Indices;
 use crate::site::{Billing, SlurmId};
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{Order, Starter};
@@ -36,6 +35,10 @@ pub(super) trait System: Send + Sync {
     fn terminate(&self, user: &User, ids: &[String]) -> Result<()>;
     /// Asks as the job's own user about a job that the survey lacks. A cluster may hide its users' jobs from each other.
     fn find(&self, job: &Job) -> Result<Vec<Record>>;
+    /// Asks as this user for the records of these scripts of theirs. Only Slurm takes scripts as they are.
+    fn find_scripts(&self, _: &User, _: &[SlurmId]) -> Result<Vec<Option<Record>>> {
+        anyhow::bail!("{} has no scripts", self.name())
+    }
     /// Readies the reservation that the job runs in, if it has one, and gives its name.
     fn admit(&self, job: &Job) -> Result<Option<String>>;
     /// For a job that has left no outcome, and that the batch system no longer runs or holds.
@@ -134,8 +137,8 @@ pub(crate) struct Placement {
     /// The job's own user, if it goes in under that name, and the options of `sbatch` that the user has given.
     pub(crate) user: Option<User>,
     pub(crate) options: Vec<String>,
-    /// Slurm's id for the user's script if Slurm has that as it is, and whether the user wants it held.
-    pub(crate) script: Option<(SlurmId, bool)>,
+    /// Slurm's id for the user's script if Slurm has that as it is.
+    pub(crate) script: Option<SlurmId>,
 }
 
 pub(super) struct Job {
@@ -155,8 +158,6 @@ pub(super) struct Report {
     pub(super) jobs: BTreeMap<Hash, Vec<Record>>,
     /// The users' own scripts that the site follows.
     pub(super) scripts: BTreeMap<Hash, Record>,
-    /// What has been cancelled before its start, by user and by Slurm's id for the job or array.
-    pub(super) cancelled: BTreeMap<(u32, u32), Vec<Option<Indices>>>,
     pub(super) reservations: BTreeSet<Hash>,
     /// The leased accounts that have jobs, and the jobs that they have submitted by themselves.
     pub(super) busy_accounts: BTreeSet<u32>,

@@ -50,9 +50,13 @@ pub(super) struct Several {
     ids: Vec<Id>,
 }
 
+fn is_number(typed: &str) -> bool {
+    (1..=NUMBER_DIGITS).contains(&typed.len()) && typed.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 /// The ids of the tasks of the array that has this number. Any other id has none.
 pub(super) fn tasks_of(client: &Client, typed: &str) -> Result<Vec<String>> {
-    if !(1..=NUMBER_DIGITS).contains(&typed.len()) || !typed.bytes().all(|byte| byte.is_ascii_digit()) {
+    if !is_number(typed) {
         return Ok(vec![]);
     }
     client.get(&["arrays", typed], &[])
@@ -121,8 +125,21 @@ impl Command {
             Self::Fetch { id, to } => write_results(client, &look(&id.0)?, to.as_deref(), screen)?,
             Self::Cancel(jobs) => {
                 let patience = [("wait_s", CANCELLED_WITHIN_S.to_string())];
-                jobs.with_tasks(client, false)?
-                    .each(screen, ask("cancel"), |job| client.get(&["jobs", &job.id], &patience))?;
+                let ended = |job: JobView| client.get(&["jobs", &job.id], &patience);
+                for array in jobs.ids.iter().filter(|id| is_number(&id.0)) {
+                    client.post::<Vec<String>>(&["arrays", &array.0, "cancel"], &())?;
+                }
+                let jobs = jobs.with_tasks(client, false)?;
+                // Those that wait go first, or the end of one that runs would let them start.
+                let others = jobs.ids.iter().filter(|_| jobs.ids.len() > 1).filter_map(|id| look(&id.0).ok());
+                let waiting: Vec<_> = others.filter(|job| job.state == "waiting").collect();
+                let asked: Vec<_> =
+                    waiting.iter().rev().filter_map(|job| ask("cancel")(&job.id).ok()).collect();
+                asked
+                    .into_iter()
+                    .filter(|job| job.bound == Bound::Slurm)
+                    .try_for_each(|job| ended(job).map(drop))?;
+                jobs.each(screen, ask("cancel"), ended)?;
             }
             Self::Hold(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("hold"), Ok)?),
             Self::Release(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("release"), Ok)?),

@@ -113,7 +113,11 @@ impl Daemon {
             Output::Abandon(contract) => {
                 self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort)
             }
-            Output::Launch(launch) => drop(tokio::spawn(async move { daemon.launch(launch).await })),
+            Output::Launch(launch) => {
+                // Launches overtake each other from here on, so a script's turn is taken now.
+                let turn = launch.own.as_ref().and_then(|job| self.backend.line_up(job.request.slurm_id()?));
+                tokio::spawn(async move { daemon.launch(launch, turn).await });
+            }
             Output::Reserve(proposal, slot) => {
                 drop(tokio::spawn(async move { daemon.reserve(proposal, slot).await }))
             }
@@ -122,10 +126,6 @@ impl Daemon {
             }
             Output::Stop(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.stop(contract, true).await }))
-            }
-            Output::Hold(contract, is_held) => {
-                self.backend.hold(contract, is_held);
-                tokio::spawn(async move { daemon.note_launch(contract).await });
             }
             Output::Discard(job) => drop(tokio::spawn(async move { daemon.discard(&job).await })),
             Output::Purge(contract) => {

@@ -8,7 +8,7 @@ use intertie_protocol::{Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Ti
 use super::Daemon;
 use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
-use crate::backend::{Booking, Placement, Start, Territory, User};
+use crate::backend::{Booking, Placement, Start, Territory, Turn, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
 use crate::site::{Binding, Cluster, Event, Launch, Request};
 use crate::wrapper::{AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
@@ -67,7 +67,7 @@ impl Daemon {
         (is_accounted || request.binding() != Binding::Portable).then(|| User::behind(proxy))
     }
 
-    pub(super) async fn note_launch(&self, contract: Hash) {
+    async fn note_launch(&self, contract: Hash) {
         let (launches, store) = (self.launches.clone(), self.store.clone());
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || launches.note(&store, contract)).await {
             tracing::warn!("a restore would not find the job of contract {}: {error}", contract.short());
@@ -79,6 +79,7 @@ impl Daemon {
         Launch {
             proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted, own
         }: Launch,
+        turn: Option<Turn>,
     ) {
         tokio::time::sleep_until(self.launches_from).await;
         if is_doubted {
@@ -171,7 +172,7 @@ impl Daemon {
             billing,
             vo: vo.parse::<intertie_protocol::Name>().map_or("unknown".into(), |name| name.to_string()),
             options: personal.map(|personal| personal.batch_options.clone()).unwrap_or_default(),
-            script: own.as_ref().and_then(|job| Some((job.request.slurm_id()?, job.is_held))),
+            script: request.and_then(Request::slurm_id),
             user,
         };
         let engine = self.engine.clone();
@@ -187,7 +188,7 @@ impl Daemon {
         };
         let outcome = tokio::select! {
             never = self.feed(contract, proposal.signer()), if order.has_stdin() => match never {},
-            outcome = self.backend.run(contract, order.clone(), placement, tell) => outcome,
+            outcome = self.backend.run(contract, order.clone(), placement, turn, tell) => outcome,
         };
         tracing::info!(
             "contract {} for job {} ended: {:?} {:?}",

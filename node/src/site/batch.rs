@@ -43,6 +43,8 @@ pub(super) struct Batch {
     pub(super) queued: BTreeSet<Hash>,
     /// The same for scripts that Slurm has as they are. Those never move to another pool or site.
     pub(super) scripts: BTreeSet<Hash>,
+    /// All such scripts whose jobs are not over.
+    pub(super) in_slurm: BTreeSet<(super::SlurmId, JobId)>,
     /// Such scripts that have yet to be handed over, in the order of their submission, each with its earliest time.
     pub(super) due: BTreeMap<(u64, JobId), Time>,
 }
@@ -152,11 +154,6 @@ impl Site {
     pub(super) fn skips_the_plan(&self, job: &Job, fits: &[Fit]) -> bool {
         let is_left = |fit: &Fit| is_unbound(job, fit) && self.policy.pools[fit.pool].queue.is_some();
         job.request.binding() == Binding::Slurm && job.whole().is_none() && fits.first().is_some_and(is_left)
-    }
-
-    pub(super) fn goes_straight_to_slurm(&self, job: &Job) -> bool {
-        job.request.binding() == Binding::Slurm
-            && self.skips_the_plan(job, &self.prospects(&job.request).home)
     }
 
     fn hand_over_scripts(&mut self) {

@@ -1,10 +1,10 @@
-//! Jobs that may not start yet, because they are held or their begin time has not come. Such a job is in no queue, so
-//! it has no place at home and is offered to nobody.
+//! Jobs that may not start yet, because they are held, their begin time has not come, or a script that they depend on
+//! has no contract. Such a job is in no queue, so it has no place at home, uses no quota and is offered to nobody.
 
 use intertie_protocol::{Hash, JobId, Refusal, Time, Wish};
 
 use super::timers::Timer;
-use super::{Binding, Job, JobState, Output, Role, Site};
+use super::{Job, JobState, Role, Site};
 
 impl Site {
     /// Why the job may not start yet.
@@ -13,25 +13,35 @@ impl Site {
             let reason = format!("it is held; `intertie job release {}` lets it start", job.id.short());
             return Some(Refusal::later("job.held", reason, None));
         }
+        if let Some(parent) = self.unplaced_parent(job) {
+            let reason =
+                format!("it depends on job {}, which has yet to be let into Slurm's queue", parent.short());
+            return Some(Refusal::later("job.dependency", reason, None));
+        }
         let begin = job.request.begin.filter(|begin| *begin > self.now)?;
         Some(Refusal::later("job.begin", format!("it may not begin before {begin:.0}"), Some(begin)))
     }
 
-    /// Sets aside a job that is about to be queued, if it may not start yet, and says whether it did. A script that
-    /// Slurm takes as it is waits in Slurm's queue, where other jobs can depend on it.
+    /// Sets aside a job that is about to be queued, if it may not start yet, and says whether it did.
     pub(super) fn defer(&mut self, id: JobId) -> bool {
         let job = &self.jobs[&id];
-        if self.deferral(job).is_none() || self.goes_straight_to_slurm(job) {
+        if self.deferral(job).is_none() {
             return false;
         }
-        let begin = job.request.begin.filter(|_| !job.is_held).unwrap_or(Time::NEVER);
+        // All that wait for other scripts are looked at in the same instant, so that an array's tasks keep their order.
+        let next_look = Time((self.now.0 / 1000 + 1) * 1000);
+        let begin = job.request.begin.filter(|begin| *begin > self.now).unwrap_or(next_look);
+        let begin = if job.is_held { Time::NEVER } else { begin };
         self.timers.set(Timer::Job(id), begin.min(job.wait_until));
         self.queue.deferred.insert(id);
         true
     }
 
     pub(super) fn held_too_long(&self) -> String {
-        format!("it was held for longer than the site's limit of {}", self.policy.longest_wait)
+        format!(
+            "it was held, or waited for another job, for longer than the site's limit of {}",
+            self.policy.longest_wait
+        )
     }
 
     /// For a job that has been set aside, when its time has come or it has been released.
@@ -64,10 +74,9 @@ impl Site {
         let wait_until = self.now.max(job.request.begin.unwrap_or_default()) + self.policy.longest_wait;
         let job = self.jobs.edit(id);
         (job.is_held, job.wait_until) = (is_held, wait_until);
-        match (job.current_attempt().map(|attempt| attempt.contract), job.request.binding()) {
-            (Some(contract), Binding::Slurm) => self.emit(Output::Hold(contract, is_held)),
-            (Some(contract), _) => self.take_back_held(contract, is_held),
-            (None, _) => {
+        match job.current_attempt().map(|attempt| attempt.contract) {
+            Some(contract) => self.take_back_held(contract, is_held),
+            None => {
                 if job.whole().is_some() {
                     self.leave_off(id);
                 }

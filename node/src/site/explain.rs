@@ -207,7 +207,7 @@ impl Site {
     /// In short, why a live job has not started or ended, and when it is expected to start. It asks nobody.
     pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
         if self.queue.deferred.contains(&job.id) {
-            let reason = self.deferral(job).map_or("its begin time has come".into(), |why| why.to_string());
+            let reason = self.deferral(job).map_or("it is about to be queued".into(), |why| why.to_string());
             return (reason, job.request.begin.filter(|_| !job.is_held));
         }
         if job.whole().is_some() {

@@ -106,8 +106,6 @@ pub enum Output {
     /// Stop it only if it has not started.
     Withdraw(Hash),
     Stop(Hash),
-    /// Hold a user's own script in Slurm's queue, or with `false` release it.
-    Hold(Hash, bool),
     /// Take the script of this job, which is over, out of Slurm's queue.
     Discard(Box<Job>),
     /// Bring home the outcome's files and deliver them, trying until [`Output::Abandon`].

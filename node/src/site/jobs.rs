@@ -14,6 +14,9 @@ use super::{Arrival, Job, JobState, Request, Role, Site};
 /// So many lost or unstarted attempts end a job, since the cause is then likely its own.
 pub(super) const MOST_SETBACKS: u32 = 20;
 
+/// The rule that refuses a script which the site would take once Slurm has it.
+pub(crate) const NOT_IN_SLURM: &str = "job.not-in-slurm";
+
 #[derive(Clone, Debug)]
 pub struct Submission {
     /// The same user and key name the same job, so that a retry is safe.
@@ -59,8 +62,18 @@ impl Site {
         // Tied to the clock, so that it keeps rising after a restart that finds no live job.
         self.queue.last_order = (self.queue.last_order + 1).max(self.now.0 << 12);
         let job = self.new_job(id, request, task);
+        // A command asks first without Slurm's id, so that Slurm never sees a job that is repeated or refused.
+        let is_question = job.request.binding() == super::Binding::Slurm && job.request.slurm_id().is_none();
+        let not_yet = Refusal::later(
+            NOT_IN_SLURM,
+            "Slurm must have the script, on hold, before the site takes it",
+            None,
+        );
+        let in_slurm = if is_question { Err(Rejection::Refused(vec![(self.me, not_yet)])) } else { Ok(()) };
         if job.whole().is_some() {
             self.check_ever(&job).map_err(Rejection::Refused)?;
+            in_slurm?;
+            self.enter_script(&job);
             self.tallies.enter_job(&job);
             self.jobs.insert(id, job);
             self.line_up_whole(id);
@@ -70,6 +83,8 @@ impl Site {
         if prospects.is_hopeless() {
             return Err(Rejection::Refused(prospects.refusals));
         }
+        in_slurm?;
+        self.enter_script(&job);
         self.tallies.enter_job(&job);
         self.jobs.insert(id, job);
         self.enqueue(id, prospects, Time(0));
@@ -141,6 +156,7 @@ impl Site {
         let open =
             contract.filter(|contract| contract.receipt.is_none()).map(|contract| contract.proposal.clone());
         let is_whole = job.whole().is_some();
+        self.enter_script(&job);
         self.tallies.enter_job(&job);
         self.jobs.restore(id, job);
         if is_whole {

@@ -11,8 +11,8 @@ use intertie_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::SlurmId;
 use super::{Account, Archived, Drain, Joint, Recovery, Role, Stage, Tenancy};
+use super::{After, SlurmId};
 
 /// A later record with the same kind and key replaces an earlier one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -179,6 +179,8 @@ pub struct Personal {
     pub batch_options: Vec<String>,
     /// What Slurm calls a script that it has as it is.
     pub slurm_id: Option<SlurmId>,
+    /// The scripts that such a script depends on.
+    pub after: After,
 }
 
 /// Whether a job may leave its home site.
@@ -188,7 +190,7 @@ pub enum Binding {
     Portable,
     /// It runs at home, as its user and in its folder.
     Home,
-    /// The same, and Slurm has the script as it is, so Slurm also holds it and waits for its begin time.
+    /// The same, and Slurm has the script as it is.
     Slurm,
 }
 
@@ -394,7 +396,7 @@ impl Job {
         self.request.rerun && !self.is_doubted
     }
 
-    pub(super) fn next_attempt(&self) -> u32 {
+    pub(crate) fn next_attempt(&self) -> u32 {
         self.attempt.as_ref().map_or(1, |attempt| attempt.number + 1)
     }
 

@@ -36,13 +36,21 @@ fn a_dependency_on_an_array_waits_for_all_its_tasks() {
     north.site.say(&format!("job wait {if_not} {if_over} {untyped}")).ok();
     until(|| ada("cat next.txt").stdout == "go\n");
 
-    // Slurm is not asked about a job that is over, since it may have forgotten it.
-    let failed = north.site.json(&format!("job show {array}_2"));
-    for condition in [
-        format!("afterok:{array}"),
-        format!("afterok:{}", text(&failed["id"])),
-        format!("afternotok:{array}_1"),
-    ] {
+    // Slurm judges a job that it still has, and the site one that it has forgotten.
+    let late = after(&format!("aftercorr:{array} -a 1-2 --parsable")).ok();
+    let states: Vec<_> =
+        north.site.list(&format!("job wait {late}")).iter().map(|job| text(&job["state"])).collect();
+    assert_eq!(states, ["done", "cancelled"]);
+    let repeatable = format!("afterok:{array} --key again");
+    let first = after(&repeatable).ok();
+    cluster.sh("echo MinJobAge=2 >> $SLURM_CONF; scontrol reconfigure");
+    until(|| cluster.try_sh(&format!("squeue -h -t all -j {array}")).stdout.is_empty());
+    cluster.sh("sed -i /MinJobAge/d $SLURM_CONF; scontrol reconfigure");
+    assert_eq!(after(&repeatable).ok(), first);
+    let failed = text(&north.site.json(&format!("job show {array}_2"))["id"]);
+    for condition in
+        [format!("afterok:{array}"), format!("afterok:{failed}"), format!("afternotok:{array}_1")]
+    {
         after(&condition).refused(&["can never be met", "has ended as"]);
     }
     north
@@ -79,8 +87,7 @@ fn an_array_keeps_its_limit_and_is_submitted_once() {
     // `scancel` leaves no record of a task that has never been released.
     north.site.say("quota set /north cpus=4").ok();
     let array = ada("intertie submit --parsable --hold -a 1-2 --wrap true").ok().trim().to_owned();
-    until(|| north.site.json(&format!("job show {array}_2"))["contract"].is_string());
-    ada(&format!("sleep 3; scancel {array}_1; scontrol release {array}")).ok();
+    ada(&format!("scancel {array}_1; scontrol release {array}")).ok();
     let states: Vec<_> =
         north.site.list(&format!("job wait {array}")).iter().map(|job| text(&job["state"])).collect();
     assert_eq!(states, ["cancelled", "done"]);
@@ -125,4 +132,36 @@ fn a_script_runs_in_a_reservation_of_the_site() {
                   intertie submit --wait --reservation $held -t 1 -a 1-2 -o in%a --wrap 'echo $SLURM_JOB_RESERVATION' >&2; \
                   cut -c-9 in1 in2";
     assert_eq!(north.sh("ada", script).ok(), "intertie-\nintertie-\n");
+}
+
+#[test]
+fn tasks_start_in_order_and_a_cancel_starts_none() {
+    let Some(people) = People::new() else { return };
+    let Some(cluster) = Cluster::slurm_behind(people.prefix(), 2) else { return };
+    let north = people.site(Some(&cluster), Daemon::Root);
+    let ada = |script: &str| north.sh("ada", script).ok();
+    let wrap = "'echo $SLURM_ARRAY_TASK_ID >> ran; [ $SLURM_ARRAY_TASK_ID -le 8 ] || sleep 600'";
+    let array = ada(&format!("intertie submit --parsable -a 1-60%1 --wrap {wrap}"));
+    until(|| ada("touch ran; wc -l < ran") == "9\n");
+    ada(&format!("intertie job cancel {array}"));
+    until(|| cluster.sh("squeue -h").is_empty());
+    assert_eq!(ada("cat ran"), ada("seq 9"));
+}
+
+#[test]
+fn a_script_that_cannot_start_takes_no_quota_from_one_that_can() {
+    let Some(people) = People::new() else { return };
+    let Some(cluster) = Cluster::slurm_behind(people.prefix(), 2) else { return };
+    let north = people.site(Some(&cluster), Daemon::Root);
+    for line in ["quota set north jobs=1", "vo group add north/a", "vo group add north/b"] {
+        north.site.say(line).ok();
+    }
+    for group in ["a", "b"] {
+        north.site.say(&format!("vo member add north/{group} ada")).ok();
+    }
+    let script = "s() { intertie submit --parsable \"$@\"; }; s --hold --wrap true; s --begin now+1hour --wrap true; \
+                  s --vo north/a --wrap 'sleep 2'; first=$(s --vo north/a -J chain --wrap true); \
+                  intertie job wait $(s --vo north/b -d afterok:$first --wrap true) \
+                  $(s --vo north/b -J chain -d singleton --wrap true)";
+    north.sh("ada", &format!("timeout 80 bash -c '{}'", script.replace('\'', "'\\''"))).ok();
 }

@@ -78,7 +78,6 @@ impl History {
                     }
                 }
             }
-            Fact::Spoke(Output::Hold(..)) => count("holds and releases at a batch system"),
             Fact::Spoke(Output::Withdraw(_)) => count("withdrawals from a backend"),
             Fact::Began(proposal, _) => {
                 count(if proposal.signer() == proposal.provider {

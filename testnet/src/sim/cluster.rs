@@ -1,8 +1,6 @@
 //! A batch system before a site's machine: its own users crowd it, its controller fails, and jobs wait in its queue.
 
-use std::collections::BTreeSet;
-
-use intertie::site::{Binding, Event, Job, Launch, Survey};
+use intertie::site::{Event, Launch, Survey};
 use intertie_policy::{Load, Taken};
 use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Span, Time};
 
@@ -25,19 +23,11 @@ pub(super) struct Cluster {
     /// The job that it has placed by itself. That takes all nodes, so it never collides with a booking.
     placed: Option<Hash>,
     is_surveyed_again: bool,
-    /// The scripts that it has been told to hold. Holds and releases take effect in the order in which they are given.
-    held: BTreeSet<Hash>,
-}
-
-/// The job, if it is a script that the batch system gets as it is. The batch system then holds it and awaits its begin.
-pub(super) fn script_of(launch: &Launch) -> Option<&Job> {
-    launch.own.as_deref().filter(|job| job.request.binding() == Binding::Slurm)
 }
 
 /// The earliest start that the batch system has been given, by the site's clock.
 pub(super) fn due(launch: &Launch) -> Option<Time> {
-    let appointed = launch.proposal.appointment.as_ref().map(|_| launch.proposal.not_before);
-    appointed.max(script_of(launch).and_then(|job| job.request.begin))
+    launch.proposal.appointment.as_ref().map(|_| launch.proposal.not_before)
 }
 
 impl Cluster {
@@ -51,15 +41,6 @@ impl<O: Observer> World<O> {
         let count = &mut self.nodes[site].machine.cluster.troubles[trouble as usize];
         *count = if begins { *count + 1 } else { *count - 1 };
         self.review_queue(site);
-    }
-
-    pub(super) fn hold(&mut self, site: usize, contract: Hash, is_held: bool) {
-        let held = &mut self.nodes[site].machine.cluster.held;
-        if is_held {
-            held.insert(contract);
-        } else if held.remove(&contract) {
-            self.schedule(site, self.now, Happening::Queue);
-        }
     }
 
     /// Starts what can start, and ends what is too late.
@@ -78,7 +59,7 @@ impl<O: Observer> World<O> {
             } else {
                 !is_full || launch.proposal.grade == Grade::Firm
             };
-            let is_due = due(&launch) <= Some(clock) && !machine.cluster.held.contains(&contract);
+            let is_due = due(&launch) <= Some(clock);
             let is_too_late = clock > launch.proposal.start_by;
             if is_too_late || is_due && has_room && !machine.cluster.has(Trouble::Outage) {
                 if launch.slot.nodes.is_empty() && !is_too_late {

@@ -6,7 +6,7 @@ use intertie::site::{Archive, Event, Launch};
 use intertie_protocol::{Blob, Ending, Hash, JobId, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{Cluster, due, script_of};
+use super::cluster::{Cluster, due};
 use super::{Build, Fact, Happening, Observer, World};
 
 const SWEEP_EVERY: Span = Span::minutes(5);
@@ -140,7 +140,7 @@ impl<O: Observer> World<O> {
         } else {
             let too_late = launch.proposal.start_by + Span(1) - node.plan.skew;
             let due = due(&launch).map(|due| due - node.plan.skew);
-            let is_script = script_of(&launch).is_some();
+            let is_script = launch.own.as_ref().is_some_and(|job| job.request.slurm_id().is_some());
             node.machine.claims.insert(contract, Claim::Queued(launch.into()));
             due.map(|due| self.schedule(site, due.max(self.now), Happening::Queue));
             self.schedule(site, too_late.max(self.now), Happening::Queue);

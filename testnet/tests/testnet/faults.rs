@@ -31,7 +31,6 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "disks that fill or empty",
         "holds",
         "releases of jobs",
-        "holds and releases at a batch system",
         "launches at a partner with extras",
         "launches of a home-bound job",
         "scripts given to a batch system",

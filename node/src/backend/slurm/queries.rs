@@ -44,15 +44,12 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) fn stands_for(&self, id: SlurmId) -> bool {
-        self.family == id.job && is_among(id, &self.tasks)
+        self.family == id.job
+            && match (id.index, &self.tasks) {
+                (Some(index), Some(tasks)) => tasks.contains(index),
+                (index, tasks) => index.is_none() && tasks.is_none(),
+            }
     }
-}
-
-/// Whether the id means one of these tasks, or no task where there is no array.
-pub(in crate::backend) fn is_among(id: SlurmId, tasks: &Option<Indices>) -> bool {
-    id.index
-        .zip(tasks.as_ref())
-        .map_or(id.index.is_none() && tasks.is_none(), |(index, tasks)| tasks.contains(index))
 }
 
 pub(super) struct Reservation {
@@ -268,6 +265,7 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         "ArrayTaskID",
         "StartTime",
         "exit_code",
+        "PriorityLong",
         "Name",
     ];
     let job = |[
@@ -288,8 +286,9 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         tasks,
         start,
         status,
+        priority,
         name,
-    ]: [String; 18]| {
+    ]: [String; 19]| {
         let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (gpu_count(&per_node).saturating_mul(nodes)).max(gpu_count(&per_job));
@@ -312,7 +311,12 @@ pub(super) fn jobs(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
             tasks,
             record: Record {
                 id,
-                stage: stage(&state, &reason),
+                // The reason of a job on hold may name another cause that it has for waiting.
+                stage: if state == "PENDING" && priority == "0" {
+                    Stage::Held
+                } else {
+                    stage(&state, &reason)
+                },
                 run: run(&hosts, &start, &end, &status).filter(|_| state != "PENDING"),
                 words: if reason == "None" { state } else { format!("{state} ({reason})") },
             },

@@ -1,5 +1,5 @@
 //! The order between scripts that Slurm has as they are. Slurm takes a dependency on an id that it does not know as met.
-//! So none of Intertie's ids may reach it, and the site's own records judge a job that is over and may be forgotten.
+//! So none of Intertie's ids may reach it, and the site's own records judge a job that Slurm has forgotten.
 
 use anyhow::{Context, Result, bail};
 
@@ -7,6 +7,7 @@ use crate::api::job_types::{JobView, NUMBER_DIGITS};
 use crate::cli::client::Client;
 use crate::cli::job::tasks_of;
 use crate::cli::screen::short;
+use crate::site::SlurmId;
 
 /// Gives Slurm's id for a job or an array, and the jobs that the site knows under it.
 fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {
@@ -43,19 +44,30 @@ fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {
 fn obstacle<'a>(kind: &str, jobs: &'a [JobView]) -> Option<&'a JobView> {
     let failed = jobs.iter().find(|job| job.is_over() && job.state != "done");
     match kind {
-        "afterok" => failed,
-        "aftercorr" => failed.filter(|_| jobs.iter().all(JobView::is_over)),
+        "afterok" | "aftercorr" => failed,
         "afternotok" => jobs.first().filter(|_| jobs.iter().all(|job| job.state == "done")),
         _ => None,
     }
 }
 
+/// A dependency in Slurm's own ids.
+#[derive(Default)]
+pub(super) struct Dependency {
+    pub(super) list: String,
+    /// The ids in it.
+    pub(super) parents: Vec<String>,
+}
+
 /// Replaces each of Intertie's ids in a list such as `afterok:1f2e:77+5,singleton`. An array may be given by its number,
 /// or by its tasks' ids as `submit` has printed them, one on each line.
-pub(super) fn in_slurms_ids(list: &str, client: &Client) -> Result<String> {
+pub(super) fn in_slurms_ids(
+    list: &str,
+    client: &Client,
+    is_in_slurm: impl Fn(&str) -> bool,
+) -> Result<Dependency> {
     let list = list.split_whitespace().collect::<Vec<_>>().join(":");
     let separator = if list.contains('?') { "?" } else { "," };
-    let (mut parts, mut broken) = (Vec::new(), None);
+    let (mut parts, mut parents, mut broken) = (Vec::new(), Vec::new(), None);
     for part in list.split(separator) {
         let mut words = part.split(':').peekable();
         // Slurm reads an id that has no type before it as afterany.
@@ -66,9 +78,12 @@ pub(super) fn in_slurms_ids(list: &str, client: &Client) -> Result<String> {
         for word in words {
             let (id, delay) = word.split_at(word.find('+').unwrap_or(word.len()));
             let (id, jobs) = resolve(client, id.trim_end_matches("_*"))?;
-            match obstacle(&kind, &jobs) {
+            match obstacle(&kind, &jobs).filter(|_| !is_in_slurm(&id)) {
                 Some(job) => broken = Some(format!("job {} has ended as {}", short(&job.id), job.state)),
-                None => translated += &format!(":{id}{delay}"),
+                None => {
+                    translated += &format!(":{id}{delay}");
+                    parents.extend(id.parse::<SlurmId>().is_ok().then_some(id));
+                }
             }
         }
         parts.extend((!has_ids || translated != kind).then_some(translated));
@@ -77,6 +92,6 @@ pub(super) fn in_slurms_ids(list: &str, client: &Client) -> Result<String> {
         Some(why) if separator == "," || parts.is_empty() => {
             bail!("--dependency can never be met, since {why}")
         }
-        _ => Ok(parts.join(separator)),
+        _ => Ok(Dependency { list: parts.join(separator), parents }),
     }
 }

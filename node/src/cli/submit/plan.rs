@@ -44,7 +44,7 @@ pub(super) struct Plan<'a> {
 /// What all the requests have in common.
 pub(super) struct Common {
     pub(super) mandate: Mandate,
-    template: NewJob,
+    pub(super) template: NewJob,
     /// The hash of the upload for each set of files that a job file stages, and whether it holds links.
     uploaded: BTreeMap<Vec<Input>, Option<(String, bool)>>,
     /// It is removed again if no job is submitted.
@@ -78,7 +78,7 @@ impl Jobs {
 }
 
 impl Plan<'_> {
-    fn script(&self) -> Option<&Script> {
+    pub(super) fn script(&self) -> Option<&Script> {
         self.jobs.file.script()
     }
 

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::dependency::Dependency;
 use super::plan::Plan;
 use super::{Jobs, Origin, dependency};
 use crate::api::part::Model;
@@ -35,9 +36,7 @@ impl Sbatch {
     /// `first` is the first of the jobs.
     pub(super) fn prepare(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) -> Result<Self> {
         let script = jobs.file.script().context("a JSDL job is always portable")?;
-        let dependency = script.dependency.as_ref().map(|list| dependency::in_slurms_ids(list, client));
-        let options =
-            sbatch_options(jobs, plan, script, &dependency.transpose()?.unwrap_or_default(), first)?;
+        let options = sbatch_options(jobs, plan, script, first)?;
         let mut words: Vec<OsString> = options.into_iter().map(Into::into).collect();
         words.extend(["--parsable", "--hold", &format!("--job-name={}", script.series.name)].map(Into::into));
         // Scripts ask Slurm for their own path, so that is given unless the text had to be mended.
@@ -65,14 +64,30 @@ impl Sbatch {
         let lacking =
             || format!("`{program}` is not on your PATH, and this site gives a home-bound script to Slurm");
         let mut command = Command::new(found.with_context(lacking)?);
+        if program != "sbatch" {
+            // Variables such as SQUEUE_PARTITION would change what the others do.
+            command.env_clear();
+        }
         command.envs(self.settings.iter().cloned()).env_remove("SLURM_CONF");
         command.envs(self.config.iter().map(|path| ("SLURM_CONF", path)));
         Ok(command)
     }
 
+    pub(super) fn dependency(&self, script: &Script, client: &Client) -> Result<Dependency> {
+        let is_in_slurm = |id: &str| {
+            let ask = |mut squeue: Command| {
+                Ok(squeue.args(["--noheader", "--states=all", "--jobs", id]).output()?)
+            };
+            self.command("squeue").and_then(ask).is_ok_and(|said| !said.stdout.is_empty())
+        };
+        let translate = |list: &String| dependency::in_slurms_ids(list, client, is_in_slurm);
+        Ok(script.dependency.as_ref().map(translate).transpose()?.unwrap_or_default())
+    }
+
     /// Gives Slurm's id for the job or the array.
-    pub(super) fn submit(&self) -> Result<u32> {
+    pub(super) fn submit(&self, dependency: &str) -> Result<u32> {
         let (mut complaints, mut command) = (tempfile::tempfile()?, self.command("sbatch")?);
+        command.args((!dependency.is_empty()).then(|| format!("--dependency={dependency}")));
         command
             .args(&self.words)
             .stdin(Stdio::piped())
@@ -110,13 +125,7 @@ impl Sbatch {
 }
 
 /// The command line in sbatch's own words.
-fn sbatch_options(
-    jobs: &Jobs,
-    plan: &Plan,
-    script: &Script,
-    dependency: &str,
-    first: &Described,
-) -> Result<Vec<String>> {
+fn sbatch_options(jobs: &Jobs, plan: &Plan, script: &Script, first: &Described) -> Result<Vec<String>> {
     let (asked, part) = (&jobs.asked, &first.parts[0]);
     ensure!(
         !script.has("clusters"),
@@ -157,11 +166,9 @@ fn sbatch_options(
     options.extend(asked.constraint.as_ref().map(|text| format!("--constraint={text}")));
     options.extend((asked.model == Some(Model::Physical)).then(|| "--exclusive".into()));
     options.extend(plan.purpose.stdin_file.as_ref().map(|path| format!("--input={}", path.display())));
-    if !dependency.is_empty() {
-        options.push(format!("--dependency={dependency}"));
-        // A job that can never start would otherwise keep its place in the VO's quota for good.
-        options.extend((!script.has("kill-on-invalid-dep")).then(|| "--kill-on-invalid-dep=yes".into()));
-    }
+    // A job that can never start would otherwise keep its place in the VO's quota for good.
+    let needs_ending = script.dependency.is_some() && !script.has("kill-on-invalid-dep");
+    options.extend(needs_ending.then(|| "--kill-on-invalid-dep=yes".into()));
     Ok(options)
 }
 

@@ -6,16 +6,16 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Jobs;
+use super::dependency::Dependency;
 use super::plan::{Common, Plan};
 use super::run::exit_status;
-use super::sbatch::Sbatch;
 use crate::api::job_types::{JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
 use crate::api::types::Problem;
 use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
 use crate::cli::screen::{Screen, short, tell};
 use crate::jobfile::Way;
-use crate::site::SlurmId;
+use crate::site::{NOT_IN_SLURM, SlurmId};
 
 #[derive(Serialize)]
 struct All {
@@ -46,15 +46,30 @@ fn send_more(
 /// Submits the first job, after its script has gone to Slurm if it goes there. The proof and the script stay unless the
 /// site has refused that job.
 pub(super) fn send_first(client: &Client, plan: &Plan, common: &mut Common) -> Result<(NewJob, JobView)> {
-    let ours = common.sbatch.as_ref().map(Sbatch::submit).transpose()?;
-    common.slurms_id = ours;
-    let request = plan.requests(common).next().context("the file describes no job")??;
-    let answer = client.submit::<JobView>("jobs", &request);
+    let send = |common: &mut Common| {
+        let request = plan.requests(common).next().context("the file describes no job")??;
+        anyhow::Ok((client.submit::<JobView>("jobs", &request), request))
+    };
+    let ((mut answer, mut request), mut ours) = (send(common)?, None);
+    if let Some((sbatch, script)) = common.sbatch.as_ref().zip(plan.script()) {
+        let problem = answer.as_ref().err().and_then(|error| error.downcast_ref::<Problem>());
+        let is_new =
+            problem.is_some_and(|problem| problem.refusals.iter().any(|one| one.rule == NOT_IN_SLURM));
+        let dependency = sbatch.dependency(script, client);
+        // A command that is repeated with its key finds the job of its first run, whose dependency may have failed since.
+        let Dependency { list, parents } = if is_new { dependency? } else { dependency.unwrap_or_default() };
+        (common.template.slurm_after, common.template.slurm_after_any) = (parents, list.contains('?'));
+        common.template.slurm_singleton = list.contains("singleton");
+        if is_new {
+            ours = Some(sbatch.submit(&list)?);
+            common.slurms_id = ours;
+            (answer, request) = send(common)?;
+        }
+    }
     let is_refused = answer.as_ref().is_err_and(|error| error.is::<Problem>());
     if !is_refused {
         common.proof.take().map(tempfile::TempPath::keep).transpose()?;
     }
-    // A command that is repeated with its key finds the job of its first run, which Slurm has already.
     let known = answer.as_ref().ok().and_then(|job| job.slurm_id.as_ref()?.parse::<SlurmId>().ok());
     common.slurms_id = known.map(|id| id.job).or(ours);
     if let Some((sbatch, id)) = common.sbatch.as_ref().zip(ours) {

@@ -29,8 +29,9 @@ mirror! { struct v2::Request = site::Request {
     inputs, deliveries, joint, is_isolated, features, number, begin, hold, personal,
 } }
 mirror! { struct v2::Personal = site::Personal {
-    uid, mandate, binding, is_delivered, script, batch_options, slurm_id,
+    uid, mandate, binding, is_delivered, script, batch_options, slurm_id, after,
 } }
+mirror! { struct v2::After = site::After { scripts, is_any } }
 mirror! { struct v2::SlurmId = site::SlurmId { job, index } }
 mirror! { enum v2::Binding = site::Binding { Portable, Home, Slurm } }
 mirror! { struct v2::Entry = site::Entry {

@@ -37,8 +37,9 @@ layout! {
     }
     struct Personal {
         uid: Option<u32>, mandate: Option<Hash>, binding: Binding, is_delivered: bool, script: Option<Hash>,
-        batch_options: Vec<String>, slurm_id: Option<SlurmId>,
+        batch_options: Vec<String>, slurm_id: Option<SlurmId>, after: After,
     }
+    struct After { scripts: Vec<SlurmId>, is_any: bool }
     struct SlurmId { job: u32, index: Option<u32> }
     enum Binding { Portable, Home, Slurm }
     struct Entry {

@@ -1,21 +1,18 @@
-//! No permit is signed for a job that is held, or before its begin time. A script that Slurm takes as it is gets its
-//! permit at once and waits in Slurm's queue, so it must not start then.
+//! No permit is signed for a job that is held, or before its begin time.
 
 use std::collections::BTreeSet;
 
-use intertie::site::{Binding, Job, JobState, Record, Role};
+use intertie::site::{Job, Record, Role};
 use intertie_protocol::{Hash, JobId, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
-use crate::sim::{Answer, Fact};
+use crate::sim::Fact;
 
 #[derive(Default)]
 pub(super) struct Deferral {
     permits: BTreeSet<Hash>,
     /// The jobs that were held when they were last stored.
     held: BTreeSet<JobId>,
-    /// Those of them whose hold is sure to have reached the backend. A crash may come between the write and that.
-    confirmed: BTreeSet<JobId>,
     known: BTreeSet<JobId>,
 }
 
@@ -36,10 +33,6 @@ impl Deferral {
             let Some(job) = submitted(home, permit.job).filter(|_| self.permits.insert(permit.id())) else {
                 continue;
             };
-            if job.request.binding() == Binding::Slurm {
-                self.confirmed.extend(job.is_held.then_some(job.id));
-                continue;
-            }
             // A hold that is stored with the permit may have come just after it.
             let was_held =
                 if self.known.contains(&job.id) { self.held.contains(&job.id) } else { job.request.hold };
@@ -57,36 +50,21 @@ impl Deferral {
         self.known.insert(job.id);
         if job.is_held {
             self.held.insert(job.id);
-            self.confirmed.extend((job.state == JobState::Waiting).then_some(job.id));
         } else {
             self.held.remove(&job.id);
-            self.confirmed.remove(&job.id);
         }
     }
 }
 
 impl Checker for Deferral {
-    fn see(&mut self, sites: &[Seen], now: Time, site: usize, fact: &Fact) -> Finding {
-        let home = &sites[site];
-        match fact {
-            Fact::Wrote(records) => {
-                self.see_permits(home, fact)?;
-                for record in *records {
-                    if let Record::Job(job) = record {
-                        self.note(job);
-                    }
+    fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+        if let Fact::Wrote(records) = fact {
+            self.see_permits(&sites[site], fact)?;
+            for record in *records {
+                if let Record::Job(job) = record {
+                    self.note(job);
                 }
             }
-            Fact::Told(Answer::Held(job)) => self.confirmed.extend(self.held.get(job)),
-            Fact::Began(proposal, _) => {
-                let is_script = |job: &&Job| job.request.binding() == Binding::Slurm;
-                if let Some(job) = submitted(home, proposal.job).filter(is_script) {
-                    require(!self.confirmed.contains(&job.id) && has_begun(job, now + home.skew), || {
-                        format!("job {} starts while it is held, or before its begin time", job.id.short())
-                    })?;
-                }
-            }
-            _ => {}
         }
         Ok(())
     }

@@ -220,6 +220,10 @@ pub(super) fn of_format_2() -> Vec<Record> {
             script: Some(Hash([81; 32])),
             batch_options: vec!["--account=physics".into()],
             slurm_id: Some(crate::site::SlurmId { job: 85, index: Some(86) }),
+            after: crate::site::After {
+                scripts: vec![crate::site::SlurmId { job: 87, index: None }],
+                is_any: true,
+            },
         };
         let request = Request {
             is_isolated: true,
