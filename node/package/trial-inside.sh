@@ -16,7 +16,7 @@ dpkg-deb --extract intertie_*.deb /tmp/other
 other="/tmp/other/usr/bin/intertie --dir /home/ada/south"
 as_ada "$other init south --cpus 1 --listen 127.0.0.1:7402; $other serve 2>south.log &"
 await as_ada "$other status"
-INVITATION="$(as_ada "$other invite")" bash -eux install.sh
+INVITATION="$(as_ada "$other invite --give unlimited --take unlimited")" bash -eux install.sh
 
 as_ada intertie-testnet demo
 says '^/work$' as_ada intertie run -- pwd
@@ -28,7 +28,7 @@ as_ada 'cd project; intertie job wait $(intertie submit job.sh bound) $(intertie
 [[ $(cat /home/ada/project/{bound,portable} | xargs) == "ada data nobody data" ]]
 [[ $(stat -c %U /home/ada/project/* | uniq) == ada ]]
 if intertie submit --wrap true; then exit 1; fi
-if as_ada intertie invite || as_ada cat /var/lib/intertie/keys/working.key; then exit 1; fi
+if as_ada intertie invite --give cpus=1 || as_ada cat /var/lib/intertie/keys/working.key; then exit 1; fi
 test -s /usr/share/man/man1/intertie-agreement-accept.1.gz
 says reservation bash -c '. /usr/share/bash-completion/completions/intertie; COMP_WORDS=(intertie res) COMP_CWORD=1
     _intertie intertie res intertie; echo "${COMPREPLY[@]}"'

@@ -13,6 +13,7 @@ mod contracts;
 mod dashboard;
 mod error;
 mod events;
+pub(crate) mod guests;
 mod health;
 mod invitations;
 pub(crate) mod job_types;

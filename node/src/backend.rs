@@ -31,6 +31,7 @@ pub(crate) use self::tool::{Tools, User};
 pub(crate) use self::turns::Turn;
 pub(crate) use self::unreleased::Standing;
 use crate::config::Kind;
+use crate::disk::Disk;
 use crate::site::SlurmId;
 use crate::wrapper::{Abilities, Order};
 
@@ -75,6 +76,15 @@ pub(crate) fn discover(kind: Kind, tools: Tools) -> Result<(Vec<Found>, bool)> {
 }
 
 impl BatchSettings {
+    /// The disk that holds jobs' working folders. HTCondor has one on each node, and matches jobs to those itself.
+    pub(crate) fn work_disk(&self, site: &Path) -> Disk {
+        match self.kind {
+            Kind::Local => Disk::of(&crate::wrapper::folder::jobs(site)),
+            Kind::Slurm => Disk::of(&self.spool),
+            Kind::Htcondor => Disk::ENDLESS,
+        }
+    }
+
     /// Another backend would not find a running job's claim, and would take the job for unstarted.
     pub(crate) fn check_unchanged(&self, site: &Path, has_launches: bool) -> Result<()> {
         let (path, kind) = (site.join("backend"), format!("{:?}", self.kind).to_lowercase());
@@ -221,6 +231,12 @@ impl Backend {
             batch.dismiss(contract).await;
         }
         self.local.purge(contract).await;
+    }
+
+    /// The batch system's id for the contract's job, as of the last survey.
+    pub(crate) fn batch_id(&self, contract: Hash) -> Option<String> {
+        let report = self.batch.as_ref()?.report();
+        report.jobs.get(&contract)?.iter().find(|record| record.is_live()).map(|record| record.id.clone())
     }
 
     /// The contracts that have a folder.

@@ -14,6 +14,7 @@ mod doctor;
 mod explain;
 mod fetch;
 mod follow;
+mod guests;
 mod hosts;
 mod init;
 mod inputs;
@@ -104,6 +105,9 @@ enum Command {
     Audit,
     /// Print a single-use invitation for another site
     Invite(Box<invitation::Invite>),
+    /// List and revoke this site's invitations
+    #[command(subcommand)]
+    Invitation(invitation::Command),
     /// Take up another site's invitation
     Join(invitation::Join),
     /// List the federation's other members
@@ -111,6 +115,11 @@ enum Command {
     /// Negotiate, show and end agreements with other sites
     #[command(subcommand)]
     Agreement(Box<agreement::Command>),
+    /// List other sites' jobs and reservations that run or are booked here
+    Guests,
+    /// End guests
+    #[command(subcommand)]
+    Guest(guests::Command),
     /// Start nothing new here; what has a contract finishes
     Drain {
         /// Only in this pool
@@ -281,6 +290,9 @@ fn run(
         Command::ManualPages { folder } => manual::write_pages(definition(), &folder)?,
         Command::Peers => status::peers(&client()?, screen)?,
         Command::Invite(invite) => invite.run(&client()?, screen)?,
+        Command::Invitation(command) => command.run(&client()?, screen)?,
+        Command::Guests => guests::list(&client()?, screen)?,
+        Command::Guest(command) => command.run(&client()?, screen)?,
         Command::Join(join) => join.run(client, screen)?,
         Command::Agreement(command) => command.run(&client()?, screen)?,
         Command::Submit(submit) | Command::Run(submit) if submit.parse_only => {

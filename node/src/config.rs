@@ -2,6 +2,7 @@
 
 mod backend;
 mod federation;
+mod files;
 mod loaded;
 mod mistake;
 mod pool;
@@ -22,11 +23,12 @@ use toml::Spanned;
 pub use self::backend::{BackendConfig, Kind, Monitor, Names};
 pub(crate) use self::federation::DEFAULT_NOTICE;
 pub use self::federation::{Brokering, Chosen, FederationConfig, Prices, StandingConfig};
+pub use self::files::Files;
 pub(crate) use self::loaded::{Difference, Loaded};
 pub use self::mistake::{Mistake, parse_toml};
-pub use self::pool::PoolConfig;
+pub use self::pool::{PoolConfig, SeveralNodes};
 pub use self::profiles::{ProfileConfig, ResourceConfig};
-pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
+pub use self::rules::{Access, IssuerConfig, Lent, Limit, UserAt, VoConfig};
 pub(crate) use self::serving::{ApiConfig, LogConfig, LogFormat, SiteUrl};
 pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
 use crate::site::{Policy, Probing, SMALLEST_PROBE, SiteRule};
@@ -93,14 +95,6 @@ pub struct Jobs {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Files {
-    pub input_limit: Typed<Size>,
-    pub output_limit: Typed<Size>,
-    pub keep_results: Typed<Span>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub user_jobs: Spanned<u64>,
     pub user_inputs: Typed<Size>,
@@ -153,13 +147,6 @@ impl Default for Jobs {
             plan_depth: unwritten(256),
             half_life: unwritten(Typed(Span::days(7))),
         }
-    }
-}
-
-impl Default for Files {
-    fn default() -> Self {
-        let limit = Typed(Size(16 << 30));
-        Self { input_limit: limit, output_limit: limit, keep_results: Typed(Span::days(30)) }
     }
 }
 
@@ -222,8 +209,16 @@ impl Config {
                 banned_users: one.banned_users.into_iter().map(|user| user.0).collect(),
                 ..one.rule
             };
-            let fits = Rule::check_all(&self.rules().into_iter().map(told).collect::<Vec<_>>()).is_ok();
-            rule(&last.name, |_| fits, "the rules and their bans come to more than 256K")?;
+            let all = self
+                .rules()
+                .into_iter()
+                .flat_map(|one| one.namesakes.clone().map(|other| *other).into_iter().chain([one]));
+            let fits = Rule::check_all(&all.map(told).collect::<Vec<_>>()).is_ok();
+            rule(
+                &last.name,
+                |_| fits,
+                "the rules and their bans come to more than 256K, or to more than 256 where those that grant something to a bare name count twice",
+            )?;
         }
         for (index, issuer) in self.issuers.iter().enumerate() {
             let new = |url: &String| !self.issuers[..index].iter().any(|other| other.url.get_ref() == url);
@@ -294,8 +289,9 @@ impl Config {
             half_life: self.jobs.half_life.get_ref().0,
             addresses,
             pools: self.pools.iter().map(|pool| pool.pool(&self.backend, sandbox)).collect(),
-            input_limit: self.files.input_limit.0.0,
-            output_limit: self.files.output_limit.0.0,
+            input_limit: self.files.input_limit(),
+            output_limit: self.files.output_limit(),
+            disk_limit: self.files.disk_limit(),
             transfer_rate: self.network.transfer_rate.get_ref().0.0,
             default_time: self.jobs.default_time.get_ref().0,
             longest_wait: self.jobs.longest_wait.get_ref().0,

@@ -18,8 +18,10 @@ mod news;
 pub(crate) mod past;
 mod probes;
 mod reload;
+mod room;
 mod scripts;
 pub(crate) mod stdin;
+mod sweep;
 mod transfer;
 
 use std::sync::Arc;
@@ -35,7 +37,7 @@ pub(crate) use self::audit::{Actor, Deed, change_in_words};
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
 pub(crate) use self::engine::{Drops, Engine, Ticket};
 pub(crate) use self::files::{Files, open_from};
-pub(crate) use self::health::{is_disk_low, restart, words_on_jump};
+pub(crate) use self::health::{restart, words_on_jump};
 pub(crate) use self::hooks::cluster_name;
 pub(crate) use self::logging::finish as finish_log;
 pub(crate) use self::monitor::readings_of;
@@ -48,7 +50,7 @@ use crate::config::{Config, Loaded};
 use crate::folder::{Folder, random};
 use crate::launches::Launches;
 use crate::net::Net;
-use crate::site::{Archive, Event, Record, Site};
+use crate::site::{Event, Record, Site};
 use crate::store::{self, Store, or_stop};
 use crate::tokens::issued::SiteTokens;
 use crate::wrapper::Abilities;
@@ -163,15 +165,16 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         tracing::warn!("pools that need a sandbox take no guests: {cause}");
     }
 
-    let policy = config.policy(addresses(config)?, &abilities.sandbox);
+    let policy = loaded.policy(addresses(config)?, &abilities.sandbox);
     let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
     let (url, reporter) = (config.api_url(), news::Reporter::new(&records));
     let (launches, seed) = (Launches::new(folder)?, u64::from_le_bytes(random()));
+    let (files, disk) = (Files::new(folder)?, room::look(folder, &loaded));
     let records = (records, &launches.restored());
     let mut site = Site::open_sparing(identity, policy, Box::new(store.clone()), records, seed, now());
     site.handle(now(), Event::Surveyed(survey))?;
-    let (files, is_low) = (Files::new(folder)?, health::is_disk_low(folder));
-    site.handle(now(), Event::DiskLow(is_low))?;
+    site.handle(now(), Event::DiskLow(disk.0))?;
+    site.handle(now(), Event::DiskRoom(disk.1))?;
     let daemon = Arc::new(Daemon {
         folder: folder.clone(),
         loaded: tokio::sync::watch::Sender::new(Arc::new(loaded)),
@@ -207,8 +210,10 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         restart("a write to the store has taken over a minute")
     })?;
     tokio::spawn(transfer::serve(daemon.clone(), requests));
-    tokio::spawn(sweep(daemon.clone()));
-    tokio::spawn(health::watch(daemon.clone(), is_low));
+    tokio::spawn(sweep::regularly(daemon.clone()));
+    tokio::spawn(sweep::when_pressed(daemon.clone()));
+    tokio::spawn(room::watch(daemon.clone(), disk));
+    tokio::spawn(health::watch_clock(daemon.clone()));
     tokio::spawn(health::call_partners(daemon.clone()));
     if !is_audited {
         let auditor = daemon.clone();
@@ -265,36 +270,4 @@ fn open_store(folder: &Folder) -> Result<(Store, Vec<Record>, bool)> {
     while is_audited && !store.diagnosed(Store::audit)? {}
     let records = store.diagnosed(Store::live_records)?;
     Ok((store, records, is_audited))
-}
-
-/// Deletes what no job or contract needs any more, and counts what each user keeps.
-async fn sweep(daemon: Arc<Daemon>) {
-    let mut reloads = daemon.loaded.subscribe();
-    loop {
-        // A purge that a crash cut short is not asked for again.
-        for contract in daemon.backend.contracts().unwrap_or_default() {
-            let entry = daemon.engine.call(move |site| site.entry(contract)).await;
-            if entry.is_some_and(|entry| entry.is_purged()) {
-                daemon.backend.purge(contract).await;
-            }
-        }
-        let look = |site: &mut Site| {
-            (files::inputs_in_use(site), files::inputs_by_user(site), mandates::in_use(site))
-        };
-        let ((needed, used, mandates), own) = (daemon.engine.call(look).await, daemon.clone());
-        let sweep = move || {
-            let (config, files) = (&own.loaded().config, &own.files);
-            own.launches.sweep(|contract| own.store.entry(contract).is_none_or(|entry| entry.is_purged()));
-            // Files are aged by the system's clock.
-            if crate::clock::jump().is_none() {
-                files.sweep(&needed, config.files.keep_results.0)?;
-                own.mandates.sweep(&mandates, config.files.keep_results.0)?;
-            }
-            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0)
-        };
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(sweep).await {
-            tracing::warn!("old files could not be deleted: {error}");
-        }
-        tokio::time::timeout(Duration::from_secs(300), reloads.changed()).await.ok();
-    }
 }

@@ -31,6 +31,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub(crate) use self::errand::Errand;
+pub(crate) use self::identity::is_ordinary;
 use crate::folder::Folder;
 
 /// The program name under which the binary runs an errand.

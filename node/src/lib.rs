@@ -16,6 +16,7 @@ pub mod config;
 mod daemon;
 mod delivery;
 mod deputy;
+mod disk;
 mod export;
 mod folder;
 #[cfg(any(fuzzing, test))]

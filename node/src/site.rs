@@ -21,6 +21,7 @@ mod execution;
 mod explain;
 mod features;
 mod forwarding;
+mod guests;
 mod health;
 mod holding;
 mod inquiry;
@@ -33,9 +34,11 @@ mod keys;
 mod leaving;
 mod ledger;
 mod links;
+mod naming;
 mod negotiation;
 mod papers;
 mod peers;
+mod people;
 mod placement;
 mod profiles;
 mod prospects;
@@ -48,6 +51,7 @@ mod records;
 mod recovery;
 mod reload;
 mod reputation;
+mod room;
 mod rules;
 mod scripts;
 mod settlement;
@@ -101,6 +105,7 @@ pub use records::{
     Attempt, Binding, Delivery, Entry, Issued, Job, JobState, Origin, Peer, Personal, Record, Request, Spent,
 };
 pub use recovery::Recovery;
+pub use room::Room;
 pub use rules::{Billing, Federation, Policy, SiteRule};
 pub use scripts::{After, SlurmId};
 pub use standing::StandingRule;
@@ -171,6 +176,10 @@ pub struct Site {
     archived: BTreeMap<SiteId, Archived>,
     tallies: tallies::Tallies,
     is_disk_low: bool,
+    room: Room,
+    /// The policy's rules, as they apply to the VOs that the site knows.
+    rules: Vec<SiteRule>,
+    are_names_stale: bool,
 }
 
 impl Site {
@@ -232,6 +241,9 @@ impl Site {
             archived: BTreeMap::new(),
             tallies: Default::default(),
             is_disk_low: false,
+            room: Room::ENDLESS,
+            rules: policy.rules.clone(),
+            are_names_stale: false,
             identity,
             policy,
             card,
@@ -265,12 +277,26 @@ impl Site {
             | Record::ByRule(_)
             | Record::Invitation(_)
             | Record::Charter(_) => (0, 0),
-            Record::Edition(_) | Record::Secret(..) | Record::Release(_) | Record::Spent(_) => (1, 0),
+            Record::Edition(_)
+            | Record::Secret(..)
+            | Record::PeopleKey(..)
+            | Record::Release(_)
+            | Record::Spent(_) => (1, 0),
             Record::Tenancy(tenancy) => (2, tenancy.depth.into()),
             Record::Entry(entry) => (3 + entry.booking_order().0, entry.booking_order().1.0),
             Record::Job(job) => (6 + u8::from(job.state == JobState::Waiting), job.order),
         });
+        let mut are_rules_bound = false;
+        let last_pools = records.iter().find_map(|record| match record {
+            Record::Card(card) => Some(card.pools.clone()),
+            _ => None,
+        });
         for record in records {
+            // Bookings are made under the rules, which need the charters and agreements that come before them.
+            if matches!(record, Record::Tenancy(_) | Record::Entry(_) | Record::Job(_)) && !are_rules_bound {
+                self.bind_rules();
+                are_rules_bound = true;
+            }
             match record {
                 Record::Card(_) | Record::Edition(_) | Record::Recovery(_) => {}
                 Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived)),
@@ -281,10 +307,14 @@ impl Site {
                 Record::Certificate(certificate) => self.peers.restore_certificate(&certificate),
                 Record::Account(account) => self.accounts.all.restore(account.partner, account),
                 Record::ByRule(offer) => drop(self.standing.signed.insert(offer)),
-                Record::Drains(drains) => self.drains = drains,
+                Record::Drains(drains) => {
+                    self.drains = drains;
+                    self.pass_drains_on(last_pools.as_deref().unwrap_or_default());
+                }
                 Record::Invitation(issued) => self.restore_invitation(issued),
                 Record::Charter(charter) => self.restore_charter(charter),
                 Record::Secret(vo, secret) => self.vo_mut(vo).secret = Some(secret),
+                Record::PeopleKey(vo, key) => self.vo_mut(vo).people_key = Some(key),
                 Record::Release(release) => {
                     drop(self.vo_mut(release.vo).releases.insert(release.signer(), release))
                 }
@@ -293,6 +323,9 @@ impl Site {
                 Record::Entry(entry) => self.restore_entry(entry),
                 Record::Job(job) => self.restore_job(job),
             }
+        }
+        if !are_rules_bound {
+            self.bind_rules();
         }
         // Only now, since they may end at once, and their jobs with them.
         let open = self.live_entries().filter(|entry| entry.is_doubted).map(|entry| &entry.contract);
@@ -311,6 +344,8 @@ impl Site {
             Event::Disconnected(site) => self.on_disconnected(site),
             Event::Measured { site, round_trip, offset } => self.on_measured(site, round_trip, offset),
             Event::DiskLow(is_low) => self.on_disk(is_low),
+            Event::DiskRoom(room) => self.room = room,
+            Event::Stalled(contract, why) => self.on_stalled(contract, why),
             Event::Probed(site, bandwidth) => self.on_timed(site, bandwidth, true),
             Event::Transferred(site, bandwidth) => self.on_timed(site, Some(bandwidth), false),
             Event::SetUp(tenancy, result) => self.on_set_up(tenancy, result),
@@ -335,6 +370,7 @@ impl Site {
             Message::Standing { about, agreements, papers } => {
                 self.on_standing(from, about, agreements, papers)
             }
+            Message::PeopleKey(vo, key) => self.on_people_key(from, vo, key),
             Message::Features(features) => self.on_features(from, features),
             Message::WantWith(want, extras) => self.on_message(from, Message::Want(want.with(extras))),
             Message::Paper(paper) => self.on_paper(from, paper),
@@ -399,6 +435,7 @@ impl Site {
                     Timer::Adverts => self.adverts.stale = true,
                 }
             }
+            self.review_names();
             self.apply_standing_rules();
             self.review_directory();
             self.review_reaches();

@@ -10,7 +10,9 @@
 pub(crate) mod capture;
 pub(crate) mod cgroup;
 mod channel;
+mod chirp;
 mod environment;
+pub(crate) mod etc;
 pub(crate) mod folder;
 pub(crate) mod followers;
 mod gpus;
@@ -25,6 +27,7 @@ pub(crate) mod removal;
 mod run;
 mod sandbox;
 mod scontrol;
+mod space;
 mod srun;
 mod stdin;
 mod submit_folder;
@@ -43,7 +46,10 @@ use serde::{Deserialize, Serialize};
 use self::cgroup::Hierarchy;
 pub(crate) use self::home::{end_as_user, keep_for_user};
 pub(crate) use self::process::{detach, hang_up};
+pub(crate) use self::sandbox::SPARE_IDS;
+pub use self::space::Allowance;
 use crate::daemon::now;
+pub use crate::disk::Whose;
 
 /// The usual time between SIGTERM and SIGKILL, which is also Slurm's default.
 pub(crate) const KILL_GRACE: Span = Span::seconds(30);
@@ -95,6 +101,8 @@ pub struct Order {
     pub extras: Vec<Extra>,
     #[serde(default)]
     pub personal: Option<AsUser>,
+    #[serde(default)]
+    pub disk: Allowance,
 }
 
 fn usual_grace() -> Span {

@@ -124,7 +124,9 @@ pub fn check_confinement(pool: &Pool, shape: Shape) -> Result<(), Refusal> {
     if shape.nodes == 1 || pool.queue.is_none_or(|queue| queue.spans_confined) {
         return Ok(());
     }
-    let reason =
-        format!("needs {} nodes; pool {} has no accounts to lease to such a job", shape.nodes, pool.name);
+    let reason = format!(
+        "needs {} nodes; pool {} leases no accounts to such a job, which no sandbox can hold",
+        shape.nodes, pool.name
+    );
     Err(Refusal::never("pool.accounts", reason))
 }

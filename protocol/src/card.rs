@@ -32,6 +32,9 @@ pub struct Card {
     /// of a card that is sent unsigned.
     #[serde(skip)]
     pub features: Vec<Name>,
+    /// The most room on its disk that one job may book. It follows the features, and is zero in a card without any.
+    #[serde(skip)]
+    pub disk_limit: u64,
 }
 
 impl Card {
@@ -77,14 +80,14 @@ impl Document for Card {
     fn write(&self) -> (&'static str, Vec<u8>) {
         match self.features.is_empty() {
             true => (Self::TAG, codec::encode(self)),
-            false => (Self::TAG_WITH_FEATURES, codec::encode(&(self, &self.features))),
+            false => (Self::TAG_WITH_FEATURES, codec::encode(&(self, &self.features, self.disk_limit))),
         }
     }
 
     fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
-        let with_features = |(card, features): (Self, Vec<Name>)| match features.is_empty() {
+        let with_features = |(card, features, disk_limit): (Self, Vec<Name>, u64)| match features.is_empty() {
             true => Err(Malformed("a card without features has the first tag".into())),
-            false => Ok(Self { features, ..card }),
+            false => Ok(Self { features, disk_limit, ..card }),
         };
         match tag {
             Self::TAG => Some(codec::decode(body)),

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::appointment::check_hosts;
+use crate::codec::{self, Malformed};
 use crate::signed::require;
 use crate::{
     Appointment, Blob, Document, Ending, Fellow, Hash, Invalid, JobId, Keyring, Name, Outcome, Pool, Rates,
@@ -42,6 +43,10 @@ pub struct Proposal {
     /// `None` for a reservation.
     pub work: Option<Work>,
     pub appointment: Option<Box<Appointment>>,
+    /// The bytes that the job books on its host's disk, besides its inputs. They follow the other fields under the
+    /// proposal's second tag, and are no part of a proposal that is sent unsigned.
+    #[serde(skip)]
+    pub disk: Option<u64>,
 }
 
 /// How sure a start is.
@@ -64,6 +69,7 @@ pub struct Work {
 impl Proposal {
     /// The most agreements that one job crosses.
     pub const MOST_HOPS: usize = 8;
+    const TAG_WITH_DISK: &str = "intertie/proposal/2";
 
     /// The site that runs the job.
     pub fn host(&self) -> SiteId {
@@ -120,6 +126,22 @@ impl Proposal {
 
 impl Document for Proposal {
     const TAG: &'static str = "intertie/proposal/1";
+
+    fn write(&self) -> (&'static str, Vec<u8>) {
+        match self.disk {
+            None => (Self::TAG, codec::encode(self)),
+            Some(disk) => (Self::TAG_WITH_DISK, codec::encode(&(self, disk))),
+        }
+    }
+
+    fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
+        let with_disk = |(proposal, disk): (Self, u64)| Self { disk: Some(disk), ..proposal };
+        match tag {
+            Self::TAG => Some(codec::decode(body)),
+            Self::TAG_WITH_DISK => Some(codec::decode(body).map(with_disk)),
+            _ => None,
+        }
+    }
 
     fn check(&self) -> Result<(), Invalid> {
         let Shape { nodes, each } = self.shape;

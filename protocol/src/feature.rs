@@ -24,10 +24,14 @@ pub enum Feature {
     Signal,
     /// A variable is not UTF-8.
     RawVariables,
+    /// The site can vouch for a VO whose charter has its people's names encrypted. No job needs this.
+    SealedPeople,
+    /// The job books room on the host's disk.
+    Disk,
 }
 
 impl Feature {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -35,6 +39,8 @@ impl Feature {
         Self::Stdin,
         Self::Signal,
         Self::RawVariables,
+        Self::SealedPeople,
+        Self::Disk,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -48,6 +54,8 @@ impl Feature {
             Self::Stdin => "stdin",
             Self::Signal => "signal",
             Self::RawVariables => "raw-variables",
+            Self::SealedPeople => "sealed-people",
+            Self::Disk => "disk",
         }
     }
 

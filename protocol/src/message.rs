@@ -147,6 +147,8 @@ pub enum Message {
     Features(Features),
     /// A `Want` whose task has these extras.
     WantWith(Want, Vec<Extra>),
+    /// Follows a `Charter` from its keeper to a vouching site. It opens the names of the VO's people.
+    PeopleKey(crate::VoId, [u8; 32]),
 }
 
 impl From<Want> for Message {

@@ -79,8 +79,12 @@ impl Amount {
     pub fn parse(text: &str, unnamed: Self) -> Result<Self, ParseError> {
         let wrong = |hint: &str| ParseError::new(text, "an amount", hint);
         let example = "write it like cpus=8,memory=32G,gpus=1";
-        let count = |value: &str| value.trim().parse().map_err(|_| wrong("CPUs and GPUs are whole numbers"));
-        if text.trim().eq_ignore_ascii_case("unlimited") {
+        let is_open = |value: &str| value.trim().eq_ignore_ascii_case("unlimited");
+        let count = |value: &str| match value.trim().parse() {
+            Err(_) if is_open(value) => Ok(u64::MAX),
+            parsed => parsed.map_err(|_| wrong("CPUs and GPUs are whole numbers")),
+        };
+        if is_open(text) {
             return Ok(Self::UNLIMITED);
         }
         let (mut cpus, mut memory, mut gpus) = (None, None, None);
@@ -88,6 +92,7 @@ impl Amount {
             let (key, value) = part.split_once('=').ok_or_else(|| wrong(example))?;
             let earlier = match key.trim().to_ascii_lowercase().as_str() {
                 "cpus" | "cpu" => cpus.replace(count(value)?),
+                "memory" | "mem" if is_open(value) => memory.replace(u64::MAX),
                 "memory" | "mem" => memory.replace(value.parse::<Size>()?.0),
                 "gpus" | "gpu" => gpus.replace(count(value)?),
                 _ => return Err(wrong(example)),

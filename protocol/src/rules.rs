@@ -30,6 +30,15 @@ impl Label {
         self.name.as_ref()
     }
 
+    /// Whether it has so much of an id that nobody could make another key that matches.
+    pub fn is_exact(&self) -> bool {
+        self.digits.len() >= 12
+    }
+
+    pub fn with_id(&self, id: VoId) -> Self {
+        Self { name: self.name.clone(), digits: id.to_string() }
+    }
+
     pub fn whole_id(&self) -> Option<VoId> {
         self.digits.parse().ok()
     }
@@ -114,6 +123,11 @@ const HOUR: u64 = Span::hours(1).0;
 
 impl Week {
     pub const ALWAYS: Self = Self([0xff; 21]);
+
+    /// The hours that are in both.
+    pub fn and(self, other: Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index] & other.0[index]))
+    }
 
     /// `hour` counts from 1970, which began on a Thursday.
     fn is_open(&self, hour: u64) -> bool {

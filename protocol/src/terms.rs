@@ -148,6 +148,8 @@ impl Rates {
 
 impl Terms {
     pub const MOST_VOS: usize = 256;
+    /// Stands for the memory that the joining site lends under an invitation, which its offer replaces with a figure.
+    pub const MEMORY_IN_PROPORTION: u64 = u64::MAX - 1;
 
     /// Free of charge, and limited only in what is held at once.
     pub fn lending(at_once: Amount, vos: Vec<VoId>) -> Self {

@@ -2,6 +2,7 @@
 
 mod client;
 mod daemons;
+mod disks;
 mod evidence;
 mod judge;
 mod network;
@@ -16,14 +17,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use intertie::cli::screen::{Screen, fields, plain, tell};
-use intertie_protocol::Span;
+use intertie_protocol::{Size, Span};
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::evidence::Evidence;
 use self::judge::Violation;
 use self::network::Network;
-use self::plan::Plan;
+use self::plan::{Load, Plan};
 use self::trial::Tally;
 
 /// The plan and the evidence are held in memory.
@@ -42,6 +43,9 @@ pub(crate) struct Chaos {
     /// Picks the jobs and the faults, but not how they interleave [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
+    /// Put each site on a disk of this size, from 200M to 10G, and add greedy guests and large files; needs root
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
     /// A new or empty folder for the sites and the evidence, which is then kept
     #[arg(long, value_name = "FOLDER")]
     dir: Option<PathBuf>,
@@ -58,6 +62,9 @@ struct Report {
     jobs: usize,
     jobs_at_partners: usize,
     jobs_rerun: usize,
+    /// With `--disk`: the guests that set out to fill a disk, and the jobs with large files that ran at home.
+    greedy_guests: usize,
+    large_home_jobs: usize,
     /// How the submissions ended.
     states: BTreeMap<String, usize>,
     violations: Vec<Violation>,
@@ -68,6 +75,10 @@ struct Report {
 impl Chaos {
     pub(crate) fn run(self, screen: Screen) -> Result<ExitCode> {
         ensure!((Span::seconds(1)..=LONGEST).contains(&self.length), "--for takes from 1s to {LONGEST}");
+        ensure!(
+            self.disk.is_none_or(|size| (200 << 20..=10 << 30).contains(&size.0)),
+            "--disk takes from 200M to 10G"
+        );
         let interrupted = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             signal_hook::flag::register(signal, interrupted.clone())?;
@@ -83,7 +94,8 @@ impl Chaos {
             })
             .ok();
         tell(&format!("Seed {seed}: {sites} sites under faults for {}.", self.length));
-        let outcome = trial::run(&dir, Plan::new(seed, sites, self.length), network.as_ref(), &interrupted);
+        let plan = Plan::new(seed, sites, self.length).on_disks(seed, self.disk);
+        let outcome = trial::run(&dir, plan, network.as_ref(), &interrupted);
         ensure!(!interrupted.load(Ordering::Relaxed), "interrupted; the sites and their jobs are stopped");
         let (evidence, tally) = outcome?;
 
@@ -108,6 +120,12 @@ impl Chaos {
                 .filter(|(job, runs)| runs.iter().any(|run| run.site != job.order.home))
                 .count(),
             jobs_rerun: ran().filter(|(_, runs)| runs.len() > 1).count(),
+            greedy_guests: ran().filter(|(job, _)| job.order.load.is_greedy()).count(),
+            large_home_jobs: ran()
+                .filter(|(job, runs)| {
+                    job.order.load == Load::Large && runs.iter().any(|run| run.site == job.order.home)
+                })
+                .count(),
             states,
             violations,
             dir: is_kept.then_some(dir),
@@ -132,7 +150,7 @@ impl Report {
     fn words(&self) -> String {
         let Tally { kills, wrapper_kills, pauses, partitions, losses, dropped_packets, healing_ms } =
             self.tally;
-        let Self { jobs, jobs_at_partners, jobs_rerun, .. } = self;
+        let Self { jobs, jobs_at_partners, jobs_rerun, greedy_guests, large_home_jobs, .. } = self;
         let states: Vec<_> = self.states.iter().map(|(state, count)| format!("{count} {state}")).collect();
         let network =
             format!("{partitions} partitions, {losses} spells of loss, {dropped_packets} packets dropped");
@@ -145,6 +163,12 @@ impl Report {
                 (
                     "jobs run",
                     Some(format!("{jobs}: {jobs_at_partners} at partners, {jobs_rerun} more than once")),
+                ),
+                (
+                    "on small disks",
+                    (*greedy_guests > 0).then(|| {
+                        format!("{greedy_guests} greedy guests, {large_home_jobs} home jobs with large files")
+                    }),
                 ),
                 ("healing", Some(format!("{:.1}s", Span(healing_ms).as_seconds()))),
                 ("kept in", self.dir.as_ref().map(|dir| dir.display().to_string())),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::federation::Federation;
+use crate::federation::{EVERYTHING, Federation};
 use crate::member::{Member, eventually};
 
 const SITES: [(&str, u64); 3] = [("village", 1), ("north", 3), ("south", 3)];
@@ -41,8 +41,9 @@ pub(crate) fn run(screen: Screen) -> Result<()> {
     let dir = tempfile::Builder::new().prefix("intertie-demo-").tempdir()?;
     tell("Starting three sites on loopback: village has 1 CPU, north and south have 3 each.");
     let federation = Federation::create(dir.path(), &SITES.map(|(name, cpus)| (name.to_owned(), cpus)))?;
-    let report =
-        federation.start(&[]).and_then(|_| count_primes(&federation.members[0], dir.path(), &interrupted));
+    let report = federation
+        .start(&EVERYTHING)
+        .and_then(|_| count_primes(&federation.members[0], dir.path(), &interrupted));
     federation.stop()?;
     dir.close()?;
     ensure!(!interrupted.load(Ordering::Relaxed), "interrupted; the sites are stopped and removed");

@@ -11,6 +11,9 @@ use crate::member::{Member, PROGRAM, eventually};
 /// Lists the sites, one a line. `down` touches no folder without it.
 const ROSTER: &str = "testnet-sites";
 
+/// The terms under which the sites of a testnet lend each other all that they have.
+pub(crate) const EVERYTHING: [&str; 4] = ["--give", "unlimited", "--take", "unlimited"];
+
 pub(crate) struct Federation {
     pub(crate) members: Vec<Member>,
 }
@@ -147,7 +150,7 @@ impl Up {
         );
         let link = link_program(&dir)?;
 
-        let statuses = federation.start(&[]).inspect_err(|_| drop(federation.stop()))?;
+        let statuses = federation.start(&EVERYTHING).inspect_err(|_| drop(federation.stop()))?;
         let view = |(member, status): (&Member, &Value)| {
             let (cpus, address) = (&status["pools"][0]["cpus"], &status["addresses"][0]);
             json!({ "name": member.name, "id": status["id"], "cpus": cpus, "address": address, "dir": member.dir })

@@ -50,6 +50,8 @@ pub(crate) enum Fact<'a> {
     /// Its disk has been replaced with this one.
     Restored(&'a Disk),
     DiskLow(bool),
+    /// The bytes that jobs may fill.
+    DiskRoom(u64),
     Reloaded(&'a Policy),
     /// With what its disk holds.
     Started(&'a Policy, &'a Disk),
@@ -135,6 +137,7 @@ struct Node {
     life: u32,
     disk: Disk,
     is_disk_low: bool,
+    room: u64,
     backup: Vec<Record>,
     machine: Machine,
 }
@@ -181,6 +184,7 @@ impl<O: Observer> World<O> {
             daemon: None,
             life: 0,
             is_disk_low: false,
+            room: u64::MAX,
             backup: vec![],
             machine: Machine::default(),
         };
@@ -265,6 +269,7 @@ impl<O: Observer> World<O> {
         self.sweep(site);
         self.survey(site, true);
         self.tell_of_disk(site);
+        self.tell_of_room(site);
         self.step_at(site, self.now);
         self.review_links(site);
     }

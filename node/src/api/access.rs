@@ -75,7 +75,7 @@ fn look_up(uid: u32) -> (String, Vec<String>) {
         .iter()
         .filter(|group| group.gid() != 0)
         .map(|group| format!("@{}", group.name().to_string_lossy()));
-    (name.clone(), groups.chain([name, "*".into()]).collect())
+    (name.clone(), groups.chain([name]).chain(crate::deputy::is_ordinary(uid).then(|| "*".into())).collect())
 }
 
 /// The system's answer may come over the network, and costs more than most calls, so it is kept for a moment.
@@ -110,7 +110,7 @@ impl Proof {
                     uid == 0 || uid == rustix::process::geteuid().as_raw() || listed(&access.admins);
                 if !is_admin && !listed(&access.users) {
                     return Err(Failure::forbidden(format!(
-                        "{user} may not use this site; its admin can add them to `users` under [access]"
+                        "{user} may not use this site; its admin can name them in `users` under [access], where \"*\" leaves out system accounts"
                     )));
                 }
                 Ok(Caller {

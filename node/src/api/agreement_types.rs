@@ -1,10 +1,11 @@
 //! The JSON of invitations, offers and agreements. Sums of money are in millionths of a credit.
 
-use intertie_protocol::{Amount, Budget, Credits, Rates, Span};
+use intertie_protocol::{Budget, Credits, Rates, Span, Terms};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::types::Amounts;
+use crate::config::Lent;
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -57,6 +58,9 @@ impl From<BudgetView> for Budget {
 pub(crate) struct TermsView {
     pub(crate) cpus: Option<u64>,
     pub(crate) memory_bytes: Option<u64>,
+    /// In an invitation: the joining site lends memory in proportion to the CPUs, and `memory_bytes` is null.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) memory_in_proportion: bool,
     pub(crate) gpus: Option<u64>,
     pub(crate) vos: Vec<String>,
     pub(crate) longest_s: Option<u64>,
@@ -69,8 +73,11 @@ pub(crate) struct TermsView {
 }
 
 impl TermsView {
-    pub(crate) fn at_once(&self) -> Amount {
-        Amounts { cpus: self.cpus, memory_bytes: self.memory_bytes, gpus: self.gpus }.into()
+    pub(crate) fn at_once(&self) -> String {
+        let memory_bytes =
+            self.memory_bytes.or(self.memory_in_proportion.then_some(Terms::MEMORY_IN_PROPORTION));
+        let lent = Lent(Amounts { cpus: self.cpus, memory_bytes, gpus: self.gpus }.into());
+        format!("{lent}{}", if self.memory_in_proportion { " with memory in proportion" } else { "" })
     }
 
     /// Each term with its name.
@@ -78,7 +85,7 @@ impl TermsView {
         let limit = |limit: Option<String>| limit.unwrap_or("unlimited".into());
         let yes = |yes| if yes { "yes" } else { "no" }.to_owned();
         [
-            ("at once", self.at_once().to_string()),
+            ("at once", self.at_once()),
             ("VOs", if self.vos.is_empty() { "none".into() } else { self.vos.join(", ") }),
             ("longest job", limit(self.longest_s.map(|seconds| Span::seconds(seconds).to_string()))),
             ("budget", limit(self.budget.map(|budget| Budget::from(budget).to_string()))),
@@ -94,7 +101,7 @@ fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(value: D) -> Result<Opt
     T::deserialize(value).map(Some)
 }
 
-/// As [`TermsView`]. What is left out stays as it is.
+/// As [`TermsView`]. What is left out stays as it is, but `cpus` alone brings memory in proportion. New terms lend nothing.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct TermsChange {
@@ -118,9 +125,10 @@ pub(crate) struct TermsChange {
 }
 
 impl TermsChange {
-    pub(crate) fn at_once(amount: Amount) -> Self {
+    pub(crate) fn at_once(Lent(amount): Lent) -> Self {
         let Amounts { cpus, memory_bytes, gpus } = amount.into();
-        Self { cpus: Some(cpus), memory_bytes: Some(memory_bytes), gpus: Some(gpus), ..Self::default() }
+        let memory_bytes = (amount.memory != Terms::MEMORY_IN_PROPORTION).then_some(memory_bytes);
+        Self { cpus: Some(cpus), memory_bytes, gpus: Some(gpus), ..Self::default() }
     }
 }
 
@@ -155,6 +163,8 @@ pub(crate) struct Parting {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct InvitationView {
     pub(crate) invitation: String,
+    /// By which it can be revoked.
+    pub(crate) id: String,
     pub(crate) site: String,
     pub(crate) site_id: String,
     pub(crate) addresses: Vec<String>,
@@ -214,4 +224,13 @@ pub(crate) struct Changed {
     pub(crate) term: String,
     pub(crate) old: String,
     pub(crate) new: String,
+}
+
+/// An invitation that can still be used. Its line is not shown again, and its `id` admits nobody.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct OpenInvitation {
+    pub(crate) id: String,
+    pub(crate) expires: String,
+    pub(crate) give: TermsView,
+    pub(crate) take: TermsView,
 }

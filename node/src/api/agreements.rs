@@ -150,7 +150,7 @@ pub(super) async fn propose(
             return Err(Failure::invalid("that is this site; name another from `intertie peers`"));
         }
         let vos = [site.own_vo()].into_iter().chain(site.card_of(partner).map(|card| card.vo)).collect();
-        let deal = terms::deal(site, terms::plain_deal(vos), &asked, now())?;
+        let deal = terms::deal(site, Some(partner), terms::plain_deal(vos, &asked)?, &asked, now())?;
         let id = site.propose(now(), partner, deal, asked.note.unwrap_or_default());
         with_history(site, id.map_err(|refusal| refused(site, refusal))?)
     };
@@ -164,7 +164,7 @@ fn follow(site: &mut Site, typed: &str, asked: NewTerms, how: &str) -> Answer<Ag
     let (_, offer) = site.find_offer(id).map_err(|refusal| refused(site, refusal))?;
     let [give, take] = [site.id(), offer.other(site.id())].map(|lender| offer.lent_by(lender).clone());
     let old = Deal { give, take, expires: offer.expires, notice: offer.notice };
-    let mut deal = terms::deal(site, old.clone(), &asked, now())?;
+    let mut deal = terms::deal(site, Some(offer.other(site.id())), old.clone(), &asked, now())?;
     if how == "renew" && asked.lasts_s.is_none() && offer.expires != Time::NEVER {
         deal.expires = now() + (offer.expires - offer.issued);
     }

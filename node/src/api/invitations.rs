@@ -1,16 +1,19 @@
 //! Making an invitation and taking one up.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use intertie_protocol::{Invitation, Refusal, Signed, Span, Time};
+use intertie_protocol::{Hash, Invitation, Refusal, Signed, Span, Time};
 use tokio::sync::broadcast::error::RecvError;
 
 use super::access::Who;
-use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms};
+use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms, OpenInvitation};
 use super::agreements::show;
-use super::{Answer, Failure, Given, State, audit, terms};
+use super::naming::vo_label;
+use super::{Answer, Failure, Given, State, audit, complete, terms};
 use crate::daemon::{Notice, now};
 use crate::folder::random;
 use crate::site::{Invite, Site};
@@ -29,9 +32,15 @@ pub(crate) fn invitation_from_text(text: &str) -> Result<Signed<Invitation>, Str
     sound.ok_or_else(|| "the invitation is damaged or cut short; copy the whole line again".into())
 }
 
+/// An invitation's own id admits whoever knows it, so it is listed under that id's hash.
+fn public_id(invitation: &Signed<Invitation>) -> Hash {
+    Hash::of(&invitation.id().0)
+}
+
 pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView {
     InvitationView {
         invitation: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(invitation.bytes())),
+        id: public_id(invitation).to_string(),
         site: invitation.certificate.name.to_string(),
         site_id: invitation.signer().to_string(),
         addresses: invitation.addresses.clone(),
@@ -44,10 +53,10 @@ pub(crate) fn invitation_view(invitation: &Signed<Invitation>) -> InvitationView
     }
 }
 
-/// For the audit log, which must not hold the invitation or its id: either admits its holder.
+/// For the audit log, which must not hold the invitation itself.
 fn in_words(made: &InvitationView) -> (String, String) {
     let terms = format!("lends {}, borrows {}", made.give.at_once(), made.take.at_once());
-    ("an invitation".into(), format!("{terms}; good until {}", made.expires))
+    (format!("invitation {}", &made.id[..12]), format!("{terms}; good until {}", made.expires))
 }
 
 pub(super) async fn invite(
@@ -64,7 +73,7 @@ pub(super) async fn invite(
         return Err(Failure::invalid("an invitation names VOs for both directions, or for neither"));
     }
     let invite = move |site: &mut Site| {
-        let deal = terms::deal(site, terms::plain_deal(vec![]), &asked, Time(0))?;
+        let deal = terms::deal(site, None, terms::plain_deal(vec![], &asked)?, &asked, Time(0))?;
         let lasts = (deal.expires != Time::NEVER).then_some(Span(deal.expires.0));
         let invite = Invite {
             give: deal.give,
@@ -78,6 +87,40 @@ pub(super) async fn invite(
         Ok(Json(invitation_view(&site.invite(now(), invite))))
     };
     audit::change(&daemon, (&caller, "agreement.invite"), in_words, invite).await
+}
+
+fn open_view(site: &Site, invitation: &Signed<Invitation>) -> OpenInvitation {
+    let [give, take] =
+        [&invitation.give, &invitation.take].map(|terms| terms::view(terms, |vo| vo_label(site, vo)));
+    OpenInvitation {
+        id: public_id(invitation).to_string(),
+        expires: invitation.expires.to_string(),
+        give,
+        take,
+    }
+}
+
+pub(super) async fn list(daemon: State) -> Json<Vec<OpenInvitation>> {
+    let read =
+        |site: &mut Site| site.open_invitations(now()).map(|one| open_view(site, one)).collect::<Vec<_>>();
+    let mut all = daemon.engine.call(read).await;
+    all.sort_by(|one, other| one.expires.cmp(&other.expires));
+    Json(all)
+}
+
+pub(super) async fn revoke(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<OpenInvitation> {
+    let revoke = move |site: &mut Site| {
+        let open: BTreeMap<_, _> =
+            site.open_invitations(now()).map(|one| (public_id(one).0, one.clone())).collect();
+        let matching =
+            |digits: &str| open.keys().copied().filter(|id| hex::encode(id).starts_with(digits)).collect();
+        let invitation = open[&complete("open invitation", &typed, matching)?].clone();
+        let view = open_view(site, &invitation);
+        site.revoke_invitation(invitation);
+        Ok(Json(view))
+    };
+    let words = |gone: &OpenInvitation| (format!("invitation {}", &gone.id[..12]), String::new());
+    audit::change(&daemon, (&caller, "agreement.revoke-invitation"), words, revoke).await
 }
 
 pub(super) async fn join(daemon: State, caller: Who, Given(asked): Given<Join>) -> Answer<AgreementView> {

@@ -98,6 +98,8 @@ pub(crate) struct NewJob {
     pub(crate) gpus: Option<u64>,
     /// In place of those four.
     pub(crate) parts: Vec<super::part::Part>,
+    /// The room that it books on its host's disk, besides its inputs.
+    pub(crate) disk_bytes: Option<u64>,
     pub(crate) slurm_variables: bool,
     #[schemars(with = "Vec<Vec<String>>")]
     pub(crate) constraint: Vec<Vec<Name>>,
@@ -200,7 +202,11 @@ pub(crate) struct JobView {
     pub(crate) nodes: u32,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) gpus: u64,
+    /// The room that it has booked on its host's disk.
+    pub(crate) disk_bytes: Option<u64>,
     pub(crate) time_s: u64,
+    /// When the site deletes what the job printed and its results. Null if it keeps none.
+    pub(crate) results_expire: Option<String>,
     pub(crate) rerun: bool,
     pub(crate) command: Vec<String>,
     pub(crate) outputs: Vec<String>,

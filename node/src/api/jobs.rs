@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
 
-use intertie_protocol::{Ending, JobId, Size, Time};
+use intertie_protocol::{Ending, Hash, JobId, Outcome, Size, Span, Time};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
@@ -20,7 +20,7 @@ use super::reservation_types::PortionView;
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::config::Kind;
-use crate::daemon::{Daemon, Notice, now};
+use crate::daemon::{Daemon, Files, Notice, now};
 use crate::export::{ending_name, exit_code};
 use crate::site::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
 use crate::tokens::Right;
@@ -68,7 +68,22 @@ fn cause_first(ending: Ending, job: &Job) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).cloned().collect::<Vec<_>>().join("; ")
 }
 
-fn view(site: &Site, job: &Job) -> JobView {
+/// The contracts under which a job that is over has left results, each with its outcome.
+fn left_under(site: &Site, job: &Job) -> Vec<(Hash, Outcome)> {
+    let parts = job.parts().filter_map(|part| site.job(part.job)?.attempt);
+    let attempts = job.current_attempt().cloned().into_iter().chain(parts).filter(|_| !job.is_live());
+    attempts.filter_map(|attempt| Some((attempt.contract, attempt.outcome?))).collect()
+}
+
+/// Where the site keeps results, and for how long.
+type Keeping = (Files, Span);
+
+fn keeping(daemon: &Daemon) -> Keeping {
+    (daemon.files.clone(), daemon.loaded().config.files.keep_results.0)
+}
+
+fn view(site: &Site, job: &Job, (files, keep): &Keeping) -> JobView {
+    let kept = left_under(site, job).into_iter().filter_map(|(id, outcome)| files.kept_since(id, &outcome));
     let (state, ended) = (job.state.word(job.is_running()), job.state.ended());
     let (mut reason, planned_start) =
         if job.is_live() { site.why_waiting(job) } else { (job.note.clone(), None) };
@@ -116,11 +131,13 @@ fn view(site: &Site, job: &Job) -> JobView {
         planned_start: text(planned_start),
         started: text(started),
         ended: text(ended),
+        results_expire: text(kept.min().map(|since| since + *keep)),
         elapsed_s: started.map(|started| ended.unwrap_or(now()).0.saturating_sub(started.0) / 1000),
         cpus: demand.cpus,
         nodes: demand.nodes,
         memory_bytes: demand.memory.max(Some(each.memory).filter(|bytes| (1..u64::MAX).contains(bytes))),
         gpus: demand.gpus.max(each.gpus),
+        disk_bytes: job.request.disk,
         time_s: duration.0 / 1000,
         rerun: job.request.rerun,
         command: job.task.command.clone(),
@@ -175,7 +192,12 @@ pub(super) fn gone() -> Failure {
 }
 
 pub(super) async fn look(daemon: &Daemon, id: JobId) -> Answer<JobView> {
-    daemon.engine.call(move |site| site.job(id).map(|job| Json(view(site, &job)))).await.ok_or_else(gone)
+    let keeping = keeping(daemon);
+    daemon
+        .engine
+        .call(move |site| site.job(id).map(|job| Json(view(site, &job, &keeping))))
+        .await
+        .ok_or_else(gone)
 }
 
 /// Returns when the job may have changed.
@@ -187,7 +209,7 @@ pub(super) async fn upload(daemon: State, caller: Who, Upload(body): Upload) -> 
     caller.may(Right::Create)?;
     // A job that is refused leaves its inputs for a while, so uploads count and not jobs.
     let (config, files) = (&daemon.loaded().config, &daemon.files);
-    let (limit, in_all) = (config.files.input_limit.0.0, config.limits.user_inputs.0.0);
+    let (limit, in_all) = (config.files.input_limit(), config.limits.user_inputs.0.0);
     let left = in_all.saturating_sub(files.kept_for(&caller.user).0);
     let mut body = super::reader(body);
     let stored = files.upload(daemon.net.id(), &mut body, limit.min(left)).await;
@@ -209,6 +231,11 @@ pub(super) async fn upload(daemon: State, caller: Who, Upload(body): Upload) -> 
             let message = format!("the inputs exceed the site's `input_limit` of {}", Size(limit));
             Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid", message))
         }
+        Err(error) if crate::disk::is_full(&error) => {
+            let message =
+                format!("the inputs could not be stored: {error}; `intertie job delete` removes old results");
+            Err(Failure::new(StatusCode::INSUFFICIENT_STORAGE, "disk-full", message))
+        }
         Err(error) => Err(Failure::failed(format!("the inputs could not be stored: {error}"))),
     }
 }
@@ -219,10 +246,11 @@ pub(super) async fn list(
     Params(paging): Params<Paging>,
 ) -> Answer<Page<JobView>> {
     caller.may(Right::Read)?;
+    let keeping = keeping(&daemon);
     let view = move |site: &Site, record| {
         let (true, Record::Job(stored)) = (is_own(&caller, &record), record) else { return None };
         let job = if stored.is_live() { site.job(stored.id)? } else { stored };
-        (!matches!(job.role, crate::site::Role::Part(_))).then(|| view(site, &job))
+        (!matches!(job.role, crate::site::Role::Part(_))).then(|| view(site, &job, &keeping))
     };
     page(&daemon, Job::KIND, paging, view).await
 }
@@ -257,6 +285,26 @@ pub(super) async fn show(
 pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
     daemon.engine.call(move |site| site.cancel(now(), id)).await;
+    look(&daemon, id).await
+}
+
+/// The job's record stays, and so do the files that were written into its submit folder.
+pub(super) async fn delete(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
+    let id = find(&daemon, &caller, Right::Cancel, &typed)?;
+    let look_up = move |site: &mut Site| site.job(id).map(|job| (left_under(site, &job), job));
+    let (left, job) = daemon.engine.call(look_up).await.ok_or_else(gone)?;
+    if job.is_live() {
+        let why = format!("job {} has not ended; `intertie job cancel` ends it", id.short());
+        return Err(Failure::refused(why, vec![]));
+    }
+    for (contract, _) in left {
+        let files = daemon.files.clone();
+        let deleted = tokio::task::spawn_blocking(move || files.delete_results(contract, false)).await;
+        let bytes = deleted.map_err(std::io::Error::from).flatten();
+        let bytes =
+            bytes.map_err(|error| Failure::failed(format!("the results could not be deleted: {error}")))?;
+        daemon.files.note_deletion(&job.request.user, bytes);
+    }
     look(&daemon, id).await
 }
 

@@ -78,7 +78,7 @@ pub(super) fn site_named(site: &Site, typed: &str) -> Result<SiteId, Failure> {
         return Ok(partner);
     }
     let label: Label = typed.parse().map_err(Failure::invalid)?;
-    let members = site.members().filter_map(|id| Some((id, site.member(id)?.certificate.name.clone())));
+    let members = site.member_names().map(|(id, name)| (id, name.clone()));
     let all = members.chain(site.sites_beyond().cloned());
     let found: BTreeMap<_, _> =
         all.filter(|(id, name)| label.precision() > 0 && label.matches(name, &id.0)).collect();

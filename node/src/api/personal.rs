@@ -9,7 +9,7 @@ use super::job_types::{Bound, NewJob, SubmitFolderView, Submitting};
 use super::jobs::{find, gone};
 use super::{Answer, Failure, State};
 use crate::config::Kind;
-use crate::daemon::{Daemon, Files};
+use crate::daemon::Daemon;
 use crate::deputy;
 use crate::mandate::{Before, Numbers};
 use crate::selection::EVERYTHING;
@@ -25,8 +25,8 @@ const MOST_PARENTS: usize = 10_000;
 pub(super) fn acting_for(daemon: &Daemon, caller: &Caller) -> Result<u32, String> {
     let uid =
         caller.uid.ok_or("the call has come by a token, and not from one of the site's own accounts")?;
-    if uid == 0 && !daemon.loaded().config.backend.keeps_user() {
-        return Err("it submits the jobs of root as its `user` under [backend]".into());
+    if uid == 0 && daemon.loaded().config.backend.kind() == Kind::Htcondor {
+        return Err("HTCondor takes no jobs from root".into());
     }
     deputy::check(daemon.folder.path(), uid).map(|()| uid).map_err(|error| format!("{error:#}"))
 }
@@ -37,7 +37,7 @@ pub(super) async fn submitting(daemon: State, caller: Who) -> Answer<Submitting>
     Ok(Json(Submitting {
         site: daemon.net.name().to_string(),
         backend: format!("{:?}", config.backend.kind()).to_lowercase(),
-        input_limit_bytes: config.files.input_limit.0.0,
+        input_limit_bytes: config.files.input_limit(),
         needs_proof: acting.as_ref().is_ok_and(|uid| !deputy::is_direct(*uid)),
         cannot_act_as_you: acting.err(),
         slurm_config: (config.backend.kind() == Kind::Slurm)
@@ -99,7 +99,10 @@ pub(super) fn of(
     };
     if let Some(hash) = mandate {
         let uploaded = daemon.files.inputs(daemon.net.id(), hash);
-        Files::renew(&uploaded).map_err(|_| Failure::missing("that mandate is not here; upload it again"))?;
+        daemon
+            .files
+            .take_upload(daemon.net.id(), hash)
+            .map_err(|_| Failure::missing("that mandate is not here; upload it again"))?;
         // A proof may have been left even for a job that has no use for it, and it is removed in the same way.
         let prover = uid.or_else(|| acting().ok());
         let kept = daemon.mandates.adopt(&uploaded, hash, prover);

@@ -19,7 +19,7 @@ use super::part::{self, Model, Part};
 use super::personal::{self, acting_for};
 use super::types::VerdictView;
 use super::{Answer, Failure, Given, State};
-use crate::daemon::{Daemon, Files, answers, now};
+use crate::daemon::{Daemon, answers, now};
 use crate::folder::random;
 use crate::selection::is_pattern;
 use crate::site::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
@@ -29,7 +29,7 @@ const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
 
 fn uploaded(daemon: &Daemon, hash: &str) -> Result<Blob, Failure> {
     let hash = hash.parse().map_err(Failure::invalid)?;
-    let size = Files::renew(&daemon.files.inputs(daemon.net.id(), hash));
+    let size = daemon.files.take_upload(daemon.net.id(), hash);
     Ok(Blob {
         hash,
         size: size.map_err(|_| Failure::missing("those inputs are not here; upload them again"))?,
@@ -145,6 +145,11 @@ pub(super) fn request(
             "a job with --home runs at this site alone, so it takes neither --split nor --at PARTNER",
         ));
     }
+    if is_home_bound && job.disk_bytes.is_some() {
+        return Err(Failure::invalid(
+            "--disk is for a portable job, and this one is home-bound and writes in your own folders; remove it, or add --portable",
+        ));
+    }
     // Slurm gives a script its partition's time limit, and the site must not end the job before that.
     let longest =
         site.policy().pools.iter().map(|pool| pool.longest).min().filter(|_| job.bound == Bound::Slurm);
@@ -172,6 +177,7 @@ pub(super) fn request(
         begin: job.begin.as_deref().map(begin).transpose()?,
         hold: job.hold,
         personal: None,
+        disk: job.disk_bytes,
     })
 }
 
@@ -225,7 +231,7 @@ fn prepare(
     let (kept, most) = (daemon.files.kept_for(&caller.user).1, daemon.loaded().config.limits.user_results.0);
     if kept > most.0 {
         let reason = format!(
-            "the site keeps more than its `user_results` of {most} for you; results are deleted after its `keep_results`, and its admin can change both"
+            "the site keeps more than its `user_results` of {most} for you; delete some with `intertie job delete`"
         );
         return Err(Failure::refusal(
             daemon.net.name().to_string(),

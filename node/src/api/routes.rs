@@ -9,8 +9,8 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
     Failure, access, agreements, arrays, audit, availability, calendar, care, clusters, contracts, dashboard,
-    error, events, health, invitations, jobs, ledger, metrics, network, openapi, output, personal, requests,
-    reservations, sessions, site, stdin, tokens, usage, vos,
+    error, events, guests, health, invitations, jobs, ledger, metrics, network, openapi, output, personal,
+    requests, reservations, sessions, site, stdin, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -49,6 +49,7 @@ fn for_users() -> Routes {
         GET "/v1/jobs/{id}/folder" personal::folder, "Its submit folder as it was, and its log files";
         GET "/v1/jobs/{id}/explain" requests::explain, "Why it waits, site by site; empty once it is over";
         POST "/v1/jobs/{id}/cancel" jobs::cancel, "Cancel a job";
+        POST "/v1/jobs/{id}/delete" jobs::delete, "Delete the results that the site keeps of a job that is over";
         POST "/v1/jobs/{id}/hold" jobs::hold, "Keep a job from starting";
         POST "/v1/jobs/{id}/release" jobs::release, "Let a held job start";
         POST "/v1/jobs/{id}/stdin" stdin::append, "Add up to 1M to its standard input; an empty body ends it";
@@ -93,7 +94,11 @@ fn for_readers() -> Routes {
 fn for_admins() -> Routes {
     routes! { "admins":
         POST "/v1/invitations" invitations::invite, "Make a single-use invitation";
-        POST "/v1/join" invitations::join, "Take one up; answers once both sites have signed";
+        GET "/v1/invitations" invitations::list, "Those that can still be used";
+        POST "/v1/invitations/{id}/revoke" invitations::revoke, "Make one unusable";
+        GET "/v1/guests" guests::list, "Other sites' jobs and reservations that run or are booked here";
+        POST "/v1/guests/{id}/cancel" guests::cancel, "End one, with a reason for its user";
+        POST "/v1/join" invitations::join, "Take up an invitation; answers once both sites have signed";
         POST "/v1/agreements" agreements::propose, "Offer an agreement to a member";
         POST "/v1/agreements/{id}/counter" agreements::counter, "Answer an offer with other terms";
         POST "/v1/agreements/{id}/amend" agreements::amend, "Offer to change an agreement";

@@ -20,7 +20,7 @@ pub(super) async fn status(daemon: State, caller: Who) -> Json<Status> {
     let whole = whole_status(daemon).await;
     Json(match caller.may(Right::Read) {
         Ok(()) => whole,
-        Err(_) => Status { inbox: vec![], recovering: vec![], warnings: vec![], ..whole },
+        Err(_) => Status { inbox: vec![], recovering: vec![], unlimited: vec![], warnings: vec![], ..whole },
     })
 }
 
@@ -56,6 +56,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             PoolView {
                 in_use: Some(held.into()),
                 isolation: Some(format!("{:?}", config.isolation()).to_lowercase()),
+                leases_several_nodes: config.leases_several_nodes(),
                 unusable: list(&|node| site.survey().load.unusable.contains(&(pool.name.clone(), node))),
                 unmonitored: list(&|node| {
                     is_monitored && read.binary_search_by_key(&node, |host| host.0).is_err()
@@ -99,6 +100,10 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             recovering: site.unheard().map(|partner| site.name_of(partner)).collect(),
             clock_jump_ms: crate::clock::jump(),
             home_bound_problem: home_bound,
+            unlimited: site
+                .lending_without_limit()
+                .map(|offer| format!("{} with {}", offer.id().short(), site.name_of(offer.other(site.id()))))
+                .collect(),
             warnings: [warnings(site), strangers].concat(),
         }
     };
@@ -111,7 +116,10 @@ fn warnings(site: &Site) -> Vec<String> {
     let held = site.clusters_held_back();
     let held = (held > 0)
         .then(|| format!("the nodes of {held} clusters are held back; see `intertie cluster list`"));
-    refusals.chain(crate::daemon::words_on_jump()).chain(held).collect()
+    let banned = site.guests().filter(|entry| site.is_banned(&entry.contract.proposal)).count();
+    let banned = (banned > 0)
+        .then(|| format!("{banned} guests that the rules now ban are still here; `intertie guest cancel --banned` ends them"));
+    refusals.chain(crate::daemon::words_on_jump()).chain(held).chain(banned).collect()
 }
 
 pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {

@@ -41,7 +41,7 @@ pub(super) async fn append(
     if !job.task.extras.contains(&Extra::Stdin) {
         return Err(Failure::invalid("the job was submitted without `stdin`"));
     }
-    let (limit, before) = (daemon.loaded().config.files.input_limit.0, daemon.stdin_extent(id));
+    let (limit, before) = (Size(daemon.loaded().config.files.input_limit()), daemon.stdin_extent(id));
     let too_large = |message: String| Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid", message));
     if bytes.len() > FRAME {
         return too_large(format!("a piece of standard input has at most {}", Size(FRAME as u64)));

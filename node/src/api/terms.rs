@@ -1,7 +1,7 @@
 //! Terms from their JSON, and back.
 
 use intertie_policy::Deal;
-use intertie_protocol::{Amount, Label, Span, Terms, Time, VoId};
+use intertie_protocol::{Amount, Label, SiteId, Span, Terms, Time, VoId};
 
 use super::Failure;
 use super::agreement_types::{NewTerms, TermsChange, TermsView};
@@ -14,9 +14,11 @@ pub(super) fn view(terms: &Terms, vo_label: impl Fn(VoId) -> String) -> TermsVie
     let Amounts { cpus, memory_bytes, gpus } = terms.at_once.into();
     let mut vos: Vec<_> = terms.vos.iter().copied().map(vo_label).collect();
     vos.sort();
+    let memory_in_proportion = terms.at_once.memory == Terms::MEMORY_IN_PROPORTION;
     TermsView {
         cpus,
-        memory_bytes,
+        memory_bytes: memory_bytes.filter(|_| !memory_in_proportion),
+        memory_in_proportion,
         gpus,
         vos,
         longest_s: (terms.longest < Span::LONGEST).then_some(terms.longest.0 / 1000),
@@ -55,7 +57,10 @@ fn changed(site: &Site, old: Terms, change: &TermsChange) -> Result<Terms, Failu
         vos: vos.transpose()?.unwrap_or(old.vos),
         at_once: Amount {
             cpus: part(change.cpus, old.at_once.cpus),
-            memory: part(change.memory_bytes, old.at_once.memory),
+            memory: part(
+                change.memory_bytes,
+                change.cpus.map_or(old.at_once.memory, |_| Terms::MEMORY_IN_PROPORTION),
+            ),
             gpus: part(change.gpus, old.at_once.gpus),
         },
         longest: longest.transpose()?.unwrap_or(old.longest),
@@ -71,17 +76,33 @@ fn changed(site: &Site, old: Terms, change: &TermsChange) -> Result<Terms, Failu
     Ok(terms)
 }
 
-/// What an offer says if nothing is asked: all that there is, free of charge, without end.
-pub(super) fn plain_deal(vos: Vec<VoId>) -> Deal {
-    let terms = Terms::lending(Amount::UNLIMITED, vos);
-    Deal { give: terms.clone(), take: terms, expires: Time::NEVER, notice: DEFAULT_NOTICE }
+/// The terms from which a new offer or invitation starts. They lend nothing, free of charge and without end.
+pub(super) fn plain_deal(vos: Vec<VoId>, asked: &NewTerms) -> Result<Deal, Failure> {
+    if asked.give.cpus.is_none() && asked.take.cpus.is_none() {
+        return Err(Failure::invalid(
+            "name the `cpus` of `give` or of `take`; nothing is lent that is not named",
+        ));
+    }
+    let terms = Terms::lending(Amount::ZERO, vos);
+    Ok(Deal { give: terms.clone(), take: terms, expires: Time::NEVER, notice: DEFAULT_NOTICE })
 }
 
-pub(super) fn deal(site: &Site, old: Deal, asked: &NewTerms, now: Time) -> Result<Deal, Failure> {
+/// An invitation has no `partner` yet.
+pub(super) fn deal(
+    site: &Site,
+    partner: Option<SiteId>,
+    old: Deal,
+    asked: &NewTerms,
+    now: Time,
+) -> Result<Deal, Failure> {
+    let lent_by = |lender: Option<SiteId>, terms: Terms| Terms {
+        at_once: lender.map_or(terms.at_once, |lender| site.lent_at(lender, terms.at_once)),
+        ..terms
+    };
     let until = |seconds| span(seconds, "an agreement's term").map(|lasts| now + lasts);
     Ok(Deal {
-        give: changed(site, old.give, &asked.give)?,
-        take: changed(site, old.take, &asked.take)?,
+        give: lent_by(Some(site.id()), changed(site, old.give, &asked.give)?),
+        take: lent_by(partner, changed(site, old.take, &asked.take)?),
         expires: asked.lasts_s.map_or(Ok(old.expires), |lasts| lasts.map_or(Ok(Time::NEVER), until))?,
         notice: asked.notice_s.map_or(old.notice, |seconds| Span::seconds(seconds).min(Span::LONGEST)),
     })

@@ -131,6 +131,8 @@ pub(crate) struct Status {
     /// Why the site cannot run jobs as their users.
     pub(crate) home_bound_problem: Option<String>,
     pub(crate) warnings: Vec<String>,
+    /// The agreements under which this site lends CPUs, memory or GPUs without a limit.
+    pub(crate) unlimited: Vec<String>,
 }
 
 /// How each limit is enforced; null where it is not.
@@ -171,6 +173,9 @@ pub(crate) struct PoolView {
     pub(crate) in_use: Option<Amounts>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) isolation: Option<String>,
+    /// Whether a guest of several nodes runs outside the sandbox, under a leased account.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) leases_several_nodes: bool,
 }
 
 impl PoolView {
@@ -183,6 +188,7 @@ impl PoolView {
         let (unusable, unmonitored, load, pace_mhz, in_use, isolation) = Default::default();
         let (attributes, speed_mhz) = (pool.attributes.clone(), pool.speed);
         Self {
+            leases_several_nodes: false,
             name,
             nodes,
             cpus,

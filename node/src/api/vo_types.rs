@@ -57,6 +57,8 @@ pub(crate) struct VoView {
     pub(crate) sites: Vec<String>,
     pub(crate) lease_s: u64,
     pub(crate) groups: Vec<GroupView>,
+    /// Whether the caller may see its people. Otherwise the groups list none.
+    pub(crate) shows_people: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

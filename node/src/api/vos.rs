@@ -11,7 +11,7 @@ use intertie_protocol::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::access::{Who, token_refused};
+use super::access::{Caller, Who, token_refused};
 use super::naming::{group_named, partner_named, vo_label};
 use super::vo_types::{AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView};
 use super::{Answer, Failure, Given, Params, State, audit};
@@ -26,7 +26,13 @@ fn refused(site: &Site, by: SiteId, refusal: Refusal) -> Failure {
     Failure::refusal(site.name_of(by), refusal)
 }
 
-fn view(site: &Site, charter: &Signed<Charter>) -> VoView {
+/// Its people are shown to those of them who are here, and to this site's admins if the site vouches for it.
+fn view(site: &Site, charter: &Signed<Charter>, caller: &Caller) -> VoView {
+    let opened = site.opened(charter);
+    let me = Person { site: site.id(), user: caller.user.clone() };
+    let is_one_of_them = opened.groups.iter().any(|group| opened.admits(&me, &group.path));
+    let shows_people = (charter.vouchers.contains(&site.id()) || charter.keeper == site.id())
+        && (caller.is_admin || is_one_of_them);
     let named = |person: &Person| {
         if person.user.contains('#') && person.site == site.id() {
             person.user.clone()
@@ -34,7 +40,7 @@ fn view(site: &Site, charter: &Signed<Charter>) -> VoView {
             format!("{}@{}", person.user, site.name_of(person.site))
         }
     };
-    let people = |people: &[Person]| people.iter().map(named).collect();
+    let people = |people: &[Person]| people.iter().filter(|_| shows_people).map(named).collect();
     let group = |group: &Group| GroupView {
         group: group.path.clone(),
         members: people(&group.members),
@@ -49,38 +55,41 @@ fn view(site: &Site, charter: &Signed<Charter>) -> VoView {
         keeper: site.name_of(charter.keeper),
         sites: charter.vouchers.iter().map(|voucher| site.name_of(*voucher)).collect(),
         lease_s: charter.lease.0 / 1000,
-        groups: charter.groups.iter().map(group).collect(),
+        groups: opened.groups.iter().map(group).collect(),
+        shows_people,
     }
 }
 
-fn look(site: &Site, vo: VoId) -> Answer<VoView> {
-    site.charter(vo).map(|charter| Json(view(site, charter))).ok_or_else(|| Failure::failed("the VO is gone"))
+fn look(site: &Site, vo: VoId, caller: &Caller) -> Answer<VoView> {
+    site.charter(vo)
+        .map(|charter| Json(view(site, charter, caller)))
+        .ok_or_else(|| Failure::failed("the VO is gone"))
 }
 
-pub(super) async fn list(daemon: State) -> Json<Vec<VoView>> {
+pub(super) async fn list(daemon: State, caller: Who) -> Json<Vec<VoView>> {
     let mut vos = daemon
         .engine
-        .call(|site| site.charters().map(|charter| view(site, charter)).collect::<Vec<_>>())
+        .call(move |site| site.charters().map(|charter| view(site, charter, &caller)).collect::<Vec<_>>())
         .await;
     vos.sort_by(|one, other| one.label.cmp(&other.label));
     Json(vos)
 }
 
-pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<VoView> {
+pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<VoView> {
     daemon
         .engine
-        .call(move |site| group_named(site, &typed).map(|(charter, _)| Json(view(site, charter))))
+        .call(move |site| group_named(site, &typed).map(|(charter, _)| Json(view(site, charter, &caller))))
         .await
 }
 
 pub(super) async fn create(daemon: State, caller: Who, Given(asked): Given<NewVo>) -> Answer<VoView> {
     let name = asked.name.trim().trim_start_matches('/').parse().map_err(Failure::invalid)?;
-    let user = caller.user.clone();
+    let (user, viewer) = (caller.user.clone(), caller.0.clone());
     let create = move |site: &mut Site| {
         let secret = site.secret_for(&name);
         let vo =
             site.create_vo(now(), name, user, secret).map_err(|refusal| refused(site, site.id(), refusal))?;
-        look(site, vo)
+        look(site, vo, &viewer)
     };
     audit::change(&daemon, (&caller, "vo.create"), |vo: &VoView| (vo.name.clone(), vo.id.clone()), create)
         .await
@@ -159,6 +168,7 @@ pub(super) async fn amend(daemon: State, caller: Who, Given(asked): Given<Amendm
         // By then every site has reported the jobs that were submitted before this call.
         tokio::time::sleep(Duration::from(REPORT_GAP).mul_f32(1.2)).await;
     }
+    let viewer = caller.0.clone();
     let (notices, own) = (daemon.dispatcher.notices.subscribe(), daemon.0.clone());
     let govern = move |site: &mut Site| {
         let (charter, group) = group_named(site, &asked.group)?;
@@ -182,7 +192,7 @@ pub(super) async fn amend(daemon: State, caller: Who, Given(asked): Given<Amendm
         (_, Some(None)) => Err(Failure::unanswered(
             "the VO's keeper did not answer in time; see whether the change was made",
         )),
-        _ => look(site, vo),
+        _ => look(site, vo, &viewer),
     };
     daemon.engine.call(read).await
 }

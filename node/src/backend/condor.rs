@@ -140,7 +140,15 @@ impl Condor {
                 shape.each.memory.div_ceil(1 << 20).max(64).min(pool.node.memory >> 20).to_string(),
             ),
             ("request_gpus", shape.each.gpus.to_string()),
-            ("want_io_proxy", job.order.has_stdin().to_string()),
+            // In kibibytes. The inputs are there as an archive and unpacked.
+            (
+                "request_disk",
+                job.order
+                    .disk
+                    .booked
+                    .map_or("DiskUsage".into(), |bytes| format!("2 * DiskUsage + {}", bytes.div_ceil(1024))),
+            ),
+            ("want_io_proxy", "true".into()),
             ("job_max_vacate_time", ((job.order.grace + PACKING).0 / 1000).to_string()),
             // By itself HTCondor starts an evicted job again.
             (

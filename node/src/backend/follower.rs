@@ -100,6 +100,10 @@ impl<'a> Follower<'a> {
                     return Ok(Err("no account came free for it".into()));
                 }
                 Some(None) if is_new => {}
+                // It was submitted before the admin named a user for guests.
+                None if placement.user.is_none() && spool.owner() == Some(User::own().uid) => {
+                    break User::own();
+                }
                 _ => break placement.user.as_ref().unwrap_or(&batch.tools.user).clone(),
             }
 
@@ -310,6 +314,17 @@ impl<'a> Follower<'a> {
             && matches!(outcome.ending, Ending::Signalled(9 | 15) | Ending::Exited(137 | 143) | Ending::Lost)
         {
             outcome.ending = Ending::Cancelled;
+        }
+        if self.batch.host.starter == Starter::Condor
+            && outcome.ending == Ending::Cancelled
+            && wish != Wish::Cancel
+        {
+            let cause = if self.cause.starts_with("it was put on hold") {
+                &self.cause
+            } else {
+                "it was evicted or removed"
+            };
+            (outcome.ending, outcome.note) = (Ending::Lost, format!("HTCondor ended it: {cause}"));
         }
         if self.job.placement.is_leased && self.started.is_some() {
             outcome.ending = if outcome.ending == Ending::NotStarted { Ending::Lost } else { outcome.ending };

@@ -130,9 +130,11 @@ impl System for Slurm {
         let socket = named
             .split(',')
             .find_map(|one| one.strip_prefix("socket=").or(one.starts_with('/').then_some(one)));
-        Path::new(socket.unwrap_or("/run/munge/socket"))
-            .parent()
+        // `slurmdbd.conf`, which holds the database's password, lies beside `slurm.conf`.
+        let config = queries::setting(self, "SLURM_CONF").unwrap_or_default();
+        [socket.unwrap_or("/run/munge/socket"), &config]
             .into_iter()
+            .filter_map(|file| Path::new(file).parent())
             .flat_map(Path::canonicalize)
             .collect()
     }
@@ -141,7 +143,9 @@ impl System for Slurm {
         let (nodes, mut jobs, reservations) =
             (queries::nodes(self)?, queries::jobs(self, None)?, queries::reservations(self)?);
         for job in &mut jobs {
-            let is_sites = self.0.accounts.iter().chain([&self.0.tools.user]).any(|user| user.uid == job.uid);
+            // The daemon's own user may have submitted jobs before the admin named another.
+            let is_sites = job.uid == rustix::process::geteuid().as_raw()
+                || self.0.accounts.iter().chain([&self.0.tools.user]).any(|user| user.uid == job.uid);
             let is_users = |contract: &Hash| {
                 booked
                     .get(contract)

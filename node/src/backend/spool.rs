@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use super::User;
 use crate::daemon::now;
 use crate::deputy::{Errand, Proxy, errand};
+use crate::disk::{self, Whose};
 use crate::folder::sync;
 use crate::wrapper::folder::{self, Claim, Folder, name_of};
 use crate::wrapper::{Host, Order, capture, removal};
@@ -101,8 +102,9 @@ impl JobFolder {
             None => draft.path().into(),
         };
         let owner = user.deputy().is_none().then_some((user.uid, user.gid)).unzip();
-        let write = |name: &str, content: &mut dyn Read| {
+        let write = |name: &str, content: &mut dyn Read, size: u64| {
             let mut file = File::create_new(folder.join(name))?;
+            disk::allot(&file, size, order.disk.whose)?;
             io::copy(content, &mut file)?;
             file.set_permissions(Permissions::from_mode(READABLE))?;
             fchown(&file, owner.0, owner.1)?;
@@ -111,10 +113,10 @@ impl JobFolder {
         let inputs = order
             .inputs
             .as_ref()
-            .map(|path| write(name_of(Part::Inputs), &mut File::open(path)?))
+            .map(|path| write(name_of(Part::Inputs), &mut File::open(path)?, path.metadata()?.len()))
             .transpose()?;
         let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), ..order.clone() };
-        write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice())?;
+        write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice(), 0)?;
         sync(&folder)?;
         if user.deputy().is_none() {
             chown(&folder, owner.0, owner.1)?;
@@ -203,7 +205,9 @@ impl JobFolder {
         into.create()?;
         let mut copy = |part, is_wanted: bool| {
             let Some(file) = self.read(part).ok().filter(|_| is_wanted) else { return Ok(None) };
-            limit -= io::copy(&mut file.take(limit), &mut File::create(into.file(part))?)?;
+            let (size, mut kept) = (file.metadata()?.len().min(limit), File::create(into.file(part))?);
+            disk::allot(&kept, size, Whose::Home)?;
+            limit -= io::copy(&mut file.take(size), &mut kept)?;
             capture::salvage(&into.file(part))
         };
         let has_run = outcome.ending != Ending::NotStarted;

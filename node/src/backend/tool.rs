@@ -29,6 +29,10 @@ impl User {
         Some(Self { name: name.into(), uid: user.uid(), gid: user.primary_group_id(), proxy: None })
     }
 
+    pub(crate) fn with_id(uid: u32) -> Option<Self> {
+        Self::named(uzers::get_user_by_uid(uid)?.name().to_str()?)
+    }
+
     /// A job's own user. One whom the system no longer knows keeps the id, and every errand then fails.
     pub(crate) fn behind(proxy: Proxy) -> Self {
         let known = uzers::get_user_by_uid(proxy.uid);

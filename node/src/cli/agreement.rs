@@ -44,6 +44,7 @@ pub(super) enum Command {
     /// Show the terms of an agreement or an offer, and how they have changed
     Show(Which),
     /// Offer an agreement to a member of the federation
+    #[command(group = super::terms::amounts_are_needed())]
     Propose {
         /// From `intertie peers`
         site: String,

@@ -22,6 +22,9 @@ pub(super) struct Asked {
     /// Memory in all, such as 4G [default: in proportion to the CPUs]
     #[arg(long, value_name = "SIZE")]
     pub(super) memory: Option<Size>,
+    /// Book so much of the host's disk for a portable job's files, besides its inputs [default: up to a quarter of the disk, unbooked]
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
     /// GPUs in all
     #[arg(long, short = 'G', value_name = "N")]
     pub(super) gpus: Option<u64>,
@@ -249,6 +252,7 @@ impl Asked {
             constraint: job.constraint,
             cpu_mhz: job.speeds,
             firm: self.firm,
+            disk_bytes: self.disk.map(|size| size.0),
             time_s: job.time.map(seconds),
             split: self.split,
             exchange_bytes: self.exchange.map(|size| size.0),

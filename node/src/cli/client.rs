@@ -154,7 +154,7 @@ impl Client {
     /// it lacks, which it answers at once unless it is stopped or stuck.
     fn exchange(&self, request: RequestBuilder) -> Result<reqwest::Result<Response>> {
         let (sender, answer) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || sender.send(request.send()))?;
+        std::thread::Builder::new().spawn(move || drop(sender.send(request.send())))?;
         loop {
             if let Ok(answer) = answer.recv_timeout(ASK_AFTER) {
                 return Ok(answer);

@@ -13,7 +13,7 @@ use intertie_protocol::{Amount, Name, Size};
 use super::pools::{self, NewPool, line};
 use super::screen::{Screen, fields};
 use crate::backend::{self, Found, Tools, User, hostlist};
-use crate::config::{Address, Isolation, Kind, Listen, Loaded, Names};
+use crate::config::{Address, Isolation, Kind, Listen, Loaded, Names, SeveralNodes};
 use crate::folder::{Folder, sync};
 use crate::ganglia;
 use crate::store::Store;
@@ -43,9 +43,12 @@ pub(super) struct Init {
     /// What starts the jobs; a batch system is asked for its nodes
     #[arg(long, default_value = "local", ignore_case = true)]
     backend: Kind,
-    /// With Slurm: Unix users to lease to guests of several nodes, such as guest[01-16]
+    /// With Slurm: Unix users to lease to guests that run outside the sandbox, such as guest[01-16]
     #[arg(long, value_name = "USERS")]
     accounts: Option<Names>,
+    /// With --accounts: what becomes of a guest of several nodes, which no sandbox can span [default: refuse]
+    #[arg(long, ignore_case = true, value_enum, requires = "accounts")]
+    several_nodes: Option<SeveralNodes>,
     /// With a batch system: the folder for its jobs' files, which Slurm's nodes must share
     #[arg(long, value_name = "PATH")]
     spool: Option<PathBuf>,
@@ -101,7 +104,10 @@ impl Init {
             .filter(|_| kind != Kind::Local)
             .map(std::path::absolute)
             .transpose()?;
-        let user = User::named("nobody").filter(|_| kind == Kind::Htcondor && is_root);
+        let user = ["intertie-guest", "nobody"]
+            .into_iter()
+            .find_map(User::named)
+            .filter(|_| kind != Kind::Local && is_root);
         // Root's own folder is closed to the users that jobs run as.
         let is_closed =
             folder.path().ancestors().skip(1).flat_map(std::fs::metadata).any(|above| above.mode() & 1 == 0);
@@ -170,6 +176,18 @@ impl Init {
             listen = free_port(listen).with_context(|| format!("cannot listen on {listen}"))?;
         }
         let advertise: Vec<_> = self.advertise.iter().map(|address| format!("\"{address}\"")).collect();
+        if self.accounts.is_some() && self.several_nodes.is_none() && self.isolation == Isolation::Sandbox {
+            super::screen::tell(
+                "no guest gets a leased account until a pool has `several_nodes = \"account\"`, which lets it leave the sandbox",
+            );
+        }
+        let several_nodes = match self.backend {
+            Kind::Slurm => format!(
+                "# With \"account\", a guest of several nodes runs outside the sandbox, under one of the `accounts`.\n{}\n",
+                line("several_nodes", self.several_nodes.map(word), "\"refuse\"")
+            ),
+            _ => String::new(),
+        };
         let text = format!(
             include_str!("../config/site.toml"),
             name = self.name,
@@ -178,7 +196,8 @@ impl Init {
             discovery = if self.gateway { "discovery = \"gateway\"" } else { "# discovery = \"on\"" },
             backend = backend,
             ganglia = line("ganglia", self.ganglia.as_ref().map(Address::to_string), "\"localhost:8649\""),
-            pool = pools.iter().map(|pool| pool.toml(&word(self.isolation))).collect::<String>(),
+            pool =
+                pools.iter().map(|pool| pool.toml(&word(self.isolation), &several_nodes)).collect::<String>(),
         );
         let is_root = User::own().uid == 0;
         Loaded::parse(text.clone(), &folder.config(), is_root, crate::daemon::now())

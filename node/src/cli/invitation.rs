@@ -1,18 +1,20 @@
-//! `intertie invite` and `intertie join`.
+//! `intertie invite`, `intertie invitation` and `intertie join`.
 
-use std::io::{IsTerminal, Read};
+use std::fs::File;
+use std::io::{BufRead, BufReader, IsTerminal, Read};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use intertie_protocol::Span;
 
 use super::agreement::details;
-use super::client::Client;
-use super::screen::{Screen, fields, short, tell, when};
+use super::client::{Client, Id};
+use super::screen::{Screen, fields, short, table, tell, when};
 use super::terms::{Flags, side_by_side};
-use crate::api::agreement_types::{self as types, InvitationView, NewTerms};
+use crate::api::agreement_types::{self as types, InvitationView, NewTerms, OpenInvitation};
 use crate::api::{invitation_from_text, invitation_view};
 
 #[derive(clap::Args)]
+#[command(group = super::terms::amounts_are_needed())]
 pub(super) struct Invite {
     /// How long the invitation can be used
     #[arg(long, value_name = "DURATION", default_value = "1d")]
@@ -28,8 +30,9 @@ impl Invite {
         screen.show(&made, |made| made.invitation.clone())?;
         if std::io::stdout().is_terminal() {
             tell(&format!(
-                "Whoever holds this line can join once, until {}. Send it privately.",
-                when(&made.expires)
+                "Whoever holds this line can join once, until {}. Send it privately; `intertie invitation revoke {}` takes it back.",
+                when(&made.expires),
+                short(&made.id)
             ));
             tell(&format!(
                 "This site would lend {} and borrow {}.",
@@ -41,6 +44,37 @@ impl Invite {
     }
 }
 
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// List the invitations that can still be used
+    List,
+    /// Make an invitation unusable
+    Revoke { id: Id },
+}
+
+impl Command {
+    pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
+        let row = |one: &OpenInvitation| {
+            vec![short(&one.id), when(&one.expires), one.give.at_once(), one.take.at_once()]
+        };
+        match self {
+            Self::List => screen.show(&client.get(&["invitations"], &[])?, |all: &Vec<OpenInvitation>| {
+                match all.len() {
+                    0 => "No invitation is open.".into(),
+                    _ => table(
+                        &["invitation", "expires", "this site lends", "this site borrows"],
+                        all.iter().map(row),
+                    ),
+                }
+            }),
+            Self::Revoke { id } => screen
+                .show(&client.post(&["invitations", &id.0, "revoke"], &())?, |one: &OpenInvitation| {
+                    format!("Invitation {} can no longer be used.", short(&one.id))
+                }),
+        }
+    }
+}
+
 #[derive(clap::Args)]
 pub(super) struct Join {
     /// The line that `intertie invite` printed, or - to read it from standard input
@@ -48,10 +82,16 @@ pub(super) struct Join {
     /// Show the terms, and sign nothing
     #[arg(long)]
     dry_run: bool,
+    /// On a terminal, sign without asking
+    #[arg(long, short)]
+    yes: bool,
 }
 
 impl Join {
     pub(super) fn run(mut self, client: impl FnOnce() -> Result<Client>, screen: Screen) -> Result<()> {
+        // A script that has no standard input of its own is not asked, even if it was started from a terminal.
+        let is_attended =
+            std::io::stdin().is_terminal() || self.invitation == "-" && std::io::stderr().is_terminal();
         if self.invitation == "-" {
             self.invitation.clear();
             std::io::stdin().take(1 << 20).read_to_string(&mut self.invitation)?;
@@ -61,7 +101,17 @@ impl Join {
         if self.dry_run {
             return screen.show(&invitation, terms_offered);
         }
-        let agreement = client()?.post(&["join"], &types::Join { invitation: invitation.invitation })?;
+        let client = client()?;
+        if !self.yes
+            && is_attended
+            && let Ok(terminal) = File::open("/dev/tty")
+        {
+            eprint!("{}\n\nSign this agreement? [y/N] ", terms_offered(&invitation));
+            let mut answer = String::new();
+            BufReader::new(terminal).read_line(&mut answer)?;
+            ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing has been signed");
+        }
+        let agreement = client.post(&["join"], &types::Join { invitation: invitation.invitation })?;
         screen.show(&agreement, details)
     }
 }

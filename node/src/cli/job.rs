@@ -38,6 +38,8 @@ pub(super) enum Command {
     },
     /// Cancel jobs
     Cancel(Several),
+    /// Delete what the site keeps of finished jobs' output and results; your own folders stay as they are
+    Delete(Several),
     /// Keep jobs from starting
     Hold(Several),
     /// Let held jobs start
@@ -90,6 +92,16 @@ impl Several {
         first: impl Fn(&str) -> Result<JobView>,
         then: impl Fn(JobView) -> Result<JobView>,
     ) -> Result<Vec<JobView>> {
+        self.each_in_words(screen, first, then, outcome)
+    }
+
+    fn each_in_words(
+        &self,
+        screen: Screen,
+        first: impl Fn(&str) -> Result<JobView>,
+        then: impl Fn(JobView) -> Result<JobView>,
+        outcome: fn(&JobView) -> String,
+    ) -> Result<Vec<JobView>> {
         if let [only] = &self.ids[..] {
             let job = then(first(&only.0)?)?;
             return screen.show(&job, outcome).map(|()| vec![job]);
@@ -140,6 +152,10 @@ impl Command {
                     .filter(|job| job.bound == Bound::Slurm)
                     .try_for_each(|job| ended(job).map(drop))?;
                 jobs.each(screen, ask("cancel"), ended)?;
+            }
+            Self::Delete(jobs) => {
+                let words = |job: &JobView| format!("the site keeps no results of job {}", short(&job.id));
+                jobs.with_tasks(client, false)?.each_in_words(screen, ask("delete"), Ok, words)?;
             }
             Self::Hold(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("hold"), Ok)?),
             Self::Release(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("release"), Ok)?),
@@ -204,6 +220,7 @@ fn details(job: &JobView) -> String {
         ("command", Some(job.command_line())),
         ("user", Some(format!("{} of {}", job.user, job.group))),
         ("asked", Some(asked)),
+        ("disk", job.disk_bytes.map(|bytes| Size(bytes).to_string())),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
         ("reservation", job.reservation.as_deref().map(short)),
         ("site", job.sites()),
@@ -216,6 +233,7 @@ fn details(job: &JobView) -> String {
         ("ended", time(&job.ended)),
         ("elapsed", job.elapsed_s.map(super::jobs::elapsed)),
         ("exit status", job.exit_code.map(|code| code.to_string())),
+        ("results kept until", time(&job.results_expire)),
     ]);
     if job.parts.len() > 1 { format!("{head}\n\n{}", super::reservation::portions(&job.parts)) } else { head }
 }

@@ -62,7 +62,7 @@ pub(super) fn line(key: &str, value: Option<impl Into<toml::Value>>, example: &s
 }
 
 impl NewPool {
-    pub(super) fn toml(&self, isolation: &str) -> String {
+    pub(super) fn toml(&self, isolation: &str, several_nodes: &str) -> String {
         let hosts = line("hosts", Some(hostlist::compress(&self.hosts)).filter(|list| !list.is_empty()), "");
         let partition = self
             .kind
@@ -85,6 +85,7 @@ impl NewPool {
             ),
             longest = line("longest", self.kind.longest.map(|longest| longest.to_string()), "\"7d\""),
             isolation = isolation,
+            several_nodes = several_nodes,
         )
     }
 

@@ -71,6 +71,15 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                 ("CPU limit", how(&enforced.cpu)),
                 ("process tree", how(&enforced.processes)),
                 ("dropped messages", Some(dropped.join(", "))),
+                (
+                    "unlimited",
+                    (!status.unlimited.is_empty()).then(|| {
+                        format!(
+                            "agreement {}; `intertie agreement amend` can set a limit",
+                            status.unlimited.join(", ")
+                        )
+                    }),
+                ),
                 ("catching up with", (!status.recovering.is_empty()).then(|| status.recovering.join(", "))),
             ]
             .into_iter()
@@ -80,6 +89,9 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             let used = pool.in_use.map_or(Amount::ZERO, Amount::from);
             let guests = match (&pool.no_guests, &pool.isolation) {
                 (Some(why), _) => format!("refused: {why}"),
+                (None, _) if pool.leases_several_nodes => {
+                    "welcome, in the sandbox on one node and outside it on several".into()
+                }
                 (None, isolation) => format!("welcome, isolation {}", or_dash(isolation.as_ref())),
             };
             let (cpus, gpus) =

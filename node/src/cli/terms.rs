@@ -7,7 +7,7 @@ use intertie_protocol::{Budget, Credits, Span};
 use super::screen::table;
 use crate::api::agreement_types::{NewTerms, TermsChange};
 
-use crate::config::{Limit, Prices};
+use crate::config::{Lent, Prices};
 
 /// A value, or `unlimited`.
 #[derive(Clone, Copy)]
@@ -82,12 +82,12 @@ direction!(Take, "take-", true);
     as in --give-price, it sets one. `unlimited` lifts a limit."
 )]
 pub(super) struct Flags {
-    /// The most that this site lends at once, such as cpus=8,memory=32G; what is not named is unlimited
+    /// The most that this site lends at once, such as cpus=8,gpus=1 or unlimited; unless named, memory is in proportion to the CPUs, and there are no GPUs
     #[arg(long, value_name = "AMOUNTS")]
-    give: Option<Limit>,
+    give: Option<Lent>,
     /// The most that this site may borrow at once
     #[arg(long, value_name = "AMOUNTS")]
-    take: Option<Limit>,
+    take: Option<Lent>,
     /// How long the agreement lasts [default: without end]
     #[arg(long = "for", value_name = "DURATION")]
     lasts: Option<Bound<Span>>,
@@ -102,10 +102,15 @@ pub(super) struct Flags {
     taken: Take,
 }
 
+/// For the commands that make new terms.
+pub(super) fn amounts_are_needed() -> clap::ArgGroup {
+    clap::ArgGroup::new("amounts").args(["give", "take"]).required(true).multiple(true)
+}
+
 impl From<Flags> for NewTerms {
     fn from(flags: Flags) -> Self {
-        let shared = |limit: Option<Limit>| {
-            flags.both.over(limit.map_or_else(TermsChange::default, |limit| TermsChange::at_once(limit.0)))
+        let shared = |limit: Option<Lent>| {
+            flags.both.over(limit.map_or_else(TermsChange::default, TermsChange::at_once))
         };
         Self {
             give: flags.given.over(shared(flags.give)),

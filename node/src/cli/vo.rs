@@ -118,6 +118,11 @@ fn details(vo: &VoView) -> String {
         ("id", Some(vo.id.clone())),
         ("keeper", Some(vo.keeper.clone())),
         ("vouching sites", Some(vo.sites.join(", "))),
+        (
+            "people",
+            (!vo.shows_people)
+                .then(|| "shown only to the VO's own, and to the admins of its vouching sites".into()),
+        ),
         ("lease", (vo.sites.len() > 1).then(|| Span::seconds(vo.lease_s).to_string())),
     ]);
     let rows = vo

@@ -101,16 +101,12 @@ impl BackendConfig {
         self.accounts.as_ref().map_or(&[], |names| &names.get_ref().0.0)
     }
 
-    pub(super) fn queue(&self, isolation: Isolation) -> Option<Queue> {
+    /// `may_leave_sandbox` says whether a guest of several nodes may run in the pool without one.
+    pub(super) fn queue(&self, may_leave_sandbox: bool) -> Option<Queue> {
         let spans = self.kind() == Kind::Slurm;
         let reserves = spans && self.reservations.as_ref().is_none_or(|flag| *flag.get_ref());
-        let spans_confined = spans && (!self.accounts().is_empty() || isolation == Isolation::None);
+        let spans_confined = spans && may_leave_sandbox;
         (self.kind() != Kind::Local).then_some(Queue { reserves, spans, spans_confined })
-    }
-
-    /// Whether a job's wrapper has the daemon's own user.
-    pub(crate) fn keeps_user(&self) -> bool {
-        self.user.is_none()
     }
 
     /// Looks the users up. `is_root` says whether the daemon is.
@@ -206,6 +202,11 @@ impl Config {
                 Some(&pool.name),
                 lacks_accounts,
                 "`isolation = \"account\"` needs Slurm, and `accounts` under [backend]",
+            )?;
+            refuse(
+                pool.several_nodes.as_ref(),
+                !pool.is_sandboxed() || pool.leases_several_nodes() && backend.accounts().is_empty(),
+                "this needs `isolation = \"sandbox\"`, and to lease it needs Slurm and `accounts` under [backend]",
             )?;
             refuse(
                 pool.speed.as_ref(),

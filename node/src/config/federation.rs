@@ -9,7 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::values::one_of;
-use super::{Limit, Typed};
+use super::{Lent, Typed};
 use crate::site::{Discovery, Federation, StandingRule};
 
 pub(crate) const DEFAULT_NOTICE: Span = Span::minutes(5);
@@ -34,8 +34,8 @@ pub struct StandingConfig {
     #[serde(default)]
     except: Vec<Typed<Label>>,
     approach: Option<Approach>,
-    give: Option<Typed<Limit>>,
-    take: Option<Typed<Limit>>,
+    give: Option<Typed<Lent>>,
+    take: Option<Typed<Lent>>,
     least_take: Option<Spanned<Typed<Least>>>,
     #[serde(default)]
     vos: Vec<Typed<Label>>,
@@ -111,6 +111,9 @@ impl StandingConfig {
         let whole = |why: &str| Err((self.sites.span(), why.into()));
         match (&self.least_take, &self.lasts) {
             _ if rule.sites.is_empty() => whole("name a site, or write [\"*\"] for every member"),
+            _ if self.give.is_none() && self.take.is_none() => whole(
+                "this rule lends and borrows nothing; add `give` or `take`, such as \"cpus=8\" or \"unlimited\"",
+            ),
             _ if rule.give.longest < Span::seconds(1) => {
                 whole("this rule's `longest` must be at least \"1s\"")
             }
@@ -133,12 +136,12 @@ impl StandingConfig {
 
     fn rule(&self) -> StandingRule {
         let labels = |labels: &[Typed<Label>]| labels.iter().map(|label| label.0.clone()).collect();
-        let terms = |at_once: Option<Typed<Limit>>, (rates, top_rates)| Terms {
+        let terms = |at_once: Option<Typed<Lent>>, (rates, top_rates)| Terms {
             rates,
             top_rates,
             transit: self.transit,
             preemptible: self.preemptible,
-            ..Terms::lending(at_once.map_or(Amount::UNLIMITED, |limit| limit.0.0), vec![])
+            ..Terms::lending(at_once.map_or(Amount::ZERO, |limit| limit.0.0), vec![])
         };
         let free = Rates::default();
         let asks = match self.give_price.map_or(Prices::One(free), |prices| prices.0) {

@@ -11,6 +11,7 @@ use toml::Value;
 
 use super::{Config, Mistake, read};
 use crate::backend::BatchSettings;
+use crate::disk::Disk;
 use crate::tokens::Issuer;
 
 /// What a running daemon cannot change.
@@ -47,13 +48,25 @@ pub(crate) struct Difference {
 }
 
 impl Loaded {
+    /// As [`Config::policy`], for a daemon. One that could give a guest to Slurm only as root takes none.
+    pub(crate) fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> crate::site::Policy {
+        let mut policy = self.config.policy(addresses, sandbox);
+        if self.batch.kind == super::Kind::Slurm && self.batch.tools.user.uid == 0 {
+            let why = "its daemon is root, and submits no guest as root; its admin must name a `user` under [backend]";
+            for pool in policy.pools.iter_mut().filter(|pool| !policy.leases.always.contains(&pool.name)) {
+                pool.guests = intertie_protocol::Guests::Refused(why.into());
+            }
+        }
+        policy
+    }
+
     /// `is_root` says whether the daemon is.
     pub(crate) fn read(path: &Path, is_root: bool, now: Time) -> Result<Self> {
         Self::parse(read(path)?, path, is_root, now)
     }
 
     pub(crate) fn parse(text: String, path: &Path, is_root: bool, now: Time) -> Result<Self> {
-        let config = Config::parse(&text, path)?;
+        let mut config = Config::parse(&text, path)?;
         for account in config.vos.iter().filter_map(|vo| vo.account.as_ref()) {
             let cause = match uzers::get_user_by_name(account.get_ref()) {
                 None => "this machine has no such user; make it with `useradd --system`",
@@ -62,8 +75,8 @@ impl Loaded {
                 Some(_) if !config.pools.iter().all(|pool| pool.is_sandboxed()) => {
                     "an account needs `isolation = \"sandbox\"` in every pool"
                 }
-                Some(_) if !config.backend.keeps_user() => {
-                    "an account needs jobs that are submitted as root; remove `user` under [backend]"
+                Some(_) if config.backend.kind() == super::Kind::Htcondor => {
+                    "HTCondor chooses the account of its jobs itself; remove this"
                 }
                 Some(_) => continue,
             };
@@ -77,6 +90,8 @@ impl Loaded {
         let issuers = config.issuers.iter().map(issuer).collect::<Result<_, _>>()?;
         let batch = config.backend.settings(path.parent().unwrap_or(path), is_root);
         let batch = batch.map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
+        let site = path.parent().unwrap_or(path);
+        config.files.disks = [Disk::of(site), batch.work_disk(site)];
         Ok(Self { config, issuers, batch, text, at: now })
     }
 

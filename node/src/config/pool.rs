@@ -25,9 +25,26 @@ pub struct PoolConfig {
     pub isolation: Option<Typed<Isolation>>,
     #[serde(default)]
     pub split_network: bool,
+    pub several_nodes: Option<Spanned<Typed<SeveralNodes>>>,
     pub keep: Option<Typed<Portion>>,
     pub lend: Option<Typed<Portion>>,
     pub recall: Option<Typed<Span>>,
+}
+
+/// What becomes of a guest that needs several nodes of a Slurm pool, which no sandbox can span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum SeveralNodes {
+    /// It is refused
+    Refuse,
+    /// It runs outside the sandbox, under a leased account
+    Account,
+}
+
+impl std::str::FromStr for SeveralNodes {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        super::values::one_of(text, &[("refuse", Self::Refuse), ("account", Self::Account)])
+    }
 }
 
 impl PoolConfig {
@@ -41,6 +58,11 @@ impl PoolConfig {
 
     pub(crate) fn is_sandboxed(&self) -> bool {
         self.isolation() == Isolation::Sandbox
+    }
+
+    pub(crate) fn leases_several_nodes(&self) -> bool {
+        self.is_sandboxed()
+            && self.several_nodes.as_ref().is_some_and(|choice| choice.get_ref().0 == SeveralNodes::Account)
     }
 
     pub(crate) fn is_networked(&self) -> bool {
@@ -96,7 +118,7 @@ impl PoolConfig {
             speed: self.speed(),
             longest: self.longest(),
             guests,
-            queue: backend.queue(self.isolation()),
+            queue: backend.queue(!self.is_sandboxed() || self.leases_several_nodes()),
             is_networked: self.is_networked(),
         }
     }

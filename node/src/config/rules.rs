@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use intertie_protocol::{Amount, Label, Name, ParseError, Rates, Rule, Span, Week};
+use intertie_protocol::{Amount, Label, Name, ParseError, Rates, Rule, Span, Terms, Week};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -72,8 +72,16 @@ impl VoConfig {
         self.ban_sites.iter().chain(forward).map(|site| &site.0).chain(users)
     }
 
-    /// What it leaves out comes from the rule for `*`, and bans add up.
     pub(super) fn rule(&self, all: Option<&Self>) -> SiteRule {
+        let (own, label) = (self.over(all), &self.name.get_ref().0);
+        let others = all.map_or_else(|| SiteRule::open(label.clone()), |all| all.over(None));
+        let namesakes = least_of(&own, &others);
+        let is_by_name = label.precision() > 0 && !label.is_exact();
+        SiteRule { namesakes: (is_by_name && namesakes != own).then(|| namesakes.into()), ..own }
+    }
+
+    /// What it leaves out comes from the rule for `*`, and bans add up.
+    fn over(&self, all: Option<&Self>) -> SiteRule {
         let layers = || [self].into_iter().chain(all.filter(|all| !std::ptr::eq(*all, self)));
         let forward = |forward: &Forward| match forward {
             Forward::All(all) => (!all).then(Vec::new),
@@ -112,11 +120,41 @@ impl VoConfig {
                 .map(|billing| billing.get_ref().clone())
                 .unwrap_or_default(),
             forward: layers().find_map(|vo| vo.forward.as_ref()).and_then(forward),
+            namesakes: None,
         }
     }
 }
 
-/// Unix users by name, groups as `@name`, and everyone as `*`.
+/// The first rule, without all that it grants beyond the second. Its bans include the second's already.
+fn least_of(named: &SiteRule, all: &SiteRule) -> SiteRule {
+    fn common<T: Clone + PartialEq>(one: &Option<Vec<T>>, other: &Option<Vec<T>>) -> Option<Vec<T>> {
+        let Some((one, other)) = one.as_ref().zip(other.as_ref()) else {
+            return one.clone().or(other.clone());
+        };
+        Some(one.iter().filter(|item| other.contains(item)).cloned().collect())
+    }
+    let (one, other) = (&named.rule, &all.rule);
+    let rule = Rule {
+        welcome: one.welcome && other.welcome,
+        pools: common(&one.pools, &other.pools),
+        cap: one.cap.zip(other.cap, u64::min),
+        longest: one.longest.min(other.longest),
+        price: one.price.zip(other.price, u64::max),
+        hours: one.hours.and(other.hours),
+        ..one.clone()
+    };
+    SiteRule {
+        rule,
+        priority: named.priority.min(all.priority),
+        share: named.share.min(all.share),
+        account: all.account,
+        billing: all.billing.clone(),
+        forward: common(&named.forward, &all.forward),
+        ..named.clone()
+    }
+}
+
+/// Unix users by name, groups as `@name`, and everyone but system accounts as `*`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Access {
@@ -148,6 +186,46 @@ impl FromStr for Limit {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         Amount::parse(text, Amount::UNLIMITED).map(Self)
+    }
+}
+
+/// What is lent. It has no GPUs unless they are named, and memory in proportion to its CPUs unless that is named.
+#[derive(Clone, Copy, Debug)]
+pub struct Lent(pub Amount);
+
+impl FromStr for Lent {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const UNNAMED: u64 = Terms::MEMORY_IN_PROPORTION;
+        match Amount::parse(text, Amount { cpus: UNNAMED, memory: UNNAMED, gpus: 0 }) {
+            Ok(Amount { cpus: UNNAMED, .. }) => Err(format!(
+                "{text:?} lends no CPU, and no job runs without one; write it like cpus=8,gpus=1"
+            )),
+            amount => amount.map(Self).map_err(|error| error.to_string()),
+        }
+    }
+}
+
+/// As it must be typed to mean the same.
+impl std::fmt::Display for Lent {
+    fn fmt(&self, to: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Amount { cpus, memory, gpus } = self.0;
+        let word = |value: u64, text: String| if value == u64::MAX { "unlimited".into() } else { text };
+        let size = format!("{:#}", intertie_protocol::Size(memory));
+        match self.0 {
+            Amount::UNLIMITED => to.write_str("unlimited"),
+            _ if memory == Terms::MEMORY_IN_PROPORTION => {
+                write!(to, "cpus={},gpus={}", word(cpus, cpus.to_string()), word(gpus, gpus.to_string()))
+            }
+            _ => write!(
+                to,
+                "cpus={},memory={},gpus={}",
+                word(cpus, cpus.to_string()),
+                word(memory, size),
+                word(gpus, gpus.to_string())
+            ),
+        }
     }
 }
 

@@ -111,7 +111,8 @@ impl Daemon {
                 Event::Collected(contract, daemon.collect(contract, from, &outcome).await)
             }),
             Output::Abandon(contract) => {
-                self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort)
+                self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort);
+                tokio::task::spawn_blocking(move || daemon.files.delete_results(contract, true));
             }
             Output::Launch(launch) => {
                 // Launches overtake each other from here on, so a script's turn is taken now.

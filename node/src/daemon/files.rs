@@ -3,19 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::{self, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use intertie_protocol::{Blob, Feature, Hash, Part, SiteId, Span, codec};
+use intertie_protocol::{Blob, Feature, Hash, Outcome, Part, SiteId, Span, Time, codec};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
+use crate::disk::{self, Disk, MEBIBYTE, SMALL, Whose};
 use crate::folder::{Folder, make_private, random, sync};
 use crate::site::{Archive, Job, Site};
 
 /// How long inputs outlive their last use: time to submit after an upload, or to resume a transfer.
 pub(super) const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
+/// How long inputs wait for room, which a sweep or the end of another job may make.
+pub(super) const ROOM_WITHIN: Duration = Duration::from_secs(8);
 pub(super) const BUFFER: usize = 256 << 10;
 
 #[derive(Clone)]
@@ -24,6 +28,8 @@ pub(crate) struct Files {
     results: PathBuf,
     writers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
     users: Arc<Mutex<BTreeMap<String, Kept>>>,
+    /// Uploads that no job has named yet, which keep their full time however tight the disk is.
+    unsubmitted: Arc<Mutex<HashSet<PathBuf>>>,
 }
 
 /// What the site keeps for one of its users.
@@ -75,11 +81,27 @@ impl Files {
         make_private(&inputs)?;
         make_private(&results)?;
         sync(folder.path())?;
-        Ok(Self { inputs, results, writers: Arc::default(), users: Arc::default() })
+        Ok(Self {
+            inputs,
+            results,
+            writers: Arc::default(),
+            users: Arc::default(),
+            unsubmitted: Arc::default(),
+        })
     }
 
     fn users(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, Kept>> {
         self.users.lock().expect("a panic ends the process")
+    }
+
+    fn unsubmitted(&self) -> std::sync::MutexGuard<'_, HashSet<PathBuf>> {
+        self.unsubmitted.lock().expect("a panic ends the process")
+    }
+
+    /// The size of an upload that a job is about to name.
+    pub(crate) fn take_upload(&self, owner: SiteId, hash: Hash) -> io::Result<u64> {
+        let path = self.inputs(owner, hash);
+        Self::renew(&path).inspect(|_| _ = self.unsubmitted().remove(&path))
     }
 
     /// The bytes of a user's inputs, and of their results.
@@ -98,12 +120,7 @@ impl Files {
         archive: &impl Archive,
         most_results: u64,
     ) -> io::Result<()> {
-        let sized = |file: fs::DirEntry| {
-            Some((
-                file.file_name().to_str()?.split('-').next()?.parse::<Hash>().ok()?,
-                file.metadata().ok()?.len(),
-            ))
-        };
+        let sized = |file: fs::DirEntry| Some((contract_of(&file.path())?, file.metadata().ok()?.len()));
         let all = || fs::read_dir(&self.results).map(|files| files.flatten().filter_map(sized));
         let mut results = BTreeMap::<_, u64>::new();
         if all()?.map(|(_, size)| size).sum::<u64>() > most_results {
@@ -136,7 +153,7 @@ impl Files {
     }
 
     /// The size of a file that is complete, which this keeps from the next sweep.
-    pub(crate) fn renew(path: &Path) -> io::Result<u64> {
+    pub(super) fn renew(path: &Path) -> io::Result<u64> {
         let file = fs::File::open(path)?;
         file.set_modified(SystemTime::now())?;
         Ok(file.metadata()?.len())
@@ -164,36 +181,117 @@ impl Files {
         let partial = tempfile::TempPath::try_from_path(
             self.inputs.join(format!("{}.part", hex::encode(random::<16>()))),
         )?;
+        self.unsubmitted().insert(partial.to_path_buf());
         let mut file = tokio::io::BufWriter::with_capacity(BUFFER, tokio::fs::File::create(&partial).await?);
-        let size = tokio::io::copy(&mut body.take(limit.saturating_add(1)), &mut file).await?;
+        let (mut body, mut size, mut piece) = (body.take(limit.saturating_add(1)), 0, SMALL);
+        while tokio::io::copy(&mut (&mut body).take(piece), &mut file).await.inspect(|count| size += count)?
+            == piece
+        {
+            piece = MEBIBYTE;
+            self.await_room(size, piece).await?;
+        }
         file.flush().await?;
         if size > limit {
             return Ok(None);
         }
         let blob = measure(&partial).await?;
+        self.unsubmitted().insert(self.inputs(owner, blob.hash));
         publish(&partial, &self.inputs(owner, blob.hash)).await?;
         Ok(Some(blob))
     }
 
-    pub(super) fn sweep(&self, inputs_in_use: &HashSet<String>, keep_results: Span) -> io::Result<()> {
-        for (folder, keep) in [(&self.inputs, UNUSED_FOR), (&self.results, keep_results.into())] {
-            for file in fs::read_dir(folder)? {
-                let file = file?;
-                let age = file
-                    .metadata()
-                    .and_then(|metadata| metadata.modified())
-                    .ok()
-                    .and_then(|at| at.elapsed().ok());
-                let name = file.file_name().to_string_lossy().into_owned();
-                if age.is_some_and(|age| age > keep)
-                    && !inputs_in_use.contains(name.trim_end_matches(".part"))
-                {
-                    fs::remove_file(file.path())?;
-                }
+    /// Waits a while for room for more of a user's inputs, of which `stored` bytes are here. A sweep may make some.
+    pub(super) async fn await_room(&self, stored: u64, more: u64) -> io::Result<()> {
+        let until = Instant::now() + ROOM_WITHIN;
+        while stored + more > SMALL && Disk::of(&self.inputs).room(Whose::Arriving) < more {
+            if Instant::now() >= until {
+                let why = format!("the site's disk has room for only {} of them", disk::roughly(stored));
+                return Err(io::Error::new(io::ErrorKind::StorageFull, why));
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        Ok(())
+    }
+
+    pub(super) fn input_bytes(&self) -> u64 {
+        let files = fs::read_dir(&self.inputs).into_iter().flatten().flatten();
+        files.filter_map(|file| file.metadata().ok()).map(|about| about.blocks() * 512).sum()
+    }
+
+    /// Deletes the inputs that are not in use, and that were last used before that time.
+    pub(super) fn sweep_inputs(&self, in_use: &HashSet<String>, before: SystemTime) -> io::Result<()> {
+        for file in fs::read_dir(&self.inputs)? {
+            let (path, name) = file.map(|file| (file.path(), file.file_name()))?;
+            let is_awaited = self.unsubmitted().contains(&path);
+            let before = if is_awaited { SystemTime::now() - UNUSED_FOR } else { before };
+            if changed(&path).is_some_and(|at| at < before)
+                && !in_use.contains(name.to_string_lossy().trim_end_matches(".part"))
+            {
+                remove(&path)?;
+            }
+        }
+        self.unsubmitted().retain(|path| path.exists());
+        Ok(())
+    }
+
+    /// From when on the time for keeping a job's results counts: its end, or their arrival if that was later. `None`
+    /// if none of them is here.
+    pub(crate) fn kept_since(&self, contract: Hash, outcome: &Outcome) -> Option<Time> {
+        let arrived = outcome.files().filter_map(|(part, _)| changed(&self.result(contract, part))).max()?;
+        let arrived = arrived.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Some(outcome.ended.max(Time(arrived.as_millis() as u64)))
+    }
+
+    pub(super) fn sweep_results(&self, archive: &impl Archive, keep: Span) -> io::Result<()> {
+        for file in fs::read_dir(&self.results)? {
+            let path = file?.path();
+            let since = || {
+                let contract = archive.entry(contract_of(&path)?)?.contract;
+                let since = self.kept_since(contract.id(), &contract.receipt.as_ref()?.outcome);
+                // Until the countersignature, the files have yet to be delivered.
+                if contract.received.is_some() { since } else { Some(super::now()) }
+            };
+            let is_old =
+                changed(&path).and_then(|at| at.elapsed().ok()).is_some_and(|age| age > Duration::from(keep));
+            if is_old && since().is_none_or(|since| since + keep <= super::now()) {
+                remove(&path)?;
             }
         }
         Ok(())
     }
+
+    /// Deletes a contract's results, or with `only_unfinished` those that were still being fetched. Gives their bytes.
+    pub(crate) fn delete_results(&self, contract: Hash, only_unfinished: bool) -> io::Result<u64> {
+        let mut bytes = 0;
+        for path in [Part::Stdout, Part::Stderr, Part::Outputs].map(|part| self.result(contract, part)) {
+            remove(&path.with_extension("part"))?;
+            if !only_unfinished {
+                bytes += path.metadata().map_or(0, |about| about.len());
+                remove(&path)?;
+            }
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) fn note_deletion(&self, user: &str, bytes: u64) {
+        self.users()
+            .get_mut(user)
+            .into_iter()
+            .for_each(|kept| kept.results = kept.results.saturating_sub(bytes));
+    }
+}
+
+fn contract_of(result: &Path) -> Option<Hash> {
+    result.file_name()?.to_str()?.split('-').next()?.parse().ok()
+}
+
+fn changed(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|about| about.modified()).ok()
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 pub(super) async fn measure(path: &Path) -> io::Result<Blob> {

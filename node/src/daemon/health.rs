@@ -1,4 +1,4 @@
-//! Watching the disk and the clock, and starting the daemon anew in the same process.
+//! Waiting for a full disk, watching the clock, and starting the daemon anew in the same process.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -14,7 +14,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use super::Daemon;
 use crate::clock::{self, Anchor};
 use crate::folder::Folder;
-use crate::site::{Event, Site};
+use crate::site::Site;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// What the store needs to open and to go on for a while.
@@ -81,14 +81,6 @@ pub(super) async fn wait_for_room(folder: &Folder) -> Result<()> {
     restart("there is room again")
 }
 
-/// A fiftieth of the disk, and from 8M to 256M, is kept for finishing what has begun.
-pub(crate) fn is_disk_low(folder: &Folder) -> bool {
-    rustix::fs::statvfs(folder.path()).is_ok_and(|disk| {
-        let [size, free] = [disk.f_blocks, disk.f_bavail].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        size > 0 && free < (size / 50).clamp(2 * LEAST_ROOM, 256 << 20)
-    })
-}
-
 /// A site with open business keeps the time that it had before it was started again.
 pub(super) fn resume_time(folder: &Folder) {
     let text = std::fs::read(folder.clock()).unwrap_or_default();
@@ -131,15 +123,10 @@ fn was_corrected(site: &Site, ahead: i64) -> bool {
     agreeing.count() * 2 > offsets.len() && site.live_entries().all(|entry| entry.contract.receipt.is_some())
 }
 
-pub(super) async fn watch(daemon: Arc<Daemon>, mut was_low: bool) {
+pub(super) async fn watch_clock(daemon: Arc<Daemon>) {
     let mut had_jumped = false;
     loop {
         daemon.keep_anchor();
-        let is_low = is_disk_low(&daemon.folder);
-        if std::mem::replace(&mut was_low, is_low) != is_low {
-            tracing::warn!("{}", if is_low { "the disk is nearly full" } else { "the disk has room again" });
-            daemon.engine.event(Event::DiskLow(is_low)).await;
-        }
         let jump = clock::jump();
         if !std::mem::replace(&mut had_jumped, jump.is_some()) {
             words_on_jump().iter().for_each(|words| tracing::warn!("{words}"));

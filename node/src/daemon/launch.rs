@@ -11,7 +11,7 @@ use super::hooks::{cluster_name, variables};
 use crate::backend::{Booking, Placement, Start, Territory, Turn, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
 use crate::site::{Binding, Cluster, Event, Launch, Request};
-use crate::wrapper::{AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
+use crate::wrapper::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Whose};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.
@@ -60,7 +60,7 @@ impl Daemon {
     }
 
     /// The user whose rights a home job has, or under whose name it goes into the batch system. On the daemon's own
-    /// machine a portable job needs neither, and one whose VO has an `account` goes in as root.
+    /// machine a portable job needs neither, and one whose VO has an `account` goes in under that.
     fn user_of(&self, request: &Request, has_account: bool, loaded: &Loaded) -> Option<User> {
         let is_accounted = loaded.config.backend.kind() != crate::config::Kind::Local && !has_account;
         let proxy = self.mandates.proxy(request)?;
@@ -157,6 +157,11 @@ impl Daemon {
             grace: KILL_GRACE,
             extras: task.extras.clone(),
             personal: user.as_ref().map(|user| AsUser { uid: user.uid, number, is_home_bound }),
+            disk: Allowance {
+                booked: proposal.disk,
+                most: loaded.config.files.disk_limit.map(|size| size.0.0),
+                whose: if own.is_some() { Whose::Home } else { Whose::Guest },
+            },
         };
         // A job that has asked for an early warning needs that long to end. Its host waits only for a preemptible one's notice.
         if let Some(warning) = order.warning().filter(|_| !proposal.preemptible) {
@@ -173,7 +178,8 @@ impl Daemon {
             vo: vo.parse::<intertie_protocol::Name>().map_or("unknown".into(), |name| name.to_string()),
             options: personal.map(|personal| personal.batch_options.clone()).unwrap_or_default(),
             script: request.and_then(Request::slurm_id),
-            user,
+            // A batch system gets the job of a VO that has an account under that account's name.
+            user: user.or_else(|| User::with_id(account.filter(|_| !leased)?.0)),
         };
         let engine = self.engine.clone();
         let tell = move |Start { at, number }| {

@@ -51,11 +51,8 @@ impl Daemon {
         if let Some(change) = changes.iter().find(|change| change.needs_restart) {
             bail!("`{}` changes only with a restart, which running jobs survive", change.key);
         }
-        let (policy, version, daemon) = (
-            new.config.policy(addresses(&new.config)?, &self.abilities.sandbox),
-            new.version(),
-            self.clone(),
-        );
+        let (policy, version, daemon) =
+            (new.policy(addresses(&new.config)?, &self.abilities.sandbox), new.version(), self.clone());
         let tls = crate::api::tls::prepare(&new.config, &self.folder)?;
         let apply = move |site: &mut crate::site::Site| {
             site.reload(now(), policy);

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::Daemon;
 use super::files::open_from;
 use super::transfer::{FOLLOW_FOR, copy, fetch};
+use crate::disk::{Disk, SMALL, Whose};
 use crate::site::Source;
 
 /// The most bytes in one frame, and so in one call of the API.
@@ -61,6 +62,7 @@ impl Daemon {
             return Ok(before);
         }
         let length = bytes.len() as u64;
+        self.files.await_room(offset, length).await?;
         let after = Extent { end: before.end + 4 + length, bytes: offset + length, is_ended: length == 0 };
         let append = move || {
             let open = |path| File::options().write(true).create(true).truncate(false).open(path);
@@ -128,7 +130,7 @@ impl Daemon {
             else {
                 return Ok(false);
             };
-            let room = self.loaded().config.files.input_limit.0.0.saturating_sub(offset);
+            let room = self.loaded().config.files.input_limit().saturating_sub(offset);
             if frames.limit() > room {
                 tracing::warn!(
                     "the job of contract {} is ended: its standard input exceeds `input_limit`",
@@ -136,6 +138,10 @@ impl Daemon {
                 );
                 self.backend.stop(contract, true).await;
                 return Ok(false);
+            }
+            // The job waits for its input while the disk has no room.
+            if offset + frames.limit() > SMALL {
+                Disk::holding(&file).require(frames.limit(), Whose::Guest)?;
             }
             copy(&mut frames, &mut file).await?;
         }

@@ -11,8 +11,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Daemon;
-use super::files::{BUFFER, Files, inputs_owner, measure, open_from, publish};
+use super::files::{BUFFER, Files, ROOM_WITHIN, inputs_owner, measure, open_from, publish};
 use super::probes::Stopwatch;
+use crate::disk::{self, Whose};
 use crate::net::{Asked, Net, Purpose, Stream, read_value, write_value};
 use crate::site::{Arrival, Event, Source};
 
@@ -22,6 +23,7 @@ pub(super) const STALL: Duration = Duration::from_secs(30);
 const UNREAD: Duration = Duration::from_secs(600);
 const PASS_ON_AFTER: Duration = Duration::from_secs(1);
 pub(super) const FOLLOW_FOR: Duration = Duration::from_secs(2);
+const ROOM_EVERY: Duration = Duration::from_secs(1);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// What the site has of a file beyond `offset`; `None` if it says that the file is missing.
@@ -66,6 +68,12 @@ pub(super) async fn copy(
         read?;
     }
     timeout(UNREAD, to.flush()).await?.map(|()| watch)
+}
+
+/// Opens a file that is to grow to `size`, once the disk has given it the room.
+async fn open_partial(path: &Path, size: u64, whose: Whose) -> io::Result<tokio::fs::File> {
+    let file = std::fs::File::options().create(true).append(true).open(path)?;
+    tokio::task::spawn_blocking(move || disk::allot(&file, size, whose).map(|()| file.into())).await?
 }
 
 pub(super) async fn serve(daemon: Arc<Daemon>, mut requests: mpsc::Receiver<Asked>) {
@@ -179,16 +187,27 @@ impl Daemon {
     ) -> Result<(), String> {
         let _only_writer = self.files.exclusive(path).await;
         let what = format!("{part:?}").to_lowercase();
-        let mut pause = Duration::from_millis(100);
+        let (mut pause, mut lacks_room_since) = (Duration::from_millis(100), None);
         loop {
             let attempt = match Files::renew(path) {
                 Ok(size) => Ok(size == blob.size),
-                Err(_) if from == self.net.id() => self.adopt(contract, part, path).await,
+                Err(_) if from == self.net.id() => self.adopt(contract, part, blob, path).await,
                 Err(_) => self.download(from, contract, part, blob, path).await,
             };
             match attempt {
                 Ok(true) => return Ok(()),
                 Ok(false) => return Err(format!("its {what} went missing or did not match the signed hash")),
+                Err(error) if disk::is_full(&error) => {
+                    let waited = lacks_room_since.get_or_insert_with(Instant::now).elapsed();
+                    if part == Part::Inputs && waited > ROOM_WITHIN {
+                        tokio::fs::remove_file(path.with_extension("part")).await.ok();
+                        return Err(format!("the site has no room for its inputs: {error}"));
+                    } else if part != Part::Inputs && waited > ROOM_EVERY * 3 {
+                        self.engine.event(Event::Stalled(contract, error.to_string())).await;
+                    }
+                    sleep(ROOM_EVERY).await;
+                    continue;
+                }
                 Err(error) => tracing::warn!(
                     "the {what} of contract {} will be fetched again: {error}",
                     contract.short()
@@ -200,11 +219,21 @@ impl Daemon {
     }
 
     /// Takes over a file of a job that ran here.
-    async fn adopt(&self, contract: Hash, part: Part, path: &Path) -> io::Result<bool> {
-        match publish(&self.backend.file(contract, part), path).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            other => other.map(|()| true),
+    async fn adopt(&self, contract: Hash, part: Part, blob: Blob, path: &Path) -> io::Result<bool> {
+        let left = self.backend.file(contract, part);
+        match publish(&left, path).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            // The jobs' folders are on a file system of their own.
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+                let partial = path.with_extension("part");
+                tokio::fs::remove_file(&partial).await.ok();
+                let mut file = open_partial(&partial, blob.size, Whose::Arriving).await?;
+                copy(&mut open_from(std::fs::File::open(left), 0).await?, &mut file).await?;
+                publish(&partial, path).await?;
+            }
+            moved => moved?,
         }
+        Files::renew(path).map(|_| true)
     }
 
     async fn download(
@@ -217,7 +246,8 @@ impl Daemon {
     ) -> io::Result<bool> {
         self.net.until_connected(from).await;
         let partial = path.with_extension("part");
-        let mut file = tokio::fs::File::options().create(true).append(true).open(&partial).await?;
+        let whose = if part == Part::Inputs { Whose::Guest } else { Whose::Arriving };
+        let mut file = open_partial(&partial, blob.size, whose).await?;
         let offset = file.metadata().await?.len();
         if offset < blob.size {
             match fetch(&self.net, from, contract, part, offset, Purpose::Bytes(blob.size - offset)).await? {

@@ -17,9 +17,14 @@ fn first_ordinary() -> u32 {
     first.unwrap_or(1000).max(1)
 }
 
+/// Whether the id is a person's, and neither a service's nor one that a sandbox has been given.
+pub(crate) fn is_ordinary(uid: u32) -> bool {
+    uid >= first_ordinary() && !NOBODY.contains(&uid) && !crate::wrapper::SPARE_IDS.contains(&uid)
+}
+
 pub(super) fn check_ordinary(uid: u32) -> Result<()> {
     ensure!(
-        uid >= first_ordinary() && !NOBODY.contains(&uid),
+        is_ordinary(uid),
         "the daemon is not root, and the site's deputy never acts as root or as a system account"
     );
     Ok(())

@@ -25,6 +25,9 @@ use super::streams::Streams;
 use super::{Settings, Transport};
 use crate::site::Discovery;
 
+/// What may wait in the kernel to be sent on a TCP connection. It does not limit what is on its way.
+const UNSENT_BYTES: u32 = 32 << 10;
+
 #[derive(NetworkBehaviour)]
 pub(super) struct Behaviour {
     limits: connection_limits::Behaviour,
@@ -115,6 +118,11 @@ pub(super) fn listen(
         true => OptionalTransport::some(tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))),
         false => OptionalTransport::none(),
     };
+    let tcp = tcp.map(|stream, _| {
+        // All streams share the connection, so a message waits behind whatever the kernel has queued of large files.
+        socket2::SockRef::from(&stream.0).set_tcp_notsent_lowat(UNSENT_BYTES).ok();
+        stream
+    });
     let mut quic = quic::Config::new(&keys);
     (quic.max_idle_timeout, quic.max_concurrent_stream_limit) = (30_000, 512);
     let quic = match transports.contains(&Transport::Quic) {

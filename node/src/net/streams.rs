@@ -25,6 +25,9 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
 use crate::config::Transport;
 
+/// On a slow link that is busy, opening a stream takes longer than the 10 s that libp2p would allow.
+const OPEN_WITHIN: std::time::Duration = std::time::Duration::from_secs(30);
+
 const PROTOCOL: ReadyUpgrade<StreamProtocol> = ReadyUpgrade::new(StreamProtocol::new("/intertie/1"));
 
 pub(crate) struct Stream {
@@ -152,7 +155,7 @@ impl ConnectionHandler for Handler {
     type OutboundOpenInfo = Wanted;
 
     fn listen_protocol(&self) -> SubstreamProtocol<Self::InboundProtocol> {
-        SubstreamProtocol::new(PROTOCOL, ())
+        SubstreamProtocol::new(PROTOCOL, ()).with_timeout(OPEN_WITHIN)
     }
 
     /// The connection's task closes it.
@@ -169,7 +172,7 @@ impl ConnectionHandler for Handler {
         }
         let Poll::Ready(Some(wanted)) = self.wanted.poll_recv(cx) else { return Poll::Pending };
         Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest {
-            protocol: SubstreamProtocol::new(PROTOCOL, wanted),
+            protocol: SubstreamProtocol::new(PROTOCOL, wanted).with_timeout(OPEN_WITHIN),
         })
     }
 

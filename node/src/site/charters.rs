@@ -19,6 +19,8 @@ pub(super) struct Vo {
     pub(super) quotas: Quotas,
     /// At its keeper.
     pub(super) secret: Option<[u8; 32]>,
+    /// At its other vouching sites: what opens the names of its people.
+    pub(super) people_key: Option<[u8; 32]>,
     pub(super) releases: BTreeMap<SiteId, Signed<Release>>,
     pub(super) last_report: Time,
     /// Whether its keeper needs to hear of each change in usage.
@@ -57,6 +59,7 @@ impl Site {
 
     pub(super) fn restore_charter(&mut self, charter: Signed<Charter>) {
         let (id, earlier) = (charter.vo(), self.vos.remove(&charter.vo()));
+        let people_key = earlier.as_ref().and_then(|vo| vo.people_key);
         let (account, mut secret, releases, archived) = match earlier {
             Some(vo) => {
                 let archived = vo.archived && *vo.charter() == charter;
@@ -72,7 +75,10 @@ impl Site {
             charter.groups.iter().any(|group| group.quota.limits()) || !charter.vouchers.contains(&self.me);
         let is_watched = matters && !charter.holders.is_empty();
         let quotas = Quotas::new(charter, self.me, account, self.policy.half_life, self.now);
-        self.vos.insert(id, Vo { quotas, secret, releases, last_report: Time(0), is_watched, archived });
+        self.vos.insert(
+            id,
+            Vo { quotas, secret, people_key, releases, last_report: Time(0), is_watched, archived },
+        );
         self.cap_of(id).into_iter().for_each(|cap| self.planner.set_cap(Cap::Vo(id), cap));
         self.timers.set(Timer::Vo(id), self.now);
         self.queue.gates.insert(id);
@@ -97,10 +103,11 @@ impl Site {
                 .flatten()
                 .any(|version| self.concerns(version, site))
             {
-                self.send(site, Message::Charter(charter.clone()));
+                self.send_charter(site, charter.vo());
             }
         }
         self.adverts.stale = true;
+        self.are_names_stale |= earlier.is_none();
         if earlier.is_none_or(|earlier| earlier.edition != charter.edition) {
             self.reroute_waiting_jobs(Some(charter.vo()));
         }
@@ -112,7 +119,7 @@ impl Site {
             .any(|offer| offer.give.vos.contains(&vo) || offer.take.vos.contains(&vo))
     }
 
-    /// A charter lists people, so it goes only to its own sites and to those whose agreement covers it.
+    /// A charter goes only to its own sites and to those whose agreement covers it.
     fn concerns(&self, charter: &Signed<Charter>, site: SiteId) -> bool {
         names(charter, site) || self.is_covered(charter.vo(), site)
     }
@@ -124,12 +131,15 @@ impl Site {
             if charter.keeper == site {
                 self.timers.set(Timer::Vo(charter.vo()), self.now);
             }
-            self.send(site, Message::Charter(charter));
+            self.send_charter(site, charter.vo());
         }
     }
 
     pub(super) fn send_charter(&mut self, site: SiteId, vo: VoId) {
-        self.charter(vo).cloned().into_iter().for_each(|charter| self.send(site, Message::Charter(charter)));
+        if let Some(charter) = self.charter(vo).cloned() {
+            self.send(site, Message::Charter(charter.clone()));
+            self.send_people_key(site, &charter);
+        }
     }
 
     pub(super) fn on_charter(&mut self, from: SiteId, charter: Signed<Charter>) -> Result<(), Dropped> {

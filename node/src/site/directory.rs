@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use intertie_protocol::{About, Card, Hash, Listing, Message, Signed, SiteId, Span, Time, codec};
+use intertie_protocol::{About, Card, Hash, Listing, Message, Name, Signed, SiteId, Span, Time, codec};
 
 use super::interface::authorise;
 use super::timers::Timer;
@@ -33,8 +33,8 @@ pub enum Discovery {
 
 #[derive(Default)]
 pub(super) struct Directory {
-    /// Each card's rank and id. The cards themselves are in the store, so that a member costs little memory.
-    listings: BTreeMap<SiteId, ((u32, Time), Hash)>,
+    /// Each card's rank and id, and its site's name. The cards themselves are in the store, so that a member costs little memory.
+    listings: BTreeMap<SiteId, ((u32, Time), Hash, Name)>,
     /// Those of the present batch.
     pub(super) unstored: BTreeMap<SiteId, Listing>,
     /// The members, with or without a card.
@@ -54,6 +54,10 @@ impl Site {
         self.directory.listings.keys().copied()
     }
 
+    pub(crate) fn member_names(&self) -> impl Iterator<Item = (SiteId, &Name)> {
+        self.directory.listings.iter().map(|(site, (.., name))| (*site, name))
+    }
+
     pub fn member(&self, site: SiteId) -> Option<Listing> {
         self.directory.listings.get(&site)?;
         self.directory.unstored.get(&site).cloned().or_else(|| self.archive.listing(site))
@@ -66,8 +70,9 @@ impl Site {
     /// The newest of a member or a former partner.
     pub(crate) fn card_of(&self, site: SiteId) -> Option<Signed<Card>> {
         let known = self.peers.get(site).map(|peer| &peer.about.card);
-        let is_listed =
-            |card: &&Signed<Card>| self.directory.listings.get(&site).is_none_or(|(_, id)| *id == card.id());
+        let is_listed = |card: &&Signed<Card>| {
+            self.directory.listings.get(&site).is_none_or(|(_, id, _)| *id == card.id())
+        };
         known.filter(is_listed).cloned().or_else(|| Some(self.member(site)?.card))
     }
 
@@ -83,12 +88,13 @@ impl Site {
 
     pub(super) fn restore_listing(&mut self, listing: &Listing) {
         self.emit(Output::Member(listing.site(), Some(listing.clone())));
-        self.directory.listings.insert(listing.site(), (listing.rank(), listing.card.id()));
+        let name = listing.certificate.name.clone();
+        self.directory.listings.insert(listing.site(), (listing.rank(), listing.card.id(), name));
     }
 
     fn is_news(&self, listing: &Listing) -> bool {
         self.is_member(listing.site())
-            && self.directory.listings.get(&listing.site()).is_none_or(|(rank, _)| *rank < listing.rank())
+            && self.directory.listings.get(&listing.site()).is_none_or(|(rank, ..)| *rank < listing.rank())
     }
 
     /// Stores a checked card if it is news.
@@ -177,7 +183,7 @@ impl Site {
 
     /// With this id for the site's own card.
     fn digest(&self, own: Hash) -> Hash {
-        let cards = self.directory.listings.values().map(|(_, id)| id);
+        let cards = self.directory.listings.values().map(|(_, id, _)| id);
         Hash(cards.fold(own.0, |sum, id| std::array::from_fn(|index| sum[index] ^ id.0[index])))
     }
 

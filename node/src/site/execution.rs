@@ -65,8 +65,12 @@ impl Site {
         }
     }
 
-    /// For a start now, or within `stay`. `None` if its quotas do not allow the job now.
+    /// For a start now, or within `stay`. `None` if its quotas or the disk do not allow the job now.
     pub(super) fn contract_with_self(&mut self, job: JobId, fit: &Fit, stay: Span) -> Option<Hash> {
+        if self.check_room_at_home(&self.jobs[&job].request).is_err() {
+            self.wait_for_room(job);
+            return None;
+        }
         self.walk_away(job);
         let mut proposal = self.draft(&self.jobs[&job], &self.policy.pools[fit.pool], fit.shape);
         proposal.start_by = proposal.start_by.max(self.now + stay);
@@ -219,6 +223,7 @@ impl Site {
     pub(super) fn on_started(&mut self, id: Hash, at: Time) {
         self.leave_queue(id);
         if self.ledger.get(id).is_some_and(|live| live.is_open()) {
+            self.tallies.promised.note_start(&self.ledger.entry(id).contract);
             self.ledger.annotate(id).progress = Some(Progress::Running(at));
             self.report(id);
         }
@@ -271,6 +276,18 @@ impl Site {
         let (entry, staging) = (&live.entry, live.progress == Some(Progress::Staging));
         if outcome.ending == Ending::Cancelled && entry.wish != Wish::Cancel && entry.reclaim_at.is_some() {
             outcome.ending = Ending::Preempted;
+        }
+        if let Some(words) = entry
+            .dismissal
+            .as_ref()
+            .filter(|_| matches!(outcome.ending, Ending::Cancelled | Ending::NotStarted | Ending::Lost))
+        {
+            let note = if outcome.ending == Ending::NotStarted || outcome.note.is_empty() {
+                words.clone()
+            } else {
+                format!("{words}; {}", outcome.note)
+            };
+            outcome.note = Outcome::bare(outcome.ending, outcome.ended, &note).note;
         }
         let (proposal, permit) =
             (entry.contract.proposal.clone(), entry.contract.permit.as_ref().map(|one| one.id()));

@@ -170,15 +170,19 @@ impl Site {
         Ok(())
     }
 
-    /// When a waiting job is planned to start at home.
+    /// When a waiting job is planned to start at home. Nobody can say when the disk will have room.
     pub fn place_at_home(&self, job: &Job) -> Option<Time> {
-        self.planner.planned_start(Holder::Job(job.order, job.id))
+        let start = self.planner.planned_start(Holder::Job(job.order, job.id));
+        start.filter(|_| !self.queue.short_of_room.contains_key(&job.id))
     }
 
     fn why_placed(&self, job: &Job, attempt: &Attempt) -> (String, Option<Time>) {
         let site = self.name_of(attempt.site);
         let Some(live) = self.ledger.get(attempt.contract) else { return Default::default() };
         let reason = match &live.progress {
+            _ if let Some(why) = self.why_stalled(attempt.contract) => format!(
+                "its results wait for room at this site: {why}; `intertie job delete` makes room, and `intertie job cancel` gives them up"
+            ),
             Some(Progress::Ended(_)) => format!("fetching its files from {site}"),
             _ if live.denied => format!("{site} has no record of its contract"),
             _ if attempt.site != self.me && !self.peers.is_connected(attempt.provider) => {
@@ -247,8 +251,10 @@ impl Site {
                 known.unwrap_or_else(|| Refusal::later("site.full", "advertises no room for it", None)),
             )
         });
-        let home =
-            self.planner.why_waiting(Holder::Job(job.order, job.id), self.now).or(waiting.paused.clone());
+        let home = self.check_room_at_home(&job.request).err().filter(|_| !waiting.home.is_empty());
+        let home = home
+            .or_else(|| self.planner.why_waiting(Holder::Job(job.order, job.id), self.now))
+            .or(waiting.paused.clone());
         let refusals: Vec<_> = home.map(|refusal| (self.me, refusal)).into_iter().chain(away).collect();
         (self.list_refusals(&refusals), start)
     }

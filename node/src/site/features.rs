@@ -2,6 +2,7 @@
 
 use intertie_protocol::{Card, Feature, Features, Message, Name, Pool, Reach, Refusal, Shape, SiteId};
 
+use super::room::check_disk_limit;
 use super::{Dropped, Record, Request, Site};
 
 impl Site {
@@ -9,7 +10,11 @@ impl Site {
     /// message that holds it. Only partners place jobs here, so they alone get the card with its list.
     pub(super) fn send_features(&mut self, to: SiteId) {
         let features = Feature::names(self.policy.features.iter().copied());
-        let card = self.identity.key.sign(Card { features, ..Card::clone(&self.card) });
+        let card = self.identity.key.sign(Card {
+            features,
+            disk_limit: self.policy.disk_limit,
+            ..Card::clone(&self.card)
+        });
         let passed_on = |reach: &Reach| {
             let (next, host) = (reach.via.first()?.0, reach.host()?);
             let known = self.features_of(next, host).iter().filter_map(|name| Feature::named(name.as_str()));
@@ -29,7 +34,7 @@ impl Site {
         }
         features.check()?;
         self.peers.keys.verify(&features.card, from)?;
-        let lists = |told: &Features| (told.card.features.clone(), told.beyond.clone());
+        let lists = |told: &Features| (told.card.features.clone(), told.card.disk_limit, told.beyond.clone());
         let has_changed = earlier.map(lists) != Some(lists(&features));
         self.peers.features.insert(from, features.clone());
         if has_changed {
@@ -49,6 +54,10 @@ impl Site {
         self.peers.features.get(&partner).map_or(&[], |told| told.of(host))
     }
 
+    pub(super) fn has_feature(&self, partner: SiteId, feature: Feature) -> bool {
+        self.features_of(partner, partner).iter().any(|name| name.as_str() == feature.name())
+    }
+
     /// Whether `host`, which is this site or is reached through `partner`, has all that the request needs.
     pub(super) fn check_features(
         &self,
@@ -65,7 +74,15 @@ impl Site {
         let spans_a_cluster = shape.nodes > 1 && pool.queue.is_some();
         let is_lacking =
             |feature: &&Feature| !has(feature) || spans_a_cluster && **feature == Feature::SamePath;
-        let Some(feature) = request.features.iter().find(is_lacking) else { return Ok(()) };
+        let books_disk = request.disk.map(|_| &Feature::Disk);
+        let Some(feature) = request.features.iter().chain(books_disk).find(is_lacking) else {
+            // A host beyond a partner tells its limit only when it is asked.
+            let told = self.peers.features.get(&host).map_or(u64::MAX, |told| told.card.disk_limit);
+            return check_disk_limit(
+                request.disk,
+                if host == self.me { self.policy.disk_limit } else { told },
+            );
+        };
         let reason = if *feature == Feature::SamePath {
             "the job spells out its folder's path, which needs the feature `same-path`: a sandbox, which it would \
              not have there; use relative paths or $SLURM_SUBMIT_DIR"

@@ -28,6 +28,9 @@ pub enum Event {
     Transferred(SiteId, u64),
     Surveyed(Survey),
     DiskLow(bool),
+    DiskRoom(super::Room),
+    /// An [`Output::Collect`] waits for room on the disk. It says so every second, with the figures.
+    Stalled(Hash, String),
     /// The answers to [`Output::SetUp`] and [`Output::TearDown`].
     SetUp(Hash, Result<(), String>),
     TornDown(Hash, Result<(), String>),

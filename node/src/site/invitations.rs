@@ -20,6 +20,9 @@ const REPEAT_JOIN: Span = Span::seconds(2);
 const MOST_PARTNERS: usize = Card::MOST_PARTNERS;
 const ASK_AGAIN: &str = "ask the inviting site for a new one";
 
+/// An invitation that has been revoked counts as used by this site, whose id no key has.
+pub(super) const NOBODY: SiteId = SiteId([0; 32]);
+
 /// The terms of an invitation.
 #[derive(Clone, Debug)]
 pub struct Invite {
@@ -92,6 +95,17 @@ impl Site {
         invitation
     }
 
+    /// Those that can still be used.
+    pub(crate) fn open_invitations(&self, now: Time) -> impl Iterator<Item = &Signed<Invitation>> {
+        let unused =
+            self.invitations.issued.values().filter(|one| one.used_by.is_none()).map(|one| &one.invitation);
+        unused.filter(move |one| one.expires > now && one.key_serial() > self.revoked())
+    }
+
+    pub(crate) fn revoke_invitation(&mut self, invitation: Signed<Invitation>) {
+        self.store_invitation(Issued { invitation, used_by: Some(NOBODY) });
+    }
+
     /// Starts to take up an invitation. [`Output::Joined`] tells how it ends.
     pub fn join(&mut self, now: Time, invitation: Signed<Invitation>) -> Result<(), Refusal> {
         self.set_time(now);
@@ -108,7 +122,9 @@ impl Site {
         self.check_invitation(&invitation, used)?;
         self.check_newcomer(inviter, &invitation.certificate.name)?;
         if !self.invitations.joining.contains_key(&id) {
-            let offer = self.identity.key.sign(invitation.offer(self.card.vo, self.now));
+            let mut offer = invitation.offer(self.card.vo, self.now);
+            offer.give.at_once = self.lent_at(self.me, offer.give.at_once);
+            let offer = self.identity.key.sign(offer);
             self.directory.stale = true;
             self.invitations.joining.insert(id, Joining { invitation, offer });
             self.review_join(id);
@@ -130,6 +146,9 @@ impl Site {
 
     pub(super) fn check_newcomer(&self, site: SiteId, name: &Name) -> Result<(), Refusal> {
         let own = self.name_of(self.me);
+        if self.bans_for_all().any(|label| label.matches(name, &site.0)) {
+            return Err(Refusal::never("site.ban", format!("{own} has banned the site {name}")));
+        }
         if self.site_named(name.as_str()).is_some_and(|known| known != site) {
             let reason =
                 format!("{own} already knows another site as {name}; sites that meet need different names");
@@ -210,12 +229,19 @@ impl Site {
         let Issued { invitation, used_by } = issued.ok_or(Dropped::Unauthorised("an unknown invitation"))?;
         let (peer, keys) = self.peers.vet(from, about, self.me)?;
         keys.verify(&offer, from)?;
-        let invited = invitation.offer(peer.about.card.vo, offer.issued);
+        let mut invited = invitation.offer(peer.about.card.vo, offer.issued);
+        if invited.give.at_once.memory == Terms::MEMORY_IN_PROPORTION {
+            invited.give.at_once.memory = offer.give.at_once.memory;
+        }
         authorise(*offer == invited, "an offer that differs from its invitation")?;
         if used_by != Some(from) {
             let name = keys.name(from).expect("vetting found a certificate");
             let checked = match invitation.key_serial() <= self.revoked() {
                 true => Err(Refusal::never("key.revoked", format!("its key has been revoked; {ASK_AGAIN}"))),
+                false if used_by == Some(NOBODY) => Err(Refusal::never(
+                    "invitation.revoked",
+                    format!("the invitation has been revoked; {ASK_AGAIN}"),
+                )),
                 false => self.check_invitation(&invitation, used_by.is_some()),
             };
             if let Err(refusal) = checked.and(self.check_newcomer(from, name)).and(self.check_clock(&offer)) {

@@ -136,6 +136,7 @@ impl Site {
             (JobState::Placed, Some(attempt)) => {
                 let contract = attempt.contract;
                 self.wish(contract, Wish::Cancel);
+                self.give_up_if_stalled(contract);
             }
             _ => self.end_job(id, JobState::Cancelled(self.now), String::new()),
         }
@@ -225,6 +226,7 @@ Ending::NotStarted if job.is_doubted => (JobState::Lost(ended), format!("{RESTOR
                 return self.lose(id, &format!("its site lost track of it{cause}"));
             }
             Ending::Lost => (state, "its site lost track of it".into()),
+            _ if cancelled && files.is_err() => (JobState::Cancelled(ended), String::new()),
             Ending::Elapsed | Ending::Amended => (JobState::Done(ended), String::new()),
 Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             Ending::Exited(_) => (JobState::Failed(ended), String::new()),
@@ -235,6 +237,8 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             Ending::OutOfMemory => {
                 (JobState::Failed(ended), "it exceeded its memory; ask for more with --memory".into())
             }
+            // The host's note says which of its limits on files that was.
+            Ending::OutputLimit if !outcome.note.is_empty() => (JobState::Failed(ended), String::new()),
             Ending::OutputLimit => (JobState::Failed(ended), "it exceeded its output limit".into()),
             Ending::Preempted if job.may_rerun() && !cancelled && state == JobState::Placed => {
                 return self.try_again(id, false, "");
@@ -331,6 +335,7 @@ pub(super) fn check_request(request: &Request) -> Result<(), Rejection> {
     let Request { demand, traits, deliveries, .. } = request;
     let rules = [
         (demand.cpus > 0 && demand.nodes > 0, "a job needs at least one CPU and one node"),
+        (request.disk != Some(0), "a job needs some disk; name none to get the site's default"),
         (demand.memory != Some(0), "a job needs some memory; name none to get its CPUs' share"),
         (
             codec::encode(&(&traits.attributes, &traits.speeds, deliveries)).len() <= 64 << 10,

@@ -14,6 +14,9 @@ use super::{Dropped, Output, Record, Site};
 /// How often leases are looked at and renewed.
 const REVIEW_EVERY: Span = Span::minutes(5);
 
+/// Sealed, such a name takes the 255 bytes that a charter allows.
+pub(super) const LONGEST_NAME: usize = 158;
+
 /// A user of this site who asks for a change.
 pub struct Governor {
     pub user: String,
@@ -59,6 +62,7 @@ impl Site {
         }
         let (mut charter, person) = (Charter::new(name, self.me, self.now), Person { site: self.me, user });
         (charter.groups[0].members, charter.groups[0].managers) = (vec![person.clone()], vec![person]);
+        self.seal_people(&mut charter, secret);
         let charter = RootKey::from_secret(&secret).sign(charter);
         let vo = charter.vo();
         self.effects.records.push(Record::Secret(vo, secret));
@@ -70,14 +74,30 @@ impl Site {
     pub(crate) fn check_governor(
         &self,
         who: &Governor,
-        charter: &Charter,
+        charter: &Signed<Charter>,
         group: &str,
         change: &Change,
     ) -> Result<(), Refusal> {
         if who.is_admin && charter.keeper == self.me {
             return Ok(());
         }
-        check_manager(charter, &Person { site: self.me, user: who.user.clone() }, group, change)
+        self.check_person(charter, (self.me, &who.user), group, change)
+    }
+
+    fn check_person(
+        &self,
+        charter: &Signed<Charter>,
+        (site, user): (SiteId, &str),
+        group: &str,
+        change: &Change,
+    ) -> Result<(), Refusal> {
+        let verdicts = self
+            .spellings(charter.vo(), site, user)
+            .into_iter()
+            .map(|person| check_manager(charter, &person, group, change));
+        verdicts
+            .reduce(Result::or)
+            .unwrap_or_else(|| Err(Refusal::never("vo.manager", "that is no user's name")))
     }
 
     /// `None` if the change is made. Otherwise the keeper has been asked, and [`Output::Answered`] will bear
@@ -120,7 +140,7 @@ impl Site {
             return Err(Dropped::Oversized("a petition's user or group"));
         }
         let result = if charter.edition == edition {
-            check_manager(charter, &Person { site: from, user }, &group, &change)
+            self.check_person(charter, (from, &user), &group, &change)
                 .and_then(|()| self.enact(vo, &group, &change))
         } else {
             self.send_charter(from, vo);
@@ -145,12 +165,22 @@ impl Site {
                 );
                 return Err(Refusal::never("vo.voucher", reason));
             }
+            Change::AddMember(person) | Change::AddManager(person) if person.user.len() > LONGEST_NAME => {
+                return Err(Refusal::never(
+                    "vo.person",
+                    format!("a person's name may have {LONGEST_NAME} bytes"),
+                ));
+            }
             _ => {}
         }
         let (own, known) = (self.release_of(vo), &self.vos[&vo]);
         let others = known.releases.iter().map(|(site, release)| (*site, &**release));
-        let amended =
-            amend(known.charter(), group, change, &others.chain([(self.me, &own)]).collect::<Vec<_>>())?;
+        let amended = amend(
+            &self.opened(known.charter()),
+            group,
+            change,
+            &others.chain([(self.me, &own)]).collect::<Vec<_>>(),
+        )?;
         self.issue(vo, amended, &own)
     }
 
@@ -168,6 +198,7 @@ impl Site {
         let current = known.releases.iter().filter(|(_, release)| release.version == before.version);
         let releases: Vec<_> =
             current.clone().map(|(site, release)| (*site, &**release)).chain([(self.me, own)]).collect();
+        self.seal_people(&mut charter, secret);
         reallocate(&mut charter, before, &releases, self.now);
         if charter != **before {
             charter.check().map_err(|invalid| Refusal::never("vo.charter", invalid.to_string()))?;

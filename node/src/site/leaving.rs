@@ -1,6 +1,6 @@
 //! Ending an agreement, and draining a site or a pool. Neither needs anybody's consent.
 
-use intertie_protocol::{Hash, Name, Offer, Paper, Refusal, SiteId, Termination, Time, Wish};
+use intertie_protocol::{Hash, Name, Offer, Paper, Pool, Refusal, SiteId, Termination, Time, Wish};
 
 use super::dossier::Fate;
 use super::{Record, Site};
@@ -90,6 +90,23 @@ impl Site {
     pub fn resume(&mut self, now: Time, pool: Option<&Name>) {
         self.drains.retain(|drain| pool.is_some() && drain.pool.as_ref() != pool);
         self.store_drains(now);
+    }
+
+    /// A drained pool that gives way to new ones may only have been renamed, so they are drained in its place.
+    pub(super) fn pass_drains_on(&mut self, earlier: &[Pool]) {
+        let has = |pools: &[Pool], name: &Name| pools.iter().any(|pool| pool.name == *name);
+        let is_gone = |drain: &&Drain| {
+            drain.pool.as_ref().is_some_and(|name| has(earlier, name) && !has(&self.policy.pools, name))
+        };
+        let Some(guests_only) = self.drains.iter().filter(is_gone).map(|drain| drain.guests_only).min()
+        else {
+            return;
+        };
+        let new = self.policy.pools.iter().filter(|pool| !has(earlier, &pool.name));
+        let heirs: Vec<_> = new.map(|pool| Drain { pool: Some(pool.name.clone()), guests_only }).collect();
+        self.drains.retain(|drain| heirs.iter().all(|heir| heir.pool != drain.pool));
+        self.drains.extend(heirs);
+        self.effects.records.push(Record::Drains(self.drains.clone()));
     }
 
     fn store_drains(&mut self, now: Time) {

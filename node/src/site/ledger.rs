@@ -45,6 +45,8 @@ pub(super) struct Live {
     pub(super) bound_for: Option<Lead>,
     /// At the provider of a doubted contract: whether the backend is being asked what became of it.
     pub(super) is_followed: bool,
+    /// At home: when its results were last found to lack room, and the figures.
+    pub(super) stalled: Option<(Time, String)>,
     pub(super) tries: u32,
     /// When to say the last thing again.
     pub(super) repeat_at: Time,
@@ -63,6 +65,7 @@ impl Live {
             doomed: None,
             bound_for: None,
             is_followed: false,
+            stalled: None,
             tries: 0,
             repeat_at: Time::NEVER,
         }
@@ -199,10 +202,12 @@ impl Site {
         skew_over(proposal.hops(), self.offer_of(proposal).map_or(Offer::DEFAULT_SKEW, |offer| offer.skew))
     }
 
-    /// When the files of a contract with a receipt are given up.
+    /// When the files of a contract with a receipt are given up. Those of a site's own job never are, however long its
+    /// daemon was down.
     pub(super) fn retained_until(&self, id: Hash) -> Option<Time> {
         let contract = &self.ledger.entry(id).contract;
         let ended = contract.receipt.as_ref()?.outcome.ended.min(contract.proposal.end_by() + END_MARGIN);
-        Some(ended + contract.proposal.work?.retention)
+        let until = ended + contract.proposal.work?.retention;
+        Some(if contract.provider() == contract.consumer() { Time::NEVER } else { until })
     }
 }

@@ -10,6 +10,19 @@ use super::papers::MOST_PAPERS;
 use super::{Peer, Site};
 
 impl Site {
+    /// An amount that the site would lend, with a figure for memory that was left to be in proportion.
+    pub(crate) fn lent_at(
+        &self,
+        lender: SiteId,
+        amount: intertie_protocol::Amount,
+    ) -> intertie_protocol::Amount {
+        match self.card_of(lender).filter(|_| lender != self.me) {
+            Some(card) => intertie_policy::with_memory(amount, &card.pools),
+            None if lender == self.me => intertie_policy::with_memory(amount, &self.policy.pools),
+            None => intertie_policy::with_memory(amount, &[]),
+        }
+    }
+
     /// With the other site of each.
     pub fn all_series(&self) -> impl Iterator<Item = (SiteId, &Series)> {
         let dossiers = self.peers.dossiers.iter();

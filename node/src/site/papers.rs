@@ -53,6 +53,7 @@ impl Site {
         self.directory.stale = true;
         if let Paper::Agreement(agreement) = &paper {
             self.finish_join(agreement);
+            self.are_names_stale = true;
             let series = &self.peers.dossiers[&site].series[&agreement.offer.series];
             if agreement.offer.signer() == self.me && series.decline_of(agreement.id()).is_some() {
                 let reason = "it was accepted after it had been withdrawn or rejected";

@@ -204,6 +204,7 @@ impl Site {
             rates: Default::default(),
             preemptible: false,
             appointment: None,
+            disk: job.request.disk,
             work: Some(Work {
                 task: job.task.hash(),
                 inputs: job.request.inputs,

@@ -112,19 +112,19 @@ fn busy(resource: &Name) -> Refusal {
 impl Site {
     pub(super) fn profile_for(&self, proposal: &Proposal, pool: &Pool) -> Result<Option<&Profile>, Refusal> {
         let Some(name) = proposal.profile() else { return Ok(None) };
-        let (home, charter) = (proposal.path[0], self.charter(proposal.vo));
+        let home = proposal.path[0];
         let is_open = |profile: &&Profile| {
             let is_vo =
-                |label: &Label| charter.is_some_and(|charter| label.matches(&charter.name, &proposal.vo.0));
+                |label: &Label| label.precision() == 0 || self.vo_meant_by(label) == Some(proposal.vo);
             let is_user = |(user, site): &(String, Option<Label>)| {
                 *user == proposal.user
-                    && site.as_ref().map_or(home == self.me, |site| self.is_named(site, home))
+                    && site.as_ref().map_or(home == self.me, |site| self.is_meant_by(site, home))
             };
             profile.vos.as_ref().is_none_or(|vos| vos.iter().any(is_vo))
                 && profile
                     .sites
                     .as_ref()
-                    .is_none_or(|sites| sites.iter().any(|site| self.is_named(site, home)))
+                    .is_none_or(|sites| sites.iter().any(|site| self.is_meant_by(site, home)))
                 && profile.users.as_ref().is_none_or(|users| users.iter().any(is_user))
         };
         let profiles = &self.policy.profiles;

@@ -93,6 +93,20 @@ impl Site {
         entries.filter(|one| one.contract.consumer() != self.me && one.is_launched()).count()
     }
 
+    /// The agreements in force under which this site lends something that it has without a limit.
+    pub(crate) fn lending_without_limit(
+        &self,
+    ) -> impl Iterator<Item = &intertie_protocol::Signed<intertie_protocol::Offer>> {
+        let has_gpus = self.policy.pools.iter().any(|pool| pool.node.gpus > 0);
+        let all = self.peers.known.keys().flat_map(|site| self.peers.active_with(*site, self.now));
+        all.filter(move |offer| {
+            let lent = offer.lent_by(self.me).at_once;
+            let is_open =
+                lent.cpus == u64::MAX || lent.memory >= u64::MAX - 1 || has_gpus && lent.gpus == u64::MAX;
+            is_open && lent.cpus > 0 && !self.policy.pools.is_empty()
+        })
+    }
+
     /// Every version that both sites have signed.
     pub fn agreements(&self) -> impl Iterator<Item = &Agreement> {
         self.peers.agreements.values()

@@ -84,6 +84,8 @@ pub(super) struct Queue {
     pub(super) waiting: BTreeMap<JobId, Waiting>,
     /// The waiting jobs that are held, or whose begin time has not come.
     pub(super) deferred: BTreeSet<JobId>,
+    /// The waiting jobs that could have started at home but for room on the disk, with the bytes that each needs.
+    pub(super) short_of_room: BTreeMap<JobId, u64>,
     pub(super) lanes: BTreeMap<Lane, BTreeMap<Account, InOrder>>,
     /// CPUs that are waited for.
     pub(super) demand: BTreeMap<Account, u64>,

@@ -47,6 +47,8 @@ pub enum Record {
     Archived(Archived),
     /// What a partner has last said of its features.
     Features(Features),
+    /// What opens the names of the people of a VO that this site vouches for.
+    PeopleKey(VoId, [u8; 32]),
 }
 
 /// The time that a group was charged for the permits of one hour, less refunds.
@@ -80,6 +82,7 @@ impl Record {
             Self::Charter(charter) => (b'v', charter.vo().0),
             Self::Edition(charter) => (Self::EDITION, charter.id().0),
             Self::Secret(vo, _) => (b'k', vo.0),
+            Self::PeopleKey(vo, _) => (b'y', vo.0),
             Self::Release(release) => (b'e', Hash::of(&codec::encode(&(release.vo, release.signer()))).0),
             Self::Spent(spent) => (b'u', Hash::of(&codec::encode(&(spent.vo, &spent.group, spent.hour))).0),
             Self::Tenancy(tenancy) => (b'n', tenancy.id.0),
@@ -161,6 +164,8 @@ pub struct Request {
     /// Whether it is held from its submission on.
     pub hold: bool,
     pub personal: Option<Box<Personal>>,
+    /// The bytes that it books on its host's disk, besides its inputs.
+    pub disk: Option<u64>,
 }
 
 /// What ties a job to its user's own account and files at home.
@@ -266,6 +271,7 @@ impl Request {
             begin: None,
             hold: false,
             personal: None,
+            disk: None,
         }
     }
 
@@ -423,6 +429,8 @@ pub struct Entry {
     pub upstream: Option<Hash>,
     /// It comes from a restored store or from a partner's ledger, and starts nothing.
     pub is_doubted: bool,
+    /// At the provider: what its admin has said in ending the contract.
+    pub dismissal: Option<String>,
 }
 
 impl Entry {
@@ -443,6 +451,7 @@ impl Entry {
             reclaim_at: None,
             upstream: None,
             is_doubted: false,
+            dismissal: None,
         }
     }
 

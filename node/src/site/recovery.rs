@@ -63,8 +63,10 @@ fn doubt(record: &mut Record, now: Time) -> bool {
                 _ => Stage::Over,
             }
         }
-        // It may have been used since, by a site that is not known. No site has this id.
-        Record::Invitation(issued) if issued.used_by.is_none() => issued.used_by = Some(SiteId([0; 32])),
+        // It may have been used since, by a site that is not known.
+        Record::Invitation(issued) if issued.used_by.is_none() => {
+            issued.used_by = Some(super::invitations::NOBODY)
+        }
         _ => return false,
     }
     true

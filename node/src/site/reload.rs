@@ -19,6 +19,7 @@ pub(super) fn card(identity: &Identity, policy: &Policy, issued: Time, now: Time
         input_limit: policy.input_limit,
         output_limit: policy.output_limit,
         features: vec![],
+        disk_limit: 0,
     }
 }
 
@@ -55,10 +56,16 @@ impl Site {
 
     pub fn reload(&mut self, now: Time, policy: Policy) {
         self.set_time(now);
+        self.put_in_force(policy);
+    }
+
+    pub(super) fn put_in_force(&mut self, policy: Policy) {
         self.planner = Planner::new(&policy.pools, policy.plan_depth);
         // A guest is booked under its priority, which may have changed.
         self.tenancies.planners.clear();
-        self.policy = policy;
+        let earlier = std::mem::replace(&mut self.policy, policy);
+        self.pass_drains_on(&earlier.pools);
+        self.rules = self.bound_rules();
         self.reputation = Default::default();
         self.enter_load();
         self.announce_policy();

@@ -24,6 +24,8 @@ pub struct Policy {
     pub rules: Vec<SiteRule>,
     pub input_limit: u64,
     pub output_limit: u64,
+    /// The most room on the disk that one job may book.
+    pub disk_limit: u64,
     /// Bytes a second that are assumed when weighing a transfer against a wait.
     pub transfer_rate: u64,
     pub default_time: Span,
@@ -72,6 +74,9 @@ pub struct SiteRule {
     pub billing: Billing,
     /// The partners that home jobs may go to; `None` is all.
     pub forward: Option<Vec<Label>>,
+    /// If the rule names its VO without an id, and grants it more than the rule for `*` does: what is left of it for the
+    /// other VOs of that name.
+    pub namesakes: Option<Box<SiteRule>>,
 }
 
 /// Under what a batch system takes a VO's jobs.
@@ -96,6 +101,7 @@ impl SiteRule {
             account: None,
             billing: Billing::default(),
             forward: None,
+            namesakes: None,
         }
     }
 }
@@ -103,7 +109,7 @@ impl SiteRule {
 impl Site {
     /// A rule for `*` is meant for other sites' VOs, and must not shut out this site's own.
     pub(crate) fn site_rule(&self, vo: VoId) -> Option<&SiteRule> {
-        let rule = rule_for(&self.policy.rules, |one| &one.rule, &self.charter(vo)?.name, vo)?;
+        let rule = rule_for(&self.rules, |one| &one.rule, &self.charter(vo)?.name, vo)?;
         Some(rule).filter(|one| vo != self.card.vo || one.rule.vo.precision() > 0)
     }
 
@@ -125,16 +131,34 @@ impl Site {
 
     /// What a partner is told.
     pub(super) fn rules_for(&self, home: SiteId) -> Vec<Rule> {
-        self.policy.rules.iter().map(|rule| self.resolve(rule, home)).collect()
+        self.rules.iter().map(|rule| self.resolve(rule, home)).collect()
     }
 
     pub(super) fn own_rule(&self, vo: VoId, home: SiteId) -> Rule {
         self.site_rule(vo).map_or_else(|| Rule::OPEN.clone(), |rule| self.resolve(rule, home))
     }
 
+    /// The sites that the rule for `*` bans, with which this one has no dealings at all.
+    pub(super) fn bans_for_all(&self) -> impl Iterator<Item = &Label> {
+        self.policy
+            .rules
+            .iter()
+            .filter(|rule| rule.rule.vo.precision() == 0)
+            .flat_map(|rule| &rule.banned_sites)
+    }
+
     pub(super) fn check_forward(&self, vo: VoId, site: SiteId) -> Result<(), Refusal> {
+        let for_vo = self.site_rule(vo).into_iter().flat_map(|rule| &rule.banned_sites);
+        if self.bans_for_all().chain(for_vo).any(|label| self.is_named(label, site)) {
+            let reason = format!(
+                "{} has banned {}, and sends no job there",
+                self.name_of(self.me),
+                self.name_of(site)
+            );
+            return Err(Refusal::never("site.ban", reason));
+        }
         let allowed = self.site_rule(vo).and_then(|rule| rule.forward.as_ref());
-        if allowed.is_none_or(|labels| labels.iter().any(|label| self.is_named(label, site))) {
+        if allowed.is_none_or(|labels| labels.iter().any(|label| self.is_meant_by(label, site))) {
             return Ok(());
         }
         Err(Refusal::never(

@@ -57,8 +57,10 @@ impl Site {
     }
 
     fn rule_towards(&self, site: SiteId) -> Option<&StandingRule> {
-        let names = |labels: &[Label]| labels.iter().any(|label| self.is_named(label, site));
-        self.policy.federation.standing.iter().find(|rule| names(&rule.sites) && !names(&rule.except))
+        self.policy.federation.standing.iter().find(|rule| {
+            rule.sites.iter().any(|label| self.is_meant_by(label, site))
+                && !rule.except.iter().any(|label| self.is_named(label, site))
+        })
     }
 
     /// What the rule leaves for one series, or why an admin must decide.
@@ -73,18 +75,19 @@ impl Site {
         }
         let theirs = self.card_of(site).map(|card| card.vo);
         let mut vos: Vec<_> = theirs.into_iter().chain([self.card.vo]).filter(|_| rule.own_vos).collect();
-        vos.extend(
-            rule.vos.iter().filter_map(|label| label.whole_id().or_else(|| self.only_vo_named(label))),
-        );
+        vos.extend(rule.vos.iter().filter_map(|label| label.whole_id().or_else(|| self.vo_meant_by(label))));
         vos.sort();
         vos.dedup();
         if vos.is_empty() && !rule.give.transit {
             return Err(
-                "the standing rule names only VOs that this site does not know; give their whole ids".into(),
+                "the standing rule names only VOs that this site neither keeps nor has an agreement for; give their whole ids".into(),
             );
         }
-        let [mut give, mut take] =
-            [&rule.give, &rule.take].map(|terms| Terms { vos: vos.clone(), ..terms.clone() });
+        let [mut give, mut take] = [(&rule.give, self.me), (&rule.take, site)].map(|(terms, lender)| Terms {
+            vos: vos.clone(),
+            at_once: self.lent_at(lender, terms.at_once),
+            ..terms.clone()
+        });
         // Otherwise each further agreement would bring the rule's amounts, budget and credit anew.
         for offer in self.peers.series_with(site).filter_map(|other| self.commitment(other)) {
             if Some(offer.series) != series && offer.invitation.is_none() {
@@ -109,11 +112,6 @@ impl Site {
     fn commitment<'a>(&self, series: &'a Series) -> Option<&'a Signed<Offer>> {
         let offered = series.open_offer(self.now).filter(|offer| offer.signer() == self.me);
         offered.or(series.in_force(self.now).map(|agreement| &agreement.offer))
-    }
-
-    fn only_vo_named(&self, label: &Label) -> Option<intertie_protocol::VoId> {
-        let mut named = self.charters().filter(|charter| label.matches(&charter.name, &charter.vo().0));
-        named.next().filter(|_| named.next().is_none()).map(|charter| charter.vo())
     }
 
     fn reply_to(&self, offer: &Signed<Offer>) -> Reply {

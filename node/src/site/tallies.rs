@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use intertie_protocol::{Blob, Hash, Proposal, Refusal, SiteId, Size};
 
+use super::room::Promised;
 use super::{Entry, Job, Role, Site};
 
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,7 @@ pub(super) struct Tallies {
     /// Contracts may share their inputs, which are stored once.
     uses: BTreeMap<(SiteId, Hash, u64), u32>,
     bytes: BTreeMap<SiteId, u128>,
+    pub(super) promised: Promised,
 }
 
 impl Tallies {
@@ -48,6 +50,7 @@ impl Tallies {
     /// Counts what the site `me` keeps for a guest's contract now, in place of what it kept before.
     pub(super) fn count_files(&mut self, me: SiteId, entry: &Entry) {
         let (contract, consumer) = (&entry.contract, entry.contract.consumer());
+        self.promised.count(me, contract);
         let kept: Vec<_> = match &contract.receipt {
             _ if consumer == me || contract.proposal.host() != me => return,
             _ if entry.is_purged() => vec![],
@@ -70,7 +73,7 @@ impl Tallies {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.jobs.is_empty() && self.uses.is_empty()
+        self.jobs.is_empty() && self.uses.is_empty() && self.promised.is_empty()
     }
 }
 
@@ -91,7 +94,7 @@ impl Site {
         let inputs = proposal.work.and_then(|work| work.inputs).filter(is_new).map_or(0, |blob| blob.size);
         let held = self.tallies.bytes.get(&consumer).copied().unwrap_or(0);
         if held + u128::from(inputs) <= most.into() || !proposal.onward.is_empty() {
-            return Ok(());
+            return self.check_room_for_guest(proposal, inputs);
         }
         let reason = format!("the site keeps at most {} of files for one partner's jobs", Size(most));
         Err(match inputs > most {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Denial, Quotas};
 use intertie_protocol::{
-    Amount, Ending, Group, Hash, JobId, Outlook, Person, Refusal, Release, Span, Tally, Time, Usage, VoId,
+    Amount, Ending, Group, Hash, JobId, Outlook, Refusal, Release, Span, Tally, Time, Usage, VoId,
 };
 
 use super::timers::Timer;
@@ -52,7 +52,9 @@ impl Site {
                 format!("there is no group {group}; see `intertie vo show`"),
             ));
         }
-        if !request.by_token && !charter.admits(&Person { site: self.me, user: user.clone() }, group) {
+        if !request.by_token
+            && !self.spellings(charter.vo(), self.me, user).iter().any(|one| charter.admits(one, group))
+        {
             return Err(Refusal::never(
                 "vo.member",
                 format!("{user} is no member of {group}; a manager can run `intertie vo member add`"),

@@ -16,6 +16,8 @@ use super::{Holder, Job, JobState, Site};
 const STRANDED_FOR: Span = Span::hours(1);
 /// Jobs that have passed a quota may be stuck behind a silent site, so those behind them are looked at again.
 const GATE_EVERY: Span = Span::minutes(1);
+/// How often a job tries again at home while the disk has no room for it.
+const ROOM_EVERY: Span = Span::seconds(3);
 /// From a proposal to the end of its start window, without inputs.
 pub(super) const START_WITHIN: Span = Span::seconds(90);
 
@@ -92,6 +94,7 @@ impl Site {
 
     pub(super) fn dequeue(&mut self, id: JobId) {
         self.queue.deferred.remove(&id);
+        self.queue.short_of_room.remove(&id);
         if let Some(Waiting { account: (vo, _), parked, .. }) = self.step_out(id) {
             self.queue.gates.extend(parked.then_some(vo));
             self.report_soon(vo);
@@ -104,6 +107,17 @@ impl Site {
         if let Some(waiting) = self.step_out(id) {
             self.line_up(id, Waiting { parked: true, size, ..waiting }, Time(0));
             self.queue.reclaims.insert(self.jobs[&id].request.vo);
+        }
+    }
+
+    /// For a job that was about to start at home, where the disk has no room for it now. Its offers to partners go on.
+    pub(super) fn wait_for_room(&mut self, id: JobId) {
+        if let Some(waiting) = self.queue.remove(id) {
+            self.planner.remove(Holder::Job(waiting.order, id));
+            self.batch.due.remove(&(waiting.order, id));
+            let request = &self.jobs[&id].request;
+            self.queue.short_of_room.insert(id, super::room::needed(request.inputs, request.disk));
+            self.line_up(id, waiting, self.now + ROOM_EVERY);
         }
     }
 

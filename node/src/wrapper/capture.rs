@@ -4,11 +4,15 @@ use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use intertie_protocol::{Blob, Hash, Part};
 use sha2::{Digest, Sha256};
 
+use super::Order;
 use super::folder::Folder;
+use super::space::SHORTAGE_PATIENCE;
+use crate::disk::{self, Disk, MEBIBYTE, SMALL, Whose};
 
 const CHUNK: usize = 64 * 1024;
 
@@ -28,6 +32,53 @@ pub(super) struct Capture {
     /// Something was dropped, for want of room or because the disk failed.
     pub(super) overflowed: bool,
     pub(super) failure: Option<io::Error>,
+    ration: Ration,
+}
+
+/// How long the output of a site's own job waits for room, which guests and transfers may be about to give back.
+const HOME_PATIENCE: Duration = Duration::from_secs(100);
+
+/// Keeps the job's output from filling the disk. While the disk is short, the job waits at its pipes.
+struct Ration {
+    whose: Whose,
+    stored: u64,
+    /// The disk is looked at again once so much is stored.
+    look_at: u64,
+    short_since: Option<Instant>,
+}
+
+impl Ration {
+    /// Whether more may be stored beside this file now. It fails once the disk has been short for too long.
+    fn allows(&mut self, file: &File) -> io::Result<bool> {
+        if self.stored < self.look_at {
+            return Ok(true);
+        }
+        let disk = Disk::holding(file);
+        if !disk.is_short_for(self.whose, self.stored) {
+            self.look_at = self.stored + (disk.room(self.whose) / 64).min(64 * MEBIBYTE);
+            self.short_since = None;
+            return Ok(true);
+        }
+        let patience = if self.whose == Whose::Guest { SHORTAGE_PATIENCE } else { HOME_PATIENCE };
+        match self.short_since.get_or_insert_with(Instant::now).elapsed() < patience {
+            true => Ok(false),
+            false => Err(ErrorKind::StorageFull.into()),
+        }
+    }
+}
+
+/// Another job may be filling the disk, and is then about to be ended. So a write that finds it full is tried again.
+fn with_patience<T>(mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let until = Instant::now() + SHORTAGE_PATIENCE;
+    loop {
+        match write() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if disk::is_full(&error) && Instant::now() < until => {
+                std::thread::sleep(Duration::from_millis(50))
+            }
+            written => return written,
+        }
+    }
 }
 
 struct Stream {
@@ -39,7 +90,7 @@ struct Stream {
 
 impl Capture {
     /// With `streams`, stdout and stderr go to the wrapper's own, which its batch system sends home.
-    pub(super) fn new(folder: &Folder, limit: u64, streams: bool) -> io::Result<(Self, Pipes)> {
+    pub(super) fn new(folder: &Folder, order: &Order, streams: bool) -> io::Result<(Self, Pipes)> {
         let open = |part| -> io::Result<_> {
             let (reader, writer) = io::pipe()?;
             rustix::io::ioctl_fionbio(&reader, true)?;
@@ -53,17 +104,40 @@ impl Capture {
         let ((out, stdout), (err, stderr)) = (open(Part::Stdout)?, open(Part::Stderr)?);
         let (archive, outputs) = open(Part::Outputs)?;
         let streams = [out, err, archive];
-        let capture = Self { streams, buffer: vec![0; CHUNK], room: limit, overflowed: false, failure: None };
+        let (room, ration) = (
+            order.output_limit,
+            Ration { whose: order.disk.whose, stored: 0, look_at: SMALL, short_since: None },
+        );
+        let capture =
+            Self { streams, buffer: vec![0; CHUNK], room, overflowed: false, failure: None, ration };
         Ok((capture, Pipes { stdout, stderr, outputs }))
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.streams.iter().filter_map(|stream| Some(stream.pipe.as_ref()?.as_fd()))
+        let is_reading = self.ration.short_since.is_none() || self.overflowed;
+        self.streams
+            .iter()
+            .filter_map(move |stream| Some(stream.pipe.as_ref().filter(|_| is_reading)?.as_fd()))
     }
 
     /// Moves at most one chunk of each stream, so that a flood delays no deadline. Says whether
     /// anything was stored.
     pub(super) fn pump(&mut self) -> bool {
+        let [.., outputs] = &self.streams;
+        // A job that has nothing to write does not wait, however short the disk is.
+        let has_bytes =
+            |stream: &Stream| stream.pipe.iter().any(|pipe| rustix::io::ioctl_fionread(pipe) != Ok(0));
+        if !self.overflowed && self.streams.iter().any(has_bytes) {
+            match self.ration.allows(&outputs.file) {
+                Ok(true) => {}
+                Ok(false) => return false,
+                Err(error) => (self.failure, self.overflowed) = (Some(error), true),
+            }
+        }
+        self.move_chunks()
+    }
+
+    fn move_chunks(&mut self) -> bool {
         let room = self.room;
         for stream in &mut self.streams {
             let Some(pipe) = &mut stream.pipe else { continue };
@@ -79,12 +153,14 @@ impl Capture {
                 }
             }
         }
+        self.ration.stored += room - self.room;
         self.room < room
     }
 
-    /// Takes what is in the pipes once their writers are done.
+    /// Takes what is in the pipes once their writers are done, which is too little to wait for.
     pub(super) fn drain(&mut self) {
-        while self.pump() {}
+        self.ration.short_since = None;
+        while self.move_chunks() {}
     }
 
     /// Half an archive is of no use to anyone.
@@ -99,7 +175,6 @@ impl Capture {
             if !stream.file.metadata()?.is_file() {
                 return Ok(None);
             }
-            // A failed write may have left a tail that the hash does not cover.
             if stream.file.metadata()?.len() != stream.size {
                 stream.file.set_len(stream.size)?;
             }
@@ -109,10 +184,14 @@ impl Capture {
 }
 
 impl Stream {
-    fn store(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes)?;
-        self.hasher.update(bytes);
-        self.size += bytes.len() as u64;
+    fn store(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let count @ 1.. = with_patience(|| self.file.write(bytes))? else {
+                return Err(ErrorKind::WriteZero.into());
+            };
+            self.hasher.update(&bytes[..count]);
+            (self.size, bytes) = (self.size + count as u64, &bytes[count..]);
+        }
         Ok(())
     }
 }

@@ -26,8 +26,12 @@ pub(super) enum Instruction {
 /// From the keeper.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
+    /// The inputs take so many bytes.
+    Unpacked(u64),
     /// The inputs are in place.
     Ready,
+    /// The job's folders are in memory, and take so many bytes.
+    Holds(u64),
     /// The command has not run, and the keeper gives up.
     Failed {
         ending: Ending,

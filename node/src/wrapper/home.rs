@@ -69,7 +69,7 @@ pub(crate) fn keep_for_user(
     let mut next = || files.next().map(OwnedFd::from).context("a file is missing");
     let (channel, outputs, stdin) = (next()?.into(), next()?.into(), Some(next()?.into()));
     let pipes = Pipes { outputs, stdout: next()?.into(), stderr: next()?.into() };
-    let keeper = Keeper { order, channel, pipes, stdin, cgroups: files.collect() };
+    let keeper = Keeper { order, channel, pipes, stdin, cgroups: files.collect(), is_in_memory: false };
     keeper.run_at_home(|| program(order, &mandate, Starter::Daemon, variables));
     Ok(())
 }

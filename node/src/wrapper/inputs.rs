@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
 
 use crate::mandate::Stamp;
 use crate::tarball::{self, Item, Kind, beneath};
@@ -20,8 +21,25 @@ const MOST_REMEMBERED: usize = 1_000_000;
 /// What was unpacked, by which the job's own files are told from it afterwards.
 pub(super) type Unpacked = BTreeMap<PathBuf, Stamp>;
 
-pub(super) fn unpack(archive: File, work: &Path) -> Result<Unpacked> {
-    let mut unpacked = Unpacked::new();
+/// Whether unpacking has failed for a cause that lies with the site, and not with the archive.
+pub(super) fn is_sites_fault(error: &anyhow::Error) -> bool {
+    const OF_THE_SITE: [Errno; 8] = [
+        Errno::NOSPC,
+        Errno::DQUOT,
+        Errno::IO,
+        Errno::ROFS,
+        Errno::STALE,
+        Errno::NOMEM,
+        Errno::MFILE,
+        Errno::NFILE,
+    ];
+    let mut causes = error.chain().filter_map(|cause| Errno::from_io_error(cause.downcast_ref()?));
+    causes.any(|cause| OF_THE_SITE.contains(&cause))
+}
+
+/// Gives also the bytes that the files take.
+pub(super) fn unpack(archive: File, work: &Path) -> Result<(Unpacked, u64)> {
+    let (mut unpacked, mut bytes) = (Unpacked::new(), 0);
     tarball::read(archive, |item, content| {
         let name = beneath(&item.path).context("it leads out of the working folder")?;
         let path = work.join(&name);
@@ -31,12 +49,15 @@ pub(super) fn unpack(archive: File, work: &Path) -> Result<Unpacked> {
             "it lies behind a link"
         );
         place(&item, content, &path)?;
+        let about = path.symlink_metadata()?;
+        // Some file systems count a file's blocks only once they are written out.
+        bytes += about.len().next_multiple_of(4096).max(about.blocks() * 512);
         if unpacked.len() < MOST_REMEMBERED {
-            unpacked.insert(name, Stamp::of(&path.symlink_metadata()?));
+            unpacked.insert(name, Stamp::of(&about));
         }
         Ok(())
     })?;
-    Ok(unpacked)
+    Ok((unpacked, bytes))
 }
 
 fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<()> {

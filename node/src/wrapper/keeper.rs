@@ -21,12 +21,13 @@ use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
 use super::outputs::Folders;
 use super::{Order, inputs, lacks_interpreter, now, outputs, process, tree};
+use crate::disk::Disk;
 use crate::tarball::abridged;
 
 pub(super) const TOO_LATE: &str = "its latest start time had passed";
 
 /// The exit codes that a shell gives.
-pub(super) const CANNOT_RUN: Ending = Ending::Exited(126);
+const CANNOT_RUN: Ending = Ending::Exited(126);
 const NOT_FOUND: Ending = Ending::Exited(127);
 
 /// Tells a failure to join a cgroup, which is the site's fault, from any error of `exec`.
@@ -39,6 +40,8 @@ pub(super) struct Keeper<'a> {
     pub(super) stdin: Option<PipeReader>,
     /// Writing to these joins the job's cgroups.
     pub(super) cgroups: Vec<File>,
+    /// Whether the job's folders are in memory, where the wrapper cannot see them.
+    pub(super) is_in_memory: bool,
 }
 
 /// What the keeper starts.
@@ -70,10 +73,14 @@ impl Keeper<'_> {
             Ok(folder) => folder,
             Err(error) => return self.fail(Ending::NotStarted, &error),
         };
-        let unpacked = match inputs.map(|archive| inputs::unpack(archive, work)).transpose() {
+        let (unpacked, bytes) = match inputs.map(|archive| inputs::unpack(archive, work)).transpose() {
             Ok(unpacked) => unpacked.unwrap_or_default(),
+            Err(error) if inputs::is_sites_fault(&error) => {
+                return self.fail(Ending::NotStarted, &error.context("the site could not unpack the inputs"));
+            }
             Err(error) => return self.fail(CANNOT_RUN, &error.context("cannot unpack the inputs")),
         };
+        self.channel.send(&Report::Unpacked(bytes));
         if let Some(submitted) = self.order.submit_folder() {
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(submitted.umask & 0o077));
         }
@@ -112,9 +119,17 @@ impl Keeper<'_> {
         let are_gone = tree::end_descendants();
         drop(kept);
         if let (true, Ok(ending)) = (are_gone, ending) {
+            self.report_files();
             let (cpu_time, largest_process) = process::children_usage();
             self.channel.send(&Report::Ended { ending, cpu_time, largest_process });
             let _ = self.pack(files);
+        }
+    }
+
+    fn report_files(&self) {
+        if self.is_in_memory {
+            let memory = Disk::of(Path::new(super::view::TMP));
+            self.channel.send(&Report::Holds(memory.size - memory.free));
         }
     }
 
@@ -172,7 +187,9 @@ impl Keeper<'_> {
             if let Some(ending) = ending.filter(|_| all_gone || !in_grace) {
                 return Ok(ending);
             }
-            process::wait_for([self.channel.as_fd(), child_ended.as_fd()], None)?;
+            let patience = self.is_in_memory.then_some(super::watch::SAMPLING);
+            process::wait_for([self.channel.as_fd(), child_ended.as_fd()], patience)?;
+            self.report_files();
             match self.channel.try_receive()? {
                 Some(Instruction::Terminate) => {
                     in_grace = true;

@@ -3,23 +3,28 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Ending, Hash, Outcome};
+use intertie_protocol::{Amount, Ending, Hash, Outcome, Part};
 use rustix::process::{Pid, geteuid, getpid, set_child_subreaper};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::capture::Capture;
-use super::cgroup::Cgroups;
+use super::cgroup::{self, Cgroups};
 use super::folder::{self, Folder};
 use super::followers::Followers;
 use super::gpus::Gpus;
-use super::keeper::{CANNOT_RUN, Keeper, Program, TOO_LATE};
+use super::keeper::{Keeper, Program, TOO_LATE};
 use super::sandbox::Sandbox;
+use super::space::Space;
 use super::view::{self, Extras};
 use super::watch::Watch;
-use super::{Host, Order, Starter, channel, environment, home, now, opaque, process, removal, stdin, tree};
+use super::{
+    Host, Order, Starter, channel, chirp, environment, home, now, opaque, process, removal, stdin, tree,
+};
 use crate::mandate::Mandate;
 
 struct Wrapper<'a> {
@@ -47,17 +52,26 @@ pub(super) fn for_daemon(mark: &str) -> Result<()> {
 /// The batch system holds the job's processes, and cancels it with SIGTERM.
 pub(super) fn for_batch_system() -> Result<()> {
     process::shed()?;
-    let followers = Followers::of_signals()?;
-    let (folder, mark) = (Folder::at(env::current_dir()?), hex::encode(crate::folder::random::<16>()));
+    let (followers, is_told_to_end) = (Followers::of_signals()?, Arc::new(AtomicBool::new(false)));
+    signal_hook::flag::register(libc::SIGTERM, is_told_to_end.clone())?;
+    let path = env::current_dir()?;
+    let (folder, mark) = (Folder::at(path.clone()), hex::encode(crate::folder::random::<16>()));
     let (host, order): (Host, Order) =
         serde_json::from_slice(&fs::read(folder::ORDER).context("cannot read the order")?)?;
     order.clock.iter().for_each(crate::clock::Anchor::adopt);
     // Before the claim, so that the daemon can still withdraw it.
     std::thread::sleep((order.not_before - now()).into());
     if folder.claim_alone().context("cannot claim the contract")? {
-        let cgroups = Cgroups::plan(&[], &mark);
+        let (cgroups, starter) = (Cgroups::plan(&[], &mark), host.starter);
+        let ending = Wrapper { host, order, mark: &mark, folder, cgroups }.finish(followers)?;
+        if starter == Starter::Condor && is_told_to_end.load(Ordering::Relaxed) {
+            // HTCondor brings back no file of a job that it removes or evicts.
+            env::set_current_dir(path)?;
+            let left = [folder::name_of(Part::Outputs), folder::OUTCOME].map(Path::new);
+            left.into_iter().filter(|file| file.exists()).try_for_each(chirp::send_home)?;
+        }
         // So that the batch system's own accounts tell a failure.
-        match (Wrapper { host, order, mark: &mark, folder, cgroups }).finish(followers)? {
+        match ending {
             Ending::Exited(status) => std::process::exit(status.into()),
             _ => std::process::exit(1),
         }
@@ -93,12 +107,13 @@ impl Wrapper<'_> {
     fn run(&self, followers: &mut Followers) -> Result<Outcome> {
         let Self { host, order, folder, cgroups, .. } = self;
         ensure!(now() <= order.start_by, TOO_LATE);
-        let inputs = match order.inputs.as_ref().map(File::open).transpose() {
-            Ok(inputs) => inputs,
-            Err(error) => {
-                return Ok(Outcome::bare(CANNOT_RUN, now(), &format!("cannot unpack the inputs: {error}")));
-            }
-        };
+        let inputs = order.inputs.as_ref().map(File::open).transpose();
+        let inputs = inputs.context("the site could not open the inputs")?;
+        let (scratch, archive) = (folder.scratch(), inputs.as_ref().map(File::metadata).transpose()?);
+        // A home-bound job writes where its user may, and under that user's quotas.
+        let is_home_bound = order.personal.is_some_and(|user| user.is_home_bound);
+        let plan = || Space::plan(order, host.starter, &scratch, archive.map_or(0, |about| about.len()));
+        let space = (!is_home_bound).then(plan).transpose().context("the site has no room for the job")?;
         // If the keeper is killed, the job's processes fall to the wrapper.
         set_child_subreaper(Some(getpid()))?;
         let gpus = Gpus::take(host, order.amount.gpus)?;
@@ -112,15 +127,19 @@ impl Wrapper<'_> {
             };
             enter().context("the site could not enter the cluster's network")?;
         }
-        let scratch = folder.scratch();
         create_scratch(&scratch).context("the site could not make a working folder")?;
         let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
         let pinned = pinned.context("the site could not pin the job to its CPUs")?;
-        let (capture, pipes) = Capture::new(folder, order.output_limit, host.starter == Starter::Condor)?;
+        let (capture, pipes) = Capture::new(folder, order, host.starter == Starter::Condor)?;
         let stdin =
             order.has_stdin().then(|| stdin::feed(folder, host.starter, &pipes.stderr)).transpose()?;
         let (to_keeper, channel) = channel::pair()?;
-        let keeper = Keeper { order, channel, pipes, stdin, cgroups: cgroups.create(order.amount)? };
+        // Files in memory do not count against the job's own memory.
+        let in_memory = space.and_then(|space| space.in_memory);
+        let memory = cgroup::memory_limit(order.amount).map(|own| own.saturating_add(in_memory.unwrap_or(0)));
+        let doors = cgroups.create(Amount { memory: memory.unwrap_or(0), ..order.amount })?;
+        let keeper =
+            Keeper { order, channel, pipes, stdin, cgroups: doors, is_in_memory: in_memory.is_some() };
         // The order may replace the defaults, but not its GPUs or its mark.
         let own = gpus.variables(host, order.sandbox).into_iter().chain([(tree::MARK, self.mark.into())]);
         let mut own: Vec<(String, String)> = own.map(|(name, value)| (name.into(), value)).collect();
@@ -165,6 +184,7 @@ impl Wrapper<'_> {
                         || order.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some()),
                     cluster: order.cluster.as_ref().map(|cluster| cluster.number),
                     submit_folder: order.submit_folder().cloned(),
+                    space,
                 };
                 let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.account)?;
                 sandbox.hand_over(&keeper.pipes.stdout)?;
@@ -177,7 +197,12 @@ impl Wrapper<'_> {
             process::fork(0, &keep, || keeper.run(Ok(()), &work, home.as_deref(), inputs, program))
                 .context("the site could not start a process")?
         };
-        Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers, || ()))
+        let mut watch = Watch::new(order, folder, cgroups, keeper, to_keeper, capture);
+        space
+            .map(|space| watch.measure(space))
+            .transpose()
+            .context("the site could not watch the job's files")?;
+        Ok(watch.run(followers, || ()))
     }
 
     /// Starts the keeper of a home-bound job. A batch system has started the wrapper itself as the user.

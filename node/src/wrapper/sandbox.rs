@@ -15,6 +15,7 @@ use rustix::process::{getegid, geteuid, getrlimit, set_dumpable_behavior, setrli
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::process::{self, checked};
+use super::space::Space;
 use super::view::{Extras, View};
 use super::{Host, cgroup, syscalls};
 
@@ -24,13 +25,14 @@ const NAMESPACES: libc::c_int =
 /// The guest's user and group as it sees them. Programs that look their user up find this one.
 const NOBODY: u32 = 65534;
 
-/// The start of a range of ids that neither distributions nor systemd hand out.
-const SPARE_IDS: u32 = 0x7000_0000;
+/// Ids that neither distributions nor systemd hand out.
+pub(crate) const SPARE_IDS: std::ops::Range<u32> = 0x7000_0000..0x7200_0000;
 
 pub(super) struct Sandbox {
     pub(super) view: View,
     amount: Amount,
     has_network: bool,
+    space: Option<Space>,
     /// The guest's user and group on the host. Only root can give it others than its own.
     host_id: Option<(u32, u32)>,
 }
@@ -52,7 +54,13 @@ impl Sandbox {
         for folder in super::view::WRITABLE_FOLDERS {
             chown(folder, user, group).context("cannot give the guest a user id other than root's")?;
         }
-        Ok(Self { view: View::plan(host, extras)?, amount, has_network: extras.has_network, host_id })
+        Ok(Self {
+            view: View::plan(host, extras)?,
+            amount,
+            has_network: extras.has_network,
+            space: extras.space,
+            host_id,
+        })
     }
 
     /// Opening `/dev/stdout` checks who owns the pipe behind it.
@@ -94,7 +102,7 @@ impl Sandbox {
         let _ = fs::write("/proc/self/oom_score_adj", "500");
         let gathered = self.view.gather()?;
         self.become_guest().context("cannot become the guest's user")?;
-        self.view.enter(gathered, cgroup::memory_limit(self.amount))?;
+        self.view.enter(gathered, cgroup::memory_limit(self.amount), self.space)?;
         // Every /etc/hosts resolves this name.
         rustix::system::sethostname(b"localhost")?;
         if !self.has_network {
@@ -105,6 +113,7 @@ impl Sandbox {
         leave_keyring();
         lower(Resource::Nproc, cgroup::process_limit(self.amount))?;
         lower(Resource::Core, 0)?;
+        lower(Resource::Fsize, self.space.map_or(u64::MAX, |space| space.largest_file))?;
         drop_capabilities().context("cannot drop capabilities")?;
         // The job has the same user id; this keeps it from this process's memory and descriptors.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
@@ -124,7 +133,7 @@ impl Sandbox {
 
 /// A container may have too few ids for one.
 fn spare_id(number: u32) -> u32 {
-    let id = SPARE_IDS + number;
+    let id = SPARE_IDS.start + number;
     let covers = |line: &str| {
         let numbers: Vec<u64> = line.split_whitespace().filter_map(|number| number.parse().ok()).collect();
         matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))

@@ -1,9 +1,8 @@
 //! Feeds a job its standard input. The daemon appends frames to a file in the job's folder as they come from the user.
 //! A process of the wrapper's reads that file, and writes what the frames hold into the job's pipe.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::net::TcpStream;
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -12,6 +11,7 @@ use std::time::Duration;
 use intertie_protocol::Part;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
+use super::chirp::RemoteFile;
 use super::folder::{Folder, name_of};
 use super::{Starter, process};
 
@@ -27,9 +27,7 @@ struct Growing {
 
 enum Source {
     Shared(PathBuf),
-    /// HTCondor's machines share no folder with the daemon. Its starter reads the submit folder for a job, by the
-    /// protocol Chirp. This holds the connection, and the number of the open file.
-    Chirp(Option<(BufReader<TcpStream>, i64)>),
+    Chirp(Option<RemoteFile>),
 }
 
 /// Starts the process, and gives the end of the pipe that the job reads.
@@ -85,39 +83,12 @@ impl Source {
             // It is opened anew each time, since only then does NFS show what has been added.
             Self::Shared(path) => File::open(path)?.read_at(buffer, offset),
             Self::Chirp(open) => {
-                let (mut link, file) = open.take().map_or_else(open_by_chirp, Ok)?;
-                let length = ask(&mut link, &format!("pread {file} {} {offset}", buffer.len()))? as usize;
-                link.read_exact(buffer.get_mut(..length).ok_or(ErrorKind::InvalidData)?)?;
-                *open = Some((link, file));
+                let opened = open.take().map_or_else(|| RemoteFile::open(name_of(Part::Stdin)), Ok);
+                let mut file = opened?;
+                let length = file.read_at(buffer, offset)?;
+                *open = Some(file);
                 Ok(length)
             }
         }
-    }
-}
-
-fn open_by_chirp() -> io::Result<(BufReader<TcpStream>, i64)> {
-    let config =
-        fs::read_to_string(".chirp.config").map_err(|_| io::Error::other("HTCondor's Chirp is off"))?;
-    let [host, port, cookie] = config.split_whitespace().collect::<Vec<_>>()[..] else {
-        return Err(ErrorKind::InvalidData.into());
-    };
-    let mut link = BufReader::new(TcpStream::connect((host, port.parse().map_err(io::Error::other)?))?);
-    ask(&mut link, &format!("cookie {cookie}"))?;
-    let file = ask(&mut link, &format!("open {} r 0", name_of(Part::Stdin)))?;
-    // A line about the file follows.
-    link.read_line(&mut String::new())?;
-    Ok((link, file))
-}
-
-/// Chirp answers each request with a number, which is negative for an error.
-fn ask(link: &mut BufReader<TcpStream>, request: &str) -> io::Result<i64> {
-    const DOES_NOT_EXIST: i64 = -3;
-    let mut line = String::new();
-    link.get_mut().write_all(format!("{request}\n").as_bytes())?;
-    link.read_line(&mut line)?;
-    match line.trim().parse().map_err(io::Error::other)? {
-        DOES_NOT_EXIST => Err(ErrorKind::NotFound.into()),
-        code @ ..0 => Err(io::Error::other(format!("HTCondor's Chirp answers {code}"))),
-        number => Ok(number),
     }
 }

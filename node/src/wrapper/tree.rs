@@ -1,6 +1,7 @@
 //! Finding, measuring and ending the processes of a job, through `/proc`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -108,6 +109,16 @@ pub(super) fn memory_below(root: Pid, limit: u64) -> u64 {
     // Forked workers share pages. Counting each once is slow, so it is done only to spare a job.
     let share = |process: &Process| process.memory("smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"]);
     processes.iter().filter_map(|process| share(process).or_else(|| resident(process))).sum()
+}
+
+/// The bytes of the deleted files that `root`'s descendants keep open on the disk of `folder`.
+pub(super) fn nameless_bytes(root: Pid, folder: &Path) -> u64 {
+    let device = folder.metadata().map(|about| about.dev()).ok();
+    let open = |process: Process| fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten();
+    let files =
+        descendants(root).into_iter().flat_map(open).filter_map(|file| file.ok()?.path().metadata().ok());
+    let nameless = files.filter(|about| about.nlink() == 0 && Some(about.dev()) == device);
+    nameless.map(|about| (about.ino(), about.blocks() * 512)).collect::<BTreeMap<_, _>>().values().sum()
 }
 
 /// Signals all descendants of this process, which must be a subreaper or a sandbox's first process.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -15,7 +15,8 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, Ope
 use rustix::process::{chdir, pivot_root};
 
 use super::process::checked;
-use super::{Host, submit_folder};
+use super::space::Space;
+use super::{Host, etc, submit_folder};
 
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
@@ -26,18 +27,8 @@ pub(super) const SCRATCH: &str = "/scratch";
 /// Holds the stand-ins for `srun` and `scontrol`.
 pub(super) const TOOLS: &str = "/run/intertie";
 
-const SYSTEM: [&str; 10] = [
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib32",
-    "/lib64",
-    "/libx32",
-    "/etc",
-    "/opt",
-    "/sys/devices/system/cpu",
-];
+const SYSTEM: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/sys/devices/system/cpu"];
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -59,6 +50,8 @@ pub(super) struct View {
     links: Vec<(PathBuf, PathBuf)>,
     /// Every place where a bind would show the site folder.
     hidden: Vec<PathBuf>,
+    /// Folders of settings within the system's folders, which appear empty.
+    emptied: Vec<PathBuf>,
 }
 
 /// What only this job sees.
@@ -73,6 +66,7 @@ pub(super) struct Extras {
     pub(super) cluster: Option<u32>,
     pub(super) scratch: Option<PathBuf>,
     pub(super) submit_folder: Option<SubmitFolder>,
+    pub(super) space: Option<Space>,
 }
 
 struct Bind {
@@ -109,10 +103,12 @@ impl View {
     /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
     pub(super) fn plan(
         host: &Host,
-        Extras { gpus, files, scratch, submit_folder, .. }: &Extras,
+        Extras { gpus, files, scratch, submit_folder, has_network, .. }: &Extras,
     ) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
-        let mut view = Self { binds: Vec::new(), chosen: Vec::new(), links, hidden: Vec::new() };
+        let is_shared = |place: &PathBuf| host.share.iter().any(|shared| shared.starts_with(place));
+        let emptied = etc::EMPTIED.iter().map(PathBuf::from).filter(|place| !is_shared(place)).collect();
+        let mut view = Self { binds: Vec::new(), chosen: Vec::new(), links, hidden: Vec::new(), emptied };
         if let Some(SubmitFolder { path, home, .. }) = submit_folder {
             let places =
                 home.iter().filter(|home| *home != path).map(|home| ("home", home)).chain([("work", path)]);
@@ -141,6 +137,11 @@ impl View {
                 }
                 Ok(real) => view.show(real, place, host),
                 Err(_) => {}
+            }
+        }
+        for place in etc::shown(*has_network) {
+            if let Ok(real) = place.canonicalize() {
+                view.show(real, &place, host);
             }
         }
         for place in &host.share {
@@ -186,7 +187,12 @@ impl View {
 
     /// The second half, as the guest's user. The host's root is gone before anything is attached, so
     /// no link in a shared folder can lead a mount astray.
-    pub(super) fn enter(&self, gathered: Gathered, shared_memory: Option<u64>) -> Result<()> {
+    pub(super) fn enter(
+        &self,
+        mut gathered: Gathered,
+        shared_memory: Option<u64>,
+        space: Option<Space>,
+    ) -> Result<()> {
         // Any folder would do as the place to build in; this one always exists.
         fresh("tmpfs", "/dev", PLAIN, c"mode=755,size=1m")?;
         chdir("/dev")?;
@@ -196,12 +202,16 @@ impl View {
         mount::unmount(".", UnmountFlags::DETACH)?;
         chdir("/")?;
 
+        if let Some(size) = space.and_then(|space| space.in_memory) {
+            self.move_to_memory(&mut gathered, size).context("cannot keep the job's folders in memory")?;
+        }
         let size = shared_memory.map_or(String::new(), |bytes| format!("size={bytes}"));
         fresh("tmpfs", "/dev/shm", PLAIN, &std::ffi::CString::new(size)?)?;
         fresh("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, c"ptmxmode=666,max=64")?;
         for (place, target) in &self.links {
             symlink(target, place)?;
         }
+        etc::make_up(self.chosen.first().and_then(|home| home.place.to_str()).unwrap_or(WORK))?;
         let mut trees = gathered.0.into_iter();
         for (bind, tree) in self.binds.iter().zip(&mut trees) {
             attach(tree.into(), &bind.place)
@@ -209,6 +219,9 @@ impl View {
         }
         // UCX, which MPI libraries use, complains on standard output if it cannot list the network devices.
         fs::create_dir_all("/sys/class/net")?;
+        for place in self.emptied.iter().filter(|place| place.is_dir()) {
+            mount::mount("tmpfs", place, "tmpfs", PLAIN | MountFlags::RDONLY, c"mode=555")?;
+        }
         for place in &self.hidden {
             match mount::mount("tmpfs", place, "tmpfs", PLAIN | MountFlags::RDONLY, c"mode=0") {
                 // What cannot be reached now cannot be reached with fewer rights either.
@@ -221,6 +234,26 @@ impl View {
             show().with_context(|| format!("cannot show the job's folder at {}", bind.place.display()))?;
         }
         Ok(mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?)
+    }
+
+    /// Replaces the folders that the job may write in by folders of one new file system, which has this size.
+    fn move_to_memory(&self, gathered: &mut Gathered, size: u64) -> Result<()> {
+        const PLACE: &str = "/memory";
+        let options = std::ffi::CString::new(format!("size={size},nr_inodes={}", size / 1024))?;
+        fresh("tmpfs", PLACE, PLAIN, &options)?;
+        for (bind, tree) in self.binds.iter().chain(&self.chosen).zip(&mut gathered.0) {
+            if WRITABLE_FOLDERS.iter().any(|name| bind.source == Path::new(name)) {
+                let folder = Path::new(PLACE).join(&bind.source);
+                fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+                *tree = mount::open_tree(
+                    CWD,
+                    folder,
+                    OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+                )?;
+            }
+        }
+        mount::unmount(PLACE, UnmountFlags::DETACH)?;
+        Ok(fs::remove_dir(PLACE)?)
     }
 
     fn show(&mut self, real: PathBuf, place: &Path, host: &Host) {

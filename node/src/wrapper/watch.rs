@@ -1,5 +1,6 @@
 //! The wrapper's loop: follows the keeper, holds the job to its limits, and decides how it ended.
 
+use std::io::{self, PipeReader};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use super::channel::{Channel, Instruction, Report};
 use super::folder::Folder;
 use super::followers::Followers;
 use super::keeper::TOO_LATE;
+use super::space::{Excess, Gauge, Space};
 use super::tree::{self, PATIENCE};
 use super::{KILL_GRACE, Order, now, process};
 
@@ -46,6 +48,14 @@ pub(super) struct Watch<'a> {
     packed: bool,
     is_abandoned: bool,
     notes: Vec<String>,
+    /// What the job's folders may take. A home-bound job has none.
+    space: Option<Space>,
+    /// With the pipe by which it wakes this thread.
+    gauge: Option<(Gauge, PipeReader)>,
+    /// The bytes of the unpacked inputs, and those that the job has added to them in memory.
+    inputs: u64,
+    files_in_memory: u64,
+    excess: Option<Excess>,
     outcome: Outcome,
 }
 
@@ -72,8 +82,31 @@ impl<'a> Watch<'a> {
             packed: false,
             is_abandoned: false,
             notes: Vec::new(),
+            space: None,
+            gauge: None,
+            inputs: 0,
+            files_in_memory: 0,
+            excess: None,
             outcome: Outcome::bare(Ending::Lost, now(), ""),
         }
+    }
+
+    pub(super) fn measure(&mut self, space: Space) -> io::Result<()> {
+        self.space = Some(space);
+        if space.in_memory.is_none() {
+            let (woken, waker) = io::pipe()?;
+            let gauge = Gauge::start(space, self.folder.scratch(), self.keeper, move || drop(waker))?;
+            self.gauge = Some((gauge, woken));
+        }
+        Ok(())
+    }
+
+    fn end_for(&mut self, excess: Excess) {
+        let ending = if self.stage == Stage::Preparing { Ending::NotStarted } else { Ending::OutputLimit };
+        if self.verdict.is_none() && self.stage != Stage::Packing {
+            self.excess = Some(excess);
+        }
+        self.end(ending, Stage::Killing);
     }
 
     /// Returns when the job's processes are gone and its files are synced. If the keeper fails, `end_others` must kill
@@ -83,6 +116,7 @@ impl<'a> Watch<'a> {
         while self.stage != Stage::Done {
             let wake = self.due.map_or(next_sample, |due| due.min(next_sample));
             let descriptors = self.capture.descriptors().chain(followers.descriptors());
+            let descriptors = descriptors.chain(self.gauge.iter().map(|(_, woken)| woken.as_fd()));
             let timeout = wake.saturating_duration_since(Instant::now());
             if let Err(error) = process::wait_for(descriptors.chain([self.channel.as_fd()]), Some(timeout)) {
                 self.abandon(&format!("the wrapper failed: {error}"));
@@ -94,6 +128,10 @@ impl<'a> Watch<'a> {
                 self.enter(Stage::Packing);
             }
             self.listen(followers);
+            if let Some(excess) = self.gauge.as_ref().and_then(|(gauge, _)| gauge.excess()) {
+                self.gauge = None;
+                self.end_for(excess);
+            }
             if self.capture.overflowed {
                 self.end(Ending::OutputLimit, Stage::Killing);
             }
@@ -116,6 +154,16 @@ impl<'a> Watch<'a> {
             match self.channel.try_receive() {
                 Ok(None) => return,
                 Err(_) => self.abandon("the job's keeper was killed"),
+                Ok(Some(Report::Unpacked(bytes))) => {
+                    self.inputs = bytes;
+                    self.gauge.iter().for_each(|(gauge, _)| gauge.note_inputs(bytes));
+                }
+                Ok(Some(Report::Holds(bytes))) => {
+                    self.files_in_memory = bytes.saturating_sub(self.inputs);
+                    if self.space.is_some_and(|space| space.is_exceeded(bytes, self.inputs)) {
+                        self.end_for(Excess::OverLimit);
+                    }
+                }
                 Ok(Some(Report::Ready)) => self.enter(Stage::Running),
                 Ok(Some(Report::Failed { ending, note })) => {
                     self.verdict.get_or_insert(ending);
@@ -136,8 +184,16 @@ impl<'a> Watch<'a> {
                     self.outcome.ended = now();
                     self.outcome.cpu_time = cpu_time;
                     self.outcome.peak_memory = self.outcome.peak_memory.max(largest_process);
+                    if self.gauge.take().is_some_and(|(gauge, _)| gauge.is_over_limit()) {
+                        self.end_for(Excess::OverLimit);
+                    }
                     self.capture.drain();
-                    self.enter(Stage::Packing);
+                    // Packing the files of a job that has run the disk short would only take more.
+                    self.enter(if self.excess == Some(Excess::Shortage) {
+                        Stage::Done
+                    } else {
+                        Stage::Packing
+                    });
                 }
                 Ok(Some(Report::Packed { note, overflowed })) => {
                     self.capture.drain();
@@ -192,9 +248,14 @@ impl<'a> Watch<'a> {
             }
             Stage::Running | Stage::Terminating => {
                 let limit = cgroup::memory_limit(self.order.amount).unwrap_or(u64::MAX);
-                let used = self.cgroups.memory().unwrap_or_else(|| tree::memory_below(self.keeper, limit));
+                // A cgroup counts files in memory too, and the keeper's figure for them comes a moment later.
+                let in_memory = self.space.and_then(|space| space.in_memory).unwrap_or(0);
+                let (used, surely_used) = match self.cgroups.memory() {
+                    Some(all) => (all.saturating_sub(self.files_in_memory), all.saturating_sub(in_memory)),
+                    None => [tree::memory_below(self.keeper, limit); 2].into(),
+                };
                 self.outcome.peak_memory = self.outcome.peak_memory.max(used);
-                if used > limit || self.cgroups.ran_out_of_memory() {
+                if surely_used > limit || self.cgroups.ran_out_of_memory() {
                     self.end(Ending::OutOfMemory, Stage::Killing);
                 }
                 let ran = self.outcome.started.map_or(Span::ZERO, |started| now() - started);
@@ -225,7 +286,11 @@ impl<'a> Watch<'a> {
     fn abandon(&mut self, why: &str) {
         match self.stage {
             Stage::Preparing => self.outcome.ending = Ending::NotStarted,
-            Stage::Packing => self.notes.push("the outputs could not be packed".to_owned()),
+            // A job whose results are gone is not done.
+            Stage::Packing if !self.order.outputs.is_empty() => {
+                self.outcome.ending = Ending::Lost;
+                self.notes.push("the outputs could not be packed".to_owned());
+            }
             _ => {}
         }
         self.notes.push(why.to_owned());
@@ -251,9 +316,17 @@ impl<'a> Watch<'a> {
         // The keeper's figure misses children that nobody waited for.
         outcome.cpu_time = outcome.cpu_time.max(self.cgroups.cpu_time().unwrap_or_default());
 
+        let excess = self.space.zip(self.excess).map(|(space, excess)| space.words(excess));
         let cause = match (outcome.ending, self.capture.failure.take()) {
+            (Ending::NotStarted, _) if excess.is_some() => "the site has no room for the inputs".into(),
+            _ if let Some(words) = excess => words,
+            (_, Some(error)) if crate::disk::is_full(&error) => {
+                "the site's disk had no room for its output".into()
+            }
             (_, Some(error)) => format!("the site could not store the job's output: {error}"),
-            (Ending::OutputLimit, _) => format!("the output limit is {}", Size(self.order.output_limit)),
+            (Ending::OutputLimit, _) => {
+                format!("it exceeded its output limit of {}", Size(self.order.output_limit))
+            }
             _ => String::new(),
         };
         self.notes.insert(0, cause);

@@ -152,6 +152,7 @@ fn shell(script: &str, sandbox: bool) -> Order {
         inputs: None,
         outputs: Vec::new(),
         output_limit: 1 << 20,
+        disk: Default::default(),
         amount: Amount { cpus: 1, memory: 256 << 20, gpus: 0 },
         start_by: now() + Span::minutes(2),
         duration: Span::minutes(2),

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::harness::{Said, Site};
 
 /// Users that every Debian has, and that own nothing.
-pub(crate) const ACCOUNTS: &str = "--accounts games,news";
+pub(crate) const ACCOUNTS: &str = "--accounts games,news --several-nodes account";
 
 pub(crate) struct Cluster {
     script: Child,

@@ -31,13 +31,16 @@ fn a_job_from_a_local_site_runs_in_the_pool_beside_its_own_users() {
     assert_eq!(pool.sh("condor_history -af AcctGroup RequestCpus"), "intertie.north 2");
     north.say("run --cpus 2 --firm -- true").refused(&["makes no reservations"]);
 
-    let job = north.submit("--cpus 2 -- echo begun; sleep 600");
+    let job = north.submit("--cpus 2 -- seq 300000 > so-far; echo begun; sleep 600");
     north.await_output(&job);
     south.end(Signal::KILL);
     south.start();
     north.say(&format!("job cancel {job}")).ok();
     assert_eq!(north.json(&format!("job wait {job}"))["state"], "cancelled");
-    assert_eq!(north.say(&format!("job logs {job}")).ok(), "begun\n");
+    let logs = north.say(&format!("job logs {job}"));
+    assert_eq!([logs.stdout, logs.stderr], ["begun\n", ""]);
+    north.say(&format!("job fetch {job}")).ok();
+    north.shell("seq 300000 | cmp - so-far");
 
     // A home job that has to wait does so in HTCondor's queue, and is removed from it unstarted.
     let job = south.submit("--at south --cpus 4 -- true");

@@ -16,7 +16,10 @@ fn peer(site: &Site, name: &str) -> Value {
 #[test]
 fn twenty_sites_with_one_invitation_each_agree_unattended_and_need_no_hub() {
     let start = |number| {
-        Site::configured(&format!("site{number} --cpus 1"), "[[standing]]\nsites = ['*']\ngive = 'cpus=1'")
+        Site::configured(
+            &format!("site{number} --cpus 1"),
+            "[[standing]]\nsites = ['*']\ngive = 'cpus=1'\ntake = 'cpus=1'",
+        )
     };
     let mut hub = start(0);
     let sites: Vec<_> = (1..20).map(start).collect();
@@ -51,7 +54,7 @@ fn discovery_grants_nothing_and_a_site_that_leaves_is_forgotten() {
     north.say("run --at south --transit -- true").refused(&["south: there is no agreement"]);
     mid.say("agreement end south").ok();
     until(|| names(&north) == ["mid"] && names(&south) == ["mid"]);
-    south.say("agreement propose north").refused(&["knows no site"]);
+    south.say("agreement propose north --give cpus=1").refused(&["knows no site"]);
 }
 
 #[test]
@@ -78,7 +81,8 @@ fn a_site_whose_card_has_a_dead_address_is_found_where_a_member_has_seen_it() {
     let mut hub = Site::serving("hub --cpus 1");
     hub.reconfigure("# relay = true", "relay = false");
     let [north, _south] = ["north --cpus 1", "south --cpus 8"].map(|flags| {
-        let mut site = Site::configured(flags, "[[standing]]\nsites = ['*']");
+        let mut site =
+            Site::configured(flags, "[[standing]]\nsites = ['*']\ngive = 'cpus=8'\ntake = 'cpus=8'");
         let dead = site.address().replace("127.0.0.1", "127.0.0.2");
         site.reconfigure("advertise = []", &format!("advertise = [\"{dead}\"]"));
         hub.lend("cpus=1", &site);

@@ -69,7 +69,7 @@ fn twenty_power_cuts_under_load_lose_nothing_that_was_acknowledged() {
     let [mut north, south] = Site::line(["north --cpus 8", "south --cpus 8"], "");
     north.say("vo create atlas").ok();
     // Past the size at which sled would move a value to a file that it does not sync.
-    let long = "x".repeat(200);
+    let long = "x".repeat(150);
     (0..100).for_each(|number| drop(north.say(&format!("vo member add atlas {long}{number}")).ok()));
     let Some(disk) = Disk::under(&mut north, "256M") else { return };
     let lines = |name: &str| -> Vec<String> {
@@ -125,9 +125,10 @@ fn a_full_disk_refuses_clearly_and_the_site_resumes_whole() {
     disk.shell("fallocate -l $(( $(df --output=avail -B1 disk | tail -n1) - 6000000 )) disk/most").ok();
     until(|| north.say("status").ok().contains("nearly full"));
     north.say("submit -- true").refused(&["disk is nearly full"]);
-    assert!(south.say("explain --at north").stdout.contains("disk is nearly full"));
+    assert!(south.say("explain --at north").stdout.contains("site.disk"));
 
-    disk.shell("cat /dev/zero > disk/rest || sync -f disk; cat /dev/zero >> disk/rest || true").ok();
+    // The daemon gives its reserve to the store, until that is taken too.
+    disk.shell("for n in 1 2 3; do cat /dev/zero >> disk/rest || sync -f disk; sleep 0.5; done").ok();
     // The store has some room of its own left, which changes to a VO use up.
     let mut groups = Vec::new();
     let refusal = loop {

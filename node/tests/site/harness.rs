@@ -112,8 +112,10 @@ impl Site {
         (north, south)
     }
 
+    /// It may borrow all that the other has, unless the words after the amounts say otherwise.
     pub(crate) fn lend(&self, amounts: &str, to: &Self) {
-        to.say(&format!("join {}", self.say(&format!("invite --give {amounts}")).ok())).ok();
+        let take = if amounts.contains("--take ") { "" } else { "--take unlimited" };
+        to.say(&format!("join {}", self.say(&format!("invite {take} --give {amounts}")).ok())).ok();
     }
 
     pub(crate) fn has_sandbox(&self) -> bool {

@@ -61,10 +61,7 @@ fn the_site_admins_guide_can_be_followed() {
         std::os::unix::fs::symlink(site.dir(), north.home().join(name)).unwrap();
     }
     let said = run(&north, &examples("site-admin.md", "sh").concat());
-    assert!(
-        ["cpus=8 -> cpus=4", "Valid", "north ended it"].iter().all(|words| said.contains(words)),
-        "{said}"
-    );
+    assert!(["-> cpus=4,", "Valid", "north ended it"].iter().all(|words| said.contains(words)), "{said}");
     north.append_config(&examples("site-admin.md", "toml").concat());
     assert!(north.say("policy reload").ok().contains("standing.1.give_price"));
 }

@@ -59,8 +59,8 @@ fn a_port_in_use_and_a_daemon_that_is_down() {
 #[test]
 fn an_invitation_works_once_whole_and_in_time() {
     let [north, south, east] = ["north", "south", "east"].map(Site::serving);
-    let brief = north.json("invite --expires 1s");
-    let line = north.say("invite").ok().trim().to_owned();
+    let brief = north.json("invite --give cpus=1 --expires 1s");
+    let line = north.say("invite --give cpus=1").ok().trim().to_owned();
     south.say(&format!("join {}", &line[..line.len() - 9])).refused(&["damaged", "copy the whole line"]);
     let swapped = if &line[400..401] == "A" { "B" } else { "A" };
     south.say(&format!("join {}{swapped}{}", &line[..400], &line[401..])).refused(&["damaged"]);

@@ -26,9 +26,11 @@ fn once(site: &Site, partner: &str, state: &str) -> Value {
 
 #[test]
 fn rules_agree_on_a_price_within_both_ranges_or_stop_and_say_why() {
-    let pays = |range| format!("[[standing]]\nsites = ['south']\ntake_price = '{range}'");
-    let [north, south, _hub] =
-        strangers([&pays("0.01..0.03"), "[[standing]]\nsites = ['north']\ngive_price = '0.04..0.09'"]);
+    let pays = |range| format!("[[standing]]\nsites = ['south']\ntake = 'unlimited'\ntake_price = '{range}'");
+    let [north, south, _hub] = strangers([
+        &pays("0.01..0.03"),
+        "[[standing]]\nsites = ['north']\ngive = 'unlimited'\ngive_price = '0.04..0.09'",
+    ]);
     for (site, partner) in [(&north, "south"), (&south, "north")] {
         let reason = text(&once(site, partner, "rejected")["reason"]);
         assert!(["do not overlap", "0.03", "0.04"].iter().all(|words| reason.contains(words)), "{reason}");
@@ -57,7 +59,12 @@ fn an_offer_waits_in_the_inbox_and_is_countered_accepted_amended_and_renewed() {
     south.say(&format!("agreement accept {}", text(&offer["id"]))).refused(&["has followed it"]);
     until(|| north.say(&format!("agreement accept {counter}")).status == 0);
     let shown = north.say("agreement show south").ok();
-    assert!(shown.contains("borrows: at once: cpus=8 -> cpus=4") && shown.contains("note: hello"), "{shown}");
+    assert!(
+        shown.contains("borrows: at once: cpus=8,")
+            && shown.contains("-> cpus=4,")
+            && shown.contains("note: hello"),
+        "{shown}"
+    );
     assert_eq!(once(&south, "north", "active")["id"], counter);
     north.say("run --cpus 6 -- true").refused(&["agreement"]);
 
@@ -126,7 +133,10 @@ fn a_drain_holds_new_jobs_back_over_a_restart_until_resume() {
 
 #[test]
 fn a_rule_leaves_alone_what_an_admin_or_an_invitation_has_signed() {
-    let mut south = Site::configured("south --cpus 8", "[[standing]]\nsites = ['*']\napproach = false");
+    let mut south = Site::configured(
+        "south --cpus 8",
+        "[[standing]]\nsites = ['*']\ngive = 'unlimited'\napproach = false",
+    );
     let north = Site::serving("north --cpus 1");
     south.lend("cpus=2 --price 3", &north);
     south.end(rustix::process::Signal::KILL);
@@ -134,6 +144,6 @@ fn a_rule_leaves_alone_what_an_admin_or_an_invitation_has_signed() {
     north.say("agreement amend south --take cpus=8 --take-price 0").ok();
     until(|| south.say("status").stdout.contains("an admin has signed"));
     north.say("run --cpus 4 -- true").refused(&["the agreement allows 2 CPUs"]);
-    assert_eq!(north.say("agreement propose south --price 0,05").status, 2);
+    assert_eq!(north.say("agreement propose south --give cpus=1 --price 0,05").status, 2);
     north.say("ledger statement south --paid 1").refused(&["more than"]);
 }

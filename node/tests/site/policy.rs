@@ -108,6 +108,9 @@ fn users_managers_and_admins_have_their_own_rights() {
                 .unwrap(),
         )
     };
+    nobody("submit -- true").refused(&["leaves out system accounts"]);
+    site.edit_config("# admins = []", "users = ['nobody']\n# admins = []");
+    site.say("policy reload").ok();
     let others = site.submit("-- true");
     assert_eq!(
         nobody(&format!("run -- pwd; cat {}/keys/* 2> /dev/null; true", site.dir().display())).ok(),
@@ -118,7 +121,7 @@ fn users_managers_and_admins_have_their_own_rights() {
     for line in ["job show", "job cancel", "job logs", "explain", "contract export"] {
         nobody(&format!("{line} {others}")).refused(&["you have no"]);
     }
-    for line in ["invite", "policy reload", "vo create mine"] {
+    for line in ["invite --give cpus=1", "policy reload", "vo create mine"] {
         nobody(line).refused(&["only the site's admins"]);
     }
 
@@ -139,7 +142,7 @@ fn users_managers_and_admins_have_their_own_rights() {
         "[[vo]]\nname = 'atlas@{}'\naccount = 'daemon'",
         &text(&site.json("vo show atlas")["id"])[..12]
     ));
-    site.edit_config("# users = [\"*\"]", "users = [\"@root\", \"daemon\"]");
+    site.edit_config("users = ['nobody']", "users = [\"@root\", \"daemon\"]");
     site.say("policy reload").ok();
     nobody("jobs").refused(&["nobody may not use this site"]);
     let job = site.submit("--vo atlas -- touch mark; echo up; sleep 60");
@@ -148,6 +151,19 @@ fn users_managers_and_admins_have_their_own_rights() {
     let owner = site.dir().join("jobs").join(contract).join("scratch/work/mark").metadata().unwrap().uid();
     assert_eq!(owner, uzers::get_user_by_name("daemon").unwrap().uid());
     site.say(&format!("job cancel {job}")).ok();
+}
+
+#[test]
+fn a_renamed_pool_stays_drained() {
+    let mut north = Site::serving("north --cpus 8");
+    north.say("drain --pool main").ok();
+    north.reconfigure("name = \"main\"", "name = \"second\"");
+    north.edit_config("name = \"second\"", "name = \"third\"");
+    assert!(north.say("explain").ok().contains("pool second is drained"));
+    north.say("policy reload").ok();
+    assert!(north.say("explain").ok().contains("pool third is drained"));
+    north.say("resume --pool third").ok();
+    north.say("run -- true").ok();
 }
 
 #[test]

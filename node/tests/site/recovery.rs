@@ -228,15 +228,13 @@ fn a_restore_voids_invitations_and_outlasts_a_partner_that_has_gone() {
     let [mut north, mut south] = open_pair();
     let guest = south.submit("--at north -- echo begun; sleep 1");
     south.await_output(&guest);
-    let invitation = north.say("invite").ok();
+    let invitation = north.say("invite --give cpus=1").ok();
     north.say("backup site/keys/root.key").refused(&["no earlier backup"]);
     (0..2).for_each(|_| drop(north.say("backup old").ok()));
     assert_eq!([south.end(Signal::TERM), north.end(Signal::TERM)], [Some(0); 2]);
     north.say("restore old").ok();
     north.start();
-    Site::serving("east --cpus 1")
-        .say(&format!("join {}", invitation.trim()))
-        .refused(&["already been used"]);
+    Site::serving("east --cpus 1").say(&format!("join {}", invitation.trim())).refused(&["has been revoked"]);
     assert_eq!(north.json("status")["recovering"][0], "south");
     north.say("agreement end south --now").ok();
     assert_eq!(north.json("status")["recovering"], serde_json::json!([]));

@@ -24,7 +24,7 @@ for site in north south; do
     ip -n "$site" route add 10.9.0.1/32 via "10.9.$number.1"
     # It listens where nobody can call, so the address on its card refuses every connection.
     at "$site" init "$site" --cpus "$number" --isolation none --listen 127.0.0.1:7401 --advertise "10.9.$number.2:7401" >&2
-    printf '[[standing]]\nsites = ["north", "south"]\n' >>"$site/site.toml"
+    printf '[[standing]]\nsites = ["north", "south"]\ngive = "unlimited"\ntake = "unlimited"\n' >>"$site/site.toml"
     nsenter "--net=/run/netns/$site" "$program" --dir "$site" serve >&2 &
     await at "$site" status
     at "$site" join "$(at hub invite --give cpus=0)" >&2

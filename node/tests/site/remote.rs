@@ -21,6 +21,7 @@ impl Remote {
     pub(crate) fn open(site: &mut Site, lines: &str) -> Self {
         let address = format!("127.0.0.1:{}", crate::cluster::ports(1));
         site.edit_config("[log]", &format!("[log]\n{lines}"));
+        site.edit_config("# users = [\"*\"]", "users = ['*', 'nobody']");
         site.reconfigure("[api]", &format!("[api]\nlisten = '{address}'"));
         let trusted = reqwest::Certificate::from_pem(&std::fs::read(site.dir().join("api.pem")).unwrap());
         let http = Client::builder().no_proxy().add_root_certificate(trusted.unwrap());
@@ -141,7 +142,7 @@ fn every_route_needs_a_token_and_its_role_and_fails_in_one_shape() {
         assert_eq!(failure(method, path, &admin), (status, Some(code.into())), "{path}");
     }
     until(|| failure("GET", "/v1/status", &brief).0 == 401);
-    site.edit_config("# users = [\"*\"]", "users = []");
+    site.edit_config("users = ['*', 'nobody']", "users = []");
     site.say("policy reload").ok();
     assert_eq!(failure("GET", "/v1/status", &user).0, 403);
 }
@@ -239,7 +240,7 @@ fn a_site_on_another_machine_does_not_choose_a_place_outside_the_folder() {
 
 #[test]
 fn a_user_has_only_so_many_tokens_and_gets_only_so_many_in_an_hour() {
-    let site = Site::serving("north --cpus 1");
+    let mut site = Site::serving("north --cpus 1");
     let http = Client::builder().unix_socket(site.dir().join("api.sock")).build().unwrap();
     let made = |tries| {
         let make = |_: &u32| {
@@ -257,6 +258,7 @@ fn a_user_has_only_so_many_tokens_and_gets_only_so_many_in_an_hour() {
         assert_eq!(made(64), if round < 4 { 64 } else { 0 });
     }
     site.say("token create").refused(&["within an hour"]);
+    site.reconfigure("# users = [\"*\"]", "users = ['nobody']");
     site.say("token create --user nobody").ok();
 }
 
@@ -268,7 +270,7 @@ fn schemathesis_finds_no_server_error() {
     let (mut north, south) = Site::pair("cpus=8");
     let (remote, token) = (Remote::open(&mut north, ""), token(&north, ""));
     let job = north.submit("--cpus 2 -- true");
-    south.say("agreement propose north").ok();
+    south.say("agreement propose north --give unlimited").ok();
     // Real names and ids, so that requests get past the lookups. A home job would run whatever it made up.
     north.say("drain").ok();
     let reservation = text(&north.json("reserve --at south --cpus 2 --time 1h --start +2h")["id"]);

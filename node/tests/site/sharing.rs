@@ -14,7 +14,7 @@ fn a_job_too_large_for_home_runs_at_the_partner() {
     assert_eq!(invitation.lines().count(), 1);
     let terms = south.say(&format!("join {invitation}")).ok();
     assert!(
-        terms.split_whitespace().collect::<Vec<_>>().join(" ").contains("BORROWS at once cpus=8 cpus=2"),
+        terms.split_whitespace().collect::<Vec<_>>().join(" ").contains("BORROWS at once cpus=8,memory="),
         "{terms}"
     );
 

@@ -30,7 +30,7 @@ fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
         [&json!("main"), &json!(2), &json!(2)]
     );
     assert_eq!(pools[1]["attributes"], json!(["gpu.a100", "nvme", std::env::consts::ARCH]));
-    south.lend("cpus=8", &north);
+    south.lend("cpus=8,gpus=1", &north);
     alpha.sh(&format!("{FILL}; {FILL} --partition=gpu"));
     beta.sh(&format!("{FILL} --nodelist=n1"));
     until(|| cpus_in_use(&north) == 4 && cpus_in_use(&south) == 4);
@@ -220,6 +220,9 @@ fn scripts_of_several_nodes_run_as_guests_with_the_real_srun() {
         fs::write(north.home().join("job"), format!("#!/bin/sh\n{script}")).unwrap();
         assert_eq!(north.say("run --input job job").ok().replace("games", "U").replace("news", "U"), printed);
     }
+    let config = south.dir().join("site.toml");
+    fs::write(&config, fs::read_to_string(&config).unwrap().replace("\nseveral_nodes", "\n# several_nodes"))
+        .unwrap();
     south.reconfigure("accounts = ", "# accounts = ");
     until(|| north.list("explain --nodes 2")[1]["rule"] == "pool.accounts");
 }
@@ -239,7 +242,7 @@ fn a_firm_job_has_a_reservation_and_a_physical_one_its_node() {
     north.await_output(&job);
     assert_eq!(cluster.sh("squeue -h -o '%C %h'"), "4 NO");
     // Whoever ends it behind the site's back, it is accounted for.
-    cluster.sh("scancel --user root");
+    cluster.sh("scancel $(squeue -h -o %i)");
     assert_eq!(north.json(&format!("job wait {job}"))["state"], "failed");
     assert_eq!(north.say("run --at south --model virtual -- nproc").ok(), "1\n");
 }

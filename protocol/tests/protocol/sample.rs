@@ -74,6 +74,7 @@ pub(crate) fn card() -> Card {
     let own =
         Pool { name: name("own"), guests: Guests::Refused("no sandbox".into()), queue: None, ..main.clone() };
     Card {
+        disk_limit: 0,
         issued: START,
         configured: START - Span::hours(1),
         version: name("0.1.0"),
@@ -197,6 +198,7 @@ fn offer(partner: SiteId, vo: VoId) -> Offer {
 fn proposal(provider: SiteId, agreement: Option<Hash>, charter: &Signed<Charter>) -> Proposal {
     let inputs = Some(Blob { hash: Hash::of(b"inputs"), size: 6 });
     Proposal {
+        disk: None,
         provider,
         agreement,
         job: JobId([0x70; 32]),

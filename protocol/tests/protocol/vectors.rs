@@ -260,7 +260,13 @@ fn small_enums() -> Vec<Vector> {
 
 /// What version 0.2.0 has added.
 fn features() -> Vec<Vector> {
-    let card = NORTH.key().sign(Card { features: Feature::names(Feature::ALL), ..sample::card() });
+    let card = NORTH.key().sign(Card {
+        features: Feature::names(Feature::ALL),
+        disk_limit: 1 << 40,
+        ..sample::card()
+    });
+    let books_room = sample::Recipe { proposal: |proposal| proposal.disk = Some(5 << 30), ..sample::SOUND };
+    let proposal = books_room.evidence().contract.proposal;
     let (path, home) = ("/home/ada/run".into(), Some("/home/ada".into()));
     let extras = vec![
         Extra::Folder(SubmitFolder { path, home, is_named: true, umask: 0o27 }),
@@ -275,9 +281,11 @@ fn features() -> Vec<Vector> {
     let beyond = vec![(SOUTH.id(), Feature::names([Feature::Stdin]))];
     let mut vectors = vec![
         Vector { name: "intertie/card/2".into(), ..document(card.clone()) },
+        Vector { name: "intertie/proposal/2".into(), ..document(proposal) },
         value("Hash.task/2", Task { extras: extras.clone(), ..sample::task() }.hash()),
         variant(Message::Features(Features { card, revision: 4, beyond })),
         variant(Message::WantWith(want, extras.clone())),
+        variant(Message::PeopleKey(intertie_protocol::VoId([2; 32]), [9; 32])),
         variant(Part::Stdin),
     ];
     vectors.extend(extras.into_iter().map(variant));

@@ -90,6 +90,9 @@ fn delay_before_sbatch(peer: &Peer, size: Size, path: &str) -> Result<f64> {
         "#!/bin/bash\necho $EPOCHREALTIME >\"$0.ran\"\nPATH=${PATH#*:} exec sbatch \"$@\"\n",
     )?;
     std::fs::set_permissions(&script, std::fs::Permissions::from_mode(0o755))?;
+    // A daemon that is root submits as another user.
+    std::fs::File::create(script.with_extension("ran"))?
+        .set_permissions(std::fs::Permissions::from_mode(0o666))?;
     let path = format!("{}:{path}", bed.dir().display());
     let bed = in_front_of(peer, bed, path)?;
     delay(size.of(21), 500, || {

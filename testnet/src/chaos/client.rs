@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::evidence::{Story, View};
-use super::plan::Order;
+use super::plan::{Load, Order};
 use crate::api;
 use crate::member::Member;
 
@@ -20,6 +20,8 @@ const ENDLESS_TIME_LIMIT_S: u64 = 1200;
 pub(super) struct Client<'a> {
     pub(super) member: &'a Member,
     pub(super) dir: &'a Path,
+    /// The bytes of a large file.
+    pub(super) large: usize,
 }
 
 impl Client<'_> {
@@ -28,7 +30,7 @@ impl Client<'_> {
         let mut stories: Vec<_> =
             orders.into_iter().map(|order| Story { order, ..Story::default() }).collect();
         let mut turn = 0;
-        while !stop.load(Ordering::Relaxed) && !stories.iter().all(Story::is_over) {
+        while !stop.load(Ordering::Relaxed) && !stories.iter().all(Story::is_tidy) {
             let due = stories.partition_point(|story| began.elapsed() >= Duration::from(story.order.due));
             self.take_turn(&mut stories[..due], began, turn);
             turn += 1;
@@ -39,6 +41,10 @@ impl Client<'_> {
 
     /// Ends at the first call without an answer, which the next turn repeats.
     fn take_turn(&self, stories: &mut [Story], began: Instant, turn: usize) -> Option<()> {
+        for story in stories.iter_mut().filter(|story| story.order.load != Load::None && !story.is_tidy()) {
+            self.look(story)?;
+            self.tidy(story)?;
+        }
         for story in stories.iter_mut().filter(|story| !story.is_over()) {
             let cancel_at = story.order.cancel_after.map(|after| story.order.due + after);
             match &story.id {
@@ -64,18 +70,29 @@ impl Client<'_> {
     }
 
     fn submit(&self, story: &mut Story) -> Option<()> {
-        let Order { name, cpus, at, rerun, ticks, exit_code, .. } = &story.order;
-        let inputs = match story.order.has_input {
-            true => Some(
-                api::json(self.member, "POST", "inputs", &api::archive("input", name)?)?["inputs"].take(),
-            ),
-            false => None,
+        let Order { name, cpus, at, rerun, ticks, exit_code, load, .. } = &story.order;
+        let archive = match load {
+            Load::Large => Some(api::archive("large", &name.repeat(self.large / name.len()))?),
+            _ if story.order.has_input => Some(api::archive("input", name)?),
+            _ => None,
         };
+        let upload = |archive: Vec<u8>| api::json(self.member, "POST", "inputs", &archive);
+        let inputs = match archive.map(upload) {
+            // A large file may have to wait until results are deleted.
+            Some(Some(answer)) if *load == Load::Large && answer["error"]["code"] == "disk-full" => {
+                return Some(());
+            }
+            Some(answer) => Some(answer?["inputs"].take()),
+            None => None,
+        };
+        let outputs = Vec::from_iter((*load == Load::Large).then_some("copy"));
+        let load = format!("{load:?}").to_lowercase();
         let time_s = if ticks.is_some() { TIME_LIMIT_S } else { ENDLESS_TIME_LIMIT_S };
         let (dir, ticks) = (self.dir.to_string_lossy(), ticks.map_or(-1, i64::from).to_string());
-        let command = ["sh", "-c", include_str!("job.sh"), "job", &dir, name, &ticks, &exit_code.to_string()];
+        let command =
+            ["sh", "-c", include_str!("job.sh"), "job", &dir, name, &ticks, &exit_code.to_string(), &load];
         let job = json!({
-            "key": name, "name": name, "command": command, "inputs": inputs,
+            "key": name, "name": name, "command": command, "inputs": inputs, "outputs": outputs,
             "cpus": cpus, "time_s": time_s, "at": at, "rerun": rerun,
         });
         let answer = api::json(self.member, "POST", "jobs", job.to_string().as_bytes())?;
@@ -105,10 +122,24 @@ impl Client<'_> {
         Some(())
     }
 
+    /// Reads and deletes the results of a job with large files, once it is over.
+    fn tidy(&self, story: &mut Story) -> Option<()> {
+        if let Some(id) = story.id.clone().filter(|_| story.is_over()) {
+            if !story.is_read {
+                self.conclude(story)?;
+                story.is_read = story.state() != "lost";
+            }
+            if story.is_read {
+                story.is_deleted = self.view("POST", &format!("jobs/{id}/delete")).is_some();
+            }
+        }
+        Some(())
+    }
+
     /// The last look, after healing.
     pub(super) fn conclude(&self, story: &mut Story) -> Option<()> {
         self.look(story)?;
-        if let Some(id) = story.id.as_ref().filter(|_| story.state() == "done") {
+        if let Some(id) = story.id.as_ref().filter(|_| story.state() == "done" && !story.is_read) {
             story.stdout = api::call(self.member, "GET", &format!("jobs/{id}/files/stdout"), &[])?.1;
         }
         Some(())

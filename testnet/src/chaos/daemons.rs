@@ -28,9 +28,14 @@ pub(super) struct Daemons<'a> {
 
 impl<'a> Daemons<'a> {
     /// Starts none yet.
-    pub(super) fn new(dir: &Path, members: &'a [Member], network: Option<&'a Network>) -> Result<Self> {
+    pub(super) fn new(
+        dir: &Path,
+        shared: &Path,
+        members: &'a [Member],
+        network: Option<&'a Network>,
+    ) -> Result<Self> {
         set_child_subreaper(Some(getpid()))?;
-        let (program, lifeline) = (link_program(dir)?, dir.join("lifeline"));
+        let (program, lifeline) = (link_program(dir)?, shared.join("lifeline"));
         std::fs::write(&lifeline, "")?;
         Ok(Self { members, network, program, running: vec![None; members.len()], lifeline, deaths: vec![] })
     }

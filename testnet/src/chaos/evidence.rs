@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::plan::Order;
+use super::plan::{Load, Order};
 use crate::member::Member;
 
 #[derive(Default, Serialize)]
@@ -37,6 +37,9 @@ pub(super) struct Story {
     pub(super) views: Vec<View>,
     /// Of a job that is done.
     pub(super) stdout: String,
+    /// The results of a job with large files are read as soon as it is over, and then deleted.
+    pub(super) is_read: bool,
+    pub(super) is_deleted: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +49,7 @@ pub(super) struct View {
     pub(super) contract: Option<String>,
     pub(super) attempt: u32,
     pub(super) exit_code: Option<u8>,
+    pub(super) site: Option<String>,
 }
 
 /// One start of a job, by its own trace.
@@ -100,6 +104,12 @@ impl Story {
     pub(super) fn state(&self) -> &str {
         let unseen = if self.refusal.is_some() { "refused" } else { "unanswered" };
         self.views.last().map_or(unseen, |view| &view.state)
+    }
+
+    /// Whether its client has nothing left to do for it.
+    pub(super) fn is_tidy(&self) -> bool {
+        let has_results = self.order.load != Load::None && self.id.is_some() && self.state() != "lost";
+        self.is_over() && (self.is_deleted || !has_results)
     }
 
     pub(super) fn is_over(&self) -> bool {

@@ -22,7 +22,8 @@ pub(super) struct Violation {
 type JobCheck = fn(&Story, &[&Run]) -> Option<String>;
 type Check = fn(&Evidence) -> Vec<String>;
 
-const JOB_CHECKS: [(&str, JobCheck); 7] = [
+const JOB_CHECKS: [(&str, JobCheck); 8] = [
+    ("home-unharmed", home_unharmed),
     ("submit-kept", submit_kept),
     ("cancel-kept", cancel_kept),
     ("final-state", final_state),
@@ -32,8 +33,9 @@ const JOB_CHECKS: [(&str, JobCheck); 7] = [
     ("once", once),
 ];
 
-const CHECKS: [(&str, Check); 6] = [
+const CHECKS: [(&str, Check); 7] = [
     ("daemons", daemons),
+    ("serving", serving),
     ("capacity", capacity),
     ("permits", permits),
     ("ledgers-valid", ledgers_valid),
@@ -57,6 +59,21 @@ pub(super) fn judge(evidence: &Evidence) -> Vec<Violation> {
         }
     }
     violations
+}
+
+/// A job at its own site fails only by its own exit status, whatever guests do to the disk.
+fn home_unharmed(Story { order, views, .. }: &Story, _: &[&Run]) -> Option<String> {
+    let View { state, site, exit_code, reason, .. } = views.last()?;
+    let is_harmed =
+        state == "failed" && site.as_ref() == Some(&order.home) && *exit_code != Some(order.exit_code);
+    is_harmed.then(|| format!("failed at home: {}", reason.as_deref().unwrap_or_default()))
+}
+
+fn serving(evidence: &Evidence) -> Vec<String> {
+    let is_stop = |line: &&str| ["nearly full", "is full"].iter().any(|words| line.contains(words));
+    let logs = evidence.logs.iter();
+    logs.filter_map(|(site, log)| Some(format!("{site} stopped serving: {}", log.lines().find(is_stop)?)))
+        .collect()
 }
 
 fn submit_kept(story: &Story, _: &[&Run]) -> Option<String> {
@@ -85,7 +102,8 @@ fn final_state(story: &Story, _: &[&Run]) -> Option<String> {
 }
 
 fn own_result(Story { order, views, stdout, .. }: &Story, runs: &[&Run]) -> Option<String> {
-    let View { state, contract, exit_code, .. } = views.last()?;
+    // A greedy job may end at any point.
+    let View { state, contract, exit_code, .. } = views.last().filter(|_| !order.load.is_greedy())?;
     let code = if state == "done" { 0 } else { (*exit_code)? };
     let Some(run) = runs.iter().find(|run| run.has_ended && Some(&run.contract) == contract.as_ref()) else {
         return Some(format!("is {state} with status {code}, but never ran to its end under that contract"));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use intertie_protocol::Span;
+use intertie_protocol::{Size, Span};
 use serde::Serialize;
 
 /// The CPUs that each agreement lends, each way.
@@ -22,6 +22,8 @@ pub(super) struct Plan {
     /// For each site, in order of time.
     pub(super) orders: Vec<Vec<Order>>,
     pub(super) faults: Vec<(Span, Fault)>,
+    /// The size of each site's disk, if it is to have one of its own.
+    pub(super) disk: Option<Size>,
 }
 
 /// A job to submit.
@@ -38,6 +40,27 @@ pub(super) struct Order {
     pub(super) ticks: Option<u32>,
     pub(super) exit_code: u8,
     pub(super) cancel_after: Option<Span>,
+    pub(super) load: Load,
+}
+
+/// What a job does to its host's disk. `job.sh` knows each by its name in lower case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub(super) enum Load {
+    #[default]
+    None,
+    /// It brings a large file, copies it, and sends the copy home.
+    Large,
+    /// The greedy ones print without end, write many files at once, allocate them, or fill one that they have deleted.
+    Print,
+    Write,
+    Allocate,
+    Hide,
+}
+
+impl Load {
+    pub(super) fn is_greedy(self) -> bool {
+        !matches!(self, Self::None | Self::Large)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +104,21 @@ impl Plan {
         );
         faults.retain(|(at, _)| *at < length);
         faults.sort_by_key(|(at, _)| *at);
-        Self { length, sites, orders, faults }
+        Self { length, sites, orders, faults, disk: None }
+    }
+
+    /// On disks of that size, half of the jobs for a partner become greedy, and a sixth of the others have large files.
+    pub(super) fn on_disks(mut self, seed: u64, disk: Option<Size>) -> Self {
+        let mut dice = Dice { rng: Rng::with_seed(!seed), length: self.length };
+        for order in self.orders.iter_mut().flatten().filter(|order| disk.is_some() && order.ticks.is_some())
+        {
+            if order.at.is_some() && dice.one_in(2) {
+                order.load = [Load::Print, Load::Write, Load::Allocate, Load::Hide][dice.rng.usize(..4)];
+            } else if dice.one_in(6) {
+                (order.load, order.has_input) = (Load::Large, false);
+            }
+        }
+        Self { disk, ..self }
     }
 }
 
@@ -121,6 +158,7 @@ impl Dice {
                     ticks: (!is_endless).then(|| self.rng.u32(0..=4)),
                     exit_code: if self.one_in(10) { 3 } else { 0 },
                     cancel_after: (is_endless || self.one_in(16)).then(|| Span(self.rng.u64(..2000))),
+                    load: Load::None,
                 });
             }
         }

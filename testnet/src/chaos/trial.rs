@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::client::Client;
 use super::daemons::Daemons;
+use super::disks::{self, Disks};
 use super::evidence::{self, Evidence, Ledger, Story};
 use super::network::{self, Network};
 use super::plan::{Fault, LENT, Order, Plan, Weather};
@@ -38,6 +39,10 @@ pub(super) struct Tally {
 
 struct Trial<'a> {
     dir: &'a Path,
+    /// Where jobs find the trace and the lifeline.
+    shared: &'a Path,
+    /// The bytes of a large file.
+    large: usize,
     members: &'a [Member],
     network: Option<&'a Network>,
     daemons: Daemons<'a>,
@@ -58,13 +63,18 @@ pub(super) fn run(
         Some(_) => format!("{}:7401", network::address(site)),
         None => format!("127.{high}.{low}.{}:0", site + 2),
     };
-    // A sandboxed job could not write to the trace.
+    let isolation = if plan.disk.is_some() { "sandbox" } else { "none" };
     let federation =
-        Federation::create_at(dir, &plan.sites, |site| Ok(address(site)), &["--isolation", "none"])?;
+        Federation::create_at(dir, &plan.sites, |site| Ok(address(site)), &["--isolation", isolation])?;
     std::fs::write(dir.join("trace"), "")?;
     let members = &federation.members;
-    let daemons = Daemons::new(dir, members, network)?;
-    let mut trial = Trial { dir, members, network, daemons, interrupted, tally: Tally::default() };
+    let on_disks = |size| disks::relay_trace(dir).and_then(|()| Disks::mount(dir, members, size));
+    let _disks = plan.disk.map(on_disks).transpose()?;
+    let shared = &if plan.disk.is_some() { disks::shared(dir) } else { dir.into() };
+    let daemons = Daemons::new(dir, shared, members, network)?;
+    let large = plan.disk.map_or(0, |size| size.0 as usize / 25);
+    let mut trial =
+        Trial { dir, shared, large, members, network, daemons, interrupted, tally: Tally::default() };
     trial.start()?;
     let lent = format!("cpus={LENT}");
     federation.join(&["--give", &lent, "--take", &lent])?;
@@ -105,10 +115,11 @@ impl Trial<'_> {
         faults: &[(Span, Fault)],
         length: Span,
     ) -> Result<(Vec<Vec<Story>>, Instant)> {
-        let (began, stop, dir) = (Instant::now(), &AtomicBool::new(false), self.dir);
+        let (began, stop, dir, large) = (Instant::now(), &AtomicBool::new(false), self.shared, self.large);
         std::thread::scope(|scope| {
-            let work =
-                |(member, orders)| scope.spawn(move || Client { member, dir }.work(orders, began, stop));
+            let work = |(member, orders)| {
+                scope.spawn(move || Client { member, dir, large }.work(orders, began, stop))
+            };
             let clients: Vec<_> = self.members.iter().zip(orders).map(work).collect();
             let healed = self.follow(faults, began, length).and_then(|healed| {
                 while !clients.iter().all(|client| client.is_finished()) && self.has_hope(healed) {
@@ -183,7 +194,7 @@ impl Trial<'_> {
         }
         for (member, stories) in self.members.iter().zip(&mut stories) {
             self.idle(Duration::ZERO)?;
-            let client = Client { member, dir: self.dir };
+            let client = Client { member, dir: self.shared, large: self.large };
             if stories.iter_mut().try_for_each(|story| client.conclude(story)).is_none() {
                 evidence
                     .failures

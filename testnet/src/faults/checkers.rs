@@ -19,6 +19,7 @@ mod progress;
 mod quotas;
 mod reasons;
 mod restores;
+mod room;
 mod scripts;
 mod sublets;
 mod teardown;
@@ -167,6 +168,7 @@ impl Panel {
         let always: Vec<(_, Box<dyn Checker>)> = vec![
             (REASONS, Box::new(reasons::Reasons)),
             ("new contracts need a sound footing", Box::<footing::Footing>::default()),
+            ("no room on a disk is promised twice", Box::<room::Room>::default()),
             ("a job gets all that it asks for", Box::<features::Features>::default()),
             ("a home-bound job stays at home", Box::<home_bound::HomeBound>::default()),
         ];

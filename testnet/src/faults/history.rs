@@ -126,7 +126,9 @@ impl History {
             Fact::Surveyed(survey, _) => {
                 format!("finds {} nodes taken; outage: {:?}", survey.load.taken.len(), survey.outage)
             }
-            Fact::Spoke(_) | Fact::Stepped(..) | Fact::Restored(_) | Fact::DiskLow(_) => return vec![],
+            Fact::Spoke(_) | Fact::Stepped(..) | Fact::Restored(_) | Fact::DiskLow(_) | Fact::DiskRoom(_) => {
+                return vec![];
+            }
             Fact::Told(Answer::Cancelled(job)) => format!("confirms the cancel of job {}", job.short()),
             Fact::Told(Answer::Held(job)) => format!("confirms the hold of job {}", job.short()),
             Fact::Told(Answer::Submitted(job)) => format!("tells its user of job {}", job.short()),

@@ -1,5 +1,8 @@
 //! What a seed picks for a bad day: new keys, full disks, archives, a clock that is far off, and lost stores.
 
+use std::collections::BTreeMap;
+
+use intertie::site::Submission;
 use intertie_protocol::Span;
 
 use super::dice::Dice;
@@ -10,12 +13,36 @@ pub(super) enum Mishap {
     Rotate,
     Revoke,
     DiskLow(bool),
+    /// So many bytes are all that jobs may fill.
+    DiskRoom(u64),
     Archive,
     BackUp,
     Restore,
 }
 
 impl Script {
+    /// Some jobs book room on the disk, and sites have little of it for a while.
+    pub(super) fn draw_disks(&mut self, dice: &mut Dice) {
+        let (count, busy, mut booked) = (self.plans.len(), self.acts.len(), BTreeMap::new());
+        for (_, act) in &mut self.acts {
+            if let Act::Submit(_, Submission { key, request, .. }) = act
+                && request.reserve().is_none()
+            {
+                let draw = || dice.chance(0.4).then(|| 1 << dice.0.u32(24..=31));
+                request.disk = *booked.entry(key.clone()).or_insert_with(draw);
+            }
+        }
+        for _ in 0..dice.0.usize(1..=6) {
+            let (at, site) =
+                (self.acts[dice.0.usize(..busy)].0, dice.0.usize(..count).min(dice.0.usize(..count)));
+            let room = if dice.chance(0.3) { 0 } else { 1 << dice.0.u32(20..=31) };
+            self.acts.extend([
+                (at, Act::Mishap(site, Mishap::DiskRoom(room))),
+                (at + dice.span(30..=900), Act::Mishap(site, Mishap::DiskRoom(u64::MAX))),
+            ]);
+        }
+    }
+
     pub(super) fn draw_mishaps(&mut self, dice: &mut Dice) {
         let (count, busy) = (self.plans.len(), self.acts.len());
         let when = |dice: &mut Dice, acts: &[(Span, Act)]| acts[dice.0.usize(..busy)].0 + dice.span(0..=60);

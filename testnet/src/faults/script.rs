@@ -105,6 +105,7 @@ impl Dice {
             pools: ["main", "spare"].into_iter().take(pools).map(|name| self.pool(name)).collect(),
             input_limit: GIB,
             output_limit: GIB,
+            disk_limit: GIB,
             transfer_rate: 10 << 20,
             default_time: Span::hours(1),
             longest_wait: self.span(1800..=14_400),
@@ -197,6 +198,9 @@ impl Script {
             script.draw_mishaps(&mut Dice(Rng::with_seed(seed.rotate_left(16))));
         }
         script.draw_needs(&mut Dice(Rng::with_seed(!seed.rotate_left(48))));
+        if seed % 7 == 2 {
+            script.draw_disks(&mut Dice(Rng::with_seed(seed.rotate_left(8))));
+        }
         script
     }
 

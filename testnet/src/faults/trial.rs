@@ -352,6 +352,7 @@ impl Trial {
         let kind = match mishap {
             Mishap::Rotate | Mishap::Revoke => "new keys",
             Mishap::DiskLow(_) => "disks that fill or empty",
+            Mishap::DiskRoom(_) => "changes of the room on a disk",
             Mishap::Archive => "archives",
             Mishap::BackUp => "backups",
             Mishap::Restore => "restores",
@@ -360,6 +361,7 @@ impl Trial {
         match mishap {
             Mishap::Rotate | Mishap::Revoke => self.world.replace_key(site, matches!(mishap, Mishap::Revoke)),
             Mishap::DiskLow(is_low) => self.world.fill_disk(site, is_low),
+            Mishap::DiskRoom(bytes) => self.world.leave_room(site, bytes),
             Mishap::Archive => {
                 *self.world.observer.history.counts.entry("contracts archived").or_default() +=
                     self.world.archive(site) as u64

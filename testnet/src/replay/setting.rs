@@ -242,6 +242,8 @@ impl Site {
             pool.queue = None;
         }
         policy.leases = Default::default();
+        // A scenario has one VO of each name.
+        policy.rules.iter_mut().for_each(|rule| rule.namesakes = None);
         let (own, given) = (&mut policy.federation, &scenario.federation);
         ensure!(given.broker.is_none() || scenario.split.is_some(), "`broker` has no effect without [split]");
         own.broker = given.broker.map_or(own.broker, |broker| broker.0.0);

@@ -49,6 +49,20 @@ impl<O: Observer> World<O> {
         }
     }
 
+    pub(crate) fn leave_room(&mut self, site: usize, bytes: u64) {
+        self.nodes[site].room = bytes;
+        if self.site(site).is_some() {
+            self.step(site);
+            self.tell_of_room(site);
+        }
+    }
+
+    pub(super) fn tell_of_room(&mut self, site: usize) {
+        let bytes = self.nodes[site].room;
+        self.observer.see(self.now, site, Fact::DiskRoom(bytes));
+        self.event(site, Event::DiskRoom(intertie::site::Room { inputs: bytes, guests: bytes, home: bytes }));
+    }
+
     pub(super) fn tell_of_disk(&mut self, site: usize) {
         let is_low = self.nodes[site].is_disk_low;
         self.observer.see(self.now, site, Fact::DiskLow(is_low));

@@ -66,6 +66,15 @@ impl<O: Observer> World<O> {
         let Some(&transfer @ Transfer { part, .. }) = self.daemon(site).transfers.get(&contract) else {
             return;
         };
+        let size = |entry: intertie::site::Entry| {
+            Some(entry.contract.receipt?.outcome.files().map(|(_, blob)| blob.size).sum::<u64>())
+        };
+        let is_fetched = part != Part::Inputs && transfer.from != site;
+        let results = self.site(site).filter(|_| is_fetched).and_then(|own| size(own.entry(contract)?));
+        if results.is_some_and(|bytes| bytes > self.nodes[site].room) {
+            self.schedule(site, self.now + Span::seconds(2), Happening::Transfer(contract));
+            return self.event(site, Event::Stalled(contract, "the disk has no room".into()));
+        }
         let Some(is_given) = self.gives(site, transfer, contract) else {
             self.schedule(site, self.now + RETRY, Happening::Transfer(contract));
             return;

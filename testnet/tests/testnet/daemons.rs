@@ -53,6 +53,23 @@ fn up_leaves_a_federation_and_down_stops_it() {
 }
 
 #[test]
+fn greedy_guests_on_small_disks_harm_no_home_job_and_stop_no_site() {
+    let has_tools = Command::new("sh").args(["-c", "command -v mkfs.ext4 && losetup --find"]).output();
+    if !rustix::process::geteuid().is_root() || !has_tools.is_ok_and(|output| output.status.success()) {
+        return crate::skipped(format_args!("it needs root, loop devices and `mkfs.ext4`"));
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let flags = ["chaos", "--sites", "3", "--for", "15s", "--disk", "200M", "--seed", "1"];
+    let report = json(testnet().args(flags).env("TMPDIR", scratch.path()));
+    assert_eq!(report["violations"], serde_json::json!([]));
+    assert!(
+        report["greedy_guests"].as_u64() > Some(2) && report["large_home_jobs"].as_u64() > Some(2),
+        "{report}"
+    );
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
 fn chaos_breaks_no_promise_and_leaves_nothing_behind() {
     let scratch = tempfile::tempdir().unwrap();
     let report = json(

@@ -29,6 +29,7 @@ fn fixed_seeds_break_no_promise_and_every_kind_of_fault_bites() {
         "contracts recalled",
         "contracts archived",
         "disks that fill or empty",
+        "changes of the room on a disk",
         "holds",
         "releases of jobs",
         "launches at a partner with extras",

@@ -11,7 +11,6 @@ use super::parts::{Shown, done, fields, frame, link, state, table, text, time};
 use crate::api::access::Who;
 use crate::api::agreement_types::{AgreementView, NewTerms, Parting, TermsChange, Version};
 use crate::api::{Answer, Failure, Given, State, agreements};
-use crate::config::Limit;
 
 fn row(one: &AgreementView) -> Markup {
     html! {
@@ -127,9 +126,7 @@ pub(super) async fn counter(
     id: Path<String>,
     Given(form): Given<Counter>,
 ) -> Answer<Value> {
-    let amounts = |typed: &str| {
-        typed.parse().map(|Limit(at_once)| TermsChange::at_once(at_once)).map_err(Failure::invalid)
-    };
+    let amounts = |typed: &str| typed.parse().map(TermsChange::at_once).map_err(Failure::invalid);
     let asked = NewTerms {
         give: amounts(&form.give)?,
         take: amounts(&form.take)?,

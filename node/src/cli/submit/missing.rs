@@ -11,8 +11,8 @@ use crate::cli::inputs::Inputs;
 use crate::cli::screen::tell;
 
 /// What every host shows a sandbox of its own system, or gives it afresh.
-const PROVIDED: [&str; 11] =
-    ["/bin", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/work"];
+const PROVIDED: [&str; 10] =
+    ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/work"];
 /// The variables that a job has wherever it runs, or whose absence changes no result.
 const USUAL: [&str; 12] =
     ["HOME", "HOSTNAME", "LANG", "LOGNAME", "OLDPWD", "PATH", "PWD", "SHELL", "TERM", "TMPDIR", "USER", "_"];
@@ -98,8 +98,9 @@ impl Survey<'_> {
     /// Says why the job will not find a file that is there at home.
     fn absence(&self, path: &Path) -> Option<String> {
         let Ok(within) = path.strip_prefix(self.folder) else {
-            let is_provided =
-                PROVIDED.iter().any(|system| path.starts_with(system)) || path == Path::new("/tmp");
+            let is_provided = PROVIDED.iter().any(|system| path.starts_with(system))
+                || path == Path::new("/tmp")
+                || crate::wrapper::etc::is_provided(path);
             let is_there = path.exists()
                 || !path.starts_with("/tmp")
                     && path.parent().is_some_and(|above| above.parent().is_some() && above.exists());

@@ -75,7 +75,7 @@ const TREATMENTS: &[(Treatment, &str)] = &[
     ),
     (Refused("it asks for something that only one cluster counts"), "licenses network resources resv-ports"),
     (Refused("a burst buffer belongs to one cluster"), "bb bbf"),
-    (Refused("no amount of temporary disk space can be promised"), "tmp"),
+    (Refused("it picks nodes by the size of their disks; --disk books room for a job"), "tmp"),
     (Refused("the job would run outside its container"), "container container-id container-type"),
     (Refused("it changes how the job's nodes are set up"), "core-spec reboot thread-spec"),
     (Refused("it changes whose job this is, or what the job may access"), "context gid mcs-label uid"),

@@ -18,7 +18,7 @@ mirror! { enum v2::Record = site::Record {
     Card(card), Peer(peer), Paper(paper), Invitation(issued), Job(job), Entry(entry), Charter(charter),
     Edition(charter), Secret(vo, secret), Release(release), Spent(spent), Listing(site, listing),
     Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Tenancy(tenancy),
-    Recovery(recovery), Archived(archived), Features(features),
+    Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key),
 } }
 mirror! { struct v2::Job = site::Job {
     id, order, submitted, request, task, state, wait_until, cancelled, attempt, setbacks, note, role,
@@ -26,7 +26,7 @@ mirror! { struct v2::Job = site::Job {
 } }
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,
-    inputs, deliveries, joint, is_isolated, features, number, begin, hold, personal,
+    inputs, deliveries, joint, is_isolated, features, number, begin, hold, personal, disk,
 } }
 mirror! { struct v2::Personal = site::Personal {
     uid, mandate, binding, is_delivered, script, batch_options, slurm_id, after,
@@ -35,7 +35,7 @@ mirror! { struct v2::After = site::After { scripts, is_any } }
 mirror! { struct v2::SlurmId = site::SlurmId { job, index } }
 mirror! { enum v2::Binding = site::Binding { Portable, Home, Slurm } }
 mirror! { struct v2::Entry = site::Entry {
-    contract, wish, task, slot, booked, reclaim_at, upstream, is_doubted,
+    contract, wish, task, slot, booked, reclaim_at, upstream, is_doubted, dismissal,
 } }
 
 mirror! { struct v1::Demand = policy::Demand { cpus, nodes, memory, gpus, spread } }

@@ -21,7 +21,7 @@ layout! {
         Charter(Signed<Charter>), Edition(Signed<Charter>), Secret(VoId, [u8; 32]), Release(Signed<Release>),
         Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
         Drains(Vec<Drain>), ByRule(Hash), Tenancy(Tenancy), Recovery(Recovery), Archived(Archived),
-        Features(Features),
+        Features(Features), PeopleKey(VoId, [u8; 32]),
     }
     struct Job {
         id: JobId, order: u64, submitted: Time, request: Request, task: Task, state: JobState,
@@ -33,7 +33,7 @@ layout! {
         demand: Demand, traits: Traits, duration: Span, at: Option<SiteId>, transit: bool,
         top_price: Option<u64>, rerun: bool, inputs: Option<Blob>, deliveries: Vec<Delivery>,
         joint: Option<Box<Joint>>, is_isolated: bool, features: Vec<Feature>, number: Option<u32>,
-        begin: Option<Time>, hold: bool, personal: Option<Box<Personal>>,
+        begin: Option<Time>, hold: bool, personal: Option<Box<Personal>>, disk: Option<u64>,
     }
     struct Personal {
         uid: Option<u32>, mandate: Option<Hash>, binding: Binding, is_delivered: bool, script: Option<Hash>,
@@ -44,7 +44,7 @@ layout! {
     enum Binding { Portable, Home, Slurm }
     struct Entry {
         contract: Contract, wish: Wish, task: Option<Task>, slot: Option<Slot>, booked: Option<Slot>,
-        reclaim_at: Option<Time>, upstream: Option<Hash>, is_doubted: bool,
+        reclaim_at: Option<Time>, upstream: Option<Hash>, is_doubted: bool, dismissal: Option<String>,
     }
     /// The protocol's encoding of a task leaves out its extras, so they are stored beside it.
     struct Task { plain: v1::Task, extras: Vec<Extra> }
@@ -142,6 +142,7 @@ impl From<v1::Request> for Request {
             begin: None,
             hold: false,
             personal: None,
+            disk: None,
         }
     }
 }
@@ -156,6 +157,7 @@ impl From<v1::Entry> for Entry {
             booked: old.booked,
             reclaim_at: old.reclaim_at,
             upstream: old.upstream,
+            dismissal: None,
             is_doubted: old.is_doubted,
         }
     }

@@ -90,7 +90,7 @@ async fn a_bad_archive_fails_the_job_before_its_command() {
             assert_eq!(job.ended(Ending::Exited(126)).notes(words).stdout, "");
         }
         let absent = Order { inputs: Some(site.path().join("absent")), ..shell("true", sandbox) };
-        site.run(absent).await.ended(Ending::Exited(126)).notes("cannot unpack");
+        site.run(absent).await.ended(Ending::NotStarted).notes("could not open the inputs");
     }
     assert!(!escaped.exists());
 }
@@ -164,7 +164,7 @@ async fn streams_and_outputs_share_one_limit() {
         let flood = site.run(limited("yes >&2 & yes")).await;
         assert_eq!(flood.ended(Ending::OutputLimit).stdout.len() + flood.stderr.len(), 10_000);
 
-        let script = "head -c 5000 /dev/zero | tee big; truncate -s 100G sparse; echo 1 > tiny";
+        let script = "head -c 5000 /dev/zero | tee big; truncate -s 1G sparse; echo 1 > tiny";
         let job = site.run(with_outputs(&["big", "sparse", "tiny"], limited(script))).await;
         job.ended(Ending::OutputLimit).notes("\"big\"").notes("\"sparse\"");
         assert_eq!(listing(&job), ["tiny 644 1"]);

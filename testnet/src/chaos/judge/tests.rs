@@ -179,3 +179,10 @@ fn a_daemon_that_ends_or_panics_is_found() {
     fires("daemons", |e| e.failures.push("the daemon of north ended by itself".into()));
     fires("daemons", |e| e.logs.insert("north".into(), "thread 'main' (7) panicked at site.rs:1:1:".into()));
 }
+
+#[test]
+fn a_home_job_or_a_site_that_a_full_disk_has_stopped_is_found() {
+    fires("serving", |e| e.logs.insert("north".into(), "WARN the disk is nearly full".into()));
+    let failed = View { state: "failed".into(), site: Some("north".into()), ..view("lost", "c4") };
+    fires("home-unharmed", |e| e.stories[PLAIN].views[2] = failed);
+}

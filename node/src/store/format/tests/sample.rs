@@ -133,6 +133,7 @@ fn entry(wish: Wish) -> Entry {
         reclaim_at: Some(Time(44)),
         upstream: Some(HASH),
         is_doubted: true,
+        dismissal: None,
     }
 }
 
@@ -249,7 +250,12 @@ pub(super) fn of_format_2() -> Vec<Record> {
     let Message::Features(features) = vector("Message.Features") else { unreachable!() };
     let mut records = of_format_1();
     records.extend([(4, Binding::Portable), (5, Binding::Home), (6, Binding::Slurm)].map(bound));
-    records.push(Record::Entry(Entry { task: Some(task), ..entry(Wish::Run) }));
+    records.push(Record::Entry(Entry {
+        task: Some(task),
+        dismissal: Some("why".into()),
+        ..entry(Wish::Run)
+    }));
     records.push(Record::Features(features));
+    records.push(Record::PeopleKey(intertie_protocol::VoId([88; 32]), [89; 32]));
     records
 }

@@ -1,0 +1,131 @@
+//! Other sites' jobs and reservations at this site, for its admins.
+
+use axum::Json;
+use axum::extract::Path;
+use intertie_protocol::{Hash, Outcome};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::access::Who;
+use super::naming::vo_label;
+use super::{Answer, Failure, Given, State, audit, complete};
+use crate::backend::hostlist;
+use crate::daemon::now;
+use crate::site::{Entry, Site};
+
+/// Leaves room in the receipt's note for the site's own words.
+const LONGEST_REASON: usize = Outcome::LONGEST_NOTE / 2;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct GuestView {
+    pub(crate) contract: String,
+    /// `job` or `reservation`.
+    pub(crate) kind: String,
+    /// As its home names them.
+    pub(crate) user: String,
+    /// Its home.
+    pub(crate) site: String,
+    /// The partner that has passed it on, if that is another.
+    pub(crate) via: Option<String>,
+    pub(crate) vo: String,
+    pub(crate) group: String,
+    /// `booked`, `running`, or `ending` once it has been told to end.
+    pub(crate) state: String,
+    pub(crate) pool: String,
+    pub(crate) nodes: u32,
+    /// The names of those nodes, where the pool has names for them.
+    pub(crate) hosts: Option<String>,
+    pub(crate) cpus: u64,
+    pub(crate) memory_bytes: u64,
+    pub(crate) gpus: u64,
+    /// Its id in the batch system.
+    pub(crate) batch_job: Option<String>,
+    /// When it started, or is planned to.
+    pub(crate) start: Option<String>,
+    pub(crate) time_s: u64,
+    pub(crate) agreement: Option<String>,
+    /// Whether the site's rules would now refuse it.
+    pub(crate) banned: bool,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Dismissal {
+    /// For the guest's user, in up to 512 bytes.
+    pub(crate) reason: Option<String>,
+}
+
+fn view(site: &Site, entry: &Entry) -> GuestView {
+    let (contract, proposal) = (&entry.contract, &entry.contract.proposal);
+    let ((started, planned, nodes), total) = (site.whereabouts(entry), proposal.shape.total());
+    // The nodes of what runs in a reservation are counted within that.
+    let names = site.policy().hosts.get(&proposal.pool).filter(|_| proposal.within().is_none());
+    let hosts = hostlist::compress(nodes.iter().filter_map(|node| names?.get(*node as usize)));
+    let is_ending = entry.dismissal.is_some() || entry.wish == intertie_protocol::Wish::Cancel;
+    GuestView {
+        contract: contract.id().to_string(),
+        kind: if proposal.is_reservation() { "reservation" } else { "job" }.into(),
+        user: proposal.user.clone(),
+        site: site.name_of(proposal.path[0]),
+        via: proposal.is_forwarded().then(|| site.name_of(contract.consumer())),
+        vo: vo_label(site, proposal.vo),
+        group: proposal.group.clone(),
+        state: if is_ending {
+            "ending"
+        } else if started.is_some() {
+            "running"
+        } else {
+            "booked"
+        }
+        .into(),
+        pool: proposal.pool.to_string(),
+        nodes: proposal.shape.nodes,
+        hosts: Some(hosts).filter(|hosts| !hosts.is_empty()),
+        cpus: total.cpus,
+        memory_bytes: total.memory,
+        gpus: total.gpus,
+        batch_job: None,
+        start: started.or(planned).map(|time| time.to_string()),
+        time_s: proposal.duration.0 / 1000,
+        agreement: proposal.agreement.map(|id| id.to_string()),
+        banned: site.is_banned(proposal),
+    }
+}
+
+pub(super) async fn list(daemon: State) -> Json<Vec<GuestView>> {
+    let read = |site: &mut Site| {
+        site.guests().map(|entry| (entry.contract.id(), view(site, entry))).collect::<Vec<_>>()
+    };
+    let with_id = |(contract, guest)| GuestView { batch_job: daemon.backend.batch_id(contract), ..guest };
+    let mut guests: Vec<_> = daemon.engine.call(read).await.into_iter().map(with_id).collect();
+    guests.sort_by(|one, other| one.start.cmp(&other.start));
+    Json(guests)
+}
+
+pub(super) async fn cancel(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+    Given(asked): Given<Dismissal>,
+) -> Answer<GuestView> {
+    let reason = asked.reason.unwrap_or_default().trim().to_owned();
+    if reason.len() > LONGEST_REASON {
+        return Err(Failure::invalid(format!("a reason may have {LONGEST_REASON} bytes")));
+    }
+    let detail = reason.clone();
+    let end = move |site: &mut Site| {
+        let ids = || site.guests().map(|entry| entry.contract.id());
+        let matching =
+            |digits: &str| ids().filter(|id| id.to_string().starts_with(digits)).map(|id| id.0).collect();
+        let id = Hash(complete("guest", &typed, matching)?);
+        let guest = site.guests().find(|entry| entry.contract.id() == id).map(|entry| view(site, entry));
+        site.turn_out(now(), id, &reason);
+        guest
+            .map(|guest| Json(GuestView { state: "ending".into(), ..guest }))
+            .ok_or_else(|| Failure::missing("the guest has gone"))
+    };
+    let words = |guest: &GuestView| {
+        (format!("contract {} of {}@{}", &guest.contract[..12], guest.user, guest.site), detail)
+    };
+    audit::change(&daemon, (&caller, "guest.cancel"), words, end).await
+}

@@ -1,0 +1,63 @@
+//! Deleting what no job or contract needs any more.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::{Daemon, files, mandates};
+use crate::disk::{Disk, Whose};
+use crate::site::{Archive, Site};
+
+const EVERY: Duration = Duration::from_secs(300);
+const PRESSED_EVERY: Duration = Duration::from_secs(1);
+
+/// It also counts what each user keeps.
+pub(super) async fn regularly(daemon: Arc<Daemon>) {
+    let mut reloads = daemon.loaded.subscribe();
+    loop {
+        // A purge that a crash cut short is not asked for again.
+        for contract in daemon.backend.contracts().unwrap_or_default() {
+            let entry = daemon.engine.call(move |site| site.entry(contract)).await;
+            if entry.is_some_and(|entry| entry.is_purged()) {
+                daemon.backend.purge(contract).await;
+            }
+        }
+        let look = |site: &mut Site| {
+            (files::inputs_in_use(site), files::inputs_by_user(site), mandates::in_use(site))
+        };
+        let ((needed, used, mandates), own) = (daemon.engine.call(look).await, daemon.clone());
+        let sweep = move || {
+            let (config, files) = (&own.loaded().config, &own.files);
+            own.launches.sweep(|contract| own.store.entry(contract).is_none_or(|entry| entry.is_purged()));
+            // Files are aged by the system's clock.
+            if crate::clock::jump().is_none() {
+                files.sweep_inputs(&needed, SystemTime::now() - files::UNUSED_FOR)?;
+                files.sweep_results(&own.store, config.files.keep_results.0)?;
+                own.mandates.sweep(&mandates, config.files.keep_results.0)?;
+            }
+            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0)
+        };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(sweep).await {
+            tracing::warn!("old files could not be deleted: {error}");
+        }
+        tokio::time::timeout(EVERY, reloads.changed()).await.ok();
+    }
+}
+
+/// While the disk is tight, inputs that no job needs are not kept for the next one.
+pub(super) async fn when_pressed(daemon: Arc<Daemon>) {
+    loop {
+        let (begun, own) = (Instant::now(), daemon.clone());
+        let is_pressed = move || {
+            let room = Disk::of(own.files.inputs_folder()).room(Whose::Guest);
+            room / 2 < own.loaded().config.files.input_limit() && own.files.input_bytes() > room / 16
+        };
+        if tokio::task::spawn_blocking(is_pressed).await.unwrap_or(false) {
+            // Whoever takes inputs into use renews them first, and may then be a moment ahead of the state machine.
+            let before = SystemTime::now() - Duration::from_secs(3);
+            let needed = daemon.engine.call(|site| files::inputs_in_use(site)).await;
+            let files = daemon.files.clone();
+            tokio::task::spawn_blocking(move || files.sweep_inputs(&needed, before)).await.ok();
+        }
+        tokio::time::sleep(PRESSED_EVERY.max(begun.elapsed() * 20)).await;
+    }
+}

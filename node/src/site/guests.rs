@@ -1,0 +1,45 @@
+//! Other sites' jobs and reservations on this site's nodes, as its admin sees and ends them.
+
+use intertie_protocol::{Hash, Proposal, Time, Wish};
+
+use super::{Entry, Site};
+
+impl Site {
+    fn is_guest(&self, Entry { contract, .. }: &Entry) -> bool {
+        contract.receipt.is_none() && contract.proposal.host() == self.me && contract.consumer() != self.me
+    }
+
+    /// Those that run or are booked here.
+    pub fn guests(&self) -> impl Iterator<Item = &Entry> {
+        self.live_entries().filter(|entry| self.is_guest(entry))
+    }
+
+    /// Whether the rules now refuse its VO, group, user or one of the sites that it has come through.
+    pub(crate) fn is_banned(&self, proposal: &Proposal) -> bool {
+        self.check_senders(proposal).is_err()
+    }
+
+    /// When a guest has started, or else when it is planned to, and on which nodes of its pool.
+    pub(crate) fn whereabouts(&self, entry: &Entry) -> (Option<Time>, Option<Time>, Vec<u32>) {
+        let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
+        let started = match self.ledger.get(id).and_then(|live| live.progress.as_ref()) {
+            Some(intertie_protocol::Progress::Running(since)) => Some(*since),
+            _ => None,
+        };
+        let reserved = self.tenancy(proposal.tenancy()).map(|tenancy| &tenancy.slot);
+        let planned = || self.planner.slot(self.holder(&entry.contract));
+        let slot = entry.slot.as_ref().or(entry.booked.as_ref()).or(reserved).or_else(planned);
+        (started, slot.map(|slot| slot.start), slot.map(|slot| slot.nodes.clone()).unwrap_or_default())
+    }
+
+    /// Ends a guest, whose receipt then carries the reason. Does nothing to any other contract.
+    pub fn turn_out(&mut self, now: Time, id: Hash, reason: &str) {
+        self.set_time(now);
+        if self.ledger.get(id).is_some_and(|live| self.is_guest(&live.entry)) {
+            let words = format!("an admin of {} has cancelled it", self.name_of(self.me));
+            self.ledger.edit(id).dismissal =
+                Some(if reason.is_empty() { words } else { format!("{words}: {reason}") });
+            self.obey(id, Wish::Cancel);
+        }
+    }
+}
