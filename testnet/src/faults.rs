@@ -8,6 +8,8 @@ mod governance;
 mod history;
 mod mishaps;
 mod needs;
+#[cfg(test)]
+mod scenarios;
 mod script;
 mod trial;
 

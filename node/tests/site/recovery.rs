@@ -200,6 +200,18 @@ fn archived_contracts_leave_the_store_and_still_verify_and_count() {
     }
 }
 
+/// It may lack the countersignature, which a site cannot repeat for a contract that has left its store.
+#[test]
+fn contracts_with_a_partner_that_is_away_are_not_archived() {
+    let (north, mut south) = Site::pair("cpus=8");
+    north.say("run --at south -- true").ok();
+    south.end(Signal::KILL);
+    until(|| north.json("peers")[0]["state"] != "connected");
+    assert_eq!(north.json("store archive --before 0s")["contracts"], 0);
+    south.start();
+    until(|| north.json("store archive --before 0s")["contracts"] == 1);
+}
+
 #[test]
 fn what_a_partner_has_archived_comes_back_from_its_file() {
     let (mut north, south) = Site::pair("cpus=8 --price 3600");

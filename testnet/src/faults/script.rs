@@ -13,7 +13,7 @@ use super::dice::{Dice, GIB};
 use super::governance::{self, GROUPS, USER};
 use crate::sim::{Plan, Program, Trouble, Weather, Wire};
 
-const NAMES: [&str; 5] = ["north", "south", "east", "west", "mid"];
+pub(super) const NAMES: [&str; 5] = ["north", "south", "east", "west", "mid"];
 
 #[derive(Clone)]
 #[expect(clippy::large_enum_variant, reason = "most acts are submissions")]
@@ -60,14 +60,14 @@ pub(super) struct Script {
     /// When the network heals, and every site is started.
     pub(super) storm: Span,
     /// The part of the jobs that belong to the VO that spans the sites.
-    in_vo: f64,
+    pub(super) in_vo: f64,
     /// The part of the jobs and of the terms that allow transit.
     pub(super) transit: f64,
     pub(super) has_restores: bool,
 }
 
 impl Dice {
-    fn pool(&mut self, name: &str) -> Pool {
+    pub(super) fn pool(&mut self, name: &str) -> Pool {
         let cpus = self.0.u64(1..=8);
         let (nodes, node) =
             (self.0.u32(1..=3), Amount { cpus, memory: cpus * 2 * GIB, gpus: self.0.u64(0..=2) });
@@ -89,7 +89,7 @@ impl Dice {
         }
     }
 
-    fn policy(&mut self) -> Policy {
+    pub(super) fn policy(&mut self) -> Policy {
         let pools = if self.chance(0.1) { 0 } else { self.0.usize(1..=2) };
         Policy {
             addresses: vec![],

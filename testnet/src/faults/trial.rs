@@ -88,7 +88,12 @@ struct Trial {
 }
 
 pub(super) fn run(seed: u64, narrate: bool) -> Verdict {
-    let Script { plans, wire, weather, acts, storm, has_restores, .. } = Script::draw(seed);
+    follow(Script::draw(seed), seed, narrate)
+}
+
+/// The seed still picks how long each message and write takes.
+pub(super) fn follow(script: Script, seed: u64, narrate: bool) -> Verdict {
+    let Script { plans, wire, weather, acts, storm, has_restores, .. } = script;
     let (panel, history) = (Panel::new(&plans, has_restores), History::new(&plans, weather, narrate));
     let witness = Witness {
         panel,

@@ -1,0 +1,156 @@
+//! Scripts that are written by hand, for faults that only one seed in thousands would meet.
+
+use intertie::site::{Invite, Joint, Policy, Request, Reserve, Submission};
+use intertie_policy::Demand;
+use intertie_protocol::{
+    Amount, Change, Guests, Measure, Mode, Pool, Protection, Queue, Quota, Span, Tally, Terms,
+};
+
+use super::dice::{Dice, GIB};
+use super::governance::{self, USER};
+use super::mishaps::Mishap;
+use super::script::{Act, NAMES, Script, named};
+use super::trial::{self, Verdict};
+use crate::sim::{Plan, Program, START, Weather, Wire};
+
+const fn at(seconds: u64) -> Span {
+    Span::seconds(seconds)
+}
+
+/// Sites of so many CPUs, each of which borrows all that the next one has. Nothing goes wrong.
+fn line(cpus: &[u64]) -> Script {
+    let plan = |(name, cpus): (&&str, &u64)| {
+        let mut dice = Dice(fastrand::Rng::with_seed(0));
+        let open = Protection { keep: Amount::ZERO, lend: Amount::UNLIMITED, recall: Span::hours(1) };
+        let node = Amount { cpus: *cpus, memory: cpus * GIB, gpus: 0 };
+        let pool = Pool { nodes: 1, node, guests: Guests::Welcome(open), ..dice.pool("main") };
+        let policy = Policy {
+            pools: Vec::from_iter((*cpus > 0).then_some(pool)),
+            rules: vec![],
+            federation: Default::default(),
+            most_waiting: 100,
+            plan_depth: 100,
+            ..dice.policy()
+        };
+        Plan::new(&named(name), policy)
+    };
+    let terms = Terms {
+        transit: true,
+        preemptible: true,
+        ..Terms::lending(Amount::UNLIMITED, vec![governance::vo()])
+    };
+    let invite = |site: usize| {
+        let (give, take, secret) = (terms.clone(), terms.clone(), [site as u8; 16]);
+        let invite =
+            Invite { give, take, own_vos: true, secret, valid_for: at(600), lasts: None, notice: at(5) };
+        (Span::ZERO, Act::Invite(site - 1, site, invite))
+    };
+    Script {
+        plans: NAMES.iter().zip(cpus).map(plan).collect(),
+        wire: Wire { latency: at(1), bandwidth: 1 << 30 },
+        weather: Weather::default(),
+        acts: (1..cpus.len()).map(invite).collect(),
+        storm: at(3600),
+        in_vo: 0.0,
+        transit: 0.0,
+        has_restores: false,
+    }
+}
+
+impl Script {
+    fn submit(
+        &mut self,
+        when: Span,
+        site: usize,
+        (cpus, runs_for): (u64, Span),
+        edit: impl Fn(&mut Request),
+    ) {
+        let (index, own) = (self.acts.len(), &self.plans[site].identity.charter);
+        let (demand, group) = (Demand::new(cpus, 1, None, 0), own.groups[0].path.clone());
+        let mut request =
+            Request { user: USER.into(), ..Request::simple(own.vo(), group, demand, runs_for + at(5)) };
+        edit(&mut request);
+        let task = Program { index, runs_for, ..Program::default() }.task();
+        self.acts.push((when, Act::Submit(site, Submission { key: index.to_string(), request, task })));
+    }
+
+    #[track_caller]
+    fn keeps_the_promises(self, seed: u64) -> Verdict {
+        let verdict = trial::follow(self, seed, true);
+        assert_eq!(verdict.broken, None, "{}", verdict.history.join("\n"));
+        verdict
+    }
+}
+
+fn count(verdict: &Verdict, words: &str) -> usize {
+    verdict.history.iter().filter(|line| line.contains(words)).count()
+}
+
+#[test]
+fn a_site_in_between_grants_nothing_if_its_disk_fills_while_it_asks_the_next() {
+    for half_seconds in 0..12 {
+        let mut script = line(&[0, 0, 1]);
+        script.submit(at(100), 0, (1, at(10)), |request| request.transit = true);
+        script.acts.push((at(100) + Span(500 * half_seconds), Act::Mishap(1, Mishap::DiskLow(true))));
+        script.acts.push((at(200), Act::Mishap(1, Mishap::DiskLow(false))));
+        assert_eq!(count(&script.keeps_the_promises(0), "STARTS"), 1);
+    }
+}
+
+#[test]
+fn quota_that_was_reclaimed_goes_to_its_own_group_and_not_to_another_borrower() {
+    let mut script = line(&[0, 8]);
+    let cpus = |cpus| Tally::from_fn(|measure| if measure == Measure::Cpus { cpus } else { u64::MAX });
+    script.acts.insert(0, (Span::ZERO, Act::Found));
+    for (group, mode, own) in [
+        ("/atlas", Mode::Fixed, 2),
+        ("/atlas/owner", Mode::Fixed, 2),
+        ("/atlas/a", Mode::Extensible, 0),
+        ("/atlas/b", Mode::Extensible, 0),
+    ] {
+        let (limit, borrow, lend) = (cpus(own), cpus(u64::MAX), cpus(u64::MAX));
+        let quota = Change::SetQuota(Box::new(Quota { mode, limit, borrow, lend, period: Span::hours(1) }));
+        script.acts.push((at(1), Act::Govern(0, group, quota)));
+    }
+    // The owner has used most, so fair share puts it last.
+    for (when, group, seconds) in
+        [(100, "owner", 900), (1100, "a", 600), (1110, "b", 600), (1130, "owner", 10)]
+    {
+        script.submit(at(when), 0, (2, at(seconds)), |request| {
+            (request.vo, request.group, request.rerun) = (governance::vo(), format!("/atlas/{group}"), true)
+        });
+    }
+    // Each job starts once, and the borrower that was ended starts again.
+    assert_eq!(count(&script.keeps_the_promises(0), "STARTS"), 5);
+}
+
+#[test]
+fn a_restored_host_leaves_no_folder_of_a_job_that_was_settled_meanwhile() {
+    for seed in 0..60 {
+        let mut script = line(&[0, 1]);
+        (script.plans[1].slowness, script.wire.latency, script.has_restores) = (at(4), Span(10), true);
+        script.submit(at(100), 0, (1, at(10)), |_| {});
+        script.acts.push((at(100 + seed % 20), Act::Mishap(1, Mishap::BackUp)));
+        script.acts.push((at(300), Act::Mishap(1, Mishap::Restore)));
+        assert_eq!(count(&script.keeps_the_promises(seed), "STARTS"), 1);
+    }
+}
+
+#[test]
+fn a_firm_guest_whose_nodes_are_held_back_keeps_no_other_job_waiting() {
+    for second in (100..260).step_by(4) {
+        let mut script = line(&[0, 4]);
+        let host = &mut script.plans[1];
+        host.queue = Some(Queue { reserves: true, spans: true, spans_confined: true });
+        host.policy.pools[0].queue = host.queue;
+        (script.weather.failing_hooks, script.wire.latency) = (1.0, Span(10));
+        let (from, profile) = (START + at(200), Some(named("private")));
+        let reserve = Some(Reserve { from, by: from, profile, is_shared: false, sublease: None });
+        let joint = Joint { reserve, ..Joint::default() };
+        script.submit(at(60), 1, (2, at(5)), |request| request.joint = Some(joint.clone().into()));
+        script.submit(at(70), 1, (2, at(150)), |_| {});
+        script.submit(at(second), 0, (4, at(100)), |request| request.traits.firm = true);
+        script.submit(at(second + 1), 1, (2, at(200)), |_| {});
+        assert!(script.keeps_the_promises(second).counts["clusters held back"] > 0);
+    }
+}
