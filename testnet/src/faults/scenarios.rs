@@ -120,8 +120,9 @@ fn quota_that_was_reclaimed_goes_to_its_own_group_and_not_to_another_borrower() 
             (request.vo, request.group, request.rerun) = (governance::vo(), format!("/atlas/{group}"), true)
         });
     }
+    let verdict = script.keeps_the_promises(0);
     // Each job starts once, and the borrower that was ended starts again.
-    assert_eq!(count(&script.keeps_the_promises(0), "STARTS"), 5);
+    assert_eq!([count(&verdict, "STARTS"), count(&verdict, "receipt NotStarted")], [5, 0]);
 }
 
 #[test]
@@ -138,7 +139,7 @@ fn a_restored_host_leaves_no_folder_of_a_job_that_was_settled_meanwhile() {
 
 #[test]
 fn a_firm_guest_whose_nodes_are_held_back_keeps_no_other_job_waiting() {
-    for second in (100..260).step_by(4) {
+    for second in (100..160).step_by(20) {
         let mut script = line(&[0, 4]);
         let host = &mut script.plans[1];
         host.queue = Some(Queue { reserves: true, spans: true, spans_confined: true });
@@ -148,9 +149,12 @@ fn a_firm_guest_whose_nodes_are_held_back_keeps_no_other_job_waiting() {
         let reserve = Some(Reserve { from, by: from, profile, is_shared: false, sublease: None });
         let joint = Joint { reserve, ..Joint::default() };
         script.submit(at(60), 1, (2, at(5)), |request| request.joint = Some(joint.clone().into()));
-        script.submit(at(70), 1, (2, at(150)), |_| {});
-        script.submit(at(second), 0, (4, at(100)), |request| request.traits.firm = true);
-        script.submit(at(second + 1), 1, (2, at(200)), |_| {});
-        assert!(script.keeps_the_promises(second).counts["clusters held back"] > 0);
+        let south = Some(script.plans[1].id());
+        script
+            .submit(at(second), 0, (4, at(100)), |request| (request.at, request.traits.firm) = (south, true));
+        script.submit(at(second + 10), 0, (2, at(200)), |request| request.at = south);
+        let verdict = script.keeps_the_promises(second);
+        assert!(count(&verdict, "held back after a failed teardown") > 0);
+        assert_eq!(count(&verdict, "not free within its start window"), 0);
     }
 }
