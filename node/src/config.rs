@@ -99,7 +99,7 @@ pub struct Limits {
     pub user_jobs: Spanned<u64>,
     pub user_inputs: Typed<Size>,
     pub user_results: Typed<Size>,
-    pub partner_files: Typed<Size>,
+    pub partner_files: Option<Typed<Size>>,
 }
 
 impl Default for Limits {
@@ -110,7 +110,7 @@ impl Default for Limits {
             user_jobs: unwritten(user_jobs as u64),
             user_inputs: bytes,
             user_results: bytes,
-            partner_files: bytes,
+            partner_files: None,
         }
     }
 }
@@ -297,7 +297,7 @@ impl Config {
             longest_wait: self.jobs.longest_wait.get_ref().0,
             limits: crate::site::Limits {
                 user_jobs: *self.limits.user_jobs.get_ref() as usize,
-                partner_files: self.limits.partner_files.0.0,
+                partner_files: self.limits.partner_files.map_or(self.files.partner_files(), |size| size.0.0),
             },
             most_waiting: *self.jobs.most_waiting.get_ref() as usize,
             plan_depth: *self.jobs.plan_depth.get_ref() as usize,

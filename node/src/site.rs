@@ -291,11 +291,17 @@ impl Site {
             Record::Card(card) => Some(card.pools.clone()),
             _ => None,
         });
+        let mut is_rehoused = false;
         for record in records {
             // Bookings are made under the rules, which need the charters and agreements that come before them.
             if matches!(record, Record::Tenancy(_) | Record::Entry(_) | Record::Job(_)) && !are_rules_bound {
                 self.bind_rules();
                 are_rules_bound = true;
+            }
+            let waits = matches!(&record, Record::Entry(entry) if entry.slot.is_none())
+                || matches!(record, Record::Job(_));
+            if waits && !std::mem::replace(&mut is_rehoused, true) {
+                self.rehouse();
             }
             match record {
                 Record::Card(_) | Record::Edition(_) | Record::Recovery(_) => {}
@@ -331,7 +337,9 @@ impl Site {
         let open = self.live_entries().filter(|entry| entry.is_doubted).map(|entry| &entry.contract);
         let provided = open.filter(|one| one.provider() == self.me && one.receipt.is_none());
         provided.map(|one| one.id()).collect::<Vec<_>>().into_iter().for_each(|id| self.resume_doubted(id));
-        self.rehouse();
+        if !is_rehoused {
+            self.rehouse();
+        }
         self.shed_reservations();
     }
 

@@ -169,6 +169,12 @@ impl Calendar {
             && fit.hours.earliest(*start, *end - *start) == Some(*start)
     }
 
+    /// Whether more is booked on this node of a pool than it has, at some time in the slot.
+    pub fn is_overbooked(&self, pool: usize, node: u32, slot: &Slot) -> bool {
+        let gauge = self.pools.get(pool).and_then(|pool| pool.each.get(node as usize));
+        gauge.is_some_and(|gauge| !gauge.peak(slot.start, slot.end).within(gauge.limit))
+    }
+
     /// Those of a pool's nodes; and those of its sum and of the caps on amounts.
     pub(crate) fn gauges(&self, fit: &Fit) -> (&[Gauge], Vec<&Gauge>) {
         let caps = fit.caps.iter().filter(|cap| **cap != Cap::Accounts).filter_map(|cap| self.caps.get(cap));

@@ -1,5 +1,7 @@
 //! Other sites' jobs and reservations at this site, for its admins.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::Path;
 use intertie_protocol::{Hash, Outcome};
@@ -29,7 +31,7 @@ pub(crate) struct GuestView {
     pub(crate) via: Option<String>,
     pub(crate) vo: String,
     pub(crate) group: String,
-    /// `booked`, `running`, or `ending` once it has been told to end.
+    /// `booked`, `running`, `ending` once it has been told to end, or `ended` while its results wait for its home.
     pub(crate) state: String,
     pub(crate) pool: String,
     pub(crate) nodes: u32,
@@ -38,6 +40,8 @@ pub(crate) struct GuestView {
     pub(crate) cpus: u64,
     pub(crate) memory_bytes: u64,
     pub(crate) gpus: u64,
+    /// The room that it has booked on the disk, or that its results take once it has ended.
+    pub(crate) disk_bytes: Option<u64>,
     /// Its id in the batch system.
     pub(crate) batch_job: Option<String>,
     /// When it started, or is planned to.
@@ -84,6 +88,7 @@ fn view(site: &Site, entry: &Entry) -> GuestView {
         cpus: total.cpus,
         memory_bytes: total.memory,
         gpus: total.gpus,
+        disk_bytes: proposal.disk,
         batch_job: None,
         start: started.or(planned).map(|time| time.to_string()),
         time_s: proposal.duration.0 / 1000,
@@ -92,12 +97,20 @@ fn view(site: &Site, entry: &Entry) -> GuestView {
     }
 }
 
+fn views(site: &Site) -> Vec<(Hash, GuestView)> {
+    let present = site.guests().map(|entry| (entry.contract.id(), view(site, entry)));
+    let ended = site.uncollected().map(|(entry, bytes)| {
+        (
+            entry.contract.id(),
+            GuestView { state: "ended".into(), disk_bytes: Some(bytes), ..view(site, entry) },
+        )
+    });
+    present.chain(ended).collect()
+}
+
 pub(super) async fn list(daemon: State) -> Json<Vec<GuestView>> {
-    let read = |site: &mut Site| {
-        site.guests().map(|entry| (entry.contract.id(), view(site, entry))).collect::<Vec<_>>()
-    };
     let with_id = |(contract, guest)| GuestView { batch_job: daemon.backend.batch_id(contract), ..guest };
-    let mut guests: Vec<_> = daemon.engine.call(read).await.into_iter().map(with_id).collect();
+    let mut guests: Vec<_> = daemon.engine.call(|site| views(site)).await.into_iter().map(with_id).collect();
     guests.sort_by(|one, other| one.start.cmp(&other.start));
     Json(guests)
 }
@@ -114,15 +127,17 @@ pub(super) async fn cancel(
     }
     let detail = reason.clone();
     let end = move |site: &mut Site| {
-        let ids = || site.guests().map(|entry| entry.contract.id());
-        let matching =
-            |digits: &str| ids().filter(|id| id.to_string().starts_with(digits)).map(|id| id.0).collect();
+        let mut guests: BTreeMap<_, _> = views(site).into_iter().collect();
+        let matching = |digits: &str| {
+            guests.keys().filter(|id| id.to_string().starts_with(digits)).map(|id| id.0).collect()
+        };
         let id = Hash(complete("guest", &typed, matching)?);
-        let guest = site.guests().find(|entry| entry.contract.id() == id).map(|entry| view(site, entry));
+        let guest = guests.remove(&id).ok_or_else(|| Failure::missing("the guest has gone"))?;
         site.turn_out(now(), id, &reason);
-        guest
-            .map(|guest| Json(GuestView { state: "ending".into(), ..guest }))
-            .ok_or_else(|| Failure::missing("the guest has gone"))
+        Ok(Json(match guest.state.as_str() {
+            "ended" => GuestView { disk_bytes: Some(0), ..guest },
+            _ => GuestView { state: "ending".into(), ..guest },
+        }))
     };
     let words = |guest: &GuestView| {
         (format!("contract {} of {}@{}", &guest.contract[..12], guest.user, guest.site), detail)

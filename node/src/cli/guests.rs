@@ -9,7 +9,7 @@ use crate::api::types::Problem;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// End a guest that runs, or take away its booking
+    /// End a guest that runs, take away its booking, or delete the results of one that has ended
     Cancel {
         /// From `intertie guests`
         #[arg(required_unless_present = "banned", conflicts_with = "banned")]
@@ -33,14 +33,26 @@ fn listing(guests: &[GuestView]) -> String {
             guest.vo.clone(),
             format!("{}{kind}{}", guest.state, if guest.banned { ", banned" } else { "" }),
             guest.cpus.to_string(),
+            or_dash(guest.disk_bytes.map(crate::disk::roughly)),
             guest.hosts.clone().unwrap_or_else(|| format!("{} of {}", guest.nodes, guest.pool)),
             or_dash(guest.batch_job.as_ref()),
             or_dash(guest.start.as_deref().map(when)),
             or_dash(guest.agreement.as_deref().map(short)),
         ]
     };
-    let headings =
-        ["contract", "user", "site", "vo", "state", "cpus", "nodes", "batch job", "start", "agreement"];
+    let headings = [
+        "contract",
+        "user",
+        "site",
+        "vo",
+        "state",
+        "cpus",
+        "disk",
+        "nodes",
+        "batch job",
+        "start",
+        "agreement",
+    ];
     table(&headings, guests.iter().map(row))
 }
 
@@ -60,7 +72,11 @@ impl Command {
             return screen.show(&cancel(&id.0)?, |guest| listing(std::slice::from_ref(guest)));
         }
         let mut ended = Vec::new();
-        for guest in client.get::<Vec<GuestView>>(&["guests"], &[])?.iter().filter(|guest| guest.banned) {
+        for guest in client
+            .get::<Vec<GuestView>>(&["guests"], &[])?
+            .iter()
+            .filter(|guest| guest.banned && guest.state != "ended")
+        {
             match cancel(&guest.contract) {
                 // It has ended by itself in the meantime.
                 Err(error)

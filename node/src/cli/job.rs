@@ -154,7 +154,7 @@ impl Command {
                 jobs.each(screen, ask("cancel"), ended)?;
             }
             Self::Delete(jobs) => {
-                let words = |job: &JobView| format!("the site keeps no results of job {}", short(&job.id));
+                let words = |job: &JobView| format!("the results of job {} are deleted", short(&job.id));
                 jobs.with_tasks(client, false)?.each_in_words(screen, ask("delete"), Ok, words)?;
             }
             Self::Hold(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("hold"), Ok)?),

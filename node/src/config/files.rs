@@ -43,10 +43,17 @@ impl Files {
         self.limit(self.output_limit, 3)
     }
 
-    /// The most that one job may book. It is never more than guests may fill of the disk.
+    /// The most that one job may book, and all guests together. It is never more than guests may fill of the disk.
     pub(crate) fn disk_limit(&self) -> u64 {
         let [_, work] = self.disks;
-        let possible = work.size.saturating_sub(work.floor(Whose::Guest)) / MEBIBYTE * MEBIBYTE;
-        self.disk_limit.map_or(possible, |size| size.0.0.min(possible))
+        let possible = work.size.saturating_sub(work.floor(Whose::Guest));
+        let whole = |bytes: u64| bytes / MEBIBYTE * MEBIBYTE;
+        self.disk_limit.map_or(whole(possible / 2), |size| size.0.0.min(whole(possible)))
+    }
+
+    /// The default for what the site keeps for one partner's jobs. It has room for the inputs of any one job.
+    pub(super) fn partner_files(&self) -> u64 {
+        let [own, _] = self.disks;
+        own.part(4).min(crate::site::Limits::default().partner_files).max(self.input_limit())
     }
 }

@@ -49,7 +49,8 @@ pub(super) async fn when_pressed(daemon: Arc<Daemon>) {
         let (begun, own) = (Instant::now(), daemon.clone());
         let is_pressed = move || {
             let room = Disk::of(own.files.inputs_folder()).room(Whose::Guest);
-            room / 2 < own.loaded().config.files.input_limit() && own.files.input_bytes() > room / 16
+            let files = &own.loaded().config.files;
+            room / 2 < files.input_limit().max(files.disk_limit()) && own.files.input_bytes() > room / 16
         };
         if tokio::task::spawn_blocking(is_pressed).await.unwrap_or(false) {
             // Whoever takes inputs into use renews them first, and may then be a moment ahead of the state machine.

@@ -2,7 +2,7 @@
 
 use intertie_protocol::{Hash, Proposal, Time, Wish};
 
-use super::{Entry, Site};
+use super::{Entry, Output, Site};
 
 impl Site {
     fn is_guest(&self, Entry { contract, .. }: &Entry) -> bool {
@@ -12,6 +12,26 @@ impl Site {
     /// Those that run or are booked here.
     pub fn guests(&self) -> impl Iterator<Item = &Entry> {
         self.live_entries().filter(|entry| self.is_guest(entry))
+    }
+
+    /// The guests that have ended and whose homes have not fetched their results, with the bytes of those.
+    pub fn uncollected(&self) -> impl Iterator<Item = (&Entry, u64)> {
+        let is_hosted = |entry: &&Entry| {
+            entry.contract.proposal.host() == self.me
+                && entry.contract.consumer() != self.me
+                && !entry.is_purged()
+        };
+        self.live_entries().filter(is_hosted).filter_map(|entry| {
+            let bytes = entry
+                .contract
+                .receipt
+                .as_ref()?
+                .outcome
+                .files()
+                .map(|(_, blob)| blob.size)
+                .reduce(u64::saturating_add)?;
+            Some((entry, bytes))
+        })
     }
 
     /// Whether the rules now refuse its VO, group, user or one of the sites that it has come through.
@@ -32,7 +52,7 @@ impl Site {
         (started, slot.map(|slot| slot.start), slot.map(|slot| slot.nodes.clone()).unwrap_or_default())
     }
 
-    /// Ends a guest, whose receipt then carries the reason. Does nothing to any other contract.
+    /// Ends a guest, whose receipt then carries the reason, or deletes the results of one that has ended. Does nothing to any other contract.
     pub fn turn_out(&mut self, now: Time, id: Hash, reason: &str) {
         self.set_time(now);
         if self.ledger.get(id).is_some_and(|live| self.is_guest(&live.entry)) {
@@ -40,6 +60,9 @@ impl Site {
             self.ledger.edit(id).dismissal =
                 Some(if reason.is_empty() { words } else { format!("{words}: {reason}") });
             self.obey(id, Wish::Cancel);
+        } else if self.uncollected().any(|(entry, _)| entry.contract.id() == id) {
+            self.ledger.edit(id).slot = None;
+            self.emit(Output::Purge(id));
         }
     }
 }

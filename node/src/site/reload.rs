@@ -87,11 +87,14 @@ impl Site {
         self.book_pending_again();
         let tenancies: Vec<_> = self.tenancies().map(|tenancy| tenancy.id).collect();
         tenancies.into_iter().for_each(|id| self.book_tenancy(id));
-        for (_, id) in provided {
-            self.book_again(id);
+        let (running, booked) = provided.split_at(provided.partition_point(|((stage, _), _)| *stage == 0));
+        for (_, id) in running {
+            self.book_again(*id);
         }
-
         self.rehouse();
+        for (_, id) in booked {
+            self.book_again(*id);
+        }
         self.shed_reservations();
         if self.tenancies().next().is_some() {
             // The batch system's queue is planned around them.

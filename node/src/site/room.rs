@@ -31,6 +31,8 @@ impl Room {
 pub(super) struct Promised {
     each: BTreeMap<Hash, u64>,
     sum: u128,
+    /// What guests have booked.
+    lent: BTreeMap<Hash, u64>,
 }
 
 impl Promised {
@@ -38,9 +40,11 @@ impl Promised {
         let (id, proposal) = (contract.id(), &contract.proposal);
         if contract.receipt.is_some() || proposal.host() != me {
             self.set(id, None);
+            self.lent.remove(&id);
         } else if !self.each.contains_key(&id) {
             let bytes = needed(proposal.work.and_then(|work| work.inputs), proposal.disk);
             self.set(id, Some(bytes).filter(|bytes| *bytes > 0));
+            self.lent.extend(proposal.disk.filter(|_| contract.consumer() != me).map(|bytes| (id, bytes)));
         }
     }
 
@@ -99,6 +103,16 @@ impl Site {
                 "what is free of its disk is kept for its own jobs",
                 None,
             ));
+        }
+        if let Some(disk) = proposal.disk {
+            check_fit(
+                disk,
+                self.tallies
+                    .promised
+                    .lent
+                    .values()
+                    .fold(self.policy.disk_limit, |left, one| left.saturating_sub(*one)),
+            )?;
         }
         check_fit(fetched, self.room.inputs)?;
         // A stream of guests must not keep the room from a job of the site's own that waits for it.

@@ -4,9 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Fit, Planner, Slot};
-use intertie_protocol::{
-    Amount, Ending, Hash, Outcome, Pool, Progress, Proposal, Refusal, Shape, Signed, Span, Time, Wish,
-};
+use intertie_protocol::{Ending, Hash, Outcome, Pool, Progress, Proposal, Refusal, Signed, Span, Time, Wish};
 
 use super::profiles::Cluster;
 use super::table::Table;
@@ -308,7 +306,7 @@ impl Site {
                     self.set_stage(id, Stage::HeldBack(cause));
                     // Those that were planned on its nodes would wait for them, and be offered to nobody.
                     self.enter_load();
-                    self.turn_out_firm_guests();
+                    self.turn_out_firm_guests(id);
                     self.queue.worth_offering = true;
                 }
             }
@@ -317,15 +315,22 @@ impl Site {
 
     /// A firm job cannot move to other nodes. One whose nodes have been taken would wait for them in vain, and keep the
     /// jobs that are planned after it waiting too.
-    fn turn_out_firm_guests(&mut self) {
+    fn turn_out_firm_guests(&mut self, held_back: Hash) {
+        let taken = &self.tenancies.all[&held_back];
         let has_lost_nodes = |entry: &&super::Entry| {
             let (contract, proposal) = (&entry.contract, &entry.contract.proposal);
             let is_waiting =
                 entry.slot.is_none() && contract.receipt.is_none() && proposal.appointment.is_none();
             let is_overbooked = || {
                 let (fit, slot) = (self.fit_of(proposal)?, self.planner.slot(self.holder(contract))?);
-                let nothing = Fit::new(fit.pool, Shape { each: Amount::ZERO, ..fit.shape });
-                Some(!self.planner.calendar().has_room(&nothing, slot))
+                let is_taken =
+                    |node: &&u32| proposal.pool == taken.proposal.pool && taken.slot.nodes.contains(node);
+                Some(
+                    slot.nodes
+                        .iter()
+                        .filter(is_taken)
+                        .any(|node| self.planner.calendar().is_overbooked(fit.pool, *node, slot)),
+                )
             };
             proposal.host() == self.me
                 && is_waiting

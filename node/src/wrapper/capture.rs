@@ -45,6 +45,8 @@ struct Ration {
     /// The disk is looked at again once so much is stored.
     look_at: u64,
     short_since: Option<Instant>,
+    /// The job's files give back their room as they are packed, so the job takes no more than it held.
+    is_packing: bool,
 }
 
 impl Ration {
@@ -54,7 +56,12 @@ impl Ration {
             return Ok(true);
         }
         let disk = Disk::holding(file);
-        if !disk.is_short_for(self.whose, self.stored) {
+        let is_short = match (self.is_packing, self.whose) {
+            (false, whose) => disk.is_short_for(whose, self.stored),
+            (true, Whose::Guest) => disk.room(Whose::Arriving) == 0,
+            (true, whose) => disk.room(whose) == 0,
+        };
+        if !is_short {
             self.look_at = self.stored + (disk.room(self.whose) / 64).min(64 * MEBIBYTE);
             self.short_since = None;
             return Ok(true);
@@ -106,7 +113,13 @@ impl Capture {
         let streams = [out, err, archive];
         let (room, ration) = (
             order.output_limit,
-            Ration { whose: order.disk.whose, stored: 0, look_at: SMALL, short_since: None },
+            Ration {
+                whose: order.disk.whose,
+                stored: 0,
+                look_at: SMALL,
+                short_since: None,
+                is_packing: false,
+            },
         );
         let capture =
             Self { streams, buffer: vec![0; CHUNK], room, overflowed: false, failure: None, ration };
@@ -161,6 +174,10 @@ impl Capture {
     pub(super) fn drain(&mut self) {
         self.ration.short_since = None;
         while self.move_chunks() {}
+    }
+
+    pub(super) fn begin_packing(&mut self) {
+        self.ration.is_packing = true;
     }
 
     /// Half an archive is of no use to anyone.

@@ -7,7 +7,7 @@ use std::{fs, io};
 /// What the loader, the C library and common programs read. A `*` at the end stands for any version.
 const SHOWN: &str = "alternatives ld.so.cache ld.so.conf ld.so.conf.d localtime timezone locale.alias os-release debian_version \
     protocols services mime.types magic terminfo inputrc fonts papersize xml ca-certificates crypto-policies ssl/certs \
-    ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust/extracted python3* perl R java* julia \
+    ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust/extracted python3* perl R groff maven/m2.conf maven/logging java* julia \
     octave.conf matplotlibrc texmf ghostscript ImageMagick* openmpi* ucx libibverbs.d OpenCL vulkan glvnd";
 /// A sandbox with the machine's network resolves names as the machine does.
 const SHOWN_WITH_NETWORK: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use intertie_protocol::Outcome;
-use rustix::fs::{Dir, Mode, OFlags, ResolveFlags, openat2, readlinkat};
+use rustix::fs::{Dir, FallocateFlags, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
 use tar::Builder;
 use walkdir::WalkDir;
@@ -62,6 +62,7 @@ pub(super) fn pack(
         is_in_home: false,
         from_home,
         visited: 0,
+        packed: BTreeSet::new(),
         links: None,
         omitted: List::default(),
         left_behind: List::default(),
@@ -86,6 +87,50 @@ pub(super) fn pack(
         packer.visit(Path::new(""))?;
     }
     packer.finish()
+}
+
+/// A result that gives its blocks back as it is read. The disk may have no room for it beside its copy in the archive.
+struct Consumed {
+    file: File,
+    /// The same file, if it is large and has no other name.
+    writable: Option<File>,
+    read: u64,
+    freed: u64,
+}
+
+impl Consumed {
+    const STEP: u64 = 1 << 20;
+
+    fn of(file: File, about: &Metadata) -> Self {
+        let reopen = || File::options().write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
+        let writable = (about.len() > crate::disk::SMALL && about.nlink() == 1).then(reopen).flatten();
+        Self { file, writable, read: 0, freed: 0 }
+    }
+
+    fn free(&mut self) {
+        if let Some(file) = &self.writable {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            rustix::fs::fallocate(file, hole, self.freed, self.read - self.freed).ok();
+        }
+        self.freed = self.read;
+    }
+}
+
+impl Read for Consumed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read(buffer)?;
+        self.read += length as u64;
+        if self.read - self.freed >= Self::STEP {
+            self.free();
+        }
+        Ok(length)
+    }
+}
+
+impl Drop for Consumed {
+    fn drop(&mut self) {
+        self.free();
+    }
 }
 
 /// As many names as a note has room for, and the count of the others.
@@ -119,6 +164,8 @@ struct Packer<'a, W: Write> {
     is_in_home: bool,
     from_home: &'a Path,
     visited: usize,
+    /// Files with one name that are in the archive. Their content is gone, and a name and a pattern may both select one.
+    packed: BTreeSet<(u64, u64)>,
     /// How often each inode with several names is named in the working folder.
     links: Option<BTreeMap<u64, u64>>,
     /// What was asked for and cannot come back, and what was written and not asked for.
@@ -218,9 +265,12 @@ impl<W: Write> Packer<'_, W> {
                 }
                 about if !about.is_file() => "not a regular file",
                 about if self.is_linked_outside(&about) => "a hard link to a file outside",
+                about if about.nlink() == 1 && !self.packed.insert((about.dev(), about.ino())) => {
+                    return Ok(());
+                }
                 // Exactly the size in the header, even if something outside the job changes the file.
                 about => {
-                    let content = file.chain(io::repeat(0)).take(about.len());
+                    let content = Consumed::of(file, &about).chain(io::repeat(0)).take(about.len());
                     return self.append(Item::new(path, Kind::File(about.len()), &about), content);
                 }
             },

@@ -81,9 +81,9 @@ impl Space {
         if !fits && needed > SMALL {
             disk.require(needed, allowance.whose)?;
         }
-        // The kernel's limit also binds shared memory, so it is no lower than the disk makes necessary.
-        let largest_file =
-            if fits { u64::MAX } else { limit.max(disk.part(4)).saturating_add(archive + 4 * SLACK) };
+        // The kernel's limit also binds shared memory, of which a job may have as much as it has memory.
+        let largest = limit.max(disk.part(4)).max(cgroup::memory_limit(order.amount).unwrap_or(0));
+        let largest_file = if fits { u64::MAX } else { largest.saturating_add(archive + 4 * SLACK) };
         Ok(Self { allowance, limit, in_memory, largest_file })
     }
 
@@ -95,6 +95,9 @@ impl Space {
         match excess {
             Excess::OverLimit => {
                 format!("it exceeded its disk limit of {}; ask for more with --disk", Size(self.limit))
+            }
+            Excess::Shortage if self.allowance.booked.is_some() => {
+                "the site's disk was running out, and its own jobs come first".into()
             }
             Excess::Shortage => {
                 "the site's disk was running out, and the job held much of it; --disk books room beforehand"
@@ -208,8 +211,10 @@ impl Watched {
 
     /// What the job holds beyond its inputs and its booking. Many small files weigh as their share of the disk's files.
     fn unbooked(&self, usage: Usage, disk: Disk) -> u64 {
-        let granted =
-            self.inputs.get().unwrap_or(&0).saturating_add(self.space.allowance.booked.unwrap_or(0));
+        // A guest's booking gives way before the site's own jobs must.
+        let Allowance { booked, whose, .. } = self.space.allowance;
+        let booked = booked.filter(|_| whose != Whose::Guest || disk.room(Whose::Arriving) > 0);
+        let granted = self.inputs.get().unwrap_or(&0).saturating_add(booked.unwrap_or(0));
         let weight = usage.bytes.max(usage.files.saturating_mul(disk.bytes_a_file));
         if usage.is_partial { disk.size } else { weight.saturating_sub(granted) }
     }

@@ -16,9 +16,13 @@ use super::keeper::TOO_LATE;
 use super::space::{Excess, Gauge, Space};
 use super::tree::{self, PATIENCE};
 use super::{KILL_GRACE, Order, now, process};
+use crate::disk::roughly;
 
 /// How often memory and the wall clock are looked at.
 pub(super) const SAMPLING: Duration = Duration::from_millis(250);
+/// How a command ends that the kernel has refused a larger file, and how a shell reports that.
+const FILE_TOO_LARGE: [Ending; 2] =
+    [Ending::Signalled(libc::SIGXFSZ as u8), Ending::Exited(128 + libc::SIGXFSZ as u8)];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -188,6 +192,7 @@ impl<'a> Watch<'a> {
                         self.end_for(Excess::OverLimit);
                     }
                     self.capture.drain();
+                    self.capture.begin_packing();
                     // Packing the files of a job that has run the disk short would only take more.
                     self.enter(if self.excess == Some(Excess::Shortage) {
                         Stage::Done
@@ -321,11 +326,14 @@ impl<'a> Watch<'a> {
             (Ending::NotStarted, _) if excess.is_some() => "the site has no room for the inputs".into(),
             _ if let Some(words) = excess => words,
             (_, Some(error)) if crate::disk::is_full(&error) => {
-                "the site's disk had no room for its output".into()
+                "the site's disk had no room for its output; run it again once `intertie job delete` or the site's admin has made room".into()
             }
             (_, Some(error)) => format!("the site could not store the job's output: {error}"),
             (Ending::OutputLimit, _) => {
-                format!("it exceeded its output limit of {}", Size(self.order.output_limit))
+                format!("it exceeded its output limit of {}, which the sites' admins set; --output selects what comes back", Size(self.order.output_limit))
+            }
+            (ending, _) if FILE_TOO_LARGE.contains(&ending) && let Some(space) = self.space => {
+                format!("a file reached {}, the largest size that the job may give one; ask for more with --disk", roughly(space.largest_file))
             }
             _ => String::new(),
         };

@@ -101,25 +101,65 @@ fn of_guests_within_their_limits_the_one_that_runs_the_disk_short_is_ended() {
 #[test]
 fn room_that_a_job_books_is_its_limit_and_is_not_promised_twice() {
     let Some((north, south, _mount)) = pair_with("south", "100M") else { return };
-    north.say("run --at south --disk 1G -- true").refused(&["one job may book 75M", "files.disk"]);
+    north.say("run --at south --disk 1G -- true").refused(&["one job may book 37M", "files.disk"]);
     north.say("run --home --disk 1M -- true").refused(&["--disk is for a portable job"]);
-    north.say("run --at south --disk 50M -- head -c 45M /dev/zero > /tmp/file").ok();
+    north.say("run --at south --disk 37M -- head -c 35M /dev/zero > /tmp/file").ok();
     for site in ["north", "south"] {
         let job = north.submit(&format!("--at {site} --disk 5M -- head -c 9M /dev/zero > file; true"));
         fails_with(&ended(&north, &job), "its disk limit of 5M");
     }
-    let first = north.submit("--at south --disk 50M -- echo begun; sleep 600");
+    let first = north.submit("--at south --disk 37M -- echo begun; sleep 600");
     north.await_output(&first);
-    let (guest, own) =
-        (north.submit("--at south --disk 50M -- true"), south.submit("--at south --disk 50M -- true"));
-    until(|| {
-        reason(&north, &guest).contains("needs 50M of its disk") && reason(&south, &own).contains("needs 50M")
-    });
+    assert_eq!(south.list("guests")[0]["disk_bytes"], 37 << 20);
+    let guest = north.submit("--at south --disk 10M -- true");
+    until(|| reason(&north, &guest).contains("needs 10M of its disk"));
+    south.await_output(&south.submit("--at south --disk 37M -- echo begun; sleep 600"));
+    let own = south.submit("--at south --disk 20M -- true");
+    until(|| reason(&south, &own).contains("needs 20M"));
     north.say(&format!("job cancel {first}")).ok();
     assert_eq!([&ended(&north, &guest)["state"], &ended(&south, &own)["state"]], ["done"; 2]);
     let contract = north.say(&format!("contract export {guest}")).ok();
     std::fs::write(north.home().join("contract"), contract).unwrap();
     north.say("verify contract").ok();
+}
+
+#[test]
+fn a_guests_booking_gives_way_to_the_hosts_own_job() {
+    let Some((north, south, _mount)) = pair_with("south", "1200M") else { return };
+    let guest =
+        north.submit("--at south --disk 400M -- head -c 390M /dev/zero > file; echo written; sleep 600");
+    north.await_output(&guest);
+    leave_free(&south, 240);
+    south.say("run --at south -- for n in $(seq 25); do head -c 10M /dev/zero > /tmp/$n || exit; sleep 0.5; done").ok();
+    fails_with(&ended(&north, &guest), "its own jobs come first");
+}
+
+#[test]
+fn a_result_needs_no_room_for_a_second_copy_and_shared_memory_is_not_bound_by_the_disk() {
+    let Some((north, south, _mount)) = pair_with("south", "1200M") else { return };
+    north.say("run --at south --memory 1G -- truncate -s 800M /dev/shm/large").ok();
+    fails_with(
+        &ended(&north, &north.submit("--at south --memory 1G -- truncate -s 9G sparse")),
+        "more with --disk",
+    );
+    leave_free(&south, 520);
+    north.say("run --at south --disk 210M --output out/file --output o* -- mkdir out; yes | head -c 200M > out/file").ok();
+    north.shell("yes | head -c 200M | cmp - out/file");
+}
+
+#[test]
+fn an_admin_sees_and_deletes_the_results_that_a_partner_does_not_fetch() {
+    let Some((mut north, south, _mount)) = pair_with("south", "100M") else { return };
+    let job = north.submit("--at south -- echo begun; sleep 2; head -c 20M /dev/zero > file");
+    north.await_output(&job);
+    north.end(Signal::KILL);
+    until(|| south.list("guests")[0]["state"] == "ended");
+    let guest = south.list("guests").remove(0);
+    assert!(guest["disk_bytes"].as_u64() > Some(20 << 20), "{guest}");
+    south.say(&format!("guest cancel {}", text(&guest["contract"]))).ok();
+    until(|| south.list("guests").is_empty() && south.shell("find site/jobs -size +1M").is_empty());
+    north.start();
+    fails_with(&ended(&north, &job), "went missing");
 }
 
 #[test]

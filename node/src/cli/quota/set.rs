@@ -70,7 +70,8 @@ impl Set {
             if is_moot || limit[measure] == u64::MAX { u64::MAX } else { old[measure] }
         };
         let borrow = merged(self.borrow, |measure| {
-            let was_usual = old_mode == "commitment" && old_borrow[measure] == old_limit[measure];
+            let was_usual =
+                old_mode == "commitment" && mode == old_mode && old_borrow[measure] == old_limit[measure];
             kept(old_borrow, measure, was_usual || ["none", "fixed"].contains(&mode.as_str()))
         });
         let lend = merged(self.lend, |measure| kept(old_lend, measure, mode == "none"));
