@@ -32,10 +32,9 @@ pub(super) struct Forwarding {
 }
 
 impl Site {
-    /// The proposal for the next site, if this one would pass the request on.
-    pub(super) fn pass_on(&self, proposal: &Proposal) -> Result<Proposal, Refusal> {
+    /// Whether the site's drains and rules let it pass this on.
+    fn check_passing(&self, proposal: &Proposal) -> Result<(), Refusal> {
         let (next, hops) = (proposal.onward[0], self.policy.federation.hops);
-        let upstream = self.judge_under_agreement(proposal)?;
         if !proposal.is_prepaid() {
             self.check_drain(None, true)?;
         }
@@ -47,6 +46,13 @@ impl Site {
                 format!("the site joins chains of at most {hops} contracts"),
             ));
         }
+        Ok(())
+    }
+
+    /// The proposal for the next site, if this one would pass the request on.
+    pub(super) fn pass_on(&self, proposal: &Proposal) -> Result<Proposal, Refusal> {
+        let (next, upstream) = (proposal.onward[0], self.judge_under_agreement(proposal)?);
+        self.check_passing(proposal)?;
         let left = self.planner.calendar().left_until(self.cap_under(upstream), self.now, proposal.end_by());
         if proposal.appointment.is_some() {
             self.check_passage(&self.fit_of_passage(proposal), proposal)?;
@@ -237,9 +243,7 @@ impl Site {
         // Any of this may have changed while the next site was asked.
         let still_holds = self.agreement_for(&upstream).and_then(|_| {
             self.check_footing(upstream.consumer())?;
-            if !upstream.is_prepaid() {
-                self.check_drain(None, true)?;
-            }
+            self.check_passing(&upstream)?;
             self.check_account(&upstream)
         });
         if let Err(refusal) = still_holds {

@@ -169,7 +169,7 @@ pub(super) fn check_other_format(first: &str) -> Result<()> {
         "of a fixed width, which cuts values short"
     };
     ensure!(
-        first.starts_with([';', '#']) || !has("jobid") && !(has("submit") && has("start")),
+        first.starts_with([';', '#']) || !(has("jobid") || has("submit") && has("start")),
         "it is from sacct, with columns {how}; make it with `sacct --parsable2`, and without --delimiter"
     );
     Ok(())

@@ -50,6 +50,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("3100004491", "a script that its site had ended was said to be cancelled"),
         ("3100002725", "a restored site in between passed a wish on without its permit, for ever"),
         ("6000001580", "jobs were planned before those of a removed pool were counted"),
+        ("6000024853", "a site in between granted what a reload had forbidden while it asked the next"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));
