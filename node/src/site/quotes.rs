@@ -88,7 +88,9 @@ impl Site {
         let (lodgings, _) = (is_plain && reserve.from == reserve.by).then(|| self.lodgings(job))?;
         let [only] = &lodgings[..] else { return None };
         let is_reached = only.model.provider == self.me || self.unreachable(only.model.provider).is_none();
-        is_reached.then(|| self.quoted_as_idle(job, lodgings, vec![]).choose_among(vec![0], false).ok())?
+        // It may be ruled out here, and none left.
+        let quoted = is_reached.then(|| self.quoted_as_idle(job, lodgings, vec![]))?;
+        quoted.choose_among((0..quoted.lodgings.len()).collect(), false).ok()
     }
 
     /// Why no waiting could help a request: it would not fit if every pool were empty.

@@ -51,6 +51,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("3100002725", "a restored site in between passed a wish on without its permit, for ever"),
         ("6000001580", "jobs were planned before those of a removed pool were counted"),
         ("6000024853", "a site in between granted what a reload had forbidden while it asked the next"),
+        ("6000101751", "a reservation whose only pool was ruled out made the site panic"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));
