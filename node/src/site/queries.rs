@@ -192,7 +192,7 @@ impl Site {
 
     /// Whether nothing is left: no job, contract, booking, count or deadline.
     pub fn is_idle(&self) -> bool {
-        self.live_jobs().next().is_none()
+        self.jobs.values().all(|job| !job.needs_care())
             && self.live_entries().next().is_none()
             && self.ledger.unstarted.values().chain(self.ledger.unsettled.values()).all(|count| *count == 0)
             && self.queue.is_empty()

@@ -52,6 +52,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("6000001580", "jobs were planned before those of a removed pool were counted"),
         ("6000024853", "a site in between granted what a reload had forbidden while it asked the next"),
         ("6000101751", "a reservation whose only pool was ruled out made the site panic"),
+        ("7000014328", "a site counted as idle while it was taking a script out of the queue"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));
