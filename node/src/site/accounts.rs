@@ -209,9 +209,11 @@ impl Site {
             return Err(Dropped::Oversized("too many contracts"));
         }
         self.peers.keys.verify(&statement, from)?;
-        let is_repeat = self.settlements(from).iter().any(|known| known.statement == statement);
-        let refusal = self.check_statement(&statement, unsettled).err().filter(|_| !is_repeat);
-        if refusal.is_none() {
+        let earlier = self.settlements(from).iter().find(|known| known.statement == statement).cloned();
+        let refusal = self.check_statement(&statement, unsettled).err().filter(|_| earlier.is_none());
+        if let Some(settlement) = earlier {
+            self.send(from, Message::Paper(Paper::Settlement(settlement)));
+        } else if refusal.is_none() {
             let endorsement = self.identity.key.sign(Endorsement { statement: statement.id() });
             self.file(Paper::Settlement(Settlement { statement, endorsement }));
         }

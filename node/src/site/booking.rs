@@ -284,6 +284,8 @@ impl Site {
             let id = JobId(Hash::of(&codec::encode(&(job.id, nonce))).0);
             (proposal.job, proposal.nonce, proposal.attempt) = (id, nonce, job.next_attempt());
             proposal.work.iter_mut().for_each(|work| work.task = task.hash());
+            // The charter may have changed while the sites were asked, and only the present version is sure to be kept.
+            proposal.charter = self.vos[&proposal.vo].charter().id();
             let Amount { cpus, memory, gpus } = proposal.shape.total();
             let request = Request {
                 demand: Demand::new(cpus, proposal.shape.nodes, Some(memory), gpus),

@@ -35,9 +35,13 @@ impl Site {
         }
     }
 
-    /// Stores a paper that this site has just signed, and sends it.
+    /// Stores a paper that this site has just signed, and sends it. One that repeats an earlier one is not stored, and so
+    /// must not leave the site.
     pub(super) fn file(&mut self, paper: Paper) {
-        self.send(paper.other(self.me), Message::Paper(paper.clone()));
+        let site = paper.other(self.me);
+        if self.peers.dossiers.get(&site).is_none_or(|dossier| dossier.is_news(&paper)) {
+            self.send(site, Message::Paper(paper.clone()));
+        }
         self.keep(paper);
     }
 

@@ -53,6 +53,8 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("6000024853", "a site in between granted what a reload had forbidden while it asked the next"),
         ("6000101751", "a reservation whose only pool was ruled out made the site panic"),
         ("7000014328", "a site counted as idle while it was taking a script out of the queue"),
+        ("8000003012", "a site sent a paper that it did not store, since it had one like it"),
+        ("8000003615", "a reservation named a version of its charter that its home had not kept"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));

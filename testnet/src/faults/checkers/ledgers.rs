@@ -1,7 +1,8 @@
 //! Ledgers agree: no two copies of a document ever differ, and in the end both sites hold all of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use intertie::site::Record;
 use intertie_protocol::{Hash, Signed, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
@@ -11,11 +12,22 @@ use crate::sim::Fact;
 pub(super) struct Ledgers {
     /// The first copy of each contract's documents, wherever it was written.
     documents: BTreeMap<(Hash, &'static str), Hash>,
+    /// The versions of charters that each site has kept. Without its own, a contract can be neither exported nor recalled.
+    editions: BTreeSet<(usize, Hash)>,
 }
 
 impl Checker for Ledgers {
-    fn see(&mut self, _: &[Seen], _: Time, _: usize, fact: &Fact) -> Finding {
+    fn see(&mut self, _: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+        if let Fact::Wrote(records) = fact {
+            let id = |record: &Record| {
+                if let Record::Edition(one) = record { Some((site, one.id())) } else { None }
+            };
+            self.editions.extend(records.iter().filter_map(id));
+        }
         for contract in entries(fact).map(|entry| &entry.contract) {
+            require(self.editions.contains(&(site, contract.proposal.charter)), || {
+                format!("contract {} is stored without its charter", contract.id().short())
+            })?;
             let documents = [
                 ("grant", Some(contract.grant.id())),
                 ("permit", contract.permit.as_ref().map(Signed::id)),
