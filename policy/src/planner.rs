@@ -119,6 +119,13 @@ impl<K: Ord + Copy> Planner<K> {
         let keys: Vec<_> = keys.filter(|key| self.waiting[key].stage != Stage::Bound).collect();
         let moved: Vec<_> = keys.into_iter().filter_map(|key| Some((key, self.take(key)?))).collect();
         self.load.replace(&mut self.calendar, load, pools, now);
+        // What is left is bound to its nodes. One that the load has held up starts once it can, and then takes all its time.
+        let late = self.starts.iter().take_while(|(start, _)| *start < now).map(|(_, key)| *key);
+        for key in late.collect::<Vec<_>>() {
+            let mut booking = self.take(key).expect("it waits");
+            booking.slot.end = booking.slot.end.max(now + booking.need.duration);
+            self.insert(key, booking);
+        }
         for (key, mut booking) in moved {
             if let Some(found) = best(&self.calendar, &booking.need, now, Time::NEVER) {
                 (booking.fit, booking.slot) = found;

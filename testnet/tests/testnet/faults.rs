@@ -55,6 +55,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("7000014328", "a site counted as idle while it was taking a script out of the queue"),
         ("8000003012", "a site sent a paper that it did not store, since it had one like it"),
         ("8000003615", "a reservation named a version of its charter that its home had not kept"),
+        ("8000025976", "a home job was planned on nodes that a firm guest, long held up, was about to take"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));
