@@ -206,7 +206,7 @@ impl Site {
             None => (JobState::Done(ended), if whole.is_called_off { String::new() } else { note }),
             Some(_) if job.cancelled => (JobState::Cancelled(ended), String::new()),
             Some(part) if whole.is_called_off && note.is_empty() => (
-                JobState::Failed(ended),
+                if is_partial { JobState::Partial(ended) } else { JobState::Failed(ended) },
                 format!("as it was being moved to an earlier start, {}", self.words_on(part)),
             ),
             Some(_) if is_partial => (JobState::Partial(ended), note),

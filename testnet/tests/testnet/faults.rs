@@ -56,6 +56,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("8000003012", "a site sent a paper that it did not store, since it had one like it"),
         ("8000003615", "a reservation named a version of its charter that its home had not kept"),
         ("8000025976", "a home job was planned on nodes that a firm guest, long held up, was about to take"),
+        ("9000090243", "a split job of which one part ran while it was being moved was not called partial"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));
