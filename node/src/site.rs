@@ -286,61 +286,60 @@ impl Site {
             Record::Entry(entry) => (3 + entry.booking_order().0, entry.booking_order().1.0),
             Record::Job(job) => (6 + u8::from(job.state == JobState::Waiting), job.order),
         });
-        let mut are_rules_bound = false;
         let last_pools = records.iter().find_map(|record| match record {
             Record::Card(card) => Some(card.pools.clone()),
             _ => None,
         });
-        let mut is_rehoused = false;
-        for record in records {
-            // Bookings are made under the rules, which need the charters and agreements that come before them.
-            if matches!(record, Record::Tenancy(_) | Record::Entry(_) | Record::Job(_)) && !are_rules_bound {
-                self.bind_rules();
-                are_rules_bound = true;
-            }
-            let waits = matches!(&record, Record::Entry(entry) if entry.slot.is_none())
-                || matches!(record, Record::Job(_));
-            if waits && !std::mem::replace(&mut is_rehoused, true) {
-                self.rehouse();
-            }
-            match record {
-                Record::Card(_) | Record::Edition(_) | Record::Recovery(_) => {}
-                Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived)),
-                Record::Features(told) => drop(self.peers.features.insert(told.card.signer(), told)),
-                Record::Peer(peer) => self.restore_peer(peer),
-                Record::Paper(paper) => self.restore_paper(paper),
-                Record::Listing(_, listing) => listing.iter().for_each(|one| self.restore_listing(one)),
-                Record::Certificate(certificate) => self.peers.restore_certificate(&certificate),
-                Record::Account(account) => self.accounts.all.restore(account.partner, account),
-                Record::ByRule(offer) => drop(self.standing.signed.insert(offer)),
-                Record::Drains(drains) => {
-                    self.drains = drains;
-                    self.pass_drains_on(last_pools.as_deref().unwrap_or_default());
-                }
-                Record::Invitation(issued) => self.restore_invitation(issued),
-                Record::Charter(charter) => self.restore_charter(charter),
-                Record::Secret(vo, secret) => self.vo_mut(vo).secret = Some(secret),
-                Record::PeopleKey(vo, key) => self.vo_mut(vo).people_key = Some(key),
-                Record::Release(release) => {
-                    drop(self.vo_mut(release.vo).releases.insert(release.signer(), release))
-                }
-                Record::Spent(spent) => self.restore_spent(spent),
-                Record::Tenancy(tenancy) => self.restore_tenancy(tenancy),
-                Record::Entry(entry) => self.restore_entry(entry),
-                Record::Job(job) => self.restore_job(job),
-            }
-        }
-        if !are_rules_bound {
-            self.bind_rules();
-        }
+        let last_pools = last_pools.unwrap_or_default();
+        let is_booking =
+            |record: &Record| matches!(record, Record::Tenancy(_) | Record::Entry(_) | Record::Job(_));
+        let waits = |record: &Record| match record {
+            Record::Entry(entry) => entry.slot.is_none(),
+            record => matches!(record, Record::Job(_)),
+        };
+        let waiting = records.split_off(records.partition_point(|record| !waits(record)));
+        let running = records.split_off(records.partition_point(|record| !is_booking(record)));
+        records.into_iter().for_each(|record| self.restore_record(record, &last_pools));
+        // Bookings are made under the rules, which need the charters and agreements.
+        self.bind_rules();
+        running.into_iter().for_each(|record| self.restore_record(record, &last_pools));
+        self.rehouse();
+        waiting.into_iter().for_each(|record| self.restore_record(record, &last_pools));
         // Only now, since they may end at once, and their jobs with them.
         let open = self.live_entries().filter(|entry| entry.is_doubted).map(|entry| &entry.contract);
         let provided = open.filter(|one| one.provider() == self.me && one.receipt.is_none());
         provided.map(|one| one.id()).collect::<Vec<_>>().into_iter().for_each(|id| self.resume_doubted(id));
-        if !is_rehoused {
-            self.rehouse();
-        }
         self.shed_reservations();
+    }
+
+    /// `last_pools` are those that the site had when it last ran.
+    fn restore_record(&mut self, record: Record, last_pools: &[intertie_protocol::Pool]) {
+        match record {
+            Record::Card(_) | Record::Edition(_) | Record::Recovery(_) => {}
+            Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived)),
+            Record::Features(told) => drop(self.peers.features.insert(told.card.signer(), told)),
+            Record::Peer(peer) => self.restore_peer(peer),
+            Record::Paper(paper) => self.restore_paper(paper),
+            Record::Listing(_, listing) => listing.iter().for_each(|one| self.restore_listing(one)),
+            Record::Certificate(certificate) => self.peers.restore_certificate(&certificate),
+            Record::Account(account) => self.accounts.all.restore(account.partner, account),
+            Record::ByRule(offer) => drop(self.standing.signed.insert(offer)),
+            Record::Drains(drains) => {
+                self.drains = drains;
+                self.pass_drains_on(last_pools);
+            }
+            Record::Invitation(issued) => self.restore_invitation(issued),
+            Record::Charter(charter) => self.restore_charter(charter),
+            Record::Secret(vo, secret) => self.vo_mut(vo).secret = Some(secret),
+            Record::PeopleKey(vo, key) => self.vo_mut(vo).people_key = Some(key),
+            Record::Release(release) => {
+                drop(self.vo_mut(release.vo).releases.insert(release.signer(), release))
+            }
+            Record::Spent(spent) => self.restore_spent(spent),
+            Record::Tenancy(tenancy) => self.restore_tenancy(tenancy),
+            Record::Entry(entry) => self.restore_entry(entry),
+            Record::Job(job) => self.restore_job(job),
+        }
     }
 
     /// A message that is dropped has changed nothing.

@@ -131,10 +131,11 @@ impl Site {
                 return;
             }
             let (job, waiting) = (&self.jobs[&id], &self.queue.waiting[&id]);
-            let Some((fit, need)) = self.planner.booking(Holder::Job(job.order, id)) else { continue };
+            let holder = Holder::Job(job.order, id);
+            let Some((fit, need)) = self.planner.booking(holder) else { continue };
             if !is_unbound(job, fit)
                 || self.policy.pools[fit.pool].queue.is_none()
-                || self.place_at_home(job) <= Some(self.now)
+                || self.planner.planned_start(holder) <= Some(self.now)
             {
                 continue;
             }

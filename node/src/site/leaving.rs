@@ -39,12 +39,7 @@ impl Site {
     /// False if this site had ended it already.
     pub(super) fn terminate(&mut self, partner: SiteId, series: Hash, evicts: bool, reason: String) -> bool {
         let termination = Termination { partner, series, issued: self.now, evicts, reason };
-        let paper = Paper::Termination(self.identity.key.sign(termination));
-        let is_news = self.peers.dossiers[&partner].is_news(&paper);
-        if is_news {
-            self.file(paper);
-        }
-        is_news
+        self.file(Paper::Termination(self.identity.key.sign(termination)))
     }
 
     /// Jobs that only pass through hold no machine here, and are left alone.

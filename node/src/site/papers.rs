@@ -35,22 +35,31 @@ impl Site {
         }
     }
 
-    /// Stores a paper that this site has just signed, and sends it. One that repeats an earlier one is not stored, and so
-    /// must not leave the site.
-    pub(super) fn file(&mut self, paper: Paper) {
-        let site = paper.other(self.me);
-        if self.peers.dossiers.get(&site).is_none_or(|dossier| dossier.is_news(&paper)) {
-            self.send(site, Message::Paper(paper.clone()));
+    /// Stores a paper that this site has just signed, and sends it. One that repeats an earlier one is neither stored nor
+    /// sent, and the answer is then false.
+    pub(super) fn file(&mut self, paper: Paper) -> bool {
+        let is_news = self.is_new_paper(&paper);
+        if is_news {
+            self.send(paper.other(self.me), Message::Paper(paper.clone()));
+            self.store_paper(paper);
         }
-        self.keep(paper);
+        is_news
     }
 
-    /// Stores a checked paper if it is news, and draws the consequences.
+    fn is_new_paper(&self, paper: &Paper) -> bool {
+        self.peers.dossiers.get(&paper.other(self.me)).unwrap_or(&Default::default()).is_news(paper)
+    }
+
+    /// Stores a checked paper if it is news.
     pub(super) fn keep(&mut self, paper: Paper) {
-        let site = paper.other(self.me);
-        if !self.peers.dossiers.entry(site).or_default().is_news(&paper) {
-            return;
+        if self.is_new_paper(&paper) {
+            self.store_paper(paper);
         }
+    }
+
+    /// Stores a paper that is news, and draws the consequences.
+    fn store_paper(&mut self, paper: Paper) {
+        let site = paper.other(self.me);
         self.effects.records.push(Record::Paper(paper.clone()));
         self.restore_paper(paper.clone());
         self.standing.due.insert(site);
