@@ -40,6 +40,7 @@ mod terms;
 pub(crate) mod tls;
 pub(crate) mod token_types;
 mod tokens;
+pub(crate) mod trials;
 pub(crate) mod types;
 mod usage;
 pub(crate) mod vo_types;

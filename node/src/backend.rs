@@ -11,10 +11,12 @@ mod slurm;
 mod spool;
 mod system;
 mod tool;
+mod trial;
 mod turns;
+mod unfit;
 mod unreleased;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -22,12 +24,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use intertie_policy::Load;
-use intertie_protocol::{Hash, Outcome, Part, SiteId, Span, Time};
+use intertie_protocol::{Hash, Outcome, Part, Refusal, SiteId, Span, Time};
 
 use self::batch::Batch;
+pub(crate) use self::slurm::words as slurm_words;
 pub(crate) use self::system::{Booking, Found, Placement, Territory};
 use self::system::{Manner, System};
 pub(crate) use self::tool::{Tools, User};
+pub(crate) use self::trial::{Tried, smallest_job};
 pub(crate) use self::turns::Turn;
 pub(crate) use self::unreleased::Standing;
 use crate::config::Kind;
@@ -45,6 +49,18 @@ pub(crate) struct Start {
     pub(crate) number: Option<u32>,
 }
 
+/// What a survey has found at the batch system.
+#[derive(Default)]
+pub(crate) struct Seen {
+    /// What it holds beside this site's bookings.
+    pub(crate) load: Load,
+    /// By contract: why its job does not run.
+    pub(crate) reasons: BTreeMap<Hash, String>,
+    pub(crate) nodes: Vec<Found>,
+    /// The least time until the next survey.
+    pub(crate) rest: std::time::Duration,
+}
+
 /// The local backend also holds every finished job's files, and tries the sandbox.
 pub(crate) struct Backend {
     local: local::Backend,
@@ -60,11 +76,11 @@ pub(crate) struct BatchSettings {
 }
 
 fn system(kind: Kind, tools: Tools, site: SiteId, accounts: &[User]) -> Option<Arc<dyn System>> {
-    let manner = Manner { tools, site, accounts: accounts.into() };
+    let manner = Manner { tools, site, accounts: accounts.into(), unfit: Default::default() };
     match kind {
         Kind::Local => None,
-        Kind::Slurm => Some(Arc::new(slurm::Slurm(manner))),
-        Kind::Htcondor => Some(Arc::new(condor::Condor(manner))),
+        Kind::Slurm => Some(Arc::new(slurm::Slurm::new(manner))),
+        Kind::Htcondor => Some(Arc::new(condor::Condor::new(manner))),
     }
 }
 
@@ -127,16 +143,46 @@ impl Backend {
     pub(crate) async fn probe(&self) -> Abilities {
         let abilities = self.local.probe().await;
         let Some(batch) = &self.batch else { return abilities };
-        let by = |own: &str| Some(format!("as {} is set up{own}", batch.system.name()));
-        Abilities { memory: by(", and by sampling"), cpu: by(""), processes: by(""), ..abilities }
+        // The wrapper makes no cgroups on a node.
+        let own = crate::wrapper::probe::abilities(&batch.host, abilities.sandbox);
+        let unasked = own.clone();
+        batch.ask(move |system| Ok(system.enforces(own))).await.unwrap_or(unasked)
     }
 
-    /// What the batch system holds beside this site's bookings.
-    pub(crate) async fn survey(&self, pools: Vec<Territory>) -> Result<Load> {
+    pub(crate) async fn survey(&self, pools: Vec<Territory>) -> Result<Seen> {
         match &self.batch {
             Some(batch) => batch.survey(pools).await,
-            None => Ok(Load::default()),
+            None => Ok(Seen::default()),
         }
+    }
+
+    /// Why the batch system would not start such a job. `None` if it would, or cannot tell.
+    pub(crate) async fn judge(&self, placement: Placement, is_sandboxed: bool) -> Option<Refusal> {
+        self.batch.as_ref()?.judge(placement, is_sandboxed).await
+    }
+
+    /// Runs a job that does nothing. `None` without a batch system.
+    pub(crate) async fn try_out(&self, placement: Placement, is_sandboxed: bool) -> Option<Tried> {
+        let contract = Hash(crate::folder::random());
+        let tried = trial::run(self.batch.as_ref()?, contract, placement, is_sandboxed).await;
+        self.purge(contract).await;
+        Some(tried)
+    }
+
+    /// What has lately kept jobs from starting on some of these nodes.
+    pub(crate) fn faults_of(&self, hosts: &[String]) -> Vec<String> {
+        self.batch.as_ref().map_or(vec![], |batch| batch.system.manner().unfit.in_words(hosts, true))
+    }
+
+    /// Whether anything of the site's is at the batch system.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.batch
+            .as_ref()
+            .is_some_and(|batch| !batch.with_jobs().is_empty() || !batch.state().followed.is_empty())
+    }
+
+    pub(crate) fn want_survey(&self) {
+        self.batch.iter().for_each(|batch| batch.wanted.notify_one());
     }
 
     /// Returns when a job has a reason to want a survey.

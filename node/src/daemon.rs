@@ -21,8 +21,10 @@ mod reload;
 mod room;
 mod scripts;
 pub(crate) mod stdin;
+mod surveys;
 mod sweep;
 mod transfer;
+mod verdicts;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -76,6 +78,8 @@ pub(crate) struct Daemon {
     pub(crate) backend: Backend,
     pub(crate) abilities: Abilities,
     pub(crate) readings: tokio::sync::watch::Sender<Arc<monitor::Readings>>,
+    surveys: surveys::Surveys,
+    trials: verdicts::Trials,
     pub(crate) files: Files,
     pub(crate) mandates: mandates::Mandates,
     launches: Launches,
@@ -158,8 +162,9 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     loaded.batch.check_unchanged(folder.path(), records.iter().any(is_launched))?;
     let backend =
         Backend::new(identity.key.site(), local_settings(folder, config)?, loaded.batch.clone()).await?;
-    let (readings, mut load) = (monitor::read_hosts(config).await, Default::default());
-    let survey = monitor::survey(&backend, config, &readings, &mut load).await;
+    let readings = monitor::read_hosts(config).await;
+    let (loaded, survey, mut seen) = surveys::first(&backend, folder.path(), loaded, &readings).await?;
+    let config = &loaded.config;
     let abilities = backend.probe().await;
     if let Err(cause) = &abilities.sandbox {
         tracing::warn!("pools that need a sandbox take no guests: {cause}");
@@ -188,6 +193,8 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         backend,
         abilities,
         readings: tokio::sync::watch::Sender::new(Arc::new(readings)),
+        surveys: surveys::Surveys::new(std::mem::take(&mut seen.nodes)),
+        trials: Default::default(),
         files,
         mandates: mandates::Mandates::new(folder)?,
         launches,
@@ -228,7 +235,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         tokio::spawn(scripts::watch(daemon.clone()));
     }
     tokio::spawn(monitor::watch_hosts(daemon.clone()));
-    tokio::spawn(monitor::watch_load(daemon.clone(), load));
+    tokio::spawn(surveys::watch(daemon.clone(), seen));
     let reloader = daemon.clone();
     tokio::spawn(async move {
         while hang_up.recv().await.is_some() {

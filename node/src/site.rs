@@ -63,6 +63,7 @@ mod timeline;
 mod timers;
 mod usage;
 mod venues;
+mod verdicts;
 mod waiting;
 mod ways;
 mod wholes;
@@ -113,6 +114,7 @@ pub use tallies::Limits;
 pub use tenancies::{Stage, Tenancy};
 pub(crate) use timeline::Booked;
 pub(crate) use usage::REPORT_GAP;
+pub use verdicts::{Question, Submitter, VERDICT_LASTS};
 
 use self::timers::{Timer, Timers};
 
@@ -168,6 +170,7 @@ pub struct Site {
     reputation: reputation::Reputation,
     drains: Vec<Drain>,
     batch: batch::Batch,
+    verdicts: verdicts::Verdicts,
     tenancies: tenancies::Tenancies,
     inquiries: inquiry::Inquiries,
     bookings: booking::Bookings,
@@ -233,6 +236,7 @@ impl Site {
             reputation: Default::default(),
             drains: Vec::new(),
             batch: Default::default(),
+            verdicts: Default::default(),
             tenancies: Default::default(),
             inquiries: Default::default(),
             bookings: Default::default(),
@@ -358,6 +362,7 @@ impl Site {
             Event::SetUp(tenancy, result) => self.on_set_up(tenancy, result),
             Event::TornDown(tenancy, result) => self.on_torn_down(tenancy, result),
             Event::Surveyed(survey) => self.on_survey(survey),
+            Event::Judged(question, refusal) => self.on_judged(question, refusal),
             Event::Reserved(contract, result) => self.on_reserved(contract, result),
             Event::Staged(contract, result) => self.on_staged(contract, result),
             Event::Started(contract, at) => self.on_started(contract, at),

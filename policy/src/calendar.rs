@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Guests, Hash, Pool, Shape, SiteId, Span, Step, Time, Vacancy, VoId, Week};
+use intertie_protocol::{
+    Amount, Guests, Hash, Name, Pool, Shape, SiteId, Span, Step, Time, Vacancy, VoId, Week,
+};
 
 use crate::gauge::Gauge;
+use crate::portions::gpu_kinds;
 
 /// A limit on a sum of bookings, whichever nodes they are on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,12 +23,19 @@ pub enum Cap {
     Vo(VoId),
     /// The jobs that run under a leased account, each counted once.
     Accounts,
+    /// One kind of GPU in a pool that has several, by the index of the pool and that of the kind.
+    Gpus(usize, usize),
 }
 
 impl Cap {
     /// The limit of a cap that counts jobs.
     pub fn count(jobs: u64) -> Amount {
         Amount { cpus: jobs, ..Amount::ZERO }
+    }
+
+    /// The cap on this kind of GPU in the pool with that index, if the pool counts the kind.
+    pub fn of_gpus(index: usize, pool: &Pool, kind: &Name) -> Option<Self> {
+        Some(Self::Gpus(index, gpu_kinds(pool).position(|(known, _)| kind.matches(known))?))
     }
 
     fn weight(self, shape: Shape) -> Amount {
@@ -123,6 +133,10 @@ impl Calendar {
             if let Guests::Welcome(protection) = pool.guests {
                 calendar.set_cap(Cap::Guests(index), pool.total() - protection.keep);
                 calendar.set_cap(Cap::LongGuests(index), protection.lend);
+            }
+            for (kind, (_, count)) in gpu_kinds(pool).enumerate() {
+                let gpus = count.saturating_mul(pool.nodes.into());
+                calendar.set_cap(Cap::Gpus(index, kind), Amount { gpus, ..Amount::UNLIMITED });
             }
         }
         calendar

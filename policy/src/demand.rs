@@ -1,6 +1,8 @@
 //! What a request asks of a pool, and the shape that this comes to there.
 
-use intertie_protocol::{Amount, Name, Pool, Refusal, Shape};
+use intertie_protocol::{Amount, Pool, Refusal, Shape};
+
+use crate::portions::{round_up, step};
 
 /// To a backend, no memory would be no limit.
 const LEAST_MEMORY: u64 = 1 << 20;
@@ -50,13 +52,14 @@ impl Demand {
         let fits = |nodes: &u32| on(*nodes).within(pool.node);
         let nodes = (needed.clamp(fewest, most)..=most).filter(divides).find(fits);
         let nodes = nodes.or_else(|| (fewest..=most).rfind(divides)).unwrap_or(fewest);
-        let mut each = on(nodes);
+        let mut each = round_up(on(nodes), pool);
         if self.spread.is_whole {
             each = each.zip(pool.node, u64::max);
         } else if self.memory.is_none() && self.spread.each.memory == 0 {
             let share = share.zip(pool.total(), u64::min);
             let in_proportion = |of: Amount| (of.memory / of.cpus.max(1)).saturating_mul(each.cpus);
-            each.memory = in_proportion(pool.node).min(in_proportion(share)).max(LEAST_MEMORY);
+            let (memory, step) = (in_proportion(pool.node).min(in_proportion(share)), step(pool).memory);
+            each.memory = (memory - memory % step).max(step).max(LEAST_MEMORY);
         }
         Shape { nodes, each }
     }
@@ -75,39 +78,6 @@ impl Demand {
 
         Amount { cpus, memory: part(self.memory.unwrap_or(0)), gpus: part(self.gpus) }
             .zip(self.spread.each, u64::max)
-    }
-}
-
-/// What a request needs of a pool besides room.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Traits {
-    /// The pool has all the attributes of one of these sets, if there are any.
-    pub attributes: Vec<Vec<Name>>,
-    /// Its speed is in one of these closed ranges, if there are any.
-    pub speeds: Vec<(u32, u32)>,
-    /// Whether its start must be guaranteed.
-    pub firm: bool,
-}
-
-impl Traits {
-    pub fn check(&self, pool: &Pool) -> Result<(), Refusal> {
-        let has = |name: &Name| pool.attributes.iter().any(|own| own.matches(name.as_str()));
-        if !self.attributes.is_empty() && !self.attributes.iter().any(|all| all.iter().all(has)) {
-            let list =
-                |names: &[Name]| names.iter().take(8).map(Name::as_str).collect::<Vec<_>>().join(" and ");
-            let lacking =
-                |all: &Vec<Name>| list(&all.iter().filter(|name| !has(name)).cloned().collect::<Vec<_>>());
-            let wanted = self.attributes.iter().take(4).map(lacking).collect::<Vec<_>>().join(", or ");
-            let reason = format!("needs the attribute {wanted}, which pool {} lacks", pool.name);
-            return Err(Refusal::never("pool.attributes", reason));
-        }
-        if !self.speeds.is_empty()
-            && !self.speeds.iter().any(|(low, high)| (low..=high).contains(&&pool.speed))
-        {
-            let reason = format!("needs another CPU speed than the {} MHz of pool {}", pool.speed, pool.name);
-            return Err(Refusal::never("pool.speed", reason));
-        }
-        if self.firm { check_firm(pool) } else { Ok(()) }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
-use crate::calendar::{Calendar, Fit, Slot};
+use crate::calendar::{Calendar, Cap, Fit, Slot};
 
 /// Stands for an end that is not known.
 const INDEFINITE: Span = Span::days(365);
@@ -16,6 +16,16 @@ pub struct Load {
     pub unusable: std::collections::BTreeSet<(Name, u32)>,
     /// Jobs that wait only for room, in the order in which they will get it.
     pub queued: Vec<Queued>,
+    pub busy_gpus: Vec<BusyGpus>,
+}
+
+/// GPUs of one kind that are in use, in a pool that has several kinds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BusyGpus {
+    pub pool: Name,
+    pub kind: Name,
+    pub count: u64,
+    pub until: Option<Time>,
 }
 
 /// A part of one node that a job or a reservation has.
@@ -34,6 +44,11 @@ pub struct Queued {
     pub pool: Name,
     pub shape: Shape,
     pub duration: Option<Span>,
+}
+
+fn end_of(start: Time, until: Option<Time>) -> Time {
+    let end = until.map_or(Time::NEVER, |end| if end > start { end } else { start + OVERDUE });
+    end.min(start + INDEFINITE)
 }
 
 /// A load as it stands in a calendar, each booking with whether it is held now.
@@ -59,15 +74,16 @@ impl Entered {
                 continue;
             };
             let start = taken.from.unwrap_or(now).clamp(now, now + INDEFINITE);
-            let end =
-                taken.until.map_or(start + INDEFINITE, |end| if end > start { end } else { start + OVERDUE });
             let fit = Fit::new(pool, Shape { nodes: 1, each: taken.amount.zip(pools[pool].node, u64::min) });
-            self.enter(
-                calendar,
-                fit,
-                Slot { start, end: end.min(start + INDEFINITE), nodes: vec![taken.node] },
-                start == now,
-            );
+            let slot = Slot { start, end: end_of(start, taken.until), nodes: vec![taken.node] };
+            self.enter(calendar, fit, slot, start == now);
+        }
+        for busy in &load.busy_gpus {
+            let cap = index(&busy.pool).and_then(|pool| Cap::of_gpus(pool, &pools[pool], &busy.kind));
+            let shape = Shape { nodes: 1, each: Amount { gpus: busy.count, ..Amount::ZERO } };
+            // The GPUs are among what is taken of their nodes, so this counts against no pool.
+            let fit = Fit { caps: Vec::from_iter(cap), ..Fit::new(usize::MAX, shape) };
+            self.enter(calendar, fit, Slot { start: now, end: end_of(now, busy.until), nodes: vec![] }, true);
         }
         for queued in &load.queued {
             let Some(fit) = index(&queued.pool).map(|pool| Fit::new(pool, queued.shape)) else { continue };

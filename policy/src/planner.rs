@@ -317,6 +317,7 @@ impl<K: Ord + Copy> Planner<K> {
             Some(Cap::Guests(_)) => ("pool.keep", "guests together may hold"),
             Some(Cap::LongGuests(_)) => ("pool.lend", "long guests together may hold"),
             Some(Cap::Vo(_)) => ("site.cap", "the site allows the VO"),
+            Some(Cap::Gpus(..)) => ("pool.busy", "of that kind the pool has"),
             Some(Cap::Accounts) => {
                 let reason = format!("needs a leased account, and all {} are booked", limit.cpus);
                 return Refusal::later("pool.accounts", reason, earliest);

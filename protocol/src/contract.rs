@@ -47,6 +47,9 @@ pub struct Proposal {
     /// proposal's second tag, and are no part of a proposal that is sent unsigned.
     #[serde(skip)]
     pub disk: Option<u64>,
+    /// The attribute of the kind of GPU that the job needs, in a pool whose nodes have several kinds. It follows `disk`.
+    #[serde(skip)]
+    pub gpu_kind: Option<Name>,
 }
 
 /// How sure a start is.
@@ -69,7 +72,7 @@ pub struct Work {
 impl Proposal {
     /// The most agreements that one job crosses.
     pub const MOST_HOPS: usize = 8;
-    const TAG_WITH_DISK: &str = "intertie/proposal/2";
+    const SECOND_TAG: &str = "intertie/proposal/2";
 
     /// The site that runs the job.
     pub fn host(&self) -> SiteId {
@@ -128,17 +131,21 @@ impl Document for Proposal {
     const TAG: &'static str = "intertie/proposal/1";
 
     fn write(&self) -> (&'static str, Vec<u8>) {
-        match self.disk {
-            None => (Self::TAG, codec::encode(self)),
-            Some(disk) => (Self::TAG_WITH_DISK, codec::encode(&(self, disk))),
+        match (self.disk, &self.gpu_kind) {
+            (None, None) => (Self::TAG, codec::encode(self)),
+            (disk, gpu_kind) => (Self::SECOND_TAG, codec::encode(&(self, disk, gpu_kind))),
         }
     }
 
     fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
-        let with_disk = |(proposal, disk): (Self, u64)| Self { disk: Some(disk), ..proposal };
+        let with_more = |(proposal, disk, gpu_kind): (Self, Option<u64>, Option<Name>)| match (disk, gpu_kind)
+        {
+            (None, None) => Err(Malformed("a proposal that adds nothing has the first tag".into())),
+            (disk, gpu_kind) => Ok(Self { disk, gpu_kind, ..proposal }),
+        };
         match tag {
             Self::TAG => Some(codec::decode(body)),
-            Self::TAG_WITH_DISK => Some(codec::decode(body).map(with_disk)),
+            Self::SECOND_TAG => Some(codec::decode(body).and_then(with_more)),
             _ => None,
         }
     }

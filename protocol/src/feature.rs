@@ -28,10 +28,12 @@ pub enum Feature {
     SealedPeople,
     /// The job books room on the host's disk.
     Disk,
+    /// The job names a kind of GPU, in a pool whose nodes have several.
+    GpuKind,
 }
 
 impl Feature {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -41,6 +43,7 @@ impl Feature {
         Self::RawVariables,
         Self::SealedPeople,
         Self::Disk,
+        Self::GpuKind,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -56,6 +59,7 @@ impl Feature {
             Self::RawVariables => "raw-variables",
             Self::SealedPeople => "sealed-people",
             Self::Disk => "disk",
+            Self::GpuKind => "gpu-kind",
         }
     }
 

@@ -25,6 +25,11 @@ pub enum Outlook {
 }
 
 impl Refusal {
+    /// The rule of a batch system that will never start the job.
+    pub const BY_BATCH_SYSTEM: &str = "batch.refused";
+    /// The rule of a batch system that would start the job later, as when a node is powering up.
+    pub const BATCH_SYSTEM_WAITS: &str = "batch.later";
+
     pub fn never(rule: &str, reason: impl Into<String>) -> Self {
         Self { rule: rule.into(), reason: reason.into(), outlook: Outlook::Never }
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Hash, Span, Time};
+use crate::{Hash, Refusal, Span, Time};
 
 /// A file, named by its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +78,25 @@ impl Outcome {
             stdout: None,
             stderr: None,
             outputs: None,
+        }
+    }
+
+    /// The outcome of a job that its host's batch system has not started, through no fault of that host. The note ends
+    /// with the refusal's rule in square brackets.
+    pub fn refused(refusal: &Refusal, ended: Time) -> Self {
+        let room = Self::LONGEST_NOTE.saturating_sub(refusal.rule.len() + 3);
+        let reason = refusal.reason[..refusal.reason.floor_char_boundary(room)].to_owned();
+        Self::bare(Ending::NotStarted, ended, &Refusal { reason, ..refusal.clone() }.to_string())
+    }
+
+    /// What [`Self::refused`] has made this outcome of.
+    pub fn refusal(&self) -> Option<Refusal> {
+        let (reason, rule) = self.note.strip_suffix(']')?.rsplit_once(" [")?;
+        match rule {
+            _ if self.ending != Ending::NotStarted => None,
+            Refusal::BY_BATCH_SYSTEM => Some(Refusal::never(rule, reason)),
+            Refusal::BATCH_SYSTEM_WAITS => Some(Refusal::later(rule, reason, None)),
+            _ => None,
         }
     }
 

@@ -441,6 +441,7 @@ impl<O: Observer> World<O> {
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
             Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch.into()))),
             Output::Discard(job) => self.soon(site, Happening::Chore(Chore::Discard(job.id))),
+            Output::Judge(question) => self.soon(site, Happening::Chore(Chore::Judge(question.into()))),
             Output::Reserve(proposal, _) => self.soon(site, Happening::Chore(Chore::Reserve(proposal.id()))),
             Output::Withdraw(contract) => self.soon(site, Happening::Chore(Chore::Withdraw(contract))),
             Output::Stop(contract) => self.soon(site, Happening::Chore(Chore::Stop(contract))),

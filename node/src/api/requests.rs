@@ -186,6 +186,7 @@ const REFUSED_AT_HOME: &str = "this site cannot take the job, and it is bound to
     add `#INTERTIE --portable` to the script or --portable to the command";
 
 /// A job of which all that needs no site has been checked.
+#[derive(Clone)]
 struct Prepared {
     job: NewJob,
     inputs: Option<Blob>,
@@ -270,8 +271,22 @@ fn enter(
     site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, refused))
 }
 
+/// The jobs of a batch are mostly alike, so the first and the last stand for all.
+async fn ask_batch_system(daemon: &Daemon, caller: &Caller, jobs: &[Prepared]) {
+    let ends = jobs.first().into_iter().chain(jobs.iter().skip(1).last());
+    let (caller, jobs): (_, Vec<_>) = (caller.clone(), ends.cloned().collect());
+    let requests = move |site: &mut Site| {
+        let of = |Prepared { job, inputs, personal }| {
+            Some(Request { personal, ..request(site, &caller, &job, inputs).ok()? })
+        };
+        jobs.into_iter().filter_map(of).collect()
+    };
+    daemon.prepare_verdicts(requests).await;
+}
+
 pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
     let job = prepare(&daemon, &caller, job, &OnceCell::new())?;
+    ask_batch_system(&daemon, &caller, std::slice::from_ref(&job)).await;
     let id = daemon.engine.call(move |site| enter(site, &caller, job)).await?;
     look(&daemon, id).await
 }
@@ -288,6 +303,7 @@ pub(super) async fn submit_batch(
         let acting = OnceCell::new();
         jobs.into_iter().map(|job| prepare(&daemon, &caller, job, &acting)).collect::<Result<Vec<_>, _>>()?
     };
+    ask_batch_system(&daemon, &caller, &jobs).await;
     let enter_all = move |site: &mut Site| {
         let mut ids = Vec::new();
         let entered =
@@ -310,6 +326,8 @@ pub(super) async fn dry_run(
         Some(Personal { uid: acting_for(&daemon, &caller).ok(), binding, ..Personal::default() }.into());
     let request = daemon.engine.call(move |site| request(site, &caller, &job, inputs)).await?;
     let request = Request { personal, ..request };
+    let asked = request.clone();
+    daemon.prepare_verdicts(|_| vec![asked]).await;
     if request.joint.is_some() {
         return super::availability::explain(&daemon, request).await;
     }

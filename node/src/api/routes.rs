@@ -109,6 +109,7 @@ fn for_admins() -> Routes {
         GET "/v1/clusters" clusters::list, "The reservations on this site's nodes";
         POST "/v1/clusters/{id}/release" clusters::release, "Free held-back nodes; null once they are";
         POST "/v1/network/probe" network::probe, "Probe each link";
+        POST "/v1/trials" super::trials::run, "Run a trial job in each pool of the batch system";
         POST "/v1/drain" site::drain, "Start nothing new at the site or in a pool";
         POST "/v1/resume" site::resume, "Undo that";
         POST "/v1/ledger/statements" ledger::state, "Sign a statement of the balance with a partner";

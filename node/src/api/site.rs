@@ -17,6 +17,7 @@ use crate::tokens::Right;
 
 /// A submission needs its limits, so a token that may not read gets all but what names partners.
 pub(super) async fn status(daemon: State, caller: Who) -> Json<Status> {
+    daemon.freshen().await;
     let whole = whole_status(daemon).await;
     Json(match caller.may(Right::Read) {
         Ok(()) => whole,
@@ -42,7 +43,12 @@ pub(super) async fn whole_status(daemon: State) -> Status {
         let user = crate::backend::User::own().name;
         format!("this site runs home-bound jobs only for {user}, since its daemon is not root and no deputy runs; root can start one with `intertie deputy`")
     });
+    let faults: Vec<_> =
+        loaded.config.pools.iter().flat_map(|pool| daemon.backend.faults_of(pool.listed_hosts())).collect();
+    let (tried, own) = (daemon.trials_passed(), daemon.0.clone());
     let read = move |site: &mut Site| {
+        // The pools may have changed meanwhile.
+        let loaded = own.loaded();
         let pools = site.pools().zip(&loaded.config.pools).map(|((pool, held), config)| {
             let (hosts, read) = (
                 config.territory().hosts,
@@ -55,6 +61,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             let is_monitored = loaded.config.monitor.ganglia.is_some() && readings.is_ok();
             PoolView {
                 in_use: Some(held.into()),
+                tried: tried.get(&pool.name).map(ToString::to_string),
                 isolation: Some(format!("{:?}", config.isolation()).to_lowercase()),
                 leases_several_nodes: config.leases_several_nodes(),
                 unusable: list(&|node| site.survey().load.unusable.contains(&(pool.name.clone(), node))),
@@ -104,7 +111,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
                 .lending_without_limit()
                 .map(|offer| format!("{} with {}", offer.id().short(), site.name_of(offer.other(site.id()))))
                 .collect(),
-            warnings: [warnings(site), strangers].concat(),
+            warnings: [warnings(site), strangers, faults].concat(),
         }
     };
     daemon.engine.call(read).await

@@ -173,6 +173,9 @@ pub(crate) struct PoolView {
     pub(crate) in_use: Option<Amounts>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) isolation: Option<String>,
+    /// When a trial job has last run on one of its nodes, since the daemon's start. Only a batch system's pools have trials.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tried: Option<String>,
     /// Whether a guest of several nodes runs outside the sandbox, under a leased account.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) leases_several_nodes: bool,
@@ -189,6 +192,7 @@ impl PoolView {
         let (attributes, speed_mhz) = (pool.attributes.clone(), pool.speed);
         Self {
             leases_several_nodes: false,
+            tried: None,
             name,
             nodes,
             cpus,

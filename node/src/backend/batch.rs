@@ -2,21 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use intertie_policy::Load;
-use intertie_protocol::{Hash, Wish};
+use intertie_protocol::{Hash, Outlook, Refusal, Wish};
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::leases::{self, Leases};
+use super::slurm::words::is_about_association;
 use super::spool::Spool;
 use super::system::{Followed, Report, System};
-use super::{BatchSettings, Territory, Tools, User, on_disk};
+use super::{BatchSettings, Placement, Seen, Territory, Tools, User, on_disk};
 use crate::wrapper::Host;
 
 /// Commands at once, so that a burst of jobs does not flood the controller.
 const MOST_CALLS: usize = 8;
+/// A wrapper that has recorded its outcome gets so long to leave. Cancelling it would falsify the batch system's accounts.
+const LEAVES_WITHIN: Duration = Duration::from_secs(15);
 
 pub(super) struct Batch {
     pub(super) system: Arc<dyn System>,
@@ -38,6 +40,8 @@ pub(super) struct State {
     pub(super) wishes: BTreeMap<Hash, watch::Sender<Wish>>,
     /// When the users' own scripts that have no contract were last all looked at.
     pub(super) inspected: Option<Instant>,
+    /// When the wrappers of these contracts were seen to have finished.
+    pub(super) finished: BTreeMap<Hash, Instant>,
 }
 
 impl State {
@@ -69,6 +73,7 @@ impl Batch {
                     followed: BTreeMap::new(),
                     wishes: BTreeMap::new(),
                     inspected: None,
+                    finished: BTreeMap::new(),
                 }),
                 tools,
                 latest: watch::Sender::new(None),
@@ -95,10 +100,20 @@ impl Batch {
         tokio::task::spawn_blocking(move || call(&*system)).await?
     }
 
-    pub(super) async fn survey(&self, pools: Vec<Territory>) -> Result<Load> {
+    pub(super) async fn survey(&self, pools: Vec<Territory>) -> Result<Seen> {
         let (begun, booked, system) = (Instant::now(), self.state().followed.clone(), self.system.clone());
         let mut report = tokio::task::spawn_blocking(move || system.survey(&pools, &booked)).await??;
-        let (load, trespassers) = (std::mem::take(&mut report.load), report.trespassers.clone());
+        let live = report
+            .jobs
+            .iter()
+            .filter_map(|(contract, all)| Some((contract, all.iter().find(|one| one.is_live())?)));
+        let reasons = live
+            .chain(&report.scripts)
+            .filter_map(|(contract, record)| Some((*contract, record.why_idle()?)));
+        let reasons = reasons.collect();
+        let (load, nodes) = (std::mem::take(&mut report.load), std::mem::take(&mut report.nodes));
+        let (seen, trespassers) =
+            (Seen { load, reasons, nodes, rest: report.rest }, report.trespassers.clone());
         self.latest.send_replace(Some((begun, Arc::new(report))));
         if !trespassers.is_empty() {
             tracing::warn!(
@@ -106,7 +121,30 @@ impl Batch {
             );
             self.ask(move |system| system.cancel(None, &trespassers)).await.ok();
         }
-        Ok(load)
+        Ok(seen)
+    }
+
+    /// Why the batch system would not start such a job. `None` if it would, or cannot tell.
+    pub(super) async fn judge(&self, placement: Placement, is_sandboxed: bool) -> Option<Refusal> {
+        let unfit = self.system.manner().unfit.refusal(&placement.booking, is_sandboxed);
+        if let Some(refusal) = unfit.filter(|refusal| refusal.outlook == Outlook::Never) {
+            return Some(refusal);
+        }
+        loop {
+            let leased =
+                placement.is_leased.then(|| self.state().leases.usable().into_iter().next()).flatten();
+            let user = leased.or(placement.user.clone()).unwrap_or(self.tools.user.clone());
+            let (uid, asked) = (user.uid, placement.clone());
+            let refusal = self.ask(move |system| system.judge(&user, &asked, is_sandboxed)).await.ok()??;
+            if !placement.is_leased || !self.bars_account(uid, &refusal) {
+                return Some(refusal);
+            }
+        }
+    }
+
+    /// Whether the refusal concerns only this leased account, so that another may still serve.
+    pub(super) fn bars_account(&self, uid: u32, refusal: &Refusal) -> bool {
+        is_about_association(&refusal.reason) && self.state().leases.bar(uid)
     }
 
     pub(super) fn stop(&self, contract: Hash, even_if_started: bool) {
@@ -140,7 +178,9 @@ impl Batch {
         let (ids, is_reserved): (Vec<_>, _) =
             (live.map(|record| record.id.clone()).collect(), report.reservations.contains(&contract));
         if !ids.is_empty() {
-            self.ask(move |system| system.cancel(None, &ids)).await.ok();
+            if self.state().finished.get(&contract).is_none_or(|since| since.elapsed() > LEAVES_WITHIN) {
+                self.ask(move |system| system.cancel(None, &ids)).await.ok();
+            }
             return;
         }
         if is_reserved {
@@ -152,5 +192,6 @@ impl Batch {
         let mut state = self.state();
         state.leases.give_back(contract);
         state.wishes.remove(&contract);
+        state.finished.remove(&contract);
     }
 }

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
-use intertie_policy::Taken;
+use intertie_policy::{Taken, portion_attributes};
 use intertie_protocol::{Amount, Ending, Hash, Part, Span, Time};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -23,7 +24,14 @@ const JOB: &str =
     "ClusterId,JobStatus,IntertieJob,HoldReasonCode,HoldReason,NumShadowStarts,JobCurrentStartExecutingDate";
 const SLOT: &str = "Name,Machine,SlotID,SlotType,State,Activity,OpSys,Arch,Start,Cpus,Memory,GPUs,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs,GlobalJobId";
 
-pub(super) struct Condor(pub(super) Manner);
+/// By default a slot rounds each job's memory up to a multiple of so many mebibytes.
+const MEMORY_STEP: u64 = 128;
+
+pub(super) struct Condor {
+    manner: Manner,
+    /// By its name, the machine and the number of each slot, as of the last survey. A slot's name need not show them.
+    slots: Mutex<BTreeMap<String, (String, u32)>>,
+}
 
 /// An attribute that is undefined is left out, or null.
 #[derive(Default, Deserialize)]
@@ -70,6 +78,22 @@ impl SlotAd {
             gpus: self.total_slot_gpus as u64,
         }
     }
+
+    /// The wrapper is this binary, so only slots of its kind will do.
+    fn offered(&self) -> Option<Found> {
+        let is_usable = self.slot_type != "Dynamic"
+            && self.op_sys == "LINUX"
+            && self.arch.eq_ignore_ascii_case(std::env::consts::ARCH);
+        let (size, step) = (self.size(), if self.slot_type == "Partitionable" { MEMORY_STEP } else { 1 });
+        let memory =
+            Some(size.memory - size.memory % (step << 20)).filter(|bytes| *bytes > 0).unwrap_or(size.memory);
+        is_usable.then(|| Found {
+            host: self.name.clone(),
+            size: Amount { memory, ..size },
+            portions: portion_attributes(1, step, &[]),
+            ..Found::default()
+        })
+    }
 }
 
 impl JobAd {
@@ -82,17 +106,25 @@ impl JobAd {
             // One that is removed or completed leaves the queue once its processes are gone and its files are back.
             _ => (Stage::Active(since), String::new()),
         };
-        Record { id: self.cluster_id.to_string(), stage, words, run: None }
+        Record::new(self.cluster_id.to_string(), stage, words)
     }
 }
 
 impl Condor {
+    pub(super) fn new(manner: Manner) -> Self {
+        Self { manner, slots: Mutex::default() }
+    }
+
+    fn slots(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, (String, u32)>> {
+        self.slots.lock().expect("a panic ends the process")
+    }
+
     fn run(&self, line: &[&str], input: &str) -> Result<String> {
-        self.0.tools.run(Some(&self.0.tools.user), line, input)
+        self.manner.tools.run(Some(&self.manner.tools.user), line, input)
     }
 
     fn run_for(&self, job: &Job, line: &[&str], input: &str) -> Result<String> {
-        self.0.tools.run(Some(&job.user), line, input)
+        self.manner.tools.run(Some(&job.user), line, input)
     }
 
     /// An empty result is printed as nothing at all.
@@ -111,13 +143,10 @@ impl Condor {
         let Booking { pool, shape, hosts, .. } = &job.placement.booking;
         let slots = if hosts.is_empty() { &pool.hosts } else { hosts };
         let slot = |name: &String| {
-            let (slot, machine) = name.split_once('@').unwrap_or(("slot1", name));
-            format!(
-                "(Machine == \"{}\" && SlotID == {})",
-                machine.rsplit('@').next().unwrap_or(machine),
-                slot.trim_start_matches("slot")
-            )
+            let (machine, id) = self.slots().get(name)?.clone();
+            Some(format!("(Machine == \"{machine}\" && SlotID == {id})"))
         };
+        let slots: Vec<_> = slots.iter().filter_map(slot).chain(["false".into()]).collect();
         // A job under its user's own name is accounted to that user, unless the site's rule says otherwise.
         let usual = job.placement.user.is_none().then(|| format!("intertie.{}", job.placement.vo));
         let group = job.placement.billing.account.clone().or(usual).map(|group| ("accounting_group", group));
@@ -151,12 +180,9 @@ impl Condor {
             ("want_io_proxy", "true".into()),
             ("job_max_vacate_time", ((job.order.grace + PACKING).0 / 1000).to_string()),
             // By itself HTCondor starts an evicted job again.
-            (
-                "requirements",
-                format!("{NEVER_MATCHED} && ({})", slots.iter().map(slot).collect::<Vec<_>>().join(" || ")),
-            ),
+            ("requirements", format!("{NEVER_MATCHED} && ({})", slots.join(" || "))),
             ("periodic_remove", format!("JobStatus == 1 && !({NEVER_MATCHED})")),
-            ("MY.IntertieJob", format!("\"{}\"", self.0.name_of(job.contract))),
+            ("MY.IntertieJob", format!("\"{}\"", self.manner.name_of(job.contract))),
             ("hold", "true".into()),
         ];
         lines.into_iter().chain(group).map(|(key, value)| format!("{key} = {value}\n")).collect::<String>()
@@ -177,22 +203,12 @@ impl System for Condor {
         Starter::Condor
     }
 
-    /// The wrapper is this binary, so only slots of its kind will do.
+    fn manner(&self) -> &Manner {
+        &self.manner
+    }
+
     fn discover(&self) -> Result<(Vec<Found>, bool)> {
-        let slots = self.ads::<SlotAd>(&["condor_status"], SLOT)?.into_iter();
-        let usable = slots.filter(|slot| {
-            slot.slot_type != "Dynamic"
-                && slot.op_sys == "LINUX"
-                && slot.arch.eq_ignore_ascii_case(std::env::consts::ARCH)
-        });
-        let found = |slot: SlotAd| Found {
-            size: slot.size(),
-            host: slot.name,
-            partition: None,
-            attributes: vec![],
-            longest: None,
-        };
-        Ok((usable.map(found).collect(), false))
+        Ok((self.ads(&["condor_status"], SLOT)?.iter().filter_map(SlotAd::offered).collect(), false))
     }
 
     fn secrets(&self) -> Vec<PathBuf> {
@@ -204,11 +220,16 @@ impl System for Condor {
         let slots = self.ads::<SlotAd>(&["condor_status"], SLOT)?;
         let query = ["condor_q", "-allusers", "-constraint", "IntertieJob isnt undefined"];
         let jobs = self.ads::<JobAd>(&query, &format!("{JOB},GlobalJobId,Owner"))?;
-        let (mut report, mut ours) = (Report::default(), BTreeMap::new());
+        *self.slots() =
+            slots.iter().map(|slot| (slot.name.clone(), (slot.machine.clone(), slot.slot_id))).collect();
+        let nodes = slots.iter().filter_map(SlotAd::offered).collect();
+        let (mut report, mut ours) = (Report { nodes, ..Report::default() }, BTreeMap::new());
         for job in &jobs {
-            let Some(contract) = self.0.contract_of(&job.intertie_job) else { continue };
+            let Some(contract) = self.manner.contract_of(&job.intertie_job) else { continue };
             let known = followed.get(&contract);
-            if job.owner != known.and_then(|known| known.user.as_ref()).unwrap_or(&self.0.tools.user).name {
+            if job.owner
+                != known.and_then(|known| known.user.as_ref()).unwrap_or(&self.manner.tools.user).name
+            {
                 continue;
             }
             ours.insert(&job.global_job_id, known);
@@ -281,7 +302,10 @@ impl System for Condor {
     fn cancel(&self, user: Option<&User>, ids: &[String]) -> Result<()> {
         let which = format!("JobStatus != 3 && member(ClusterId, {{{}}})", ids.join(","));
         // It fails if they have all gone meanwhile. Any that have not are in the next survey.
-        self.0.tools.run(user.or(Some(&self.0.tools.user)), &["condor_rm", "-constraint", &which], "").ok();
+        self.manner
+            .tools
+            .run(user.or(Some(&self.manner.tools.user)), &["condor_rm", "-constraint", &which], "")
+            .ok();
         Ok(())
     }
 
@@ -311,8 +335,10 @@ impl System for Condor {
             &["condor_history", &number, "-limit", "1"],
             &format!("{JOB},RemoveReason,LastHoldReason"),
         );
-        let past =
-            past.unwrap_or_default().into_iter().find(|ad| ad.intertie_job == self.0.name_of(job.contract));
+        let past = past
+            .unwrap_or_default()
+            .into_iter()
+            .find(|ad| ad.intertie_job == self.manner.name_of(job.contract));
         let Some(past) = past else { return Ok(Fate::Vanished("HTCondor has forgotten the job".into())) };
         let cause = [&past.hold_reason, &past.last_hold_reason, &past.remove_reason]
             .into_iter()

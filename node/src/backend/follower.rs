@@ -1,17 +1,19 @@
 //! One job at a batch system, from handing it over to collecting what it has left.
 
+mod ending;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
+use intertie_protocol::{Ending, Hash, Outcome, Outlook, Refusal, Span, Time, Wish};
 
 use super::batch::Batch;
 use super::system::{Booked, Fate, Followed, Job, Placement, Record, Stage, System};
 use super::{PACKING, User, on_disk, pause};
 use crate::daemon::now;
 use crate::wrapper::folder::Folder;
-use crate::wrapper::{KILL_GRACE, Order, Starter};
+use crate::wrapper::{KILL_GRACE, Order, Starter, leave_out};
 
 /// Submissions that a batch system which answers has refused or forgotten.
 const MOST_SUBMISSIONS: u32 = 3;
@@ -26,8 +28,16 @@ struct Follower<'a> {
     /// The batch system's last word on why the job has not started.
     cause: String,
     is_refused: bool,
+    /// What has last kept the job from starting, if that was the batch system's decision and no fault of the site's.
+    obstacle: Option<Refusal>,
+    /// Whether that decision stands, so that the job is not kept in the queue or submitted again.
+    is_turned_away: bool,
+    /// Why the batch system has put the job on hold, if it has.
+    hold: Option<String>,
     started: Option<Time>,
+    /// Until when it has surely run, less the time for which the batch system has suspended it.
     last_seen_running: Time,
+    suspended: Span,
     /// When its wrapper was first told to end it.
     terminated: Option<Time>,
 }
@@ -45,6 +55,7 @@ pub(super) async fn follow(
         pool: booking.pool.name.clone(),
         nodes: booking.nodes.clone(),
         each: booking.shape.each,
+        gpu_kind: placement.gpu_kind.clone(),
     });
     batch.state().followed.insert(contract, Followed { booked, user: placement.user.clone(), id: None });
     let mut started = Some(started);
@@ -125,8 +136,12 @@ impl<'a> Follower<'a> {
             submissions: 0,
             cause: String::new(),
             is_refused: false,
+            obstacle: None,
+            is_turned_away: false,
+            hold: None,
             started: None,
             last_seen_running: Time(0),
+            suspended: Span::ZERO,
             terminated: None,
         };
         if is_new {
@@ -158,6 +173,13 @@ impl<'a> Follower<'a> {
         self.is_refused = submitted.is_err();
         if let Err(error) = submitted {
             self.cause = format!("{error:#}");
+            self.obstacle = self.batch.system.refusal_in(&error).map(|refusal| {
+                match self.job.placement.is_leased && self.batch.bars_account(self.job.user.uid, &refusal) {
+                    true => Refusal::later(Refusal::BATCH_SYSTEM_WAITS, refusal.reason, None),
+                    false => refusal,
+                }
+            });
+            self.is_turned_away = self.obstacle.is_some();
             self.batch.wanted.notify_one();
         }
         (self.submissions, self.known_until) = (self.submissions + 1, Instant::now());
@@ -174,8 +196,8 @@ impl<'a> Follower<'a> {
                 self.known_until = begun;
                 report.jobs.get(&contract).cloned().unwrap_or_default()
             });
-            let must_not_start =
-                self.started.is_none() && (wish != Wish::Run || now() > self.job.order.start_by);
+            let is_too_late = wish != Wish::Run || now() > self.job.order.start_by || self.is_turned_away;
+            let must_not_start = self.started.is_none() && is_too_late;
             if must_not_start && (!is_barred || records.is_some()) {
                 let why = self.why_not_started(wish);
                 is_barred = self.ask(move |system, job| system.withdraw(job, &why)).await.is_ok();
@@ -183,6 +205,7 @@ impl<'a> Follower<'a> {
             }
             match self.look(wish, records).await {
                 Ok(Some(outcome)) => {
+                    let outcome = self.conclude(outcome, wish).await;
                     if outcome.ending == Ending::NotStarted && self.job.placement.user.is_some() {
                         self.clear_from_queue().await;
                     }
@@ -234,7 +257,7 @@ impl<'a> Follower<'a> {
         // Files that are sent back arrive in no set order.
         let is_whole = self.batch.host.starter == Starter::Slurm || records.is_some() && live.is_empty();
         if let Some(outcome) = outcome.filter(|_| is_whole) {
-            return Ok(Some(self.judge(outcome, wish)));
+            return Ok(Some(outcome));
         }
         let Some(records) = records else { return Ok(None) };
         let is_gone = self.job.spool.owner().is_none();
@@ -251,8 +274,15 @@ impl<'a> Follower<'a> {
             Stage::Active(since) => self.started = self.started.or(since),
             _ => self.cause = live[0].words.clone(),
         }
-        self.last_seen_running =
-            self.started.map_or(Time(0), |_| now() - Span(self.known_until.elapsed().as_millis() as u64));
+        if live[0].stage == Stage::Held && !live[0].words.is_empty() {
+            self.hold = Some(live[0].words.clone());
+        }
+        self.suspended = live[0].run.map_or(Span::ZERO, |run| run.suspended);
+        let seen_at = now() - Span(self.known_until.elapsed().as_millis() as u64);
+        self.last_seen_running = self.started.map_or(Time(0), |_| seen_at - self.suspended);
+        if !self.is_turned_away {
+            self.heed_obstacle(&live).await?;
+        }
         match wish {
             Wish::Cancel => {
                 let is_patient = self.started.is_some()
@@ -272,14 +302,26 @@ impl<'a> Follower<'a> {
         Ok(None)
     }
 
+    async fn heed_obstacle(&mut self, live: &[Record]) -> Result<()> {
+        let obstacles = live.iter().filter_map(|record| record.obstacle.clone());
+        self.obstacle = obstacles.max_by_key(|obstacle| obstacle.outlook == Outlook::Never);
+        if let Some(refusal) = self.obstacle.take_if(|obstacle| obstacle.outlook == Outlook::Never) {
+            let (records, asked) = (live.to_vec(), refusal.clone());
+            self.is_turned_away = !self.ask(move |system, job| system.rescue(job, &records, &asked)).await?;
+            self.obstacle = self.is_turned_away.then_some(refusal);
+            self.known_until = Instant::now();
+        }
+        Ok(())
+    }
+
     fn surely_over(&self) -> Time {
         self.started.unwrap_or(self.job.order.start_by) + self.job.order.duration + KILL_GRACE * 2
     }
 
     async fn inquest(&mut self, wish: Wish, records: Vec<Record>) -> Result<Option<Outcome>> {
         let order = &self.job.order;
-
-        let may_start = wish == Wish::Run && now() <= order.start_by && self.submissions < MOST_SUBMISSIONS;
+        let may_submit = self.submissions < MOST_SUBMISSIONS && !self.is_turned_away;
+        let may_start = wish == Wish::Run && now() <= order.start_by && may_submit;
         let (ending, note) = match self.ask(move |system, job| system.inquest(job, &records)).await? {
             Fate::Unsubmitted if self.started.is_some() => return Err(anyhow!("its claim has gone")),
             Fate::Unsubmitted if may_start => {
@@ -300,37 +342,6 @@ impl<'a> Follower<'a> {
         // The inquest has written to the folder, so a file system that caches its entries shows them afresh.
         let recorded = on_disk(&self.job, |job| Ok(job.spool.outcome())).await?;
         let found = Outcome { started: self.started, ..Outcome::bare(ending, now(), &note) };
-        Ok(Some(self.judge(recorded.unwrap_or(found), wish)))
-    }
-
-    /// What the site has seen for itself outweighs the record, which a job under a leased account can write.
-    fn judge(&self, mut outcome: Outcome, wish: Wish) -> Outcome {
-        // Slurm may keep a failed record of what it has refused, which says less.
-        if outcome.ending == Ending::NotStarted && self.is_refused {
-            outcome.note = self.why_not_started(wish);
-        }
-        // The batch system signals the command too, which may end before the wrapper has heard.
-        if wish == Wish::Cancel
-            && matches!(outcome.ending, Ending::Signalled(9 | 15) | Ending::Exited(137 | 143) | Ending::Lost)
-        {
-            outcome.ending = Ending::Cancelled;
-        }
-        if self.batch.host.starter == Starter::Condor
-            && outcome.ending == Ending::Cancelled
-            && wish != Wish::Cancel
-        {
-            let cause = if self.cause.starts_with("it was put on hold") {
-                &self.cause
-            } else {
-                "it was evicted or removed"
-            };
-            (outcome.ending, outcome.note) = (Ending::Lost, format!("HTCondor ended it: {cause}"));
-        }
-        if self.job.placement.is_leased && self.started.is_some() {
-            outcome.ending = if outcome.ending == Ending::NotStarted { Ending::Lost } else { outcome.ending };
-            (outcome.started, outcome.ended) =
-                (self.started, outcome.ended.max(self.last_seen_running).min(now()));
-        }
-        outcome
+        Ok(Some(recorded.unwrap_or(leave_out(self.suspended, found))))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use intertie_protocol::Hash;
@@ -16,7 +16,12 @@ pub(super) struct Leases {
     accounts: Vec<User>,
     held: BTreeMap<u32, Hash>,
     returned: BTreeMap<u32, Instant>,
+    /// The accounts whose jobs the batch system has refused for lack of an association, and when.
+    barred: BTreeMap<u32, Instant>,
 }
+
+/// After this time such an account is tried again.
+const BARRED_FOR: Duration = Duration::from_secs(600);
 
 impl Leases {
     pub(super) fn recover(accounts: Vec<User>, spool: &Spool) -> std::io::Result<Self> {
@@ -25,7 +30,21 @@ impl Leases {
             .into_iter()
             .filter_map(|contract| Some((spool.of(contract).owner()?, contract)));
         let held = owned.filter(|(uid, _)| accounts.iter().any(|account| account.uid == *uid)).collect();
-        Ok(Self { accounts, held, returned: BTreeMap::new() })
+        Ok(Self { accounts, held, returned: BTreeMap::new(), barred: BTreeMap::new() })
+    }
+
+    /// The accounts that are not barred, or all if none is left.
+    pub(super) fn usable(&self) -> Vec<User> {
+        let is_open =
+            |account: &&User| self.barred.get(&account.uid).is_none_or(|since| since.elapsed() > BARRED_FOR);
+        let open: Vec<_> = self.accounts.iter().filter(is_open).cloned().collect();
+        if open.is_empty() { self.accounts.clone() } else { open }
+    }
+
+    /// Says whether other accounts are left.
+    pub(super) fn bar(&mut self, uid: u32) -> bool {
+        self.barred.insert(uid, Instant::now());
+        self.usable().iter().all(|account| account.uid != uid)
     }
 
     /// The contract's own, or one that has had no job since it was returned. `report` was begun at `since`.
@@ -38,7 +57,7 @@ impl Leases {
             !self.held.contains_key(&account.uid) && survey.is_some_and(is_quiet)
         };
         let own = self.accounts.iter().find(|account| self.held.get(&account.uid) == Some(&contract));
-        let account = own.or_else(|| self.accounts.iter().find(is_free))?.clone();
+        let account = own.cloned().or_else(|| self.usable().iter().find(is_free).cloned())?;
         self.held.insert(account.uid, contract);
         Some(account)
     }

@@ -8,17 +8,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use intertie_protocol::{Ending, Hash, Outcome, Span, Time, Wish};
+use intertie_protocol::{Ending, Hash, Outcome, Outlook, Span, Time, Wish};
 
 use super::batch::Batch;
-use super::slurm::queries::accounted;
+use super::slurm::jobs::accounted;
 use super::system::{Followed, Job, Placement, Record, Stage};
 use super::{Start, Tools, Turn, User, on_disk, pause};
 use crate::daemon::now;
 use crate::deputy::Turns;
 use crate::site::SlurmId;
-use crate::wrapper::Order;
 use crate::wrapper::folder::Folder;
+use crate::wrapper::{Order, leave_out};
 
 /// Exists once the site has told Slurm to release the job.
 const RELEASED: &str = "released";
@@ -28,6 +28,9 @@ const REFUSED: Ending = Ending::Exited(126);
 const ACCOUNTING_WITHIN: Duration = Duration::from_secs(600);
 /// Slurm shows a job that has run for longer than this after its end, unless its `MinJobAge` has been lowered.
 pub(super) const SHOWN_FOR: Duration = Duration::from_secs(60);
+
+/// So often, a second apart, the accounting is asked for a job that has just ended.
+const ACCOUNTING_LOOKS: u32 = 10;
 
 static CALLS: Turns = Turns::new();
 
@@ -64,6 +67,18 @@ pub(super) async fn command(batch: &Batch, user: &User, line: &[&str]) -> Result
 pub(super) async fn find(batch: &Batch, user: &User, ids: Vec<SlurmId>) -> Result<Vec<Option<Record>>> {
     let (user, _turn) = (user.clone(), CALLS.take(user.uid).await?);
     batch.ask(move |system| system.find_scripts(&user, &ids)).await
+}
+
+/// The CPU time of a job that is over, or none if the accounting lacks it. That may take a moment to hear of the end.
+pub(super) async fn cpu_time(batch: &Batch, user: &User, id: SlurmId) -> Span {
+    for _ in 0..ACCOUNTING_LOOKS {
+        match as_user(batch, user, move |tools, user| accounted(tools, user, id)).await {
+            Ok(Some((record, used))) if !record.is_live() => return used,
+            Ok(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            Err(_) => break,
+        }
+    }
+    Span::ZERO
 }
 
 pub(super) async fn follow(
@@ -177,12 +192,18 @@ impl Script<'_> {
     /// Gives the contract's outcome if this record, or the lack of one, shows that it is over.
     async fn consider(&mut self, record: Option<Record>, tell: &impl Fn(Start)) -> Option<Outcome> {
         let Some(record) = record else { return Some(self.vanished()) };
-        if let Some(run) = record.run.filter(|_| self.started.is_none()) {
+        // A job whose nodes are still powering up has them already, and an obstacle.
+        if let Some(run) = record.run.filter(|_| self.started.is_none() && record.obstacle.is_none()) {
             self.started = Some(run.started);
             tell(Start { at: run.started, number: record.id.parse().ok() });
         }
         if !record.is_live() {
             return Some(self.outcome(record).await);
+        }
+        let is_final = |refusal: &&intertie_protocol::Refusal| refusal.outlook == Outlook::Never;
+        if let Some(refusal) = record.obstacle.as_ref().filter(is_final).filter(|_| !self.is_too_late()) {
+            super::unreleased::discard(self.batch, &self.job.user, self.id, false).await.ok()?;
+            return Some(Outcome::bare(REFUSED, now(), &refusal.reason));
         }
         let is_held = self.started.is_none() && (record.stage == Stage::Held || self.is_withdrawn);
         self.seen_held = is_held.then(Instant::now);
@@ -276,8 +297,10 @@ impl Script<'_> {
             Stage::Over(Some(ending)) => (ending, note),
             _ => (Ending::Lost, note),
         };
-        let cpu_time = self.accounted().await.ok().flatten().map_or(Span::ZERO, |found| found.1);
-        let outcome = Outcome::bare(ending, run.ended.unwrap_or(now()), &note);
+        let is_accounted = self.batch.ask(|system| Ok(system.counts_cpu_time())).await.unwrap_or(false);
+        let cpu_time =
+            if is_accounted { cpu_time(self.batch, &self.job.user, self.id).await } else { Span::ZERO };
+        let outcome = leave_out(run.suspended, Outcome::bare(ending, run.ended.unwrap_or(now()), &note));
         Outcome { started: Some(run.started), cpu_time, ..outcome }
     }
 }

@@ -5,18 +5,39 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use intertie_policy::Load;
-use intertie_protocol::{Amount, Ending, Hash, Name, Shape, SiteId, Span, Time};
+use intertie_protocol::{Amount, Ending, Hash, Name, Refusal, Shape, SiteId, Span, Time};
 
 use super::spool::JobFolder;
 use super::{Tools, User};
 use crate::site::{Billing, SlurmId};
 use crate::wrapper::folder::Folder;
-use crate::wrapper::{Order, Starter};
+use crate::wrapper::{Abilities, Order, Starter};
 
 /// Every method blocks. An error leaves it unknown whether the batch system has acted.
 pub(super) trait System: Send + Sync {
     fn name(&self) -> &'static str;
     fn starter(&self) -> Starter;
+    fn manner(&self) -> &Manner;
+    /// What is enforced on the nodes, given what the wrapper does by itself.
+    fn enforces(&self, own: Abilities) -> Abilities {
+        own
+    }
+    /// Whether it would take such a job from this user. `None` if it would, or cannot tell.
+    fn judge(&self, _: &User, _: &Placement, _is_sandboxed: bool) -> Result<Option<Refusal>> {
+        Ok(None)
+    }
+    /// The batch system's verdict on the job, if that is why [`Self::submit`] has failed.
+    fn refusal_in(&self, _: &anyhow::Error) -> Option<Refusal> {
+        None
+    }
+    /// Tries another way for a job that it will never start as it is, and says whether there was one.
+    fn rescue(&self, _: &Job, _: &[Record], _: &Refusal) -> Result<bool> {
+        Ok(false)
+    }
+    /// Whether its accounting has the CPU time of a job's steps, which the wrapper does not see.
+    fn counts_cpu_time(&self) -> bool {
+        false
+    }
     /// Its nodes, and whether this user may reserve them.
     fn discover(&self) -> Result<(Vec<Found>, bool)>;
     /// Folders that no sandbox may show.
@@ -65,6 +86,7 @@ pub(super) struct Booked {
     pub(super) pool: Name,
     pub(super) nodes: Vec<u32>,
     pub(super) each: Amount,
+    pub(super) gpu_kind: Option<Name>,
 }
 
 impl Followed {
@@ -79,6 +101,7 @@ pub(super) struct Manner {
     pub(super) tools: Tools,
     pub(super) site: SiteId,
     pub(super) accounts: Vec<User>,
+    pub(super) unfit: super::unfit::Unfit,
 }
 
 impl Manner {
@@ -92,14 +115,27 @@ impl Manner {
     }
 }
 
-/// A node that `init` has found.
-#[derive(Clone, Debug)]
+/// What a node offers to the jobs of one partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Found {
     pub(crate) host: String,
     pub(crate) partition: Option<String>,
     pub(crate) size: Amount,
     pub(crate) attributes: Vec<Name>,
+    /// The attributes that say in which [portions](intertie_policy::portion_attributes) it is handed out.
+    pub(crate) portions: Vec<Name>,
     pub(crate) longest: Option<Span>,
+    /// Whether the batch system keeps the partition for some of its users.
+    pub(crate) is_restricted: bool,
+    /// Whether the batch system does not know the node's memory.
+    pub(crate) is_memory_guessed: bool,
+}
+
+impl Found {
+    /// Nodes that agree in this can share a pool.
+    pub(crate) fn kind(&self) -> (&Option<String>, Amount, &[Name], &[Name]) {
+        (&self.partition, self.size, &self.attributes, &self.portions)
+    }
 }
 
 /// A pool, in the batch system's words.
@@ -132,6 +168,7 @@ pub(crate) struct Placement {
     /// The contract whose reservation it runs in: its own, or another's.
     pub(crate) reservation: Option<Hash>,
     pub(crate) is_leased: bool,
+    pub(crate) gpu_kind: Option<Name>,
     pub(crate) billing: Billing,
     pub(crate) vo: String,
     /// The job's own user, if it goes in under that name, and the options of `sbatch` that the user has given.
@@ -139,6 +176,14 @@ pub(crate) struct Placement {
     pub(crate) options: Vec<String>,
     /// Slurm's id for the user's script if Slurm has that as it is.
     pub(crate) script: Option<SlurmId>,
+}
+
+impl Placement {
+    /// For a job that is only asked about or tried, under the name of the site's `user`.
+    pub(crate) fn unplanned(booking: Booking, billing: Billing) -> Self {
+        let (reservation, is_leased, gpu_kind, user, options, script) = Default::default();
+        Self { booking, reservation, is_leased, gpu_kind, billing, vo: "trial".into(), user, options, script }
+    }
 }
 
 pub(super) struct Job {
@@ -163,6 +208,9 @@ pub(super) struct Report {
     pub(super) busy_accounts: BTreeSet<u32>,
     pub(super) trespassers: Vec<String>,
     pub(super) load: Load,
+    pub(super) nodes: Vec<Found>,
+    /// The least time until the next survey that the batch system's limit on calls allows.
+    pub(super) rest: std::time::Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -173,12 +221,18 @@ pub(super) struct Record {
     pub(super) words: String,
     /// Slurm's account of a job that has been given nodes.
     pub(super) run: Option<Run>,
+    pub(super) hosts: Vec<String>,
+    /// Its time limit.
+    pub(super) limit: Option<Span>,
+    /// What keeps it from starting, if that is something else than other jobs on its nodes.
+    pub(super) obstacle: Option<Refusal>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Run {
     pub(super) started: Time,
     pub(super) ended: Option<Time>,
+    pub(super) suspended: Span,
     /// How its script has ended, once it is over.
     pub(super) status: Ending,
 }
@@ -194,6 +248,18 @@ pub(super) enum Stage {
 }
 
 impl Record {
+    pub(super) fn new(id: String, stage: Stage, words: String) -> Self {
+        Self { id, stage, words, run: None, hosts: vec![], limit: None, obstacle: None }
+    }
+
+    /// Why the job is in the batch system and does not run.
+    pub(super) fn why_idle(&self) -> Option<String> {
+        let is_idle =
+            matches!(self.stage, Stage::Waiting | Stage::Held) || self.words.starts_with("SUSPENDED");
+        let words = || Some(self.words.clone()).filter(|words| is_idle && !words.is_empty());
+        self.obstacle.as_ref().map(|obstacle| obstacle.reason.clone()).or_else(words)
+    }
+
     pub(super) fn is_live(&self) -> bool {
         !matches!(self.stage, Stage::Over(_))
     }

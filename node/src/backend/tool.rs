@@ -74,11 +74,24 @@ impl Tools {
 
     /// Blocks, and gives what the command printed. With no user it runs as the daemon's.
     pub(crate) fn run(&self, user: Option<&User>, line: &[impl AsRef<OsStr>], input: &str) -> Result<String> {
+        self.run_for_both(user, line, input).map(|(printed, _)| printed)
+    }
+
+    /// Gives its standard error too, unless it has run through the deputy.
+    pub(super) fn run_for_both(
+        &self,
+        user: Option<&User>,
+        line: &[impl AsRef<OsStr>],
+        input: &str,
+    ) -> Result<(String, String)> {
         let program = line[0].as_ref().display().to_string();
         let config = self.config();
         if let Some(deputy) = user.and_then(User::deputy) {
             let line = line.iter().map(|word| word.as_ref().to_string_lossy().into()).collect();
-            return deputy.call(&Errand::Tool { line, input: input.into(), config }, &[]);
+            return Ok((
+                deputy.call(&Errand::Tool { line, input: input.into(), config }, &[])?,
+                String::new(),
+            ));
         }
         let mut command = Command::new(&line[0]);
         command
@@ -114,6 +127,6 @@ impl Tools {
             "{program} failed: {}",
             &complaint[..complaint.floor_char_boundary(512)]
         );
-        Ok(String::from_utf8_lossy(&output.stdout).into())
+        Ok((String::from_utf8_lossy(&output.stdout).into(), complaint))
     }
 }

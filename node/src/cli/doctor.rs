@@ -1,5 +1,6 @@
 //! `intertie doctor`. It asks the daemon what only the daemon knows, and without one tries for itself.
 
+mod cluster;
 mod files;
 mod machine;
 mod network;
@@ -116,7 +117,8 @@ pub(super) fn run(folder: Folder, screen: Screen) -> Result<ExitCode> {
         ("clock", machine::clock(&patient)),
         ("sandbox", with_config(machine::sandbox)),
         ("users", vec![machine::users(&patient)]),
-        ("batch system", with_config(machine::batch_system)),
+        ("batch system", with_config(cluster::batch_system)),
+        ("trial jobs", if loaded.is_ok() { with_config(cluster::trials) } else { vec![] }),
         ("store", files::store(&patient)),
     ];
     let named =

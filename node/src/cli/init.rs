@@ -73,9 +73,6 @@ fn word(value: impl ValueEnum) -> String {
 impl Init {
     fn this_machine(&self) -> Vec<NewPool> {
         let machine = ganglia::this_machine();
-        let devices = || {
-            (0..).take_while(|index| std::path::Path::new(&format!("/dev/nvidia{index}")).exists()).count()
-        };
         let size = Amount {
             cpus: self.cpus.or(machine.cpus).unwrap_or(1),
             memory: self
@@ -83,9 +80,9 @@ impl Init {
                 .map(|size| size.0)
                 .or(machine.memory_bytes.map(|bytes| bytes >> 20 << 20))
                 .unwrap_or(0),
-            gpus: self.gpus.unwrap_or_else(|| devices() as u64),
+            gpus: self.gpus.unwrap_or_else(|| crate::wrapper::gpus::devices::all().len() as u64),
         };
-        let kind = Found { host: machine.name, partition: None, size, attributes: vec![], longest: None };
+        let kind = Found { host: machine.name, size, ..Found::default() };
         Vec::from_iter((!self.gateway && size.cpus > 0).then_some(NewPool {
             name: "main".into(),
             kind,
@@ -94,8 +91,8 @@ impl Init {
         }))
     }
 
-    /// The pools, and the lines under `[backend]`.
-    fn find_pools(&self, folder: &Folder) -> Result<(Vec<NewPool>, String)> {
+    /// The pools, the lines under `[backend]`, and the batch system's nodes.
+    fn find_pools(&self, folder: &Folder) -> Result<(Vec<NewPool>, String, Vec<Found>)> {
         let readings =
             self.ganglia.as_ref().map(|address| ganglia::fetch(&address.to_string())).transpose()?;
         let (kind, is_root) = (self.backend, User::own().uid == 0);
@@ -134,10 +131,10 @@ impl Init {
             named.into_iter().filter(|(_, value)| value.is_some()).map(|(key, value)| line(key, value, "")),
         );
         if kind == Kind::Local {
-            return Ok((self.this_machine(), lines.join("\n")));
+            return Ok((self.this_machine(), lines.join("\n"), vec![]));
         }
         let tools = Tools { config: (kind.variable(), config), user: user.unwrap_or_else(User::own) };
-        let (mut nodes, may_reserve) =
+        let (nodes, may_reserve) =
             backend::discover(kind, tools).context("cannot ask the batch system for its nodes")?;
         ensure!(
             !nodes.is_empty(),
@@ -149,9 +146,22 @@ impl Init {
         );
         let [cpus, memory, gpus] =
             [self.cpus, self.memory.map(|size| size.0), self.gpus].map(|most| most.unwrap_or(u64::MAX));
-        nodes.iter_mut().for_each(|node| node.size = node.size.zip(Amount { cpus, memory, gpus }, u64::min));
-        Ok((pools::group(nodes, &readings.unwrap_or_default()), lines.join("\n")))
+        let used = |node: &Found| {
+            let size = node.size.zip(Amount { cpus, memory, gpus }, u64::min);
+            match self.memory.filter(|_| node.is_memory_guessed) {
+                Some(Size(memory)) => {
+                    Found { size: Amount { memory, ..size }, is_memory_guessed: false, ..node.clone() }
+                }
+                None => Found { size, ..node.clone() },
+            }
+        };
+        Ok((
+            pools::group(nodes.iter().map(used).collect(), &readings.unwrap_or_default()),
+            lines.join("\n"),
+            nodes,
+        ))
     }
+
     pub(super) fn run(self, folder: &Folder, screen: Screen) -> Result<()> {
         let place = folder.path().display();
         if folder.path().metadata().is_ok_and(|made| made.mode() & 0o022 == 0) {
@@ -170,7 +180,7 @@ impl Init {
                 "the keys that are here are kept, and the site will catch up from its partners",
             );
         }
-        let (pools, backend) = self.find_pools(folder)?;
+        let (pools, backend, nodes) = self.find_pools(folder)?;
         let mut listen = self.listen.0;
         if listen.port() == 0 {
             listen = free_port(listen).with_context(|| format!("cannot listen on {listen}"))?;
@@ -200,7 +210,7 @@ impl Init {
                 pools.iter().map(|pool| pool.toml(&word(self.isolation), &several_nodes)).collect::<String>(),
         );
         let is_root = User::own().uid == 0;
-        Loaded::parse(text.clone(), &folder.config(), is_root, crate::daemon::now())
+        let loaded = Loaded::parse(text.clone(), &folder.config(), is_root, crate::daemon::now())
             .context("these flags make no sound config")?;
 
         let create = || -> Result<_> {
@@ -218,6 +228,9 @@ impl Init {
             let script = profiles.join("private-network");
             std::fs::write(&script, include_str!("../config/private-network.sh"))?;
             std::fs::set_permissions(&script, PermissionsExt::from_mode(0o755))?;
+            if !nodes.is_empty() {
+                loaded.roster.following(&loaded.written.pools, &nodes, false).write(folder.path())?;
+            }
             std::fs::write(folder.config(), &text)?;
             sync(&folder.config())?;
             folder.path().ancestors().take(2).try_for_each(sync)?;

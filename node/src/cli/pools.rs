@@ -1,6 +1,6 @@
 //! The pools that `init` writes: a batch system's nodes, grouped by partition and kind.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use intertie_protocol::{Card, Name, Size};
 
@@ -18,14 +18,12 @@ pub(super) struct NewPool {
 
 /// A node that is in several partitions goes to the first, so that it is not counted twice.
 pub(super) fn group(nodes: Vec<Found>, readings: &[Reading]) -> Vec<NewPool> {
-    let (mut pools, mut places, mut seen) = (Vec::<NewPool>::new(), BTreeMap::new(), BTreeSet::new());
+    let (mut pools, mut seen) = (Vec::<NewPool>::new(), BTreeSet::new());
     for mut node in nodes.into_iter().filter(|node| node.size.cpus > 0 && seen.insert(node.host.clone())) {
         node.attributes.sort();
         node.attributes.dedup();
         node.attributes.truncate(63);
-        let place = *places
-            .entry((node.partition.clone(), node.size, node.attributes.clone()))
-            .or_insert(pools.len());
+        let place = pools.iter().position(|pool| pool.kind.kind() == node.kind()).unwrap_or(pools.len());
         if place == pools.len() {
             let named = node.partition.as_deref().and_then(crate::jobfile::attribute);
             let stem: String = named.as_ref().map_or("main", Name::as_str).chars().take(56).collect();
@@ -42,6 +40,19 @@ pub(super) fn group(nodes: Vec<Found>, readings: &[Reading]) -> Vec<NewPool> {
         ));
         pools.sort_by_key(|pool| std::cmp::Reverse(pool.hosts.len() as u64 * pool.kind.size.cpus));
         pools.truncate(Card::MOST_POOLS);
+    }
+    for NewPool { name, kind, .. } in &pools {
+        if kind.is_restricted {
+            tell(&format!(
+                "Slurm keeps the partition of the pool {name} for some users, so it is lent only if you set `guests = true`"
+            ));
+        }
+        if kind.is_memory_guessed {
+            let size = Size(kind.size.memory);
+            tell(&format!(
+                "Slurm does not know the memory of the nodes of the pool {name}, so {size} is assumed; correct its `memory`"
+            ));
+        }
     }
     let find = ganglia::index(readings);
     pools
@@ -73,7 +84,17 @@ impl NewPool {
         format!(
             include_str!("../config/pool.toml"),
             name = self.name,
-            nodes = if self.hosts.is_empty() { "# nodes = 1".into() } else { hosts + &partition },
+            nodes = match self.hosts.is_empty() {
+                true => "# nodes = 1".into(),
+                false => format!(
+                    "{hosts}{partition}\n# Whether nodes join and leave the pool as they do the cluster.\n# follow = true"
+                ),
+            },
+            guests = match self.kind.is_restricted {
+                true =>
+                    "# Slurm keeps this partition for some users, so the default is not to lend it.\n# guests = false",
+                false => "# guests = true",
+            },
             cpus = self.kind.size.cpus,
             memory = exact(self.kind.size.memory),
             gpus = self.kind.size.gpus,

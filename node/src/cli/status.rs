@@ -7,6 +7,18 @@ use super::client::Client;
 use super::screen::{Screen, fields, or_dash, short, table, when};
 use crate::api::types::{DrainView, PeerView, PoolView, Status, Waiting};
 
+/// The daemon tries the sandbox on its own machine. Only a trial job tells of a batch system's nodes.
+fn where_it_works(status: &Status) -> String {
+    let sandboxed = status.pools.iter().filter(|pool| pool.isolation.as_deref() == Some("sandbox"));
+    let untried: Vec<_> =
+        sandboxed.filter(|pool| pool.tried.is_none()).map(|pool| pool.name.as_str()).collect();
+    match status.backend.as_str() {
+        "local" => "works".into(),
+        _ if untried.is_empty() => "works on this machine, and on a node of each pool".into(),
+        _ => format!("works on this machine; `intertie doctor` tries it in the pool {}", untried.join(", ")),
+    }
+}
+
 pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
     screen.show(&client.get(&["status"], &[])?, |status: &Status| {
         let enforced = &status.enforced;
@@ -63,12 +75,19 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                         enforced
                             .sandbox_problem
                             .as_ref()
-                            .map_or("works".into(), |problem| format!("none: {problem}")),
+                            .map_or_else(|| where_it_works(status), |problem| format!("none: {problem}")),
                     ),
                 ),
                 ("other users", status.home_bound_problem.clone()),
                 ("memory limit", how(&enforced.memory)),
-                ("CPU limit", how(&enforced.cpu)),
+                (
+                    "CPU limit",
+                    if status.backend == "htcondor" {
+                        Some("left to HTCondor".into())
+                    } else {
+                        how(&enforced.cpu)
+                    },
+                ),
                 ("process tree", how(&enforced.processes)),
                 ("dropped messages", Some(dropped.join(", "))),
                 (

@@ -197,6 +197,7 @@ impl Config {
                 "`hosts` gives the number of nodes; remove `nodes`",
             )?;
             refuse(pool.partition.as_ref(), not_slurm, needs_slurm)?;
+            refuse(pool.follow.as_ref(), is_local, needs_batch)?;
             let lacks_accounts = pool.isolation() == Isolation::Account && backend.accounts().is_empty();
             refuse(
                 Some(&pool.name),

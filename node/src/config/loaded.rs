@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use intertie_protocol::{Hash, Time};
@@ -9,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
-use super::{Config, Mistake, read};
+use super::{Config, Mistake, Roster, read};
 use crate::backend::BatchSettings;
 use crate::disk::Disk;
 use crate::tokens::Issuer;
@@ -31,9 +32,13 @@ const FIXED: [&str; 13] = [
     "sandbox.share",
 ];
 
+#[derive(Clone)]
 pub(crate) struct Loaded {
+    /// With the pools as the roster has them.
     pub(crate) config: Config,
-    pub(crate) issuers: Vec<Issuer>,
+    pub(crate) written: Config,
+    pub(crate) roster: Roster,
+    pub(crate) issuers: Arc<[Issuer]>,
     pub(crate) batch: BatchSettings,
     pub(crate) text: String,
     pub(crate) at: Time,
@@ -92,7 +97,12 @@ impl Loaded {
         let batch = batch.map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
         let site = path.parent().unwrap_or(path);
         config.files.disks = [Disk::of(site), batch.work_disk(site)];
-        Ok(Self { config, issuers, batch, text, at: now })
+        Ok(Self { written: config.clone(), config, roster: Roster::default(), issuers, batch, text, at: now })
+    }
+
+    /// The same config with its pools as this roster has them.
+    pub(crate) fn with(&self, roster: Roster) -> Self {
+        Self { config: roster.apply(&self.written), roster, ..self.clone() }
     }
 
     /// The beginning of the file's SHA-256.

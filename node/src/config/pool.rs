@@ -14,6 +14,7 @@ pub struct PoolConfig {
     pub nodes: Option<Spanned<u32>>,
     pub hosts: Option<Spanned<Typed<Names>>>,
     pub partition: Option<Spanned<String>>,
+    pub follow: Option<Spanned<bool>>,
     pub cpus: Spanned<u64>,
     pub memory: Spanned<Typed<Size>>,
     pub gpus: Option<Spanned<u64>>,
@@ -29,6 +30,12 @@ pub struct PoolConfig {
     pub keep: Option<Typed<Portion>>,
     pub lend: Option<Typed<Portion>>,
     pub recall: Option<Typed<Span>>,
+    /// These two are as the batch system has them. The first says in which portions it hands out the nodes, and the
+    /// second whether it keeps the partition for some of its users.
+    #[serde(skip)]
+    pub(super) portions: Vec<Name>,
+    #[serde(skip)]
+    pub(super) is_restricted: bool,
 }
 
 /// What becomes of a guest that needs several nodes of a Slurm pool, which no sandbox can span.
@@ -51,6 +58,23 @@ impl PoolConfig {
     const KEEP: Portion = Portion::Percent(0.0);
     const LEND: Portion = Portion::Percent(50.0);
     const RECALL: Span = Span::hours(4);
+
+    pub(crate) fn name(&self) -> &Name {
+        &self.name.get_ref().0
+    }
+
+    pub(crate) fn partition(&self) -> Option<String> {
+        self.partition.as_ref().map(|name| name.get_ref().clone())
+    }
+
+    pub(crate) fn listed_hosts(&self) -> &[String] {
+        self.hosts.as_ref().map_or(&[], |hosts| &hosts.get_ref().0.0)
+    }
+
+    /// Whether it gains and loses nodes as the cluster does.
+    pub(super) fn follows(&self) -> bool {
+        self.follow.as_ref().is_none_or(|flag| *flag.get_ref())
+    }
 
     pub(crate) fn isolation(&self) -> Isolation {
         self.isolation.map_or(Isolation::Sandbox, |isolation| isolation.0)
@@ -78,7 +102,7 @@ impl PoolConfig {
         self.speed.as_ref().map_or(1000, |speed| *speed.get_ref())
     }
 
-    fn longest(&self) -> Span {
+    pub(super) fn longest(&self) -> Span {
         self.longest.map_or(Span::days(7), |longest| longest.0)
     }
 
@@ -86,8 +110,8 @@ impl PoolConfig {
         Territory {
             name: self.name.get_ref().0.clone(),
             node: self.node(),
-            partition: self.partition.as_ref().map(|name| name.get_ref().clone()),
-            hosts: self.hosts.as_ref().map(|hosts| hosts.get_ref().0.0.clone()).unwrap_or_default(),
+            partition: self.partition(),
+            hosts: self.listed_hosts().into(),
             longest: self.longest(),
         }
     }
@@ -98,6 +122,9 @@ impl PoolConfig {
         let total = self.node() * u64::from(nodes);
         let guests = match sandbox {
             _ if self.guests == Some(false) => Guests::Refused("its admin has set `guests = false`".into()),
+            _ if self.guests.is_none() && self.is_restricted => Guests::Refused(
+                "Slurm keeps its partition for some users, so it is lent only if its admin sets `guests = true`".into(),
+            ),
             Err(cause) if self.is_sandboxed() => {
                 Guests::Refused(cause[..cause.floor_char_boundary(1024)].into())
             }
@@ -108,8 +135,9 @@ impl PoolConfig {
             }),
         };
         // Every node runs this binary as its wrapper, and so has its architecture.
-        let attributes =
-            self.attributes.iter().map(|name| name.get_ref().0.clone()).chain(std::env::consts::ARCH.parse());
+        let given = self.portions.iter().take(16).cloned().chain(std::env::consts::ARCH.parse());
+        let named = self.attributes.iter().map(|name| name.get_ref().0.clone());
+        let attributes = named.take(64 - given.clone().count()).chain(given);
         Pool {
             name: self.name.get_ref().0.clone(),
             nodes,

@@ -119,6 +119,7 @@ impl Daemon {
                 let turn = launch.own.as_ref().and_then(|job| self.backend.line_up(job.request.slurm_id()?));
                 tokio::spawn(async move { daemon.launch(launch, turn).await });
             }
+            Output::Judge(question) => drop(tokio::spawn(async move { daemon.judge(question, None).await })),
             Output::Reserve(proposal, slot) => {
                 drop(tokio::spawn(async move { daemon.reserve(proposal, slot).await }))
             }

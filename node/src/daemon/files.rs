@@ -29,7 +29,7 @@ pub(crate) struct Files {
     writers: Arc<Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>>,
     users: Arc<Mutex<BTreeMap<String, Kept>>>,
     /// Uploads that no job has named yet, which keep their full time however tight the disk is.
-    unsubmitted: Arc<Mutex<HashSet<PathBuf>>>,
+    unsubmitted: Arc<Mutex<HashMap<PathBuf, Instant>>>,
 }
 
 /// What the site keeps for one of its users.
@@ -94,7 +94,7 @@ impl Files {
         self.users.lock().expect("a panic ends the process")
     }
 
-    fn unsubmitted(&self) -> std::sync::MutexGuard<'_, HashSet<PathBuf>> {
+    fn unsubmitted(&self) -> std::sync::MutexGuard<'_, HashMap<PathBuf, Instant>> {
         self.unsubmitted.lock().expect("a panic ends the process")
     }
 
@@ -181,7 +181,7 @@ impl Files {
         let partial = tempfile::TempPath::try_from_path(
             self.inputs.join(format!("{}.part", hex::encode(random::<16>()))),
         )?;
-        self.unsubmitted().insert(partial.to_path_buf());
+        self.unsubmitted().insert(partial.to_path_buf(), Instant::now());
         let mut file = tokio::io::BufWriter::with_capacity(BUFFER, tokio::fs::File::create(&partial).await?);
         let (mut body, mut size, mut piece) = (body.take(limit.saturating_add(1)), 0, SMALL);
         while tokio::io::copy(&mut (&mut body).take(piece), &mut file).await.inspect(|count| size += count)?
@@ -195,7 +195,7 @@ impl Files {
             return Ok(None);
         }
         let blob = measure(&partial).await?;
-        self.unsubmitted().insert(self.inputs(owner, blob.hash));
+        self.unsubmitted().insert(self.inputs(owner, blob.hash), Instant::now());
         publish(&partial, &self.inputs(owner, blob.hash)).await?;
         Ok(Some(blob))
     }
@@ -222,7 +222,7 @@ impl Files {
     pub(super) fn sweep_inputs(&self, in_use: &HashSet<String>, before: SystemTime) -> io::Result<()> {
         for file in fs::read_dir(&self.inputs)? {
             let (path, name) = file.map(|file| (file.path(), file.file_name()))?;
-            let is_awaited = self.unsubmitted().contains(&path);
+            let is_awaited = self.unsubmitted().contains_key(&path);
             let before = if is_awaited { SystemTime::now() - UNUSED_FOR } else { before };
             if changed(&path).is_some_and(|at| at < before)
                 && !in_use.contains(name.to_string_lossy().trim_end_matches(".part"))
@@ -230,7 +230,8 @@ impl Files {
                 remove(&path)?;
             }
         }
-        self.unsubmitted().retain(|path| path.exists());
+        // An upload is noted a moment before its file is there.
+        self.unsubmitted().retain(|path, since| since.elapsed() < UNUSED_FOR || path.exists());
         Ok(())
     }
 

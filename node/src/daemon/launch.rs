@@ -86,6 +86,7 @@ impl Daemon {
             self.backend.stop(proposal.id(), false).await;
         }
         let (contract, total) = (proposal.id(), proposal.shape.total());
+        self.stay_alert(std::time::Duration::from_secs(5));
         if own.is_some() {
             self.note_launch(contract).await;
         }
@@ -174,6 +175,7 @@ impl Daemon {
             reservation: (proposal.grade == Grade::Firm)
                 .then(|| tenancy.as_ref().map_or(contract, |one| one.id)),
             is_leased: leased,
+            gpu_kind: proposal.gpu_kind.clone(),
             billing,
             vo: vo.parse::<intertie_protocol::Name>().map_or("unknown".into(), |name| name.to_string()),
             options: personal.map(|personal| personal.batch_options.clone()).unwrap_or_default(),

@@ -1,19 +1,14 @@
-//! Keeping the site told of its machines: what the batch system holds, which hosts are down, and how fast the rest are.
+//! Keeping the site told of its machines: which hosts are down, and how fast the rest are.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use intertie_policy::Load;
+use std::time::Duration;
 
 use super::Daemon;
-use crate::backend::Backend;
 use crate::config::{Config, Kind, PoolConfig};
 use crate::ganglia::{self, Reading};
-use crate::site::{Event, Survey};
+use crate::site::Survey;
 
-const HOSTS_EVERY: Duration = Duration::from_secs(15);
-/// Between two surveys, however many jobs want one.
-const LEAST_GAP: Duration = Duration::from_millis(200);
+pub(super) const HOSTS_EVERY: Duration = Duration::from_secs(15);
 
 /// What Ganglia or the operating system last said; nothing if that failed.
 pub(crate) type Readings = Result<Vec<Reading>, String>;
@@ -48,16 +43,7 @@ fn pace(readings: &[(u32, &Reading)], nominal: u32) -> Option<u32> {
     })
 }
 
-/// `last` is what the batch system last said.
-pub(super) async fn survey(
-    backend: &Backend,
-    config: &Config,
-    readings: &Readings,
-    last: &mut Load,
-) -> Survey {
-    let answer = backend.survey(config.pools.iter().map(PoolConfig::territory).collect()).await;
-    let outage = answer.map(|load| *last = load).err().map(|error| format!("{error:#}"));
-    let mut survey = Survey { load: last.clone(), outage, ..Survey::default() };
+pub(super) fn add_readings(survey: &mut Survey, config: &Config, readings: &Readings) {
     for pool in &config.pools {
         let (hosts, name) =
             (readings_of(pool, readings.as_deref().unwrap_or_default()), &pool.name.get_ref().0);
@@ -65,7 +51,6 @@ pub(super) async fn survey(
         survey.load.unusable.extend(down.map(|(node, _)| (name.clone(), *node)));
         survey.paces.extend(pace(&hosts, pool.speed()).map(|pace| (name.clone(), pace)));
     }
-    survey
 }
 
 pub(super) async fn watch_hosts(daemon: Arc<Daemon>) {
@@ -75,57 +60,9 @@ pub(super) async fn watch_hosts(daemon: Arc<Daemon>) {
         if let (Err(error), true) = (&readings, daemon.readings.borrow().is_ok()) {
             tracing::warn!("all hosts are taken to be up: {error:?}");
         }
-        daemon.readings.send_replace(Arc::new(readings));
-    }
-}
-
-pub(super) async fn watch_load(daemon: Arc<Daemon>, mut last: Load) {
-    let mut was_down = false;
-    loop {
-        let (loaded, readings, begun) = (daemon.loaded(), daemon.readings.borrow().clone(), Instant::now());
-        let survey = survey(&daemon.backend, &loaded.config, &readings, &mut last).await;
-        match (std::mem::replace(&mut was_down, survey.outage.is_some()), &survey.outage) {
-            (false, Some(why)) => {
-                tracing::warn!("nothing new starts until the batch system answers: {why:?}")
-            }
-            (true, None) => tracing::info!("the batch system answers again"),
-            _ => {}
+        let down = |all: &Readings| all.iter().flatten().filter(|host| host.up == 0).count();
+        if down(&readings) != down(&daemon.readings.send_replace(Arc::new(readings.clone()))) {
+            daemon.backend.want_survey();
         }
-        // A large cluster's controller spends at most a fifth of its time on these queries.
-        let rest = if was_down { LEAST_GAP } else { LEAST_GAP.max(begun.elapsed() * 4) };
-        daemon.engine.event(Event::Surveyed(survey)).await;
-        if !was_down {
-            dismiss_strays(&daemon).await;
-        }
-        let backend = &loaded.config.backend;
-        let poll = if backend.kind() == Kind::Local { HOSTS_EVERY } else { backend.poll.get_ref().0.into() };
-        tokio::time::sleep(rest).await;
-        tokio::time::timeout(poll.saturating_sub(rest), daemon.backend.survey_wanted()).await.ok();
     }
-}
-
-/// Takes from the batch system whatever belongs to no open contract: what has ended, and what a crash has left.
-async fn dismiss_strays(daemon: &Daemon) {
-    let mut strays = daemon.backend.strays();
-    if strays.is_empty() {
-        return;
-    }
-    let keep = daemon.loaded().config.files.keep_results.0;
-    let (with_jobs, day) = (daemon.backend.with_jobs(), intertie_protocol::Span::days(1));
-    let closed = move |site: &mut crate::site::Site| {
-        // A partner may yet bring back the contract of a reservation. A job that a restored site does not know is left to
-        // run, and its folder stays for as long as results do.
-        let is_catching_up =
-            site.unheard().next().is_some() || site.recovery().is_some_and(|one| one.heard.is_empty());
-        let is_within = |span| site.recovery().is_some_and(|one| crate::clock::now() < one.since + span);
-        let is_spared =
-            |contract| is_catching_up && is_within(day) || with_jobs.contains(&contract) && is_within(keep);
-        strays.retain(|contract| !is_spared(*contract) || site.entry(*contract).is_some());
-        strays.retain(|contract| site.tenancy(*contract).is_none());
-        strays.retain(|contract| site.entry(*contract).is_none_or(|entry| entry.contract.receipt.is_some()));
-        strays
-    };
-    let dismissals =
-        daemon.engine.call(closed).await.into_iter().map(|contract| daemon.backend.dismiss(contract));
-    futures::future::join_all(dismissals).await;
 }

@@ -51,18 +51,69 @@ impl Daemon {
         if let Some(change) = changes.iter().find(|change| change.needs_restart) {
             bail!("`{}` changes only with a restart, which running jobs survive", change.key);
         }
-        let (policy, version, daemon) =
-            (new.policy(addresses(&new.config)?, &self.abilities.sandbox), new.version(), self.clone());
+        let (nodes, version) = (self.surveys.nodes(), new.version());
+        let roster = old.roster.following(&new.written.pools, &nodes, false);
         let tls = crate::api::tls::prepare(&new.config, &self.folder)?;
+        self.put_in_force(new.with(roster), move |daemon| {
+            daemon.tls.send_replace(tls);
+            daemon.note_policy(actor);
+        })
+        .await?;
+        tracing::info!("policy {version} is in force, with {} keys changed", changes.len());
+        Ok((version, changes))
+    }
+
+    /// `then` runs before the state machine does anything else.
+    async fn put_in_force(
+        self: &Arc<Self>,
+        new: Loaded,
+        then: impl FnOnce(&Self) + Send + 'static,
+    ) -> Result<()> {
+        let (policy, daemon) = (new.policy(addresses(&new.config)?, &self.abilities.sandbox), self.clone());
+        if new.roster != self.loaded().roster {
+            new.roster.write(self.folder.path())?;
+        }
         let apply = move |site: &mut crate::site::Site| {
             site.reload(now(), policy);
             daemon.loaded.send_replace(Arc::new(new));
-            daemon.tls.send_replace(tls);
-            daemon.note_policy(actor);
+            then(&daemon);
         };
         self.engine.call(apply).await;
-        tracing::info!("policy {version} is in force, with {} keys changed", changes.len());
-        Ok((version, changes))
+        self.backend.want_survey();
+        Ok(())
+    }
+
+    /// Brings the pools in line with the nodes of the last survey, and says whether that has changed them.
+    pub(super) async fn follow_cluster(self: &Arc<Self>, may_renumber: bool) -> Result<bool> {
+        let _one_at_a_time = self.reloading.lock().await;
+        let old = self.loaded();
+        let roster = old.roster.following(&old.written.pools, &self.surveys.nodes(), may_renumber);
+        if roster == old.roster {
+            return Ok(false);
+        }
+        let (new, pools) = (old.with(roster), |loaded: &Loaded| {
+            let policy = loaded.policy(vec![], &self.abilities.sandbox);
+            (policy.pools, policy.hosts)
+        });
+        let has_changed = pools(&new) != pools(&old);
+        if has_changed {
+            let sizes: Vec<_> = pools(&new)
+                .0
+                .iter()
+                .map(|pool| format!("{}: {} x {}", pool.name, pool.nodes, pool.node))
+                .collect();
+            tracing::info!("the pools follow the cluster, and are now {}", sizes.join("; "));
+            let deed = Actor::new(self.net.name().as_str(), "rule").did(
+                "pools.follow",
+                old.version(),
+                sizes.join("; "),
+            );
+            self.put_in_force(new, move |daemon| daemon.audit.note(deed)).await?;
+        } else {
+            new.roster.write(self.folder.path())?;
+            self.loaded.send_replace(Arc::new(new));
+        }
+        Ok(has_changed)
     }
 }
 

@@ -150,6 +150,7 @@ impl Site {
         let (index, pool) =
             self.policy.pools.iter().enumerate().find(|(_, pool)| pool.name == proposal.pool)?;
         let mut fit = self.fit_for(proposal.vo, index, proposal.shape);
+        fit.caps.extend(proposal.gpu_kind.as_ref().and_then(|kind| Cap::of_gpus(index, pool, kind)));
         if let Some(offer) = self.offer_of(proposal) {
             fit.caps.extend(guest_caps(index, pool, proposal.duration).chain([self.cap_under(offer)]));
             fit.caps.extend(self.needs_lease(&pool.name, proposal.shape).then_some(Cap::Accounts));

@@ -1,6 +1,6 @@
 //! The provider's side of a contract for a set start: whether it is taken, where it is booked, and quotes for one.
 
-use intertie_policy::{Calendar, Cap, Fit, Planner, Slot, closed, guest_caps};
+use intertie_policy::{Calendar, Cap, Fit, Planner, Slot, closed, guest_caps, step};
 use intertie_protocol::{
     Appointment, Document, Ending, Fellow, Hash, Leg, Message, Progress, Proposal, Quote, Refusal, Room,
     Signed, SiteId, Span, Time,
@@ -413,6 +413,10 @@ impl Site {
         if essence(proposal) != essence(old) || proposal.charges().fee > 0 || new != old.shape && !may_shrink
         {
             return never("an amendment only lengthens or shrinks, and a cluster keeps its nodes");
+        }
+        let core = self.fit_of(proposal).map_or(1, |fit| step(&self.policy.pools[fit.pool]).cpus);
+        if new.each.cpus < old.shape.each.cpus && !new.each.cpus.is_multiple_of(core) {
+            return never(&format!("the batch system reserves the CPUs of a node in multiples of {core}"));
         }
         if proposal.not_before + proposal.duration <= self.now
             || self.ledger.entry(old.id()).reclaim_at.is_some()

@@ -7,7 +7,7 @@ use intertie_protocol::{Grade, Hash, JobId, Name, Proposal, Refusal, Shape, Span
 
 use super::queue::Lane;
 use super::timers::Timer;
-use super::{Binding, Holder, Job, Output, Site, TAIL, Tenancy};
+use super::{Binding, Holder, Job, Output, Request, Site, TAIL, Tenancy};
 
 /// A job gives partners so long to take it before it joins the batch system's queue, and that as long to start it.
 pub(super) const HEAD_START: Span = Span::seconds(3);
@@ -25,6 +25,8 @@ pub struct Survey {
     pub outage: Option<String>,
     /// By pool: the speed that a job would get.
     pub paces: BTreeMap<Name, u32>,
+    /// By contract: the batch system's words for why its job waits, or has been suspended.
+    pub reasons: BTreeMap<Hash, String>,
 }
 
 /// The accounts that the site leases, each to one job at a time.
@@ -45,13 +47,15 @@ pub(super) struct Batch {
     pub(super) scripts: BTreeSet<Hash>,
     /// All such scripts whose jobs are not over.
     pub(super) in_slurm: BTreeSet<(super::SlurmId, JobId)>,
-    /// Such scripts that have yet to be handed over, in the order of their submission, each with its earliest time.
+    /// Such scripts that have yet to be handed over, and other jobs that are left to the queue. They are in the order of their submission, each with its earliest time.
     pub(super) due: BTreeMap<(u64, JobId), Time>,
 }
 
-/// Whether the batch system may choose the start. It would heed neither a cap nor a VO's hours.
-fn is_unbound(job: &Job, fit: &Fit) -> bool {
-    fit.caps.is_empty() && fit.hours == Week::ALWAYS && !job.request.traits.firm
+/// Whether the batch system may choose the start. It would heed neither a VO's hours nor any cap but that on its GPUs.
+pub(super) fn is_unbound(request: &Request, fit: &Fit) -> bool {
+    fit.caps.iter().all(|cap| matches!(cap, Cap::Gpus(..)))
+        && fit.hours == Week::ALWAYS
+        && !request.traits.firm
 }
 
 /// Whether it lets the batch system choose the nodes and the time.
@@ -66,7 +70,7 @@ impl Site {
 
     pub(super) fn on_survey(&mut self, survey: Survey) {
         let earlier = std::mem::replace(&mut self.batch.survey, survey);
-        let Survey { load, outage, paces } = &self.batch.survey;
+        let Survey { load, outage, paces, .. } = &self.batch.survey;
         let has_turned = earlier.outage.is_some() != outage.is_some();
         self.adverts.stale |= has_turned || earlier.paces != *paces;
         if earlier.load != *load || *load != Load::default() && self.batch.entered + REENTER <= self.now {
@@ -103,7 +107,10 @@ impl Site {
 
     /// Whether a start is promised only once the batch system has made a reservation.
     pub(super) fn needs_reservation(&self, proposal: &Proposal) -> bool {
-        let has_one = proposal.within().is_some() || proposal.added() == Span::ZERO;
+        let is_resized = |tenancy: &Tenancy| tenancy.proposal.shape != proposal.shape;
+        let is_only_shorter = proposal.added() == Span::ZERO
+            && !proposal.amends().and_then(|one| self.tenancies.all.get(&one.first)).is_some_and(is_resized);
+        let has_one = proposal.within().is_some() || is_only_shorter;
         proposal.grade == Grade::Firm && self.has_queue(&proposal.pool) && !has_one
     }
 
@@ -111,7 +118,10 @@ impl Site {
         let contract = &self.ledger.entry(id).contract;
         let slot = match self.tenancies.all.get(&contract.proposal.tenancy()).map(Tenancy::booking) {
             // The backend adds it again.
-            Some(slot) => Slot { end: slot.end - TAIL, ..slot },
+            Some(mut slot) => {
+                slot.nodes.truncate(contract.proposal.shape.nodes as usize);
+                Slot { end: slot.end - TAIL, ..slot }
+            }
             None => self.planner.slot(self.holder(contract)).cloned().expect("it has just been booked"),
         };
         self.emit(Output::Reserve(contract.proposal.clone(), slot));
@@ -133,7 +143,7 @@ impl Site {
             let (job, waiting) = (&self.jobs[&id], &self.queue.waiting[&id]);
             let holder = Holder::Job(job.order, id);
             let Some((fit, need)) = self.planner.booking(holder) else { continue };
-            if !is_unbound(job, fit)
+            if !is_unbound(&job.request, fit)
                 || self.policy.pools[fit.pool].queue.is_none()
                 || self.planner.planned_start(holder) <= Some(self.now)
             {
@@ -153,8 +163,22 @@ impl Site {
     /// Whether a job with these fits at home goes into Slurm's queue without a place in the calendar. Only Slurm knows
     /// where and when a script's directives let it run.
     pub(super) fn skips_the_plan(&self, job: &Job, fits: &[Fit]) -> bool {
-        let is_left = |fit: &Fit| is_unbound(job, fit) && self.policy.pools[fit.pool].queue.is_some();
+        let is_left =
+            |fit: &Fit| is_unbound(&job.request, fit) && self.policy.pools[fit.pool].queue.is_some();
         job.request.binding() == Binding::Slurm && job.whole().is_none() && fits.first().is_some_and(is_left)
+    }
+
+    /// For a waiting job that the batch system has not started when the calendar had room for it. Only the batch system
+    /// knows when it will, so the job joins its queue from that time on.
+    pub(super) fn leave_to_queue(&mut self, id: JobId, from: Time) {
+        let (job, Some(waiting)) = (&self.jobs[&id], self.queue.waiting.get(&id)) else { return };
+        let is_left =
+            |fit: &Fit| is_unbound(&job.request, fit) && self.policy.pools[fit.pool].queue.is_some();
+        if !waiting.parked && waiting.home.first().is_some_and(is_left) {
+            self.planner.remove(Holder::Job(job.order, id));
+            self.batch.due.insert((job.order, id), from);
+            self.consider_handover(from);
+        }
     }
 
     fn hand_over_scripts(&mut self) {

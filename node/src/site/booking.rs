@@ -318,6 +318,12 @@ impl Site {
         Ok(())
     }
 
+    /// A host has refused the proposal for one part of a whole, or has ended that contract before its permit.
+    pub(super) fn refuse_part(&mut self, whole: JobId, contract: Hash, refusal: Refusal) {
+        self.bookings.drafts.entry(whole).and_modify(|draft| draft.refused = Some((contract, refusal)));
+        self.stir(whole);
+    }
+
     fn abandon_draft(&mut self, id: JobId) {
         for (proposal, ..) in self.bookings.drafts.remove(&id).into_iter().flat_map(|draft| draft.parts) {
             let contract = proposal.id();

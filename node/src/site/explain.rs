@@ -63,7 +63,7 @@ impl Site {
     }
 
     fn verdicts(&mut self, job: &Job) -> Vec<(SiteId, Verdict)> {
-        let prospects = self.prospects(&job.request);
+        let prospects = self.prospects_of(job);
         let held_back = || self.deferral(job).or_else(|| self.held_back(job, prospects.size()));
         let quota = (!prospects.is_hopeless()).then(held_back).flatten();
         let paused = prospects.paused.map(|(refusal, _)| (self.me, refusal));
@@ -148,8 +148,12 @@ impl Site {
                 .for_each(|refusal| self.send(from, Message::Answer { id, refusal: Some(refusal) }));
             return Ok(());
         }
+        if self.awaits_verdict(from, proposal, || Message::Ask { id, proposal: proposal.clone().into() }) {
+            return Ok(());
+        }
         let judged = self
             .judge(proposal)
+            .and_then(|need| self.check_verdict(proposal).map(|()| need))
             .and_then(|need| self.planner.place_for(&need, proposal.permit_by, self.now, self.now));
         self.send(from, Message::Answer { id, refusal: judged.err() });
         Ok(())
@@ -193,14 +197,17 @@ impl Site {
             Some(Progress::Noticed(_, at)) => {
                 format!("it has had its notice, and is preempted at {at:.0}")
             }
-            Some(Progress::Running(_)) => String::new(),
+            Some(Progress::Running(_)) => {
+                self.survey().reasons.get(&attempt.contract).cloned().unwrap_or_default()
+            }
             _ if let Some(refusal) = self.deferral(job) => refusal.to_string(),
             _ if self.batch.queued.contains(&attempt.contract)
                 || self.batch.scripts.contains(&attempt.contract) =>
             {
-                match self.check_batch_system() {
-                    Ok(()) => format!("in the queue of the batch system at {site}"),
-                    Err(refusal) => format!("{site}: {refusal}"),
+                match (self.check_batch_system(), self.survey().reasons.get(&attempt.contract)) {
+                    (Ok(()), Some(why)) => format!("in the queue of the batch system at {site}: {why}"),
+                    (Ok(()), None) => format!("in the queue of the batch system at {site}"),
+                    (Err(refusal), _) => format!("{site}: {refusal}"),
                 }
             }
             _ => format!("booked at {site}"),
@@ -233,7 +240,7 @@ impl Site {
         if self.batch.due.contains_key(&(job.order, job.id)) {
             let reason = match self.deferral(job) {
                 Some(refusal) => refusal.to_string(),
-                None if job.attempt.is_some() => "Slurm did not start it while it was in its queue".into(),
+                None if job.attempt.is_some() => "it waits to return to the batch system's queue".into(),
                 None => "it waits to be handed to Slurm".into(),
             };
             return (reason, None);

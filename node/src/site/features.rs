@@ -75,7 +75,9 @@ impl Site {
         let is_lacking =
             |feature: &&Feature| !has(feature) || spans_a_cluster && **feature == Feature::SamePath;
         let books_disk = request.disk.map(|_| &Feature::Disk);
-        let Some(feature) = request.features.iter().chain(books_disk).find(is_lacking) else {
+        let names_gpus = request.gpu_kind(pool, shape).map(|_| &Feature::GpuKind);
+        let Some(feature) = request.features.iter().chain(books_disk).chain(names_gpus).find(is_lacking)
+        else {
             // A host beyond a partner tells its limit only when it is asked.
             let told = self.peers.features.get(&host).map_or(u64::MAX, |told| told.card.disk_limit);
             return check_disk_limit(

@@ -8,7 +8,7 @@ use intertie_protocol::{
     Place, Proposal, Refusal, Signed, SiteId, Task, Time,
 };
 
-use super::{Availability, Entry, Job, Record, Survey, Tenancy};
+use super::{Availability, Entry, Job, Question, Record, Survey, Tenancy};
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -34,6 +34,8 @@ pub enum Event {
     /// The answers to [`Output::SetUp`] and [`Output::TearDown`].
     SetUp(Hash, Result<(), String>),
     TornDown(Hash, Result<(), String>),
+    /// The answer to [`Output::Judge`]. No refusal means yes, or that the batch system could not tell.
+    Judged(Question, Option<Refusal>),
     /// The answer to [`Output::Reserve`].
     Reserved(Hash, Result<(), String>),
     /// The answer to [`Output::Stage`].
@@ -102,6 +104,8 @@ pub enum Output {
         home: SiteId,
         inputs: Blob,
     },
+    /// Ask the batch system whether it would run such a job. Before the answer, bring its survey up to date.
+    Judge(Question),
     /// Have the batch system keep the slot free, until the job has run or is purged. A later one for the same tenancy replaces it.
     Reserve(Signed<Proposal>, Slot),
     /// Run the job unless it was ever started or stopped, and report how it ended.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use intertie_protocol::{
-    Blob, Ending, Extra, Hash, JobId, Outcome, Refusal, SiteId, Span, Task, Time, Wish, codec,
+    Blob, Ending, Extra, Hash, JobId, Outcome, Outlook, Proposal, Refusal, SiteId, Span, Task, Time, Wish,
+    codec,
 };
 
 use super::batch::is_left_to_queue;
@@ -13,6 +14,9 @@ use super::{Arrival, Job, JobState, Request, Role, Site};
 
 /// So many lost or unstarted attempts end a job, since the cause is then likely its own.
 pub(super) const MOST_SETBACKS: u32 = 20;
+
+/// The pause before a job goes back to a batch system that has kept it waiting doubles so often.
+const MOST_DOUBLINGS: u32 = 5;
 
 /// The rule that refuses a script which the site would take once Slurm has it.
 pub(crate) const NOT_IN_SLURM: &str = "job.not-in-slurm";
@@ -171,6 +175,7 @@ impl Site {
 
     pub(super) fn end_job(&mut self, id: JobId, state: JobState, note: String) {
         self.dequeue(id);
+        self.verdicts.forget_job(id);
         let job = self.jobs.edit(id);
         self.tallies.leave_job(job);
         (job.state, job.note) = (state, note);
@@ -203,9 +208,15 @@ impl Site {
         {
             return;
         }
-        // A user may cancel a script in Slurm itself. Then this site has not asked for its end.
-        let is_users_cancel = job.request.binding() == super::Binding::Slurm
-            && self.ledger.get(contract).is_some_and(|live| live.entry.wish == Wish::Run);
+        // Users may cancel their jobs in the batch system itself. Then this site has not asked for the end.
+        let is_users_cancel = self.ledger.get(contract).is_some_and(|live| {
+            let proposal = &live.entry.contract.proposal;
+            let is_in_own_queue = proposal.provider == self.me && self.has_queue(&proposal.pool);
+            let is_portable_there =
+                is_in_own_queue && proposal.appointment.is_none() && live.overdue_since.is_none();
+            live.entry.wish == Wish::Run
+                && (job.request.binding() == super::Binding::Slurm || is_portable_there)
+        });
         self.jobs.insert(id, job);
         let job = self.jobs.edit(id);
         if let Some(attempt) = &mut job.attempt {
@@ -218,7 +229,7 @@ impl Site {
             Ending::NotStarted if job.role != Role::Single => (JobState::Failed(ended), if outcome.note.is_empty() { "it never started".into() } else { String::new() }),
 Ending::NotStarted if job.is_doubted => (JobState::Lost(ended), format!("{RESTORED}; it may have run")),
             Ending::NotStarted if state == JobState::Placed => {
-                return self.on_not_started(id, contract, &outcome.note);
+                return self.on_not_started(id, contract, outcome);
             }
             Ending::NotStarted => (JobState::Failed(ended), "it never started".into()),
             Ending::Lost if state == JobState::Placed => {
@@ -242,6 +253,10 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             Ending::OutputLimit => (JobState::Failed(ended), "it exceeded its output limit".into()),
             Ending::Preempted if job.may_rerun() && !cancelled && state == JobState::Placed => {
                 return self.try_again(id, false, "");
+            }
+            // The host's note says why its batch system has ended the job.
+            Ending::Preempted if !outcome.note.is_empty() => {
+                (JobState::Failed(ended), "it was preempted, and --rerun would start it again".into())
             }
             Ending::Preempted => (
                 JobState::Failed(ended),
@@ -267,18 +282,43 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
         self.end_job(id, JobState::Lost(self.now), format!("{cause}; it may have run"));
     }
 
-    fn on_not_started(&mut self, id: JobId, contract: Hash, cause: &str) {
+    fn on_not_started(&mut self, id: JobId, contract: Hash, outcome: &Outcome) {
         let live = self.ledger.annotate(contract);
-        let (proposal, bound_for) = (&live.entry.contract.proposal, live.bound_for);
+        let (proposal, bound_for) = (live.entry.contract.proposal.clone(), live.bound_for);
         let is_unasked = live.entry.wish == Wish::Run;
-        if is_left_to_queue(proposal) && !(is_unasked && self.now < proposal.start_by) {
+        let is_overtaken_at_home = proposal.provider == self.me
+            && self.has_queue(&proposal.pool)
+            && !is_left_to_queue(&proposal)
+            && self.now >= proposal.start_by;
+        let overtaken = || Refusal::later(Refusal::BATCH_SYSTEM_WAITS, &outcome.note, None);
+        let refusal = outcome.refusal().or_else(|| is_overtaken_at_home.then(overtaken));
+        if let Some(refusal) = refusal.filter(|_| is_unasked) {
+            self.on_batch_refusal(&proposal, refusal);
+        } else if is_left_to_queue(&proposal) && !(is_unasked && self.now < proposal.start_by) {
             // It has only been waiting, so its deadline stands.
             self.jobs.edit(id).state = JobState::Waiting;
             self.wait_again(id, self.now);
         } else {
-            self.try_again(id, is_unasked, cause);
+            self.try_again(id, is_unasked, &outcome.note);
         }
         self.queue.waiting.get_mut(&id).into_iter().for_each(|waiting| waiting.bound_for = bound_for);
+    }
+
+    /// What a batch system decides is no setback, and the job's deadline stands.
+    fn on_batch_refusal(&mut self, proposal: &Proposal, refusal: Refusal) {
+        let (id, pause) = (proposal.job, back_off(proposal.attempt.min(MOST_DOUBLINGS)));
+        let job = self.jobs.edit(id);
+        (job.state, job.note) = (JobState::Waiting, refusal.reason.clone());
+        if refusal.outlook == Outlook::Never {
+            self.stay_away(proposal, refusal);
+            self.wait_again(id, self.now);
+        } else if proposal.provider == self.me {
+            self.wait_again(id, self.now + pause);
+            self.leave_to_queue(id, self.now + pause);
+        } else {
+            self.wait_again(id, self.now);
+            self.avoid(id, (proposal.provider, proposal.host()), refusal, pause);
+        }
     }
 
     /// Keeps a job whose quota was reclaimed from borrowing it again before its owner has taken it.

@@ -152,7 +152,7 @@ impl Site {
             let Some(job) = self.jobs.get(&proposal.job).filter(|job| slow && !job.is_doubted) else {
                 continue;
             };
-            let Prospects { routes, home, .. } = self.prospects(&job.request);
+            let Prospects { routes, home, .. } = self.prospects_of(job);
             let is_other = |fit: &Fit| self.policy.pools[fit.pool].name != proposal.pool;
             let fits: Vec<_> = home.into_iter().filter(|fit| is_home && is_other(fit)).collect();
             let need = Need { fits, duration: job.request.duration, not_before: self.now };
@@ -205,6 +205,7 @@ impl Site {
             preemptible: false,
             appointment: None,
             disk: job.request.disk,
+            gpu_kind: job.request.gpu_kind(pool, shape),
             work: Some(Work {
                 task: job.task.hash(),
                 inputs: job.request.inputs,
@@ -318,8 +319,7 @@ impl Site {
         }
         let refusal = if proposal.onward.is_empty() { refusal } else { refusal.at(&self.name_of(from)) };
         if let Some(&whole) = self.bookings.wanted.get(&contract) {
-            self.bookings.drafts.entry(whole).and_modify(|draft| draft.refused = Some((contract, refusal)));
-            self.stir(whole);
+            self.refuse_part(whole, contract, refusal);
             return Ok(());
         }
         match refusal.outlook {

@@ -9,6 +9,7 @@ use intertie_policy::{
 use intertie_protocol::{Amount, Credits, Hash, Pool, Queue, Rates, Refusal, Rule, Shape, SiteId, Time};
 
 use super::admission::check_covered;
+use super::batch::is_unbound;
 use super::dossier::Fate;
 use super::rules::check_all;
 use super::ways::Way;
@@ -143,10 +144,30 @@ impl Site {
     }
 
     fn fits_at_home(&self, request: &Request, rule: &Rule) -> Result<Vec<Fit>, Vec<Refusal>> {
-        any_of(self.policy.pools.iter().enumerate().map(|(index, pool)| {
-            let pool = &*as_booked(pool, request.reserve().is_some());
-            let shape = request.demand.shape(pool, self.share_under(request, rule));
-            self.check_quota_ever(request, shape.total())?;
+        let pools = || 0..self.policy.pools.len();
+        any_of(pools().map(|index| self.fit_at_home(request, rule, index, false))).or_else(|refusals| {
+            // A script may name any partition, and span nodes of several pools. Slurm judges one that no pool holds.
+            let is_slurms = request.binding() == Binding::Slurm && request.joint.is_none();
+            let nominal =
+                pools().filter(|_| is_slurms).flat_map(|index| self.fit_at_home(request, rule, index, true));
+            let fits: Vec<_> = nominal.filter(|fit| is_unbound(request, fit)).take(1).collect();
+            if fits.is_empty() { Err(refusals) } else { Ok(fits) }
+        })
+    }
+
+    /// With `is_nominal` the job need not fit the pool's nodes, since it will have no place in the calendar.
+    fn fit_at_home(
+        &self,
+        request: &Request,
+        rule: &Rule,
+        index: usize,
+        is_nominal: bool,
+    ) -> Result<Fit, Refusal> {
+        let pool = &*request.traits.narrow(&self.policy.pools[index]);
+        let pool = &*as_booked(pool, request.reserve().is_some());
+        let shape = request.demand.shape(pool, self.share_under(request, rule));
+        self.check_quota_ever(request, shape.total())?;
+        if !is_nominal || !shape.each.within(Pool::LARGEST_NODE) || shape.nodes > Pool::MOST_NODES {
             // A script that Slurm gets as it is may name a partition with another time limit, which Slurm judges.
             let is_slurms = request.binding() == Binding::Slurm;
             check_pool(
@@ -155,23 +176,25 @@ impl Site {
                 if is_slurms { request.duration.min(pool.longest) } else { request.duration },
             )?;
             request.traits.check(pool)?;
-            check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
-            self.check_features(request, (self.me, self.me), pool, shape)?;
-            let mut fit = self.fit_for(request.vo, index, shape);
-            if request.confined && request.binding() == Binding::Portable {
-                self.check_sandbox(pool)?;
-            }
-            if request.confined && !self.has_own_account(request) {
-                check_confinement(pool, shape)?;
-                fit.caps.extend(self.needs_lease(&pool.name, shape).then_some(Cap::Accounts));
-            }
-            Ok(fit)
-        }))
+        }
+        check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
+        self.check_features(request, (self.me, self.me), pool, shape)?;
+        let mut fit = self.fit_for(request.vo, index, shape);
+        fit.caps.extend(request.gpu_kind(pool, shape).and_then(|kind| Cap::of_gpus(index, pool, &kind)));
+        if request.confined && request.binding() == Binding::Portable {
+            self.check_sandbox(pool)?;
+        }
+        if request.confined && !self.has_own_account(request) {
+            check_confinement(pool, shape)?;
+            fit.caps.extend(self.needs_lease(&pool.name, shape).then_some(Cap::Accounts));
+        }
+        self.check_verdict_at_home(request, pool, shape).map(|()| fit)
     }
 
     fn route(&self, request: &Request, way: Way, index: usize) -> Result<Route, Refusal> {
         let (pool, terms, rule) =
             (&way.card.pools[index], way.terms(), way.rule(self.vos[&request.vo].charter()));
+        let pool = &*request.traits.narrow(pool);
         let pool = &*as_booked(pool, request.reserve().is_some());
         check_covered(way.first_terms(), request.vo, false)?;
         if way.hops() > 1 && !request.transit {

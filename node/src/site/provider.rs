@@ -50,6 +50,12 @@ impl Site {
             self.peers.keys_with(&proposal.path[..1], home.as_slice())?;
             self.learn(home.as_slice());
         }
+        if self.awaits_verdict(from, &proposal, || Message::Propose {
+            proposal: proposal.clone(),
+            certificate: home,
+        }) {
+            return Ok(());
+        }
         self.advertise_afresh(from);
         let taken = match (&proposal.onward[..], &proposal.appointment) {
             ([], None) => self.admit(&proposal),
@@ -87,6 +93,7 @@ impl Site {
     /// Books and grants the proposal, or says why not.
     fn admit(&mut self, proposal: &Signed<Proposal>) -> Result<(), Refusal> {
         let need = self.judge(proposal)?;
+        self.check_verdict(proposal)?;
         // A window that closes with the permit's asks for a start now.
         let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
         self.book(self.holder_of(proposal, self.now), proposal, need, latest)?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use intertie_policy::{Demand, Slot, Traits};
 use intertie_protocol::{
     About, Blob, Card, Certificate, Charter, Contract, Feature, Features, Hash, Invitation, JobId, Listing,
-    Outcome, Paper, Release, Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
+    Name, Outcome, Paper, Pool, Release, Shape, Signed, SiteId, Span, Tally, Task, Time, VoId, Wish, codec,
 };
 use serde::{Deserialize, Serialize};
 
@@ -273,6 +273,11 @@ impl Request {
             personal: None,
             disk: None,
         }
+    }
+
+    /// The kind that its GPUs must have in a pool whose nodes have several kinds.
+    pub(super) fn gpu_kind(&self, pool: &Pool, shape: Shape) -> Option<Name> {
+        self.traits.gpu_kind(pool).filter(|_| shape.each.gpus > 0)
     }
 
     pub fn binding(&self) -> Binding {

@@ -89,6 +89,7 @@ impl Site {
         match receipt.outcome.ending {
             // The holder's own doings end these too.
             _ if contract.proposal.is_reservation() || contract.proposal.within().is_some() => {}
+            Ending::NotStarted if receipt.outcome.refusal().is_some() => {}
             Ending::Lost => self.suspect(contract),
             Ending::NotStarted | Ending::Cancelled if *wish == Wish::Run => self.suspect(contract),
             Ending::NotStarted | Ending::Cancelled | Ending::Preempted => {}

@@ -80,7 +80,7 @@ pub struct SiteRule {
 }
 
 /// Under what a batch system takes a VO's jobs.
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Billing {
     pub account: Option<String>,

@@ -27,6 +27,10 @@ impl Site {
             let refusal = Refusal::later("site.lapsed", &receipt.outcome.note, None);
             self.rebuff(proposal.job, (proposal.provider, proposal.host()), refusal);
         }
+        if let Some(&whole) = self.bookings.wanted.get(&id) {
+            let refusal = Refusal::later("site.lapsed", &receipt.outcome.note, None);
+            self.refuse_part(whole, id, refusal);
+        }
         self.collect(id);
     }
 

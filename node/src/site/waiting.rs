@@ -14,6 +14,8 @@ use super::{Holder, Job, JobState, Site};
 
 /// How long a job outlasts the last site that could serve it, whose admin may only have made a mistake.
 const STRANDED_FOR: Span = Span::hours(1);
+/// A job that is younger than this has lost little if it fails, and is not kept for that time.
+const JUST_SUBMITTED: Span = Span::minutes(10);
 /// Jobs that have passed a quota may be stuck behind a silent site, so those behind them are looked at again.
 const GATE_EVERY: Span = Span::minutes(1);
 /// How often a job tries again at home while the disk has no room for it.
@@ -23,7 +25,7 @@ pub(super) const START_WITHIN: Span = Span::seconds(90);
 
 impl Site {
     pub(super) fn wait_again(&mut self, id: JobId, not_before: Time) {
-        self.enqueue(id, self.prospects(&self.jobs[&id].request), not_before);
+        self.enqueue(id, self.prospects_of(&self.jobs[&id]), not_before);
     }
 
     /// Whether the quotas would let the job start now.
@@ -213,7 +215,7 @@ impl Site {
 
     /// The job keeps its place at home if it can, unless it is to be `replanned`.
     pub(super) fn reroute(&mut self, id: JobId, replanned: bool) {
-        let prospects = self.prospects(&self.jobs[&id].request);
+        let prospects = self.prospects_of(&self.jobs[&id]);
         let (waiting, size) = (&self.queue.waiting[&id], prospects.size());
         if replanned
             || prospects.is_hopeless()
@@ -243,9 +245,14 @@ impl Site {
 
     pub(super) fn strand(&mut self, id: JobId, refusals: &[(SiteId, Refusal)]) {
         let note = format!("no site can serve it any more: {}", self.list_refusals(refusals));
+        // What a batch system refuses from the start is no mistake of an admin's, and its user should hear of it at once.
+        let is_refused = refusals.iter().any(|(_, refusal)| refusal.rule == Refusal::BY_BATCH_SYSTEM);
+        let has_waited = self.now - self.jobs[&id].submitted;
+        let until =
+            self.now + if is_refused && has_waited < JUST_SUBMITTED { Span::ZERO } else { STRANDED_FOR };
         if let Some(waiting) = self.queue.waiting.get_mut(&id) {
-            waiting.stranded = Some((self.now + STRANDED_FOR, note));
-            self.timers.no_later_than(Timer::Job(id), self.now + STRANDED_FOR);
+            waiting.stranded = Some((until, note));
+            self.timers.no_later_than(Timer::Job(id), until);
         }
     }
 

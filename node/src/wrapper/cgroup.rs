@@ -37,13 +37,33 @@ pub(super) fn memory_limit(amount: Amount) -> Option<u64> {
     (1..=i64::MAX as u64).contains(&amount.memory).then_some(amount.memory)
 }
 
-/// The groups beneath which this process may limit jobs.
-pub(crate) fn discover() -> io::Result<Vec<Hierarchy>> {
+/// The groups that this process is in, each with the controllers of its tree. Version 2 names none.
+fn own_groups() -> io::Result<Vec<(PathBuf, String)>> {
     let mounts = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let usable = memberships.lines().filter_map(|line| {
+    let located = memberships.lines().filter_map(|line| {
         let (names, group) = line.split_once(':')?.1.split_once(':')?;
-        let path = mounts.lines().find_map(|mount| locate(mount, names, group))?;
+        Some((mounts.lines().find_map(|mount| locate(mount, names, group))?, names.to_owned()))
+    });
+    Ok(located.collect())
+}
+
+/// Whether the kernel has killed a process of the batch step that Slurm runs this process in. Slurm then calls the job
+/// out of memory, however its script ends.
+pub(super) fn step_ran_out_of_memory() -> bool {
+    let has_kills = |(path, names): &(PathBuf, String)| {
+        let file = if names.is_empty() { "memory.events" } else { "memory.oom_control" };
+        let in_step = path.ancestors().take_while(|group| group.iter().any(|name| name == "step_batch"));
+        in_step
+            .flat_map(|group| fs::read_to_string(group.join(file)))
+            .any(|table| figure(&table, "oom_kill") > Some(0))
+    };
+    own_groups().unwrap_or_default().iter().any(has_kills)
+}
+
+/// The groups beneath which this process may limit jobs.
+pub(crate) fn discover() -> io::Result<Vec<Hierarchy>> {
+    let usable = own_groups()?.into_iter().filter_map(|(path, names)| {
         let (version, (path, names)) =
             if names.is_empty() { (2, delegate(path)?) } else { (1, (path, names.replace(',', " "))) };
         let wanted =
@@ -85,7 +105,11 @@ fn delegate(own: PathBuf) -> Option<(PathBuf, String)> {
         return None;
     }
     if !in_leaf {
-        if read("cgroup.procs")?.trim() != std::process::id().to_string() {
+        // systemd could not start a service again whose own group has controllers turned on while jobs run in it. With
+        // `DelegateSubgroup` it starts the daemon in the leaf.
+        if base.extension().is_some_and(|kind| kind == "service")
+            || read("cgroup.procs")?.trim() != std::process::id().to_string()
+        {
             return None;
         }
         fs::create_dir_all(base.join(DAEMON_LEAF)).ok()?;

@@ -11,7 +11,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use super::cgroup;
 
 /// A lock that any user on the machine can take, and that ends with its process.
-pub(super) fn try_lock(name: &str) -> Option<UnixDatagram> {
+fn try_lock(name: &str) -> Option<UnixDatagram> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()
 }
 

@@ -10,15 +10,19 @@ use anyhow::{Context, Result};
 use intertie_protocol::Amount;
 
 use super::cgroup::{self, Cgroups};
-use super::sandbox::Sandbox;
+use super::sandbox::{NO_NAMESPACES, Sandbox};
 use super::watch::SAMPLING;
 use super::{Abilities, Host, channel, folder, keeper, process, removal, run, tree};
 
 const AMOUNT: Amount = Amount { cpus: 1, memory: 64 << 20, gpus: 0 };
 
 /// Kernel settings that forbid a sandbox: the name, the value that forbids, and one that allows.
-const SWITCHES: [(&str, &str, &str); 3] = [
+const SWITCHES: [(&str, &str, &str); 7] = [
     ("user.max_user_namespaces", "0", "15000"),
+    ("user.max_mnt_namespaces", "0", "15000"),
+    ("user.max_pid_namespaces", "0", "15000"),
+    ("user.max_ipc_namespaces", "0", "15000"),
+    ("user.max_uts_namespaces", "0", "15000"),
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
 ];
@@ -68,7 +72,11 @@ fn attempt(host: &Host, scratch: &Path, cgroups: &Cgroups) -> Result<Result<(), 
         to_probe.send(&ready.and_then(|()| joined()).and_then(|()| try_to_reach(&secrets)));
     };
     if let Err(error) = sandbox.fork(&keep, job) {
-        return Ok(Err(with_remedy(&error)));
+        return Ok(Err(if error.to_string().starts_with(NO_NAMESPACES) {
+            error.to_string()
+        } else {
+            with_remedy(&error)
+        }));
     }
     process::wait_for([from_job.as_fd()], Some(tree::PATIENCE))?;
     from_job.try_receive().ok().flatten().context("the probe job ended without an answer")
@@ -103,7 +111,7 @@ fn try_to_reach(secrets: &[PathBuf]) -> Result<(), String> {
     }
 }
 
-fn remedy() -> String {
+pub(super) fn remedy() -> String {
     let forbids = |(name, forbidding, _): &(&str, &str, &str)| {
         let setting = fs::read_to_string(Path::new("/proc/sys").join(name.replace('.', "/")));
         setting.is_ok_and(|value| value.trim() == *forbidding)

@@ -116,7 +116,7 @@ impl Wrapper<'_> {
         let space = (!is_home_bound).then(plan).transpose().context("the site has no room for the job")?;
         // If the keeper is killed, the job's processes fall to the wrapper.
         set_child_subreaper(Some(getpid()))?;
-        let gpus = Gpus::take(host, order.amount.gpus)?;
+        let gpus = Gpus::take(host, order.amount.gpus, order.sandbox)?;
         let shared = order.cluster.as_ref().and_then(|cluster| cluster.scratch.clone());
         if let Some(netns) = order.cluster.as_ref().and_then(|cluster| cluster.netns.as_ref()) {
             let enter = || {
@@ -149,9 +149,8 @@ impl Wrapper<'_> {
         if let Some(user) = order.personal.filter(|user| user.is_home_bound) {
             let keeper = self.start_at_home(keeper, user.uid, inputs, own)?;
             let end_others = || home::end_as_user(&host.site, order, self.mark);
-            return Ok(
-                Watch::new(order, folder, cgroups, keeper, to_keeper, capture).run(followers, end_others)
-            );
+            return Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture, host.starter)
+                .run(followers, end_others));
         }
 
         let (work, tmp, tools): (PathBuf, _, _) = match order.sandbox {
@@ -178,6 +177,12 @@ impl Wrapper<'_> {
                     pinned.as_ref().map(|(cpus, _)| opaque::describe(&scratch, *cpus, order.amount));
                 let extras = Extras {
                     gpus: gpus.devices(),
+                    // MPI libraries look for the machine's memory nodes, which a virtual job must not see.
+                    folders: gpus
+                        .folders()
+                        .into_iter()
+                        .chain((!order.is_virtual).then(|| "/sys/devices/system/node".into()))
+                        .collect(),
                     files: described.transpose()?.unwrap_or_default(),
                     scratch: shared,
                     has_network: order.is_networked
@@ -197,7 +202,7 @@ impl Wrapper<'_> {
             process::fork(0, &keep, || keeper.run(Ok(()), &work, home.as_deref(), inputs, program))
                 .context("the site could not start a process")?
         };
-        let mut watch = Watch::new(order, folder, cgroups, keeper, to_keeper, capture);
+        let mut watch = Watch::new(order, folder, cgroups, keeper, to_keeper, capture, host.starter);
         space
             .map(|space| watch.measure(space))
             .transpose()

@@ -9,18 +9,20 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use intertie_protocol::Amount;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, Gid, Pid, Resource, Rlimit, Uid};
 use rustix::process::{getegid, geteuid, getrlimit, set_dumpable_behavior, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use super::process::{self, checked};
+use super::network::{self, Sockets};
 use super::space::Space;
 use super::view::{Extras, View};
-use super::{Host, cgroup, syscalls};
+use super::{Host, cgroup, probe, process, syscalls};
 
 const NAMESPACES: libc::c_int =
     libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+
+/// How the error begins on a machine that allows no sandbox at all.
+pub(crate) const NO_NAMESPACES: &str = "cannot create namespaces";
 
 /// The guest's user and group as it sees them. Programs that look their user up find this one.
 const NOBODY: u32 = 65534;
@@ -74,14 +76,21 @@ impl Sandbox {
     pub(super) fn fork(&self, keep: &[RawFd], body: impl FnOnce(Result<()>)) -> Result<Pid> {
         let (mut mapped, mut tell_mapped) = io::pipe()?;
         let keep = [keep, &[mapped.as_raw_fd()]].concat();
-        let namespaces = NAMESPACES | if self.has_network { 0 } else { libc::CLONE_NEWNET };
-        let child = process::fork(namespaces, &keep, move || {
+        let child = process::fork(NAMESPACES, &keep, move || {
             if mapped.read_exact(&mut [0]).is_ok() {
                 drop(mapped);
                 body(self.confine());
             }
         })
-        .context("cannot create namespaces")?;
+        .map_err(|error| {
+            // The kernel's own words for a limit on namespaces are "No space left on device".
+            let cause = if error.kind() == io::ErrorKind::StorageFull {
+                "the kernel allows no more".into()
+            } else {
+                error.to_string()
+            };
+            anyhow::anyhow!("{NO_NAMESPACES}: {cause}; {}", probe::remedy())
+        })?;
         self.map_ids(child).context("cannot map the guest's user id")?;
         tell_mapped.write_all(&[0])?;
         Ok(child)
@@ -100,14 +109,12 @@ impl Sandbox {
     fn confine(&self) -> Result<()> {
         // When the machine itself runs out of memory, guests should go first.
         let _ = fs::write("/proc/self/oom_score_adj", "500");
+        let has_network = self.has_network || network::leave()?;
         let gathered = self.view.gather()?;
         self.become_guest().context("cannot become the guest's user")?;
         self.view.enter(gathered, cgroup::memory_limit(self.amount), self.space)?;
         // Every /etc/hosts resolves this name.
         rustix::system::sethostname(b"localhost")?;
-        if !self.has_network {
-            raise_loopback().context("cannot bring up the loopback interface")?;
-        }
         // A nested user namespace would hand back the capabilities that are dropped below.
         fs::write("/proc/sys/user/max_user_namespaces", "0").context("cannot forbid nested namespaces")?;
         leave_keyring();
@@ -118,7 +125,8 @@ impl Sandbox {
         // The job has the same user id; this keeps it from this process's memory and descriptors.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         thread::set_no_new_privs(true)?;
-        syscalls::restrict().context("cannot filter system calls")
+        syscalls::restrict(if has_network { Sockets::Usual } else { network::do_without() })
+            .context("cannot filter system calls")
     }
 
     fn become_guest(&self) -> Result<(), Errno> {
@@ -156,19 +164,6 @@ fn drop_capabilities() -> Result<(), Errno> {
     }
     let none = CapabilitySet::empty();
     thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
-}
-
-#[allow(unsafe_code)]
-fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: `ifreq` is plain data for which zero is valid, and the call reads only that value.
-    let result = unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
-    };
-    checked(result).map(drop)
 }
 
 /// Keeps file systems from using the daemon's keys on the guest's behalf. It fails where the kernel

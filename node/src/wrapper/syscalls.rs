@@ -7,6 +7,8 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
+use super::network::Sockets;
+
 const REFUSED: [libc::c_long; 10] = [
     // Keys belong to a host user, who may be the daemon's.
     libc::SYS_add_key,
@@ -30,16 +32,32 @@ const SOCKET_FAMILIES: [libc::c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::A
 const X32: libc::c_long = 0x4000_0000;
 
 /// Filters this process and all that it starts. A call of another architecture kills the caller.
-pub(super) fn restrict() -> Result<()> {
+pub(super) fn restrict(sockets: Sockets) -> Result<()> {
     let first = |is, value| SeccompCondition::new(0, SeccompCmpArgLen::Dword, is, value);
-    let unknown_family = SOCKET_FAMILIES.map(|family| first(SeccompCmpOp::Ne, family as u64));
-    let unknown_family = SeccompRule::new(unknown_family.into_iter().collect::<Result<_, _>>()?)?;
+    let families = if sockets == Sockets::Usual { &SOCKET_FAMILIES[..] } else { &[libc::AF_UNIX] };
+    let unknown_family = families.iter().map(|family| first(SeccompCmpOp::Ne, *family as u64));
+    let unknown_family = SeccompRule::new(unknown_family.collect::<Result<_, _>>()?)?;
+    // One of a pair for datagrams can still send to any name. The Unix family treats a raw socket as such a one.
+    let of_type = |kind| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            1,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(0xf),
+            kind as u64,
+        )?])
+    };
+    let (refused_sockets, refused_pairs) = match sockets {
+        Sockets::Pairs => {
+            (vec![], vec![unknown_family, of_type(libc::SOCK_DGRAM)?, of_type(libc::SOCK_RAW)?])
+        }
+        _ => (vec![unknown_family.clone()], vec![unknown_family]),
+    };
     // The keeper has the job's user id, which is all that the kernel asks before lowering its limits.
     let on_keeper = SeccompRule::new(vec![first(SeccompCmpOp::Eq, 1)?])?;
 
     let mut rules = BTreeMap::from(REFUSED.map(|call| (call, Vec::new())));
-    rules.insert(libc::SYS_socket, vec![unknown_family.clone()]);
-    rules.insert(libc::SYS_socketpair, vec![unknown_family]);
+    rules.insert(libc::SYS_socket, refused_sockets);
+    rules.insert(libc::SYS_socketpair, refused_pairs);
     rules.insert(libc::SYS_prlimit64, vec![on_keeper]);
     if cfg!(target_arch = "x86_64") {
         rules.extend(rules.clone().into_iter().map(|(call, rule)| (call | X32, rule)));

@@ -58,6 +58,8 @@ pub(super) struct View {
 #[derive(Default)]
 pub(super) struct Extras {
     pub(super) gpus: Vec<PathBuf>,
+    /// Further folders of the system that it may read, where the machine has them.
+    pub(super) folders: Vec<PathBuf>,
     /// Each a file in the current folder, and the place that it covers.
     pub(super) files: Vec<(PathBuf, PathBuf)>,
     /// Whether it keeps the wrapper's network.
@@ -103,7 +105,7 @@ impl View {
     /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
     pub(super) fn plan(
         host: &Host,
-        Extras { gpus, files, scratch, submit_folder, has_network, .. }: &Extras,
+        Extras { gpus, folders, files, scratch, submit_folder, has_network, .. }: &Extras,
     ) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
         let is_shared = |place: &PathBuf| host.share.iter().any(|shared| shared.starts_with(place));
@@ -139,7 +141,7 @@ impl View {
                 Err(_) => {}
             }
         }
-        for place in etc::shown(*has_network) {
+        for place in etc::shown(*has_network).into_iter().chain(folders.iter().cloned()) {
             if let Ok(real) = place.canonicalize() {
                 view.show(real, &place, host);
             }

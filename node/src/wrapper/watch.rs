@@ -14,8 +14,9 @@ use super::folder::Folder;
 use super::followers::Followers;
 use super::keeper::TOO_LATE;
 use super::space::{Excess, Gauge, Space};
+use super::suspension::{Suspension, leave_out};
 use super::tree::{self, PATIENCE};
-use super::{KILL_GRACE, Order, now, process};
+use super::{KILL_GRACE, Order, Starter, now, process};
 use crate::disk::roughly;
 
 /// How often memory and the wall clock are looked at.
@@ -39,6 +40,7 @@ pub(super) struct Watch<'a> {
     order: &'a Order,
     folder: &'a Folder,
     cgroups: &'a Cgroups,
+    starter: Starter,
     keeper: Pid,
     channel: Channel<Instruction, Report>,
     capture: Capture,
@@ -60,6 +62,9 @@ pub(super) struct Watch<'a> {
     inputs: u64,
     files_in_memory: u64,
     excess: Option<Excess>,
+    /// Only a batch system suspends jobs.
+    suspension: Option<Suspension>,
+    suspended: Span,
     outcome: Outcome,
 }
 
@@ -71,11 +76,13 @@ impl<'a> Watch<'a> {
         keeper: Pid,
         channel: Channel<Instruction, Report>,
         capture: Capture,
+        starter: Starter,
     ) -> Self {
         Self {
             order,
             folder,
             cgroups,
+            starter,
             keeper,
             channel,
             capture,
@@ -91,6 +98,8 @@ impl<'a> Watch<'a> {
             inputs: 0,
             files_in_memory: 0,
             excess: None,
+            suspension: (starter != Starter::Daemon).then(Suspension::watch).and_then(Result::ok),
+            suspended: Span::ZERO,
             outcome: Outcome::bare(Ending::Lost, now(), ""),
         }
     }
@@ -125,6 +134,7 @@ impl<'a> Watch<'a> {
             if let Err(error) = process::wait_for(descriptors.chain([self.channel.as_fd()]), Some(timeout)) {
                 self.abandon(&format!("the wrapper failed: {error}"));
             }
+            self.allow_for_suspension();
             if followers.serve() {
                 self.end(Ending::Cancelled, Stage::Terminating);
             }
@@ -139,6 +149,7 @@ impl<'a> Watch<'a> {
             if self.capture.overflowed {
                 self.end(Ending::OutputLimit, Stage::Killing);
             }
+            self.allow_for_suspension();
             if Instant::now() >= next_sample {
                 self.sample();
                 next_sample = Instant::now() + SAMPLING;
@@ -151,6 +162,14 @@ impl<'a> Watch<'a> {
             end_others();
         }
         self.finish()
+    }
+
+    fn allow_for_suspension(&mut self) {
+        let gap = self.suspension.as_mut().map_or(Duration::ZERO, Suspension::take);
+        self.due = self.due.and_then(|due| due.checked_add(gap));
+        if matches!(self.stage, Stage::Running | Stage::Terminating) {
+            self.suspended = self.suspended + Span(gap.as_millis() as u64);
+        }
     }
 
     fn listen(&mut self, followers: &mut Followers) {
@@ -231,7 +250,7 @@ impl<'a> Watch<'a> {
 
     /// The time between SIGTERM and SIGKILL. It never reaches further past the time limit than the usual one does.
     fn grace(&self) -> Span {
-        let limit = self.outcome.started.unwrap_or(now()) + self.order.duration;
+        let limit = self.outcome.started.unwrap_or(now()) + self.order.duration + self.suspended;
         self.order.grace.min(limit + KILL_GRACE - now()).max(self.order.grace.min(KILL_GRACE))
     }
 
@@ -263,7 +282,8 @@ impl<'a> Watch<'a> {
                 if surely_used > limit || self.cgroups.ran_out_of_memory() {
                     self.end(Ending::OutOfMemory, Stage::Killing);
                 }
-                let ran = self.outcome.started.map_or(Span::ZERO, |started| now() - started);
+                let ran =
+                    self.outcome.started.map_or(Span::ZERO, |started| now() - (started + self.suspended));
                 // A job gets a moment to set its trap, even if it has asked for a warning from its start on.
                 let is_due = |warning: &mut Warning| {
                     ran + warning.before >= self.order.duration && ran >= Span::seconds(1)
@@ -272,8 +292,13 @@ impl<'a> Watch<'a> {
                     self.channel.send(&Instruction::Warn(warning));
                 }
                 // The duration runs on a clock that stops while the machine sleeps; this one does not.
+                // No job runs beyond its contract, since its home may then start it elsewhere.
                 if now() >= self.order.start_by + self.order.duration {
-                    self.end(Ending::TimedOut, Stage::Terminating);
+                    let has_time_left = self.suspended > Span::ZERO && ran < self.order.duration;
+                    self.end(
+                        if has_time_left { Ending::Preempted } else { Ending::TimedOut },
+                        Stage::Terminating,
+                    );
                 }
             }
             _ => {}
@@ -315,7 +340,9 @@ impl<'a> Watch<'a> {
         if outcome.ending == Ending::Lost || outcome.started.is_none() {
             outcome.ended = now();
         }
-        let out_of_memory = self.cgroups.ran_out_of_memory().then_some(Ending::OutOfMemory);
+        let out_of_memory = (self.cgroups.ran_out_of_memory()
+            || self.starter == Starter::Slurm && cgroup::step_ran_out_of_memory())
+        .then_some(Ending::OutOfMemory);
         let overflow = self.capture.overflowed.then_some(Ending::OutputLimit);
         outcome.ending = self.verdict.or(out_of_memory).or(overflow).unwrap_or(outcome.ending);
         // The keeper's figure misses children that nobody waited for.
@@ -343,6 +370,7 @@ impl<'a> Watch<'a> {
                 .ok()?
         });
         self.notes.retain(|note| !note.is_empty());
-        Outcome { note: Outcome::bare(outcome.ending, outcome.ended, &self.notes.join("; ")).note, ..outcome }
+        let note = Outcome::bare(outcome.ending, outcome.ended, &self.notes.join("; ")).note;
+        leave_out(self.suspended, Outcome { note, ..outcome })
     }
 }

@@ -13,6 +13,9 @@ use crate::harness::{Said, Site};
 /// Users that every Debian has, and that own nothing.
 pub(crate) const ACCOUNTS: &str = "--accounts games,news --several-nodes account";
 
+/// An ordinary node, as slurm.conf describes it.
+pub(crate) const NODE: &str = "CPUs=4 RealMemory=4096";
+
 pub(crate) struct Cluster {
     script: Child,
     backend: &'static str,
@@ -35,34 +38,90 @@ pub(crate) fn ports(count: u16) -> u16 {
     std::iter::repeat_with(next).find(is_free).unwrap()
 }
 
-impl Cluster {
-    /// Its last node is in the partition `gpu`, and the others in `main` and `guests`.
-    pub(crate) fn slurm(nodes: u32) -> Option<Self> {
-        Self::slurm_behind(vec![], nodes)
+/// How a Slurm cluster is set up. The fields are the variables of `clusters.sh`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layout {
+    pub(crate) nodes: Vec<String>,
+    pub(crate) settings: String,
+    pub(crate) gres: String,
+    /// Pairs such as `ada:physics`. With any, the cluster has slurmdbd and enforces its limits.
+    pub(crate) accounting: String,
+    /// Put before each of its commands.
+    pub(crate) prefix: Vec<String>,
+}
+
+impl Layout {
+    /// These nodes in the one partition `main`, which has `limits`.
+    pub(crate) fn of(nodes: &[&str], limits: &str) -> Self {
+        let settings = format!("PartitionName=main Nodes=ALL Default=YES {limits}");
+        Self { nodes: nodes.iter().map(ToString::to_string).collect(), settings, ..Self::default() }
     }
 
-    /// Two nodes, with `accounts` such as `ada:physics`. `prefix` is put before each of its commands.
-    pub(crate) fn accounted(mut prefix: Vec<String>, accounts: &str) -> Option<Self> {
-        if !["slurmdbd", "mariadbd"].into_iter().all(is_installed) {
-            crate::skipped(format_args!("it needs Slurm's accounting (Debian: slurmdbd and mariadb-server)"));
-            return None;
-        }
-        prefix.extend(["env".into(), format!("ACCOUNTING={accounts}")]);
-        Self::slurm_behind(prefix, 2)
+    /// Its last node has two pretend GPUs and is in the partition `gpu`. The others are in `main` and `guests`.
+    fn usual(count: usize, prefix: Vec<String>) -> Self {
+        let mut nodes = vec![NODE.to_owned(); count];
+        nodes[count - 1] += " Gres=gpu:a100:2 Features=nvme";
+        let others = format!("Nodes=n[1-{}]", count - 1);
+        let settings = format!(
+            "PartitionName=main {others} Default=YES MaxTime=2-0\nPartitionName=guests {others}\nPartitionName=gpu Nodes=n{count}"
+        );
+        let gres = format!("NodeName=n{count} Name=gpu Type=a100 File=/dev/tty[0-1]");
+        Self { nodes, settings, gres, prefix, ..Self::default() }
     }
 
-    pub(crate) fn slurm_behind(prefix: Vec<String>, nodes: u32) -> Option<Self> {
+    pub(crate) fn with(self, lines: &str) -> Self {
+        Self { settings: format!("{}\n{lines}", self.settings), ..self }
+    }
+
+    pub(crate) fn accounted(self, pairs: &str) -> Self {
+        Self { accounting: pairs.into(), ..self }
+    }
+
+    /// With `INTERTIE_TEST_ACCOUNTING` set, every cluster has slurmdbd and enforces its limits.
+    pub(crate) fn start(mut self) -> Option<Cluster> {
         if !rustix::process::geteuid().is_root()
             || !["slurmctld", "slurmd", "munged"].into_iter().all(is_installed)
         {
             crate::skipped(format_args!("it needs root, and Slurm (Debian: slurm-wlm and munge)"));
             return None;
         }
-        Some(Self::start("slurm", "SLURM_CONF={}/slurm.conf", prefix, &[], &nodes.to_string()))
+        if self.accounting.is_empty() && std::env::var_os("INTERTIE_TEST_ACCOUNTING").is_some() {
+            self.accounting = "nobody,games,news,tie:visitors ada,bob:physics".into();
+        }
+        if !self.accounting.is_empty() && !["slurmdbd", "mariadbd"].into_iter().all(is_installed) {
+            crate::skipped(format_args!("it needs Slurm's accounting (Debian: slurmdbd and mariadb-server)"));
+            return None;
+        }
+        let variables = [
+            ("NODES", self.nodes.join("\n")),
+            ("SETTINGS", self.settings),
+            ("GRES", self.gres),
+            ("ACCOUNTING", self.accounting),
+        ];
+        Some(Cluster::start("slurm", "SLURM_CONF={}/slurm.conf", self.prefix, &[], &variables))
+    }
+}
+
+impl Cluster {
+    pub(crate) fn slurm(nodes: usize) -> Option<Self> {
+        Self::slurm_behind(vec![], nodes)
+    }
+
+    /// Two nodes, with `accounts` such as `ada:physics`. `prefix` is put before each of its commands.
+    pub(crate) fn accounted(prefix: Vec<String>, accounts: &str) -> Option<Self> {
+        Layout::usual(2, prefix).accounted(accounts).start()
+    }
+
+    pub(crate) fn slurm_behind(prefix: Vec<String>, nodes: usize) -> Option<Self> {
+        Layout::usual(nodes, prefix).start()
+    }
+
+    pub(crate) fn condor() -> Option<Self> {
+        Self::condor_with("")
     }
 
     /// Debian 12 has no HTCondor, so `INTERTIE_TEST_CONDOR_ROOT` may name a tree of Debian 13 that has.
-    pub(crate) fn condor() -> Option<Self> {
+    pub(crate) fn condor_with(settings: &str) -> Option<Self> {
         let (tree, is_root) =
             (std::env::var("INTERTIE_TEST_CONDOR_ROOT").ok(), rustix::process::geteuid().is_root());
         let within = match tree {
@@ -78,7 +137,13 @@ impl Cluster {
         };
         let as_nobody =
             if is_root { &["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"][..] } else { &[] };
-        Some(Self::start("htcondor", "CONDOR_CONFIG={}/condor_config", within, as_nobody, ""))
+        Some(Self::start(
+            "htcondor",
+            "CONDOR_CONFIG={}/condor_config",
+            within,
+            as_nobody,
+            &[("SETTINGS", settings.into())],
+        ))
     }
 
     fn start(
@@ -86,7 +151,7 @@ impl Cluster {
         variable: &str,
         mut prefix: Vec<String>,
         user: &[&str],
-        nodes: &str,
+        variables: &[(&str, String)],
     ) -> Self {
         let dir = tempfile::tempdir().unwrap();
         std::fs::set_permissions(&dir, std::fs::Permissions::from_mode(0o1777)).unwrap();
@@ -101,7 +166,8 @@ impl Cluster {
         command
             .arg(backend.trim_start_matches("ht"))
             .arg(dir.path())
-            .args([&ports(8).to_string(), nodes])
+            .arg(ports(8).to_string())
+            .envs(variables.iter().cloned())
             .current_dir("/");
         let script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut cluster = Self { script, backend, prefix, dir };
@@ -115,7 +181,7 @@ impl Cluster {
         assert_eq!(line, "ready\n");
     }
 
-    /// `stop`, `start` or `restart`.
+    /// `stop`, `start` or `restart`; or `boot` and the name of a node.
     pub(crate) fn controller(&mut self, order: &str) {
         writeln!(self.script.stdin.as_mut().unwrap(), "{order}").unwrap();
         self.await_ready();

@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
 # Runs a batch system on loopback with all its state in DIR, until standard input closes.
-#   clusters.sh slurm DIR PORT NODES    nodes of 4 CPUs; the last has two pretend GPUs, and its own partition
-#   clusters.sh condor DIR PORT         one slot of 4 CPUs; not as root
-# With ACCOUNTING set to pairs such as "ada:physics", Slurm also gets those users and accounts,
+#   clusters.sh slurm DIR PORT
+#   clusters.sh condor DIR PORT    one slot of 4 CPUs; not as root
+# SETTINGS holds lines of the batch system's config, which replace the usual ones. For Slurm, NODES has a line for each of
+# up to five nodes, which are named n1 and so on, and GRES holds the lines of gres.conf.
+# With ACCOUNTING set to pairs such as "ada:physics", Slurm gets those users and accounts and enforces their limits,
 # with slurmdbd and MariaDB on the ports PORT+6 and PORT+7.
-# A line on standard input restarts Slurm's controller ("restart"), or stops or starts it.
+# A line on standard input restarts Slurm's controller ("restart"), or stops or starts it. "boot n3" starts that node,
+# which is not done at first if its line names a state.
 set -euo pipefail
 ulimit -c 0
 PATH=$PATH:/usr/sbin
@@ -22,8 +25,8 @@ await() {
     return 1
 }
 
-all_idle() { [[ $(sinfo -h -N -t idle -o %N | sort -u | wc -l) == "$1" ]]; }
-no_jobs() { [[ -z $(timeout 2 squeue -h) ]]; }
+is_idle() { scontrol --all show node "$1" | grep -E ' State=IDLE(\+CLOUD)? '; }
+no_jobs() { [[ -z $(timeout 2 squeue -a -h) ]]; }
 has_slot() { [[ -n $(condor_status -af Name) ]] && condor_q; }
 
 accounting() {
@@ -46,24 +49,28 @@ AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePort=$((port + 6))
 AccountingStoragePass=$dir/munge/socket
+AccountingStorageEnforce=associations,limits,qos
+JobAcctGatherType=jobacct_gather/linux
 END
-    mkdir "$dir/db"
-    start mariadbd --no-defaults --datadir="$dir/db" --user=root --skip-grant-tables --bind-address=127.0.0.1 \
-        --port=$((port + 7)) --socket="$dir/db.sock" --innodb-flush-log-at-trx-commit=0 --innodb-log-file-size=8M
+    local database=(--no-defaults --datadir="$dir/db" --user=root --innodb-flush-log-at-trx-commit=0
+        --innodb-log-file-size=8M --debug-no-sync --tmpdir="$dir")
+    mariadb-install-db "${database[@]}" --skip-test-db --skip-name-resolve >>"$dir/daemons.log" 2>&1
+    start mariadbd "${database[@]}" --skip-grant-tables --bind-address=127.0.0.1 --port=$((port + 7)) --socket="$dir/db.sock"
     daemons+=($!)
     await test -S "$dir/db.sock"
-    start slurmdbd -D
+    start env MARIADB_TLS_DISABLE_PEER_VERIFICATION=1 slurmdbd -D
     daemons+=($!)
     await sacctmgr -i add cluster "c$port"
     # The controller of Slurm 22.05 can crash if it is told of an account just after its start.
     for pair in $ACCOUNTING; do
-        sacctmgr -i add account "${pair#*:}" >&2
+        sacctmgr -i add account "${pair#*:}" >&2 || true
         sacctmgr -i add user "${pair%:*}" account="${pair#*:}" >&2
     done 2>>"$dir/daemons.log"
 }
 
 slurm() {
-    local nodes=$1 node
+    local nodes node key
+    mapfile -t nodes <<<"$NODES"
     export SLURM_CONF=$dir/slurm.conf
     mungekey --create --keyfile="$dir/munge.key"
     mkdir "$dir/state" "$dir/munge"
@@ -93,28 +100,37 @@ ReturnToService=2
 MailProg=/bin/true
 GresTypes=gpu
 END
-    for ((node = 1; node <= nodes; node++)); do
-        local extra=
-        ((node < nodes)) || extra="Gres=gpu:a100:2 Features=nvme"
-        echo "NodeName=n$node NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((port + node)) CPUs=4 RealMemory=4096 $extra"
+    for node in "${!nodes[@]}"; do
+        echo "NodeName=n$((node + 1)) NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((port + node + 1)) ${nodes[node]}"
     done >>"$SLURM_CONF"
-    cat >>"$SLURM_CONF" <<END
-PartitionName=main Nodes=n[1-$((nodes - 1))] Default=YES MaxTime=2-0
-PartitionName=guests Nodes=n[1-$((nodes - 1))]
-PartitionName=gpu Nodes=n$nodes
-END
-    echo "NodeName=n$nodes Name=gpu Type=a100 File=/dev/tty[0-1]" >"$dir/gres.conf"
-    echo "CgroupPlugin=cgroup/v1" >"$dir/cgroup.conf"
+    echo "${GRES-}" >"$dir/gres.conf"
+    # Slurm 22.05 cannot do without a cgroup plugin.
+    if [[ $(sinfo -V) == *" 22."* ]]; then key=cgroup/v1; else key=disabled; fi
+    echo "${CGROUP-CgroupPlugin=$key}" >"$dir/cgroup.conf"
     [[ -z ${ACCOUNTING-} ]] || accounting
+    while IFS='=' read -r key _; do
+        [[ -z $key || $key == *Name ]] || sed -i "/^$key=/d" "$SLURM_CONF"
+    done <<<"$SETTINGS"
+    echo "${SETTINGS//'{}'/$dir}" >>"$SLURM_CONF"
     start slurmctld -D
     controller=$!
     await scontrol ping
-    for ((node = 1; node <= nodes; node++)); do
-        mkdir "$dir/n$node"
-        start slurmd -D -N "n$node"
-        daemons+=($!)
+    for node in "${!nodes[@]}"; do
+        [[ ${nodes[node]} == *State=* ]] || start_node "n$((node + 1))"
     done
-    await all_idle "$nodes"
+    for node in "${!nodes[@]}"; do
+        [[ ${nodes[node]} == *State=* ]] || await is_idle "n$((node + 1))"
+    done
+}
+
+# A node whose name is in BLIND finds the folder HIDDEN empty.
+start_node() {
+    local hide=()
+    # shellcheck disable=SC2016
+    [[ " ${BLIND-} " != *" $1 "* ]] || hide=(unshare -m sh -c 'mount -t tmpfs none "$0" && exec "$@"' "$HIDDEN")
+    mkdir -p "$dir/$1"
+    start "${hide[@]}" slurmd -D -N "$@"
+    daemons+=($!)
 }
 
 condor() {
@@ -151,6 +167,7 @@ NEGOTIATOR_CYCLE_DELAY = 0
 SCHEDD_INTERVAL = 1
 SCHEDD_MIN_INTERVAL = 0
 UPDATE_INTERVAL = 2
+${SETTINGS-}
 END
     printf 'ALLOW_%s = 127.0.0.1\n' READ WRITE DAEMON NEGOTIATOR ADMINISTRATOR >>"$CONDOR_CONFIG"
     start condor_master -f
@@ -159,10 +176,12 @@ END
 }
 
 finish() {
-    if [[ $kind == slurm ]]; then
+    if [[ $kind == slurm && ! -e $dir/state/clustername ]]; then
+        kill ${controller:+"$controller"} "${daemons[@]}"
+    elif [[ $kind == slurm ]]; then
         [[ -n $controller ]] || { start slurmctld -D; controller=$!; }
         if await scontrol ping; then
-            squeue -h -o %A | xargs -r scancel --quiet || true
+            squeue -a -h -o %A | xargs -r scancel --quiet || true
             await no_jobs || true
         fi
         kill "$controller" "${daemons[@]}"
@@ -173,9 +192,14 @@ finish() {
 }
 
 trap finish EXIT
-"$kind" "${@:4}"
+"$kind"
 echo ready
-while read -r order; do
+while read -r order node; do
+    if [[ $order == boot ]]; then
+        start_node "$node" -b
+        echo ready
+        continue
+    fi
     if [[ $order != start ]]; then
         kill "$controller"
         wait "$controller" || true

@@ -55,7 +55,9 @@ pub(crate) fn until(mut condition: impl FnMut() -> bool) {
     let since = Instant::now();
     while !condition() {
         assert!(since.elapsed() < Duration::from_secs(90), "waited in vain");
-        std::thread::sleep(Duration::from_millis(25));
+        std::thread::sleep(
+            (since.elapsed() / 20).clamp(Duration::from_millis(25), Duration::from_millis(200)),
+        );
     }
 }
 

@@ -33,6 +33,7 @@ mod policy;
 mod portable;
 mod profiles;
 mod quotas;
+mod real_clusters;
 mod recovery;
 mod relay;
 mod releases;

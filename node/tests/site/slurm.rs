@@ -59,8 +59,8 @@ fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
         "gpu 0\n"
     );
     // The VO's partition lacks that node, which Slurm tells in its own words.
-    let job = north.submit("--at south --gpus 1 -- true");
-    until(|| reason(&north, &job).contains("Slurm did not take it: sbatch failed"));
+    let ended = north.json(&format!("job wait {}", north.submit("--at south --gpus 1 -- true")));
+    assert!(text(&ended["reason"]).contains("south: Slurm refuses it: "), "{ended}");
 }
 
 #[test]
@@ -235,7 +235,7 @@ fn a_firm_job_has_a_reservation_and_a_physical_one_its_node() {
     let job = north.submit("--firm --cpus 2 --time 5m -- echo begun; sleep 600");
     north.await_output(&job);
     let reservation = cluster.sh("squeue -h -o %v");
-    assert!(cluster.sh(&format!("scontrol show reservation {reservation}")).contains("CoreCnt=2"));
+    assert!(cluster.sh(&format!("scontrol show reservation {reservation}")).contains("CoreCnt=2 "));
     assert_eq!(north.json(&format!("job cancel {job}"))["state"], "cancelled");
     until(|| cluster.sh("scontrol show reservation").starts_with("No reservations"));
     let job = north.submit("--at south --model physical -- echo begun; sleep 600");

@@ -265,7 +265,10 @@ fn features() -> Vec<Vector> {
         disk_limit: 1 << 40,
         ..sample::card()
     });
-    let books_room = sample::Recipe { proposal: |proposal| proposal.disk = Some(5 << 30), ..sample::SOUND };
+    let books_room = sample::Recipe {
+        proposal: |proposal| (proposal.disk, proposal.gpu_kind) = (Some(5 << 30), "gpu.big".parse().ok()),
+        ..sample::SOUND
+    };
     let proposal = books_room.evidence().contract.proposal;
     let (path, home) = ("/home/ada/run".into(), Some("/home/ada".into()));
     let extras = vec![

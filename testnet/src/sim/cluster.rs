@@ -1,8 +1,8 @@
 //! A batch system before a site's machine: its own users crowd it, its controller fails, and jobs wait in its queue.
 
-use intertie::site::{Event, Launch, Survey};
+use intertie::site::{Event, Launch, Question, Survey};
 use intertie_policy::{Load, Taken};
-use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Span, Time};
+use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Proposal, Refusal, Span, Time};
 
 use super::machine::{Chore, Claim};
 use super::{Fact, Happening, Observer, World};
@@ -30,6 +30,27 @@ pub(super) fn due(launch: &Launch) -> Option<Time> {
     launch.proposal.appointment.as_ref().map(|_| launch.proposal.not_before)
 }
 
+/// Whether the batch system refuses a job of this duration, both when it is asked and when it is given the job.
+fn is_ruled_out(duration: Span) -> bool {
+    (duration.0 / 1000).is_multiple_of(23)
+}
+
+/// What the batch system makes of a job that it has in its queue. Its limits go by the job's id, which no question holds.
+fn refusal_of(launch: &Launch) -> Option<Refusal> {
+    let Proposal { job, attempt, duration, appointment, .. } = &*launch.proposal;
+    let is_script = launch.own.as_ref().is_some_and(|job| job.request.slurm_id().is_some());
+    match job.0[31] % 16 {
+        _ if appointment.is_some() || is_script => None,
+        digit if digit == 0 || is_ruled_out(*duration) => {
+            Some(Refusal::never(Refusal::BY_BATCH_SYSTEM, "it exceeds a limit"))
+        }
+        1 if *attempt < 3 => {
+            Some(Refusal::later(Refusal::BATCH_SYSTEM_WAITS, "its nodes are powering up", None))
+        }
+        _ => None,
+    }
+}
+
 impl Cluster {
     fn has(&self, trouble: Trouble) -> bool {
         self.troubles[trouble as usize] > 0
@@ -52,6 +73,11 @@ impl<O: Observer> World<O> {
         });
         for launch in queued.collect::<Vec<_>>() {
             let (contract, machine) = (launch.proposal.id(), &mut self.nodes[site].machine);
+            if let Some(refusal) = refusal_of(&launch).filter(|_| !machine.cluster.has(Trouble::Outage)) {
+                machine.claims.insert(contract, Claim::Over(Outcome::refused(&refusal, clock)));
+                self.report(site, contract);
+                continue;
+            }
             let is_idle = !machine.claims.values().any(|claim| matches!(claim, Claim::Running(_)));
             let is_full = machine.cluster.has(Trouble::Crowd) || machine.cluster.placed.is_some();
             let has_room = if launch.slot.nodes.is_empty() {
@@ -78,6 +104,13 @@ impl<O: Observer> World<O> {
             claims.insert(contract, Claim::Over(withdrawn));
             self.report(site, contract);
         }
+    }
+
+    pub(super) fn judge(&mut self, site: usize, question: Question) {
+        let knows = !self.nodes[site].machine.cluster.has(Trouble::Outage);
+        let refusal = Refusal::never(Refusal::BY_BATCH_SYSTEM, "it exceeds a limit");
+        let refusal = (knows && is_ruled_out(question.duration)).then_some(refusal);
+        self.event(site, Event::Judged(question, refusal));
     }
 
     pub(super) fn reserve(&mut self, site: usize, contract: Hash) {

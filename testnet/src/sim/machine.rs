@@ -44,6 +44,7 @@ pub(crate) fn scaled(span: Span, usual: u32, speed: u32) -> Span {
 }
 
 pub(super) enum Chore {
+    Judge(Box<intertie::site::Question>),
     Reserve(Hash),
     Launch(Box<Launch>),
     Withdraw(Hash),
@@ -93,6 +94,7 @@ impl Machine {
 impl<O: Observer> World<O> {
     pub(super) fn do_chore(&mut self, site: usize, chore: Chore) {
         match chore {
+            Chore::Judge(question) => self.judge(site, *question),
             Chore::Reserve(contract) => self.reserve(site, contract),
             Chore::Survey { is_regular } => self.survey(site, is_regular),
             Chore::Launch(launch) => self.launch(site, *launch),

@@ -1,9 +1,9 @@
-//! The clock, the sandbox, the means to act as users, and the batch system.
+//! The clock, the sandbox, and the means to act as users.
 
 use intertie_protocol::Offer;
 
 use super::{Finding, Patient};
-use crate::backend::{self, local};
+use crate::backend::local;
 use crate::config::{Kind, Loaded};
 
 const SET_CLOCK: &str = "keep it set, as with `timedatectl set-ntp true` or chrony";
@@ -81,48 +81,21 @@ pub(super) fn sandbox(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
             "set its `isolation = \"sandbox\"`, unless you trust every user and partner",
         )
     });
-    let unlimited = (!limits_cpus && !pools.is_empty()).then(|| {
-        let remedy = "give the daemon a cgroup of its own, as the package does under systemd 254 or later; or run it as root";
+    let unlimited = (!limits_cpus && !pools.is_empty() && loaded.batch.kind != Kind::Htcondor).then(|| {
+        let remedy = match loaded.batch.kind {
+            Kind::Local => {
+                "give the daemon a cgroup of its own, as the package does under systemd 254 or later"
+            }
+            _ => "set `TaskPlugin=task/cgroup` in slurm.conf, and `ConstrainCores=yes` in cgroup.conf",
+        };
         Finding::warning("jobs can use more CPUs than they have booked", remedy)
     });
     let well = if works.is_ok() {
-        "a trial job could not reach the keys, the store or the API"
+        "a trial job on this machine could not reach the keys, the store or the API"
     } else {
         "no pool needs one"
     };
     Finding::all_or(broken.into_iter().chain(open).chain(unlimited), well)
-}
-
-pub(super) fn batch_system(patient: &Patient, Loaded { batch, config, .. }: &Loaded) -> Vec<Finding> {
-    let tool = match batch.kind {
-        Kind::Local => return vec![Finding::ok("there is none: jobs run on this machine")],
-        Kind::Slurm => "sinfo",
-        Kind::Htcondor => "condor_status",
-    };
-    let (outage, unusable) = match &patient.status {
-        Some(status) => (
-            status.backend_problem.clone(),
-            status.pools.iter().filter_map(|pool| pool.unusable.clone()).collect(),
-        ),
-        None => match backend::discover(batch.kind, batch.tools.clone()) {
-            Err(error) => (Some(format!("{error:#}")), vec![]),
-            Ok((nodes, _)) => {
-                let hosts = config.pools.iter().flat_map(|pool| pool.territory().hosts);
-                let known: std::collections::BTreeSet<_> = nodes.into_iter().map(|node| node.host).collect();
-                (None, hosts.filter(|host| !known.contains(host)).collect::<Vec<_>>())
-            }
-        },
-    };
-    let outage = outage.map(|why| {
-        let remedy =
-            format!("see that `{tool}` works for the daemon's user, and check `config` under [backend]");
-        Finding::failed(format!("it does not answer: {why}"), remedy)
-    });
-    let unusable = (!unusable.is_empty()).then(|| {
-        let finding = format!("these nodes are down, drained or unknown to it: {}", unusable.join(","));
-        Finding::warning(finding, format!("look at them with `{tool}`, or mend the pool's `hosts`"))
-    });
-    Finding::all_or(outage.into_iter().chain(unusable), "it answers, and has every node that site.toml names")
 }
 
 pub(super) fn users(patient: &Patient) -> Finding {

@@ -7,12 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::dependency::Dependency;
 use super::plan::Plan;
 use super::{Jobs, Origin, dependency};
 use crate::api::part::Model;
+use crate::backend::slurm_words::NO_SUCH_NODES;
 use crate::cli::client::Client;
 use crate::cli::screen::{plain, tell};
 use crate::jobfile::options::Given;
@@ -27,6 +28,8 @@ pub(super) struct Sbatch {
     /// The site's `slurm.conf`, so that the job goes to the cluster where the site will look for it.
     config: Option<PathBuf>,
     settings: Vec<(OsString, OsString)>,
+    options: Vec<String>,
+    /// The script's path and its arguments.
     words: Vec<OsString>,
     /// The script, unless `words` names its file.
     input: Vec<u8>,
@@ -36,9 +39,8 @@ impl Sbatch {
     /// `first` is the first of the jobs.
     pub(super) fn prepare(jobs: &Jobs, plan: &Plan, client: &Client, first: &Described) -> Result<Self> {
         let script = jobs.file.script().context("a JSDL job is always portable")?;
-        let options = sbatch_options(jobs, plan, script, first)?;
-        let mut words: Vec<OsString> = options.into_iter().map(Into::into).collect();
-        words.extend(["--parsable", "--hold", &format!("--job-name={}", script.series.name)].map(Into::into));
+        let mut options = sbatch_options(jobs, plan, script, first)?;
+        options.extend(["--parsable".into(), format!("--job-name={}", script.series.name)]);
         // Scripts ask Slurm for their own path, so that is given unless the text had to be mended.
         let (path, input) = match &jobs.origin {
             Origin::File(path) if path.is_file() && fs::read(path).is_ok_and(|text| text == *script.text) => {
@@ -46,7 +48,7 @@ impl Sbatch {
             }
             _ => (Path::new("/dev/stdin"), script.text.to_vec()),
         };
-        words.extend([path.into()].into_iter().chain(jobs.words.iter().map(Into::into)));
+        let words = [path.into()].into_iter().chain(jobs.words.iter().map(Into::into)).collect();
 
         let daemon = client.folder.path().metadata()?.uid();
         let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&daemon);
@@ -54,7 +56,7 @@ impl Sbatch {
             named if is_trusted => Ok(named.into()),
             named => crate::deputy::trusted_config(named, daemon),
         });
-        Ok(Self { config: config.transpose()?, settings: jobs.asked.env.clone(), words, input })
+        Ok(Self { config: config.transpose()?, settings: jobs.asked.env.clone(), options, words, input })
     }
 
     fn command(&self, program: &str) -> Result<Command> {
@@ -86,9 +88,32 @@ impl Sbatch {
 
     /// Gives Slurm's id for the job or the array.
     pub(super) fn submit(&self, dependency: &str) -> Result<u32> {
+        let dependency =
+            Vec::from_iter((!dependency.is_empty()).then(|| format!("--dependency={dependency}")));
+        let flags = |more: &[&str]| {
+            more.iter().map(ToString::to_string).chain(dependency.clone()).collect::<Vec<_>>()
+        };
+        // Slurm does not look for nodes for a job that it takes on hold, so it is asked first. Its test also fails while
+        // nodes are only down or reserved, so a job that will not begin has the last word.
+        if self.run(&flags(&["--test-only"]))?.1.contains(NO_SUCH_NODES) {
+            match self.run(&flags(&["--begin=now+52weeks", "--mail-type=NONE"]))? {
+                (Some(id), _) => self.cancel(id),
+                (None, said) => bail!(not_taken(&said)),
+            }
+        }
+        let (id, said) = self.run(&flags(&["--hold"]))?;
+        if id.is_some() {
+            said.lines().map(str::trim).filter(|line| !line.is_empty()).for_each(|line| tell(&plain(line)));
+        }
+        id.with_context(|| not_taken(&said))
+    }
+
+    /// Gives the id that `sbatch` has printed, and its complaints. `flags` prevail over the user's options.
+    fn run(&self, flags: &[String]) -> Result<(Option<u32>, String)> {
         let (mut complaints, mut command) = (tempfile::tempfile()?, self.command("sbatch")?);
-        command.args((!dependency.is_empty()).then(|| format!("--dependency={dependency}")));
         command
+            .args(&self.options)
+            .args(flags)
             .args(&self.words)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -106,13 +131,7 @@ impl Sbatch {
         let mut said = Vec::new();
         complaints.rewind()?;
         complaints.read_to_end(&mut said)?;
-        let said = String::from_utf8_lossy(&said);
-        let lines = said.lines().map(str::trim).filter(|line| !line.is_empty());
-        if id.is_some() {
-            lines.clone().for_each(|line| tell(&plain(line)));
-        }
-        let words = lines.map(|line| line.trim_start_matches("sbatch: error:").trim()).collect::<Vec<_>>();
-        id.with_context(|| format!("Slurm did not take the job: {}", words.join("; ")))
+        Ok((id, String::from_utf8_lossy(&said).into()))
     }
 
     /// Takes back a job that the site will not release.
@@ -122,6 +141,14 @@ impl Sbatch {
             tell(&format!("Slurm keeps its job {id} on hold; remove it with `scancel {id}`"));
         }
     }
+}
+
+fn not_taken(complaints: &str) -> String {
+    let words = complaints.lines().map(|line| line.trim().trim_start_matches("sbatch: error:").trim());
+    format!(
+        "Slurm did not take the job: {}",
+        words.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; ")
+    )
 }
 
 /// The command line in sbatch's own words.

@@ -3,7 +3,7 @@
 use std::env;
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixDatagram;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,21 +11,21 @@ use rustix::process::Signal;
 
 use super::signals::Signals;
 use super::step::Step;
-use crate::wrapper::opaque::try_lock;
+pub(super) use crate::wrapper::gpus::LISTS as GPU_LISTS;
 use crate::wrapper::process::wait_for;
 use crate::wrapper::tree::MARK;
 
 /// Steps take turns by at most so many shares of the job's CPUs, since each share is an open file.
 const MOST_SHARES: u64 = 256;
-/// Each of these variables, if it is set, lists the job's GPUs.
-pub(super) const GPU_LISTS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+/// The folder that has a file for each of the job's steps so far.
+const NUMBERS: &str = "numbers";
 
 pub(super) struct Turn {
     /// The step's number within its job.
     pub(super) number: u64,
     /// The step's GPUs, as positions in the job's list.
     pub(super) gpus: Vec<usize>,
-    _locks: Vec<UnixDatagram>,
+    _locks: Vec<File>,
 }
 
 pub(super) fn job_gpus() -> usize {
@@ -36,7 +36,9 @@ pub(super) fn job_gpus() -> usize {
 impl Turn {
     /// The inner error is a signal that has ended the wait.
     pub(super) fn wait(step: &Step, signals: &mut Signals) -> Result<Result<Self, Signal>> {
-        let job = env::var(MARK).unwrap_or_default();
+        let job = env::temp_dir().join(format!(".intertie-steps-{}", env::var(MARK).unwrap_or_default()));
+        std::fs::create_dir_all(job.join(NUMBERS))
+            .with_context(|| format!("cannot make {}", job.display()))?;
         let gpus: usize = step.pieces.iter().map(|piece| piece.gpus.unwrap_or(0) as usize).sum();
         let all_gpus = job_gpus();
         ensure!(gpus <= all_gpus, "the step needs {gpus} of the job's GPUs, and the job has {all_gpus}");
@@ -53,9 +55,9 @@ impl Turn {
         let wanted = (step.cpus.min(step.job_cpus) * shares / step.job_cpus).max(1) as usize;
         let (since, mut random) = (Instant::now(), fastrand::Rng::with_seed(std::process::id().into()));
         loop {
-            if let Some(_choosing) = try_lock(&job)
-                && let Some((_, mut locks)) = take(&job, wanted, shares as usize)
-                && let Some((gpus, more)) = take(&format!("{job}-gpu"), gpus, all_gpus)
+            if let Some(_choosing) = try_lock(&job.join("choosing"))
+                && let Some((_, mut locks)) = take(&job, "cpu", wanted, shares as usize)
+                && let Some((gpus, more)) = take(&job, "gpu", gpus, all_gpus)
             {
                 locks.extend(more);
                 return Ok(Ok(Self { number: next_number(&job)?, gpus, _locks: locks }));
@@ -72,17 +74,21 @@ impl Turn {
     }
 }
 
+/// The lock ends with its process.
+fn try_lock(path: &Path) -> Option<File> {
+    File::create(path).ok().filter(|file| file.try_lock().is_ok())
+}
+
 /// Locks `wanted` of the things that are numbered below `all`, or none of them.
-fn take(kind: &str, wanted: usize, all: usize) -> Option<(Vec<usize>, Vec<UnixDatagram>)> {
-    let lock = |index| Some((index, try_lock(&format!("{kind}-{index}"))?));
+fn take(job: &Path, kind: &str, wanted: usize, all: usize) -> Option<(Vec<usize>, Vec<File>)> {
+    let lock = |index| Some((index, try_lock(&job.join(format!("{kind}-{index}")))?));
     let (indices, locks): (Vec<_>, Vec<_>) = (0..all).filter_map(lock).take(wanted).unzip();
     (locks.len() == wanted).then_some((indices, locks))
 }
 
 /// Takes the first number that no earlier step of the job has taken.
-fn next_number(job: &str) -> Result<u64> {
-    let folder = env::temp_dir().join(format!(".intertie-steps-{job}"));
-    std::fs::create_dir_all(&folder)?;
+fn next_number(job: &Path) -> Result<u64> {
+    let folder = job.join(NUMBERS);
     let earlier = folder.read_dir()?.count() as u64;
     (earlier..earlier + 10_000)
         .find(|number| File::create_new(folder.join(number.to_string())).is_ok())

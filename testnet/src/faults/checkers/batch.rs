@@ -1,9 +1,10 @@
 //! The batch system is the authority: nothing is granted for now on nodes that it has filled or while it is down, and
-//! no start is firm without its reservation.
+//! no start is firm without its reservation. A job that it has refused for good is not given to it again soon.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Grade, Hash, Span, Time};
+use intertie::site::Entry;
+use intertie_protocol::{Grade, Hash, JobId, Name, Outlook, SiteId, Span, Time, Wish};
 
 use super::{Checker, Finding, Seen, entries, require};
 use crate::sim::Fact;
@@ -13,6 +14,9 @@ pub(super) struct Batch {
     /// By site and its own clock: whether it was told that its batch system is down, and that it is full.
     told: BTreeMap<(usize, Time), (bool, bool)>,
     reserved: BTreeSet<Hash>,
+    /// By a job's home, the job, a host and its pool: when home learnt that this pool's batch system refuses the job.
+    refused: BTreeMap<(usize, JobId, SiteId, Name), Time>,
+    permitted: BTreeSet<Hash>,
 }
 
 impl Checker for Batch {
@@ -24,6 +28,8 @@ impl Checker for Batch {
             ),
             // It may have other pools now, of which it has heard nothing.
             Fact::Reloaded(_) => drop(self.told.insert((site, now + host.skew), (false, false))),
+            // A site remembers the refusals only while it runs.
+            Fact::Started(..) => self.refused.retain(|(home, ..), _| *home != site),
             Fact::Reserved(contract) => drop(self.reserved.insert(*contract)),
             Fact::Began(proposal, _) if proposal.grade == Grade::Firm && proposal.agreement.is_some() => {
                 let is_shared =
@@ -35,6 +41,35 @@ impl Checker for Batch {
                 })?;
             }
             _ => {}
+        }
+        for Entry { contract, wish, .. } in
+            entries(fact).filter(|entry| entry.contract.proposal.path == [host.id])
+        {
+            let proposal = &contract.proposal;
+            let place = (site, proposal.job, proposal.host(), proposal.pool.clone());
+            let is_new = contract.permit.is_some() && self.permitted.insert(contract.id());
+            require(
+                !is_new || self.refused.get(&place).is_none_or(|since| *since + Span::minutes(50) < now),
+                || {
+                    format!(
+                        "contract {} goes to a batch system that has refused its job",
+                        contract.id().short()
+                    )
+                },
+            )?;
+            let refusal = contract
+                .received
+                .as_ref()
+                .and(contract.receipt.as_ref())
+                .and_then(|one| one.outcome.refusal());
+            let is_heeded = *wish == Wish::Run
+                && host
+                    .jobs
+                    .get(&proposal.job)
+                    .is_some_and(|job| job.attempt.as_ref().is_some_and(|one| one.contract == contract.id()));
+            if is_heeded && refusal.is_some_and(|refusal| refusal.outlook == Outlook::Never) {
+                self.refused.entry(place).or_insert(now);
+            }
         }
         for contract in
             entries(fact).map(|entry| &entry.contract).filter(|contract| contract.proposal.host() == host.id)
