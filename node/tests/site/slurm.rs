@@ -119,7 +119,11 @@ fn a_kill_right_after_sbatch_and_a_controller_that_is_down_lose_and_repeat_nothi
     let Some(mut cluster) = Cluster::slurm(2) else { return };
     // The real command, after which the daemon is killed before it can read the answer.
     let (shim, trace) = (cluster.dir().join("sbatch"), cluster.dir().join("trace"));
-    fs::write(&shim, "#!/bin/sh\n/usr/bin/sbatch \"$@\"\nrm \"$0\"\nkill -9 $PPID\n").unwrap();
+    fs::write(
+        &shim,
+        "#!/bin/sh\n/usr/bin/sbatch \"$@\"\n[ $1 != --test-only ] || exit\nrm \"$0\"\nkill -9 $PPID\n",
+    )
+    .unwrap();
     fs::set_permissions(&shim, fs::Permissions::from_mode(0o755)).unwrap();
     let mut site = cluster.site("north", "");
     site.end(Signal::TERM);

@@ -30,7 +30,8 @@ impl Follower<'_> {
         if outcome.ending == Ending::NotStarted {
             return self.explain_no_start(outcome, wish).await;
         }
-        if wish == Wish::Cancel && (is_by_signal(outcome.ending) || outcome.ending == Ending::Lost) {
+        let was_killed = outcome.ending == Ending::Lost && self.job.spool.owner().is_some();
+        if wish == Wish::Cancel && (is_by_signal(outcome.ending) || was_killed) {
             outcome.ending = Ending::Cancelled;
         }
         if self.batch.host.starter == Starter::Slurm {

@@ -249,6 +249,18 @@ impl Node {
         })
     }
 
+    /// A job of this partition gets a multiple of so many of its CPUs.
+    pub(super) fn step_in(&self, partition: &Partition, settings: &Settings) -> u64 {
+        let select = partition.select.as_deref().unwrap_or(settings.get("SelectTypeParameters"));
+        if partition.is_exclusive || settings.get("SelectType") == "select/linear" {
+            self.size.cpus
+        } else if select.to_ascii_uppercase().contains("CR_SOCKET") {
+            self.size.cpus.div_ceil(self.sockets)
+        } else {
+            self.cpus_per_core
+        }
+    }
+
     /// What the jobs of one partition can have of it.
     pub(super) fn offered_in(&self, partition: &Partition, settings: &Settings) -> Found {
         let by_socket = partition.cpus_per_socket.map(|cpus| cpus.saturating_mul(self.sockets));
@@ -260,14 +272,7 @@ impl Node {
             own => own,
         };
         let limits = [per_node, per_cpu.map(|bytes| bytes.saturating_mul(cpus))];
-        let select = partition.select.as_deref().unwrap_or(settings.get("SelectTypeParameters"));
-        let step = if partition.is_exclusive || settings.get("SelectType") == "select/linear" {
-            cpus
-        } else if select.to_ascii_uppercase().contains("CR_SOCKET") {
-            self.size.cpus.div_ceil(self.sockets)
-        } else {
-            self.cpus_per_core
-        };
+        let step = self.step_in(partition, settings).min(cpus);
         let named = |gpus: &Gpus| Some((gpu_attribute(gpus.kind.as_ref()?)?, gpus.count));
         let kinds: Vec<_> = self.gpus.iter().filter_map(named).collect();
         let mut attributes: Vec<_> =

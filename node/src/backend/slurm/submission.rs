@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use intertie_protocol::{Ranks, Refusal, Span};
+use intertie_protocol::{Ranks, Refusal, Shape, Span};
 
 use super::cluster::Node;
 use super::text::time;
@@ -83,6 +83,27 @@ impl<'a> Submission<'a> {
         if knows_better && self.placement.reservation.is_none() { &[] } else { hosts }
     }
 
+    /// Whether the job has all of its nodes. A pool may be only a part of each.
+    fn is_exclusive(&self) -> bool {
+        let Booking { pool, shape: Shape { each, .. }, .. } = &self.placement.booking;
+        *each == pool.node
+            && self.fit.iter().all(|node| (node.size.cpus, node.size.gpus) == (each.cpus, each.gpus))
+    }
+
+    /// The flag that gives each node its share. Slurm 24.11 finds no node for a job that limits its tasks on a node, and
+    /// asks for more CPUs there than they take.
+    fn spread(&self, ranks: Ranks) -> Option<String> {
+        let (booked, tasks) = (self.placement.booking.shape.each.cpus, ranks.count.div_ceil(ranks.nodes));
+        let on_node = self.fit.first().zip(self.view.partition(self.partition()));
+        let step = on_node.map_or(1, |(node, partition)| node.step_in(partition, &self.view.settings)).max(1);
+        let has_all = self.is_exclusive()
+            || (u64::from(tasks) * u64::from(ranks.cpus)).next_multiple_of(step) >= booked;
+        match ranks.count.is_multiple_of(ranks.nodes) {
+            true if has_all || self.parts.len() > 1 => Some(format!("--ntasks-per-node={tasks}")),
+            _ => (self.parts.len() == 1 && !self.is_exclusive()).then(|| format!("--mincpus={booked}")),
+        }
+    }
+
     /// The flags for one component, which has `hosts` unless Slurm chooses.
     fn component(&self, ranks: Ranks, hosts: &[String]) -> Vec<String> {
         let Placement { booking: Booking { pool, shape, .. }, billing, gpu_kind, .. } = self.placement;
@@ -100,10 +121,7 @@ impl<'a> Submission<'a> {
                 each.memory.div_ceil(1 << 20).max(LEAST_MEMORY).min(pool.node.memory >> 20)
             ));
         }
-        let per_node = ranks.count.div_ceil(ranks.nodes);
-        flags
-            .extend(ranks.count.is_multiple_of(ranks.nodes).then(|| format!("--ntasks-per-node={per_node}")));
-        flags.extend((self.parts.len() == 1).then(|| format!("--mincpus={}", each.cpus)));
+        flags.extend(self.spread(ranks));
         let kind = gpu_kind
             .as_ref()
             .and_then(|kind| self.fit.iter().find_map(|node| node.gpus_of(kind)?.kind.as_ref()));
@@ -121,9 +139,7 @@ impl<'a> Submission<'a> {
         flags.extend(
             self.placement.options.iter().filter(|option| !is_ruled(option)).cloned().collect::<Vec<_>>(),
         );
-        // A pool may be only a part of each node.
-        let is_all = |node: &&Node| (node.size.cpus, node.size.gpus) == (each.cpus, each.gpus);
-        flags.extend((each == pool.node && self.fit.iter().all(is_all)).then(|| "--exclusive".into()));
+        flags.extend(self.is_exclusive().then(|| "--exclusive".into()));
         let reservation = self.placement.reservation.map(|contract| self.slurm.manner.name_of(contract));
         flags.extend(reservation.map(|name| format!("--reservation={name}")));
         flags.extend(if hosts.is_empty() {

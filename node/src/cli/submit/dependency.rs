@@ -78,8 +78,14 @@ pub(super) fn in_slurms_ids(
         for word in words {
             let (id, delay) = word.split_at(word.find('+').unwrap_or(word.len()));
             let (id, jobs) = resolve(client, id.trim_end_matches("_*"))?;
-            match obstacle(&kind, &jobs).filter(|_| !is_in_slurm(&id)) {
+            let is_over = !jobs.is_empty() && jobs.iter().all(JobView::is_over) && delay.is_empty();
+            let obstacle = obstacle(&kind, &jobs);
+            let is_forgotten = (is_over || obstacle.is_some()) && !is_in_slurm(&id);
+            match obstacle.filter(|_| is_forgotten) {
                 Some(job) => broken = Some(format!("job {} has ended as {}", short(&job.id), job.state)),
+                // The condition is met. Slurm 24.11 would refuse it, since it no longer knows the job.
+                None if is_forgotten && separator == "?" => return Ok(Dependency::default()),
+                None if is_forgotten => {}
                 None => {
                     translated += &format!(":{id}{delay}");
                     parents.extend(id.parse::<SlurmId>().is_ok().then_some(id));
