@@ -74,13 +74,21 @@ impl Daemon {
         }
     }
 
-    pub(super) async fn launch(
-        &self,
-        Launch {
-            proposal, permit, task, tenancy, confined, account, leased, billing, slot, is_doubted, own
-        }: Launch,
-        turn: Option<Turn>,
-    ) {
+    pub(super) async fn launch(&self, launch: Launch, turn: Option<Turn>) {
+        let start_by = launch.start_by();
+        let Launch {
+            proposal,
+            permit,
+            task,
+            tenancy,
+            confined,
+            account,
+            leased,
+            billing,
+            slot,
+            is_doubted,
+            own,
+        } = launch;
         tokio::time::sleep_until(self.launches_from).await;
         if is_doubted {
             self.backend.stop(proposal.id(), false).await;
@@ -137,7 +145,7 @@ impl Daemon {
             output_limit: work.output_limit,
             amount: total,
             not_before: proposal.appointment.as_ref().map_or(Time(0), |_| proposal.not_before),
-            start_by: proposal.start_by,
+            start_by,
             is_networked: !permit.fellows.is_empty()
                 && (!confined || pool.is_some_and(PoolConfig::is_networked)),
             cluster: cluster.map(|(id, Cluster { hooks, .. })| Surroundings {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use intertie_policy::Slot;
 use intertie_protocol::{
-    Blob, Certificate, Charter, Contract, Hash, Invalid, JobId, Listing, Message, Outcome, Permit, Petition,
-    Place, Proposal, Refusal, Signed, SiteId, Task, Time,
+    Blob, Certificate, Charter, Contract, Hash, Invalid, JobId, Listing, Message, Offer, Outcome, Permit,
+    Petition, Place, Proposal, Refusal, Signed, SiteId, Task, Time,
 };
 
 use super::{Availability, Entry, Job, Question, Record, Survey, Tenancy};
@@ -149,6 +149,19 @@ pub struct Launch {
     pub is_doubted: bool,
     /// The job, if this site is its home.
     pub own: Option<Box<Job>>,
+}
+
+impl Launch {
+    /// The latest start. A guest that has waited for its place has a long window, but the calendar has given it one time
+    /// within that. If it started much later, as after a crash, it would hold its nodes while others are planned on them.
+    pub fn start_by(&self) -> Time {
+        let Proposal { start_by, permit_by, work, appointment, agreement, .. } = &*self.proposal;
+        if start_by == permit_by || appointment.is_some() || agreement.is_none() {
+            return *start_by;
+        }
+        let unpacking = super::ledger::time_for_permit(work.and_then(|work| work.inputs));
+        (self.slot.start + Offer::DEFAULT_SKEW + unpacking).min(*start_by)
+    }
 }
 
 #[derive(Debug, Default)]

@@ -292,7 +292,7 @@ Ending::Exited(0) if files.is_ok() => (JobState::Done(ended), String::new()),
             && self.now >= proposal.start_by;
         let overtaken = || Refusal::later(Refusal::BATCH_SYSTEM_WAITS, &outcome.note, None);
         let refusal = outcome.refusal().or_else(|| is_overtaken_at_home.then(overtaken));
-        if let Some(refusal) = refusal.filter(|_| is_unasked) {
+        if let Some(refusal) = refusal.filter(|refusal| is_unasked || refusal.outlook == Outlook::Never) {
             self.on_batch_refusal(&proposal, refusal);
         } else if is_left_to_queue(&proposal) && !(is_unasked && self.now < proposal.start_by) {
             // It has only been waiting, so its deadline stands.

@@ -86,7 +86,7 @@ impl<O: Observer> World<O> {
                 !is_full || launch.proposal.grade == Grade::Firm
             };
             let is_due = due(&launch) <= Some(clock);
-            let is_too_late = clock > launch.proposal.start_by;
+            let is_too_late = clock > launch.start_by();
             if is_too_late || is_due && has_room && !machine.cluster.has(Trouble::Outage) {
                 if launch.slot.nodes.is_empty() && !is_too_late {
                     machine.cluster.placed.get_or_insert(contract);

@@ -140,7 +140,7 @@ impl<O: Observer> World<O> {
         } else if node.plan.queue.is_none() {
             self.begin(site, launch);
         } else {
-            let too_late = launch.proposal.start_by + Span(1) - node.plan.skew;
+            let too_late = launch.start_by() + Span(1) - node.plan.skew;
             let due = due(&launch).map(|due| due - node.plan.skew);
             let is_script = launch.own.as_ref().is_some_and(|job| job.request.slurm_id().is_some());
             node.machine.claims.insert(contract, Claim::Queued(launch.into()));
@@ -171,11 +171,11 @@ impl<O: Observer> World<O> {
     }
 
     pub(super) fn begin(&mut self, site: usize, launch: Launch) {
-        let program = Program::of(&launch.task);
+        let (program, start_by) = (Program::of(&launch.task), launch.start_by());
         let (program, proposal) =
             (Program { runs_for: self.run_time(site, &launch, program), ..program }, launch.proposal);
         let (contract, clock) = (proposal.id(), self.clock(site));
-        let claim = if clock > proposal.start_by {
+        let claim = if clock > start_by {
             Claim::Over(Outcome::bare(Ending::NotStarted, clock, "its start window had closed"))
         } else {
             let exit = match program.runs_for <= proposal.duration {

@@ -3,20 +3,54 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Entry;
-use intertie_protocol::{Grade, Hash, JobId, Name, Outlook, SiteId, Span, Time, Wish};
+use intertie::site::Record;
+use intertie_protocol::{Grade, Hash, JobId, Name, Outcome, Outlook, SiteId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};
 use crate::sim::Fact;
+
+/// A job's home, the job, a host, and a pool there.
+type Place = (usize, JobId, SiteId, Name);
 
 #[derive(Default)]
 pub(super) struct Batch {
     /// By site and its own clock: whether it was told that its batch system is down, and that it is full.
     told: BTreeMap<(usize, Time), (bool, bool)>,
     reserved: BTreeSet<Hash>,
-    /// By a job's home, the job, a host and its pool: when home learnt that this pool's batch system refuses the job.
-    refused: BTreeMap<(usize, JobId, SiteId, Name), Time>,
-    permitted: BTreeSet<Hash>,
+    /// When a job's home has learnt that the batch system of a pool refuses the job.
+    refused: BTreeMap<Place, Time>,
+    /// The contracts that have had a permit. Each has its place until its refusal is noted.
+    permitted: BTreeMap<Hash, Option<Place>>,
+}
+
+impl Batch {
+    fn see_refusals(&mut self, home: &Seen, now: Time, site: usize, fact: &Fact) -> Finding {
+        let Fact::Wrote(records) = fact else { return Ok(()) };
+        let jobs =
+            records.iter().filter_map(|record| if let Record::Job(job) = record { Some(job) } else { None });
+        for attempt in jobs.filter_map(|job| job.attempt.as_ref()) {
+            let refusal = attempt.outcome.as_ref().and_then(Outcome::refusal);
+            if refusal.is_some_and(|refusal| refusal.outlook == Outlook::Never) {
+                let place = self.permitted.get_mut(&attempt.contract).and_then(Option::take);
+                self.refused.extend(place.map(|place| (place, now)));
+            }
+        }
+        for contract in entries(fact).map(|entry| &entry.contract) {
+            let proposal = &contract.proposal;
+            if proposal.path != [home.id]
+                || contract.permit.is_none()
+                || self.permitted.contains_key(&contract.id())
+            {
+                continue;
+            }
+            let place = (site, proposal.job, proposal.host(), proposal.pool.clone());
+            require(self.refused.get(&place).is_none_or(|since| *since + Span::minutes(50) < now), || {
+                format!("contract {} goes to a batch system that has refused its job", contract.id().short())
+            })?;
+            self.permitted.insert(contract.id(), Some(place));
+        }
+        Ok(())
+    }
 }
 
 impl Checker for Batch {
@@ -42,35 +76,7 @@ impl Checker for Batch {
             }
             _ => {}
         }
-        for Entry { contract, wish, .. } in
-            entries(fact).filter(|entry| entry.contract.proposal.path == [host.id])
-        {
-            let proposal = &contract.proposal;
-            let place = (site, proposal.job, proposal.host(), proposal.pool.clone());
-            let is_new = contract.permit.is_some() && self.permitted.insert(contract.id());
-            require(
-                !is_new || self.refused.get(&place).is_none_or(|since| *since + Span::minutes(50) < now),
-                || {
-                    format!(
-                        "contract {} goes to a batch system that has refused its job",
-                        contract.id().short()
-                    )
-                },
-            )?;
-            let refusal = contract
-                .received
-                .as_ref()
-                .and(contract.receipt.as_ref())
-                .and_then(|one| one.outcome.refusal());
-            let is_heeded = *wish == Wish::Run
-                && host
-                    .jobs
-                    .get(&proposal.job)
-                    .is_some_and(|job| job.attempt.as_ref().is_some_and(|one| one.contract == contract.id()));
-            if is_heeded && refusal.is_some_and(|refusal| refusal.outlook == Outlook::Never) {
-                self.refused.entry(place).or_insert(now);
-            }
-        }
+        self.see_refusals(host, now, site, fact)?;
         for contract in
             entries(fact).map(|entry| &entry.contract).filter(|contract| contract.proposal.host() == host.id)
         {
