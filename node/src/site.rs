@@ -114,7 +114,7 @@ pub use tallies::Limits;
 pub use tenancies::{Stage, Tenancy};
 pub(crate) use timeline::Booked;
 pub(crate) use usage::REPORT_GAP;
-pub use verdicts::{Question, Submitter, VERDICT_LASTS};
+pub use verdicts::{JUST_SUBMITTED, Question, STAYS_AWAY, Submitter, VERDICT_LASTS};
 
 use self::timers::{Timer, Timers};
 

@@ -3,6 +3,7 @@
 
 use crate::calendar::Cap;
 use crate::demand::check_confinement;
+use crate::portions::cpus_for;
 use crate::wording::Asked;
 use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms};
 
@@ -73,6 +74,14 @@ pub fn check_guest(pool: &Pool, terms: &Terms, shape: Shape, duration: Span) -> 
     check_pool(pool, shape, duration)?;
     if shape.each.memory == 0 {
         return Err(Refusal::never("request.memory", "a guest needs some memory, and would have none"));
+    }
+    let cpus = cpus_for(shape.each.memory, pool).min(pool.node.cpus);
+    if cpus > shape.each.cpus {
+        let reason = format!(
+            "pool {name} gives {cpus} CPUs with {} of memory; ask for those",
+            Size(shape.each.memory)
+        );
+        return Err(Refusal::never("pool.size", reason));
     }
     let protection = match &pool.guests {
         Guests::Welcome(protection) => protection,

@@ -47,12 +47,14 @@ impl Demand {
         let needed = u32::try_from(self.cpus.div_ceil(pool.node.cpus.max(1))).unwrap_or(most);
         let divides = |nodes: &u32| !self.spread.exact || self.cpus.is_multiple_of(u64::from(*nodes));
         let on = |nodes| {
-            self.least_on(nodes).zip(pool.node, |least, all| if least == u64::MAX { all } else { least })
+            let asked =
+                self.least_on(nodes).zip(pool.node, |least, all| if least == u64::MAX { all } else { least });
+            round_up(asked, self.spread.grain, pool)
         };
         let fits = |nodes: &u32| on(*nodes).within(pool.node);
         let nodes = (needed.clamp(fewest, most)..=most).filter(divides).find(fits);
         let nodes = nodes.or_else(|| (fewest..=most).rfind(divides)).unwrap_or(fewest);
-        let mut each = round_up(on(nodes), pool);
+        let mut each = on(nodes);
         if self.spread.is_whole {
             each = each.zip(pool.node, u64::max);
         } else if self.memory.is_none() && self.spread.each.memory == 0 {

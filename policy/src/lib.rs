@@ -43,7 +43,7 @@ pub use governance::{amend, check_manager};
 pub use lending::with_memory;
 pub use load::{BusyGpus, Load, Queued, Taken};
 pub use planner::{Need, Planner};
-pub use portions::{gpu_kinds, portion_attributes, step};
+pub use portions::{Portions, gpu_kinds, step};
 pub use quotas::{Account, Denial, Quotas};
 pub use reclaim::fewest;
 pub use reliability::Suspicion;

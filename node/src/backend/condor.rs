@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
-use intertie_policy::{Taken, portion_attributes};
+use intertie_policy::{Portions, Taken};
 use intertie_protocol::{Amount, Ending, Hash, Part, Span, Time};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -90,7 +90,7 @@ impl SlotAd {
         is_usable.then(|| Found {
             host: self.name.clone(),
             size: Amount { memory, ..size },
-            portions: portion_attributes(1, step, &[]),
+            portions: Portions { mebibytes: step, ..Portions::default() }.attributes(),
             ..Found::default()
         })
     }

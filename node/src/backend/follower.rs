@@ -332,6 +332,10 @@ impl<'a> Follower<'a> {
                 let why = self.why_not_started(wish);
                 return self.ask(move |system, job| system.withdraw(job, &why)).await.map(|()| None);
             }
+            Fate::Refused(refusal) => {
+                self.obstacle = Some(refusal);
+                return Ok(None);
+            }
             Fate::Vanished(_) if now() < self.surely_over() => return Ok(None),
             Fate::Vanished(note) => (Ending::Lost, note),
             Fate::Ended(Ending::NotStarted, _) if wish != Wish::Run || now() > order.start_by => {

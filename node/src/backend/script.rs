@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use intertie_protocol::{Ending, Hash, Outcome, Outlook, Span, Time, Wish};
+use intertie_protocol::{Ending, Hash, Outcome, Outlook, Refusal, Span, Time, Wish};
 
 use super::batch::Batch;
 use super::slurm::jobs::accounted;
@@ -16,7 +16,7 @@ use super::system::{Followed, Job, Placement, Record, Stage};
 use super::{Start, Tools, Turn, User, on_disk, pause};
 use crate::daemon::now;
 use crate::deputy::Turns;
-use crate::site::SlurmId;
+use crate::site::{JUST_SUBMITTED, STAYS_AWAY, SlurmId};
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{Order, leave_out};
 
@@ -48,6 +48,10 @@ struct Script<'a> {
     /// Its place in the order of releases, until it has been released once.
     turn: Option<Turn>,
     unaccounted_since: Option<Instant>,
+    /// Since when Slurm has shown that it would never start the job.
+    hopeless_since: Option<Time>,
+    /// Why the site has cancelled the job for that.
+    refusal: Option<String>,
 }
 
 async fn as_user<T: Send + 'static>(
@@ -103,6 +107,8 @@ pub(super) async fn follow(
         seen_held: batch.state().inspected,
         turn,
         unaccounted_since: None,
+        hopeless_since: None,
+        refusal: None,
     };
     let outcome = loop {
         match script.until_over(&tell).await {
@@ -200,11 +206,7 @@ impl Script<'_> {
         if !record.is_live() {
             return Some(self.outcome(record).await);
         }
-        let is_final = |refusal: &&intertie_protocol::Refusal| refusal.outlook == Outlook::Never;
-        if let Some(refusal) = record.obstacle.as_ref().filter(is_final).filter(|_| !self.is_too_late()) {
-            super::unreleased::discard(self.batch, &self.job.user, self.id, false).await.ok()?;
-            return Some(Outcome::bare(REFUSED, now(), &refusal.reason));
-        }
+        self.heed(record.obstacle.clone()).await;
         let is_held = self.started.is_none() && (record.stage == Stage::Held || self.is_withdrawn);
         self.seen_held = is_held.then(Instant::now);
         if !is_held || !self.is_too_late() {
@@ -221,8 +223,26 @@ impl Script<'_> {
         Some(Outcome::bare(Ending::NotStarted, now(), why))
     }
 
+    /// Cancels a job that Slurm would never start. One that has waited for a while outlasts a limit that is soon lifted.
+    /// The job may start just before the cancel, so only a later survey tells how it has ended.
+    async fn heed(&mut self, obstacle: Option<Refusal>) {
+        let Some(refusal) =
+            obstacle.filter(|refusal| refusal.outlook == Outlook::Never && !self.is_too_late())
+        else {
+            return self.hopeless_since = None;
+        };
+        let since = *self.hopeless_since.get_or_insert(now());
+        if since < self.job.placement.booking.start + JUST_SUBMITTED || since + STAYS_AWAY < now() {
+            super::unreleased::discard(self.batch, &self.job.user, self.id, false).await.ok();
+            self.refusal = Some(refusal.reason);
+        }
+    }
+
     /// `scancel` leaves no record of a task that has never been released.
     fn vanished(&self) -> Outcome {
+        if let Some(why) = self.refusal.as_ref().filter(|_| self.started.is_none()) {
+            return Outcome::bare(REFUSED, now(), why);
+        }
         let was_just_held = self.seen_held.is_some_and(|at| at.elapsed() < SHOWN_FOR);
         if self.id.index.is_some() && was_just_held && !self.job.private.beside(RELEASED).exists() {
             return Outcome::bare(
@@ -267,7 +287,7 @@ impl Script<'_> {
                 self.is_withdrawn = true;
                 self.batch.wanted.notify_one();
             }
-        } else if !marker.exists() {
+        } else if !marker.exists() && self.refusal.is_none() {
             let job = self.job.clone();
             if let Some(name) = self.batch.ask(move |system| system.admit(&job)).await? {
                 self.set_reservation(&name).await?;
@@ -281,6 +301,9 @@ impl Script<'_> {
     async fn outcome(&self, Record { stage, words, run, .. }: Record) -> Outcome {
         let note = format!("Slurm ended its job {} as {words}", self.id);
         let Some(run) = run else {
+            if let Some(why) = &self.refusal {
+                return Outcome::bare(REFUSED, now(), why);
+            }
             let is_cancelled = stage == Stage::Over(Some(Ending::Cancelled));
             return Outcome::bare(if is_cancelled { Ending::Cancelled } else { REFUSED }, now(), &note);
         };

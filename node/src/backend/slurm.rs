@@ -11,6 +11,7 @@ mod view;
 pub(crate) mod words;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -252,6 +253,15 @@ impl System for Slurm {
                 format!("cannot open the spool {spool}; mount it there, or set `spool` under [backend]"),
                 |said| format!("cannot run the wrapper in the spool {spool}: {}", said.trim()),
             );
+            let is_closed = |folder: &Path| folder.metadata().is_ok_and(|about| about.mode() & 1 == 0);
+            if job.placement.user.is_some() && job.spool.0.ancestors().skip(1).any(is_closed) {
+                let reason = format!(
+                    "the user {} cannot open the spool {spool}, which is closed to some users",
+                    job.user.name
+                );
+                job.spool.withdraw(&reason)?;
+                return Ok(Fate::Refused(Refusal::never(Refusal::BY_BATCH_SYSTEM, reason)));
+            }
             // Only the first of its nodes runs the script.
             self.manner.unfit.mark(last.hosts.first(), &cause, false);
         }

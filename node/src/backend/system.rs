@@ -122,7 +122,7 @@ pub(crate) struct Found {
     pub(crate) partition: Option<String>,
     pub(crate) size: Amount,
     pub(crate) attributes: Vec<Name>,
-    /// The attributes that say in which [portions](intertie_policy::portion_attributes) it is handed out.
+    /// The attributes that say in which [portions](intertie_policy::Portions) it is handed out.
     pub(crate) portions: Vec<Name>,
     pub(crate) longest: Option<Span>,
     /// Whether the batch system keeps the partition for some of its users.
@@ -267,6 +267,8 @@ impl Record {
 
 pub(super) enum Fate {
     Unsubmitted,
+    /// It has been withdrawn, and would fare no better another time.
+    Refused(Refusal),
     Ended(Ending, String),
     /// It may still run.
     Vanished(String),

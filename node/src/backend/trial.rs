@@ -24,9 +24,8 @@ pub(crate) enum Tried {
 }
 
 /// The least that a job can have of a pool, on any of its nodes.
-pub(crate) fn smallest_job(pool: Territory, billing: Billing) -> Placement {
-    let shape =
-        Shape { nodes: 1, each: Amount { cpus: 1, memory: pool.node.memory.min(128 << 20), gpus: 0 } };
+pub(crate) fn smallest_job(pool: Territory, billing: Billing, gpus: u64) -> Placement {
+    let shape = Shape { nodes: 1, each: Amount { cpus: 1, memory: pool.node.memory.min(128 << 20), gpus } };
     Placement::unplanned(
         Booking { pool, shape, hosts: vec![], nodes: vec![], start: now(), end: now() + TAKES },
         billing,

@@ -191,15 +191,16 @@ impl Roster {
     /// The pool that a new node joins, and the one whose settings that has.
     fn place_for(&self, node: &Found, written: &[PoolConfig]) -> Option<(Name, Name)> {
         let all = self.lineups(written);
-        let mut near = all.iter().filter(|one| one.like.partition() == node.partition);
+        let near = all.iter().filter(|one| one.like.partition() == node.partition);
         let is_alike =
             |one: &&Lineup| self.kinds.get(&one.name).is_some_and(|kind| kind.kind() == node.kind());
         if let Some(alike) = near.clone().find(is_alike) {
             let has_room = alike.like.follows() && alike.hosts.len() < Pool::MOST_NODES as usize;
             return has_room.then(|| (alike.name.clone(), alike.like.name().clone()));
         }
-        let like =
-            near.next().filter(|first| first.like.follows() && all.len() < Card::MOST_POOLS)?.like.name();
+        // A node of an unknown kind may be just what the admin withholds, so it takes after the strictest pool.
+        let may_grow = near.clone().all(|one| one.like.follows()) && all.len() < Card::MOST_POOLS;
+        let like = near.min_by_key(|one| one.like.guests != Some(false)).filter(|_| may_grow)?.like.name();
         let stem: String = like.as_str().chars().take(56).collect();
         let free = (2..)
             .map(|number| format!("{stem}-{number}"))

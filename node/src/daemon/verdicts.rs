@@ -114,11 +114,17 @@ impl Daemon {
                 .find(|one| one.rule.vo.precision() == 0)
                 .map_or(Billing::default(), |one| one.billing.clone());
             let is_leased = pool.isolation() == Isolation::Account;
-            let job = |billing: &Billing| Placement {
+            let sized = |billing: &Billing, gpus| Placement {
                 is_leased,
-                ..smallest_job(pool.territory(), billing.clone())
+                ..smallest_job(pool.territory(), billing.clone(), gpus)
             };
-            let tried = self.backend.try_out(job(&usual), pool.is_sandboxed()).await?;
+            let (mut gpus, mut tried) =
+                (0, self.backend.try_out(sized(&usual, 0), pool.is_sandboxed()).await?);
+            // A partition of GPU nodes often takes no job without one.
+            if pool.node().gpus > 0 && matches!(tried, Tried::Failed(_)) {
+                (gpus, tried) = (1, self.backend.try_out(sized(&usual, 1), pool.is_sandboxed()).await?);
+            }
+            let job = |billing: &Billing| sized(billing, gpus);
             let ruled = here.iter().filter(|one| one.billing != usual || one.account.is_some()).map(|one| {
                 let user = one.account.and_then(|(uid, _)| User::with_id(uid));
                 (format!("the VO {}", one.rule.vo), Placement { user, ..job(&one.billing) })

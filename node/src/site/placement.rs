@@ -322,6 +322,9 @@ impl Site {
             self.refuse_part(whole, contract, refusal);
             return Ok(());
         }
+        if refusal.rule == Refusal::BY_BATCH_SYSTEM && self.queue.waiting.contains_key(&proposal.job) {
+            self.stay_away(&proposal, refusal.clone());
+        }
         match refusal.outlook {
             Outlook::Never => self.drop_route(proposal.job, &proposal, refusal),
             Outlook::Later(_) => self.rebuff(proposal.job, (from, proposal.host()), refusal),

@@ -16,7 +16,9 @@ pub const VERDICT_LASTS: Span = Span::minutes(1);
 /// How long its no stands. An admin who has removed the cause sees the effect after this time.
 const REFUSAL_LASTS: Span = Span::seconds(10);
 /// How long a job stays away from a pool whose batch system has refused it.
-const STAYS_AWAY: Span = Span::hours(1);
+pub const STAYS_AWAY: Span = Span::hours(1);
+/// A job that is younger than this has lost little if it fails at its first refusal.
+pub const JUST_SUBMITTED: Span = Span::minutes(10);
 /// The most verdicts that are kept, and the most messages that wait for one. Further jobs are taken without a verdict.
 const MOST: usize = 1024;
 
@@ -59,6 +61,8 @@ struct Refused {
     pool: Name,
     until: Time,
     refusal: Refusal,
+    /// Whether it had refused the job before.
+    is_repeated: bool,
 }
 
 impl Verdicts {
@@ -190,8 +194,22 @@ impl Site {
     pub(super) fn stay_away(&mut self, proposal: &Proposal, refusal: Refusal) {
         let (host, pool, until) = (proposal.host(), proposal.pool.clone(), self.now + STAYS_AWAY);
         let refused = self.verdicts.refused.entry(proposal.job).or_default();
-        refused.retain(|earlier| (earlier.host, &earlier.pool) != (host, &pool));
-        refused.push(Refused { host, pool, until, refusal });
+        let is_repeated =
+            refused.extract_if(.., |earlier| (earlier.host, &earlier.pool) == (host, &pool)).count() > 0;
+        refused.push(Refused { host, pool, until, refusal, is_repeated });
+    }
+
+    /// Whether a job that a batch system has refused, and that no site can serve, fails without a second try. The limit
+    /// may have been a passing one, but a user who has just submitted the job should hear of it at once.
+    pub(super) fn has_no_second_try(&self, id: JobId) -> bool {
+        self.now - self.jobs[&id].submitted < JUST_SUBMITTED
+            || self.verdicts.refused.get(&id).is_some_and(|all| all.iter().all(|one| one.is_repeated))
+    }
+
+    /// Whether a pool that has refused the job may now be tried again.
+    pub(super) fn is_due_for_second_try(&self, job: &Job) -> bool {
+        let has_lapsed = |all: &Vec<Refused>| all.iter().any(|one| one.until <= self.now && !one.is_repeated);
+        self.verdicts.refused.get(&job.id).is_some_and(has_lapsed) && !self.prospects_of(job).is_hopeless()
     }
 
     /// Where the job could run, without the pools that have refused it.

@@ -14,8 +14,6 @@ use super::{Holder, Job, JobState, Site};
 
 /// How long a job outlasts the last site that could serve it, whose admin may only have made a mistake.
 const STRANDED_FOR: Span = Span::hours(1);
-/// A job that is younger than this has lost little if it fails, and is not kept for that time.
-const JUST_SUBMITTED: Span = Span::minutes(10);
 /// Jobs that have passed a quota may be stuck behind a silent site, so those behind them are looked at again.
 const GATE_EVERY: Span = Span::minutes(1);
 /// How often a job tries again at home while the disk has no room for it.
@@ -245,11 +243,9 @@ impl Site {
 
     pub(super) fn strand(&mut self, id: JobId, refusals: &[(SiteId, Refusal)]) {
         let note = format!("no site can serve it any more: {}", self.list_refusals(refusals));
-        // What a batch system refuses from the start is no mistake of an admin's, and its user should hear of it at once.
         let is_refused = refusals.iter().any(|(_, refusal)| refusal.rule == Refusal::BY_BATCH_SYSTEM);
-        let has_waited = self.now - self.jobs[&id].submitted;
         let until =
-            self.now + if is_refused && has_waited < JUST_SUBMITTED { Span::ZERO } else { STRANDED_FOR };
+            self.now + if is_refused && self.has_no_second_try(id) { Span::ZERO } else { STRANDED_FOR };
         if let Some(waiting) = self.queue.waiting.get_mut(&id) {
             waiting.stranded = Some((until, note));
             self.timers.no_later_than(Timer::Job(id), until);
@@ -264,7 +260,9 @@ impl Site {
         let job = &self.jobs[&id];
         let wait_until =
             waiting.stranded.as_ref().map_or(job.wait_until, |(until, _)| job.wait_until.min(*until));
-        if self.now >= wait_until {
+        if self.now >= wait_until && self.now < job.wait_until && self.is_due_for_second_try(job) {
+            return self.reroute(id, true);
+        } else if self.now >= wait_until {
             let waited = || {
                 if job.is_held {
                     return self.held_too_long();

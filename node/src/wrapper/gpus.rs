@@ -66,6 +66,7 @@ impl Gpus {
         let own: Vec<_> = names
             .split(',')
             .filter_map(|name| named(&all, name.trim()))
+            .filter(|gpu| is_allowed(&gpu.device))
             .take(wanted as usize)
             .cloned()
             .collect();

@@ -162,15 +162,15 @@ fn a_firm_guest_whose_nodes_are_held_back_keeps_no_other_job_waiting() {
 #[test]
 fn a_guest_whose_launch_a_crash_has_cut_off_does_not_start_after_its_booking() {
     let mut lapsed = 0;
-    for half_seconds in 0..24 {
+    for tenths in 0..60 {
         let mut script = line(&[0, 1]);
         script.plans[1].slowness = at(4);
         script.submit(at(50), 1, (1, at(100)), |_| {});
         script.submit(at(60), 0, (1, at(300)), |_| {});
         script.submit(at(100), 1, (1, at(10)), |_| {});
-        script.acts.push((at(150) + Span(500 * half_seconds), Act::Kill(1)));
+        script.acts.push((at(154) + Span(100 * tenths), Act::Kill(1)));
         script.acts.push((at(560), Act::Start(1, None)));
-        lapsed += count(&script.keeps_the_promises(half_seconds), "end: NotStarted");
+        lapsed += count(&script.keeps_the_promises(tenths), "end: NotStarted");
     }
     assert!(lapsed > 0);
 }

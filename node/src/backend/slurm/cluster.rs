@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_policy::portion_attributes;
+use intertie_policy::Portions;
 use intertie_protocol::{Amount, Name, Span};
 
 use super::text::{Fields, Gres, number};
@@ -92,6 +92,8 @@ pub(super) struct Partition {
     is_restricted: bool,
     /// Whether every job gets whole nodes.
     is_exclusive: bool,
+    /// The QOS whose limits hold for all its jobs.
+    pub(super) qos: Option<String>,
     pub(super) hosts: Vec<String>,
     pub(super) node_counts: std::ops::RangeInclusive<u64>,
     longest: Option<Span>,
@@ -119,6 +121,7 @@ impl Partition {
                 || is("Exclusive", "NODE")
                 || is("Exclusive", "TOPO"),
             hosts: hostlist::expand(fields.get("Nodes").unwrap_or_default()).unwrap_or_default(),
+            qos: fields.get("QoS").filter(|name| *name != "N/A").map(Into::into),
             node_counts: fields.number("MinNodes").unwrap_or(0)
                 ..=fields.number("MaxNodes").unwrap_or(u64::MAX),
             longest: fields.get("MaxTime").and_then(|time| time.parse().ok()),
@@ -261,6 +264,11 @@ impl Node {
         }
     }
 
+    /// Each task gets a multiple of so many of its CPUs.
+    pub(super) fn task_step(&self, settings: &Settings) -> u64 {
+        if settings.has("SelectTypeParameters", "CR_ONE_TASK_PER_CORE") { self.cpus_per_core } else { 1 }
+    }
+
     /// What the jobs of one partition can have of it.
     pub(super) fn offered_in(&self, partition: &Partition, settings: &Settings) -> Found {
         let by_socket = partition.cpus_per_socket.map(|cpus| cpus.saturating_mul(self.sockets));
@@ -288,7 +296,14 @@ impl Node {
                 ..self.size
             },
             attributes,
-            portions: portion_attributes(step, 1, if self.gpus.len() > 1 { &kinds } else { &[] }),
+            portions: Portions {
+                cpus: step,
+                task_cpus: self.task_step(settings),
+                mebibytes: 0,
+                mebibytes_per_cpu: per_cpu.unwrap_or(0) >> 20,
+                gpu_kinds: if self.gpus.len() > 1 { kinds } else { vec![] },
+            }
+            .attributes(),
             longest: partition.longest,
             is_restricted: partition.is_restricted,
             is_memory_guessed: self.is_memory_guessed,

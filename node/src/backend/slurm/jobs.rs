@@ -26,6 +26,8 @@ pub(super) struct Job {
     pub(super) qos: String,
     pub(super) reason: String,
     pub(super) amount: Amount,
+    /// All that it asks for or has, as a list of trackable resources.
+    pub(super) tres: String,
     pub(super) end: Option<Time>,
     /// How many jobs it stands for that wait only for room.
     pub(super) contenders: usize,
@@ -153,8 +155,7 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         qos,
         name,
     ]: [String; 22]| {
-        let (nodes, counted) =
-            (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres, Amount::ZERO));
+        let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (Gres::count_gpus(&per_node).saturating_mul(nodes)).max(Gres::count_gpus(&per_job));
         let uid = uid.parse().unwrap_or(u32::MAX);
@@ -172,6 +173,7 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
             account,
             qos,
             amount: Amount { gpus: counted.gpus.max(asked), ..counted },
+            tres,
             end: time(&end),
             contenders: if contends { tasks.as_ref().map_or(1, Indices::count) as usize } else { 0 },
             family: number(if tasks.is_some() { &array } else { &id }).unwrap_or(0) as u32,

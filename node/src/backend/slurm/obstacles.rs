@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Refusal};
+use intertie_protocol::{Refusal, Size};
 
+use super::cluster::Partition;
 use super::jobs::Job;
-use super::text::{number, resource, resources};
+use super::text::{number, resource};
 use super::view::View;
 use super::{Slurm, words};
 use crate::backend::User;
@@ -51,35 +52,58 @@ impl Slurm {
             "BadConstraints" if job.record.stage == Stage::Held => true,
             // These also stand for nodes that are down or reserved.
             "PartitionNodeLimit" | "PartitionConfig" | "BadConstraints" => view.is_whole(partition),
-            reason if words::is_shared_limit(reason) => self.exceeds_alone(job, view, answers),
+            reason if words::is_shared_limit(reason) => self.exceeds_alone(job, partition, view, answers),
             reason => words::is_final(reason),
         }
     }
 
     /// Whether the job is larger than what its QOS or its association allows to all their jobs together.
-    fn exceeds_alone(&self, job: &Job, view: &View, answers: &mut Answers) -> bool {
-        let cluster = view.settings.get("ClusterName");
-        let question = match job.reason.starts_with("Assoc") {
-            true => format!("assoc cluster={cluster} account={} format=User,Partition,GrpTRES", job.account),
-            false => format!("qos name={} format=GrpTRES,MaxTRESPU,MaxTRESPA", job.qos),
+    fn exceeds_alone(&self, job: &Job, partition: &Partition, view: &View, answers: &mut Answers) -> bool {
+        let mut ask = |question: String| {
+            let line = format!("sacctmgr --noheader --parsable2 show {question}")
+                .split(' ')
+                .map(String::from)
+                .collect();
+            answers
+                .entry(line)
+                .or_insert_with_key(|line| self.manner.tools.run(None, line, "").unwrap_or_default())
+                .clone()
         };
-        let line =
-            format!("sacctmgr --noheader --parsable2 show {question}").split(' ').map(String::from).collect();
-        let answer = answers
-            .entry(line)
-            .or_insert_with_key(|line| self.manner.tools.run(None, line, "").unwrap_or_default());
-        let user = User::with_id(job.uid).map(|user| user.name).unwrap_or_default();
-        let is_exceeded = |limit: &str| {
-            !job.amount.within(resources(limit, Amount::UNLIMITED))
-                || resource(limit, "node").and_then(number).is_some_and(|nodes| u64::from(job.nodes) > nodes)
-        };
-        answer.lines().any(|row| match row.split('|').collect::<Vec<_>>()[..] {
-            [owner, partition, limit] if job.reason.starts_with("Assoc") => {
-                ["", &user].contains(&owner)
-                    && ["", &job.partitions[0]].contains(&partition)
-                    && is_exceeded(limit)
-            }
-            ref limits => limits.iter().copied().any(is_exceeded),
-        })
+        if job.reason.starts_with("Assoc") {
+            let (cluster, user) =
+                (view.settings.get("ClusterName"), User::with_id(job.uid).map(|user| user.name));
+            let rows =
+                ask(format!("assoc cluster={cluster} account={} format=User,Partition,GrpTRES", job.account));
+            return rows.lines().any(|row| match row.split('|').collect::<Vec<_>>()[..] {
+                [owner, only_in, limits] => {
+                    (owner.is_empty() || Some(owner) == user.as_deref())
+                        && ["", &partition.name].contains(&only_in)
+                        && exceeds(job, limits)
+                }
+                _ => false,
+            });
+        }
+        let mut of = |qos: &String| ask(format!("qos name={qos} format=GrpTRES,MaxTRESPU,MaxTRESPA,Flags"));
+        let (mut first, mut second) = (partition.qos.as_ref().map(&mut of).unwrap_or_default(), of(&job.qos));
+        if second.contains("OverPartQOS") {
+            (first, second) = (second, first);
+        }
+        // For each kind of limit, that of the first QOS comes before that of the second on the same resource.
+        let column = |row: &str, index| row.trim().split('|').nth(index).unwrap_or_default().to_owned();
+        (0..3).any(|index| exceeds(job, &format!("{},{}", column(&first, index), column(&second, index))))
     }
+}
+
+/// Whether the job asks for more than a list of limits allows. A limit of zero only pauses an account.
+fn exceeds(job: &Job, limits: &str) -> bool {
+    let is_over = |(name, asked): (&str, &str)| {
+        let read = |text: &str| {
+            if name == "mem" { text.parse::<Size>().ok().map(|size| size.0) } else { number(text) }
+        };
+        resource(limits, name)
+            .and_then(read)
+            .zip(read(asked))
+            .is_some_and(|(most, asked)| most > 0 && asked > most)
+    };
+    job.tres.split(',').filter_map(|item| item.split_once('=')).any(is_over)
 }

@@ -167,10 +167,14 @@ impl Slurm {
                     (!has_same_hosts).then(|| self.update(&name, &list)).transpose()?;
                     return self.update(&name, &end);
                 }
-                // Slurm cannot resize a reservation that holds a part of a node, and deletes none that has jobs.
-                _ => self
-                    .delete_reservation(contract)
-                    .context("Slurm can resize it only while no job is in it")?,
+                // If it were deleted and made anew, a waiting job could take its cores in between.
+                _ if hosts.iter().all(|host| earlier.hosts.contains(host)) => {
+                    bail!(
+                        "Slurm cannot resize a reservation to or from a part of a node; shrink it by whole nodes, or reserve anew"
+                    )
+                }
+                // A firm job that has not started has got other nodes in a restart or reload.
+                _ => self.delete_reservation(contract)?,
             }
             users.extend(earlier.users);
         }

@@ -50,13 +50,25 @@ impl<'a> Submission<'a> {
     /// The parts come from the job's home, and count only if they ask for no more than the contract gives.
     fn with_parts(self, parts: &[Ranks]) -> Self {
         let shape = self.placement.booking.shape;
-        let fits = |part: &Ranks| {
-            part.count >= part.nodes
-                && u64::from(part.count.div_ceil(part.nodes)) * u64::from(part.cpus) <= shape.each.cpus
-        };
+        let fits = |part: &Ranks| part.count >= part.nodes && self.cpus_of(*part) <= shape.each.cpus;
         let is_sound = parts.iter().all(fits)
             && parts.iter().map(|part| u64::from(part.nodes)).sum::<u64>() == u64::from(shape.nodes);
         if is_sound { Self { parts: parts.into(), ..self } } else { self }
+    }
+
+    /// The most CPUs that these tasks take of one node.
+    fn cpus_of(&self, ranks: Ranks) -> u64 {
+        let step = self.fit.first().map_or(1, |node| node.task_step(&self.view.settings));
+        u64::from(ranks.count.div_ceil(ranks.nodes)) * u64::from(ranks.cpus).next_multiple_of(step)
+    }
+
+    /// Slurm's name for the kind of GPU that the job has asked for, or for the only one that its nodes have.
+    fn gpu_type(&self) -> Option<&'a String> {
+        if let Some(kind) = &self.placement.gpu_kind {
+            return self.fit.iter().find_map(|node| node.gpus_of(kind)?.kind.as_ref());
+        }
+        let mut all = self.fit.iter().flat_map(|node| &node.gpus).map(|gpus| gpus.kind.as_ref());
+        all.next()?.filter(|first| all.all(|kind| kind == Some(first)))
     }
 
     fn partition(&self) -> Option<&'a str> {
@@ -96,8 +108,7 @@ impl<'a> Submission<'a> {
         let (booked, tasks) = (self.placement.booking.shape.each.cpus, ranks.count.div_ceil(ranks.nodes));
         let on_node = self.fit.first().zip(self.view.partition(self.partition()));
         let step = on_node.map_or(1, |(node, partition)| node.step_in(partition, &self.view.settings)).max(1);
-        let has_all = self.is_exclusive()
-            || (u64::from(tasks) * u64::from(ranks.cpus)).next_multiple_of(step) >= booked;
+        let has_all = self.is_exclusive() || self.cpus_of(ranks).next_multiple_of(step) >= booked;
         match ranks.count.is_multiple_of(ranks.nodes) {
             true if has_all || self.parts.len() > 1 => Some(format!("--ntasks-per-node={tasks}")),
             _ => (self.parts.len() == 1 && !self.is_exclusive()).then(|| format!("--mincpus={booked}")),
@@ -106,7 +117,7 @@ impl<'a> Submission<'a> {
 
     /// The flags for one component, which has `hosts` unless Slurm chooses.
     fn component(&self, ranks: Ranks, hosts: &[String]) -> Vec<String> {
-        let Placement { booking: Booking { pool, shape, .. }, billing, gpu_kind, .. } = self.placement;
+        let Placement { booking: Booking { pool, shape, .. }, billing, .. } = self.placement;
         let each = shape.each;
         let mut flags = vec![
             format!("--nodes={}", ranks.nodes),
@@ -122,10 +133,7 @@ impl<'a> Submission<'a> {
             ));
         }
         flags.extend(self.spread(ranks));
-        let kind = gpu_kind
-            .as_ref()
-            .and_then(|kind| self.fit.iter().find_map(|node| node.gpus_of(kind)?.kind.as_ref()));
-        let kind = kind.map_or(String::new(), |kind| format!("{kind}:"));
+        let kind = self.gpu_type().map_or(String::new(), |kind| format!("{kind}:"));
         flags.extend((each.gpus > 0).then(|| format!("--gres=gpu:{kind}{}", each.gpus)));
         let named = [
             ("partition", self.partition()),

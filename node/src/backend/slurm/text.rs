@@ -80,13 +80,11 @@ pub(super) fn resource<'a>(list: &'a str, name: &str) -> Option<&'a str> {
     list.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// Reads such a list. What it does not name is taken from `unnamed`.
-pub(super) fn resources(list: &str, unnamed: Amount) -> Amount {
-    let bytes = |size: &str| Some(size.parse::<Size>().ok()?.0);
+pub(super) fn resources(list: &str) -> Amount {
     Amount {
-        cpus: resource(list, "cpu").and_then(number).unwrap_or(unnamed.cpus),
-        memory: resource(list, "mem").and_then(bytes).unwrap_or(unnamed.memory),
-        gpus: resource(list, "gres/gpu").and_then(number).unwrap_or(unnamed.gpus),
+        cpus: resource(list, "cpu").and_then(number).unwrap_or(0),
+        memory: resource(list, "mem").and_then(|size| size.parse::<Size>().ok()).map_or(0, |size| size.0),
+        gpus: resource(list, "gres/gpu").and_then(number).unwrap_or(0),
     }
 }
 

@@ -15,14 +15,14 @@ const OF_THE_MOMENT: [&str; 16] = [
     "shutting down",
     "try again",
     "zero bytes",
-    "connection",
-    "socket",
+    "connection re",
+    "socket error",
     "authentication",
     "credential",
     "munge",
     "i/o error",
     "unexpected message",
-    "reservation",
+    "requested reservation",
 ];
 
 /// Parts of the errors of `sbatch` about a state of the cluster that passes.
@@ -71,7 +71,7 @@ pub(super) fn is_limit(reason: &str) -> bool {
 
 /// Whether the reason is a limit on what several jobs may hold together.
 pub(super) fn is_shared_limit(reason: &str) -> bool {
-    let is_on_size = ["Cpu", "Mem", "Node", "GRES"].into_iter().any(|part| reason.contains(part));
+    let is_on_size = ["Cpu", "Mem", "Node", "GRES", "Billing"].into_iter().any(|part| reason.contains(part));
     is_limit(reason) && is_on_size && !reason.contains("Min") && !is_final(reason)
 }
 

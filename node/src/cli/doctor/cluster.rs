@@ -124,9 +124,10 @@ pub(super) fn trials(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
                 format!("none has run in the pool {pool}: {why}"),
                 "run `intertie doctor` again when the pool has room",
             ),
-            TrialResult::Failed => {
-                Finding::failed(format!("none can run in the pool {pool}: {why}"), remedy(&why))
-            }
+            TrialResult::Failed => Finding::failed(
+                format!("a job of one CPU cannot run in the pool {pool}: {why}"),
+                remedy(&why),
+            ),
         };
         let others = refused.into_iter().map(move |one| {
             Finding::failed(

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use crate::cluster::{Cluster, Layout};
-use crate::harness::{Site, text, until};
+use crate::harness::{Said, Site, text, until};
 
 const SHAPES: usize = 20;
 /// What a job was given: its nodes, CPUs, memory for a node, and GPUs.
@@ -60,10 +60,19 @@ fn cluster(rng: &mut Rng) -> Drawn {
     let select = match knows_memory {
         // Slurm would not start with a socket as the unit.
         true if cpus.contains("CoreSpec") => one_of(rng, &["CR_Core_Memory", "CR_Core"]),
-        true => one_of(rng, &["CR_Core_Memory", "CR_Core_Memory", "CR_Socket_Memory", "CR_Core"]),
+        true => one_of(
+            rng,
+            &[
+                "CR_Core_Memory",
+                "CR_Core_Memory",
+                "CR_Socket_Memory",
+                "CR_Core",
+                "CR_Core_Memory,CR_ONE_TASK_PER_CORE",
+            ],
+        ),
         false => "CR_Core\nDefMemPerCPU=0",
     };
-    partition.extend(knows_memory.then(|| one_of(rng, &["", "", "MaxMemPerNode=2500"])));
+    partition.extend(knows_memory.then(|| one_of(rng, &["", "", "MaxMemPerNode=2500", "MaxMemPerCPU=1000"])));
     let enforced = one_of(rng, &["NO", "ALL"]);
     let limits = one_of(
         rng,
@@ -130,15 +139,34 @@ fn let_slurm_finish(cluster: &Cluster) {
 }
 
 /// The name in Slurm of the job once it has run, or the words with which it was refused.
-fn fate(site: &Site, submitted: crate::harness::Said, name: &str) -> Result<String, String> {
+fn fate(site: &Site, cluster: &Cluster, submitted: Said, name: &str) -> Result<String, String> {
+    let refused = |words: String| {
+        let causes = [
+            "[pool.size]",
+            "[pool.longest]",
+            "[pool.attributes]",
+            "Slurm refuses",
+            "Slurm would never",
+            "Slurm did not take",
+        ];
+        assert!(
+            causes.iter().any(|cause| words.contains(cause)),
+            "{name} is refused for another cause: {words}"
+        );
+        Err(words)
+    };
     if submitted.status != 0 {
-        return Err(submitted.stderr);
+        return refused(submitted.stderr);
     }
     let job = super::over(site, submitted.stdout.trim());
     match text(&job["state"]).as_str() {
-        "done" if job["slurm_id"].is_null() => Ok(text(&job["contract"])),
+        "done" if job["slurm_id"].is_null() => {
+            let booked = site.json(&format!("contract show {}", text(&job["contract"])))["cpus"].to_string();
+            assert_eq!(booked, super::in_slurm(cluster, &job, "%C"), "{name} is not booked as it has run");
+            Ok(text(&job["contract"]))
+        }
         "done" => Ok(name.into()),
-        "failed" if job["started"].is_null() => Err(text(&job["reason"])),
+        "failed" if job["started"].is_null() => refused(text(&job["reason"])),
         _ => panic!("{job}"),
     }
 }
@@ -148,7 +176,7 @@ fn compare(seed: u64) -> Option<[usize; 2]> {
     let mut rng = Rng::with_seed(seed);
     let drawn = cluster(&mut rng);
     let shapes: Vec<_> = (0..SHAPES).map(|_| shape(&mut rng, &drawn)).collect();
-    eprintln!("seed {seed}: {:?} {}", drawn.layout, drawn.limits);
+    eprintln!("seed {seed}: {:?} {} {shapes:?}", drawn.layout, drawn.limits);
     let cluster = drawn.layout.clone().start()?;
     if !drawn.limits.is_empty() {
         cluster.sh(&format!("sacctmgr -i modify qos normal set {}", drawn.limits));
@@ -169,7 +197,7 @@ fn compare(seed: u64) -> Option<[usize; 2]> {
     let fates: Vec<_> = submitted
         .into_iter()
         .enumerate()
-        .map(|(index, said)| fate(&site, said, &format!("ours{index}.")))
+        .map(|(index, said)| fate(&site, &cluster, said, &format!("ours{index}.")))
         .collect();
     until(|| cluster.sh("squeue -h").is_empty());
     let given = completed(&cluster, &drawn);

@@ -63,8 +63,7 @@ fn a_missing_association_is_found_and_stops_only_its_own_jobs() {
     let (north, south) = pair(&cluster, crate::cluster::ACCOUNTS);
     assert_fails_with(&ended(&north, "--at south -- true"), "Invalid account");
     assert!(
-        findings(&south, "failed")
-            .contains("none can run in the pool main: Slurm refuses it: Invalid account")
+        findings(&south, "failed").contains("cannot run in the pool main: Slurm refuses it: Invalid account")
     );
     assert!(south.say("status").ok().contains("`intertie doctor` tries it in the pool main"));
     cluster.sh("sacctmgr -i add user nobody account=visitors");
@@ -103,4 +102,26 @@ fn a_daemon_that_is_not_root_stays_within_the_limit_on_calls() {
     north.site.await_output(job.trim());
     let busy = rate_during(&pause);
     assert!(busy > idle && busy < 1.5, "{busy} calls a second");
+}
+
+#[test]
+fn a_job_that_can_start_later_is_not_taken_for_hopeless() {
+    let Some(cluster) = Layout::of(&["CPUs=8 RealMemory=4096"], "").accounted("nobody:visitors").start()
+    else {
+        return;
+    };
+    // The limit of the partition's QOS comes before that of the job's.
+    cluster.sh("sacctmgr -i add qos wide MaxTRESPerUser=cpu=4; sacctmgr -i modify qos normal set MaxTRESPerUser=cpu=2");
+    until(|| cluster.try_sh("scontrol update PartitionName=main QoS=wide").status == 0);
+    let site = cluster.site("north", "");
+    let waits_and_runs = |reason: &str, release: &str| {
+        let job = site.submit("-c 4 --wrap true");
+        until(|| text(&site.json(&format!("job show {job}"))["reason"]).contains(reason));
+        cluster.sh(release);
+        assert_eq!(super::over(&site, &job)["state"], "done");
+    };
+    let blocker = cluster.sh("sbatch --parsable -c 4 -o /dev/null --wrap 'sleep 600'");
+    waits_and_runs("holds it back: QOSMaxCpuPerUserLimit", &format!("scancel {blocker}"));
+    cluster.sh("sacctmgr -i modify user root set GrpTRES=cpu=0");
+    waits_and_runs("holds it back: AssocGrpCpuLimit", "sacctmgr -i modify user root set GrpTRES=cpu=-1");
 }

@@ -155,3 +155,18 @@ fn the_sandbox_works_without_network_namespaces() {
     ));
     assert_eq!(said.stdout, "refused\nrefused\nnobody\nnobody\n", "{said:?}");
 }
+
+#[test]
+fn a_node_of_a_new_kind_is_not_lent_where_the_admin_withholds_a_pool() {
+    let layout = Layout::of(&[NODE, "CPUs=8 RealMemory=4096", "CPUs=8 RealMemory=4000"], "");
+    let Some(mut cluster) =
+        Layout { settings: "PartitionName=main Nodes=n[1-2] Default=YES".into(), ..layout }.start()
+    else {
+        return;
+    };
+    let mut site = cluster.site("north", "");
+    site.reconfigure("hosts = \"n2\"", "hosts = \"n2\"\nguests = false");
+    set_partitions(&mut cluster, "n[1-3]", "");
+    until(|| pools(&site).len() == 3);
+    assert!(text(&site.json("status")["pools"][2]["no_guests"]).contains("guests = false"));
+}

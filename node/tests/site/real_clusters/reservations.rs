@@ -25,7 +25,7 @@ fn nothing_is_reserved_within_any_turn_of_a_maintenance() {
 }
 
 #[test]
-fn a_part_of_each_node_is_reserved_in_whole_cores_and_can_be_changed() {
+fn a_part_of_each_node_is_reserved_in_whole_cores_and_can_be_extended() {
     let Some(cluster) = Layout::of(&[THREADED, THREADED], "").start() else { return };
     let (north, south) = pair(&cluster, "");
     let booked = north.json("reserve --at south --nodes 2 --cpus 10 --time 20m");
@@ -33,14 +33,13 @@ fn a_part_of_each_node_is_reserved_in_whole_cores_and_can_be_changed() {
     assert_eq!((&booked["cpus"], reserved_cores(&cluster).as_str()), (&12.into(), "CoreCnt=6"));
     north.say(&format!("reservation extend {id} --by 10m")).ok();
     let cpus = || (north.json(&format!("reservation show {id}"))["cpus"].clone(), reserved_cores(&cluster));
-    north.say(&format!("reservation shrink {id} --cpus 8")).ok();
-    assert_eq!(cpus(), (8.into(), "CoreCnt=4".into()));
-
-    // Slurm cannot resize it while a job is in it, and the site then does not say that it has.
-    let job = north.submit(&format!("--reservation {id} --time 5m -- echo begun; sleep 600"));
-    north.await_output(&job);
-    north.say(&format!("reservation shrink {id} --cpus 2")).refused(&["only while no job is in it"]);
-    assert_eq!(cpus(), (8.into(), "CoreCnt=4".into()));
+    // Slurm cannot resize it, and the site does not say that it has.
+    north.say(&format!("reservation shrink {id} --cpus 8")).refused(&["cannot resize"]);
+    assert_eq!(cpus(), (12.into(), "CoreCnt=6".into()));
+    assert_eq!(
+        north.say(&format!("run --reservation {id} --time 5m --cpus 5 -- echo $INTERTIE_CPUS")).ok(),
+        "6\n"
+    );
     north.say(&format!("reservation cancel {id}")).ok();
     until(|| reserved_cores(&cluster).is_empty());
 
