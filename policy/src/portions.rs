@@ -63,7 +63,10 @@ pub(crate) fn cpus_for(memory: u64, pool: &Pool) -> u64 {
 pub(crate) fn round_up(asked: Amount, grain: u64, pool: &Pool) -> Amount {
     let by_task = |step| asked.cpus.checked_div(grain)?.checked_mul(grain.checked_next_multiple_of(step)?);
     let cpus = figure(pool, TASK).and_then(by_task).unwrap_or(0).max(asked.cpus);
-    let needed = Amount { cpus: cpus.max(cpus_for(asked.memory, pool).min(pool.node.cpus)), ..asked };
+    // The CPUs that come with its memory are shared evenly by its tasks.
+    let tasks = asked.cpus.checked_div(grain).unwrap_or(1).max(1);
+    let for_memory = cpus_for(asked.memory, pool).checked_next_multiple_of(tasks).unwrap_or(u64::MAX);
+    let needed = Amount { cpus: cpus.max(for_memory.min(pool.node.cpus)), ..asked };
     let rounded =
         needed.zip(step(pool), |needed, step| needed.checked_next_multiple_of(step).unwrap_or(needed));
     rounded.zip(pool.node, u64::min).zip(needed, u64::max)

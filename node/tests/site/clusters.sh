@@ -70,7 +70,7 @@ END
 
 slurm() {
     local nodes node key
-    mapfile -t nodes <<<"$NODES"
+    mapfile -t nodes <<<"${NODES:?}"
     export SLURM_CONF=$dir/slurm.conf
     mungekey --create --keyfile="$dir/munge.key"
     mkdir "$dir/state" "$dir/munge"

@@ -170,7 +170,7 @@ fn a_guest_whose_launch_a_crash_has_cut_off_does_not_start_after_its_booking() {
         script.submit(at(100), 1, (1, at(10)), |_| {});
         script.acts.push((at(154) + Span(100 * tenths), Act::Kill(1)));
         script.acts.push((at(560), Act::Start(1, None)));
-        lapsed += count(&script.keeps_the_promises(tenths), "end: NotStarted");
+        lapsed += count(&script.keeps_the_promises(tenths), "nodes [0], receipt NotStarted");
     }
     assert!(lapsed > 0);
 }

@@ -106,6 +106,15 @@ pub(super) struct Partition {
 }
 
 impl Partition {
+    /// The most memory that a job may have on a node, and for each of its CPUs.
+    pub(super) fn most_memory(&self, settings: &Settings) -> (Option<u64>, Option<u64>) {
+        let of_cluster = |key| number(settings.get(key)).filter(|size| *size > 0).map(|size| size << 20);
+        match (self.memory_per_node, self.memory_per_cpu) {
+            (None, None) => (of_cluster("MaxMemPerNode"), of_cluster("MaxMemPerCPU")),
+            own => own,
+        }
+    }
+
     pub(super) fn parse(line: &str) -> Option<Self> {
         let fields = Fields::of(line);
         let is = |key, value| fields.get(key) == Some(value);
@@ -274,11 +283,7 @@ impl Node {
         let by_socket = partition.cpus_per_socket.map(|cpus| cpus.saturating_mul(self.sockets));
         let cpus = [partition.cpus_per_node, by_socket].into_iter().flatten().fold(self.size.cpus, u64::min);
         let cpus = (cpus - cpus % self.cpus_per_core).max(cpus.min(self.cpus_per_core));
-        let of_cluster = |key| number(settings.get(key)).filter(|size| *size > 0).map(|size| size << 20);
-        let (per_node, per_cpu) = match (partition.memory_per_node, partition.memory_per_cpu) {
-            (None, None) => (of_cluster("MaxMemPerNode"), of_cluster("MaxMemPerCPU")),
-            own => own,
-        };
+        let (per_node, per_cpu) = partition.most_memory(settings);
         let limits = [per_node, per_cpu.map(|bytes| bytes.saturating_mul(cpus))];
         let step = self.step_in(partition, settings).min(cpus);
         let named = |gpus: &Gpus| Some((gpu_attribute(gpus.kind.as_ref()?)?, gpus.count));

@@ -23,8 +23,10 @@ const MOST_TURNS_ON_NODES: usize = 20_000;
 
 type Booked = BTreeMap<Hash, Followed>;
 
-/// By host: the cores that another's reservation holds there, or `None` for all of the node, with the times of one turn.
-fn reserved<'a>(manner: &Manner, view: &'a View) -> BTreeMap<&'a String, Vec<(Option<u64>, Time, Time)>> {
+/// The cores that another's reservation holds of a node, or `None` for all of it, and the times of one turn.
+type Turn = (Option<u64>, Time, Time);
+
+fn reserved<'a>(manner: &Manner, view: &'a View) -> BTreeMap<&'a String, Vec<Turn>> {
     let (nodes, mut reserved) = (view.by_host(), BTreeMap::<_, Vec<_>>::new());
     for one in view.reservations.iter().filter(|one| manner.contract_of(&one.name).is_none()) {
         let (cores, most) =

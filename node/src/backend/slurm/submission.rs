@@ -50,10 +50,18 @@ impl<'a> Submission<'a> {
     /// The parts come from the job's home, and count only if they ask for no more than the contract gives.
     fn with_parts(self, parts: &[Ranks]) -> Self {
         let shape = self.placement.booking.shape;
+        // Slurm would add the CPUs that the memory calls for by itself, but each version in another way.
+        let per_cpu =
+            self.view.partition(self.partition()).and_then(|one| one.most_memory(&self.view.settings).1);
+        let with_cpus = |part: &Ranks| {
+            let per_task = shape.each.memory.div_ceil(part.count.div_ceil(part.nodes).into());
+            Ranks { cpus: part.cpus.max(per_cpu.map_or(0, |bytes| per_task.div_ceil(bytes)) as u32), ..*part }
+        };
+        let parts: Vec<_> = parts.iter().map(with_cpus).collect();
         let fits = |part: &Ranks| part.count >= part.nodes && self.cpus_of(*part) <= shape.each.cpus;
         let is_sound = parts.iter().all(fits)
             && parts.iter().map(|part| u64::from(part.nodes)).sum::<u64>() == u64::from(shape.nodes);
-        if is_sound { Self { parts: parts.into(), ..self } } else { self }
+        if is_sound { Self { parts, ..self } } else { self }
     }
 
     /// The most CPUs that these tasks take of one node.

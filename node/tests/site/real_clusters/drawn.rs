@@ -94,8 +94,9 @@ fn cluster(rng: &mut Rng) -> Drawn {
 /// The options of `sbatch` for one job, and whether the site gets it as a portable one.
 fn shape(rng: &mut Rng, drawn: &Drawn) -> (String, bool) {
     let nodes = [1, 1, 1, 2, 2, 3][rng.usize(..6)];
+    let tasks = rng.u8(1..=2);
     let options = [
-        &*format!("-N{nodes} --ntasks-per-node={}", rng.u8(1..=2)),
+        &*format!("-N{nodes} --ntasks-per-node={tasks}"),
         one_of(rng, &["-c1", "-c1", "-c2", "-c2", "-c3", "-c4", "-c7"]),
         if drawn.knows_memory {
             one_of(rng, &["--mem=200M", "--mem=200M", "--mem=1000M", "--mem=2800M", "--mem=4000M"])
@@ -105,8 +106,10 @@ fn shape(rng: &mut Rng, drawn: &Drawn) -> (String, bool) {
         one_of(rng, &["-t5", "-t5", "-t60", "-t90"]),
         one_of(rng, &["", "", "", "", "", "--gres=gpu:1", "--gres=gpu:big:1", "--gres=gpu:big:2"]),
     ];
-    // A portable job stays within one pool.
-    (options.join(" "), rng.bool() && (nodes == 1 || !drawn.is_uneven))
+    // A portable job stays within one pool. Slurm's versions differ in how many CPUs they add for the memory of several tasks.
+    let may_travel =
+        (nodes == 1 || !drawn.is_uneven) && (tasks == 1 || !drawn.layout.settings.contains("MaxMemPerCPU"));
+    (options.join(" "), rng.bool() && may_travel)
 }
 
 /// By the name of each job that has completed, what it was given. A type is left out where a node has only one.

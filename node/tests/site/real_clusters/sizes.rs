@@ -141,3 +141,15 @@ fn htcondor_fills_a_slot_that_has_an_odd_size_and_its_own_name() {
     until(|| pool.sh("condor_q -allusers -af JobStatus") == "2\n2\n2\n2");
     north.say(&format!("job cancel {}", jobs.join(" "))).ok();
 }
+
+#[test]
+fn the_cpus_that_come_with_memory_are_booked() {
+    let Some(cluster) = Layout::of(&[NODE], "MaxMemPerCPU=1000").start() else { return };
+    let (north, _south) = pair(&cluster, "");
+    north.shell("printf '#!/bin/sh\\n#SBATCH -n 2 --mem=2800M\\n' > job");
+    for (line, cpus) in [("--memory 2800M -- true", 3), ("--input job job", 4)] {
+        let job = ended(&north, &format!("--at south {line}"));
+        assert_eq!(north.json(&format!("contract show {}", text(&job["contract"])))["cpus"], cpus);
+        assert_eq!(in_slurm(&cluster, &job, "%C"), cpus.to_string());
+    }
+}
