@@ -29,7 +29,7 @@ pub(crate) use self::loaded::{Difference, Loaded};
 pub use self::mistake::{Mistake, parse_toml};
 pub use self::pool::{PoolConfig, SeveralNodes};
 pub use self::profiles::{ProfileConfig, ResourceConfig};
-pub(crate) use self::roster::Roster;
+pub(crate) use self::roster::{Nodes, Roster};
 pub use self::rules::{Access, IssuerConfig, Lent, Limit, UserAt, VoConfig};
 pub(crate) use self::serving::{ApiConfig, LogConfig, LogFormat, SiteUrl};
 pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};

@@ -46,14 +46,23 @@ struct Lineup<'a> {
 }
 
 /// By host, what it offers in each of its partitions.
-type Nodes<'a> = BTreeMap<&'a str, Vec<&'a Found>>;
+pub(crate) struct Nodes<'a>(pub(crate) BTreeMap<&'a String, Vec<&'a Found>>);
 
-fn find<'a>(nodes: &Nodes<'a>, pool: &PoolConfig, host: &str) -> Option<&'a Found> {
-    nodes
-        .get(host)?
-        .iter()
-        .copied()
-        .find(|node| pool.partition().is_none() || pool.partition() == node.partition)
+impl<'a> Nodes<'a> {
+    pub(crate) fn of(found: &'a [Found]) -> Self {
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        found.iter().for_each(|node| nodes.entry(&node.host).or_default().push(node));
+        Self(nodes)
+    }
+
+    /// What the host offers in the pool's partition.
+    pub(crate) fn find(&self, pool: &PoolConfig, host: &String) -> Option<&'a Found> {
+        self.0
+            .get(host)?
+            .iter()
+            .copied()
+            .find(|node| pool.partition().is_none() || pool.partition() == node.partition)
+    }
 }
 
 impl Roster {
@@ -123,8 +132,7 @@ impl Roster {
     /// The roster for these pools and the nodes that the batch system has now. Without any nodes nothing is learnt. When a
     /// node leaves a pool, those after it move up, which `may_renumber` must allow.
     pub(crate) fn following(&self, written: &[PoolConfig], found: &[Found], may_renumber: bool) -> Self {
-        let (mut roster, mut nodes) = (self.clone(), Nodes::new());
-        found.iter().for_each(|node| nodes.entry(&node.host).or_default().push(node));
+        let (mut roster, nodes) = (self.clone(), Nodes::of(found));
         roster.obey(written);
         if may_renumber && !found.is_empty() {
             roster.let_go(written, &nodes);
@@ -142,7 +150,7 @@ impl Roster {
         {
             let missing: BTreeSet<_> = hosts
                 .iter()
-                .filter(|host| find(nodes, like, host).is_none() && ever.contains(*host))
+                .filter(|host| nodes.find(like, host).is_none() && ever.contains(*host))
                 .collect();
             if missing.len() < hosts.len() || name != *like.name() {
                 self.joined.retain(|one| !missing.contains(&one.host));
@@ -155,7 +163,7 @@ impl Roster {
     fn measure(&mut self, written: &[PoolConfig], nodes: &Nodes) {
         let earlier = std::mem::take(&mut self.kinds);
         for Lineup { name, like, hosts } in self.lineups(written) {
-            let present = hosts.iter().filter_map(|host| find(nodes, like, host));
+            let present = hosts.iter().filter_map(|host| nodes.find(like, host));
             let largest = present.rev().max_by_key(|node| node.size).or(earlier.get(&name));
             self.kinds.extend(largest.map(|node| (name, node.clone())));
         }
@@ -175,7 +183,7 @@ impl Roster {
             let place = match written.iter().filter(|_| self.gone.contains(&node.host)).find(is_back_in) {
                 _ if placed.contains(&node.host) || node.size.cpus == 0 || is_first_look => None,
                 Some(pool) => {
-                    find(nodes, pool, &node.host).map(|_| (pool.name().clone(), pool.name().clone()))
+                    nodes.find(pool, &node.host).map(|_| (pool.name().clone(), pool.name().clone()))
                 }
                 None if closed.contains(&node.partition) => None,
                 None => self.place_for(node, written),

@@ -237,6 +237,11 @@ impl Node {
         self.states.iter().any(|own| own == state)
     }
 
+    /// Without a partition's name, any will do.
+    pub(super) fn is_in(&self, partition: Option<&str>) -> bool {
+        partition.is_none_or(|name| self.partitions.iter().any(|own| own == name))
+    }
+
     pub(super) fn is_usable(&self) -> bool {
         let is_booting = |state: &str| state == "NOT_RESPONDING" && self.is("POWERING_UP");
         self.states.iter().all(|state| USABLE.contains(&state.as_str()) || is_booting(state))

@@ -92,10 +92,7 @@ impl<'a> Submission<'a> {
     /// one kind free, and which are held by a reservation that it hides.
     fn named_hosts(&self) -> &'a [String] {
         let hosts = &self.placement.booking.hosts;
-        let is_plain = |node: &&&Node| {
-            !node.is_asleep()
-                && self.partition().is_none_or(|name| node.partitions.iter().any(|own| own == name))
-        };
+        let is_plain = |node: &&&Node| !node.is_asleep() && node.is_in(self.partition());
         let plain: BTreeSet<_> = self.fit.iter().filter(is_plain).map(|node| &node.host).collect();
         let knows_better = self.placement.gpu_kind.is_some()
             || self.view.settings.hides_reservations()
@@ -169,8 +166,7 @@ impl<'a> Submission<'a> {
     /// Keeps a job that Slurm places away from the partition's other nodes.
     fn exclusion(&self) -> Option<String> {
         let fit: BTreeSet<_> = self.fit.iter().map(|node| &node.host).collect();
-        let is_member =
-            |node: &&Node| self.partition().is_none_or(|name| node.partitions.iter().any(|own| own == name));
+        let is_member = |node: &&Node| node.is_in(self.partition());
         let members = self.view.nodes.iter().filter(is_member).map(|node| &node.host);
         let list = hostlist::compress(members.filter(|host| !fit.contains(host)));
         (!list.is_empty()).then(|| format!("--exclude={list}"))

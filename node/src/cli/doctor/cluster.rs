@@ -1,16 +1,13 @@
 //! The batch system: whether the pools agree with its nodes, and whether a real job runs in each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use intertie_protocol::{Amount, Size};
 
 use super::{Finding, Patient, State};
 use crate::api::trials::{TrialResult, TrialView};
 use crate::backend::{self, Found, hostlist};
-use crate::config::{Kind, Loaded, PoolConfig, Roster};
-
-/// By host, what it offers in each of its partitions.
-type Nodes<'a> = BTreeMap<&'a String, Vec<&'a Found>>;
+use crate::config::{Kind, Loaded, Nodes, PoolConfig, Roster};
 
 pub(super) fn batch_system(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
     let tool = match loaded.batch.kind {
@@ -30,20 +27,21 @@ pub(super) fn batch_system(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
             return vec![Finding::failed(format!("it does not answer: {why}"), remedy)];
         }
     };
-    let mut nodes = Nodes::new();
-    found.iter().for_each(|node| nodes.entry(&node.host).or_default().push(node));
+    let nodes = Nodes::of(&found);
     let roster = Roster::read(patient.folder.path()).unwrap_or_default();
     let pools = loaded.with(roster.following(&loaded.written.pools, &found, false)).config.pools;
     let hosts: BTreeSet<_> = pools.iter().flat_map(PoolConfig::listed_hosts).collect();
     let unusable: Vec<_> = match &patient.status {
         Some(status) => status.pools.iter().filter_map(|pool| pool.unusable.clone()).collect(),
-        None => hosts.iter().filter(|host| !nodes.contains_key(*host)).map(|host| host.to_string()).collect(),
+        None => {
+            hosts.iter().filter(|host| !nodes.0.contains_key(*host)).map(|host| host.to_string()).collect()
+        }
     };
     let unusable = (!unusable.is_empty()).then(|| {
         let finding = format!("these nodes are down, drained or unknown to it: {}", unusable.join(","));
         Finding::warning(finding, format!("look at them with `{tool}`, or mend the pool's `hosts`"))
     });
-    let unpooled = hostlist::compress(nodes.keys().copied().filter(|host| !hosts.contains(host)));
+    let unpooled = hostlist::compress(nodes.0.keys().copied().filter(|host| !hosts.contains(host)));
     let unpooled = (!unpooled.is_empty()).then(|| {
         Finding::warning(
             format!("these nodes are in no pool, and so are not lent: {unpooled}"),
@@ -59,9 +57,7 @@ pub(super) fn batch_system(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
 
 /// Where a pool of `site.toml` claims what its nodes do not offer.
 fn differences(pool: &PoolConfig, nodes: &Nodes) -> Vec<Finding> {
-    let is_member = |node: &&Found| pool.partition().is_none() || pool.partition() == node.partition;
-    let members =
-        pool.listed_hosts().iter().filter_map(|host| nodes.get(host)?.iter().copied().find(is_member));
+    let members = pool.listed_hosts().iter().filter_map(|host| nodes.find(pool, host));
     let (name, members, mut all): (_, Vec<_>, _) = (pool.name(), members.collect(), Vec::new());
     let offered = |node: &Found| {
         if node.is_memory_guessed { Amount { memory: pool.node().memory, ..node.size } } else { node.size }

@@ -34,7 +34,7 @@ fn a_child_that_runs_out_of_memory_ends_the_job_as_slurm_says() {
     assert_eq!(south.json("status")["enforced"]["memory"], "Slurm's task/cgroup");
     // Files in memory are beyond the wrapper's sampling, so only the kernel can stop this.
     let greedy =
-        "head -c 70M /dev/zero > /dev/shm/held; perl -e '$held = 1 x shift' 45000000; rm /dev/shm/held";
+        "head -c 100M /dev/zero > /dev/shm/held; perl -e '$held = 1 x shift' 60000000; rm /dev/shm/held";
     let job = ended(&north, &format!("--at south --memory 128M -- {greedy}"));
     assert_fails_with(&job, "exceeded its memory");
     until(|| in_slurm(&cluster, &job, "%T") == "OUT_OF_MEMORY");
