@@ -266,6 +266,12 @@ impl Node {
         })
     }
 
+    /// Whether it has several sockets, and a job of this partition gets whole ones.
+    pub(super) fn goes_by_socket(&self, partition: &Partition, settings: &Settings) -> bool {
+        let select = partition.select.as_deref().unwrap_or(settings.get("SelectTypeParameters"));
+        self.sockets > 1 && select.to_ascii_uppercase().contains("CR_SOCKET")
+    }
+
     /// A job of this partition gets a multiple of so many of its CPUs.
     pub(super) fn step_in(&self, partition: &Partition, settings: &Settings) -> u64 {
         let select = partition.select.as_deref().unwrap_or(settings.get("SelectTypeParameters"));

@@ -120,6 +120,18 @@ impl<'a> Submission<'a> {
         }
     }
 
+    /// Where Slurm hands out whole sockets, these flags keep a job on as few as it has booked. Slurm would otherwise deal the
+    /// tasks out over all free sockets. Version 22.05 needs the second flag for a job with a GPU.
+    fn packing(&self, ranks: Ranks) -> Vec<String> {
+        let is_by_socket =
+            |partition| self.fit.iter().any(|node| node.goes_by_socket(partition, &self.view.settings));
+        if !self.view.partition(self.partition()).is_some_and(is_by_socket) {
+            return vec![];
+        }
+        let tasks = ranks.count.div_ceil(ranks.nodes);
+        vec!["--distribution=block:block".into(), format!("--ntasks-per-socket={tasks}")]
+    }
+
     /// The flags for one component, which has `hosts` unless Slurm chooses.
     fn component(&self, ranks: Ranks, hosts: &[String]) -> Vec<String> {
         let Placement { booking: Booking { pool, shape, .. }, billing, .. } = self.placement;
@@ -138,6 +150,7 @@ impl<'a> Submission<'a> {
             ));
         }
         flags.extend(self.spread(ranks));
+        flags.extend(self.packing(ranks));
         let kind = self.gpu_type().map_or(String::new(), |kind| format!("{kind}:"));
         flags.extend((each.gpus > 0).then(|| format!("--gres=gpu:{kind}{}", each.gpus)));
         let named = [

@@ -153,3 +153,25 @@ fn the_cpus_that_come_with_memory_are_booked() {
         assert_eq!(in_slurm(&cluster, &job, "%C"), cpus.to_string());
     }
 }
+
+#[test]
+fn a_guest_gets_no_more_sockets_than_it_has_booked() {
+    let layout = Layout::of(&["Sockets=2 CoresPerSocket=3 ThreadsPerCore=1 RealMemory=4096 Gres=gpu:2"], "")
+        .with("SelectTypeParameters=CR_Socket_Memory");
+    let layout = Layout { gres: "Name=gpu File=/dev/tty[0-1]".into(), ..layout };
+    let Some(cluster) = layout.start() else { return };
+    let (north, _south) = pair(&cluster, "");
+    for (options, cpus) in [
+        ("-n 2", 3),
+        ("-n 2 --gres=gpu:1", 3),
+        ("-c 2 --gres=gpu:1", 3),
+        ("-c 3 --gres=gpu:2", 3),
+        ("-c 4 --gres=gpu:1", 6),
+        ("-n 2 -c 2", 6),
+    ] {
+        north.shell(&format!("printf '#!/bin/sh\\n#SBATCH {options}\\n' > job"));
+        let job = ended(&north, "--at south --input job job");
+        assert_eq!(north.json(&format!("contract show {}", text(&job["contract"])))["cpus"], cpus, "{job}");
+        assert_eq!(in_slurm(&cluster, &job, "%C"), cpus.to_string(), "{options}");
+    }
+}
