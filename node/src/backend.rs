@@ -36,8 +36,8 @@ pub(crate) use self::turns::Turn;
 pub(crate) use self::unreleased::Standing;
 use crate::config::Kind;
 use crate::disk::Disk;
-use crate::site::SlurmId;
 use crate::wrapper::{Abilities, Order};
+use intertie_core::SlurmId;
 
 /// The time that a wrapper gets to pack a job's files, after the job's own time to end.
 const PACKING: Span = Span::minutes(2);

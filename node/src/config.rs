@@ -33,7 +33,7 @@ pub(crate) use self::roster::{Nodes, Roster};
 pub use self::rules::{Access, IssuerConfig, Lent, Limit, UserAt, VoConfig};
 pub(crate) use self::serving::{ApiConfig, LogConfig, LogFormat, SiteUrl};
 pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
-use crate::site::{Policy, Probing, SMALLEST_PROBE, SiteRule};
+use intertie_core::{Policy, Probing, SMALLEST_PROBE, SiteRule};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -106,7 +106,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let crate::site::Limits { user_jobs, partner_files } = Default::default();
+        let intertie_core::Limits { user_jobs, partner_files } = Default::default();
         let bytes = Typed(Size(partner_files));
         Self {
             user_jobs: unwritten(user_jobs as u64),
@@ -256,7 +256,7 @@ impl Config {
     }
 
     pub(crate) fn net(&self) -> crate::net::Settings {
-        let crate::site::Federation { discovery, relays, .. } = self.federation.with(&[]);
+        let intertie_core::Federation { discovery, relays, .. } = self.federation.with(&[]);
         let transports = self.network.transports.get_ref().iter().map(|transport| transport.0).collect();
         crate::net::Settings { listen: self.network.listen.0.0, transports, discovery, relays }
     }
@@ -297,7 +297,7 @@ impl Config {
             transfer_rate: self.network.transfer_rate.get_ref().0.0,
             default_time: self.jobs.default_time.get_ref().0,
             longest_wait: self.jobs.longest_wait.get_ref().0,
-            limits: crate::site::Limits {
+            limits: intertie_core::Limits {
                 user_jobs: *self.limits.user_jobs.get_ref() as usize,
                 partner_files: self.limits.partner_files.map_or(self.files.partner_files(), |size| size.0.0),
             },

@@ -52,10 +52,10 @@ use crate::config::{Config, Loaded};
 use crate::folder::{Folder, random};
 use crate::launches::Launches;
 use crate::net::Net;
-use crate::site::{Event, Record, Site};
 use crate::store::{self, Store, or_stop};
 use crate::tokens::issued::SiteTokens;
 use crate::wrapper::Abilities;
+use intertie_core::{Event, Record, Site};
 
 /// A store of up to so many bytes is checked before the site starts, and a larger one while it runs.
 const AUDITED_FIRST: u64 = 256 << 20;

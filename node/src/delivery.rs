@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use self::folder::{Folder, Target};
 use crate::mandate::Before;
 use crate::selection::{FROM_HOME, Selection};
-use crate::site::{Delivery, Origin};
 use crate::tarball::{self, Item, Kind, abridged, beneath};
+use intertie_core::{Delivery, Origin};
 
 /// In one archive. A host sends a tenth of that at most.
 const MOST_ENTRIES: usize = 1_000_000;

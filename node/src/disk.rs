@@ -14,8 +14,6 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const MEBIBYTE: u64 = 1 << 20;
-/// A file of up to so many bytes is written as long as it can be, so that a nearly full site can finish its jobs.
-pub(crate) const SMALL: u64 = 256 << 10;
 
 /// A file system at one moment. One that does not tell its size counts as endless.
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +95,7 @@ impl Disk {
         if bytes <= self.room(whose) {
             return Ok(());
         }
-        let [needed, room] = [bytes, self.room(whose)].map(roughly);
+        let [needed, room] = [bytes, self.room(whose)].map(Size::roughly);
         Err(io::Error::new(
             ErrorKind::StorageFull,
             format!("{needed} are needed, and the disk has room for {room}"),
@@ -105,18 +103,12 @@ impl Disk {
     }
 }
 
-/// A size for a message, rounded up to whole mebibytes or kibibytes.
-pub(crate) fn roughly(bytes: u64) -> Size {
-    let unit = if bytes > MEBIBYTE { MEBIBYTE } else { 1024 };
-    Size(bytes.checked_next_multiple_of(unit).unwrap_or(bytes))
-}
-
 /// Gives a file the blocks that it needs to reach `size`, unless they would go below the floor. Its length stays.
 pub(crate) fn allot(file: &File, size: u64, whose: Whose) -> io::Result<()> {
     // Two that looked at the same moment would both see the same room.
     static TURN: Mutex<()> = Mutex::new(());
     let missing = size.saturating_sub(file.metadata()?.blocks() * 512);
-    if size <= SMALL || missing == 0 {
+    if size <= Size::SMALL_FILE || missing == 0 {
         return Ok(());
     }
     let _turn = TURN.lock();

@@ -22,7 +22,7 @@ pub(crate) use self::sbatch::export::Export;
 pub(crate) use self::sbatch::series::{Series, Streams};
 pub(crate) use self::sbatch::signal::Warning;
 use crate::api::part::Part;
-use crate::site::Delivery;
+use intertie_core::Delivery;
 
 /// In one array or sweep.
 pub(crate) const MOST_JOBS: u64 = 250_000;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use intertie_protocol::{Certificate, Charter, Keyring, Name, Revocation, RootKey, Signed, Time, WorkingKey};
 
 use crate::folder::{Folder, make_private, random, replace};
-use crate::site::Identity;
+use intertie_core::Identity;
 
 fn read(path: &Path) -> Result<Vec<Vec<u8>>> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -12,9 +12,9 @@ use anyhow::Result;
 use intertie_protocol::{Ending, Hash, codec};
 
 use crate::folder::{Folder, make_private};
-use crate::site::{Archive, Record};
 use crate::store::{Store, format};
 use crate::wrapper::folder::{self, Claim};
+use intertie_core::{Archive, Record};
 
 const RESTORED: &str = "restored";
 

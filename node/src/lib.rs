@@ -32,8 +32,6 @@ mod pace;
 #[cfg(test)]
 mod references;
 mod selection;
-#[doc(hidden)]
-pub mod site;
 mod store;
 mod tarball;
 mod tokens;

@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::jobfile::{Export, Series, Streams};
-use crate::site::{Job, SlurmId};
+use intertie_core::{Job, SlurmId};
 
 /// In bytes. It holds the stamps of a million files.
 pub(crate) const LARGEST: u64 = 256 << 20;

@@ -30,7 +30,7 @@ pub(crate) use self::streams::Stream;
 use self::swarm::Command;
 use crate::config::Transport;
 use crate::daemon::Engine;
-use crate::site::Discovery;
+use intertie_core::Discovery;
 
 pub(crate) struct Settings {
     pub(crate) listen: SocketAddr,

@@ -22,7 +22,7 @@ pub(crate) use self::failure::{end_on_panic, is_disk_full, or_stop};
 use self::head::{Head, Mark, weigh};
 use self::packs::{Index, Place, id_in};
 use crate::folder::{make_private, random, sync};
-use crate::site::{Entry, Job, Record};
+use intertie_core::{Entry, Job, Record};
 
 const FORMAT_KEY: &[u8] = b"format";
 const HEAD_KEY: &[u8] = b"head";

@@ -127,6 +127,19 @@ impl Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Size(pub u64);
 
+impl Size {
+    /// A file of up to so many bytes is written as long as it can be, so that a nearly full site can finish its jobs.
+    #[doc(hidden)]
+    pub const SMALL_FILE: u64 = 256 << 10;
+
+    /// A size for a message, rounded up to whole mebibytes or kibibytes.
+    #[doc(hidden)]
+    pub fn roughly(bytes: u64) -> Self {
+        let unit = if bytes > 1 << 20 { 1 << 20 } else { 1024 };
+        Self(bytes.checked_next_multiple_of(unit).unwrap_or(bytes))
+    }
+}
+
 const UNITS: [&str; 6] = ["B", "K", "M", "G", "T", "P"];
 
 /// Rounded to two decimals. With `{:#}` it takes a smaller unit where that would change it.

@@ -11,7 +11,7 @@ mod transfers;
 
 use std::collections::BTreeMap;
 
-use intertie::site::{Archive, Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
+use intertie_core::{Archive, Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
 use intertie_protocol::{
     Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time,
 };

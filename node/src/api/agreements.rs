@@ -10,7 +10,7 @@ use super::agreement_types::{AgreementView, Changed, NewTerms, Parting, Version}
 use super::naming::{site_named, vo_label};
 use super::{Answer, Failure, Given, State, audit, complete, terms};
 use crate::daemon::now;
-use crate::site::{Fate, Series, Site};
+use intertie_core::{Fate, Series, Site};
 
 fn view(site: &Site, series: &Series, offer: &Signed<Offer>) -> AgreementView {
     let (partner, fate) = (offer.other(site.id()), series.fate(offer, now()));

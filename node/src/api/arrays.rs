@@ -10,8 +10,8 @@ use super::job_types::{MOST_IN_BATCH, NUMBER_DIGITS};
 use super::jobs::newest_in_slurm;
 use super::{Answer, Failure, State};
 use crate::daemon::{Daemon, now};
-use crate::site::{Archive, Job, Record, SlurmId};
 use crate::tokens::Right;
+use intertie_core::{Archive, Job, Record, SlurmId};
 
 fn variable(job: &Job, name: &str) -> Option<u32> {
     job.task.env.iter().find(|(known, _)| known == name)?.1.parse().ok()

@@ -9,7 +9,7 @@ use super::paging::no_cursor;
 use super::types::Page;
 use super::{Answer, Failure, PAGE, Params, State};
 use crate::daemon::Deed;
-use crate::site::Site;
+use intertie_core::Site;
 
 /// If the change succeeds, `words` gives the subject and the detail of its line. That is noted in the same step, so a
 /// caller who hangs up is on record too.

@@ -13,7 +13,7 @@ use super::reservation_types::{
 use super::types::{RefusalView, VerdictView};
 use super::{Answer, Failure, Given, State, reservations};
 use crate::daemon::{Daemon, Notice, now};
-use crate::site::{Availability, Plan, Request, Site, Vista};
+use intertie_core::{Availability, Plan, Request, Site, Vista};
 
 /// Longer than the state machine waits for the longest chain.
 const ANSWERED_WITHIN: Duration = Duration::from_secs(60);

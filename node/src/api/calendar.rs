@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Answer, Params, State, terms};
 use crate::daemon::now;
-use crate::site::{Booked, Site};
+use intertie_core::{Booked, Site};
 
 /// More would not show in a picture.
 const MOST_STEPS: u64 = 512;

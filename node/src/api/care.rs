@@ -16,9 +16,9 @@ use super::openapi::{JsonLines, Raw, Upload};
 use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
 use crate::daemon::{now, restart as start_anew};
-use crate::site::{Entry, Site};
 use crate::store::Store;
 use crate::tokens::issued::SiteTokens;
+use intertie_core::{Entry, Site};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct StoreView {

@@ -6,7 +6,7 @@ use axum::extract::Path;
 use super::reservation_types::{ClusterView, Release};
 use super::{Answer, Failure, Given, State, complete};
 use crate::daemon::{cluster_name, now};
-use crate::site::{Assigned, Site, Stage, Tenancy};
+use intertie_core::{Assigned, Site, Stage, Tenancy};
 
 fn view(site: &Site, tenancy: &Tenancy) -> ClusterView {
     let (proposal, cluster) = (&tenancy.proposal, tenancy.cluster.as_ref());

@@ -11,8 +11,8 @@ use super::openapi::{JsonFile, Raw};
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
-use crate::site::{Archive, Entry, Job, Record, Site};
 use crate::tokens::Right;
+use intertie_core::{Archive, Entry, Job, Record, Site};
 
 fn view(site: &Site, contract: &Contract) -> Summary {
     let vo = site.charter(contract.proposal.vo).map(|charter| charter.name.to_string());

@@ -10,7 +10,7 @@ use intertie_protocol::{Outlook, Refusal, SiteId, Span};
 use serde::de::DeserializeOwned;
 
 use super::types::{ErrorBody, Problem, RefusalView};
-use crate::site::Site;
+use intertie_core::Site;
 
 pub(super) struct Failure(StatusCode, pub(super) Problem);
 

@@ -13,7 +13,7 @@ use super::naming::vo_label;
 use super::{Answer, Failure, Given, State, audit, complete};
 use crate::backend::hostlist;
 use crate::daemon::now;
-use crate::site::{Entry, Site};
+use intertie_core::{Entry, Site};
 
 /// Leaves room in the receipt's note for the site's own words.
 const LONGEST_REASON: usize = Outcome::LONGEST_NOTE / 2;

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Answer, Failure, State};
-use crate::site::Site;
+use intertie_core::Site;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -16,7 +16,7 @@ use super::naming::vo_label;
 use super::{Answer, Failure, Given, State, audit, complete, terms};
 use crate::daemon::{Notice, now};
 use crate::folder::random;
-use crate::site::{Invite, Site};
+use intertie_core::{Invite, Site};
 
 const PREFIX: &str = "intertie1-";
 

@@ -122,7 +122,7 @@ pub(crate) struct NewJob {
     pub(crate) has_links: bool,
     /// Names and patterns. `.` selects every new or changed file.
     pub(crate) outputs: Vec<String>,
-    pub(crate) deliveries: Vec<crate::site::Delivery>,
+    pub(crate) deliveries: Vec<intertie_core::Delivery>,
     /// The variables that are not UTF-8, each as the bytes of its name and of its value.
     pub(crate) env_bytes: Vec<(Vec<u8>, Vec<u8>)>,
     pub(crate) seen_as: Option<SeenAs>,

@@ -22,8 +22,8 @@ use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::config::Kind;
 use crate::daemon::{Daemon, Files, Notice, now};
 use crate::export::{ending_name, exit_code};
-use crate::site::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
 use crate::tokens::Right;
+use intertie_core::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
 
 const LONGEST_WAIT_S: u64 = 600;
 /// Slurm's own id is looked for among so many of the newest jobs.
@@ -250,7 +250,7 @@ pub(super) async fn list(
     let view = move |site: &Site, record| {
         let (true, Record::Job(stored)) = (is_own(&caller, &record), record) else { return None };
         let job = if stored.is_live() { site.job(stored.id)? } else { stored };
-        (!matches!(job.role, crate::site::Role::Part(_))).then(|| view(site, &job, &keeping))
+        (!matches!(job.role, intertie_core::Role::Part(_))).then(|| view(site, &job, &keeping))
     };
     page(&daemon, Job::KIND, paging, view).await
 }

@@ -15,7 +15,7 @@ use super::openapi::{JsonFile, Raw};
 use super::{Answer, Failure, Given, PAGE, State};
 use crate::daemon::{Daemon, answers, now};
 use crate::export::ledger::Writer;
-use crate::site::{Entry, Record, Site};
+use intertie_core::{Entry, Record, Site};
 
 const ENDORSED_WITHIN: Duration = Duration::from_secs(10);
 

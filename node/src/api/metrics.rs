@@ -9,7 +9,7 @@ use super::naming::vo_label;
 use super::openapi::{Exposition, Raw};
 use super::{Failure, State, health};
 use crate::daemon::now;
-use crate::site::{JobState, PeerState, Site};
+use intertie_core::{JobState, PeerState, Site};
 
 /// With its labels' values.
 type Sample = (Vec<String>, f64);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use intertie_protocol::{Charter, Label, Name, Signed, SiteId, VoId};
 
 use super::Failure;
-use crate::site::Site;
+use intertie_core::Site;
 
 /// With the beginning of its id if the site knows another of that name.
 pub(super) fn vo_label(site: &Site, vo: VoId) -> String {

@@ -5,7 +5,7 @@ use axum::Json;
 use super::reservation_types::LinkView;
 use super::{LOOK_EVERY, State};
 use crate::daemon::now;
-use crate::site::{LinkState, Site};
+use intertie_core::{LinkState, Site};
 
 pub(super) async fn show(daemon: State) -> Json<Vec<LinkView>> {
     let read = |site: &mut Site| {

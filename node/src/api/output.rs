@@ -18,8 +18,8 @@ use super::jobs::{changed, find, gone};
 use super::openapi::{Bytes, Raw};
 use super::{Failure, Params, State};
 use crate::daemon::{Daemon, fetch, open_from};
-use crate::site::{Attempt, Job};
 use crate::tokens::Right;
+use intertie_core::{Attempt, Job};
 
 const PAUSE: Duration = Duration::from_millis(500);
 

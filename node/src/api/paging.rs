@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::types::Page;
 use super::{Answer, Failure};
 use crate::daemon::Daemon;
-use crate::site::{Record, Site};
+use intertie_core::{Record, Site};
 
 /// Keeps one listing from holding up the state machine.
 pub(super) const PAGE: usize = 200;

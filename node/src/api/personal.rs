@@ -13,8 +13,8 @@ use crate::daemon::Daemon;
 use crate::deputy;
 use crate::mandate::{Before, Numbers};
 use crate::selection::EVERYTHING;
-use crate::site::{After, Binding, Job, Personal};
 use crate::tokens::Right;
+use intertie_core::{After, Binding, Job, Personal};
 
 /// The options that a portable job may take into the home Slurm. None of them changes its size or its place.
 const BATCH_OPTIONS: [&str; 7] = ["account", "comment", "mail-type", "mail-user", "nice", "qos", "wckey"];

@@ -22,8 +22,8 @@ use super::{Answer, Failure, Given, State};
 use crate::daemon::{Daemon, answers, now};
 use crate::folder::random;
 use crate::selection::is_pattern;
-use crate::site::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
 use crate::tokens::{Bearer, Right};
+use intertie_core::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
 
 const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
 

@@ -19,8 +19,8 @@ use super::types::Page;
 use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};
 use crate::daemon::{Daemon, Notice, now};
 use crate::folder::random;
-use crate::site::{Job, JobState, Portion, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
 use crate::tokens::Right;
+use intertie_core::{Job, JobState, Portion, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
 
 const PREFIX: &str = "sublease1-";
 /// Longer than the state machine takes to give up.
@@ -98,7 +98,7 @@ pub(super) fn find(daemon: &Daemon, caller: &Caller, typed: &str) -> Result<JobI
 fn find_own(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
     caller.may(right)?;
     let id = find(daemon, caller, typed)?;
-    let job = crate::site::Archive::job(&daemon.store, id).ok_or_else(gone)?;
+    let job = intertie_core::Archive::job(&daemon.store, id).ok_or_else(gone)?;
     let foreign = || Failure::forbidden("only its holder may change a reservation");
     caller.owns(&job.request.user).then_some(id).ok_or_else(foreign)
 }

@@ -12,8 +12,8 @@ use super::vo_types::{PolicyChange, PolicyView};
 use super::{Answer, Failure, Given, State, audit};
 use crate::config::Loaded;
 use crate::daemon::now;
-use crate::site::{Drain, PeerState, Site};
 use crate::tokens::Right;
+use intertie_core::{Drain, PeerState, Site};
 
 /// A submission needs its limits, so a token that may not read gets all but what names partners.
 pub(super) async fn status(daemon: State, caller: Who) -> Json<Status> {

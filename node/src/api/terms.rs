@@ -8,7 +8,7 @@ use super::agreement_types::{NewTerms, TermsChange, TermsView};
 use super::naming::vo_named;
 use super::types::Amounts;
 use crate::config::DEFAULT_NOTICE;
-use crate::site::Site;
+use intertie_core::Site;
 
 pub(super) fn view(terms: &Terms, vo_label: impl Fn(VoId) -> String) -> TermsView {
     let Amounts { cpus, memory_bytes, gpus } = terms.at_once.into();

@@ -17,9 +17,9 @@ use super::{Answer, Failure, Paging, Params, State, contracts, page};
 use crate::daemon::past::Past;
 use crate::daemon::{Daemon, now};
 use crate::export::{ending_name, exit_code};
-use crate::site::{Archive, Entry, Record, Site, direction};
 use crate::store::Store;
 use crate::tokens::Right;
+use intertie_core::{Archive, Entry, Record, Site, direction};
 
 const ARCHIVED_PAGE: usize = 200;
 /// The cursor of the first page after the archived contracts.

@@ -18,7 +18,7 @@ use super::{Answer, Failure, Given, Params, State, audit};
 use crate::config::UserAt;
 use crate::daemon::{answers, change_in_words, now};
 
-use crate::site::{Governor, REPORT_GAP, Site};
+use intertie_core::{Governor, REPORT_GAP, Site};
 
 const KEEPER_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
 

@@ -16,9 +16,9 @@ use super::system::{Followed, Job, Placement, Record, Stage};
 use super::{Start, Tools, Turn, User, on_disk, pause};
 use crate::daemon::now;
 use crate::deputy::Turns;
-use crate::site::{JUST_SUBMITTED, STAYS_AWAY, SlurmId};
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{Order, leave_out};
+use intertie_core::{JUST_SUBMITTED, STAYS_AWAY, SlurmId};
 
 /// Exists once the site has told Slurm to release the job.
 const RELEASED: &str = "released";

@@ -22,11 +22,11 @@ use super::spool::LOG;
 use super::system::{
     Booking, Fate, Followed, Found, Job, Manner, Placement, Record, Report, Stage, System, Territory,
 };
-use crate::site::SlurmId;
 use crate::wrapper::{Abilities, Starter};
+use intertie_core::SlurmId;
 
 /// A time limit is in whole minutes, and must fit before a reservation or within one.
-const SLACK: Span = crate::site::TAIL;
+const SLACK: Span = intertie_core::TAIL;
 /// The calls of the controller that one survey makes.
 const CALLS_IN_SURVEY: u32 = 4;
 

@@ -9,9 +9,9 @@ use intertie_protocol::{Amount, Ending, Hash, Name, Refusal, Shape, SiteId, Span
 
 use super::spool::JobFolder;
 use super::{Tools, User};
-use crate::site::{Billing, SlurmId};
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{Abilities, Order, Starter};
+use intertie_core::{Billing, SlurmId};
 
 /// Every method blocks. An error leaves it unknown whether the batch system has acted.
 pub(super) trait System: Send + Sync {

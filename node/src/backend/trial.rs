@@ -7,8 +7,8 @@ use intertie_protocol::{Amount, Ending, Hash, Outlook, Shape, Span, Time};
 use super::batch::Batch;
 use super::{Booking, Placement, Territory, follower};
 use crate::daemon::now;
-use crate::site::Billing;
 use crate::wrapper::{KILL_GRACE, Order};
+use intertie_core::Billing;
 
 /// How long a trial waits in the batch system's queue.
 const STARTS_WITHIN: Span = Span::seconds(20);

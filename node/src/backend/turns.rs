@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::Notify;
 
-use crate::site::SlurmId;
+use intertie_core::SlurmId;
 
 /// The tasks that have a contract, and have not had their turn.
 #[derive(Clone, Default)]

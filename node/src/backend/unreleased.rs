@@ -9,7 +9,7 @@ use super::User;
 use super::batch::Batch;
 use super::script::{SHOWN_FOR, command, find};
 use super::system::{Record, Stage};
-use crate::site::SlurmId;
+use intertie_core::SlurmId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Standing {

@@ -17,8 +17,8 @@ use crate::clock::now;
 use crate::config::Address;
 use crate::folder::{Folder, sync};
 use crate::launches::Launches;
-use crate::site::{Record, Recovery};
 use crate::store::{self, Store, backup};
+use intertie_core::{Record, Recovery};
 
 /// Records in one commit of a store that is being restored.
 const BATCH: usize = 64;

@@ -12,8 +12,8 @@ use super::screen::{short, tell};
 use crate::api::job_types::{JobView, SubmitFolderView};
 use crate::delivery::{Plan, deliver, folder_of_part};
 use crate::mandate::{Before, Raw};
-use crate::site::Delivery;
 use crate::tarball::beneath;
+use intertie_core::Delivery;
 
 /// What a command that has submitted the job itself knows of it.
 pub(super) struct Known {

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 
+use intertie_protocol::Size;
+
 use super::client::{Client, Id};
 use super::screen::{Screen, clipped, or_dash, short, table, when};
 use crate::api::guests::{Dismissal, GuestView};
@@ -33,7 +35,7 @@ fn listing(guests: &[GuestView]) -> String {
             guest.vo.clone(),
             format!("{}{kind}{}", guest.state, if guest.banned { ", banned" } else { "" }),
             guest.cpus.to_string(),
-            or_dash(guest.disk_bytes.map(crate::disk::roughly)),
+            or_dash(guest.disk_bytes.map(Size::roughly)),
             guest.hosts.clone().unwrap_or_else(|| format!("{} of {}", guest.nodes, guest.pool)),
             or_dash(guest.batch_job.as_ref()),
             or_dash(guest.start.as_deref().map(when)),

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::client::{Client, Unreachable};
 use super::screen::{Screen, fields, table, when};
 use crate::clock::now;
-use crate::site::Identity;
+use intertie_core::Identity;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

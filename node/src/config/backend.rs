@@ -10,7 +10,7 @@ use toml::Spanned;
 
 use super::{Address, Config, Isolation, Typed, unwritten};
 use crate::backend::{BatchSettings, Tools, User, hostlist};
-use crate::site::Leases;
+use intertie_core::Leases;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kind {

@@ -10,7 +10,7 @@ use toml::Spanned;
 
 use super::values::one_of;
 use super::{Lent, Typed};
-use crate::site::{Discovery, Federation, StandingRule};
+use intertie_core::{Discovery, Federation, StandingRule};
 
 pub(crate) const DEFAULT_NOTICE: Span = Span::minutes(5);
 const MOST_RULES: usize = 256;
@@ -19,7 +19,7 @@ const OPEN: Rates = Rates { cpu_hour: u64::MAX, gpu_hour: u64::MAX };
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FederationConfig {
-    discovery: Option<Typed<Discovery>>,
+    discovery: Option<Typed<Discovering>>,
     relay: Option<bool>,
     hops: Option<Spanned<usize>>,
     choice: Option<Typed<Chosen>>,
@@ -84,7 +84,7 @@ impl FederationConfig {
     pub(super) fn with(&self, rules: &[StandingConfig]) -> Federation {
         let default = Federation::default();
         Federation {
-            discovery: self.discovery.map_or(default.discovery, |discovery| discovery.0),
+            discovery: self.discovery.map_or(default.discovery, |discovery| discovery.0.0),
             relays: self.relay.unwrap_or(default.relays),
             hops: self.hops.as_ref().map_or(default.hops, |hops| *hops.get_ref()),
             choice: self.choice.map_or(default.choice, |choice| choice.0.0),
@@ -216,11 +216,15 @@ impl FromStr for Prices {
     }
 }
 
-impl FromStr for Discovery {
+#[derive(Clone, Copy, Debug)]
+pub struct Discovering(pub Discovery);
+
+impl FromStr for Discovering {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        one_of(text, &[("on", Self::On), ("gateway", Self::Gateway), ("off", Self::Off)])
+        one_of(text, &[("on", Discovery::On), ("gateway", Discovery::Gateway), ("off", Discovery::Off)])
+            .map(Self)
     }
 }
 

@@ -54,6 +54,6 @@ impl Files {
     /// The default for what the site keeps for one partner's jobs. It has room for the inputs of any one job.
     pub(super) fn partner_files(&self) -> u64 {
         let [own, _] = self.disks;
-        own.part(4).min(crate::site::Limits::default().partner_files).max(self.input_limit())
+        own.part(4).min(intertie_core::Limits::default().partner_files).max(self.input_limit())
     }
 }

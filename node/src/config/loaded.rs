@@ -54,7 +54,11 @@ pub(crate) struct Difference {
 
 impl Loaded {
     /// As [`Config::policy`], for a daemon. One that could give a guest to Slurm only as root takes none.
-    pub(crate) fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> crate::site::Policy {
+    pub(crate) fn policy(
+        &self,
+        addresses: Vec<String>,
+        sandbox: &Result<(), String>,
+    ) -> intertie_core::Policy {
         let mut policy = self.config.policy(addresses, sandbox);
         if self.batch.kind == super::Kind::Slurm && self.batch.tools.user.uid == 0 {
             let why = "its daemon is root, and submits no guest as root; its admin must name a `user` under [backend]";

@@ -13,7 +13,7 @@ use toml::Spanned;
 
 use super::values::one_of;
 use super::{Config, Names, Typed, UserAt};
-use crate::site::{Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
+use intertie_core::{Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
 
 /// Of profiles, of resources, and of a profile's hooks for one phase.
 const MOST: usize = 64;

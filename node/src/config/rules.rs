@@ -8,7 +8,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Typed;
-use crate::site::SiteRule;
+use intertie_core::SiteRule;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,7 +29,7 @@ pub struct VoConfig {
     price: Option<Typed<Rates>>,
     hours: Option<Typed<Week>>,
     pub account: Option<Spanned<String>>,
-    pub batch: Option<Spanned<crate::site::Billing>>,
+    pub batch: Option<Spanned<intertie_core::Billing>>,
     forward: Option<Forward>,
 }
 

@@ -12,7 +12,7 @@ use super::past::Past;
 use super::{Daemon, now};
 use crate::export::ledger::{self, Writer};
 use crate::folder::{make_private, sync};
-use crate::site::{Archive, Archived, Entry, Job, Record, Role, Site};
+use intertie_core::{Archive, Archived, Entry, Job, Record, Role, Site};
 
 const PAGE: usize = 200;
 

@@ -12,7 +12,7 @@ use super::Daemon;
 use crate::deputy::last_words::cause;
 use crate::deputy::{Absent, Errand, Proxy, Turns};
 use crate::mandate::Numbers;
-use crate::site::{Arrival, Binding, Job, Origin, Site};
+use intertie_core::{Arrival, Binding, Job, Origin, Site};
 
 const DEPUTY_EVERY: Duration = Duration::from_secs(2);
 static DELIVERIES: Turns = Turns::new();

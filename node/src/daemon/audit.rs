@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Daemon, now};
-use crate::site::{Effects, Output, Record, Site};
+use intertie_core::{Effects, Output, Record, Site};
 
 /// Of a line's subject and of its detail, in bytes.
 const LONGEST_FIELD: usize = 16 << 10;

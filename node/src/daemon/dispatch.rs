@@ -9,7 +9,7 @@ use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
 use super::Daemon;
-use crate::site::{Availability, Effects, Event, Output, Record};
+use intertie_core::{Availability, Effects, Event, Output, Record};
 
 /// News for API calls that are waiting.
 #[derive(Clone, Debug)]

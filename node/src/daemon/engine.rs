@@ -14,8 +14,8 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use super::news::{News, Reporter};
 use super::{Daemon, now};
 use crate::pace::Pace;
-use crate::site::{Dropped, Effects, Event, Output, Site};
 use crate::store::or_stop;
+use intertie_core::{Dropped, Effects, Event, Output, Site};
 
 const MOST_QUEUED: usize = 1024;
 /// What each other site, and all else together, gets of one batch. It is longer where a batch itself costs more.

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use intertie_protocol::{Blob, Feature, Hash, Outcome, Part, SiteId, Span, Time, codec};
+use intertie_protocol::{Blob, Feature, Hash, Outcome, Part, SiteId, Size, Span, Time, codec};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
-use crate::disk::{self, Disk, MEBIBYTE, SMALL, Whose};
+use crate::disk::{Disk, MEBIBYTE, Whose};
 use crate::folder::{Folder, make_private, random, sync};
-use crate::site::{Archive, Job, Site};
+use intertie_core::{Archive, Job, Site};
 
 /// How long inputs outlive their last use: time to submit after an upload, or to resume a transfer.
 pub(super) const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
@@ -183,7 +183,7 @@ impl Files {
         )?;
         self.unsubmitted().insert(partial.to_path_buf(), Instant::now());
         let mut file = tokio::io::BufWriter::with_capacity(BUFFER, tokio::fs::File::create(&partial).await?);
-        let (mut body, mut size, mut piece) = (body.take(limit.saturating_add(1)), 0, SMALL);
+        let (mut body, mut size, mut piece) = (body.take(limit.saturating_add(1)), 0, Size::SMALL_FILE);
         while tokio::io::copy(&mut (&mut body).take(piece), &mut file).await.inspect(|count| size += count)?
             == piece
         {
@@ -203,9 +203,9 @@ impl Files {
     /// Waits a while for room for more of a user's inputs, of which `stored` bytes are here. A sweep may make some.
     pub(super) async fn await_room(&self, stored: u64, more: u64) -> io::Result<()> {
         let until = Instant::now() + ROOM_WITHIN;
-        while stored + more > SMALL && Disk::of(&self.inputs).room(Whose::Arriving) < more {
+        while stored + more > Size::SMALL_FILE && Disk::of(&self.inputs).room(Whose::Arriving) < more {
             if Instant::now() >= until {
-                let why = format!("the site's disk has room for only {} of them", disk::roughly(stored));
+                let why = format!("the site's disk has room for only {} of them", Size::roughly(stored));
                 return Err(io::Error::new(io::ErrorKind::StorageFull, why));
             }
             tokio::time::sleep(Duration::from_millis(200)).await;

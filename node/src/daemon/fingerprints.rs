@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::Daemon;
 use super::transfer::STALL;
 use crate::net::{Purpose, Stream, read_value, write_value};
-use crate::site::Archive;
+use intertie_core::Archive;
 
 /// That are named. All are counted.
 const MOST_NAMED: usize = 100;

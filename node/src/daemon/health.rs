@@ -14,7 +14,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use super::Daemon;
 use crate::clock::{self, Anchor};
 use crate::folder::Folder;
-use crate::site::Site;
+use intertie_core::Site;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// What the store needs to open and to go on for a while.

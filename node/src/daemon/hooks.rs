@@ -12,8 +12,8 @@ use tokio::process::Command;
 
 use super::{Daemon, now};
 use crate::folder::{make_private, sync};
-use crate::site::{Cluster, Tenancy};
 use crate::wrapper::tree;
+use intertie_core::{Cluster, Tenancy};
 
 const BEGUN: &str = "begun";
 /// Holds the machine's boot id, since no namespace outlasts a boot.
@@ -116,14 +116,14 @@ impl<'a> Run<'a> {
     async fn data(&self, phase: &str) -> serde_json::Value {
         let (proposal, nodes) = (self.tenancy.proposal.clone(), self.tenancy.slot.nodes.clone());
         let (home, pool) = (proposal.path[0], proposal.pool.clone());
-        let look_up = move |site: &mut crate::site::Site| {
+        let look_up = move |site: &mut intertie_core::Site| {
             let hosts = site.policy().hosts.get(&pool).into_iter();
             let hosts =
                 hosts.flat_map(|hosts| nodes.iter().filter_map(|node| hosts.get(*node as usize).cloned()));
             (site.name_of(home), hosts.collect::<Vec<_>>())
         };
         let (home_name, hosts) = self.daemon.engine.call(look_up).await;
-        let resource = |one: &crate::site::Assigned| {
+        let resource = |one: &intertie_core::Assigned| {
             (
                 one.claim.resource.to_string(),
                 json!({ "count": one.claim.count, "values": one.values, "prefix": one.prefix }),

@@ -10,8 +10,8 @@ use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
 use crate::backend::{Booking, Placement, Start, Territory, Turn, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
-use crate::site::{Binding, Cluster, Event, Launch, Request};
 use crate::wrapper::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Whose};
+use intertie_core::{Binding, Cluster, Event, Launch, Request};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.

@@ -14,7 +14,7 @@ use super::files::UNUSED_FOR;
 use crate::deputy::{self, Absent, Errand, Proxy};
 use crate::folder::{Folder, make_private, sync};
 use crate::mandate::Mandate;
-use crate::site::{Request, Site};
+use intertie_core::{Request, Site};
 
 #[derive(Clone)]
 pub(crate) struct Mandates {

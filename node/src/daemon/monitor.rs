@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Daemon;
 use crate::config::{Config, Kind, PoolConfig};
 use crate::ganglia::{self, Reading};
-use crate::site::Survey;
+use intertie_core::Survey;
 
 pub(super) const HOSTS_EVERY: Duration = Duration::from_secs(15);
 

@@ -7,7 +7,7 @@ use intertie_protocol::{Contract, Hash, Paper, Span};
 
 use super::Daemon;
 use crate::export::{contract_state, ending_name};
-use crate::site::{Job, Record, Role, Site, Stage, direction};
+use intertie_core::{Job, Record, Role, Site, Stage, direction};
 
 pub(crate) enum Readers {
     All,

@@ -13,8 +13,8 @@ use intertie_protocol::Contract;
 
 use crate::export::ledger;
 use crate::folder::make_private;
-use crate::site::{Entry, Record};
 use crate::store::format;
+use intertie_core::{Entry, Record};
 
 /// The number of an extract, and the offset of a contract in it.
 pub(crate) type Cursor = (usize, u64);

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::transfer::copy;
 use super::{Daemon, now};
 use crate::net::{Stream, read_value, write_value};
-use crate::site::SMALLEST_PROBE;
+use intertie_core::SMALLEST_PROBE;
 
 const LONGEST_PROBE: Duration = Duration::from_secs(90);
 

@@ -73,7 +73,7 @@ impl Daemon {
         if new.roster != self.loaded().roster {
             new.roster.write(self.folder.path())?;
         }
-        let apply = move |site: &mut crate::site::Site| {
+        let apply = move |site: &mut intertie_core::Site| {
             site.reload(now(), policy);
             daemon.loaded.send_replace(Arc::new(new));
             then(&daemon);

@@ -10,7 +10,7 @@ use super::Daemon;
 use crate::config::Loaded;
 use crate::disk::{Disk, MEBIBYTE, Whose};
 use crate::folder::Folder;
-use crate::site::{Event, Room};
+use intertie_core::{Event, Room};
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 

@@ -1,4 +1,4 @@
-//! Keeps Slurm and the site in step about the [scripts](crate::site::SlurmId) that no contract follows.
+//! Keeps Slurm and the site in step about the [scripts](intertie_core::SlurmId) that no contract follows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use intertie_protocol::{JobId, Span};
 
 use super::{Daemon, now};
 use crate::backend::{Standing, User};
-use crate::site::{Event, Job, JobState, Site, SlurmId};
+use intertie_core::{Event, Job, JobState, Site, SlurmId};
 
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LONGEST_GAP: Duration = Duration::from_secs(60);

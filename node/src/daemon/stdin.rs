@@ -7,15 +7,15 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use intertie_protocol::{Hash, JobId, Part, SiteId};
+use intertie_protocol::{Hash, JobId, Part, SiteId, Size};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 
 use super::Daemon;
 use super::files::open_from;
 use super::transfer::{FOLLOW_FOR, copy, fetch};
-use crate::disk::{Disk, SMALL, Whose};
-use crate::site::Source;
+use crate::disk::{Disk, Whose};
+use intertie_core::Source;
 
 /// The most bytes in one frame, and so in one call of the API.
 pub(crate) const FRAME: usize = 1 << 20;
@@ -140,7 +140,7 @@ impl Daemon {
                 return Ok(false);
             }
             // The job waits for its input while the disk has no room.
-            if offset + frames.limit() > SMALL {
+            if offset + frames.limit() > Size::SMALL_FILE {
                 Disk::holding(&file).require(frames.limit(), Whose::Guest)?;
             }
             copy(&mut frames, &mut file).await?;

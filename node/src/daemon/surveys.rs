@@ -10,7 +10,7 @@ use super::monitor::{self, HOSTS_EVERY, Readings};
 use super::{Daemon, now};
 use crate::backend::{Backend, Found, Seen};
 use crate::config::{Config, Kind, Loaded, PoolConfig};
-use crate::site::{Event, Site, Survey};
+use intertie_core::{Event, Site, Survey};
 
 /// Between two surveys, however many jobs want one.
 const LEAST_GAP: Duration = Duration::from_millis(200);
@@ -105,7 +105,7 @@ fn business(site: &mut Site) -> (bool, bool) {
         .live_entries()
         .filter(|entry| entry.contract.receipt.is_none() && entry.contract.proposal.host() == site.id());
     let has_bookings = open.next().is_some() || site.tenancies().next().is_some();
-    let has_jobs = site.live_jobs().any(|job| job.state == crate::site::JobState::Waiting);
+    let has_jobs = site.live_jobs().any(|job| job.state == intertie_core::JobState::Waiting);
     (has_jobs, has_bookings)
 }
 
@@ -165,7 +165,7 @@ async fn dismiss_strays(daemon: &Daemon) {
     }
     let keep = daemon.loaded().config.files.keep_results.0;
     let (with_jobs, day) = (daemon.backend.with_jobs(), intertie_protocol::Span::days(1));
-    let closed = move |site: &mut crate::site::Site| {
+    let closed = move |site: &mut intertie_core::Site| {
         // A partner may yet bring back the contract of a reservation. A job that a restored site does not know is left to
         // run, and its folder stays for as long as results do.
         let is_catching_up =

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::{Daemon, files, mandates};
 use crate::disk::{Disk, Whose};
-use crate::site::{Archive, Site};
+use intertie_core::{Archive, Site};
 
 const EVERY: Duration = Duration::from_secs(300);
 const PRESSED_EVERY: Duration = Duration::from_secs(1);

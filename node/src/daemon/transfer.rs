@@ -15,7 +15,7 @@ use super::files::{BUFFER, Files, ROOM_WITHIN, inputs_owner, measure, open_from,
 use super::probes::Stopwatch;
 use crate::disk::{self, Whose};
 use crate::net::{Asked, Net, Purpose, Stream, read_value, write_value};
-use crate::site::{Arrival, Event, Source};
+use intertie_core::{Arrival, Event, Source};
 
 /// A transfer that moves nothing for this long is started again.
 pub(super) const STALL: Duration = Duration::from_secs(30);
@@ -257,7 +257,7 @@ impl Daemon {
                     let bandwidth = file.flush().await.and(copied)?.bandwidth();
                     // Beside others, or from further on, it says nothing of this link.
                     let is_telling = alone && self.dispatcher.is_one_transfer();
-                    let is_direct = move |site: &mut crate::site::Site| {
+                    let is_direct = move |site: &mut intertie_core::Site| {
                         site.entry(contract).is_some_and(|one| one.contract.proposal.hops() == 1)
                     };
                     if let Some(bandwidth) = bandwidth.filter(|_| is_telling)

@@ -10,7 +10,7 @@ use super::{Daemon, now};
 use crate::backend::{Booking, Placement, Tried, User, smallest_job};
 use crate::config::{Isolation, Kind, PoolConfig};
 use crate::deputy::Proxy;
-use crate::site::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS};
+use intertie_core::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS};
 
 /// A batch system that takes longer over a question is taken not to know.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(4);
@@ -75,13 +75,13 @@ impl Daemon {
     /// Has the batch system judge these requests, so that the state machine can refuse what would never run.
     pub(crate) async fn prepare_verdicts(
         &self,
-        requests: impl FnOnce(&mut crate::site::Site) -> Vec<Request> + Send + 'static,
+        requests: impl FnOnce(&mut intertie_core::Site) -> Vec<Request> + Send + 'static,
     ) {
         if self.loaded().config.backend.kind() == Kind::Local {
             return;
         }
         self.freshen().await;
-        let gather = move |site: &mut crate::site::Site| {
+        let gather = move |site: &mut intertie_core::Site| {
             let mut all = BTreeMap::new();
             for request in requests(site) {
                 all.extend(

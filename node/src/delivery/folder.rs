@@ -13,8 +13,8 @@ use tempfile::{Builder, TempPath};
 use super::{Plan, named};
 use crate::mandate::{Before, Stamp};
 use crate::selection::is_hidden;
-use crate::site::Delivery;
 use crate::tarball::{Item, Kind, abridged};
+use intertie_core::Delivery;
 
 const ASIDE: &str = "intertie-";
 const DRAFT: &str = ".intertie-draft-";

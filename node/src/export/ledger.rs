@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Export, LARGEST, from_hex, to_hex};
 use crate::api::ledger_types::BalanceView;
-use crate::site::Archived;
+use intertie_core::Archived;
 
 const FORMAT: &str = "intertie-ledger/1";
 

@@ -18,7 +18,7 @@ use super::swarm::Command;
 use super::{Asked, Net, upkeep};
 use crate::daemon::{Drops, Ticket, now};
 use crate::pace::Pace;
-use crate::site::Event;
+use intertie_core::Event;
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(30);

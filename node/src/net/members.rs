@@ -6,8 +6,8 @@ use intertie_protocol::{Card, Certificate, Listing, Signed, SiteId};
 use libp2p::PeerId;
 use libp2p::identity::{PublicKey, ed25519};
 
-use crate::site::Archive;
 use crate::store::Store;
+use intertie_core::Archive;
 
 pub(super) struct Members {
     /// It has their cards.

@@ -23,7 +23,7 @@ use super::gate::Gate;
 use super::members::Members;
 use super::streams::Streams;
 use super::{Settings, Transport};
-use crate::site::Discovery;
+use intertie_core::Discovery;
 
 /// What may wait in the kernel to be sent on a TCP connection. It does not limit what is on its way.
 const UNSENT_BYTES: u32 = 32 << 10;

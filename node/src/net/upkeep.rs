@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Link, Net, read_value, write_value};
 use crate::daemon::now;
-use crate::site::Event;
+use intertie_core::Event;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(60);
 /// Time for a link's replacement to be made, and for what is on its way to arrive.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Store, format};
-use crate::site::Record;
+use intertie_core::Record;
 
 const FORMAT: &str = "intertie-backup/2";
 /// Its lines are records of format 1 as JSON. It is no longer written, and is read for good.

@@ -15,7 +15,7 @@ use anyhow::{Result, bail};
 use intertie_protocol::codec;
 
 use self::mirror::Mirror;
-use crate::site::Record;
+use intertie_core::Record;
 
 /// The format that this release writes.
 pub(super) const NEWEST: u32 = 2;

@@ -8,7 +8,7 @@ use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId}
 
 use super::packs::{Pack, Place, id_in, indexed};
 use super::{Id, LISTED, ORDER, RECORD, State, Store, format, key, or_stop, place_of};
-use crate::site::{Archive, Entry, Job, Record};
+use intertie_core::{Archive, Entry, Job, Record};
 
 /// Of loose records that are read under one lock.
 const STRETCH: usize = 64;

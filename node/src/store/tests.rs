@@ -4,7 +4,7 @@ use intertie_policy::Demand;
 use intertie_protocol::{Hash, JobId, Span, Task, Time, VoId};
 
 use super::Store;
-use crate::site::{Archive, Job, JobState, Record, Request, Role};
+use intertie_core::{Archive, Job, JobState, Record, Request, Role};
 
 /// Several have one order, or ids that begin alike; some are larger than a piece or a pack.
 fn job(number: u8, rng: &mut fastrand::Rng) -> Job {

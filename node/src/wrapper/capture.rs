@@ -6,13 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use intertie_protocol::{Blob, Hash, Part};
+use intertie_protocol::{Blob, Hash, Part, Size};
 use sha2::{Digest, Sha256};
 
 use super::Order;
 use super::folder::Folder;
 use super::space::SHORTAGE_PATIENCE;
-use crate::disk::{self, Disk, MEBIBYTE, SMALL, Whose};
+use crate::disk::{self, Disk, MEBIBYTE, Whose};
 
 const CHUNK: usize = 64 * 1024;
 
@@ -116,7 +116,7 @@ impl Capture {
             Ration {
                 whose: order.disk.whose,
                 stored: 0,
-                look_at: SMALL,
+                look_at: Size::SMALL_FILE,
                 short_since: None,
                 is_packing: false,
             },

@@ -9,7 +9,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use intertie_protocol::Outcome;
+use intertie_protocol::{Outcome, Size};
 use rustix::fs::{Dir, FallocateFlags, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
 use tar::Builder;
@@ -103,7 +103,7 @@ impl Consumed {
 
     fn of(file: File, about: &Metadata) -> Self {
         let reopen = || File::options().write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
-        let writable = (about.len() > crate::disk::SMALL && about.nlink() == 1).then(reopen).flatten();
+        let writable = (about.len() > Size::SMALL_FILE && about.nlink() == 1).then(reopen).flatten();
         Self { file, writable, read: 0, freed: 0 }
     }
 

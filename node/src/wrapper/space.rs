@@ -16,7 +16,7 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::{Order, Starter, cgroup, tree};
-use crate::disk::{Disk, MEBIBYTE, SMALL, Whose};
+use crate::disk::{Disk, MEBIBYTE, Whose};
 
 /// A disk up to this size is small.
 const SMALL_DISK: u64 = 1024 * MEBIBYTE;
@@ -78,7 +78,7 @@ impl Space {
         // Small files take up to three times as much unpacked as in the archive.
         let in_memory = fits.then(|| limit + 3 * archive + 4 * SLACK);
         let needed = archive.saturating_add(allowance.booked.unwrap_or(0));
-        if !fits && needed > SMALL {
+        if !fits && needed > Size::SMALL_FILE {
             disk.require(needed, allowance.whose)?;
         }
         // The kernel's limit also binds shared memory, of which a job may have as much as it has memory.

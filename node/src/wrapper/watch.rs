@@ -17,7 +17,6 @@ use super::space::{Excess, Gauge, Space};
 use super::suspension::{Suspension, leave_out};
 use super::tree::{self, PATIENCE};
 use super::{KILL_GRACE, Order, Starter, now, process};
-use crate::disk::roughly;
 
 /// How often memory and the wall clock are looked at.
 pub(super) const SAMPLING: Duration = Duration::from_millis(250);
@@ -360,7 +359,7 @@ impl<'a> Watch<'a> {
                 format!("it exceeded its output limit of {}, which the sites' admins set; --output selects what comes back", Size(self.order.output_limit))
             }
             (ending, _) if FILE_TOO_LARGE.contains(&ending) && let Some(space) = self.space => {
-                format!("a file reached {}, the largest size that the job may give one; ask for more with --disk", roughly(space.largest_file))
+                format!("a file reached {}, the largest size that the job may give one; ask for more with --disk", Size::roughly(space.largest_file))
             }
             _ => String::new(),
         };

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 use intertie::cli::screen::{Screen, table};
 use intertie::config::Config;
-use intertie::site::{Event, Output, Record, Request, Site, Submission};
+use intertie_core::{Event, Output, Record, Request, Site, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{Charter, Ending, Group, Hash, Mode, Outcome, Quota, RootKey, Span, Tally, Time};
 use serde::Serialize;

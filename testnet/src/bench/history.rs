@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use intertie::Store;
 use intertie::bare::key_in;
-use intertie::site::{Archive, Attempt, Entry, Job, JobState, Record};
+use intertie_core::{Archive, Attempt, Entry, Job, JobState, Record};
 use intertie_protocol::{
     Contract, Grant, Hash, JobId, Permit, Proposal, Receipt, Received, Span, WorkingKey,
 };

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use intertie::config::Config;
-use intertie::site::{JobState, Output, Peer, Record, Request, Site, Submission};
+use intertie_core::{JobState, Output, Peer, Record, Request, Site, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{
     About, Acceptance, Agreement, Amount, Hash, Listing, Offer, Paper, Span, Terms, Time,

@@ -1,6 +1,6 @@
 //! What a seed picks for set starts: split jobs, reservations, clusters, and what their holders do with them.
 
-use intertie::site::{Extra, Joint, Naming, Profile, Request, Reserve, Resizing, Sublet, Submission, Supply};
+use intertie_core::{Extra, Joint, Naming, Profile, Request, Reserve, Resizing, Sublet, Submission, Supply};
 use intertie_policy::{Demand, Kind, Phase, Resource, Traits};
 use intertie_protocol::{Charges, Rates, Span};
 

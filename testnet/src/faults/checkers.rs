@@ -28,7 +28,7 @@ mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Account, Entry, Job, Policy, Record, Rejection, Tenancy};
+use intertie_core::{Account, Entry, Job, Policy, Record, Rejection, Tenancy};
 use intertie_protocol::{Agreement, Hash, JobId, Message, Offer, Paper, Signed, SiteId, Span, Time};
 
 use crate::sim::{Fact, Plan};

@@ -1,6 +1,6 @@
 //! What a seed picks for dealings between sites: terms, standing rules, and what admins do about agreements.
 
-use intertie::site::{Discovery, Drain, Federation, Site, StandingRule};
+use intertie_core::{Discovery, Drain, Federation, Site, StandingRule};
 use intertie_policy::{Choice, Deal};
 use intertie_protocol::{Amount, Budget, Hash, Rates, Refusal, SiteId, Span, Terms, Time, VoId};
 

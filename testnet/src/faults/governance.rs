@@ -1,6 +1,6 @@
 //! What a seed picks for a VO that spans the sites: its sites, quotas and their changes, and the sites' own rules.
 
-use intertie::site::SiteRule;
+use intertie_core::SiteRule;
 use intertie_protocol::{
     Amount, Change, Charter, Measure, Mode, Person, Quota, RootKey, SiteId, Span, Tally, VoId,
 };

@@ -1,6 +1,6 @@
 //! What happened under one seed, counted and in words.
 
-use intertie::site::{Binding, Entry, Job, JobState, Output, Record, Role, Stage, Tenancy};
+use intertie_core::{Binding, Entry, Job, JobState, Output, Record, Role, Stage, Tenancy};
 use intertie_protocol::{Group, Message, Paper, Progress, SiteId, Time};
 
 use super::Counts;

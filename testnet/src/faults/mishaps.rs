@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie::site::Submission;
+use intertie_core::Submission;
 use intertie_protocol::Span;
 
 use super::dice::Dice;

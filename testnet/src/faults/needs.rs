@@ -1,7 +1,7 @@
 //! What a seed picks of the things that jobs ask for: features, holds, begin times, and staying at home.
 
 use fastrand::Rng;
-use intertie::site::{Binding, Personal, SlurmId, Submission};
+use intertie_core::{Binding, Personal, SlurmId, Submission};
 use intertie_protocol::{Extra, Feature, SiteId, Span, SubmitFolder, Warning};
 
 use super::appointments::Use;

@@ -1,6 +1,6 @@
 //! Scripts that are written by hand, for faults that only one seed in thousands would meet.
 
-use intertie::site::{Invite, Joint, Policy, Request, Reserve, Submission};
+use intertie_core::{Invite, Joint, Policy, Request, Reserve, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{
     Amount, Change, Guests, Measure, Mode, Pool, Protection, Queue, Quota, Span, Tally, Terms,

@@ -1,7 +1,7 @@
 //! All that one seed picks: sites, agreements, jobs, and what goes wrong when.
 
 use fastrand::Rng;
-use intertie::site::{Invite, Policy, Request, Submission};
+use intertie_core::{Invite, Policy, Request, Submission};
 use intertie_policy::{Demand, Traits};
 use intertie_protocol::{
     Amount, Blob, Change, Feature, Guests, Hash, Name, Pool, Protection, Queue, Span, VoId,

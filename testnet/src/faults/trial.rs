@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use intertie::site::{Governor, Output, Record, Rejection, Stage};
+use intertie_core::{Governor, Output, Record, Rejection, Stage};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Invitation, JobId, Message, Paper, Proposal, Shape, Signed, Span, Time};
 

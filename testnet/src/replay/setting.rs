@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie::config::Config;
-use intertie::site::{Discovery, Policy, SiteRule};
+use intertie_core::{Discovery, Policy, SiteRule};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rates, Rule, Size, Span, codec};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use intertie::site::{Invite, JobState, Joint, Output, Record, Rejection, Request, Role, Submission};
+use intertie_core::{Invite, JobState, Joint, Output, Record, Rejection, Request, Role, Submission};
 use intertie_protocol::{Blob, Hash, Message, Span, Time};
 
 use super::results::{Fate, Stay, Trace, arrivals};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, anyhow};
-use intertie::site::Record;
+use intertie_core::Record;
 use intertie_policy::reallocate;
 use intertie_protocol::{Charter, Document, Group, Hash, Person, RootKey, Signed, Span, VoId};
 

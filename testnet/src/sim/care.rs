@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie::site::{Archive, Event, Record, Recovery};
+use intertie_core::{Archive, Event, Record, Recovery};
 use intertie_protocol::{Fingerprint, Revocation, Span, Time};
 
 use super::disk::read_back;
@@ -60,7 +60,7 @@ impl<O: Observer> World<O> {
     pub(super) fn tell_of_room(&mut self, site: usize) {
         let bytes = self.nodes[site].room;
         self.observer.see(self.now, site, Fact::DiskRoom(bytes));
-        self.event(site, Event::DiskRoom(intertie::site::Room { inputs: bytes, guests: bytes, home: bytes }));
+        self.event(site, Event::DiskRoom(intertie_core::Room { inputs: bytes, guests: bytes, home: bytes }));
     }
 
     pub(super) fn tell_of_disk(&mut self, site: usize) {

@@ -1,6 +1,6 @@
 //! A batch system before a site's machine: its own users crowd it, its controller fails, and jobs wait in its queue.
 
-use intertie::site::{Event, Launch, Question, Survey};
+use intertie_core::{Event, Launch, Question, Survey};
 use intertie_policy::{Load, Taken};
 use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Proposal, Refusal, Span, Time};
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use intertie::site::{Archive, Entry, Job, Record};
+use intertie_core::{Archive, Entry, Job, Record};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Place, Signed, SiteId, Span, Time};
 
 type Key = (u8, [u8; 32]);

@@ -1,6 +1,6 @@
 //! Clusters' set-up and teardown hooks, which take time, fail, and are cut short by crashes.
 
-use intertie::site::{Event, Tenancy};
+use intertie_core::{Event, Tenancy};
 use intertie_protocol::{Hash, Span};
 
 use super::machine::Chore;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Archive, Event, Launch};
+use intertie_core::{Archive, Event, Launch};
 use intertie_protocol::{Blob, Ending, Hash, JobId, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ pub(crate) fn scaled(span: Span, usual: u32, speed: u32) -> Span {
 }
 
 pub(super) enum Chore {
-    Judge(Box<intertie::site::Question>),
+    Judge(Box<intertie_core::Question>),
     Reserve(Hash),
     Launch(Box<Launch>),
     Withdraw(Hash),

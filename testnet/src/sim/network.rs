@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Event;
+use intertie_core::Event;
 use intertie_protocol::{Amount, Message, Span, Step, Time, codec};
 
 use super::{Fact, Happening, Observer, World};

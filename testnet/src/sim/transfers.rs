@@ -1,6 +1,6 @@
 //! Files on their way between sites. The sending site decides, as the real one does, whether it gives them.
 
-use intertie::site::{Event, Source};
+use intertie_core::{Event, Source};
 use intertie_protocol::{Blob, Hash, Outcome, Part, SiteId, Span};
 
 use super::{Happening, Observer, World};
@@ -66,7 +66,7 @@ impl<O: Observer> World<O> {
         let Some(&transfer @ Transfer { part, .. }) = self.daemon(site).transfers.get(&contract) else {
             return;
         };
-        let size = |entry: intertie::site::Entry| {
+        let size = |entry: intertie_core::Entry| {
             Some(entry.contract.receipt?.outcome.files().map(|(_, blob)| blob.size).sum::<u64>())
         };
         let is_fetched = part != Part::Inputs && transfer.from != site;

@@ -12,7 +12,7 @@ use crate::api::access::Who;
 use crate::api::site::whole_status;
 use crate::api::types::Status;
 use crate::daemon::now;
-use crate::site::Site;
+use intertie_core::Site;
 
 /// Partners come first.
 const MOST_LISTED: usize = 200;
@@ -30,7 +30,7 @@ fn places(site: &Site) -> Vec<Place> {
     let offered: BTreeSet<_> = offered.map(|(partner, _)| partner).collect();
     let mut peers: Vec<_> = site.peers().collect();
     peers.sort_by_key(|(id, peer)| (peer.agreements == 0, !offered.contains(id)));
-    let place = |(id, peer): (SiteId, crate::site::PeerState)| {
+    let place = |(id, peer): (SiteId, intertie_core::PeerState)| {
         let (card, [lent, borrowed]) = (site.card_of(id)?, flows.get(&id).copied().unwrap_or_default());
         Some(Place {
             id,

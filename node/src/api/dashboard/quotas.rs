@@ -12,7 +12,7 @@ use crate::api::naming::group_named;
 use crate::api::vo_types::{Amendment, ChangeView, NewQuota, QuotaView, Tallies};
 use crate::api::vos::{self, Subtree};
 use crate::api::{Answer, Failure, Given, Params, State};
-use crate::site::Governor;
+use intertie_core::Governor;
 
 /// Of the groups on the page of all VOs, and on that of one.
 const MOST_GROUPS: usize = 1000;
@@ -34,7 +34,7 @@ async fn may_edit(daemon: &State, caller: &Caller, quotas: &[QuotaView]) -> Vec<
     let groups: Vec<_> = quotas.iter().map(|quota| quota.group.clone()).collect();
     let who = Governor { user: caller.user.clone(), is_admin: caller.is_admin };
     let change = intertie_protocol::Change::SetQuota(intertie_protocol::Quota::NONE.into());
-    let judge = move |site: &mut crate::site::Site| {
+    let judge = move |site: &mut intertie_core::Site| {
         let may = |group: &String| {
             group_named(site, group)
                 .is_ok_and(|(charter, path)| site.check_governor(&who, charter, &path, &change).is_ok())

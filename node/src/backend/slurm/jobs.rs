@@ -9,7 +9,7 @@ use crate::backend::system::{Record, Run, Stage};
 use crate::backend::{Tools, User, hostlist};
 use crate::daemon::now;
 use crate::jobfile::indices::Indices;
-use crate::site::SlurmId;
+use intertie_core::SlurmId;
 
 pub(super) struct Job {
     pub(super) record: Record,

@@ -7,7 +7,7 @@ use crate::api::job_types::{JobView, NUMBER_DIGITS};
 use crate::cli::client::Client;
 use crate::cli::job::tasks_of;
 use crate::cli::screen::short;
-use crate::site::SlurmId;
+use intertie_core::SlurmId;
 
 /// Gives Slurm's id for a job or an array, and the jobs that the site knows under it.
 fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {

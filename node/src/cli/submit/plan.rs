@@ -19,7 +19,7 @@ use crate::deputy::proofs;
 use crate::jobfile::{self, Described, Input, Script, Way};
 use crate::mandate::{self, Mandate, Printing};
 use crate::selection::{EVERYTHING, is_hidden};
-use crate::site::{Origin as Stream, SlurmId};
+use intertie_core::{Origin as Stream, SlurmId};
 
 /// What the caller is going to do with the jobs.
 #[derive(Default)]

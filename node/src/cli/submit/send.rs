@@ -15,7 +15,7 @@ use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
 use crate::cli::screen::{Screen, short, tell};
 use crate::jobfile::Way;
-use crate::site::{NOT_IN_SLURM, SlurmId};
+use intertie_core::{NOT_IN_SLURM, SlurmId};
 
 #[derive(Serialize)]
 struct All {

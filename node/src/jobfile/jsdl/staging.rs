@@ -6,7 +6,7 @@ use super::Reading;
 use super::application::Application;
 use super::xml::Node;
 use crate::jobfile::{Fault, Input, fault, quoted};
-use crate::site::{Delivery, Origin};
+use intertie_core::{Delivery, Origin};
 
 pub(super) fn is_beneath(name: &str) -> bool {
     Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))

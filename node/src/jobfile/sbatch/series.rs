@@ -8,7 +8,7 @@ use super::component::Component;
 use super::notes::Mistake;
 use crate::jobfile::pattern::expand;
 use crate::jobfile::text;
-use crate::site::{Delivery, Origin};
+use intertie_core::{Delivery, Origin};
 
 /// One job, or the tasks of an array.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use intertie_protocol::{Feature, Features, Task};
 use super::mirror::{Mirror, mirror, verbatim};
 use super::v1_json::Embedded;
 use super::{v1, v2};
-use crate::site;
+use intertie_core as site;
 
 mirror! { enum v2::Record = site::Record {
     Card(card), Peer(peer), Paper(paper), Invitation(issued), Job(job), Entry(entry), Charter(charter),

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use intertie_protocol::{Hash, SiteId, Time};
 
 use super::{decode, decode_json, encode};
-use crate::site::{Job, Record};
 use crate::store::{FORMAT_KEY, ORDER, RECORD, Store, backup, key, place_of};
+use intertie_core::{Job, Record};
 
 fn in_crate(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use intertie::site::Record;
+use intertie_core::Record;
 use intertie_protocol::{Contract, Ending, Hash, Paper, SiteId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Record;
+use intertie_core::Record;
 use intertie_protocol::{Grade, Hash, JobId, Name, Outcome, Outlook, SiteId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

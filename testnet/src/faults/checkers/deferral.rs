@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use intertie::site::{Job, Record, Role};
+use intertie_core::{Job, Record, Role};
 use intertie_protocol::{Hash, JobId, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

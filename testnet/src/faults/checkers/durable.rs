@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Output, Record};
+use intertie_core::{Output, Record};
 use intertie_protocol::{Hash, Message, Paper, Progress, Signed, Time};
 
 use super::{Checker, Finding, Seen, require};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use intertie::site::Output;
+use intertie_core::Output;
 use intertie_protocol::{Extra, Feature, Time};
 
 use super::{Checker, Finding, Seen, require};

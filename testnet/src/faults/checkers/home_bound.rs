@@ -1,6 +1,6 @@
 //! A job that is bound to its home never leaves it: it is offered to no other site, and starts at none.
 
-use intertie::site::{Binding, Output, Record, Role};
+use intertie_core::{Binding, Output, Record, Role};
 use intertie_protocol::{JobId, Message, Time};
 
 use super::{Checker, Finding, Seen, require};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Drain, Entry, Stage};
+use intertie_core::{Drain, Entry, Stage};
 use intertie_protocol::{Ending, Guests, Hash, JobId, Time, Wish};
 
 use super::overcommitment::fits;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Drain, Record};
+use intertie_core::{Drain, Record};
 use intertie_protocol::{Hash, Paper, SiteId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

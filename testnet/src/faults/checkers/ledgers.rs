@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Record;
+use intertie_core::Record;
 use intertie_protocol::{Hash, Signed, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use intertie::site::{Discovery, Record};
+use intertie_core::{Discovery, Record};
 use intertie_protocol::{Offer, Signed, SiteId, Time};
 
 use super::{Checker, Finding, Seen, require};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Entry, SiteRule, Stage};
+use intertie_core::{Entry, SiteRule, Stage};
 use intertie_protocol::{Amount, Hash, Time};
 
 use super::{Checker, Finding, Seen, require};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie::site::JobState;
+use intertie_core::JobState;
 use intertie_protocol::{Ending, JobId, Span, Time};
 
 use super::{Checker, Finding, Seen, require};

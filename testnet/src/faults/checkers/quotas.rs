@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie::site::{JobState, Record};
+use intertie_core::{JobState, Record};
 use intertie_protocol::{Charter, Contract, Ending, Group, Hash, Measure, Signed, Span, Tally, Time, VoId};
 
 use super::{Checker, Finding, Seen, entries, require};

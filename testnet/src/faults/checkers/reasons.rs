@@ -1,6 +1,6 @@
 //! Every no has a reason, and so has every wait.
 
-use intertie::site::{JobState, Output, Record, Rejection};
+use intertie_core::{JobState, Output, Record, Rejection};
 use intertie_protocol::{Ending, Message, Refusal, Time};
 
 use super::{Checker, Finding, Seen, require};

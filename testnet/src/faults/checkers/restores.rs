@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::Record;
+use intertie_core::Record;
 use intertie_protocol::{Hash, JobId, Time};
 
 use super::{Checker, Finding, Seen, require};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use intertie::site::Role;
+use intertie_core::Role;
 use intertie_protocol::{JobId, Time};
 
 use super::{Checker, Finding, Seen, require};

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use intertie::site::{Entry, Stage};
+use intertie_core::{Entry, Stage};
 use intertie_protocol::{Amount, Hash, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

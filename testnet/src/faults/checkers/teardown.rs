@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie::site::{Record, Stage, Tenancy};
+use intertie_core::{Record, Stage, Tenancy};
 use intertie_policy::{Claim, Phase};
 use intertie_protocol::{Hash, Time};
 

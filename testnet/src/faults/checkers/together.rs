@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie::site::{Job, JobState, Role};
+use intertie_core::{Job, JobState, Role};
 use intertie_protocol::{Contract, Ending, Hash, JobId, Span, Time};
 
 use super::{Checker, Finding, Seen, entries, require};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie::site::Record;
+use intertie_core::Record;
 use intertie_protocol::{Hash, Offer, Paper, Signed, Terms, Time};
 
 use super::{Checker, Finding, Seen, require};

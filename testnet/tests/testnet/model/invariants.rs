@@ -1,6 +1,6 @@
 //! What must hold. The job may not be rerun, and site 0 is its home.
 
-use intertie::site::{JobState, Output};
+use intertie_core::{JobState, Output};
 use intertie_protocol::{Contract, Ending, Fingerprint, Hash, Message, Progress, Signed};
 
 use super::sites::{Disk, Input, Sites};

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use intertie::config::Config;
-use intertie::site::{
+use intertie_core::{
     Archive, Effects, Entry, Event, Identity, Invite, Job, Output, Policy, Record, Request, Site, Submission,
 };
 use intertie_policy::Demand;

@@ -6,7 +6,7 @@ use intertie_policy::{Claim, Demand, Phase, Slot, Spread, Traits};
 use intertie_protocol::*;
 use serde::de::DeserializeOwned;
 
-use crate::site::{self, Delivery, *};
+use intertie_core::{Delivery, *};
 
 /// The bytes of one of the protocol's golden vectors.
 fn bytes(name: &str) -> Vec<u8> {
@@ -194,7 +194,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
         }),
         Record::Listing(SITE, Some(Listing { certificate: signed(), card: signed() })),
         Record::Certificate(signed()),
-        Record::Account(site::Account { partner, lent, borrowed, drawn, last: Some(HASH) }),
+        Record::Account(intertie_core::Account { partner, lent, borrowed, drawn, last: Some(HASH) }),
         Record::Drains(vec![Drain { pool: Some(name("main")), guests_only: true }]),
         Record::ByRule(HASH),
         Record::Recovery(Recovery { is_due: true, since: Time(74), heard, revoked: 75, addresses }),
@@ -220,9 +220,9 @@ pub(super) fn of_format_2() -> Vec<Record> {
             is_delivered: true,
             script: Some(Hash([81; 32])),
             batch_options: vec!["--account=physics".into()],
-            slurm_id: Some(crate::site::SlurmId { job: 85, index: Some(86) }),
-            after: crate::site::After {
-                scripts: vec![crate::site::SlurmId { job: 87, index: None }],
+            slurm_id: Some(intertie_core::SlurmId { job: 85, index: Some(86) }),
+            after: intertie_core::After {
+                scripts: vec![intertie_core::SlurmId { job: 87, index: None }],
                 is_any: true,
             },
         };

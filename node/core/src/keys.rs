@@ -9,7 +9,7 @@ const REVOKED: &str = "it was signed with a key that has been revoked";
 
 impl Site {
     /// The highest of this site's keys that is, or 0.
-    pub(crate) fn revoked(&self) -> u32 {
+    pub fn revoked(&self) -> u32 {
         self.identity.revocation.as_ref().map_or(0, |revocation| revocation.serial)
     }
 

@@ -7,7 +7,7 @@ use intertie_protocol::{Agreement, Amount, Card, Contract, Evidence, Hash, JobId
 use super::{Contact, Entry, Job, Policy, Role, Site, Stage};
 
 /// Which way a contract goes, as one of its sites sees it.
-pub(crate) fn direction(contract: &Contract, me: SiteId) -> &'static str {
+pub fn direction(contract: &Contract, me: SiteId) -> &'static str {
     match (contract.consumer() == me, contract.provider() == me) {
         (true, true) => "home",
         (true, false) => "borrowed",
@@ -64,7 +64,7 @@ impl Site {
     }
 
     /// The home jobs that wait, and those that run.
-    pub(crate) fn count_jobs(&self) -> (usize, usize) {
+    pub fn count_jobs(&self) -> (usize, usize) {
         let jobs = self
             .live_jobs()
             .filter(|job| !matches!(job.role, Role::Part(_)) && job.request.reserve().is_none());
@@ -74,17 +74,17 @@ impl Site {
         })
     }
 
-    pub(crate) fn clusters_held_back(&self) -> usize {
+    pub fn clusters_held_back(&self) -> usize {
         self.tenancies().filter(|one| matches!(one.stage, Stage::HeldBack(_))).count()
     }
 
     /// When the last of the agreements in force with a site expires.
-    pub(crate) fn agreed_until(&self, site: SiteId) -> Option<Time> {
+    pub fn agreed_until(&self, site: SiteId) -> Option<Time> {
         self.peers.active_with(site, self.now).map(|offer| offer.expires).max()
     }
 
     /// A restored site may know that one has ended, and not yet sign for it.
-    pub(crate) fn running_guests(&self) -> usize {
+    pub fn running_guests(&self) -> usize {
         let entries = self
             .ledger
             .all()
@@ -94,7 +94,7 @@ impl Site {
     }
 
     /// The agreements in force under which this site lends something that it has without a limit.
-    pub(crate) fn lending_without_limit(
+    pub fn lending_without_limit(
         &self,
     ) -> impl Iterator<Item = &intertie_protocol::Signed<intertie_protocol::Offer>> {
         let has_gpus = self.policy.pools.iter().any(|pool| pool.node.gpus > 0);

@@ -19,7 +19,7 @@ pub(super) const MOST_SETBACKS: u32 = 20;
 const MOST_DOUBLINGS: u32 = 5;
 
 /// The rule that refuses a script which the site would take once Slurm has it.
-pub(crate) const NOT_IN_SLURM: &str = "job.not-in-slurm";
+pub const NOT_IN_SLURM: &str = "job.not-in-slurm";
 
 #[derive(Clone, Debug)]
 pub struct Submission {

@@ -128,7 +128,7 @@ impl Site {
     }
 
     /// The offers that wait for an admin, each with the reason.
-    pub(crate) fn inbox(&self) -> impl Iterator<Item = (&Signed<Offer>, String)> {
+    pub fn inbox(&self) -> impl Iterator<Item = (&Signed<Offer>, String)> {
         let open = self.all_series().filter_map(|(_, series)| series.open_offer(self.now));
         open.filter(|offer| offer.partner == self.me).map(|offer| match self.reply_to(offer) {
             Reply::Refer(why) => (offer, why),

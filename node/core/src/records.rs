@@ -212,10 +212,7 @@ pub struct Delivery {
 impl Delivery {
     /// Cuts paths to their last part, so that they stay in the folder that is fetched into. Two that differed still do.
     /// Gives each old path with its new one.
-    pub(crate) fn keep_names_only(
-        all: &mut [Self],
-        cuts: impl Fn(&Path) -> bool,
-    ) -> BTreeMap<String, String> {
+    pub fn keep_names_only(all: &mut [Self], cuts: impl Fn(&Path) -> bool) -> BTreeMap<String, String> {
         let (cut, kept): (Vec<_>, Vec<_>) = all.iter_mut().partition(|one| cuts(Path::new(&one.to)));
         let mut taken: BTreeSet<_> = kept.iter().map(|one| one.to.clone()).collect();
         let mut renamed = BTreeMap::new();
@@ -346,7 +343,7 @@ pub enum JobState {
 
 impl JobState {
     /// As users know it.
-    pub(crate) fn word(self, has_started: bool) -> &'static str {
+    pub fn word(self, has_started: bool) -> &'static str {
         match self {
             Self::Placed if has_started => "running",
             Self::Waiting | Self::Placed => "waiting",
@@ -399,7 +396,7 @@ impl Job {
     }
 
     /// The last attempt, unless the job has gone back to waiting since.
-    pub(crate) fn current_attempt(&self) -> Option<&Attempt> {
+    pub fn current_attempt(&self) -> Option<&Attempt> {
         self.attempt.as_ref().filter(|_| self.state != JobState::Waiting)
     }
 
@@ -407,7 +404,7 @@ impl Job {
         self.request.rerun && !self.is_doubted
     }
 
-    pub(crate) fn next_attempt(&self) -> u32 {
+    pub fn next_attempt(&self) -> u32 {
         self.attempt.as_ref().map_or(1, |attempt| attempt.number + 1)
     }
 
@@ -440,13 +437,13 @@ pub struct Entry {
 
 impl Entry {
     /// Whether a backend may hold its job.
-    pub(crate) fn is_launched(&self) -> bool {
+    pub fn is_launched(&self) -> bool {
         self.slot.is_some() && self.contract.receipt.is_none()
     }
 
     pub const KIND: u8 = b'c';
 
-    pub(crate) fn new(contract: Contract) -> Self {
+    pub fn new(contract: Contract) -> Self {
         Self {
             contract,
             wish: Wish::Run,

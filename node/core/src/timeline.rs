@@ -7,11 +7,11 @@ use intertie_protocol::{Span, Time};
 use super::{Holder, Site};
 
 /// CPUs for home jobs, for guests, in reservations, and for all else.
-pub(crate) type Booked = [u64; 4];
+pub type Booked = [u64; 4];
 
 impl Site {
     /// For each pool, a step at `from` and one for each change within `span`.
-    pub(crate) fn timelines(&self, from: Time, span: Span) -> Vec<Vec<(Time, Booked)>> {
+    pub fn timelines(&self, from: Time, span: Span) -> Vec<Vec<(Time, Booked)>> {
         let mut pools = vec![BTreeMap::from([(from, [0i64; 4])]); self.policy.pools.len()];
         let is_guest = |id| self.ledger.get(id).is_some_and(|live| live.entry.contract.consumer() != self.me);
         for (holder, fit, slot) in self.planner.bookings().filter(|(.., slot)| slot.end > from) {

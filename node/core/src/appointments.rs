@@ -14,7 +14,7 @@ use super::{Dropped, Entry, Holder, Site};
 /// A batch system gets a part of a split job so much early, and its wrapper waits.
 pub(super) const PRELUDE: Span = Span::seconds(5);
 /// A batch system's reservation lasts so much longer, since the time limits within it are in whole minutes.
-pub(crate) const TAIL: Span = Span::minutes(3);
+pub const TAIL: Span = Span::minutes(3);
 /// From a quote to the permit, before which no set-up can begin.
 const BOOKING_TAKES: Span = Span::seconds(3);
 

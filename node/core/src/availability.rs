@@ -31,7 +31,7 @@ pub struct Availability {
 
 impl Site {
     /// [`Output::Availability`] will bear the id that this returns.
-    pub(crate) fn availability(&mut self, now: Time, request: Request) -> Result<JobId, Rejection> {
+    pub fn availability(&mut self, now: Time, request: Request) -> Result<JobId, Rejection> {
         self.set_time(now);
         super::jobs::check_request(&request)?;
         if self.inquiries.dry_runs.len() >= MOST_DRY_RUNS {

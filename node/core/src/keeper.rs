@@ -26,7 +26,7 @@ pub struct Governor {
 
 impl Site {
     /// The key for a new VO follows from the site's own VO's, so that a site with nothing but its keys has it again.
-    pub(crate) fn secret_for(&self, name: &Name) -> [u8; 32] {
+    pub fn secret_for(&self, name: &Name) -> [u8; 32] {
         Hash::of(&codec::encode(&("intertie/vo-key/1", self.identity.vo_secret, name))).0
     }
 
@@ -71,7 +71,7 @@ impl Site {
         Ok(vo)
     }
 
-    pub(crate) fn check_governor(
+    pub fn check_governor(
         &self,
         who: &Governor,
         charter: &Signed<Charter>,

@@ -78,8 +78,8 @@ use intertie_protocol::{
 };
 
 pub use accounts::Account;
-pub(crate) use accounts::Drawn;
-pub(crate) use appointments::TAIL;
+pub use accounts::Drawn;
+pub use appointments::TAIL;
 pub use archiving::Archived;
 pub use availability::{Availability, Vista};
 pub use batch::{Leases, Survey};
@@ -89,17 +89,17 @@ pub use explain::Verdict;
 pub use holding::{Resizing, Sublet};
 pub use interface::{Archive, Arrival, Dropped, Effects, Event, Launch, Output};
 pub use invitations::Invite;
-pub(crate) use jobs::NOT_IN_SLURM;
+pub use jobs::NOT_IN_SLURM;
 pub use jobs::{Rejection, Submission};
 pub use joint::{Joint, Portion, Reserve, Role, Whole};
 pub use keeper::Governor;
 pub use leaving::Drain;
-pub(crate) use links::SMALLEST_PROBE;
+pub use links::SMALLEST_PROBE;
 pub use links::{LinkState, Probing};
 pub use peers::Contact;
-pub(crate) use profiles::MOST_VALUES;
+pub use profiles::MOST_VALUES;
 pub use profiles::{Assigned, Cluster, Extra, Hooks, Naming, Profile, Supply};
-pub(crate) use queries::direction;
+pub use queries::direction;
 pub use queries::{PeerState, Source};
 pub use quotes::Plan;
 pub use records::{
@@ -112,8 +112,8 @@ pub use scripts::{After, SlurmId};
 pub use standing::StandingRule;
 pub use tallies::Limits;
 pub use tenancies::{Stage, Tenancy};
-pub(crate) use timeline::Booked;
-pub(crate) use usage::REPORT_GAP;
+pub use timeline::Booked;
+pub use usage::REPORT_GAP;
 pub use verdicts::{JUST_SUBMITTED, Question, STAYS_AWAY, Submitter, VERDICT_LASTS};
 
 use self::timers::{Timer, Timers};
@@ -199,7 +199,7 @@ impl Site {
     }
 
     /// The same. If a restore is due, the contracts in `current` and their jobs are known to be up to date, and go on.
-    pub(crate) fn open_sparing(
+    pub fn open_sparing(
         identity: Identity,
         policy: Policy,
         archive: Box<dyn Archive>,

@@ -9,7 +9,7 @@ use super::timers::Timer;
 use super::{Dropped, Output, Site};
 
 /// A transfer of less says more of the latency than of the bandwidth.
-pub(crate) const SMALLEST_PROBE: u64 = 512 << 10;
+pub const SMALLEST_PROBE: u64 = 512 << 10;
 const LARGEST_PROBE: u64 = 4 << 20;
 /// After a link has come up, when it has said what it had to.
 const FIRST_AFTER: Span = Span::seconds(15);
@@ -177,7 +177,7 @@ impl Site {
     }
 
     /// Makes every link due. The budget still holds.
-    pub(crate) fn probe_links(&mut self, now: Time) {
+    pub fn probe_links(&mut self, now: Time) {
         self.set_time(now);
         self.connected_partners()
             .into_iter()
@@ -186,7 +186,7 @@ impl Site {
     }
 
     /// Whether a probe that [`Self::probe_links`] has asked for is yet to end.
-    pub(crate) fn is_probing(&self) -> bool {
+    pub fn is_probing(&self) -> bool {
         self.links.probing.is_some() || self.timers.is_due(Timer::Probe, self.now)
     }
 

@@ -96,13 +96,13 @@ impl Site {
     }
 
     /// Those that can still be used.
-    pub(crate) fn open_invitations(&self, now: Time) -> impl Iterator<Item = &Signed<Invitation>> {
+    pub fn open_invitations(&self, now: Time) -> impl Iterator<Item = &Signed<Invitation>> {
         let unused =
             self.invitations.issued.values().filter(|one| one.used_by.is_none()).map(|one| &one.invitation);
         unused.filter(move |one| one.expires > now && one.key_serial() > self.revoked())
     }
 
-    pub(crate) fn revoke_invitation(&mut self, invitation: Signed<Invitation>) {
+    pub fn revoke_invitation(&mut self, invitation: Signed<Invitation>) {
         self.store_invitation(Issued { invitation, used_by: Some(NOBODY) });
     }
 

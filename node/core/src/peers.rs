@@ -256,17 +256,17 @@ impl Site {
     }
 
     /// The sites that partners would pass jobs through or to, by the names that they give them.
-    pub(crate) fn sites_beyond(&self) -> impl Iterator<Item = &(SiteId, Name)> {
+    pub fn sites_beyond(&self) -> impl Iterator<Item = &(SiteId, Name)> {
         self.peers.known.values().flat_map(|peer| &peer.about.reach).flat_map(|reach| &reach.via)
     }
 
-    pub(crate) fn name_of(&self, site: SiteId) -> String {
+    pub fn name_of(&self, site: SiteId) -> String {
         let told = || self.sites_beyond().find(|(beyond, _)| *beyond == site).map(|(_, name)| name.clone());
         self.certified_name(site).or_else(told).map_or_else(|| site.short(), |name| name.to_string())
     }
 
     /// This site or a partner, by name. No two of them have the same.
-    pub(crate) fn site_named(&self, name: &str) -> Option<SiteId> {
+    pub fn site_named(&self, name: &str) -> Option<SiteId> {
         let mut sites = [&self.me].into_iter().chain(self.peers.known.keys()).copied();
         sites.find(|site| {
             self.peers.keys.name(*site).is_some_and(|known| known.matches(name))

@@ -108,7 +108,7 @@ impl SiteRule {
 
 impl Site {
     /// A rule for `*` is meant for other sites' VOs, and must not shut out this site's own.
-    pub(crate) fn site_rule(&self, vo: VoId) -> Option<&SiteRule> {
+    pub fn site_rule(&self, vo: VoId) -> Option<&SiteRule> {
         let rule = rule_for(&self.rules, |one| &one.rule, &self.charter(vo)?.name, vo)?;
         Some(rule).filter(|one| vo != self.card.vo || one.rule.vo.precision() > 0)
     }

@@ -11,7 +11,7 @@ use super::Site;
 use super::tenancies::{Stage, Tenancy};
 
 /// Of one resource, for one cluster.
-pub(crate) const MOST_VALUES: u64 = 4096;
+pub const MOST_VALUES: u64 = 4096;
 /// That are booked or held back at a site.
 const MOST_CLUSTERS: usize = 1024;
 

@@ -41,7 +41,7 @@ impl Series {
     }
 
     /// The highest version that both have signed.
-    pub(crate) fn current(&self) -> Option<&Agreement> {
+    pub fn current(&self) -> Option<&Agreement> {
         self.signed.values().next_back()
     }
 

@@ -82,7 +82,7 @@ impl Site {
     }
 
     /// The charter with the names that this site can open.
-    pub(crate) fn opened(&self, charter: &Signed<Charter>) -> Charter {
+    pub fn opened(&self, charter: &Signed<Charter>) -> Charter {
         let mut opened = Charter::clone(charter);
         if let Some(seal) = self.people_key(charter.vo()).map(Seal::new) {
             people(&mut opened).for_each(|person| seal.open(person));
@@ -91,7 +91,7 @@ impl Site {
     }
 
     /// The two ways in which a charter of this VO may name the user.
-    pub(crate) fn spellings(&self, vo: VoId, site: SiteId, user: &str) -> Vec<Person> {
+    pub fn spellings(&self, vo: VoId, site: SiteId, user: &str) -> Vec<Person> {
         // A sealed name is public, and must not serve as the name of a user.
         let plain = Some(Person { site, user: user.into() }).filter(|_| !user.starts_with(SEALED));
         let mut sealed = plain.clone().zip(self.people_key(vo).map(Seal::new));

@@ -56,12 +56,12 @@ fn has_ended_in_slurm(job: &Job) -> bool {
 
 impl Site {
     /// The jobs that are not over, and whose scripts Slurm has, in the order of Slurm's ids.
-    pub(crate) fn scripts(&self) -> impl Iterator<Item = &Job> {
+    pub fn scripts(&self) -> impl Iterator<Item = &Job> {
         self.batch.in_slurm.iter().filter_map(|(_, id)| self.jobs.get(id))
     }
 
     /// The user's other jobs and arrays of this name that have no contract yet, which `--dependency=singleton` waits for.
-    pub(crate) fn waiting_namesakes(
+    pub fn waiting_namesakes(
         &self,
         user: &str,
         name: &Option<String>,

@@ -213,7 +213,7 @@ impl Site {
     }
 
     /// From an archive, which a partner no longer recalls. Only what is settled, and between this site and another.
-    pub(crate) fn import(&mut self, mut contracts: Vec<Evidence>) -> Result<u64, Dropped> {
+    pub fn import(&mut self, mut contracts: Vec<Evidence>) -> Result<u64, Dropped> {
         contracts.retain(|Evidence { contract, .. }| {
             contract.received.is_some()
                 && (contract.consumer() == self.me) != (contract.provider() == self.me)

@@ -3,10 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Blob, Contract, Hash, Proposal, Refusal, SiteId, Span};
+use intertie_protocol::{Blob, Contract, Hash, Proposal, Refusal, SiteId, Size, Span};
 
 use super::{Request, Site};
-use crate::disk::{SMALL, roughly};
 
 /// A fetch that lacks room says so again well within this time.
 const STALLED_FOR: Span = Span::seconds(5);
@@ -78,7 +77,7 @@ fn check_fit(needed: u64, left: u64) -> Result<(), Refusal> {
     if needed <= left {
         return Ok(());
     }
-    let [needed, left] = [needed, left].map(roughly);
+    let [needed, left] = [needed, left].map(Size::roughly);
     Err(Refusal::later(
         "site.disk",
         format!("the job needs {needed} of its disk, which has room for {left}"),
@@ -88,7 +87,7 @@ fn check_fit(needed: u64, left: u64) -> Result<(), Refusal> {
 
 pub(super) fn check_disk_limit(disk: Option<u64>, most: u64) -> Result<(), Refusal> {
     let Some(disk) = disk.filter(|disk| *disk > most) else { return Ok(()) };
-    let [disk, most] = [disk, most].map(roughly);
+    let [disk, most] = [disk, most].map(Size::roughly);
     Err(Refusal::never("files.disk", format!("the job asks for {disk} of disk, and one job may book {most}")))
 }
 
@@ -127,7 +126,7 @@ impl Site {
     /// Whether a job of the site's own could start here now.
     pub(super) fn check_room_at_home(&self, request: &Request) -> Result<(), Refusal> {
         match needed(request.inputs, request.disk) {
-            ..=SMALL => Ok(()),
+            ..=Size::SMALL_FILE => Ok(()),
             needed => check_fit(needed, self.tallies.promised.left_of(self.room.home)),
         }
     }

@@ -11,11 +11,7 @@ use super::{Peer, Site};
 
 impl Site {
     /// An amount that the site would lend, with a figure for memory that was left to be in proportion.
-    pub(crate) fn lent_at(
-        &self,
-        lender: SiteId,
-        amount: intertie_protocol::Amount,
-    ) -> intertie_protocol::Amount {
+    pub fn lent_at(&self, lender: SiteId, amount: intertie_protocol::Amount) -> intertie_protocol::Amount {
         match self.card_of(lender).filter(|_| lender != self.me) {
             Some(card) => intertie_policy::with_memory(amount, &card.pools),
             None if lender == self.me => intertie_policy::with_memory(amount, &self.policy.pools),
@@ -159,7 +155,7 @@ impl Site {
         Refusal::never("offer.closed", self.fate_in_words(fate))
     }
 
-    pub(crate) fn fate_in_words(&self, fate: Fate) -> String {
+    pub fn fate_in_words(&self, fate: Fate) -> String {
         let because = |reason: &str| if reason.is_empty() { String::new() } else { format!(": {reason}") };
         match fate {
             Fate::Open => "it has not been accepted; `intertie agreement reject` closes it".into(),

@@ -34,7 +34,7 @@ impl Site {
         self.archived.get(&partner).copied().unwrap_or(Archived { partner, before, lapsed, lent, borrowed })
     }
 
-    pub(crate) fn all_archived(&self) -> impl Iterator<Item = &Archived> {
+    pub fn all_archived(&self) -> impl Iterator<Item = &Archived> {
         self.archived.values()
     }
 

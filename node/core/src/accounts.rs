@@ -17,17 +17,17 @@ pub struct Account {
     pub lent: Totals,
     pub borrowed: Totals,
     /// For each agreement with a budget, by its series: what guests have drawn in its latest period.
-    pub(crate) drawn: Vec<(Hash, Drawn)>,
+    pub drawn: Vec<(Hash, Drawn)>,
     /// The contract that was settled last.
-    pub(crate) last: Option<Hash>,
+    pub last: Option<Hash>,
 }
 
 /// All the time is drawn with the grant, and the receipt gives back what was not used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Drawn {
-    pub(crate) since: Time,
-    pub(crate) cpu_ms: u64,
-    pub(crate) gpu_ms: u64,
+pub struct Drawn {
+    pub since: Time,
+    pub cpu_ms: u64,
+    pub gpu_ms: u64,
 }
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Site {
     }
 
     /// Every paper, after the certificates that it needs.
-    pub(crate) fn all_papers(&self) -> (Vec<Signed<Certificate>>, Vec<Paper>) {
+    pub fn all_papers(&self) -> (Vec<Signed<Certificate>>, Vec<Paper>) {
         let sites = [&self.me].into_iter().chain(self.peers.dossiers.keys());
         let certificates = sites.flat_map(|site| self.peers.keys.certificates(*site)).cloned().collect();
         (certificates, self.peers.dossiers.values().flat_map(|dossier| dossier.papers()).collect())
@@ -68,7 +68,7 @@ impl Site {
         self.identity.key.sign(Seal { issued, content })
     }
 
-    pub(crate) fn settlements(&self, partner: SiteId) -> &[Settlement] {
+    pub fn settlements(&self, partner: SiteId) -> &[Settlement] {
         self.peers.dossiers.get(&partner).map_or(&[], |dossier| &dossier.settlements)
     }
 
@@ -86,7 +86,7 @@ impl Site {
         i128::from(lent.cost) - i128::from(borrowed.cost) - self.paid_by(partner)
     }
 
-    pub(crate) fn exposure(&self, consumer: SiteId) -> i128 {
+    pub fn exposure(&self, consumer: SiteId) -> i128 {
         self.accounts.exposure.get(&consumer).copied().unwrap_or(0)
     }
 

@@ -35,12 +35,12 @@ impl Site {
     }
 
     /// Whether the rules now refuse its VO, group, user or one of the sites that it has come through.
-    pub(crate) fn is_banned(&self, proposal: &Proposal) -> bool {
+    pub fn is_banned(&self, proposal: &Proposal) -> bool {
         self.check_senders(proposal).is_err()
     }
 
     /// When a guest has started, or else when it is planned to, and on which nodes of its pool.
-    pub(crate) fn whereabouts(&self, entry: &Entry) -> (Option<Time>, Option<Time>, Vec<u32>) {
+    pub fn whereabouts(&self, entry: &Entry) -> (Option<Time>, Option<Time>, Vec<u32>) {
         let (id, proposal) = (entry.contract.id(), &entry.contract.proposal);
         let started = match self.ledger.get(id).and_then(|live| live.progress.as_ref()) {
             Some(intertie_protocol::Progress::Running(since)) => Some(*since),

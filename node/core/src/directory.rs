@@ -54,7 +54,7 @@ impl Site {
         self.directory.listings.keys().copied()
     }
 
-    pub(crate) fn member_names(&self) -> impl Iterator<Item = (SiteId, &Name)> {
+    pub fn member_names(&self) -> impl Iterator<Item = (SiteId, &Name)> {
         self.directory.listings.iter().map(|(site, (.., name))| (*site, name))
     }
 
@@ -68,7 +68,7 @@ impl Site {
     }
 
     /// The newest of a member or a former partner.
-    pub(crate) fn card_of(&self, site: SiteId) -> Option<Signed<Card>> {
+    pub fn card_of(&self, site: SiteId) -> Option<Signed<Card>> {
         let known = self.peers.get(site).map(|peer| &peer.about.card);
         let is_listed = |card: &&Signed<Card>| {
             self.directory.listings.get(&site).is_none_or(|(_, id, _)| *id == card.id())

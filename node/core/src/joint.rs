@@ -97,7 +97,7 @@ impl Job {
     }
 
     /// The whole that this job is a part of.
-    pub(crate) fn part_of(&self) -> Option<JobId> {
+    pub fn part_of(&self) -> Option<JobId> {
         if let Role::Part(whole) = self.role { Some(whole) } else { None }
     }
 
@@ -113,7 +113,7 @@ impl Job {
     }
 
     /// Whether all its parts are booked, and their hosts have said so.
-    pub(crate) fn is_confirmed(&self) -> bool {
+    pub fn is_confirmed(&self) -> bool {
         self.state == JobState::Placed
             && self.whole().is_some_and(|whole| whole.confirm_by.is_none() && !whole.is_called_off)
     }

@@ -20,11 +20,7 @@ pub enum Verdict {
 
 impl Site {
     /// A site has a verdict for each way in which it could serve the request. Nothing is booked.
-    pub(crate) fn explain(
-        &mut self,
-        now: Time,
-        request: Request,
-    ) -> Result<Vec<(SiteId, Verdict)>, Rejection> {
+    pub fn explain(&mut self, now: Time, request: Request) -> Result<Vec<(SiteId, Verdict)>, Rejection> {
         self.set_time(now);
         check_request(&request)?;
         let job = self.new_job(JobId([0; 32]), request, Default::default());
@@ -32,7 +28,7 @@ impl Site {
     }
 
     /// Empty for a job that is over.
-    pub(crate) fn explain_job(&mut self, now: Time, id: JobId) -> Vec<(SiteId, Verdict)> {
+    pub fn explain_job(&mut self, now: Time, id: JobId) -> Vec<(SiteId, Verdict)> {
         self.set_time(now);
         match self.jobs.get(&id).cloned() {
             Some(job) if job.whole().is_some() => self.verdicts_on_whole(&job),

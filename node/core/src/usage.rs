@@ -13,7 +13,7 @@ use super::waiting::START_WITHIN;
 use super::{Record, Request, Site, Spent};
 
 /// Bounds how often a VO's keeper hears of a change.
-pub(crate) const REPORT_GAP: Span = Span::seconds(1);
+pub const REPORT_GAP: Span = Span::seconds(1);
 
 /// For a job with an open permit, or with a proposal on its way.
 pub(super) struct Hold {
@@ -179,7 +179,7 @@ impl Site {
     }
 
     /// What each group holds, has spent and waits for at this site.
-    pub(crate) fn release_of(&self, vo: VoId) -> Release {
+    pub fn release_of(&self, vo: VoId) -> Release {
         let quotas = &self.vos[&vo].quotas;
         let charter = quotas.charter();
         let mut waiting = vec![0u64; charter.groups.len()];

@@ -103,7 +103,7 @@ impl Site {
     }
 
     /// When a site that is being left alone is next tried.
-    pub(crate) fn backed_off_until(&self, host: SiteId) -> Option<Time> {
+    pub fn backed_off_until(&self, host: SiteId) -> Option<Time> {
         self.reputation.suspects.get(&host).map(|suspicion| suspicion.until).filter(|until| *until > self.now)
     }
 
