@@ -115,17 +115,23 @@ impl<'a> Submission<'a> {
         let step = on_node.map_or(1, |(node, partition)| node.step_in(partition, &self.view.settings)).max(1);
         let has_all = self.is_exclusive() || self.cpus_of(ranks).next_multiple_of(step) >= booked;
         match ranks.count.is_multiple_of(ranks.nodes) {
+            // One node needs no flag, and with it Slurm 22.05 would give a job with a GPU every free socket.
+            true if has_all && ranks.nodes == 1 && self.goes_by_socket() => None,
             true if has_all || self.parts.len() > 1 => Some(format!("--ntasks-per-node={tasks}")),
             _ => (self.parts.len() == 1 && !self.is_exclusive()).then(|| format!("--mincpus={booked}")),
         }
     }
 
+    fn goes_by_socket(&self) -> bool {
+        let has_such_nodes =
+            |partition| self.fit.iter().any(|node| node.goes_by_socket(partition, &self.view.settings));
+        self.view.partition(self.partition()).is_some_and(has_such_nodes)
+    }
+
     /// Where Slurm hands out whole sockets, these flags keep a job on as few as it has booked. Slurm would otherwise deal the
     /// tasks out over all free sockets. Version 22.05 needs the second flag for a job with a GPU.
     fn packing(&self, ranks: Ranks) -> Vec<String> {
-        let is_by_socket =
-            |partition| self.fit.iter().any(|node| node.goes_by_socket(partition, &self.view.settings));
-        if !self.view.partition(self.partition()).is_some_and(is_by_socket) {
+        if !self.goes_by_socket() {
             return vec![];
         }
         let tasks = ranks.count.div_ceil(ranks.nodes);

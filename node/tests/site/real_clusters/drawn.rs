@@ -188,8 +188,10 @@ fn compare(seed: u64) -> Option<[usize; 2]> {
     for (index, (options, is_portable)) in shapes.iter().enumerate() {
         // How many sockets Slurm gives depends on which are free. A portable job is booked for the fewest that it needs.
         let is_packed = *is_portable && drawn.layout.settings.contains("CR_Socket");
-        let packing = if is_packed { "-m block:block --ntasks-per-socket=2" } else { "" };
-        cluster.try_sh(&format!("sbatch -J plain{index}. -o /dev/null {options} {packing} --wrap true"));
+        let packed =
+            options.replace("-N1 --ntasks-per-node=", "-N1 -n") + " -m block:block --ntasks-per-socket=2";
+        let options = if is_packed { &packed } else { options };
+        cluster.try_sh(&format!("sbatch -J plain{index}. -o /dev/null {options} --wrap true"));
     }
     let_slurm_finish(&cluster);
 
