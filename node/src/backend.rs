@@ -23,6 +23,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
+use intertie_core::SlurmId;
+use intertie_host::disk::Disk;
 use intertie_policy::Load;
 use intertie_protocol::{Hash, Outcome, Part, Refusal, SiteId, Span, Time};
 
@@ -35,9 +37,7 @@ pub(crate) use self::trial::{Tried, smallest_job};
 pub(crate) use self::turns::Turn;
 pub(crate) use self::unreleased::Standing;
 use crate::config::Kind;
-use crate::disk::Disk;
 use crate::wrapper::{Abilities, Order};
-use intertie_core::SlurmId;
 
 /// The time that a wrapper gets to pack a job's files, after the job's own time to end.
 const PACKING: Span = Span::minutes(2);
@@ -117,7 +117,7 @@ impl BatchSettings {
             Ok(earlier) if has_launches => anyhow::bail!(
                 "jobs are still with the backend {earlier}; put [backend] back, run `intertie drain`, and change it once they have ended"
             ),
-            _ => Ok(std::fs::write(&path, present).and_then(|()| crate::folder::sync(&path))?),
+            _ => Ok(std::fs::write(&path, present).and_then(|()| intertie_host::files::sync(&path))?),
         }
     }
 }
@@ -163,7 +163,7 @@ impl Backend {
 
     /// Runs a job that does nothing. `None` without a batch system.
     pub(crate) async fn try_out(&self, placement: Placement, is_sandboxed: bool) -> Option<Tried> {
-        let contract = Hash(crate::folder::random());
+        let contract = Hash(intertie_host::random());
         let tried = trial::run(self.batch.as_ref()?, contract, placement, is_sandboxed).await;
         self.purge(contract).await;
         Some(tried)

@@ -6,6 +6,7 @@ mod audit;
 mod counts;
 mod dispatch;
 mod engine;
+mod failure;
 mod files;
 mod fingerprints;
 mod health;
@@ -31,13 +32,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
+use intertie_core::{Event, Record, Site};
+use intertie_host::clock::now;
+use intertie_host::random;
 use intertie_protocol::Time;
+use intertie_store::{Store, or_stop};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::audit::{Actor, Deed, change_in_words};
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
 pub(crate) use self::engine::{Drops, Engine, Ticket};
+pub(crate) use self::failure::end_on_failure;
 pub(crate) use self::files::{Files, open_from};
 pub(crate) use self::health::{restart, words_on_jump};
 pub(crate) use self::hooks::cluster_name;
@@ -47,15 +53,12 @@ pub(crate) use self::news::{News, Readers};
 pub(crate) use self::reload::addresses;
 pub(crate) use self::transfer::fetch;
 use crate::backend::{Backend, local};
-pub(crate) use crate::clock::now;
 use crate::config::{Config, Loaded};
-use crate::folder::{Folder, random};
+use crate::folder::Folder;
 use crate::launches::Launches;
 use crate::net::Net;
-use crate::store::{self, Store, or_stop};
 use crate::tokens::issued::SiteTokens;
 use crate::wrapper::Abilities;
-use intertie_core::{Event, Record, Site};
 
 /// A store of up to so many bytes is checked before the site starts, and a larger one while it runs.
 const AUDITED_FIRST: u64 = 256 << 20;
@@ -93,7 +96,7 @@ pub(crate) struct Daemon {
     pub(crate) started: Time,
     launches_from: tokio::time::Instant,
     /// As it was last written.
-    anchor: std::sync::Mutex<Option<crate::clock::Anchor>>,
+    anchor: std::sync::Mutex<Option<intertie_host::clock::Anchor>>,
 }
 
 impl Daemon {
@@ -122,7 +125,7 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
     let files = getrlimit(Resource::Nofile);
     let wanted = files.maximum.unwrap_or(u64::MAX).min(65_536).max(files.current.unwrap_or(0));
     setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..files })?;
-    store::end_on_panic();
+    end_on_failure();
     health::tidy_process();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(run(folder, loaded));
@@ -137,7 +140,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let identity = folder.identity()?;
     let (store, records, is_audited) = open_store(folder).inspect_err(|error| {
-        if store::is_disk_full(error) {
+        if intertie_store::is_disk_full(error) {
             std::thread::sleep(Duration::from_secs(1));
             restart("the disk is full");
         }

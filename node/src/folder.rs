@@ -1,9 +1,9 @@
 //! A site's folder, and where things are in it.
 
-use std::fs::{DirBuilder, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -18,32 +18,6 @@ pub(crate) struct Folder(PathBuf);
 pub(crate) struct SocketPath {
     pub(crate) path: PathBuf,
     _folder: File,
-}
-
-pub(crate) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
-    bytes
-}
-
-pub(crate) fn make_private(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// Makes a file's content or a folder's entries durable.
-pub(crate) fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
-/// Whole or not at all, and private: to the folder's owner, even if root writes it.
-pub(crate) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(content)?;
-    std::os::unix::fs::fchown(&file, Some(folder.metadata()?.uid()), None)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    sync(folder)
 }
 
 impl Folder {

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use intertie_core::Identity;
+use intertie_host::files::{make_private, replace};
+use intertie_host::random;
 use intertie_protocol::{Certificate, Charter, Keyring, Name, Revocation, RootKey, Signed, Time, WorkingKey};
 
-use crate::folder::{Folder, make_private, random, replace};
-use intertie_core::Identity;
+use crate::folder::Folder;
 
 fn read(path: &Path) -> Result<Vec<Vec<u8>>> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;

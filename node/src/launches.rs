@@ -9,12 +9,13 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use anyhow::Result;
-use intertie_protocol::{Ending, Hash, codec};
-
-use crate::folder::{Folder, make_private};
-use crate::store::{Store, format};
-use crate::wrapper::folder::{self, Claim};
 use intertie_core::{Archive, Record};
+use intertie_host::files::make_private;
+use intertie_protocol::{Ending, Hash, codec};
+use intertie_store::{Store, format};
+
+use crate::folder::Folder;
+use crate::wrapper::folder::{self, Claim};
 
 const RESTORED: &str = "restored";
 

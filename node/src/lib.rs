@@ -10,13 +10,11 @@ pub mod cli;
 // No code is generated for what nothing public reaches, which spares the fuzzer's build the whole daemon.
 #[cfg(fuzzing)]
 mod cli;
-mod clock;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
 mod delivery;
 mod deputy;
-mod disk;
 mod export;
 mod folder;
 #[cfg(any(fuzzing, test))]
@@ -32,11 +30,10 @@ mod pace;
 #[cfg(test)]
 mod references;
 mod selection;
-mod store;
 mod tarball;
 mod tokens;
 #[doc(hidden)]
 pub mod wrapper;
 
 #[doc(hidden)]
-pub use {net::bare, store::Store, store::format as stored};
+pub use net::bare;

@@ -11,12 +11,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use intertie_core::{Job, SlurmId};
 use intertie_protocol::Hash;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::jobfile::{Export, Series, Streams};
-use intertie_core::{Job, SlurmId};
 
 /// In bytes. It holds the stamps of a million files.
 pub(crate) const LARGEST: u64 = 256 << 20;
@@ -188,7 +188,7 @@ impl Mandate {
         script: Option<Printing>,
         home: Option<HomeJob>,
     ) -> Self {
-        let (salt, folder) = (Hash(crate::folder::random()), folder.into_os_string().into());
+        let (salt, folder) = (Hash(intertie_host::random()), folder.into_os_string().into());
         Self { format: FORMAT, salt, folder, umask: umask(), before, script, home }
     }
 

@@ -17,6 +17,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use intertie_core::Discovery;
 use intertie_protocol::{Certificate, Listing, Message, Name, Opening, Signed, SiteId, WorkingKey};
 use libp2p::PeerId;
 use tokio::sync::{mpsc, watch};
@@ -30,7 +31,6 @@ pub(crate) use self::streams::Stream;
 use self::swarm::Command;
 use crate::config::Transport;
 use crate::daemon::Engine;
-use intertie_core::Discovery;
 
 pub(crate) struct Settings {
     pub(crate) listen: SocketAddr,
@@ -72,7 +72,7 @@ impl Net {
         settings: Settings,
         key: &WorkingKey,
         engine: Engine,
-        store: crate::store::Store,
+        store: intertie_store::Store,
     ) -> anyhow::Result<(Self, mpsc::Receiver<Asked>)> {
         let members = watch::Sender::new(Members::new(store));
         let swarm = stack::listen(&settings, key, members.subscribe())?;

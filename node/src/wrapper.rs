@@ -42,6 +42,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use intertie_host::clock::now;
+pub use intertie_host::disk::Whose;
 use intertie_protocol::{Amount, Extra, Ranks, Span, SubmitFolder, Time, Warning};
 use serde::{Deserialize, Serialize};
 
@@ -51,8 +53,6 @@ pub(crate) use self::process::{detach, hang_up};
 pub(crate) use self::sandbox::{NO_NAMESPACES, SPARE_IDS};
 pub use self::space::Allowance;
 pub(crate) use self::suspension::leave_out;
-use crate::daemon::now;
-pub use crate::disk::Whose;
 
 /// The usual time between SIGTERM and SIGKILL, which is also Slurm's default.
 pub(crate) const KILL_GRACE: Span = Span::seconds(30);
@@ -96,7 +96,7 @@ pub struct Order {
     pub is_networked: bool,
     pub cluster: Option<Surroundings>,
     /// The site's time, for a wrapper on the daemon's machine.
-    pub clock: Option<crate::clock::Anchor>,
+    pub clock: Option<intertie_host::clock::Anchor>,
     /// The time between SIGTERM and SIGKILL. An order that was written by the first release lacks this and what follows.
     #[serde(default = "usual_grace")]
     pub grace: Span,

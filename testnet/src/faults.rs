@@ -1,28 +1,13 @@
 //! `intertie-testnet faults`: break the network, the disks and the clocks, and hold the sites to their promises.
 
-mod appointments;
-mod checkers;
-mod dealings;
-mod dice;
-mod governance;
-mod history;
-mod mishaps;
-mod needs;
-#[cfg(test)]
-mod scenarios;
-mod script;
-mod trial;
-
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use intertie::cli::screen::{Screen, fields};
+use intertie_sim::faults::{self, Counts, Verdict};
 use rayon::prelude::*;
 use serde::Serialize;
-
-use self::trial::Verdict;
 
 const MOST_SEEDS: u64 = 10_000_000;
 /// More would only bury the first.
@@ -48,8 +33,6 @@ struct Report {
     history: Vec<String>,
 }
 
-type Counts = BTreeMap<&'static str, u64>;
-
 #[derive(Serialize)]
 struct Violation {
     seed: u64,
@@ -67,7 +50,7 @@ impl Faults {
         std::panic::set_hook(Box::new(|_| {}));
         let progress = crate::replay::progress_bar(seeds);
         let try_seed = |seed| {
-            let Verdict { broken, counts, .. } = trial::run(seed, false);
+            let Verdict { broken, counts, .. } = faults::run(seed, false);
             progress.inc(1);
             let violation = broken.map(|(promise, what)| Violation { seed, promise, what, history: vec![] });
             (Vec::from_iter(violation), counts)
@@ -82,9 +65,9 @@ impl Faults {
         progress.finish_and_clear();
         for violation in violations.iter_mut().take(MOST_HISTORIES) {
             violation.history =
-                history::bearing_on(&violation.what, trial::run(violation.seed, true).history);
+                faults::bearing_on(&violation.what, faults::run(violation.seed, true).history);
         }
-        let history = if self.history { trial::run(self.seeds.start, true).history } else { vec![] };
+        let history = if self.history { faults::run(self.seeds.start, true).history } else { vec![] };
         let report = Report { seeds, violations, counts, history };
         screen.show(&report, Report::words)?;
         Ok(if report.violations.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -10,7 +10,6 @@ mod member;
 mod ports;
 mod process;
 mod replay;
-mod sim;
 mod workload;
 
 use std::ops::Range;

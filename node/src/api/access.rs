@@ -10,10 +10,11 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use intertie_host::clock::now;
 
 use super::listeners::{Origin, SessionsOnly};
 use super::{Failure, State, sessions};
-use crate::daemon::{Actor, Daemon, now};
+use crate::daemon::{Actor, Daemon};
 use crate::tokens::{self, Bearer, Right, issued};
 
 const USER_KEPT_FOR: Duration = Duration::from_secs(1);

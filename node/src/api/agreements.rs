@@ -2,6 +2,8 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_core::{Fate, Series, Site};
+use intertie_host::clock::now;
 use intertie_policy::Deal;
 use intertie_protocol::{Hash, Offer, Refusal, Signed, Span, Time};
 
@@ -9,8 +11,6 @@ use super::access::{Caller, Who};
 use super::agreement_types::{AgreementView, Changed, NewTerms, Parting, Version};
 use super::naming::{site_named, vo_label};
 use super::{Answer, Failure, Given, State, audit, complete, terms};
-use crate::daemon::now;
-use intertie_core::{Fate, Series, Site};
 
 fn view(site: &Site, series: &Series, offer: &Signed<Offer>) -> AgreementView {
     let (partner, fate) = (offer.other(site.id()), series.fate(offer, now()));

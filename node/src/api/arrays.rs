@@ -3,15 +3,16 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_core::{Archive, Job, Record, SlurmId};
+use intertie_host::clock::now;
 use intertie_protocol::JobId;
 
 use super::access::{Caller, Who};
 use super::job_types::{MOST_IN_BATCH, NUMBER_DIGITS};
 use super::jobs::newest_in_slurm;
 use super::{Answer, Failure, State};
-use crate::daemon::{Daemon, now};
+use crate::daemon::Daemon;
 use crate::tokens::Right;
-use intertie_core::{Archive, Job, Record, SlurmId};
 
 fn variable(job: &Job, name: &str) -> Option<u32> {
     job.task.env.iter().find(|(known, _)| known == name)?.1.parse().ok()

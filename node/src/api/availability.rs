@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use axum::Json;
+use intertie_core::{Availability, Plan, Request, Site, Vista};
+use intertie_host::clock::now;
 use intertie_protocol::{Outlook, Refusal, SiteId};
 
 use super::access::Who;
@@ -12,8 +14,7 @@ use super::reservation_types::{
 };
 use super::types::{RefusalView, VerdictView};
 use super::{Answer, Failure, Given, State, reservations};
-use crate::daemon::{Daemon, Notice, now};
-use intertie_core::{Availability, Plan, Request, Site, Vista};
+use crate::daemon::{Daemon, Notice};
 
 /// Longer than the state machine waits for the longest chain.
 const ANSWERED_WITHIN: Duration = Duration::from_secs(60);

@@ -1,13 +1,13 @@
 //! What is booked in each pool, from now on.
 
 use axum::Json;
+use intertie_core::{Booked, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{Pool, Span, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Params, State, terms};
-use crate::daemon::now;
-use intertie_core::{Booked, Site};
 
 /// More would not show in a picture.
 const MOST_STEPS: u64 = 512;

@@ -6,7 +6,9 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::Json;
 use axum::body::Body;
-
+use intertie_core::{Entry, Site};
+use intertie_host::clock::now;
+use intertie_store::Store;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
@@ -15,10 +17,8 @@ use super::access::Who;
 use super::openapi::{JsonLines, Raw, Upload};
 use super::{Answer, Failure, Given, State};
 use crate::config::Loaded;
-use crate::daemon::{now, restart as start_anew};
-use crate::store::Store;
+use crate::daemon::restart as start_anew;
 use crate::tokens::issued::SiteTokens;
-use intertie_core::{Entry, Site};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct StoreView {

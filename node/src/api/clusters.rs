@@ -2,11 +2,12 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_core::{Assigned, Site, Stage, Tenancy};
+use intertie_host::clock::now;
 
 use super::reservation_types::{ClusterView, Release};
 use super::{Answer, Failure, Given, State, complete};
-use crate::daemon::{cluster_name, now};
-use intertie_core::{Assigned, Site, Stage, Tenancy};
+use crate::daemon::cluster_name;
 
 fn view(site: &Site, tenancy: &Tenancy) -> ClusterView {
     let (proposal, cluster) = (&tenancy.proposal, tenancy.cluster.as_ref());

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_core::{Entry, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{Hash, Outcome};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,8 +14,6 @@ use super::access::Who;
 use super::naming::vo_label;
 use super::{Answer, Failure, Given, State, audit, complete};
 use crate::backend::hostlist;
-use crate::daemon::now;
-use intertie_core::{Entry, Site};
 
 /// Leaves room in the receipt's note for the site's own words.
 const LONGEST_REASON: usize = Outcome::LONGEST_NOTE / 2;

@@ -6,6 +6,9 @@ use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use intertie_core::{Invite, Site};
+use intertie_host::clock::now;
+use intertie_host::random;
 use intertie_protocol::{Hash, Invitation, Refusal, Signed, Span, Time};
 use tokio::sync::broadcast::error::RecvError;
 
@@ -14,9 +17,7 @@ use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms, Open
 use super::agreements::show;
 use super::naming::vo_label;
 use super::{Answer, Failure, Given, State, audit, complete, terms};
-use crate::daemon::{Notice, now};
-use crate::folder::random;
-use intertie_core::{Invite, Site};
+use crate::daemon::Notice;
 
 const PREFIX: &str = "intertie1-";
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use axum::Json;
-
 use axum::extract::Path;
 use axum::http::StatusCode;
-
+use intertie_core::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Size, Span, Time};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -20,10 +20,9 @@ use super::reservation_types::PortionView;
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::config::Kind;
-use crate::daemon::{Daemon, Files, Notice, now};
+use crate::daemon::{Daemon, Files, Notice};
 use crate::export::{ending_name, exit_code};
 use crate::tokens::Right;
-use intertie_core::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
 
 const LONGEST_WAIT_S: u64 = 600;
 /// Slurm's own id is looked for among so many of the newest jobs.
@@ -231,7 +230,7 @@ pub(super) async fn upload(daemon: State, caller: Who, Upload(body): Upload) -> 
             let message = format!("the inputs exceed the site's `input_limit` of {}", Size(limit));
             Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid", message))
         }
-        Err(error) if crate::disk::is_full(&error) => {
+        Err(error) if intertie_host::disk::is_full(&error) => {
             let message =
                 format!("the inputs could not be stored: {error}; `intertie job delete` removes old results");
             Err(Failure::new(StatusCode::INSUFFICIENT_STORAGE, "disk-full", message))

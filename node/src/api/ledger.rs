@@ -5,6 +5,8 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
+use intertie_core::{Entry, Record, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{Credits, Refusal, SiteId};
 use tokio::sync::mpsc;
 
@@ -13,9 +15,8 @@ use super::ledger_types::{BalanceView, ComparisonView, Discrepancy, NewStatement
 use super::naming::partner_named;
 use super::openapi::{JsonFile, Raw};
 use super::{Answer, Failure, Given, PAGE, State};
-use crate::daemon::{Daemon, answers, now};
+use crate::daemon::{Daemon, answers};
 use crate::export::ledger::Writer;
-use intertie_core::{Entry, Record, Site};
 
 const ENDORSED_WITHIN: Duration = Duration::from_secs(10);
 

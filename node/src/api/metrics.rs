@@ -2,14 +2,14 @@
 
 use std::sync::atomic::Ordering;
 
+use intertie_core::{JobState, PeerState, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{Measure, Pool, SiteId, Time};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use super::naming::vo_label;
 use super::openapi::{Exposition, Raw};
 use super::{Failure, State, health};
-use crate::daemon::now;
-use intertie_core::{JobState, PeerState, Site};
 
 /// With its labels' values.
 type Sample = (Vec<String>, f64);
@@ -54,7 +54,11 @@ impl Scrape {
             ("ready", "Whether it can take and start jobs.", yes(health::is_ready(site))),
             ("disk_low", "Whether the disk is too full for new work.", yes(site.check_disk().is_err())),
             ("backend_up", "Whether the batch system answers.", yes(site.survey().outage.is_none())),
-            ("clock_jumped", "Whether the system's clock has jumped.", yes(crate::clock::jump().is_some())),
+            (
+                "clock_jumped",
+                "Whether the system's clock has jumped.",
+                yes(intertie_host::clock::jump().is_some()),
+            ),
             ("guests", "Guests that run here.", site.running_guests() as f64),
             ("longest_wait_seconds", "How long the oldest waiting job has waited.", longest.0 as f64 / 1e3),
             ("members", "Other members of the federation.", site.members().len() as f64),

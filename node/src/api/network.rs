@@ -1,11 +1,11 @@
 //! What the site and its partners forecast for their links.
 
 use axum::Json;
+use intertie_core::{LinkState, Site};
+use intertie_host::clock::now;
 
 use super::reservation_types::LinkView;
 use super::{LOOK_EVERY, State};
-use crate::daemon::now;
-use intertie_core::{LinkState, Site};
 
 pub(super) async fn show(daemon: State) -> Json<Vec<LinkView>> {
     let read = |site: &mut Site| {

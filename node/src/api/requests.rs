@@ -6,6 +6,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_core::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
+use intertie_host::clock::now;
+use intertie_host::random;
 use intertie_policy::Traits;
 use intertie_protocol::{
     Blob, Extra, JobId, Outlook, Refusal, SiteId, Span, SubmitFolder, Task, Time, VoId, Warning,
@@ -19,11 +22,9 @@ use super::part::{self, Model, Part};
 use super::personal::{self, acting_for};
 use super::types::VerdictView;
 use super::{Answer, Failure, Given, State};
-use crate::daemon::{Daemon, answers, now};
-use crate::folder::random;
+use crate::daemon::{Daemon, answers};
 use crate::selection::is_pattern;
 use crate::tokens::{Bearer, Right};
-use intertie_core::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
 
 const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);
 

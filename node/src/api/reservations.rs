@@ -6,6 +6,9 @@ use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use intertie_core::{Job, JobState, Portion, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
+use intertie_host::clock::now;
+use intertie_host::random;
 use intertie_protocol::{Contract, JobId, Signed, Span, Sublease, Task, Time};
 use tokio::sync::broadcast::Receiver;
 
@@ -17,10 +20,8 @@ use super::requests::{rejected, request};
 use super::reservation_types::{NewReservation, NewSublease, ReservationView, Resize, SubleaseView};
 use super::types::Page;
 use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};
-use crate::daemon::{Daemon, Notice, now};
-use crate::folder::random;
+use crate::daemon::{Daemon, Notice};
 use crate::tokens::Right;
-use intertie_core::{Job, JobState, Portion, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
 
 const PREFIX: &str = "sublease1-";
 /// Longer than the state machine takes to give up.

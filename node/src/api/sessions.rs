@@ -7,6 +7,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
+use intertie_host::clock::now;
+use intertie_host::random;
 use intertie_protocol::{Hash, Span, Time};
 use serde_json::{Value, json};
 
@@ -14,8 +16,6 @@ use super::access::{Proof, Who, bearer};
 use super::listeners::{Origin, open_loopback};
 use super::token_types::{NewLink, SignInLink};
 use super::{Answer, Failure, Given, State};
-use crate::daemon::now;
-use crate::folder::random;
 
 pub(super) const PREFIX: &str = "intertie-session-";
 const LINK_LASTS: Span = Span::minutes(10);

@@ -3,17 +3,16 @@
 use std::sync::atomic::Ordering;
 
 use axum::Json;
-use intertie_protocol::Name;
-use intertie_protocol::{Card, Signed};
+use intertie_core::{Drain, PeerState, Site};
+use intertie_host::clock::now;
+use intertie_protocol::{Card, Name, Signed};
 
 use super::access::Who;
 use super::types::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
 use super::vo_types::{PolicyChange, PolicyView};
 use super::{Answer, Failure, Given, State, audit};
 use crate::config::Loaded;
-use crate::daemon::now;
 use crate::tokens::Right;
-use intertie_core::{Drain, PeerState, Site};
 
 /// A submission needs its limits, so a token that may not read gets all but what names partners.
 pub(super) async fn status(daemon: State, caller: Who) -> Json<Status> {
@@ -105,7 +104,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             started,
             key_serial: site.key_serial(),
             recovering: site.unheard().map(|partner| site.name_of(partner)).collect(),
-            clock_jump_ms: crate::clock::jump(),
+            clock_jump_ms: intertie_host::clock::jump(),
             home_bound_problem: home_bound,
             unlimited: site
                 .lending_without_limit()

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use intertie_host::files::replace;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
 use crate::config::Config;
-use crate::folder::{Folder, replace};
+use crate::folder::Folder;
 
 /// The certificate's file and its key's.
 pub(crate) fn files(config: &Config, folder: &Folder) -> [PathBuf; 2] {
@@ -23,7 +24,7 @@ fn sign_own(config: &Config, [certificate, key]: &[PathBuf; 2]) -> Result<()> {
     let (mut params, secret) =
         (rcgen::CertificateParams::new(config.api_names())?, rcgen::KeyPair::generate()?);
     params.distinguished_name = rcgen::DistinguishedName::new();
-    let name = format!("Intertie site {}", hex::encode(crate::folder::random::<6>()));
+    let name = format!("Intertie site {}", hex::encode(intertie_host::random::<6>()));
     params.distinguished_name.push(rcgen::DnType::CommonName, name);
     replace(key, secret.serialize_pem().as_bytes())?;
     replace(certificate, params.self_signed(&secret)?.pem().as_bytes())?;

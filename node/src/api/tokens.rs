@@ -3,12 +3,12 @@
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_host::clock::now;
 use intertie_protocol::Span;
 
 use super::access::{Proof, Who};
 use super::token_types::{NewToken, TokenView};
 use super::{Answer, Failure, Given, State, complete, terms};
-use crate::daemon::now;
 use crate::tokens::issued::SiteToken;
 
 fn view(token: SiteToken) -> TokenView {

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
+use intertie_core::{Archive, Entry, Record, Site, direction};
+use intertie_host::clock::now;
 use intertie_protocol::{Contract, Receipt, SiteId, Span, Time, Totals, VoId};
+use intertie_store::Store;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use schemars::JsonSchema;
@@ -14,12 +17,10 @@ use super::ledger_types::{JobRecord, UsageView};
 use super::naming::{partner_named, vo_label, vo_named};
 use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, contracts, page};
+use crate::daemon::Daemon;
 use crate::daemon::past::Past;
-use crate::daemon::{Daemon, now};
 use crate::export::{ending_name, exit_code};
-use crate::store::Store;
 use crate::tokens::Right;
-use intertie_core::{Archive, Entry, Record, Site, direction};
 
 const ARCHIVED_PAGE: usize = 200;
 /// The cursor of the first page after the archived contracts.

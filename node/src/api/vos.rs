@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_core::{Governor, REPORT_GAP, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{
     Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, Signed, SiteId, Span,
     Tally, Time, VoId,
@@ -16,9 +18,7 @@ use super::naming::{group_named, partner_named, vo_label};
 use super::vo_types::{AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView};
 use super::{Answer, Failure, Given, Params, State, audit};
 use crate::config::UserAt;
-use crate::daemon::{answers, change_in_words, now};
-
-use intertie_core::{Governor, REPORT_GAP, Site};
+use crate::daemon::{answers, change_in_words};
 
 const KEEPER_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, Outcome, Outlook, Refusal, Span, Time, Wish};
 
 use super::batch::Batch;
 use super::system::{Booked, Fate, Followed, Job, Placement, Record, Stage, System};
 use super::{PACKING, User, on_disk, pause};
-use crate::daemon::now;
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{KILL_GRACE, Order, Starter, leave_out};
 

@@ -5,13 +5,13 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::{env, io};
 
+use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
 use super::{contracts_in, on_disk, pause};
-use crate::daemon::now;
 use crate::wrapper::folder::{self, Claim, Folder};
 use crate::wrapper::{Abilities, Host, Order, PROBE, Starter, WRAPPER, cgroup, followers, probe, view};
 
@@ -167,8 +167,7 @@ impl Backend {
     /// request goes through a pipe, since an order may hold secrets.
     async fn spawn(&self, role: &str, request: &impl Serialize) -> io::Result<(Child, String)> {
         let request = serde_json::to_vec(request)?;
-        let mut mark = [0; 16];
-        getrandom::fill(&mut mark).map_err(|error| io::Error::other(error.to_string()))?;
+        let mark = intertie_host::random::<16>();
         let mut child = Command::new(&self.program)
             .arg0(role)
             .arg(hex::encode(mark))

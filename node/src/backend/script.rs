@@ -8,17 +8,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use intertie_core::{JUST_SUBMITTED, STAYS_AWAY, SlurmId};
+use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, Outcome, Outlook, Refusal, Span, Time, Wish};
 
 use super::batch::Batch;
 use super::slurm::jobs::accounted;
 use super::system::{Followed, Job, Placement, Record, Stage};
 use super::{Start, Tools, Turn, User, on_disk, pause};
-use crate::daemon::now;
 use crate::deputy::Turns;
 use crate::wrapper::folder::Folder;
 use crate::wrapper::{Order, leave_out};
-use intertie_core::{JUST_SUBMITTED, STAYS_AWAY, SlurmId};
 
 /// Exists once the site has told Slurm to release the job.
 const RELEASED: &str = "released";

@@ -6,16 +6,17 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
+use intertie_host::clock::now;
+use intertie_host::disk;
+use intertie_host::disk::Whose;
+use intertie_host::files::sync;
 use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 
 use super::User;
-use crate::daemon::now;
 use crate::deputy::{Errand, Proxy, errand};
-use crate::disk::{self, Whose};
-use crate::folder::sync;
 use crate::wrapper::folder::{self, Claim, Folder, name_of};
 use crate::wrapper::{Host, Order, capture, removal};
 
@@ -228,7 +229,7 @@ impl JobFolder {
 
     /// It is moved away first, so that a wrapper that comes late never finds an order without its claim.
     pub(super) fn remove(&self) -> io::Result<()> {
-        let away = self.0.with_file_name(format!(".draft-{}", hex::encode(crate::folder::random::<8>())));
+        let away = self.0.with_file_name(format!(".draft-{}", hex::encode(intertie_host::random::<8>())));
         match fs::rename(&self.0, &away) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             moved => moved?,

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use intertie_core::Billing;
+use intertie_host::clock::now;
 use intertie_protocol::{Amount, Ending, Hash, Outlook, Shape, Span, Time};
 
 use super::batch::Batch;
 use super::{Booking, Placement, Territory, follower};
-use crate::daemon::now;
 use crate::wrapper::{KILL_GRACE, Order};
-use intertie_core::Billing;
 
 /// How long a trial waits in the batch system's queue.
 const STARTS_WITHIN: Span = Span::seconds(20);
@@ -58,7 +58,7 @@ pub(super) async fn run(
         is_virtual: false,
         is_networked: false,
         cluster: None,
-        clock: crate::clock::Anchor::present(),
+        clock: intertie_host::clock::Anchor::present(),
         grace: KILL_GRACE,
         extras: vec![],
         personal: None,

@@ -2,23 +2,24 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
-
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use intertie_core::{Record, Recovery};
+use intertie_host::clock::now;
+use intertie_host::files::sync;
+use intertie_store::{Store, backup};
 use serde_json::json;
 
 use super::client::{Client, Unreachable};
 use super::screen::{Screen, fields, when};
 use crate::api::care::{ArchiveView, Imported, NewArchive, Restart, StoreView};
 use crate::api::types::Status;
-use crate::clock::now;
 use crate::config::Address;
-use crate::folder::{Folder, sync};
+use crate::daemon::end_on_failure;
+use crate::folder::Folder;
 use crate::launches::Launches;
-use crate::store::{self, Store, backup};
-use intertie_core::{Record, Recovery};
 
 /// Records in one commit of a store that is being restored.
 const BATCH: usize = 64;
@@ -26,7 +27,7 @@ const BATCH: usize = 64;
 /// With the store of a site whose daemon is not running.
 fn offline<T>(folder: &Folder, work: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
     let _lock = folder.lock()?;
-    store::end_on_panic();
+    end_on_failure();
     work(&Store::open(&folder.store())?)
 }
 
@@ -109,7 +110,7 @@ impl Restore {
         folder.require_site()?;
 
         let (site, _lock, path) = (folder.identity()?.key.site(), folder.lock()?, folder.store());
-        store::end_on_panic();
+        end_on_failure();
         let addresses = self.call.iter().map(Address::to_string).collect();
         let (mut summary, mut earlier, mut going_on) = (None, None, 0);
         if self.from_store {

@@ -98,7 +98,7 @@ pub(super) fn run(folder: Folder, screen: Screen) -> Result<ExitCode> {
     let is_root =
         answer.as_ref().map_or(rustix::process::geteuid().is_root(), |status| status.policy.as_root);
     let (running, loaded) =
-        (daemon(&folder, &answer), Loaded::read(&folder.config(), is_root, crate::daemon::now()));
+        (daemon(&folder, &answer), Loaded::read(&folder.config(), is_root, intertie_host::clock::now()));
     let patient = Patient { folder, client, status: answer.ok(), partners };
     let with_config = |check: fn(&Patient, &Loaded) -> Vec<Finding>| match &loaded {
         Ok(loaded) => check(&patient, loaded),

@@ -1,22 +1,21 @@
 //! `intertie init`.
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use intertie_host::files::sync;
 use intertie_protocol::{Amount, Name, Size};
+use intertie_store::Store;
 
 use super::pools::{self, NewPool, line};
 use super::screen::{Screen, fields};
 use crate::backend::{self, Found, Tools, User, hostlist};
 use crate::config::{Address, Isolation, Kind, Listen, Loaded, Names, SeveralNodes};
-use crate::folder::{Folder, sync};
+use crate::folder::Folder;
 use crate::ganglia;
-use crate::store::Store;
 
 #[derive(clap::Args)]
 pub(super) struct Init {
@@ -109,7 +108,7 @@ impl Init {
         let is_closed =
             folder.path().ancestors().skip(1).flat_map(std::fs::metadata).any(|above| above.mode() & 1 == 0);
         let elsewhere = || {
-            format!("/var/spool/intertie/{}-{}", self.name, hex::encode(crate::folder::random::<4>())).into()
+            format!("/var/spool/intertie/{}-{}", self.name, hex::encode(intertie_host::random::<4>())).into()
         };
         let spool = self.spool.clone().or_else(|| {
             (is_closed && is_root && (user.is_some() || self.accounts.is_some())).then(elsewhere)
@@ -210,15 +209,16 @@ impl Init {
                 pools.iter().map(|pool| pool.toml(&word(self.isolation), &several_nodes)).collect::<String>(),
         );
         let is_root = User::own().uid == 0;
-        let loaded = Loaded::parse(text.clone(), &folder.config(), is_root, crate::daemon::now())
+        let loaded = Loaded::parse(text.clone(), &folder.config(), is_root, intertie_host::clock::now())
             .context("these flags make no sound config")?;
 
         let create = || -> Result<_> {
             // Other users need the socket, and nothing else: the folders inside are closed to them.
             std::fs::create_dir_all(folder.path().parent().unwrap_or(folder.path()))?;
             std::fs::DirBuilder::new().recursive(true).mode(0o711).create(folder.path())?;
-            let identity =
-                kept.clone().map_or_else(|| folder.create_identity(&self.name, crate::daemon::now()), Ok)?;
+            let identity = kept
+                .clone()
+                .map_or_else(|| folder.create_identity(&self.name, intertie_host::clock::now()), Ok)?;
             if !folder.store().exists() {
                 let store = Store::create(&folder.store())?;
                 kept.iter().try_for_each(|_| super::care::doubt(&store, vec![]))?;

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use intertie_core::Identity;
+use intertie_host::clock::now;
 use serde_json::json;
 
 use super::client::{Client, Unreachable};
 use super::screen::{Screen, fields, table, when};
-use crate::clock::now;
-use intertie_core::Identity;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

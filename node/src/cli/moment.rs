@@ -43,7 +43,9 @@ impl FromStr for Moment {
         let hint = "write now, +2h, 09:00, \"tomorrow 09:00\", \"2027-03-01 09:00\" or 2027-03-01T09:00Z; \
                     where the clocks change, give the offset";
         // Finding the local zone reads the system's list of them all.
-        text.parse().or_else(|_| crate::clock::read_locally(|now| read(text, now).ok_or(hint))).map(Self)
+        text.parse()
+            .or_else(|_| intertie_host::clock::read_locally(|now| read(text, now).ok_or(hint)))
+            .map(Self)
     }
 }
 

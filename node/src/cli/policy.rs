@@ -35,7 +35,7 @@ pub(super) fn check(file: Option<PathBuf>, folder: &Folder, screen: Screen) -> R
     let in_force =
         Client::new(folder.clone(), None).and_then(|client| client.get::<PolicyView>(&["policy"], &[])).ok();
     let as_root = in_force.as_ref().is_none_or(|policy| policy.as_root);
-    let new = Loaded::read(&file.unwrap_or(folder.config()), as_root, crate::daemon::now())?;
+    let new = Loaded::read(&file.unwrap_or(folder.config()), as_root, intertie_host::clock::now())?;
     // Nobody else can read the key.
     let can_read = rustix::process::geteuid().is_root() || folder.require_owner().is_ok();
     if can_read && new.config.api.certificate.is_some() {

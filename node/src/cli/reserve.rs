@@ -111,6 +111,6 @@ impl Reserve {
 }
 
 pub(super) fn book(client: &Client, mut asked: NewReservation, screen: Screen) -> Result<()> {
-    asked.key.get_or_insert_with(|| hex::encode(crate::folder::random::<16>()));
+    asked.key.get_or_insert_with(|| hex::encode(intertie_host::random::<16>()));
     screen.show(&client.submit("reservations", &asked)?, details)
 }

@@ -181,7 +181,7 @@ impl Jobs {
             "{} says both --home and --portable; keep one",
             name.display()
         );
-        let key = asked.key.clone().unwrap_or_else(|| hex::encode(crate::folder::random::<16>()));
+        let key = asked.key.clone().unwrap_or_else(|| hex::encode(intertie_host::random::<16>()));
         let [a, b, c, d, ..] = Hash::of(key.as_bytes()).0;
         let number = NUMBERS.start + u32::from_be_bytes([a, b, c, d]) % (NUMBERS.end - NUMBERS.start);
         // The variables that stand for sbatch's options are meant for scripts.

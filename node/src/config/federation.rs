@@ -217,7 +217,7 @@ impl FromStr for Prices {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Discovering(pub Discovery);
+pub(crate) struct Discovering(pub Discovery);
 
 impl FromStr for Discovering {
     type Err = String;

@@ -1,10 +1,10 @@
 //! `[files]`: how much one job may bring, fill and leave. The defaults follow the size of the site's disks.
 
+use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_protocol::{Size, Span};
 use serde::Deserialize;
 
 use super::Typed;
-use crate::disk::{Disk, MEBIBYTE, Whose};
 
 /// The default for inputs and for output on a large disk.
 const USUAL_LIMIT: u64 = 16 << 30;

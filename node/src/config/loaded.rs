@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use intertie_host::disk::Disk;
 use intertie_protocol::{Hash, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,6 @@ use toml::Value;
 
 use super::{Config, Mistake, Roster, read};
 use crate::backend::BatchSettings;
-use crate::disk::Disk;
 use crate::tokens::Issuer;
 
 /// What a running daemon cannot change.

@@ -82,7 +82,7 @@ impl Roster {
 
     pub(crate) fn write(&self, site: &Path) -> Result<()> {
         let path = site.join(FILE);
-        crate::folder::replace(&path, &serde_json::to_vec(self)?)
+        intertie_host::files::replace(&path, &serde_json::to_vec(self)?)
             .with_context(|| format!("cannot write {}", path.display()))
     }
 

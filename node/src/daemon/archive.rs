@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use intertie_core::{Archive, Archived, Entry, Job, Record, Role, Site};
+use intertie_host::clock::now;
+use intertie_host::files::{make_private, sync};
 use intertie_protocol::{SiteId, Time};
 
+use super::Daemon;
 use super::past::Past;
-use super::{Daemon, now};
 use crate::export::ledger::{self, Writer};
-use crate::folder::{make_private, sync};
-use intertie_core::{Archive, Archived, Entry, Job, Record, Role, Site};
 
 const PAGE: usize = 200;
 

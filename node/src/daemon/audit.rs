@@ -7,12 +7,13 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use intertie_core::{Effects, Output, Record, Site};
+use intertie_host::clock::now;
 use intertie_protocol::{Change, Paper, Person, Quota, SiteId, Span, Tally};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Daemon, now};
-use intertie_core::{Effects, Output, Record, Site};
+use super::Daemon;
 
 /// Of a line's subject and of its detail, in bytes.
 const LONGEST_FIELD: usize = 16 << 10;
@@ -113,7 +114,7 @@ impl Audit {
         let (length, mut last) = (file.metadata()?.len(), [b'\n']);
         match length.checked_sub(1) {
             Some(end) => file.read_exact_at(&mut last, end)?,
-            None => self.path.parent().map_or(Ok(()), crate::folder::sync)?,
+            None => self.path.parent().map_or(Ok(()), intertie_host::files::sync)?,
         }
         // A crash may have cut the last line short.
         file.write_all([if last == [b'\n'] { "" } else { "\n" }, lines].concat().as_bytes())?;

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use intertie_core::{Dropped, Effects, Event, Output, Site};
+use intertie_host::clock::now;
 use intertie_protocol::SiteId;
-
+use intertie_store::or_stop;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
+use super::Daemon;
 use super::news::{News, Reporter};
-use super::{Daemon, now};
 use crate::pace::Pace;
-use crate::store::or_stop;
-use intertie_core::{Dropped, Effects, Event, Output, Site};
 
 const MOST_QUEUED: usize = 1024;
 /// What each other site, and all else together, gets of one batch. It is longer where a batch itself costs more.

@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use intertie_core::{Archive, Job, Site};
+use intertie_host::disk::{Disk, MEBIBYTE, Whose};
+use intertie_host::files::{make_private, sync};
+use intertie_host::random;
 use intertie_protocol::{Blob, Feature, Hash, Outcome, Part, SiteId, Size, Span, Time, codec};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
-use crate::disk::{Disk, MEBIBYTE, Whose};
-use crate::folder::{Folder, make_private, random, sync};
-use intertie_core::{Archive, Job, Site};
+use crate::folder::Folder;
 
 /// How long inputs outlive their last use: time to submit after an upload, or to resume a transfer.
 pub(super) const UNUSED_FOR: Duration = Duration::from_secs(15 * 60);
@@ -250,11 +252,11 @@ impl Files {
                 let contract = archive.entry(contract_of(&path)?)?.contract;
                 let since = self.kept_since(contract.id(), &contract.receipt.as_ref()?.outcome);
                 // Until the countersignature, the files have yet to be delivered.
-                if contract.received.is_some() { since } else { Some(super::now()) }
+                if contract.received.is_some() { since } else { Some(intertie_host::clock::now()) }
             };
             let is_old =
                 changed(&path).and_then(|at| at.elapsed().ok()).is_some_and(|age| age > Duration::from(keep));
-            if is_old && since().is_none_or(|since| since + keep <= super::now()) {
+            if is_old && since().is_none_or(|since| since + keep <= intertie_host::clock::now()) {
                 remove(&path)?;
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use intertie_core::Archive;
 use intertie_protocol::{Fingerprint, Hash, Opening, SiteId, Time, Totals};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::time::timeout;
@@ -10,7 +11,6 @@ use tokio::time::timeout;
 use super::Daemon;
 use super::transfer::STALL;
 use crate::net::{Purpose, Stream, read_value, write_value};
-use intertie_core::Archive;
 
 /// That are named. All are counted.
 const MOST_NAMED: usize = 100;
@@ -72,7 +72,7 @@ impl Daemon {
     async fn fingerprints(&self, partner: SiteId) -> io::Result<(Time, Prints)> {
         let _no_archiving = self.archiving.read().await;
         let archived = self.engine.call(move |own| own.archived(partner)).await;
-        let shared = move |store: &crate::store::Store| {
+        let shared = move |store: &intertie_store::Store| {
             let all = store.contracts_after(Some((archived.before, Hash([0; 32]))));
             let shared = all.filter(|one| [one.consumer(), one.provider()].contains(&partner));
             shared.map(|one| (one.grant.issued, Totals::of(&one), Fingerprint::of(&one))).collect()

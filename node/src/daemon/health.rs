@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use intertie_core::Site;
+use intertie_host::clock;
+use intertie_host::clock::Anchor;
 use intertie_protocol::{Offer, Span};
 use rustix::fs::FallocateFlags;
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::Daemon;
-use crate::clock::{self, Anchor};
 use crate::folder::Folder;
-use intertie_core::Site;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// What the store needs to open and to go on for a while.
@@ -51,7 +52,7 @@ pub(super) fn tidy_process() {
 fn has_room(folder: &Path) -> bool {
     let take = |file| Ok(rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, LEAST_ROOM)?);
     let taken: io::Result<()> = tempfile::tempfile_in(folder).and_then(take);
-    !taken.is_err_and(|error| crate::store::is_disk_full(&error.into()))
+    !taken.is_err_and(|error| intertie_store::is_disk_full(&error.into()))
 }
 
 /// Meanwhile every call is told why the site does not work.

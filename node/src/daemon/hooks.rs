@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use intertie_core::{Cluster, Tenancy};
+use intertie_host::clock::now;
+use intertie_host::files::{make_private, sync};
 use intertie_protocol::{Hash, Time};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::{Daemon, now};
-use crate::folder::{make_private, sync};
+use super::Daemon;
 use crate::wrapper::tree;
-use intertie_core::{Cluster, Tenancy};
 
 const BEGUN: &str = "begun";
 /// Holds the machine's boot id, since no namespace outlasts a boot.

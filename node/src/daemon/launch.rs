@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use intertie_core::{Binding, Cluster, Event, Launch, Request};
 use intertie_policy::Slot;
 use intertie_protocol::{Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Time};
 
@@ -11,7 +12,6 @@ use super::hooks::{cluster_name, variables};
 use crate::backend::{Booking, Placement, Start, Territory, Turn, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
 use crate::wrapper::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Whose};
-use intertie_core::{Binding, Cluster, Event, Launch, Request};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.
@@ -161,7 +161,7 @@ impl Daemon {
                 _ => task.parts.clone(),
             },
             is_one_node: false,
-            clock: crate::clock::Anchor::present(),
+            clock: intertie_host::clock::Anchor::present(),
             is_virtual: task.is_virtual,
             grace: KILL_GRACE,
             extras: task.extras.clone(),

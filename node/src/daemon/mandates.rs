@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use intertie_core::{Request, Site};
+use intertie_host::files::{make_private, sync};
 use intertie_protocol::{Hash, Span};
 
 use super::files::UNUSED_FOR;
 use crate::deputy::{self, Absent, Errand, Proxy};
-use crate::folder::{Folder, make_private, sync};
+use crate::folder::Folder;
 use crate::mandate::Mandate;
-use intertie_core::{Request, Site};
 
 #[derive(Clone)]
 pub(crate) struct Mandates {
@@ -54,7 +55,7 @@ impl Mandates {
         }
         match fs::hard_link(uploaded, &path) {
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {
-                crate::folder::replace(&path, &fs::read(uploaded)?)
+                intertie_host::files::replace(&path, &fs::read(uploaded)?)
             }
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             _ => sync(&self.folder),

@@ -9,12 +9,12 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use intertie_core::{Entry, Record};
+use intertie_host::files::make_private;
 use intertie_protocol::Contract;
+use intertie_store::format;
 
 use crate::export::ledger;
-use crate::folder::make_private;
-use crate::store::format;
-use intertie_core::{Entry, Record};
 
 /// The number of an extract, and the offset of a contract in it.
 pub(crate) type Cursor = (usize, u64);

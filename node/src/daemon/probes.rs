@@ -3,14 +3,15 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use intertie_core::SMALLEST_PROBE;
+use intertie_host::clock::now;
 use intertie_protocol::{Delivery, Opening, SiteId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::Daemon;
 use super::transfer::copy;
-use super::{Daemon, now};
 use crate::net::{Stream, read_value, write_value};
-use intertie_core::SMALLEST_PROBE;
 
 const LONGEST_PROBE: Duration = Duration::from_secs(90);
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use intertie_host::clock::now;
+use intertie_host::files::replace;
 use intertie_protocol::Card;
 
-use super::{Actor, Daemon, now};
+use super::{Actor, Daemon};
 use crate::config::{Config, Difference, Loaded};
-use crate::folder::replace;
 
 impl Daemon {
     pub(crate) fn loaded(&self) -> Arc<Loaded> {

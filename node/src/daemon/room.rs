@@ -4,13 +4,13 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
+use intertie_core::{Event, Room};
+use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use rustix::fs::FallocateFlags;
 
 use super::Daemon;
 use crate::config::Loaded;
-use crate::disk::{Disk, MEBIBYTE, Whose};
 use crate::folder::Folder;
-use intertie_core::{Event, Room};
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 

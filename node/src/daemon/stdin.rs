@@ -7,6 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use intertie_core::Source;
+use intertie_host::disk::{Disk, Whose};
 use intertie_protocol::{Hash, JobId, Part, SiteId, Size};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
@@ -14,8 +16,6 @@ use tokio::time::{Instant, sleep};
 use super::Daemon;
 use super::files::open_from;
 use super::transfer::{FOLLOW_FOR, copy, fetch};
-use crate::disk::{Disk, Whose};
-use intertie_core::Source;
 
 /// The most bytes in one frame, and so in one call of the API.
 pub(crate) const FRAME: usize = 1 << 20;

@@ -4,13 +4,14 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use intertie_core::{Event, Site, Survey};
+use intertie_host::clock::now;
 use tokio::sync::watch;
 
+use super::Daemon;
 use super::monitor::{self, HOSTS_EVERY, Readings};
-use super::{Daemon, now};
 use crate::backend::{Backend, Found, Seen};
 use crate::config::{Config, Kind, Loaded, PoolConfig};
-use intertie_core::{Event, Site, Survey};
 
 /// Between two surveys, however many jobs want one.
 const LEAST_GAP: Duration = Duration::from_millis(200);
@@ -170,7 +171,8 @@ async fn dismiss_strays(daemon: &Daemon) {
         // run, and its folder stays for as long as results do.
         let is_catching_up =
             site.unheard().next().is_some() || site.recovery().is_some_and(|one| one.heard.is_empty());
-        let is_within = |span| site.recovery().is_some_and(|one| crate::clock::now() < one.since + span);
+        let is_within =
+            |span| site.recovery().is_some_and(|one| intertie_host::clock::now() < one.since + span);
         let is_spared =
             |contract| is_catching_up && is_within(day) || with_jobs.contains(&contract) && is_within(keep);
         strays.retain(|contract| !is_spared(*contract) || site.entry(*contract).is_some());

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::{Daemon, files, mandates};
-use crate::disk::{Disk, Whose};
 use intertie_core::{Archive, Site};
+use intertie_host::disk::{Disk, Whose};
+
+use super::{Daemon, files, mandates};
 
 const EVERY: Duration = Duration::from_secs(300);
 const PRESSED_EVERY: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ pub(super) async fn regularly(daemon: Arc<Daemon>) {
             let (config, files) = (&own.loaded().config, &own.files);
             own.launches.sweep(|contract| own.store.entry(contract).is_none_or(|entry| entry.is_purged()));
             // Files are aged by the system's clock.
-            if crate::clock::jump().is_none() {
+            if intertie_host::clock::jump().is_none() {
                 files.sweep_inputs(&needed, SystemTime::now() - files::UNUSED_FOR)?;
                 files.sweep_results(&own.store, config.files.keep_results.0)?;
                 own.mandates.sweep(&mandates, config.files.keep_results.0)?;

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use intertie_core::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS};
+use intertie_host::clock::now;
 use intertie_protocol::{Name, Refusal, Time};
 
-use super::{Daemon, now};
+use super::Daemon;
 use crate::backend::{Booking, Placement, Tried, User, smallest_job};
 use crate::config::{Isolation, Kind, PoolConfig};
 use crate::deputy::Proxy;
-use intertie_core::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS};
 
 /// A batch system that takes longer over a question is taken not to know.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(4);

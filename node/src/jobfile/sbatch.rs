@@ -111,9 +111,10 @@ impl Script {
         let any = |name: &str| components.iter().find(|component| component.has(name)).unwrap_or(first);
         let mut begin = None;
         for component in &components {
-            begin = begin.max(
-                component.value("begin", |text| crate::clock::read_locally(|now| begin::read(text, now)))?,
-            );
+            begin =
+                begin.max(component.value("begin", |text| {
+                    intertie_host::clock::read_locally(|now| begin::read(text, now))
+                })?);
         }
         Ok(Self {
             text: runnable,

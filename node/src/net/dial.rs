@@ -54,7 +54,7 @@ impl Net {
                 () = self.until_settled(site, true) => {}
                 () = self.try_each_way(site, &addresses, round) => {}
             }
-            let jitter = f64::from(crate::folder::random::<1>()[0]) / 512.0;
+            let jitter = f64::from(intertie_host::random::<1>()[0]) / 512.0;
             sleep((FIRST_PAUSE * (1 << round.min(16))).min(LONGEST_PAUSE).mul_f64(0.75 + jitter)).await;
             round += 1;
         }
@@ -92,7 +92,7 @@ impl Net {
         let partners = members.card(site).into_iter().flat_map(|card| card.partners.clone());
         let mut relays: Vec<_> = partners.filter(|relay| members.relays_for(*relay, site)).collect();
         drop(members);
-        fastrand::Rng::with_seed(u64::from_le_bytes(crate::folder::random())).shuffle(&mut relays);
+        fastrand::Rng::with_seed(u64::from_le_bytes(intertie_host::random())).shuffle(&mut relays);
         relays.sort_by_cached_key(|relay| !self.link(*relay).is_some_and(|link| link.is_direct()));
         relays.truncate(MOST_RELAYS);
         relays

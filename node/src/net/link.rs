@@ -4,8 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use intertie_core::Event;
+use intertie_host::clock::now;
 use intertie_protocol::{Certificate, Message, Opening, Signed, SiteId, WIRE_VERSION, codec};
-
 use libp2p::swarm::ConnectionId;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
@@ -16,9 +17,8 @@ use super::members::peer_id;
 use super::streams::{Connection, Opener, Stream, Way};
 use super::swarm::Command;
 use super::{Asked, Net, upkeep};
-use crate::daemon::{Drops, Ticket, now};
+use crate::daemon::{Drops, Ticket};
 use crate::pace::Pace;
-use intertie_core::Event;
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(30);

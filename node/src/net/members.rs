@@ -2,12 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use intertie_core::Archive;
 use intertie_protocol::{Card, Certificate, Listing, Signed, SiteId};
+use intertie_store::Store;
 use libp2p::PeerId;
 use libp2p::identity::{PublicKey, ed25519};
-
-use crate::store::Store;
-use intertie_core::Archive;
 
 pub(super) struct Members {
     /// It has their cards.

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use intertie_core::Event;
+use intertie_host::clock::now;
 use intertie_protocol::{Opening, SiteId, Time};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Link, Net, read_value, write_value};
-use crate::daemon::now;
-use intertie_core::Event;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(60);
 /// Time for a link's replacement to be made, and for what is on its way to arrive.

@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
+use intertie_host::files::replace;
+use intertie_host::random;
 use intertie_protocol::{Hash, Span, Time};
 use serde::{Deserialize, Serialize};
 
-use crate::folder::{Folder, random, replace};
+use crate::folder::Folder;
 
 pub(crate) const PREFIX: &str = "intertie-token-";
 const MOST_OF_USER: usize = 64;

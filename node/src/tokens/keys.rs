@@ -158,7 +158,7 @@ impl Issuer {
             match self.fetch(now).await {
                 Ok(set) => {
                     // The copy on disk only saves a fetch after a restart.
-                    crate::folder::make_private(folder)
+                    intertie_host::files::make_private(folder)
                         .and_then(|()| std::fs::write(&path, serde_json::to_vec(&set)?))
                         .ok();
                     cache.set = Some(set);

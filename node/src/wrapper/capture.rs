@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use intertie_host::disk;
+use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_protocol::{Blob, Hash, Part, Size};
 use sha2::{Digest, Sha256};
 
 use super::Order;
 use super::folder::Folder;
 use super::space::SHORTAGE_PATIENCE;
-use crate::disk::{self, Disk, MEBIBYTE, Whose};
 
 const CHUNK: usize = 64 * 1024;
 

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use intertie_host::disk::Disk;
 use intertie_protocol::{Ending, Outcome, Warning};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, set_child_subreaper, wait};
@@ -21,7 +22,6 @@ use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
 use super::outputs::Folders;
 use super::{Order, inputs, lacks_interpreter, now, outputs, process, tree};
-use crate::disk::Disk;
 use crate::tarball::abridged;
 
 pub(super) const TOO_LATE: &str = "its latest start time had passed";

@@ -39,7 +39,7 @@ struct Wrapper<'a> {
 pub(super) fn for_daemon(mark: &str) -> Result<()> {
     process::detach()?;
     let (host, contract, order): (Host, Hash, Order) = serde_json::from_reader(io::stdin().lock())?;
-    order.clock.iter().for_each(crate::clock::Anchor::adopt);
+    order.clock.iter().for_each(intertie_host::clock::Anchor::adopt);
     let (folder, cgroups) = (Folder::of(&host.site, contract), Cgroups::plan(&host.cgroups, mark));
     let Some(listener) = folder.claim(mark, &cgroups).context("cannot claim the contract")? else {
         return Ok(());
@@ -55,10 +55,10 @@ pub(super) fn for_batch_system() -> Result<()> {
     let (followers, is_told_to_end) = (Followers::of_signals()?, Arc::new(AtomicBool::new(false)));
     signal_hook::flag::register(libc::SIGTERM, is_told_to_end.clone())?;
     let path = env::current_dir()?;
-    let (folder, mark) = (Folder::at(path.clone()), hex::encode(crate::folder::random::<16>()));
+    let (folder, mark) = (Folder::at(path.clone()), hex::encode(intertie_host::random::<16>()));
     let (host, order): (Host, Order) =
         serde_json::from_slice(&fs::read(folder::ORDER).context("cannot read the order")?)?;
-    order.clock.iter().for_each(crate::clock::Anchor::adopt);
+    order.clock.iter().for_each(intertie_host::clock::Anchor::adopt);
     // Before the claim, so that the daemon can still withdraw it.
     std::thread::sleep((order.not_before - now()).into());
     if folder.claim_alone().context("cannot claim the contract")? {

@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_protocol::Size;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -16,7 +17,6 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::{Order, Starter, cgroup, tree};
-use crate::disk::{Disk, MEBIBYTE, Whose};
 
 /// A disk up to this size is small.
 const SMALL_DISK: u64 = 1024 * MEBIBYTE;

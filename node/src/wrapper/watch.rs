@@ -351,7 +351,7 @@ impl<'a> Watch<'a> {
         let cause = match (outcome.ending, self.capture.failure.take()) {
             (Ending::NotStarted, _) if excess.is_some() => "the site has no room for the inputs".into(),
             _ if let Some(words) = excess => words,
-            (_, Some(error)) if crate::disk::is_full(&error) => {
+            (_, Some(error)) if intertie_host::disk::is_full(&error) => {
                 "the site's disk had no room for its output; run it again once `intertie job delete` or the site's admin has made room".into()
             }
             (_, Some(error)) => format!("the site could not store the job's output: {error}"),

@@ -9,9 +9,8 @@ use intertie::config::Config;
 use intertie_core::{Event, Output, Record, Request, Site, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{Charter, Ending, Group, Hash, Mode, Outcome, Quota, RootKey, Span, Tally, Time};
+use intertie_sim::{Disk, Plan, Program, START};
 use serde::Serialize;
-
-use crate::sim::{Disk, Plan, Program, START};
 
 const ROUNDS: usize = 2000;
 

@@ -6,9 +6,8 @@ use anyhow::{Context, Result};
 use intertie::cli::screen::{Screen, table};
 use intertie_policy::{Broker, Demand, Strategy, Venue, Wanted};
 use intertie_protocol::{Amount, Fellow, Pool, Quote, Room, Shape, Span, Time};
+use intertie_sim::START;
 use serde::Serialize;
-
-use crate::sim::START;
 
 const ROUNDS: usize = 200;
 const LIMIT_MS: f64 = 10.0;

@@ -1,12 +1,12 @@
 //! A home site with very many settled contracts, each with its job.
 
 use anyhow::{Context, Result};
-use intertie::Store;
 use intertie::bare::key_in;
 use intertie_core::{Archive, Attempt, Entry, Job, JobState, Record};
 use intertie_protocol::{
     Contract, Grant, Hash, JobId, Permit, Proposal, Receipt, Received, Span, WorkingKey,
 };
+use intertie_store::Store;
 use rayon::prelude::*;
 
 use super::bed::{Bed, await_done, id_of, idle_job, submit};

@@ -7,10 +7,10 @@ use intertie_policy::Demand;
 use intertie_protocol::{
     About, Acceptance, Agreement, Amount, Hash, Listing, Offer, Paper, Span, Terms, Time,
 };
+use intertie_sim::{Disk, Fact, Observer, Plan, Program, START, Wire, World};
 
 use super::Size;
 use super::figure::Figure;
-use crate::sim::{Disk, Fact, Observer, Plan, Program, START, Wire, World};
 
 const PARTNERS: usize = 20;
 const CPUS: u64 = 16;

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use intertie_policy::{Fit, Need, Planner, check_pool};
 use intertie_protocol::{Amount, Span, Time};
+use intertie_sim::scaled;
 
 use super::results::{Fate, Stay, Trace, arrivals};
 use super::setting::Setting;
-use crate::sim::scaled;
 use crate::workload::Workload;
 
 pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnMut()) -> Trace {

@@ -9,9 +9,9 @@ use intertie::config::Config;
 use intertie_core::{Discovery, Policy, SiteRule};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rates, Rule, Size, Span, codec};
+use intertie_sim::Wire;
 
 use super::scenario::{self, Outage, Scenario, Split, Topology};
-use crate::sim::Wire;
 use crate::workload::{Arrival, Log, Workload, synthetic};
 
 const SYNTHETIC_LOAD: f64 = 0.7;

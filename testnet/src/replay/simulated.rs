@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use intertie_core::{Invite, JobState, Joint, Output, Record, Rejection, Request, Role, Submission};
 use intertie_protocol::{Blob, Hash, Message, Span, Time};
+use intertie_sim::{Fact, Observer, Plan, Program, START, World};
 
 use super::results::{Fate, Stay, Trace, arrivals};
 use super::scenario::{Outage, Split};
 use super::setting::Setting;
 use super::vos::Vos;
-use crate::sim::{Fact, Observer, Plan, Program, START, World};
 use crate::workload::Workload;
 
 /// When the logs begin: the agreements are signed by then.

@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow};
 use intertie_core::Record;
 use intertie_policy::reallocate;
 use intertie_protocol::{Charter, Document, Group, Hash, Person, RootKey, Signed, Span, VoId};
+use intertie_sim::{Plan, START};
 
 use super::setting::Setting;
-use crate::sim::{Plan, START};
 use crate::workload::{Arrival, Workload};
 
 pub(super) struct Vos {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use intertie_core::Site;
+use intertie_host::clock::now;
 use intertie_protocol::SiteId;
 use maud::{Markup, html};
 
@@ -11,8 +13,6 @@ use crate::api::State;
 use crate::api::access::Who;
 use crate::api::site::whole_status;
 use crate::api::types::Status;
-use crate::daemon::now;
-use intertie_core::Site;
 
 /// Partners come first.
 const MOST_LISTED: usize = 200;

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use intertie_core::SlurmId;
+use intertie_host::clock::now;
 use intertie_protocol::{Ending, Outcome, Span, Wish};
 
 use super::Follower;
 use crate::backend::script::cpu_time;
 use crate::backend::system::{Record, Stage};
-use crate::daemon::now;
 use crate::wrapper::{NO_NAMESPACES, Starter};
-use intertie_core::SlurmId;
 
 /// How long the batch system's last word on a job is waited for, once its wrapper has finished.
 const LAST_WORD_WITHIN: Duration = Duration::from_secs(15);

@@ -1,15 +1,15 @@
 //! Slurm's jobs, as `squeue` and `sacct` show them.
 
 use anyhow::Result;
+use intertie_core::SlurmId;
+use intertie_host::clock::now;
 use intertie_protocol::{Amount, Ending, Hash, Span, Time};
 
 use super::Slurm;
 use super::text::{Gres, number, resources, table, time};
 use crate::backend::system::{Record, Run, Stage};
 use crate::backend::{Tools, User, hostlist};
-use crate::daemon::now;
 use crate::jobfile::indices::Indices;
-use intertie_core::SlurmId;
 
 pub(super) struct Job {
     pub(super) record: Record,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use intertie_host::clock::now;
 use intertie_policy::{BusyGpus, Load, Queued, Taken};
 use intertie_protocol::{Amount, Hash, Name, Shape, Span, Time};
 
@@ -10,7 +11,6 @@ use super::cluster::Node;
 use super::jobs::Job;
 use super::view::View;
 use crate::backend::system::{Followed, Manner, Stage, Territory};
-use crate::daemon::now;
 use crate::jobfile::gpu_attribute;
 
 /// Waiting jobs beyond these would only start later still.

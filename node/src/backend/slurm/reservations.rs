@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use intertie_host::clock::now;
 use intertie_protocol::{Hash, Span, Time};
 use jiff::civil::Weekday;
 use jiff::tz::TimeZone;
@@ -13,7 +14,6 @@ use super::text::{Fields, time};
 use super::{SLACK, Slurm};
 use crate::backend::system::Booking;
 use crate::backend::{User, hostlist};
-use crate::daemon::now;
 
 pub(super) struct Reservation {
     pub(super) name: String,

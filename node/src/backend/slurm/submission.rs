@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use intertie_host::clock::now;
 use intertie_protocol::{Ranks, Refusal, Shape, Span};
 
 use super::cluster::Node;
@@ -11,7 +12,6 @@ use super::view::View;
 use super::{Slurm, words};
 use crate::backend::system::{Booking, Job, Placement};
 use crate::backend::{User, hostlist, spool};
-use crate::daemon::now;
 use crate::wrapper::IN_BATCH;
 
 /// Added to a job's time, for the wrapper to unpack before it and pack after it.

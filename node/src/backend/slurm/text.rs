@@ -96,7 +96,7 @@ pub(super) fn table<const N: usize>(
     command: &[&str],
     fields: [&str; N],
 ) -> Result<Vec<[String; N]>> {
-    let mark = format!("|{}|", hex::encode(crate::folder::random::<8>()));
+    let mark = format!("|{}|", hex::encode(intertie_host::random::<8>()));
     let format = fields.map(|field| format!("{field}:{mark}")).join(",");
     let text =
         tools.run(user, &[command, &["--local", "--all", "--noheader", "--Format", &format]].concat(), "")?;

@@ -86,7 +86,7 @@ pub(super) fn keys(Patient { folder, .. }: &Patient) -> Vec<Finding> {
 }
 
 pub(super) fn store(patient: &Patient) -> Vec<Finding> {
-    let low = crate::disk::Disk::of(patient.folder.path()).is_low().then(|| {
+    let low = intertie_host::disk::Disk::of(patient.folder.path()).is_low().then(|| {
         let remedy = "make room, as with `intertie store archive --before 90d` and moving archive/ away";
         Finding::failed("its disk is nearly full, so the site takes nothing new", remedy)
     });

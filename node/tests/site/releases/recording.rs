@@ -67,7 +67,7 @@ fn record() {
     let task = fs::read_to_string(north.home().join("file")).unwrap().lines().find_map(|line| {
         let line: Value = serde_json::from_str(line).unwrap();
         let bytes = BASE64_STANDARD.decode(line["record"].as_str()?).unwrap();
-        let Record::Job(job) = intertie::stored::decode(&bytes).unwrap() else { return None };
+        let Record::Job(job) = intertie_store::format::decode(&bytes).unwrap() else { return None };
         job.task.command.contains(&"echo recorded".into()).then_some(job.task)
     });
     let document = |name| hex::decode(text(&export[name])).unwrap();

@@ -178,7 +178,7 @@ impl Sites {
     /// Histories that leave the same disk meet here.
     pub(super) fn stopped(&mut self, site: usize, disk: Arc<Disk>) -> State {
         let digest =
-            Hash::of(&codec::encode(&disk.records().map(intertie::stored::encode).collect::<Vec<_>>()));
+            Hash::of(&codec::encode(&disk.records().map(intertie_store::format::encode).collect::<Vec<_>>()));
         *self.down.entry((site, digest)).or_insert_with(|| {
             self.steps.push(Step { disk, ..Step::default() });
             State(self.steps.len() - 1)

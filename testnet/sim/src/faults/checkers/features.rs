@@ -1,0 +1,52 @@
+//! A job gets all that it asks for: its host has every feature that it needs, and its task arrives with its extras.
+
+use std::collections::BTreeSet;
+
+use intertie_core::Output;
+use intertie_protocol::{Extra, Feature, Time};
+
+use super::{Checker, Finding, Seen, require};
+use crate::faults::needs::EXTRAS;
+use crate::world::Fact;
+
+#[derive(Default)]
+pub(super) struct Features {
+    /// Each site with each feature that it has ever had. A home may not yet have heard that one is gone.
+    ever: BTreeSet<(usize, Feature)>,
+}
+
+fn needs(extra: &Extra) -> &[Feature] {
+    match extra {
+        Extra::Folder(folder) if folder.is_named => &[Feature::Folder, Feature::SamePath],
+        Extra::Folder(_) => &[Feature::Folder],
+        Extra::Links => &[Feature::Links],
+        Extra::Patterns => &[Feature::Patterns],
+        Extra::Stdin => &[Feature::Stdin],
+        Extra::Signal(_) => &[Feature::Signal],
+        Extra::Variable(..) => &[Feature::RawVariables],
+    }
+}
+
+impl Checker for Features {
+    fn see(&mut self, _: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
+        match fact {
+            Fact::Started(policy, _) | Fact::Reloaded(policy) => {
+                self.ever.extend(policy.features.iter().map(|feature| (site, *feature)));
+            }
+            Fact::Spoke(Output::Launch(launch)) => {
+                let (job, task) = (launch.proposal.job.short(), &launch.task);
+                let sent = task.env.iter().find(|(name, _)| name == EXTRAS).map_or("[]", |(_, value)| value);
+                require(sent == format!("{:?}", task.extras), || {
+                    format!("job {job} is launched with the extras {:?}, and had {sent}", task.extras)
+                })?;
+                for feature in task.extras.iter().flat_map(needs) {
+                    require(self.ever.contains(&(site, *feature)), || {
+                        format!("job {job} is launched without the feature `{}`", feature.name())
+                    })?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

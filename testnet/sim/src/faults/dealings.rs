@@ -1,0 +1,175 @@
+//! What a seed picks for dealings between sites: terms, standing rules, and what admins do about agreements.
+
+use intertie_core::{Discovery, Drain, Federation, Site, StandingRule};
+use intertie_policy::{Choice, Deal};
+use intertie_protocol::{Amount, Budget, Hash, Rates, Refusal, SiteId, Span, Terms, Time, VoId};
+
+use super::dice::Dice;
+use super::governance;
+use super::script::{Act, Script};
+
+/// What an admin does about another site.
+#[derive(Clone, Debug)]
+pub enum Move {
+    /// With `expires` counted from the time of the move.
+    Propose(Box<Deal>),
+    /// Counters the last offer, or amends the agreement.
+    Counter(Box<Deal>),
+    Accept,
+    Reject,
+    End {
+        evicts: bool,
+    },
+    State {
+        paid: u64,
+    },
+    Drain(Drain),
+    Resume,
+}
+
+impl Move {
+    /// Returns the offer that the admin has signed, if any. `pick` chooses among the series.
+    pub(super) fn make(
+        self,
+        site: &mut Site,
+        now: Time,
+        other: SiteId,
+        pick: usize,
+    ) -> Result<Option<Hash>, Refusal> {
+        let all = || site.all_series().filter(|(partner, _)| *partner == other).map(|(_, series)| series);
+        let one_of = |ids: Vec<Hash>| ids.get(pick % ids.len().max(1)).copied().unwrap_or(Hash([0; 32]));
+        let open = one_of(all().filter_map(|series| Some(series.open_offer(now)?.id())).collect());
+        let signed = one_of(all().filter_map(|series| Some(series.in_force(now)?.id())).collect());
+        let dated = |deal: Box<Deal>| Deal { expires: now + Span(deal.expires.0), ..*deal };
+        match self {
+            Self::Propose(deal) => site.propose(now, other, dated(deal), String::new()).map(Some),
+            Self::Counter(deal) => {
+                let id = if site.find_offer(open).is_ok() { open } else { signed };
+                site.counter(now, id, dated(deal), String::new()).map(Some)
+            }
+            Self::Accept => site.accept(now, open).map(|()| Some(open)),
+            Self::Reject => site.reject(now, open, Refusal::never("offer.rejected", "no")).map(|()| None),
+            Self::End { evicts } => site.end(now, signed, evicts, String::new()).map(|()| None),
+            Self::State { paid } if site.is_partner(other) => {
+                site.state_balance(now, other, paid).map(|_| None)
+            }
+            Self::State { .. } => Ok(None),
+            Self::Drain(drain) => Ok((site.drain(now, drain), None).1),
+            Self::Resume => Ok((site.resume(now, None), None).1),
+        }
+    }
+}
+
+impl Dice {
+    /// Most ranges overlap, so that chains of them can be paid.
+    fn prices(&mut self) -> (Rates, Rates) {
+        let least = if self.chance(0.3) { 0 } else { self.0.u64(..1_000_000) };
+        let top = least + if self.chance(0.15) { 0 } else { self.0.u64(..4_000_000) };
+        [least, top].map(|price| Rates { cpu_hour: price, gpu_hour: price * 2 }).into()
+    }
+
+    pub(super) fn terms(&mut self, vos: Vec<VoId>, transit: f64) -> Terms {
+        let (rates, top_rates) = self.prices();
+        let at_once = if self.chance(transit * 0.6) { Amount::UNLIMITED } else { self.limit() };
+        Terms {
+            rates,
+            top_rates,
+            budget: self.chance(0.1).then(|| Budget {
+                period: Span::hours(1),
+                cpu_hours: self.0.u64(1..3),
+                gpu_hours: 1,
+            }),
+            credit: self.chance(0.1).then(|| self.0.u64(..1_500_000)),
+            preemptible: self.chance(0.8),
+            transit: self.chance(transit),
+            ..Terms::lending(at_once, vos)
+        }
+    }
+
+    fn standing_rule(&mut self) -> StandingRule {
+        StandingRule {
+            sites: vec!["*".parse().expect("it is a label")],
+            except: vec![],
+            approach: self.0.usize(..5),
+            give: self.terms(vec![], 0.7),
+            take: self.terms(vec![], 0.7),
+            least_take: Amount::ZERO,
+            own_vos: true,
+            vos: vec![governance::NAME.parse().expect("it is a label")],
+            lasts: self.chance(0.3).then(|| self.span(3600..=7200)),
+            notice: self.span(0..=120),
+        }
+    }
+
+    pub(super) fn federation(&mut self) -> Federation {
+        Federation {
+            discovery: if self.chance(0.9) {
+                Discovery::On
+            } else {
+                [Discovery::Gateway, Discovery::Off][self.0.usize(..2)]
+            },
+            hops: self.0.usize(1..=4).max(self.0.usize(2..=4)),
+            choice: [Choice::Soonest, Choice::Cheapest, Choice::Nearest, Choice::Favours][self.0.usize(..4)],
+            favour_lenders: self.chance(0.7),
+            standing: Vec::from_iter(self.chance(0.3).then(|| self.standing_rule())),
+            relays: true,
+            broker: Default::default(),
+        }
+    }
+}
+
+impl Script {
+    fn deal(&self, dice: &mut Dice, sites: [usize; 2]) -> Box<Deal> {
+        let mut vos = sites.map(|site| self.plans[site].identity.charter.vo()).to_vec();
+        vos.push(governance::vo());
+        let expires = if dice.chance(0.15) { Time(dice.span(300..=3600).0) } else { Time::NEVER };
+        let (give, take) = (dice.terms(vos.clone(), self.transit), dice.terms(vos, self.transit));
+        Box::new(Deal { give, take, expires, notice: dice.span(0..=120) })
+    }
+
+    pub(super) fn draw_dealings(&mut self, dice: &mut Dice) {
+        let count = self.plans.len();
+        let pairs = self.acts.iter().filter_map(|(_, act)| {
+            if let Act::Invite(one, other, _) = act { Some([*one, *other]) } else { None }
+        });
+        let pairs: Vec<_> = pairs.collect();
+        let jobs: Vec<_> =
+            self.acts.iter().filter(|(_, act)| matches!(act, Act::Submit(..))).map(|(at, _)| *at).collect();
+        for _ in 0..dice.times(8) {
+            let (mut at, mut pair) =
+                (jobs[dice.0.usize(..jobs.len())] + dice.span(0..=30), pairs[dice.0.usize(..pairs.len())]);
+            dice.0.shuffle(&mut pair);
+            let mut moves = Vec::new();
+            match dice.0.u8(..12) {
+                // An offer, often crossed by another, and then a few answers from either side.
+                kind @ 0..6 => {
+                    let make = if kind < 2 { Move::Propose } else { Move::Counter };
+                    pair[1] = if kind < 2 { dice.other(pair[0], count) } else { pair[1] };
+                    moves.extend((0..dice.0.usize(1..=2)).map(|side| (side, 1, make(self.deal(dice, pair)))));
+                    for turn in 0..dice.0.usize(1..=4) {
+                        let answer = match dice.0.u8(..10) {
+                            0..7 => Move::Accept,
+                            7..9 => Move::Counter(self.deal(dice, pair)),
+                            _ => Move::Reject,
+                        };
+                        moves.push((1 - turn % 2, 20, answer));
+                    }
+                }
+                6..8 => moves.push((0, 1, Move::End { evicts: dice.chance(0.5) })),
+                8..11 => moves
+                    .extend([0, 1].map(|side| (side, 600, Move::State { paid: dice.0.u64(..2) * 70_000 }))),
+                _ => {
+                    let pool = dice.chance(0.5).then(|| "main".parse().expect("it is a name"));
+                    moves.extend([
+                        (0, 1, Move::Drain(Drain { pool, guests_only: dice.chance(0.5) })),
+                        (0, 900, Move::Resume),
+                    ]);
+                }
+            }
+            for (side, within, step) in moves {
+                at = at + dice.span(0..=within).max(Span(dice.0.u64(..within * 300)));
+                self.acts.push((at, Act::Deal(pair[side], pair[1 - side], step)));
+            }
+        }
+    }
+}

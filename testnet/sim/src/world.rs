@@ -1,0 +1,451 @@
+//! The production state machine under a virtual clock, network, disk and backend. Everything follows from one seed.
+
+mod care;
+mod cluster;
+mod disk;
+mod gossip;
+mod hooks;
+mod machine;
+mod network;
+mod transfers;
+
+use std::collections::BTreeMap;
+
+use intertie_core::{Archive, Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
+use intertie_protocol::{
+    Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time,
+};
+
+pub use self::cluster::Trouble;
+pub use self::disk::Disk;
+pub use self::hooks::Build;
+use self::machine::{Chore, Machine};
+pub use self::machine::{Program, scaled};
+pub use self::network::{Weather, Wire};
+use self::transfers::Transfer;
+
+/// When every simulation begins: 2030-01-01.
+pub const START: Time = Time(1_893_456_000_000);
+
+/// What someone outside the state machines can see happen at a site.
+pub enum Fact<'a> {
+    /// One batch has become durable.
+    Wrote(&'a [Record]),
+    Spoke(&'a Output),
+    Told(Answer),
+    Heard(usize, &'a Message),
+    Dropped(&'a Dropped),
+    /// The daemon has done all that was due, by its own clock.
+    Stepped(&'a Site, Time),
+    Began(&'a Signed<Proposal>, &'a Program),
+    Finished(&'a Signed<Proposal>, &'a Outcome),
+    /// With the site's clock.
+    Surveyed(&'a Survey, Time),
+    Reserved(Hash),
+    /// The job's script has been taken out of the batch system's queue.
+    Discarded(JobId),
+    /// Hooks have changed what a cluster has on the machine.
+    Built(Hash, Build),
+    Crashed,
+    /// Its disk has been replaced with this one.
+    Restored(&'a Disk),
+    DiskLow(bool),
+    /// The bytes that jobs may fill.
+    DiskRoom(u64),
+    Reloaded(&'a Policy),
+    /// With what its disk holds.
+    Started(&'a Policy, &'a Disk),
+}
+
+/// What a user is told.
+#[derive(Clone, Copy)]
+pub enum Answer {
+    Submitted(JobId),
+    Cancelled(JobId),
+    Held(JobId),
+}
+
+pub trait Observer {
+    fn see(&mut self, now: Time, site: usize, fact: Fact);
+}
+
+/// A site before it is first started.
+#[derive(Clone)]
+pub struct Plan {
+    pub identity: Identity,
+    pub policy: Policy,
+    /// What its disk holds at first.
+    pub records: Vec<Record>,
+    /// How far its clock is ahead.
+    pub skew: Span,
+    /// The longest that a sync or a launch takes.
+    pub slowness: Span,
+    /// The batch system of all its pools, whatever they become.
+    pub queue: Option<Queue>,
+}
+
+impl Plan {
+    pub fn new(name: &Name, policy: Policy) -> Self {
+        let secret = |role| Self::secret(name, role);
+        let key = Self::root(name).certify(name.clone(), 1, &secret("working"), START);
+        let charter =
+            RootKey::from_secret(&secret("vo")).sign(Charter::of_site(name.clone(), key.site(), START));
+        let policy = Policy { addresses: vec![format!("{name}:7401")], ..policy };
+        Self {
+            identity: Identity { key, charter, vo_secret: secret("vo"), earlier: vec![], revocation: None },
+            policy,
+            records: vec![],
+            skew: Span::ZERO,
+            slowness: Span::ZERO,
+            queue: None,
+        }
+    }
+
+    fn secret(name: &Name, role: &str) -> [u8; 32] {
+        Hash::of(format!("{name} {role}").as_bytes()).0
+    }
+
+    fn root(name: &Name) -> RootKey {
+        RootKey::from_secret(&Self::secret(name, "root"))
+    }
+
+    pub fn id(&self) -> SiteId {
+        self.identity.key.site()
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.identity.key.certificate().name
+    }
+}
+
+/// All of a site that a crash destroys.
+struct Daemon {
+    site: Site,
+    step: Option<Turn>,
+    asking: Vec<Answer>,
+    /// Outputs and answers that wait for a sync.
+    held: Vec<(Vec<Output>, Vec<Answer>)>,
+    syncing: bool,
+    dialling: Vec<usize>,
+    transfers: BTreeMap<Hash, Transfer>,
+}
+
+struct Node {
+    plan: Plan,
+    daemon: Option<Daemon>,
+    /// Counts crashes, so that what a dead daemon had begun does not reach the next.
+    life: u32,
+    disk: Disk,
+    is_disk_low: bool,
+    room: u64,
+    backup: Vec<Record>,
+    machine: Machine,
+}
+
+enum Happening {
+    Step,
+    /// A sync that began with so many batches held has ended.
+    Synced(usize),
+    Chore(Chore),
+    Transfer(Hash),
+    /// A probe of this other site has taken its time.
+    Probe(usize, u64),
+    Arrival(usize, Box<Message>),
+    Gossip(usize, std::rc::Rc<gossip::Rumour>),
+    /// The link to this other site is looked at.
+    Link(usize),
+    /// A job's process ends, whatever has become of the daemon.
+    Exit(Hash),
+    /// So does a job's wait at the batch system.
+    Queue,
+}
+
+/// At one instant a site takes in every event before it steps, as the daemon does with a batch.
+type Turn = (Time, bool, u64);
+
+pub struct World<O> {
+    pub now: Time,
+    pub observer: O,
+    pub weather: Weather,
+    nodes: Vec<Node>,
+    places: BTreeMap<SiteId, usize>,
+    network: network::Network,
+    agenda: BTreeMap<Turn, (usize, u32, Happening)>,
+    scheduled: u64,
+    rng: fastrand::Rng,
+}
+
+impl<O: Observer> World<O> {
+    /// Starts every site. Disks drop final records after `memory`.
+    pub fn new(plans: Vec<Plan>, wire: Wire, memory: Span, seed: u64, observer: O) -> Self {
+        let node = |plan: Plan| Node {
+            disk: Disk::new(memory, plan.records.clone()),
+            plan,
+            daemon: None,
+            life: 0,
+            is_disk_low: false,
+            room: u64::MAX,
+            backup: vec![],
+            machine: Machine::default(),
+        };
+        let mut world = Self {
+            now: START,
+            observer,
+            weather: Weather::default(),
+            places: plans.iter().enumerate().map(|(index, plan)| (plan.id(), index)).collect(),
+            nodes: plans.into_iter().map(node).collect(),
+            network: network::Network::new(wire),
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        (0..world.nodes.len()).for_each(|site| world.start(site));
+        world
+    }
+
+    pub fn plan(&self, site: usize) -> &Plan {
+        &self.nodes[site].plan
+    }
+
+    pub fn disk(&self, site: usize) -> &Disk {
+        &self.nodes[site].disk
+    }
+
+    /// `None` while its daemon is down.
+    pub fn site(&self, site: usize) -> Option<&Site> {
+        self.nodes[site].daemon.as_ref().map(|daemon| &daemon.site)
+    }
+
+    /// Whether the site has no business, job folder or transfer left.
+    pub fn is_idle(&self, site: usize) -> bool {
+        let Node { daemon, machine, disk, .. } = &self.nodes[site];
+        let idle = |daemon: &Daemon| daemon.site.is_idle() && daemon.transfers.is_empty() && !daemon.syncing;
+        // A restored site leaves alone the folder of a job that it has no record of.
+        let is_stray = |id: &Hash| {
+            self.site(site).is_some_and(|site| site.recovery().is_some()) && disk.entry(*id).is_none()
+        };
+        daemon.as_ref().is_some_and(idle) && machine.claims.keys().all(is_stray)
+    }
+
+    fn clock(&self, site: usize) -> Time {
+        self.now + self.nodes[site].plan.skew
+    }
+
+    /// Does what a call to the API would; `None` while the daemon is down.
+    pub fn call<T>(&mut self, site: usize, call: impl FnOnce(&mut Site, Time) -> T) -> Option<T> {
+        let now = self.clock(site);
+        let answer = call(&mut self.nodes[site].daemon.as_mut()?.site, now);
+        self.step_at(site, self.now);
+        Some(answer)
+    }
+
+    /// Gives the answer once all before it is durable.
+    pub fn answer(&mut self, site: usize, answer: Answer) {
+        self.nodes[site].daemon.iter_mut().for_each(|daemon| daemon.asking.push(answer));
+    }
+
+    fn event(&mut self, site: usize, event: Event) {
+        if let Some(Err(dropped)) = self.call(site, |site, now| site.handle(now, event)) {
+            self.observer.see(self.now, site, Fact::Dropped(&dropped));
+        }
+    }
+
+    /// Does nothing to a site that is up.
+    pub fn start(&mut self, site: usize) {
+        let now = self.clock(site);
+        let Node { plan, daemon: daemon @ None, disk, .. } = &mut self.nodes[site] else { return };
+        let records = disk.records().into_iter().filter(Record::is_live).map(disk::read_back).collect();
+        let (identity, policy) = (plan.identity.clone(), plan.policy.clone());
+        *daemon = Some(Daemon {
+            site: Site::open(identity, policy, Box::new(disk.clone()), records, self.rng.u64(..), now),
+            step: None,
+            asking: vec![],
+            held: vec![],
+            syncing: false,
+            dialling: vec![],
+            transfers: BTreeMap::new(),
+        });
+        self.observer.see(self.now, site, Fact::Started(&plan.policy, disk));
+        self.sweep(site);
+        self.survey(site, true);
+        self.tell_of_disk(site);
+        self.tell_of_room(site);
+        self.step_at(site, self.now);
+        self.review_links(site);
+    }
+
+    /// Takes effect when the daemon next starts.
+    pub fn reconfigure(&mut self, site: usize, policy: Policy) {
+        let Plan { policy: old, queue, .. } = &mut self.nodes[site].plan;
+        *old = Policy { addresses: old.addresses.clone(), ..policy };
+        old.pools.iter_mut().for_each(|pool| pool.queue = *queue);
+    }
+
+    /// Does nothing while the daemon is down.
+    pub fn reload(&mut self, site: usize, policy: Policy) {
+        if self.site(site).is_some() {
+            // What was decided under the old policy is judged under it.
+            self.flush(site);
+            self.reconfigure(site, policy);
+            let policy = self.plan(site).policy.clone();
+            self.observer.see(self.now, site, Fact::Reloaded(&policy));
+            self.call(site, |site, now| site.reload(now, policy));
+            self.survey(site, false);
+        }
+    }
+
+    /// Makes all that is due happen, and all that is written durable.
+    fn flush(&mut self, site: usize) {
+        self.step(site);
+        let batches = self.daemon(site).held.len();
+        self.make_durable(site, batches);
+        (0..batches).for_each(|_| self.nodes[site].disk.write(vec![]));
+    }
+
+    /// Kills the daemon. Of the batches that were not synced, the first few may survive.
+    pub fn crash(&mut self, site: usize) {
+        let Some(daemon) = self.nodes[site].daemon.take() else { return };
+        self.nodes[site].life += 1;
+        self.nodes[site].machine.followed.clear();
+        let survivors = self.rng.usize(..=daemon.held.len());
+        self.make_durable(site, survivors);
+        self.nodes[site].disk.lose_unsynced();
+        self.observer.see(self.now, site, Fact::Crashed);
+        self.drop_links(site);
+    }
+
+    pub fn next_time(&self) -> Option<Time> {
+        self.agenda.keys().next().map(|turn| turn.0)
+    }
+
+    /// Runs all that happens before `time`.
+    pub fn run_until(&mut self, time: Time) {
+        while self.next_time().is_some_and(|next| next < time) {
+            self.run_one();
+        }
+        self.now = self.now.max(time);
+    }
+
+    /// `false` if nothing is left to happen.
+    pub fn run_one(&mut self) -> bool {
+        let Some(((time, ..), (site, life, happening))) = self.agenda.pop_first() else { return false };
+        self.now = time;
+        match happening {
+            Happening::Arrival(from, message) => self.arrive(from, site, *message),
+            Happening::Gossip(from, rumour) => self.overhear(from, site, &rumour),
+            Happening::Link(other) => self.review_link(site, other),
+            Happening::Exit(contract) => self.exit(site, contract),
+            Happening::Queue => self.review_queue(site),
+            _ if life != self.nodes[site].life => {}
+            Happening::Step => self.step(site),
+            Happening::Synced(batches) => self.release(site, batches),
+            Happening::Chore(chore) => self.do_chore(site, chore),
+            Happening::Transfer(contract) => self.continue_transfer(site, contract),
+            Happening::Probe(other, bytes) => self.finish_probe(site, other, bytes),
+        }
+        true
+    }
+
+    fn schedule(&mut self, site: usize, at: Time, happening: Happening) -> Turn {
+        self.scheduled += 1;
+        let turn = (at, matches!(happening, Happening::Step), self.scheduled);
+        self.agenda.insert(turn, (site, self.nodes[site].life, happening));
+        turn
+    }
+
+    fn soon(&mut self, site: usize, happening: Happening) {
+        let delay = Span(self.rng.u64(..=self.nodes[site].plan.slowness.0));
+        self.schedule(site, self.now + delay, happening);
+    }
+
+    fn daemon(&mut self, site: usize) -> &mut Daemon {
+        self.nodes[site].daemon.as_mut().expect("a dead daemon does nothing")
+    }
+
+    fn step_at(&mut self, site: usize, at: Time) {
+        if self.daemon(site).step.is_none_or(|turn| turn.0 > at) {
+            let turn = self.schedule(site, at, Happening::Step);
+            self.daemon(site).step.replace(turn).map(|later| self.agenda.remove(&later));
+        }
+    }
+
+    fn step(&mut self, site: usize) {
+        let clock = self.clock(site);
+        let Node { daemon: Some(daemon), disk, plan, .. } = &mut self.nodes[site] else { return };
+        daemon.step.take().map(|turn| self.agenda.remove(&turn));
+        daemon.site.advance(clock);
+        let Effects { records, outputs } = daemon.site.take_effects();
+        disk.write(records);
+        daemon.held.push((outputs, std::mem::take(&mut daemon.asking)));
+        self.observer.see(self.now, site, Fact::Stepped(&daemon.site, clock));
+        if let Some(wake) = daemon.site.next_wake().map(|wake| wake - plan.skew) {
+            assert!(wake > self.now, "a site that has done all that is due wants to be woken at once");
+            self.step_at(site, wake);
+        }
+        if !self.daemon(site).syncing {
+            self.sync(site);
+        }
+    }
+
+    fn sync(&mut self, site: usize) {
+        let batches = self.daemon(site).held.len();
+        if self.nodes[site].plan.slowness == Span::ZERO || self.nodes[site].disk.is_synced() {
+            return self.release(site, batches);
+        }
+        self.daemon(site).syncing = true;
+        self.soon(site, Happening::Synced(batches));
+    }
+
+    fn make_durable(&mut self, site: usize, batches: usize) {
+        for _ in 0..batches {
+            self.nodes[site]
+                .disk
+                .sync_oldest(self.now, |records| self.observer.see(self.now, site, Fact::Wrote(records)));
+        }
+    }
+
+    /// Write, then speak.
+    fn release(&mut self, site: usize, batches: usize) {
+        self.make_durable(site, batches);
+        self.daemon(site).syncing = false;
+        for (outputs, answers) in self.daemon(site).held.drain(..batches).collect::<Vec<_>>() {
+            outputs.into_iter().for_each(|output| self.carry_out(site, output));
+            answers.into_iter().for_each(|answer| self.observer.see(self.now, site, Fact::Told(answer)));
+        }
+        if !self.daemon(site).held.is_empty() {
+            self.sync(site);
+        }
+    }
+
+    fn carry_out(&mut self, site: usize, output: Output) {
+        self.observer.see(self.now, site, Fact::Spoke(&output));
+        match output {
+            Output::Send(to, message) => self.send(site, self.places[&to], message),
+            Output::Dial(other, _) => self.dial(site, self.places[&other], true),
+            Output::HangUp(other) => self.dial(site, self.places[&other], false),
+            Output::Publish(cards) => self.publish(site, cards),
+            Output::Member(..)
+            | Output::Joined { .. }
+            | Output::Answered { .. }
+            | Output::Petitioned(..)
+            | Output::DeclinedByRule(..)
+            | Output::EndedByRule(..)
+            | Output::Booked(..)
+            | Output::RolledBack(..)
+            | Output::Availability(..) => {}
+            Output::Probe(other, bytes) => self.probe(site, self.places[&other], bytes),
+            Output::SetUp(tenancy) => self.set_up(site, &tenancy),
+            Output::TearDown(tenancy) => self.tear_down(site, &tenancy),
+            Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
+            Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
+            Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
+            Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch.into()))),
+            Output::Discard(job) => self.soon(site, Happening::Chore(Chore::Discard(job.id))),
+            Output::Judge(question) => self.soon(site, Happening::Chore(Chore::Judge(question.into()))),
+            Output::Reserve(proposal, _) => self.soon(site, Happening::Chore(Chore::Reserve(proposal.id()))),
+            Output::Withdraw(contract) => self.soon(site, Happening::Chore(Chore::Withdraw(contract))),
+            Output::Stop(contract) => self.soon(site, Happening::Chore(Chore::Stop(contract))),
+            Output::Purge(contract) => self.soon(site, Happening::Chore(Chore::Purge(contract))),
+        }
+    }
+}
