@@ -1,62 +1,51 @@
 //! The HTTP/JSON API, and the dashboard that is made of its handlers. `routes` lists both.
 
 mod access;
-pub(crate) mod agreement_types;
 mod agreements;
 mod arrays;
 mod audit;
 mod availability;
 mod calendar;
-pub(crate) mod care;
 mod clusters;
 mod contracts;
 mod dashboard;
 mod error;
 mod events;
-pub(crate) mod guests;
+mod guests;
 mod health;
 mod invitations;
-pub(crate) mod job_types;
 mod jobs;
 mod ledger;
-pub(crate) mod ledger_types;
 mod listeners;
+pub(crate) mod maintenance;
 mod metrics;
 mod naming;
 mod network;
 mod openapi;
 mod output;
 mod paging;
-pub(crate) mod part;
 mod personal;
 mod requests;
-pub(crate) mod reservation_types;
 mod reservations;
 mod routes;
 mod sessions;
 mod site;
 mod stdin;
 mod terms;
-pub(crate) mod tls;
-pub(crate) mod token_types;
 mod tokens;
-pub(crate) mod trials;
-pub(crate) mod types;
+mod trials;
 mod usage;
-pub(crate) mod vo_types;
 mod vos;
 
 use std::sync::Arc;
 
 use self::error::{Failure, Given, Params};
-use self::paging::{PAGE, Paging, page};
-use crate::daemon::Daemon;
-
 pub(crate) use self::invitations::{invitation_from_text, invitation_view};
 pub(crate) use self::listeners::{bind, bind_tcp, refuse_all, serve};
 #[cfg(test)]
 pub(crate) use self::openapi::OPENAPI;
-pub(crate) use self::sessions::Sessions;
+use self::paging::{PAGE, Paging, page};
+use crate::daemon::Daemon;
 
 type State = axum::extract::State<Arc<Daemon>>;
 type Answer<T> = Result<axum::Json<T>, Failure>;

@@ -5,7 +5,6 @@ mod asked;
 mod audit;
 mod availability;
 mod bearer;
-mod care;
 mod client;
 mod cluster;
 mod contract;
@@ -24,6 +23,7 @@ mod jobs;
 mod key;
 mod ledger;
 mod logs;
+mod maintenance;
 pub mod manual;
 mod moment;
 mod network;
@@ -35,7 +35,6 @@ mod remote;
 mod reservation;
 mod reserve;
 mod sbatch_flags;
-pub mod screen;
 mod status;
 mod stdin;
 mod submit;
@@ -53,11 +52,13 @@ use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use intertie_runner::deputy::service;
 
 use self::client::Client;
-use self::screen::Screen;
 use self::words::Words;
 use crate::folder::Folder;
+use crate::screen;
+use crate::screen::Screen;
 
 /// Share compute with other sites under signed agreements
 #[derive(Parser)]
@@ -185,10 +186,10 @@ enum Command {
         file: PathBuf,
     },
     /// Bring a site back whose store is damaged, old or lost; it then catches up from its partners
-    Restore(care::Restore),
+    Restore(maintenance::Restore),
     /// Check the store, or archive what is old in it
     #[command(subcommand)]
-    Store(care::StoreCommand),
+    Store(maintenance::StoreCommand),
     /// List, replace or revoke the site's working keys
     #[command(subcommand)]
     Key(key::Command),
@@ -279,8 +280,8 @@ fn run(
     };
     match command {
         Command::Init(init) => init.run(&folder()?, screen)?,
-        Command::Serve => crate::daemon::serve(&folder()?)?,
-        Command::Deputy => crate::deputy::service::serve(&folder()?)?,
+        Command::Serve => crate::serve::serve(&folder()?)?,
+        Command::Deputy => deputy(&folder()?)?,
         Command::Status => status::status(&client()?, screen)?,
         Command::Doctor => return doctor::run(folder()?, screen),
         Command::Dashboard { local } => dashboard::link(&client()?, local, screen)?,
@@ -299,13 +300,14 @@ fn run(
             submit.read(words)?.show(screen)?
         }
         Command::Submit(submit) => return submit.read(words)?.submit(&client()?, screen),
-        Command::Backup { file } => care::back_up(&client()?, &file, screen)?,
+        Command::Backup { file } => maintenance::back_up(&client()?, &file, screen)?,
         Command::Restore(restore) => restore.run(&folder()?, screen)?,
         Command::Store(command) => command.run(&client()?, screen)?,
         Command::Key(command) => command.run(&Client::new(folder()?, None)?, screen)?,
-        Command::Restart { take_clock } => {
-            screen.show(&care::restart(&client()?, take_clock)?, |_| "The daemon has started anew.".into())?
-        }
+        Command::Restart { take_clock } => screen
+            .show(&maintenance::restart(&client()?, take_clock)?, |_| {
+                "The daemon has started anew.".into()
+            })?,
         Command::Hosts { source } => hosts::show(source.as_deref(), screen)?,
         Command::Vo(command) => command.run(&client()?, screen)?,
         Command::Quota(command) => command.run(&client()?, screen)?,
@@ -328,4 +330,10 @@ fn run(
         Command::Verify { file } => return verify::verify(&file, screen),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn deputy(folder: &Folder) -> Result<()> {
+    service::require_root()?;
+    folder.require_site()?;
+    service::serve(folder.path())
 }

@@ -17,23 +17,24 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use intertie_core::{Discovery, Policy, Probing, SMALLEST_PROBE, SiteRule};
+use intertie_net::Transport;
 use intertie_protocol::{Card, Feature, Label, Name, Pool, Rule, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
 
-pub use self::backend::{BackendConfig, Kind, Monitor, Names};
+pub use self::backend::{BackendConfig, Monitor, Names};
 pub(crate) use self::federation::DEFAULT_NOTICE;
 pub use self::federation::{Brokering, Chosen, FederationConfig, Prices, StandingConfig};
 pub use self::files::Files;
-pub(crate) use self::loaded::{Difference, Loaded};
+pub(crate) use self::loaded::Loaded;
 pub use self::mistake::{Mistake, parse_toml};
 pub use self::pool::{PoolConfig, SeveralNodes};
 pub use self::profiles::{ProfileConfig, ResourceConfig};
 pub(crate) use self::roster::{Nodes, Roster};
-pub use self::rules::{Access, IssuerConfig, Lent, Limit, UserAt, VoConfig};
+pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
 pub(crate) use self::serving::{ApiConfig, LogConfig, LogFormat, SiteUrl};
-pub use self::values::{Address, Isolation, Listen, Portion, Transport, Typed};
-use intertie_core::{Policy, Probing, SMALLEST_PROBE, SiteRule};
+pub use self::values::{Address, Isolation, Listen, Portion, Typed, Word};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -80,7 +81,7 @@ pub struct Network {
     pub listen: Typed<Listen>,
     pub advertise: Vec<Spanned<Typed<Address>>>,
     pub transfer_rate: Spanned<Typed<Size>>,
-    pub transports: Spanned<Vec<Typed<Transport>>>,
+    pub transports: Spanned<Vec<Typed<Word<Transport>>>>,
     pub probe_budget: Spanned<Typed<Size>>,
     pub probe_every: Spanned<Typed<Span>>,
 }
@@ -135,7 +136,7 @@ impl Default for Network {
             probe_budget: unwritten(Typed(Size(Probing::default().budget))),
             probe_every: unwritten(Typed(Probing::default().every)),
             transfer_rate: unwritten(Typed(Size(10 << 20))),
-            transports: unwritten(vec![Typed(Transport::Tcp), Typed(Transport::Quic)]),
+            transports: unwritten(vec![Typed(Word(Transport::Tcp)), Typed(Word(Transport::Quic))]),
         }
     }
 }
@@ -255,10 +256,16 @@ impl Config {
         rule(&self.jobs.plan_depth, |depth| (1..=100_000).contains(depth), "the depth is 1 to 100000")
     }
 
-    pub(crate) fn net(&self) -> crate::net::Settings {
+    pub(crate) fn net(&self) -> intertie_net::Settings {
         let intertie_core::Federation { discovery, relays, .. } = self.federation.with(&[]);
-        let transports = self.network.transports.get_ref().iter().map(|transport| transport.0).collect();
-        crate::net::Settings { listen: self.network.listen.0.0, transports, discovery, relays }
+        let transports = self.network.transports.get_ref().iter().map(|transport| transport.0.0).collect();
+        intertie_net::Settings {
+            listen: self.network.listen.0.0,
+            transports,
+            discovers: discovery != Discovery::Off,
+            answers_lookups: discovery == Discovery::On,
+            relays,
+        }
     }
 
     fn rules(&self) -> Vec<SiteRule> {

@@ -1,4 +1,4 @@
-//! `intertie serve`: the state machine with a real store, network, backend and clock around it.
+//! A running site: the state machine with a real store, network, backend and clock around it.
 
 mod archive;
 mod arrival;
@@ -15,6 +15,7 @@ mod launch;
 mod logging;
 mod mandates;
 mod monitor;
+mod network;
 mod news;
 pub(crate) mod past;
 mod probes;
@@ -30,39 +31,37 @@ mod verdicts;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use futures::future::OptionFuture;
+use anyhow::Result;
+use intertie_backend::{Backend, local};
 use intertie_core::{Event, Record, Site};
 use intertie_host::clock::now;
 use intertie_host::random;
+use intertie_net::Net;
 use intertie_protocol::Time;
+use intertie_runner::wrapper::Abilities;
 use intertie_store::{Store, or_stop};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::audit::{Actor, Deed, change_in_words};
 pub(crate) use self::dispatch::{Dispatcher, Notice, answers};
-pub(crate) use self::engine::{Drops, Engine, Ticket};
+pub(crate) use self::engine::Engine;
 pub(crate) use self::failure::end_on_failure;
 pub(crate) use self::files::{Files, open_from};
-pub(crate) use self::health::{restart, words_on_jump};
+pub(crate) use self::health::{restart, tidy_process, words_on_jump};
 pub(crate) use self::hooks::cluster_name;
-pub(crate) use self::logging::finish as finish_log;
+pub(crate) use self::logging::{finish as finish_log, start as start_log};
+pub(crate) use self::mandates::numbers_of;
 pub(crate) use self::monitor::readings_of;
 pub(crate) use self::news::{News, Readers};
 pub(crate) use self::reload::addresses;
 pub(crate) use self::transfer::fetch;
-use crate::backend::{Backend, local};
 use crate::config::{Config, Loaded};
 use crate::folder::Folder;
 use crate::launches::Launches;
-use crate::net::Net;
 use crate::tokens::issued::SiteTokens;
-use crate::wrapper::Abilities;
 
 /// A store of up to so many bytes is checked before the site starts, and a larger one while it runs.
 const AUDITED_FIRST: u64 = 256 << 20;
-/// For one write to the store.
+/// The longest that one write to the store may take.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Time for a partner to show that the site was rolled back, before a site with open business launches anything.
 const LISTEN_FIRST: Duration = Duration::from_millis(1500);
@@ -91,16 +90,16 @@ pub(crate) struct Daemon {
     pub(crate) counts: counts::Counts,
     pub(crate) audit: audit::Audit,
     pub(crate) tokens: SiteTokens,
-    pub(crate) sessions: crate::api::Sessions,
+    pub(crate) sessions: crate::tokens::sessions::Sessions,
     tls: tokio::sync::watch::Sender<Option<tokio_rustls::TlsAcceptor>>,
     pub(crate) started: Time,
     launches_from: tokio::time::Instant,
-    /// As it was last written.
+    /// The clock's anchor as it was last written to the site's folder.
     anchor: std::sync::Mutex<Option<intertie_host::clock::Anchor>>,
 }
 
 impl Daemon {
-    /// For work that reads the whole ledger: beside the state machine, and one at a time.
+    /// Runs work that reads the whole ledger. Such work runs beside the state machine, and one piece at a time.
     pub(crate) async fn scan<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> T + Send + 'static,
@@ -110,34 +109,14 @@ impl Daemon {
     }
 }
 
-pub(crate) fn serve(folder: &Folder) -> Result<()> {
-    folder.require_site()?;
-    anyhow::ensure!(
-        folder.config().exists(),
-        "{} is missing; put it back, or write a new one with `intertie init NAME`",
-        folder.config().display()
-    );
-    let loaded = Loaded::read(&folder.config(), rustix::process::geteuid().is_root(), now())?;
-    // Until the process has ended, as sled's own is, or the next daemon could come between the two.
-    std::mem::forget(folder.lock()?);
-    logging::start(&loaded.config.log);
-    // Each running job holds descriptors, and the usual soft limit is 1024.
-    let files = getrlimit(Resource::Nofile);
-    let wanted = files.maximum.unwrap_or(u64::MAX).min(65_536).max(files.current.unwrap_or(0));
-    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..files })?;
-    end_on_failure();
-    health::tidy_process();
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let result = runtime.block_on(run(folder, loaded));
-    runtime.shutdown_background();
-    finish_log();
-    result
-}
-
-async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
-    let (config, mut hang_up) = (&loaded.config, signal(SignalKind::hangup())?);
-    health::wait_for_room(folder).await?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+/// Opens the site and starts all its tasks but the API. `listen` binds the API's sockets, early enough that a taken port
+/// stops the start before any job is touched.
+pub(crate) async fn start<L>(
+    folder: &Folder,
+    loaded: Loaded,
+    listen: impl AsyncFnOnce(&Config) -> Result<L>,
+) -> Result<(Arc<Daemon>, L)> {
+    let config = &loaded.config;
     let identity = folder.identity()?;
     let (store, records, is_audited) = open_store(folder).inspect_err(|error| {
         if intertie_store::is_disk_full(error) {
@@ -149,13 +128,10 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     let has_partners = records.iter().any(|record| matches!(record, Record::Peer(_)));
     has_business.then(|| health::resume_time(folder));
     let (engine, inbox) = Engine::new();
-    let (net, requests) = Net::start(config.net(), &identity.key, engine.clone(), store.clone())?;
-    let socket = folder.socket()?;
-    let listener = crate::api::bind(&socket.path)
-        .with_context(|| format!("cannot make the API's socket in {}", folder.path().display()))?;
-
-    let port = OptionFuture::from(config.api.listen().map(crate::api::bind_tcp)).await.transpose()?;
-    let tls = crate::api::tls::prepare(config, folder)?;
+    let owner = network::Switchboard { engine: engine.clone(), store: store.clone() };
+    let (net, requests) = Net::start(config.net(), &identity.key, Arc::new(owner))?;
+    let listeners = listen(config).await?;
+    let tls = crate::tls::prepare(config, folder)?;
 
     let is_launched = |record: &Record| match record {
         Record::Entry(entry) => entry.is_launched(),
@@ -174,8 +150,8 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
     }
 
     let policy = loaded.policy(addresses(config)?, &abilities.sandbox);
-    let (name, listen) = (identity.key.certificate().name.clone(), config.network.listen.0.0);
-    let (url, reporter) = (config.api_url(), news::Reporter::new(&records));
+    let name = identity.key.certificate().name.clone();
+    let reporter = news::Reporter::new(&records);
     let (launches, seed) = (Launches::new(folder)?, u64::from_le_bytes(random()));
     let (files, disk) = (Files::new(folder)?, room::look(folder, &loaded));
     let records = (records, &launches.restored());
@@ -234,33 +210,12 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         };
         tokio::spawn(async move { auditor.scan(audit).await });
     }
-    if daemon.loaded().config.backend.kind() == crate::config::Kind::Slurm {
+    if daemon.loaded().config.backend.kind().takes_scripts {
         tokio::spawn(scripts::watch(daemon.clone()));
     }
     tokio::spawn(monitor::watch_hosts(daemon.clone()));
     tokio::spawn(surveys::watch(daemon.clone(), seen));
-    let reloader = daemon.clone();
-    tokio::spawn(async move {
-        while hang_up.recv().await.is_some() {
-            if let Err(error) = reloader.reload(Actor::new(reloader.net.name().as_str(), "signal")).await {
-                tracing::error!("policy {} stays in force: {error:#}", reloader.loaded().version());
-            }
-        }
-    });
-    tracing::info!("site {name} listens on {listen}");
-
-    url.iter().for_each(|url| tracing::info!("its API is at {url}"));
-    sd_notify::notify(&[sd_notify::NotifyState::Ready]).ok();
-
-    tokio::select! {
-        () = crate::api::serve(listener, port, daemon.clone()) => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    std::fs::remove_file(&socket.path).ok();
-    daemon.engine.call(|_| ()).await;
-    tracing::info!("stopped; running jobs carry on");
-    Ok(())
+    Ok((daemon, listeners))
 }
 
 pub(crate) fn local_settings(folder: &Folder, config: &Config) -> Result<local::Settings> {
@@ -273,7 +228,7 @@ pub(crate) fn local_settings(folder: &Folder, config: &Config) -> Result<local::
     })
 }
 
-/// With its live records, and whether all of it has been checked.
+/// Returns the store, its live records, and whether all of it has been checked.
 fn open_store(folder: &Folder) -> Result<(Store, Vec<Record>, bool)> {
     let store = Store::open(&folder.store())?;
     let is_audited = store.bytes()? <= AUDITED_FIRST;

@@ -103,22 +103,6 @@ pub(crate) fn exit_code(ending: Ending) -> Option<u8> {
     }
 }
 
-pub(crate) fn ending_name(ending: Ending) -> &'static str {
-    match ending {
-        Ending::NotStarted => "not-started",
-        Ending::Exited(_) => "exited",
-        Ending::Signalled(_) => "signalled",
-        Ending::TimedOut => "timed-out",
-        Ending::OutOfMemory => "out-of-memory",
-        Ending::OutputLimit => "output-limit",
-        Ending::Cancelled => "cancelled",
-        Ending::Preempted => "preempted",
-        Ending::Lost => "lost",
-        Ending::Elapsed => "elapsed",
-        Ending::Amended => "amended",
-    }
-}
-
 pub(crate) fn contract_state(contract: &Contract) -> &'static str {
     match contract {
         Contract { received: Some(_), .. } => "settled",
@@ -139,7 +123,7 @@ impl Summary {
 
         let receipt = |receipt: &Signed<Receipt>| ReceiptSummary {
             id: receipt.id().to_string(),
-            ending: ending_name(receipt.outcome.ending).into(),
+            ending: receipt.outcome.ending.name().into(),
             exit_code: exit_code(receipt.outcome.ending),
             started: receipt.outcome.started.map(|time| time.to_string()),
             ended: receipt.outcome.ended.to_string(),

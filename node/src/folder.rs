@@ -2,23 +2,17 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use intertie_host::files::SocketPath;
 use rustix::process::geteuid;
 
 const PACKAGED: &str = "/var/lib/intertie";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(PathBuf);
-
-/// A path to the API's socket that is short however deep the folder is: an address holds only 107 bytes.
-pub(crate) struct SocketPath {
-    pub(crate) path: PathBuf,
-    _folder: File,
-}
 
 impl Folder {
     /// The package's site for its own user, and for anyone who has none of their own, unless they are to make or run one.
@@ -83,16 +77,7 @@ impl Folder {
     }
 
     pub(crate) fn socket(&self) -> io::Result<SocketPath> {
-        Self::socket_in(&self.0, "api.sock")
-    }
-
-    pub(crate) fn socket_in(folder: &Path, name: &str) -> io::Result<SocketPath> {
-        // Other users may pass through the folder, but not list it.
-        let folder = File::options().read(true).custom_flags(libc::O_PATH).open(folder)?;
-        Ok(SocketPath {
-            path: format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into(),
-            _folder: folder,
-        })
+        SocketPath::new(&self.0, "api.sock")
     }
 
     pub(crate) fn require_site(&self) -> Result<()> {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use intertie_jobfile::{Circumstances, JobFile, Way};
 use intertie_protocol::{
     Acceptance, Card, Certificate, Charter, Contract, Decline, Delivery, Document, Endorsement, Grant,
     Invitation, Listing, Message, Offer, Opening, Permit, Proposal, Receipt, Received, Release, Revocation,
@@ -14,7 +15,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::{invitation_from_text, invitation_view};
-use crate::jobfile::{Circumstances, JobFile, Way};
 use crate::{export, ganglia};
 
 /// A frame of a stream, or a gossiped list of cards.

@@ -114,3 +114,8 @@ impl Folder {
         write().with_context(|| format!("cannot write in {}", self.keys().display())).map(|()| serial)
     }
 }
+
+/// Returns the working key of the site in that folder.
+pub fn key_in(folder: &Path) -> Result<WorkingKey> {
+    Ok(Folder::new(folder)?.identity()?.key)
+}

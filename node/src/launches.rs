@@ -12,10 +12,11 @@ use anyhow::Result;
 use intertie_core::{Archive, Record};
 use intertie_host::files::make_private;
 use intertie_protocol::{Ending, Hash, codec};
+use intertie_runner::wrapper::folder;
+use intertie_runner::wrapper::folder::Claim;
 use intertie_store::{Store, format};
 
 use crate::folder::Folder;
-use crate::wrapper::folder::{self, Claim};
 
 const RESTORED: &str = "restored";
 

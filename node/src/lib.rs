@@ -2,8 +2,6 @@
 //! the testnet and the tests, and are no part of that interface.
 
 mod api;
-#[doc(hidden)]
-pub mod backend;
 #[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub mod cli;
@@ -13,27 +11,21 @@ mod cli;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
-mod delivery;
-mod deputy;
 mod export;
 mod folder;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzzing;
 mod ganglia;
-mod jobfile;
 mod keys;
 mod launches;
-mod mandate;
-mod net;
-mod pace;
 #[cfg(test)]
 mod references;
-mod selection;
-mod tarball;
-mod tokens;
 #[doc(hidden)]
-pub mod wrapper;
+pub mod screen;
+mod serve;
+mod tls;
+mod tokens;
 
 #[doc(hidden)]
-pub use net::bare;
+pub use keys::key_in;

@@ -1,5 +1,5 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    intertie::wrapper::main().unwrap_or_else(intertie::cli::main)
+    intertie_runner::main().unwrap_or_else(intertie::cli::main)
 }

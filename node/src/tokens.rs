@@ -2,6 +2,7 @@
 
 pub(crate) mod issued;
 mod keys;
+pub(crate) mod sessions;
 
 use std::path::Path;
 

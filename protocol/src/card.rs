@@ -235,13 +235,16 @@ impl Vacancy {
 }
 
 impl Advert {
+    /// The most sites beyond its sender that it may tell of.
+    pub(crate) const MOST_BEYOND: usize = 256;
+
     pub fn check(&self) -> Result<(), Invalid> {
         let small = |pools: &Vec<Vacancy>| {
             pools.len() <= Card::MOST_POOLS
                 && pools.iter().all(|pool| pool.steps.len() <= Vacancy::MOST_STEPS)
         };
         let near =
-            self.beyond.len() <= crate::Reach::MOST && self.beyond.iter().all(|(_, pools)| small(pools));
+            self.beyond.len() <= Self::MOST_BEYOND && self.beyond.iter().all(|(_, pools)| small(pools));
         require(small(&self.pools) && near && self.capped.len() <= 8192, "an advert is too large")
     }
 }

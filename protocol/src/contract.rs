@@ -1,8 +1,10 @@
 //! One booking: proposal, grant, permit, receipt and its countersignature.
 
+pub(crate) mod appointment;
+
 use serde::{Deserialize, Serialize};
 
-use crate::appointment::check_hosts;
+use self::appointment::check_hosts;
 use crate::codec::{self, Malformed};
 use crate::signed::require;
 use crate::{
@@ -279,7 +281,7 @@ impl Contract {
         self.proposal.id()
     }
 
-    pub fn place(&self) -> crate::Place {
+    pub fn place(&self) -> Place {
         (self.grant.issued, self.id())
     }
 
@@ -375,3 +377,6 @@ impl Contract {
         require(Some(received.receipt) == receipt, "the countersignature is for another receipt")
     }
 }
+
+/// A contract's place in a ledger: when it was granted, and its id.
+pub type Place = (Time, Hash);

@@ -1,10 +1,7 @@
 //! What a site can do for a job beyond what the first release could. Each site lists its features to its partners, so
 //! a job's home knows beforehand where the job can run.
 
-use serde::{Deserialize, Serialize};
-
-use crate::signed::require;
-use crate::{Card, Invalid, Name, Reach, Signed, SiteId};
+use crate::Name;
 
 /// Something that a job may need of its host. On the wire a feature is its name, so that a site can read a list that
 /// holds features of later releases.
@@ -74,32 +71,5 @@ impl Feature {
 
     pub fn names(features: impl IntoIterator<Item = Self>) -> Vec<Name> {
         features.into_iter().map(|feature| feature.name().parse().expect("it is a name")).collect()
-    }
-}
-
-/// What a site tells a partner of its own features, and of those of the hosts that it passes jobs on to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Features {
-    /// The sender's card, with its list of features.
-    pub card: Signed<Card>,
-    /// Orders the messages that have the same card.
-    pub revision: u64,
-    /// For each host, those of its features that every site on the way can pass on.
-    pub beyond: Vec<(SiteId, Vec<Name>)>,
-}
-
-impl Features {
-    pub fn check(&self) -> Result<(), Invalid> {
-        let is_short = |(_, names): &(SiteId, Vec<Name>)| names.len() <= Feature::MOST;
-        let is_small = self.beyond.len() <= Reach::MOST && self.beyond.iter().all(is_short);
-        require(is_small, "a list of features is too long")
-    }
-
-    /// The features of the sender itself, or of a host beyond it.
-    pub fn of(&self, host: SiteId) -> &[Name] {
-        if host == self.card.signer() {
-            return &self.card.features;
-        }
-        self.beyond.iter().find(|(site, _)| *site == host).map_or(&[], |(_, names)| names)
     }
 }

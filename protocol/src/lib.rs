@@ -3,7 +3,6 @@
 //! Start with [`Evidence`]. The hidden items are shared with Intertie's other crates, and are no part of the interface.
 
 mod agreement;
-mod appointment;
 mod card;
 mod change;
 mod charter;
@@ -29,8 +28,8 @@ mod time;
 mod work;
 
 pub use agreement::{Acceptance, Agreement, Offer};
-pub use appointment::{Amendment, Appointment, Charges, Fellow, Sublease};
 pub use charter::{Allowance, Charter, Group, Holder, Person};
+pub use contract::appointment::{Amendment, Appointment, Charges, Fellow, Sublease};
 pub use contract::{Contract, Grade, Grant, Leg, Permit, Proposal, Receipt, Received, Work};
 pub use evidence::Evidence;
 pub use ids::{Hash, JobId, Name, SiteId, VoId};
@@ -44,19 +43,20 @@ pub use work::{Blob, Ending, Outcome};
 #[doc(hidden)]
 pub use {
     agreement::Invitation,
-    appointment::{Quote, Room},
     card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy},
     change::{Change, Petition},
     charter::{Release, Usage},
-    feature::{Feature, Features},
+    contract::Place,
+    contract::appointment::{Quote, Room},
+    feature::Feature,
     keys::{Revocation, RootKey, WorkingKey},
     message::{
         About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
     },
     paper::{Decline, Paper, Termination},
     quota::Measure,
-    reach::Reach,
-    recovery::{Place, Recollection},
+    reach::{Features, Reach},
+    recovery::Recollection,
     refusal::{Outlook, Refusal},
     resources::Size,
     rules::{Label, Rule, Week},

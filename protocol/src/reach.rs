@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Card, Document, Invalid, Name, Proposal, Rates, Rule, SiteId, Terms, Time};
+use crate::{
+    Advert, Card, Document, Feature, Invalid, Name, Proposal, Rates, Rule, Signed, SiteId, Terms, Time,
+};
 
 /// One way to one site.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,8 +25,8 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// That one partner may tell of.
-    pub const MOST: usize = 256;
+    /// The most that one partner may tell of.
+    pub const MOST: usize = Advert::MOST_BEYOND;
 
     /// `None` only in one that fails [`Self::check`].
     pub fn host(&self) -> Option<SiteId> {
@@ -34,5 +36,32 @@ impl Reach {
     pub fn check(&self) -> Result<(), Invalid> {
         require((1..Proposal::MOST_HOPS).contains(&self.via.len()), "a way has 1 to 7 further sites")?;
         self.card.check().and(Rule::check_all(&self.rules))
+    }
+}
+
+/// What a site tells a partner of its own features, and of those of the hosts that it passes jobs on to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Features {
+    /// The sender's card, with its list of features.
+    pub card: Signed<Card>,
+    /// Orders the messages that have the same card.
+    pub revision: u64,
+    /// For each host, those of its features that every site on the way can pass on.
+    pub beyond: Vec<(SiteId, Vec<Name>)>,
+}
+
+impl Features {
+    pub fn check(&self) -> Result<(), Invalid> {
+        let is_short = |(_, names): &(SiteId, Vec<Name>)| names.len() <= Feature::MOST;
+        let is_small = self.beyond.len() <= Reach::MOST && self.beyond.iter().all(is_short);
+        require(is_small, "a list of features is too long")
+    }
+
+    /// The features of the sender itself, or of a host beyond it.
+    pub fn of(&self, host: SiteId) -> &[Name] {
+        if host == self.card.signer() {
+            return &self.card.features;
+        }
+        self.beyond.iter().find(|(site, _)| *site == host).map_or(&[], |(_, names)| names)
     }
 }

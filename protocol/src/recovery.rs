@@ -2,10 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Evidence, Hash, Time};
-
-/// A contract's place in a ledger: when it was granted, and its id.
-pub type Place = (Time, Hash);
+use crate::{Evidence, Place};
 
 /// The contracts between two sites, from one stretch of the sender's ledger.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -107,3 +107,23 @@ impl Outcome {
             .filter_map(|(part, blob)| Some((part, blob?)))
     }
 }
+
+impl Ending {
+    /// Returns the word by which listings and exports name it.
+    #[doc(hidden)]
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NotStarted => "not-started",
+            Self::Exited(_) => "exited",
+            Self::Signalled(_) => "signalled",
+            Self::TimedOut => "timed-out",
+            Self::OutOfMemory => "out-of-memory",
+            Self::OutputLimit => "output-limit",
+            Self::Cancelled => "cancelled",
+            Self::Preempted => "preempted",
+            Self::Lost => "lost",
+            Self::Elapsed => "elapsed",
+            Self::Amended => "amended",
+        }
+    }
+}

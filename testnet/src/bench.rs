@@ -19,7 +19,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use intertie::cli::screen::{Screen, tell};
+use intertie::screen::{Screen, tell};
 
 use self::figure::Figure;
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use intertie::cli::screen::{Screen, fields, plain, tell};
+use intertie::screen::{Screen, fields, plain, tell};
 use intertie_protocol::{Size, Span};
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};

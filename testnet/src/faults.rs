@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use intertie::cli::screen::{Screen, fields};
+use intertie::screen::{Screen, fields};
 use intertie_sim::faults::{self, Counts, Verdict};
 use rayon::prelude::*;
 use serde::Serialize;

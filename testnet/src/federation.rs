@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use intertie::cli::screen::{Screen, table, tell};
+use intertie::screen::{Screen, table, tell};
 use serde_json::{Value, json};
 
 use crate::member::{Member, PROGRAM, eventually};

@@ -19,7 +19,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use intertie::cli::manual;
-use intertie::cli::screen::{self, Screen};
+use intertie::screen;
+use intertie::screen::Screen;
 
 /// Try Intertie on one machine
 #[derive(Parser)]
@@ -72,7 +73,7 @@ fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    if let Some(status) = intertie::wrapper::main() {
+    if let Some(status) = intertie_runner::main() {
         return status;
     }
     // Under that name this program is `intertie`, so a testnet needs no second one to be built or found.

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use intertie::cli::screen::{Screen, tell};
+use intertie::screen::{Screen, tell};
 use rayon::prelude::*;
 use serde::Serialize;
 

@@ -2,8 +2,11 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
 
 /// Creates a folder and any missing parents, so that only their owner can enter them.
 pub fn make_private(path: &Path) -> io::Result<()> {
@@ -24,4 +27,18 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     file.as_file().sync_all()?;
     file.persist(path)?;
     sync(folder)
+}
+
+/// A path to a socket that is short however deep the folder is: an address holds only 107 bytes.
+pub struct SocketPath {
+    pub path: PathBuf,
+    _folder: File,
+}
+
+impl SocketPath {
+    pub fn new(folder: &Path, name: &str) -> io::Result<Self> {
+        // Other users may pass through the folder, but not list it.
+        let folder = File::options().read(true).custom_flags(OFlags::PATH.bits() as i32).open(folder)?;
+        Ok(Self { path: format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into(), _folder: folder })
+    }
 }

@@ -15,18 +15,10 @@ use intertie_host::clock::now;
 use super::listeners::{Origin, SessionsOnly};
 use super::{Failure, State, sessions};
 use crate::daemon::{Actor, Daemon};
+use crate::tokens::sessions::Proof;
 use crate::tokens::{self, Bearer, Right, issued};
 
 const USER_KEPT_FOR: Duration = Duration::from_secs(1);
-
-/// What a caller has shown. It is judged anew for each request, so a role that is taken away is gone at once.
-#[derive(Clone)]
-pub(super) enum Proof {
-    Unix(u32),
-    SiteToken(String),
-    IssuersToken(String),
-    Session(String),
-}
 
 #[derive(Clone)]
 pub(super) struct Caller {
@@ -76,7 +68,10 @@ fn look_up(uid: u32) -> (String, Vec<String>) {
         .iter()
         .filter(|group| group.gid() != 0)
         .map(|group| format!("@{}", group.name().to_string_lossy()));
-    (name.clone(), groups.chain([name]).chain(crate::deputy::is_ordinary(uid).then(|| "*".into())).collect())
+    (
+        name.clone(),
+        groups.chain([name]).chain(intertie_runner::identity::is_ordinary(uid).then(|| "*".into())).collect(),
+    )
 }
 
 /// The system's answer may come over the network, and costs more than most calls, so it is kept for a moment.

@@ -2,13 +2,13 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::agreements::{AgreementView, Changed, NewTerms, Parting, Version};
 use intertie_core::{Fate, Series, Site};
 use intertie_host::clock::now;
 use intertie_policy::Deal;
 use intertie_protocol::{Hash, Offer, Refusal, Signed, Span, Time};
 
 use super::access::{Caller, Who};
-use super::agreement_types::{AgreementView, Changed, NewTerms, Parting, Version};
 use super::naming::{site_named, vo_label};
 use super::{Answer, Failure, Given, State, audit, complete, terms};
 

@@ -3,12 +3,12 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::jobs::{MOST_IN_BATCH, NUMBER_DIGITS};
 use intertie_core::{Archive, Job, Record, SlurmId};
 use intertie_host::clock::now;
 use intertie_protocol::JobId;
 
 use super::access::{Caller, Who};
-use super::job_types::{MOST_IN_BATCH, NUMBER_DIGITS};
 use super::jobs::newest_in_slurm;
 use super::{Answer, Failure, State};
 use crate::daemon::Daemon;

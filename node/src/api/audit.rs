@@ -1,15 +1,15 @@
 //! Changes that go into the audit log, and reading it.
 
 use axum::Json;
+use intertie_api_types::site::Page;
+use intertie_core::Site;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::access::Caller;
 use super::paging::no_cursor;
-use super::types::Page;
 use super::{Answer, Failure, PAGE, Params, State};
 use crate::daemon::Deed;
-use intertie_core::Site;
 
 /// If the change succeeds, `words` gives the subject and the detail of its line. That is noted in the same step, so a
 /// caller who hangs up is on record too.

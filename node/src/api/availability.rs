@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use axum::Json;
+use intertie_api_types::reservations::{
+    AvailabilityView, NewReservation, PlanView, PlannedPart, TimelineStep, VistaView,
+};
+use intertie_api_types::site::{RefusalView, VerdictView};
 use intertie_core::{Availability, Plan, Request, Site, Vista};
 use intertie_host::clock::now;
 use intertie_protocol::{Outlook, Refusal, SiteId};
 
 use super::access::Who;
 use super::requests::rejected;
-use super::reservation_types::{
-    AvailabilityView, NewReservation, PlanView, PlannedPart, TimelineStep, VistaView,
-};
-use super::types::{RefusalView, VerdictView};
 use super::{Answer, Failure, Given, State, reservations};
 use crate::daemon::{Daemon, Notice};
 

@@ -2,10 +2,10 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::reservations::{ClusterView, Release};
 use intertie_core::{Assigned, Site, Stage, Tenancy};
 use intertie_host::clock::now;
 
-use super::reservation_types::{ClusterView, Release};
 use super::{Answer, Failure, Given, State, complete};
 use crate::daemon::cluster_name;
 

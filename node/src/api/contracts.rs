@@ -2,17 +2,16 @@
 
 use axum::Json;
 use axum::extract::Path;
-
+use intertie_api_types::site::Page;
+use intertie_core::{Archive, Entry, Job, Record, Site};
 use intertie_protocol::{Contract, Evidence, Hash, JobId, SiteId};
 
 use super::access::{Caller, Who};
 use super::jobs::is_own;
 use super::openapi::{JsonFile, Raw};
-use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
 use crate::tokens::Right;
-use intertie_core::{Archive, Entry, Job, Record, Site};
 
 fn view(site: &Site, contract: &Contract) -> Summary {
     let vo = site.charter(contract.proposal.vo).map(|charter| charter.name.to_string());

@@ -6,11 +6,10 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTEN
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use intertie_api_types::site::{ErrorBody, Problem, RefusalView};
+use intertie_core::Site;
 use intertie_protocol::{Outlook, Refusal, SiteId, Span};
 use serde::de::DeserializeOwned;
-
-use super::types::{ErrorBody, Problem, RefusalView};
-use intertie_core::Site;
 
 pub(super) struct Failure(StatusCode, pub(super) Problem);
 

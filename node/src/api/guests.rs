@@ -4,60 +4,18 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::guests::{Dismissal, GuestView};
 use intertie_core::{Entry, Site};
 use intertie_host::clock::now;
 use intertie_protocol::{Hash, Outcome};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use intertie_slurm_syntax::hostlist;
 
 use super::access::Who;
 use super::naming::vo_label;
 use super::{Answer, Failure, Given, State, audit, complete};
-use crate::backend::hostlist;
 
 /// Leaves room in the receipt's note for the site's own words.
 const LONGEST_REASON: usize = Outcome::LONGEST_NOTE / 2;
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct GuestView {
-    pub(crate) contract: String,
-    /// `job` or `reservation`.
-    pub(crate) kind: String,
-    /// As its home names them.
-    pub(crate) user: String,
-    /// Its home.
-    pub(crate) site: String,
-    /// The partner that has passed it on, if that is another.
-    pub(crate) via: Option<String>,
-    pub(crate) vo: String,
-    pub(crate) group: String,
-    /// `booked`, `running`, `ending` once it has been told to end, or `ended` while its results wait for its home.
-    pub(crate) state: String,
-    pub(crate) pool: String,
-    pub(crate) nodes: u32,
-    /// The names of those nodes, where the pool has names for them.
-    pub(crate) hosts: Option<String>,
-    pub(crate) cpus: u64,
-    pub(crate) memory_bytes: u64,
-    pub(crate) gpus: u64,
-    /// The room that it has booked on the disk, or that its results take once it has ended.
-    pub(crate) disk_bytes: Option<u64>,
-    /// Its id in the batch system.
-    pub(crate) batch_job: Option<String>,
-    /// When it started, or is planned to.
-    pub(crate) start: Option<String>,
-    pub(crate) time_s: u64,
-    pub(crate) agreement: Option<String>,
-    /// Whether the site's rules would now refuse it.
-    pub(crate) banned: bool,
-}
-
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Dismissal {
-    /// For the guest's user, in up to 512 bytes.
-    pub(crate) reason: Option<String>,
-}
 
 fn view(site: &Site, entry: &Entry) -> GuestView {
     let (contract, proposal) = (&entry.contract, &entry.contract.proposal);

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use intertie_api_types::agreements::{AgreementView, InvitationView, Join, NewTerms, OpenInvitation};
 use intertie_core::{Invite, Site};
 use intertie_host::clock::now;
 use intertie_host::random;
@@ -13,7 +14,6 @@ use intertie_protocol::{Hash, Invitation, Refusal, Signed, Span, Time};
 use tokio::sync::broadcast::error::RecvError;
 
 use super::access::Who;
-use super::agreement_types::{AgreementView, InvitationView, Join, NewTerms, OpenInvitation};
 use super::agreements::show;
 use super::naming::vo_label;
 use super::{Answer, Failure, Given, State, audit, complete, terms};

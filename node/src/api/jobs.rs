@@ -5,6 +5,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_api_types::jobs::{Bound, JobView, NUMBER_DIGITS, Uploaded};
+use intertie_api_types::reservations::PortionView;
+use intertie_api_types::site::Page;
 use intertie_core::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
 use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Size, Span, Time};
@@ -14,14 +17,10 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
-use super::job_types::{Bound, JobView, NUMBER_DIGITS, Uploaded};
 use super::openapi::Upload;
-use super::reservation_types::PortionView;
-use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, complete, page};
-use crate::config::Kind;
 use crate::daemon::{Daemon, Files, Notice};
-use crate::export::{ending_name, exit_code};
+use crate::export::exit_code;
 use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
@@ -124,7 +123,7 @@ fn view(site: &Site, job: &Job, (files, keep): &Keeping) -> JobView {
             .map(|attempt| site.name_of(attempt.provider)),
         contract: attempt.map(|attempt| attempt.contract.to_string()),
         attempt: job.attempt.as_ref().map_or(0, |attempt| attempt.number),
-        ending: ending.map(|ending| ending_name(ending).into()),
+        ending: ending.map(|ending| ending.name().into()),
         exit_code: ending.and_then(exit_code),
         submitted: job.submitted.to_string(),
         planned_start: text(planned_start),
@@ -178,7 +177,7 @@ pub(super) fn find(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) 
 
 /// The newest of the caller's scripts that passes the test. Slurm gives an id again after it has run out of them.
 pub(super) fn newest_in_slurm(daemon: &Daemon, caller: &Caller, test: impl Fn(&Job) -> bool) -> Option<Job> {
-    let has_slurm = daemon.loaded().config.backend.kind() == Kind::Slurm;
+    let has_slurm = daemon.loaded().config.backend.kind().takes_scripts;
     let mut recent = daemon.store.page_back(Job::KIND, &[]).take(if has_slurm { MOST_SEARCHED } else { 0 });
     recent.find_map(|(_, record)| match record {
         Record::Job(job) if caller.owns(&job.request.user) && test(&job) => Some(job),

@@ -5,13 +5,13 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
+use intertie_api_types::ledger::{BalanceView, ComparisonView, Discrepancy, NewStatement};
 use intertie_core::{Entry, Record, Site};
 use intertie_host::clock::now;
 use intertie_protocol::{Credits, Refusal, SiteId};
 use tokio::sync::mpsc;
 
 use super::access::Who;
-use super::ledger_types::{BalanceView, ComparisonView, Discrepancy, NewStatement};
 use super::naming::partner_named;
 use super::openapi::{JsonFile, Raw};
 use super::{Answer, Failure, Given, PAGE, State};

@@ -15,6 +15,7 @@ use axum::serve::Listener;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use intertie_net::Pace;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
@@ -22,7 +23,6 @@ use tokio::sync::Semaphore;
 use super::Failure;
 use super::routes::router;
 use crate::daemon::Daemon;
-use crate::pace::Pace;
 
 /// Of one Unix user, of one address, and of one port in all. The daemon asks for 65,536 descriptors.
 const MOST_OF_USER: usize = 2048;

@@ -1,10 +1,10 @@
 //! What the site and its partners forecast for their links.
 
 use axum::Json;
+use intertie_api_types::reservations::LinkView;
 use intertie_core::{LinkState, Site};
 use intertie_host::clock::now;
 
-use super::reservation_types::LinkView;
 use super::{LOOK_EVERY, State};
 
 pub(super) async fn show(daemon: State) -> Json<Vec<LinkView>> {

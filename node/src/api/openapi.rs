@@ -10,9 +10,9 @@ use axum::body::Body;
 use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use intertie_api_types::site::ErrorBody;
 use serde_json::{Value, json};
 
-use super::types::ErrorBody;
 use super::{Failure, Given, Params};
 
 pub(super) trait Media {

@@ -7,19 +7,19 @@ use axum::body::Body;
 use axum::extract::Path;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::{IntoResponse, Response};
+use intertie_api_types::jobs::{ATTEMPT_HEADER, COMPLETE_HEADER};
+use intertie_core::{Attempt, Job};
 use intertie_protocol::Part;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt, Take};
 use tokio_util::io::ReaderStream;
 
-use super::job_types::{ATTEMPT_HEADER, COMPLETE_HEADER};
 use super::jobs::{changed, find, gone};
 use super::openapi::{Bytes, Raw};
 use super::{Failure, Params, State};
 use crate::daemon::{Daemon, fetch, open_from};
 use crate::tokens::Right;
-use intertie_core::{Attempt, Job};
 
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -113,7 +113,7 @@ async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io:
             attempt.contract,
             part,
             window.offset,
-            crate::net::Purpose::of(window.follow),
+            intertie_net::Purpose::of(window.follow),
         )
         .await?;
         return Ok(bytes.map(stream));

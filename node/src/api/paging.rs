@@ -1,12 +1,12 @@
 //! Listings that grow with the site's history, a page at a time.
 
+use intertie_api_types::site::Page;
+use intertie_core::{Record, Site};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::types::Page;
 use super::{Answer, Failure};
 use crate::daemon::Daemon;
-use intertie_core::{Record, Site};
 
 /// Keeps one listing from holding up the state machine.
 pub(super) const PAGE: usize = 200;

@@ -2,19 +2,18 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::jobs::{Bound, NewJob, SubmitFolderView, Submitting};
+use intertie_core::{After, Binding, Job, Personal};
+use intertie_host::stamps::Before;
 use intertie_protocol::Hash;
+use intertie_runner::deputy;
+use intertie_runner::selection::EVERYTHING;
 
 use super::access::{Caller, Who};
-use super::job_types::{Bound, NewJob, SubmitFolderView, Submitting};
 use super::jobs::{find, gone};
 use super::{Answer, Failure, State};
-use crate::config::Kind;
-use crate::daemon::Daemon;
-use crate::deputy;
-use crate::mandate::{Before, Numbers};
-use crate::selection::EVERYTHING;
+use crate::daemon::{Daemon, numbers_of};
 use crate::tokens::Right;
-use intertie_core::{After, Binding, Job, Personal};
 
 /// The options that a portable job may take into the home Slurm. None of them changes its size or its place.
 const BATCH_OPTIONS: [&str; 7] = ["account", "comment", "mail-type", "mail-user", "nice", "qos", "wckey"];
@@ -25,8 +24,9 @@ const MOST_PARENTS: usize = 10_000;
 pub(super) fn acting_for(daemon: &Daemon, caller: &Caller) -> Result<u32, String> {
     let uid =
         caller.uid.ok_or("the call has come by a token, and not from one of the site's own accounts")?;
-    if uid == 0 && daemon.loaded().config.backend.kind() == Kind::Htcondor {
-        return Err("HTCondor takes no jobs from root".into());
+    let kind = daemon.loaded().config.backend.kind();
+    if uid == 0 && kind.refuses_root {
+        return Err(format!("{} takes no jobs from root", kind.name()));
     }
     deputy::check(daemon.folder.path(), uid).map(|()| uid).map_err(|error| format!("{error:#}"))
 }
@@ -36,11 +36,14 @@ pub(super) async fn submitting(daemon: State, caller: Who) -> Answer<Submitting>
     let (acting, config) = (acting_for(&daemon, &caller), &daemon.loaded().config);
     Ok(Json(Submitting {
         site: daemon.net.name().to_string(),
-        backend: format!("{:?}", config.backend.kind()).to_lowercase(),
+        backend: config.backend.kind().word.into(),
         input_limit_bytes: config.files.input_limit(),
         needs_proof: acting.as_ref().is_ok_and(|uid| !deputy::is_direct(*uid)),
         cannot_act_as_you: acting.err(),
-        slurm_config: (config.backend.kind() == Kind::Slurm)
+        slurm_config: config
+            .backend
+            .kind()
+            .takes_scripts
             .then(|| daemon.loaded().batch.tools.config())
             .flatten()
             .map(|path| std::path::absolute(&path).unwrap_or(path).into_os_string().into()),
@@ -73,7 +76,7 @@ pub(super) fn of(
     let binding = match job.bound {
         Bound::Portable => Binding::Portable,
         Bound::Home => Binding::Home,
-        Bound::Slurm if kind == Kind::Slurm => Binding::Slurm,
+        Bound::Slurm if kind.takes_scripts => Binding::Slurm,
         Bound::Slurm => return Err(Failure::invalid("this site does not run Slurm")),
     };
     let in_slurm = |id: &String| {
@@ -91,7 +94,7 @@ pub(super) fn of(
     if is_needed && mandate.is_none() {
         return Err(Failure::invalid("a job that is home-bound or delivered needs a `mandate`"));
     }
-    let uid = match (is_needed || kind != Kind::Local).then(&mut *acting) {
+    let uid = match (is_needed || kind.is_batch()).then(&mut *acting) {
         Some(Err(why)) if is_needed => {
             return Err(Failure::refused(format!("the site cannot act as you: {why}"), vec![]));
         }
@@ -131,7 +134,7 @@ pub(super) async fn folder(
     let read =
         tokio::task::spawn_blocking(move || daemon.mandates.read(hash)).await.map_err(Failure::failed)?;
     let Ok(mandate) = read else { return Ok(Json(bare)) };
-    let logs = mandate.logs(Numbers::of(&job)).unwrap_or_default();
+    let logs = mandate.logs(numbers_of(&job)).unwrap_or_default();
     Ok(Json(SubmitFolderView {
         path: Some(mandate.folder().as_os_str().to_owned().into()),
         logs: logs.map(|path| path.map(|path| path.into_os_string().into())),

@@ -6,6 +6,10 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_api_types::jobs::{Bound, JobView, MOST_IN_BATCH, NewJob, SeenAs, Signal, Submitted};
+use intertie_api_types::part;
+use intertie_api_types::part::{Model, Part};
+use intertie_api_types::site::VerdictView;
 use intertie_core::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
 use intertie_host::clock::now;
 use intertie_host::random;
@@ -13,17 +17,14 @@ use intertie_policy::Traits;
 use intertie_protocol::{
     Blob, Extra, JobId, Outlook, Refusal, SiteId, Span, SubmitFolder, Task, Time, VoId, Warning,
 };
+use intertie_runner::selection::is_pattern;
 
 use super::access::{Caller, Who, token_refused};
-use super::job_types::{Bound, JobView, MOST_IN_BATCH, NewJob, SeenAs, Signal, Submitted};
 use super::jobs::{find, look};
 use super::naming::{group_named, path_in, site_named, vo_named};
-use super::part::{self, Model, Part};
 use super::personal::{self, acting_for};
-use super::types::VerdictView;
 use super::{Answer, Failure, Given, State};
 use crate::daemon::{Daemon, answers};
-use crate::selection::is_pattern;
 use crate::tokens::{Bearer, Right};
 
 const PARTNERS_ANSWER_WITHIN: Duration = Duration::from_secs(3);

@@ -8,9 +8,9 @@ use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
-    Failure, access, agreements, arrays, audit, availability, calendar, care, clusters, contracts, dashboard,
-    error, events, guests, health, invitations, jobs, ledger, metrics, network, openapi, output, personal,
-    requests, reservations, sessions, site, stdin, tokens, usage, vos,
+    Failure, access, agreements, arrays, audit, availability, calendar, clusters, contracts, dashboard,
+    error, events, guests, health, invitations, jobs, ledger, maintenance, metrics, network, openapi, output,
+    personal, requests, reservations, sessions, site, stdin, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -115,11 +115,11 @@ fn for_admins() -> Routes {
         POST "/v1/ledger/statements" ledger::state, "Sign a statement of the balance with a partner";
         GET "/v1/ledger/compare/{site}" ledger::compare, "Compare the ledger with a partner's";
         GET "/v1/ledger/export" ledger::export, "The whole ledger, sealed";
-        GET "/v1/store/backup" care::backup, "A backup of the store";
-        GET "/v1/store/check" care::check, "Read the whole store against its checksum";
-        POST "/v1/store/archive" care::archive, "Move old, settled contracts into a file";
-        POST "/v1/store/import" care::import, "Take this site's settled contracts from a ledger file";
-        POST "/v1/restart" care::restart, "Start the daemon anew; the status's `started` then changes";
+        GET "/v1/store/backup" maintenance::backup, "A backup of the store";
+        GET "/v1/store/check" maintenance::check, "Read the whole store against its checksum";
+        POST "/v1/store/archive" maintenance::archive, "Move old, settled contracts into a file";
+        POST "/v1/store/import" maintenance::import, "Take this site's settled contracts from a ledger file";
+        POST "/v1/restart" maintenance::restart, "Start the daemon anew; the status's `started` then changes";
         POST "/v1/vos" vos::create, "Make a VO";
         GET "/v1/policy" site::policy, "The config in force";
         POST "/v1/policy/reload" site::reload, "Put site.toml in force";

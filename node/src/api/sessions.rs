@@ -1,69 +1,23 @@
 //! Signing in to the dashboard. A link is traded for a session, which stands for what its opener had shown.
-//! Both are only in memory.
-
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
-use std::sync::{Mutex, MutexGuard};
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
+use intertie_api_types::tokens::{NewLink, SignInLink};
 use intertie_host::clock::now;
-use intertie_host::random;
-use intertie_protocol::{Hash, Span, Time};
+use intertie_protocol::Span;
 use serde_json::{Value, json};
 
-use super::access::{Proof, Who, bearer};
+use super::access::{Who, bearer};
 use super::listeners::{Origin, open_loopback};
-use super::token_types::{NewLink, SignInLink};
 use super::{Answer, Failure, Given, State};
+use crate::tokens::sessions::{Full, Proof, Session};
 
 pub(super) const PREFIX: &str = "intertie-session-";
 const LINK_LASTS: Span = Span::minutes(10);
 const SESSION_LASTS: Span = Span::hours(12);
-/// Links and sessions together. A user's further ones replace those that end first.
-const MOST_OF_USER: usize = 32;
-const MOST: usize = 16_384;
 
-struct Session {
-    opener: Proof,
-    user: String,
-    expires: Time,
-}
-
-#[derive(Default)]
-pub(crate) struct Sessions {
-    /// By the hash of the secret. Only a session's begins with the prefix.
-    all: Mutex<BTreeMap<Hash, Session>>,
-    loopback: tokio::sync::OnceCell<SocketAddr>,
-}
-
-impl Sessions {
-    fn all(&self) -> MutexGuard<'_, BTreeMap<Hash, Session>> {
-        self.all.lock().expect("a panic ends the process")
-    }
-
-    fn open(&self, prefix: &str, session: Session) -> Result<String, Failure> {
-        let (mut all, secret, now) = (self.all(), format!("{prefix}{}", hex::encode(random::<24>())), now());
-        all.retain(|_, other| other.expires > now);
-        let own = all.iter().filter(|(_, other)| other.user == session.user);
-        let own: Vec<_> = own.map(|(key, other)| (other.expires, *key)).collect();
-        own.iter().min().filter(|_| own.len() >= MOST_OF_USER).map(|(_, key)| all.remove(key));
-        if all.len() >= MOST {
-            let message = format!("the dashboard has {MOST} sessions, the most that it allows");
-            return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", message));
-        }
-        all.insert(Hash::of(secret.as_bytes()), session);
-        Ok(secret)
-    }
-
-    fn take(&self, secret: &str) -> Option<Session> {
-        self.all().remove(&Hash::of(secret.as_bytes())).filter(|session| session.expires > now())
-    }
-
-    pub(super) fn opener(&self, secret: &str) -> Option<Proof> {
-        let all = self.all();
-        Some(all.get(&Hash::of(secret.as_bytes())).filter(|session| session.expires > now())?.opener.clone())
-    }
+fn too_many(full: Full) -> Failure {
+    Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", full)
 }
 
 pub(super) async fn link(
@@ -90,7 +44,10 @@ pub(super) async fn link(
         }
     };
     let (user, expires) = (caller.0.user, now() + LINK_LASTS);
-    let code = daemon.sessions.open("", Session { opener: caller.0.proof, user: user.clone(), expires })?;
+    let code = daemon
+        .sessions
+        .open("", Session { opener: caller.0.proof, user: user.clone(), expires })
+        .map_err(too_many)?;
     // A fragment reaches no server's log.
     Ok(Json(SignInLink { url: format!("{base}/#sign-in={code}"), user, expires: expires.to_string() }))
 }
@@ -101,7 +58,8 @@ pub(super) async fn sign_in(daemon: State, headers: HeaderMap) -> Answer<Value> 
     let spent =
         || Failure::new(StatusCode::UNAUTHORIZED, "token", "That link has been used, or has expired.");
     let link = link.and_then(|code| daemon.sessions.take(code)).ok_or_else(spent)?;
-    let token = daemon.sessions.open(PREFIX, Session { expires: now() + SESSION_LASTS, ..link })?;
+    let token =
+        daemon.sessions.open(PREFIX, Session { expires: now() + SESSION_LASTS, ..link }).map_err(too_many)?;
     Ok(Json(json!({ "token": token })))
 }
 

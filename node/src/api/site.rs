@@ -3,13 +3,13 @@
 use std::sync::atomic::Ordering;
 
 use axum::Json;
+use intertie_api_types::site::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
+use intertie_api_types::vos::{PolicyChange, PolicyView};
 use intertie_core::{Drain, PeerState, Site};
 use intertie_host::clock::now;
 use intertie_protocol::{Card, Name, Signed};
 
 use super::access::Who;
-use super::types::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
-use super::vo_types::{PolicyChange, PolicyView};
 use super::{Answer, Failure, Given, State, audit};
 use crate::config::Loaded;
 use crate::tokens::Right;
@@ -38,8 +38,8 @@ pub(super) async fn whole_status(daemon: State) -> Status {
     let (loaded, readings) = (daemon.loaded(), daemon.readings.borrow().clone());
     let (policy, started, strangers) =
         (policy_view(&loaded), daemon.started.to_string(), daemon.net.warnings());
-    let home_bound = crate::deputy::check_service(daemon.folder.path()).err().map(|_| {
-        let user = crate::backend::User::own().name;
+    let home_bound = intertie_runner::deputy::check_service(daemon.folder.path()).err().map(|_| {
+        let user = intertie_backend::User::own().name;
         format!("this site runs home-bound jobs only for {user}, since its daemon is not root and no deputy runs; root can start one with `intertie deputy`")
     });
     let faults: Vec<_> =
@@ -55,13 +55,13 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             );
             let list = |is_in: &dyn Fn(u32) -> bool| {
                 let chosen = (0..).zip(&hosts).filter(|(node, _)| is_in(*node)).map(|(_, host)| host);
-                Some(crate::backend::hostlist::compress(chosen)).filter(|list| !list.is_empty())
+                Some(intertie_slurm_syntax::hostlist::compress(chosen)).filter(|list| !list.is_empty())
             };
             let is_monitored = loaded.config.monitor.ganglia.is_some() && readings.is_ok();
             PoolView {
                 in_use: Some(held.into()),
                 tried: tried.get(&pool.name).map(ToString::to_string),
-                isolation: Some(format!("{:?}", config.isolation()).to_lowercase()),
+                isolation: Some(config.isolation().word().into()),
                 leases_several_nodes: config.leases_several_nodes(),
                 unusable: list(&|node| site.survey().load.unusable.contains(&(pool.name.clone(), node))),
                 unmonitored: list(&|node| {
@@ -86,7 +86,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             version: env!("CARGO_PKG_VERSION").into(),
             addresses: site.policy().addresses.clone(),
             pools: pools.collect(),
-            backend: format!("{:?}", loaded.config.backend.kind()).to_lowercase(),
+            backend: loaded.config.backend.kind().word.into(),
             backend_problem: site.survey().outage.clone(),
             monitor_problem: readings.as_ref().as_ref().err().cloned(),
             members: site.members().count(),

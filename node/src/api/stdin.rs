@@ -3,13 +3,13 @@
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_api_types::jobs::StdinView;
 use intertie_protocol::{Extra, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 
 use super::access::Who;
-use super::job_types::StdinView;
 use super::jobs::{find, gone};
 use super::openapi::Upload;
 use super::{Answer, Failure, Params, State};

@@ -1,14 +1,14 @@
 //! Terms from their JSON, and back.
 
+use intertie_api_types::agreements::{NewTerms, TermsChange, TermsView};
+use intertie_api_types::site::Amounts;
+use intertie_core::Site;
 use intertie_policy::Deal;
 use intertie_protocol::{Amount, Label, SiteId, Span, Terms, Time, VoId};
 
 use super::Failure;
-use super::agreement_types::{NewTerms, TermsChange, TermsView};
 use super::naming::vo_named;
-use super::types::Amounts;
 use crate::config::DEFAULT_NOTICE;
-use intertie_core::Site;
 
 pub(super) fn view(terms: &Terms, vo_label: impl Fn(VoId) -> String) -> TermsView {
     let Amounts { cpus, memory_bytes, gpus } = terms.at_once.into();

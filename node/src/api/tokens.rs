@@ -3,13 +3,14 @@
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_api_types::tokens::{NewToken, TokenView};
 use intertie_host::clock::now;
 use intertie_protocol::Span;
 
-use super::access::{Proof, Who};
-use super::token_types::{NewToken, TokenView};
+use super::access::Who;
 use super::{Answer, Failure, Given, State, complete, terms};
 use crate::tokens::issued::SiteToken;
+use crate::tokens::sessions::Proof;
 
 fn view(token: SiteToken) -> TokenView {
     TokenView {

@@ -1,36 +1,10 @@
 //! Trial jobs, which show whether the pools of a batch system can run the site's jobs.
 
 use axum::Json;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use intertie_api_types::trials::{TrialResult, TrialView, Turned};
+use intertie_backend::Tried;
 
 use super::State;
-use crate::backend::Tried;
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct TrialView {
-    pub(crate) pool: String,
-    pub(crate) result: TrialResult,
-    /// Why the job has not run.
-    pub(crate) reason: Option<String>,
-    /// The VOs and leased accounts whose jobs the batch system would refuse in this pool.
-    pub(crate) refused: Vec<Turned>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum TrialResult {
-    Ran,
-    /// The batch system did not start it within 20 seconds.
-    Waited,
-    Failed,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct Turned {
-    pub(crate) whose: String,
-    pub(crate) reason: String,
-}
 
 pub(super) async fn run(daemon: State) -> Json<Vec<TrialView>> {
     // A caller that leaves must not cut a trial short, since its job would stay in the queue.

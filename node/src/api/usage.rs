@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
+use intertie_api_types::ledger::{JobRecord, UsageView};
+use intertie_api_types::site::Page;
 use intertie_core::{Archive, Entry, Record, Site, direction};
 use intertie_host::clock::now;
 use intertie_protocol::{Contract, Receipt, SiteId, Span, Time, Totals, VoId};
@@ -13,13 +15,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::access::Who;
-use super::ledger_types::{JobRecord, UsageView};
 use super::naming::{partner_named, vo_label, vo_named};
-use super::types::Page;
 use super::{Answer, Failure, Paging, Params, State, contracts, page};
 use crate::daemon::Daemon;
 use crate::daemon::past::Past;
-use crate::export::{ending_name, exit_code};
+use crate::export::exit_code;
 use crate::tokens::Right;
 
 const ARCHIVED_PAGE: usize = 200;
@@ -189,7 +189,7 @@ fn record(site: &Site, contract: &Contract, Receipt { outcome, cost, .. }: &Rece
         held_ms: proposal.held(outcome).0,
         cpu_ms: outcome.cpu_time.0,
         peak_memory_bytes: outcome.peak_memory,
-        ending: ending_name(outcome.ending).into(),
+        ending: outcome.ending.name().into(),
         exit_code: exit_code(outcome.ending),
         cost: *cost,
     })

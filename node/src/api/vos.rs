@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::vos::{
+    AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView,
+};
 use intertie_core::{Governor, REPORT_GAP, Site};
 use intertie_host::clock::now;
 use intertie_protocol::{
@@ -15,7 +18,6 @@ use serde::Deserialize;
 
 use super::access::{Caller, Who, token_refused};
 use super::naming::{group_named, partner_named, vo_label};
-use super::vo_types::{AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView};
 use super::{Answer, Failure, Given, Params, State, audit};
 use crate::config::UserAt;
 use crate::daemon::{answers, change_in_words};

@@ -1,12 +1,12 @@
 //! `intertie agreement`.
 
 use anyhow::Result;
+use intertie_api_types::agreements::{AgreementView, NewTerms, Parting, Version};
 use intertie_protocol::Span;
 
 use super::client::Client;
-use super::screen::{Screen, fields, or_dash, plain, short, table, when};
 use super::terms::{Flags, side_by_side};
-use crate::api::agreement_types::{AgreementView, NewTerms, Parting, Version};
+use crate::screen::{Screen, fields, or_dash, plain, short, table, when};
 
 #[derive(clap::Args)]
 pub(super) struct Which {

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use intertie_api_types::jobs::NewJob;
+use intertie_api_types::part::{Model, Part};
+use intertie_jobfile::{Described, constraint};
 use intertie_protocol::{Amount, Credits, Size, Span};
+use intertie_slurm_syntax::options::Given;
 
 use super::sbatch_flags::SbatchFlags;
-use crate::api::job_types::NewJob;
-use crate::api::part::{Model, Part};
-use crate::jobfile::options::Given;
-use crate::jobfile::{Described, constraint};
 
 #[derive(clap::Args)]
 pub(super) struct Asked {

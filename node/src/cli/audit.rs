@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::client::Client;
-use super::screen::{Screen, table, when};
 use crate::daemon::Deed;
+use crate::screen::{Screen, table, when};
 
 pub(super) fn list(client: &Client, screen: Screen) -> Result<()> {
     screen.show(&client.list("audit")?, |deeds: &Vec<Deed>| {

@@ -1,14 +1,14 @@
 //! `intertie availability`.
 
 use anyhow::Result;
+use intertie_api_types::reservations::{AvailabilityView, PlanView, VistaView};
 use intertie_protocol::Span;
 use jiff::{SignedDuration, Timestamp};
 
 use super::client::Client;
 use super::reservation::credits;
 use super::reserve::Wanted;
-use super::screen::{Screen, or_dash, plain, table, when};
-use crate::api::reservation_types::{AvailabilityView, PlanView, VistaView};
+use crate::screen::{Screen, or_dash, plain, table, when};
 
 const COLUMNS: i32 = 48;
 /// The shortest that shows the last change is taken.

@@ -1,10 +1,11 @@
 //! Calls to the daemon.
 
-use std::fmt;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use intertie_api_types::site::{ErrorBody, Page};
+use intertie_host::files::SocketPath;
 use reqwest::blocking::{Body, ClientBuilder, RequestBuilder, Response};
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Method, Url};
@@ -12,10 +13,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::remote::Remote;
-use super::screen::{plain, tell};
-use crate::api::types::{ErrorBody, Page, Problem};
 use crate::config::SiteUrl;
-use crate::folder::{Folder, SocketPath};
+use crate::folder::Folder;
+use crate::screen::tell;
 
 /// How long a command that waits for a job bears with a daemon that has gone.
 const RESTART_WITHIN: Duration = Duration::from_secs(300);
@@ -49,18 +49,6 @@ pub(super) struct Unreachable(String);
      and otherwise kill it and start it again. It may still carry out this call."
 )]
 pub(super) struct Silent;
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message.lines().map(plain).collect::<Vec<_>>().join("\n"))?;
-        let mut further = self.refusals.iter().filter(|refusal| refusal.reason != self.message);
-        further.try_for_each(|refusal| {
-            write!(f, "\n  {}: {} [{}]", refusal.site, plain(&refusal.reason), plain(&refusal.rule))
-        })
-    }
-}
-
-impl std::error::Error for Problem {}
 
 /// The beginning of an id, as a user types it.
 #[derive(Clone)]

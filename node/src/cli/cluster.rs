@@ -1,10 +1,10 @@
 //! `intertie cluster`.
 
 use anyhow::{Result, bail};
+use intertie_api_types::reservations::{ClusterView, Release};
 
 use super::client::{Client, Id};
-use super::screen::{Screen, or_dash, short, table, when};
-use crate::api::reservation_types::{ClusterView, Release};
+use crate::screen::{Screen, or_dash, short, table, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

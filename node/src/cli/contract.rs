@@ -4,8 +4,8 @@ use anyhow::Result;
 use intertie_protocol::{Credits, Size, Span};
 
 use super::client::{Client, Id};
-use super::screen::{Screen, fields, or_dash, short, table, when};
 use crate::export::{ReceiptSummary, Summary, WholeSummary};
+use crate::screen::{Screen, fields, or_dash, short, table, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

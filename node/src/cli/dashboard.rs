@@ -1,10 +1,10 @@
 //! `intertie dashboard`.
 
 use anyhow::Result;
+use intertie_api_types::tokens::{NewLink, SignInLink};
 
 use super::client::Client;
-use super::screen::{Screen, plain, tell};
-use crate::api::token_types::{NewLink, SignInLink};
+use crate::screen::{Screen, plain, tell};
 
 pub(super) fn link(client: &Client, local: bool, screen: Screen) -> Result<()> {
     let mut link: SignInLink = client.post(&["sign-in-links"], &NewLink { local })?;

@@ -8,13 +8,13 @@ mod network;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use intertie_api_types::site::{PeerView, Status};
 use serde::Serialize;
 
 use super::client::{Client, Unreachable};
-use super::screen::{Screen, plain};
-use crate::api::types::{PeerView, Status};
 use crate::config::Loaded;
 use crate::folder::Folder;
+use crate::screen::{Screen, plain};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -1,13 +1,13 @@
 //! `intertie explain`.
 
 use anyhow::Result;
+use intertie_api_types::jobs::JobView;
+use intertie_api_types::site::VerdictView;
 
 use super::asked::Asked;
 use super::client::{Client, Id};
-use super::screen::{Screen, or_dash, table, when};
 use super::submit::Jobs;
-use crate::api::job_types::JobView;
-use crate::api::types::VerdictView;
+use crate::screen::{Screen, or_dash, table, when};
 
 #[derive(clap::Args)]
 pub(super) struct Explain {

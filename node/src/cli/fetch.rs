@@ -5,15 +5,16 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use intertie_api_types::jobs::{JobView, SubmitFolderView};
+use intertie_core::{Delivery, Origin};
+use intertie_host::paths::beneath;
+use intertie_host::raw::Raw;
+use intertie_host::stamps::Before;
+use intertie_runner::delivery::{Destination, Plan, Source, deliver, folder_of_part};
 
 use super::client::Client;
 use super::progress;
-use super::screen::{short, tell};
-use crate::api::job_types::{JobView, SubmitFolderView};
-use crate::delivery::{Plan, deliver, folder_of_part};
-use crate::mandate::{Before, Raw};
-use crate::tarball::beneath;
-use intertie_core::Delivery;
+use crate::screen::{short, tell};
 
 /// What a command that has submitted the job itself knows of it.
 pub(super) struct Known {
@@ -58,6 +59,7 @@ pub(super) fn fetch(
     let into = named.unwrap_or(Path::new("."));
     let (Known { before, deliveries }, is_stamped) =
         known.map_or_else(|| recall(client, job, into), |known| Ok((known, true)))?;
+    let deliveries: Vec<_> = deliveries.into_iter().map(destination).collect();
     let submitted = job.submitted.parse::<jiff::Timestamp>()?.into();
     let (unstamped_until, mut written) = ((!is_stamped && named.is_some()).then_some(submitted), Vec::new());
     let further = job.parts.iter().skip(1).map(|part| &part.id);
@@ -93,4 +95,14 @@ pub(super) fn fetch(
         written.extend(delivered.files);
     }
     Ok(written)
+}
+
+/// The runner has a type of its own for this, so that it does not depend on the state machine.
+fn destination(Delivery { from, to, append, overwrite }: Delivery) -> Destination {
+    let from = match from {
+        Origin::Stdout => Source::Stdout,
+        Origin::Stderr => Source::Stderr,
+        Origin::Output(name) => Source::Output(name),
+    };
+    Destination { from, to, append, overwrite }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
+use intertie_api_types::jobs::{ATTEMPT_HEADER, COMPLETE_HEADER, JobView};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::client::{Client, patiently};
 use super::logs::copy_log;
-use super::screen::{Relay, Screen, short, tell, when};
 use super::stdin;
-use crate::api::job_types::{ATTEMPT_HEADER, COMPLETE_HEADER, JobView};
+use crate::screen::{Relay, Screen, short, tell, when};
 
 /// Copies what the job has written to `part`; with `follow`, until it has ended.
 pub(super) fn copy_output(
@@ -111,7 +111,7 @@ pub(super) fn attend(
                 false => copy_log(client, view, "stdout", true, &mut Relay::new(io::stdout())),
             };
             // As a command that ran here would be ended by SIGPIPE.
-            if copied.as_ref().is_err_and(super::screen::reader_has_left)
+            if copied.as_ref().is_err_and(crate::screen::reader_has_left)
                 && !interrupted.load(Ordering::Relaxed)
             {
                 cancel().ok();

@@ -1,13 +1,12 @@
 //! `intertie guests` and `intertie guest`.
 
 use anyhow::Result;
-
+use intertie_api_types::guests::{Dismissal, GuestView};
+use intertie_api_types::site::Problem;
 use intertie_protocol::Size;
 
 use super::client::{Client, Id};
-use super::screen::{Screen, clipped, or_dash, short, table, when};
-use crate::api::guests::{Dismissal, GuestView};
-use crate::api::types::Problem;
+use crate::screen::{Screen, clipped, or_dash, short, table, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

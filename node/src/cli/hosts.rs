@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use intertie_protocol::Size;
 
-use super::screen::{Screen, or_dash, table};
 use crate::config::Address;
 use crate::ganglia::{self, Reading};
+use crate::screen::{Screen, or_dash, table};
 
 /// A source is a file, `-`, or the address of gmond or gmetad. Without one, this machine.
 pub(super) fn read(source: Option<&str>) -> Result<Vec<Reading>> {

@@ -6,16 +6,18 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use intertie_backend::{Found, Kind, User};
 use intertie_host::files::sync;
 use intertie_protocol::{Amount, Name, Size};
+use intertie_slurm_syntax::hostlist;
 use intertie_store::Store;
 
 use super::pools::{self, NewPool, line};
-use super::screen::{Screen, fields};
-use crate::backend::{self, Found, Tools, User, hostlist};
-use crate::config::{Address, Isolation, Kind, Listen, Loaded, Names, SeveralNodes};
+use crate::config::{Address, Isolation, Listen, Loaded, Names, SeveralNodes};
 use crate::folder::Folder;
 use crate::ganglia;
+use crate::screen::{Screen, fields};
 
 #[derive(clap::Args)]
 pub(super) struct Init {
@@ -40,7 +42,7 @@ pub(super) struct Init {
     #[arg(long, value_name = "N")]
     gpus: Option<u64>,
     /// What starts the jobs; a batch system is asked for its nodes
-    #[arg(long, default_value = "local", ignore_case = true)]
+    #[arg(long, default_value = Kind::LOCAL.word, ignore_case = true, value_parser = backends())]
     backend: Kind,
     /// With Slurm: Unix users to lease to guests that run outside the sandbox, such as guest[01-16]
     #[arg(long, value_name = "USERS")]
@@ -65,6 +67,12 @@ fn free_port(address: SocketAddr) -> std::io::Result<SocketAddr> {
     (0..16).find_map(|_| pick().ok()).map_or_else(pick, Ok)
 }
 
+fn backends() -> impl TypedValueParser<Value = Kind> {
+    let words = Kind::ALL.iter().map(|kind| PossibleValue::new(kind.word).help(kind.help));
+    PossibleValuesParser::new(words)
+        .map(|word| Kind::named(&word).expect("clap lets only these words through"))
+}
+
 fn word(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
@@ -79,7 +87,7 @@ impl Init {
                 .map(|size| size.0)
                 .or(machine.memory_bytes.map(|bytes| bytes >> 20 << 20))
                 .unwrap_or(0),
-            gpus: self.gpus.unwrap_or_else(|| crate::wrapper::gpus::devices::all().len() as u64),
+            gpus: self.gpus.unwrap_or_else(|| intertie_runner::wrapper::gpus::devices::all().len() as u64),
         };
         let kind = Found { host: machine.name, size, ..Found::default() };
         Vec::from_iter((!self.gateway && size.cpus > 0).then_some(NewPool {
@@ -95,15 +103,16 @@ impl Init {
         let readings =
             self.ganglia.as_ref().map(|address| ganglia::fetch(&address.to_string())).transpose()?;
         let (kind, is_root) = (self.backend, User::own().uid == 0);
-        let mut lines = vec![line("kind", Some(word(kind)), "")];
-        let config = std::env::var_os(kind.variable())
-            .filter(|_| kind != Kind::Local)
+        let mut lines = vec![line("kind", Some(kind.word), "")];
+        let config = kind
+            .batch_system
+            .and_then(|access| std::env::var_os(access.config_variable))
             .map(std::path::absolute)
             .transpose()?;
         let user = ["intertie-guest", "nobody"]
             .into_iter()
             .find_map(User::named)
-            .filter(|_| kind != Kind::Local && is_root);
+            .filter(|_| kind.is_batch() && is_root);
         // Root's own folder is closed to the users that jobs run as.
         let is_closed =
             folder.path().ancestors().skip(1).flat_map(std::fs::metadata).any(|above| above.mode() & 1 == 0);
@@ -114,7 +123,7 @@ impl Init {
             (is_closed && is_root && (user.is_some() || self.accounts.is_some())).then(elsewhere)
         });
         if let Some(spool) = spool.as_ref().filter(|_| self.spool.is_none()) {
-            super::screen::tell(&format!(
+            crate::screen::tell(&format!(
                 "other users cannot enter the site's folder, so the spool is {}; Slurm's nodes must share it",
                 spool.display()
             ));
@@ -129,18 +138,18 @@ impl Init {
         lines.extend(
             named.into_iter().filter(|(_, value)| value.is_some()).map(|(key, value)| line(key, value, "")),
         );
-        if kind == Kind::Local {
+        if !kind.is_batch() {
             return Ok((self.this_machine(), lines.join("\n"), vec![]));
         }
-        let tools = Tools { config: (kind.variable(), config), user: user.unwrap_or_else(User::own) };
+        let tools = kind.tools(config, user.unwrap_or_else(User::own));
         let (nodes, may_reserve) =
-            backend::discover(kind, tools).context("cannot ask the batch system for its nodes")?;
+            intertie_backend::discover(kind, tools).context("cannot ask the batch system for its nodes")?;
         ensure!(
             !nodes.is_empty(),
             "the batch system lists no node that could run this program; start its nodes first"
         );
         lines.extend(
-            (kind == Kind::Slurm && !may_reserve)
+            (kind.reserves && !may_reserve)
                 .then(|| "# An operator of Slurm's may turn this on.\nreservations = false".into()),
         );
         let [cpus, memory, gpus] =
@@ -175,7 +184,7 @@ impl Init {
                 *name == self.name,
                 "{place} holds the keys of the site {name}; use that name, or another folder"
             );
-            super::screen::tell(
+            crate::screen::tell(
                 "the keys that are here are kept, and the site will catch up from its partners",
             );
         }
@@ -186,16 +195,17 @@ impl Init {
         }
         let advertise: Vec<_> = self.advertise.iter().map(|address| format!("\"{address}\"")).collect();
         if self.accounts.is_some() && self.several_nodes.is_none() && self.isolation == Isolation::Sandbox {
-            super::screen::tell(
+            crate::screen::tell(
                 "no guest gets a leased account until a pool has `several_nodes = \"account\"`, which lets it leave the sandbox",
             );
         }
-        let several_nodes = match self.backend {
-            Kind::Slurm => format!(
+        let several_nodes = if self.backend.leases_accounts {
+            format!(
                 "# With \"account\", a guest of several nodes runs outside the sandbox, under one of the `accounts`.\n{}\n",
                 line("several_nodes", self.several_nodes.map(word), "\"refuse\"")
-            ),
-            _ => String::new(),
+            )
+        } else {
+            String::new()
         };
         let text = format!(
             include_str!("../config/site.toml"),
@@ -206,7 +216,7 @@ impl Init {
             backend = backend,
             ganglia = line("ganglia", self.ganglia.as_ref().map(Address::to_string), "\"localhost:8649\""),
             pool =
-                pools.iter().map(|pool| pool.toml(&word(self.isolation), &several_nodes)).collect::<String>(),
+                pools.iter().map(|pool| pool.toml(self.isolation.word(), &several_nodes)).collect::<String>(),
         );
         let is_root = User::own().uid == 0;
         let loaded = Loaded::parse(text.clone(), &folder.config(), is_root, intertie_host::clock::now())
@@ -221,7 +231,7 @@ impl Init {
                 .map_or_else(|| folder.create_identity(&self.name, intertie_host::clock::now()), Ok)?;
             if !folder.store().exists() {
                 let store = Store::create(&folder.store())?;
-                kept.iter().try_for_each(|_| super::care::doubt(&store, vec![]))?;
+                kept.iter().try_for_each(|_| super::maintenance::doubt(&store, vec![]))?;
             }
             let profiles = folder.path().join("profiles");
             std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&profiles)?;

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use intertie_host::paths::beneath;
+use intertie_jobfile::Input;
 use intertie_protocol::Size;
+use intertie_runner::selection::is_hidden;
+use intertie_runner::tarball::{Item, Kind};
 use walkdir::{DirEntry, WalkDir};
-
-use crate::jobfile::Input;
-use crate::selection::is_hidden;
-use crate::tarball::{Item, Kind, beneath};
 
 const IGNORE_FILE: &str = ".intertieignore";
 const MOST_FILES: usize = 1_000_000;
@@ -56,7 +56,7 @@ fn identity(about: &Metadata) -> (u64, u64) {
 fn read_ignore_file() -> Result<Gitignore> {
     let mut builder = GitignoreBuilder::new("");
     if Path::new(IGNORE_FILE).exists() {
-        let text = crate::jobfile::read_text(Path::new(IGNORE_FILE))
+        let text = intertie_jobfile::read_text(Path::new(IGNORE_FILE))
             .with_context(|| format!("cannot read {IGNORE_FILE}"))?;
         for (number, line) in (1..).zip(text.lines()) {
             builder.add_line(None, line).with_context(|| format!("{IGNORE_FILE}:{number}"))?;

@@ -4,14 +4,15 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, IsTerminal, Read};
 
 use anyhow::{Result, anyhow, ensure};
+use intertie_api_types::agreements as types;
+use intertie_api_types::agreements::{InvitationView, NewTerms, OpenInvitation};
 use intertie_protocol::Span;
 
 use super::agreement::details;
 use super::client::{Client, Id};
-use super::screen::{Screen, fields, short, table, tell, when};
 use super::terms::{Flags, side_by_side};
-use crate::api::agreement_types::{self as types, InvitationView, NewTerms, OpenInvitation};
 use crate::api::{invitation_from_text, invitation_view};
+use crate::screen::{Screen, fields, short, table, tell, when};
 
 #[derive(clap::Args)]
 #[command(group = super::terms::amounts_are_needed())]

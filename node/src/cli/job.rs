@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use intertie_api_types::jobs::{Bound, JobView, NUMBER_DIGITS};
 use intertie_protocol::{Size, Span};
 use serde_json::json;
 
 use super::client::{Client, Id};
 use super::fetch::fetch;
 use super::follow::await_end;
-use super::screen::{Screen, complain, fields, plain, short, tell, when};
-use crate::api::job_types::{Bound, JobView, NUMBER_DIGITS};
+use crate::screen::{Screen, complain, fields, plain, short, tell, when};
 
 /// Long enough for a job that ignores SIGTERM to be killed.
 const CANCELLED_WITHIN_S: u64 = 40;

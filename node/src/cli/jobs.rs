@@ -1,10 +1,10 @@
 //! `intertie jobs`.
 
 use anyhow::Result;
+use intertie_api_types::jobs::JobView;
 
 use super::client::Client;
-use super::screen::{Screen, clipped, or_dash, short, table, tell, terminal_width, when};
-use crate::api::job_types::JobView;
+use crate::screen::{Screen, clipped, or_dash, short, table, tell, terminal_width, when};
 
 /// Of the finished jobs in a table. JSON has all, since a program would not notice that some are missing.
 const RECENT: usize = 2000;
@@ -60,7 +60,7 @@ fn row(job: &JobView) -> Vec<String> {
 /// The table within so many columns of a terminal. Its last two columns are text that can be cut.
 fn fitted(mut rows: Vec<Vec<String>>, width: usize) -> String {
     let mut headings = HEADINGS.to_vec();
-    let length = |cell: &String| console::measure_text_width(&super::screen::plain(cell));
+    let length = |cell: &String| console::measure_text_width(&crate::screen::plain(cell));
     let mut widths: Vec<_> = (0..headings.len())
         .map(|at| rows.iter().map(|row| length(&row[at])).fold(headings[at].len(), usize::max))
         .collect();
@@ -82,7 +82,7 @@ fn fitted(mut rows: Vec<Vec<String>>, width: usize) -> String {
     let for_name = name.min(room.saturating_sub(reason).max(room / 3));
     for row in &mut rows {
         for (cell, most) in row.iter_mut().rev().zip([room - for_name, for_name]) {
-            *cell = console::truncate_str(&super::screen::plain(cell), most, "…").into();
+            *cell = console::truncate_str(&crate::screen::plain(cell), most, "…").into();
         }
     }
     table(&headings, rows)
@@ -110,7 +110,7 @@ impl Listing {
         }
         let guests = || {
             client
-                .get::<crate::api::types::Status>(&["status"], &[])
+                .get::<intertie_api_types::site::Status>(&["status"], &[])
                 .map_or(0, |status| status.running_guests)
         };
         screen.show(&jobs, |jobs| match terminal_width() {

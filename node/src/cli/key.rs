@@ -8,7 +8,7 @@ use intertie_host::clock::now;
 use serde_json::json;
 
 use super::client::{Client, Unreachable};
-use super::screen::{Screen, fields, table, when};
+use crate::screen::{Screen, fields, table, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -40,7 +40,7 @@ fn list(Identity { key, earlier, revocation, .. }: &Identity, screen: Screen) ->
     let view = |(serial, state, issued, key): &_| json!({ "serial": serial, "state": state, "issued": issued, "key": key });
     screen.show(&rows.iter().map(view).collect::<Vec<_>>(), |_| {
         let row = |(serial, state, issued, key): &(u32, &str, String, String)| {
-            vec![serial.to_string(), (*state).into(), when(issued), super::screen::short(key)]
+            vec![serial.to_string(), (*state).into(), when(issued), crate::screen::short(key)]
         };
         table(&["serial", "state", "issued", "key"], rows.iter().map(row))
     })
@@ -54,7 +54,7 @@ impl Command {
             Self::Revoke(Root { root }) => (true, root),
         };
         let serial = client.folder.replace_key(root.as_deref(), revokes, now())?;
-        let in_use = match super::care::restart(client, false) {
+        let in_use = match super::maintenance::restart(client, false) {
             Err(error) if error.is::<Unreachable>() => false,
             status => status
                 .context("the new key is written, and is used from the daemon's next start")

@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use intertie_api_types::ledger::{BalanceView, ComparisonView, NewStatement};
 use intertie_protocol::{Credits, Name};
 
 use super::client::Client;
-use super::screen::{Screen, fields, or_dash, short, table, when};
-use crate::api::ledger_types::{BalanceView, ComparisonView, NewStatement};
+use crate::screen::{Screen, fields, or_dash, short, table, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use intertie_api_types::jobs::{Bound, JobView, SubmitFolderView};
 use serde_json::json;
 
 use super::client::{Client, patiently};
 use super::follow::{copy_further_parts, copy_output};
-use super::screen::{Relay, Screen, short};
-use crate::api::job_types::{Bound, JobView, SubmitFolderView};
+use crate::screen::{Relay, Screen, short};
 
 /// `--json` holds the whole text in memory.
 const LARGEST_JSON_LOG: usize = 16 << 20;

@@ -1,11 +1,11 @@
 //! `intertie network`.
 
 use anyhow::Result;
+use intertie_api_types::reservations::LinkView;
 use intertie_protocol::Size;
 
 use super::client::Client;
-use super::screen::{Screen, or_dash, table};
-use crate::api::reservation_types::LinkView;
+use crate::screen::{Screen, or_dash, table};
 
 pub(super) fn show(probe: bool, client: &Client, screen: Screen) -> Result<()> {
     let links: Vec<LinkView> =

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use intertie_api_types::vos::{Difference, PolicyChange, PolicyView};
 use intertie_protocol::{Hash, Label, Name};
 
 use super::client::Client;
-use super::screen::{Screen, or_dash, table, tell};
-use crate::api::vo_types::{PolicyChange, PolicyView};
-use crate::config::{Config, Difference, Loaded};
+use crate::config::{Config, Loaded};
 use crate::folder::Folder;
+use crate::screen::{Screen, or_dash, table, tell};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -39,7 +39,7 @@ pub(super) fn check(file: Option<PathBuf>, folder: &Folder, screen: Screen) -> R
     // Nobody else can read the key.
     let can_read = rustix::process::geteuid().is_root() || folder.require_owner().is_ok();
     if can_read && new.config.api.certificate.is_some() {
-        crate::api::tls::load(&new.config, folder)?;
+        crate::tls::load(&new.config, folder)?;
     }
     Client::new(folder.clone(), None).and_then(|client| warn_of_strangers(&client, &new.config)).ok();
     let (old, than) = match in_force {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use intertie_backend::Found;
 use intertie_protocol::{Card, Name, Size};
+use intertie_slurm_syntax::hostlist;
 
-use super::screen::tell;
-use crate::backend::{Found, hostlist};
 use crate::ganglia::{self, Reading};
+use crate::screen::tell;
 
 pub(super) struct NewPool {
     pub(super) name: String,
@@ -25,7 +26,7 @@ pub(super) fn group(nodes: Vec<Found>, readings: &[Reading]) -> Vec<NewPool> {
         node.attributes.truncate(63);
         let place = pools.iter().position(|pool| pool.kind.kind() == node.kind()).unwrap_or(pools.len());
         if place == pools.len() {
-            let named = node.partition.as_deref().and_then(crate::jobfile::attribute);
+            let named = node.partition.as_deref().and_then(intertie_slurm_syntax::features::attribute);
             let stem: String = named.as_ref().map_or("main", Name::as_str).chars().take(56).collect();
             let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
             let name = names.find(|name| pools.iter().all(|pool| pool.name != *name)).unwrap_or_default();

@@ -3,14 +3,14 @@
 mod set;
 
 use anyhow::Result;
+use intertie_api_types::site::Problem;
+use intertie_api_types::vos::{ChangeView, NewQuota, QuotaView, Tallies};
 use intertie_protocol::{Measure, Span, Tally};
 
 use self::set::Set;
 use super::client::Client;
-use super::screen::{Screen, or_dash, table, tell, when};
 use super::vo::amend;
-use crate::api::types::Problem;
-use crate::api::vo_types::{ChangeView, NewQuota, QuotaView, Tallies};
+use crate::screen::{Screen, or_dash, table, tell, when};
 
 /// A change is worked out from the present quota, and anew if another has come in between.
 const MOST_ATTEMPTS: u32 = 20;

@@ -1,17 +1,17 @@
 //! `intertie reservation`.
 
 use anyhow::Result;
+use intertie_api_types::part::Part;
+use intertie_api_types::reservations::{
+    NewReservation, NewSublease, PortionView, ReservationView, Resize, SubleaseView,
+};
 use intertie_protocol::{Credits, Size, Span};
 
 use super::asked::seconds;
 use super::client::{Client, Id};
 use super::moment::Moment;
 use super::reserve::book;
-use super::screen::{Screen, fields, or_dash, short, table, tell, when};
-use crate::api::part::Part;
-use crate::api::reservation_types::{
-    NewReservation, NewSublease, PortionView, ReservationView, Resize, SubleaseView,
-};
+use crate::screen::{Screen, fields, or_dash, short, table, tell, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

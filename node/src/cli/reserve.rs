@@ -1,16 +1,16 @@
 //! `intertie reserve`, and the flags that it shares with `intertie availability`.
 
 use anyhow::{Result, ensure};
+use intertie_api_types::part::Part;
+use intertie_api_types::reservations::NewReservation;
+use intertie_jobfile::constraint;
 use intertie_protocol::{Credits, Name, Size, Span};
 
 use super::asked::{part, seconds};
 use super::client::Client;
 use super::moment::Moment;
 use super::reservation::details;
-use super::screen::Screen;
-use crate::api::part::Part;
-use crate::api::reservation_types::NewReservation;
-use crate::jobfile::constraint;
+use crate::screen::Screen;
 
 #[derive(clap::Args)]
 pub(super) struct Wanted {

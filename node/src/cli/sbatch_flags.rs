@@ -1,8 +1,7 @@
 //! The options of `sbatch` as flags of `submit`, `run` and `explain`. The everyday ones are shown in the help.
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
-
-use crate::jobfile::options::{Entry, Given, Kind, SBATCH};
+use intertie_slurm_syntax::options::{Entry, Given, Kind, SBATCH};
 
 /// Intertie has flags of its own by these names, which [`super::asked`] passes on where Slurm needs them.
 const OWN: [&str; 9] =
@@ -71,7 +70,7 @@ fn flag(entry: Entry) -> Arg {
 }
 
 fn indices(text: &str) -> Result<String, String> {
-    crate::jobfile::indices::read(text.split('%').next().unwrap_or(text)).map(|_| text.into())
+    intertie_slurm_syntax::indices::read(text.split('%').next().unwrap_or(text)).map(|_| text.into())
 }
 
 fn nodes(text: &str) -> Result<String, &'static str> {
@@ -113,7 +112,7 @@ impl clap::FromArgMatches for SbatchFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = |entry: Entry| {
             let value = matches.get_one::<String>(long_name(&entry))?.clone();
-            let name = crate::jobfile::options::usual_name(entry.name).into();
+            let name = intertie_slurm_syntax::options::usual_name(entry.name).into();
             Some((matches.index_of(long_name(&entry)), Given { name, value }))
         };
         let mut all: Vec<_> = entries().filter_map(given).collect();

@@ -1,22 +1,31 @@
 //! `intertie status`, `peers`, `drain` and `resume`.
 
 use anyhow::Result;
+use intertie_api_types::site::{DrainView, PeerView, PoolView, Status, Waiting};
+use intertie_backend::Kind;
 use intertie_protocol::{Amount, Size};
 
 use super::client::Client;
-use super::screen::{Screen, fields, or_dash, short, table, when};
-use crate::api::types::{DrainView, PeerView, PoolView, Status, Waiting};
+use crate::screen::{Screen, fields, or_dash, short, table, when};
 
 /// The daemon tries the sandbox on its own machine. Only a trial job tells of a batch system's nodes.
 fn where_it_works(status: &Status) -> String {
     let sandboxed = status.pools.iter().filter(|pool| pool.isolation.as_deref() == Some("sandbox"));
     let untried: Vec<_> =
         sandboxed.filter(|pool| pool.tried.is_none()).map(|pool| pool.name.as_str()).collect();
-    match status.backend.as_str() {
-        "local" => "works".into(),
-        _ if untried.is_empty() => "works on this machine, and on a node of each pool".into(),
-        _ => format!("works on this machine; `intertie doctor` tries it in the pool {}", untried.join(", ")),
+    if !Kind::is_batch_word(&status.backend) {
+        "works".into()
+    } else if untried.is_empty() {
+        "works on this machine, and on a node of each pool".into()
+    } else {
+        format!("works on this machine; `intertie doctor` tries it in the pool {}", untried.join(", "))
     }
+}
+
+/// Returns the words for a limit on CPUs that only the batch system knows of.
+fn cpu_limit(status: &Status) -> Option<String> {
+    let kind = Kind::named(&status.backend).filter(|kind| kind.cpu_limit_remedy.is_none())?;
+    Some(format!("left to {}", kind.name()))
 }
 
 pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
@@ -80,14 +89,7 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                 ),
                 ("other users", status.home_bound_problem.clone()),
                 ("memory limit", how(&enforced.memory)),
-                (
-                    "CPU limit",
-                    if status.backend == "htcondor" {
-                        Some("left to HTCondor".into())
-                    } else {
-                        how(&enforced.cpu)
-                    },
-                ),
+                ("CPU limit", cpu_limit(status).or_else(|| how(&enforced.cpu))),
                 ("process tree", how(&enforced.processes)),
                 ("dropped messages", Some(dropped.join(", "))),
                 (

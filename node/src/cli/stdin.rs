@@ -9,13 +9,13 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use intertie_api_types::jobs::StdinView;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempPath;
 
 use super::client::{Client, patiently};
-use super::screen::tell;
-use crate::api::job_types::StdinView;
 use crate::daemon::stdin::FRAME;
+use crate::screen::tell;
 
 /// How long a piece waits before it is offered again to a site that takes no more yet.
 const PAUSE: Duration = Duration::from_millis(100);

@@ -18,14 +18,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use clap::error::ErrorKind;
 use clap::{Args, FromArgMatches};
+use intertie_api_types::jobs::Submitting;
+use intertie_backend::{Kind, User};
+use intertie_jobfile::{Circumstances, Described, JobFile, Way};
 use intertie_protocol::Hash;
+use intertie_slurm_syntax::indices::MOST_JOBS;
 
 use super::asked::Asked;
-use super::screen::tell;
 use super::words::Words;
-use crate::api::job_types::Submitting;
-use crate::backend::User;
-use crate::jobfile::{self, Circumstances, Described, JobFile, MOST_JOBS, Way};
+use crate::screen::tell;
 
 /// A job's number has nine digits, and so do those of all the tasks after it.
 const NUMBERS: std::ops::Range<u32> = 100_000_000..1_000_000_000 - MOST_JOBS as u32;
@@ -78,7 +79,7 @@ impl Submit {
         Ok(match (&self.file, self.asked.sbatch.get("wrap")) {
             (_, Some(line)) => (Origin::Wrap, "wrap".into(), format!("#!/bin/sh\n:\n{line}\n").into()),
             (Some(path), _) if path != Path::new("-") => {
-                let read = std::fs::File::open(path).and_then(jobfile::read_bytes);
+                let read = std::fs::File::open(path).and_then(intertie_jobfile::read_bytes);
                 let bytes = read.with_context(|| {
                     format!("cannot read the job file {} (a command goes after `--`)", path.display())
                 })?;
@@ -88,16 +89,18 @@ impl Submit {
             (None, _) if std::io::stdin().is_terminal() => {
                 wrong_usage(ErrorKind::MissingRequiredArgument, NOTHING)
             }
-            _ => match jobfile::read_bytes(std::io::stdin()).context("cannot read standard input")? {
-                bytes if bytes.is_empty() => wrong_usage(ErrorKind::MissingRequiredArgument, NOTHING),
-                bytes => (Origin::Stdin, "sbatch".into(), bytes),
-            },
+            _ => {
+                match intertie_jobfile::read_bytes(std::io::stdin()).context("cannot read standard input")? {
+                    bytes if bytes.is_empty() => wrong_usage(ErrorKind::MissingRequiredArgument, NOTHING),
+                    bytes => (Origin::Stdin, "sbatch".into(), bytes),
+                }
+            }
         })
     }
 
     /// Reads the command line again, with the flags of the script's `#INTERTIE` lines before its own.
     fn with_lines_of(self, name: &Path, bytes: &[u8], words: &Words) -> Result<Asked> {
-        let lines = jobfile::intertie_lines(bytes).with_context(|| name.display().to_string())?;
+        let lines = intertie_jobfile::intertie_lines(bytes).with_context(|| name.display().to_string())?;
         let Some((last, _)) = lines.last() else { return Ok(self.asked) };
         let mistake = |number, error: clap::Error| {
             let words = error.to_string();
@@ -151,7 +154,7 @@ impl Submit {
         }
         let is_log = |name: &&String| {
             [".log", ".out"].iter().any(|end| name.ends_with(end))
-                && !crate::selection::is_pattern(name)
+                && !intertie_runner::selection::is_pattern(name)
                 && !jobs.words.contains(name)
                 && !String::from_utf8_lossy(&bytes).contains(name.as_str())
         };
@@ -195,7 +198,7 @@ impl Jobs {
         let folder = std::env::current_dir().context("the current folder is gone")?;
         let given = Circumstances { options: asked.options(), variables, gpus: asked.gpus, number, folder };
         let file = match origin {
-            Origin::Command => JobFile::of_command(given)?,
+            Origin::Command => JobFile::of_command(User::own().name, given)?,
             _ => JobFile::parse(name, bytes, User::own().name, given)?,
         };
         ensure!(words.is_empty() || file.is_script(), "a JSDL job takes its arguments from its file");
@@ -216,7 +219,9 @@ impl Jobs {
             !self.is_script() || self.asked.declares_portable(site.map(|site| site.site.as_str()));
         if is_portable && !self.asked.home {
             Way::Portable
-        } else if self.is_script() && site.is_some_and(|site| site.backend == "slurm") {
+        } else if self.is_script()
+            && site.and_then(|site| Kind::named(&site.backend)).is_some_and(|kind| kind.takes_scripts)
+        {
             Way::HomeSlurm
         } else {
             Way::HomeOther

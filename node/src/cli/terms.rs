@@ -2,12 +2,11 @@
 
 use std::str::FromStr;
 
+use intertie_api_types::agreements::{Lent, NewTerms, TermsChange};
 use intertie_protocol::{Budget, Credits, Span};
 
-use super::screen::table;
-use crate::api::agreement_types::{NewTerms, TermsChange};
-
-use crate::config::{Lent, Prices};
+use crate::config::Prices;
+use crate::screen::table;
 
 /// A value, or `unlimited`.
 #[derive(Clone, Copy)]

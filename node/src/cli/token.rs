@@ -1,11 +1,11 @@
 //! `intertie token`.
 
 use anyhow::Result;
+use intertie_api_types::tokens::{NewToken, TokenView};
 use intertie_protocol::Span;
 
 use super::client::{Client, Id};
-use super::screen::{Screen, or_dash, short, table, tell, when};
-use crate::api::token_types::{NewToken, TokenView};
+use crate::screen::{Screen, or_dash, short, table, tell, when};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

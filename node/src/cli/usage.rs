@@ -6,11 +6,11 @@ mod sheet;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Result, ensure};
+use intertie_api_types::ledger::{JobRecord, UsageView};
 use intertie_protocol::{Credits, Span};
 
 use super::client::Client;
-use super::screen::{Screen, clipped, or_dash, short, table, when};
-use crate::api::ledger_types::{JobRecord, UsageView};
+use crate::screen::{Screen, clipped, or_dash, short, table, when};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {

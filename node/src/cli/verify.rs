@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use intertie_protocol::Size;
 use serde_json::{Value, json};
 
-use super::screen::{Screen, complain, fields, when};
 use super::{contract, ledger};
 use crate::export;
+use crate::screen::{Screen, complain, fields, when};
 
 const VALID: &str = "Valid: every signature holds. Compare the site ids with those that you know.";
 

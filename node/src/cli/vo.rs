@@ -1,11 +1,11 @@
 //! `intertie vo`.
 
 use anyhow::{Result, ensure};
+use intertie_api_types::vos::{Amendment, ChangeView, NewVo, VoView};
 use intertie_protocol::{Name, Span};
 
 use super::client::Client;
-use super::screen::{Screen, fields, short, table};
-use crate::api::vo_types::{Amendment, ChangeView, NewVo, VoView};
+use crate::screen::{Screen, fields, short, table};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -4,37 +4,28 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use intertie_backend::{BatchSettings, Capabilities, Kind, User};
+use intertie_core::Leases;
 use intertie_protocol::{Queue, Span};
+use intertie_slurm_syntax::hostlist;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Address, Config, Isolation, Typed, unwritten};
-use crate::backend::{BatchSettings, Tools, User, hostlist};
-use intertie_core::Leases;
+use super::{Address, Config, Isolation, Typed, Word, unwritten};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Kind {
-    /// The daemon's own machine
-    Local,
-    Slurm,
-    Htcondor,
-}
-
-impl FromStr for Kind {
+impl FromStr for Word<Kind> {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
-        super::values::one_of(
-            text,
-            &[("local", Self::Local), ("slurm", Self::Slurm), ("htcondor", Self::Htcondor)],
-        )
+        let words: Vec<_> = Kind::ALL.iter().map(|kind| (kind.word, *kind)).collect();
+        super::values::one_of(text, &words).map(Self)
     }
 }
 
-impl Kind {
-    /// The variable that names the batch system's config.
-    pub(crate) fn variable(self) -> &'static str {
-        if self == Self::Htcondor { "CONDOR_CONFIG" } else { "SLURM_CONF" }
-    }
+/// Returns the message for a key that only backends with this capability take.
+fn needs(capability: fn(&Capabilities) -> bool) -> String {
+    let able =
+        Kind::ALL.iter().filter(|kind| capability(kind)).map(|kind| format!("`kind = {:?}`", kind.word));
+    format!("this needs {} under [backend]", able.collect::<Vec<_>>().join(" or "))
 }
 
 /// Names as Slurm lists hosts.
@@ -56,7 +47,7 @@ impl FromStr for Names {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct BackendConfig {
-    kind: Spanned<Typed<Kind>>,
+    kind: Spanned<Typed<Word<Kind>>>,
     config: Option<Spanned<PathBuf>>,
     spool: Option<Spanned<PathBuf>>,
     user: Option<Spanned<String>>,
@@ -75,7 +66,7 @@ impl Default for BackendConfig {
     fn default() -> Self {
         let (config, spool, user, accounts, reservations) = Default::default();
         Self {
-            kind: unwritten(Typed(Kind::Local)),
+            kind: unwritten(Typed(Word(Kind::LOCAL))),
             config,
             spool,
             user,
@@ -94,7 +85,7 @@ fn refuse<T>(value: Option<&Spanned<T>>, when: bool, message: &str) -> Result<()
 
 impl BackendConfig {
     pub(crate) fn kind(&self) -> Kind {
-        self.kind.get_ref().0
+        self.kind.get_ref().0.0
     }
 
     fn accounts(&self) -> &[String] {
@@ -103,10 +94,10 @@ impl BackendConfig {
 
     /// `may_leave_sandbox` says whether a guest of several nodes may run in the pool without one.
     pub(super) fn queue(&self, may_leave_sandbox: bool) -> Option<Queue> {
-        let spans = self.kind() == Kind::Slurm;
-        let reserves = spans && self.reservations.as_ref().is_none_or(|flag| *flag.get_ref());
+        let spans = self.kind().spans_nodes;
+        let reserves = self.kind().reserves && self.reservations.as_ref().is_none_or(|flag| *flag.get_ref());
         let spans_confined = spans && may_leave_sandbox;
-        (self.kind() != Kind::Local).then_some(Queue { reserves, spans, spans_confined })
+        self.kind().is_batch().then_some(Queue { reserves, spans, spans_confined })
     }
 
     /// Looks the users up. `is_root` says whether the daemon is.
@@ -136,10 +127,15 @@ impl BackendConfig {
             accounts.iter().any(|one| one.uid == user.uid),
             "`user` cannot be leased too",
         )?;
-        let needs_user = self.kind() == Kind::Htcondor && user.uid == 0 && is_root;
-        refuse(Some(&self.kind), needs_user, "HTCondor takes no jobs from root; add `user = \"nobody\"`")?;
+        let needs_user = self.kind().refuses_root && user.uid == 0 && is_root;
+        let name = self.kind().name();
+        refuse(
+            Some(&self.kind),
+            needs_user,
+            &format!("{name} takes no jobs from root; add `user = \"nobody\"`"),
+        )?;
         let path = |path: &Option<Spanned<PathBuf>>| path.as_ref().map(|path| site.join(path.get_ref()));
-        let tools = Tools { config: (self.kind().variable(), path(&self.config)), user };
+        let tools = self.kind().tools(path(&self.config), user);
         Ok(BatchSettings {
             kind: self.kind(),
             tools,
@@ -160,21 +156,18 @@ impl Config {
 
     pub(super) fn check_backend(&self) -> Result<(), Fault> {
         let (backend, kind) = (&self.backend, self.backend.kind());
-        let (is_local, not_slurm) = (kind == Kind::Local, kind != Kind::Slurm);
-        let (needs_batch, needs_slurm) = (
-            "this needs a batch system as `kind` under [backend]",
-            "this needs `kind = \"slurm\"` under [backend]",
-        );
+        let is_local = !kind.is_batch();
+        let needs_batch = "this needs a batch system as `kind` under [backend]";
         refuse(backend.config.as_ref().or(backend.spool.as_ref()), is_local, needs_batch)?;
         refuse(backend.user.as_ref(), is_local, needs_batch)?;
         refuse(Some(&backend.poll), is_local && !backend.poll.span().is_empty(), needs_batch)?;
-        refuse(backend.accounts.as_ref(), not_slurm, needs_slurm)?;
+        refuse(backend.accounts.as_ref(), !kind.leases_accounts, &needs(|kind| kind.leases_accounts))?;
         refuse(
             backend.accounts.as_ref(),
             backend.accounts().len() > 1024,
             "a site leases at most 1024 accounts",
         )?;
-        refuse(backend.reservations.as_ref(), not_slurm, needs_slurm)?;
+        refuse(backend.reservations.as_ref(), !kind.reserves, &needs(|kind| kind.reserves))?;
         let is_odd = !(Span::seconds(1)..=Span::seconds(30)).contains(&backend.poll.get_ref().0);
         refuse(Some(&backend.poll), is_odd, "write \"1s\" to \"30s\"; a bare number is minutes")?;
         let mut seen = std::collections::BTreeSet::new();
@@ -196,7 +189,7 @@ impl Config {
                 pool.hosts.is_some(),
                 "`hosts` gives the number of nodes; remove `nodes`",
             )?;
-            refuse(pool.partition.as_ref(), not_slurm, needs_slurm)?;
+            refuse(pool.partition.as_ref(), !kind.has_partitions, &needs(|kind| kind.has_partitions))?;
             refuse(pool.follow.as_ref(), is_local, needs_batch)?;
             let lacks_accounts = pool.isolation() == Isolation::Account && backend.accounts().is_empty();
             refuse(
@@ -224,7 +217,7 @@ impl Config {
                 is_vague,
                 "add `pools` to this rule, with those whose nodes are in that partition",
             )?;
-            let (names, slurms) =
+            let (names, names_partition) =
                 (billing.get_ref(), billing.get_ref().partition.is_some() || billing.get_ref().qos.is_some());
             let is_plain = |name: &String| {
                 !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
@@ -232,8 +225,8 @@ impl Config {
             refuse(Some(billing), is_local, needs_batch)?;
             refuse(
                 Some(billing),
-                not_slurm && slurms,
-                "HTCondor has no partitions or QOS; keep only `account`",
+                !kind.has_partitions && names_partition,
+                &format!("{} has no partitions or QOS; keep only `account`", kind.name()),
             )?;
             let is_odd = ![&names.account, &names.partition, &names.qos].into_iter().flatten().all(is_plain);
             refuse(Some(billing), is_odd, "these names have only letters, digits, `-`, `_` and `.`")?;

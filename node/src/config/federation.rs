@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::str::FromStr;
 
+use intertie_api_types::agreements::Lent;
+use intertie_core::{Discovery, Federation, StandingRule};
 use intertie_policy::{Choice, Strategy};
 use intertie_protocol::{Amount, Budget, Card, Credits, Label, Proposal, Rates, Span, Terms};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::Typed;
 use super::values::one_of;
-use super::{Lent, Typed};
-use intertie_core::{Discovery, Federation, StandingRule};
 
 pub(crate) const DEFAULT_NOTICE: Span = Span::minutes(5);
 const MOST_RULES: usize = 256;

@@ -5,14 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use intertie_api_types::vos::Difference;
+use intertie_backend::BatchSettings;
 use intertie_host::disk::Disk;
 use intertie_protocol::{Hash, Time};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use toml::Value;
 
 use super::{Config, Mistake, Roster, read};
-use crate::backend::BatchSettings;
 use crate::tokens::Issuer;
 
 /// What a running daemon cannot change.
@@ -44,23 +43,15 @@ pub(crate) struct Loaded {
     pub(crate) at: Time,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub(crate) struct Difference {
-    pub(crate) key: String,
-    pub(crate) old: Option<String>,
-    pub(crate) new: Option<String>,
-    pub(crate) needs_restart: bool,
-}
-
 impl Loaded {
-    /// As [`Config::policy`], for a daemon. One that could give a guest to Slurm only as root takes none.
+    /// Adapts [`Config::policy`] to a daemon. One that could submit a guest only as root takes none.
     pub(crate) fn policy(
         &self,
         addresses: Vec<String>,
         sandbox: &Result<(), String>,
     ) -> intertie_core::Policy {
         let mut policy = self.config.policy(addresses, sandbox);
-        if self.batch.kind == super::Kind::Slurm && self.batch.tools.user.uid == 0 {
+        if self.batch.kind.is_batch() && !self.batch.kind.refuses_root && self.batch.tools.user.uid == 0 {
             let why = "its daemon is root, and submits no guest as root; its admin must name a `user` under [backend]";
             for pool in policy.pools.iter_mut().filter(|pool| !policy.leases.always.contains(&pool.name)) {
                 pool.guests = intertie_protocol::Guests::Refused(why.into());
@@ -84,16 +75,18 @@ impl Loaded {
                 Some(_) if !config.pools.iter().all(|pool| pool.is_sandboxed()) => {
                     "an account needs `isolation = \"sandbox\"` in every pool"
                 }
-                Some(_) if config.backend.kind() == super::Kind::Htcondor => {
-                    "HTCondor chooses the account of its jobs itself; remove this"
-                }
+                Some(_) if config.backend.kind().chooses_account => &format!(
+                    "{} chooses the account of its jobs itself; remove this",
+                    config.backend.kind().name()
+                ),
                 Some(_) => continue,
             };
             return Err(Mistake::at(&text, path, account.span(), cause.into()).into());
         }
         let issuer = |issuer: &super::IssuerConfig| {
             let place = issuer.keys.as_ref().map_or(issuer.url.span(), |keys| keys.span());
-            Issuer::new(issuer, path.parent().unwrap_or(path))
+            let keys = issuer.keys.as_ref().map(|keys| path.parent().unwrap_or(path).join(keys.get_ref()));
+            Issuer::new(issuer.url.get_ref().clone(), issuer.vo.0.clone(), issuer.audience.clone(), keys)
                 .map_err(|error| Mistake::at(&text, path, place, format!("{error:#}")))
         };
         let issuers = config.issuers.iter().map(issuer).collect::<Result<_, _>>()?;
@@ -129,7 +122,7 @@ impl Loaded {
         let names: std::collections::BTreeSet<_> = old.keys().chain(new.keys()).collect();
         let difference = |key: &String| {
             let (old, new) = (old.get(key).cloned(), new.get(key).cloned());
-            let gpus = self.config.backend.kind() == super::Kind::Local
+            let gpus = !self.config.backend.kind().is_batch()
                 && key.ends_with(".gpus")
                 && [&old, &new].into_iter().flatten().any(|count| count != "0");
             Difference { key: key.clone(), old, new, needs_restart: gpus || FIXED.contains(&key.as_str()) }

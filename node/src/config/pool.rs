@@ -1,11 +1,11 @@
 //! `[[pool]]`.
 
+use intertie_backend::Territory;
 use intertie_protocol::{Amount, Guests, Name, Pool, Protection, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{BackendConfig, Isolation, Names, Portion, Typed};
-use crate::backend::Territory;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

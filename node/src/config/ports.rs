@@ -3,7 +3,9 @@
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::{fmt, io};
 
-use super::{Config, Transport};
+use intertie_net::Transport;
+
+use super::Config;
 
 pub(crate) struct Port {
     pub(crate) address: SocketAddr,

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use intertie_core::{Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
 use intertie_policy::{Kind, Phase, Resource};
 use intertie_protocol::{Charges, Credits, Label, Name, Rates, Size, Span};
 use serde::Deserialize;
@@ -13,7 +14,6 @@ use toml::Spanned;
 
 use super::values::one_of;
 use super::{Config, Names, Typed, UserAt};
-use intertie_core::{Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
 
 /// Of profiles, of resources, and of a profile's hooks for one phase.
 const MOST: usize = 64;
@@ -208,7 +208,7 @@ impl ProfileConfig {
             )?;
         }
         let netns = self.netns.as_ref().filter(|netns| *netns.get_ref());
-        let is_local = config.backend.kind() == super::Kind::Local;
+        let is_local = !config.backend.kind().is_batch();
         netns.iter().try_for_each(|netns| {
             require(netns, is_local, "only the local backend puts jobs in a namespace")
         })?;

@@ -9,11 +9,11 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use intertie_backend::Found;
 use intertie_protocol::{Card, Name, Pool, Size};
 use serde::{Deserialize, Serialize};
 
 use super::{Config, Names, PoolConfig, Typed, unwritten};
-use crate::backend::Found;
 
 const FILE: &str = "nodes.json";
 

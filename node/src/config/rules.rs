@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use intertie_protocol::{Amount, Label, Name, ParseError, Rates, Rule, Span, Terms, Week};
+use intertie_core::SiteRule;
+use intertie_protocol::{Amount, Label, Name, ParseError, Rates, Rule, Span, Week};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::Typed;
-use intertie_core::SiteRule;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -186,46 +186,6 @@ impl FromStr for Limit {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         Amount::parse(text, Amount::UNLIMITED).map(Self)
-    }
-}
-
-/// What is lent. It has no GPUs unless they are named, and memory in proportion to its CPUs unless that is named.
-#[derive(Clone, Copy, Debug)]
-pub struct Lent(pub Amount);
-
-impl FromStr for Lent {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        const UNNAMED: u64 = Terms::MEMORY_IN_PROPORTION;
-        match Amount::parse(text, Amount { cpus: UNNAMED, memory: UNNAMED, gpus: 0 }) {
-            Ok(Amount { cpus: UNNAMED, .. }) => Err(format!(
-                "{text:?} lends no CPU, and no job runs without one; write it like cpus=8,gpus=1"
-            )),
-            amount => amount.map(Self).map_err(|error| error.to_string()),
-        }
-    }
-}
-
-/// As it must be typed to mean the same.
-impl std::fmt::Display for Lent {
-    fn fmt(&self, to: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Amount { cpus, memory, gpus } = self.0;
-        let word = |value: u64, text: String| if value == u64::MAX { "unlimited".into() } else { text };
-        let size = format!("{:#}", intertie_protocol::Size(memory));
-        match self.0 {
-            Amount::UNLIMITED => to.write_str("unlimited"),
-            _ if memory == Terms::MEMORY_IN_PROPORTION => {
-                write!(to, "cpus={},gpus={}", word(cpus, cpus.to_string()), word(gpus, gpus.to_string()))
-            }
-            _ => write!(
-                to,
-                "cpus={},memory={},gpus={}",
-                word(cpus, cpus.to_string()),
-                word(memory, size),
-                word(gpus, gpus.to_string())
-            ),
-        }
     }
 }
 

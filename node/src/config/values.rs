@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::net::SocketAddr;
 use std::str::FromStr;
 
+use intertie_net::Transport;
 use intertie_protocol::Amount;
 use serde::de::{Deserialize, Deserializer, Error};
 
@@ -37,6 +38,17 @@ pub enum Isolation {
     None,
 }
 
+impl Isolation {
+    /// Returns the word for it in `site.toml` and in the API.
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Sandbox => "sandbox",
+            Self::Account => "account",
+            Self::None => "none",
+        }
+    }
+}
+
 impl FromStr for Isolation {
     type Err = String;
 
@@ -55,17 +67,15 @@ pub(super) fn one_of<T: Copy>(text: &str, all: &[(&str, T)]) -> Result<T, String
         .ok_or_else(|| format!("{text:?} means nothing here: write one of {}", words()))
 }
 
+/// A value that `site.toml` names by one of a few words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    Tcp,
-    Quic,
-}
+pub struct Word<T>(pub T);
 
-impl FromStr for Transport {
+impl FromStr for Word<Transport> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        one_of(text, &[("tcp", Self::Tcp), ("quic", Self::Quic)])
+        one_of(text, &[("tcp", Transport::Tcp), ("quic", Transport::Quic)]).map(Self)
     }
 }
 

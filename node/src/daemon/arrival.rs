@@ -6,16 +6,17 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use intertie_backend::ErrandLimit;
+use intertie_core::{Arrival, Binding, Job, Origin, Site};
 use intertie_protocol::{Ending, Hash, Outcome, Part};
+use intertie_runner::deputy::last_words::cause;
+use intertie_runner::deputy::{Absent, Errand, Proxy};
 
 use super::Daemon;
-use crate::deputy::last_words::cause;
-use crate::deputy::{Absent, Errand, Proxy, Turns};
-use crate::mandate::Numbers;
-use intertie_core::{Arrival, Binding, Job, Origin, Site};
+use crate::daemon::numbers_of;
 
 const DEPUTY_EVERY: Duration = Duration::from_secs(2);
-static DELIVERIES: Turns = Turns::new();
+static DELIVERIES: ErrandLimit = ErrandLimit::new();
 
 impl Daemon {
     pub(super) async fn receive(&self, contract: Hash, outcome: &Outcome) -> Result<Arrival, String> {
@@ -87,7 +88,7 @@ impl Daemon {
             && destination(Origin::Stderr) == destination(Origin::Stdout);
         let parts = [Part::Stderr].into_iter().chain(is_merged.then_some(Part::Stdout));
         let captured = { parts }.find_map(|part| File::open(self.files.result(contract, part)).ok());
-        let errand = Errand::LastWords(Numbers::of(job));
+        let errand = Errand::LastWords(numbers_of(job));
         let proxy = proxy.filter(|_| request.binding() != Binding::Portable);
         tokio::task::spawn_blocking(move || match (captured, proxy) {
             (Some(file), _) => Ok(cause(file)?),

@@ -42,7 +42,7 @@ pub(crate) struct Actor {
 }
 
 impl Actor {
-    pub(super) fn new(who: impl Into<String>, via: &str) -> Self {
+    pub(crate) fn new(who: impl Into<String>, via: &str) -> Self {
         Self { who: who.into(), via: via.into() }
     }
 

@@ -3,19 +3,18 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use intertie_core::{Dropped, Effects, Event, Output, Site};
 use intertie_host::clock::now;
+use intertie_net::{Drops, Ticket};
 use intertie_protocol::SiteId;
 use intertie_store::or_stop;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
 use super::Daemon;
 use super::news::{News, Reporter};
-use crate::pace::Pace;
 
 const MOST_QUEUED: usize = 1024;
 /// What each other site, and all else together, gets of one batch. It is longer where a batch itself costs more.
@@ -26,48 +25,11 @@ const IDLE_TALK: Duration = Duration::from_millis(1);
 const NONSENSE: Duration = Duration::from_millis(4);
 const BUSINESS: Duration = Duration::from_millis(4);
 
-/// A message's place in its site's window, and the pace to charge for it.
-pub(crate) struct Ticket {
-    pub(crate) _place: OwnedSemaphorePermit,
-    pub(crate) pace: Arc<Pace>,
-}
-
 type Reply = Box<dyn FnOnce() + Send>;
 
 enum Input {
     Event(Box<Event>, Option<Ticket>),
     Call(Box<dyn FnOnce(&mut Site) -> Reply + Send>),
-}
-
-/// Messages from other sites that were ignored.
-#[derive(Default)]
-pub(crate) struct Drops {
-    pub(crate) malformed: AtomicU64,
-    pub(crate) oversized: AtomicU64,
-    pub(crate) unauthorised: AtomicU64,
-}
-
-impl Drops {
-    /// Logs ever more rarely, so that a flood cannot fill the disk.
-    pub(crate) fn count(counter: &AtomicU64, why: impl std::fmt::Display) {
-        let count = counter.fetch_add(1, Ordering::Relaxed) + 1;
-        if count <= 8 || count.is_power_of_two() {
-            tracing::warn!("dropped a message ({count} of its kind so far): {:?}", why.to_string());
-        }
-    }
-
-    pub(crate) fn by_kind(&self) -> [(&'static str, &AtomicU64); 3] {
-        [("malformed", &self.malformed), ("oversized", &self.oversized), ("unauthorised", &self.unauthorised)]
-    }
-
-    pub(crate) fn note(&self, dropped: Dropped) {
-        let counter = match dropped {
-            Dropped::Unauthorised(_) => &self.unauthorised,
-            Dropped::Invalid(_) => &self.malformed,
-            Dropped::Oversized(_) => &self.oversized,
-        };
-        Self::count(counter, dropped);
-    }
 }
 
 #[derive(Clone)]
@@ -132,7 +94,7 @@ impl Input {
             Self::Call(call) => return Some(call(site)),
         };
         let (before, since) = (site.progress(), Instant::now());
-        let is_dropped = site.handle(now(), *event).map_err(|why| drops.note(why)).is_err();
+        let is_dropped = site.handle(now(), *event).map_err(|why| count_drop(drops, why)).is_err();
         match ticket?.pace {
             pace if site.progress() > before => pace.refund(BUSINESS),
             pace => pace.charge(IDLE_TALK + since.elapsed() * 4 + NONSENSE * is_dropped.into()),
@@ -234,4 +196,13 @@ fn release(daemon: &Arc<Daemon>, handle: &Handle, unsynced: &std::sync::mpsc::Re
             news.into_iter().for_each(|news| daemon.announce(news));
         }
     }
+}
+
+pub(super) fn count_drop(drops: &Drops, dropped: Dropped) {
+    let counter = match dropped {
+        Dropped::Unauthorised(_) => &drops.unauthorised,
+        Dropped::Invalid(_) => &drops.malformed,
+        Dropped::Oversized(_) => &drops.oversized,
+    };
+    Drops::count(counter, dropped);
 }

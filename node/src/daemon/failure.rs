@@ -1,7 +1,7 @@
 //! How the process ends when its store fails or one of its threads panics.
 
 use super::{finish_log, restart};
-use crate::cli::screen::tell;
+use crate::screen::tell;
 
 /// From here on a panic or a failed store ends the process. To go on would leave other threads waiting, whereas a
 /// restart loses nothing.

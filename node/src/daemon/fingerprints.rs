@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 
 use intertie_core::Archive;
+use intertie_net::{Purpose, Stream, read_value, write_value};
 use intertie_protocol::{Fingerprint, Hash, Opening, SiteId, Time, Totals};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
 use super::Daemon;
 use super::transfer::STALL;
-use crate::net::{Purpose, Stream, read_value, write_value};
 
 /// That are named. All are counted.
 const MOST_NAMED: usize = 100;

@@ -1,25 +1,19 @@
 //! Waiting for a full disk, watching the clock, and starting the daemon anew in the same process.
 
-use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use intertie_core::Site;
 use intertie_host::clock;
 use intertie_host::clock::Anchor;
 use intertie_protocol::{Offer, Span};
-use rustix::fs::FallocateFlags;
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::Daemon;
 use crate::folder::Folder;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// What the store needs to open and to go on for a while.
-const LEAST_ROOM: u64 = 4 << 20;
 
 /// It is as safe as `kill -9`, and the process keeps its id.
 pub(crate) fn restart(why: &str) -> ! {
@@ -28,12 +22,12 @@ pub(crate) fn restart(why: &str) -> ! {
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
     let error = std::process::Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
-    crate::cli::screen::tell(&format!("error: the daemon could not start anew, and stops: {error}"));
+    crate::screen::tell(&format!("error: the daemon could not start anew, and stops: {error}"));
     std::process::exit(1)
 }
 
 /// After a restart the process has lost its name, and has wrappers as children that nothing waits for.
-pub(super) fn tidy_process() {
+pub(crate) fn tidy_process() {
     rustix::thread::set_name(c"intertie").ok();
     let children = std::fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()));
     let children: Vec<_> = children
@@ -46,40 +40,6 @@ pub(super) fn tidy_process() {
             children.into_iter().for_each(|id| _ = waitpid(Some(id), WaitOptions::empty()))
         });
     }
-}
-
-/// By trying, since a quota or root's reserve would make a file system's own figure wrong.
-fn has_room(folder: &Path) -> bool {
-    let take = |file| Ok(rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, LEAST_ROOM)?);
-    let taken: io::Result<()> = tempfile::tempfile_in(folder).and_then(take);
-    !taken.is_err_and(|error| intertie_store::is_disk_full(&error.into()))
-}
-
-/// Meanwhile every call is told why the site does not work.
-pub(super) async fn wait_for_room(folder: &Folder) -> Result<()> {
-    if has_room(folder.path()) {
-        return Ok(());
-    }
-    let why = format!(
-        "the disk of {} is full; the site takes nothing, has lost nothing, and resumes by itself once there is room",
-        folder.path().display()
-    );
-    tracing::error!("{why}");
-    let socket = folder.socket()?;
-    let refuse = async {
-        if let Ok(listener) = crate::api::bind(&socket.path) {
-            crate::api::refuse_all(listener, why).await;
-        }
-        std::future::pending().await
-    };
-    let wait = async {
-        while !has_room(folder.path()) {
-            tokio::time::sleep(LOOK_EVERY).await;
-        }
-    };
-    tokio::select! { () = refuse => {}, () = wait => {} }
-    // The connections that are being refused end with this.
-    restart("there is room again")
 }
 
 /// A site with open business keeps the time that it had before it was started again.

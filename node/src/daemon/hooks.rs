@@ -9,12 +9,12 @@ use intertie_core::{Cluster, Tenancy};
 use intertie_host::clock::now;
 use intertie_host::files::{make_private, sync};
 use intertie_protocol::{Hash, Time};
+use intertie_runner::wrapper::tree;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::Daemon;
-use crate::wrapper::tree;
 
 const BEGUN: &str = "begun";
 /// Holds the machine's boot id, since no namespace outlasts a boot.

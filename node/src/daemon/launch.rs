@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
+use intertie_backend::{Booking, Placement, Start, Territory, Turn, User};
 use intertie_core::{Binding, Cluster, Event, Launch, Request};
+use intertie_host::disk::Whose;
 use intertie_policy::Slot;
 use intertie_protocol::{Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Time};
+use intertie_runner::order::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
 
 use super::Daemon;
 use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
-use crate::backend::{Booking, Placement, Start, Territory, Turn, User};
 use crate::config::{Isolation, Loaded, PoolConfig};
-use crate::wrapper::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Whose};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.
@@ -62,7 +63,7 @@ impl Daemon {
     /// The user whose rights a home job has, or under whose name it goes into the batch system. On the daemon's own
     /// machine a portable job needs neither, and one whose VO has an `account` goes in under that.
     fn user_of(&self, request: &Request, has_account: bool, loaded: &Loaded) -> Option<User> {
-        let is_accounted = loaded.config.backend.kind() != crate::config::Kind::Local && !has_account;
+        let is_accounted = loaded.config.backend.kind().is_batch() && !has_account;
         let proxy = self.mandates.proxy(request)?;
         (is_accounted || request.binding() != Binding::Portable).then(|| User::behind(proxy))
     }
@@ -117,8 +118,7 @@ impl Daemon {
             .chain(cluster.into_iter().flat_map(|(id, cluster)| variables(id, cluster)));
         let isolation = pool.map_or(Isolation::Sandbox, PoolConfig::isolation);
         // A sandbox would keep a job from its other nodes.
-        let is_one_machine =
-            proposal.shape.nodes == 1 || loaded.config.backend.kind() == crate::config::Kind::Local;
+        let is_one_machine = proposal.shape.nodes == 1 || !loaded.config.backend.kind().is_batch();
         let request = own.as_ref().map(|job| &job.request);
         let binding = request.map_or(Binding::Portable, |request| request.binding());
         let is_home_bound = binding != Binding::Portable;

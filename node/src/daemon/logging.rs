@@ -13,7 +13,7 @@ const MOST_WAITING_LINES: usize = 8192;
 
 static WRITER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
 
-pub(super) fn start(config: &LogConfig) {
+pub(crate) fn start(config: &LogConfig) {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(MOST_WAITING_LINES).thread_name("log");
     let (writer, guard) = builder.finish(std::io::stderr());
     *WRITER.lock().expect("a panic ends the process") = Some(guard);

@@ -1,4 +1,4 @@
-//! Where the daemon keeps its users' [mandates](crate::mandate). One stays for as long as its jobs' results do, since
+//! Where the daemon keeps its users' [mandates](intertie_runner::mandate). One stays for as long as its jobs' results do, since
 //! `job fetch` and `job logs` need it. Its proof is removed a little after its jobs are over.
 
 use std::collections::BTreeSet;
@@ -8,14 +8,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use intertie_core::{Request, Site};
+use intertie_core::{Job, Request, Site, SlurmId};
 use intertie_host::files::{make_private, sync};
 use intertie_protocol::{Hash, Span};
+use intertie_runner::deputy;
+use intertie_runner::deputy::{Absent, Errand, Proxy};
+use intertie_runner::mandate::{Mandate, Numbers};
 
 use super::files::UNUSED_FOR;
-use crate::deputy::{self, Absent, Errand, Proxy};
 use crate::folder::Folder;
-use crate::mandate::Mandate;
 
 #[derive(Clone)]
 pub(crate) struct Mandates {
@@ -90,4 +91,10 @@ impl Mandates {
         }
         Ok(())
     }
+}
+
+/// Returns the numbers that the names of this job's files may hold.
+pub(crate) fn numbers_of(job: &Job) -> Numbers {
+    let array = job.request.slurm_id().and_then(SlurmId::array);
+    Numbers { own: job.request.number, slurms: job.batch_id, array }
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Daemon;
-use crate::config::{Config, Kind, PoolConfig};
-use crate::ganglia::{self, Reading};
 use intertie_core::Survey;
+
+use super::Daemon;
+use crate::config::{Config, PoolConfig};
+use crate::ganglia::{self, Reading};
 
 pub(super) const HOSTS_EVERY: Duration = Duration::from_secs(15);
 
@@ -15,7 +16,7 @@ pub(crate) type Readings = Result<Vec<Reading>, String>;
 
 pub(super) async fn read_hosts(config: &Config) -> Readings {
     let Some(address) = config.monitor.ganglia.as_ref().map(|address| address.0.to_string()) else {
-        return Ok(Vec::from_iter((config.backend.kind() == Kind::Local).then(ganglia::this_machine)));
+        return Ok(Vec::from_iter((!config.backend.kind().is_batch()).then(ganglia::this_machine)));
     };
     let fetched = tokio::task::spawn_blocking(move || ganglia::fetch(&address)).await;
     fetched.map_err(Into::into).flatten().map_err(|error| format!("{error:#}"))

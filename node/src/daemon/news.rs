@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use intertie_core::{Job, Record, Role, Site, Stage, direction};
 use intertie_protocol::{Contract, Hash, Paper, Span};
 
 use super::Daemon;
-use crate::export::{contract_state, ending_name};
-use intertie_core::{Job, Record, Role, Site, Stage, direction};
+use crate::export::contract_state;
 
 pub(crate) enum Readers {
     All,
@@ -73,7 +73,7 @@ fn of_contract(site: &Site, contract: &Contract) -> (&'static str, Readers, Fact
         user: Some(proposal.user.clone()),
         site: Some(site.name_of(contract.other(me))),
         direction: Some(direction(contract, me)),
-        note: contract.receipt.as_ref().map(|receipt| ending_name(receipt.outcome.ending).into()),
+        note: contract.receipt.as_ref().map(|receipt| receipt.outcome.ending.name().into()),
         ..Facts::default()
     };
     let readers =

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use intertie_core::SMALLEST_PROBE;
 use intertie_host::clock::now;
+use intertie_net::{Stream, read_value, write_value};
 use intertie_protocol::{Delivery, Opening, SiteId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::Daemon;
 use super::transfer::copy;
-use crate::net::{Stream, read_value, write_value};
 
 const LONGEST_PROBE: Duration = Duration::from_secs(90);
 
@@ -42,7 +42,7 @@ impl Stopwatch {
 impl Daemon {
     pub(super) async fn probe(&self, site: SiteId, bytes: u64) -> Option<u64> {
         let probe = async {
-            let mut stream = self.net.open(site, crate::net::Purpose::Follow).await?;
+            let mut stream = self.net.open(site, intertie_net::Purpose::Follow).await?;
             write_value(&mut stream, &Opening::Probe { bytes }).await?;
             let Delivery::Bytes(given) = read_value(&mut stream).await? else { return Ok(None) };
             let watch = copy(&mut stream.take(given.min(bytes)), &mut tokio::io::sink()).await?;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use intertie_api_types::vos::Difference;
 use intertie_host::clock::now;
 use intertie_host::files::replace;
 use intertie_protocol::Card;
 
 use super::{Actor, Daemon};
-use crate::config::{Config, Difference, Loaded};
+use crate::config::{Config, Loaded};
 
 impl Daemon {
     pub(crate) fn loaded(&self) -> Arc<Loaded> {
@@ -54,7 +55,7 @@ impl Daemon {
         }
         let (nodes, version) = (self.surveys.nodes(), new.version());
         let roster = old.roster.following(&new.written.pools, &nodes, false);
-        let tls = crate::api::tls::prepare(&new.config, &self.folder)?;
+        let tls = crate::tls::prepare(&new.config, &self.folder)?;
         self.put_in_force(new.with(roster), move |daemon| {
             daemon.tls.send_replace(tls);
             daemon.note_policy(actor);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use intertie_backend::{Standing, User};
 use intertie_core::{Event, Job, JobState, Site, SlurmId};
 use intertie_host::clock::now;
 use intertie_protocol::{JobId, Span};
 
 use super::Daemon;
-use crate::backend::{Standing, User};
 
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LONGEST_GAP: Duration = Duration::from_secs(60);

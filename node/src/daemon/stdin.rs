@@ -125,7 +125,7 @@ impl Daemon {
         } else {
             self.net.until_connected(consumer).await;
             let Some(mut frames) =
-                fetch(&self.net, consumer, contract, Part::Stdin, offset, crate::net::Purpose::Follow)
+                fetch(&self.net, consumer, contract, Part::Stdin, offset, intertie_net::Purpose::Follow)
                     .await?
             else {
                 return Ok(false);

@@ -4,14 +4,14 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use intertie_backend::{Backend, Found, Seen};
 use intertie_core::{Event, Site, Survey};
 use intertie_host::clock::now;
 use tokio::sync::watch;
 
 use super::Daemon;
 use super::monitor::{self, HOSTS_EVERY, Readings};
-use crate::backend::{Backend, Found, Seen};
-use crate::config::{Config, Kind, Loaded, PoolConfig};
+use crate::config::{Config, Loaded, PoolConfig};
 
 /// Between two surveys, however many jobs want one.
 const LEAST_GAP: Duration = Duration::from_millis(200);
@@ -54,7 +54,7 @@ impl Daemon {
     /// Returns once the state machine's survey is no older than those of a busy site, or after a short while.
     pub(crate) async fn freshen(&self) {
         let (mut fresh_until, asked) = (self.surveys.fresh_until.subscribe(), Instant::now());
-        if self.loaded().config.backend.kind() != Kind::Local && *fresh_until.borrow() < asked {
+        if self.loaded().config.backend.kind().is_batch() && *fresh_until.borrow() < asked {
             self.backend.want_survey();
             tokio::time::timeout(FRESH_WITHIN, fresh_until.wait_for(|until| *until >= asked)).await.ok();
         }
@@ -125,7 +125,7 @@ pub(super) async fn watch(daemon: Arc<Daemon>, mut last: Seen) {
         // A large cluster's controller spends at most a fifth of its time on these queries.
         let rest = if was_down { LEAST_GAP } else { LEAST_GAP.max(begun.elapsed() * 4) }.max(last.rest);
         let backend = &loaded.config.backend;
-        if backend.kind() == Kind::Local {
+        if !backend.kind().is_batch() {
             daemon.engine.event(Event::Surveyed(survey)).await;
             tokio::time::sleep(HOSTS_EVERY).await;
             continue;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use intertie_core::{Arrival, Event, Source};
 use intertie_host::disk;
 use intertie_host::disk::Whose;
+use intertie_net::{Asked, Net, Purpose, Stream, read_value, write_value};
 use intertie_protocol::{Blob, Delivery, Hash, Opening, Outcome, Part, SiteId};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Take};
 use tokio::sync::mpsc;
@@ -16,7 +17,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Daemon;
 use super::files::{BUFFER, Files, ROOM_WITHIN, inputs_owner, measure, open_from, publish};
 use super::probes::Stopwatch;
-use crate::net::{Asked, Net, Purpose, Stream, read_value, write_value};
 
 /// A transfer that moves nothing for this long is started again.
 pub(super) const STALL: Duration = Duration::from_secs(30);

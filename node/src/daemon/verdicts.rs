@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use intertie_backend::{Booking, Placement, Tried, User, smallest_job};
 use intertie_core::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS};
 use intertie_host::clock::now;
 use intertie_protocol::{Name, Refusal, Time};
+use intertie_runner::deputy::Proxy;
 
 use super::Daemon;
-use crate::backend::{Booking, Placement, Tried, User, smallest_job};
-use crate::config::{Isolation, Kind, PoolConfig};
-use crate::deputy::Proxy;
+use crate::config::{Isolation, PoolConfig};
 
 /// A batch system that takes longer over a question is taken not to know.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(4);
@@ -78,7 +78,7 @@ impl Daemon {
         &self,
         requests: impl FnOnce(&mut intertie_core::Site) -> Vec<Request> + Send + 'static,
     ) {
-        if self.loaded().config.backend.kind() == Kind::Local {
+        if !self.loaded().config.backend.kind().is_batch() {
             return;
         }
         self.freshen().await;

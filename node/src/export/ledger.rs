@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 
 use anyhow::{Context, Result, bail, ensure};
+use intertie_api_types::ledger::BalanceView;
+use intertie_core::Archived;
 use intertie_protocol::{
     Certificate, Evidence, Hash, Keyring, Paper, Seal, Settlement, Signed, SiteId, Time, Totals, codec,
 };
@@ -14,8 +16,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Export, LARGEST, from_hex, to_hex};
-use crate::api::ledger_types::BalanceView;
-use intertie_core::Archived;
 
 const FORMAT: &str = "intertie-ledger/1";
 

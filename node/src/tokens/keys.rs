@@ -1,6 +1,6 @@
 //! An issuer's public keys: from a file, or fetched from the issuer and cached.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,8 +9,6 @@ use jsonwebtoken::{Algorithm, DecodingKey};
 use reqwest::Url;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::config::IssuerConfig;
 
 const FRESH_FOR: Span = Span::hours(6);
 /// While the issuer cannot be reached.
@@ -120,13 +118,13 @@ async fn get<T: DeserializeOwned>(client: &reqwest::Client, url: &str) -> Result
 
 impl Issuer {
     /// A file's path is relative to `folder`.
-    pub(crate) fn new(config: &IssuerConfig, folder: &Path) -> Result<Self> {
-        let url = config.url.get_ref().clone();
-        let source = match &config.keys {
-            Some(path) => Source::File(read_file(&folder.join(path.get_ref()))?),
+    /// `keys` is the file of its keys. Without one they are fetched from the issuer.
+    pub(crate) fn new(url: String, vo: Label, audience: Vec<String>, keys: Option<PathBuf>) -> Result<Self> {
+        let source = match keys {
+            Some(path) => Source::File(read_file(&path)?),
             None => secure(&url).map(|_| Source::Fetched(Default::default()))?,
         };
-        Ok(Self { url, vo: config.vo.0.clone(), audience: config.audience.clone(), source })
+        Ok(Self { url, vo, audience, source })
     }
 
     /// Those that may have signed a token with this header.

@@ -47,4 +47,4 @@ pub(super) fn decode_json(line: &str) -> Result<Record> {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

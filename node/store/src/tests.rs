@@ -2,9 +2,11 @@ use std::collections::BTreeMap;
 
 use intertie_core::{Archive, Job, JobState, Record, Request, Role};
 use intertie_policy::Demand;
-use intertie_protocol::{Hash, JobId, Span, Task, Time, VoId};
+use intertie_protocol::{Hash, JobId, SiteId, Span, Task, Time, VoId};
 
 use super::Store;
+use crate::backup;
+use crate::format::tests::sample;
 
 /// Several have one order, or ids that begin alike; some are larger than a piece or a pack.
 fn job(number: u8, rng: &mut fastrand::Rng) -> Job {
@@ -71,4 +73,26 @@ fn packed_or_loose_the_store_reads_as_a_map_would() {
     assert!(model.values().rev().enumerate().all(|(age, job)| is_listed(job) || age >= 10 && !job.is_live()));
     assert_eq!(store.check().unwrap(), model.len() as u64);
     assert_eq!(store.live_records().unwrap().len(), model.values().filter(|job| job.is_live()).count());
+}
+
+#[test]
+fn a_record_of_every_kind_comes_back_from_the_store_and_from_a_backup() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, site) = (Store::create(&folder.path().join("store")).unwrap(), SiteId([1; 32]));
+    let mut expected = BTreeMap::new();
+    // The store drops a tenancy that is over.
+    for record in sample::of_format_2().into_iter().filter(|one| one.is_live() || one.key().0 != b'n') {
+        store.apply(std::slice::from_ref(&record)).unwrap();
+        expected.insert(record.key(), record);
+        let stored = store.records().map(Result::unwrap).map(|record| (record.key(), record));
+        assert_eq!(stored.collect::<BTreeMap<_, _>>(), expected);
+    }
+    let (mut file, mut restored) = (Vec::new(), BTreeMap::new());
+    store.back_up(site, Time(0), &mut file).unwrap();
+    let take = |record: Record| {
+        restored.insert(record.key(), record);
+        Ok(())
+    };
+    backup::read(&file[..], site, take).unwrap();
+    assert_eq!(restored, expected);
 }

@@ -12,9 +12,9 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
-use intertie::backend::local::{Backend, Settings};
-use intertie::wrapper::Order;
+use intertie_backend::local::{Backend, Settings};
 use intertie_protocol::{Amount, Ending, Hash, Outcome, Part, Span, Time};
+use intertie_runner::order::Order;
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 

@@ -6,7 +6,8 @@ mod recording;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use intertie::bare::{BareLink, key_in};
+use intertie::key_in;
+use intertie_net::bare::BareLink;
 use intertie_protocol::{Message, Opening, Progress, codec};
 use serde_json::Value;
 

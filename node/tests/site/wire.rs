@@ -1,6 +1,7 @@
 //! Another implementation at the other end of a daemon's link, saying what it should not.
 
-use intertie::bare::{BareLink, key_in};
+use intertie::key_in;
+use intertie_net::bare::BareLink;
 use intertie_protocol::{
     Advert, Hash, Message, Opening, RootKey, Span, Time, WIRE_VERSION, Want, Wish, WorkingKey, codec,
 };

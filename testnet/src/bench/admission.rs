@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use intertie::cli::screen::{Screen, table};
 use intertie::config::Config;
+use intertie::screen::{Screen, table};
 use intertie_core::{Event, Output, Record, Request, Site, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{Charter, Ending, Group, Hash, Mode, Outcome, Quota, RootKey, Span, Tally, Time};

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use intertie::bare::key_in;
+use intertie::key_in;
 use intertie_protocol::{Hash, Keyring, Received};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use intertie::cli::screen::{Screen, table};
+use intertie::screen::{Screen, table};
 use intertie_policy::{Broker, Demand, Strategy, Venue, Wanted};
 use intertie_protocol::{Amount, Fellow, Pool, Quote, Room, Shape, Span, Time};
 use intertie_sim::START;

@@ -1,7 +1,7 @@
 //! A measurement, what it stands beside, and whether it meets its target.
 
 use anyhow::Result;
-use intertie::cli::screen::{Screen, table};
+use intertie::screen::{Screen, table};
 use serde::Serialize;
 
 #[derive(Serialize)]

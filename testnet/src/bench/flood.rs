@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use intertie::bare::{BareLink, key_in};
-use intertie::cli::screen::{Screen, table};
+use intertie::key_in;
+use intertie::screen::{Screen, table};
+use intertie_net::bare::BareLink;
 use intertie_protocol::{Message, Proposal, Signed, Span, Time, Want, Wish, WorkingKey, codec};
 use serde::Serialize;
 use serde_json::json;

@@ -1,7 +1,7 @@
 //! A home site with very many settled contracts, each with its job.
 
 use anyhow::{Context, Result};
-use intertie::bare::key_in;
+use intertie::key_in;
 use intertie_core::{Archive, Attempt, Entry, Job, JobState, Record};
 use intertie_protocol::{
     Contract, Grant, Hash, JobId, Permit, Proposal, Receipt, Received, Span, WorkingKey,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use intertie::cli::screen::tell;
+use intertie::screen::tell;
 use tempfile::TempDir;
 
 use crate::process::Process;

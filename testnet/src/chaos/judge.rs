@@ -5,7 +5,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use intertie::cli::screen::short;
+use intertie::screen::short;
 use serde::Serialize;
 use serde_json::Value;
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use intertie::cli::screen::tell;
+use intertie::screen::tell;
 use intertie_protocol::Span;
 use rayon::prelude::*;
 use rustix::process::Signal;

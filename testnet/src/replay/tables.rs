@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use intertie::cli::screen::{plain, table};
+use intertie::screen::{plain, table};
 use intertie_protocol::Span;
 
 use super::Mode;

@@ -5,6 +5,7 @@
 mod bench;
 mod daemons;
 mod faults;
+mod layers;
 mod logs;
 mod manual;
 mod model;

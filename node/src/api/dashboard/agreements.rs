@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::agreements::{AgreementView, NewTerms, Parting, TermsChange, Version};
 use intertie_protocol::Span;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -9,7 +10,6 @@ use serde_json::Value;
 
 use super::parts::{Shown, done, fields, frame, link, state, table, text, time};
 use crate::api::access::Who;
-use crate::api::agreement_types::{AgreementView, NewTerms, Parting, TermsChange, Version};
 use crate::api::{Answer, Failure, Given, State, agreements};
 
 fn row(one: &AgreementView) -> Markup {

@@ -1,12 +1,12 @@
 //! Who owes whom.
 
 use axum::Json;
+use intertie_api_types::ledger::BalanceView;
 use intertie_protocol::Credits;
 use maud::{Markup, html};
 
 use super::parts::{Shown, frame, table, time};
 use crate::api::access::Who;
-use crate::api::ledger_types::BalanceView;
 use crate::api::{State, ledger};
 
 fn row(one: &BalanceView) -> Markup {

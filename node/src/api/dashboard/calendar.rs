@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use axum::Json;
+use intertie_api_types::reservations::ReservationView;
 use intertie_protocol::{Measure, Span, Time};
 use jiff::Timestamp;
 use maud::{Markup, html};
@@ -11,9 +12,8 @@ use serde::Deserialize;
 use super::parts::{Shown, frame, gather, key, state, table, tabs, text, time};
 use crate::api::access::Who;
 use crate::api::calendar::{self, CalendarStep, PoolCalendar, Reach};
-use crate::api::reservation_types::ReservationView;
 use crate::api::{Failure, Params, State, reservations};
-use crate::cli::screen::short;
+use crate::screen::short;
 
 /// Of the plot, without its labels.
 const WIDTH: f64 = 1080.0;

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::parts::{Shown, fields, frame, gather, link, state, table, text, time};
 use crate::api::access::Who;
 use crate::api::{Params, State, contracts};
-use crate::cli::screen::{clipped, short};
 use crate::export::Summary;
+use crate::screen::{clipped, short};
 
 #[derive(Deserialize)]
 pub(super) struct Asked {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use intertie_api_types::site::Status;
 use intertie_core::Site;
 use intertie_host::clock::now;
 use intertie_protocol::SiteId;
@@ -12,7 +13,6 @@ use super::parts::{Shown, frame, state, table, text};
 use crate::api::State;
 use crate::api::access::Who;
 use crate::api::site::whole_status;
-use crate::api::types::Status;
 
 /// Partners come first.
 const MOST_LISTED: usize = 200;

@@ -2,6 +2,8 @@
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::jobs::JobView;
+use intertie_api_types::site::VerdictView;
 use intertie_protocol::{Size, Span};
 use maud::{Markup, Render, html};
 use serde::Deserialize;
@@ -9,10 +11,8 @@ use serde_json::Value;
 
 use super::parts::{Shown, done, fields, frame, gather, link, state, table, tabs, text, time};
 use crate::api::access::Who;
-use crate::api::job_types::JobView;
-use crate::api::types::VerdictView;
 use crate::api::{Answer, Params, State, jobs, requests};
-use crate::cli::screen::{clipped, short};
+use crate::screen::{clipped, short};
 use crate::tokens::Right;
 
 #[derive(Deserialize)]

@@ -2,14 +2,14 @@
 
 use axum::Json;
 use axum::response::Html;
+use intertie_api_types::site::Page;
 use maud::{Markup, Render, html};
 use serde_json::{Value, json};
 
 use crate::api::access::Caller;
-use crate::api::types::Page;
 use crate::api::{Answer, Failure};
-use crate::cli::screen::{plain, short, when};
 use crate::daemon::Daemon;
+use crate::screen::{plain, short, when};
 
 pub(super) type Shown = Result<Html<String>, Failure>;
 

@@ -1,6 +1,8 @@
 //! Each VO's quotas against their usage, and the form with which a manager changes one.
 
 use axum::Json;
+use intertie_api_types::vos::{Amendment, ChangeView, NewQuota, QuotaView, Tallies};
+use intertie_core::Governor;
 use intertie_protocol::{Measure, Mode, Span, Tally};
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -9,10 +11,8 @@ use serde_json::Value;
 use super::parts::{Shown, done, frame, table};
 use crate::api::access::{Caller, Who};
 use crate::api::naming::group_named;
-use crate::api::vo_types::{Amendment, ChangeView, NewQuota, QuotaView, Tallies};
 use crate::api::vos::{self, Subtree};
 use crate::api::{Answer, Failure, Given, Params, State};
-use intertie_core::Governor;
 
 /// Of the groups on the page of all VOs, and on that of one.
 const MOST_GROUPS: usize = 1000;

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeSet;
 
+use intertie_api_types::trials::{TrialResult, TrialView};
+use intertie_backend::{Access, Found};
 use intertie_protocol::{Amount, Size};
+use intertie_slurm_syntax::hostlist;
 
 use super::{Finding, Patient, State};
-use crate::api::trials::{TrialResult, TrialView};
-use crate::backend::{self, Found, hostlist};
-use crate::config::{Kind, Loaded, Nodes, PoolConfig, Roster};
+use crate::config::{Loaded, Nodes, PoolConfig, Roster};
 
 pub(super) fn batch_system(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
-    let tool = match loaded.batch.kind {
-        Kind::Local => return vec![Finding::ok("there is none: jobs run on this machine")],
-        Kind::Slurm => "sinfo",
-        Kind::Htcondor => "condor_status",
+    let Some(Access { status_command: tool, .. }) = loaded.batch.kind.batch_system else {
+        return vec![Finding::ok("there is none: jobs run on this machine")];
     };
     let outage = patient.status.as_ref().and_then(|status| status.backend_problem.clone());
     let ask = || {
-        backend::discover(loaded.batch.kind, loaded.batch.tools.clone()).map_err(|error| format!("{error:#}"))
+        intertie_backend::discover(loaded.batch.kind, loaded.batch.tools.clone())
+            .map_err(|error| format!("{error:#}"))
     };
     let found = match outage.map_or_else(ask, Err) {
         Ok((found, _)) => found,
@@ -105,7 +105,7 @@ pub(super) fn trials(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
     let skipped =
         |why: &str, remedy: String| vec![Finding { state: State::Skipped, ..Finding::warning(why, remedy) }];
     let trials = match &patient.status {
-        _ if loaded.batch.kind == Kind::Local => return vec![],
+        _ if !loaded.batch.kind.is_batch() => return vec![],
         None => return skipped("only the daemon can submit them", patient.folder.start_command()),
         Some(status) if status.backend_problem.is_some() => {
             return skipped("they need the batch system", "mend that first".into());
@@ -140,7 +140,7 @@ pub(super) fn trials(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
 }
 
 fn remedy(words: &str) -> &'static str {
-    match backend::slurm_words::is_about_association(words) {
+    match intertie_backend::slurm_words::is_about_association(words) {
         true => {
             "give the user that submits the job an association, as with `sacctmgr add user NAME account=ACCOUNT`"
         }

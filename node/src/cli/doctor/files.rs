@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{Finding, Patient};
-use crate::cli::care::check_store;
+use crate::cli::maintenance::check_store;
 use crate::config::Loaded;
 use crate::tokens::issued::SiteTokens;
 

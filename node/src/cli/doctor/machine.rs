@@ -1,10 +1,10 @@
 //! The clock, the sandbox, and the means to act as users.
 
+use intertie_backend::local;
 use intertie_protocol::Offer;
 
 use super::{Finding, Patient};
-use crate::backend::local;
-use crate::config::{Kind, Loaded};
+use crate::config::Loaded;
 
 const SET_CLOCK: &str = "keep it set, as with `timedatectl set-ntp true` or chrony";
 
@@ -81,15 +81,9 @@ pub(super) fn sandbox(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
             "set its `isolation = \"sandbox\"`, unless you trust every user and partner",
         )
     });
-    let unlimited = (!limits_cpus && !pools.is_empty() && loaded.batch.kind != Kind::Htcondor).then(|| {
-        let remedy = match loaded.batch.kind {
-            Kind::Local => {
-                "give the daemon a cgroup of its own, as the package does under systemd 254 or later"
-            }
-            _ => "set `TaskPlugin=task/cgroup` in slurm.conf, and `ConstrainCores=yes` in cgroup.conf",
-        };
-        Finding::warning("jobs can use more CPUs than they have booked", remedy)
-    });
+    let remedy = loaded.batch.kind.cpu_limit_remedy.filter(|_| !limits_cpus && !pools.is_empty());
+    let unlimited =
+        remedy.map(|remedy| Finding::warning("jobs can use more CPUs than they have booked", remedy));
     let well = if works.is_ok() {
         "a trial job on this machine could not reach the keys, the store or the API"
     } else {
@@ -101,7 +95,7 @@ pub(super) fn sandbox(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
 pub(super) fn users(patient: &Patient) -> Finding {
     let is_able = match &patient.status {
         Some(status) => status.home_bound_problem.is_none(),
-        None => crate::deputy::check_service(patient.folder.path()).is_ok(),
+        None => intertie_runner::deputy::check_service(patient.folder.path()).is_ok(),
     };
     if is_able {
         return Finding::ok("the site can run scripts as their users, and deliver their results");

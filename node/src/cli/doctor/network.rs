@@ -4,11 +4,12 @@ use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use intertie_net::Transport;
 use intertie_protocol::Span;
 
 use super::{Finding, Patient};
-use crate::api::tls;
-use crate::config::{Loaded, Transport};
+use crate::config::Loaded;
+use crate::tls;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 

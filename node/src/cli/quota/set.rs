@@ -2,9 +2,8 @@
 
 use std::str::FromStr;
 
+use intertie_api_types::vos::{NewQuota, QuotaView};
 use intertie_protocol::{Measure, ParseError, Span, Tally};
-
-use crate::api::vo_types::{NewQuota, QuotaView};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Set {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use intertie_host::stamps::{Before, Stamp};
+use intertie_runner::selection::{EVERYTHING, Selection, is_hidden, is_pattern};
 use walkdir::WalkDir;
 
 use super::{Jobs, Origin};
 use crate::cli::inputs::{Inputs, place_of};
-use crate::mandate::{Before, Stamp};
-use crate::selection::{EVERYTHING, Selection, is_hidden, is_pattern};
 
 /// Of the entries that are looked at for one output. A result for any further one is set aside.
 const MOST_SEARCHED: usize = 200_000;

@@ -2,12 +2,12 @@
 //! So none of Intertie's ids may reach it, and the site's own records judge a job that Slurm has forgotten.
 
 use anyhow::{Context, Result, bail};
+use intertie_api_types::jobs::{JobView, NUMBER_DIGITS};
+use intertie_core::SlurmId;
 
-use crate::api::job_types::{JobView, NUMBER_DIGITS};
 use crate::cli::client::Client;
 use crate::cli::job::tasks_of;
-use crate::cli::screen::short;
-use intertie_core::SlurmId;
+use crate::screen::short;
 
 /// Gives Slurm's id for a job or an array, and the jobs that the site knows under it.
 fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {

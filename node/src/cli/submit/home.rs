@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result, ensure};
+use intertie_api_types::part::Model;
+use intertie_jobfile::{Described, Way};
+use intertie_runner::mandate::HomeJob;
 
 use super::Jobs;
 use super::plan::Plan;
-use crate::api::part::Model;
-use crate::jobfile::{Described, Way};
-use crate::mandate::HomeJob;
 
 /// `first` is the first of the jobs.
 pub(super) fn job(jobs: &Jobs, plan: &Plan, first: &Described) -> Result<HomeJob> {

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use intertie_api_types::part::{Model, Part};
+use intertie_jobfile::{Described, Way};
 use intertie_protocol::{Name, Size, Span};
 use serde::Serialize;
 
 use super::{Jobs, warn};
-use crate::api::part::{Model, Part};
-use crate::cli::screen::{Screen, or_dash, table};
-use crate::jobfile::{Described, Way};
+use crate::screen::{Screen, or_dash, table};
 
 const LARGEST_LISTING: usize = 256 << 20;
 

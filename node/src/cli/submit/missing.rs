@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::cli::inputs::Inputs;
-use crate::cli::screen::tell;
+use crate::screen::tell;
 
 /// What every host shows a sandbox of its own system, or gives it afresh.
 const PROVIDED: [&str; 10] =
@@ -100,7 +100,7 @@ impl Survey<'_> {
         let Ok(within) = path.strip_prefix(self.folder) else {
             let is_provided = PROVIDED.iter().any(|system| path.starts_with(system))
                 || path == Path::new("/tmp")
-                || crate::wrapper::etc::is_provided(path);
+                || intertie_runner::wrapper::etc::is_provided(path);
             let is_there = path.exists()
                 || !path.starts_with("/tmp")
                     && path.parent().is_some_and(|above| above.parent().is_some() && above.exists());

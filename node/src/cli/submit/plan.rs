@@ -5,21 +5,23 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use intertie_api_types::jobs::{Bound, NewJob, SeenAs, Signal, Submitting, Uploaded};
+use intertie_api_types::site::VerdictView;
+use intertie_backend::Kind;
+use intertie_core::{Origin as Stream, SlurmId};
+use intertie_jobfile::{Described, Input, Script, Way};
 use intertie_protocol::{Hash, Size, SubmitFolder};
+use intertie_runner::deputy::proofs;
+use intertie_runner::mandate;
+use intertie_runner::mandate::{Mandate, Printing};
+use intertie_runner::selection::{EVERYTHING, is_hidden};
 use reqwest::blocking::Body;
 
 use super::sbatch::Sbatch;
 use super::{Jobs, Origin, before, home, missing, warn};
-use crate::api::job_types::{Bound, NewJob, SeenAs, Signal, Submitting, Uploaded};
-use crate::api::types::VerdictView;
 use crate::cli::client::Client;
 use crate::cli::inputs::{Inputs, Wanted, place_of};
 use crate::cli::progress;
-use crate::deputy::proofs;
-use crate::jobfile::{self, Described, Input, Script, Way};
-use crate::mandate::{self, Mandate, Printing};
-use crate::selection::{EVERYTHING, is_hidden};
-use intertie_core::{Origin as Stream, SlurmId};
 
 /// What the caller is going to do with the jobs.
 #[derive(Default)]
@@ -217,9 +219,10 @@ impl Plan<'_> {
                 job.deliveries.iter().find(|one| one.from == stream).map(|one| Path::new(".").join(&one.to))
             };
             let is_shared = place(Stream::Stdout).is_some() && place(Stream::Stdout) == place(Stream::Stderr);
-            let interpreter =
-                self.script().and_then(|script| mandate::interpreter(&script.text)?.into_iter().next());
-            job.command = jobfile::launched(
+            let interpreter = self
+                .script()
+                .and_then(|script| intertie_host::shebang::interpreter(&script.text)?.into_iter().next());
+            job.command = intertie_jobfile::launched(
                 job.command,
                 interpreter.as_deref(),
                 is_shared && !self.keeps_streams_apart(),
@@ -288,9 +291,7 @@ impl Plan<'_> {
         if let Some(Printing { series, streams, chdir }) =
             printing.as_ref().filter(|_| home.is_some() && self.wants_delivery())
         {
-            places.extend(
-                streams.deliveries(series, 0, chdir.as_deref()).into_iter().map(|delivery| delivery.to),
-            );
+            places.extend(streams.logs(series, 0, chdir.as_deref()).into_iter().map(|log| log.path));
         }
         let outputs = if home.is_some() { BTreeSet::new() } else { outputs };
         let before = before::take(self.jobs, inputs.as_ref(), outputs, places);
@@ -301,7 +302,8 @@ impl Plan<'_> {
         template.script = self.identity().map(|hash| hash.to_string());
         let uploaded =
             BTreeMap::from([(first.inputs, inputs.map(|inputs| self.upload(inputs)).transpose()?)]);
-        let acts_as_user = template.deliver || mandate.home.is_some() || self.site.backend != "local";
+        let acts_as_user =
+            template.deliver || mandate.home.is_some() || Kind::is_batch_word(&self.site.backend);
         let (needs_proof, mut proof) = (self.site.needs_proof && acts_as_user, None);
         if template.deliver || needs_proof || mandate.home.is_some() || !mandate.before.stamps.is_empty() {
             let bytes = serde_json::to_vec(&mandate)?;

@@ -3,18 +3,18 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use intertie_api_types::jobs::{JobView, NewJob};
+use intertie_host::stamps::Before;
+use intertie_jobfile::Way;
 
 use super::plan::Purpose;
 use super::send::send_first;
 use super::{Jobs, Origin};
-use crate::api::job_types::{JobView, NewJob};
 use crate::cli::client::Client;
 use crate::cli::fetch::{Known, fetch};
 use crate::cli::follow::{attend, copy_further_parts};
-use crate::cli::screen::{Relay, Screen, short, tell};
 use crate::cli::stdin;
-use crate::jobfile::Way;
-use crate::mandate::Before;
+use crate::screen::{Relay, Screen, short, tell};
 
 impl Jobs {
     pub(in crate::cli) fn run(&self, client: &Client, screen: Screen) -> Result<ExitCode> {

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use intertie_api_types::part::Model;
+use intertie_backend::slurm_words::NO_SUCH_NODES;
+use intertie_jobfile::{Described, Script};
+use intertie_slurm_syntax::options::Given;
 
 use super::dependency::Dependency;
 use super::plan::Plan;
 use super::{Jobs, Origin, dependency};
-use crate::api::part::Model;
-use crate::backend::slurm_words::NO_SUCH_NODES;
 use crate::cli::client::Client;
-use crate::cli::screen::{plain, tell};
-use crate::jobfile::options::Given;
-use crate::jobfile::{Described, Script};
+use crate::screen::{plain, tell};
 
 /// The site or this command does what these options of `sbatch` ask.
 const NOT_PASSED: [&str; 8] =
@@ -54,7 +54,7 @@ impl Sbatch {
         let is_trusted = [0, rustix::process::geteuid().as_raw()].contains(&daemon);
         let config = plan.site.slurm_config.as_ref().map(|named| match Path::new(named.as_os_str()) {
             named if is_trusted => Ok(named.into()),
-            named => crate::deputy::trusted_config(named, daemon),
+            named => intertie_runner::deputy::trusted_config(named, daemon),
         });
         Ok(Self { config: config.transpose()?, settings: jobs.asked.env.clone(), options, words, input })
     }
@@ -200,6 +200,6 @@ fn sbatch_options(jobs: &Jobs, plan: &Plan, script: &Script, first: &Described) 
 }
 
 fn takes_value(name: &str) -> bool {
-    use crate::jobfile::options::{Kind, SBATCH};
+    use intertie_slurm_syntax::options::{Kind, SBATCH};
     SBATCH.entries().any(|entry| entry.name == name && entry.kind == Kind::Value)
 }

@@ -3,19 +3,19 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use intertie_api_types::jobs::{JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
+use intertie_api_types::site::Problem;
+use intertie_core::{NOT_IN_SLURM, SlurmId};
+use intertie_jobfile::Way;
 use serde::Serialize;
 
 use super::Jobs;
 use super::dependency::Dependency;
 use super::plan::{Common, Plan};
 use super::run::exit_status;
-use crate::api::job_types::{JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
-use crate::api::types::Problem;
 use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
-use crate::cli::screen::{Screen, short, tell};
-use crate::jobfile::Way;
-use intertie_core::{NOT_IN_SLURM, SlurmId};
+use crate::screen::{Screen, short, tell};
 
 #[derive(Serialize)]
 struct All {

@@ -5,11 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use intertie_api_types::ledger::JobRecord;
+use intertie_api_types::site::Status;
 use jiff::Timestamp;
 
-use crate::api::ledger_types::JobRecord;
-use crate::api::types::Status;
-use crate::cli::screen::{plain, tell};
+use crate::screen::{plain, tell};
 
 const HEADER: &str = "APEL-individual-job-message: v0.3\n";
 /// The most records that APEL's own tools put in one message.

@@ -3,10 +3,10 @@
 use std::io::Write;
 
 use anyhow::Result;
+use intertie_api_types::ledger::{JobRecord, UsageView};
 use serde::Serialize;
 
-use crate::api::ledger_types::{JobRecord, UsageView};
-use crate::cli::screen::plain;
+use crate::screen::plain;
 
 pub(super) trait Row: Serialize + Default {
     /// The cells that a user or another site has chosen.

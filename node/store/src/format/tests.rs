@@ -1,13 +1,12 @@
-mod sample;
+pub(crate) mod sample;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use intertie_core::{Job, Record};
-use intertie_protocol::{Hash, SiteId, Time};
+use intertie_protocol::Hash;
 
 use super::{decode, decode_json, encode};
-use crate::{FORMAT_KEY, ORDER, RECORD, Store, backup, key, place_of};
+use crate::{FORMAT_KEY, ORDER, RECORD, Store, key, place_of};
 
 fn in_crate(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -48,28 +47,6 @@ fn records_of_format_2_have_their_golden_bytes() {
         assert_eq!(line(&record), golden, "the bytes of {record:?} have changed");
         assert_eq!(decode(&hex::decode(golden[2..].trim()).unwrap()).unwrap(), record);
     }
-}
-
-#[test]
-fn a_record_of_every_kind_comes_back_from_the_store_and_from_a_backup() {
-    let folder = tempfile::tempdir().unwrap();
-    let (store, site) = (Store::create(&folder.path().join("store")).unwrap(), SiteId([1; 32]));
-    let mut expected = BTreeMap::new();
-    // The store drops a tenancy that is over.
-    for record in sample::of_format_2().into_iter().filter(|one| one.is_live() || one.key().0 != b'n') {
-        store.apply(std::slice::from_ref(&record)).unwrap();
-        expected.insert(record.key(), record);
-        let stored = store.records().map(Result::unwrap).map(|record| (record.key(), record));
-        assert_eq!(stored.collect::<BTreeMap<_, _>>(), expected);
-    }
-    let (mut file, mut restored) = (Vec::new(), BTreeMap::new());
-    store.back_up(site, Time(0), &mut file).unwrap();
-    let take = |record: Record| {
-        restored.insert(record.key(), record);
-        Ok(())
-    };
-    backup::read(&file[..], site, take).unwrap();
-    assert_eq!(restored, expected);
 }
 
 #[test]

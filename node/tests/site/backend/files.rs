@@ -3,8 +3,8 @@
 use std::fs;
 use std::io::Read;
 
-use intertie::wrapper::Order;
 use intertie_protocol::Ending;
+use intertie_runner::order::Order;
 use tar::{Archive, EntryType, Header};
 
 use super::{Finished, Site, contract, shell};

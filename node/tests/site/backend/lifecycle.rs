@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Stdio;
 use std::{env, fs};
 
-use intertie::backend::local::Settings;
-use intertie::wrapper::Order;
+use intertie_backend::local::Settings;
 use intertie_protocol::{Ending, Hash, Span};
+use intertie_runner::order::Order;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::{Site, backend, contract, now, rerun, run, settings, shell, until};

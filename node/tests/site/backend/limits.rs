@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
-use intertie::backend::local::Settings;
-use intertie::wrapper::Order;
+use intertie_backend::local::Settings;
 use intertie_protocol::{Amount, Ending, Span};
+use intertie_runner::order::Order;
 
 use super::{Site, backend, contract, private_folder, run, settings, shell};
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use intertie::backend::local::{Backend, Settings};
+use intertie_backend::local::{Backend, Settings};
 use intertie_protocol::Ending;
 
 use super::{Site, backend, contract, has_sandbox, is_root, private_folder, run, settings, shell};

@@ -1,7 +1,7 @@
 //! Generated directives, given both to the real sbatch and to Intertie.
 
 // `--parse-only` does not show the earliest start, so the reader of `--begin` is compiled into this test.
-#[path = "../../../src/jobfile/sbatch/begin.rs"]
+#[path = "../../../jobfile/src/sbatch/begin.rs"]
 mod begin;
 
 use std::fs;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use intertie::bare::key_in;
+use intertie::key_in;
 use intertie_core::Record;
 use intertie_protocol::{Message, Opening, Proposal, Signed, Want, Wish, codec};
 use rustix::process::Signal;

@@ -208,7 +208,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
 }
 
 /// Those records, and further ones in which everything that format 2 has added is set.
-pub(super) fn of_format_2() -> Vec<Record> {
+pub(crate) fn of_format_2() -> Vec<Record> {
     let extras = ["Folder", "Links", "Patterns", "Stdin", "Signal", "Variable"];
     let extras = extras.map(|kind| vector(&format!("Extra.{kind}"))).into();
     let task = Arc::new(Task { extras, ..vector("Task") });

@@ -1,0 +1,34 @@
+//! The files that a script names for its streams.
+
+use intertie_core::{Delivery, Origin};
+use intertie_slurm_syntax::series::{Log, Streams};
+
+use super::component::Component;
+use super::notes::Mistake;
+use crate::text;
+
+pub(super) fn read(given: &Component, is_command: bool, is_array: bool) -> Result<Streams, Mistake> {
+    let file = |name: &str| {
+        if name.eq_ignore_ascii_case("none") { "/dev/null".into() } else { text::readable(name) }
+    };
+    let [input, output, error] = ["input", "output", "error"]
+        .map(|option| given.text(option).filter(|name| !name.is_empty()).map(file));
+    let usual = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+    // sbatch looks only at the first letter.
+    let append = given.value("open-mode", |mode| match mode.chars().next() {
+        Some('a' | 'A') => Ok(true),
+        Some('t' | 'T') => Ok(false),
+        _ => Err("write append or truncate"),
+    })?;
+    Ok(Streams {
+        input,
+        output: output.or((!is_command).then(|| usual.into())),
+        error,
+        append: append == Some(true),
+    })
+}
+
+pub(super) fn delivery(log: Log) -> Delivery {
+    let from = if log.is_stderr { Origin::Stderr } else { Origin::Stdout };
+    Delivery { from, to: log.path, append: log.append, overwrite: true }
+}

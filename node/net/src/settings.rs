@@ -1,0 +1,21 @@
+//! What a site's admin chooses about its network.
+
+use std::net::SocketAddr;
+
+pub struct Settings {
+    pub listen: SocketAddr,
+    /// They are tried in this order.
+    pub transports: Vec<Transport>,
+    /// Whether the site takes part in gossip, and looks addresses up in Kademlia.
+    pub discovers: bool,
+    /// Whether it also answers other members' lookups.
+    pub answers_lookups: bool,
+    /// Whether it relays connections for its partners.
+    pub relays: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    Quic,
+}

@@ -1,0 +1,132 @@
+//! The one task that owns the swarm.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use intertie_protocol::codec;
+use libp2p::core::transport::ListenerId;
+use libp2p::gossipsub::{self, MessageAcceptance, MessageId};
+use libp2p::multiaddr::Protocol;
+use libp2p::swarm::SwarmEvent;
+use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
+use libp2p::{Multiaddr, PeerId, Swarm};
+use tokio::sync::{Semaphore, mpsc};
+
+use super::stack::{Behaviour, BehaviourEvent, ForMembers, ForMembersEvent, multiaddr, topic};
+use super::{Net, Transport, link};
+use crate::command::Command;
+use crate::owner::{Drops, Gossip};
+
+/// Gossip past this is ignored, and made up for when two sites next compare their cards.
+const MOST_UNCHECKED: usize = 64;
+
+struct Driver {
+    swarm: Swarm<Behaviour>,
+    net: Net,
+    reservations: HashMap<PeerId, ListenerId>,
+    unchecked: Arc<Semaphore>,
+}
+
+/// Through a relay to which there is a link already, so its own address does not matter.
+fn circuit(relay: PeerId) -> Multiaddr {
+    [Protocol::Memory(0), Protocol::P2p(relay), Protocol::P2pCircuit].into_iter().collect()
+}
+
+pub(super) async fn drive(swarm: Swarm<Behaviour>, mut commands: mpsc::UnboundedReceiver<Command>, net: Net) {
+    net.0.owner.ready().await;
+    let unchecked = Arc::new(Semaphore::new(MOST_UNCHECKED));
+    let mut driver = Driver { swarm, net, reservations: HashMap::new(), unchecked };
+    let mut ticks =
+        tokio::time::interval_at(link::upkeep::next_beat(Duration::from_secs(1)), Duration::from_secs(1));
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Some(command) = commands.recv() => driver.obey(command),
+            event = driver.swarm.select_next_some() => driver.note(event),
+            _ = ticks.tick() => driver.reserve(),
+        }
+    }
+}
+
+impl Driver {
+    fn protocols(&mut self) -> &mut ForMembers {
+        &mut self.swarm.behaviour_mut().gate.inner
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            // A site is known by its hello, not by a peer id, which changes with its working key.
+            Command::Dial(socket, transport) => {
+                let dial = DialOpts::unknown_peer_id().address(multiaddr(socket, transport));
+                // From their listening ports, two TCP dials at once make one connection that neither side accepts.
+                let dial = if transport == Transport::Tcp { dial.allocate_new_port() } else { dial };
+                self.swarm.dial(dial.build()).ok();
+            }
+            Command::Circuit { relay, peer } => {
+                let dial = DialOpts::peer_id(peer).condition(PeerCondition::Always);
+                self.swarm.dial(dial.addresses(vec![circuit(relay)]).build()).ok();
+            }
+            Command::Search(peer) => _ = self.protocols().kad.as_mut().map(|kad| kad.get_closest_peers(peer)),
+            Command::Seen(peer, socket, transport) => {
+                self.protocols().kad.as_mut().map(|kad| kad.add_address(&peer, multiaddr(socket, transport)));
+            }
+            Command::Close(connection) => drop(self.swarm.close_connection(connection)),
+            // With nobody to hear it yet, the card goes out when a link is made.
+            Command::Publish(cards) => {
+                self.protocols().gossip.as_mut().map(|gossip| gossip.publish(topic(), codec::encode(&cards)));
+            }
+            Command::Checked(id, from, verdict) => {
+                self.protocols()
+                    .gossip
+                    .as_mut()
+                    .map(|all| all.report_message_validation_result(&id, &from, verdict));
+            }
+        }
+    }
+
+    fn note(&mut self, event: SwarmEvent<BehaviourEvent>) {
+        match event {
+            SwarmEvent::Behaviour(BehaviourEvent::Streams((id, mut connection))) => {
+                connection.way.admitted = self.swarm.behaviour().gate.is_admitted(id);
+                tokio::spawn(link::run(self.net.clone(), id, connection));
+            }
+            SwarmEvent::Behaviour(BehaviourEvent::Gate(ForMembersEvent::Gossip(
+                gossipsub::Event::Message { propagation_source, message_id, message },
+            ))) => self.check(message_id, propagation_source, &message.data),
+            SwarmEvent::ListenerClosed { listener_id, reason, .. } => {
+                let relays = self.reservations.extract_if(|_, listener| *listener == listener_id).count();
+                if relays == 0 {
+                    tracing::error!("a listener has closed: {reason:?}");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn check(&mut self, id: MessageId, from: PeerId, bytes: &[u8]) {
+        let net = self.net.clone();
+        let cards =
+            codec::decode(bytes).inspect_err(|error| Drops::count(&net.0.owner.drops().malformed, error));
+        let (Ok(cards), Ok(place)) = (cards, self.unchecked.clone().try_acquire_owned()) else {
+            return self.obey(Command::Checked(id, from, MessageAcceptance::Ignore));
+        };
+        tokio::spawn(async move {
+            let verdict = match net.0.owner.hear_cards(cards).await {
+                Gossip::PassOn => MessageAcceptance::Accept,
+                Gossip::Ignore => MessageAcceptance::Ignore,
+                Gossip::Reject => MessageAcceptance::Reject,
+            };
+            net.command(Command::Checked(id, from, verdict));
+            drop(place);
+        });
+    }
+
+    /// A site cannot know whether others can reach it, so it always listens at its partners too.
+    fn reserve(&mut self) {
+        for relay in self.net.own_relays(|relay| self.reservations.contains_key(&relay)) {
+            self.reservations.extend(self.swarm.listen_on(circuit(relay)).map(|listener| (relay, listener)));
+        }
+    }
+}

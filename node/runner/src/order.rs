@@ -1,0 +1,104 @@
+//! What a daemon tells a wrapper to run. An order lies in a running job's folder, so later releases must read it.
+
+use std::path::PathBuf;
+
+use intertie_host::disk::Whose;
+use intertie_protocol::{Amount, Extra, Ranks, Span, SubmitFolder, Time, Warning};
+use serde::{Deserialize, Serialize};
+
+/// The usual time between SIGTERM and SIGKILL, which is also Slurm's default.
+pub const KILL_GRACE: Span = Span::seconds(30);
+
+/// The most that `--signal` stretches that time to.
+pub const LONGEST_GRACE: Span = Span::minutes(5);
+
+/// What to run, and within which bounds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub command: Vec<String>,
+    pub env: Vec<(String, String)>,
+    /// An untrusted tar archive, or for a home-bound job its mandate.
+    pub inputs: Option<PathBuf>,
+    /// Untrusted relative paths of files or folders.
+    pub outputs: Vec<String>,
+    /// In bytes, for stdout, stderr and the outputs archive together.
+    pub output_limit: u64,
+    /// A memory of zero sets no limit.
+    pub amount: Amount,
+    /// The wrapper waits until then.
+    pub not_before: Time,
+    pub start_by: Time,
+    pub duration: Span,
+    pub sandbox: bool,
+    /// A sandboxed job's user and group on the host, in place of ids of its own.
+    pub account: Option<(u32, u32)>,
+    /// Each with its nodes.
+    pub parts: Vec<Ranks>,
+    /// Whether `amount` is that of one of those nodes, and not of all.
+    pub is_one_node: bool,
+    pub is_virtual: bool,
+    /// Whether a sandbox leaves it the machine's network.
+    pub is_networked: bool,
+    pub cluster: Option<Surroundings>,
+    /// The site's time, for a wrapper on the daemon's machine.
+    pub clock: Option<intertie_host::clock::Anchor>,
+    /// The time between SIGTERM and SIGKILL. An order that was written by the first release lacks this and what follows.
+    #[serde(default = "usual_grace")]
+    pub grace: Span,
+    #[serde(default)]
+    pub extras: Vec<Extra>,
+    #[serde(default)]
+    pub personal: Option<AsUser>,
+    #[serde(default)]
+    pub disk: Allowance,
+}
+
+fn usual_grace() -> Span {
+    KILL_GRACE
+}
+
+/// For a job that runs under its user's own account.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct AsUser {
+    pub uid: u32,
+    /// The job's number, which picks its task from a mandate.
+    pub number: Option<u32>,
+    pub is_home_bound: bool,
+}
+
+impl Order {
+    pub fn submit_folder(&self) -> Option<&SubmitFolder> {
+        self.extras
+            .iter()
+            .find_map(|extra| if let Extra::Folder(folder) = extra { Some(folder) } else { None })
+    }
+
+    pub fn warning(&self) -> Option<Warning> {
+        self.extras
+            .iter()
+            .find_map(|extra| if let Extra::Signal(warning) = extra { Some(*warning) } else { None })
+    }
+
+    pub fn has_stdin(&self) -> bool {
+        self.extras.contains(&Extra::Stdin)
+    }
+}
+
+/// What the jobs of one virtual private cluster share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// Of 24 bits. It gives them one user id, so that they can change each other's files.
+    pub number: u32,
+    pub netns: Option<PathBuf>,
+    pub scratch: Option<PathBuf>,
+}
+
+/// What the site allows one job.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Allowance {
+    /// What the job has booked. Without a booking it may fill a quarter of the disk, as long as there is room.
+    pub booked: Option<u64>,
+    /// What the site's admin allows any job.
+    pub most: Option<u64>,
+    pub whose: Whose,
+}

@@ -1,0 +1,105 @@
+//! What runs a job on its node, whichever backend has started it.
+//!
+//! ```text
+//! daemon or batch system
+//! └ wrapper    claims the contract, holds the clock and the limits, writes the job's files
+//!   └ keeper      has the job's rights; unpacks, starts the command, reaps, packs
+//!     └ command
+//! ```
+
+pub mod capture;
+pub mod cgroup;
+mod channel;
+mod chirp;
+mod environment;
+pub mod etc;
+pub mod folder;
+mod followers;
+pub mod gpus;
+mod home;
+mod inputs;
+mod keeper;
+mod network;
+mod opaque;
+mod outputs;
+pub mod probe;
+mod process;
+pub mod removal;
+pub mod run;
+mod sandbox;
+pub mod scontrol;
+mod space;
+pub mod srun;
+mod stdin;
+mod submit_folder;
+mod suspension;
+mod syscalls;
+pub mod tree;
+pub mod view;
+mod watch;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use intertie_host::clock::now;
+use serde::{Deserialize, Serialize};
+
+use self::cgroup::Hierarchy;
+pub use self::home::{end_as_user, keep_for_user};
+pub use self::process::{detach, hang_up};
+pub use self::sandbox::NO_NAMESPACES;
+pub use self::suspension::leave_out;
+
+/// The program names under which the daemon starts the binary for this module.
+pub const WRAPPER: &str = "intertie-wrapper";
+pub const PROBE: &str = "intertie-probe";
+/// A batch system cannot choose the program's name, so this is its argument. The order is in the current folder.
+pub const IN_BATCH: &str = "--wrap-batch-job";
+
+/// The commands of Slurm that this binary stands in for.
+const STAND_INS: [&str; 2] = ["srun", "scontrol"];
+
+/// The path of this binary. After an upgrade it names the new binary, which serves as well.
+fn own_program() -> io::Result<PathBuf> {
+    Ok(std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").into())
+}
+
+/// Makes a folder of the stand-ins within `folder`, for a job that has no sandbox.
+fn link_stand_ins(folder: &Path, program: &Path) -> io::Result<PathBuf> {
+    let tools = folder.join("bin");
+    std::fs::create_dir(&tools)?;
+    for name in STAND_INS {
+        std::os::unix::fs::symlink(program, tools.join(name))?;
+    }
+    Ok(tools)
+}
+
+/// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Abilities {
+    /// An error gives the cause and a remedy.
+    pub sandbox: Result<(), String>,
+    pub memory: Option<String>,
+    pub cpu: Option<String>,
+    /// How a whole process tree is ended.
+    pub processes: Option<String>,
+}
+
+/// What a wrapper is told about the machine.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Host {
+    pub site: PathBuf,
+    pub share: Vec<PathBuf>,
+    /// Folders besides the site's that a sandbox covers.
+    pub hidden: Vec<PathBuf>,
+    pub gpus: u64,
+    pub cgroups: Vec<Hierarchy>,
+    pub starter: Starter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Starter {
+    Daemon,
+    Slurm,
+    Condor,
+}

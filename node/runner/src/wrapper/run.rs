@@ -1,0 +1,235 @@
+//! The wrapper: one process per job, which outlives the daemon. It claims, prepares and records.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use intertie_protocol::{Amount, Ending, Hash, Outcome, Part};
+use rustix::process::{Pid, geteuid, getpid, set_child_subreaper};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use super::capture::Capture;
+use super::cgroup::{self, Cgroups};
+use super::folder::{self, Folder};
+use super::followers::Followers;
+use super::gpus::Gpus;
+use super::keeper::{Keeper, Program, TOO_LATE};
+use super::sandbox::Sandbox;
+use super::space::Space;
+use super::view::{self, Extras};
+use super::watch::Watch;
+use super::{Host, Starter, channel, chirp, environment, home, now, opaque, process, removal, stdin, tree};
+use crate::mandate::Mandate;
+use crate::order::Order;
+
+struct Wrapper<'a> {
+    host: Host,
+    order: Order,
+    /// A random name for this run, by which its processes and cgroups can be found.
+    mark: &'a str,
+    folder: Folder,
+    cgroups: Cgroups,
+}
+
+pub fn for_daemon(mark: &str) -> Result<()> {
+    process::detach()?;
+    let (host, contract, order): (Host, Hash, Order) = serde_json::from_reader(io::stdin().lock())?;
+    order.clock.iter().for_each(intertie_host::clock::Anchor::adopt);
+    let (folder, cgroups) = (Folder::of(&host.site, contract), Cgroups::plan(&host.cgroups, mark));
+    let Some(listener) = folder.claim(mark, &cgroups).context("cannot claim the contract")? else {
+        return Ok(());
+    };
+    let followers = Followers::new(listener)?;
+    process::hang_up()?;
+    Wrapper { host, order, mark, folder, cgroups }.finish(followers).map(drop)
+}
+
+/// The batch system holds the job's processes, and cancels it with SIGTERM.
+pub fn for_batch_system() -> Result<()> {
+    process::shed()?;
+    let (followers, is_told_to_end) = (Followers::of_signals()?, Arc::new(AtomicBool::new(false)));
+    signal_hook::flag::register(libc::SIGTERM, is_told_to_end.clone())?;
+    let path = env::current_dir()?;
+    let (folder, mark) = (Folder::at(path.clone()), hex::encode(intertie_host::random::<16>()));
+    let (host, order): (Host, Order) =
+        serde_json::from_slice(&fs::read(folder::ORDER).context("cannot read the order")?)?;
+    order.clock.iter().for_each(intertie_host::clock::Anchor::adopt);
+    // Before the claim, so that the daemon can still withdraw it.
+    std::thread::sleep((order.not_before - now()).into());
+    if folder.claim_alone().context("cannot claim the contract")? {
+        let (cgroups, starter) = (Cgroups::plan(&[], &mark), host.starter);
+        let ending = Wrapper { host, order, mark: &mark, folder, cgroups }.finish(followers)?;
+        if starter == Starter::Condor && is_told_to_end.load(Ordering::Relaxed) {
+            // HTCondor brings back no file of a job that it removes or evicts.
+            env::set_current_dir(path)?;
+            let left = [folder::name_of(Part::Outputs), folder::OUTCOME].map(Path::new);
+            left.into_iter().filter(|file| file.exists()).try_for_each(chirp::send_home)?;
+        }
+        // So that the batch system's own accounts tell a failure.
+        match ending {
+            Ending::Exited(status) => std::process::exit(status.into()),
+            _ => std::process::exit(1),
+        }
+    }
+    Ok(())
+}
+
+/// Makes the folders that a job may write in.
+pub(super) fn create_scratch(scratch: &Path) -> io::Result<()> {
+    view::WRITABLE_FOLDERS.into_iter().try_for_each(|name| folder::create_private(&scratch.join(name)))
+}
+
+impl Wrapper<'_> {
+    fn finish(self, mut followers: Followers) -> Result<Ending> {
+        let _ = rustix::thread::set_name(c"intertie-wrap");
+        let outcome = self.run(&mut followers).unwrap_or_else(|error| {
+            tree::end_descendants();
+            Outcome::bare(Ending::NotStarted, now(), &format!("{error:#}"))
+        });
+        self.cgroups.remove();
+        if self.order.personal.is_some() {
+            // Once the daemon has seen the outcome it removes the folder, and it may have no right to this part.
+            let _ = removal::remove(&self.folder.scratch());
+        }
+        let recorded = self.folder.record(&outcome);
+        let _ = removal::remove(&self.folder.scratch());
+        // If the job filled the disk, there is room now.
+        recorded.or_else(|_| self.folder.record(&outcome))?;
+        Ok(outcome.ending)
+    }
+
+    /// Fails only before the keeper is told to start the command.
+    fn run(&self, followers: &mut Followers) -> Result<Outcome> {
+        let Self { host, order, folder, cgroups, .. } = self;
+        ensure!(now() <= order.start_by, TOO_LATE);
+        let inputs = order.inputs.as_ref().map(File::open).transpose();
+        let inputs = inputs.context("the site could not open the inputs")?;
+        let (scratch, archive) = (folder.scratch(), inputs.as_ref().map(File::metadata).transpose()?);
+        // A home-bound job writes where its user may, and under that user's quotas.
+        let is_home_bound = order.personal.is_some_and(|user| user.is_home_bound);
+        let plan = || Space::plan(order, host.starter, &scratch, archive.map_or(0, |about| about.len()));
+        let space = (!is_home_bound).then(plan).transpose().context("the site has no room for the job")?;
+        // If the keeper is killed, the job's processes fall to the wrapper.
+        set_child_subreaper(Some(getpid()))?;
+        let gpus = Gpus::take(host, order.amount.gpus, order.sandbox)?;
+        let shared = order.cluster.as_ref().and_then(|cluster| cluster.scratch.clone());
+        if let Some(netns) = order.cluster.as_ref().and_then(|cluster| cluster.netns.as_ref()) {
+            let enter = || {
+                Ok::<_, io::Error>(move_into_link_name_space(
+                    File::open(netns)?.as_fd(),
+                    Some(LinkNameSpaceType::Network),
+                )?)
+            };
+            enter().context("the site could not enter the cluster's network")?;
+        }
+        create_scratch(&scratch).context("the site could not make a working folder")?;
+        let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
+        let pinned = pinned.context("the site could not pin the job to its CPUs")?;
+        let (capture, pipes) = Capture::new(folder, order, host.starter == Starter::Condor)?;
+        let stdin =
+            order.has_stdin().then(|| stdin::feed(folder, host.starter, &pipes.stderr)).transpose()?;
+        let (to_keeper, channel) = channel::pair()?;
+        // Files in memory do not count against the job's own memory.
+        let in_memory = space.and_then(|space| space.in_memory);
+        let memory = cgroup::memory_limit(order.amount).map(|own| own.saturating_add(in_memory.unwrap_or(0)));
+        let doors = cgroups.create(Amount { memory: memory.unwrap_or(0), ..order.amount })?;
+        let keeper =
+            Keeper { order, channel, pipes, stdin, cgroups: doors, is_in_memory: in_memory.is_some() };
+        // The order may replace the defaults, but not its GPUs or its mark.
+        let own = gpus.variables(host, order.sandbox).into_iter().chain([(tree::MARK, self.mark.into())]);
+        let mut own: Vec<(String, String)> = own.map(|(name, value)| (name.into(), value)).collect();
+        let seen =
+            shared.as_ref().map(|folder| if order.sandbox { Path::new(view::SCRATCH) } else { folder });
+        own.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.display().to_string())));
+        if let Some(user) = order.personal.filter(|user| user.is_home_bound) {
+            let keeper = self.start_at_home(keeper, user.uid, inputs, own)?;
+            let end_others = || home::end_as_user(&host.site, order, self.mark);
+            return Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture, host.starter)
+                .run(followers, end_others));
+        }
+
+        let (work, tmp, tools): (PathBuf, _, _) = match order.sandbox {
+            true => {
+                let work = order.submit_folder().map_or(view::WORK, |folder| &folder.path);
+                (work.into(), view::TMP.into(), Some(view::TOOLS.into()))
+            }
+            false => (scratch.join("work"), scratch.join("tmp"), self.link_tools(&scratch)?),
+        };
+        // What programs keep in the home folder is no result, so that is not the working folder.
+        let home = order.submit_folder().and_then(|folder| match order.sandbox {
+            true => folder.home.as_ref().map(PathBuf::from),
+            false => Some(scratch.join("home")),
+        });
+        let mut environment = environment::of(order, &work, &tmp, home.as_deref(), tools.as_deref());
+        environment.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
+        let (words, environment) =
+            (order.command.iter().map(Into::into).collect(), environment.into_iter().collect());
+        let program = Program { words, environment, streams: Default::default() };
+        let keep = [keeper.descriptors(), inputs.iter().map(File::as_raw_fd).collect()].concat();
+        let keeper = if order.sandbox {
+            let confine = || {
+                let described =
+                    pinned.as_ref().map(|(cpus, _)| opaque::describe(&scratch, *cpus, order.amount));
+                let extras = Extras {
+                    gpus: gpus.devices(),
+                    // MPI libraries look for the machine's memory nodes, which a virtual job must not see.
+                    folders: gpus
+                        .folders()
+                        .into_iter()
+                        .chain((!order.is_virtual).then(|| "/sys/devices/system/node".into()))
+                        .collect(),
+                    files: described.transpose()?.unwrap_or_default(),
+                    scratch: shared,
+                    has_network: order.is_networked
+                        || order.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some()),
+                    cluster: order.cluster.as_ref().map(|cluster| cluster.number),
+                    submit_folder: order.submit_folder().cloned(),
+                    space,
+                };
+                let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.account)?;
+                sandbox.hand_over(&keeper.pipes.stdout)?;
+                sandbox.hand_over(&keeper.pipes.stderr)?;
+                keeper.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
+                sandbox.fork(&keep, |confined| keeper.run(confined, &work, home.as_deref(), inputs, program))
+            };
+            confine().context("the site could not build a sandbox")?
+        } else {
+            process::fork(0, &keep, || keeper.run(Ok(()), &work, home.as_deref(), inputs, program))
+                .context("the site could not start a process")?
+        };
+        let mut watch = Watch::new(order, folder, cgroups, keeper, to_keeper, capture, host.starter);
+        space
+            .map(|space| watch.measure(space))
+            .transpose()
+            .context("the site could not watch the job's files")?;
+        Ok(watch.run(followers, || ()))
+    }
+
+    /// Starts the keeper of a home-bound job. A batch system has started the wrapper itself as the user.
+    fn start_at_home(
+        &self,
+        keeper: Keeper,
+        uid: u32,
+        mandate: Option<File>,
+        own: Vec<(String, String)>,
+    ) -> Result<Pid> {
+        let Self { host, order, .. } = self;
+        if host.starter == Starter::Daemon && geteuid().as_raw() != uid {
+            return home::start_as_user(host, uid, keeper, own)
+                .context("the site could not act as the job's user");
+        }
+        let (mandate, _) = Mandate::read(&mandate.context("the job has no mandate")?)?;
+        let body = |keeper: Keeper| keeper.run_at_home(|| home::program(order, &mandate, host.starter, own));
+        process::fork(0, &keeper.descriptors(), || body(keeper)).context("the site could not start a process")
+    }
+
+    /// `None` under Slurm, whose own `srun` serves a job outside a sandbox.
+    fn link_tools(&self, scratch: &Path) -> io::Result<Option<PathBuf>> {
+        let program = PathBuf::from(format!("/proc/{}/exe", std::process::id()));
+        (self.host.starter != Starter::Slurm).then(|| super::link_stand_ins(scratch, &program)).transpose()
+    }
+}

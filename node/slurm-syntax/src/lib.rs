@@ -1,0 +1,13 @@
+//! Slurm's notations: lists of hosts and indices, the options of `sbatch` and `srun`, and patterns for file names.
+//! The reader of job scripts, the runner's stand-in for `srun` and the Slurm backend all speak them.
+//!
+//! This crate is internal to Intertie, and its items may change in any release.
+
+pub mod export;
+pub mod features;
+pub mod hostlist;
+pub mod indices;
+pub mod options;
+pub mod pattern;
+pub mod series;
+pub mod text;

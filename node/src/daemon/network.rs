@@ -1,0 +1,65 @@
+//! Joins the network to the state machine, neither of which knows the other.
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use intertie_core::{Archive, Event};
+use intertie_net::{Drops, Gossip, LinkNews, Owner, Ticket};
+use intertie_protocol::{Card, Certificate, Listing, Message, Signed, SiteId};
+use intertie_store::Store;
+
+use super::engine::{Engine, count_drop};
+
+pub(super) struct Switchboard {
+    pub(super) engine: Engine,
+    /// The members' cards are read from here, so that the network need not wait for the state machine.
+    pub(super) store: Store,
+}
+
+impl Owner for Switchboard {
+    fn ready(&self) -> BoxFuture<'_, ()> {
+        self.engine.call(|_| ()).boxed()
+    }
+
+    fn card(&self, site: SiteId) -> Option<Signed<Card>> {
+        Some(self.store.listing(site)?.card)
+    }
+
+    fn may_link(&self, shown: Signed<Certificate>) -> BoxFuture<'_, Result<(), String>> {
+        let allowed = self.engine.call(move |own| own.may_link(&shown));
+        allowed.map(|allowed| allowed.map_err(|why| why.to_string())).boxed()
+    }
+
+    fn knows(&self, site: SiteId) -> BoxFuture<'_, bool> {
+        self.engine.call(move |own| own.knows(site)).boxed()
+    }
+
+    fn hear_cards(&self, cards: Vec<Listing>) -> BoxFuture<'_, Gossip> {
+        Box::pin(async move {
+            match self.engine.call(move |site| site.hear(cards)).await {
+                Ok(true) => Gossip::PassOn,
+                Ok(false) => Gossip::Ignore,
+                Err(why) => {
+                    count_drop(&self.engine.drops, why);
+                    Gossip::Reject
+                }
+            }
+        })
+    }
+
+    fn hear(&self, site: SiteId, message: Message, ticket: Ticket) -> BoxFuture<'_, ()> {
+        self.engine.hear(site, message, ticket).boxed()
+    }
+
+    fn note(&self, news: LinkNews) -> BoxFuture<'_, ()> {
+        let event = match news {
+            LinkNews::Connected(certificate) => Event::Connected(certificate),
+            LinkNews::Disconnected(site) => Event::Disconnected(site),
+            LinkNews::Measured { site, round_trip, offset } => Event::Measured { site, round_trip, offset },
+        };
+        self.engine.event(event).boxed()
+    }
+
+    fn drops(&self) -> &Drops {
+        &self.engine.drops
+    }
+}
