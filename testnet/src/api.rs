@@ -1,38 +1,88 @@
-//! Calls to a daemon that may be dead or paused. The `intertie` command would wait for it, and costs a process a call.
+//! Calls to a daemon's API. The `intertie` command would wait for a daemon that is dead or paused, and it costs a
+//! process for each call.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt};
+use intertie_host::files::SocketPath;
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Client, ClientBuilder, Method, StatusCode};
 use serde_json::Value;
+use tokio::runtime::Runtime;
 
 use crate::member::Member;
 
+/// How long a single call waits for a daemon that says nothing.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The status and the body, or `None` without an answer: the request may then have taken effect or not.
+/// Keeps its connections for further calls. It runs on its caller's thread, so a benchmark's own side costs little.
+pub(crate) struct Session {
+    http: Client,
+    runtime: Runtime,
+    name: String,
+    _socket: SocketPath,
+}
+
+impl Session {
+    /// Its calls wait for as long as the daemon takes.
+    pub(crate) fn open(member: &Member) -> Result<Self> {
+        Self::with(member, Client::builder())
+    }
+
+    fn with(member: &Member, builder: ClientBuilder) -> Result<Self> {
+        let socket = member.socket()?;
+        let http =
+            builder.unix_socket(socket.path.clone()).no_proxy().tls_built_in_root_certs(false).build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Self { http, runtime, name: member.name.clone(), _socket: socket })
+    }
+
+    async fn send(&self, method: Method, route: &str, body: Vec<u8>) -> Result<(StatusCode, String)> {
+        let request = self.http.request(method, format!("http://localhost/v1/{route}"));
+        let sent = request.header(CONTENT_TYPE, "application/json").body(body).send().await;
+        let answer = sent.with_context(|| format!("the daemon of {} gave no answer", self.name))?;
+        Ok((answer.status(), answer.text().await?))
+    }
+
+    async fn ask(&self, route: &str, body: &Value) -> Result<Value> {
+        let (status, answer) = self.send(Method::POST, route, serde_json::to_vec(body)?).await?;
+        ensure!(status == StatusCode::OK, "a daemon refused: {answer}");
+        Ok(serde_json::from_str(&answer)?)
+    }
+
+    /// A refusal is an error.
+    pub(crate) fn post(&self, route: &str, body: &Value) -> Result<Value> {
+        self.runtime.block_on(self.ask(route, body))
+    }
+
+    /// Posts all the bodies, up to `in_flight` of them at a time, and gives each answer to `check`.
+    pub(crate) fn post_all(
+        &self,
+        route: &str,
+        bodies: impl Iterator<Item = Value>,
+        in_flight: usize,
+        check: impl Fn(Value) -> Result<()>,
+    ) -> Result<()> {
+        let calls = futures::stream::iter(bodies).map(async |body| check(self.ask(route, &body).await?));
+        self.runtime.block_on(calls.buffer_unordered(in_flight).try_collect())
+    }
+}
+
+/// Makes one call on a new connection, and returns the status and the body. Without an answer it returns `None`, and the
+/// request may then have taken effect or not.
 pub(crate) fn call(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<(u16, String)> {
-    let mut socket = member.connect().ok()?;
-    socket.set_read_timeout(Some(TIMEOUT)).ok()?;
-    // Under HTTP/1.0 the answer is all that comes until the connection closes.
-    let head = format!(
-        "{method} /v1/{route} HTTP/1.0\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
-        body.len()
-    );
-    socket.write_all(&[head.as_bytes(), body].concat()).ok()?;
-    let mut answer = Vec::new();
-    socket.read_to_end(&mut answer).ok()?;
-    let answer = String::from_utf8_lossy(&answer);
-    let (head, body) = answer.split_once("\r\n\r\n")?;
-    Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
+    let session = Session::with(member, Client::builder().read_timeout(TIMEOUT)).ok()?;
+    let (status, answer) =
+        session.runtime.block_on(session.send(method.parse().ok()?, route, body.into())).ok()?;
+    Some((status.as_u16(), answer))
 }
 
 pub(crate) fn json(member: &Member, method: &str, route: &str, body: &[u8]) -> Option<Value> {
     serde_json::from_str(&call(member, method, route, body)?.1).ok()
 }
 
-/// The items of all pages.
+/// Returns the items of all pages.
 pub(crate) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
     let (mut items, mut after) = (Vec::new(), Some(String::new()));
     while let Some(cursor) = after {
@@ -43,42 +93,7 @@ pub(crate) fn list(member: &Member, route: &str) -> Option<Vec<Value>> {
     Some(items)
 }
 
-/// One connection for many calls, so that a benchmark's own side costs little.
-pub(crate) struct Session(BufReader<UnixStream>);
-
-impl Session {
-    pub(crate) fn open(member: &Member) -> Result<Self> {
-        Ok(Self(BufReader::new(
-            member.connect().with_context(|| format!("the daemon of {} has ended", member.name))?,
-        )))
-    }
-
-    pub(crate) fn ask(&mut self, route: &str, body: &Value) -> Result<()> {
-        let body = body.to_string();
-        let head = format!(
-            "POST /v1/{route} HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {}",
-            body.len()
-        );
-        Ok(self.0.get_mut().write_all(format!("{head}\r\n\r\n{body}").as_bytes())?)
-    }
-
-    /// A refusal is an error.
-    pub(crate) fn answer(&mut self) -> Result<Value> {
-        let lines = self.0.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
-        let head = lines.collect::<Result<Vec<_>, _>>()?;
-        let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
-        let mut body = vec![0; length.context("a daemon gave no answer")?.parse()?];
-        self.0.read_exact(&mut body)?;
-        ensure!(head[0].ends_with("200 OK"), "a daemon refused: {}", String::from_utf8_lossy(&body));
-        Ok(serde_json::from_slice(&body)?)
-    }
-
-    pub(crate) fn post(&mut self, route: &str, body: &Value) -> Result<Value> {
-        self.ask(route, body).and_then(|()| self.answer())
-    }
-}
-
-/// A tar archive of one file.
+/// Makes a tar archive of one file.
 pub(crate) fn archive(name: &str, content: &str) -> Option<Vec<u8>> {
     let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
     header.set_size(content.len() as u64);

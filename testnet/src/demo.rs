@@ -50,11 +50,18 @@ pub(crate) fn run(screen: Screen) -> Result<()> {
     screen.show(&report?, |report| {
         let row = |job: &Ran| {
             let verdict = if job.valid { "verified" } else { "NOT VALID" };
-            vec![short(&job.id), job.site.clone(), job.primes.to_string(), short(&job.contract), verdict.into()]
+            vec![
+                short(&job.id),
+                job.site.clone(),
+                job.primes.to_string(),
+                short(&job.contract),
+                verdict.into(),
+            ]
         };
         let away = report.jobs.iter().filter(|job| job.site != SITES[0].0).count();
         format!(
-            "\n{}\n\n{} primes in all, which a direct count confirms. {away} of {PARTS} jobs ran at a partner.\n\
+            "\n{}\n\n{} primes in all, which a direct count confirms. {away} of {PARTS} jobs \
+             ran at a partner.\n\
              The sites are stopped and removed. For some to play with: intertie-testnet up --dir FOLDER",
             table(&["job", "ran at", "primes", "contract", "signatures"], report.jobs.iter().map(row)),
             report.primes,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use intertie::screen::{Screen, table, tell};
 use serde_json::{Value, json};
 
-use crate::member::{Member, PROGRAM, eventually};
+use crate::member::{Member, PROGRAM};
 
 /// Lists the sites, one a line. `down` touches no folder without it.
 const ROSTER: &str = "testnet-sites";
@@ -69,14 +69,8 @@ impl Federation {
             }
         }
         for member in &self.members {
-            let hears = |other: &Member, partners: &[Value]| {
-                partners.iter().any(|partner| partner["name"] == other.name && !partner["free"].is_null())
-            };
-            eventually(&format!("{} to hear from its partners", member.name), || {
-                let partners = member.list(&["peers"])?;
-                let mut others = self.members.iter().filter(|other| other.name != member.name);
-                Ok(others.all(|other| hears(other, &partners)).then_some(()))
-            })?;
+            let others: Vec<_> = self.members.iter().filter(|other| other.name != member.name).collect();
+            member.await_adverts(&others)?;
         }
         Ok(())
     }
@@ -160,10 +154,12 @@ impl Up {
             let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             let columns = ["name", "cpus", "address", "dir"];
             let rows = sites.iter().map(|site| columns.iter().map(|column| cell(&site[column])).collect());
-            let quoted = |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
+            let quoted =
+                |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
             let (link, first, dir) = (quoted(&link), quoted(&dir.join("site1")), quoted(&dir));
             format!(
-                "{}\n\nTry:   {link} --dir {first} run --cpus {} -- hostname\nStop:  intertie-testnet down --dir {dir}",
+                "{}\n\nTry:   {link} --dir {first} run --cpus {} -- hostname\n\
+                 Stop:  intertie-testnet down --dir {dir}",
                 table(&columns, rows),
                 count.min(2),
             )

@@ -1,7 +1,6 @@
 //! One real site of a testnet, driven through the `intertie` command as its admin would.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use intertie_host::files::SocketPath;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -75,15 +75,14 @@ impl Member {
         Ok(serde_json::from_value(self.json(arguments)?)?)
     }
 
-    /// By way of the open folder, since its path may be too long for a socket's address.
-    pub(crate) fn connect(&self) -> std::io::Result<UnixStream> {
-        let folder = File::open(&self.dir)?;
-        UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()))
+    pub(crate) fn socket(&self) -> std::io::Result<SocketPath> {
+        SocketPath::new(&self.dir, "api.sock")
     }
 
     /// The kernel names the process behind the site's socket, so no stale number is ever signalled.
     fn daemon(&self) -> Option<Pid> {
-        Some(rustix::net::sockopt::socket_peercred(self.connect().ok()?).ok()?.pid)
+        let stream = UnixStream::connect(&self.socket().ok()?.path).ok()?;
+        Some(rustix::net::sockopt::socket_peercred(stream).ok()?.pid)
     }
 
     pub(crate) fn is_up(&self) -> bool {
@@ -93,6 +92,17 @@ impl Member {
     pub(crate) fn process(&self) -> Result<Process> {
         let daemon = self.daemon().with_context(|| format!("the daemon of {} has ended", self.name))?;
         Ok(Process(daemon.as_raw_pid().unsigned_abs()))
+    }
+
+    /// Waits until this site has heard an advert from each of these partners.
+    pub(crate) fn await_adverts(&self, partners: &[&Self]) -> Result<()> {
+        eventually(&format!("{} to hear from its partners", self.name), || {
+            let peers = self.list(&["peers"])?;
+            let is_heard = |partner: &&Self| {
+                peers.iter().any(|peer| peer["name"] == partner.name && !peer["free"].is_null())
+            };
+            Ok(partners.iter().all(is_heard).then_some(()))
+        })
     }
 
     pub(crate) fn log(&self) -> PathBuf {

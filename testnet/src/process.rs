@@ -1,52 +1,57 @@
 //! What the kernel shows of a process.
 
-use std::fs;
-
 use anyhow::{Context, Result};
-
-/// In what the kernel shows, whatever its own rate.
-const TICKS_A_SECOND: f64 = 100.0;
+use procfs::ProcResult;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Process(pub(crate) u32);
 
 impl Process {
-    fn read(self, file: &str) -> Result<String> {
-        fs::read_to_string(format!("/proc/{}/{file}", self.0)).context("a process has ended")
+    fn read<T>(self, read: impl FnOnce(&procfs::process::Process) -> ProcResult<T>) -> Result<T> {
+        procfs::process::Process::new(self.0.try_into()?)
+            .and_then(|process| read(&process))
+            .context("a process has ended")
     }
 
-    fn entries(self, folder: &str) -> Result<Vec<String>> {
-        let entries = fs::read_dir(format!("/proc/{}/{folder}", self.0))?.flatten();
-        Ok(entries.map(|entry| entry.file_name().to_string_lossy().into()).collect())
+    /// Returns the bytes that it has resident.
+    pub(crate) fn memory(self) -> Result<u64> {
+        Ok(self.read(|process| process.status())?.vmrss.context("the kernel does not show VmRSS")? << 10)
     }
 
-    /// In bytes, by the kernel's name for it, such as `VmRSS`.
-    pub(crate) fn memory(self, measure: &str) -> Result<u64> {
-        let status = self.read("status")?;
-        let line = status.lines().find_map(|line| line.strip_prefix(measure)?.split_whitespace().nth(1));
-        Ok(line.with_context(|| format!("the kernel does not show {measure}"))?.parse::<u64>()? << 10)
+    /// Returns the most bytes that it has had resident.
+    pub(crate) fn peak_memory(self) -> Result<u64> {
+        Ok(self.read(|process| process.status())?.vmhwm.context("the kernel does not show VmHWM")? << 10)
     }
 
-    /// In seconds, without its children's.
+    /// Returns the seconds of CPU time that it has used, without its children's.
     pub(crate) fn cpu_time(self) -> Result<f64> {
-        let stat = self.read("stat")?;
-        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-        let ticks = fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
-        Ok(ticks / TICKS_A_SECOND)
+        let stat = self.read(|process| process.stat())?;
+        Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
     }
 
     pub(crate) fn threads(self) -> Result<usize> {
-        Ok(self.entries("task")?.len())
+        self.read(|process| Ok(process.tasks()?.count()))
     }
 
     pub(crate) fn descriptors(self) -> Result<usize> {
-        Ok(self.entries("fd")?.len())
+        self.read(|process| process.fd_count())
+    }
+
+    /// Says whether it was started under this program name.
+    pub(crate) fn is_named(self, name: &str) -> bool {
+        self.read(|process| process.cmdline())
+            .is_ok_and(|words| words.first().is_some_and(|first| first == name))
     }
 
     pub(crate) fn descendants(self) -> Vec<Self> {
-        let threads = self.entries("task").unwrap_or_default();
-        let lists: String = threads.iter().flat_map(|id| self.read(&format!("task/{id}/children"))).collect();
-        let children = lists.split_whitespace().flat_map(str::parse).map(Self);
-        children.flat_map(|child| [child].into_iter().chain(child.descendants())).collect()
+        let all = procfs::process::all_processes().into_iter().flatten().flatten();
+        let stats = all.filter_map(|process| process.stat().ok());
+        let mut others: Vec<_> =
+            stats.map(|stat| (stat.pid.unsigned_abs(), stat.ppid.unsigned_abs())).collect();
+        let mut family = vec![self.0];
+        while let Some(index) = others.iter().position(|(_, parent)| family.contains(parent)) {
+            family.push(others.swap_remove(index).0);
+        }
+        family.into_iter().skip(1).map(Self).collect()
     }
 }

@@ -74,7 +74,10 @@ pub(super) fn probe(tools: &Tools, user: &User, program: &Path, site: &Path) -> 
     let test = |flag: &str, path: &Path| tools.run(Some(user), &["test".as_ref(), flag.as_ref(), path], "");
     let (name, spool) = (&user.name, program.parent().unwrap_or(program).display());
     test("-x", program).ok().with_context(|| {
-        format!("the user {name} cannot enter {spool}; set `spool` under [backend] to a folder that it and the nodes can reach")
+        format!(
+            "the user {name} cannot enter {spool}; set `spool` under \
+             [backend] to a folder that it and the nodes can reach"
+        )
     })?;
     let reached =
         ["keys", "store"].map(|secret| site.join(secret)).into_iter().find(|path| test("-x", path).is_ok());

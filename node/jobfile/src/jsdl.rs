@@ -2,6 +2,7 @@
 
 mod application;
 mod clauses;
+mod limits;
 mod range;
 mod resources;
 mod staging;

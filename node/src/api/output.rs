@@ -99,7 +99,8 @@ async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result
         .map_err(|_| {
             let keep = daemon.loaded().config.files.keep_results.0;
             Failure::missing(format!(
-                "the job's files are not here: they never arrived, were deleted, or are older than `keep_results`, {keep}"
+                "the job's files are not here: they never arrived, were \
+                     deleted, or are older than `keep_results`, {keep}"
             ))
         })
 }

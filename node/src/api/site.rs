@@ -40,7 +40,10 @@ pub(super) async fn whole_status(daemon: State) -> Status {
         (policy_view(&loaded), daemon.started.to_string(), daemon.net.warnings());
     let home_bound = intertie_runner::deputy::check_service(daemon.folder.path()).err().map(|_| {
         let user = intertie_backend::User::own().name;
-        format!("this site runs home-bound jobs only for {user}, since its daemon is not root and no deputy runs; root can start one with `intertie deputy`")
+        format!(
+            "this site runs home-bound jobs only for {user}, since its daemon is not root and \
+             no deputy runs; root can start one with `intertie deputy`"
+        )
     });
     let faults: Vec<_> =
         loaded.config.pools.iter().flat_map(|pool| daemon.backend.faults_of(pool.listed_hosts())).collect();
@@ -123,8 +126,12 @@ fn warnings(site: &Site) -> Vec<String> {
     let held = (held > 0)
         .then(|| format!("the nodes of {held} clusters are held back; see `intertie cluster list`"));
     let banned = site.guests().filter(|entry| site.is_banned(&entry.contract.proposal)).count();
-    let banned = (banned > 0)
-        .then(|| format!("{banned} guests that the rules now ban are still here; `intertie guest cancel --banned` ends them"));
+    let banned = (banned > 0).then(|| {
+        format!(
+            "{banned} guests that the rules now ban are still here; \
+             `intertie guest cancel --banned` ends them"
+        )
+    });
     refusals.chain(crate::daemon::words_on_jump()).chain(held).chain(banned).collect()
 }
 

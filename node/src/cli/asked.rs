@@ -225,8 +225,11 @@ impl Asked {
             (part.all_cpus().div_ceil(part.least_nodes().into()), part.model == Some(Model::Physical))
         };
         if !self.split && job.parts.iter().any(|part| on_node(part) != on_node(&job.parts[0])) {
-            job.warnings
-                .push("the parts differ, and each of the job's nodes is booked for the largest; --split books each as it is".into());
+            job.warnings.push(
+                "the parts differ, and each of the job's nodes is booked for \
+                     the largest; --split books each as it is"
+                    .into(),
+            );
         }
         let typed =
             self.constraint.as_deref().map(constraint::read).transpose().map_err(anyhow::Error::msg)?;

@@ -83,7 +83,8 @@ pub(super) fn fetch(
         drop(archive);
         let delivered = delivered.with_context(|| {
             format!(
-                "cannot write the outputs into {}; try `intertie job fetch {} --to FOLDER`, or mend an absolute path that the job file names",
+                "cannot write the outputs into {}; try `intertie job fetch {} --to \
+                     FOLDER`, or mend an absolute path that the job file names",
                 into.display(),
                 short(&job.id)
             )

@@ -114,8 +114,14 @@ impl Listing {
                 .map_or(0, |status| status.running_guests)
         };
         screen.show(&jobs, |jobs| match terminal_width() {
-            _ if !has_others && !is_partial && let count @ 1.. = guests() => {
-                format!("No jobs of this site's own users yet. {count} guests run here, which `intertie guests` lists for an admin.")
+            _ if !has_others
+                && !is_partial
+                && let count @ 1.. = guests() =>
+            {
+                format!(
+                    "No jobs of this site's own users yet. {count} guests run here, \
+                     which `intertie guests` lists for an admin."
+                )
             }
             _ if !has_others && !is_partial => "No jobs yet. Try `intertie run -- hostname`.".into(),
             Some(width) => fitted(jobs.iter().map(row).collect(), width),

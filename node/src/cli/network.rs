@@ -12,7 +12,9 @@ pub(super) fn show(probe: bool, client: &Client, screen: Screen) -> Result<()> {
         if probe { client.post(&["network", "probe"], &())? } else { client.get(&["network"], &[])? };
     screen.show(&links, |links| {
         if links.is_empty() {
-            return "No link to a partner has been measured yet. An admin can run `intertie network --probe`.".into();
+            return "No link to a partner has been measured yet. An admin \
+                 can run `intertie network --probe`."
+                .into();
         }
         let row = |link: &LinkView| {
             vec![
@@ -25,6 +27,9 @@ pub(super) fn show(probe: bool, client: &Client, screen: Screen) -> Result<()> {
                 or_dash(link.error.map(|error| format!("{:.0}%", error * 100.0))),
             ]
         };
-        table(&["from", "to", "bandwidth", "round trip", "samples", "predictor", "error"], links.iter().map(row))
+        table(
+            &["from", "to", "bandwidth", "round trip", "samples", "predictor", "error"],
+            links.iter().map(row),
+        )
     })
 }

@@ -140,27 +140,42 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
 pub(super) fn peers(client: &Client, screen: Screen) -> Result<()> {
     screen.show(&client.get(&["peers"], &[])?, |peers: &Vec<PeerView>| {
         if peers.is_empty() {
-            return "No partners yet. Make one with `intertie invite`, or with `intertie join` if you hold an invitation.".into();
+            return "No partners yet. Make one with `intertie invite`, or with \
+                 `intertie join` if you hold an invitation."
+                .into();
         }
         let row = |peer: &PeerView| {
-    let pools: Vec<_> = peer.pools.iter().map(|pool| format!("{}:{}", pool.name, pool.cpus)).collect();
-    let offered = peer.free.and_then(|free| free.cpus).map(|cpus| cpus.to_string());
-    let backed_off = peer.backed_off_until.as_ref().map(|until| format!("backed off until {}", when(until)));
-    vec![
-        peer.name.clone(),
-        short(&peer.id),
-        peer.agreements.to_string(),
-        or_dash(peer.transport.as_ref().filter(|_| peer.connected)),
-        or_dash((!pools.is_empty()).then(|| pools.join(","))),
-        or_dash(backed_off.or(offered)),
-        peer.version.clone(),
-        or_dash(peer.round_trip_ms.map(|time| format!("{time:.1} ms"))),
-        or_dash(peer.clock_offset_ms.map(|offset| format!("{offset:+} ms"))),
-        or_dash(peer.last_contact.as_deref().map(when)),
-    ]
-};
-let headings = ["name", "id", "agreements", "link", "pools:cpus", "offered now", "version", "round trip", "clock", "last contact"];
-table(&headings, peers.iter().map(row))
+            let pools: Vec<_> =
+                peer.pools.iter().map(|pool| format!("{}:{}", pool.name, pool.cpus)).collect();
+            let offered = peer.free.and_then(|free| free.cpus).map(|cpus| cpus.to_string());
+            let backed_off =
+                peer.backed_off_until.as_ref().map(|until| format!("backed off until {}", when(until)));
+            vec![
+                peer.name.clone(),
+                short(&peer.id),
+                peer.agreements.to_string(),
+                or_dash(peer.transport.as_ref().filter(|_| peer.connected)),
+                or_dash((!pools.is_empty()).then(|| pools.join(","))),
+                or_dash(backed_off.or(offered)),
+                peer.version.clone(),
+                or_dash(peer.round_trip_ms.map(|time| format!("{time:.1} ms"))),
+                or_dash(peer.clock_offset_ms.map(|offset| format!("{offset:+} ms"))),
+                or_dash(peer.last_contact.as_deref().map(when)),
+            ]
+        };
+        let headings = [
+            "name",
+            "id",
+            "agreements",
+            "link",
+            "pools:cpus",
+            "offered now",
+            "version",
+            "round trip",
+            "clock",
+            "last contact",
+        ];
+        table(&headings, peers.iter().map(row))
     })
 }
 

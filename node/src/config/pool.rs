@@ -123,7 +123,9 @@ impl PoolConfig {
         let guests = match sandbox {
             _ if self.guests == Some(false) => Guests::Refused("its admin has set `guests = false`".into()),
             _ if self.guests.is_none() && self.is_restricted => Guests::Refused(
-                "Slurm keeps its partition for some users, so it is lent only if its admin sets `guests = true`".into(),
+                "Slurm keeps its partition for some users, so it is lent \
+                     only if its admin sets `guests = true`"
+                    .into(),
             ),
             Err(cause) if self.is_sandboxed() => {
                 Guests::Refused(cause[..cause.floor_char_boundary(1024)].into())

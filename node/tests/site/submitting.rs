@@ -178,7 +178,8 @@ fn the_listing_filters_fits_a_terminal_and_shows_a_failures_cause_first() {
     site.say("run --name good -- true").ok();
     assert_eq!(
         site.say(
-            "run --name bad --output absent -- echo starting >&2; echo cannot open data.txt >&2; echo leaving >&2; exit 2"
+            "run --name bad --output absent -- echo starting >&2; echo cannot \
+                 open data.txt >&2; echo leaving >&2; exit 2"
         )
         .status,
         2

@@ -19,7 +19,7 @@ impl Bed {
         Ok(Self { sites: vec![], dir: tempfile::tempdir()? })
     }
 
-    /// A home of one CPU, and a partner that lends all of its own.
+    /// Makes a home of one CPU, and a partner that lends all of its own.
     pub(super) fn pair(cpus: u64) -> Result<Self> {
         let mut bed = Self::new()?;
         bed.add("home", &["--cpus", "1"], &[])?;
@@ -57,17 +57,14 @@ impl Drop for Bed {
     }
 }
 
-/// Each way, and until the borrower has heard the lender's advert.
+/// Makes an agreement for so many CPUs each way, and waits until the borrower has heard the lender's advert.
 pub(super) fn lend(lender: &Member, cpus: u64, borrower: &Member) -> Result<()> {
     let amount = format!("cpus={cpus}");
     borrower.text(&["join", lender.text(&["invite", "--give", &amount, "--take", &amount])?.trim()])?;
-    eventually("an advert", || {
-        let peers = borrower.list(&["peers"])?;
-        Ok(peers.iter().any(|peer| peer["name"] == lender.name && !peer["free"].is_null()).then_some(()))
-    })
+    borrower.await_adverts(&[lender])
 }
 
-/// A job that does nothing, at that site.
+/// Describes a job that does nothing, at that site.
 pub(super) fn idle_job(at: &Member) -> Value {
     json!({ "command": ["true"], "at": at.name, "time_s": 60 })
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use intertie::key_in;
 use intertie_protocol::{Hash, Keyring, Received};
 use jiff::{SignedDuration, Timestamp};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::bed::Bed;
 use super::figure::Figure;
@@ -75,21 +75,14 @@ fn signatures_a_second(bed: &Bed) -> Result<f64> {
 /// A reservation is the contract that starts no process. It is answered once proposal, grant and permit are on both disks.
 pub(super) fn contracts(size: Size) -> Result<Vec<Figure>> {
     let (bed, first, count) = (Bed::pair(16)?, tomorrow()?, size.of(10_000));
-    let mut sessions =
-        (0..IN_FLIGHT.min(count)).map(|_| Session::open(bed.home())).collect::<Result<Vec<_>>>()?;
-    let width = sessions.len();
-    let took = seconds(|| {
-        (0..count + width).try_for_each(|number| {
-            let session = &mut sessions[number % width];
-            if number >= width {
-                let reservation = session.answer()?;
-                ensure!(reservation["state"] == "booked", "a reservation went wrong: {reservation}");
-            }
-            let asked =
-                json!({ "at": "partner", "cpus": 1, "time_s": 120, "start": start_of(number, first) });
-            if number < count { session.ask("reservations", &asked) } else { Ok(()) }
-        })
-    })?;
+    let session = Session::open(bed.home())?;
+    let request =
+        |number| json!({ "at": "partner", "cpus": 1, "time_s": 120, "start": start_of(number, first) });
+    let check = |reservation: Value| {
+        ensure!(reservation["state"] == "booked", "a reservation went wrong: {reservation}");
+        Ok(())
+    };
+    let took = seconds(|| session.post_all("reservations", (0..count).map(request), IN_FLIGHT, check))?;
     let (own, signatures) =
         (|| Figure::new("durable contracts", count as f64 / took, "/s"), signatures_a_second(&bed)?);
     Ok(vec![

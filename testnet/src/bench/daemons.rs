@@ -57,7 +57,7 @@ fn measure(count: usize, size: Size) -> Result<Measured> {
     let before = cpu_time()?;
     std::thread::sleep(minute);
     let idle_cores = (cpu_time()? - before) / minute.as_secs_f64();
-    let memories = daemons.iter().map(|daemon| daemon.memory("VmRSS")).collect::<Result<Vec<_>>>()?;
+    let memories = daemons.iter().map(|daemon| daemon.memory()).collect::<Result<Vec<_>>>()?;
     let largest_memory = mebibytes(memories.into_iter().max().unwrap_or(0));
     await_all().map(|()| Measured { jobs_a_second: jobs as f64 / took, idle_cores, largest_memory })
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use intertie::key_in;
 use intertie::screen::{Screen, table};
 use intertie_net::bare::BareLink;
@@ -10,8 +10,8 @@ use intertie_protocol::{Message, Proposal, Signed, Span, Time, Want, Wish, Worki
 use serde::Serialize;
 use serde_json::json;
 
+use super::bed::{await_done, idle_job, submit};
 use super::{Size, median};
-use crate::api;
 use crate::federation::Federation;
 use crate::member::Member;
 
@@ -95,17 +95,13 @@ impl Flooder {
     }
 }
 
-/// The milliseconds that each job takes from its submission until it is done, one after another.
+/// Returns the milliseconds that each job takes from its submission until it is done, one after another.
 fn time_jobs(home: &Member, host: &Member, span: Duration) -> Result<Vec<f64>> {
-    let request = json!({ "command": ["true"], "at": host.name, "time_s": 60 }).to_string();
+    let job = idle_job(host);
     let (end, mut times) = (Instant::now() + span, Vec::new());
     while Instant::now() < end {
         let since = Instant::now();
-        let job = api::json(home, "POST", "jobs", request.as_bytes()).context("a job was not taken")?;
-        let route = format!("jobs/{}?wait_s=4", job["id"].as_str().unwrap_or_default());
-        let ended =
-            (0..15).filter_map(|_| api::json(home, "GET", &route, &[])).find(|job| job["state"] == "done");
-        ensure!(ended.is_some(), "a job was not done within a minute: {job}");
+        await_done(home, &submit(home, &job)?)?;
         times.push(since.elapsed().as_secs_f64() * 1e3);
     }
     Ok(times)
@@ -131,7 +127,7 @@ fn measure(federation: &Federation, size: Size) -> Result<Vec<Measured>> {
             let times = time_jobs(polite, host, span);
             (flooding.join().expect("it does not panic"), times)
         });
-        let (mut times, peak_memory_mib) = (times?, host.process()?.memory("VmHWM")? >> 20);
+        let (mut times, peak_memory_mib) = (times?, host.process()?.peak_memory()? >> 20);
         let (flooded_ms, slowest_ms) = (median(&mut times), times[times.len() - 1]);
         let ratio = flooded_ms / quiet_ms;
         Ok(Measured { flood, frames_sent: sent?, quiet_ms, flooded_ms, ratio, slowest_ms, peak_memory_mib })

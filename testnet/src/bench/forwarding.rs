@@ -129,7 +129,7 @@ pub(super) fn memory(size: Size) -> Result<Vec<Figure>> {
         run(&bed, &["true"]).map(|_| rest())?;
         bed.sites
             .iter()
-            .map(|site| Ok(super::mebibytes(site.process()?.memory("VmRSS")?)))
+            .map(|site| Ok(super::mebibytes(site.process()?.memory()?)))
             .collect::<Result<Vec<_>>>()
     })?;
     let theirs =

@@ -114,7 +114,7 @@ fn measure(count: usize) -> Result<Measured> {
     let first_start = seconds(|| home.start())?;
     // This waits for the check that goes on after a start, and has the daemon read everything.
     home.text(&["store", "check"])?;
-    let memory = mebibytes(home.process()?.memory("VmHWM")?);
+    let memory = mebibytes(home.process()?.peak_memory()?);
     let start = median_of(3, || home.stop().and_then(|_| seconds(|| home.start())))?;
     home.text(&["store", "check"])?;
     Ok(Measured {
@@ -124,7 +124,7 @@ fn measure(count: usize) -> Result<Measured> {
         reconnection: median_of(5, || {
             bed.partner().stop().and_then(|_| seconds(|| bed.partner().start().and_then(|_| run_job(&bed))))
         })?,
-        memory: memory.max(mebibytes(home.process()?.memory("VmHWM")?)),
+        memory: memory.max(mebibytes(home.process()?.peak_memory()?)),
         disk: mebibytes(disk_use(&home.dir.join("store"))?),
         documents,
     })

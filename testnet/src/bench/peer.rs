@@ -141,7 +141,7 @@ impl Peer {
 
     /// Of all its daemons, in bytes.
     pub(super) fn memory(&self) -> Result<u64> {
-        Process(self.script.id()).descendants().iter().map(|daemon| daemon.memory("VmRSS")).sum()
+        Process(self.script.id()).descendants().iter().map(|daemon| daemon.memory()).sum()
     }
 }
 

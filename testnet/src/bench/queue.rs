@@ -13,7 +13,7 @@ const BATCH: usize = 256;
 
 /// Returns their ids.
 fn fill(home: &Member, job: &Value, count: usize) -> Result<Vec<String>> {
-    let (mut session, mut ids) = (Session::open(home)?, Vec::new());
+    let (session, mut ids) = (Session::open(home)?, Vec::new());
     for batch in vec![job; count].chunks(BATCH) {
         let mut answer = session.post("job-batches", &json!(batch))?;
         ensure!(answer["error"].is_null(), "a job was refused: {}", answer["error"]);

@@ -25,7 +25,7 @@ fn sample(bed: &Bed) -> Result<Sample> {
     let sum =
         |of: &dyn Fn(&crate::member::Member) -> Result<f64>| bed.sites.iter().map(of).sum::<Result<f64>>();
     Ok(Sample {
-        memory: sum(&|site| Ok(mebibytes(site.process()?.memory("VmRSS")?)))?,
+        memory: sum(&|site| Ok(mebibytes(site.process()?.memory()?)))?,
         threads: sum(&|site| Ok(site.process()?.threads()? as f64))?,
         descriptors: sum(&|site| Ok(site.process()?.descriptors()? as f64))?,
         disk: sum(&|site| Ok(mebibytes(disk_use(&site.dir.join("store"))?)))?,
@@ -41,7 +41,7 @@ fn one_second(bed: &Bed) -> Result<()> {
         Ok((home, submit(home, &json!({ "command": [command], "at": host.name, "time_s": 60 }))?))
     };
     let jobs = (0..JOBS_A_SECOND).map(job).collect::<Result<Vec<_>>>()?;
-    let mut session = Session::open(bed.home())?;
+    let session = Session::open(bed.home())?;
     let asked = [
         ("jobs", json!({ "command": ["sleep", "60"] })),
         ("reservations", json!({ "at": "partner", "cpus": 1 })),

@@ -5,11 +5,13 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use intertie_runner::wrapper::WRAPPER;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait, waitpid};
 
 use super::network::Network;
 use crate::federation::link_program;
 use crate::member::Member;
+use crate::process::Process;
 
 /// For each step of an orderly end.
 const GRACE: Duration = Duration::from_secs(10);
@@ -69,10 +71,8 @@ impl<'a> Daemons<'a> {
 
     /// A job's keeper has the same name, and is as likely to be hit.
     pub(super) fn kill_wrapper(&self, pick: usize) -> bool {
-        let command =
-            |pid: &Pid| std::fs::read(format!("/proc/{}/cmdline", pid.as_raw_pid())).unwrap_or_default();
         let mut wrappers = descendants();
-        wrappers.retain(|pid| command(pid).starts_with(b"intertie-wrapper\0"));
+        wrappers.retain(|pid| Process(pid.as_raw_pid().unsigned_abs()).is_named(WRAPPER));
         !wrappers.is_empty() && kill_process(wrappers[pick % wrappers.len()], Signal::KILL).is_ok()
     }
 
@@ -125,16 +125,6 @@ impl Drop for Daemons<'_> {
 }
 
 fn descendants() -> Vec<Pid> {
-    let with_parent = |entry: std::fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
-        Some((pid, Pid::from_raw(stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?)?))
-    };
-    let mut others: Vec<_> =
-        std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect();
-    let mut family = vec![getpid()];
-    while let Some(index) = others.iter().position(|(_, parent)| family.contains(parent)) {
-        family.push(others.swap_remove(index).0);
-    }
-    family.split_off(1)
+    let all = Process(std::process::id()).descendants();
+    all.into_iter().filter_map(|process| Pid::from_raw(process.0.try_into().ok()?)).collect()
 }

@@ -100,10 +100,11 @@ impl Slurm {
         let fields = ["StateComplete", "CPUs", "Sockets", "Cores", "Memory", "Gres", "Features"];
         let rows = table(&self.manner.tools, None, &["sinfo", "--Node", &format!("--nodes={host}")], fields)?;
         Ok(rows.first().and_then(|[state, cpus, sockets, cores, memory, gres, features]| {
-            Node::parse(&format!(
-                "NodeName={host} State={state} CPUTot={cpus} Sockets={sockets} CoresPerSocket={cores} RealMemory={memory} \
-                 Gres={gres} AvailableFeatures={features}"
-            ), &settings)
+            let line = format!(
+                "NodeName={host} State={state} CPUTot={cpus} Sockets={sockets} CoresPerSocket={cores} \
+                 RealMemory={memory} Gres={gres} AvailableFeatures={features}"
+            );
+            Node::parse(&line, &settings)
         }))
     }
 

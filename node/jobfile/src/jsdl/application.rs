@@ -104,8 +104,16 @@ impl Reading<'_> {
             .filter(|program| !program.text().is_empty());
         match (program, outer.map(|outer| outer.only("ApplicationName")).transpose()?.flatten()) {
             (Some(program), _) => read.command.push(path(program, program.text())),
-            (None, Some(name)) => self.refuse(name, &format!("sites keep no list of applications; name the <Executable> of {}", quoted(name.text()))),
-            (None, None) => self.refuse_at(outer.unwrap_or(description).line(), "Application cannot be honoured: it needs a POSIX, HPC Profile or SPMD application with an <Executable>".into()),
+            (None, Some(name)) => {
+                let name_it = format!("name the <Executable> of {}", quoted(name.text()));
+                self.refuse(name, &format!("sites keep no list of applications; {name_it}"));
+            }
+            (None, None) => self.refuse_at(
+                outer.unwrap_or(description).line(),
+                "Application cannot be honoured: it needs a POSIX, HPC \
+                 Profile or SPMD application with an <Executable>"
+                    .into(),
+            ),
         }
         let Some(node) = node else { return Ok(read) };
         self.pass_over(node, KNOWN);

@@ -97,18 +97,29 @@ impl Reading<'_> {
         }
         for part in node.children().filter(|part| !part.is_foreign()) {
             parts.push(match part.name() {
-                _ if parts.len() == MOST_PARTS => return fault(part.line(), "a range value has at most 64 parts"),
+                _ if parts.len() == MOST_PARTS => {
+                    return fault(part.line(), "a range value has at most 64 parts");
+                }
                 "LowerBoundedRange" => (from(part)?, f64::INFINITY),
                 "UpperBoundedRange" => (0.0, to(part)?),
                 "Exact" => {
-                    let (exact, near) = (value(part)?, part.number(part.attribute("epsilon").unwrap_or("0"))? / unit);
+                    let (exact, near) =
+                        (value(part)?, part.number(part.attribute("epsilon").unwrap_or("0"))? / unit);
                     ((exact - near).ceil(), (exact + near).floor())
                 }
                 "Range" => match (part.only("LowerBound")?, part.only("UpperBound")?) {
                     (Some(low), Some(high)) => (from(low)?, to(high)?),
                     _ => return fault(part.line(), "<Range> needs a <LowerBound> and an <UpperBound>"),
                 },
-                other => return fault(part.line(), format!("<{other}> is no part of a range: write <Exact>, <Range>, <LowerBoundedRange> or <UpperBoundedRange>")),
+                other => {
+                    return fault(
+                        part.line(),
+                        format!(
+                            "<{other}> is no part of a range: write <Exact>, <Range>, \
+                     <LowerBoundedRange> or <UpperBoundedRange>"
+                        ),
+                    );
+                }
             });
         }
         if parts.is_empty() && node.text().is_empty() {

@@ -1,31 +1,30 @@
-//! A document as a tree, in which a sweep can replace values without copying it.
+//! A JSDL document's elements, in which a sweep can replace values without copying the tree.
 
 use std::collections::BTreeMap;
 
 use intertie_slurm_syntax::text::quoted;
-use quick_xml::events::Event;
-use quick_xml::name::ResolveResult;
-use quick_xml::{NsReader, XmlVersion};
+use roxmltree::{Document as Tree, NodeId};
 
+use super::limits;
 use crate::{Fault, fault};
 
-const DEEPEST: usize = 64;
-const MOST_ELEMENTS: usize = 300_000;
-const MOST_ATTRIBUTES: usize = 64;
 const EXTENSION: &str = "urn:intertie:jsdl:1";
 
-pub(super) struct Document(Vec<Element>);
+self_cell::self_cell!(
+    struct Parsed {
+        owner: String,
+        #[covariant]
+        dependent: Tree,
+    }
+);
 
-#[derive(Default)]
-struct Element {
-    name: String,
-    is_foreign: bool,
-    line: usize,
-    attributes: Vec<(String, String)>,
-    text: String,
-    children: Vec<usize>,
-    /// One past its last descendant.
-    end: usize,
+pub(super) struct Document {
+    parsed: Parsed,
+    /// The number of the line on which the tree's text begins, and where each of its lines ends.
+    first_line: usize,
+    line_ends: Vec<usize>,
+    /// The text of each element in which comments or other elements break it into pieces.
+    joined: BTreeMap<usize, String>,
 }
 
 /// An element's text, or one of its attributes.
@@ -36,142 +35,85 @@ pub(super) type Swept = BTreeMap<Place, String>;
 pub(super) struct Node<'a> {
     document: &'a Document,
     swept: &'a Swept,
-    index: usize,
+    element: roxmltree::Node<'a, 'a>,
 }
 
 impl Document {
-    pub(super) fn parse(text: &str) -> Result<Self, Fault> {
-        let mut reader = NsReader::from_str(text);
-        reader.config_mut().expand_empty_elements = true;
-        let (mut elements, mut open, mut line, mut counted) =
-            (Vec::<Element>::new(), Vec::<usize>::new(), 1, 0);
-        loop {
-            let position = reader.buffer_position() as usize;
-            line += text.as_bytes()[counted..position].iter().filter(|byte| **byte == b'\n').count();
-            counted = position;
-            let broken =
-                |error: &dyn std::fmt::Display| Fault { line, cause: format!("the XML is broken: {error}") };
-            let content = match reader.read_resolved_event().map_err(|error| broken(&error))? {
-                (_, Event::Start(_)) if open.len() == DEEPEST => {
-                    return fault(line, "elements are nested more than 64 deep");
+    pub(super) fn parse(whole: &str) -> Result<Self, Fault> {
+        limits::check(whole)?;
+        // XML allows nothing before its declaration, but a document that is pasted into a script often has a blank line.
+        let text = whole.trim_start();
+        let first_line = 1 + whole[..whole.len() - text.len()].matches('\n').count();
+        let parsed = Parsed::try_new(text.to_owned(), |text| Tree::parse(text)).map_err(|error| {
+            let (line, place) = (first_line + error.pos().row as usize - 1, format!(" at {}", error.pos()));
+            match error {
+                roxmltree::Error::UnknownNamespace(prefix, _) => {
+                    limits::broken(line, format!("the prefix {} has no xmlns", quoted(&prefix)))
                 }
-                (_, Event::Start(_)) if elements.len() == MOST_ELEMENTS => {
-                    return fault(line, "there are more than 300000 elements");
-                }
-                (_, Event::Start(_)) if open.is_empty() && !elements.is_empty() => {
-                    return Err(broken(&"a second element follows the outermost"));
-                }
-                (namespace, Event::Start(start)) => {
-                    let is_foreign = match namespace {
-                        ResolveResult::Bound(uri) => uri.0 != EXTENSION && !uri.0.contains("gf.org/jsdl/"),
-                        ResolveResult::Unbound => false,
-                        ResolveResult::Unknown(prefix) => {
-                            return Err(broken(&format!("the prefix {} has no xmlns", quoted(&prefix))));
-                        }
-                    };
-                    let mut attributes = Vec::new();
-                    for attribute in start.attributes().take(MOST_ATTRIBUTES + 1) {
-                        let attribute = attribute.map_err(|error| broken(&error))?;
-                        let value = attribute
-                            .normalized_value(XmlVersion::Implicit1_0)
-                            .map_err(|error| broken(&error))?;
-                        attributes.push((attribute.key.local_name().as_ref().into(), value.into_owned()));
-                    }
-                    if attributes.len() > MOST_ATTRIBUTES {
-                        return fault(line, "an element has more than 64 attributes");
-                    }
-                    let index = elements.len();
-                    open.last().into_iter().for_each(|parent| elements[*parent].children.push(index));
-                    elements.push(Element {
-                        name: start.local_name().as_ref().into(),
-                        is_foreign,
-                        line,
-                        attributes,
-                        ..Element::default()
-                    });
-                    open.push(index);
-                    continue;
-                }
-                (_, Event::End(_)) => {
-                    let end = elements.len();
-                    open.pop().into_iter().for_each(|index| elements[index].end = end);
-                    continue;
-                }
-                (_, Event::Text(text)) => text.xml10_content(),
-                (_, Event::CData(text)) => text.xml10_content(),
-                (_, Event::GeneralRef(name)) => quick_xml::escape::unescape(&format!("&{};", &*name))
-                    .map_err(|error| broken(&error))?
-                    .into_owned()
-                    .into(),
-                (_, Event::DocType(_)) => {
-                    return fault(
-                        line,
-                        "a DOCTYPE could define entities without end, and JSDL needs none; remove it",
-                    );
-                }
-                (_, Event::Eof) => match open.last().map(|index| &elements[*index]) {
-                    Some(element) => {
-                        return fault(
-                            element.line,
-                            format!("the XML is broken: <{}> is never closed", element.name),
-                        );
-                    }
-                    None if elements.is_empty() => return Err(broken(&"it has no element")),
-                    None => return Ok(Self(elements)),
-                },
-                _ => continue,
-            };
-            open.last().into_iter().for_each(|index| elements[*index].text += &content);
-        }
+                error => limits::broken(line, error.to_string().replace(&place, "")),
+            }
+        })?;
+        let in_pieces =
+            parsed.borrow_dependent().descendants().filter(|node| node.first_child() != node.last_child());
+        let join = |node: roxmltree::Node| {
+            let pieces = node.children().filter(|child| child.is_text()).filter_map(|child| child.text());
+            (node.id().get_usize(), pieces.collect())
+        };
+        let (joined, line_ends) =
+            (in_pieces.map(join).collect(), text.match_indices('\n').map(|(at, _)| at).collect());
+        Ok(Self { parsed, first_line, line_ends, joined })
     }
 
     pub(super) fn root<'a>(&'a self, swept: &'a Swept) -> Node<'a> {
-        Node { document: self, swept, index: 0 }
+        Node { document: self, swept, element: self.parsed.borrow_dependent().root_element() }
     }
 }
 
 impl<'a> Node<'a> {
-    fn element(self) -> &'a Element {
-        &self.document.0[self.index]
-    }
-
+    /// Returns the element that has this [`Self::index`].
     pub(super) fn at(self, index: usize) -> Self {
-        Self { index, ..self }
+        let element = self.element.document().get_node(NodeId::from(index));
+        Self { element: element.expect("the index is from this document"), ..self }
     }
 
+    /// Indices rise in the document's order.
     pub(super) fn index(self) -> usize {
-        self.index
+        self.element.id().get_usize()
     }
 
     pub(super) fn name(self) -> &'a str {
-        &self.element().name
+        self.element.tag_name().name()
     }
 
     pub(super) fn line(self) -> usize {
-        self.element().line
+        let Document { first_line, line_ends, .. } = self.document;
+        first_line + line_ends.partition_point(|end| *end < self.element.range().start)
     }
 
-    /// Whether it is neither of JSDL and its standard extensions nor Intertie's.
+    /// Says whether it belongs neither to JSDL and its standard extensions nor to Intertie's.
     pub(super) fn is_foreign(self) -> bool {
-        self.element().is_foreign
+        let namespace = self.element.tag_name().namespace();
+        namespace.is_some_and(|uri| !uri.is_empty() && uri != EXTENSION && !uri.contains("gf.org/jsdl/"))
     }
 
     pub(super) fn text(self) -> &'a str {
         self.raw().trim()
     }
 
-    /// Spaces are kept, unless they only lay the document out.
+    /// Returns the text with its spaces, unless they only lay the document out.
     pub(super) fn value(self) -> &'a str {
         if self.raw().contains('\n') { self.text() } else { self.raw() }
     }
 
     fn raw(self) -> &'a str {
-        self.swept.get(&(self.index, None)).unwrap_or(&self.element().text)
+        let own = self.swept.get(&(self.index(), None)).or_else(|| self.document.joined.get(&self.index()));
+        own.map(String::as_str).or_else(|| self.element.text()).unwrap_or_default()
     }
 
+    /// Finds an attribute by its local name, in any namespace.
     pub(super) fn attribute(self, name: &str) -> Option<&'a str> {
-        let (_, written) = self.element().attributes.iter().find(|(key, _)| key == name)?;
-        Some(self.swept.get(&(self.index, Some(name.into()))).unwrap_or(written).trim())
+        let written = self.element.attributes().find(|attribute| attribute.name() == name)?.value();
+        Some(self.swept.get(&(self.index(), Some(name.into()))).map_or(written, String::as_str).trim())
     }
 
     pub(super) fn is_set(self, attribute: &str) -> bool {
@@ -179,12 +121,15 @@ impl<'a> Node<'a> {
     }
 
     pub(super) fn children(self) -> impl Iterator<Item = Self> {
-        self.element().children.iter().map(move |index| self.at(*index))
+        self.element.children().filter(|node| node.is_element()).map(move |element| Self { element, ..self })
     }
 
-    /// With itself, in the document's order.
-    pub(super) fn descendants(self) -> impl ExactSizeIterator<Item = Self> {
-        (self.index..self.element().end).map(move |index| self.at(index))
+    /// Returns itself and all elements within it, in the document's order.
+    pub(super) fn descendants(self) -> impl Iterator<Item = Self> {
+        self.element
+            .descendants()
+            .filter(|node| node.is_element())
+            .map(move |element| Self { element, ..self })
     }
 
     pub(super) fn all(self, name: &'a str) -> impl Iterator<Item = Self> {
@@ -202,7 +147,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// `text` is its own, or one of its attributes.
+    /// Reads a number from `text`, which is its own or that of one of its attributes.
     pub(super) fn number(self, text: &str) -> Result<f64, Fault> {
         let number = text.parse::<f64>().ok().filter(|number| !number.is_nan());
         number.map_or_else(
@@ -225,5 +170,46 @@ impl<'a> Node<'a> {
             number if number >= 0.0 && number.fract() == 0.0 => Ok(number as u64),
             _ => fault(self.line(), format!("<{}> needs a whole number that is not negative", self.name())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_joined_and_lines_count_from_the_start_of_the_file() {
+        let text = "\n<?xml version='1.0'?>\n<a xmlns:v='urn:v'>x<!-- y -->&lt;<![CDATA[&]]>\n<v:b v:n=' 1 '/><c xmlns=''>z</c></a>";
+        let (document, swept) = (Document::parse(text).unwrap(), Swept::new());
+        let read =
+            |node: Node| format!("{} {} {} {:?}", node.line(), node.name(), node.is_foreign(), node.text());
+        let all: Vec<_> = document.root(&swept).descendants().map(read).collect();
+        assert_eq!(all, ["3 a false \"x<&\"", "4 b true \"\"", "4 c false \"z\""]);
+        assert_eq!(document.root(&swept).children().next().unwrap().attribute("n"), Some("1"));
+    }
+
+    #[test]
+    fn a_document_that_is_broken_or_beyond_a_limit_is_refused_with_its_line() {
+        let attributes = |count| (0..count).map(|number| format!(" a{number}=''")).collect::<String>();
+        let nested = |depth| "<b>".repeat(depth) + &"</b>".repeat(depth);
+        let within = |text: &str| Document::parse(&format!("\n<a>\n{text}\n</a>"));
+        for text in [nested(63), "<b/>".repeat(299_999), format!("<b{}/>", attributes(64))] {
+            assert!(within(&text).is_ok());
+        }
+        for (text, cause) in [
+            (nested(64), "nested more than 64 deep"),
+            ("<b/>".repeat(300_000), "more than 300000 elements"),
+            (format!("<b{}/>", attributes(65)), "more than 64 attributes"),
+            ("<!DOCTYPE a>".into(), "a DOCTYPE"),
+            ("<p:b/>".into(), "the prefix \"p\" has no xmlns"),
+            ("&lol;".into(), "the XML is broken: unknown entity reference 'lol'"),
+            ("<b></c>".into(), "the XML is broken"),
+            ("</a><a>".into(), "a second element follows the outermost"),
+        ] {
+            let fault = within(&text).err().unwrap();
+            assert!(fault.line == 3 && fault.cause.contains(cause), "{fault:?}");
+        }
+        let fault = Document::parse("<a>\n<b>\n").err().unwrap();
+        assert_eq!((fault.line, fault.cause.as_str()), (2, "the XML is broken: <b> is never closed"));
     }
 }

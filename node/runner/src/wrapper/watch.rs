@@ -353,14 +353,24 @@ impl<'a> Watch<'a> {
             (Ending::NotStarted, _) if excess.is_some() => "the site has no room for the inputs".into(),
             _ if let Some(words) = excess => words,
             (_, Some(error)) if intertie_host::disk::is_full(&error) => {
-                "the site's disk had no room for its output; run it again once `intertie job delete` or the site's admin has made room".into()
+                "the site's disk had no room for its output; run it again once \
+                     `intertie job delete` or the site's admin has made room"
+                    .into()
             }
             (_, Some(error)) => format!("the site could not store the job's output: {error}"),
             (Ending::OutputLimit, _) => {
-                format!("it exceeded its output limit of {}, which the sites' admins set; --output selects what comes back", Size(self.order.output_limit))
+                format!(
+                    "it exceeded its output limit of {}, which the sites' \
+                     admins set; --output selects what comes back",
+                    Size(self.order.output_limit)
+                )
             }
-            (ending, _) if FILE_TOO_LARGE.contains(&ending) && let Some(space) = self.space => {
-                format!("a file reached {}, the largest size that the job may give one; ask for more with --disk", Size::roughly(space.largest_file))
+            (ending, _) if let Some(space) = self.space.filter(|_| FILE_TOO_LARGE.contains(&ending)) => {
+                format!(
+                    "a file reached {}, the largest size that the job \
+                     may give one; ask for more with --disk",
+                    Size::roughly(space.largest_file)
+                )
             }
             _ => String::new(),
         };

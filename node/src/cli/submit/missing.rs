@@ -105,7 +105,11 @@ impl Survey<'_> {
                 || !path.starts_with("/tmp")
                     && path.parent().is_some_and(|above| above.parent().is_some() && above.exists());
             return (!is_provided && is_there && !self.folder.starts_with(path)).then(|| {
-                format!("{} lies outside the submit folder; send it with --input and use its last name, or keep the job here with --home", path.display())
+                format!(
+                    "{} lies outside the submit folder; send it with --input and use \
+                     its last name, or keep the job here with --home",
+                    path.display()
+                )
             });
         };
         let is_sent = self.inputs.is_some_and(|inputs| {

@@ -96,7 +96,8 @@ impl Jobs {
             send_more(client, &mut requests, &mut ids).with_context(|| {
                 let held = slurms_id.map(|id| format!(", and the rest are on hold in Slurm's array {id}"));
                 format!(
-                    "only {} of {count} jobs were submitted{}; to go on, repeat the command with --key {key:?}",
+                    "only {} of {count} jobs were submitted{}; to go on, \
+                         repeat the command with --key {key:?}",
                     ids.len(),
                     held.unwrap_or_default()
                 )
