@@ -98,7 +98,7 @@ pub struct NewJob {
     pub memory_bytes: Option<u64>,
     pub gpus: Option<u64>,
     /// In place of those four.
-    pub parts: Vec<crate::part::Part>,
+    pub parts: Vec<crate::component::Component>,
     /// The room that it books on its host's disk, besides its inputs.
     pub disk_bytes: Option<u64>,
     pub slurm_variables: bool,

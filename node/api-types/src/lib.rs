@@ -4,11 +4,11 @@
 //! This crate is internal to Intertie, and its items may change in any release.
 
 pub mod agreements;
+pub mod component;
 pub mod guests;
 pub mod jobs;
 pub mod ledger;
 pub mod maintenance;
-pub mod part;
 pub mod preamble;
 pub mod reservations;
 pub mod site;

@@ -11,7 +11,7 @@ pub fn after(preamble: &str, values: Vec<String>, command: Vec<String>) -> Vec<S
 }
 
 /// Returns the user's own words of a command, without what [`after`] has put before them.
-pub fn as_typed(mut command: &[String]) -> &[String] {
+pub(crate) fn as_typed(mut command: &[String]) -> &[String] {
     while let [shell, _, script, name, rest @ ..] = command
         && [shell, name] == ["/bin/sh", "intertie"]
         && let Some((_, count)) =

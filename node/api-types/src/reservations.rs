@@ -6,7 +6,7 @@ use intertie_protocol::{Name, Shape};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::part::Part;
+use crate::component::Component;
 use crate::site::RefusalView;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -22,7 +22,7 @@ pub struct NewReservation {
     pub memory_bytes: Option<u64>,
     pub gpus: Option<u64>,
     /// In place of those five.
-    pub parts: Vec<Part>,
+    pub parts: Vec<Component>,
     #[schemars(with = "Vec<Vec<String>>")]
     pub constraint: Vec<Vec<Name>>,
     pub time_s: Option<u64>,
@@ -115,7 +115,7 @@ pub struct Resize {
 #[serde(default, deny_unknown_fields)]
 pub struct NewSublease {
     pub to: String,
-    pub size: Part,
+    pub size: Component,
     pub start: Option<jiff::Timestamp>,
     pub time_s: Option<u64>,
 }

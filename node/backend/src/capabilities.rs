@@ -24,9 +24,9 @@ pub struct Capabilities {
     /// Whether it chooses the account that a job runs under, so that no VO can have its own.
     pub chooses_account: bool,
     /// Whether it copies a job's files to the node and back. Otherwise the nodes share the spool with the daemon.
-    pub transfers_files: bool,
+    pub(crate) transfers_files: bool,
     /// Whether its records say why it has ended a job.
-    pub explains_endings: bool,
+    pub(crate) explains_endings: bool,
     /// What an admin can do if jobs may use more CPUs than they book. It is `None` if that is left to the batch system.
     pub cpu_limit_remedy: Option<&'static str>,
 }
@@ -35,7 +35,7 @@ pub struct Capabilities {
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
     /// Its name in messages.
-    pub name: &'static str,
+    pub(crate) name: &'static str,
     /// The environment variable that names its config.
     pub config_variable: &'static str,
     /// A command with which an admin can see that it answers.

@@ -11,9 +11,9 @@ use intertie_runner::deputy::{Errand, Proxy, tool};
 pub struct User {
     pub name: String,
     pub uid: u32,
-    pub gid: u32,
+    pub(crate) gid: u32,
     /// For a job's own user: the means to act as that user.
-    pub proxy: Option<Proxy>,
+    pub(crate) proxy: Option<Proxy>,
 }
 
 impl User {
@@ -68,7 +68,7 @@ impl Tools {
     }
 
     /// Blocks, and gives what the command printed. With no user it runs as the daemon's.
-    pub fn run(&self, user: Option<&User>, line: &[impl AsRef<OsStr>], input: &str) -> Result<String> {
+    pub(crate) fn run(&self, user: Option<&User>, line: &[impl AsRef<OsStr>], input: &str) -> Result<String> {
         self.run_for_both(user, line, input).map(|(printed, _)| printed)
     }
 

@@ -52,7 +52,7 @@ pub(super) async fn run(
         start_by: now() + STARTS_WITHIN,
         duration: TAKES,
         sandbox: is_sandboxed,
-        account: None,
+        run_as: None,
         parts: vec![],
         is_one_node: true,
         is_virtual: false,

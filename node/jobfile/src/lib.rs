@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use intertie_api_types::part::Part;
+use intertie_api_types::component::Component;
 use intertie_api_types::preamble::after;
 use intertie_core::Delivery;
 use intertie_protocol::Span;
@@ -41,7 +41,7 @@ pub enum Way {
 pub struct Described {
     pub name: Option<String>,
     /// At least one.
-    pub parts: Vec<Part>,
+    pub parts: Vec<Component>,
     pub time: Option<Span>,
     /// What a flag can replace, and what the file's GPUs or architecture need.
     pub constraint: constraint::Sets,

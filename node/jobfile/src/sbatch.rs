@@ -28,7 +28,7 @@ use intertie_slurm_syntax::indices;
 use intertie_slurm_syntax::series::{Series, Streams};
 use jiff::Timestamp;
 
-use self::component::Component;
+use self::component::ComponentOptions;
 use self::notes::{Mistake, Notes, WITHOUT_SLURM};
 use super::{Circumstances, Described, Warning, Way, text};
 
@@ -48,7 +48,7 @@ pub struct Script {
     pub dependency: Option<String>,
     /// The options that are passed on when a portable job runs in the home Slurm, each as `--name=value`.
     pub home_options: Vec<String>,
-    components: Vec<Component>,
+    components: Vec<ComponentOptions>,
     /// What all the jobs have in common, whichever way they go.
     template: Described,
     notes: Notes,
@@ -171,7 +171,7 @@ impl Script {
     }
 }
 
-fn time(component: &Component, notes: &mut Notes) -> Result<Option<Span>, Mistake> {
+fn time(component: &ComponentOptions, notes: &mut Notes) -> Result<Option<Span>, Mistake> {
     let is_endless =
         |text: &str| ["infinite", "unlimited", "-1"].iter().any(|word| text.eq_ignore_ascii_case(word));
     let time = component

@@ -51,7 +51,7 @@ pub enum LinkNews {
 
 /// A message's place in its site's window, and the pace to charge for it.
 pub struct Ticket {
-    pub _place: OwnedSemaphorePermit,
+    pub(crate) _place: OwnedSemaphorePermit,
     pub pace: Arc<Pace>,
 }
 

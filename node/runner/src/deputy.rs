@@ -34,14 +34,14 @@ use crate::mandate::Numbers;
 use crate::order::Order;
 
 /// The program name under which the binary runs an errand.
-pub const ERRAND: &str = "intertie-errand";
-/// That an errand takes along: a mandate, a job's pipes and its cgroups.
-pub const MOST_FILES: usize = 16;
+pub(crate) const ERRAND: &str = "intertie-errand";
+/// The most files that an errand takes along: a mandate, a job's pipes and its cgroups.
+pub(crate) const MOST_FILES: usize = 16;
 /// An errand's user can stop it, and so can a file system that hangs. Only one that moves files may take longer.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(40);
 
 /// The argument of an errand that the deputy has started.
-pub const GUARDED: &str = "guarded";
+pub(crate) const GUARDED: &str = "guarded";
 
 /// The name of the folder that [`Errand::MakeFolder`] makes.
 pub const MADE: &str = "job";
@@ -54,9 +54,10 @@ pub enum Errand {
     MakeFolder(PathBuf),
     /// Removes what a wrapper that was killed has left in this folder of the spool.
     Clear(PathBuf),
-    /// Becomes the keeper of a home-bound job, and answers with its process id.
-    Keep { order: Box<Order>, variables: Vec<(String, String)> },
-    /// Kills the processes of the run with this mark, whose keeper is gone.
+    /// Becomes the supervisor of a home-bound job, and answers with its process id.
+    #[serde(rename = "Keep")]
+    Supervise { order: Box<Order>, variables: Vec<(String, String)> },
+    /// Kills the processes of the run with this mark, whose supervisor is gone.
     End(String),
     /// Writes results into the submit folder. Standard output, standard error and the archive come along.
     Deliver { job: JobId, number: Option<u32>, rank: usize },
@@ -144,7 +145,7 @@ impl Proxy {
 
     /// Returns with the errand's answer, though its process may go on. That process is this one's child, unless the
     /// deputy has started it.
-    pub fn begin<T: DeserializeOwned>(
+    pub(crate) fn begin<T: DeserializeOwned>(
         &self,
         errand: &Errand,
         files: &[BorrowedFd],

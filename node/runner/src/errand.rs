@@ -39,12 +39,12 @@ pub(crate) fn main(manner: &str) -> Result<()> {
     wrapper::hang_up()?;
     let mut agent = Agent { link, guard, mandate: None, files: vec![] };
     match agent.accept() {
-        Ok(Errand::Keep { order, variables })
+        Ok(Errand::Supervise { order, variables })
             if !agent.is_for_slurm()
                 && let Some((mandate, _)) = agent.mandate.take() =>
         {
             agent.answer(Ok(json!(std::process::id())))?;
-            wrapper::keep_for_user(&order, mandate, variables, agent.files)
+            wrapper::supervise_for_user(&order, mandate, variables, agent.files)
         }
         errand => {
             let result = errand.and_then(|errand| agent.run(errand));
@@ -133,7 +133,7 @@ impl Agent {
                     proofs::remove(proofs.as_fd(), *hash)?;
                 }
             }
-            Errand::Keep { .. } => bail!("the job has no mandate to run anything"),
+            Errand::Supervise { .. } => bail!("the job has no mandate to run anything"),
         }
         Ok(Value::Null)
     }

@@ -8,7 +8,7 @@ use rustix::process::{Gid, Uid, geteuid};
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
 /// Sandboxes take their ids from here, since neither distributions nor systemd hand these out.
-pub const SPARE_IDS: std::ops::Range<u32> = 0x7000_0000..0x7200_0000;
+pub(crate) const SPARE_IDS: std::ops::Range<u32> = 0x7000_0000..0x7200_0000;
 /// The ids of `nobody`, on systems with 16 and with 32 bits.
 const NOBODY: [u32; 3] = [65_534, 65_535, u32::MAX - 1];
 
@@ -24,7 +24,7 @@ pub fn is_ordinary(uid: u32) -> bool {
     uid >= first_ordinary() && !NOBODY.contains(&uid) && !SPARE_IDS.contains(&uid)
 }
 
-pub fn check_ordinary(uid: u32) -> Result<()> {
+pub(crate) fn check_ordinary(uid: u32) -> Result<()> {
     ensure!(
         is_ordinary(uid),
         "the daemon is not root, and the site's deputy never acts as root or as a system account"
@@ -34,7 +34,7 @@ pub fn check_ordinary(uid: u32) -> Result<()> {
 
 /// Takes the user's ids and groups for good. This process must have only one thread.
 #[allow(unsafe_code)]
-pub fn assume(uid: u32) -> Result<()> {
+pub(crate) fn assume(uid: u32) -> Result<()> {
     if geteuid().as_raw() == uid {
         return Ok(());
     }

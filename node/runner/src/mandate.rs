@@ -19,7 +19,7 @@ use intertie_slurm_syntax::series::{Series, Streams};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-/// In bytes. It holds the stamps of a million files.
+/// The most bytes that a mandate may have. That is enough for the stamps of a million files.
 pub const LARGEST: u64 = 256 << 20;
 const FORMAT: u32 = 1;
 
@@ -43,10 +43,10 @@ pub struct Mandate {
     /// Makes each mandate unique, and its hash impossible to guess.
     salt: Hash,
     folder: Raw,
-    pub umask: u32,
+    pub(crate) umask: u32,
     pub before: Before,
     /// The script's tasks, and the files that they print to.
-    pub script: Option<Printing>,
+    pub(crate) script: Option<Printing>,
     /// `None` for a portable job.
     pub home: Option<HomeJob>,
 }
@@ -100,7 +100,7 @@ impl HomeJob {
     }
 
     /// Gives this process the submitter's limits, as far as its own hard limits allow.
-    pub fn take_limits(&self) -> io::Result<()> {
+    pub(crate) fn take_limits(&self) -> io::Result<()> {
         for (resource, wanted) in LIMITS.into_iter().zip(&self.limits) {
             let maximum = getrlimit(resource).maximum;
             let current = [*wanted, maximum].into_iter().flatten().min();
@@ -110,7 +110,7 @@ impl HomeJob {
     }
 
     /// The program on the script's first line, with its one argument.
-    pub fn interpreter(&self) -> Option<Vec<OsString>> {
+    pub(crate) fn interpreter(&self) -> Option<Vec<OsString>> {
         interpreter(self.text.as_ref()?.as_os_str().as_bytes())
     }
 }
@@ -126,12 +126,12 @@ impl Mandate {
     }
 
     /// Where a home-bound job starts, and what the names of a script's streams are relative to.
-    pub fn working_folder(&self) -> PathBuf {
+    pub(crate) fn working_folder(&self) -> PathBuf {
         let chdir = self.script.as_ref().and_then(|script| script.chdir.as_ref());
         chdir.map_or(self.folder().into(), |chdir| self.folder().join(chdir))
     }
 
-    /// Gives its hash too.
+    /// Reads a mandate, and returns it with the hash of its file.
     pub fn read(mut file: &File) -> Result<(Self, Hash)> {
         let mut bytes = Vec::new();
         file.rewind()?;
@@ -142,7 +142,7 @@ impl Mandate {
     }
 
     /// The place in its array of the job with this number.
-    pub fn position(&self, number: Option<u32>) -> Result<usize> {
+    pub(crate) fn position(&self, number: Option<u32>) -> Result<usize> {
         let Some(Printing { series, .. }) = &self.script else { return Ok(0) };
         let position = number.and_then(|number| number.checked_sub(series.first)).map(|found| found as usize);
         let count = series.indices.as_ref().map_or(1, Vec::len);

@@ -17,11 +17,11 @@ pub const LONGEST_GRACE: Span = Span::minutes(5);
 pub struct Order {
     pub command: Vec<String>,
     pub env: Vec<(String, String)>,
-    /// An untrusted tar archive, or for a home-bound job its mandate.
+    /// This is an untrusted tar archive, or for a home-bound job its mandate.
     pub inputs: Option<PathBuf>,
     /// Untrusted relative paths of files or folders.
     pub outputs: Vec<String>,
-    /// In bytes, for stdout, stderr and the outputs archive together.
+    /// The most bytes that stdout, stderr and the archive of outputs may have together.
     pub output_limit: u64,
     /// A memory of zero sets no limit.
     pub amount: Amount,
@@ -31,8 +31,9 @@ pub struct Order {
     pub duration: Span,
     pub sandbox: bool,
     /// A sandboxed job's user and group on the host, in place of ids of its own.
-    pub account: Option<(u32, u32)>,
-    /// Each with its nodes.
+    #[serde(rename = "account")]
+    pub run_as: Option<(u32, u32)>,
+    /// The job's groups of tasks, each with its count of nodes.
     pub parts: Vec<Ranks>,
     /// Whether `amount` is that of one of those nodes, and not of all.
     pub is_one_node: bool,
@@ -57,7 +58,7 @@ fn usual_grace() -> Span {
     KILL_GRACE
 }
 
-/// For a job that runs under its user's own account.
+/// The user of a job that runs under that user's own account.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct AsUser {
     pub uid: u32,
@@ -67,7 +68,7 @@ pub struct AsUser {
 }
 
 impl Order {
-    pub fn submit_folder(&self) -> Option<&SubmitFolder> {
+    pub(crate) fn submit_folder(&self) -> Option<&SubmitFolder> {
         self.extras
             .iter()
             .find_map(|extra| if let Extra::Folder(folder) = extra { Some(folder) } else { None })

@@ -10,9 +10,9 @@ use intertie_host::paths::beneath;
 /// The output that selects the whole working folder.
 pub const EVERYTHING: &str = ".";
 /// In an archive of results, the folder for what the job has written in its home folder.
-pub const FROM_HOME: &str = ".intertie-home";
+pub(crate) const FROM_HOME: &str = ".intertie-home";
 /// Further patterns are taken as plain names, since each is tried on every file.
-pub const MOST_PATTERNS: usize = 256;
+pub(crate) const MOST_PATTERNS: usize = 256;
 
 pub struct Selection {
     /// Every output counts as a name too, since a file's name may hold `*` or `[`.
@@ -46,12 +46,12 @@ impl Selection {
         &self.names
     }
 
-    pub fn has_pattern(&self, name: &Path) -> bool {
+    pub(crate) fn has_pattern(&self, name: &Path) -> bool {
         self.patterns.iter().any(|(own, _)| own == name)
     }
 
     /// The outputs that match this very path as patterns.
-    pub fn matching(&self, path: &Path) -> impl Iterator<Item = &Path> {
+    pub(crate) fn matching(&self, path: &Path) -> impl Iterator<Item = &Path> {
         self.patterns.iter().filter(move |(_, glob)| glob.is_match(path)).map(|(name, _)| name.as_path())
     }
 

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use intertie_host::paths::abridged;
 use tar::{Archive, Builder, EntryType, Header};
 
-pub const BLOCK: u64 = 512;
+pub(crate) const BLOCK: u64 = 512;
 /// The tar reader holds long names and extended headers in memory, however large they claim to be.
 const LONGEST_HEADER: u64 = 256 * 1024;
 /// A longer name or link takes a header of its own.
@@ -47,7 +47,7 @@ impl Item {
         Self { path: path.into(), kind, mode: about.mode() & 0o777, modified }
     }
 
-    pub fn time(&self) -> SystemTime {
+    pub(crate) fn time(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH.checked_add(self.modified).unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
@@ -56,7 +56,7 @@ impl Item {
     }
 
     /// The bytes that it takes in an archive.
-    pub fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         let long = |name: &Path| match name.as_os_str().len() {
             ..=LONGEST_PLAIN_NAME => 0,
             length => BLOCK + (length as u64 + 1).next_multiple_of(BLOCK),
@@ -98,7 +98,7 @@ impl Item {
 }
 
 /// Gives `take` each entry with its content. Reading a file's content fails if the archive ends within it.
-pub fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
+pub(crate) fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
     let allowance = Cell::new(LONGEST_HEADER);
     let inner = BufReader::with_capacity(64 << 10, from);
     let mut archive = Archive::new(Metered { inner, allowance: &allowance });

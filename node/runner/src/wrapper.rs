@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! daemon or batch system
-//! └ wrapper    claims the contract, holds the clock and the limits, writes the job's files
-//!   └ keeper      has the job's rights; unpacks, starts the command, reaps, packs
+//! └ wrapper         claims the contract, holds the clock and the limits, writes the job's files
+//!   └ supervisor    has the job's rights; unpacks, starts the command, reaps, packs
 //!     └ command
 //! ```
 
@@ -18,7 +18,6 @@ mod followers;
 pub mod gpus;
 mod home;
 mod inputs;
-mod keeper;
 mod network;
 mod opaque;
 mod outputs;
@@ -27,11 +26,12 @@ mod process;
 pub mod removal;
 pub mod run;
 mod sandbox;
-pub mod scontrol;
+pub(crate) mod scontrol;
 mod space;
-pub mod srun;
+pub(crate) mod srun;
 mod stdin;
 mod submit_folder;
+mod supervisor;
 mod suspension;
 mod syscalls;
 pub mod tree;
@@ -45,8 +45,9 @@ use intertie_host::clock::now;
 use serde::{Deserialize, Serialize};
 
 use self::cgroup::Hierarchy;
-pub use self::home::{end_as_user, keep_for_user};
-pub use self::process::{detach, hang_up};
+pub use self::home::end_as_user;
+pub(crate) use self::home::supervise_for_user;
+pub(crate) use self::process::{detach, hang_up};
 pub use self::sandbox::NO_NAMESPACES;
 pub use self::suspension::leave_out;
 

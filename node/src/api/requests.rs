@@ -6,9 +6,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_api_types::component;
+use intertie_api_types::component::{Component, Model};
 use intertie_api_types::jobs::{Bound, JobView, MOST_IN_BATCH, NewJob, SeenAs, Signal, Submitted};
-use intertie_api_types::part;
-use intertie_api_types::part::{Model, Part};
 use intertie_api_types::site::VerdictView;
 use intertie_core::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
 use intertie_host::clock::now;
@@ -59,17 +59,17 @@ fn group_by_token(site: &Site, token: &Bearer, typed: Option<&str>) -> Result<(V
     Ok((charter.vo(), group.ok_or_else(|| token_refused(StatusCode::FORBIDDEN, &cause()))?))
 }
 
-fn parts(job: &NewJob) -> Result<Vec<Part>, Failure> {
-    let plain = Part {
+fn parts(job: &NewJob) -> Result<Vec<Component>, Failure> {
+    let plain = Component {
         cpus: job.cpus,
         nodes: job.nodes,
         memory_bytes: job.memory_bytes,
         gpus: job.gpus,
-        ..Part::default()
+        ..Component::default()
     };
     match job.parts.len() {
         0 => Ok(vec![plain]),
-        _ if plain != Part::default() => {
+        _ if plain != Component::default() => {
             Err(Failure::invalid("give `parts`, or `cpus`, `nodes`, `memory_bytes` and `gpus`, but not both"))
         }
         1..=Task::MOST_PARTS => Ok(job.parts.clone()),
@@ -84,8 +84,9 @@ fn joint(site: &Site, job: &NewJob) -> Result<Option<Box<Joint>>, Failure> {
     if !job.split && (job.exchange_bytes.is_some() || parts.iter().any(|part| part.at.is_some())) {
         return Err(Failure::invalid("--exchange, and a part's own site, need --split"));
     }
-    let fixed =
-        |part: &Part| Ok((part.demand(), part.at.as_deref().map(|name| site_named(site, name)).transpose()?));
+    let fixed = |part: &Component| {
+        Ok((part.demand(), part.at.as_deref().map(|name| site_named(site, name)).transpose()?))
+    };
     let joint = Joint {
         is_split: job.split,
         parts: parts.iter().filter(|_| job.split && is_fixed).map(fixed).collect::<Result<_, _>>()?,
@@ -163,7 +164,7 @@ pub(super) fn request(
         by_token: caller.token.is_some(),
         confined: !caller.is_admin,
         name: job.name.clone(),
-        demand: part::demand(&parts(job)?),
+        demand: component::demand(&parts(job)?),
         traits: Traits { attributes: job.constraint.clone(), speeds: job.cpu_mhz.clone(), firm: job.firm },
         deliveries: job.deliveries.clone(),
         duration: job.time_s.map(Span::seconds).or(usual).or(longest).unwrap_or(site.policy().default_time),
@@ -265,7 +266,7 @@ fn enter(
             command: job.command,
             env: job.env.into_iter().collect(),
             outputs: job.outputs,
-            parts: parts.iter().filter(|_| job.slurm_variables).map(Part::ranks).collect(),
+            parts: parts.iter().filter(|_| job.slurm_variables).map(Component::ranks).collect(),
             is_virtual: parts.iter().any(|part| part.model == Some(Model::Virtual)),
             extras,
         },

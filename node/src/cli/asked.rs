@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use intertie_api_types::component::{Component, Model};
 use intertie_api_types::jobs::NewJob;
-use intertie_api_types::part::{Model, Part};
 use intertie_jobfile::{Described, constraint};
 use intertie_protocol::{Amount, Credits, Size, Span};
 use intertie_slurm_syntax::options::Given;
@@ -30,7 +30,7 @@ pub(super) struct Asked {
     pub(super) gpus: Option<u64>,
     /// One of a job's unlike parts, such as nodes=2,cpus=16,memory=64G, or with --split cpus=8,at=south; may be repeated
     #[arg(long, value_name = "AMOUNTS", value_parser = part, conflicts_with_all = ["cpus", "nodes", "memory", "mem", "gpus"])]
-    pub(super) part: Vec<Part>,
+    pub(super) part: Vec<Component>,
     /// What the job has of a machine [default: spaceshare]
     #[arg(long, ignore_case = true)]
     pub(super) model: Option<Model>,
@@ -118,8 +118,8 @@ fn slurm_time(time: Span) -> String {
     format!("{}:{:02}", seconds(time) / 60, seconds(time) % 60)
 }
 
-pub(super) fn part(text: &str) -> Result<Part> {
-    let (mut part, mut amounts) = (Part::default(), vec![]);
+pub(super) fn part(text: &str) -> Result<Component> {
+    let (mut part, mut amounts) = (Component::default(), vec![]);
     for item in text.split(',') {
         match item.split_once('=').map(|(key, value)| (key.trim().to_ascii_lowercase(), value.trim())) {
             Some((key, value)) if key == "nodes" => {
@@ -221,7 +221,7 @@ impl Asked {
             (part.gpus, part.node_gpus) = (self.gpus, None);
         }
         job.parts.iter_mut().for_each(|part| part.model = self.model.or(part.model));
-        let on_node = |part: &Part| {
+        let on_node = |part: &Component| {
             (part.all_cpus().div_ceil(part.least_nodes().into()), part.model == Some(Model::Physical))
         };
         if !self.split && job.parts.iter().any(|part| on_node(part) != on_node(&job.parts[0])) {

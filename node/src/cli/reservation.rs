@@ -1,7 +1,7 @@
 //! `intertie reservation`.
 
 use anyhow::Result;
-use intertie_api_types::part::Part;
+use intertie_api_types::component::Component;
 use intertie_api_types::reservations::{
     NewReservation, NewSublease, PortionView, ReservationView, Resize, SubleaseView,
 };
@@ -133,8 +133,12 @@ impl Sublet {
             };
             return book(client, asked, screen);
         };
-        let asked =
-            NewSublease { to, size: Part { cpus, memory_bytes, gpus, at, ..Part::default() }, start, time_s };
+        let asked = NewSublease {
+            to,
+            size: Component { cpus, memory_bytes, gpus, at, ..Component::default() },
+            start,
+            time_s,
+        };
         screen.show(
             &client.post(&["reservations", &self.id.0, "subleases"], &asked)?,
             |one: &SubleaseView| {

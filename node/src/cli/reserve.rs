@@ -1,7 +1,7 @@
 //! `intertie reserve`, and the flags that it shares with `intertie availability`.
 
 use anyhow::{Result, ensure};
-use intertie_api_types::part::Part;
+use intertie_api_types::component::Component;
 use intertie_api_types::reservations::NewReservation;
 use intertie_jobfile::constraint;
 use intertie_protocol::{Credits, Name, Size, Span};
@@ -28,7 +28,7 @@ pub(super) struct Wanted {
     gpus: Option<u64>,
     /// A fixed part of a split reservation, such as cpus=8,at=south; may be repeated
     #[arg(long, value_name = "AMOUNTS", value_parser = part, requires = "split", conflicts_with_all = ["cpus", "nodes", "memory", "gpus"])]
-    part: Vec<Part>,
+    part: Vec<Component>,
     /// How long, such as 8h [default: the site's `default_time`]
     #[arg(long, value_name = "DURATION")]
     time: Option<Span>,

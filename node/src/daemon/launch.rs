@@ -154,7 +154,7 @@ impl Daemon {
                 scratch: hooks.scratch.as_ref().map(|all| all.join(cluster_name(id))),
             }),
             duration: proposal.duration,
-            account,
+            run_as: account,
             sandbox,
             parts: match task.parts[..] {
                 [only] => vec![Ranks { nodes: proposal.shape.nodes, ..only }],

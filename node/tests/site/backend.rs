@@ -157,7 +157,7 @@ fn shell(script: &str, sandbox: bool) -> Order {
         start_by: now() + Span::minutes(2),
         duration: Span::minutes(2),
         sandbox,
-        account: None,
+        run_as: None,
         parts: vec![],
         is_one_node: false,
         is_virtual: false,

@@ -119,7 +119,7 @@ fn slurm_honours_every_directive_of_a_home_bound_script() {
 }
 
 #[test]
-fn a_job_does_not_outlive_its_keeper() {
+fn a_job_does_not_outlive_its_supervisor() {
     let Some(people) = People::new() else { return };
     for daemon in [Daemon::Root, Daemon::WithDeputy] {
         let north = people.site(None, daemon);

@@ -69,7 +69,7 @@ impl<'a> Daemons<'a> {
                 .is_some_and(|daemon| waitpid(Some(daemon), WaitOptions::empty()).is_ok())
     }
 
-    /// A job's keeper has the same name, and is as likely to be hit.
+    /// A job's supervisor has the same name, and is as likely to be hit.
     pub(super) fn kill_wrapper(&self, pick: usize) -> bool {
         let mut wrappers = descendants();
         wrappers.retain(|pid| Process(pid.as_raw_pid().unsigned_abs()).is_named(WRAPPER));

@@ -38,7 +38,7 @@ const FOR_NOW: [&str; 8] = [
 ];
 
 /// What it means that `sbatch` has failed with these words. `None` if the controller has not judged the job.
-pub fn of_failure(said: &str) -> Option<Refusal> {
+pub(crate) fn of_failure(said: &str) -> Option<Refusal> {
     let lower = said.to_ascii_lowercase();
     let has_any = |parts: &[&str]| parts.iter().any(|part| lower.contains(part));
     if !has_any(&["submission failed:", "allocation failure:"]) || has_any(&OF_THE_MOMENT) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_api_types::part::{Model, Part};
+use intertie_api_types::component::{Component, Model};
 use intertie_protocol::Pool;
 
 use super::range::Set;
@@ -33,7 +33,7 @@ pub(super) struct Clause {
 }
 
 /// A clause with its parts, or with a line and why it has none.
-pub(super) type Solved = (Clause, Result<Vec<Part>, (usize, String)>);
+pub(super) type Solved = (Clause, Result<Vec<Component>, (usize, String)>);
 
 /// By their sum of CPUs and of nodes: for each clause without children, its CPUs and nodes.
 type Layouts = BTreeMap<(u64, u64), Vec<(u64, u64)>>;
@@ -58,7 +58,7 @@ fn fewest(set: &Set) -> Option<u64> {
 }
 
 impl Clause {
-    pub(super) fn solve(&self) -> Result<Vec<Part>, (usize, String)> {
+    pub(super) fn solve(&self) -> Result<Vec<Component>, (usize, String)> {
         let (_, chosen) = self.layouts(1)?.pop_first().expect("there is one, or an error");
         let mut parts = Vec::new();
         self.parts(&mut chosen.into_iter(), &mut parts)?;
@@ -171,13 +171,13 @@ impl Clause {
     fn parts(
         &self,
         chosen: &mut impl Iterator<Item = (u64, u64)>,
-        parts: &mut Vec<Part>,
+        parts: &mut Vec<Component>,
     ) -> Result<(), (usize, String)> {
         if self.children.is_empty() {
             let (cpus, nodes) = chosen.next().expect("each such clause has a layout");
             let ((node_memory_bytes, memory_bytes), (node_gpus, gpus)) =
                 (self.memory.amounts(nodes, Set::amount), self.gpus.amounts(nodes, fewest));
-            parts.push(Part {
+            parts.push(Component {
                 cpus: (!self.cpus.is_open() || cpus > nodes).then_some(cpus),
                 cpus_per_task: self.grain,
                 nodes: (!self.nodes.is_open() || nodes > 1).then_some(nodes as u32),
@@ -186,7 +186,7 @@ impl Clause {
                 node_memory_bytes,
                 gpus,
                 node_gpus,
-                ..Part::default()
+                ..Component::default()
             });
             return Ok(());
         }
@@ -194,14 +194,16 @@ impl Clause {
         self.children.iter().try_for_each(|child| child.parts(chosen, parts))?;
         let unmet =
             |name| (self.line, format!("{name} cannot be honoured: the clauses beneath do not add up to it"));
-        share(&mut parts[first..], &self.memory.total, Part::total_memory, |part| &mut part.memory_bytes)
-            .ok_or_else(|| unmet("TotalPhysicalMemory"))?;
-        share(&mut parts[first..], &self.gpus.total, Part::total_gpus, |part| &mut part.gpus)
+        share(&mut parts[first..], &self.memory.total, Component::total_memory, |part| {
+            &mut part.memory_bytes
+        })
+        .ok_or_else(|| unmet("TotalPhysicalMemory"))?;
+        share(&mut parts[first..], &self.gpus.total, Component::total_gpus, |part| &mut part.gpus)
             .ok_or_else(|| unmet("TotalGPUCount"))
     }
 
     /// Lets a pool of smaller nodes use more of them, as far as every even split is allowed.
-    fn widen(&self, part: &mut Part) {
+    fn widen(&self, part: &mut Component) {
         let (cpus, least) = (part.all_cpus(), u64::from(part.least_nodes()));
         let is_tied = |bounds: &Bounds| !bounds.each.is_open() && !bounds.total.is_open();
         let splits = (least..=cpus.min(Pool::MOST_NODES.into())).filter(|nodes| cpus.is_multiple_of(*nodes));
@@ -219,10 +221,10 @@ impl Clause {
 
 /// Gives what a total leaves to the parts that name none, by their CPUs.
 fn share(
-    parts: &mut [Part],
+    parts: &mut [Component],
     total: &Set,
-    named: fn(&Part) -> Option<u64>,
-    field: fn(&mut Part) -> &mut Option<u64>,
+    named: fn(&Component) -> Option<u64>,
+    field: fn(&mut Component) -> &mut Option<u64>,
 ) -> Option<()> {
     let known = parts.iter().filter_map(named).fold(0, u64::saturating_add);
     let mut silent: Vec<_> = parts.iter_mut().filter(|part| named(part).is_none()).collect();

@@ -1,6 +1,6 @@
 //! `<Resources>`: each element is turned into a bound or a condition on the pool, or refused.
 
-use intertie_api_types::part::{Model, Part};
+use intertie_api_types::component::{Component, Model};
 use intertie_protocol::{Span, Task};
 use intertie_slurm_syntax::features::attribute;
 use intertie_slurm_syntax::text::quoted;
@@ -43,10 +43,10 @@ impl Reading<'_> {
         self.job.parts = solution
             .clone()
             .map_err(|(line, why)| self.refuse_at(line, why))
-            .unwrap_or_else(|()| vec![Part::default()]);
+            .unwrap_or_else(|()| vec![Component::default()]);
         *solved = Some((top, solution));
         self.job.has_tasks |= self.job.parts.len() > 1;
-        let cpus = self.job.parts.iter().map(Part::all_cpus).fold(0, u64::saturating_add).max(1);
+        let cpus = self.job.parts.iter().map(Component::all_cpus).fold(0, u64::saturating_add).max(1);
         // A CPU is the job's for as long as it runs, so its CPU time is its time.
         let seconds = application.wall_time.or(whole.cpu_time.each.longest()).or(whole
             .cpu_time

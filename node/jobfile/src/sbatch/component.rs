@@ -16,12 +16,12 @@ struct Setting {
 
 /// Each option has the last value that it was given.
 #[derive(Default)]
-pub(super) struct Component {
+pub(super) struct ComponentOptions {
     settings: BTreeMap<String, Setting>,
     turns: usize,
 }
 
-impl Component {
+impl ComponentOptions {
     pub(super) fn set(&mut self, name: &str, value: &str, place: Place) {
         let name = usual_name(name);
         // This is the one option whose values add up in sbatch. NONE adds nothing.

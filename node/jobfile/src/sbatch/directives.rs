@@ -4,7 +4,7 @@ use intertie_protocol::Task;
 use intertie_slurm_syntax::options::{Kind, SBATCH, is_option};
 use intertie_slurm_syntax::text::quoted;
 
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::{EVERY_WAY, Mistake, Notes, Place, WITHOUT_SLURM, mistake};
 use super::variables;
 use crate::text::Comment;
@@ -18,7 +18,11 @@ struct Words {
 }
 
 /// Gives at least one part. The variables and the command line apply to every part, as they do in sbatch.
-pub(super) fn read(text: &str, given: &Circumstances, notes: &mut Notes) -> Result<Vec<Component>, Mistake> {
+pub(super) fn read(
+    text: &str,
+    given: &Circumstances,
+    notes: &mut Notes,
+) -> Result<Vec<ComponentOptions>, Mistake> {
     let (comments, mut parts) = (text::comments(text), vec![Words::default()]);
     for comment in &comments {
         let place = Place::Line(comment.number);
@@ -56,8 +60,8 @@ pub(super) fn read(text: &str, given: &Circumstances, notes: &mut Notes) -> Resu
     Ok(components)
 }
 
-fn options(part: &Words) -> Result<Component, Mistake> {
-    let (mut component, mut rest, mut may_be_value) = (Component::default(), &part.words[..], false);
+fn options(part: &Words) -> Result<ComponentOptions, Mistake> {
+    let (mut component, mut rest, mut may_be_value) = (ComponentOptions::default(), &part.words[..], false);
     let flags: Vec<_> =
         SBATCH.entries().filter(|entry| entry.kind == Kind::Flag).map(|entry| entry.name).collect();
     while let Some(word) = rest.split_off_first() {

@@ -6,11 +6,15 @@ use std::os::unix::ffi::OsStrExt;
 
 use intertie_slurm_syntax::export::Export;
 
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::Notes;
 use crate::{Way, text};
 
-pub(super) fn read(given: &Component, environment: &[(OsString, OsString)], notes: &mut Notes) -> Export {
+pub(super) fn read(
+    given: &ComponentOptions,
+    environment: &[(OsString, OsString)],
+    notes: &mut Notes,
+) -> Export {
     let Some(list) = given.text("export") else {
         return Export { all: true, is_explicit: false, named: Vec::new() };
     };

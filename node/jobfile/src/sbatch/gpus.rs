@@ -5,7 +5,7 @@ use intertie_slurm_syntax::features::gpu_attribute;
 use intertie_slurm_syntax::text::quoted;
 
 use super::amounts::{LARGEST_COUNT, count, whole};
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::{Mistake, Notes};
 use super::treatment;
 
@@ -32,7 +32,7 @@ fn sum(list: &str, kinds: &mut Vec<Name>) -> Result<u64, String> {
 }
 
 /// Each item of a list of resources, as its name and what follows that.
-fn resources(given: &Component, option: &str) -> Vec<(String, String)> {
+fn resources(given: &ComponentOptions, option: &str) -> Vec<(String, String)> {
     let list = given.text(option).unwrap_or_default().to_ascii_lowercase();
     let items = list.split(',').map(|item| item.trim_start_matches("gres:").trim_start_matches("gres/"));
     let items = items.filter(|item| !["", "none"].contains(item));
@@ -43,7 +43,7 @@ fn resources(given: &Component, option: &str) -> Vec<(String, String)> {
 }
 
 /// What a list of resources says of one of them, if it names that one.
-fn named(given: &Component, option: &str, resource: &str) -> Option<String> {
+fn named(given: &ComponentOptions, option: &str, resource: &str) -> Option<String> {
     let items: Vec<_> = resources(given, option)
         .into_iter()
         .filter(|(name, _)| name == resource)
@@ -54,7 +54,7 @@ fn named(given: &Component, option: &str, resource: &str) -> Option<String> {
 
 /// A task's CPUs or GPUs may be given by an option of their own or within `--tres-per-task`, but not by both.
 fn for_each_task(
-    given: &Component,
+    given: &ComponentOptions,
     option: &str,
     resource: &str,
     read: impl FnOnce(&str) -> Result<u64, String>,
@@ -67,12 +67,16 @@ fn for_each_task(
     }
 }
 
-pub(super) fn cpus_per_task(given: &Component) -> Result<Option<u64>, Mistake> {
+pub(super) fn cpus_per_task(given: &ComponentOptions) -> Result<Option<u64>, Mistake> {
     for_each_task(given, "cpus-per-task", "cpu", count)
 }
 
 impl Gpus {
-    pub(super) fn read(given: &Component, sockets: Option<u64>, notes: &mut Notes) -> Result<Self, Mistake> {
+    pub(super) fn read(
+        given: &ComponentOptions,
+        sockets: Option<u64>,
+        notes: &mut Notes,
+    ) -> Result<Self, Mistake> {
         for (option, known) in [("gres", &["gpu"][..]), ("tres-per-task", &["gpu", "cpu"])] {
             for (name, _) in
                 resources(given, option).iter().filter(|(name, _)| !known.contains(&name.as_str()))
@@ -106,7 +110,7 @@ impl Gpus {
     }
 
     /// Finds the combinations that contradict each other. Slurm refuses these too.
-    pub(super) fn check(&self, given: &Component, tasks: u64, nodes: u64) -> Result<(), Mistake> {
+    pub(super) fn check(&self, given: &ComponentOptions, tasks: u64, nodes: u64) -> Result<(), Mistake> {
         let in_all = self.in_all.filter(|all| *all > 0 && given.has("gpus"));
         let differs =
             |each: Option<u64>, times: u64| in_all.zip(each).is_some_and(|(all, each)| all != each * times);

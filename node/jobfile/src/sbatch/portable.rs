@@ -5,7 +5,7 @@ use std::path::{self, Path};
 use intertie_api_types::preamble::after;
 
 use super::Script;
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::{Notes, WITHOUT_SLURM};
 use crate::{Described, Input, Way, text};
 
@@ -13,7 +13,7 @@ const SCRIPT: &str = ".intertie-script";
 const INPUT: &str = ".intertie-input";
 
 /// The folder that `--chdir` names. One within the submit folder is given as a path from there.
-pub(super) fn chdir(given: &Component, submit_folder: &Path) -> Option<String> {
+pub(super) fn chdir(given: &ComponentOptions, submit_folder: &Path) -> Option<String> {
     let named = text::readable(given.text("chdir")?);
     match Path::new(&named).strip_prefix(submit_folder) {
         Ok(within) if submit_folder.is_absolute() => Some(Path::new(".").join(within).display().to_string()),
@@ -22,7 +22,7 @@ pub(super) fn chdir(given: &Component, submit_folder: &Path) -> Option<String> {
 }
 
 /// Refuses the paths that a job cannot be given.
-pub(super) fn check_paths(given: &Component, submit_folder: &Path, notes: &mut Notes) {
+pub(super) fn check_paths(given: &ComponentOptions, submit_folder: &Path, notes: &mut Notes) {
     for name in ["chdir", "input", "output", "error"] {
         if !given.text(name).is_none_or(text::is_utf8) {
             notes.refuse(

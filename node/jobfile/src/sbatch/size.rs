@@ -1,9 +1,9 @@
 //! The nodes, tasks, CPUs, memory and GPUs of one part of a script.
 
-use intertie_api_types::part::{Model, Part};
+use intertie_api_types::component::{Component, Model};
 
 use super::amounts::{self, LARGEST_COUNT, count, memory};
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::gpus::{self, Gpus};
 use super::notes::{Mistake, Notes, Place, WITHOUT_SLURM};
 use super::tasks::Tasks;
@@ -12,7 +12,7 @@ use crate::{Described, constraint, require};
 
 /// Adds the part to the job. `flag_gpus` replaces every count of GPUs in the options.
 pub(super) fn read(
-    given: &Component,
+    given: &ComponentOptions,
     flag_gpus: Option<u64>,
     job: &mut Described,
     notes: &mut Notes,
@@ -64,7 +64,7 @@ pub(super) fn read(
     job.env.extend(per_cpu.map(|bytes| ("SLURM_MEM_PER_CPU".into(), (bytes >> 20).to_string())));
     let on_node = given.value("ntasks-per-node", count)?;
     job.env.extend(on_node.map(|each| ("SLURM_NTASKS_PER_NODE".into(), each.to_string())));
-    job.parts.push(Part {
+    job.parts.push(Component {
         at: None,
         cpus: (is_asked || per_task.is_some()).then_some(cpus),
         cpus_per_task: Some(per_task.unwrap_or(1)),
@@ -88,7 +88,7 @@ pub(super) fn read(
 }
 
 /// The sockets of a node, the cores of a socket and the threads of a core, as far as they are given.
-fn layout(given: &Component) -> Result<[Option<u64>; 3], Mistake> {
+fn layout(given: &ComponentOptions) -> Result<[Option<u64>; 3], Mistake> {
     let mut layout = [None; 3];
     for (at, name) in ["sockets-per-node", "cores-per-socket", "threads-per-core"].into_iter().enumerate() {
         let together = given
@@ -100,7 +100,7 @@ fn layout(given: &Component) -> Result<[Option<u64>; 3], Mistake> {
 }
 
 /// Adds what the pool must have to the job.
-fn conditions(given: &Component, gpus: &Gpus, job: &mut Described) -> Result<(), Mistake> {
+fn conditions(given: &ComponentOptions, gpus: &Gpus, job: &mut Described) -> Result<(), Mistake> {
     let kinds = Vec::from_iter((!gpus.kinds.is_empty()).then(|| gpus.kinds.clone()));
     let features = given.value("constraint", constraint::read)?.unwrap_or_default();
     let added =
@@ -111,7 +111,7 @@ fn conditions(given: &Component, gpus: &Gpus, job: &mut Described) -> Result<(),
     })
 }
 
-fn is_exclusive(given: &Component, notes: &mut Notes) -> Result<bool, Mistake> {
+fn is_exclusive(given: &ComponentOptions, notes: &mut Notes) -> Result<bool, Mistake> {
     match given.text("exclusive").map(str::to_ascii_lowercase).as_deref() {
         None | Some("oversubscribe") => Ok(false),
         Some("" | "exclusive" | "allocation") => Ok(true),

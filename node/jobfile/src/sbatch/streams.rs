@@ -3,11 +3,11 @@
 use intertie_core::{Delivery, Origin};
 use intertie_slurm_syntax::series::{Log, Streams};
 
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::Mistake;
 use crate::text;
 
-pub(super) fn read(given: &Component, is_command: bool, is_array: bool) -> Result<Streams, Mistake> {
+pub(super) fn read(given: &ComponentOptions, is_command: bool, is_array: bool) -> Result<Streams, Mistake> {
     let file = |name: &str| {
         if name.eq_ignore_ascii_case("none") { "/dev/null".into() } else { text::readable(name) }
     };

@@ -1,7 +1,7 @@
 //! How many tasks one part of a job has, and the fewest nodes that hold them.
 
 use super::amounts::{LARGEST_COUNT, count};
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::gpus::Gpus;
 use super::nodes::{self, Counts};
 use super::notes::{EVERY_WAY, Mistake, Notes};
@@ -21,7 +21,7 @@ pub(super) struct Tasks {
 impl Tasks {
     /// With `--ntasks-per-gpu`, this also raises the GPUs to as many as the tasks need.
     pub(super) fn read(
-        given: &Component,
+        given: &ComponentOptions,
         gpus: &mut Gpus,
         layout: [Option<u64>; 3],
         notes: &mut Notes,
@@ -70,7 +70,7 @@ impl Tasks {
 }
 
 fn allowed_nodes(
-    given: &Component,
+    given: &ComponentOptions,
     tasks: Option<u64>,
     notes: &mut Notes,
 ) -> Result<Option<Counts>, Mistake> {
@@ -88,7 +88,7 @@ fn allowed_nodes(
     }
 }
 
-fn tasks_per_gpu(given: &Component) -> Result<Option<u64>, Mistake> {
+fn tasks_per_gpu(given: &ComponentOptions) -> Result<Option<u64>, Mistake> {
     for other in ["gpus-per-task", "gpus-per-socket", "ntasks-per-node", "tres-per-task"] {
         if given.has("ntasks-per-gpu") && given.has(other) {
             return given.blame(

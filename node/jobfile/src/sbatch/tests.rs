@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use intertie_api_types::part::Part;
+use intertie_api_types::component::Component;
 use intertie_slurm_syntax::options::{Given, SBATCH, usual_name};
 
 use super::treatment::{self, Treatment};
@@ -192,7 +192,7 @@ fn a_portable_script_runs_in_its_chdir_with_its_input_and_arguments() {
 fn a_plain_command_is_changed_only_by_the_options_that_it_has() {
     let command = |options| portable(&JobFile::of_command("user".into(), given(options, &[])).unwrap());
     let bare = command(&[]);
-    assert_eq!((bare.parts, bare.has_tasks, bare.name), (vec![Part::default()], false, None));
+    assert_eq!((bare.parts, bare.has_tasks, bare.name), (vec![Component::default()], false, None));
     assert!(
         bare.command.is_empty()
             && bare.env.is_empty()

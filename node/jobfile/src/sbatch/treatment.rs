@@ -3,7 +3,7 @@
 use intertie_slurm_syntax::options::SBATCH;
 use intertie_slurm_syntax::text::quoted;
 
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::{EVERY_WAY, MOST_NOTES, Notes, Place, WITHOUT_SLURM};
 use crate::{Way, text};
 
@@ -112,7 +112,7 @@ pub(super) fn refuse(place: Option<Place>, what: &str, why: &str, notes: &mut No
 }
 
 /// A few values ask for nothing, or for more than their option otherwise does.
-fn of_value(name: &str, value: &str, given: &Component) -> Option<Treatment> {
+fn of_value(name: &str, value: &str, given: &ComponentOptions) -> Option<Treatment> {
     let (value, has_tasks) =
         (value.to_ascii_lowercase(), given.has("ntasks") || given.has("ntasks-per-node"));
     match (name, value.as_str()) {
@@ -128,7 +128,7 @@ fn of_value(name: &str, value: &str, given: &Component) -> Option<Treatment> {
     }
 }
 
-pub(super) fn judge(given: &Component, notes: &mut Notes) {
+pub(super) fn judge(given: &ComponentOptions, notes: &mut Notes) {
     let (unknown, known): (Vec<_>, Vec<_>) = given.all().partition(|(name, ..)| of(name).is_none());
     // Beside Slurm a plugin may define such an option, so the real sbatch judges it.
     for (name, _, place) in unknown.into_iter().take(MOST_NOTES) {
@@ -173,7 +173,7 @@ pub(super) fn judge(given: &Component, notes: &mut Notes) {
     }
 }
 
-pub(super) fn home_options(given: &Component) -> Vec<String> {
+pub(super) fn home_options(given: &ComponentOptions) -> Vec<String> {
     let passed = given.all().filter(|(name, ..)| of(name) == Some(PassedOn));
     let written = |(name, value, _)| match (name, value) {
         ("nice", "") => "--nice=100".into(),

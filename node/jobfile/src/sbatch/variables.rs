@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use intertie_slurm_syntax::options::{Kind, SBATCH};
 
-use super::component::Component;
+use super::component::ComponentOptions;
 use super::notes::Place;
 use crate::text;
 
@@ -31,7 +31,7 @@ pub(super) fn all() -> impl Iterator<Item = (&'static str, String)> {
     })
 }
 
-pub(super) fn apply(environment: &[(OsString, OsString)], component: &mut Component) {
+pub(super) fn apply(environment: &[(OsString, OsString)], component: &mut ComponentOptions) {
     for (variable, option) in all() {
         let Some((_, value)) = environment.iter().find(|(name, _)| name == variable) else { continue };
         let (value, place) = (text::keep(value.as_bytes()), Place::Variable(variable));

@@ -23,7 +23,7 @@ pub fn leave(site: &Path, mandate: Hash) -> io::Result<PathBuf> {
     File::options().write(true).create_new(true).mode(0o600).open(&path).map(|_| path)
 }
 
-pub fn check(proofs: BorrowedFd, mandate: Hash, uid: u32) -> Result<()> {
+pub(crate) fn check(proofs: BorrowedFd, mandate: Hash, uid: u32) -> Result<()> {
     let proof = statat(proofs, mandate.to_string(), AtFlags::SYMLINK_NOFOLLOW);
     let is_users =
         proof.is_ok_and(|proof| proof.st_uid == uid && FileType::from_raw_mode(proof.st_mode).is_file());
@@ -31,6 +31,6 @@ pub fn check(proofs: BorrowedFd, mandate: Hash, uid: u32) -> Result<()> {
     Ok(())
 }
 
-pub fn remove(proofs: BorrowedFd, mandate: Hash) -> io::Result<()> {
+pub(crate) fn remove(proofs: BorrowedFd, mandate: Hash) -> io::Result<()> {
     Ok(unlinkat(proofs, mandate.to_string(), AtFlags::empty())?)
 }

@@ -17,7 +17,7 @@ use crate::order::Order;
 
 const CHUNK: usize = 64 * 1024;
 
-/// The ends that the keeper and the job write to.
+/// The ends that the supervisor and the job write to.
 pub(super) struct Pipes {
     pub(super) stdout: PipeWriter,
     pub(super) stderr: PipeWriter,

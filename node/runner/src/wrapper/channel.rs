@@ -1,4 +1,4 @@
-//! What the wrapper and the keeper say to each other.
+//! What the wrapper and the supervisor say to each other.
 
 use std::io;
 use std::marker::PhantomData;
@@ -23,7 +23,7 @@ pub(super) enum Instruction {
     },
 }
 
-/// From the keeper.
+/// From the supervisor.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     /// The inputs take so many bytes.
@@ -32,7 +32,7 @@ pub(super) enum Report {
     Ready,
     /// The job's folders are in memory, and take so many bytes.
     Holds(u64),
-    /// The command has not run, and the keeper gives up.
+    /// The command has not run, and the supervisor gives up.
     Failed {
         ending: Ending,
         note: String,

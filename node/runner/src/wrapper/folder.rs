@@ -60,7 +60,7 @@ pub fn create_jobs(site: &Path) -> io::Result<()> {
     File::open(site)?.sync_all()
 }
 
-pub fn create_private(path: &Path) -> io::Result<()> {
+pub(crate) fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
@@ -107,7 +107,7 @@ impl Folder {
 
     /// Claims the contract for a wrapper, unless it is taken. The socket is bound first, so a claim
     /// with nobody listening always means that the wrapper is dead.
-    pub fn claim(&self, mark: &str, cgroups: &Cgroups) -> io::Result<Option<UnixListener>> {
+    pub(crate) fn claim(&self, mark: &str, cgroups: &Cgroups) -> io::Result<Option<UnixListener>> {
         let _lock = self.lock()?;
         if self.is_claimed()? {
             return Ok(None);
@@ -119,7 +119,7 @@ impl Folder {
     }
 
     /// For a wrapper on another machine than the daemon's, where neither a lock nor a socket would reach.
-    pub fn claim_alone(&self) -> io::Result<bool> {
+    pub(crate) fn claim_alone(&self) -> io::Result<bool> {
         let number = std::env::var("SLURM_JOB_ID").unwrap_or_default();
         match self.draft(&Claim::Batch(number))?.persist_noclobber(self.0.join(CLAIM)) {
             Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
@@ -154,7 +154,7 @@ impl Folder {
     }
 
     /// Only a lost job's outcome needs this, so it is not worth a sync.
-    pub fn note_start(&self, time: Time) {
+    pub(crate) fn note_start(&self, time: Time) {
         let _ = fs::write(self.0.join(STARTED), time.0.to_string());
     }
 

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use uzers::os::unix::UserExt;
 
 use super::capture::Pipes;
-use super::keeper::{Keeper, Program};
+use super::supervisor::{Program, Supervisor};
 use super::{Host, Starter, environment};
 use crate::deputy;
 use crate::deputy::{Absent, Errand, Proxy};
@@ -26,14 +26,14 @@ use crate::order::Order;
 /// Of all variables that the site chooses, a job that has its user's rights takes only these.
 const SITES_VARIABLES: [&str; 3] = ["INTERTIE_", "CUDA_", "ROCR_"];
 
-/// Has the keeper's work done by a process with the user's rights, and gives that process.
+/// Has the supervisor's work done by a process with the user's rights, and gives that process.
 pub(super) fn start_as_user(
     host: &Host,
     uid: u32,
-    keeper: Keeper,
+    supervisor: Supervisor,
     variables: Vec<(String, String)>,
 ) -> Result<Pid> {
-    let Keeper { order, channel, pipes, stdin, cgroups, .. } = keeper;
+    let Supervisor { order, channel, pipes, stdin, cgroups, .. } = supervisor;
     let stdin = stdin.map_or_else(|| File::open("/dev/null").map(OwnedFd::from), |pipe| Ok(pipe.into()))?;
     let streams = [stdin.as_fd(), pipes.stdout.as_fd(), pipes.stderr.as_fd()];
     for pipe in streams {
@@ -45,11 +45,11 @@ pub(super) fn start_as_user(
     // Only a process that root has started is in a place from which it can enter the job's cgroups.
     files.extend(cgroups.iter().filter(|_| deputy::is_direct(uid)).map(AsFd::as_fd));
     let proxy = Proxy { site: host.site.clone(), uid, mandate: order.inputs.clone() };
-    let (answer, _) = proxy.begin(&Errand::Keep { order: order.clone().into(), variables }, &files)?;
+    let (answer, _) = proxy.begin(&Errand::Supervise { order: order.clone().into(), variables }, &files)?;
     Pid::from_raw(answer?).context("the keeper has no process")
 }
 
-/// Kills what is left of a job whose keeper is gone, if only the deputy can. It waits for a deputy that is down, since
+/// Kills what is left of a job whose supervisor is gone, if only the deputy can. It waits for a deputy that is down, since
 /// the job must not count as over while it runs.
 pub fn end_as_user(site: &Path, order: &Order, mark: &str) {
     let Some(user) = order.personal.filter(|user| user.is_home_bound && !deputy::is_direct(user.uid)) else {
@@ -62,7 +62,7 @@ pub fn end_as_user(site: &Path, order: &Order, mark: &str) {
 }
 
 /// The other end of [`start_as_user`], which has become the user by now.
-pub fn keep_for_user(
+pub(crate) fn supervise_for_user(
     order: &Order,
     mandate: Mandate,
     variables: Vec<(String, String)>,
@@ -72,8 +72,9 @@ pub fn keep_for_user(
     let mut next = || files.next().map(OwnedFd::from).context("a file is missing");
     let (channel, outputs, stdin) = (next()?.into(), next()?.into(), Some(next()?.into()));
     let pipes = Pipes { outputs, stdout: next()?.into(), stderr: next()?.into() };
-    let keeper = Keeper { order, channel, pipes, stdin, cgroups: files.collect(), is_in_memory: false };
-    keeper.run_at_home(|| program(order, &mandate, Starter::Daemon, variables));
+    let supervisor =
+        Supervisor { order, channel, pipes, stdin, cgroups: files.collect(), is_in_memory: false };
+    supervisor.run_at_home(|| program(order, &mandate, Starter::Daemon, variables));
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use intertie_protocol::Amount;
 use super::cgroup::{self, Cgroups};
 use super::sandbox::{NO_NAMESPACES, Sandbox};
 use super::watch::SAMPLING;
-use super::{Abilities, Host, channel, folder, keeper, process, removal, run, tree};
+use super::{Abilities, Host, channel, folder, process, removal, run, supervisor, tree};
 
 const AMOUNT: Amount = Amount { cpus: 1, memory: 64 << 20, gpus: 0 };
 
@@ -43,7 +43,7 @@ pub fn abilities(host: &Host, sandbox: Result<(), String>) -> Abilities {
     }
 }
 
-pub fn main(mark: &str) -> Result<()> {
+pub(crate) fn main(mark: &str) -> Result<()> {
     process::detach()?;
     let host: Host = serde_json::from_reader(io::stdin().lock())?;
     let scratch = folder::jobs(&host.site).join(format!("probe-{mark}"));
@@ -68,7 +68,8 @@ fn attempt(host: &Host, scratch: &Path, cgroups: &Cgroups) -> Result<Result<(), 
     let keep: Vec<_> = doors.iter().map(File::as_raw_fd).chain([to_probe.as_fd().as_raw_fd()]).collect();
     let job = move |confined: Result<()>| {
         let ready = confined.map_err(|error| with_remedy(&error));
-        let joined = || keeper::join(&doors).map_err(|error| format!("cannot join a job's cgroup: {error}"));
+        let joined =
+            || supervisor::join(&doors).map_err(|error| format!("cannot join a job's cgroup: {error}"));
         to_probe.send(&ready.and_then(|()| joined()).and_then(|()| try_to_reach(&secrets)));
     };
     if let Err(error) = sandbox.fork(&keep, job) {

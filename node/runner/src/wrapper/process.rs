@@ -1,4 +1,4 @@
-//! Detaching, forking and waiting, for the single-threaded wrapper and keeper.
+//! Detaching, forking and waiting, for the single-threaded wrapper and supervisor.
 #![allow(unsafe_code)]
 
 use std::os::fd::{BorrowedFd, RawFd};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid};
 
 /// Leaves the daemon's session too.
-pub fn detach() -> io::Result<()> {
+pub(crate) fn detach() -> io::Result<()> {
     process::setsid()?;
     shed()
 }
@@ -34,7 +34,7 @@ pub(super) fn shed() -> io::Result<()> {
 }
 
 /// Closes the pipes from and to the daemon, by making them what stderr is: `/dev/null`.
-pub fn hang_up() -> io::Result<()> {
+pub(crate) fn hang_up() -> io::Result<()> {
     for pipe in [libc::STDIN_FILENO, libc::STDOUT_FILENO] {
         // SAFETY: both descriptors stay open, as the standard library expects.
         checked(unsafe { libc::dup2(libc::STDERR_FILENO, pipe) })?;

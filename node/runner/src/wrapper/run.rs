@@ -17,9 +17,9 @@ use super::cgroup::{self, Cgroups};
 use super::folder::{self, Folder};
 use super::followers::Followers;
 use super::gpus::Gpus;
-use super::keeper::{Keeper, Program, TOO_LATE};
 use super::sandbox::Sandbox;
 use super::space::Space;
+use super::supervisor::{Program, Supervisor, TOO_LATE};
 use super::view::{self, Extras};
 use super::watch::Watch;
 use super::{Host, Starter, channel, chirp, environment, home, now, opaque, process, removal, stdin, tree};
@@ -35,7 +35,7 @@ struct Wrapper<'a> {
     cgroups: Cgroups,
 }
 
-pub fn for_daemon(mark: &str) -> Result<()> {
+pub(crate) fn for_daemon(mark: &str) -> Result<()> {
     process::detach()?;
     let (host, contract, order): (Host, Hash, Order) = serde_json::from_reader(io::stdin().lock())?;
     order.clock.iter().for_each(intertie_host::clock::Anchor::adopt);
@@ -49,7 +49,7 @@ pub fn for_daemon(mark: &str) -> Result<()> {
 }
 
 /// The batch system holds the job's processes, and cancels it with SIGTERM.
-pub fn for_batch_system() -> Result<()> {
+pub(crate) fn for_batch_system() -> Result<()> {
     process::shed()?;
     let (followers, is_told_to_end) = (Followers::of_signals()?, Arc::new(AtomicBool::new(false)));
     signal_hook::flag::register(libc::SIGTERM, is_told_to_end.clone())?;
@@ -102,7 +102,7 @@ impl Wrapper<'_> {
         Ok(outcome.ending)
     }
 
-    /// Fails only before the keeper is told to start the command.
+    /// Fails only before the supervisor is told to start the command.
     fn run(&self, followers: &mut Followers) -> Result<Outcome> {
         let Self { host, order, folder, cgroups, .. } = self;
         ensure!(now() <= order.start_by, TOO_LATE);
@@ -113,7 +113,7 @@ impl Wrapper<'_> {
         let is_home_bound = order.personal.is_some_and(|user| user.is_home_bound);
         let plan = || Space::plan(order, host.starter, &scratch, archive.map_or(0, |about| about.len()));
         let space = (!is_home_bound).then(plan).transpose().context("the site has no room for the job")?;
-        // If the keeper is killed, the job's processes fall to the wrapper.
+        // If the supervisor is killed, the job's processes fall to the wrapper.
         set_child_subreaper(Some(getpid()))?;
         let gpus = Gpus::take(host, order.amount.gpus, order.sandbox)?;
         let shared = order.cluster.as_ref().and_then(|cluster| cluster.scratch.clone());
@@ -132,13 +132,13 @@ impl Wrapper<'_> {
         let (capture, pipes) = Capture::new(folder, order, host.starter == Starter::Condor)?;
         let stdin =
             order.has_stdin().then(|| stdin::feed(folder, host.starter, &pipes.stderr)).transpose()?;
-        let (to_keeper, channel) = channel::pair()?;
+        let (to_supervisor, channel) = channel::pair()?;
         // Files in memory do not count against the job's own memory.
         let in_memory = space.and_then(|space| space.in_memory);
         let memory = cgroup::memory_limit(order.amount).map(|own| own.saturating_add(in_memory.unwrap_or(0)));
         let doors = cgroups.create(Amount { memory: memory.unwrap_or(0), ..order.amount })?;
-        let keeper =
-            Keeper { order, channel, pipes, stdin, cgroups: doors, is_in_memory: in_memory.is_some() };
+        let supervisor =
+            Supervisor { order, channel, pipes, stdin, cgroups: doors, is_in_memory: in_memory.is_some() };
         // The order may replace the defaults, but not its GPUs or its mark.
         let own = gpus.variables(host, order.sandbox).into_iter().chain([(tree::MARK, self.mark.into())]);
         let mut own: Vec<(String, String)> = own.map(|(name, value)| (name.into(), value)).collect();
@@ -146,9 +146,9 @@ impl Wrapper<'_> {
             shared.as_ref().map(|folder| if order.sandbox { Path::new(view::SCRATCH) } else { folder });
         own.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.display().to_string())));
         if let Some(user) = order.personal.filter(|user| user.is_home_bound) {
-            let keeper = self.start_at_home(keeper, user.uid, inputs, own)?;
+            let supervisor = self.start_at_home(supervisor, user.uid, inputs, own)?;
             let end_others = || home::end_as_user(&host.site, order, self.mark);
-            return Ok(Watch::new(order, folder, cgroups, keeper, to_keeper, capture, host.starter)
+            return Ok(Watch::new(order, folder, cgroups, supervisor, to_supervisor, capture, host.starter)
                 .run(followers, end_others));
         }
 
@@ -169,8 +169,8 @@ impl Wrapper<'_> {
         let (words, environment) =
             (order.command.iter().map(Into::into).collect(), environment.into_iter().collect());
         let program = Program { words, environment, streams: Default::default() };
-        let keep = [keeper.descriptors(), inputs.iter().map(File::as_raw_fd).collect()].concat();
-        let keeper = if order.sandbox {
+        let keep = [supervisor.descriptors(), inputs.iter().map(File::as_raw_fd).collect()].concat();
+        let supervisor = if order.sandbox {
             let confine = || {
                 let described =
                     pinned.as_ref().map(|(cpus, _)| opaque::describe(&scratch, *cpus, order.amount));
@@ -190,18 +190,19 @@ impl Wrapper<'_> {
                     submit_folder: order.submit_folder().cloned(),
                     space,
                 };
-                let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.account)?;
-                sandbox.hand_over(&keeper.pipes.stdout)?;
-                sandbox.hand_over(&keeper.pipes.stderr)?;
-                keeper.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
-                sandbox.fork(&keep, |confined| keeper.run(confined, &work, home.as_deref(), inputs, program))
+                let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.run_as)?;
+                sandbox.hand_over(&supervisor.pipes.stdout)?;
+                sandbox.hand_over(&supervisor.pipes.stderr)?;
+                supervisor.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
+                sandbox
+                    .fork(&keep, |confined| supervisor.run(confined, &work, home.as_deref(), inputs, program))
             };
             confine().context("the site could not build a sandbox")?
         } else {
-            process::fork(0, &keep, || keeper.run(Ok(()), &work, home.as_deref(), inputs, program))
+            process::fork(0, &keep, || supervisor.run(Ok(()), &work, home.as_deref(), inputs, program))
                 .context("the site could not start a process")?
         };
-        let mut watch = Watch::new(order, folder, cgroups, keeper, to_keeper, capture, host.starter);
+        let mut watch = Watch::new(order, folder, cgroups, supervisor, to_supervisor, capture, host.starter);
         space
             .map(|space| watch.measure(space))
             .transpose()
@@ -209,22 +210,25 @@ impl Wrapper<'_> {
         Ok(watch.run(followers, || ()))
     }
 
-    /// Starts the keeper of a home-bound job. A batch system has started the wrapper itself as the user.
+    /// Starts the supervisor of a home-bound job. A batch system has started the wrapper itself as the user.
     fn start_at_home(
         &self,
-        keeper: Keeper,
+        supervisor: Supervisor,
         uid: u32,
         mandate: Option<File>,
         own: Vec<(String, String)>,
     ) -> Result<Pid> {
         let Self { host, order, .. } = self;
         if host.starter == Starter::Daemon && geteuid().as_raw() != uid {
-            return home::start_as_user(host, uid, keeper, own)
+            return home::start_as_user(host, uid, supervisor, own)
                 .context("the site could not act as the job's user");
         }
         let (mandate, _) = Mandate::read(&mandate.context("the job has no mandate")?)?;
-        let body = |keeper: Keeper| keeper.run_at_home(|| home::program(order, &mandate, host.starter, own));
-        process::fork(0, &keeper.descriptors(), || body(keeper)).context("the site could not start a process")
+        let body = |supervisor: Supervisor| {
+            supervisor.run_at_home(|| home::program(order, &mandate, host.starter, own))
+        };
+        process::fork(0, &supervisor.descriptors(), || body(supervisor))
+            .context("the site could not start a process")
     }
 
     /// `None` under Slurm, whose own `srun` serves a job outside a sandbox.

@@ -46,12 +46,12 @@ impl Sandbox {
         scratch: &Path,
         amount: Amount,
         extras: &Extras,
-        account: Option<(u32, u32)>,
+        run_as: Option<(u32, u32)>,
     ) -> Result<Self> {
         env::set_current_dir(scratch)?;
         // No process has an id of 2^22 or more.
         let spare = || spare_id(extras.cluster.map_or(std::process::id(), |number| (1 << 22) + number));
-        let host_id = geteuid().is_root().then(|| account.unwrap_or_else(|| (spare(), spare())));
+        let host_id = geteuid().is_root().then(|| run_as.unwrap_or_else(|| (spare(), spare())));
         let (user, group) = host_id.unzip();
         for folder in super::view::WRITABLE_FOLDERS {
             chown(folder, user, group).context("cannot give the guest a user id other than root's")?;

@@ -11,7 +11,7 @@ use intertie_slurm_syntax::hostlist;
 const SERVED: &str = "this job cannot reach Slurm, so its scontrol serves only `show hostnames [LIST]`, \
     `show hostlist LIST` and `show hostlistsorted LIST`";
 
-pub fn main(arguments: Vec<OsString>) -> ExitCode {
+pub(crate) fn main(arguments: Vec<OsString>) -> ExitCode {
     let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     match answer(&words) {
         Ok(text) => {

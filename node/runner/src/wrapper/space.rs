@@ -107,10 +107,10 @@ struct Usage {
 }
 
 impl Usage {
-    fn of(scratch: &Path, keeper: Pid) -> Self {
+    fn of(scratch: &Path, supervisor: Pid) -> Self {
         let mut usage = Self::default();
         usage.add_folder(open_folder(CWD, scratch), 0);
-        usage.bytes += tree::nameless_bytes(keeper, scratch);
+        usage.bytes += tree::nameless_bytes(supervisor, scratch);
         usage
     }
 
@@ -157,7 +157,7 @@ pub(super) struct Gauge {
 struct Watched {
     space: Space,
     scratch: PathBuf,
-    keeper: Pid,
+    supervisor: Pid,
     /// What the inputs take, once they are unpacked.
     inputs: Arc<OnceLock<u64>>,
 }
@@ -167,10 +167,10 @@ impl Gauge {
     pub(super) fn start(
         space: Space,
         scratch: PathBuf,
-        keeper: Pid,
+        supervisor: Pid,
         wake: impl FnOnce() + Send + 'static,
     ) -> std::io::Result<Self> {
-        let watched = Watched { space, scratch, keeper, inputs: Arc::default() };
+        let watched = Watched { space, scratch, supervisor, inputs: Arc::default() };
         let ((tell, found), (alive, is_alive), own) = (mpsc::channel(), mpsc::channel(), watched.clone());
         std::thread::Builder::new().spawn(move || {
             if own.until_excess(&is_alive).is_some_and(|excess| tell.send(excess).is_ok()) {
@@ -190,7 +190,7 @@ impl Gauge {
 
     /// For a job that has ended, perhaps between two looks.
     pub(super) fn is_over_limit(&self) -> bool {
-        self.watched.is_over_limit(Usage::of(&self.watched.scratch, self.watched.keeper))
+        self.watched.is_over_limit(Usage::of(&self.watched.scratch, self.watched.supervisor))
     }
 }
 
@@ -219,7 +219,7 @@ impl Watched {
             let (floor, now) = (disk.floor(whose), Instant::now());
             let is_filling = disk.room(whose) < floor && free_at_count.saturating_sub(disk.free) > floor / 16;
             if is_filling || now >= count_at {
-                (usage, free_at_count) = (Usage::of(&self.scratch, self.keeper), disk.free);
+                (usage, free_at_count) = (Usage::of(&self.scratch, self.supervisor), disk.free);
                 let usual = (begun.elapsed() / 20).clamp(Duration::from_millis(250), Duration::from_secs(10));
                 count_at = Instant::now() + usual.max(now.elapsed() * 50);
             }

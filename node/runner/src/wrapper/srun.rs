@@ -26,7 +26,7 @@ use self::turn::Turn;
 /// The variable with the job's CPUs and parts.
 pub(super) const PARTS: &str = "INTERTIE_STEPS";
 
-pub fn main(arguments: Vec<OsString>) -> ExitCode {
+pub(crate) fn main(arguments: Vec<OsString>) -> ExitCode {
     run(&arguments).map(ExitCode::from).unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));
         ExitCode::FAILURE

@@ -52,13 +52,13 @@ pub(super) fn restrict(sockets: Sockets) -> Result<()> {
         }
         _ => (vec![unknown_family.clone()], vec![unknown_family]),
     };
-    // The keeper has the job's user id, which is all that the kernel asks before lowering its limits.
-    let on_keeper = SeccompRule::new(vec![first(SeccompCmpOp::Eq, 1)?])?;
+    // The supervisor has the job's user id, which is all that the kernel asks before lowering its limits.
+    let on_supervisor = SeccompRule::new(vec![first(SeccompCmpOp::Eq, 1)?])?;
 
     let mut rules = BTreeMap::from(REFUSED.map(|call| (call, Vec::new())));
     rules.insert(libc::SYS_socket, refused_sockets);
     rules.insert(libc::SYS_socketpair, refused_pairs);
-    rules.insert(libc::SYS_prlimit64, vec![on_keeper]);
+    rules.insert(libc::SYS_prlimit64, vec![on_supervisor]);
     if cfg!(target_arch = "x86_64") {
         rules.extend(rules.clone().into_iter().map(|(call, rule)| (call | X32, rule)));
     }

@@ -11,7 +11,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 
 use super::WRAPPER;
 
-/// The variable that marks a job's processes, for when its wrapper and keeper are both killed.
+/// The variable that marks a job's processes, for when its wrapper and supervisor are both killed.
 pub const MARK: &str = "INTERTIE_RUN";
 
 /// How long a killed process may take to go. One stuck in a dead file system never does.
@@ -59,7 +59,7 @@ impl Process {
     }
 
     fn is_marked(&self, mark: &str) -> bool {
-        // A keeper's environment cannot be read, but it has its wrapper's arguments.
+        // A supervisor's environment cannot be read, but it has its wrapper's arguments.
         let variable = format!("{MARK}={mark}");
         self.read("cmdline").is_some_and(|line| line == format!("{WRAPPER}\0{mark}\0"))
             || self.read("environ").is_some_and(|all| all.split('\0').any(|entry| entry == variable))

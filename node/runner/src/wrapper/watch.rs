@@ -1,4 +1,4 @@
-//! The wrapper's loop: follows the keeper, holds the job to its limits, and decides how it ended.
+//! The wrapper's loop: follows the supervisor, holds the job to its limits, and decides how it ended.
 
 use std::io::{self, PipeReader};
 use std::os::fd::AsFd;
@@ -12,8 +12,8 @@ use super::cgroup::{self, Cgroups};
 use super::channel::{Channel, Instruction, Report};
 use super::folder::Folder;
 use super::followers::Followers;
-use super::keeper::TOO_LATE;
 use super::space::{Excess, Gauge, Space};
+use super::supervisor::TOO_LATE;
 use super::suspension::{Suspension, leave_out};
 use super::tree::{self, PATIENCE};
 use super::{Starter, now, process};
@@ -41,7 +41,7 @@ pub(super) struct Watch<'a> {
     folder: &'a Folder,
     cgroups: &'a Cgroups,
     starter: Starter,
-    keeper: Pid,
+    supervisor: Pid,
     channel: Channel<Instruction, Report>,
     capture: Capture,
     stage: Stage,
@@ -73,7 +73,7 @@ impl<'a> Watch<'a> {
         order: &'a Order,
         folder: &'a Folder,
         cgroups: &'a Cgroups,
-        keeper: Pid,
+        supervisor: Pid,
         channel: Channel<Instruction, Report>,
         capture: Capture,
         starter: Starter,
@@ -83,7 +83,7 @@ impl<'a> Watch<'a> {
             folder,
             cgroups,
             starter,
-            keeper,
+            supervisor,
             channel,
             capture,
             stage: Stage::Preparing,
@@ -108,7 +108,7 @@ impl<'a> Watch<'a> {
         self.space = Some(space);
         if space.in_memory.is_none() {
             let (woken, waker) = io::pipe()?;
-            let gauge = Gauge::start(space, self.folder.scratch(), self.keeper, move || drop(waker))?;
+            let gauge = Gauge::start(space, self.folder.scratch(), self.supervisor, move || drop(waker))?;
             self.gauge = Some((gauge, woken));
         }
         Ok(())
@@ -122,7 +122,7 @@ impl<'a> Watch<'a> {
         self.end(ending, Stage::Killing);
     }
 
-    /// Returns when the job's processes are gone and its files are synced. If the keeper fails, `end_others` must kill
+    /// Returns when the job's processes are gone and its files are synced. If the supervisor fails, `end_others` must kill
     /// those that are not this process's descendants.
     pub(super) fn run(mut self, followers: &mut Followers, end_others: impl FnOnce()) -> Outcome {
         let mut next_sample = Instant::now() + SAMPLING;
@@ -240,9 +240,9 @@ impl<'a> Watch<'a> {
         };
         if let Some(instruction) = instruction.filter(|_| stage != self.stage) {
             self.channel.send(&instruction);
-            // A job outside a sandbox can stop its keeper. The id is good, since the keeper is an unreaped
+            // A job outside a sandbox can stop its supervisor. The id is good, since the supervisor is an unreaped
             // child. One that the deputy has started is not, but no process of its user takes this one's signals.
-            let _ = kill_process(self.keeper, Signal::CONT);
+            let _ = kill_process(self.supervisor, Signal::CONT);
         }
         self.stage = stage;
         self.due = allowed.and_then(|allowed| Instant::now().checked_add(allowed));
@@ -272,11 +272,11 @@ impl<'a> Watch<'a> {
             }
             Stage::Running | Stage::Terminating => {
                 let limit = cgroup::memory_limit(self.order.amount).unwrap_or(u64::MAX);
-                // A cgroup counts files in memory too, and the keeper's figure for them comes a moment later.
+                // A cgroup counts files in memory too, and the supervisor's figure for them comes a moment later.
                 let in_memory = self.space.and_then(|space| space.in_memory).unwrap_or(0);
                 let (used, surely_used) = match self.cgroups.memory() {
                     Some(all) => (all.saturating_sub(self.files_in_memory), all.saturating_sub(in_memory)),
-                    None => [tree::memory_below(self.keeper, limit); 2].into(),
+                    None => [tree::memory_below(self.supervisor, limit); 2].into(),
                 };
                 self.outcome.peak_memory = self.outcome.peak_memory.max(used);
                 if surely_used > limit || self.cgroups.ran_out_of_memory() {
@@ -345,7 +345,7 @@ impl<'a> Watch<'a> {
         .then_some(Ending::OutOfMemory);
         let overflow = self.capture.overflowed.then_some(Ending::OutputLimit);
         outcome.ending = self.verdict.or(out_of_memory).or(overflow).unwrap_or(outcome.ending);
-        // The keeper's figure misses children that nobody waited for.
+        // The supervisor's figure misses children that nobody waited for.
         outcome.cpu_time = outcome.cpu_time.max(self.cgroups.cpu_time().unwrap_or_default());
 
         let excess = self.space.zip(self.excess).map(|(space, excess)| space.words(excess));

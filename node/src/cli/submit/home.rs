@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result, ensure};
-use intertie_api_types::part::Model;
+use intertie_api_types::component::Model;
 use intertie_jobfile::{Described, Way};
 use intertie_runner::mandate::HomeJob;
 

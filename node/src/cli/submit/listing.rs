@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use intertie_api_types::part::{Model, Part};
+use intertie_api_types::component::{Component, Model};
 use intertie_jobfile::{Described, Way};
 use intertie_protocol::{Name, Size, Span};
 use serde::Serialize;
@@ -36,14 +36,15 @@ struct Parsed {
 
 impl Parsed {
     fn of(job: Described, way: Way) -> Self {
-        let any = |has: fn(&Part) -> bool| job.parts.iter().any(has);
-        let sum = |of: fn(&Part) -> Option<u64>| job.parts.iter().filter_map(of).reduce(u64::saturating_add);
+        let any = |has: fn(&Component) -> bool| job.parts.iter().any(has);
+        let sum =
+            |of: fn(&Component) -> Option<u64>| job.parts.iter().filter_map(of).reduce(u64::saturating_add);
         Self {
             cpus: sum(|part| Some(part.all_cpus())).filter(|_| any(|part| part.cpus.is_some())),
             nodes: sum(|part| Some(part.least_nodes().into()))
                 .filter(|_| any(|part| part.nodes.is_some()) || job.parts.len() > 1),
-            memory_bytes: sum(Part::total_memory).filter(|_| !any(|part| part.total_memory().is_none())),
-            gpus: sum(Part::total_gpus),
+            memory_bytes: sum(Component::total_memory).filter(|_| !any(|part| part.total_memory().is_none())),
+            gpus: sum(Component::total_gpus),
             time_s: job.time.map(crate::cli::asked::seconds),
             model: job.parts.iter().find_map(|part| part.model).unwrap_or(Model::Spaceshare),
             parts: job.parts.len(),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use intertie_api_types::part::Model;
+use intertie_api_types::component::Model;
 use intertie_backend::slurm_words::NO_SUCH_NODES;
 use intertie_jobfile::{Described, Script};
 use intertie_slurm_syntax::options::Given;

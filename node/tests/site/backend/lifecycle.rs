@@ -35,8 +35,8 @@ impl Sleeper {
             .collect()
     }
 
-    /// The keeper and the wrapper above them.
-    fn supervisors(&self) -> (Pid, Pid) {
+    /// The supervisor and the wrapper above them.
+    fn ancestors(&self) -> (Pid, Pid) {
         let parent = |pid: &Pid| {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
             Pid::from_raw(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?)
@@ -46,7 +46,7 @@ impl Sleeper {
                 .is_ok_and(|line| line.starts_with("intertie-wrapper\0"))
         };
         let mut found = std::iter::successors(self.pids().pop(), parent).filter(supervises);
-        found.next().zip(found.next()).expect("a keeper and a wrapper")
+        found.next().zip(found.next()).expect("a supervisor and a wrapper")
     }
 }
 
@@ -208,10 +208,10 @@ async fn the_whole_tree_ends_with_the_command() {
 async fn a_job_whose_supervisors_are_killed_is_ended_and_lost() {
     let site = Site::new();
     for sandbox in site.modes().await {
-        for (kill_keeper, kill_wrapper) in [(true, false), (false, true), (true, true)] {
+        for (kill_supervisor, kill_wrapper) in [(true, false), (false, true), (true, true)] {
             let (sleeper, contract) = (Sleeper::new(), contract());
             // With both dead and no cgroup or sandbox, a process is known only by its environment.
-            let scatter = if kill_keeper && kill_wrapper {
+            let scatter = if kill_supervisor && kill_wrapper {
                 sleeper.scatter().replace("env -i", "")
             } else {
                 sleeper.scatter()
@@ -222,11 +222,12 @@ async fn a_job_whose_supervisors_are_killed_is_ended_and_lost() {
                 sleeper.pids().len() == 3 && site.path().join(format!("jobs/{contract}/started")).exists()
             })
             .await;
-            let (keeper, wrapper) = sleeper.supervisors();
-            if kill_keeper && kill_wrapper {
+            let (supervisor, wrapper) = sleeper.ancestors();
+            if kill_supervisor && kill_wrapper {
                 kill_process(wrapper, Signal::STOP).unwrap();
             }
-            for (pid, _) in [(keeper, kill_keeper), (wrapper, kill_wrapper)].into_iter().filter(|pair| pair.1)
+            for (pid, _) in
+                [(supervisor, kill_supervisor), (wrapper, kill_wrapper)].into_iter().filter(|pair| pair.1)
             {
                 kill_process(pid, Signal::KILL).unwrap();
             }

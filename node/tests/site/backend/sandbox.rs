@@ -78,7 +78,7 @@ async fn a_guest_has_no_privilege_and_can_gain_none() {
 }
 
 #[tokio::test]
-async fn a_guest_cannot_touch_its_keeper() {
+async fn a_guest_cannot_touch_its_supervisor() {
     let lines = [
         "[ $$ = 2 ] || exit 1; kill -STOP 1; kill -TERM 1; kill -SEGV 1; kill -KILL 1; true",
         "! cat /proc/1/environ && ! readlink /proc/1/fd/0 && ! (: < /proc/1/mem) && ! cat /proc/1/exe",

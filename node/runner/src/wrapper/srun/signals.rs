@@ -82,7 +82,7 @@ impl AsFd for Signals {
     }
 }
 
-/// A sender outside the sandbox has the id 0. The keeper has the same name as the wrapper.
+/// A sender outside the sandbox has the id 0. The supervisor has the same name as the wrapper.
 fn is_from_outside(info: &libc::siginfo_t) -> bool {
     #[allow(unsafe_code)]
     // SAFETY: the kernel fills in the whole structure, and any bits are a valid process id.

@@ -1,4 +1,5 @@
-//! The keeper: the parent of the command, and the only part of Intertie that touches the job's files.
+//! The supervisor is the parent of the command, and the only part of Intertie that touches the job's files. Messages and
+//! the manual call it the job's keeper.
 //!
 //! It has the job's rights and no more. It stays outside the job's cgroups, so it outlives a job
 //! that exhausts them, and it ends the job if the wrapper dies.
@@ -35,7 +36,7 @@ const NOT_FOUND: Ending = Ending::Exited(127);
 /// Tells a failure to join a cgroup, which is the site's fault, from any error of `exec`.
 const CGROUP_REFUSED: Errno = Errno::CANCELED;
 
-pub(super) struct Keeper<'a> {
+pub(super) struct Supervisor<'a> {
     pub(super) order: &'a Order,
     pub(super) channel: Channel<Report, Instruction>,
     pub(super) pipes: Pipes,
@@ -46,7 +47,7 @@ pub(super) struct Keeper<'a> {
     pub(super) is_in_memory: bool,
 }
 
-/// What the keeper starts.
+/// What the supervisor starts.
 pub(super) struct Program {
     pub(super) words: Vec<OsString>,
     pub(super) environment: Vec<(OsString, OsString)>,
@@ -54,7 +55,7 @@ pub(super) struct Program {
     pub(super) streams: [Option<File>; 3],
 }
 
-impl Keeper<'_> {
+impl Supervisor<'_> {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
         let pipes = [&self.pipes.stdout, &self.pipes.stderr, &self.pipes.outputs].map(AsFd::as_fd);
         let files = self.cgroups.iter().map(AsFd::as_fd).chain(self.stdin.iter().map(AsFd::as_fd));

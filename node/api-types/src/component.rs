@@ -1,4 +1,4 @@
-//! A part of a job as a caller describes it, and what a job of such parts books.
+//! A component of a job as a caller describes it, and what a job of such components books. The API calls them parts.
 
 use intertie_policy::{Demand, Spread};
 use intertie_protocol::{Amount, Ranks};
@@ -18,8 +18,9 @@ pub enum Model {
 
 /// Alike nodes. All that it names must hold together.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Part {
+// The API has published it under its earlier name.
+#[serde(default, deny_unknown_fields, rename = "Part", expecting = "struct Part")]
+pub struct Component {
     pub cpus: Option<u64>,
     pub cpus_per_task: Option<u64>,
     /// If there are more than the CPUs would give.
@@ -41,7 +42,7 @@ pub struct Part {
     pub at: Option<String>,
 }
 
-impl Part {
+impl Component {
     pub fn least_nodes(&self) -> u32 {
         self.nodes.unwrap_or(1)
     }
@@ -92,11 +93,11 @@ impl Part {
 }
 
 /// A contract books alike nodes, so with several parts each node has what the largest of them needs.
-pub fn demand(parts: &[Part]) -> Demand {
+pub fn demand(parts: &[Component]) -> Demand {
     if let [only] = parts {
         return only.demand();
     }
-    let demands: Vec<_> = parts.iter().map(Part::demand).collect();
+    let demands: Vec<_> = parts.iter().map(Component::demand).collect();
     let each =
         demands.iter().fold(Amount::ZERO, |most, one| most.zip(one.least_on(one.nodes.max(1)), u64::max));
     let nodes = demands.iter().fold(0, |sum: u32, one| sum.saturating_add(one.nodes));
