@@ -4,58 +4,108 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use proc_macro2::{Delimiter, TokenStream, TokenTree};
-
 use crate::manual::source;
 
 /// For each top-level module, the others that it names.
 type Imports = BTreeMap<String, BTreeSet<String>>;
 
-fn tokens_of(stream: TokenStream) -> Vec<TokenTree> {
-    stream.into_iter().collect()
+/// As much of Rust as paths need. `proc-macro2` would do, but as a dependency of tests it makes Cargo build every macro,
+/// and all that uses one, once for the tests and once for the programs.
+#[derive(PartialEq)]
+enum Token {
+    Word(String),
+    Mark(char),
+    /// What stands between two braces.
+    Block(Vec<Token>),
 }
 
-fn is_word(token: &TokenTree, word: &str) -> bool {
-    matches!(token, TokenTree::Ident(ident) if ident == word)
+/// Returns the length of the comment, string or character that the text begins with, if it does.
+fn opaque_length(text: &str) -> Option<usize> {
+    let through = |from: usize, end: &str| Some(from + text[from..].find(end)? + end.len());
+    let raw = text.strip_prefix("r").or(text.strip_prefix("br")).unwrap_or_default();
+    let after_hashes = raw.trim_start_matches('#');
+    match text.as_bytes() {
+        [b'/', b'/', ..] => through(2, "\n").or(Some(text.len())),
+        [b'/', b'*', ..] => through(2, "*/"),
+        [b'\'', b'\\', ..] => through(3, "'"),
+        // A lifetime has no closing quote.
+        [b'\'', ..] => text.char_indices().nth(2).filter(|(_, end)| *end == '\'').map(|(at, _)| at + 1),
+        [b'"', rest @ ..] => {
+            let mut at = 0;
+            while rest[at] != b'"' {
+                at += if rest[at] == b'\\' { 2 } else { 1 };
+            }
+            Some(at + 2)
+        }
+        _ if after_hashes.starts_with('"') => {
+            let hashes = &raw[..raw.len() - after_hashes.len()];
+            through(text.len() - after_hashes.len() + 1, &format!("\"{hashes}"))
+        }
+        _ => None,
+    }
 }
 
-fn is_mark(token: &TokenTree, mark: char) -> bool {
-    matches!(token, TokenTree::Punct(punct) if punct.as_char() == mark)
+fn read_tokens(file: &Path) -> Vec<Token> {
+    let source = fs::read_to_string(file).unwrap();
+    let (mut text, mut tokens, mut outer) = (source.trim_start(), Vec::new(), Vec::new());
+    while let Some(first) = text.chars().next() {
+        let word = text.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
+        let opaque = opaque_length(text);
+        match first {
+            _ if opaque.is_some() => {}
+            _ if !word.is_empty() => tokens.push(Token::Word(word.into())),
+            '{' => outer.push(std::mem::take(&mut tokens)),
+            '}' => {
+                let block = std::mem::replace(&mut tokens, outer.pop().unwrap());
+                tokens.push(Token::Block(block));
+            }
+            mark => tokens.push(Token::Mark(mark)),
+        }
+        text = text[opaque.unwrap_or(word.len().max(first.len_utf8()))..].trim_start();
+    }
+    assert!(outer.is_empty(), "the braces of {} were misread", file.display());
+    tokens
+}
+
+fn is_word(token: &Token, word: &str) -> bool {
+    matches!(token, Token::Word(own) if own == word)
+}
+
+fn is_mark(token: &Token, mark: char) -> bool {
+    *token == Token::Mark(mark)
 }
 
 /// Reads the path at the start of these tokens. Braces make several paths, and each comes with the name it is given.
-fn read_paths(tokens: &[TokenTree]) -> Vec<(Vec<String>, String)> {
+fn read_paths(tokens: &[Token]) -> Vec<(Vec<String>, String)> {
     match tokens {
-        [TokenTree::Group(list), ..] if list.delimiter() == Delimiter::Brace => {
-            tokens_of(list.stream()).split(|token| is_mark(token, ',')).flat_map(read_paths).collect()
-        }
-        [TokenTree::Ident(first), one, two, rest @ ..] if is_mark(one, ':') && is_mark(two, ':') => {
+        [Token::Block(list), ..] => list.split(|token| is_mark(token, ',')).flat_map(read_paths).collect(),
+        [Token::Word(first), one, two, rest @ ..] if is_mark(one, ':') && is_mark(two, ':') => {
             let mut paths = read_paths(rest);
             if paths.is_empty() {
-                paths.push((vec![], first.to_string()));
+                paths.push((vec![], first.clone()));
             }
             for (path, _) in &mut paths {
-                path.insert(0, first.to_string());
+                path.insert(0, first.clone());
             }
             paths
         }
-        [TokenTree::Ident(last), word, name, ..] if is_word(word, "as") => {
-            vec![(vec![last.to_string()], name.to_string())]
+        [Token::Word(last), word, Token::Word(name), ..] if is_word(word, "as") => {
+            vec![(vec![last.clone()], name.clone())]
         }
-        [TokenTree::Ident(last), ..] => vec![(vec![last.to_string()], last.to_string())],
+        [Token::Word(last), ..] => vec![(vec![last.clone()], last.clone())],
         _ => vec![],
     }
 }
 
 /// Collects the names that code takes from its crate's root. `depth` counts the modules that the code lies within.
-fn names_from_root(tokens: &[TokenTree], depth: usize, names: &mut BTreeSet<String>) {
+fn names_from_root(tokens: &[Token], depth: usize, names: &mut BTreeSet<String>) {
     for (index, token) in tokens.iter().enumerate() {
         let before = &tokens[..index];
         let continues = matches!(before, [.., word, one, two]
             if is_word(word, "super") && is_mark(one, ':') && is_mark(two, ':'));
-        if let TokenTree::Group(group) = token {
+        if let Token::Block(block) = token {
             let is_module = matches!(before, [.., word, _] if is_word(word, "mod"));
-            names_from_root(&tokens_of(group.stream()), depth + usize::from(is_module), names);
+            names_from_root(block, depth + usize::from(is_module), names);
         } else if is_word(token, "crate") || is_word(token, "super") && !continues {
             for (path, _) in read_paths(&tokens[index..]) {
                 let steps_up = path.iter().take_while(|step| *step == "super").count();
@@ -67,12 +117,8 @@ fn names_from_root(tokens: &[TokenTree], depth: usize, names: &mut BTreeSet<Stri
     }
 }
 
-fn read_tokens(file: &Path) -> Vec<TokenTree> {
-    tokens_of(fs::read_to_string(file).unwrap().parse().unwrap())
-}
-
 /// Maps each name that the root imports to the module that it comes from, so that a re-export hides no import.
-fn reexports(root: &[TokenTree]) -> BTreeMap<String, String> {
+fn reexports(root: &[Token]) -> BTreeMap<String, String> {
     let starts = (0..root.len()).filter(|index| is_word(&root[*index], "use"));
     let origin = |(path, name): (Vec<String>, String)| {
         Some((name, path.into_iter().find(|step| step != "self" && step != "crate")?))
@@ -162,6 +208,7 @@ fn a_cycle_is_found_however_its_import_is_written() {
         ("b.rs", "fn f(x: super::Thing) {}"),
         ("b.rs", "fn f() { println!(\"{}\", crate::a::g::<u8>()) }"),
         ("b.rs", "mod inner { use super::super::a; }"),
+        ("b.rs", r##"fn f<'a>() { g('"', '\'', '{', "\"}", r#"\"#); crate::a::g() }"##),
         ("b/deep.rs", "use super::super::a;"),
     ] {
         assert_eq!(cycles_with(file, text), ["a -> b -> a", "b -> a -> b"], "{text}");
