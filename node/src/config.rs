@@ -17,7 +17,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use intertie_core::{Discovery, Policy, Probing, SMALLEST_PROBE, SiteRule};
+use intertie_core::{Discovery, Probing, SMALLEST_PROBE, SiteConfig, SiteRule};
 use intertie_net::Transport;
 use intertie_protocol::{Card, Feature, Label, Name, Pool, Rule, Size, Span};
 use serde::Deserialize;
@@ -274,11 +274,11 @@ impl Config {
     }
 
     /// `sandbox` says whether guests can be isolated on this machine, and if not, why.
-    pub fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> Policy {
+    pub fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> SiteConfig {
         let unsafe_pool = |pool: &PoolConfig| Some((pool.name.get_ref().0.clone(), sandbox.clone().err()?));
         let sandboxes_all = sandbox.is_ok() && self.pools.iter().all(PoolConfig::is_sandboxed);
         let has = |feature: &Feature| *feature != Feature::SamePath || sandboxes_all;
-        Policy {
+        SiteConfig {
             unsafe_pools: self
                 .pools
                 .iter()

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use anyhow::Result;
-use intertie_core::{Archive, Record};
+use intertie_core::{Record, StoreReader};
 use intertie_host::files::make_private;
 use intertie_protocol::{Ending, Hash, codec};
 use intertie_runner::wrapper::folder;

@@ -78,7 +78,7 @@ async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {
         _ = interrupt.recv() => {}
     }
     std::fs::remove_file(&socket.path).ok();
-    daemon.engine.call(|_| ()).await;
+    daemon.engine.query(|_| ()).await;
     tracing::info!("stopped; running jobs carry on");
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::calendar::Cap;
 use crate::demand::check_confinement;
 use crate::portions::cpus_for;
 use crate::wording::Asked;
-use intertie_protocol::{Amount, Guests, Pool, Refusal, Shape, Size, Span, Terms};
+use intertie_protocol::{Amount, Guests, Pool, Refusal, RuleName, Shape, Size, Span, Terms};
 
 /// The most that one guest of this duration could hold of a pool.
 pub fn guest_share(pool: &Pool, terms: &Terms, duration: Span) -> Amount {
@@ -17,7 +17,7 @@ pub fn guest_share(pool: &Pool, terms: &Terms, duration: Span) -> Amount {
 pub(crate) fn within(
     asked: Amount,
     limit: Amount,
-    rule: &str,
+    rule: RuleName,
     what: impl FnOnce() -> String,
 ) -> Result<(), Refusal> {
     if asked.within(limit) {
@@ -32,18 +32,18 @@ pub fn check_pool(pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refus
     let name = &pool.name;
     if shape.nodes > pool.nodes {
         return Err(Refusal::never(
-            "pool.size",
+            RuleName::PoolSize,
             format!("needs {} nodes; pool {name} has {}", shape.nodes, pool.nodes),
         ));
     }
     if shape.nodes > 1 && pool.queue.is_some_and(|queue| !queue.spans) {
         let reason = format!("needs {} nodes; the batch system of pool {name} gives a job one", shape.nodes);
-        return Err(Refusal::never("pool.size", reason));
+        return Err(Refusal::never(RuleName::PoolSize, reason));
     }
-    within(shape.each, pool.node, "pool.size", || format!("a node of pool {name} has"))?;
+    within(shape.each, pool.node, RuleName::PoolSize, || format!("a node of pool {name} has"))?;
     if duration > pool.longest {
         return Err(Refusal::never(
-            "pool.longest",
+            RuleName::PoolLongest,
             format!("needs {duration}; pool {name} allows {}", pool.longest),
         ));
     }
@@ -52,10 +52,10 @@ pub fn check_pool(pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refus
 
 /// The rules of an agreement on a job's size.
 pub fn check_terms(terms: &Terms, shape: Shape, duration: Span) -> Result<(), Refusal> {
-    within(shape.total(), terms.at_once, "agreement.at-once", || "the agreement allows".into())?;
+    within(shape.total(), terms.at_once, RuleName::AgreementAtOnce, || "the agreement allows".into())?;
     if duration > terms.longest {
         let reason = format!("needs {duration}; the agreement allows {}", terms.longest);
-        return Err(Refusal::never("agreement.longest", reason));
+        return Err(Refusal::never(RuleName::AgreementLongest, reason));
     }
     let (amount, budget) = (shape.total(), terms.budget);
     let exceeds = |count, hours| duration * count > Span::hours(hours);
@@ -63,7 +63,7 @@ pub fn check_terms(terms: &Terms, shape: Shape, duration: Span) -> Result<(), Re
         budget.filter(|all| exceeds(amount.cpus, all.cpu_hours) || exceeds(amount.gpus, all.gpu_hours))
     {
         let reason = format!("needs more in {duration} than the agreement's whole budget, {budget}");
-        return Err(Refusal::never("agreement.budget", reason));
+        return Err(Refusal::never(RuleName::AgreementBudget, reason));
     }
     Ok(())
 }
@@ -73,7 +73,10 @@ pub fn check_guest(pool: &Pool, terms: &Terms, shape: Shape, duration: Span) -> 
     let name = &pool.name;
     check_pool(pool, shape, duration)?;
     if shape.each.memory == 0 {
-        return Err(Refusal::never("request.memory", "a guest needs some memory, and would have none"));
+        return Err(Refusal::never(
+            RuleName::RequestMemory,
+            "a guest needs some memory, and would have none",
+        ));
     }
     let cpus = cpus_for(shape.each.memory, pool).min(pool.node.cpus);
     if cpus > shape.each.cpus {
@@ -81,21 +84,21 @@ pub fn check_guest(pool: &Pool, terms: &Terms, shape: Shape, duration: Span) -> 
             "pool {name} gives {cpus} CPUs with {} of memory; ask for those",
             Size(shape.each.memory)
         );
-        return Err(Refusal::never("pool.size", reason));
+        return Err(Refusal::never(RuleName::PoolSize, reason));
     }
     let protection = match &pool.guests {
         Guests::Welcome(protection) => protection,
         Guests::Refused(why) => {
-            return Err(Refusal::never("pool.guests", format!("pool {name} takes no guests: {why}")));
+            return Err(Refusal::never(RuleName::PoolGuests, format!("pool {name} takes no guests: {why}")));
         }
     };
     check_confinement(pool, shape)?;
     check_terms(terms, shape, duration)?;
     let open = pool.total() - protection.keep;
-    within(shape.total(), open, "pool.keep", || format!("guests of pool {name} may hold"))?;
+    within(shape.total(), open, RuleName::PoolKeep, || format!("guests of pool {name} may hold"))?;
     if pool.is_long(duration) {
         let what = || format!("guests of pool {name} that are longer than {} may hold", protection.recall);
-        within(shape.total(), protection.lend, "pool.lend", what)?;
+        within(shape.total(), protection.lend, RuleName::PoolLend, what)?;
     }
     Ok(())
 }
@@ -106,7 +109,7 @@ pub fn check_inputs(bytes: u64, limit: u64) -> Result<(), Refusal> {
         return Ok(());
     }
     Err(Refusal::never(
-        "files.input",
+        RuleName::FilesInput,
         format!("brings {} of input; the site takes {}", Size(bytes), Size(limit)),
     ))
 }

@@ -5,6 +5,8 @@
 
 use intertie_protocol::{Allowance, Charter, Group, Holder, Measure, Release, SiteId, Span, Tally, Time};
 
+use crate::planted::{Bug, is_planted};
+
 /// After a lease's end: the clocks' skew, and the time to end a job.
 const MARGIN: Span = Span::minutes(10);
 
@@ -156,6 +158,7 @@ fn divide(group: &mut Group, sites: &[Standing], measure: Measure, now: Time) {
             if whole == u64::MAX { free } else { free.saturating_sub(other.held[measure]) }
         });
         let allowance = &mut allowances[index];
+        let free = if is_planted(Bug::AllowanceUnreleased) { targets[index] } else { free };
         allowance.cap[measure] = targets[index].min(allowance.cap[measure].max(free));
         allowance.held[measure] = allowance.held[measure].max(allowance.cap[measure]);
         allowance.nominal[measure] = if quota.nominal()[measure] == u64::MAX {

@@ -1,7 +1,7 @@
 //! How a standing rule answers an offer. An answer only ever narrows the terms, apart from the first, which may
 //! ask for another price or for more. So two rules agree, or know that they cannot, within three offers.
 
-use intertie_protocol::{Amount, Budget, Offer, Rates, Refusal, Span, Terms, Time};
+use intertie_protocol::{Amount, Budget, Offer, Rates, Refusal, RuleName, Span, Terms, Time};
 
 /// Stops a partner that does not narrow.
 const MOST_ROUNDS: u8 = 4;
@@ -124,20 +124,20 @@ impl Bounds {
                     (prices(bound.rates, bound.top_rates), prices(offered.rates, offered.top_rates));
                 let reason =
                     format!("the prices do not overlap: {name} {verb} {own}, and was offered {theirs}");
-                demands.extend((!is_moot).then(|| Refusal::never("bargain.price", reason)));
+                demands.extend((!is_moot).then(|| Refusal::never(RuleName::BargainPrice, reason)));
             }
         }
         if !self.least_take.within(deal.take.at_once) {
             let (least, offered) = (self.least_take, offered.take.at_once);
             let reason = format!("{name} wants to borrow at least {least}, and was offered {offered}");
-            demands.push(Refusal::never("bargain.amount", reason));
+            demands.push(Refusal::never(RuleName::BargainAmount, reason));
             deal.take.at_once = deal.take.at_once.zip(least, u64::max);
         }
         match demands.into_iter().next() {
             None if deal == offered && offer.skew <= Offer::DEFAULT_SKEW => Reply::Accept,
             Some(refusal) if offer.round > 0 => Reply::Decline(refusal),
             None if offer.round >= MOST_ROUNDS => Reply::Decline(Refusal::never(
-                "bargain.rounds",
+                RuleName::BargainRounds,
                 format!("{MOST_ROUNDS} counter-offers have not come within the standing rule of {name}"),
             )),
             demand => {

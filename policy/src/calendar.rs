@@ -7,6 +7,7 @@ use intertie_protocol::{
 };
 
 use crate::gauge::Gauge;
+use crate::planted::{Bug, is_planted};
 use crate::portions::gpu_kinds;
 
 /// A limit on a sum of bookings, whichever nodes they are on.
@@ -131,7 +132,8 @@ impl Calendar {
         let mut calendar = Self { pools: pools.iter().map(nodes).collect(), caps: BTreeMap::new() };
         for (index, pool) in pools.iter().enumerate() {
             if let Guests::Welcome(protection) = pool.guests {
-                calendar.set_cap(Cap::Guests(index), pool.total() - protection.keep);
+                let kept = if is_planted(Bug::KeepIgnored) { Amount::ZERO } else { protection.keep };
+                calendar.set_cap(Cap::Guests(index), pool.total() - kept);
                 calendar.set_cap(Cap::LongGuests(index), protection.lend);
             }
             for (kind, (_, count)) in gpu_kinds(pool).enumerate() {

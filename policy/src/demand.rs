@@ -1,6 +1,6 @@
 //! What a request asks of a pool, and the shape that this comes to there.
 
-use intertie_protocol::{Amount, Pool, Refusal, Shape};
+use intertie_protocol::{Amount, Pool, Refusal, RuleName, Shape};
 
 use crate::portions::{round_up, step};
 
@@ -88,7 +88,7 @@ pub fn check_firm(pool: &Pool) -> Result<(), Refusal> {
         return Ok(());
     }
     let reason = format!("needs a firm start; the batch system of pool {} makes no reservations", pool.name);
-    Err(Refusal::never("pool.grade", reason))
+    Err(Refusal::never(RuleName::PoolGrade, reason))
 }
 
 /// The rule for a job that may not have the daemon's rights.
@@ -100,5 +100,5 @@ pub fn check_confinement(pool: &Pool, shape: Shape) -> Result<(), Refusal> {
         "needs {} nodes; pool {} leases no accounts to such a job, which no sandbox can hold",
         shape.nodes, pool.name
     );
-    Err(Refusal::never("pool.accounts", reason))
+    Err(Refusal::never(RuleName::PoolAccounts, reason))
 }

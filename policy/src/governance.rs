@@ -1,10 +1,10 @@
 //! A manager's change to a charter: who may make it, and what it does.
 
 use intertie_protocol::{
-    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, SiteId, Span,
+    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, RuleName, SiteId, Span,
 };
 
-fn refuse<T>(rule: &str, reason: String) -> Result<T, Refusal> {
+fn refuse<T>(rule: RuleName, reason: String) -> Result<T, Refusal> {
     Err(Refusal::never(rule, reason))
 }
 
@@ -23,7 +23,7 @@ pub fn check_manager(charter: &Charter, person: &Person, path: &str, change: &Ch
     if charter.manages(person, over) {
         return Ok(());
     }
-    refuse("vo.manager", format!("only a manager of {over}, or of a group above it, may do that"))
+    refuse(RuleName::VoManager, format!("only a manager of {over}, or of a group above it, may do that"))
 }
 
 /// Gives the next edition, whose allowances are still to be moved. `demand` has each site's last release.
@@ -35,7 +35,7 @@ pub fn amend(
 ) -> Result<Charter, Refusal> {
     let mut charter = Charter { edition: before.edition + 1, ..before.clone() };
     if charter.is_dissolved() {
-        return refuse("vo.dissolved", format!("the VO {} is dissolved", charter.name));
+        return refuse(RuleName::VoDissolved, format!("the VO {} is dissolved", charter.name));
     }
     if matches!(change, Change::AddGroup | Change::SetQuota(_) | Change::SetShare(_)) {
         for missing in
@@ -46,26 +46,29 @@ pub fn amend(
         charter.groups.sort_by(|one, other| one.path.cmp(&other.path));
     }
     let Some(index) = charter.find(path) else {
-        return refuse("vo.group", format!("there is no group {path}; add it with `intertie vo group add`"));
+        return refuse(
+            RuleName::VoGroup,
+            format!("there is no group {path}; add it with `intertie vo group add`"),
+        );
     };
     let beneath = |group: &Group| Group::lineage(&group.path).any(|above| above == path);
     let group = &mut charter.groups[index];
     match change {
         Change::AddGroup => {}
         Change::RemoveGroup if index == 0 => {
-            return refuse("vo.group", format!("{path} is the whole VO; see `intertie vo dissolve`"));
+            return refuse(RuleName::VoGroup, format!("{path} is the whole VO; see `intertie vo dissolve`"));
         }
         Change::RemoveGroup => charter.groups.retain(|group| !beneath(group)),
         Change::AddMember(person) | Change::AddManager(person)
             if !charter.vouchers.contains(&person.site) =>
         {
             return refuse(
-                "vo.voucher",
+                RuleName::VoVoucher,
                 "that site does not vouch for the VO; add it with `intertie vo site add`".into(),
             );
         }
         Change::AddManager(person) if person.user == "*" => {
-            return refuse("vo.person", "managers are named one by one".into());
+            return refuse(RuleName::VoPerson, "managers are named one by one".into());
         }
         Change::AddMember(person) => add(&mut group.members, person),
         Change::AddManager(person) => add(&mut group.managers, person),
@@ -74,7 +77,7 @@ pub fn amend(
         Change::AddSite(site) => add(&mut charter.vouchers, site),
         Change::RemoveSite(site) if *site == charter.keeper || !charter.vouchers.contains(site) => {
             return refuse(
-                "vo.voucher",
+                RuleName::VoVoucher,
                 "only a vouching site other than the VO's keeper can be removed".into(),
             );
         }
@@ -86,12 +89,12 @@ pub fn amend(
         Change::SetQuota(quota) => group.quota = checked(quota)?,
         Change::SetShare(share) => group.share = *share,
         Change::SetLease(lease) if !(Span::minutes(15)..=Span::LONGEST).contains(lease) => {
-            return refuse("vo.lease", "a lease is from 15m to 3650d".into());
+            return refuse(RuleName::VoLease, "a lease is from 15m to 3650d".into());
         }
         Change::SetLease(lease) => charter.lease = *lease,
         Change::Dissolve => charter.vouchers.clear(),
         Change::Split(weights) if weights.iter().any(|(site, _)| !charter.vouchers.contains(site)) => {
-            return refuse("vo.voucher", "a site in the split does not vouch for the VO".into());
+            return refuse(RuleName::VoVoucher, "a site in the split does not vouch for the VO".into());
         }
         Change::Split(_) | Change::Rebalance => {
             let groups: Vec<_> = charter
@@ -101,7 +104,7 @@ pub fn amend(
                 .collect();
             if groups.is_empty() {
                 return refuse(
-                    "quota.split",
+                    RuleName::QuotaSplit,
                     format!(
                         "nothing is split: that takes a quota at or beneath {path}, and several vouching sites"
                     ),
@@ -147,7 +150,7 @@ fn add<T: Clone + PartialEq>(list: &mut Vec<T>, one: &T) {
 fn remove(people: &mut Vec<Person>, person: &Person, role: &str, path: &str) -> Result<(), Refusal> {
     let Some(index) = people.iter().position(|known| known == person) else {
         return refuse(
-            "vo.person",
+            RuleName::VoPerson,
             format!("{} is no {role} of {path}; see `intertie vo show`", person.user),
         );
     };
@@ -156,7 +159,7 @@ fn remove(people: &mut Vec<Person>, person: &Person, role: &str, path: &str) -> 
 }
 
 fn checked(quota: &Quota) -> Result<Quota, Refusal> {
-    quota.check().or_else(|invalid| refuse("quota.period", invalid.to_string()))?;
+    quota.check().or_else(|invalid| refuse(RuleName::QuotaPeriod, invalid.to_string()))?;
     let names = |tally: intertie_protocol::Tally, spent| {
         Measure::ALL.iter().any(|measure| measure.is_spent() == spent && tally[*measure] != u64::MAX)
     };
@@ -176,7 +179,7 @@ fn checked(quota: &Quota) -> Result<Quota, Refusal> {
         }
         _ => return Ok(*quota),
     };
-    refuse("quota.mode", cause.into())
+    refuse(RuleName::QuotaMode, cause.into())
 }
 
 /// By demand, each site gets what it holds and waits for, and an even part of what is left over.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Amount, Pool, Refusal, Span, Time};
+use intertie_protocol::{Amount, Pool, Refusal, RuleName, Span, Time};
 
 use crate::calendar::{Calendar, Cap, Fit, Slot};
 use crate::load::{Entered, Load};
@@ -296,7 +296,11 @@ impl<K: Ord + Copy> Planner<K> {
     /// Why a waiting booking does not start now.
     pub fn why_waiting(&self, key: K, now: Time) -> Option<Refusal> {
         if self.backlog.contains_key(&key) {
-            return Some(Refusal::later("pool.backlog", "earlier jobs hold every place in the plan", None));
+            return Some(Refusal::later(
+                RuleName::PoolBacklog,
+                "earlier jobs hold every place in the plan",
+                None,
+            ));
         }
         let booking = self.waiting.get(&key)?;
         Some(self.refusal(booking.fit(), booking.need.duration, now, Some(booking.slot.start)))
@@ -306,23 +310,23 @@ impl<K: Ord + Copy> Planner<K> {
     pub fn refusal(&self, fit: &Fit, duration: Span, now: Time, earliest: Option<Time>) -> Refusal {
         if let Some(open) = fit.hours.earliest(now, duration).filter(|open| *open > now) {
             return Refusal::later(
-                "site.hours",
+                RuleName::SiteHours,
                 format!("the VO's hours at the site next hold it from {open:.0}"),
                 earliest,
             );
         }
         let (cap, limit, booked) = self.calendar.obstacle(fit, duration, now);
         let (rule, what) = match cap {
-            Some(Cap::Agreement(..)) => ("agreement.at-once", "the agreement allows"),
-            Some(Cap::Guests(_)) => ("pool.keep", "guests together may hold"),
-            Some(Cap::LongGuests(_)) => ("pool.lend", "long guests together may hold"),
-            Some(Cap::Vo(_)) => ("site.cap", "the site allows the VO"),
-            Some(Cap::Gpus(..)) => ("pool.busy", "of that kind the pool has"),
+            Some(Cap::Agreement(..)) => (RuleName::AgreementAtOnce, "the agreement allows"),
+            Some(Cap::Guests(_)) => (RuleName::PoolKeep, "guests together may hold"),
+            Some(Cap::LongGuests(_)) => (RuleName::PoolLend, "long guests together may hold"),
+            Some(Cap::Vo(_)) => (RuleName::SiteCap, "the site allows the VO"),
+            Some(Cap::Gpus(..)) => (RuleName::PoolBusy, "of that kind the pool has"),
             Some(Cap::Accounts) => {
                 let reason = format!("needs a leased account, and all {} are booked", limit.cpus);
-                return Refusal::later("pool.accounts", reason, earliest);
+                return Refusal::later(RuleName::PoolAccounts, reason, earliest);
             }
-            None => ("pool.busy", "the pool has"),
+            None => (RuleName::PoolBusy, "the pool has"),
         };
         let asked = Asked::short_of(fit.shape.total(), limit - booked);
         let reason = format!(

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Charter, Group, Measure, Mode, Quota, Refusal, Signed, SiteId, Span, Tally, Time};
+use intertie_protocol::{
+    Charter, Group, Measure, Mode, Quota, Refusal, RuleName, Signed, SiteId, Span, Tally, Time,
+};
 
 use crate::fair::{Decaying, Rank};
 
@@ -296,7 +298,7 @@ impl Quotas {
         let (node, Group { path, quota, .. }) = (&self.nodes[index], &self.charter.groups[index]);
         let (whole, words) = (quota.cap()[measure], |value| measure.words(value));
         let refusal = if ask > whole {
-            let rule = if measure.is_spent() { "quota.budget" } else { "quota.limit" };
+            let rule = if measure.is_spent() { RuleName::QuotaBudget } else { RuleName::QuotaLimit };
             Refusal::never(rule, format!("needs {}; the quota of {path} allows {}", words(ask), words(whole)))
         } else if ask > node.cap[measure] {
             let (part, whole) = (words(node.cap[measure]), words(whole));
@@ -304,13 +306,13 @@ impl Quotas {
                 "needs {}; of the {whole} in the quota of {path}, this site's allowance is {part}, which `intertie quota rebalance` can move",
                 words(ask)
             );
-            Refusal::later("quota.allowance", reason, None)
+            Refusal::later(RuleName::QuotaAllowance, reason, None)
         } else if until > self.expires {
             let reason = format!(
                 "this site's lease from the VO of {path} ends at {:.0}, before the job would, unless the VO's keeper renews it",
                 self.expires
             );
-            Refusal::later("quota.lease", reason, None)
+            Refusal::later(RuleName::QuotaLease, reason, None)
         } else {
             return Ok(());
         };
@@ -335,11 +337,11 @@ impl Quotas {
             let allows = format!("the quota of {path} allows {}{part}", words(cap));
             return match measure.is_spent() {
                 true => deny(
-                    "quota.budget",
+                    RuleName::QuotaBudget,
                     format!("{allows} every {}, with {} spent", quota.period, words(used)),
                     Some(node.since + quota.period),
                 ),
-                false => deny("quota.limit", format!("{allows}, with {} in use", words(used)), None),
+                false => deny(RuleName::QuotaLimit, format!("{allows}, with {} in use", words(used)), None),
             };
         }
         // A group within its own part has first call on it; all else gives way to what siblings do not lend.
@@ -364,7 +366,7 @@ impl Quotas {
         }
         let kept = if kept > 0 { format!(", and {} that are not lent", words(kept)) } else { String::new() };
         deny(
-            "quota.borrow",
+            RuleName::QuotaBorrow,
             format!(
                 "the groups of {path} share a quota of {}, with {} in use{kept}",
                 words(pool),

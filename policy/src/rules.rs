@@ -1,6 +1,6 @@
 //! A site's own rules for a VO. They hold for home jobs and guests alike, whatever charter and agreement allow.
 
-use intertie_protocol::{Group, Name, Pool, Rates, Refusal, Rule, Shape, Span, Time, VoId};
+use intertie_protocol::{Group, Name, Pool, Rates, Refusal, Rule, RuleName, Shape, Span, Time, VoId};
 
 use crate::admission::within;
 
@@ -21,23 +21,26 @@ pub fn check_welcome(rule: &Rule, group: &str, user: &str) -> Result<(), Refusal
         }
         None => return Ok(()),
     };
-    Err(Refusal::never("site.ban", reason))
+    Err(Refusal::never(RuleName::SiteBan, reason))
 }
 
 /// The rules on what is asked.
 pub fn check_rule(rule: &Rule, pool: &Pool, shape: Shape, duration: Span) -> Result<(), Refusal> {
     if rule.pools.as_ref().is_some_and(|pools| !pools.iter().any(|name| name.matches(pool.name.as_str()))) {
-        return Err(Refusal::never("site.pools", format!("pool {} is not open to the VO", pool.name)));
+        return Err(Refusal::never(RuleName::SitePools, format!("pool {} is not open to the VO", pool.name)));
     }
-    within(shape.total(), rule.cap, "site.cap", || "the site allows the VO".into())?;
+    within(shape.total(), rule.cap, RuleName::SiteCap, || "the site allows the VO".into())?;
     if duration > rule.longest {
         return Err(Refusal::never(
-            "site.longest",
+            RuleName::SiteLongest,
             format!("needs {duration}; the site allows the VO {}", rule.longest),
         ));
     }
     let reason = || format!("needs {duration}; the VO's hours at the site have no stretch so long");
-    rule.hours.earliest(Time(0), duration).map(drop).ok_or_else(|| Refusal::never("site.hours", reason()))
+    rule.hours
+        .earliest(Time(0), duration)
+        .map(drop)
+        .ok_or_else(|| Refusal::never(RuleName::SiteHours, reason()))
 }
 
 /// What a guest pays. From an empty pool to a full one, at a `load` of 1000, the price rises through the agreed
@@ -48,5 +51,5 @@ pub fn rates(rule: &Rule, (least, top): (Rates, Rates), load: u16) -> Result<Rat
     };
     let rates = least.zip(top, rise).zip(rule.price, u64::max);
     let reason = || format!("the site's price for the VO is {rates}; the agreement allows {top}");
-    if rates.within(top) { Ok(rates) } else { Err(Refusal::never("site.price", reason())) }
+    if rates.within(top) { Ok(rates) } else { Err(Refusal::never(RuleName::SitePrice, reason())) }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use intertie_protocol::{Amount, Name, Pool, Refusal};
+use intertie_protocol::{Amount, Name, Pool, Refusal, RuleName};
 
 use crate::demand::check_firm;
 use crate::portions::gpu_kinds;
@@ -54,18 +54,18 @@ impl Traits {
                 |all: &Vec<Name>| list(&all.iter().filter(|name| !has(name)).cloned().collect::<Vec<_>>());
             let wanted = self.attributes.iter().take(4).map(lacking).collect::<Vec<_>>().join(", or ");
             let reason = format!("needs the attribute {wanted}, which pool {} lacks", pool.name);
-            return Err(Refusal::never("pool.attributes", reason));
+            return Err(Refusal::never(RuleName::PoolAttributes, reason));
         }
         if !self.speeds.is_empty()
             && !self.speeds.iter().any(|(low, high)| (low..=high).contains(&&pool.speed))
         {
             let reason = format!("needs another CPU speed than the {} MHz of pool {}", pool.speed, pool.name);
-            return Err(Refusal::never("pool.speed", reason));
+            return Err(Refusal::never(RuleName::PoolSpeed, reason));
         }
         if self.gpu_kinds(pool).count() > 1 {
             let reason =
                 format!("names several kinds of GPU, and pool {} gives a portable job one kind", pool.name);
-            return Err(Refusal::never("pool.attributes", reason));
+            return Err(Refusal::never(RuleName::PoolAttributes, reason));
         }
         if self.firm { check_firm(pool) } else { Ok(()) }
     }

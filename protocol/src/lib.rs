@@ -57,7 +57,7 @@ pub use {
     quota::Measure,
     reach::{Features, Reach},
     recovery::Recollection,
-    refusal::{Outlook, Refusal},
+    refusal::{Outlook, Refusal, RuleName},
     resources::Size,
     rules::{Label, Rule, Week},
     statement::{Endorsement, Seal, Settlement, Statement, Totals},

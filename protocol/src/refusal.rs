@@ -1,9 +1,12 @@
 //! Every no has a reason.
 
+mod names;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::names::RuleName;
 use crate::Time;
 
 /// Why a site will not do something.
@@ -25,17 +28,16 @@ pub enum Outlook {
 }
 
 impl Refusal {
-    /// The rule of a batch system that will never start the job.
-    pub const BY_BATCH_SYSTEM: &str = "batch.refused";
-    /// The rule of a batch system that would start the job later, as when a node is powering up.
-    pub const BATCH_SYSTEM_WAITS: &str = "batch.later";
-
-    pub fn never(rule: &str, reason: impl Into<String>) -> Self {
-        Self { rule: rule.into(), reason: reason.into(), outlook: Outlook::Never }
+    pub fn never(rule: RuleName, reason: impl Into<String>) -> Self {
+        Self { rule: rule.as_str().into(), reason: reason.into(), outlook: Outlook::Never }
     }
 
-    pub fn later(rule: &str, reason: impl Into<String>, earliest: Option<Time>) -> Self {
-        Self { rule: rule.into(), reason: reason.into(), outlook: Outlook::Later(earliest) }
+    pub fn later(rule: RuleName, reason: impl Into<String>, earliest: Option<Time>) -> Self {
+        Self { rule: rule.as_str().into(), reason: reason.into(), outlook: Outlook::Later(earliest) }
+    }
+
+    pub fn is_by_any(&self, rules: &[RuleName]) -> bool {
+        rules.iter().any(|rule| self.rule == *rule)
     }
 
     /// A further site's refusal, as the site before it tells it.

@@ -84,6 +84,14 @@ impl Add for Span {
     }
 }
 
+impl Sub for Span {
+    type Output = Self;
+    #[inline]
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
 impl Mul<u64> for Span {
     type Output = Self;
     #[inline]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Hash, Refusal, Span, Time};
+use crate::{Hash, Refusal, RuleName, Span, Time};
 
 /// A file, named by its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,12 +92,11 @@ impl Outcome {
     /// What [`Self::refused`] has made this outcome of.
     pub fn refusal(&self) -> Option<Refusal> {
         let (reason, rule) = self.note.strip_suffix(']')?.rsplit_once(" [")?;
-        match rule {
-            _ if self.ending != Ending::NotStarted => None,
-            Refusal::BY_BATCH_SYSTEM => Some(Refusal::never(rule, reason)),
-            Refusal::BATCH_SYSTEM_WAITS => Some(Refusal::later(rule, reason, None)),
-            _ => None,
-        }
+        let refusals = [
+            Refusal::never(RuleName::BatchRefused, reason),
+            Refusal::later(RuleName::BatchLater, reason, None),
+        ];
+        refusals.into_iter().find(|refusal| self.ending == Ending::NotStarted && refusal.rule == rule)
     }
 
     /// The files that the job left.

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::site::Amounts;
+use crate::states::AgreementStatus;
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -190,7 +191,8 @@ pub struct AgreementView {
     pub partner: String,
     pub partner_id: String,
     /// `proposed`, `active`, `ended` or `rejected`.
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: AgreementStatus,
     /// Whom it waits for, or how it came to an end.
     pub reason: Option<String>,
     pub version: u32,
@@ -213,7 +215,8 @@ pub struct Version {
     pub version: u32,
     pub offered_by: String,
     pub offered: String,
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: AgreementStatus,
     pub reason: Option<String>,
     pub note: String,
     /// Since the last that both had signed, or else the one before.

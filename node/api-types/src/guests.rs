@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::states::GuestStatus;
+
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct GuestView {
     pub contract: String,
@@ -17,7 +19,8 @@ pub struct GuestView {
     pub vo: String,
     pub group: String,
     /// `booked`, `running`, `ending` once it has been told to end, or `ended` while its results wait for its home.
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: GuestStatus,
     pub pool: String,
     pub nodes: u32,
     /// The names of those nodes, where the pool has names for them.

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::site::Problem;
+use crate::states::JobStatus;
 
 /// What a command must know before it prepares a job.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -177,7 +178,8 @@ pub struct JobView {
     pub vo: String,
     pub vo_id: String,
     pub group: String,
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: JobStatus,
     /// Why it waits, or why it ended as it did.
     pub reason: Option<String>,
     /// Of a job that is over: the part of `reason` that its exit status and its own output do not tell.
@@ -235,7 +237,7 @@ impl JobView {
     }
 
     pub fn is_over(&self) -> bool {
-        !matches!(self.state.as_str(), "waiting" | "running")
+        !matches!(self.state, JobStatus::Waiting | JobStatus::Running)
     }
 }
 

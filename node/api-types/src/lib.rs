@@ -12,6 +12,7 @@ pub mod maintenance;
 pub mod preamble;
 pub mod reservations;
 pub mod site;
+pub mod states;
 pub mod tokens;
 pub mod trials;
 pub mod vos;

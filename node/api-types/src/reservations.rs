@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::component::Component;
 use crate::site::RefusalView;
+use crate::states::{BookingStatus, ClusterStatus};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -67,7 +68,8 @@ pub struct PortionView {
     pub pool: Name,
     #[serde(flatten)]
     pub size: Dimensions,
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: BookingStatus,
     pub start: String,
     pub end: String,
     pub started: Option<String>,
@@ -82,7 +84,8 @@ pub struct ReservationView {
     pub user: String,
     pub group: String,
     /// `booking`, `booked`, `open`, `closing`, `over`, `cancelled`, `failed` or `lost`.
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: BookingStatus,
     pub reason: Option<String>,
     pub start: Option<String>,
     pub end: Option<String>,
@@ -99,7 +102,8 @@ pub struct ReservationView {
 
 impl ReservationView {
     pub fn is_over(&self) -> bool {
-        !matches!(self.state.as_str(), "booking" | "booked" | "open" | "closing")
+        use BookingStatus::{Booked, Booking, Closing, Open};
+        !matches!(self.state, Booking | Booked | Open | Closing)
     }
 }
 
@@ -183,7 +187,8 @@ pub struct ClusterView {
     #[serde(flatten)]
     pub size: Dimensions,
     /// `granted`, `booked`, `setting-up`, `ready`, `open`, `closing`, `tearing-down` or `held-back`.
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: ClusterStatus,
     pub reason: Option<String>,
     pub setup: Option<String>,
     pub start: String,

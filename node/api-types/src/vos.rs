@@ -6,6 +6,8 @@ use intertie_protocol::{Measure, Span, Tally};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::states::VoStatus;
+
 /// As a limit, a part that is null is unlimited.
 #[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -49,7 +51,8 @@ pub struct VoView {
     pub name: String,
     /// What to type for it here.
     pub label: String,
-    pub state: String,
+    #[schemars(with = "String")]
+    pub state: VoStatus,
     pub version: u64,
     pub keeper: String,
     pub sites: Vec<String>,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use intertie_host::clock::now;
-use intertie_protocol::{Ending, Hash, Outcome, Outlook, Refusal, Span, Time, Wish};
+use intertie_protocol::{Ending, Hash, Outcome, Outlook, Refusal, RuleName, Span, Time, Wish};
 use intertie_runner::order::{KILL_GRACE, Order};
 use intertie_runner::wrapper::folder::Folder;
 use intertie_runner::wrapper::leave_out;
@@ -176,7 +176,7 @@ impl<'a> Follower<'a> {
             self.cause = format!("{error:#}");
             self.obstacle = self.batch.system.refusal_in(&error).map(|refusal| {
                 match self.job.placement.is_leased && self.batch.bars_account(self.job.user.uid, &refusal) {
-                    true => Refusal::later(Refusal::BATCH_SYSTEM_WAITS, refusal.reason, None),
+                    true => Refusal::later(RuleName::BatchLater, refusal.reason, None),
                     false => refusal,
                 }
             });

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use intertie_core::SlurmId;
-use intertie_protocol::{Ending, Hash, Refusal, Span};
+use intertie_protocol::{Ending, Hash, Refusal, RuleName, Span};
 use intertie_runner::wrapper::{Abilities, Starter};
 
 use super::User;
@@ -283,7 +283,7 @@ impl System for Slurm {
                     job.user.name
                 );
                 job.spool.withdraw(&reason)?;
-                return Ok(Fate::Refused(Refusal::never(Refusal::BY_BATCH_SYSTEM, reason)));
+                return Ok(Fate::Refused(Refusal::never(RuleName::BatchRefused, reason)));
             }
             // Only the first of its nodes runs the script.
             self.manner.unfit.mark(last.hosts.first(), &cause, false);

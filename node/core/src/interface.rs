@@ -1,5 +1,7 @@
 //! What passes between the state machine and its driver.
 
+mod reports;
+
 use std::sync::Arc;
 
 use intertie_policy::Slot;
@@ -8,8 +10,12 @@ use intertie_protocol::{
     Petition, Place, Proposal, Refusal, Signed, SiteId, Task, Time,
 };
 
-use super::{Availability, Entry, Job, Question, Record, Survey, Tenancy};
+pub use self::reports::{Availability, DiskRoom, Plan, Question, Submitter, Survey, Vista};
+use crate::config::Billing;
+use crate::deadlines::time_for_permit;
+use crate::records::{Entry, HostedReservation, Job, Record};
 
+/// Something that has happened outside the site.
 #[derive(Clone, Debug)]
 pub enum Event {
     /// A link is up to the holder of the certified key. It may replace an earlier one, whose messages may be lost.
@@ -28,7 +34,7 @@ pub enum Event {
     Transferred(SiteId, u64),
     Surveyed(Survey),
     DiskLow(bool),
-    DiskRoom(super::Room),
+    DiskRoom(DiskRoom),
     /// An [`Output::Collect`] waits for room on the disk. It says so every second, with the figures.
     Stalled(Hash, String),
     /// The answers to [`Output::SetUp`] and [`Output::TearDown`].
@@ -60,7 +66,7 @@ pub struct Arrival {
     pub last_words: String,
 }
 
-/// Each is safe to repeat, and is repeated after a restart if it still matters.
+/// Something that the driver is to do. Each is safe to repeat, and is repeated after a restart if it still matters.
 #[derive(Clone, Debug)]
 pub enum Output {
     Send(SiteId, Message),
@@ -70,7 +76,7 @@ pub enum Output {
     HangUp(SiteId),
     /// A member's newest card; `None` once it is no member.
     Member(SiteId, Option<Listing>),
-    /// Gossip these cards, which others take in with [`super::Site::hear`].
+    /// Gossip these cards, which others take in with [`Hear`](crate::command::Hear).
     Publish(Vec<Listing>),
     /// How taking up an invitation ended: the agreement's id, or why there is none.
     Joined {
@@ -94,9 +100,9 @@ pub enum Output {
     /// Fetch so many bytes from a partner, and time them.
     Probe(SiteId, u64),
     /// Run a cluster's set-up hooks unless they were ever begun, and report whether it stands.
-    SetUp(Box<Tenancy>),
+    SetUp(Box<HostedReservation>),
     /// End the set-up if it still runs, and run the teardown hooks.
-    TearDown(Box<Tenancy>),
+    TearDown(Box<HostedReservation>),
     /// Fetch a contract's inputs, trying until [`Output::Abandon`].
     Stage {
         contract: Hash,
@@ -106,7 +112,7 @@ pub enum Output {
     },
     /// Ask the batch system whether it would run such a job. Before the answer, bring its survey up to date.
     Judge(Question),
-    /// Have the batch system keep the slot free, until the job has run or is purged. A later one for the same tenancy replaces it.
+    /// Have the batch system keep the slot free, until the job has run or is purged. A later one for the same reservation replaces it.
     Reserve(Signed<Proposal>, Slot),
     /// Run the job unless it was ever started or stopped, and report how it ended.
     Launch(Launch),
@@ -129,20 +135,21 @@ pub enum Output {
     RolledBack(SiteId, Hash),
 }
 
+/// All that a backend needs in order to run a job.
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub proposal: Signed<Proposal>,
     pub permit: Signed<Permit>,
     pub task: Arc<Task>,
     /// The reservation that has its nodes from the site.
-    pub tenancy: Option<Box<Tenancy>>,
+    pub reservation: Option<Box<HostedReservation>>,
     /// Whether it may not have the daemon's rights.
     pub confined: bool,
     /// Its user and group ids on this machine, if its VO has an account.
     pub account: Option<(u32, u32)>,
     /// Whether it is confined by a leased account, in place of a sandbox.
     pub leased: bool,
-    pub billing: super::Billing,
+    pub billing: Billing,
     /// Where the calendar has it. With no nodes, the batch system chooses.
     pub slot: Slot,
     /// The job is withdrawn first, so that it is only followed if it has started.
@@ -159,19 +166,20 @@ impl Launch {
         if start_by == permit_by || appointment.is_some() || agreement.is_none() {
             return *start_by;
         }
-        let unpacking = super::ledger::time_for_permit(work.and_then(|work| work.inputs));
+        let unpacking = time_for_permit(work.and_then(|work| work.inputs));
         (self.slot.start + Offer::DEFAULT_SKEW + unpacking).min(*start_by)
     }
 }
 
+/// What one step has produced. The records must be durable before any output is carried out.
 #[derive(Debug, Default)]
 pub struct Effects {
     pub records: Vec<Record>,
     pub outputs: Vec<Output>,
 }
 
-/// The records that the site has written, flushed or not. It keeps only live ones in memory.
-pub trait Archive: Send {
+/// Reads the records that the site has written, whether or not they are synced. The site keeps only live ones in memory.
+pub trait StoreReader: Send {
     fn listing(&self, site: SiteId) -> Option<Listing>;
     fn job(&self, id: JobId) -> Option<Job>;
     fn entry(&self, id: Hash) -> Option<Entry>;
@@ -191,6 +199,11 @@ pub enum Dropped {
     Oversized(&'static str),
 }
 
-pub(super) fn authorise(allowed: bool, otherwise: &'static str) -> Result<(), Dropped> {
+pub(crate) fn authorise(allowed: bool, otherwise: &'static str) -> Result<(), Dropped> {
     if allowed { Ok(()) } else { Err(Dropped::Unauthorised(otherwise)) }
+}
+
+/// Drops a message whose refusal is too long to keep.
+pub(crate) fn check_brief(refusal: Option<&Refusal>) -> Result<(), Dropped> {
+    if refusal.is_none_or(Refusal::is_brief) { Ok(()) } else { Err(Dropped::Oversized("a refusal's text")) }
 }

@@ -1,20 +1,20 @@
-//! Other sites: who they are, which agreements bind them, and whether they can be reached.
+//! Other sites: who they are, what they have said of themselves, and when they were last heard.
 
-use std::borrow::Cow;
+mod directory;
+mod features;
+mod keys;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_protocol::{
-    About, Agreement, Certificate, Features, Hash, Keyring, Name, Offer, Reach, Rule, Signed, SiteId, Time,
+    About, Card, Certificate, Features, Keyring, Label, Name, Reach, Refusal, Rule, Signed, SiteId, Time,
 };
 
-use super::dossier::{Dossier, Series};
-use super::interface::authorise;
-use super::{Dropped, Peer, Record, Site};
-
-/// In force with one site. Keeps a [`intertie_protocol::Message::Standing`] well below the largest message.
-pub(super) const MOST_AGREEMENTS: usize = 32;
-/// Of sites that this one has met only in a chain of contracts.
-const MOST_CERTIFICATES: usize = 65_536;
+use self::directory::{Directory, card_from_config};
+use crate::context::Context;
+use crate::facts::Fact;
+use crate::interface::{Dropped, authorise};
+use crate::records::{Peer, Record};
 
 /// What is known of a link since start-up.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,59 +26,81 @@ pub struct Contact {
     pub offset: Option<i64>,
 }
 
-#[derive(Default)]
-pub(super) struct Peers {
-    /// Of this site, of `known`, and of the sites in its contracts. A stranger's key is not kept beyond its link.
-    pub(super) keys: Keyring,
-    /// The sites with which a paper has been exchanged.
-    pub(super) known: BTreeMap<SiteId, Peer>,
-    /// What those sites have said of their features.
-    pub(super) features: BTreeMap<SiteId, Features>,
-    pub(super) dossiers: BTreeMap<SiteId, Dossier>,
-    /// Every version, since contracts name them.
-    pub(super) agreements: BTreeMap<Hash, Agreement>,
-    pub(super) links: BTreeMap<SiteId, Signed<Certificate>>,
-    /// The earlier keys of a linked site that is not known, which its old agreements may bear.
-    pub(super) shown: BTreeMap<SiteId, Vec<Signed<Certificate>>>,
-    pub(super) contacts: BTreeMap<SiteId, Contact>,
+pub(crate) struct Peers {
+    me: SiteId,
+    /// This site's own card.
+    card: Signed<Card>,
+    /// The keys of this site, of the known sites, and of the sites in its contracts. A stranger's key is not kept beyond its link.
+    keys: Keyring,
+    /// How many of those belong to sites that this one has met only in a chain of contracts.
     learned: usize,
+    /// The sites with which a paper has been exchanged.
+    known: BTreeMap<SiteId, Peer>,
+    /// What those sites have said of their features.
+    features: BTreeMap<SiteId, Features>,
+    /// The key with which each connected site has said hello.
+    links: BTreeMap<SiteId, Signed<Certificate>>,
+    /// The earlier keys of a connected site that is not known. Its old agreements may bear them.
+    shown: BTreeMap<SiteId, Vec<Signed<Certificate>>>,
+    contacts: BTreeMap<SiteId, Contact>,
+    directory: Directory,
 }
 
 impl Peers {
-    pub(super) fn new(own: &super::Identity) -> Self {
-        let mut peers = Self::default();
-        for certificate in own.earlier.iter().chain([own.key.certificate()]) {
-            peers.keys.add(certificate).expect("an identity's certificates are sound");
+    /// `issued` is the time of the card that the site had when it last ran.
+    pub(crate) fn new(cx: &Context, issued: Time) -> Self {
+        let mut keys = Keyring::default();
+        for certificate in cx.identity.earlier.iter().chain([cx.identity.key.certificate()]) {
+            keys.add(certificate).expect("an identity's certificates are sound");
         }
-        peers
+        Self {
+            me: cx.me,
+            card: cx.sign(card_from_config(cx, issued)),
+            keys,
+            learned: 0,
+            known: BTreeMap::new(),
+            features: BTreeMap::new(),
+            links: BTreeMap::new(),
+            shown: BTreeMap::new(),
+            contacts: BTreeMap::new(),
+            directory: Directory::default(),
+        }
     }
 
-    pub(super) fn get(&self, site: SiteId) -> Option<&Peer> {
+    pub(crate) fn own_card(&self) -> &Signed<Card> {
+        &self.card
+    }
+
+    pub(crate) fn get(&self, site: SiteId) -> Option<&Peer> {
         self.known.get(&site)
     }
 
-    pub(super) fn is_connected(&self, site: SiteId) -> bool {
-        self.links.contains_key(&site)
+    /// The sites with which a paper has been exchanged.
+    pub(crate) fn known(&self) -> impl Iterator<Item = SiteId> {
+        self.known.keys().copied()
     }
 
-    pub(super) fn series_with(&self, site: SiteId) -> impl Iterator<Item = &Series> {
-        self.dossiers.get(&site).into_iter().flat_map(|dossier| dossier.series.values())
+    /// Whether the site is a member of the federation, or has exchanged a paper with this one.
+    pub(crate) fn knows(&self, site: SiteId) -> bool {
+        self.is_member(site) || self.known.contains_key(&site)
     }
 
-    /// The last version of each, in force or not.
-    pub(super) fn agreements_with(&self, site: SiteId) -> impl Iterator<Item = &Agreement> {
-        self.series_with(site).filter_map(Series::current)
+    pub(crate) fn contact(&self, site: SiteId) -> Option<&Contact> {
+        self.contacts.get(&site)
     }
 
-    pub(super) fn active_with(&self, site: SiteId, now: Time) -> impl Iterator<Item = &Signed<Offer>> {
-        self.series_with(site).filter_map(move |series| Some(&series.in_force(now)?.offer))
+    pub(crate) fn restore(&mut self, peer: Peer) {
+        for certificate in &peer.certificates {
+            self.keys.add(certificate).expect("certificates are checked before they are stored");
+        }
+        self.known.insert(peer.about.card.signer(), peer);
     }
 
-    /// The record of a connected site, from what it says of itself; and a keyring for it and for `own`.
-    pub(super) fn vet(&self, site: SiteId, about: About, own: SiteId) -> Result<(Peer, Keyring), Dropped> {
+    /// Checks what a connected site says of itself. Gives its record, and a keyring for it and for this site.
+    pub(crate) fn vet(&self, site: SiteId, about: About) -> Result<(Peer, Keyring), Dropped> {
         let mut keys = Keyring::default();
         let linked = self.links.get(&site).ok_or(Dropped::Unauthorised("a message without a hello"))?;
-        let known = self.keys.certificates(site).chain(self.keys.certificates(own));
+        let known = self.keys.certificates(site).chain(self.keys.certificates(self.me));
         let shown = self.shown.get(&site).into_iter().flatten();
         known.chain(shown).chain([linked]).try_for_each(|certificate| keys.add(certificate))?;
         keys.verify(&about.card, site)?;
@@ -91,7 +113,7 @@ impl Peers {
         let mut peer = Peer { certificates: keys.certificates(site).cloned().collect(), about };
         if let Some(known) = self.get(site) {
             authorise(known.about.card.vo == peer.about.card.vo, "a site may not change its own VO")?;
-            // An equal one still counts: a site that joins cannot yet say which of its rules name the other.
+            // One of the same age still counts, since a site that joins cannot yet say which of its rules name the other.
             let order = |about: &About| (about.card.key_serial(), about.card.issued, about.revision);
             if order(&known.about) > order(&peer.about) {
                 peer.about = known.about.clone();
@@ -100,177 +122,99 @@ impl Peers {
         Ok((peer, keys))
     }
 
-    fn holds(&self, certificate: &Signed<Certificate>) -> bool {
-        self.keys.certificates(certificate.signer()).any(|known| known == certificate)
-    }
-
-    /// The keys with which to check what a chain of `sites` has signed, given the certificates that came with it.
-    pub(super) fn keys_with(
-        &self,
-        sites: &[SiteId],
-        certificates: &[Signed<Certificate>],
-    ) -> Result<Cow<'_, Keyring>, Dropped> {
-        if certificates.iter().all(|certificate| self.holds(certificate)) {
-            return Ok(Cow::Borrowed(&self.keys));
-        }
-        if certificates.len() > 8 * Certificate::MOST || self.learned >= MOST_CERTIFICATES {
-            return Err(Dropped::Oversized("more certificates than this site keeps"));
-        }
-        let concerned = certificates.iter().all(|certificate| sites.contains(&certificate.signer()));
-        authorise(concerned, "the certificate of a site that has no part in the contract")?;
-        let (mut keys, known) =
-            (Keyring::default(), sites.iter().flat_map(|site| self.keys.certificates(*site)));
-        known.chain(certificates).try_for_each(|certificate| keys.add(certificate))?;
-        Ok(Cow::Owned(keys))
-    }
-
-    pub(super) fn restore_certificate(&mut self, certificate: &Signed<Certificate>) {
-        self.keys.add(certificate).expect("certificates are checked before they are stored");
-        self.learned += 1;
-    }
-}
-
-impl Site {
-    pub(super) fn restore_peer(&mut self, peer: Peer) {
-        for certificate in &peer.certificates {
-            self.peers.keys.add(certificate).expect("certificates are checked before they are stored");
-        }
-        self.peers.known.insert(peer.about.card.signer(), peer);
-    }
-
-    /// Stores certificates that [`Peers::keys_with`] has taken.
-    pub(super) fn learn(&mut self, certificates: &[Signed<Certificate>]) {
-        for certificate in certificates {
-            if !self.peers.holds(certificate) {
-                self.peers.restore_certificate(certificate);
-                self.effects.records.push(Record::Certificate(certificate.clone()));
-            }
-        }
-    }
-
-    /// Stores whatever is new of a vetted peer.
-    pub(super) fn remember(&mut self, peer: Peer) {
+    /// Stores whatever is new of a peer that has been vetted.
+    pub(crate) fn remember(&mut self, cx: &mut Context, peer: Peer) {
         let site = peer.about.card.signer();
-        if self.peers.get(site) == Some(&peer) {
+        if self.get(site) == Some(&peer) {
             return;
         }
-        let serves_alike = self.peers.get(site).is_some_and(|Peer { about: old, .. }| {
+        let serves_alike = self.get(site).is_some_and(|Peer { about: old, .. }| {
             let new = &peer.about;
             (&old.card.pools, old.card.input_limit, &old.rules, &old.reach)
                 == (&new.card.pools, new.card.input_limit, &new.rules, &new.reach)
         });
-        self.effects.records.push(Record::Peer(peer.clone()));
+        cx.write(Record::Peer(peer.clone()));
         let listing = peer.listing();
-        self.restore_peer(peer);
-        listing.into_iter().for_each(|listing| self.list(listing));
-        (self.directory.stale, self.reaches.stale) = (true, true);
-        if !serves_alike && self.is_partner(site) {
-            self.advertise_afresh(site);
-            self.reroute_waiting_jobs(None);
+        self.restore(peer);
+        if let Some(listing) = listing {
+            self.list(cx, listing);
         }
+        self.review_directory_soon();
+        cx.note(Fact::PeerChanged { site, serves_alike });
     }
 
-    /// Whether the holder of the certified key may have a link at all.
-    pub fn may_link(&self, certificate: &Signed<Certificate>) -> Result<(), Dropped> {
-        authorise(certificate.signer() != self.me, "a link from this site to itself")?;
-        let gossiped = self.member(certificate.signer()).map(|listing| listing.certificate);
-        let known = self.peers.keys.certificates(certificate.signer()).next_back();
-        let newest = known.into_iter().chain(&gossiped).max_by_key(|one| one.serial);
-        let current = newest.is_none_or(|newest| newest == certificate || newest.serial < certificate.serial);
-        authorise(current, "a key that has been replaced")
-    }
-
-    pub(super) fn on_connected(&mut self, certificate: Signed<Certificate>) -> Result<(), Dropped> {
+    pub(crate) fn on_connected(
+        &mut self,
+        cx: &mut Context,
+        certificate: Signed<Certificate>,
+    ) -> Result<(), Dropped> {
         let site = certificate.signer();
         certificate.verify_root()?;
-        self.may_link(&certificate)?;
-        if self.peers.get(site).is_some() {
-            self.peers.keys_with(&[site], std::slice::from_ref(&certificate))?;
-            self.learn(std::slice::from_ref(&certificate));
+        self.may_link(cx, &certificate)?;
+        if self.get(site).is_some() {
+            self.keys_with(&[site], std::slice::from_ref(&certificate))?;
+            self.learn(cx, std::slice::from_ref(&certificate));
         }
-        self.peers.links.insert(site, certificate);
-        self.send_latest(site);
-        self.forwarding.shown.remove(&site);
-        self.note_contact(site);
-        self.resume_joins(site);
-        self.refresh(site);
-        if self.is_partner(site) {
-            self.reaches.stale = true;
-            self.send_charters(site);
-            self.watch_link(site);
-            self.send_forecasts(site);
-            self.resume_contracts(site);
-        }
+        self.links.insert(site, certificate);
+        cx.set_connected(site, true);
+        self.note_contact(cx, site);
         Ok(())
     }
 
-    pub(super) fn on_disconnected(&mut self, site: SiteId) {
-        self.peers.links.remove(&site);
+    pub(crate) fn on_disconnected(&mut self, cx: &mut Context, site: SiteId) {
+        cx.set_connected(site, false);
+        self.links.remove(&site);
+        self.shown.remove(&site);
         // Its clock is measured anew on the next link.
-        self.peers.contacts.entry(site).and_modify(|contact| contact.offset = None);
-        self.peers.shown.remove(&site);
-        (!self.knows(site)).then(|| self.peers.contacts.remove(&site));
-        self.forwarding.shown.remove(&site);
-        self.adverts.forget(site);
-        self.reaches.stale |= self.is_partner(site);
+        self.contacts.entry(site).and_modify(|contact| contact.offset = None);
+        if !self.knows(site) {
+            self.contacts.remove(&site);
+        }
     }
 
-    pub(super) fn note_contact(&mut self, site: SiteId) -> Option<&mut Contact> {
-        let contact = self.peers.is_connected(site).then(|| self.peers.contacts.entry(site).or_default())?;
-        contact.last = self.now;
-        Some(contact)
+    pub(crate) fn note_contact(&mut self, cx: &Context, site: SiteId) {
+        if cx.is_connected(site) {
+            self.contacts.entry(site).or_default().last = cx.now;
+        }
     }
 
-    pub(super) fn about(&mut self, to: SiteId) -> About {
-        let (reach, told) = (self.reach_for(to), &mut self.reaches.told);
-        let earlier = if reach.is_empty() { told.remove(&to) } else { told.insert(to, reach.clone()) };
-        self.reaches.revision += u64::from(earlier.unwrap_or_default() != reach);
-        About { card: self.card.clone(), revision: self.reaches.revision, rules: self.rules_for(to), reach }
+    pub(crate) fn on_measured(&mut self, cx: &Context, site: SiteId, round_trip: u64, offset: i64) {
+        if cx.is_connected(site) {
+            self.contacts
+                .insert(site, Contact { last: cx.now, round_trip: Some(round_trip), offset: Some(offset) });
+        }
     }
 
-    /// Whether an agreement with the site is in force, or ever was.
-    pub fn is_partner(&self, site: SiteId) -> bool {
-        self.peers.agreements_with(site).next().is_some()
+    /// The name in the site's certificate.
+    pub(crate) fn certified_name(&self, site: SiteId) -> Option<&Name> {
+        self.keys.name(site).or_else(|| self.member_name(site))
     }
 
-    /// Whether the site is a member of the federation, or has exchanged a paper with this one.
-    pub fn knows(&self, site: SiteId) -> bool {
-        self.is_member(site) || self.peers.get(site).is_some()
+    pub(crate) fn is_named(&self, label: &Label, site: SiteId) -> bool {
+        self.certified_name(site).is_some_and(|name| label.matches(name, &site.0))
     }
 
-    pub(super) fn connected_partners(&self) -> Vec<SiteId> {
-        self.peers.links.keys().copied().filter(|site| self.is_partner(*site)).collect()
+    /// What the known sites have said lies beyond them.
+    pub(crate) fn reaches(&self) -> impl Iterator<Item = &Reach> {
+        self.known.values().flat_map(|peer| &peer.about.reach)
     }
 
-    pub fn id(&self) -> SiteId {
-        self.me
+    /// The site's name for a message, or else the beginning of its id.
+    pub(crate) fn name_of(&self, site: SiteId) -> String {
+        let told = || {
+            self.reaches()
+                .flat_map(|reach| &reach.via)
+                .find(|(beyond, _)| *beyond == site)
+                .map(|(_, name)| name)
+        };
+        self.certified_name(site).or_else(told).map_or_else(|| site.short(), Name::to_string)
     }
 
-    /// The VO that holds the site's own users.
-    pub fn own_vo(&self) -> intertie_protocol::VoId {
-        self.card.vo
-    }
-
-    pub(super) fn certified_name(&self, site: SiteId) -> Option<Name> {
-        self.peers.keys.name(site).cloned().or_else(|| Some(self.member(site)?.certificate.name.clone()))
-    }
-
-    /// The sites that partners would pass jobs through or to, by the names that they give them.
-    pub fn sites_beyond(&self) -> impl Iterator<Item = &(SiteId, Name)> {
-        self.peers.known.values().flat_map(|peer| &peer.about.reach).flat_map(|reach| &reach.via)
-    }
-
-    pub fn name_of(&self, site: SiteId) -> String {
-        let told = || self.sites_beyond().find(|(beyond, _)| *beyond == site).map(|(_, name)| name.clone());
-        self.certified_name(site).or_else(told).map_or_else(|| site.short(), |name| name.to_string())
-    }
-
-    /// This site or a partner, by name. No two of them have the same.
-    pub fn site_named(&self, name: &str) -> Option<SiteId> {
-        let mut sites = [&self.me].into_iter().chain(self.peers.known.keys()).copied();
-        sites.find(|site| {
-            self.peers.keys.name(*site).is_some_and(|known| known.matches(name))
-                && (*site == self.me || self.is_partner(*site))
-        })
+    /// Puts refusals into one line, with the name of each site.
+    pub(crate) fn list_refusals(&self, refusals: &[(SiteId, Refusal)]) -> String {
+        const SHOWN: usize = 8;
+        let line = |(site, refusal): &(SiteId, Refusal)| format!("{}: {refusal}", self.name_of(*site));
+        let more = (refusals.len() > SHOWN).then(|| format!("and {} more", refusals.len() - SHOWN));
+        refusals.iter().take(SHOWN).map(line).chain(more).collect::<Vec<_>>().join(" | ")
     }
 }

@@ -1,320 +1,251 @@
-//! The provider's side of a contract, up to the launch: the grant, and the consumer's wishes.
+//! The provider's side of a contract, for home jobs and guests alike: the grant, the launch and the receipt.
 
-use std::cmp::Reverse;
+mod admission;
+mod amendments;
+mod appointments;
+mod clusters;
+mod deadlines;
+mod doubted;
+mod ending;
+mod eviction;
+mod fits;
+mod granting;
+mod launch;
+mod passages;
+mod quotes;
+mod rebooking;
+mod reservations;
+mod stages;
+mod verdicts;
+mod wishes;
 
-use intertie_policy::Need;
-use intertie_protocol::{
-    Certificate, Contract, Grant, Hash, Message, Progress, Proposal, Refusal, Signed, SiteId, Status, Time,
-    Want, Wish,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::interface::authorise;
-use super::timers::Timer;
-use super::{Dropped, Entry, Holder, Output, Site};
+use intertie_protocol::{Contract, Message, Progress, Proposal, SiteId, Status, Time};
 
-impl Site {
-    pub(super) fn holder(&self, contract: &Contract) -> Holder {
-        self.holder_of(&contract.proposal, contract.grant.issued)
-    }
+pub(crate) use self::admission::agreement_for;
+pub(crate) use self::eviction::{is_guest, uncollected_bytes};
+pub(crate) use self::fits::{fit_of_passage, holder_of};
+pub(crate) use self::granting::refuse_proposal;
+pub(crate) use self::passages::{check_passage, is_passage_booked};
+use self::reservations::Reservations;
+use crate::base::Base;
+use crate::facts::Fact;
+use crate::ids::{ContractId, OfferId};
+use crate::interface::Question;
+use crate::records::Entry;
+use crate::timers::{Retry, Timer};
 
-    fn holder_of(&self, proposal: &Signed<Proposal>, granted: Time) -> Holder {
-        Holder::Contract(
-            Reverse(self.site_rule(proposal.vo).map_or(0, |rule| rule.priority)),
-            granted,
-            proposal.id(),
-        )
-    }
+/// Where a contract stands at its provider.
+#[derive(Clone, Debug, PartialEq)]
+enum Provided {
+    /// The grant is signed, and the next step follows at once.
+    Granted,
+    /// The batch system has yet to confirm its reservation for a firm start.
+    Reserving,
+    /// The inputs are being fetched.
+    Staging,
+    AwaitingPermit,
+    /// It has its permit, and waits for its nodes or for its time.
+    Queued,
+    /// The backend has the job, and from now on only the backend can say how it ended.
+    Launched(Launched),
+    /// It is a reservation that has been in use since this time.
+    Open(Time),
+    /// This site passes the job on. This is what it has last heard from the next site.
+    Forwarded(Option<Progress>),
+    /// It comes from a restored store or a partner's ledger, and the backend is not being asked about it.
+    Doubted,
+    /// The receipt is signed, and is repeated until it is countersigned.
+    Ended {
+        was_overdue: bool,
+    },
+}
 
-    pub(super) fn on_propose(
-        &mut self,
-        from: SiteId,
-        proposal: Signed<Proposal>,
-        home: Option<Signed<Certificate>>,
-    ) -> Result<(), Dropped> {
-        let id = proposal.id();
-        authorise(
-            proposal.signer() == from && proposal.consumer() == from && proposal.provider == self.me,
-            "a proposal between other sites",
-        )?;
-        if let Some(entry) = self.entry(id) {
-            self.send_status(&entry);
-            return Ok(());
-        }
-        self.peers.keys.verify(&proposal, from)?;
-        let newest = self.peers.keys.certificates(from).next_back().map(|certificate| certificate.serial);
-        authorise(newest == Some(proposal.key_serial()), "a key that has been replaced")?;
-        if proposal.is_forwarded()
-            && self.agreement_for(&proposal).is_ok_and(|offer| offer.lent_by(self.me).transit)
-        {
-            authorise(home.is_some(), "a forwarded job without its home's certificate")?;
-            self.peers.keys_with(&proposal.path[..1], home.as_slice())?;
-            self.learn(home.as_slice());
-        }
-        if self.awaits_verdict(from, &proposal, || Message::Propose {
-            proposal: proposal.clone(),
-            certificate: home,
-        }) {
-            return Ok(());
-        }
-        self.advertise_afresh(from);
-        let taken = match (&proposal.onward[..], &proposal.appointment) {
-            ([], None) => self.admit(&proposal),
-            ([], Some(_)) => self.admit_appointment(&proposal),
-            _ => self.forward(proposal.clone()),
-        };
-        if let Err(refusal) = taken {
-            let vouches = |charter: &Signed<intertie_protocol::Charter>| charter.vouchers.contains(&from);
-            if refusal.rule == "vo.charter" && self.charter(proposal.vo).is_some_and(vouches) {
-                self.send_charter(from, proposal.vo);
-            }
-            self.send(from, Message::Refuse { contract: id, refusal });
-        }
-        Ok(())
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Launched {
+    running_since: Option<Time>,
+    /// When the backend was told to stop the job because its time is surely over.
+    overdue_since: Option<Time>,
+    /// Whether the backend has been told that the job's notice is over.
+    is_preempted: bool,
+}
 
-    pub(super) fn grant(&mut self, proposal: Signed<Proposal>, hosts: String) {
-        let grant = self.identity.key.sign(Grant {
-            contract: proposal.id(),
-            issued: self.now,
-            downstream: None,
-            hosts,
-        });
-        self.archive_charter(proposal.vo);
-        self.enter_provided(Entry::new(Contract::new(proposal, grant)));
-    }
-
-    pub(super) fn enter_provided(&mut self, entry: Entry) {
-        self.expose(&entry.contract);
-        self.tallies.count_files(self.me, &entry);
-        self.draw(&entry.contract, entry.contract.proposal.duration, u64::saturating_add);
-        self.ledger.insert(entry);
-    }
-
-    /// Books and grants the proposal, or says why not.
-    fn admit(&mut self, proposal: &Signed<Proposal>) -> Result<(), Refusal> {
-        let need = self.judge(proposal)?;
-        self.check_verdict(proposal)?;
-        // A window that closes with the permit's asks for a start now.
-        let latest = if proposal.start_by == proposal.permit_by { self.now } else { proposal.start_by };
-        self.book(self.holder_of(proposal, self.now), proposal, need, latest)?;
-        self.grant(proposal.clone(), String::new());
-        if self.needs_reservation(proposal) {
-            self.reserve_nodes(proposal.id());
-        }
-        self.await_permit(proposal.id());
-        self.report(proposal.id());
-        Ok(())
-    }
-
-    pub(super) fn book(
-        &mut self,
-        holder: Holder,
-        proposal: &Proposal,
-        need: Need,
-        latest: Time,
-    ) -> Result<(), Refusal> {
-        self.planner.admit(holder, need, proposal.permit_by, latest, self.now)?;
-        self.adverts.stale = true;
-        self.count_in(proposal);
-        Ok(())
-    }
-
-    pub(super) fn await_permit(&mut self, id: Hash) {
-        if !self.needs_reservation(&self.ledger.entry(id).contract.proposal) {
-            return self.stage(id);
-        }
-        let live = self.ledger.annotate(id);
-        (live.progress, live.reserving) = (Some(Progress::Staging), true);
-        self.watch_provided(id);
-    }
-
-    pub(super) fn on_reserved(&mut self, id: Hash, result: Result<(), String>) {
-        let Some(live) = self.ledger.get(id).filter(|live| live.is_open() && live.entry.slot.is_none())
-        else {
-            return;
-        };
-        if !live.reserving && live.entry.contract.proposal.is_reservation() {
-            return;
-        }
-        if let Err(cause) = result {
-            self.close_unstarted(id, &cause);
-        } else if live.reserving {
-            self.ledger.annotate(id).reserving = false;
-            self.stage(id);
-            self.report(id);
+impl Provided {
+    /// The state that a stored contract begins in.
+    fn of(Entry { contract, is_doubted, .. }: &Entry) -> Self {
+        if contract.receipt.is_some() {
+            Self::Ended { was_overdue: false }
+        } else if !contract.onward.is_empty() {
+            Self::Forwarded(None)
+        } else if *is_doubted {
+            Self::Doubted
+        } else {
+            Self::Granted
         }
     }
 
-    fn stage(&mut self, id: Hash) {
-        let contract = &self.ledger.entry(id).contract;
-        let inputs =
-            contract.proposal.work.and_then(|work| work.inputs).filter(|_| contract.consumer() != self.me);
-        if let Some(inputs) = inputs {
-            self.emit(Output::Stage {
-                contract: id,
-                from: contract.consumer(),
-                home: contract.proposal.path[0],
-                inputs,
-            });
+    /// Whether the contract is neither running nor over.
+    fn is_yet_to_start(&self) -> bool {
+        match self {
+            Self::Granted
+            | Self::Reserving
+            | Self::Staging
+            | Self::AwaitingPermit
+            | Self::Queued
+            | Self::Doubted => true,
+            Self::Launched(job) => job.running_since.is_none(),
+            Self::Forwarded(heard) => !matches!(heard, Some(Progress::Running(_) | Progress::Noticed(..))),
+            Self::Open(_) | Self::Ended { .. } => false,
         }
-        self.ledger.annotate(id).progress =
-            Some(if inputs.is_some() { Progress::Staging } else { Progress::Ready });
-        self.watch_provided(id);
+    }
+}
+
+struct Provision {
+    state: Provided,
+    retry: Retry,
+}
+
+#[derive(Default)]
+pub(crate) struct Provider {
+    contracts: BTreeMap<ContractId, Provision>,
+    /// For each agreement, how many contracts are granted and neither launched nor over.
+    unstarted: BTreeMap<OfferId, u32>,
+    /// The jobs that pass through this site and count among those.
+    unstarted_passages: BTreeSet<ContractId>,
+    /// The running guests that may be given notice, by their start.
+    preemptible: BTreeSet<(Time, ContractId)>,
+    /// For each consumer, how many receipts it has not countersigned.
+    unsettled: BTreeMap<SiteId, u32>,
+    /// Partners' messages that are answered once the batch system has judged their job.
+    awaiting_verdict: BTreeMap<Question, Vec<(SiteId, Message)>>,
+    reservations: Reservations,
+}
+
+impl Provider {
+    fn state(&self, id: ContractId) -> Option<&Provided> {
+        self.contracts.get(&id).map(|one| &one.state)
     }
 
-    pub(super) fn on_staged(&mut self, id: Hash, result: Result<(), String>) {
-        if self.ledger.get(id).is_none_or(|live| live.progress != Some(Progress::Staging)) {
-            return;
-        }
-        if let Err(cause) = result {
-            return self.close_unstarted(id, &cause);
-        }
-        self.ledger.annotate(id).progress = Some(Progress::Ready);
-        self.report(id);
+    fn edit(&mut self, id: ContractId) -> &mut Provision {
+        self.contracts.get_mut(&id).expect("a contract that this site provides has a state")
     }
 
-    pub(super) fn on_want(&mut self, from: SiteId, want: Want) -> Result<(), Dropped> {
-        let id = want.contract;
-        let Some(Entry { contract, .. }) = self.entry(id) else {
-            self.on_walked_away(from, id);
-            self.advertise_afresh(from);
-            self.send(from, Message::Unknown { contract: id });
-            return Ok(());
-        };
-        authorise(
-            contract.consumer() == from && contract.provider() == self.me,
-            "a wish for another's contract",
-        )?;
-        if contract.received.is_some() {
-            return Ok(());
-        }
-        let permit = want.permit.clone().filter(|_| contract.permit.is_none());
-        permit.iter().try_for_each(|permit| contract.verify_permit(permit, &self.peers.keys))?;
-        if let Some(received) = want.received {
-            contract.verify_received(&received, &self.peers.keys)?;
-            self.ledger.edit(id).contract.permit = contract.permit.or(permit);
-            self.settle(id, received);
-            return Ok(());
-        }
-        if !contract.onward.is_empty() && contract.receipt.is_none() {
-            self.pass_want(want, permit);
-            return Ok(());
-        }
-        let ready = self.ledger.annotate(id).progress == Some(Progress::Ready);
-        if let (Some(permit), Some(task), Wish::Run) = (permit, want.task, want.wish)
-            && ready
-            && self.now < contract.proposal.permit_by
-        {
-            if let Some(work) = contract.proposal.work {
-                task.check()?;
-                authorise(work.task == task.hash(), "another contract's task")?;
-            }
-            let entry = self.ledger.edit(id);
-            (entry.contract.permit, entry.task) = (Some(permit), contract.proposal.work.map(|_| task));
-            self.confirm(id);
-            // A job that starts at once is reported when it has.
-            let is_queued =
-                self.has_queue(&contract.proposal.pool) || contract.proposal.appointment.is_some();
-            if !is_queued && self.planner.planned_start(self.holder(&contract)) <= Some(self.now) {
-                return Ok(());
-            }
-        }
-        if contract.receipt.is_some() || !self.obey(id, want.wish) {
-            self.report(id);
-        }
-        Ok(())
+    /// Moves a contract on, and sets the deadline of its new state.
+    fn set_state(&mut self, base: &mut Base, id: ContractId, state: Provided) {
+        self.edit(id).state = state;
+        self.watch(base, id);
     }
 
-    pub(super) fn confirm(&mut self, id: Hash) {
-        let contract = &self.ledger.entry(id).contract;
-        if contract.proposal.is_reservation() {
-            return self.confirm_reservation(id);
-        }
-        match self.needs_reservation(&contract.proposal) {
-            _ if contract.proposal.appointment.is_some() => self.book_appointment(id),
-            true => self.planner.bind(self.holder(contract)),
-            false => self.planner.confirm(self.holder(contract), self.now),
-        }
-        self.adverts.stale = true;
-        self.ledger.annotate(id).progress = Some(Progress::Queued(self.now));
-        self.watch_provided(id);
+    fn follow(&mut self, base: &mut Base, entry: &Entry) {
+        base.accounts.expose(&entry.contract);
+        base.capacity.count_files(base.cx.me, entry);
+        self.contracts
+            .insert(entry.contract.id(), Provision { state: Provided::of(entry), retry: Retry::NEVER });
     }
 
-    /// Whether that ended the contract on the spot.
-    pub(super) fn obey(&mut self, id: Hash, wish: Wish) -> bool {
-        let entry = self.ledger.entry(id);
-        if entry.contract.proposal.is_reservation() && entry.contract.permit.is_some() && !entry.is_doubted {
-            self.obey_for_reservation(&entry.contract.proposal.clone(), wish);
-            return false;
+    /// Stores a contract that this site has granted.
+    pub(crate) fn enter(&mut self, base: &mut Base, entry: Entry) {
+        self.follow(base, &entry);
+        base.accounts.draw(&base.agreements, &entry.contract);
+        base.contracts.insert(entry);
+    }
+
+    /// Forgets a contract that is settled and has left memory.
+    pub(crate) fn forget(&mut self, id: ContractId) {
+        self.contracts.remove(&id);
+    }
+
+    /// Counts a contract against its agreement's limit on those that have not started.
+    fn count_in(&mut self, proposal: &Proposal) {
+        if let Some(agreement) = proposal.agreement {
+            *self.unstarted.entry(agreement).or_default() += 1;
         }
-        if wish != Wish::Run && entry.slot.is_none() {
-            self.close_unstarted(id, "");
-            return true;
+    }
+
+    /// Undoes that for a job that stops waiting for its start, or a reservation that stops waiting for its permit.
+    fn count_out(&mut self, proposal: &Proposal) {
+        if let Some(count) = proposal.agreement.and_then(|agreement| self.unstarted.get_mut(&agreement)) {
+            *count -= 1;
         }
-        if wish == Wish::Cancel && entry.wish != Wish::Cancel {
-            self.ledger.edit(id).wish = Wish::Cancel;
-            self.emit(Output::Stop(id));
-        } else if wish == Wish::Withdraw && entry.wish == Wish::Run && self.ledger.annotate(id).is_open() {
-            self.ledger.edit(id).wish = Wish::Withdraw;
-            self.emit(Output::Withdraw(id));
+    }
+
+    /// Since when the job has run, or the reservation has been in use.
+    pub(crate) fn running_since(&self, id: ContractId) -> Option<Time> {
+        match self.state(id)? {
+            Provided::Launched(job) => job.running_since,
+            Provided::Open(since) => Some(*since),
+            _ => None,
         }
-        if wish == Wish::Reclaim {
-            self.give_notice(id);
-        }
-        false
+    }
+
+    /// Whether the backend has the contract's job.
+    pub(crate) fn is_launched(&self, id: ContractId) -> bool {
+        matches!(self.state(id), Some(Provided::Launched(_)))
+    }
+
+    /// Whether this site had told the backend to stop the job because its time was over.
+    pub(crate) fn was_overdue(&self, id: ContractId) -> bool {
+        self.state(id) == Some(&Provided::Ended { was_overdue: true })
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.unstarted.values().chain(self.unsettled.values()).all(|count| *count == 0)
+            && self.preemptible.is_empty()
+            && self.reservations().next().is_none()
     }
 
     /// Tells the consumer where the contract stands, and keeps repeating a receipt until it is countersigned.
-    pub(super) fn report(&mut self, id: Hash) {
-        let entry = self.ledger.entry(id).clone();
+    fn report(&mut self, base: &mut Base, id: ContractId) {
+        let entry = base.contracts.entry(id).clone();
         let consumer = entry.contract.consumer();
-        if consumer == self.me {
-            return self
-                .ledger
-                .annotate(id)
-                .progress
-                .clone()
-                .into_iter()
-                .for_each(|now| self.on_progress(id, now));
+        if consumer == base.cx.me {
+            if let Some(progress) = self.progress(base, &entry) {
+                base.cx.note(Fact::ReportedAtHome(id, progress));
+            }
+            return;
         }
-        self.send_status(&entry);
-        let live = self.ledger.annotate(id);
-        if entry.contract.receipt.is_some() && self.peers.is_connected(consumer) {
-            live.expect_answer(self.now);
-            self.timers.no_later_than(Timer::Provided(id), live.repeat_at);
+        self.send_status(base, entry);
+        let retry = &mut self.edit(id).retry;
+        if base.contracts.is_unended(id) || !base.cx.is_connected(consumer) {
+            *retry = Retry::NEVER;
         } else {
-            live.answered();
+            retry.again(base.cx.now);
+            base.cx.timers.no_later_than(Timer::Provided(id), retry.at);
         }
     }
 
-    fn send_status(&mut self, entry: &Entry) {
-        if self.is_frozen(entry) {
-            return;
-        }
+    /// What the consumer is told. A site in between knows only what it has heard since it started.
+    fn progress(&self, base: &Base, entry: &Entry) -> Option<Progress> {
         let contract = &entry.contract;
-        let progress = match (
-            &contract.receipt,
-            self.ledger.get(contract.id()).and_then(|live| live.progress.clone()),
-        ) {
-            (Some(receipt), _) => Progress::Ended(receipt.clone()),
-            // A site in between knows only what it has heard since it started.
-            (None, None) if !contract.onward.is_empty() => return,
-            (None, Some(progress)) if !contract.onward.is_empty() => progress,
-            (None, Some(Progress::Queued(_)) | None) if contract.proposal.appointment.is_some() => {
-                Progress::Queued(contract.proposal.not_before)
+        if let Some(receipt) = &contract.receipt {
+            return Some(Progress::Ended(receipt.clone()));
+        }
+        Some(match self.state(contract.id())? {
+            Provided::Forwarded(heard) => heard.clone()?,
+            Provided::Reserving | Provided::Staging => Progress::Staging,
+            Provided::AwaitingPermit => Progress::Ready,
+            Provided::Launched(Launched { running_since: Some(since), .. }) | Provided::Open(since) => {
+                entry.reclaim_at.map_or(Progress::Running(*since), |at| Progress::Noticed(*since, at))
             }
-            (None, Some(Progress::Queued(_)) | None) => {
-                Progress::Queued(self.planner.planned_start(self.holder(contract)).unwrap_or(self.now))
-            }
-            (None, Some(Progress::Running(since))) => {
-                entry.reclaim_at.map_or(Progress::Running(since), |at| Progress::Noticed(since, at))
-            }
-            (None, Some(progress)) => progress,
+            _ if contract.proposal.appointment.is_some() => Progress::Queued(contract.proposal.not_before),
+            _ => Progress::Queued(
+                base.capacity.planner().planned_start(holder_of(base, contract)).unwrap_or(base.cx.now),
+            ),
+        })
+    }
+
+    fn send_status(&self, base: &mut Base, entry: Entry) {
+        let Some(progress) = self.progress(base, &entry).filter(|_| !base.restore.is_frozen(&entry)) else {
+            return;
         };
-        let Contract { proposal, grant, onward, wholes, original, .. } = contract.clone();
-        let certificates = proposal.onward.iter().flat_map(|site| self.peers.keys.certificates(*site));
-        let certificates = certificates.cloned().collect();
-        let status = Status { proposal, grant, progress, onward, wholes, original, certificates };
-        self.send(contract.consumer(), Message::Status(status));
+        let consumer = entry.contract.consumer();
+        let Contract { proposal, grant, onward, wholes, original, .. } = entry.contract;
+        let certificates =
+            proposal.onward.iter().flat_map(|site| base.peers.keys().certificates(*site)).cloned().collect();
+        base.cx.send(
+            consumer,
+            Message::Status(Status { proposal, grant, progress, onward, wholes, original, certificates }),
+        );
     }
 }

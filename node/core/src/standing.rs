@@ -1,211 +1,195 @@
-//! Standing rules: whom the site approaches, and what it signs, without an admin.
+//! Standing rules, by which the site approaches others and signs agreements without an admin.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Bounds, Deal, Reply, narrow};
-use intertie_protocol::{Amount, Hash, Label, Offer, Refusal, Signed, SiteId, Span, Terms, Time};
+use intertie_protocol::{Offer, Refusal, RuleName, Signed, SiteId, Span, Terms, Time};
 
-use super::dossier::{Fate, Series};
-use super::timers::Timer;
-use super::{Output, Record, Site};
+use crate::agreements::{AgreementVersions, OfferStatus, lent_at};
+use crate::base::Base;
+use crate::config::StandingRule;
+use crate::context::Context;
+use crate::ids::{OfferId, SeriesId};
+use crate::interface::Output;
+use crate::peers::Peers;
+use crate::records::Record;
+use crate::timers::Timer;
 
 const BY_RULE: &str = "by a standing rule";
 
-#[derive(Clone, Debug)]
-pub struct StandingRule {
-    pub sites: Vec<Label>,
-    pub except: Vec<Label>,
-    /// The site makes offers until it has so many partners, and renews what it has.
-    pub approach: usize,
-    /// The most in each direction, with the range of prices. Their VOs are left empty.
-    pub give: Terms,
-    pub take: Terms,
-    pub least_take: Amount,
-    /// Whether the two sites' own VOs are covered, besides `vos`.
-    pub own_vos: bool,
-    pub vos: Vec<Label>,
-    pub lasts: Option<Span>,
-    pub notice: Span,
-}
-
 #[derive(Default)]
-pub(super) struct Standing {
-    /// Sites about which something has changed.
-    pub(super) due: BTreeSet<SiteId>,
-    /// Since the policy was loaded, each with the time of its own policy. A site is asked once for each of those.
+pub(crate) struct StandingRules {
+    /// The sites about which something has changed.
+    due: BTreeSet<SiteId>,
+    /// The sites that have been approached since the config was loaded, each with the time of its own config. A site is
+    /// asked once for each of its configs.
     approached: BTreeMap<SiteId, Time>,
     /// The offers that a rule has made or accepted.
-    pub(super) signed: BTreeSet<Hash>,
+    signed: BTreeSet<OfferId>,
 }
 
-impl Site {
-    pub(super) fn restart_standing_rules(&mut self) {
-        let sites = self.members().chain(self.peers.known.keys().copied());
-        (self.standing.due, self.standing.approached) = (sites.collect(), BTreeMap::new());
+fn rule_towards(base: &Base, site: SiteId) -> Option<&StandingRule> {
+    base.cx.config.federation.standing.iter().find(|rule| {
+        rule.sites.iter().any(|label| base.agreements.is_meant_by(&base.peers, label, site))
+            && !rule.except.iter().any(|label| base.peers.is_named(label, site))
+    })
+}
+
+/// The terms that this site has signed, and that are or could come in force.
+fn commitment<'a>(cx: &Context, versions: &'a AgreementVersions) -> Option<&'a Signed<Offer>> {
+    let offered = versions.open_offer(cx.now).filter(|offer| offer.signer() == cx.me);
+    offered.or(versions.in_force(cx.now).map(|agreement| &agreement.offer))
+}
+
+impl StandingRules {
+    pub(crate) fn restore(&mut self, offer: OfferId) {
+        self.signed.insert(offer);
     }
 
-    fn note_signed(&mut self, offer: Hash) {
-        self.standing.signed.insert(offer);
-        self.effects.records.push(Record::ByRule(offer));
+    /// Looks at every site again, under a config that has just been put in force.
+    pub(crate) fn restart(&mut self, peers: &Peers) {
+        self.due = peers.members().map(|(site, _)| site).chain(peers.known()).collect();
+        self.approached.clear();
     }
 
-    /// Whether this site's last signature in it is an admin's, which no rule may undo.
-    fn is_an_admins(&self, series: &Series) -> bool {
-        let is_signed =
-            |offer: &&Signed<Offer>| offer.signer() == self.me || series.agreement(offer).is_some();
-        series.offers().rfind(is_signed).is_some_and(|offer| !self.standing.signed.contains(&offer.id()))
+    pub(crate) fn review_soon(&mut self, site: SiteId) {
+        self.due.insert(site);
     }
 
-    fn rule_towards(&self, site: SiteId) -> Option<&StandingRule> {
-        self.policy.federation.standing.iter().find(|rule| {
-            rule.sites.iter().any(|label| self.is_meant_by(label, site))
-                && !rule.except.iter().any(|label| self.is_named(label, site))
-        })
+    pub(crate) fn is_due(&self) -> bool {
+        !self.due.is_empty()
     }
 
-    /// What the rule leaves for one series, or why an admin must decide.
-    fn bounds(&self, site: SiteId, series: Option<Hash>) -> Result<Bounds, String> {
-        let rule = self.rule_towards(site).ok_or("no standing rule names the site")?;
-        let mut ended = self.peers.series_with(site).flat_map(Series::terminations);
-        if ended.any(|termination| termination.signer() == self.me) {
+    fn note_signed(&mut self, cx: &mut Context, offer: OfferId) {
+        self.signed.insert(offer);
+        cx.write(Record::ByRule(offer));
+    }
+
+    /// Whether this site's last signature in the agreement is an admin's, which no rule may undo.
+    fn is_an_admins(&self, me: SiteId, versions: &AgreementVersions) -> bool {
+        let is_signed = |offer: &&Signed<Offer>| offer.signer() == me || versions.agreement(offer).is_some();
+        versions.offers().rfind(is_signed).is_some_and(|offer| !self.signed.contains(&offer.id()))
+    }
+
+    /// What the rule leaves for one agreement, or why an admin must decide.
+    fn bounds(&self, base: &Base, site: SiteId, series: Option<SeriesId>) -> Result<Bounds, String> {
+        let Base { cx, peers, agreements, .. } = base;
+        let rule = rule_towards(base, site).ok_or("no standing rule names the site")?;
+        let mut ended = agreements.versions_with(site).flat_map(|(_, versions)| versions.terminations());
+        if ended.any(|termination| termination.signer() == cx.me) {
             return Err("this site has ended an agreement with it".into());
         }
-        if series.is_some_and(|id| self.is_an_admins(&self.peers.dossiers[&site].series[&id])) {
+        if series.is_some_and(|id| self.is_an_admins(cx.me, agreements.versions(site, id))) {
             return Err("an admin has signed these terms or an earlier version, so no rule answers".into());
         }
-        let theirs = self.card_of(site).map(|card| card.vo);
-        let mut vos: Vec<_> = theirs.into_iter().chain([self.card.vo]).filter(|_| rule.own_vos).collect();
-        vos.extend(rule.vos.iter().filter_map(|label| label.whole_id().or_else(|| self.vo_meant_by(label))));
+        let theirs = peers.card_of(cx, site).map(|card| card.vo);
+        let mut vos: Vec<_> = theirs.into_iter().chain([cx.own_vo()]).filter(|_| rule.own_vos).collect();
+        vos.extend(
+            rule.vos
+                .iter()
+                .filter_map(|label| label.whole_id().or_else(|| base.vos.meant_by(agreements, label))),
+        );
         vos.sort();
         vos.dedup();
         if vos.is_empty() && !rule.give.transit {
-            return Err(
-                "the standing rule names only VOs that this site neither keeps nor has an agreement for; give their whole ids".into(),
-            );
+            let why =
+                "the standing rule names only VOs that this site neither keeps nor has an agreement for";
+            return Err(format!("{why}; give their whole ids"));
         }
-        let [mut give, mut take] = [(&rule.give, self.me), (&rule.take, site)].map(|(terms, lender)| Terms {
+        let [mut give, mut take] = [(&rule.give, cx.me), (&rule.take, site)].map(|(terms, lender)| Terms {
             vos: vos.clone(),
-            at_once: self.lent_at(lender, terms.at_once),
+            at_once: lent_at(cx, peers, lender, terms.at_once),
             ..terms.clone()
         });
-        // Otherwise each further agreement would bring the rule's amounts, budget and credit anew.
-        for offer in self.peers.series_with(site).filter_map(|other| self.commitment(other)) {
-            if Some(offer.series) != series && offer.invitation.is_none() {
-                for (terms, lender) in [(&mut give, self.me), (&mut take, site)] {
-                    let left =
-                        |most: u64, used| if most == u64::MAX { most } else { most.saturating_sub(used) };
-                    terms.at_once = terms.at_once.zip(offer.lent_by(lender).at_once, left);
-                }
-                if give.at_once.cpus == 0 || give.budget.is_some() {
-                    return Err(format!(
-                        "agreement {} takes up what the standing rule lends",
-                        offer.id().short()
-                    ));
-                }
+        // Other agreements count against the rule. Each would otherwise bring its amounts, budget and credit anew.
+        let others = agreements.versions_with(site).filter_map(|(_, other)| commitment(cx, other));
+        for offer in others.filter(|offer| Some(offer.series) != series && offer.invitation.is_none()) {
+            for (terms, lender) in [(&mut give, cx.me), (&mut take, site)] {
+                let left = |most: u64, used| if most == u64::MAX { most } else { most.saturating_sub(used) };
+                terms.at_once = terms.at_once.zip(offer.lent_by(lender).at_once, left);
+            }
+            if give.at_once.cpus == 0 || give.budget.is_some() {
+                return Err(format!(
+                    "agreement {} takes up what the standing rule lends",
+                    offer.id().short()
+                ));
             }
         }
-        let expires = rule.lasts.map_or(Time::NEVER, |lasts| self.now + lasts);
+        let expires = rule.lasts.map_or(Time::NEVER, |lasts| cx.now + lasts);
         Ok(Bounds { most: Deal { give, take, expires, notice: rule.notice }, least_take: rule.least_take })
     }
 
-    /// The terms that this site has signed, and that are or could come in force.
-    fn commitment<'a>(&self, series: &'a Series) -> Option<&'a Signed<Offer>> {
-        let offered = series.open_offer(self.now).filter(|offer| offer.signer() == self.me);
-        offered.or(series.in_force(self.now).map(|agreement| &agreement.offer))
-    }
-
-    fn reply_to(&self, offer: &Signed<Offer>) -> Reply {
-        let (site, name) = (offer.signer(), self.name_of(self.me));
-        let series = &self.peers.dossiers[&site].series[&offer.series];
-        let is_new = series.in_force(self.now).is_none();
-        let crowded = self
-            .certified_name(site)
-            .filter(|_| is_new)
-            .and_then(|name| self.check_newcomer(site, &name).err());
-        let bounds = crowded.map_or(Ok(()), |refusal| Err(refusal.reason));
-        let bounds = bounds.and_then(|()| self.bounds(site, Some(offer.series)));
-        bounds.map_or_else(Reply::Refer, |bounds| bounds.answer(offer, &name))
+    fn reply_to(&self, base: &Base, offer: &Signed<Offer>) -> Reply {
+        let (Base { cx, peers, agreements, .. }, site) = (base, offer.signer());
+        if agreements.versions(site, offer.series).in_force(cx.now).is_none()
+            && let Some(name) = peers.certified_name(site)
+            && let Err(refusal) = agreements.check_newcomer(cx, peers, site, name)
+        {
+            return Reply::Refer(refusal.reason);
+        }
+        let bounds = self.bounds(base, site, Some(offer.series));
+        bounds.map_or_else(Reply::Refer, |bounds| bounds.answer(offer, &peers.name_of(cx.me)))
     }
 
     /// The offers that wait for an admin, each with the reason.
-    pub fn inbox(&self) -> impl Iterator<Item = (&Signed<Offer>, String)> {
-        let open = self.all_series().filter_map(|(_, series)| series.open_offer(self.now));
-        open.filter(|offer| offer.partner == self.me).map(|offer| match self.reply_to(offer) {
+    pub(crate) fn inbox<'a>(&'a self, base: &'a Base) -> impl Iterator<Item = (&'a Signed<Offer>, String)> {
+        let open =
+            base.agreements.all_versions().filter_map(|(_, versions)| versions.open_offer(base.cx.now));
+        open.filter(|offer| offer.partner == base.cx.me).map(|offer| match self.reply_to(base, offer) {
             Reply::Refer(why) => (offer, why),
             _ => (offer, "the standing rule's answer could not be made".into()),
         })
     }
 
-    pub(super) fn apply_standing_rules(&mut self) {
-        while let Some(site) = self.standing.due.pop_first() {
-            let ids: Vec<_> =
-                self.peers.dossiers.get(&site).iter().flat_map(|all| all.series.keys()).copied().collect();
-            for series in ids {
-                self.withdraw_lapsed(site, series);
-                // A refusal leaves the offer in the inbox.
-                self.answer_by_rule(site, series).and(self.renew_by_rule(site, series)).ok();
-            }
-            self.approach(site);
+    /// Applies the rules to the next site about which something has changed.
+    pub(crate) fn apply_to_next(&mut self, base: &mut Base) {
+        let Some(site) = self.due.pop_first() else { return };
+        for series in base.agreements.versions_with(site).map(|(series, _)| series).collect::<Vec<_>>() {
+            withdraw_lapsed(base, site, series);
+            // A refusal leaves the offer in the inbox.
+            self.answer(base, site, series).and(self.renew(base, site, series)).ok();
         }
+        self.approach(base, site);
     }
 
-    /// A signed offer could otherwise be accepted years later, with an earlier date on the acceptance.
-    fn withdraw_lapsed(&mut self, site: SiteId, id: Hash) {
-        let series = &self.peers.dossiers[&site].series[&id];
-        let current = series.current().map(|agreement| agreement.offer.rank());
-        let stands = |offer: &&Signed<Offer>| {
-            offer.signer() == self.me
-                && Some(offer.rank()) > current
-                && series.decline_of(offer.id()).is_none()
-        };
-        let standing = series.offers().filter(stands).filter(|_| series.terminations().is_empty());
-        for offer in standing.cloned().collect::<Vec<_>>() {
-            // A day more, for an acceptance that is on its way.
-            let until = offer.issued + Offer::OPEN_FOR + Span::days(1);
-            if until <= self.now {
-                let refusal = Refusal::never("offer.lapsed", "it was not accepted in time");
-                self.emit(Output::DeclinedByRule(site, offer.id(), refusal.reason.clone()));
-                self.decline(site, offer.id(), refusal);
-            } else {
-                self.timers.no_later_than(Timer::Standing(site), until);
-            }
-        }
-    }
-
-    fn answer_by_rule(&mut self, site: SiteId, series: Hash) -> Result<(), Refusal> {
-        let open = self.peers.dossiers[&site].series[&series].open_offer(self.now);
-        let Some(offer) = open.filter(|offer| offer.partner == self.me) else { return Ok(()) };
-        let id = offer.id();
-        let signed = match self.reply_to(offer) {
-            Reply::Accept => self.accept(self.now, id).map(|()| id),
-            Reply::Counter(deal, note) => self.counter(self.now, id, *deal, note),
+    fn answer(&mut self, base: &mut Base, site: SiteId, series: SeriesId) -> Result<(), Refusal> {
+        let open = base.agreements.versions(site, series).open_offer(base.cx.now);
+        let Some(offer) = open.filter(|offer| offer.partner == base.cx.me) else { return Ok(()) };
+        let (id, reply) = (offer.id(), self.reply_to(base, offer));
+        let Base { cx, peers, agreements, .. } = base;
+        let signed = match reply {
+            Reply::Accept => agreements.accept(cx, peers, id).map(|()| id)?,
+            Reply::Counter(deal, note) => agreements.counter(cx, peers, id, *deal, note)?,
             Reply::Decline(refusal) => {
                 let noted = Output::DeclinedByRule(site, id, refusal.reason.clone());
-                return self.reject(self.now, id, refusal).map(|()| self.emit(noted));
+                return agreements.reject(cx, peers, id, refusal).map(|()| cx.emit(noted));
             }
             Reply::Refer(_) => return Ok(()),
         };
-        signed.map(|offer| self.note_signed(offer))
+        self.note_signed(cx, signed);
+        Ok(())
     }
 
-    /// Once, when a quarter of the term is left.
-    fn renew_by_rule(&mut self, site: SiteId, id: Hash) -> Result<(), Refusal> {
-        let series = &self.peers.dossiers[&site].series[&id];
-        let last = series.offers().next_back();
-        let last = last.filter(|last| matches!(series.fate(last, self.now), Fate::Active | Fate::Expired));
-        let renews = self.rule_towards(site).is_some_and(|rule| rule.approach > 0);
-        let Some(offer) =
-            last.filter(|last| renews && last.expires != Time::NEVER && last.invitation.is_none())
+    /// Offers to renew an agreement, once, when a quarter of its term is left.
+    fn renew(&mut self, base: &mut Base, site: SiteId, series: SeriesId) -> Result<(), Refusal> {
+        let (versions, now) = (base.agreements.versions(site, series), base.cx.now);
+        let renews = rule_towards(base, site).is_some_and(|rule| rule.approach > 0);
+        let is_renewable = |last: &&Signed<Offer>| {
+            matches!(versions.status(last, now), OfferStatus::Active | OfferStatus::Expired)
+                && last.expires != Time::NEVER
+                && last.invitation.is_none()
+        };
+        let Some(offer) = versions.offers().next_back().filter(|last| renews && is_renewable(last)).cloned()
         else {
             return Ok(());
         };
         let due = offer.expires - Span((offer.expires - offer.issued).0 / 4);
-        if self.now < due {
-            self.timers.no_later_than(Timer::Standing(site), due);
+        if now < due {
+            base.cx.timers.no_later_than(Timer::Standing(site), due);
             return Ok(());
         }
-        let Ok(bounds) = self.bounds(site, Some(id)) else { return Ok(()) };
-        let (give, take) = (offer.lent_by(self.me), offer.lent_by(site));
+        let Ok(bounds) = self.bounds(base, site, Some(series)) else { return Ok(()) };
+        let (give, take) = (offer.lent_by(base.cx.me), offer.lent_by(site));
         let is_allowed = narrow(give, &bounds.most.give) == *give && narrow(take, &bounds.most.take) == *take;
         let same =
             Deal { give: give.clone(), take: take.clone(), notice: offer.notice, ..bounds.most.clone() };
@@ -213,36 +197,77 @@ impl Site {
             return Ok(());
         }
         let deal = if is_allowed { same } else { bounds.opening() };
-        self.counter(self.now, offer.id(), deal, format!("renewed {BY_RULE}"))
-            .map(|offer| self.note_signed(offer))
+        let renewal = base.agreements.counter(
+            &mut base.cx,
+            &base.peers,
+            offer.id(),
+            deal,
+            format!("renewed {BY_RULE}"),
+        )?;
+        self.note_signed(&mut base.cx, renewal);
+        Ok(())
     }
 
-    /// Only a site with which nothing was ever signed, and whose offers no admin has turned down.
-    fn approach(&mut self, site: SiteId) {
-        let Some((rule, listing)) = self.rule_towards(site).and_then(|rule| Some((rule, self.member(site)?)))
+    /// Makes an offer, but only to a site with which nothing was ever signed, and whose offers no admin has turned down.
+    fn approach(&mut self, base: &mut Base, site: SiteId) {
+        let Some(most) = rule_towards(base, site).map(|rule| rule.approach).filter(|most| *most > 0) else {
+            return;
+        };
+        let Some(configured) = base.peers.member(&base.cx, site).map(|listing| listing.card.configured)
         else {
             return;
         };
-        let has_failed = |series: &Series| {
-            let fate = series.offers().next_back().map(|last| series.fate(last, self.now));
-            let by_rule = |rule: &str| rule.starts_with("bargain.") || rule == "offer.lapsed";
-            let is_over = matches!(fate, Some(Fate::Declined(decline)) if by_rule(&decline.refusal.rule));
-            series.current().is_none() && is_over
-        };
-        let (most, configured) = (rule.approach, listing.card.configured);
-        if most == 0 || self.standing.approached.get(&site) == Some(&configured) {
+        if self.approached.get(&site) == Some(&configured) {
             return;
         }
-        let committed = self.all_series().filter(|(_, series)| self.commitment(series).is_some());
+        let committed =
+            base.agreements.all_versions().filter(|(_, versions)| commitment(&base.cx, versions).is_some());
         if committed.map(|(site, _)| site).collect::<BTreeSet<_>>().len() >= most {
             return;
         }
-        self.standing.approached.insert(site, configured);
-        if self.peers.series_with(site).all(has_failed)
-            && let Ok(bounds) = self.bounds(site, None)
-            && let Ok(offer) = self.propose(self.now, site, bounds.opening(), format!("offered {BY_RULE}"))
+        self.approached.insert(site, configured);
+        let has_failed = |(_, versions): (_, &AgreementVersions)| {
+            let status = versions.offers().next_back().map(|last| versions.status(last, base.cx.now));
+            let by_rule = |refusal: &Refusal| {
+                refusal.rule.starts_with("bargain.") || refusal.rule == RuleName::OfferLapsed
+            };
+            versions.current().is_none()
+                && matches!(status, Some(OfferStatus::Declined(one)) if by_rule(&one.refusal))
+        };
+        if !base.agreements.versions_with(site).all(has_failed) {
+            return;
+        }
+        let Ok(bounds) = self.bounds(base, site, None) else { return };
+        let note = format!("offered {BY_RULE}");
+        if let Ok(offer) =
+            base.agreements.propose(&mut base.cx, &mut base.peers, site, bounds.opening(), note)
         {
-            self.note_signed(offer);
+            self.note_signed(&mut base.cx, offer);
+        }
+    }
+}
+
+/// Withdraws this site's offers whose time is up. A signed offer could otherwise be accepted years later, with an earlier
+/// date on the acceptance.
+fn withdraw_lapsed(Base { cx, agreements, .. }: &mut Base, site: SiteId, series: SeriesId) {
+    let versions = agreements.versions(site, series);
+    let current = versions.current().map(|agreement| agreement.offer.rank());
+    let stands = |offer: &&Signed<Offer>| {
+        offer.signer() == cx.me && Some(offer.rank()) > current && versions.decline_of(offer.id()).is_none()
+    };
+    let standing = versions.offers().filter(stands).filter(|_| versions.terminations().is_empty());
+    for offer in standing.cloned().collect::<Vec<_>>() {
+        // One more day is left for an acceptance that is on its way.
+        let until = offer.issued + Offer::OPEN_FOR + Span::days(1);
+        if until <= cx.now {
+            agreements.decline_by_rule(
+                cx,
+                site,
+                offer.id(),
+                Refusal::never(RuleName::OfferLapsed, "it was not accepted in time"),
+            );
+        } else {
+            cx.timers.no_later_than(Timer::Standing(site), until);
         }
     }
 }

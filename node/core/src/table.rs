@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
-pub(super) struct Table<K, V> {
+pub(crate) struct Table<K, V> {
     rows: BTreeMap<K, V>,
     changed: BTreeSet<K>,
 }
@@ -23,26 +23,21 @@ impl<K, V> Deref for Table<K, V> {
 
 impl<K: Ord + Copy, V> Table<K, V> {
     /// Adds a row that is already stored.
-    pub(super) fn restore(&mut self, key: K, value: V) {
+    pub(crate) fn restore(&mut self, key: K, value: V) {
         self.rows.insert(key, value);
     }
 
-    pub(super) fn insert(&mut self, key: K, value: V) {
+    pub(crate) fn insert(&mut self, key: K, value: V) {
         self.rows.insert(key, value);
         self.changed.insert(key);
     }
 
-    pub(super) fn edit(&mut self, key: K) -> &mut V {
+    pub(crate) fn edit(&mut self, key: K) -> &mut V {
         self.changed.insert(key);
         self.rows.get_mut(&key).expect("only rows in memory are edited")
     }
 
-    /// Changes a part of a row that is not stored.
-    pub(super) fn annotate(&mut self, key: K) -> &mut V {
-        self.rows.get_mut(&key).expect("only rows in memory are annotated")
-    }
-
-    pub(super) fn flush(&mut self, is_live: impl Fn(&V) -> bool, mut write: impl FnMut(&V)) {
+    pub(crate) fn flush(&mut self, is_live: impl Fn(&V) -> bool, mut write: impl FnMut(&V)) {
         for key in std::mem::take(&mut self.changed) {
             write(&self.rows[&key]);
             if !is_live(&self.rows[&key]) {

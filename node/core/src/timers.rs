@@ -2,17 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_protocol::{Hash, JobId, SiteId, Span, Time, VoId};
+use intertie_protocol::{JobId, SiteId, Span, Time, VoId};
 
+use crate::ids::{ContractId, InvitationId, ReservationId};
+
+/// What is looked at when the time has come. Timers that are due together fire in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
-    Join(Hash),
+pub(crate) enum Timer {
+    Join(InvitationId),
     Job(JobId),
-    Consumed(Hash),
-    Provided(Hash),
-    Passing(Hash),
-    Whole(JobId),
-    Tenancy(Hash),
+    Consumed(ContractId),
+    Provided(ContractId),
+    /// The next site has had its time to answer a proposal that this site has passed on.
+    Forwarded(ContractId),
+    Coallocation(JobId),
+    Reservation(ReservationId),
+    /// Waiting jobs are offered to partners again. This timer and those below it go on even at an idle site.
     Offers,
     Probe,
     Recall(SiteId),
@@ -22,20 +27,22 @@ pub(super) enum Timer {
     Publish,
     Adverts,
     Refresh,
-    Gates,
+    /// Jobs that a quota blocks are looked at again.
+    Quotas,
+    /// Waiting jobs are handed to the batch system's queue.
     Handover,
     Vo(VoId),
 }
 
 #[derive(Default)]
-pub(super) struct Timers {
+pub(crate) struct Timers {
     by_time: BTreeSet<(Time, Timer)>,
     by_timer: BTreeMap<Timer, Time>,
 }
 
 impl Timers {
     /// Replaces the timer's earlier time. [`Time::NEVER`] clears it.
-    pub(super) fn set(&mut self, timer: Timer, at: Time) {
+    pub(crate) fn set(&mut self, timer: Timer, at: Time) {
         if let Some(earlier) = self.by_timer.remove(&timer) {
             self.by_time.remove(&(earlier, timer));
         }
@@ -45,33 +52,54 @@ impl Timers {
         }
     }
 
-    pub(super) fn no_later_than(&mut self, timer: Timer, at: Time) {
+    pub(crate) fn no_later_than(&mut self, timer: Timer, at: Time) {
         if self.by_timer.get(&timer).is_none_or(|set| *set > at) {
             self.set(timer, at);
         }
     }
 
-    pub(super) fn pop_due(&mut self, now: Time) -> Option<Timer> {
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<Timer> {
         let (_, timer) = *self.by_time.first().filter(|(at, _)| *at <= now)?;
         self.set(timer, Time::NEVER);
         Some(timer)
     }
 
-    pub(super) fn is_due(&self, timer: Timer, now: Time) -> bool {
+    pub(crate) fn is_due(&self, timer: Timer, now: Time) -> bool {
         self.by_timer.get(&timer).is_some_and(|at| *at <= now)
     }
 
-    pub(super) fn next(&self) -> Option<Time> {
+    pub(crate) fn next(&self) -> Option<Time> {
         self.by_time.first().map(|(at, _)| *at)
     }
 
     /// Whether some job, contract or join still has a timer.
-    pub(super) fn has_business(&self) -> bool {
+    pub(crate) fn has_business(&self) -> bool {
         self.by_timer.range(..Timer::Offers).next().is_some()
     }
 }
 
-/// The pause after so many tries: a second, doubling up to a minute.
-pub(super) fn back_off(tries: u32) -> Span {
+/// The pause after so many tries. It starts at a second, and doubles up to a minute.
+pub(crate) fn back_off(tries: u32) -> Span {
     Span::seconds(1 << tries.min(6)).min(Span::minutes(1))
+}
+
+/// When a message that has had no answer is sent again.
+#[derive(Clone, Copy)]
+pub(crate) struct Retry {
+    pub(crate) tries: u32,
+    pub(crate) at: Time,
+}
+
+impl Retry {
+    pub(crate) const NEVER: Self = Self::at(Time::NEVER);
+
+    pub(crate) const fn at(at: Time) -> Self {
+        Self { tries: 0, at }
+    }
+
+    /// Counts one more try, and sets the time of the next.
+    pub(crate) fn again(&mut self, now: Time) {
+        self.tries += 1;
+        self.at = now + back_off(self.tries);
+    }
 }

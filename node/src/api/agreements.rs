@@ -3,28 +3,35 @@
 use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::agreements::{AgreementView, Changed, NewTerms, Parting, Version};
-use intertie_core::{Fate, Series, Site};
+use intertie_api_types::states::AgreementStatus;
+use intertie_core::{AgreementVersions, OfferStatus, Site, command};
 use intertie_host::clock::now;
 use intertie_policy::Deal;
-use intertie_protocol::{Hash, Offer, Refusal, Signed, Span, Time};
+use intertie_protocol::{Hash, Offer, Refusal, RuleName, Signed, Span, Time};
 
 use super::access::{Caller, Who};
 use super::naming::{site_named, vo_label};
 use super::{Answer, Failure, Given, State, audit, complete, terms};
 
-fn view(site: &Site, series: &Series, offer: &Signed<Offer>) -> AgreementView {
-    let (partner, fate) = (offer.other(site.id()), series.fate(offer, now()));
+fn view(site: &Site, series: &AgreementVersions, offer: &Signed<Offer>) -> AgreementView {
+    let (partner, fate) = (offer.other(site.id()), series.status(offer, now()));
     let (state, reason) = match fate {
-        Fate::Open => ("proposed", Some(format!("it waits for {}", site.name_of(offer.partner)))),
-        Fate::Active => ("active", None),
-        Fate::Countered(_) | Fate::Declined(_) | Fate::Lapsed => ("rejected", Some(site.fate_in_words(fate))),
-        Fate::Amended(_) | Fate::Expired | Fate::Terminated(_) => ("ended", Some(site.fate_in_words(fate))),
+        OfferStatus::Open => {
+            (AgreementStatus::Proposed, Some(format!("it waits for {}", site.name_of(offer.partner))))
+        }
+        OfferStatus::Active => (AgreementStatus::Active, None),
+        OfferStatus::Countered(_) | OfferStatus::Declined(_) | OfferStatus::Lapsed => {
+            (AgreementStatus::Rejected, Some(site.status_in_words(fate)))
+        }
+        OfferStatus::Amended(_) | OfferStatus::Expired | OfferStatus::Terminated(_) => {
+            (AgreementStatus::Ended, Some(site.status_in_words(fate)))
+        }
     };
     AgreementView {
         id: offer.id().to_string(),
         partner: site.name_of(partner),
         partner_id: partner.to_string(),
-        state: state.into(),
+        state,
         reason,
         version: offer.version,
         offered_by: site.name_of(offer.signer()),
@@ -62,7 +69,7 @@ fn with_history(site: &Site, id: Hash) -> Answer<AgreementView> {
             version: new.version,
             offered_by: new.offered_by.clone(),
             offered: new.offered.clone(),
-            state: new.state.clone(),
+            state: new.state,
             reason: new.reason.clone(),
             note: new.note.clone(),
             changes: earlier.iter().flat_map(|old| changes(old, &new)).collect(),
@@ -75,24 +82,24 @@ fn with_history(site: &Site, id: Hash) -> Answer<AgreementView> {
 }
 
 /// The last version that both have signed, and the last offer if it is later.
-fn latest(series: &Series) -> impl Iterator<Item = &Signed<Offer>> {
+fn latest(series: &AgreementVersions) -> impl Iterator<Item = &Signed<Offer>> {
     let current = series.current().map(|agreement| &agreement.offer);
     current.into_iter().chain(series.offers().next_back().filter(|last| Some(*last) != current))
 }
 
 /// A partner's name means its one offer or agreement that best `suits`.
-fn find(site: &Site, typed: &str, suits: fn(Fate) -> u8) -> Result<Hash, Failure> {
+fn find(site: &Site, typed: &str, suits: fn(OfferStatus) -> u8) -> Result<Hash, Failure> {
     let with_it =
-        site.all_series().filter(|(partner, _)| site.name_of(*partner).eq_ignore_ascii_case(typed.trim()));
+        site.all_versions().filter(|(partner, _)| site.name_of(*partner).eq_ignore_ascii_case(typed.trim()));
     let rated = with_it
-        .flat_map(|(_, series)| latest(series).map(|offer| (suits(series.fate(offer, now())), offer.id())));
+        .flat_map(|(_, series)| latest(series).map(|offer| (suits(series.status(offer, now())), offer.id())));
     let mut found: Vec<_> = rated.collect();
     let best = found.iter().map(|(rating, _)| *rating).max();
     found.retain(|(rating, _)| Some(*rating) == best);
     match found[..] {
         [(_, only)] => Ok(only),
         [] => complete("agreement", typed, |digits| {
-            let ids = site.all_series().flat_map(|(_, series)| series.offers()).map(Signed::id);
+            let ids = site.all_versions().flat_map(|(_, series)| series.offers()).map(Signed::id);
             ids.filter(|id| id.to_string().starts_with(digits)).take(2).collect()
         }),
         _ => {
@@ -102,12 +109,12 @@ fn find(site: &Site, typed: &str, suits: fn(Fate) -> u8) -> Result<Hash, Failure
     }
 }
 
-fn open_first(fate: Fate) -> u8 {
-    u8::from(fate == Fate::Open) * 2 + u8::from(fate == Fate::Active)
+fn open_first(fate: OfferStatus) -> u8 {
+    u8::from(fate == OfferStatus::Open) * 2 + u8::from(fate == OfferStatus::Active)
 }
 
-fn in_force_first(fate: Fate) -> u8 {
-    u8::from(fate == Fate::Active) * 2 + u8::from(fate == Fate::Expired)
+fn in_force_first(fate: OfferStatus) -> u8 {
+    u8::from(fate == OfferStatus::Active) * 2 + u8::from(fate == OfferStatus::Expired)
 }
 
 /// For the audit log.
@@ -122,19 +129,19 @@ fn refused(site: &Site, refusal: Refusal) -> Failure {
 }
 
 pub(super) async fn list(daemon: State) -> Json<Vec<AgreementView>> {
-    let read = |site: &mut Site| {
+    let read = |site: &Site| {
         let site = &*site;
         let all =
-            site.all_series().flat_map(|(_, series)| latest(series).map(|offer| view(site, series, offer)));
+            site.all_versions().flat_map(|(_, series)| latest(series).map(|offer| view(site, series, offer)));
         all.collect::<Vec<_>>()
     };
-    let mut agreements = daemon.engine.call(read).await;
+    let mut agreements = daemon.engine.query(read).await;
     agreements.sort_by(|one, other| one.offered.cmp(&other.offered));
     Json(agreements)
 }
 
 pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<AgreementView> {
-    daemon.engine.call(move |site| with_history(site, find(site, &typed, open_first)?)).await
+    daemon.engine.query(move |site| with_history(site, find(site, &typed, open_first)?)).await
 }
 
 pub(super) async fn propose(
@@ -151,7 +158,8 @@ pub(super) async fn propose(
         }
         let vos = [site.own_vo()].into_iter().chain(site.card_of(partner).map(|card| card.vo)).collect();
         let deal = terms::deal(site, Some(partner), terms::plain_deal(vos, &asked)?, &asked, now())?;
-        let id = site.propose(now(), partner, deal, asked.note.unwrap_or_default());
+        let id = site
+            .execute(now(), command::Propose { site: partner, deal, note: asked.note.unwrap_or_default() });
         with_history(site, id.map_err(|refusal| refused(site, refusal))?)
     };
     audit::change(&daemon, (&caller, "agreement.propose"), in_words, propose).await
@@ -171,7 +179,7 @@ fn follow(site: &mut Site, typed: &str, asked: NewTerms, how: &str) -> Answer<Ag
     if deal == old && how != "counter" {
         return Err(Failure::invalid("that would change nothing; name the terms that should differ"));
     }
-    let id = site.counter(now(), id, deal, asked.note.unwrap_or_default());
+    let id = site.execute(now(), command::Counter { offer: id, deal, note: asked.note.unwrap_or_default() });
     with_history(site, id.map_err(|refusal| refused(site, refusal))?)
 }
 
@@ -214,7 +222,7 @@ pub(super) async fn renew(
 async fn decide(
     daemon: State,
     deed: (&Caller, &'static str),
-    (typed, suits): (String, fn(Fate) -> u8),
+    (typed, suits): (String, fn(OfferStatus) -> u8),
     decision: impl FnOnce(&mut Site, Hash) -> Result<(), Refusal> + Send + 'static,
 ) -> Answer<AgreementView> {
     let decide = move |site: &mut Site| {
@@ -226,8 +234,10 @@ async fn decide(
 }
 
 pub(super) async fn accept(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<AgreementView> {
-    decide(daemon, (&caller, "agreement.accept"), (typed, open_first), |site, id| site.accept(now(), id))
-        .await
+    decide(daemon, (&caller, "agreement.accept"), (typed, open_first), |site, id| {
+        site.execute(now(), command::Accept(id))
+    })
+    .await
 }
 
 pub(super) async fn reject(
@@ -239,9 +249,9 @@ pub(super) async fn reject(
     if asked.now || asked.reason.len() > Offer::LONGEST_NOTE {
         return Err(Failure::invalid("a rejection has only a reason, of at most 1024 bytes"));
     }
-    let refusal = Refusal::never("offer.rejected", asked.reason);
+    let refusal = Refusal::never(RuleName::OfferRejected, asked.reason);
     decide(daemon, (&caller, "agreement.reject"), (typed, open_first), |site, id| {
-        site.reject(now(), id, refusal)
+        site.execute(now(), command::Reject(id, refusal))
     })
     .await
 }
@@ -253,7 +263,7 @@ pub(super) async fn end(
     Given(asked): Given<Parting>,
 ) -> Answer<AgreementView> {
     decide(daemon, (&caller, "agreement.end"), (typed, in_force_first), move |site, id| {
-        site.end(now(), id, asked.now, asked.reason)
+        site.execute(now(), command::End { agreement: id, evicts: asked.now, reason: asked.reason })
     })
     .await
 }

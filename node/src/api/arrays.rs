@@ -4,7 +4,7 @@
 use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::jobs::{MOST_IN_BATCH, NUMBER_DIGITS};
-use intertie_core::{Archive, Job, Record, SlurmId};
+use intertie_core::{Job, Record, SlurmId, StoreReader, command};
 use intertie_host::clock::now;
 use intertie_protocol::JobId;
 
@@ -57,7 +57,10 @@ pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>
     }
     // The last go first, so that no waiting task takes the place of one that has just been cancelled.
     for batch in ids.rchunks(MOST_IN_BATCH).map(<[JobId]>::to_vec) {
-        daemon.engine.call(move |site| batch.into_iter().rev().for_each(|id| site.cancel(now(), id))).await;
+        daemon
+            .engine
+            .call(move |site| batch.into_iter().rev().for_each(|id| site.execute(now(), command::Cancel(id))))
+            .await;
     }
     Ok(Json(ids.iter().map(ToString::to_string).collect()))
 }

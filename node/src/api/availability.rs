@@ -7,9 +7,9 @@ use intertie_api_types::reservations::{
     AvailabilityView, NewReservation, PlanView, PlannedPart, TimelineStep, VistaView,
 };
 use intertie_api_types::site::{RefusalView, VerdictView};
-use intertie_core::{Availability, Plan, Request, Site, Vista};
+use intertie_core::{Availability, Plan, Request, Site, Vista, command};
 use intertie_host::clock::now;
-use intertie_protocol::{Outlook, Refusal, SiteId};
+use intertie_protocol::{Outlook, Refusal, RuleName, SiteId};
 
 use super::access::Who;
 use super::requests::rejected;
@@ -25,7 +25,7 @@ async fn survey(
 ) -> Result<Availability, Failure> {
     let mut notices = daemon.dispatcher.notices.subscribe();
     let ask = move |site: &mut Site| {
-        site.availability(now(), request(site)?)
+        site.execute(now(), command::DryRun(request(site)?))
             .map_err(|rejection| rejected(site, rejection, "nobody was asked"))
     };
     let id = daemon.engine.call(ask).await?;
@@ -66,7 +66,7 @@ pub(super) async fn show(
     let asked = reservations::prepare(&daemon, &caller, asked)?;
     let Availability { plan, vistas, refusals } =
         survey(&daemon, move |site| asked.request(site, &caller)).await?;
-    let name = move |site: &mut Site| {
+    let name = move |site: &Site| {
         let step = |&(from, cpus): &(intertie_protocol::Time, u64)| TimelineStep {
             from: jiff::Timestamp::from_millisecond(from.0.try_into().unwrap_or(i64::MAX))
                 .unwrap_or(jiff::Timestamp::MAX),
@@ -84,7 +84,7 @@ pub(super) async fn show(
             refusals.into_iter().map(|(id, refusal)| RefusalView::of(site.name_of(id), refusal)).collect();
         AvailabilityView { best: plan.map(|plan| plan_view(site, &plan)), pools, refusals }
     };
-    Ok(Json(daemon.engine.call(name).await))
+    Ok(Json(daemon.engine.query(name).await))
 }
 
 /// For a job that is split, or goes into a reservation.
@@ -97,26 +97,26 @@ pub(super) async fn explain(daemon: &Daemon, request: Request) -> Answer<Vec<Ver
             "the broker would book {cpus} CPUs of pool {}, and expects the end by {until:.0}",
             part.pool
         );
-        verdicts.push((part.host(), Refusal::later("broker.chosen", reason, Some(plan.start))));
+        verdicts.push((part.host(), Refusal::later(RuleName::BrokerChosen, reason, Some(plan.start))));
     }
     verdicts.extend(refusals);
     for vista in vistas {
         let start = vista.alone.map(|plan| plan.start);
         verdicts.push((
             vista.site,
-            Refusal::later("broker.passed-over", "the broker expects an earlier end without it", start),
+            Refusal::later(RuleName::BrokerPassedOver, "the broker expects an earlier end without it", start),
         ));
     }
-    let name = move |site: &mut Site| {
+    let name = move |site: &Site| {
         let mut seen = std::collections::BTreeSet::new();
         verdicts.retain(|(id, _)| seen.insert(*id));
         let view = |(id, refusal): (SiteId, Refusal)| {
             let is_soon = matches!(refusal.outlook, Outlook::Later(Some(start)) if start < now() + intertie_protocol::Appointment::LEEWAY);
-            let is_now = is_soon && refusal.rule == "broker.chosen";
+            let is_now = is_soon && refusal.rule == RuleName::BrokerChosen;
             let view = VerdictView::of(site.name_of(id), Some(refusal), now());
             VerdictView { fits: if is_now { "now".into() } else { view.fits.clone() }, ..view }
         };
         verdicts.into_iter().map(view).collect()
     };
-    Ok(Json(daemon.engine.call(name).await))
+    Ok(Json(daemon.engine.query(name).await))
 }

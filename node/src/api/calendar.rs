@@ -57,8 +57,8 @@ fn thin(steps: &[(Time, Booked)], span: Span) -> Vec<(Time, Booked)> {
 
 pub(super) async fn show(daemon: State, Params(reach): Params<Reach>) -> Answer<Vec<PoolCalendar>> {
     let span = reach.for_s.map_or(Ok(Span::days(1)), |seconds| terms::span(seconds, "`for_s`"))?;
-    let read = move |site: &mut Site| (site.timelines(now(), span), site.policy().pools.clone());
-    let (timelines, pools) = daemon.engine.call(read).await;
+    let read = move |site: &Site| (site.timelines(now(), span), site.config().pools.clone());
+    let (timelines, pools) = daemon.engine.query(read).await;
     let step = |(from, [home, guests, reserved, other]): (Time, Booked)| CalendarStep {
         from,
         home,

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::site::Page;
-use intertie_core::{Archive, Entry, Job, Record, Site};
+use intertie_core::{Entry, Job, Record, Site, StoreReader};
 use intertie_protocol::{Contract, Evidence, Hash, JobId, SiteId};
 
 use super::access::{Caller, Who};
@@ -59,13 +59,13 @@ pub(super) async fn list(
 pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Summary> {
     let id = find(&daemon, &caller, &typed)?;
     let summary =
-        daemon.engine.call(move |site| site.entry(id).map(|entry| view(site, &entry.contract))).await;
+        daemon.engine.query(move |site| site.entry(id).map(|entry| view(site, &entry.contract))).await;
     summary.map(Json).ok_or_else(|| Failure::failed("the contract is missing from the store"))
 }
 
 pub(super) async fn evidence(daemon: &State, caller: &Caller, typed: &str) -> Result<Evidence, Failure> {
     let id = find(daemon, caller, typed)?;
-    let evidence = daemon.engine.call(move |site| site.evidence(id)).await;
+    let evidence = daemon.engine.query(move |site| site.evidence(id)).await;
     evidence.ok_or_else(|| Failure::failed("a document of the contract is missing from the store"))
 }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::guests::{Dismissal, GuestView};
-use intertie_core::{Entry, Site};
+use intertie_api_types::states::GuestStatus;
+use intertie_core::{Entry, Site, command};
 use intertie_host::clock::now;
 use intertie_protocol::{Hash, Outcome};
 use intertie_slurm_syntax::hostlist;
@@ -21,7 +22,7 @@ fn view(site: &Site, entry: &Entry) -> GuestView {
     let (contract, proposal) = (&entry.contract, &entry.contract.proposal);
     let ((started, planned, nodes), total) = (site.whereabouts(entry), proposal.shape.total());
     // The nodes of what runs in a reservation are counted within that.
-    let names = site.policy().hosts.get(&proposal.pool).filter(|_| proposal.within().is_none());
+    let names = site.config().hosts.get(&proposal.pool).filter(|_| proposal.within().is_none());
     let hosts = hostlist::compress(nodes.iter().filter_map(|node| names?.get(*node as usize)));
     let is_ending = entry.dismissal.is_some() || entry.wish == intertie_protocol::Wish::Cancel;
     GuestView {
@@ -33,13 +34,12 @@ fn view(site: &Site, entry: &Entry) -> GuestView {
         vo: vo_label(site, proposal.vo),
         group: proposal.group.clone(),
         state: if is_ending {
-            "ending"
+            GuestStatus::Ending
         } else if started.is_some() {
-            "running"
+            GuestStatus::Running
         } else {
-            "booked"
-        }
-        .into(),
+            GuestStatus::Booked
+        },
         pool: proposal.pool.to_string(),
         nodes: proposal.shape.nodes,
         hosts: Some(hosts).filter(|hosts| !hosts.is_empty()),
@@ -60,7 +60,7 @@ fn views(site: &Site) -> Vec<(Hash, GuestView)> {
     let ended = site.uncollected().map(|(entry, bytes)| {
         (
             entry.contract.id(),
-            GuestView { state: "ended".into(), disk_bytes: Some(bytes), ..view(site, entry) },
+            GuestView { state: GuestStatus::Ended, disk_bytes: Some(bytes), ..view(site, entry) },
         )
     });
     present.chain(ended).collect()
@@ -68,7 +68,7 @@ fn views(site: &Site) -> Vec<(Hash, GuestView)> {
 
 pub(super) async fn list(daemon: State) -> Json<Vec<GuestView>> {
     let with_id = |(contract, guest)| GuestView { batch_job: daemon.backend.batch_id(contract), ..guest };
-    let mut guests: Vec<_> = daemon.engine.call(|site| views(site)).await.into_iter().map(with_id).collect();
+    let mut guests: Vec<_> = daemon.engine.query(|site| views(site)).await.into_iter().map(with_id).collect();
     guests.sort_by(|one, other| one.start.cmp(&other.start));
     Json(guests)
 }
@@ -91,10 +91,10 @@ pub(super) async fn cancel(
         };
         let id = Hash(complete("guest", &typed, matching)?);
         let guest = guests.remove(&id).ok_or_else(|| Failure::missing("the guest has gone"))?;
-        site.turn_out(now(), id, &reason);
-        Ok(Json(match guest.state.as_str() {
-            "ended" => GuestView { disk_bytes: Some(0), ..guest },
-            _ => GuestView { state: "ending".into(), ..guest },
+        site.execute(now(), command::TurnOut(id, reason.clone()));
+        Ok(Json(match guest.state {
+            GuestStatus::Ended => GuestView { disk_bytes: Some(0), ..guest },
+            _ => GuestView { state: GuestStatus::Ending, ..guest },
         }))
     };
     let words = |guest: &GuestView| {

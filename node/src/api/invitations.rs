@@ -7,10 +7,10 @@ use axum::extract::Path;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use intertie_api_types::agreements::{AgreementView, InvitationView, Join, NewTerms, OpenInvitation};
-use intertie_core::{Invite, Site};
+use intertie_core::{Invite, Site, command};
 use intertie_host::clock::now;
 use intertie_host::random;
-use intertie_protocol::{Hash, Invitation, Refusal, Signed, Span, Time};
+use intertie_protocol::{Hash, Invitation, Refusal, RuleName, Signed, Span, Time};
 use tokio::sync::broadcast::error::RecvError;
 
 use super::access::Who;
@@ -85,7 +85,7 @@ pub(super) async fn invite(
             lasts,
             secret: random(),
         };
-        Ok(Json(invitation_view(&site.invite(now(), invite))))
+        Ok(Json(invitation_view(&site.execute(now(), invite))))
     };
     audit::change(&daemon, (&caller, "agreement.invite"), in_words, invite).await
 }
@@ -102,9 +102,8 @@ fn open_view(site: &Site, invitation: &Signed<Invitation>) -> OpenInvitation {
 }
 
 pub(super) async fn list(daemon: State) -> Json<Vec<OpenInvitation>> {
-    let read =
-        |site: &mut Site| site.open_invitations(now()).map(|one| open_view(site, one)).collect::<Vec<_>>();
-    let mut all = daemon.engine.call(read).await;
+    let read = |site: &Site| site.open_invitations(now()).map(|one| open_view(site, one)).collect::<Vec<_>>();
+    let mut all = daemon.engine.query(read).await;
     all.sort_by(|one, other| one.expires.cmp(&other.expires));
     Json(all)
 }
@@ -117,7 +116,7 @@ pub(super) async fn revoke(daemon: State, caller: Who, Path(typed): Path<String>
             |digits: &str| open.keys().copied().filter(|id| hex::encode(id).starts_with(digits)).collect();
         let invitation = open[&complete("open invitation", &typed, matching)?].clone();
         let view = open_view(site, &invitation);
-        site.revoke_invitation(invitation);
+        site.execute(now(), command::RevokeInvitation(invitation));
         Ok(Json(view))
     };
     let words = |gone: &OpenInvitation| (format!("invitation {}", &gone.id[..12]), String::new());
@@ -129,14 +128,15 @@ pub(super) async fn join(daemon: State, caller: Who, Given(asked): Given<Join>) 
     let (id, inviter) = (invitation.id(), invitation.certificate.name.to_string());
     let site = invitation.signer();
     let refused = |refusal| {
-        let foreign = daemon.net.why_foreign(site).map(|why| Refusal::never("site.version", why));
+        let foreign = daemon.net.why_foreign(site).map(|why| Refusal::never(RuleName::SiteVersion, why));
         Failure::refusal(inviter.clone(), foreign.unwrap_or(refusal))
     };
     let mut notices = daemon.dispatcher.notices.subscribe();
     let (own, terms) = (daemon.0.clone(), invitation_view(&invitation));
     let detail = format!("asks to lend {}, and to borrow {}", terms.take.at_once(), terms.give.at_once());
     let deed = caller.actor().did("agreement.join", &inviter, detail);
-    let join = move |site: &mut Site| site.join(now(), invitation).map(|()| own.audit.note(deed));
+    let join =
+        move |site: &mut Site| site.execute(now(), command::Join(invitation)).map(|()| own.audit.note(deed));
     daemon.engine.call(join).await.map_err(refused)?;
     let agreement = loop {
         match notices.recv().await {

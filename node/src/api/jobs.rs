@@ -8,7 +8,8 @@ use axum::http::StatusCode;
 use intertie_api_types::jobs::{Bound, JobView, NUMBER_DIGITS, Uploaded};
 use intertie_api_types::reservations::PortionView;
 use intertie_api_types::site::Page;
-use intertie_core::{Binding, Delivery, Job, JobState, Portion, Record, Request, Site};
+use intertie_api_types::states::{BookingStatus, JobStatus};
+use intertie_core::{Binding, Delivery, Job, JobState, Record, Request, Site, SubJob, command};
 use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, JobId, Outcome, Size, Span, Time};
 use schemars::JsonSchema;
@@ -28,18 +29,15 @@ const LONGEST_WAIT_S: u64 = 600;
 const MOST_SEARCHED: usize = 50_000;
 
 pub(super) fn portions(site: &Site, job: &Job) -> Vec<PortionView> {
-    let view = |part: &Portion| PortionView {
+    let view = |part: &SubJob| PortionView {
         id: part.job.to_string(),
         site: site.name_of(part.site),
         pool: part.pool.clone(),
         size: part.shape.into(),
-        state: match (part.state.word(part.started.is_some()), job.request.reserve()) {
-            ("waiting", _) => "booked",
-            ("running", Some(_)) => "open",
-            ("done", Some(_)) => "over",
-            (state, _) => state,
-        }
-        .into(),
+        state: BookingStatus::of_part(
+            JobStatus::of(part.state, part.started.is_some()),
+            job.request.reserve().is_some(),
+        ),
         start: part.start.to_string(),
         end: part.end.to_string(),
         started: part.started.map(|time| time.to_string()),
@@ -82,7 +80,7 @@ fn keeping(daemon: &Daemon) -> Keeping {
 
 fn view(site: &Site, job: &Job, (files, keep): &Keeping) -> JobView {
     let kept = left_under(site, job).into_iter().filter_map(|(id, outcome)| files.kept_since(id, &outcome));
-    let (state, ended) = (job.state.word(job.is_running()), job.state.ended());
+    let (state, ended) = (JobStatus::of(job.state, job.is_running()), job.state.ended());
     let (mut reason, planned_start) =
         if job.is_live() { site.why_waiting(job) } else { (job.note.clone(), None) };
     if job.state == JobState::Waiting && !reason.contains(&job.note) {
@@ -107,7 +105,7 @@ fn view(site: &Site, job: &Job, (files, keep): &Keeping) -> JobView {
         vo: site.charter(job.request.vo).map(|charter| charter.name.to_string()).unwrap_or_default(),
         vo_id: job.request.vo.to_string(),
         group: job.request.group.clone(),
-        state: state.into(),
+        state,
         reason: Some(reason).filter(|reason| !reason.is_empty()),
         note,
         held: job.is_held && job.is_live() && !job.is_running(),
@@ -193,7 +191,7 @@ pub(super) async fn look(daemon: &Daemon, id: JobId) -> Answer<JobView> {
     let keeping = keeping(daemon);
     daemon
         .engine
-        .call(move |site| site.job(id).map(|job| Json(view(site, &job, &keeping))))
+        .query(move |site| site.job(id).map(|job| Json(view(site, &job, &keeping))))
         .await
         .ok_or_else(gone)
 }
@@ -248,7 +246,7 @@ pub(super) async fn list(
     let view = move |site: &Site, record| {
         let (true, Record::Job(stored)) = (is_own(&caller, &record), record) else { return None };
         let job = if stored.is_live() { site.job(stored.id)? } else { stored };
-        (!matches!(job.role, intertie_core::Role::Part(_))).then(|| view(site, &job, &keeping))
+        (!matches!(job.role, intertie_core::Role::SubJob(_))).then(|| view(site, &job, &keeping))
     };
     page(&daemon, Job::KIND, paging, view).await
 }
@@ -282,15 +280,15 @@ pub(super) async fn show(
 
 pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
-    daemon.engine.call(move |site| site.cancel(now(), id)).await;
+    daemon.engine.execute(command::Cancel(id)).await;
     look(&daemon, id).await
 }
 
 /// The job's record stays, and so do the files that were written into its submit folder.
 pub(super) async fn delete(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
-    let look_up = move |site: &mut Site| site.job(id).map(|job| (left_under(site, &job), job));
-    let (left, job) = daemon.engine.call(look_up).await.ok_or_else(gone)?;
+    let look_up = move |site: &Site| site.job(id).map(|job| (left_under(site, &job), job));
+    let (left, job) = daemon.engine.query(look_up).await.ok_or_else(gone)?;
     if job.is_live() {
         let why = format!("job {} has not ended; `intertie job cancel` ends it", id.short());
         return Err(Failure::refused(why, vec![]));
@@ -308,7 +306,7 @@ pub(super) async fn delete(daemon: State, caller: Who, Path(typed): Path<String>
 
 async fn set_held(daemon: State, caller: Who, typed: String, is_held: bool) -> Answer<JobView> {
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
-    let changed = daemon.engine.call(move |site| site.set_held(now(), id, is_held)).await;
+    let changed = daemon.engine.execute(command::SetHeld(id, is_held)).await;
     changed.map_err(|refusal| Failure::refusal(daemon.net.name().to_string(), refusal))?;
     look(&daemon, id).await
 }
@@ -329,7 +327,7 @@ pub(super) async fn deliveries(
 ) -> Answer<Vec<Delivery>> {
     let id = find(&daemon, &caller, Right::Read, &typed)?;
     let Request { user, mut deliveries, .. } =
-        daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?.request;
+        daemon.engine.query(move |site| site.job(id)).await.ok_or_else(gone)?.request;
     Delivery::keep_names_only(&mut deliveries, |_| user != caller.user);
     Ok(Json(deliveries))
 }

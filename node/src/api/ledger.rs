@@ -6,9 +6,9 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
 use intertie_api_types::ledger::{BalanceView, ComparisonView, Discrepancy, NewStatement};
-use intertie_core::{Entry, Record, Site};
+use intertie_core::{Entry, Record, Site, command};
 use intertie_host::clock::now;
-use intertie_protocol::{Credits, Refusal, SiteId};
+use intertie_protocol::{Credits, Refusal, RuleName, SiteId};
 use tokio::sync::mpsc;
 
 use super::access::Who;
@@ -30,18 +30,18 @@ fn balance(site: &Site, partner: SiteId) -> BalanceView {
 }
 
 pub(super) async fn balances(daemon: State) -> Json<Vec<BalanceView>> {
-    let read = |site: &mut Site| {
+    let read = |site: &Site| {
         let partners = site.peers().map(|(id, _)| id).filter(|id| site.is_partner(*id));
         partners.map(|id| balance(site, id)).collect::<Vec<_>>()
     };
-    let mut balances = daemon.engine.call(read).await;
+    let mut balances = daemon.engine.query(read).await;
     balances.sort_by(|one, other| one.partner.cmp(&other.partner));
     Json(balances)
 }
 
 async fn other_site(daemon: &Daemon, name: &str) -> Result<SiteId, Failure> {
     let name = name.to_owned();
-    let found = daemon.engine.call(move |site| partner_named(site, &name)).await?;
+    let found = daemon.engine.query(move |site| partner_named(site, &name)).await?;
     Some(found)
         .filter(|site| *site != daemon.net.id())
         .ok_or_else(|| Failure::invalid("that is this site; name a partner"))
@@ -60,7 +60,7 @@ pub(super) async fn state(
     };
     let (own, actor) = (daemon.0.clone(), caller.actor());
     let state = move |site: &mut Site| {
-        let (question, id) = site.state_balance(now(), partner, asked.paid)?;
+        let (question, id) = site.execute(now(), command::StateBalance { partner, paid: asked.paid })?;
         let detail = format!("{}: {} paid", id.short(), Credits(asked.paid.into()));
         own.audit.note(actor.did("ledger.statement", site.name_of(partner), detail));
         Ok(question)
@@ -68,8 +68,8 @@ pub(super) async fn state(
     let question = daemon.engine.call(state).await.map_err(refused)?;
     let silent = "it did not answer in time, and may still sign; look at `intertie ledger balance` before you try again";
     let answer = answers(notices, &[(partner, question)], ENDORSED_WITHIN).await.pop().flatten();
-    answer.unwrap_or_else(|| Err(Refusal::later("site.silent", silent, None))).map_err(refused)?;
-    Ok(Json(daemon.engine.call(move |site| balance(site, partner)).await))
+    answer.unwrap_or_else(|| Err(Refusal::later(RuleName::SiteSilent, silent, None))).map_err(refused)?;
+    Ok(Json(daemon.engine.query(move |site| balance(site, partner)).await))
 }
 
 pub(super) async fn compare(daemon: State, Path(name): Path<String>) -> Answer<ComparisonView> {
@@ -96,13 +96,13 @@ pub(super) async fn compare(daemon: State, Path(name): Path<String>) -> Answer<C
 async fn write_ledger(daemon: &Daemon, to: &mpsc::Sender<anyhow::Result<String>>) -> anyhow::Result<()> {
     // What is archived meanwhile would be in neither part, and the export would not verify.
     let _no_archiving = daemon.archiving.read().await;
-    let begin = |site: &mut Site| (site.all_papers(), site.all_archived().copied().collect::<Vec<_>>());
-    let ((certificates, papers), archived) = daemon.engine.call(begin).await;
+    let begin = |site: &Site| (site.all_papers(), site.all_archived().copied().collect::<Vec<_>>());
+    let ((certificates, papers), archived) = daemon.engine.query(begin).await;
     let (mut writer, mut after) = (Writer::default(), Some(Vec::new()));
     to.send(Ok(writer.head(daemon.net.id(), &certificates, &papers, &archived))).await?;
     while let Some(cursor) = after {
         let store = daemon.store.clone();
-        let read = move |site: &mut Site| {
+        let read = move |site: &Site| {
             let rows: Vec<_> = store.page(Entry::KIND, &cursor).take(PAGE).collect();
             let is_kept = |(_, record): &&(_, Record)| !matches!(record, Record::Entry(entry) if site.is_archived(&entry.contract));
             let evidence = |(_, record): &(_, Record)| site.evidence(intertie_protocol::Hash(record.key().1));
@@ -112,7 +112,7 @@ async fn write_ledger(daemon: &Daemon, to: &mpsc::Sender<anyhow::Result<String>>
             )
         };
         let page;
-        (page, after) = daemon.engine.call(read).await;
+        (page, after) = daemon.engine.query(read).await;
         let page =
             page.ok_or_else(|| anyhow::anyhow!("a document of a contract is missing from the store"))?;
         let text = tokio::task::block_in_place(|| {
@@ -121,7 +121,7 @@ async fn write_ledger(daemon: &Daemon, to: &mpsc::Sender<anyhow::Result<String>>
         to.send(Ok(text?)).await?;
     }
     let content = writer.content();
-    Ok(to.send(Ok(writer.seal(&daemon.engine.call(move |site| site.seal(now(), content)).await))).await?)
+    Ok(to.send(Ok(writer.seal(&daemon.engine.query(move |site| site.seal(now(), content)).await))).await?)
 }
 
 pub(super) async fn export(daemon: State) -> Raw<JsonFile> {

@@ -64,13 +64,13 @@ pub(super) async fn archive(
     // It goes on if the caller leaves.
     let moved =
         tokio::spawn(async move { own.archive(before).await }).await.map_err(failed)?.map_err(failed)?;
-    let view = move |site: &mut Site| ArchiveView {
+    let view = move |site: &Site| ArchiveView {
         file: moved.file.map(|path| path.display().to_string()),
         contracts: moved.contracts,
         jobs: moved.jobs,
         held_back: moved.held_back.into_iter().map(|partner| site.name_of(partner)).collect(),
     };
-    Ok(Json(daemon.engine.call(view).await))
+    Ok(Json(daemon.engine.query(view).await))
 }
 
 pub(super) async fn import(daemon: State, Upload(body): Upload) -> Answer<Imported> {
@@ -97,7 +97,7 @@ async fn could_start(daemon: &State) -> anyhow::Result<()> {
         }
         port.try_bind().context(failed)?;
     }
-    if daemon.engine.call(|site| site.live_entries().any(Entry::is_launched)).await {
+    if daemon.engine.query(|site| site.live_entries().any(Entry::is_launched)).await {
         new.batch.check_unchanged(daemon.folder.path(), true)?;
     }
     crate::tls::prepare(&new.config, &daemon.folder)?;

@@ -129,14 +129,14 @@ fn resident_bytes() -> Option<f64> {
 }
 
 pub(super) async fn show(daemon: State) -> Result<Raw<Exposition>, Failure> {
-    let read = |site: &mut Site| {
+    let read = |site: &Site| {
         let scrape = Scrape::default();
         [Scrape::site, Scrape::pools, Scrape::partners, Scrape::vos]
             .iter()
             .for_each(|read| read(&scrape, site));
         scrape
     };
-    let scrape = daemon.engine.call(read).await;
+    let scrape = daemon.engine.query(read).await;
     let dropped = daemon.engine.drops.by_kind();
     let dropped = dropped.map(|(kind, count)| (vec![kind.into()], count.load(Ordering::Relaxed) as f64));
     scrape.family("intertie_dropped_messages_total", "From other sites.", &["kind"], dropped);

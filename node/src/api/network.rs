@@ -2,13 +2,12 @@
 
 use axum::Json;
 use intertie_api_types::reservations::LinkView;
-use intertie_core::{LinkState, Site};
-use intertie_host::clock::now;
+use intertie_core::{LinkState, Site, command};
 
 use super::{LOOK_EVERY, State};
 
 pub(super) async fn show(daemon: State) -> Json<Vec<LinkView>> {
-    let read = |site: &mut Site| {
+    let read = |site: &Site| {
         let view = |LinkState { from, to, forecast, prediction }| LinkView {
             from: site.name_of(from),
             to: site.name_of(to),
@@ -23,13 +22,13 @@ pub(super) async fn show(daemon: State) -> Json<Vec<LinkView>> {
         links.sort_by_cached_key(|link| (link.to != own, link.to.clone(), link.from.clone()));
         links
     };
-    Json(daemon.engine.call(read).await)
+    Json(daemon.engine.query(read).await)
 }
 
 /// Answers once each link has had its turn, or the budget is spent.
 pub(super) async fn probe(daemon: State) -> Json<Vec<LinkView>> {
-    daemon.engine.call(|site| site.probe_links(now())).await;
-    while daemon.engine.call(|site| site.is_probing()).await {
+    daemon.engine.execute(command::ProbeLinks).await;
+    while daemon.engine.query(|site| site.is_probing()).await {
         tokio::time::sleep(LOOK_EVERY).await;
     }
     show(daemon).await

@@ -56,7 +56,7 @@ pub(super) async fn read(
     };
     let id = find(&daemon, &caller, Right::Read, &typed)?;
     let mut notices = daemon.dispatcher.notices.subscribe();
-    let job = daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?;
+    let job = daemon.engine.query(move |site| site.job(id)).await.ok_or_else(gone)?;
     let body = if !job.is_live() {
         finished(&daemon, &job, part, window.offset).await?
     } else if part == Part::Outputs {

@@ -48,7 +48,6 @@ pub(super) async fn page<T: Send + 'static>(
     };
     let (rows, partial) = tokio::task::spawn_blocking(rows).await.map_err(Failure::failed)?;
     let next = rows.get(PAGE - 1).map(|(cursor, _)| hex::encode(cursor));
-    let views =
-        move |site: &mut Site| rows.into_iter().filter_map(|(_, record)| view(site, record)).collect();
-    Ok(axum::Json(Page { items: daemon.engine.call(views).await, next, partial }))
+    let views = move |site: &Site| rows.into_iter().filter_map(|(_, record)| view(site, record)).collect();
+    Ok(axum::Json(Page { items: daemon.engine.query(views).await, next, partial }))
 }

@@ -124,7 +124,7 @@ pub(super) async fn folder(
     Path(typed): Path<String>,
 ) -> Answer<SubmitFolderView> {
     let id = find(&daemon, &caller, Right::Read, &typed)?;
-    let job = daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?;
+    let job = daemon.engine.query(move |site| site.job(id)).await.ok_or_else(gone)?;
     let Job { request, task, .. } = &job;
     let is_yours = request.user == caller.user;
     let outputs = if is_yours { task.outputs.clone() } else { vec![EVERYTHING.into()] };

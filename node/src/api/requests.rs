@@ -10,12 +10,14 @@ use intertie_api_types::component;
 use intertie_api_types::component::{Component, Model};
 use intertie_api_types::jobs::{Bound, JobView, MOST_IN_BATCH, NewJob, SeenAs, Signal, Submitted};
 use intertie_api_types::site::VerdictView;
-use intertie_core::{Binding, Job, Joint, Personal, Rejection, Request, Site, Submission, Verdict};
+use intertie_core::{
+    Binding, CoallocationSpec, Job, Personal, Rejection, Request, Site, Submission, Verdict, command,
+};
 use intertie_host::clock::now;
 use intertie_host::random;
 use intertie_policy::Traits;
 use intertie_protocol::{
-    Blob, Extra, JobId, Outlook, Refusal, SiteId, Span, SubmitFolder, Task, Time, VoId, Warning,
+    Blob, Extra, JobId, Outlook, Refusal, RuleName, SiteId, Span, SubmitFolder, Task, Time, VoId, Warning,
 };
 use intertie_runner::selection::is_pattern;
 
@@ -78,7 +80,7 @@ fn parts(job: &NewJob) -> Result<Vec<Component>, Failure> {
 }
 
 /// `job.reservation` is a whole id by now.
-fn joint(site: &Site, job: &NewJob) -> Result<Option<Box<Joint>>, Failure> {
+fn coallocation_of(site: &Site, job: &NewJob) -> Result<Option<Box<CoallocationSpec>>, Failure> {
     let parts = parts(job)?;
     let is_fixed = parts.len() > 1 || parts[0].at.is_some();
     if !job.split && (job.exchange_bytes.is_some() || parts.iter().any(|part| part.at.is_some())) {
@@ -87,15 +89,15 @@ fn joint(site: &Site, job: &NewJob) -> Result<Option<Box<Joint>>, Failure> {
     let fixed = |part: &Component| {
         Ok((part.demand(), part.at.as_deref().map(|name| site_named(site, name)).transpose()?))
     };
-    let joint = Joint {
+    let coallocation = CoallocationSpec {
         is_split: job.split,
         parts: parts.iter().filter(|_| job.split && is_fixed).map(fixed).collect::<Result<_, _>>()?,
         exchange: job.exchange_bytes.unwrap_or(0),
         within: job.reservation.as_deref().map(str::parse).transpose().map_err(Failure::invalid)?,
         is_elastic: job.reservation.is_some() && job.time_s.is_none(),
-        ..Joint::default()
+        ..CoallocationSpec::default()
     };
-    Ok((joint != Joint::default()).then(|| joint.into()))
+    Ok((coallocation != CoallocationSpec::default()).then(|| coallocation.into()))
 }
 
 fn extras(job: &NewJob) -> Vec<Extra> {
@@ -132,8 +134,8 @@ pub(super) fn request(
     job: &NewJob,
     inputs: Option<Blob>,
 ) -> Result<Request, Failure> {
-    let joint = joint(site, job)?;
-    let around = joint.as_ref().and_then(|joint| site.job(joint.within?));
+    let coallocation = coallocation_of(site, job)?;
+    let around = coallocation.as_ref().and_then(|coallocation| site.job(coallocation.within?));
     let usual = around.iter().flat_map(Job::parts).map(|part| part.end - part.start).max();
     let (vo, group) = match (&caller.token, job.vo.as_deref()) {
         (None, None) if let Some(Job { request, .. }) = around => (request.vo, request.group),
@@ -155,7 +157,7 @@ pub(super) fn request(
     }
     // Slurm gives a script its partition's time limit, and the site must not end the job before that.
     let longest =
-        site.policy().pools.iter().map(|pool| pool.longest).min().filter(|_| job.bound == Bound::Slurm);
+        site.config().pools.iter().map(|pool| pool.longest).min().filter(|_| job.bound == Bound::Slurm);
 
     Ok(Request {
         user: caller.user.clone(),
@@ -167,13 +169,13 @@ pub(super) fn request(
         demand: component::demand(&parts(job)?),
         traits: Traits { attributes: job.constraint.clone(), speeds: job.cpu_mhz.clone(), firm: job.firm },
         deliveries: job.deliveries.clone(),
-        duration: job.time_s.map(Span::seconds).or(usual).or(longest).unwrap_or(site.policy().default_time),
+        duration: job.time_s.map(Span::seconds).or(usual).or(longest).unwrap_or(site.config().default_time),
         at: if is_home_bound { Some(site.id()) } else { at },
         transit: job.transit,
         top_price: job.max_price,
         rerun: job.rerun,
         inputs,
-        joint,
+        coallocation,
         is_isolated: !is_home_bound && !job.command.is_empty(),
         features: Extra::features(&extras(job)),
         number: job.number,
@@ -239,7 +241,7 @@ fn prepare(
         );
         return Err(Failure::refusal(
             daemon.net.name().to_string(),
-            intertie_protocol::Refusal::later("files.user", reason, None),
+            intertie_protocol::Refusal::later(RuleName::FilesUser, reason, None),
         ));
     }
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
@@ -271,7 +273,7 @@ fn enter(
             extras,
         },
     };
-    site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, refused))
+    site.execute(now(), submission).map_err(|rejection| rejected(site, rejection, refused))
 }
 
 /// The jobs of a batch are mostly alike, so the first and the last stand for all.
@@ -327,15 +329,15 @@ pub(super) async fn dry_run(
     let binding = if job.bound == Bound::Portable { Binding::Portable } else { Binding::Home };
     let personal =
         Some(Personal { uid: acting_for(&daemon, &caller).ok(), binding, ..Personal::default() }.into());
-    let request = daemon.engine.call(move |site| request(site, &caller, &job, inputs)).await?;
+    let request = daemon.engine.query(move |site| request(site, &caller, &job, inputs)).await?;
     let request = Request { personal, ..request };
     let asked = request.clone();
     daemon.prepare_verdicts(|_| vec![asked]).await;
-    if request.joint.is_some() {
+    if request.coallocation.is_some() {
         return super::availability::explain(&daemon, request).await;
     }
     let ask = move |site: &mut Site| {
-        site.explain(now(), request).map_err(|rejection| rejected(site, rejection, REFUSED))
+        site.execute(now(), command::Explain(request)).map_err(|rejection| rejected(site, rejection, REFUSED))
     };
     gather(&daemon, ask).await
 }
@@ -346,7 +348,7 @@ pub(super) async fn explain(
     Path(typed): Path<String>,
 ) -> Answer<Vec<VerdictView>> {
     let id = find(&daemon, &caller, Right::Read, &typed)?;
-    gather(&daemon, move |site| Ok(site.explain_job(now(), id))).await
+    gather(&daemon, move |site| Ok(site.execute(now(), command::ExplainJob(id)))).await
 }
 
 /// Waits for the partners, and keeps each site's best verdict.
@@ -365,7 +367,7 @@ async fn gather(
         )
         .collect();
     let mut answers = answers(notices, &asked, PARTNERS_ANSWER_WITHIN).await.into_iter();
-    let silent = || Some(Refusal::later("site.silent", "it did not answer in time", None));
+    let silent = || Some(Refusal::later(RuleName::SiteSilent, "it did not answer in time", None));
     let settle = |(site, verdict)| match verdict {
         Verdict::Known(refusal) => (site, site, refusal),
         Verdict::Asked(partner, _) => {
@@ -381,7 +383,7 @@ async fn gather(
         (*site, wait)
     });
     verdicts.dedup_by_key(|(site, ..)| *site);
-    let name = move |site: &mut Site| {
+    let name = move |site: &Site| {
         verdicts.sort_by_cached_key(|(id, ..)| (*id != site.id(), site.name_of(*id)));
         let view = |(id, asked, refusal): (_, _, Option<Refusal>)| {
             let refusal =
@@ -390,5 +392,5 @@ async fn gather(
         };
         verdicts.into_iter().map(view).collect()
     };
-    Ok(Json(daemon.engine.call(name).await))
+    Ok(Json(daemon.engine.query(name).await))
 }

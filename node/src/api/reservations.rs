@@ -9,7 +9,10 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use intertie_api_types::jobs::NewJob;
 use intertie_api_types::reservations::{NewReservation, NewSublease, ReservationView, Resize, SubleaseView};
 use intertie_api_types::site::Page;
-use intertie_core::{Job, JobState, Portion, Record, Request, Reserve, Resizing, Site, Sublet, Submission};
+use intertie_api_types::states::BookingStatus;
+use intertie_core::{
+    Job, JobState, Record, Request, Reserve, Resizing, Site, SubJob, Sublet, Submission, command,
+};
 use intertie_host::clock::now;
 use intertie_host::random;
 use intertie_protocol::{Contract, JobId, Signed, Span, Sublease, Task, Time};
@@ -29,7 +32,7 @@ const DECIDED_WITHIN: Duration = Duration::from_secs(180);
 const CANCELLED_WITHIN: Duration = Duration::from_secs(10);
 
 /// What a part's contracts have been charged, and what the one in force will be.
-fn cost(site: &Site, part: &Portion) -> u64 {
+fn cost(site: &Site, part: &SubJob) -> u64 {
     let contract = |id| site.entry(id).map(|entry| entry.contract);
     let earlier = |one: &Contract| contract(one.proposal.amends()?.last);
     let charge = |one: Contract| match &one.receipt {
@@ -49,28 +52,29 @@ fn view(site: &Site, job: &Job) -> ReservationView {
     let (reserve, parts) =
         (job.request.reserve(), || job.parts().filter(|part| part.is_live() || !job.is_live()));
     let state = match job.state {
-        JobState::Placed if job.cancelled => "closing",
+        JobState::Placed if job.cancelled => BookingStatus::Closing,
         JobState::Placed if job.is_confirmed() => {
             if parts().all(|part| part.started.is_some()) {
-                "open"
+                BookingStatus::Open
             } else {
-                "booked"
+                BookingStatus::Booked
             }
         }
-        JobState::Waiting | JobState::Placed => "booking",
-        JobState::Done(_) => "over",
-        JobState::Cancelled(_) => "cancelled",
-        JobState::Failed(_) | JobState::Partial(_) => "failed",
-        JobState::Lost(_) => "lost",
+        JobState::Waiting | JobState::Placed => BookingStatus::Booking,
+        JobState::Done(_) => BookingStatus::Over,
+        JobState::Cancelled(_) => BookingStatus::Cancelled,
+        JobState::Failed(_) | JobState::Partial(_) => BookingStatus::Failed,
+        JobState::Lost(_) => BookingStatus::Lost,
     };
-    let is_whole = matches!(state, "booked" | "open") && job.parts().all(|part| part.is_live());
+    let is_whole = matches!(state, BookingStatus::Booked | BookingStatus::Open)
+        && job.parts().all(|part| part.is_live());
     let reason = if job.is_live() { site.why_waiting(job).0 } else { job.note.clone() };
     ReservationView {
         id: job.id.to_string(),
         name: job.request.name.clone(),
         user: job.request.user.clone(),
         group: job.request.group.clone(),
-        state: state.into(),
+        state,
         reason: Some(reason).filter(|reason| !reason.is_empty() && !is_whole),
         start: parts().map(|part| part.start).min().map(|time| time.to_string()),
         end: parts().map(|part| part.end).max().map(|time| time.to_string()),
@@ -99,13 +103,13 @@ pub(super) fn find(daemon: &Daemon, caller: &Caller, typed: &str) -> Result<JobI
 fn find_own(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
     caller.may(right)?;
     let id = find(daemon, caller, typed)?;
-    let job = intertie_core::Archive::job(&daemon.store, id).ok_or_else(gone)?;
+    let job = intertie_core::StoreReader::job(&daemon.store, id).ok_or_else(gone)?;
     let foreign = || Failure::forbidden("only its holder may change a reservation");
     caller.owns(&job.request.user).then_some(id).ok_or_else(foreign)
 }
 
 async fn look(daemon: &Daemon, id: JobId) -> Answer<ReservationView> {
-    daemon.engine.call(move |site| site.job(id).map(|job| Json(view(site, &job)))).await.ok_or_else(gone)
+    daemon.engine.query(move |site| site.job(id).map(|job| Json(view(site, &job)))).await.ok_or_else(gone)
 }
 
 pub(super) fn instant(time: jiff::Timestamp) -> Time {
@@ -192,8 +196,8 @@ pub(super) struct Asked {
 impl Asked {
     pub(super) fn request(&self, site: &Site, caller: &Caller) -> Result<Request, Failure> {
         let mut request = request(site, caller, &self.job, None)?;
-        let joint = request.joint.get_or_insert_default();
-        (joint.reserve, joint.least_cpus) = (Some(self.reserve.clone()), self.least_cpus);
+        let coallocation = request.coallocation.get_or_insert_default();
+        (coallocation.reserve, coallocation.least_cpus) = (Some(self.reserve.clone()), self.least_cpus);
         if let Some(sublease) = &self.reserve.sublease {
             request.duration = sublease.duration;
         }
@@ -225,7 +229,9 @@ async fn decided(
     };
     match tokio::time::timeout(DECIDED_WITHIN, word).await.map_err(unknown)? {
         Ok(()) => look(daemon, id).await,
-        Err(refusals) => Err(daemon.engine.call(move |site| Failure::refused_by(site, what, refusals)).await),
+        Err(refusals) => {
+            Err(daemon.engine.query(move |site| Failure::refused_by(site, what, refusals)).await)
+        }
     }
 }
 
@@ -239,11 +245,11 @@ pub(super) async fn reserve(
     let enter = move |site: &mut Site| {
         let key = asked.key.clone().unwrap_or_else(|| hex::encode(random::<16>()));
         let submission = Submission { key, request: asked.request(site, &caller)?, task: Task::default() };
-        let id = site.submit(now(), submission).map_err(|rejection| rejected(site, rejection, REFUSED))?;
+        let id = site.execute(now(), submission).map_err(|rejection| rejected(site, rejection, REFUSED))?;
         Ok(view(site, &site.job(id).ok_or_else(gone)?)).map(|view| (id, view))
     };
     match daemon.engine.call(enter).await? {
-        (id, view) if view.state == "booking" => decided(&daemon, notices, id, REFUSED).await,
+        (id, view) if view.state == BookingStatus::Booking => decided(&daemon, notices, id, REFUSED).await,
         (_, view) if view.is_over() => {
             let reason = view.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
             Err(Failure::refused(format!("the reservation with this key is {}{reason}", view.state), vec![]))
@@ -275,7 +281,7 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
 pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<ReservationView> {
     let (id, mut notices) =
         (find_own(&daemon, &caller, Right::Cancel, &typed)?, daemon.dispatcher.notices.subscribe());
-    daemon.engine.call(move |site| site.cancel(now(), id)).await;
+    daemon.engine.execute(command::Cancel(id)).await;
     let until = tokio::time::Instant::now() + CANCELLED_WITHIN;
     loop {
         let reservation = look(&daemon, id).await?;
@@ -295,7 +301,7 @@ async fn resize(
     let (id, notices) =
         (find_own(daemon, caller, Right::Create, typed)?, daemon.dispatcher.notices.subscribe());
     let ask = move |site: &mut Site| {
-        site.resize(now(), id, resizing)
+        site.execute(now(), command::Resize(id, resizing))
             .map_err(|refusal| Failure::refused_by(site, REFUSED, vec![(site.id(), refusal)]))
     };
     daemon.engine.call(ask).await?;
@@ -343,7 +349,7 @@ pub(super) async fn sublease(
             duration: asked.time_s.map(Span::seconds),
         };
         let sublease = site
-            .sublease(now(), id, sublet)
+            .execute(now(), command::SignSublease(id, sublet))
             .map_err(|refusal| Failure::refusal(site.name_of(site.id()), refusal))?;
         Ok(Json(SubleaseView {
             sublease: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(sublease.bytes())),

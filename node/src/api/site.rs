@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use axum::Json;
 use intertie_api_types::site::{DrainView, Enforced, PeerView, PoolView, Status, Waiting};
 use intertie_api_types::vos::{PolicyChange, PolicyView};
-use intertie_core::{Drain, PeerState, Site};
+use intertie_core::{Drain, PeerState, Site, command};
 use intertie_host::clock::now;
 use intertie_protocol::{Card, Name, Signed};
 
@@ -48,7 +48,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
     let faults: Vec<_> =
         loaded.config.pools.iter().flat_map(|pool| daemon.backend.faults_of(pool.listed_hosts())).collect();
     let (tried, own) = (daemon.trials_passed(), daemon.0.clone());
-    let read = move |site: &mut Site| {
+    let read = move |site: &Site| {
         // The pools may have changed meanwhile.
         let loaded = own.loaded();
         let pools = site.pools().zip(&loaded.config.pools).map(|((pool, held), config)| {
@@ -87,7 +87,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             name: site.name_of(site.id()),
             id: site.id().to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
-            addresses: site.policy().addresses.clone(),
+            addresses: site.config().addresses.clone(),
             pools: pools.collect(),
             backend: loaded.config.backend.kind().word.into(),
             backend_problem: site.survey().outage.clone(),
@@ -100,7 +100,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             waiting_jobs,
             running_jobs,
             running_guests: site.running_guests(),
-            input_limit_bytes: site.policy().input_limit,
+            input_limit_bytes: site.config().input_limit,
             policy,
             enforced,
             dropped,
@@ -116,7 +116,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             warnings: [warnings(site), strangers, faults].concat(),
         }
     };
-    daemon.engine.call(read).await
+    daemon.engine.query(read).await
 }
 
 fn warnings(site: &Site) -> Vec<String> {
@@ -137,7 +137,7 @@ fn warnings(site: &Site) -> Vec<String> {
 
 pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
     let net = daemon.net.clone();
-    let read = move |site: &mut Site| {
+    let read = move |site: &Site| {
         let view = |(id, PeerState { connected, agreements, contact, free }), card: Signed<Card>| PeerView {
             name: site.name_of(id),
             id: format!("{id}"),
@@ -155,7 +155,7 @@ pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
         };
         site.peers().filter_map(|(id, state)| Some(view((id, state), site.card_of(id)?))).collect::<Vec<_>>()
     };
-    let mut peers = daemon.engine.call(read).await;
+    let mut peers = daemon.engine.query(read).await;
     peers.sort_by(|one, other| one.name.cmp(&other.name));
     Json(peers)
 }
@@ -171,7 +171,7 @@ fn drains(site: &Site) -> Vec<DrainView> {
 /// A drain outlasts a pool that is taken out of the config, and can still be lifted.
 fn pool_named(site: &Site, typed: Option<&str>) -> Result<Option<Name>, Failure> {
     let drained = site.drains().iter().filter_map(|drain| drain.pool.as_ref());
-    let mut pools = site.policy().pools.iter().map(|pool| &pool.name).chain(drained);
+    let mut pools = site.config().pools.iter().map(|pool| &pool.name).chain(drained);
     let unknown = |typed| Failure::missing(format!("this site has no pool {typed:?}; see `intertie status`"));
     typed
         .map(|typed| pools.find(|name| name.matches(typed)).cloned().ok_or_else(|| unknown(typed)))
@@ -185,7 +185,7 @@ pub(super) async fn drain(
 ) -> Answer<Vec<DrainView>> {
     let words = (scope(&asked.pool), if asked.guests_only { "for guests" } else { "for all jobs" }.into());
     let drain = move |site: &mut Site| {
-        site.drain(
+        site.execute(
             now(),
             Drain { pool: pool_named(site, asked.pool.as_deref())?, guests_only: asked.guests_only },
         );
@@ -211,7 +211,7 @@ pub(super) async fn resume(
 ) -> Answer<Vec<DrainView>> {
     let words = (scope(&asked.pool), String::new());
     let resume = move |site: &mut Site| {
-        site.resume(now(), pool_named(site, asked.pool.as_deref())?.as_ref());
+        site.execute(now(), command::Resume(pool_named(site, asked.pool.as_deref())?));
         Ok(Json(drains(site)))
     };
     audit::change(&daemon, (&caller, "site.resume"), |_| words, resume).await

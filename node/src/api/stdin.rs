@@ -34,7 +34,7 @@ pub(super) async fn append(
 ) -> Answer<StdinView> {
     let (id, mut bytes) = (find(&daemon, &caller, Right::Create, &typed)?, Vec::new());
     super::reader(body).take(FRAME as u64 + 1).read_to_end(&mut bytes).await.map_err(Failure::invalid)?;
-    let job = daemon.engine.call(move |site| site.job(id)).await.ok_or_else(gone)?;
+    let job = daemon.engine.query(move |site| site.job(id)).await.ok_or_else(gone)?;
     if job.request.user != caller.user {
         return Err(Failure::forbidden("only a job's own user may give it input"));
     }

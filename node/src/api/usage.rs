@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use intertie_api_types::ledger::{JobRecord, UsageView};
 use intertie_api_types::site::Page;
-use intertie_core::{Archive, Entry, Record, Site, direction};
+use intertie_core::{Entry, Record, Site, StoreReader, direction};
 use intertie_host::clock::now;
 use intertie_protocol::{Contract, Receipt, SiteId, Span, Time, Totals, VoId};
 use intertie_store::Store;
@@ -65,12 +65,12 @@ impl Filter {
         let [since, until] =
             [&asked.since, &asked.until].map(|typed| typed.as_deref().map(instant).transpose());
         let window = (since?.unwrap_or_default(), until?.unwrap_or(Time::NEVER));
-        let look_up = move |site: &mut Site| {
+        let look_up = move |site: &Site| {
             let partner = asked.partner.map(|name| partner_named(site, &name)).transpose()?;
             let vo = asked.vo.map(|name| Ok(vo_named(site, &name.parse().map_err(Failure::invalid)?)?.vo()));
             Ok(Self { me: site.id(), window, partner, vo: vo.transpose()? })
         };
-        daemon.engine.call(look_up).await
+        daemon.engine.query(look_up).await
     }
 
     /// The receipt, if the contract has run and is selected.
@@ -92,8 +92,8 @@ async fn archived<T: Send + 'static>(
     add: impl Fn(&mut T, &Contract) + Send + 'static,
 ) -> Result<T, Failure> {
     let (folder, all) =
-        (daemon.folder.archive(), |site: &mut Site| site.all_archived().copied().collect::<Vec<_>>());
-    let all = daemon.engine.call(all).await;
+        (daemon.folder.archive(), |site: &Site| site.all_archived().copied().collect::<Vec<_>>());
+    let all = daemon.engine.query(all).await;
     let read = move |store: &Store| {
         let mut found = 0;
         Past::open(&folder)?.read((0, 0), usize::MAX, |contract| {
@@ -148,7 +148,7 @@ pub(super) async fn sums(daemon: State, Params(asked): Params<Selection>) -> Ans
         rows
     };
     let rows = daemon.scan(sum).await.map_err(Failure::failed)?;
-    let name = move |site: &mut Site| {
+    let name = move |site: &Site| {
         let view = |((period, partner, vo, direction), totals): ((_, _, _, &str), Totals)| UsageView {
             period,
             partner: site.name_of(partner),
@@ -158,7 +158,7 @@ pub(super) async fn sums(daemon: State, Params(asked): Params<Selection>) -> Ans
         };
         rows.into_iter().map(view).collect::<Vec<_>>()
     };
-    let mut rows = daemon.engine.call(name).await;
+    let mut rows = daemon.engine.query(name).await;
     rows.sort_by_cached_key(|row| (row.period.clone(), row.partner.clone(), row.vo.clone()));
     Ok(Json(rows))
 }
@@ -230,9 +230,9 @@ pub(super) async fn jobs(
         anyhow::Ok((rows, next))
     };
     let (rows, next) = daemon.scan(read).await.map_err(Failure::failed)?.map_err(Failure::failed)?;
-    let views = move |site: &mut Site| {
+    let views = move |site: &Site| {
         rows.into_iter().filter_map(|contract| view(site, Record::Entry(Entry::new(contract)))).collect()
     };
     let next = next.map_or(IN_STORE.into(), |(file, offset)| format!("{file}-{offset}"));
-    Ok(Json(Page { items: daemon.engine.call(views).await, next: Some(next), partial: false }))
+    Ok(Json(Page { items: daemon.engine.query(views).await, next: Some(next), partial: false }))
 }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
+use intertie_api_types::states::VoStatus;
 use intertie_api_types::vos::{
     AllowanceView, Amendment, ChangeView, GroupView, NewQuota, NewVo, QuotaView, VoView,
 };
-use intertie_core::{Governor, REPORT_GAP, Site};
+use intertie_core::{Governor, REPORT_GAP, Site, command};
 use intertie_host::clock::now;
 use intertie_protocol::{
-    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, Signed, SiteId, Span,
-    Tally, Time, VoId,
+    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, RuleName, Signed,
+    SiteId, Span, Tally, Time, VoId,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -52,7 +53,7 @@ fn view(site: &Site, charter: &Signed<Charter>, caller: &Caller) -> VoView {
         id: charter.vo().to_string(),
         name: charter.name.to_string(),
         label: vo_label(site, charter.vo()),
-        state: if charter.is_dissolved() { "dissolved" } else { "active" }.into(),
+        state: if charter.is_dissolved() { VoStatus::Dissolved } else { VoStatus::Active },
         version: charter.version,
         keeper: site.name_of(charter.keeper),
         sites: charter.vouchers.iter().map(|voucher| site.name_of(*voucher)).collect(),
@@ -71,7 +72,7 @@ fn look(site: &Site, vo: VoId, caller: &Caller) -> Answer<VoView> {
 pub(super) async fn list(daemon: State, caller: Who) -> Json<Vec<VoView>> {
     let mut vos = daemon
         .engine
-        .call(move |site| site.charters().map(|charter| view(site, charter, &caller)).collect::<Vec<_>>())
+        .query(move |site| site.charters().map(|charter| view(site, charter, &caller)).collect::<Vec<_>>())
         .await;
     vos.sort_by(|one, other| one.label.cmp(&other.label));
     Json(vos)
@@ -80,7 +81,7 @@ pub(super) async fn list(daemon: State, caller: Who) -> Json<Vec<VoView>> {
 pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<VoView> {
     daemon
         .engine
-        .call(move |site| group_named(site, &typed).map(|(charter, _)| Json(view(site, charter, &caller))))
+        .query(move |site| group_named(site, &typed).map(|(charter, _)| Json(view(site, charter, &caller))))
         .await
 }
 
@@ -89,8 +90,9 @@ pub(super) async fn create(daemon: State, caller: Who, Given(asked): Given<NewVo
     let (user, viewer) = (caller.user.clone(), caller.0.clone());
     let create = move |site: &mut Site| {
         let secret = site.secret_for(&name);
-        let vo =
-            site.create_vo(now(), name, user, secret).map_err(|refusal| refused(site, site.id(), refusal))?;
+        let vo = site
+            .execute(now(), command::CreateVo { name, user, secret })
+            .map_err(|refusal| refused(site, site.id(), refusal))?;
         look(site, vo, &viewer)
     };
     audit::change(&daemon, (&caller, "vo.create"), |vo: &VoView| (vo.name.clone(), vo.id.clone()), create)
@@ -123,7 +125,7 @@ fn check_unchanged(site: &Site, charter: &Charter, group: &str, seen: &str) -> R
         Some(_) => format!("the quota of {group} has been changed meanwhile; look at it again"),
         None => format!("the group {group} has been removed meanwhile"),
     };
-    Err(refused(site, site.id(), Refusal::later("quota.changed", reason, None)))
+    Err(refused(site, site.id(), Refusal::later(RuleName::QuotaChanged, reason, None)))
 }
 
 fn change(site: &Site, charter: &Charter, asked: &ChangeView) -> Result<Change, Failure> {
@@ -182,21 +184,21 @@ pub(super) async fn amend(daemon: State, caller: Who, Given(asked): Given<Amendm
         let (vo, change) = (charter.vo(), change(site, charter, &asked.change)?);
         let (actor, words) = (caller.actor(), change_in_words(site, &change));
         let who = Governor { user: caller.0.user, is_admin: caller.0.is_admin };
-        let petition = site.govern(now(), who, vo, group.clone(), change);
+        let petition = site.execute(now(), command::Govern { who, vo, group: group.clone(), change });
         let petition = petition.map_err(|refusal| refused(site, site.id(), refusal))?;
         own.audit.note(actor.did(if petition.is_some() { "vo.petition" } else { "vo.change" }, group, words));
         Ok((vo, petition))
     };
     let (vo, petition) = daemon.engine.call(govern).await?;
     let answer = answers(notices, petition.as_slice(), KEEPER_ANSWERS_WITHIN).await.pop();
-    let read = move |site: &mut Site| match (petition, answer) {
+    let read = move |site: &Site| match (petition, answer) {
         (Some((keeper, _)), Some(Some(Err(refusal)))) => Err(refused(site, keeper, refusal)),
         (_, Some(None)) => Err(Failure::unanswered(
             "the VO's keeper did not answer in time; see whether the change was made",
         )),
         _ => look(site, vo, &viewer),
     };
-    daemon.engine.call(read).await
+    daemon.engine.query(read).await
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -207,7 +209,7 @@ pub(super) struct Subtree {
 }
 
 pub(super) async fn quotas(daemon: State, Params(subtree): Params<Subtree>) -> Answer<Vec<QuotaView>> {
-    let read = move |site: &mut Site| {
+    let read = move |site: &Site| {
         let Some(typed) = subtree.group else {
             let mut vouched: Vec<_> =
                 site.charters().filter(|charter| charter.vouchers.contains(&site.id())).collect();
@@ -225,7 +227,7 @@ pub(super) async fn quotas(daemon: State, Params(subtree): Params<Subtree>) -> A
             .ok_or_else(|| Failure::missing(format!("there is no group {path}; see `intertie vo show`")))?;
         Ok(Json(quota_views(site, charter, &path)))
     };
-    daemon.engine.call(read).await
+    daemon.engine.query(read).await
 }
 
 fn quota_views(site: &Site, charter: &Signed<Charter>, top: &str) -> Vec<QuotaView> {

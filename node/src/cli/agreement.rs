@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use intertie_api_types::agreements::{AgreementView, NewTerms, Parting, Version};
+use intertie_api_types::states::AgreementStatus;
 use intertie_protocol::Span;
 
 use super::client::Client;
@@ -121,7 +122,7 @@ fn listing(agreements: &[AgreementView]) -> String {
         let (give, take) = (one.give.at_once().to_string(), one.take.at_once().to_string());
         let (expires, reason) =
             (or_dash(one.expires.as_deref().map(when)), one.reason.clone().unwrap_or_default());
-        vec![short(&one.id), one.partner.clone(), one.state.clone(), give, take, expires, reason]
+        vec![short(&one.id), one.partner.clone(), one.state.to_string(), give, take, expires, reason]
     };
     table(&["id", "partner", "state", "give", "take", "expires", "reason"], agreements.iter().map(row))
 }
@@ -133,7 +134,11 @@ fn step(version: &Version) -> String {
     let note = Some(format!("  note: {}", version.note)).filter(|_| !version.note.is_empty());
     let changes =
         version.changes.iter().map(|change| format!("  {}: {} -> {}", change.term, change.old, change.new));
-    let last = version.reason.iter().filter(|_| state == "rejected").map(|reason| format!("  {reason}"));
+    let last = version
+        .reason
+        .iter()
+        .filter(|_| *state == AgreementStatus::Rejected)
+        .map(|reason| format!("  {reason}"));
     [head]
         .into_iter()
         .chain(note)

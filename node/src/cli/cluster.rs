@@ -49,7 +49,7 @@ fn listing(clusters: &[ClusterView]) -> String {
         };
         vec![
             short(&one.id),
-            one.state.clone(),
+            one.state.to_string(),
             format!("{}@{}", one.user, one.home),
             one.pool.to_string(),
             one.size.cpus.to_string(),

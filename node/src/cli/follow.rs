@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use intertie_api_types::jobs::{ATTEMPT_HEADER, COMPLETE_HEADER, JobView};
+use intertie_api_types::states::JobStatus;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -64,7 +65,7 @@ pub(super) fn copy_further_parts(client: &Client, job: &JobView, stdout: &mut im
 pub(super) fn await_end(client: &Client, mut job: JobView) -> Result<JobView> {
     let mut said = None;
     while !job.is_over() {
-        let query = [("wait_s", if job.state == "waiting" { "2" } else { "30" }.to_owned())];
+        let query = [("wait_s", if job.state == JobStatus::Waiting { "2" } else { "30" }.to_owned())];
         job = patiently(true, || client.get(&["jobs", &job.id], &query))?;
         if let Some(reason) = job.reason.as_ref().filter(|_| !job.is_over() && job.reason != said) {
             let planned =

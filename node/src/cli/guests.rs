@@ -3,6 +3,7 @@
 use anyhow::Result;
 use intertie_api_types::guests::{Dismissal, GuestView};
 use intertie_api_types::site::Problem;
+use intertie_api_types::states::GuestStatus;
 use intertie_protocol::Size;
 
 use super::client::{Client, Id};
@@ -76,7 +77,7 @@ impl Command {
         for guest in client
             .get::<Vec<GuestView>>(&["guests"], &[])?
             .iter()
-            .filter(|guest| guest.banned && guest.state != "ended")
+            .filter(|guest| guest.banned && guest.state != GuestStatus::Ended)
         {
             match cancel(&guest.contract) {
                 // It has ended by itself in the meantime.

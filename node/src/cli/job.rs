@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use intertie_api_types::jobs::{Bound, JobView, NUMBER_DIGITS};
+use intertie_api_types::states::JobStatus;
 use intertie_protocol::{Size, Span};
 use serde_json::json;
 
@@ -72,7 +73,7 @@ impl Several {
         for id in self.ids {
             let mut tasks = tasks_of(client, &id.0)?;
             let has_started = |id: &&String| {
-                client.get(&["jobs", id], &[]).is_ok_and(|job: JobView| job.state != "waiting")
+                client.get(&["jobs", id], &[]).is_ok_and(|job: JobView| job.state != JobStatus::Waiting)
             };
             let waiting: Vec<_> =
                 tasks.iter().filter(|id| only_waiting && !has_started(id)).cloned().collect();
@@ -127,7 +128,7 @@ impl Command {
             Self::Wait(jobs) => {
                 let jobs =
                     jobs.with_tasks(client, false)?.each(screen, look, |job| await_end(client, job))?;
-                return Ok(if jobs.iter().all(|job| job.state == "done") {
+                return Ok(if jobs.iter().all(|job| job.state == JobStatus::Done) {
                     ExitCode::SUCCESS
                 } else {
                     ExitCode::FAILURE
@@ -144,7 +145,7 @@ impl Command {
                 let jobs = jobs.with_tasks(client, false)?;
                 // Those that wait go first, or the end of one that runs would let them start.
                 let others = jobs.ids.iter().filter(|_| jobs.ids.len() > 1).filter_map(|id| look(&id.0).ok());
-                let waiting: Vec<_> = others.filter(|job| job.state == "waiting").collect();
+                let waiting: Vec<_> = others.filter(|job| job.state == JobStatus::Waiting).collect();
                 let asked: Vec<_> =
                     waiting.iter().rev().filter_map(|job| ask("cancel")(&job.id).ok()).collect();
                 asked
@@ -214,7 +215,7 @@ fn details(job: &JobView) -> String {
         ("number", job.number.map(|number| number.to_string())),
         ("Slurm's id", job.slurm_id.clone().filter(|id| id.contains('_'))),
         ("name", job.name.clone()),
-        ("state", Some(job.state.clone())),
+        ("state", Some(job.state.to_string())),
         ("reason", job.reason.clone()),
         ("kind", Some(if job.bound == Bound::Portable { "portable" } else { "home-bound" }.into())),
         ("command", Some(job.command_line())),

@@ -44,7 +44,7 @@ pub(super) fn elapsed(seconds: u64) -> String {
 fn row(job: &JobView) -> Vec<String> {
     vec![
         short(&job.id),
-        if job.held { "held".into() } else { job.state.clone() },
+        if job.held { "held".into() } else { job.state.to_string() },
         clipped(&job.user),
         job.group.clone(),
         or_dash(job.sites()),
@@ -90,7 +90,8 @@ fn fitted(mut rows: Vec<Vec<String>>, width: usize) -> String {
 
 impl Listing {
     fn admits(&self, job: &JobView) -> bool {
-        (self.state.is_empty() || self.state.iter().any(|state| state.eq_ignore_ascii_case(&job.state)))
+        (self.state.is_empty()
+            || self.state.iter().any(|state| state.eq_ignore_ascii_case(job.state.as_str())))
             && self.name.as_ref().is_none_or(|name| job.name.as_ref() == Some(name))
             && self.user.as_ref().is_none_or(|user| job.user == *user)
     }

@@ -5,7 +5,7 @@ mod set;
 use anyhow::Result;
 use intertie_api_types::site::Problem;
 use intertie_api_types::vos::{ChangeView, NewQuota, QuotaView, Tallies};
-use intertie_protocol::{Measure, Span, Tally};
+use intertie_protocol::{Measure, RuleName, Span, Tally};
 
 use self::set::Set;
 use super::client::Client;
@@ -96,7 +96,7 @@ impl Command {
         let is_overtaken = |error: &anyhow::Error| {
             let mut refusals =
                 error.downcast_ref::<Problem>().into_iter().flat_map(|problem| &problem.refusals);
-            refusals.any(|refusal| refusal.rule == "quota.changed")
+            refusals.any(|refusal| refusal.rule == RuleName::QuotaChanged)
         };
         let mut attempts = 1;
         while let Err(error) = amend(client, &group, change()?) {

@@ -168,7 +168,7 @@ fn listing(reservations: &[ReservationView]) -> String {
         let (profile, name) = (or_dash(one.profile.as_ref()), or_dash(one.name.as_ref()));
         vec![
             short(&one.id),
-            one.state.clone(),
+            one.state.to_string(),
             one.user.clone(),
             one.group.clone(),
             start,
@@ -191,7 +191,7 @@ pub(super) fn portions(parts: &[PortionView]) -> String {
             part.size.cpus.to_string(),
             Size(part.size.memory_bytes).to_string(),
         ];
-        let facts = [part.state.clone(), when(&part.end), short(&part.contract)];
+        let facts = [part.state.to_string(), when(&part.end), short(&part.contract)];
         [rank.to_string(), part.site.clone(), part.pool.to_string()]
             .into_iter()
             .chain(size)
@@ -208,7 +208,7 @@ pub(super) fn details(one: &ReservationView) -> String {
     let head = fields([
         ("reservation", Some(short(&one.id))),
         ("name", one.name.clone()),
-        ("state", Some(one.state.clone())),
+        ("state", Some(one.state.to_string())),
         ("reason", one.reason.clone()),
         ("holder", Some(format!("{} of {}", one.user, one.group))),
         ("within", one.within.as_deref().map(short)),

@@ -103,7 +103,7 @@ fn listing(vos: &[VoView]) -> String {
         vec![
             vo.label.clone(),
             short(&vo.id),
-            vo.state.clone(),
+            vo.state.to_string(),
             vo.keeper.clone(),
             vo.groups.len().to_string(),
             vo.sites.join(", "),

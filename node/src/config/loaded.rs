@@ -49,7 +49,7 @@ impl Loaded {
         &self,
         addresses: Vec<String>,
         sandbox: &Result<(), String>,
-    ) -> intertie_core::Policy {
+    ) -> intertie_core::SiteConfig {
         let mut policy = self.config.policy(addresses, sandbox);
         if self.batch.kind.is_batch() && !self.batch.kind.refuses_root && self.batch.tools.user.uid == 0 {
             let why = "its daemon is root, and submits no guest as root; its admin must name a `user` under [backend]";

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use intertie_core::{Extra, Hooks, MOST_VALUES, Naming, Profile, Supply};
+use intertie_core::{Hooks, MOST_VALUES, Naming, Profile, ProfileExtra, Supply};
 use intertie_policy::{Kind, Phase, Resource};
 use intertie_protocol::{Charges, Credits, Label, Name, Rates, Size, Span};
 use serde::Deserialize;
@@ -149,7 +149,7 @@ impl ResourceConfig {
 }
 
 impl NeedConfig {
-    fn extra(&self, resources: &[ResourceConfig]) -> Result<Extra, Fault> {
+    fn extra(&self, resources: &[ResourceConfig]) -> Result<ProfileExtra, Fault> {
         let found = resources.iter().find(|one| spelled(&one.name) == spelled(&self.resource));
         let found = found.ok_or((self.resource.span(), "no [[resource]] has this name".into()))?;
         let is_alike = self.size.is_some() == found.size.is_some() && self.size.and(self.count).is_none();
@@ -170,7 +170,7 @@ impl NeedConfig {
             *kind == Kind::Counted || count <= MOST_VALUES,
             "a cluster has at most 4096 of these",
         )?;
-        Ok(Extra {
+        Ok(ProfileExtra {
             supply,
             count,
             is_per_node: self.per_node,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use intertie_core::{Archive, Archived, Entry, Job, Record, Role, Site};
+use intertie_core::{Archived, Entry, Job, Record, Role, Site, StoreReader, command};
 use intertie_host::clock::now;
 use intertie_host::files::{make_private, sync};
 use intertie_protocol::{SiteId, Time};
@@ -30,7 +30,7 @@ impl Daemon {
     /// For each site, the time up to which its ledger has been seen to be the same as this one's.
     async fn agreed(&self, before: Time) -> BTreeMap<SiteId, Time> {
         let mut agreed = BTreeMap::new();
-        for (site, until) in self.engine.call(move |site| site.archivable(before)).await {
+        for (site, until) in self.engine.query(move |site| site.archivable(before)).await {
             if site == self.net.id() {
                 agreed.insert(site, until);
             } else if let Ok(comparison) = self.compare(site).await {
@@ -65,7 +65,7 @@ impl Daemon {
                     store.records_of(kind).filter(|record| record.as_ref().map_or(true, goes)).peekable();
                 while going.peek().is_some() {
                     let gone = store.remove(kind, going.by_ref().take(PAGE).collect::<Result<_>>()?);
-                    let counts = |record: &&Record| matches!(record, Record::Job(job) if !matches!(job.role, Role::Part(_)));
+                    let counts = |record: &&Record| matches!(record, Record::Job(job) if !matches!(job.role, Role::SubJob(_)));
                     moved.jobs += gone.iter().filter(counts).count() as u64;
                 }
             }
@@ -84,18 +84,18 @@ impl Daemon {
         let (me, folder, mut moved) = (self.net.id(), self.folder.archive(), Moved::default());
         make_private(&folder)?;
         let mut file = BufWriter::new(tempfile::NamedTempFile::with_prefix_in(".draft-", &folder)?);
-        let begin = move |site: &mut Site| {
+        let begin = move |site: &Site| {
             let reach = site.archivable(before).into_iter();
             let lines = reach.filter_map(|(partner, until)| {
                 Some((partner, (until.min(*agreed.get(&partner)?), site.archived(partner))))
             });
             (lines.collect::<BTreeMap<SiteId, (Time, Archived)>>(), site.all_papers().0)
         };
-        let ((mut lines, certificates), mut writer) = (self.engine.call(begin).await, Writer::default());
+        let ((mut lines, certificates), mut writer) = (self.engine.query(begin).await, Writer::default());
         file.write_all(writer.head(me, &certificates, &[], &[]).as_bytes())?;
         let mut after = None;
         loop {
-            let mut page = Archive::contracts(&self.store, after, PAGE);
+            let mut page = StoreReader::contracts(&self.store, after, PAGE);
             page.retain(|contract| contract.grant.issued < before);
             let Some(last) = page.last() else { break };
             after = Some(last.place());
@@ -116,12 +116,11 @@ impl Daemon {
                     None => moved.held_back.extend((!moved.held_back.contains(&partner)).then_some(partner)),
                 }
             }
-            let gather = move |site: &mut Site| {
-                ids.into_iter().map(|id| site.evidence(id)).collect::<Option<Vec<_>>>()
-            };
+            let gather =
+                move |site: &Site| ids.into_iter().map(|id| site.evidence(id)).collect::<Option<Vec<_>>>();
             let page = self
                 .engine
-                .call(gather)
+                .query(gather)
                 .await
                 .context("a document of a contract is missing from the store")?;
             moved.contracts += page.len() as u64;
@@ -134,7 +133,7 @@ impl Daemon {
         }
         let reach = lines.iter().map(|(partner, (until, _))| (*partner, *until)).collect();
         let content = writer.content();
-        let seal = self.engine.call(move |site| site.seal(now(), content)).await;
+        let seal = self.engine.query(move |site| site.seal(now(), content)).await;
         file.write_all(writer.seal(&seal).as_bytes())?;
         let path = folder.join(format!("ledger-{}.json", seal.issued.to_string().replace(':', "")));
         tokio::task::block_in_place(|| {
@@ -148,7 +147,7 @@ impl Daemon {
         let note = move |site: &mut Site| {
             for (until, archived) in lines.into_values().filter(|(until, archived)| *until > archived.before)
             {
-                site.note_archived(Archived { before: until, ..archived });
+                site.execute(now(), command::NoteArchived(Archived { before: until, ..archived }));
             }
         };
         self.engine.call(note).await;
@@ -161,7 +160,7 @@ impl Daemon {
         let read = move |_: &_| {
             let mut page = Vec::new();
             let mut take = |page| {
-                taken += runtime.block_on(engine.call(|site| site.import(page)))?;
+                taken += runtime.block_on(engine.execute(command::Import(page)))?;
                 anyhow::Ok(())
             };
             ledger::read(std::io::BufReader::new(file), &mut |evidence| {

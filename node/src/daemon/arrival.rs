@@ -20,7 +20,7 @@ static DELIVERIES: ErrandLimit = ErrandLimit::new();
 
 impl Daemon {
     pub(super) async fn receive(&self, contract: Hash, outcome: &Outcome) -> Result<Arrival, String> {
-        let look = move |site: &mut Site| {
+        let look = move |site: &Site| {
             let contract = site.entry(contract)?.contract;
             let is_current =
                 |job: &Job| job.attempt.as_ref().is_some_and(|attempt| attempt.contract == contract.id());
@@ -29,7 +29,7 @@ impl Daemon {
                 contract.permit.as_ref()?.rank as usize,
             ))
         };
-        let Some((job, rank)) = self.engine.call(look).await else { return Ok(Arrival::default()) };
+        let Some((job, rank)) = self.engine.query(look).await else { return Ok(Arrival::default()) };
         let (proxy, mut arrival) = (self.mandates.proxy(&job.request), Arrival::default());
         if matches!(outcome.ending, Ending::Exited(1..) | Ending::Signalled(_)) {
             arrival.last_words = self.last_words(contract, &job, proxy.clone()).await.unwrap_or_default();

@@ -150,7 +150,7 @@ impl Daemon {
     /// For a change outside the state machine. Returns once the line is durable.
     pub(crate) async fn record(&self, deed: Deed) {
         self.audit.note(deed);
-        self.engine.call(|_| ()).await
+        self.engine.query(|_| ()).await
     }
 }
 

@@ -94,14 +94,17 @@ impl Daemon {
             Output::Probe(site, bytes) => drop(tokio::spawn(async move {
                 daemon.engine.event(Event::Probed(site, daemon.probe(site, bytes).await)).await
             })),
-            Output::SetUp(tenancy) => self.transfer(tenancy.id, async move {
-                Event::SetUp(tenancy.id, daemon.set_up(&tenancy).await.map_err(|error| format!("{error:#}")))
+            Output::SetUp(reservation) => self.transfer(reservation.id, async move {
+                Event::SetUp(
+                    reservation.id,
+                    daemon.set_up(&reservation).await.map_err(|error| format!("{error:#}")),
+                )
             }),
-            Output::TearDown(tenancy) => {
-                self.output(Output::Abandon(tenancy.id));
+            Output::TearDown(reservation) => {
+                self.output(Output::Abandon(reservation.id));
                 tokio::spawn(async move {
-                    let result = daemon.tear_down(&tenancy).await.map_err(|error| format!("{error:#}"));
-                    daemon.engine.event(Event::TornDown(tenancy.id, result)).await
+                    let result = daemon.tear_down(&reservation).await.map_err(|error| format!("{error:#}"));
+                    daemon.engine.event(Event::TornDown(reservation.id, result)).await
                 });
             }
             Output::Stage { contract, from, home, inputs } => self.transfer(contract, async move {

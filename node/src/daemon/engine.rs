@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use intertie_core::command::Command;
 use intertie_core::{Dropped, Effects, Event, Output, Site};
 use intertie_host::clock::now;
 use intertie_net::{Drops, Ticket};
@@ -54,7 +55,22 @@ impl Engine {
         self.inputs.send(Input::Event(Box::new(Event::Message(site, message)), Some(ticket))).await.ok();
     }
 
-    /// Returns once all that the site has written so far is durable, so no answer shows what a crash could undo.
+    /// Has the site carry out one command.
+    pub(crate) async fn execute<C: Command<Reply: Send> + Send + 'static>(&self, command: C) -> C::Reply {
+        self.call(move |site| site.execute(now(), command)).await
+    }
+
+    /// Reads the site, and cannot change it.
+    pub(crate) async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Site) -> T + Send + 'static,
+    ) -> T {
+        self.call(|site| query(site)).await
+    }
+
+    /// Runs queries and commands with nothing else in between, as when a command needs a name looked up first.
+    ///
+    /// It returns once all that the site has written so far is durable, so no answer shows what a crash could undo.
     pub(crate) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Site) -> T + Send + 'static,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use intertie_core::{Archive, Job, Site};
+use intertie_core::{Job, Site, StoreReader};
 use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_host::files::{make_private, sync};
 use intertie_host::random;
@@ -119,7 +119,7 @@ impl Files {
         &self,
         me: SiteId,
         used: BTreeSet<(String, Hash, u64)>,
-        archive: &impl Archive,
+        archive: &impl StoreReader,
         most_results: u64,
     ) -> io::Result<()> {
         let sized = |file: fs::DirEntry| Some((contract_of(&file.path())?, file.metadata().ok()?.len()));
@@ -245,7 +245,7 @@ impl Files {
         Some(outcome.ended.max(Time(arrived.as_millis() as u64)))
     }
 
-    pub(super) fn sweep_results(&self, archive: &impl Archive, keep: Span) -> io::Result<()> {
+    pub(super) fn sweep_results(&self, archive: &impl StoreReader, keep: Span) -> io::Result<()> {
         for file in fs::read_dir(&self.results)? {
             let path = file?.path();
             let since = || {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use intertie_core::Archive;
+use intertie_core::StoreReader;
 use intertie_net::{Purpose, Stream, read_value, write_value};
 use intertie_protocol::{Fingerprint, Hash, Opening, SiteId, Time, Totals};
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -71,7 +71,7 @@ impl Daemon {
     /// The time before which the site has archived its contracts with the partner, and all of them.
     async fn fingerprints(&self, partner: SiteId) -> io::Result<(Time, Prints)> {
         let _no_archiving = self.archiving.read().await;
-        let archived = self.engine.call(move |own| own.archived(partner)).await;
+        let archived = self.engine.query(move |own| own.archived(partner)).await;
         let shared = move |store: &intertie_store::Store| {
             let all = store.contracts_after(Some((archived.before, Hash([0; 32]))));
             let shared = all.filter(|one| [one.consumer(), one.provider()].contains(&partner));
@@ -82,7 +82,7 @@ impl Daemon {
     }
 
     pub(super) async fn list_ledger(&self, site: SiteId, since: Time, mut stream: Stream) -> io::Result<()> {
-        let is_partner = self.engine.call(move |own| own.is_partner(site)).await;
+        let is_partner = self.engine.query(move |own| own.is_partner(site)).await;
         let (line, prints) = if is_partner { self.fingerprints(site).await? } else { Default::default() };
         let (earlier, later) = prints.split(since.max(line));
         timeout(STALL, write_value(&mut stream, &(since.max(line), earlier))).await??;

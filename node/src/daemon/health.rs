@@ -93,7 +93,7 @@ pub(super) async fn watch_clock(daemon: Arc<Daemon>) {
             words_on_jump().iter().for_each(|words| tracing::warn!("{words}"));
         }
         if let Some(ahead) = jump
-            && daemon.engine.call(move |site| was_corrected(site, ahead)).await
+            && daemon.engine.query(move |site| was_corrected(site, ahead)).await
         {
             daemon.take_system_clock();
         }
@@ -103,11 +103,11 @@ pub(super) async fn watch_clock(daemon: Arc<Daemon>) {
 
 /// A site with nothing but its keys knows no address, and its partners may not know its new one.
 pub(super) async fn call_partners(daemon: Arc<Daemon>) {
-    let unknown = |site: &mut Site| {
+    let unknown = |site: &Site| {
         let recovery = site.recovery().filter(|one| one.heard.is_empty() && !one.addresses.is_empty());
         recovery.map(|recovery| recovery.addresses.clone())
     };
-    while let Some(addresses) = daemon.engine.call(unknown).await {
+    while let Some(addresses) = daemon.engine.query(unknown).await {
         daemon.net.dial_each(&addresses).await;
         tokio::time::sleep(Duration::from_secs(15)).await;
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-use intertie_core::{Cluster, Tenancy};
+use intertie_core::{Cluster, HostedReservation};
 use intertie_host::clock::now;
 use intertie_host::files::{make_private, sync};
 use intertie_protocol::{Hash, Time};
@@ -22,14 +22,14 @@ const READY: &str = "ready";
 const LOG: &str = "log";
 
 /// Of its namespace and its scratch folder.
-pub(crate) fn cluster_name(tenancy: Hash) -> String {
-    format!("intertie-{}", hex::encode(&tenancy.0[..10]))
+pub(crate) fn cluster_name(reservation: Hash) -> String {
+    format!("intertie-{}", hex::encode(&reservation.0[..10]))
 }
 
 /// What hooks and jobs alike are told.
-pub(super) fn variables(tenancy: Hash, cluster: &Cluster) -> Vec<(String, String)> {
+pub(super) fn variables(reservation: Hash, cluster: &Cluster) -> Vec<(String, String)> {
     let mut all = vec![
-        ("INTERTIE_CLUSTER".into(), cluster_name(tenancy)),
+        ("INTERTIE_CLUSTER".into(), cluster_name(reservation)),
         ("INTERTIE_PROFILE".into(), cluster.profile.to_string()),
     ];
     for one in &cluster.assigned {
@@ -46,14 +46,14 @@ pub(super) fn variables(tenancy: Hash, cluster: &Cluster) -> Vec<(String, String
 
 struct Run<'a> {
     daemon: &'a Daemon,
-    tenancy: &'a Tenancy,
+    reservation: &'a HostedReservation,
     cluster: &'a Cluster,
     folder: PathBuf,
 }
 
 impl Daemon {
-    pub(super) async fn set_up(&self, tenancy: &Tenancy) -> Result<()> {
-        let run = Run::of(self, tenancy)?;
+    pub(super) async fn set_up(&self, reservation: &HostedReservation) -> Result<()> {
+        let run = Run::of(self, reservation)?;
         let _alone = self.files.exclusive(&run.folder).await;
         let boot =
             fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
@@ -73,8 +73,8 @@ impl Daemon {
     }
 
     /// Every hook is tried, whatever becomes of those before it.
-    pub(super) async fn tear_down(&self, tenancy: &Tenancy) -> Result<()> {
-        let run = Run::of(self, tenancy)?;
+    pub(super) async fn tear_down(&self, reservation: &HostedReservation) -> Result<()> {
+        let run = Run::of(self, reservation)?;
         let _alone = self.files.exclusive(&run.folder).await;
         // What a finished set-up has left running is for the hooks to stop.
         let unfinished = (!run.folder.join(READY).exists()).then_some("setup");
@@ -94,9 +94,14 @@ impl Daemon {
 }
 
 impl<'a> Run<'a> {
-    fn of(daemon: &'a Daemon, tenancy: &'a Tenancy) -> Result<Self> {
-        let folder = daemon.folder.path().canonicalize()?.join("clusters").join(cluster_name(tenancy.id));
-        Ok(Self { daemon, tenancy, cluster: tenancy.cluster.as_ref().context("it has no profile")?, folder })
+    fn of(daemon: &'a Daemon, reservation: &'a HostedReservation) -> Result<Self> {
+        let folder = daemon.folder.path().canonicalize()?.join("clusters").join(cluster_name(reservation.id));
+        Ok(Self {
+            daemon,
+            reservation,
+            cluster: reservation.cluster.as_ref().context("it has no profile")?,
+            folder,
+        })
     }
 
     fn note(&self, name: &str, content: &str) -> Result<()> {
@@ -106,7 +111,7 @@ impl<'a> Run<'a> {
     }
 
     fn mark(&self, phase: &str) -> String {
-        format!("{}-{phase}", self.tenancy.id)
+        format!("{}-{phase}", self.reservation.id)
     }
 
     async fn end_processes(&self, phase: &str) {
@@ -115,15 +120,15 @@ impl<'a> Run<'a> {
     }
 
     async fn data(&self, phase: &str) -> serde_json::Value {
-        let (proposal, nodes) = (self.tenancy.proposal.clone(), self.tenancy.slot.nodes.clone());
+        let (proposal, nodes) = (self.reservation.proposal.clone(), self.reservation.slot.nodes.clone());
         let (home, pool) = (proposal.path[0], proposal.pool.clone());
-        let look_up = move |site: &mut intertie_core::Site| {
-            let hosts = site.policy().hosts.get(&pool).into_iter();
+        let look_up = move |site: &intertie_core::Site| {
+            let hosts = site.config().hosts.get(&pool).into_iter();
             let hosts =
                 hosts.flat_map(|hosts| nodes.iter().filter_map(|node| hosts.get(*node as usize).cloned()));
             (site.name_of(home), hosts.collect::<Vec<_>>())
         };
-        let (home_name, hosts) = self.daemon.engine.call(look_up).await;
+        let (home_name, hosts) = self.daemon.engine.query(look_up).await;
         let resource = |one: &intertie_core::Assigned| {
             (
                 one.claim.resource.to_string(),
@@ -132,7 +137,7 @@ impl<'a> Run<'a> {
         };
         json!({
             "phase": phase,
-            "cluster": cluster_name(self.tenancy.id),
+            "cluster": cluster_name(self.reservation.id),
             "profile": self.cluster.profile,
             "contract": proposal.id().to_string(),
             "home": home_name,
@@ -144,7 +149,7 @@ impl<'a> Run<'a> {
             "hosts": hosts,
             "cpus": proposal.shape.total().cpus,
             "start": proposal.not_before.to_string(),
-            "end": self.tenancy.end().to_string(),
+            "end": self.reservation.end().to_string(),
             "resources": self.cluster.assigned.iter().map(resource).collect::<serde_json::Map<_, _>>(),
         })
     }
@@ -162,8 +167,9 @@ impl<'a> Run<'a> {
             .current_dir(&site)
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.envs(variables(self.tenancy.id, self.cluster)).env(tree::MARK, self.mark(phase));
-        let scratch = self.cluster.hooks.scratch.as_ref().map(|all| all.join(cluster_name(self.tenancy.id)));
+        command.envs(variables(self.reservation.id, self.cluster)).env(tree::MARK, self.mark(phase));
+        let scratch =
+            self.cluster.hooks.scratch.as_ref().map(|all| all.join(cluster_name(self.reservation.id)));
         command.envs(scratch.map(|folder| ("INTERTIE_SCRATCH", folder)));
         command
             .stdin(Stdio::piped())

@@ -81,7 +81,7 @@ impl Daemon {
             proposal,
             permit,
             task,
-            tenancy,
+            reservation,
             confined,
             account,
             leased,
@@ -112,7 +112,9 @@ impl Daemon {
             ("INTERTIE_NODES", proposal.shape.nodes.to_string()),
             ("INTERTIE_MEMORY", total.memory.to_string()),
         ];
-        let cluster = tenancy.as_ref().and_then(|tenancy| Some((tenancy.id, tenancy.cluster.as_ref()?)));
+        let cluster = reservation
+            .as_ref()
+            .and_then(|reservation| Some((reservation.id, reservation.cluster.as_ref()?)));
         let facts = (facts.map(|(name, value)| (name.into(), value)).into_iter())
             .chain(fellows(&permit))
             .chain(cluster.into_iter().flat_map(|(id, cluster)| variables(id, cluster)));
@@ -181,7 +183,7 @@ impl Daemon {
         let placement = Placement {
             booking: booking(pool, &proposal, &slot),
             reservation: (proposal.grade == Grade::Firm)
-                .then(|| tenancy.as_ref().map_or(contract, |one| one.id)),
+                .then(|| reservation.as_ref().map_or(contract, |one| one.id)),
             is_leased: leased,
             gpu_kind: proposal.gpu_kind.clone(),
             billing,

@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use intertie_core::{Archive, Event};
+use intertie_core::{Event, StoreReader, command};
 use intertie_net::{Drops, Gossip, LinkNews, Owner, Ticket};
 use intertie_protocol::{Card, Certificate, Listing, Message, Signed, SiteId};
 use intertie_store::Store;
@@ -17,7 +17,7 @@ pub(super) struct Switchboard {
 
 impl Owner for Switchboard {
     fn ready(&self) -> BoxFuture<'_, ()> {
-        self.engine.call(|_| ()).boxed()
+        self.engine.query(|_| ()).boxed()
     }
 
     fn card(&self, site: SiteId) -> Option<Signed<Card>> {
@@ -25,17 +25,17 @@ impl Owner for Switchboard {
     }
 
     fn may_link(&self, shown: Signed<Certificate>) -> BoxFuture<'_, Result<(), String>> {
-        let allowed = self.engine.call(move |own| own.may_link(&shown));
+        let allowed = self.engine.query(move |own| own.may_link(&shown));
         allowed.map(|allowed| allowed.map_err(|why| why.to_string())).boxed()
     }
 
     fn knows(&self, site: SiteId) -> BoxFuture<'_, bool> {
-        self.engine.call(move |own| own.knows(site)).boxed()
+        self.engine.query(move |own| own.knows(site)).boxed()
     }
 
     fn hear_cards(&self, cards: Vec<Listing>) -> BoxFuture<'_, Gossip> {
         Box::pin(async move {
-            match self.engine.call(move |site| site.hear(cards)).await {
+            match self.engine.execute(command::Hear(cards)).await {
                 Ok(true) => Gossip::PassOn,
                 Ok(false) => Gossip::Ignore,
                 Err(why) => {

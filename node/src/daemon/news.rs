@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use intertie_api_types::states::JobStatus;
 use intertie_core::{Job, Record, Role, Site, Stage, direction};
 use intertie_protocol::{Contract, Hash, Paper, Span};
 
@@ -45,7 +46,9 @@ pub(super) struct Reporter(BTreeMap<Hash, &'static str>);
 
 fn state_of(record: &Record) -> Option<&'static str> {
     match record {
-        Record::Job(job) if job.request.reserve().is_none() => Some(job.state.word(job.is_running())),
+        Record::Job(job) if job.request.reserve().is_none() => {
+            Some(JobStatus::of(job.state, job.is_running()).as_str())
+        }
         Record::Entry(entry) => Some(contract_state(&entry.contract)),
         _ => None,
     }
@@ -112,7 +115,7 @@ impl Reporter {
             _ if state.is_some() && state == earlier => return None,
             // It comes from an import or a partner's copy, and is no news.
             Record::Entry(_) if state == Some("settled") && earlier.is_none() => return None,
-            Record::Job(job) if !matches!(job.role, Role::Part(_)) => of_job(site, job, earlier),
+            Record::Job(job) if !matches!(job.role, Role::SubJob(_)) => of_job(site, job, earlier),
             Record::Entry(entry) => of_contract(site, &entry.contract),
             Record::Paper(paper) => {
                 let partner = paper.other(site.id());
@@ -121,9 +124,9 @@ impl Reporter {
                     Facts { site: Some(site.name_of(partner)), note: Some(words(paper)), ..Facts::default() };
                 ("partner", Readers::All, facts)
             }
-            Record::Tenancy(tenancy) => {
+            Record::Reservation(reservation) => {
                 let note =
-                    if let Stage::HeldBack(cause) = &tenancy.stage { Some(cause.clone()) } else { None };
+                    if let Stage::HeldBack(cause) = &reservation.stage { Some(cause.clone()) } else { None };
                 ("cluster", Readers::Admins, Facts { note, ..Facts::default() })
             }
             Record::Charter(_) => ("vo", Readers::All, Facts::default()),

@@ -3,8 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use intertie_core::SMALLEST_PROBE;
-use intertie_host::clock::now;
+use intertie_core::{SMALLEST_PROBE, command};
 use intertie_net::{Stream, read_value, write_value};
 use intertie_protocol::{Delivery, Opening, SiteId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -55,7 +54,7 @@ impl Daemon {
     pub(super) async fn serve_probe(&self, site: SiteId, bytes: u64, mut stream: Stream) -> io::Result<()> {
         let serve = async {
             let _alone = timeout(LONGEST_PROBE / 3, self.probed.lock()).await?;
-            let given = self.engine.call(move |own| own.serve_probe(now(), site, bytes)).await;
+            let given = self.engine.execute(command::ServeProbe(site, bytes)).await;
             write_value(&mut stream, &given.map_or(Delivery::Missing, Delivery::Bytes)).await?;
             copy(&mut tokio::io::repeat(0).take(given.unwrap_or(0)), &mut stream).await?;
             stream.shutdown().await?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use intertie_api_types::vos::Difference;
+use intertie_core::command;
 use intertie_host::clock::now;
 use intertie_host::files::replace;
 use intertie_protocol::Card;
@@ -76,7 +77,7 @@ impl Daemon {
             new.roster.write(self.folder.path())?;
         }
         let apply = move |site: &mut intertie_core::Site| {
-            site.reload(now(), policy);
+            site.execute(now(), command::Reload(policy));
             daemon.loaded.send_replace(Arc::new(new));
             then(&daemon);
         };

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use intertie_core::{Event, Room};
+use intertie_core::{DiskRoom, Event};
 use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use rustix::fs::FallocateFlags;
 
@@ -15,9 +15,9 @@ use crate::folder::Folder;
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 /// Whether the site's own disk is nearly full, and what jobs may still fill.
-pub(super) fn look(folder: &Folder, loaded: &Loaded) -> (bool, Room) {
+pub(super) fn look(folder: &Folder, loaded: &Loaded) -> (bool, DiskRoom) {
     let (own, work) = (Disk::of(folder.path()), loaded.batch.work_disk(folder.path()));
-    let room = Room {
+    let room = DiskRoom {
         inputs: own.room(Whose::Guest),
         guests: work.room(Whose::Guest),
         home: work.room(Whose::Home),
@@ -26,7 +26,7 @@ pub(super) fn look(folder: &Folder, loaded: &Loaded) -> (bool, Room) {
 }
 
 /// Whether the state machine needs to hear of the difference.
-fn differs(old: Room, new: Room) -> bool {
+fn differs(old: DiskRoom, new: DiskRoom) -> bool {
     let pairs = [(old.inputs, new.inputs), (old.guests, new.guests), (old.home, new.home)];
     pairs.into_iter().any(|(old, new)| old.abs_diff(new) > old.min(new) / 128)
 }
@@ -46,7 +46,7 @@ fn keep_reserve(folder: &Folder, reserve: &mut Option<File>) {
 }
 
 /// `told` is what the state machine knows already.
-pub(super) async fn watch(daemon: Arc<Daemon>, mut told: (bool, Room)) {
+pub(super) async fn watch(daemon: Arc<Daemon>, mut told: (bool, DiskRoom)) {
     let mut reserve = None;
     loop {
         let own = daemon.clone();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use intertie_backend::{Standing, User};
-use intertie_core::{Event, Job, JobState, Site, SlurmId};
+use intertie_core::{Event, Job, JobState, Site, SlurmId, command};
 use intertie_host::clock::now;
 use intertie_protocol::{JobId, Span};
 
@@ -47,7 +47,7 @@ impl Daemon {
 /// One of each user's jobs, and that user's scripts that have no contract, with the attempt that each waits for.
 type Waiting = BTreeMap<u32, (Job, Vec<(SlurmId, JobId, u32)>)>;
 
-fn waiting(site: &mut Site) -> Waiting {
+fn waiting(site: &Site) -> Waiting {
     let mut all = Waiting::new();
     for job in site.scripts().filter(|job| job.state == JobState::Waiting) {
         if let Some((uid, id)) = job.request.uid().zip(job.request.slurm_id()) {
@@ -61,7 +61,7 @@ fn waiting(site: &mut Site) -> Waiting {
 pub(super) async fn watch(daemon: Arc<Daemon>) {
     loop {
         let (mut asked, mut jobs) = (Vec::new(), Vec::new());
-        for (job, scripts) in daemon.engine.call(waiting).await.into_values() {
+        for (job, scripts) in daemon.engine.query(waiting).await.into_values() {
             if let Some(user) = daemon.owner_of(&job) {
                 asked.push((user, scripts.iter().map(|(id, ..)| *id).collect()));
                 jobs.extend(scripts);
@@ -72,8 +72,8 @@ pub(super) async fn watch(daemon: Arc<Daemon>) {
             for ((_, id, attempt), standing) in jobs.into_iter().zip(standings) {
                 let is_current = || site.job(id).is_some_and(|job| job.next_attempt() == attempt);
                 match standing {
-                    Standing::Cancelled if is_current() => site.cancel(now(), id),
-                    Standing::Loose if is_current() => drop(site.set_held(now(), id, false)),
+                    Standing::Cancelled if is_current() => site.execute(now(), command::Cancel(id)),
+                    Standing::Loose if is_current() => drop(site.execute(now(), command::SetHeld(id, false))),
                     _ => {}
                 }
             }

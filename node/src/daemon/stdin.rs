@@ -118,7 +118,7 @@ impl Daemon {
         let mut file = tokio::fs::File::from_std(self.backend.stdin(contract)?);
         let (offset, me) = (file.metadata().await?.len(), self.net.id());
         if consumer == me {
-            let source = self.engine.call(move |site| site.file_for(me, contract, Part::Stdin)).await;
+            let source = self.engine.query(move |site| site.file_for(me, contract, Part::Stdin)).await;
             let Some(Source::Stdin(job)) = source else { return Ok(false) };
             let Some(mut frames) = self.stdin_beyond(job, offset).await? else { return Ok(false) };
             copy(&mut frames, &mut file).await?;

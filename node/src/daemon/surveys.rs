@@ -101,11 +101,11 @@ pub(super) async fn first(
 }
 
 /// Whether any job waits or runs, and whether any booking depends on the places that nodes have in their pools.
-fn business(site: &mut Site) -> (bool, bool) {
+fn business(site: &Site) -> (bool, bool) {
     let mut open = site
         .live_entries()
         .filter(|entry| entry.contract.receipt.is_none() && entry.contract.proposal.host() == site.id());
-    let has_bookings = open.next().is_some() || site.tenancies().next().is_some();
+    let has_bookings = open.next().is_some() || site.reservations().next().is_some();
     let has_jobs = site.live_jobs().any(|job| job.state == intertie_core::JobState::Waiting);
     (has_jobs, has_bookings)
 }
@@ -166,7 +166,7 @@ async fn dismiss_strays(daemon: &Daemon) {
     }
     let keep = daemon.loaded().config.files.keep_results.0;
     let (with_jobs, day) = (daemon.backend.with_jobs(), intertie_protocol::Span::days(1));
-    let closed = move |site: &mut intertie_core::Site| {
+    let closed = move |site: &intertie_core::Site| {
         // A partner may yet bring back the contract of a reservation. A job that a restored site does not know is left to
         // run, and its folder stays for as long as results do.
         let is_catching_up =
@@ -176,11 +176,11 @@ async fn dismiss_strays(daemon: &Daemon) {
         let is_spared =
             |contract| is_catching_up && is_within(day) || with_jobs.contains(&contract) && is_within(keep);
         strays.retain(|contract| !is_spared(*contract) || site.entry(*contract).is_some());
-        strays.retain(|contract| site.tenancy(*contract).is_none());
+        strays.retain(|contract| site.reservation(*contract).is_none());
         strays.retain(|contract| site.entry(*contract).is_none_or(|entry| entry.contract.receipt.is_some()));
         strays
     };
     let dismissals =
-        daemon.engine.call(closed).await.into_iter().map(|contract| daemon.backend.dismiss(contract));
+        daemon.engine.query(closed).await.into_iter().map(|contract| daemon.backend.dismiss(contract));
     futures::future::join_all(dismissals).await;
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use intertie_core::{Archive, Site};
+use intertie_core::{Site, StoreReader};
 use intertie_host::disk::{Disk, Whose};
 
 use super::{Daemon, files, mandates};
@@ -17,15 +17,14 @@ pub(super) async fn regularly(daemon: Arc<Daemon>) {
     loop {
         // A purge that a crash cut short is not asked for again.
         for contract in daemon.backend.contracts().unwrap_or_default() {
-            let entry = daemon.engine.call(move |site| site.entry(contract)).await;
+            let entry = daemon.engine.query(move |site| site.entry(contract)).await;
             if entry.is_some_and(|entry| entry.is_purged()) {
                 daemon.backend.purge(contract).await;
             }
         }
-        let look = |site: &mut Site| {
-            (files::inputs_in_use(site), files::inputs_by_user(site), mandates::in_use(site))
-        };
-        let ((needed, used, mandates), own) = (daemon.engine.call(look).await, daemon.clone());
+        let look =
+            |site: &Site| (files::inputs_in_use(site), files::inputs_by_user(site), mandates::in_use(site));
+        let ((needed, used, mandates), own) = (daemon.engine.query(look).await, daemon.clone());
         let sweep = move || {
             let (config, files) = (&own.loaded().config, &own.files);
             own.launches.sweep(|contract| own.store.entry(contract).is_none_or(|entry| entry.is_purged()));
@@ -56,7 +55,7 @@ pub(super) async fn when_pressed(daemon: Arc<Daemon>) {
         if tokio::task::spawn_blocking(is_pressed).await.unwrap_or(false) {
             // Whoever takes inputs into use renews them first, and may then be a moment ahead of the state machine.
             let before = SystemTime::now() - Duration::from_secs(3);
-            let needed = daemon.engine.call(|site| files::inputs_in_use(site)).await;
+            let needed = daemon.engine.query(|site| files::inputs_in_use(site)).await;
             let files = daemon.files.clone();
             tokio::task::spawn_blocking(move || files.sweep_inputs(&needed, before)).await.ok();
         }

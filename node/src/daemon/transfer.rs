@@ -94,7 +94,7 @@ impl Daemon {
                 _ => Ok(()),
             };
         };
-        let file = match self.engine.call(move |own| own.file_for(site, contract, part)).await {
+        let file = match self.engine.query(move |own| own.file_for(site, contract, part)).await {
             Some(Source::Inputs(hash)) => {
                 open_from(std::fs::File::open(self.files.inputs(self.net.id(), hash)), offset).await
             }
@@ -258,11 +258,11 @@ impl Daemon {
                     let bandwidth = file.flush().await.and(copied)?.bandwidth();
                     // Beside others, or from further on, it says nothing of this link.
                     let is_telling = alone && self.dispatcher.is_one_transfer();
-                    let is_direct = move |site: &mut intertie_core::Site| {
+                    let is_direct = move |site: &intertie_core::Site| {
                         site.entry(contract).is_some_and(|one| one.contract.proposal.hops() == 1)
                     };
                     if let Some(bandwidth) = bandwidth.filter(|_| is_telling)
-                        && self.engine.call(is_direct).await
+                        && self.engine.query(is_direct).await
                     {
                         self.engine.event(Event::Transferred(from, bandwidth)).await;
                     }

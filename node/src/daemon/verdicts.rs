@@ -5,9 +5,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use intertie_backend::{Booking, Placement, Tried, User, smallest_job};
-use intertie_core::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS};
+use intertie_core::{Billing, Event, Question, Request, Submitter, VERDICT_LASTS, command};
 use intertie_host::clock::now;
-use intertie_protocol::{Name, Refusal, Time};
+use intertie_protocol::{Name, Refusal, RuleName, Time};
 use intertie_runner::deputy::Proxy;
 
 use super::Daemon;
@@ -86,7 +86,9 @@ impl Daemon {
             let mut all = BTreeMap::new();
             for request in requests(site) {
                 all.extend(
-                    site.questions(now(), &request).into_iter().map(|question| (question, request.clone())),
+                    site.execute(now(), command::FindQuestions(request.clone()))
+                        .into_iter()
+                        .map(|question| (question, request.clone())),
                 );
             }
             all
@@ -142,7 +144,7 @@ impl Daemon {
             {
                 let refusal = self.backend.judge(placement, false).await;
                 refused.extend(
-                    refusal.filter(|one| one.rule == Refusal::BY_BATCH_SYSTEM).map(|one| (whose, one.reason)),
+                    refusal.filter(|one| one.rule == RuleName::BatchRefused).map(|one| (whose, one.reason)),
                 );
             }
             Some(Trial { pool: pool.name().clone(), tried, refused })

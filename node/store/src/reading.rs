@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
-use intertie_core::{Archive, Entry, Job, Record};
+use intertie_core::{Entry, Job, Record, StoreReader};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId};
 
 use super::packs::{Pack, Place, id_in, indexed};
@@ -193,7 +193,7 @@ impl Store {
     }
 }
 
-impl Archive for Store {
+impl StoreReader for Store {
     fn contracts(&self, after: Option<intertie_protocol::Place>, most: usize) -> Vec<Contract> {
         self.contracts_after(after).take(most).collect()
     }

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use intertie_core::{Archive, Job, JobState, Record, Request, Role};
+use intertie_core::{Job, JobState, Record, Request, Role, StoreReader};
 use intertie_policy::Demand;
 use intertie_protocol::{Hash, JobId, SiteId, Span, Task, Time, VoId};
 

@@ -180,7 +180,10 @@ fn an_advert_is_bounded() {
 
 #[test]
 fn a_refusal_is_bounded() {
-    let brief = |(rule, reason)| Refusal::never(&text(rule), text(reason)).is_brief();
+    let brief = |(rule, reason)| {
+        Refusal { rule: text(rule), reason: text(reason), outlook: intertie_protocol::Outlook::Never }
+            .is_brief()
+    };
     assert_eq!([(64, 2048), (65, 2048), (64, 2049)].map(brief), [true, false, false]);
 }
 

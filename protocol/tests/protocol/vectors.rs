@@ -57,7 +57,7 @@ fn revocation() -> Signed<Revocation> {
 }
 
 fn decline() -> Signed<Decline> {
-    let refusal = Refusal::never("offer.rejected", "too dear");
+    let refusal = Refusal::never(RuleName::OfferRejected, "too dear");
     SOUTH.key().sign(Decline { partner: NORTH.id(), offer: Hash([0x63; 32]), issued: START, refusal })
 }
 
@@ -151,8 +151,8 @@ fn wire() -> Vec<Vector> {
     let rooms = vec![Room { from: START, most: sample::amount(8, 16, 1), nodes: vec![proposal.shape] }];
     let quote = Quote { rooms, charges: appointment(&proposal).charges, pace: 1250, obstacle: None };
     let wholes = vec![Leg { proposal: proposal.clone(), grant: grant.clone() }];
-    let used = Refusal::never("invitation.used", "the invitation has already been used");
-    let busy = Refusal::later("pool.busy", "the pool has 4 CPUs", Some(START));
+    let used = Refusal::never(RuleName::InvitationUsed, "the invitation has already been used");
+    let busy = Refusal::later(RuleName::PoolBusy, "the pool has 4 CPUs", Some(START));
     vec![
         variant(Opening::Hello { oldest: 1, newest: 2, certificate: NORTH.certificate() }),
         variant(Opening::Fetch { contract, part: Part::Stdout, offset: 300, follow: true }),

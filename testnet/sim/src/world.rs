@@ -11,7 +11,10 @@ mod transfers;
 
 use std::collections::BTreeMap;
 
-use intertie_core::{Archive, Dropped, Effects, Event, Identity, Output, Policy, Record, Site, Survey};
+use intertie_core::{
+    Dropped, Effects, Event, Identity, Output, Record, Site, SiteConfig, StoreReader, Survey, command,
+};
+use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{
     Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time,
 };
@@ -52,9 +55,9 @@ pub enum Fact<'a> {
     DiskLow(bool),
     /// The bytes that jobs may fill.
     DiskRoom(u64),
-    Reloaded(&'a Policy),
+    Reloaded(&'a SiteConfig),
     /// With what its disk holds.
-    Started(&'a Policy, &'a Disk),
+    Started(&'a SiteConfig, &'a Disk),
 }
 
 /// What a user is told.
@@ -73,7 +76,7 @@ pub trait Observer {
 #[derive(Clone)]
 pub struct Plan {
     pub identity: Identity,
-    pub policy: Policy,
+    pub policy: SiteConfig,
     /// What its disk holds at first.
     pub records: Vec<Record>,
     /// How far its clock is ahead.
@@ -85,12 +88,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(name: &Name, policy: Policy) -> Self {
+    pub fn new(name: &Name, policy: SiteConfig) -> Self {
         let secret = |role| Self::secret(name, role);
         let key = Self::root(name).certify(name.clone(), 1, &secret("working"), START);
         let charter =
             RootKey::from_secret(&secret("vo")).sign(Charter::of_site(name.clone(), key.site(), START));
-        let policy = Policy { addresses: vec![format!("{name}:7401")], ..policy };
+        let policy = SiteConfig { addresses: vec![format!("{name}:7401")], ..policy };
         Self {
             identity: Identity { key, charter, vo_secret: secret("vo"), earlier: vec![], revocation: None },
             policy,
@@ -275,21 +278,21 @@ impl<O: Observer> World<O> {
     }
 
     /// Takes effect when the daemon next starts.
-    pub fn reconfigure(&mut self, site: usize, policy: Policy) {
+    pub fn reconfigure(&mut self, site: usize, policy: SiteConfig) {
         let Plan { policy: old, queue, .. } = &mut self.nodes[site].plan;
-        *old = Policy { addresses: old.addresses.clone(), ..policy };
+        *old = SiteConfig { addresses: old.addresses.clone(), ..policy };
         old.pools.iter_mut().for_each(|pool| pool.queue = *queue);
     }
 
     /// Does nothing while the daemon is down.
-    pub fn reload(&mut self, site: usize, policy: Policy) {
+    pub fn reload(&mut self, site: usize, policy: SiteConfig) {
         if self.site(site).is_some() {
             // What was decided under the old policy is judged under it.
             self.flush(site);
             self.reconfigure(site, policy);
             let policy = self.plan(site).policy.clone();
             self.observer.see(self.now, site, Fact::Reloaded(&policy));
-            self.call(site, |site, now| site.reload(now, policy));
+            self.call(site, |site, now| site.execute(now, command::Reload(policy)));
             self.survey(site, false);
         }
     }
@@ -391,6 +394,14 @@ impl<O: Observer> World<O> {
         let batches = self.daemon(site).held.len();
         if self.nodes[site].plan.slowness == Span::ZERO || self.nodes[site].disk.is_synced() {
             return self.release(site, batches);
+        }
+        if is_planted(Bug::ReplyBeforeFlush) {
+            let held = self.daemon(site).held.iter_mut();
+            let messages = held
+                .flat_map(|(outputs, _)| outputs.extract_if(.., |output| matches!(output, Output::Send(..))));
+            for message in messages.collect::<Vec<_>>() {
+                self.carry_out(site, message);
+            }
         }
         self.daemon(site).syncing = true;
         self.soon(site, Happening::Synced(batches));

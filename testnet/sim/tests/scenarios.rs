@@ -1,6 +1,6 @@
 //! Scripts that are written by hand, for faults that only one seed in thousands would meet.
 
-use intertie_core::{Joint, Reserve};
+use intertie_core::{CoallocationSpec, Reserve};
 use intertie_protocol::{Change, Measure, Mode, Queue, Quota, Span, Tally};
 use intertie_sim::START;
 use intertie_sim::faults::{Act, Mishap, Script, at, named, vo};
@@ -66,8 +66,8 @@ fn a_firm_guest_whose_nodes_are_held_back_keeps_no_other_job_waiting() {
         (script.weather.failing_hooks, script.wire.latency) = (1.0, Span(10));
         let (from, profile) = (START + at(200), Some(named("private")));
         let reserve = Some(Reserve { from, by: from, profile, is_shared: false, sublease: None });
-        let joint = Joint { reserve, ..Joint::default() };
-        script.submit(at(60), 1, (2, at(5)), |request| request.joint = Some(joint.clone().into()));
+        let joint = CoallocationSpec { reserve, ..CoallocationSpec::default() };
+        script.submit(at(60), 1, (2, at(5)), |request| request.coallocation = Some(joint.clone().into()));
         let south = Some(script.plans[1].id());
         script
             .submit(at(second), 0, (4, at(100)), |request| (request.at, request.traits.firm) = (south, true));

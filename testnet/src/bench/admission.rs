@@ -75,7 +75,7 @@ impl Busy {
         let submission =
             Submission { key: self.submitted.to_string(), request, task: Program::default().task() };
         self.site
-            .submit(self.now, submission)
+            .execute(self.now, submission)
             .map_err(|rejection| anyhow!("a job was turned away: {rejection:?}"))?;
         self.site.advance(self.now);
         let launched =

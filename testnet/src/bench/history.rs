@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use intertie::key_in;
-use intertie_core::{Archive, Attempt, Entry, Job, JobState, Record};
+use intertie_core::{Attempt, Entry, Job, JobState, Record, StoreReader};
 use intertie_protocol::{
     Contract, Grant, Hash, JobId, Permit, Proposal, Receipt, Received, Span, WorkingKey,
 };

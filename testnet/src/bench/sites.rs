@@ -141,7 +141,7 @@ fn measure(count: usize) -> Result<[f64; 3]> {
                 site.charter(site.own_vo()).map(|charter| charter.groups[0].path.clone()).unwrap_or_default();
             let request =
                 Request::simple(site.own_vo(), group, Demand::new(1, 1, None, 0), Span::minutes(10));
-            site.submit(now, Submission { key: index.to_string(), request, task })
+            site.execute(now, Submission { key: index.to_string(), request, task })
         };
         world
             .call(2 * rng.usize(..count / 2), submit)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie::config::Config;
-use intertie_core::{Discovery, Policy, SiteRule};
+use intertie_core::{Discovery, SiteConfig, SiteRule};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Hash, Label, Mode, Name, Quota, Rates, Rule, Size, Span, codec};
 use intertie_sim::Wire;
@@ -38,7 +38,7 @@ pub(super) struct Setting {
 
 pub(super) struct Site {
     pub(super) name: Name,
-    pub(super) policy: Policy,
+    pub(super) policy: SiteConfig,
     pub(super) input: u64,
     log: Option<Arc<Log>>,
     from: Span,

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use intertie_core::{Invite, JobState, Joint, Output, Record, Rejection, Request, Role, Submission};
+use intertie_core::{
+    CoallocationSpec, Invite, JobState, Output, Record, Rejection, Request, Role, Submission, command,
+};
 use intertie_protocol::{Blob, Hash, Message, Span, Time};
 use intertie_sim::{Fact, Observer, Plan, Program, START, World};
 
@@ -48,7 +50,7 @@ impl Observer for Recorder {
                 for record in records {
                     let Record::Job(job) = record else { continue };
                     let fate = match job.state {
-                        _ if matches!(job.role, Role::Part(_)) => continue,
+                        _ if matches!(job.role, Role::SubJob(_)) => continue,
                         JobState::Waiting | JobState::Placed => continue,
                         JobState::Done(_) => Fate::Done,
                         JobState::Lost(_) => Fate::Lost,
@@ -148,8 +150,8 @@ impl Player<'_> {
                 (terms.vos, terms.transit) = (self.vos.shared.clone(), self.setting.transit);
                 (terms.rates, terms.top_rates) = link.prices;
             }
-            if let Some(invitation) = self.world.call(one, |site, now| site.invite(now, invite)) {
-                self.world.call(other, |site, now| site.join(now, invitation));
+            if let Some(invitation) = self.world.call(one, |site, now| site.execute(now, invite)) {
+                self.world.call(other, |site, now| site.execute(now, command::Join(invitation)));
             }
         }
         self.world.run_until(ORIGIN);
@@ -206,8 +208,13 @@ impl Player<'_> {
                 rerun: self.setting.rerun,
                 transit: self.setting.transit,
                 inputs,
-                joint: split.map(|_| {
-                    Joint { is_split: true, exchange: exchanged(duration), ..Joint::default() }.into()
+                coallocation: split.map(|_| {
+                    CoallocationSpec {
+                        is_split: true,
+                        exchange: exchanged(duration),
+                        ..CoallocationSpec::default()
+                    }
+                    .into()
                 }),
                 ..Request::simple(vo, group, site.demand(job), duration)
             },
@@ -220,7 +227,7 @@ impl Player<'_> {
             }
             .task(),
         };
-        match self.world.call(home, |site, now| site.submit(now, submission)) {
+        match self.world.call(home, |site, now| site.execute(now, submission)) {
             Some(Ok(_)) => self.world.observer.open += 1,
             Some(Err(rejection)) => {
                 let trace = &mut self.world.observer.trace;

@@ -183,8 +183,7 @@ fn no_crate_has_an_import_cycle_between_its_top_level_modules() {
     for member in workspace["workspace"]["members"].as_array().unwrap() {
         let folder = source().join(member.as_str().unwrap());
         let name = manifest(&folder)["package"]["name"].as_str().unwrap().to_owned();
-        let mut own = cycles(&imports_in(&folder.join("src")));
-        own.retain(|_| name != "intertie-core");
+        let own = cycles(&imports_in(&folder.join("src")));
         found.extend(own.into_iter().map(|cycle| format!("{name}: {cycle}")));
     }
     assert!(found.is_empty(), "these modules import each other:\n{}", found.join("\n"));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Refusal, Size};
+use intertie_protocol::{Refusal, RuleName, Size};
 
 use super::cluster::Partition;
 use super::jobs::Job;
@@ -22,22 +22,17 @@ impl Slurm {
         for job in jobs {
             let words = &job.record.words;
             job.record.obstacle = if words.starts_with("CONFIGURING") {
-                Some(Refusal::later(
-                    Refusal::BATCH_SYSTEM_WAITS,
-                    "Slurm is still powering up its nodes",
-                    None,
-                ))
+                Some(Refusal::later(RuleName::BatchLater, "Slurm is still powering up its nodes", None))
             } else if !matches!(job.record.stage, Stage::Waiting | Stage::Held) {
                 None
             } else if self.is_hopeless(job, view, &mut answers) {
                 Some(Refusal::never(
-                    Refusal::BY_BATCH_SYSTEM,
+                    RuleName::BatchRefused,
                     format!("Slurm would never start it: {}", job.reason),
                 ))
             } else {
                 let reason = format!("a limit of Slurm's holds it back: {}", job.reason);
-                words::is_limit(&job.reason)
-                    .then(|| Refusal::later(Refusal::BATCH_SYSTEM_WAITS, reason, None))
+                words::is_limit(&job.reason).then(|| Refusal::later(RuleName::BatchLater, reason, None))
             };
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use intertie_host::clock::now;
-use intertie_protocol::{Ranks, Refusal, Shape, Span};
+use intertie_protocol::{Ranks, Refusal, RuleName, Shape, Span};
 use intertie_runner::wrapper::IN_BATCH;
 use intertie_slurm_syntax::hostlist;
 
@@ -241,7 +241,7 @@ impl Slurm {
             let (name, most) = (&partition.name, partition.node_counts.end());
             let reason =
                 format!("Slurm would never start it: PartitionNodeLimit, since {name} has MaxNodes={most}");
-            return Ok(Some(Refusal::never(Refusal::BY_BATCH_SYSTEM, reason)));
+            return Ok(Some(Refusal::never(RuleName::BatchRefused, reason)));
         }
         // It prints its answer to standard error.
         let line = submission.line(&["--test-only", "--output=/dev/null"], "intertie-question");
@@ -249,7 +249,7 @@ impl Slurm {
             Ok((_, said)) => said,
             Err(error) if error.to_string().contains(words::NO_SUCH_NODES) && !view.is_whole(partition) => {
                 let reason = "Slurm has no nodes for it now, as when they are reserved";
-                let refusal = Refusal::later(Refusal::BATCH_SYSTEM_WAITS, reason, None);
+                let refusal = Refusal::later(RuleName::BatchLater, reason, None);
                 return Ok(view.settings.hides_reservations().then_some(refusal));
             }
             Err(error) => return Ok(words::of_failure(&error.to_string())),
@@ -258,11 +258,7 @@ impl Slurm {
         let start = said.split_once(" to start at ").and_then(|(_, rest)| time(rest.split(' ').next()?));
         let is_hidden = |start: &_| view.settings.hides_reservations() && *start > now() + MARGIN;
         let later = |start| {
-            Refusal::later(
-                Refusal::BATCH_SYSTEM_WAITS,
-                format!("Slurm could start it at {start:.0}"),
-                Some(start),
-            )
+            Refusal::later(RuleName::BatchLater, format!("Slurm could start it at {start:.0}"), Some(start))
         };
         Ok(start.filter(is_hidden).map(later))
     }

@@ -1,6 +1,6 @@
 //! What Slurm's own words about a job mean: whether waiting can help it.
 
-use intertie_protocol::Refusal;
+use intertie_protocol::{Refusal, RuleName};
 
 /// What `sbatch` says if it finds no nodes for a job. With `--test-only` it also says so while some are only down or reserved.
 pub const NO_SUCH_NODES: &str = "Requested node configuration is not available";
@@ -48,10 +48,8 @@ pub(crate) fn of_failure(said: &str) -> Option<Refusal> {
     let words = noise.into_iter().fold(said.to_owned(), |text, noise| text.replace(noise, "\n"));
     let words = words.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; ");
     Some(match has_any(&FOR_NOW) {
-        true => {
-            Refusal::later(Refusal::BATCH_SYSTEM_WAITS, format!("Slurm does not take it now: {words}"), None)
-        }
-        false => Refusal::never(Refusal::BY_BATCH_SYSTEM, format!("Slurm refuses it: {words}")),
+        true => Refusal::later(RuleName::BatchLater, format!("Slurm does not take it now: {words}"), None),
+        false => Refusal::never(RuleName::BatchRefused, format!("Slurm refuses it: {words}")),
     })
 }
 

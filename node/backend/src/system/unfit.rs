@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use intertie_protocol::Refusal;
+use intertie_protocol::{Refusal, RuleName};
 use intertie_slurm_syntax::hostlist;
 
 use super::Booking;
@@ -69,8 +69,8 @@ impl Unfit {
         let reason = self.in_words(&pool.hosts, is_sandboxed).into_iter().next()?;
         let fit = pool.hosts.iter().filter(|host| self.cause(host, is_sandboxed).is_none()).count();
         Some(match fit < shape.nodes as usize {
-            true => Refusal::never(Refusal::BY_BATCH_SYSTEM, reason),
-            false => Refusal::later(Refusal::BATCH_SYSTEM_WAITS, reason, None),
+            true => Refusal::never(RuleName::BatchRefused, reason),
+            false => Refusal::later(RuleName::BatchLater, reason, None),
         })
     }
 }

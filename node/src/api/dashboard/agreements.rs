@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::agreements::{AgreementView, NewTerms, Parting, TermsChange, Version};
+use intertie_api_types::states::AgreementStatus;
 use intertie_protocol::Span;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -14,7 +15,7 @@ use crate::api::{Answer, Failure, Given, State, agreements};
 
 fn row(one: &AgreementView) -> Markup {
     html! {
-        td { (link("agreements", &one.id)) } td { (one.partner) } td { (state(&one.state)) }
+        td { (link("agreements", &one.id)) } td { (one.partner) } td { (state(one.state.as_str())) }
         td { (one.give.at_once()) } td { (one.take.at_once()) }
         td { @if let Some(end) = &one.expires { (time(end)) } @else { "never" } }
         td.faint { (text(one.reason.as_deref().unwrap_or_default())) }
@@ -24,7 +25,7 @@ fn row(one: &AgreementView) -> Markup {
 pub(super) async fn list(daemon: State, caller: Who) -> Shown {
     let Json(mut all) = agreements::list(daemon.clone()).await;
     all.reverse();
-    all.sort_by_key(|one| (one.state != "proposed", one.state != "active"));
+    all.sort_by_key(|one| (one.state != AgreementStatus::Proposed, one.state != AgreementStatus::Active));
     let none = html! {
         "No agreements yet. The first comes from " code { "intertie invite" } " or " code { "intertie join" }
         ". Offers from other members then appear here, for an admin to answer."
@@ -35,7 +36,7 @@ pub(super) async fn list(daemon: State, caller: Who) -> Shown {
 
 fn version(one: &Version) -> Markup {
     html! {
-        td { (link("agreements", &one.id)) } td { (one.offered_by) } td { (time(&one.offered)) } td { (state(&one.state)) }
+        td { (link("agreements", &one.id)) } td { (one.offered_by) } td { (time(&one.offered)) } td { (state(one.state.as_str())) }
         td { @for change in &one.changes { div { (change.term) ": " (change.old) " → " (change.new) } } }
         td { (text(&one.note)) }
     }
@@ -70,7 +71,7 @@ pub(super) async fn show(daemon: State, caller: Who, id: Path<String>) -> Shown 
         terms.map(|((term, give), (_, take))| html! { td.faint { (term) } td { (give) } td { (take) } });
     let body = html! {
         (fields([
-            ("State", Some(html! { (state(&one.state)) " " (text(one.reason.as_deref().unwrap_or_default())) })),
+            ("State", Some(html! { (state(one.state.as_str())) " " (text(one.reason.as_deref().unwrap_or_default())) })),
             ("Id", Some(html! { code { (one.id) } })),
             ("Partner's id", Some(html! { code { (one.partner_id) } })),
             ("Note", Some(&one.note).filter(|note| !note.is_empty()).map(text)),
@@ -79,7 +80,7 @@ pub(super) async fn show(daemon: State, caller: Who, id: Path<String>) -> Shown 
             ("Notice", Some(text(Span::seconds(one.notice_s).to_string()))),
         ]))
         (table(&["Term", "This site lends", "This site borrows"], terms, html! {}))
-        @if one.state == "proposed" {
+        @if one.state == AgreementStatus::Proposed {
             @if caller.is_admin { (answers(&one)) } @else { p.faint { "Only the site's admins can answer an offer." } }
         }
         @if one.history.len() > 1 {

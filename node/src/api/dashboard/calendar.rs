@@ -96,7 +96,7 @@ fn row(one: &ReservationView) -> Markup {
     let sites: Vec<_> = one.parts.iter().map(|part| part.site.as_str()).collect();
     html! {
         td { code { (short(&one.id)) } } td { (text(one.name.as_deref().unwrap_or_default())) } td { (text(&one.user)) }
-        td { (state(&one.state)) } td { (sites.join(", ")) } td { (one.cpus) }
+        td { (state(one.state.as_str())) } td { (sites.join(", ")) } td { (one.cpus) }
         @for moment in [&one.start, &one.end] { td { @if let Some(moment) = moment { (time(moment)) } } }
     }
 }

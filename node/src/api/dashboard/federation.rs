@@ -26,7 +26,7 @@ fn places(site: &Site) -> Vec<Place> {
         let flow = &mut flows.entry(contract.other(me)).or_default()[usize::from(contract.consumer() == me)];
         *flow = flow.saturating_add(contract.proposal.billed().cpus);
     }
-    let offered = site.all_series().filter(|(_, series)| series.open_offer(now()).is_some());
+    let offered = site.all_versions().filter(|(_, series)| series.open_offer(now()).is_some());
     let offered: BTreeSet<_> = offered.map(|(partner, _)| partner).collect();
     let mut peers: Vec<_> = site.peers().collect();
     peers.sort_by_key(|(id, peer)| (peer.agreements == 0, !offered.contains(id)));
@@ -87,7 +87,7 @@ fn row(place: &Place) -> Markup {
 
 pub(super) async fn show(daemon: State, caller: Who) -> Shown {
     let (status, places) =
-        (whole_status(daemon.clone()).await, daemon.engine.call(|site| places(site)).await);
+        (whole_status(daemon.clone()).await, daemon.engine.query(|site| places(site)).await);
     let cpus: u64 = status.pools.iter().map(|pool| pool.cpus).sum();
     let used: u64 = status.pools.iter().filter_map(|pool| pool.in_use?.cpus).sum();
     let tiles = [

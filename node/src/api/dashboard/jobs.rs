@@ -23,7 +23,7 @@ pub(super) struct Asked {
 
 fn row(job: &JobView) -> Markup {
     html! {
-        td { (link("jobs", &job.id)) } td { (text(clipped(&job.title()))) } td { (state(&job.state)) }
+        td { (link("jobs", &job.id)) } td { (text(clipped(&job.title()))) } td { (state(job.state.as_str())) }
         td { (text(clipped(&job.user))) } td { (job.group) } td { (job.sites().unwrap_or_default()) } td { (job.cpus) }
         td { (time(&job.submitted)) } td.faint { (text(clipped(job.reason.as_deref().unwrap_or_default()))) }
     }
@@ -33,7 +33,7 @@ pub(super) async fn list(daemon: State, caller: Who, Params(asked): Params<Asked
     let (chosen, is_first) = (asked.state.as_deref().unwrap_or("all"), asked.after.is_none());
     let read = |paging| jobs::list(daemon.clone(), caller.clone(), Params(paging));
     let (jobs, older) =
-        gather(asked.after, |job: &JobView| ["all", &job.state].contains(&chosen), read).await?;
+        gather(asked.after, |job: &JobView| ["all", job.state.as_str()].contains(&chosen), read).await?;
     let none = html! {
         @if chosen == "all" && is_first && older.is_none() {
             "No jobs yet. Run one with " code { "intertie run -- hostname" } ", and it appears here."
@@ -63,7 +63,7 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
     let memory = job.memory_bytes.map(|bytes| format!(",memory={}", Size(bytes))).unwrap_or_default();
     let asked = format!("cpus={}{memory},gpus={} for {}", job.cpus, job.gpus, Span::seconds(job.time_s));
     let facts = fields([
-        ("State", Some(state(&job.state))),
+        ("State", Some(state(job.state.as_str()))),
         ("Reason", job.reason.as_ref().map(text)),
         ("Id", Some(html! { code { (job.id) } })),
         ("Command", Some(html! { code { (text(job.command_line())) } })),

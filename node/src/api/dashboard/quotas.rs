@@ -34,14 +34,14 @@ async fn may_edit(daemon: &State, caller: &Caller, quotas: &[QuotaView]) -> Vec<
     let groups: Vec<_> = quotas.iter().map(|quota| quota.group.clone()).collect();
     let who = Governor { user: caller.user.clone(), is_admin: caller.is_admin };
     let change = intertie_protocol::Change::SetQuota(intertie_protocol::Quota::NONE.into());
-    let judge = move |site: &mut intertie_core::Site| {
+    let judge = move |site: &intertie_core::Site| {
         let may = |group: &String| {
             group_named(site, group)
                 .is_ok_and(|(charter, path)| site.check_governor(&who, charter, &path, &change).is_ok())
         };
         groups.iter().map(may).collect()
     };
-    daemon.engine.call(judge).await
+    daemon.engine.query(judge).await
 }
 
 fn rows((quota, may_edit): (&QuotaView, bool)) -> Vec<Markup> {

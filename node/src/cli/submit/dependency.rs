@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, bail};
 use intertie_api_types::jobs::{JobView, NUMBER_DIGITS};
+use intertie_api_types::states::JobStatus;
 use intertie_core::SlurmId;
 
 use crate::cli::client::Client;
@@ -42,10 +43,10 @@ fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {
 
 /// The job whose end shows that a dependency of this type on these jobs can never be met.
 fn obstacle<'a>(kind: &str, jobs: &'a [JobView]) -> Option<&'a JobView> {
-    let failed = jobs.iter().find(|job| job.is_over() && job.state != "done");
+    let failed = jobs.iter().find(|job| job.is_over() && job.state != JobStatus::Done);
     match kind {
         "afterok" | "aftercorr" => failed,
-        "afternotok" => jobs.first().filter(|_| jobs.iter().all(|job| job.state == "done")),
+        "afternotok" => jobs.first().filter(|_| jobs.iter().all(|job| job.state == JobStatus::Done)),
         _ => None,
     }
 }

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use intertie_api_types::jobs::{JobView, NewJob};
+use intertie_api_types::states::JobStatus;
 use intertie_host::stamps::Before;
 use intertie_jobfile::Way;
 
@@ -62,9 +63,9 @@ impl Jobs {
 /// The job's own, or what a shell or `timeout` would give.
 pub(super) fn exit_status(job: &JobView) -> u8 {
     match (job.exit_code, job.ending.as_deref()) {
-        (Some(0), _) if job.state != "done" => 1,
+        (Some(0), _) if job.state != JobStatus::Done => 1,
         (Some(code), _) => code,
-        _ if job.state == "cancelled" => 130,
+        _ if job.state == JobStatus::Cancelled => 130,
         (None, Some("timed-out")) => 124,
         (None, Some("out-of-memory")) => 137,
         _ => 1,

@@ -5,8 +5,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use intertie_api_types::jobs::{JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
 use intertie_api_types::site::Problem;
-use intertie_core::{NOT_IN_SLURM, SlurmId};
+use intertie_api_types::states::JobStatus;
+use intertie_core::SlurmId;
 use intertie_jobfile::Way;
+use intertie_protocol::RuleName;
 use serde::Serialize;
 
 use super::Jobs;
@@ -53,8 +55,8 @@ pub(super) fn send_first(client: &Client, plan: &Plan, common: &mut Common) -> R
     let ((mut answer, mut request), mut ours) = (send(common)?, None);
     if let Some((sbatch, script)) = common.sbatch.as_ref().zip(plan.script()) {
         let problem = answer.as_ref().err().and_then(|error| error.downcast_ref::<Problem>());
-        let is_new =
-            problem.is_some_and(|problem| problem.refusals.iter().any(|one| one.rule == NOT_IN_SLURM));
+        let is_new = problem
+            .is_some_and(|problem| problem.refusals.iter().any(|one| one.rule == RuleName::JobNotInSlurm));
         let dependency = sbatch.dependency(script, client);
         // A command that is repeated with its key finds the job of its first run, whose dependency may have failed since.
         let Dependency { list, parents } = if is_new { dependency? } else { dependency.unwrap_or_default() };
@@ -129,7 +131,7 @@ impl Jobs {
             if plan.wants_delivery() && !job.delivered {
                 crate::cli::fetch::fetch(client, &job, None, None)?;
             }
-            if job.state != "done" || job.reason.is_some() {
+            if job.state != JobStatus::Done || job.reason.is_some() {
                 tell(&crate::cli::job::outcome(&job));
             }
             status = status.max(exit_status(&job));

@@ -17,7 +17,7 @@ use super::{v1, v2};
 mirror! { enum v2::Record = site::Record {
     Card(card), Peer(peer), Paper(paper), Invitation(issued), Job(job), Entry(entry), Charter(charter),
     Edition(charter), Secret(vo, secret), Release(release), Spent(spent), Listing(site, listing),
-    Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Tenancy(tenancy),
+    Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Reservation(reservation),
     Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key),
 } }
 mirror! { struct v2::Job = site::Job {
@@ -26,7 +26,7 @@ mirror! { struct v2::Job = site::Job {
 } }
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,
-    inputs, deliveries, joint, is_isolated, features, number, begin, hold, personal, disk,
+    inputs, deliveries, joint: coallocation, is_isolated, features, number, begin, hold, personal, disk,
 } }
 mirror! { struct v2::Personal = site::Personal {
     uid, mandate, binding, is_delivered, script, batch_options, slurm_id, after,
@@ -47,17 +47,16 @@ mirror! { enum v1::JobState = site::JobState {
     Waiting, Placed, Done(at), Failed(at), Cancelled(at), Lost(at), Partial(at),
 } }
 mirror! { struct v1::Attempt = site::Attempt { number, contract, site, provider, started, outcome } }
-mirror! { struct v1::Joint = site::Joint {
+mirror! { struct v1::Joint = site::CoallocationSpec {
     is_split, parts, least_cpus, exchange, within, is_elastic, reserve,
 } }
 mirror! { struct v1::Reserve = site::Reserve { from, by, profile, is_shared, sublease } }
-mirror! { enum v1::Role = site::Role { Single, Whole(whole), Part(whole) } }
-mirror! { struct v1::Whole = site::Whole { parts, confirm_by, is_called_off, finish } }
-mirror! { struct v1::Portion = site::Portion {
+mirror! { struct v1::Whole = site::Coallocation { parts, confirm_by, is_called_off, finish } }
+mirror! { struct v1::Portion = site::SubJob {
     job, contract, site, pool, shape, start, end, price, amends, state, started, ending, note,
 } }
 mirror! { struct v1::Slot = policy::Slot { start, end, nodes } }
-mirror! { struct v1::Tenancy = site::Tenancy {
+mirror! { struct v1::Tenancy = site::HostedReservation {
     id, proposal, next, slot, after, depth, stage, opened, cluster,
 } }
 mirror! { enum v1::Stage = site::Stage {
@@ -72,7 +71,7 @@ mirror! { enum v1::Phase = policy::Phase { Setup, Run, Teardown, Always } }
 mirror! { struct v1::Peer = site::Peer { certificates, about } }
 mirror! { struct v1::Issued = site::Issued { invitation, used_by } }
 mirror! { struct v1::Spent = site::Spent { vo, group, hour, time } }
-mirror! { struct v1::Account = site::Account { partner, lent, borrowed, drawn, last } }
+mirror! { struct v1::Account = site::PartnerBalance { partner, lent, borrowed, drawn, last } }
 mirror! { struct v1::Drawn = site::Drawn { since, cpu_ms, gpu_ms } }
 mirror! { struct v1::Drain = site::Drain { pool, guests_only } }
 mirror! { struct v1::Recovery = site::Recovery { is_due, since, heard, revoked, addresses } }
@@ -111,5 +110,24 @@ impl Mirror<Feature> for v2::Feature {
 
     fn into_core(self) -> Feature {
         self.0
+    }
+}
+
+/// The stored variants keep the names that backups of format 1 have.
+impl Mirror<site::Role> for v1::Role {
+    fn of(core: &site::Role) -> Self {
+        match core {
+            site::Role::Single => Self::Single,
+            site::Role::Coallocation(booked) => Self::Whole(Mirror::of(booked)),
+            site::Role::SubJob(owner) => Self::Part(*owner),
+        }
+    }
+
+    fn into_core(self) -> site::Role {
+        match self {
+            Self::Single => site::Role::Single,
+            Self::Whole(booked) => site::Role::Coallocation(booked.into_core()),
+            Self::Part(owner) => site::Role::SubJob(owner),
+        }
     }
 }

@@ -20,7 +20,7 @@ layout! {
         Card(Signed<Card>), Peer(Peer), Paper(Paper), Invitation(Issued), Job(Job), Entry(Entry),
         Charter(Signed<Charter>), Edition(Signed<Charter>), Secret(VoId, [u8; 32]), Release(Signed<Release>),
         Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
-        Drains(Vec<Drain>), ByRule(Hash), Tenancy(Tenancy), Recovery(Recovery), Archived(Archived),
+        Drains(Vec<Drain>), ByRule(Hash), Reservation(Tenancy), Recovery(Recovery), Archived(Archived),
         Features(Features), PeopleKey(VoId, [u8; 32]),
     }
     struct Job {
@@ -86,7 +86,7 @@ impl From<v1::Record> for Record {
             v1::Record::Account(account) => Self::Account(account),
             v1::Record::Drains(drains) => Self::Drains(drains),
             v1::Record::ByRule(offer) => Self::ByRule(offer),
-            v1::Record::Tenancy(tenancy) => Self::Tenancy(tenancy),
+            v1::Record::Tenancy(tenancy) => Self::Reservation(tenancy),
             v1::Record::Recovery(recovery) => Self::Recovery(recovery),
             v1::Record::Archived(archived) => Self::Archived(archived),
         }

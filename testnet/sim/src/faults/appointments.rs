@@ -1,6 +1,8 @@
 //! What a seed picks for set starts: split jobs, reservations, clusters, and what their holders do with them.
 
-use intertie_core::{Extra, Joint, Naming, Profile, Request, Reserve, Resizing, Sublet, Submission, Supply};
+use intertie_core::{
+    CoallocationSpec, Naming, Profile, ProfileExtra, Request, Reserve, Resizing, Sublet, Submission, Supply,
+};
 use intertie_policy::{Demand, Kind, Phase, Resource, Traits};
 use intertie_protocol::{Charges, Rates, Span};
 
@@ -23,7 +25,7 @@ pub enum Use {
 
 /// Every site offers it. It has one provisioning service, and too few ids and addresses for many clusters.
 pub(super) fn profile() -> Profile {
-    let extra = |name, units, kind, count, phase| Extra {
+    let extra = |name, units, kind, count, phase| ProfileExtra {
         supply: Supply { resource: Resource { name: named(name), units, kind }, naming: Naming::Numbers },
         count,
         is_per_node: kind == Kind::Contiguous,
@@ -48,7 +50,7 @@ pub(super) fn profile() -> Profile {
 }
 
 impl Script {
-    fn whole(&self, dice: &mut Dice, site: usize, index: &mut usize, joint: Joint) -> Submission {
+    fn whole(&self, dice: &mut Dice, site: usize, index: &mut usize, joint: CoallocationSpec) -> Submission {
         *index += 1;
         let account = self.account(dice, site);
         let mut submission = dice.job(*index, &self.plans, account, self.transit);
@@ -60,24 +62,29 @@ impl Script {
             (request.inputs, request.rerun, request.duration) = (None, false, dice.span(60..=1800));
         }
         let least_cpus = joint.least_cpus.map(|least| least.min(request.demand.cpus));
-        (request.traits, request.joint) = (Traits::default(), Some(Joint { least_cpus, ..joint }.into()));
+        (request.traits, request.coallocation) =
+            (Traits::default(), Some(CoallocationSpec { least_cpus, ..joint }.into()));
         submission
     }
 
-    fn split(&self, dice: &mut Dice) -> Joint {
+    fn split(&self, dice: &mut Dice) -> CoallocationSpec {
         let part = |dice: &mut Dice| {
             let site = dice.chance(0.6).then(|| self.plans[dice.0.usize(..self.plans.len())].id());
             (Demand::new(dice.0.u64(1..=3), 1, None, 0), site)
         };
         let count = if dice.chance(0.5) { dice.0.usize(2..=3) } else { 0 };
-        Joint { is_split: true, parts: (0..count).map(|_| part(dice)).collect(), ..Joint::default() }
+        CoallocationSpec {
+            is_split: true,
+            parts: (0..count).map(|_| part(dice)).collect(),
+            ..CoallocationSpec::default()
+        }
     }
 
     pub(super) fn draw_appointments(&mut self, dice: &mut Dice) {
         let (count, mut index) = (self.plans.len(), FIRST_INDEX);
         for _ in 0..dice.times(10) {
             let at = Span::seconds(20) + dice.span(0..=self.storm.0 / 1000);
-            let mut joint = if dice.chance(0.6) { self.split(dice) } else { Joint::default() };
+            let mut joint = if dice.chance(0.6) { self.split(dice) } else { CoallocationSpec::default() };
             if !joint.is_split || dice.chance(0.4) {
                 let from = START + at + dice.span(0..=600);
                 let by = if dice.chance(0.5) { from } else { from + dice.span(60..=3600) };
@@ -125,8 +132,12 @@ impl Script {
             is_shared: true,
             sublease: None,
         };
-        let joint = Joint { is_elastic: dice.chance(0.5), is_split: dice.chance(0.2), ..Joint::default() };
-        let sublet = Joint { reserve: Some(shared), ..Joint::default() };
+        let joint = CoallocationSpec {
+            is_elastic: dice.chance(0.5),
+            is_split: dice.chance(0.2),
+            ..CoallocationSpec::default()
+        };
+        let sublet = CoallocationSpec { reserve: Some(shared), ..CoallocationSpec::default() };
         match dice.0.u8(..12) {
             0..5 => Use::Enter(inner(dice, site, joint)),
             5 => Use::Enter(inner(dice, site, sublet)),

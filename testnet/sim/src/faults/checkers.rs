@@ -28,7 +28,7 @@ mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_core::{Account, Entry, Job, Policy, Record, Rejection, Tenancy};
+use intertie_core::{Entry, HostedReservation, Job, PartnerBalance, Record, Rejection, SiteConfig};
 use intertie_protocol::{Agreement, Hash, JobId, Message, Offer, Paper, Signed, SiteId, Span, Time};
 
 use crate::world::{Fact, Plan};
@@ -52,18 +52,18 @@ struct Seen {
     id: SiteId,
     name: String,
     skew: Span,
-    policy: Policy,
+    policy: SiteConfig,
     agreements: BTreeMap<Hash, Agreement>,
     papers: BTreeMap<Hash, Paper>,
     /// The offers that its admin has made or accepted.
     by_admin: BTreeSet<Hash>,
     members: BTreeSet<SiteId>,
-    accounts: BTreeMap<SiteId, Account>,
+    accounts: BTreeMap<SiteId, PartnerBalance>,
     /// By partner: the time before which contracts have left the store.
     archived: BTreeMap<SiteId, Time>,
     jobs: BTreeMap<JobId, Job>,
     entries: BTreeMap<Hash, Entry>,
-    tenancies: BTreeMap<Hash, Tenancy>,
+    tenancies: BTreeMap<Hash, HostedReservation>,
 }
 
 impl Seen {
@@ -85,7 +85,7 @@ impl Seen {
             Record::Account(account) => drop(self.accounts.insert(account.partner, account)),
             Record::Archived(archived) => drop(self.archived.insert(archived.partner, archived.before)),
             Record::Job(job) => drop(self.jobs.insert(job.id, job)),
-            Record::Tenancy(tenancy) => drop(self.tenancies.insert(tenancy.id, tenancy)),
+            Record::Reservation(tenancy) => drop(self.tenancies.insert(tenancy.id, tenancy)),
             Record::Entry(entry) => drop(self.entries.insert(entry.contract.id(), entry)),
             _ => {}
         }
@@ -108,7 +108,7 @@ impl Seen {
         let records = if let Fact::Wrote(records) = fact { *records } else { &[] };
         records.iter().filter_map(|record| match record {
             Record::Entry(entry) => Some(entry),
-            Record::Tenancy(tenancy) => self.entries.get(&tenancy.proposal.id()),
+            Record::Reservation(tenancy) => self.entries.get(&tenancy.proposal.id()),
             _ => None,
         })
     }
@@ -201,7 +201,7 @@ impl Panel {
     pub(super) fn see(&mut self, now: Time, site: usize, fact: &Fact) {
         let seen = &mut self.sites[site];
         match fact {
-            Fact::Started(policy, _) | Fact::Reloaded(policy) => seen.policy = Policy::clone(policy),
+            Fact::Started(policy, _) | Fact::Reloaded(policy) => seen.policy = SiteConfig::clone(policy),
             Fact::Wrote(records) => records.iter().cloned().for_each(|record| seen.store(record)),
             Fact::Restored(disk) => {
                 (seen.papers, seen.accounts, seen.jobs, seen.entries, seen.tenancies) = Default::default();

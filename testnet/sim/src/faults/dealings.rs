@@ -1,8 +1,8 @@
 //! What a seed picks for dealings between sites: terms, standing rules, and what admins do about agreements.
 
-use intertie_core::{Discovery, Drain, Federation, Site, StandingRule};
+use intertie_core::{Discovery, Drain, Federation, Site, StandingRule, command};
 use intertie_policy::{Choice, Deal};
-use intertie_protocol::{Amount, Budget, Hash, Rates, Refusal, SiteId, Span, Terms, Time, VoId};
+use intertie_protocol::{Amount, Budget, Hash, Rates, Refusal, RuleName, SiteId, Span, Terms, Time, VoId};
 
 use super::dice::Dice;
 use super::governance;
@@ -36,26 +36,33 @@ impl Move {
         other: SiteId,
         pick: usize,
     ) -> Result<Option<Hash>, Refusal> {
-        let all = || site.all_series().filter(|(partner, _)| *partner == other).map(|(_, series)| series);
+        let all = || site.all_versions().filter(|(partner, _)| *partner == other).map(|(_, series)| series);
         let one_of = |ids: Vec<Hash>| ids.get(pick % ids.len().max(1)).copied().unwrap_or(Hash([0; 32]));
         let open = one_of(all().filter_map(|series| Some(series.open_offer(now)?.id())).collect());
         let signed = one_of(all().filter_map(|series| Some(series.in_force(now)?.id())).collect());
         let dated = |deal: Box<Deal>| Deal { expires: now + Span(deal.expires.0), ..*deal };
         match self {
-            Self::Propose(deal) => site.propose(now, other, dated(deal), String::new()).map(Some),
+            Self::Propose(deal) => site
+                .execute(now, command::Propose { site: other, deal: dated(deal), note: String::new() })
+                .map(Some),
             Self::Counter(deal) => {
                 let id = if site.find_offer(open).is_ok() { open } else { signed };
-                site.counter(now, id, dated(deal), String::new()).map(Some)
+                site.execute(now, command::Counter { offer: id, deal: dated(deal), note: String::new() })
+                    .map(Some)
             }
-            Self::Accept => site.accept(now, open).map(|()| Some(open)),
-            Self::Reject => site.reject(now, open, Refusal::never("offer.rejected", "no")).map(|()| None),
-            Self::End { evicts } => site.end(now, signed, evicts, String::new()).map(|()| None),
+            Self::Accept => site.execute(now, command::Accept(open)).map(|()| Some(open)),
+            Self::Reject => site
+                .execute(now, command::Reject(open, Refusal::never(RuleName::OfferRejected, "no")))
+                .map(|()| None),
+            Self::End { evicts } => site
+                .execute(now, command::End { agreement: signed, evicts, reason: String::new() })
+                .map(|()| None),
             Self::State { paid } if site.is_partner(other) => {
-                site.state_balance(now, other, paid).map(|_| None)
+                site.execute(now, command::StateBalance { partner: other, paid }).map(|_| None)
             }
             Self::State { .. } => Ok(None),
-            Self::Drain(drain) => Ok((site.drain(now, drain), None).1),
-            Self::Resume => Ok((site.resume(now, None), None).1),
+            Self::Drain(drain) => Ok((site.execute(now, drain), None).1),
+            Self::Resume => Ok((site.execute(now, command::Resume(None)), None).1),
         }
     }
 }

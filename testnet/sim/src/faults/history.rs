@@ -1,6 +1,6 @@
 //! What happened under one seed, counted and in words.
 
-use intertie_core::{Binding, Entry, Job, JobState, Output, Record, Role, Stage, Tenancy};
+use intertie_core::{Binding, Entry, HostedReservation, Job, JobState, Output, Record, Role, Stage};
 use intertie_protocol::{Group, Message, Paper, Progress, SiteId, Time};
 
 use super::Counts;
@@ -66,7 +66,7 @@ impl History {
             Fact::Spoke(Output::Booked(_, Err(_))) => count("bookings refused or called off"),
             Fact::Spoke(Output::Launch(launch)) => {
                 (launch.permit.fellows.len() > 1).then(|| count("launches of a part of a split job"));
-                launch.tenancy.iter().for_each(|_| count("launches in a reservation"));
+                launch.reservation.iter().for_each(|_| count("launches in a reservation"));
                 if !launch.task.extras.is_empty() && launch.own.is_none() {
                     count("launches at a partner with extras");
                 }
@@ -154,14 +154,14 @@ impl History {
     fn record(&self, record: &Record) -> Option<String> {
         Some(match record {
             Record::Job(job) => {
-                let whole = if let Role::Part(whole) = job.role {
+                let whole = if let Role::SubJob(whole) = job.role {
                     format!(" of {}", whole.short())
                 } else {
                     String::new()
                 };
                 format!("stores job {}{whole}: {:?} {}", job.id.short(), job.state, job.note)
             }
-            Record::Tenancy(Tenancy { id, proposal, stage, slot, .. }) => {
+            Record::Reservation(HostedReservation { id, proposal, stage, slot, .. }) => {
                 let (from, each) = ((proposal.not_before - START).as_seconds(), proposal.shape.each);
                 format!(
                     "stores reservation {}: {stage:?}, {each} on {:?} at {from} for {}",
@@ -238,14 +238,18 @@ impl History {
 fn kind_of_booking(record: &Record) -> Option<&'static str> {
     match record {
         Record::Job(Job { state: JobState::Partial(_), .. }) => Some("split jobs that started only in part"),
-        Record::Tenancy(Tenancy { stage: Stage::Over, opened: Some(_), proposal, depth, .. }) => {
-            Some(match depth {
-                0 if proposal.amends().is_some() => "amended reservations",
-                0 => "other reservations",
-                _ if proposal.sublease().is_some() => "sublets to a site",
-                _ => "sublets to a group",
-            })
-        }
+        Record::Reservation(HostedReservation {
+            stage: Stage::Over,
+            opened: Some(_),
+            proposal,
+            depth,
+            ..
+        }) => Some(match depth {
+            0 if proposal.amends().is_some() => "amended reservations",
+            0 => "other reservations",
+            _ if proposal.sublease().is_some() => "sublets to a site",
+            _ => "sublets to a group",
+        }),
         _ => None,
     }
 }

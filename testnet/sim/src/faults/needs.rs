@@ -54,7 +54,7 @@ impl Dice {
         }
         request.begin = self.chance(odds.begin).then(|| START + first + self.span(1..=3600));
         request.hold = self.chance(odds.hold);
-        if self.chance(odds.home) && request.joint.as_ref().is_none_or(|joint| !joint.is_split) {
+        if self.chance(odds.home) && request.coallocation.as_ref().is_none_or(|joint| !joint.is_split) {
             let binding = if has_queue && self.chance(0.7) { Binding::Slurm } else { Binding::Home };
             let slurm_id = (binding == Binding::Slurm).then_some(SlurmId { job: 1, index: Some(0) });
             request.personal =
@@ -89,7 +89,7 @@ impl Script {
                 Act::Use(site, _, Use::Enter(job)) => (*site, &mut **job),
                 _ => continue,
             };
-            if job.request.joint.as_ref().is_some_and(|joint| joint.reserve.is_some()) {
+            if job.request.coallocation.as_ref().is_some_and(|joint| joint.reserve.is_some()) {
                 continue;
             }
             // A repeated submission must ask for the same again, so each job has dice of its own.

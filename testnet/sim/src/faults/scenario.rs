@@ -1,6 +1,6 @@
 //! What a test needs to write a script by hand and to play it under all the checkers.
 
-use intertie_core::{Invite, Policy, Request, Submission};
+use intertie_core::{Invite, Request, SiteConfig, Submission};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Guests, Pool, Protection, Span, Terms};
 
@@ -24,7 +24,7 @@ impl Script {
             let open = Protection { keep: Amount::ZERO, lend: Amount::UNLIMITED, recall: Span::hours(1) };
             let node = Amount { cpus: *cpus, memory: cpus * GIB, gpus: 0 };
             let pool = Pool { nodes: 1, node, guests: Guests::Welcome(open), ..dice.pool("main") };
-            let policy = Policy {
+            let policy = SiteConfig {
                 pools: Vec::from_iter((*cpus > 0).then_some(pool)),
                 rules: vec![],
                 federation: Default::default(),

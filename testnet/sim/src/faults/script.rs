@@ -1,7 +1,7 @@
 //! All that one seed picks: sites, agreements, jobs, and what goes wrong when.
 
 use fastrand::Rng;
-use intertie_core::{Invite, Policy, Request, Submission};
+use intertie_core::{Invite, Request, SiteConfig, Submission};
 use intertie_policy::{Demand, Traits};
 use intertie_protocol::{
     Amount, Blob, Change, Feature, Guests, Hash, Name, Pool, Protection, Queue, Span, VoId,
@@ -30,8 +30,8 @@ pub enum Act {
     Kill(usize),
     CutPower(usize),
     /// With a changed config, if any.
-    Start(usize, Option<Policy>),
-    Reload(usize, Policy),
+    Start(usize, Option<SiteConfig>),
+    Reload(usize, SiteConfig),
     /// The first site makes the VO that spans the sites.
     Found,
     /// A manager at the site asks for a change to a group of it.
@@ -89,9 +89,9 @@ impl Dice {
         }
     }
 
-    pub(super) fn policy(&mut self) -> Policy {
+    pub(super) fn policy(&mut self) -> SiteConfig {
         let pools = if self.chance(0.1) { 0 } else { self.0.usize(1..=2) };
-        Policy {
+        SiteConfig {
             addresses: vec![],
             unsafe_pools: Default::default(),
             leases: Default::default(),
@@ -294,7 +294,7 @@ impl Script {
             let policy = dice.policy();
             let pools =
                 if dice.chance(0.7) { self.plans[site].policy.pools.clone() } else { policy.pools.clone() };
-            self.acts.push((at, Act::Reload(site, Policy { pools, ..policy })));
+            self.acts.push((at, Act::Reload(site, SiteConfig { pools, ..policy })));
         }
         for _ in 0..dice.times(8) {
             let (at, site) = when(dice, &self.acts);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use intertie_core::{Governor, Output, Record, Rejection, Stage};
+use intertie_core::{Governor, Output, Record, Rejection, Stage, command};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Invitation, JobId, Message, Paper, Proposal, Shape, Signed, Span, Time};
 
@@ -187,29 +187,32 @@ impl Trial {
 
     /// Its admin has their teardown tried again.
     fn release_clusters(&mut self, site: usize) {
-        let all = self.world.site(site).into_iter().flat_map(|site| site.tenancies());
+        let all = self.world.site(site).into_iter().flat_map(|site| site.reservations());
         let held: Vec<_> =
             all.filter(|one| matches!(one.stage, Stage::HeldBack(_))).map(|one| one.id).collect();
         for id in held {
             self.note(site, "clusters held back", || format!("has its admin release cluster {}", id.short()));
-            self.world.call(site, |site, now| site.release_cluster(now, id, false));
+            self.world
+                .call(site, |site, now| site.execute(now, command::ReleaseCluster { id, is_clean: false }));
         }
     }
 
     fn use_reservation(&mut self, site: usize, id: JobId, step: Use) {
         match step {
             Use::Enter(mut submission) => {
-                submission.request.joint.iter_mut().for_each(|joint| joint.within = Some(id));
+                submission.request.coallocation.iter_mut().for_each(|joint| joint.within = Some(id));
                 self.act(Act::Submit(site, *submission));
             }
             Use::Resize(resizing) => {
-                let made = self.world.call(site, |site, now| site.resize(now, id, resizing));
+                let made =
+                    self.world.call(site, |site, now| site.execute(now, command::Resize(id, resizing)));
                 self.note(site, "holders' moves", || {
                     format!("resizes reservation {}: {made:?} from {resizing:?}", id.short())
                 });
             }
             Use::Sublet(other, sublet, mut submission) => {
-                let Some(Ok(sublease)) = self.world.call(site, |site, now| site.sublease(now, id, sublet))
+                let Some(Ok(sublease)) =
+                    self.world.call(site, |site, now| site.execute(now, command::SignSublease(id, sublet)))
                 else {
                     return;
                 };
@@ -220,7 +223,7 @@ impl Trial {
                     sublease.duration.max(Span::seconds(1)),
                 );
                 request
-                    .joint
+                    .coallocation
                     .iter_mut()
                     .flat_map(|joint| &mut joint.reserve)
                     .for_each(|one| one.sublease = Some(sublease.clone()));
@@ -247,7 +250,9 @@ impl Trial {
             Step::Send(from, to, message) => self.world.send(from, to, *message),
             Step::Heal => self.world.weather = Weather::default(),
             Step::Join(site, invitation) => {
-                let refused = self.world.call(site, |site, now| site.join(now, invitation.clone()).is_err());
+                let refused = self
+                    .world
+                    .call(site, |site, now| site.execute(now, command::Join(invitation.clone())).is_err());
                 if refused != Some(true) && self.world.now < invitation.expires {
                     self.add(self.world.now + JOIN_AGAIN, Step::Join(site, invitation));
                 }
@@ -259,7 +264,7 @@ impl Trial {
         match act {
             Act::Invite(site, other, invite) => {
                 // The inviter may yet lose it in a crash, as if its admin had been shown it too soon.
-                let invitation = self.world.call(site, |site, now| site.invite(now, invite));
+                let invitation = self.world.call(site, |site, now| site.execute(now, invite));
                 invitation
                     .into_iter()
                     .for_each(|invitation| self.add(self.world.now, Step::Join(other, invitation)));
@@ -269,7 +274,7 @@ impl Trial {
                 if self.forgotten.contains(&(site, index)) {
                     return;
                 }
-                match self.world.call(site, |site, now| site.submit(now, submission)) {
+                match self.world.call(site, |site, now| site.execute(now, submission)) {
                     Some(Ok(job)) => {
                         self.jobs.insert(index, job);
                         self.world.answer(site, Answer::Submitted(job));
@@ -281,7 +286,7 @@ impl Trial {
             Act::Cancel(site, index) => {
                 if let Some(&job) = self.jobs.get(&index) {
                     self.note(site, "cancels", || format!("is asked to cancel job {}", job.short()));
-                    self.world.call(site, |site, now| site.cancel(now, job));
+                    self.world.call(site, |site, now| site.execute(now, command::Cancel(job)));
                     if self.world.site(site).and_then(|site| site.job(job)).is_some() {
                         self.world.answer(site, Answer::Cancelled(job));
                     }
@@ -297,13 +302,22 @@ impl Trial {
             Act::Reload(site, policy) => self.world.reload(site, policy),
             Act::Found => {
                 let name = governance::NAME.parse().expect("it is a name");
-                self.world.call(0, |site, now| site.create_vo(now, name, USER.into(), governance::SECRET));
+                self.world.call(0, |site, now| {
+                    site.execute(
+                        now,
+                        command::CreateVo { name, user: USER.into(), secret: governance::SECRET },
+                    )
+                });
             }
             Act::Govern(site, group, change) => {
                 self.note(site, "changes to a VO", || format!("asks for {group}: {change:?}"));
                 let who = Governor { user: USER.into(), is_admin: false };
-                self.world
-                    .call(site, |site, now| site.govern(now, who, governance::vo(), group.into(), change));
+                self.world.call(site, |site, now| {
+                    site.execute(
+                        now,
+                        command::Govern { who, vo: governance::vo(), group: group.into(), change },
+                    )
+                });
             }
             Act::Mishap(site, mishap) => self.befall(site, mishap),
             Act::Kill(site) => self.world.crash(site),
@@ -355,7 +369,9 @@ impl Trial {
 
     fn hold(&mut self, site: usize, index: usize, is_held: bool) {
         let Some(&job) = self.jobs.get(&index) else { return };
-        if let Some(Ok(())) = self.world.call(site, |site, now| site.set_held(now, job, is_held)) {
+        if let Some(Ok(())) =
+            self.world.call(site, |site, now| site.execute(now, command::SetHeld(job, is_held)))
+        {
             let (kind, verb) = if is_held { ("holds", "holds") } else { ("releases of jobs", "releases") };
             self.note(site, kind, || format!("{verb} job {}", job.short()));
             if is_held {

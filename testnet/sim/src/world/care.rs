@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_core::{Archive, Event, Record, Recovery};
+use intertie_core::{Event, Record, Recovery, StoreReader, command};
 use intertie_protocol::{Fingerprint, Revocation, Span, Time};
 
 use super::disk::read_back;
@@ -60,7 +60,10 @@ impl<O: Observer> World<O> {
     pub(super) fn tell_of_room(&mut self, site: usize) {
         let bytes = self.nodes[site].room;
         self.observer.see(self.now, site, Fact::DiskRoom(bytes));
-        self.event(site, Event::DiskRoom(intertie_core::Room { inputs: bytes, guests: bytes, home: bytes }));
+        self.event(
+            site,
+            Event::DiskRoom(intertie_core::DiskRoom { inputs: bytes, guests: bytes, home: bytes }),
+        );
     }
 
     pub(super) fn tell_of_disk(&mut self, site: usize) {
@@ -93,7 +96,7 @@ impl<O: Observer> World<O> {
         let alike: BTreeMap<_, _> = (0..self.nodes.len())
             .map(|other| (self.plan(other).id(), self.alike_until(site, other)))
             .collect();
-        self.call(site, |site, _| {
+        self.call(site, |site, now| {
             for (partner, before) in site.archivable(Time::NEVER) {
                 let before = before.min(alike[&partner]);
                 let mut archived = site.archived(partner);
@@ -105,7 +108,7 @@ impl<O: Observer> World<O> {
                     (sites == shared).then(|| archived.add(contract));
                 }
                 archived.before = archived.before.max(before);
-                site.note_archived(archived);
+                site.execute(now, command::NoteArchived(archived));
             }
             contracts.retain(|contract| site.is_archived(contract));
         });

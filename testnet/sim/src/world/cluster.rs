@@ -2,7 +2,7 @@
 
 use intertie_core::{Event, Launch, Question, Survey};
 use intertie_policy::{Load, Taken};
-use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Proposal, Refusal, Span, Time};
+use intertie_protocol::{Ending, Grade, Hash, Outcome, Pool, Proposal, Refusal, RuleName, Span, Time};
 
 use super::machine::{Chore, Claim};
 use super::{Fact, Happening, Observer, World};
@@ -42,11 +42,9 @@ fn refusal_of(launch: &Launch) -> Option<Refusal> {
     match job.0[31] % 16 {
         _ if appointment.is_some() || is_script => None,
         digit if digit == 0 || is_ruled_out(*duration) => {
-            Some(Refusal::never(Refusal::BY_BATCH_SYSTEM, "it exceeds a limit"))
+            Some(Refusal::never(RuleName::BatchRefused, "it exceeds a limit"))
         }
-        1 if *attempt < 3 => {
-            Some(Refusal::later(Refusal::BATCH_SYSTEM_WAITS, "its nodes are powering up", None))
-        }
+        1 if *attempt < 3 => Some(Refusal::later(RuleName::BatchLater, "its nodes are powering up", None)),
         _ => None,
     }
 }
@@ -108,7 +106,7 @@ impl<O: Observer> World<O> {
 
     pub(super) fn judge(&mut self, site: usize, question: Question) {
         let knows = !self.nodes[site].machine.cluster.has(Trouble::Outage);
-        let refusal = Refusal::never(Refusal::BY_BATCH_SYSTEM, "it exceeds a limit");
+        let refusal = Refusal::never(RuleName::BatchRefused, "it exceeds a limit");
         let refusal = (knows && is_ruled_out(question.duration)).then_some(refusal);
         self.event(site, Event::Judged(question, refusal));
     }
@@ -141,7 +139,7 @@ impl<O: Observer> World<O> {
             })
         };
         let load = Load {
-            taken: daemon.site.policy().pools.iter().filter(|_| is_full).flat_map(whole).collect(),
+            taken: daemon.site.config().pools.iter().filter(|_| is_full).flat_map(whole).collect(),
             ..Load::default()
         };
         let survey = Survey {

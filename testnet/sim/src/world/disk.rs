@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use intertie_core::{Archive, Entry, Job, Record};
+use intertie_core::{Entry, Job, Record, StoreReader};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Place, Signed, SiteId, Span, Time};
 
 type Key = (u8, [u8; 32]);
@@ -84,7 +84,7 @@ impl Disk {
     }
 }
 
-impl Archive for Disk {
+impl StoreReader for Disk {
     fn contracts(&self, after: Option<Place>, most: usize) -> Vec<Contract> {
         let content = self.content();
         let all = content.durable.values().chain(content.unsynced.iter().flatten());

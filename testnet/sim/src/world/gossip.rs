@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use intertie_core::command;
 use intertie_protocol::Listing;
 
 use super::{Fact, Happening, Observer, World};
@@ -30,7 +31,7 @@ impl<O: Observer> World<O> {
     pub(super) fn overhear(&mut self, from: usize, to: usize, rumour: &Rc<Rumour>) {
         let is_member = self.site(to).is_some_and(|site| site.member(self.plan(from).id()).is_some());
         if is_member && rumour.heard_by.borrow_mut().insert(to) {
-            match self.call(to, |site, _| site.hear(rumour.cards.clone())) {
+            match self.call(to, |site, now| site.execute(now, command::Hear(rumour.cards.clone()))) {
                 Some(Ok(true)) => self.spread(to, rumour),
                 Some(Err(dropped)) => self.observer.see(self.now, to, Fact::Dropped(&dropped)),
                 _ => {}

@@ -1,6 +1,6 @@
 //! Clusters' set-up and teardown hooks, which take time, fail, and are cut short by crashes.
 
-use intertie_core::{Event, Tenancy};
+use intertie_core::{Event, HostedReservation};
 use intertie_protocol::{Hash, Span};
 
 use super::machine::Chore;
@@ -27,7 +27,7 @@ impl<O: Observer> World<O> {
         self.observer.see(self.now, site, Fact::Built(id, build));
     }
 
-    pub(super) fn set_up(&mut self, site: usize, tenancy: &Tenancy) {
+    pub(super) fn set_up(&mut self, site: usize, tenancy: &HostedReservation) {
         let (id, life) = (tenancy.id, self.nodes[site].life);
         match self.nodes[site].machine.builds.get(&id) {
             Some(Build::Standing) => self.event(site, Event::SetUp(id, Ok(()))),
@@ -43,7 +43,7 @@ impl<O: Observer> World<O> {
         }
     }
 
-    pub(super) fn tear_down(&mut self, site: usize, tenancy: &Tenancy) {
+    pub(super) fn tear_down(&mut self, site: usize, tenancy: &HostedReservation) {
         self.note_build(site, tenancy.id, Build::Broken);
         let takes = Span(self.rng.u64(..=tenancy.cluster.as_ref().map_or(0, |one| one.teardown.0)));
         self.schedule(site, self.now + takes, Happening::Chore(Chore::TearDown(tenancy.id)));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_core::{Archive, Event, Launch};
+use intertie_core::{Event, Launch, StoreReader};
 use intertie_protocol::{Blob, Ending, Hash, JobId, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 

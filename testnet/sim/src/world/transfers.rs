@@ -1,6 +1,6 @@
 //! Files on their way between sites. The sending site decides, as the real one does, whether it gives them.
 
-use intertie_core::{Event, Source};
+use intertie_core::{Event, Source, command};
 use intertie_protocol::{Blob, Hash, Outcome, Part, SiteId, Span};
 
 use super::{Happening, Observer, World};
@@ -46,7 +46,10 @@ impl<O: Observer> World<O> {
     pub(super) fn finish_probe(&mut self, site: usize, other: usize, bytes: u64) {
         let (asker, asked) = (self.plan(site).id(), self.plan(other).id());
         let is_served = self.network.carries(site, other)
-            && self.call(other, |other, now| other.serve_probe(now, asker, bytes)).flatten().is_some();
+            && self
+                .call(other, |other, now| other.execute(now, command::ServeProbe(asker, bytes)))
+                .flatten()
+                .is_some();
         self.event(site, Event::Probed(asked, is_served.then_some(self.network.wire(site, other).bandwidth)));
     }
 

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use intertie::config::Config;
 use intertie_core::{
-    Archive, Effects, Entry, Event, Identity, Invite, Job, Output, Policy, Record, Request, Site, Submission,
+    Effects, Entry, Event, Identity, Invite, Job, Output, Record, Request, Site, SiteConfig, StoreReader,
+    Submission, command,
 };
 use intertie_policy::Demand;
 use intertie_protocol::{
@@ -71,7 +72,7 @@ impl Mounted {
     }
 }
 
-impl Archive for Mounted {
+impl StoreReader for Mounted {
     fn listing(&self, site: SiteId) -> Option<intertie_protocol::Listing> {
         if let Record::Listing(_, listing) = self.read(Record::LISTING, site.0)? { listing } else { None }
     }
@@ -112,7 +113,7 @@ pub(super) struct Step {
 
 struct Plan {
     identity: Identity,
-    policy: Policy,
+    policy: SiteConfig,
     mounted: Mounted,
     /// The last that ran, which needs no replay to go on.
     running: Option<(State, Site)>,
@@ -240,17 +241,17 @@ impl Sites {
             Input::Invite(other) => {
                 let mut invite = Invite::simple(Amount::UNLIMITED, Amount::UNLIMITED, [other as u8; 16]);
                 (invite.give.transit, invite.take.transit) = (true, true);
-                machine.invite(now, invite);
+                machine.execute(now, invite);
             }
             Input::Join(inviter) => {
                 let unused = self[inviter].disk.records().find_map(|record| match record {
                     Record::Invitation(issued) if issued.used_by.is_none() => Some(issued.invitation.clone()),
                     _ => None,
                 });
-                machine.join(now, unused.unwrap()).unwrap();
+                machine.execute(now, command::Join(unused.unwrap())).unwrap();
             }
-            Input::Submit => drop(machine.submit(now, submission(&machine)).unwrap()),
-            Input::Cancel => machine.cancel(now, disk.job().unwrap().id),
+            Input::Submit => drop(machine.execute(now, submission(&machine)).unwrap()),
+            Input::Cancel => machine.execute(now, command::Cancel(disk.job().unwrap().id)),
         }
         machine.advance(now);
         let effects = machine.take_effects();

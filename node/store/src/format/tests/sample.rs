@@ -80,7 +80,7 @@ fn whole() -> Job {
     let ends = [State::Done, State::Failed, State::Cancelled, State::Lost, State::Partial];
     let states = [State::Waiting, State::Placed].into_iter().chain(ends.map(|end| end(Time(24))));
     let endings = [NotStarted, Exited(1), Signalled(2), TimedOut, OutOfMemory, OutputLimit, Cancelled];
-    let portion = |(state, ending)| Portion {
+    let portion = |(state, ending)| SubJob {
         job: JobId([25; 32]),
         contract: HASH,
         site: SITE,
@@ -97,10 +97,10 @@ fn whole() -> Job {
     };
     let endings = endings.into_iter().chain([Preempted, Lost, Elapsed, Amended]);
     let parts = states.cycle().zip(endings).map(portion).collect();
-    let whole = Whole { parts, confirm_by: Some(Time(32)), is_called_off: true, finish: Time(33) };
-    let mut job = job(3, State::Placed, Role::Whole(whole.into()));
+    let whole = Coallocation { parts, confirm_by: Some(Time(32)), is_called_off: true, finish: Time(33) };
+    let mut job = job(3, State::Placed, Role::Coallocation(whole.into()));
     let (profile, sublease) = (Some(name("vlan")), Some(signed()));
-    job.request.joint = Some(Box::new(Joint {
+    job.request.coallocation = Some(Box::new(CoallocationSpec {
         is_split: true,
         parts: vec![(job.request.demand, Some(SITE))],
         least_cpus: Some(34),
@@ -137,7 +137,7 @@ fn entry(wish: Wish) -> Entry {
     }
 }
 
-fn tenancies() -> impl Iterator<Item = Tenancy> {
+fn tenancies() -> impl Iterator<Item = HostedReservation> {
     use Stage::*;
     let assigned = |phase| Assigned {
         claim: Claim { resource: name("vlan"), phase, count: 45, units: vec![46..47, 48..49] },
@@ -154,16 +154,18 @@ fn tenancies() -> impl Iterator<Item = Tenancy> {
     });
     let closing = Closing { ending: Ending::Elapsed, note: "over".into(), has_begun: true };
     let stages = [Granted, Booked, SettingUp, Ready, Open, closing, TearingDown(Time(53))];
-    (0..).zip(stages.into_iter().chain([HeldBack("why".into()), Over])).map(move |(number, stage)| Tenancy {
-        id: Hash([number; 32]),
-        proposal: signed(),
-        next: (number == 0).then(signed),
-        slot: slot(54),
-        after: Span(56),
-        depth: 57,
-        stage,
-        opened: Some(Time(58)),
-        cluster: cluster.take(),
+    (0..).zip(stages.into_iter().chain([HeldBack("why".into()), Over])).map(move |(number, stage)| {
+        HostedReservation {
+            id: Hash([number; 32]),
+            proposal: signed(),
+            next: (number == 0).then(signed),
+            slot: slot(54),
+            after: Span(56),
+            depth: 57,
+            stage,
+            opened: Some(Time(58)),
+            cluster: cluster.take(),
+        }
     })
 }
 
@@ -180,7 +182,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
         Record::Peer(Peer { certificates: vec![signed()], about }),
         Record::Invitation(Issued { invitation: signed(), used_by: Some(SITE) }),
         Record::Job(job(1, JobState::Waiting, Role::Single)),
-        Record::Job(job(2, JobState::Done(Time(71)), Role::Part(JobId([3; 32])))),
+        Record::Job(job(2, JobState::Done(Time(71)), Role::SubJob(JobId([3; 32])))),
         Record::Job(whole()),
         Record::Charter(signed()),
         Record::Edition(signed()),
@@ -194,7 +196,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
         }),
         Record::Listing(SITE, Some(Listing { certificate: signed(), card: signed() })),
         Record::Certificate(signed()),
-        Record::Account(intertie_core::Account { partner, lent, borrowed, drawn, last: Some(HASH) }),
+        Record::Account(intertie_core::PartnerBalance { partner, lent, borrowed, drawn, last: Some(HASH) }),
         Record::Drains(vec![Drain { pool: Some(name("main")), guests_only: true }]),
         Record::ByRule(HASH),
         Record::Recovery(Recovery { is_due: true, since: Time(74), heard, revoked: 75, addresses }),
@@ -203,7 +205,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
     let papers = ["Offer", "Agreement", "Decline", "Termination", "Settlement"];
     records.extend(papers.map(|kind| Record::Paper(vector(&format!("Paper.{kind}")))));
     records.extend([Wish::Run, Wish::Withdraw, Wish::Cancel, Wish::Reclaim].map(entry).map(Record::Entry));
-    records.extend(tenancies().map(Record::Tenancy));
+    records.extend(tenancies().map(Record::Reservation));
     records
 }
 

@@ -19,7 +19,7 @@ pub(super) struct Deferral {
 /// The job that its user has submitted, which for a part is the whole.
 fn submitted(home: &Seen, job: JobId) -> Option<&Job> {
     let job = home.jobs.get(&job)?;
-    if let Role::Part(whole) = job.role { home.jobs.get(&whole) } else { Some(job) }
+    if let Role::SubJob(whole) = job.role { home.jobs.get(&whole) } else { Some(job) }
 }
 
 fn has_begun(job: &Job, clock: Time) -> bool {

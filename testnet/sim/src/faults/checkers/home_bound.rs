@@ -15,7 +15,7 @@ pub(super) struct HomeBound {
 fn is_bound(site: &Seen, job: JobId) -> bool {
     let Some(job) = site.jobs.get(&job) else { return false };
     job.request.binding() != Binding::Portable
-        || matches!(job.role, Role::Part(whole) if is_bound(site, whole))
+        || matches!(job.role, Role::SubJob(whole) if is_bound(site, whole))
 }
 
 impl Checker for HomeBound {

@@ -40,7 +40,7 @@ impl Checker for HomeFirst {
     fn see(&mut self, sites: &[Seen], _: Time, site: usize, fact: &Fact) -> Finding {
         let host = &sites[site];
         if let Fact::Stepped(daemon, _) = fact {
-            let held_back = daemon.tenancies().filter(|one| matches!(one.stage, Stage::HeldBack(_)));
+            let held_back = daemon.reservations().filter(|one| matches!(one.stage, Stage::HeldBack(_)));
             let closed = (daemon.drains().into(), held_back.map(|one| one.id).collect());
             if self.closed.insert(site, closed.clone()) != Some(closed) {
                 self.planned.remove(&site);

@@ -69,7 +69,7 @@ impl Checker for Progress {
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
         for site in sites {
             // A whole is as its parts were.
-            for job in site.jobs.values().filter(|job| job.whole().is_none()) {
+            for job in site.jobs.values().filter(|job| job.coallocation().is_none()) {
                 let ending = self.endings.get(&job.id);
                 let truthful = match job.state {
                     JobState::Waiting | JobState::Placed | JobState::Partial(_) => false,

@@ -19,7 +19,7 @@ impl Checker for Scripts {
         match fact {
             Fact::Began(proposal, _) => {
                 let role = sites[site].jobs.get(&proposal.job).map(|job| &job.role);
-                self.gone.insert(if let Some(Role::Part(whole)) = role { *whole } else { proposal.job });
+                self.gone.insert(if let Some(Role::SubJob(whole)) = role { *whole } else { proposal.job });
                 Ok(())
             }
             Fact::Discarded(job) => {
@@ -35,7 +35,7 @@ impl Checker for Scripts {
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
         let jobs = sites.iter().flat_map(|site| site.jobs.values());
         let mut scripts =
-            jobs.filter(|job| job.request.slurm_id().is_some() && !matches!(job.role, Role::Part(_)));
+            jobs.filter(|job| job.request.slurm_id().is_some() && !matches!(job.role, Role::SubJob(_)));
         scripts.try_for_each(|job| {
             require(self.gone.contains(&job.id) && !job.is_left_in_slurm, || {
                 format!("the script of job {} stays in the batch system's queue", job.id.short())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_core::{Record, Stage, Tenancy};
+use intertie_core::{HostedReservation, Record, Stage};
 use intertie_policy::{Claim, Phase};
 use intertie_protocol::{Hash, Time};
 
@@ -15,12 +15,12 @@ pub(super) struct Teardown {
     builds: BTreeMap<(usize, Hash), Build>,
 }
 
-fn claims(tenancy: &Tenancy, phase: Phase) -> impl Iterator<Item = &Claim> {
+fn claims(tenancy: &HostedReservation, phase: Phase) -> impl Iterator<Item = &Claim> {
     let all = tenancy.cluster.iter().flat_map(|cluster| &cluster.assigned).map(|one| &one.claim);
     all.filter(move |claim| claim.phase == phase)
 }
 
-fn units(tenancy: &Tenancy) -> Vec<(&str, u64)> {
+fn units(tenancy: &HostedReservation) -> Vec<(&str, u64)> {
     let claims = claims(tenancy, Phase::Always);
     claims
         .flat_map(|claim| claim.units.iter().cloned().flatten().map(|unit| (claim.resource.as_str(), unit)))
@@ -44,7 +44,7 @@ impl Checker for Teardown {
                         format!("{} share an id or address", names())
                     })?;
                     // The one provisioning service. Hooks whose time is up have been stopped.
-                    let is_due = |one: &Tenancy| {
+                    let is_due = |one: &HostedReservation| {
                         one.cluster.iter().any(|cluster| cluster.setup.contains(&(now + host.skew)))
                     };
                     let is_busy = other.stage == Stage::SettingUp && is_due(other) && is_due(own);
@@ -55,7 +55,10 @@ impl Checker for Teardown {
             Fact::Built(id, build) => drop(self.builds.insert((site, *id), *build)),
             Fact::Wrote(records) => {
                 for record in *records {
-                    let Record::Tenancy(Tenancy { id, stage, cluster: Some(_), opened, .. }) = record else {
+                    let Record::Reservation(HostedReservation {
+                        id, stage, cluster: Some(_), opened, ..
+                    }) = record
+                    else {
                         continue;
                     };
                     let build = self.builds.get(&(site, *id));

@@ -21,7 +21,7 @@ pub(super) struct Together {
 }
 
 fn all_booked(sites: &[Seen], whole: &Job, parts: &[&Contract]) -> Finding {
-    let (joint, id) = (whole.request.joint.as_ref().ok_or("a part has no whole")?, whole.id.short());
+    let (joint, id) = (whole.request.coallocation.as_ref().ok_or("a part has no whole")?, whole.id.short());
     let cpus: u64 = parts.iter().map(|part| part.proposal.shape.total().cpus).sum();
     let is_enough = match joint.parts.len() {
         0 => cpus >= joint.least_cpus.unwrap_or(whole.request.demand.cpus),
@@ -74,7 +74,7 @@ impl Checker for Together {
         }
         let mut wholes = BTreeMap::<_, Vec<_>>::new();
         for contract in entries(fact).map(|entry| &entry.contract) {
-            if let Some(Role::Part(whole)) = own.jobs.get(&contract.proposal.job).map(|job| &job.role)
+            if let Some(Role::SubJob(whole)) = own.jobs.get(&contract.proposal.job).map(|job| &job.role)
                 && contract.permit.is_some()
                 && contract.proposal.amends().is_none()
                 && self.permitted.insert(contract.id())
@@ -86,7 +86,8 @@ impl Checker for Together {
     }
 
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
-        for job in sites.iter().flat_map(|site| site.jobs.values()).filter(|job| job.whole().is_some()) {
+        for job in sites.iter().flat_map(|site| site.jobs.values()).filter(|job| job.coallocation().is_some())
+        {
             let runs: Vec<_> = job.parts().map(|part| self.runs.get(&part.job)).collect();
             let is_some = runs.iter().any(Option::is_some) && runs.iter().any(Option::is_none);
             let truthful = match job.state {

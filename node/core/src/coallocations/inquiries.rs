@@ -1,0 +1,125 @@
+//! Asking sites what they could book. Nothing is held meanwhile.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie_protocol::{JobId, Message, Name, Quote, Refusal, RuleName, SiteId, Span, Time};
+
+use super::pools::{BookablePool, bookable_pools};
+use super::quotes::Quoted;
+use super::{Booker, Coallocations};
+use crate::base::Base;
+use crate::ids::Refusals;
+use crate::records::Job;
+use crate::timers::Timer;
+
+/// How long a site waits for a quote, for each contract of the chain.
+const QUOTE_WITHIN: Span = Span::seconds(5);
+
+#[derive(Default)]
+pub(super) struct Inquiries {
+    open: BTreeMap<JobId, Inquiry>,
+    /// The open questions, by the site that was asked and their number. Each has its inquiry and the index of its pool.
+    questions: BTreeMap<(SiteId, u64), (JobId, usize)>,
+    /// The sites that have let a question go unanswered. They are still asked, but not waited for.
+    quiet: BTreeSet<SiteId>,
+}
+
+#[derive(Clone)]
+pub(super) struct Inquiry {
+    /// Each pool with its answer, once that has come.
+    pub(super) pools: Vec<(BookablePool, Option<Result<Quote, Refusal>>)>,
+    pub(super) refusals: Refusals,
+    pub(super) give_up: Time,
+    /// How often the time for booking has been too short.
+    pub(super) lapses: u32,
+}
+
+impl Inquiries {
+    pub(super) fn is_idle(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(super) fn is_open(&self, id: JobId) -> bool {
+        self.open.contains_key(&id)
+    }
+
+    /// Asks every pool that could have a part of the job, except those that are `shunned`.
+    pub(super) fn open(
+        &mut self,
+        with: &mut Booker,
+        job: &Job,
+        lapses: u32,
+        shunned: &BTreeSet<(SiteId, Name)>,
+    ) {
+        let (mut pools, refusals) = bookable_pools(with.base, with.jobs, job);
+        pools.retain(|one| !shunned.contains(&(one.host(), one.pool.name.clone())));
+        let (base, hops) = (&mut *with.base, pools.iter().map(|one| one.model.hops()).max().unwrap_or(1));
+        let mut inquiry =
+            Inquiry { pools: vec![], refusals, give_up: base.cx.now + QUOTE_WITHIN * hops as u64, lapses };
+        for pool in pools {
+            let (first, last) = pool.window(base, with.links, job, lapses, true);
+            let proposal = pool.proposal_at(base, job, pool.model.shape, first, false);
+            let (provider, until) = (proposal.provider, pool.by_host(last));
+            let quote = if first > last {
+                Some(Err(pool.too_short(job)))
+            } else if proposal.sublease().is_some() {
+                Some(base.check_reachable(provider).map(|()| Quote::default()))
+            } else if provider == base.cx.me {
+                Some(with.provider.quote(base, &proposal, until))
+            } else {
+                base.check_reachable(provider).err().map(Err)
+            };
+            if quote.is_none() {
+                let id = base.cx.rng.u64(..);
+                self.questions.insert((provider, id), (job.id, inquiry.pools.len()));
+                base.cx.send(provider, Message::Inquire { id, proposal: proposal.into(), until });
+            }
+            inquiry.pools.push((pool, quote));
+        }
+        self.open.insert(job.id, inquiry);
+        base.cx.wake(Timer::Coallocation(job.id));
+    }
+
+    pub(super) fn close(&mut self, id: JobId) -> Option<Inquiry> {
+        let inquiry = self.open.remove(&id)?;
+        self.questions.retain(|_, (job, _)| *job != id);
+        Some(inquiry)
+    }
+
+    /// Gives the job's inquiry once all the sites have answered that are worth waiting for. Until then it sets the timer.
+    pub(super) fn take_finished(&mut self, with: &mut Booker, job: &Job) -> Option<Inquiry> {
+        let inquiry = self.open.get(&job.id)?;
+        let unanswered = inquiry.pools.iter().filter(|(_, quote)| quote.is_none());
+        let silent: Vec<_> = unanswered.map(|(pool, _)| pool.model.provider).collect();
+        let is_enough = || {
+            silent.iter().all(|site| self.quiet.contains(site))
+                && Quoted::new(with.base, with.links, job, inquiry.clone()).choose().is_ok()
+        };
+        if !silent.is_empty() && with.base.cx.now < inquiry.give_up && !is_enough() {
+            with.base.cx.timers.no_later_than(Timer::Coallocation(job.id), inquiry.give_up);
+            return None;
+        }
+        self.quiet.extend(silent);
+        self.close(job.id)
+    }
+}
+
+impl Coallocations {
+    /// Notes that the site answers questions, even if this one was asked for another site.
+    pub(crate) fn note_answering(&mut self, site: SiteId) {
+        self.inquiries.quiet.remove(&site);
+    }
+
+    pub(crate) fn on_quote(&mut self, base: &mut Base, from: SiteId, id: u64, quote: Result<Quote, Refusal>) {
+        let Some((job, index)) = self.inquiries.questions.remove(&(from, id)) else { return };
+        let Some((pool, answer)) = self.inquiries.open.get_mut(&job).map(|inquiry| &mut inquiry.pools[index])
+        else {
+            return;
+        };
+        if quote.as_ref().is_err_and(|refusal| refusal.rule == RuleName::VoCharter) {
+            base.vos.send_charter(&mut base.cx, &base.peers, from, pool.model.vo);
+        }
+        *answer = Some(quote);
+        base.cx.wake(Timer::Coallocation(job));
+    }
+}

@@ -1,0 +1,196 @@
+//! Where a request could ever run, at home or elsewhere.
+
+mod away;
+mod drafts;
+mod home;
+
+use std::borrow::Cow;
+
+use intertie_policy::{Bug, Fit, check_welcome, is_planted};
+use intertie_protocol::{
+    Amount, Feature, Name, Pool, Queue, Refusal, Rule, RuleName, Shape, SiteId, Terms, VoId,
+};
+
+use self::away::pools_by_host;
+pub(crate) use self::drafts::{draft_at_home, is_left_to_queue};
+use self::home::fits_at_home;
+pub(crate) use self::home::{check_sandbox, is_unbound, open_questions};
+use crate::base::Base;
+use crate::capacity::check_disk_limit;
+use crate::ids::{OfferId, PathEnds, Refusals};
+use crate::paths::Path;
+use crate::records::Request;
+
+/// Another site's pool that could serve a job.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RemotePool {
+    /// The partner that the path to it begins with, and the agreement with that partner.
+    pub(crate) site: SiteId,
+    pub(crate) agreement: OfferId,
+    pub(crate) host: SiteId,
+    /// An index into the pools on the host's card.
+    pub(crate) pool: usize,
+    /// The shape that the job would have there.
+    pub(crate) shape: Shape,
+}
+
+impl RemotePool {
+    pub(crate) fn ends(&self) -> PathEnds {
+        (self.site, self.host)
+    }
+
+    /// The path is always there, since a waiting job's pools are worked out anew whenever a path changes.
+    pub(crate) fn path<'a>(&self, base: &'a Base) -> Path<'a> {
+        let agreement = base.agreements.get(self.agreement).expect("agreements are kept for good");
+        base.paths_under(&agreement.offer)
+            .find(|path| path.host == self.host)
+            .expect("a remote pool has a path")
+    }
+
+    pub(crate) fn name<'a>(&self, base: &'a Base) -> &'a Name {
+        &self.path(base).card.pools[self.pool].name
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Eligibility {
+    pub(crate) home: Vec<Fit>,
+    /// A pool at home that is drained or whose batch system is down, with the job's shape there.
+    pub(crate) paused: Option<(Refusal, Shape)>,
+    /// They are in the order of their hosts.
+    pub(crate) away: Vec<RemotePool>,
+    /// Why each other site or pool could not serve the request.
+    pub(crate) refusals: Refusals,
+}
+
+impl Eligibility {
+    pub(crate) fn of(base: &Base, request: &Request) -> Self {
+        let (mut found, me) = (Self::default(), base.cx.me);
+        // A VO that may not run here may still be sent elsewhere, but a banned user or group may not.
+        let rule = base.vos.own_rule(&base.peers, request.vo, me);
+        let is_unbanned =
+            || check_welcome(&Rule { welcome: true, ..rule.clone() }, &request.group, &request.user);
+        if let Err(refusal) = base.vos.check_member(request).and_then(|()| is_unbanned()) {
+            found.refusals.push((me, refusal));
+            return found;
+        }
+        if request.at.is_none_or(|at| at == me) {
+            match fits_at_home(base, request, &rule) {
+                Ok(fits) => {
+                    for fit in fits {
+                        match base.capacity.check_serving(Some(&base.cx.config.pools[fit.pool].name), false) {
+                            Ok(()) => found.home.push(fit),
+                            Err(refusal) => found.paused = Some((refusal, fit.shape)),
+                        }
+                    }
+                }
+                Err(refusals) => found.refusals.extend(refusals.into_iter().map(|refusal| (me, refusal))),
+            }
+        }
+        for (host, pools) in pools_by_host(base, request) {
+            match any_of(pools.into_iter()) {
+                Ok(pools) => found.away.extend(pools),
+                Err(refusals) => found.refusals.extend(refusals.into_iter().map(|refusal| (host, refusal))),
+            }
+        }
+        found
+    }
+
+    pub(crate) fn is_hopeless(&self) -> bool {
+        self.home.is_empty() && self.paused.is_none() && self.away.is_empty()
+    }
+
+    /// The least that the job would hold anywhere.
+    pub(crate) fn size(&self) -> Amount {
+        let shapes = self.home.iter().map(|fit| fit.shape).chain(self.away.iter().map(|pool| pool.shape));
+        shapes
+            .chain(self.paused.as_ref().map(|(_, shape)| *shape))
+            .map(Shape::total)
+            .min()
+            .unwrap_or_default()
+    }
+}
+
+/// The most that quotas and a site's rule let one job hold.
+pub(crate) fn share_under(base: &Base, request: &Request, rule: &Rule) -> Amount {
+    base.vos.quotas(request.vo).ceiling(&request.group).amount().zip(rule.cap, u64::min)
+}
+
+/// Whether the host at the end of a path, which may be this site itself, has all that the request needs.
+pub(crate) fn check_features(
+    base: &Base,
+    request: &Request,
+    (partner, host): PathEnds,
+    pool: &Pool,
+    shape: Shape,
+) -> Result<(), Refusal> {
+    let is_home = host == base.cx.me;
+    let has = |feature: &Feature| {
+        if is_home {
+            base.cx.config.features.contains(feature)
+        } else {
+            base.peers.has_feature((partner, host), *feature)
+        }
+    };
+    // A sandbox would keep the job from its other nodes, so it has none there.
+    let spans_a_cluster = shape.nodes > 1 && pool.queue.is_some();
+    let is_lacking = |feature: &&Feature| !has(feature) || spans_a_cluster && **feature == Feature::SamePath;
+    let books_disk = request.disk.map(|_| &Feature::Disk);
+    let names_gpus = request.gpu_kind(pool, shape).map(|_| &Feature::GpuKind);
+    let lacking = request.features.iter().chain(books_disk).chain(names_gpus).find(is_lacking);
+    let Some(feature) = lacking.filter(|_| !is_planted(Bug::FeaturesUnchecked)) else {
+        let most = if is_home { base.cx.config.disk_limit } else { base.peers.disk_limit_of(host) };
+        return check_disk_limit(request.disk, most);
+    };
+    let reason = if *feature == Feature::SamePath {
+        "the job spells out its folder's path, which needs the feature `same-path`: a sandbox, \
+         which it would not have there; use relative paths or $SLURM_SUBMIT_DIR"
+            .into()
+    } else {
+        format!(
+            "the job needs the feature `{}`, which {}{} lacks; Intertie has it from version {} on",
+            feature.name(),
+            base.peers.name_of(host),
+            if partner == host { "" } else { " or a site on the way" },
+            feature.since()
+        )
+    };
+    Err(Refusal::never(RuleName::SiteFeature, reason))
+}
+
+pub(crate) fn check_covered(terms: &Terms, vo: VoId, forwarded: bool) -> Result<(), Refusal> {
+    let refusal = || Refusal::never(RuleName::AgreementVo, "the agreement does not cover the job's VO");
+    terms.covers(vo, forwarded).then_some(()).ok_or_else(refusal)
+}
+
+/// The pool as a reservation sees it. It may have several nodes even where a job could not, for lack of an account to lease.
+pub(crate) fn as_booked(pool: &Pool, is_reservation: bool) -> Cow<'_, Pool> {
+    match pool.queue.filter(|queue| is_reservation && !queue.spans_confined) {
+        Some(queue) => {
+            Cow::Owned(Pool { queue: Some(Queue { spans_confined: queue.spans, ..queue }), ..pool.clone() })
+        }
+        None => Cow::Borrowed(pool),
+    }
+}
+
+/// The choices that work, or else why each does not.
+pub(crate) fn any_of<T>(ways: impl Iterator<Item = Result<T, Refusal>>) -> Result<Vec<T>, Vec<Refusal>> {
+    let (mut found, mut refusals) = (Vec::new(), Vec::new());
+    for way in ways {
+        match way {
+            Ok(way) => found.push(way),
+            Err(refusal) if !refusals.contains(&refusal) => refusals.push(refusal),
+            Err(_) => {}
+        }
+    }
+    // That another agreement is over, or is for other VOs, is no news.
+    for rule in [RuleName::AgreementEnded, RuleName::AgreementVo] {
+        if refusals.iter().any(|refusal| refusal.rule != rule) {
+            refusals.retain(|refusal| refusal.rule != rule);
+        }
+    }
+    if found.is_empty() && refusals.is_empty() {
+        refusals.push(Refusal::never(RuleName::PoolNone, "the site has no pool"));
+    }
+    if found.is_empty() { Err(refusals) } else { Ok(found) }
+}

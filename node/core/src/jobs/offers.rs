@@ -1,0 +1,208 @@
+//! A waiting job's proposal to a partner, from sending it to the permit or the refusal.
+
+use intertie_protocol::{Contract, JobId, Outlook, Proposal, Refusal, RuleName, Signed, Span, Time};
+
+use super::Jobs;
+use super::placement::SLACK;
+use super::queue::{Backoff, OpenProposal};
+use crate::base::Base;
+use crate::consumer::{Consumer, Owner};
+use crate::context::Context;
+use crate::deadlines::{ANSWER_WITHIN, check_term};
+use crate::eligibility::RemotePool;
+use crate::ids::{ContractId, PathEnds};
+use crate::timers::{Timer, back_off};
+
+impl Jobs {
+    /// Asks for a start now, or with `start_by` for a place in the partner's calendar.
+    pub(super) fn propose(
+        &mut self,
+        base: &mut Base,
+        consumer: &mut Consumer,
+        id: JobId,
+        pool: RemotePool,
+        start_by: Option<Time>,
+    ) {
+        let Ok(rates) = pool.present_rates(base, &self.job(id).request) else { return };
+        let mut proposal = pool.draft(base, self.job(id), rates);
+        proposal.nonce = base.cx.rng.u64(..);
+        let expires = pool.path(base).expires();
+        if let Some(start_by) = start_by {
+            let last = (expires - proposal.duration).max(proposal.permit_by);
+            proposal.start_by = start_by.max(proposal.permit_by + SLACK).min(last);
+        }
+        if let Err(refusal) = check_term(expires, proposal.end_by()) {
+            return self.drop_pool(base, &proposal, refusal);
+        }
+        if !self.passes_quota(base, consumer, &proposal) {
+            return;
+        }
+        base.vos.archive_charter(&mut base.cx, proposal.vo);
+        let proposal = base.cx.sign(proposal);
+        if start_by.is_some() {
+            self.ahead.insert(pool.host, proposal.id());
+        } else {
+            base.routes.subtract_from_advert(&base.peers, &proposal);
+        }
+        self.await_answer(base, &proposal, base.cx.now + ANSWER_WITHIN * proposal.hops() as u64);
+        consumer.propose(&mut base.cx, proposal, Owner::WaitingJob, None);
+    }
+
+    /// The job holds its quota meanwhile, so that one free place does not draw many proposals.
+    fn await_answer(&mut self, base: &mut Base, proposal: &Signed<Proposal>, give_up: Time) {
+        let (job, Some(waiting)) = (&self.all[&proposal.job], self.queue.get_mut(proposal.job)) else {
+            return;
+        };
+        let open =
+            OpenProposal { contract: proposal.id(), ends: (proposal.provider, proposal.host()), give_up };
+        waiting.proposal = Some(open);
+        base.vos.hold(&mut base.cx, &base.contracts, job, open.contract, proposal.shape.total());
+        base.cx.timers.set(Timer::Job(job.id), open.give_up.min(job.wait_until));
+    }
+
+    fn is_awaited(&self, proposal: &Signed<Proposal>) -> bool {
+        self.queue
+            .get(proposal.job)
+            .and_then(|waiting| waiting.proposal)
+            .is_some_and(|open| open.contract == proposal.id())
+    }
+
+    /// Closes a job's proposal without a word to the partner, since it was refused or is about to get its permit.
+    fn close_proposal(
+        &mut self,
+        base: &mut Base,
+        consumer: &mut Consumer,
+        id: JobId,
+    ) -> Option<OpenProposal> {
+        let open = self.queue.get_mut(id)?.proposal.take()?;
+        consumer.release(open.contract);
+        base.vos.let_go(&mut base.cx, id);
+        self.offer_soon();
+        base.cx.timers.set(Timer::Job(id), self.job(id).wait_until);
+        Some(open)
+    }
+
+    /// Closes a job's proposal, if it has one, and tells the partner to free what it holds for it.
+    pub(super) fn withdraw_proposal(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
+        if let Some(open) = self.close_proposal(base, consumer, id) {
+            consumer.disown(base, open.ends.0, open.contract);
+        }
+    }
+
+    /// A job takes up a contract that a partner has granted if it is still free to, even if it has given up on the answer.
+    pub(crate) fn on_granted(&mut self, base: &mut Base, consumer: &mut Consumer, contract: ContractId) {
+        let proposal = base.contracts.proposal(contract).clone();
+        let Some(waiting) = self.queue.get(proposal.job) else { return };
+        let is_free = !waiting.is_quota_blocked
+            && waiting.away.iter().any(|pool| pool.ends() == (proposal.provider, proposal.host()))
+            && waiting.proposal.is_none_or(|open| open.contract == contract);
+        if is_free
+            && self.job(proposal.job).next_attempt() == proposal.attempt
+            && base.cx.now < proposal.permit_by
+        {
+            self.await_answer(base, &proposal, proposal.permit_by);
+            consumer.claim(contract, Owner::WaitingJob);
+        }
+    }
+
+    /// Signs the permit for a contract that is ready, if the host is still trusted and the quotas still allow the job.
+    pub(crate) fn on_ready(&mut self, base: &mut Base, consumer: &mut Consumer, contract: ContractId) {
+        let proposal = base.contracts.proposal(contract).clone();
+        if self.is_awaited(&proposal) {
+            self.close_proposal(base, consumer, proposal.job);
+            let is_trusted = base
+                .accounts
+                .check_host(&self.job(proposal.job).request, proposal.host(), base.cx.now)
+                .is_ok();
+            if is_trusted && self.passes_quota(base, consumer, &proposal) {
+                self.permit(base, consumer, contract, 0, vec![]);
+            }
+        }
+        consumer.send_want(base, contract);
+    }
+
+    pub(crate) fn on_refused(
+        &mut self,
+        base: &mut Base,
+        consumer: &mut Consumer,
+        proposal: &Signed<Proposal>,
+        refusal: Refusal,
+    ) {
+        if !self.is_awaited(proposal) {
+            return;
+        }
+        self.close_proposal(base, consumer, proposal.job);
+        if refusal.rule == RuleName::BatchRefused {
+            self.stay_away(proposal, refusal.clone(), base.cx.now);
+        }
+        match refusal.outlook {
+            Outlook::Never => self.drop_pool(base, proposal, refusal),
+            Outlook::Later(_) => {
+                self.back_off(base, consumer, proposal.job, (proposal.provider, proposal.host()), refusal)
+            }
+        }
+    }
+
+    /// A contract of one of the site's own jobs has its receipt. If it had no permit yet, that counts as a refusal.
+    pub(crate) fn on_contract_ended(&mut self, base: &mut Base, consumer: &mut Consumer, id: ContractId) {
+        let entry = base.contracts.entry(id);
+        base.vos.refund(&mut base.cx, &entry.contract);
+        base.accounts.judge_host(&mut base.cx, entry);
+        let Contract { proposal, receipt, .. } = entry.contract.clone();
+        self.leave_batch_queue(&mut base.cx, id);
+        if let Some(receipt) = receipt.filter(|_| self.is_awaited(&proposal)) {
+            self.close_proposal(base, consumer, proposal.job);
+            let refusal = Refusal::later(RuleName::SiteLapsed, &receipt.outcome.note, None);
+            self.back_off(base, consumer, proposal.job, (proposal.provider, proposal.host()), refusal);
+        }
+    }
+
+    /// Forgets a pool that will never take the job.
+    fn drop_pool(&mut self, base: &mut Base, proposal: &Proposal, refusal: Refusal) {
+        let Some(mut waiting) = self.queue.remove(proposal.job) else { return };
+        waiting.away.retain(|pool| {
+            (Some(pool.agreement), pool.host) != (proposal.agreement, proposal.host())
+                || *pool.name(base) != proposal.pool
+        });
+        let is_hopeless = waiting.away.is_empty() && waiting.home.is_empty() && waiting.paused.is_none();
+        self.queue.insert(proposal.job, waiting);
+        if is_hopeless {
+            self.mark_unschedulable(base, proposal.job, &[(proposal.host(), refusal)]);
+        }
+    }
+
+    /// Leaves a partner alone for longer with each refusal, in case its advert keeps promising what it refuses.
+    pub(super) fn back_off(
+        &mut self,
+        base: &mut Base,
+        consumer: &mut Consumer,
+        id: JobId,
+        ends: PathEnds,
+        refusal: Refusal,
+    ) {
+        self.withdraw_proposal(base, consumer, id);
+        let earlier = self.queue.get(id).and_then(|waiting| waiting.backoffs.get(&ends));
+        self.avoid(
+            &mut base.cx,
+            id,
+            ends,
+            refusal,
+            earlier.map_or(Span::ZERO, |backoff| back_off(backoff.count - 1)),
+        );
+    }
+
+    /// Keeps a waiting job from a host for this long.
+    pub(super) fn avoid(
+        &mut self,
+        cx: &mut Context,
+        id: JobId,
+        ends: PathEnds,
+        refusal: Refusal,
+        pause: Span,
+    ) {
+        let Some(waiting) = self.queue.get_mut(id) else { return };
+        let count = waiting.backoffs.get(&ends).map_or(1, |backoff| backoff.count + 1);
+        waiting.backoffs.insert(ends, Backoff { refusal, count, until: cx.now + pause });
+        cx.timers.no_later_than(Timer::Offers, cx.now + pause);
+    }
+}

@@ -1,0 +1,196 @@
+//! Choosing where a waiting job goes. Binding is late: the job keeps its place at home, and is proposed to a partner whose
+//! advert says that it can start now.
+
+use intertie_policy::{Candidate, Need, room_after};
+use intertie_protocol::{Contract, JobId, Outlook, Rates, Span, Time, Wish};
+
+use super::Jobs;
+use super::batch::HEAD_START;
+use crate::base::Base;
+use crate::consumer::Consumer;
+use crate::deadlines::time_for_permit;
+use crate::eligibility::{Eligibility, RemotePool};
+use crate::ids::ContractId;
+use crate::records::{Entry, Job};
+use crate::timers::Timer;
+
+const OFFER_EVERY: Span = Span::minutes(1);
+/// This is added to the start that a partner has named, so that a little drift does not cost the place.
+pub(super) const SLACK: Span = Span::minutes(10);
+
+/// The pools whose adverts have room for the job now, and that are best by the site's rule of choice.
+fn best_vacant<'a>(base: &Base, job: &Job, pools: impl Iterator<Item = &'a RemotePool>) -> Vec<RemotePool> {
+    let ranked =
+        |pool: &RemotePool| Some((base.cx.config.federation.choice.rank(candidate(base, job, pool)?), *pool));
+    let vacant: Vec<_> = pools.filter_map(ranked).collect();
+    let best = vacant.iter().map(|(rank, _)| *rank).min();
+    vacant.into_iter().filter(|(rank, _)| Some(*rank) == best).map(|(_, pool)| pool).collect()
+}
+
+/// What the rule of choice weighs of a pool, if its advert has room for the job now.
+fn candidate(base: &Base, job: &Job, remote: &RemotePool) -> Option<Candidate> {
+    let (request, now, size) = (&job.request, base.cx.now, remote.shape.total());
+    let vacancies = base.routes.vacancies(remote.ends(), now)?;
+    vacancies.iter().find(|vacancy| !vacancy.steps.is_empty())?;
+    let path = remote.path(base);
+    let pool = &path.card.pools[remote.pool];
+    let vacancy = vacancies.iter().find(|vacancy| vacancy.pool == pool.name)?;
+    let until = now + path.skew() + time_for_permit(request.inputs) + request.duration;
+    let room = room_after(vacancy, pool, remote.shape, request.duration, until)?.cpus;
+    let hours = path.rule(base.vos.known_charter(request.vo)).hours;
+    let is_capped = path.hops() == 1 && !size.within(base.routes.left_for(remote.site, request.vo));
+    if is_capped || hours.earliest(now, until - now) != Some(now) {
+        return None;
+    }
+    let (lent, borrowed) = base.accounts.cpu_ms(remote.site);
+    Some(Candidate {
+        hops: path.hops(),
+        room,
+        pace: vacancy.pace,
+        price: remote.present_rates(base, request).ok()?.price(size, request.duration),
+        round_trip: base.peers.contact(remote.site).and_then(|contact| contact.round_trip),
+        owes: i128::from(lent) - i128::from(borrowed),
+    })
+}
+
+/// Whether the job would start at home before its inputs could reach a partner.
+fn is_sooner_at_home(base: &Base, job: &Job) -> bool {
+    let staging = Span(job.request.input_bytes().saturating_mul(1000) / base.cx.config.transfer_rate);
+    base.capacity.place_at_home(job).is_some_and(|start| start <= base.cx.now + staging)
+}
+
+impl Jobs {
+    /// Proposes the jobs at the front of the queue to partners, if anything has changed that makes that worth while.
+    pub(crate) fn place_waiting_jobs(&mut self, base: &mut Base, consumer: &mut Consumer) {
+        if !self.queue.take_worth_offering() {
+            return;
+        }
+        self.withdraw_from_slow_queues(base, consumer);
+        let front = self.queue.in_turn_for_partners(base);
+        if !front.is_empty() || !self.batch.movable().is_empty() {
+            base.cx.timers.no_later_than(Timer::Offers, base.cx.now + OFFER_EVERY);
+        }
+        for id in front {
+            self.place(base, consumer, id);
+        }
+    }
+
+    fn place(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
+        let bound_for = self.queue.get_mut(id).and_then(|waiting| waiting.bound_for.take());
+        let Some(waiting) = self.queue.get(id).filter(|waiting| waiting.proposal.is_none()) else { return };
+        let (job, now) = (self.job(id), base.cx.now);
+        let open = waiting.away.iter().filter(|pool| {
+            waiting.backoffs.get(&pool.ends()).is_none_or(|backoff| backoff.until <= now)
+                && base.accounts.check_host(&job.request, pool.host, now).is_ok()
+                && base.check_footing(pool.site).is_ok()
+        });
+        let vacant = best_vacant(base, job, open.clone());
+        let choice = if !vacant.is_empty() {
+            (!is_sooner_at_home(base, job)).then(|| (vacant[base.cx.rng.usize(..vacant.len())], None))
+        } else if let Some(awaited) = open.clone().find(|pool| Some(pool.ends()) == bound_for) {
+            Some((*awaited, None))
+        } else {
+            self.place_ahead(base, consumer, job, open).map(|(pool, start)| (pool, Some(start + SLACK)))
+        };
+        if let Some((pool, start_by)) = choice {
+            self.propose(base, consumer, id, pool, start_by);
+        }
+    }
+
+    /// A job that its home can never run would starve behind a busy partner's own jobs, so the oldest takes a place in that
+    /// partner's calendar. Only one does so at a time, so that the others stay free to go wherever room comes first.
+    fn place_ahead<'a>(
+        &self,
+        base: &Base,
+        consumer: &Consumer,
+        job: &Job,
+        pools: impl Iterator<Item = &'a RemotePool>,
+    ) -> Option<(RemotePool, Time)> {
+        let (waiting, now) = (self.queue.of(job.id), base.cx.now);
+        if !waiting.home.is_empty() {
+            return None;
+        }
+        let is_free = |pool: &&RemotePool| {
+            !self.ahead.get(&pool.host).is_some_and(|contract| consumer.is_yet_to_start(*contract))
+                && base.routes.vacancies(pool.ends(), now).is_some_and(|pools| !pools.is_empty())
+                && pool.present_rates(base, &job.request).is_ok()
+        };
+        let start = |pool: &RemotePool| match waiting
+            .backoffs
+            .get(&pool.ends())
+            .map(|backoff| backoff.refusal.outlook)
+        {
+            Some(Outlook::Later(Some(start))) => (*pool, start.clamp(now, now + base.cx.config.longest_wait)),
+            _ => (*pool, now),
+        };
+        pools.filter(is_free).map(start).min_by_key(|(_, start)| *start)
+    }
+
+    /// At start-up, notes a contract by which a job has a place in a partner's calendar.
+    pub(crate) fn restore_place_ahead(&mut self, contract: &Contract) {
+        let proposal = &contract.proposal;
+        let is_ahead = proposal.start_by > proposal.permit_by && proposal.appointment.is_none();
+        if is_ahead
+            && contract.receipt.is_none()
+            && !proposal.is_forwarded()
+            && contract.provider() != contract.consumer()
+        {
+            self.ahead.insert(proposal.host(), contract.id());
+        }
+    }
+
+    /// Takes back a job that waits at one site, or in this site's batch system, when another site or another pool at home
+    /// could start it now.
+    fn withdraw_from_slow_queues(&mut self, base: &mut Base, consumer: &mut Consumer) {
+        let job_of = |base: &Base, contract: ContractId| {
+            self.all.get(&base.contracts.get(contract)?.contract.proposal.job)
+        };
+        let mut queued: Vec<_> = self.ahead.values().chain(self.batch.movable()).copied().collect();
+        queued.sort_by_cached_key(|contract| job_of(base, *contract).map(|job| job.order));
+        // Only one job moves at home at a time, since the calendar does not show its new room as taken until it is back.
+        let mut moves_at_home =
+            self.batch.movable().iter().any(|id| base.contracts.entry(*id).wish == Wish::Withdraw);
+        for contract in queued {
+            let Some(job) =
+                job_of(base, contract).filter(|job| !job.is_doubted && is_slow(base, consumer, contract))
+            else {
+                continue;
+            };
+            let (proposal, now) = (base.contracts.proposal(contract), base.cx.now);
+            let Eligibility { away, mut home, .. } = self.eligibility_of(base, job);
+            home.retain(|fit| {
+                proposal.provider == base.cx.me && base.cx.config.pools[fit.pool].name != proposal.pool
+            });
+            let need = Need { fits: home, duration: job.request.duration, not_before: now };
+            if !moves_at_home && !need.fits.is_empty() && base.capacity.planner().forecast(&need, now).is_ok()
+            {
+                moves_at_home = true;
+                consumer.wish(base, contract, Wish::Withdraw);
+                continue;
+            }
+            let is_other = |pool: &&RemotePool| {
+                pool.host != proposal.host() && base.accounts.check_host(&job.request, pool.host, now).is_ok()
+            };
+            if let Some(pool) = best_vacant(base, job, away.iter().filter(is_other)).first() {
+                // This keeps younger jobs out of that room until this one is back.
+                let draft = pool.draft(base, job, Rates::default());
+                base.routes.subtract_from_advert(&base.peers, &draft);
+                self.withdrawn_for.insert(contract, pool.ends());
+                consumer.wish(base, contract, Wish::Withdraw);
+            }
+        }
+    }
+}
+
+/// Whether a job has waited under this contract for long enough to be moved.
+fn is_slow(base: &Base, consumer: &Consumer, id: ContractId) -> bool {
+    let (Entry { contract, wish, .. }, now) = (base.contracts.entry(id), base.cx.now);
+    let is_home = contract.provider() == base.cx.me;
+    // The other site may refuse what its advert promises, so a job that has moved before stays ever longer.
+    let stay = OFFER_EVERY * ((1 << contract.proposal.attempt.min(20)) / 4)
+        + if is_home { HEAD_START } else { Span::ZERO };
+    let has_stayed = contract.permit.as_ref().is_none_or(|permit| permit.issued + stay <= now);
+    *wish == Wish::Run
+        && has_stayed
+        && (is_home || consumer.planned_start(id).is_some_and(|start| start > now + SLACK))
+}

@@ -1,0 +1,202 @@
+//! Jobs that a quota blocks: when they are let back in, and which borrowers must give way for them.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use intertie_policy::{Quotas, fair_order, fewest};
+use intertie_protocol::{JobId, Proposal, Span, Tally, Time, VoId, Wish};
+
+use super::Jobs;
+use super::queue::{Lane, Waiting, ranks_of};
+use crate::base::Base;
+use crate::consumer::Consumer;
+use crate::deadlines::START_WITHIN;
+use crate::ids::ContractId;
+use crate::timers::Timer;
+use crate::vos::{Hold, quota_needed};
+
+/// Jobs that have passed a quota may be stuck behind a silent site, so those behind them are looked at again this often.
+pub(super) const REVIEW_QUOTAS_EVERY: Span = Span::minutes(1);
+/// Only jobs this near the front of their lane take anything back from others.
+pub(super) const FRONT: usize = 16;
+
+#[derive(Default)]
+pub(super) struct QuotaReviews {
+    /// The VOs whose blocked jobs are worth another look.
+    to_unblock: BTreeSet<VoId>,
+    /// The VOs in which borrowed quota may be wanted back.
+    to_reclaim: BTreeSet<VoId>,
+}
+
+impl Jobs {
+    pub(crate) fn review_quota_soon(&mut self, vo: VoId) {
+        self.blocked.to_unblock.insert(vo);
+    }
+
+    pub(crate) fn review_all_quotas_soon(&mut self) {
+        for lane in self.queue.lanes() {
+            if let Lane::QuotaBlocked(vo) = lane {
+                self.blocked.to_unblock.insert(*vo);
+            }
+        }
+    }
+
+    pub(crate) fn has_quotas_to_review(&self) -> bool {
+        !self.blocked.to_unblock.is_empty()
+    }
+
+    /// Gives the quotas their last word on a proposal, since they may have changed. A job that they do not allow is blocked.
+    pub(super) fn passes_quota(
+        &mut self,
+        base: &mut Base,
+        consumer: &mut Consumer,
+        proposal: &Proposal,
+    ) -> bool {
+        let (id, size) = (proposal.job, proposal.shape.total());
+        let is_allowed = base.vos.check_quota(&self.job(id).request, size, proposal.end_by()).is_ok();
+        if !is_allowed && let Some(waiting) = self.step_out(base, consumer, id) {
+            self.line_up(base, id, Waiting { is_quota_blocked: true, size, ..waiting }, Time(0));
+            self.blocked.to_reclaim.insert(proposal.vo);
+        }
+        is_allowed
+    }
+
+    /// Lets in the blocked jobs that their quotas now allow.
+    pub(crate) fn unblock(&mut self, base: &mut Base) {
+        for vo in std::mem::take(&mut self.blocked.to_unblock) {
+            for id in self.passing(base, vo) {
+                if let Some(waiting) = self.queue.remove(id) {
+                    self.line_up(base, id, Waiting { is_quota_blocked: false, ..waiting }, Time(0));
+                }
+            }
+            if self.queue.groups(&Lane::QuotaBlocked(vo)).next().is_some() {
+                base.cx.timers.no_later_than(Timer::Quotas, base.cx.now + REVIEW_QUOTAS_EVERY);
+                self.blocked.to_reclaim.insert(vo);
+            }
+        }
+    }
+
+    /// The blocked jobs of a VO that fit its quotas together, in their turn.
+    fn passing(&self, base: &mut Base, vo: VoId) -> Vec<JobId> {
+        let groups: Vec<_> = self.queue.groups(&Lane::QuotaBlocked(vo)).collect();
+        let ranks = ranks_of(base, groups.iter().map(|(group, _)| *group));
+        let (depth, soon) = (base.cx.config.plan_depth, base.cx.now + START_WITHIN);
+        base.vos.try_out(vo, |quotas| {
+            let mut passed = Vec::new();
+            // Jobs within their own group's quota go first. Otherwise one that borrows would take what has just been
+            // reclaimed for such a job, and be ended for it in turn.
+            for may_borrow in [false, true] {
+                let (crowded, earlier) =
+                    (&RefCell::new(BTreeSet::new()), BTreeSet::from_iter(passed.clone()));
+                let queues = groups.iter().map(|(group, jobs)| {
+                    self.queue.costed(
+                        jobs.iter().take(depth).take_while(move |_| !crowded.borrow().contains(group)),
+                    )
+                });
+                let mut has_borrowers = false;
+                for id in
+                    fair_order(ranks.iter().cloned().zip(queues).collect()).filter(|id| !earlier.contains(id))
+                {
+                    let (Waiting { group, size, .. }, duration) =
+                        (self.queue.of(id), self.job(id).request.duration);
+                    match quotas.check(&group.1, quota_needed(*size, duration), soon + duration) {
+                        Ok(()) if !may_borrow && quotas.is_borrowing(&group.1, Tally::holding(*size)) => {
+                            has_borrowers = true;
+                            crowded.borrow_mut().insert(group);
+                        }
+                        Ok(()) => {
+                            quotas.hold(&group.1, Tally::holding(*size));
+                            passed.push(id);
+                        }
+                        Err(denial) => crowded.borrow_mut().extend(denial.crowded.then_some(group)),
+                    }
+                }
+                if !has_borrowers {
+                    break;
+                }
+            }
+            for Waiting { group, size, .. } in passed.iter().map(|id| self.queue.of(*id)) {
+                quotas.release(&group.1, Tally::holding(*size));
+            }
+            passed
+        })
+    }
+
+    /// Takes borrowed quota back for blocked jobs that are within their own group's quota.
+    pub(crate) fn reclaim_quota(&mut self, base: &mut Base, consumer: &mut Consumer) {
+        for vo in std::mem::take(&mut self.blocked.to_reclaim) {
+            if base.vos.preemptible_holds(vo).next().is_some() {
+                for contract in self.borrowers_to_end(base, vo) {
+                    consumer.wish(base, contract, Wish::Reclaim);
+                }
+            }
+        }
+    }
+
+    fn borrowers_to_end(&self, base: &Base, vo: VoId) -> Vec<ContractId> {
+        let mut quotas = base.vos.quotas(vo).without_history();
+        let (mut candidates, leaving): (Vec<&Hold>, Vec<_>) = base
+            .vos
+            .preemptible_holds(vo)
+            .partition(|hold| base.contracts.entry(hold.contract).wish == Wish::Run);
+        for hold in leaving {
+            quotas.release(&hold.group, hold.held);
+        }
+        let (mut chosen, mut stuck) = (Vec::new(), BTreeSet::new());
+        for job in self.queue.in_turn(base, &Lane::QuotaBlocked(vo)).into_iter().take(FRONT) {
+            let (request, size) = (&self.job(job).request, self.queue.of(job).size);
+            let check = |quotas: &Quotas| {
+                quotas.check(
+                    &request.group,
+                    quota_needed(size, request.duration),
+                    base.cx.now + request.duration,
+                )
+            };
+            // No job passes one of its group that is crowded out, so nothing is ended for its sake.
+            let is_behind = stuck.contains(&request.group);
+            if check(&quotas).is_err_and(|denial| denial.crowded) {
+                stuck.insert(&request.group);
+            }
+            if is_behind || quotas.is_borrowing(&request.group, Tally::holding(size)) {
+                continue;
+            }
+            let Some(ending) = fewest_borrowers(&mut quotas, &candidates, |quotas| check(quotas).is_ok())
+            else {
+                continue;
+            };
+            for hold in &ending {
+                quotas.release(&hold.group, hold.held);
+            }
+            quotas.hold(&request.group, Tally::holding(size));
+            stuck.remove(&request.group);
+            chosen.extend(ending.iter().map(|hold| hold.contract));
+            candidates.retain(|hold| !chosen.contains(&hold.contract));
+        }
+        chosen
+    }
+}
+
+/// The fewest of these jobs whose end makes another job fit. A group gives back what it has borrowed, and no more.
+fn fewest_borrowers<'a>(
+    quotas: &mut Quotas,
+    candidates: &[&'a Hold],
+    fits: impl Fn(&Quotas) -> bool,
+) -> Option<Vec<&'a Hold>> {
+    let borrowers = candidates.iter().filter(|hold| quotas.is_borrowing(&hold.group, Tally::ZERO));
+    let borrowers: Vec<_> = borrowers.map(|hold| (*hold, hold.held.amount().cpus)).collect();
+    // This says whether the job would then fit, and whether all that is ended was borrowed.
+    let mut without = |ending: &[&Hold]| {
+        let mut is_all_borrowed = true;
+        for hold in ending {
+            is_all_borrowed &= quotas.is_borrowing(&hold.group, Tally::ZERO);
+            quotas.release(&hold.group, hold.held);
+        }
+        let is_enough = fits(quotas);
+        for hold in ending {
+            quotas.hold(&hold.group, hold.held);
+        }
+        (is_enough, is_all_borrowed)
+    };
+    let ending = if without(&[]).0 { Some(vec![]) } else { fewest(&borrowers, |ending| without(ending).0) };
+    ending.filter(|ending| without(ending).1)
+}

@@ -1,0 +1,183 @@
+//! Taking a user's request, and making a job of it.
+
+use std::sync::Arc;
+
+use intertie_protocol::{Blob, Extra, Hash, JobId, Refusal, RuleName, SiteId, Span, Task, Time, codec};
+
+use super::{Jobs, order_at, wait_ends};
+use crate::base::Base;
+use crate::config::SiteConfig;
+use crate::context::Context;
+use crate::eligibility::Eligibility;
+use crate::facts::Fact;
+use crate::records::{Binding, Job, JobState, Request, Role};
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    /// The same user and key name the same job, so that a retry is safe.
+    pub key: String,
+    pub request: Request,
+    pub task: Task,
+}
+
+/// Why a submission made no job.
+#[derive(Clone, Debug)]
+pub enum Rejection {
+    Invalid(String),
+    /// The key belongs to this other job.
+    KeyReused(JobId),
+    Refused(Vec<(SiteId, Refusal)>),
+}
+
+/// What a submission has come to.
+pub(crate) enum Submitted {
+    /// It repeats the submission of this job.
+    Before(JobId),
+    /// The job has yet to be checked against what the federation could ever serve, and is not stored.
+    New(Box<Job>),
+}
+
+impl Jobs {
+    /// `also_waiting` is the number of co-allocations that wait, which count against the same limit as waiting jobs.
+    pub(crate) fn receive(
+        &mut self,
+        base: &Base,
+        submission: Submission,
+        also_waiting: usize,
+    ) -> Result<Submitted, Rejection> {
+        let (Submission { key, request, task }, cx) = (submission, &base.cx);
+        let request = Request { features: Extra::features(&task.extras), ..request };
+        let plain = JobId(Hash::of(&codec::encode(&(cx.me, &request.user, key))).0);
+        let id = request.number.map_or(plain, |number| numbered(plain, number));
+        if let Some(job) = self.look_up(cx, id).or_else(|| (id != plain).then(|| self.look_up(cx, plain))?) {
+            let is_same = essence(&job.request) == essence(&request)
+                && *job.task == Task { salt: job.task.salt, ..task };
+            return if is_same || job.is_doubted {
+                Ok(Submitted::Before(job.id))
+            } else {
+                Err(Rejection::KeyReused(job.id))
+            };
+        }
+        if request.reserve().is_none() {
+            task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
+        }
+        check_request(&request)?;
+        let has_room = base
+            .capacity
+            .check_disk()
+            .and_then(|()| self.check_counts(&cx.config, &request.user, also_waiting));
+        has_room.map_err(|refusal| Rejection::Refused(vec![(cx.me, refusal)]))?;
+        self.last_order = (self.last_order + 1).max(order_at(cx.now));
+        Ok(Submitted::New(self.new_job(cx, id, request, task).into()))
+    }
+
+    fn check_counts(&self, config: &SiteConfig, user: &str, also_waiting: usize) -> Result<(), Refusal> {
+        let most = config.limits.user_jobs;
+        if self.by_user.get(user).is_some_and(|count| *count >= most) {
+            let reason =
+                format!("{user} has {most} jobs that are not over, the most that `limits.user_jobs` allows");
+            return Err(Refusal::later(RuleName::JobsUser, reason, None));
+        }
+        if self.queue.len() + self.deferred.len() + also_waiting >= config.most_waiting {
+            let reason = format!("{} jobs are waiting, the most that the site allows", config.most_waiting);
+            return Err(Refusal::later(RuleName::JobsWaiting, reason, None));
+        }
+        Ok(())
+    }
+
+    /// Stores a new job and lets it wait, unless no site could ever serve it. A co-allocation has been checked for that.
+    pub(crate) fn accept(&mut self, base: &mut Base, job: Job) -> Result<JobId, Rejection> {
+        let (id, eligible) =
+            (job.id, job.coallocation().is_none().then(|| Eligibility::of(base, &job.request)));
+        if let Some(eligible) = eligible.as_ref().filter(|eligible| eligible.is_hopeless()) {
+            return Err(Rejection::Refused(eligible.refusals.clone()));
+        }
+        // A command asks first without Slurm's id, so that Slurm never sees a job that is repeated or refused.
+        if job.request.binding() == Binding::Slurm && job.request.slurm_id().is_none() {
+            let reason = "Slurm must have the script, on hold, before the site takes it";
+            return Err(Rejection::Refused(vec![(
+                base.cx.me,
+                Refusal::later(RuleName::JobNotInSlurm, reason, None),
+            )]));
+        }
+        self.count_in(&job);
+        self.store(job);
+        match eligible {
+            Some(eligible) => self.enqueue(base, id, eligible, Time(0)),
+            None => base.cx.note(Fact::CoallocationWaits(id)),
+        }
+        Ok(id)
+    }
+
+    /// A waiting job that is not stored yet.
+    pub(crate) fn new_job(&self, cx: &Context, id: JobId, request: Request, task: Task) -> Job {
+        Job {
+            id,
+            order: self.last_order,
+            submitted: cx.now,
+            role: request.coallocation.as_ref().map_or(Role::Single, |_| Role::Coallocation(Box::default())),
+            wait_until: wait_ends(cx, &request),
+            is_held: request.hold,
+            batch_id: request.slurm_id().filter(|id| id.index.is_none()).map(|id| id.job),
+            is_left_in_slurm: false,
+            request,
+            task: Arc::new(task),
+            state: JobState::Waiting,
+            last_words: String::new(),
+            cancelled: false,
+            attempt: None,
+            setbacks: 0,
+            is_doubted: false,
+            note: String::new(),
+        }
+    }
+}
+
+/// The id with its first nine digits replaced by those of the number, so that the number names the job too. A letter
+/// follows them, so that Slurm refuses the id. It would take a dependency on a number that it does not know as met.
+fn numbered(id: JobId, number: u32) -> JobId {
+    let letter = char::from(b'a' + id.0[4] % 6);
+    format!("{number:09}{letter}{}", &id.to_string()[10..]).parse().unwrap_or(id)
+}
+
+/// A request without what differs when the same command is repeated later.
+fn essence(request: &Request) -> Request {
+    let mut request = Request { begin: request.begin.map(|_| Time(0)), ..request.clone() };
+    let script = request.personal.take().and_then(|personal| personal.script);
+    request.inputs = script.map(|hash| Blob { hash, size: 0 }).or(request.inputs);
+    request
+}
+
+pub(crate) fn check_request(request: &Request) -> Result<(), Rejection> {
+    let Request { demand, traits, deliveries, .. } = request;
+    let rules = [
+        (demand.cpus > 0 && demand.nodes > 0, "a job needs at least one CPU and one node"),
+        (request.disk != Some(0), "a job needs some disk; name none to get the site's default"),
+        (demand.memory != Some(0), "a job needs some memory; name none to get its CPUs' share"),
+        (
+            codec::encode(&(&traits.attributes, &traits.speeds, deliveries)).len() <= 64 << 10,
+            "a job's constraint and deliveries may have 64K",
+        ),
+        // The store cannot read a record of more than 1M.
+        (
+            request.personal.as_ref().is_none_or(|one| codec::encode(&one.batch_options).len() <= 64 << 10),
+            "a job's options for the batch system may have 64K",
+        ),
+        (request.duration >= Span::seconds(1), "a job's time must be at least 1s"),
+        (request.duration <= Span::LONGEST, "a job's time may be 3650d"),
+        (
+            request.coallocation.as_ref().is_none_or(|coallocation| coallocation.parts.len() <= 64),
+            "a split has at most 64 parts",
+        ),
+        (
+            request.number.is_none_or(|number| (100_000_000..1_000_000_000).contains(&number)),
+            "a job's number has nine digits",
+        ),
+        (request.user.len() <= 255, "a user's name may have 255 bytes"),
+        (request.name.as_ref().is_none_or(|name| name.len() <= 255), "a job's name may have 255 bytes"),
+    ];
+    rules
+        .into_iter()
+        .find(|(holds, _)| !holds)
+        .map_or(Ok(()), |(_, cause)| Err(Rejection::Invalid(cause.into())))
+}

@@ -1,0 +1,53 @@
+//! What partners have said of their own features, and of those of the sites beyond them.
+
+use intertie_protocol::{Feature, Features, Name, SiteId};
+
+use super::Peers;
+use crate::context::Context;
+use crate::facts::Fact;
+use crate::ids::PathEnds;
+use crate::interface::Dropped;
+use crate::records::Record;
+
+impl Peers {
+    pub(crate) fn restore_features(&mut self, features: Features) {
+        self.features.insert(features.card.signer(), features);
+    }
+
+    pub(crate) fn on_features(
+        &mut self,
+        cx: &mut Context,
+        from: SiteId,
+        features: Features,
+    ) -> Result<(), Dropped> {
+        let order = |told: &Features| (told.card.key_serial(), told.card.issued, told.revision);
+        let earlier = self.features.get(&from);
+        // After a join that was refused, its sender is still a stranger.
+        if self.get(from).is_none() || earlier.is_some_and(|earlier| order(earlier) >= order(&features)) {
+            return Ok(());
+        }
+        features.check()?;
+        self.keys.verify(&features.card, from)?;
+        let lists = |told: &Features| (told.card.features.clone(), told.card.disk_limit, told.beyond.clone());
+        if earlier.map(lists) != Some(lists(&features)) {
+            cx.write(Record::Features(features.clone()));
+            cx.note(Fact::FeaturesChanged);
+        }
+        self.features.insert(from, features);
+        Ok(())
+    }
+
+    /// What a partner has said of a host, which may be that partner itself.
+    pub(crate) fn features_of(&self, (partner, host): PathEnds) -> &[Name] {
+        self.features.get(&partner).map_or(&[], |told| told.of(host))
+    }
+
+    pub(crate) fn has_feature(&self, ends: PathEnds, feature: Feature) -> bool {
+        self.features_of(ends).iter().any(|name| name.as_str() == feature.name())
+    }
+
+    /// The most disk that one job may book there. A host beyond a partner tells its limit only when it is asked.
+    pub(crate) fn disk_limit_of(&self, host: SiteId) -> u64 {
+        self.features.get(&host).map_or(u64::MAX, |told| told.card.disk_limit)
+    }
+}

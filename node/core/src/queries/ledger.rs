@@ -1,0 +1,146 @@
+//! Questions about contracts, their files, and what they have come to.
+
+use std::collections::BTreeMap;
+
+use intertie_protocol::{
+    Certificate, Contract, Evidence, Hash, JobId, Offer, Paper, Part, Settlement, Signed, SiteId, Time,
+};
+
+use crate::ids::ContractId;
+use crate::records::{Archived, Entry, PartnerBalance};
+use crate::state::State;
+
+/// Which way a contract goes, as one of its sites sees it.
+pub fn direction(contract: &Contract, me: SiteId) -> &'static str {
+    match (contract.consumer() == me, contract.provider() == me) {
+        (true, true) => "home",
+        (true, false) => "borrowed",
+        (false, _) => "lent",
+    }
+}
+
+/// Where a file that a partner may fetch is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Among the home jobs' inputs.
+    Inputs(Hash),
+    /// What the user's command has streamed to this job.
+    Stdin(JobId),
+    /// With the backend.
+    Backend,
+    /// At this partner, under this contract.
+    Onward(SiteId, Hash),
+}
+
+impl State {
+    pub fn entry(&self, id: ContractId) -> Option<Entry> {
+        self.base.look_up(id)
+    }
+
+    /// The contracts that are not settled.
+    pub fn live_entries(&self) -> impl Iterator<Item = &Entry> {
+        self.base.contracts.live()
+    }
+
+    /// A contract with all that is needed to check it offline.
+    pub fn evidence(&self, id: ContractId) -> Option<Evidence> {
+        self.base.evidence(id)
+    }
+
+    /// Where a file is that a partner asks for, if it may have it. A provider may fetch the inputs of a proposal or contract
+    /// with it, and a consumer may fetch what its job wrote.
+    pub fn file_for(&self, site: SiteId, id: ContractId, part: Part) -> Option<Source> {
+        let entry = self.base.contracts.get(id).filter(|entry| entry.is_live());
+        if !matches!(part, Part::Inputs | Part::Stdin) {
+            let Entry { contract, slot, .. } = entry.filter(|entry| entry.contract.consumer() == site)?;
+            let onward =
+                contract.onward.first().map(|leg| Source::Onward(leg.proposal.provider, leg.proposal.id()));
+            return onward.or(slot.as_ref().map(|_| Source::Backend));
+        }
+        let proposal = entry.map(|entry| &entry.contract.proposal).or(self.consumer.proposed(id));
+        let proposal =
+            proposal.filter(|proposal| proposal.provider == site && proposal.signer() == self.id())?;
+        let upstream =
+            entry.and_then(|entry| entry.upstream).or(self.transit.upstream_of(id).map(Signed::id));
+        match proposal.path[..] {
+            [.., earlier, _] => Some(Source::Onward(earlier, upstream?)),
+            _ if part == Part::Stdin => {
+                let job = self.jobs.get(proposal.job).filter(|_| self.consumer.is_attempt(id))?;
+                Some(Source::Stdin(job.part_of().unwrap_or(job.id)))
+            }
+            _ => Some(Source::Inputs(proposal.work?.inputs?.hash)),
+        }
+    }
+
+    /// What this site and the partner have lent each other.
+    pub fn account(&self, partner: SiteId) -> PartnerBalance {
+        self.base.accounts.with(partner)
+    }
+
+    /// What the partner owes this site for settled contracts, in millionths of a credit.
+    pub fn balance(&self, partner: SiteId) -> i128 {
+        self.base.accounts.owed_by(&self.base.agreements, partner)
+    }
+
+    /// What the partner has paid this site, less what it has been paid.
+    pub fn paid_by(&self, partner: SiteId) -> i128 {
+        self.base.accounts.paid_by(&self.base.agreements, partner)
+    }
+
+    /// The most that the consumer's contracts that are not settled could cost.
+    pub fn exposure(&self, consumer: SiteId) -> i128 {
+        self.base.accounts.exposure(consumer)
+    }
+
+    pub fn settlements(&self, partner: SiteId) -> &[Settlement] {
+        self.base.agreements.settlements(partner)
+    }
+
+    /// Every paper, and the certificates that are needed to check them.
+    pub fn all_papers(&self) -> (Vec<Signed<Certificate>>, Vec<Paper>) {
+        self.base.agreements.all_papers(&self.base.peers)
+    }
+
+    /// Signs the digest of a ledger file.
+    pub fn seal(&self, issued: Time, content: Hash) -> Signed<intertie_protocol::Seal> {
+        self.base.cx.sign(intertie_protocol::Seal { issued, content })
+    }
+
+    pub fn archived(&self, partner: SiteId) -> Archived {
+        self.base.accounts.archived(partner)
+    }
+
+    pub fn all_archived(&self) -> impl Iterator<Item = &Archived> {
+        self.base.accounts.all_archived()
+    }
+
+    pub fn is_archived(&self, contract: &Contract) -> bool {
+        self.base.accounts.is_archived(contract)
+    }
+
+    /// For each site, how far its archive could reach towards `before`. That is up to the first contract that is not settled.
+    ///
+    /// The driver must also stop at the first contract on which the partner's ledger differs, since a site can no longer send
+    /// its countersignature for a contract that has left its store. So a partner that is away is left out.
+    pub fn archivable(&self, before: Time) -> BTreeMap<SiteId, Time> {
+        let (base, me, now) = (&self.base, self.id(), self.base.cx.now);
+        // What a partner's clock dates earlier, or its grant that is on its way, must not fall behind the line.
+        let line = |site| {
+            let unmeasured = if site == me { 0 } else { -(Offer::DEFAULT_SKEW.0 as i64) };
+            let offset = base.peers.contact(site).and_then(|contact| contact.offset).unwrap_or(unmeasured);
+            (site, before.min(Time(now.0.saturating_add_signed(offset.min(0)))))
+        };
+        let partners = base.peers.known().filter(|site| base.check_reachable(*site).is_ok());
+        let mut reach: BTreeMap<_, _> = partners.chain([me]).map(line).collect();
+        let granted =
+            self.live_entries().map(|entry| (entry.contract.other(me), entry.contract.grant.issued));
+        let asked = self
+            .consumer
+            .unanswered()
+            .map(|sent| (sent.provider, sent.not_before.min(now - base.skew_of(sent))));
+        for (partner, since) in granted.chain(asked) {
+            reach.entry(partner).and_modify(|until| *until = since.min(*until));
+        }
+        reach
+    }
+}

@@ -1,0 +1,359 @@
+//! What users, admins and the driver can ask a site to do. Each command is plain data, which [`Site::execute`](crate::Site::execute) takes.
+
+use intertie_policy::Deal;
+use intertie_protocol::{
+    Change, Evidence, Hash, Invitation, JobId, Listing, Name, Refusal, RuleName, Signed, SiteId, Sublease,
+    Task, VoId, Wish,
+};
+
+use super::facts::hand_out_facts;
+use super::messages::take_all_back;
+use super::startup::put_in_force;
+use crate::agreements::Invite;
+use crate::coallocations::{Resizing, Sublet, check_ever_bookable, sign_sublease};
+use crate::config::SiteConfig;
+use crate::eligibility::open_questions;
+use crate::ids::{ContractId, OfferId, ReservationId};
+use crate::interface::{Dropped, Question};
+use crate::jobs::{Rejection, Submission, Submitted, Verdict, check_request};
+use crate::records::{Archived, Drain, Entry, JobState, Request};
+use crate::state::{State, booking, governing};
+use crate::vos::Governor;
+
+pub trait Command: std::fmt::Debug {
+    type Reply;
+
+    /// Only the site can call this, since nobody else can get at its state to change it.
+    #[doc(hidden)]
+    fn run(self, state: &mut State) -> Self::Reply;
+}
+
+/// Says which machine carries out a command, and what the reply is.
+macro_rules! route {
+    ($command:ty => $reply:ty, |$own:pat_param, $state:pat_param| $body:expr) => {
+        impl Command for $command {
+            type Reply = $reply;
+
+            fn run(self, state: &mut State) -> $reply {
+                let ($own, $state) = (self, state);
+                $body
+            }
+        }
+    };
+}
+
+route! { Submission => Result<JobId, Rejection>, |submission, state| submit(state, submission) }
+
+fn submit(
+    State { base, links, jobs, coallocations, .. }: &mut State,
+    submission: Submission,
+) -> Result<JobId, Rejection> {
+    match jobs.receive(base, submission, coallocations.count_waiting())? {
+        Submitted::Before(id) => Ok(id),
+        Submitted::New(job) => {
+            if job.coallocation().is_some() {
+                check_ever_bookable(base, links, jobs, &job).map_err(Rejection::Refused)?;
+            }
+            jobs.accept(base, *job)
+        }
+    }
+}
+
+/// Cancels a job or a reservation. It does nothing to one that is over.
+#[derive(Clone, Debug)]
+pub struct Cancel(pub JobId);
+
+route! { Cancel => (), |Cancel(id), state| {
+    let (coallocations, mut with) = booking(state);
+    coallocations.cancel(&mut with, id)
+} }
+
+/// Holds a job that has not started, or with `false` releases it.
+#[derive(Clone, Debug)]
+pub struct SetHeld(pub JobId, pub bool);
+
+route! { SetHeld => Result<(), Refusal>, |SetHeld(id, is_held), State { base, consumer, jobs, .. }| {
+    jobs.set_held(base, consumer, id, is_held)
+} }
+
+/// Finds what the batch system should be asked before this request is submitted or explained.
+#[derive(Clone, Debug)]
+pub struct FindQuestions(pub Request);
+
+route! { FindQuestions => Vec<Question>, |FindQuestions(request), state| {
+    if check_request(&request).is_ok() { open_questions(&state.base, &request) } else { vec![] }
+} }
+
+/// Finds a verdict for each way in which a site could serve a request. Nothing is booked.
+#[derive(Clone, Debug)]
+pub struct Explain(pub Request);
+
+route! { Explain => Result<Vec<(SiteId, Verdict)>, Rejection>, |Explain(request), State { base, jobs, .. }| {
+    check_request(&request)?;
+    let job = jobs.new_job(&base.cx, JobId([0; 32]), request, Task::default());
+    Ok(jobs.verdicts(base, &job))
+} }
+
+/// Does the same for a job that has been submitted. A job that is over has no verdicts.
+#[derive(Clone, Debug)]
+pub struct ExplainJob(pub JobId);
+
+route! { ExplainJob => Vec<(SiteId, Verdict)>, |ExplainJob(id), state| explain_job(state, id) }
+
+fn explain_job(state: &mut State, id: JobId) -> Vec<(SiteId, Verdict)> {
+    let Some(job) = state.jobs.get(id) else { return vec![] };
+    if job.coallocation().is_none() && job.state == JobState::Waiting {
+        return state.jobs.verdicts(&mut state.base, job);
+    }
+    let (reason, start) = state.why_waiting(job);
+    let waits = (!job.is_running()).then(|| Refusal::later(RuleName::ContractBooked, reason, start));
+    let tried =
+        state.coallocations.refusals_of(id).iter().map(|(site, refusal)| (*site, Some(refusal.clone())));
+    let mut verdicts: Vec<_> = tried.chain(job.parts().map(|part| (part.site, waits.clone()))).collect();
+    if verdicts.is_empty() && job.is_live() {
+        verdicts.push((job.current_attempt().map_or(state.id(), |attempt| attempt.site), waits));
+    }
+    verdicts.into_iter().map(|(site, refusal)| (site, Verdict::Known(refusal))).collect()
+}
+
+/// Finds what could be booked for a request. [`Output::Availability`] will bear the id that is the reply.
+#[derive(Clone, Debug)]
+pub struct DryRun(pub Request);
+
+route! { DryRun => Result<JobId, Rejection>, |DryRun(request), state| {
+    let (coallocations, mut with) = booking(state);
+    coallocations.begin_dry_run(&mut with, request)
+} }
+
+/// Makes a reservation longer or smaller. [`Output::Booked`] tells how it went.
+#[derive(Clone, Debug)]
+pub struct Resize(pub JobId, pub Resizing);
+
+route! { Resize => Result<(), Refusal>, |Resize(id, resizing), state| {
+    let (coallocations, mut with) = booking(state);
+    coallocations.resize(&mut with, id, resizing)
+} }
+
+/// Signs a sublease of a part of a reservation.
+#[derive(Clone, Debug)]
+pub struct SignSublease(pub JobId, pub Sublet);
+
+route! { SignSublease => Result<Signed<Sublease>, Refusal>, |SignSublease(id, sublet), state| {
+    sign_sublease(&mut state.base, &state.jobs, id, &sublet)
+} }
+
+route! { Invite => Signed<Invitation>, |invite, State { base, .. }| {
+    base.agreements.invite(&mut base.cx, invite)
+} }
+
+#[derive(Clone, Debug)]
+pub struct RevokeInvitation(pub Signed<Invitation>);
+
+route! { RevokeInvitation => (), |RevokeInvitation(invitation), State { base, .. }| {
+    base.agreements.revoke_invitation(&mut base.cx, invitation)
+} }
+
+/// Starts to take up an invitation. [`Output::Joined`] tells how that ends.
+#[derive(Clone, Debug)]
+pub struct Join(pub Signed<Invitation>);
+
+route! { Join => Result<(), Refusal>, |Join(invitation), State { base, .. }| {
+    base.agreements.join(&mut base.cx, &base.peers, invitation)
+} }
+
+/// Offers a new agreement to a member of the federation.
+#[derive(Clone, Debug)]
+pub struct Propose {
+    pub site: SiteId,
+    pub deal: Deal,
+    pub note: String,
+}
+
+route! { Propose => Result<OfferId, Refusal>, |Propose { site, deal, note }, State { base, .. }| {
+    base.agreements.propose(&mut base.cx, &mut base.peers, site, deal, note)
+} }
+
+/// Answers an offer with other terms, or offers to amend or renew an agreement.
+#[derive(Clone, Debug)]
+pub struct Counter {
+    pub offer: OfferId,
+    pub deal: Deal,
+    pub note: String,
+}
+
+route! { Counter => Result<OfferId, Refusal>, |Counter { offer, deal, note }, State { base, .. }| {
+    base.agreements.counter(&mut base.cx, &base.peers, offer, deal, note)
+} }
+
+#[derive(Clone, Debug)]
+pub struct Accept(pub OfferId);
+
+route! { Accept => Result<(), Refusal>, |Accept(offer), State { base, .. }| {
+    base.agreements.accept(&mut base.cx, &base.peers, offer)
+} }
+
+/// Rejects another site's offer, or withdraws this site's own.
+#[derive(Clone, Debug)]
+pub struct Reject(pub OfferId, pub Refusal);
+
+route! { Reject => Result<(), Refusal>, |Reject(offer, refusal), State { base, .. }| {
+    base.agreements.reject(&mut base.cx, &base.peers, offer, refusal)
+} }
+
+/// Ends every version of an agreement.
+#[derive(Clone, Debug)]
+pub struct End {
+    pub agreement: OfferId,
+    /// Whether the guests under it get its notice instead of their full time.
+    pub evicts: bool,
+    pub reason: String,
+}
+
+route! { End => Result<(), Refusal>, |end, state| end_agreement(state, end) }
+
+fn end_agreement(state: &mut State, End { agreement, evicts, reason }: End) -> Result<(), Refusal> {
+    let base = &mut state.base;
+    let (ended, me) =
+        (base.agreements.end(&mut base.cx, &base.peers, agreement, evicts, reason)?, base.cx.me);
+    let is_evicted = |entry: &&Entry| {
+        let offer = base.agreements.offer_of(&entry.contract.proposal);
+        evicts && offer.is_some_and(|offer| (offer.other(me), offer.series) == ended)
+    };
+    let evicted: Vec<_> =
+        base.contracts.unended().filter(is_evicted).map(|entry| entry.contract.id()).collect();
+    hand_out_facts(state);
+    let State { base, consumer, provider, .. } = state;
+    // Jobs that only pass through hold no machine here, and are left alone.
+    for id in evicted {
+        let Entry { contract, wish, .. } = base.contracts.entry(id);
+        if contract.receipt.is_none() && contract.proposal.host() == me {
+            provider.evict(base, id);
+        } else if consumer.is_attempt(id) && *wish == Wish::Run {
+            consumer.wish(base, id, Wish::Withdraw);
+        }
+    }
+    Ok(())
+}
+
+/// Asks a partner to endorse the balance after it has paid so much. The reply is the number that [`Output::Answered`] will
+/// bear, and the statement's id.
+#[derive(Clone, Debug)]
+pub struct StateBalance {
+    pub partner: SiteId,
+    pub paid: u64,
+}
+
+route! { StateBalance => Result<(u64, Hash), Refusal>, |StateBalance { partner, paid }, State { base, .. }| {
+    base.check_reachable(partner)?;
+    base.accounts.state_balance(&mut base.cx, &base.agreements, &base.contracts, partner, paid)
+} }
+
+/// Makes a VO that this site keeps, with the user as its manager and member.
+#[derive(Clone)]
+pub struct CreateVo {
+    pub name: Name,
+    pub user: String,
+    pub secret: [u8; 32],
+}
+
+/// The key is left out, so that a log of commands cannot hold it.
+impl std::fmt::Debug for CreateVo {
+    fn fmt(&self, to: &mut std::fmt::Formatter) -> std::fmt::Result {
+        to.debug_struct("CreateVo")
+            .field("name", &self.name)
+            .field("user", &self.user)
+            .finish_non_exhaustive()
+    }
+}
+
+route! { CreateVo => Result<VoId, Refusal>, |CreateVo { name, user, secret }, state| {
+    let (vos, mut with) = governing(state);
+    vos.create(&mut with, name, user, secret)
+} }
+
+/// Changes a VO. The reply is `None` if the change is made. Otherwise the VO's keeper has been asked, and
+/// [`Output::Answered`] will bear that site and number.
+#[derive(Clone, Debug)]
+pub struct Govern {
+    pub who: Governor,
+    pub vo: VoId,
+    pub group: String,
+    pub change: Change,
+}
+
+route! { Govern => Result<Option<(SiteId, u64)>, Refusal>, |Govern { who, vo, group, change }, state| {
+    let (vos, mut with) = governing(state);
+    vos.govern(&mut with, who, vo, group, change)
+} }
+
+route! { Drain => (), |drain, State { base, .. }| base.capacity.drain(&mut base.cx, drain) }
+
+/// Ends the drain of one pool, or without a pool every drain.
+#[derive(Clone, Debug)]
+pub struct Resume(pub Option<Name>);
+
+route! { Resume => (), |Resume(pool), State { base, .. }| base.capacity.resume(&mut base.cx, pool.as_ref()) }
+
+/// Ends a guest for this reason, or deletes the results of one that has ended.
+#[derive(Clone, Debug)]
+pub struct TurnOut(pub ContractId, pub String);
+
+route! { TurnOut => (), |TurnOut(id, reason), state| state.provider.turn_out(&mut state.base, id, &reason) }
+
+/// Tries a held-back cluster's teardown again, or takes the admin's word that its nodes are clean.
+#[derive(Clone, Debug)]
+pub struct ReleaseCluster {
+    pub id: ReservationId,
+    pub is_clean: bool,
+}
+
+route! { ReleaseCluster => Result<(), Refusal>, |ReleaseCluster { id, is_clean }, state| {
+    state.provider.release_cluster(&mut state.base, id, is_clean)
+} }
+
+/// Puts a new config in force.
+#[derive(Clone, Debug)]
+pub struct Reload(pub SiteConfig);
+
+route! { Reload => (), |Reload(config), state| put_in_force(state, config) }
+
+/// Takes in gossip. The reply says whether it may be passed on.
+#[derive(Clone, Debug)]
+pub struct Hear(pub Vec<Listing>);
+
+route! { Hear => Result<bool, Dropped>, |Hear(cards), State { base, .. }| base.peers.hear(&mut base.cx, cards) }
+
+/// Makes every link due for a probe, as far as the budget allows.
+#[derive(Clone, Debug)]
+pub struct ProbeLinks;
+
+route! { ProbeLinks => (), |_, State { base, links, .. }| links.probe_all(&mut base.cx, &base.agreements) }
+
+/// Decides how many of the bytes that a partner's probe asks for it gets.
+#[derive(Clone, Debug)]
+pub struct ServeProbe(pub SiteId, pub u64);
+
+route! { ServeProbe => Option<u64>, |ServeProbe(site, bytes), State { base, links, .. }| {
+    links.serve_probe(&base.cx, &base.agreements, site, bytes)
+} }
+
+/// Notes that contracts are safely elsewhere. The driver then deletes them.
+#[derive(Clone, Debug)]
+pub struct NoteArchived(pub Archived);
+
+route! { NoteArchived => (), |NoteArchived(archived), State { base, .. }| {
+    base.accounts.note_archived(&mut base.cx, archived)
+} }
+
+/// Takes in contracts from an archive, which a partner no longer recalls. It takes only those that are settled and between
+/// this site and another. The reply says how many were new.
+#[derive(Clone, Debug)]
+pub struct Import(pub Vec<Evidence>);
+
+route! { Import => Result<u64, Dropped>, |Import(mut contracts), state| {
+    let me = state.id();
+    contracts.retain(|Evidence { contract, .. }| {
+        contract.received.is_some() && (contract.consumer() == me) != (contract.provider() == me)
+    });
+    take_all_back(state, contracts)
+} }

@@ -1,0 +1,248 @@
+//! What home jobs hold and spend of their VO's quotas. All of a job's time is charged with the permit, and the receipt
+//! refunds what was not used.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use intertie_policy::{Denial, Quotas};
+use intertie_protocol::{
+    Amount, Contract, Ending, Group, JobId, Outlook, Proposal, Quota, Refusal, Release, RuleName, Span,
+    Tally, Time, Usage, VoId,
+};
+
+use super::Vos;
+use crate::context::Context;
+use crate::contracts::OpenContracts;
+use crate::deadlines::START_WITHIN;
+use crate::facts::Fact;
+use crate::ids::{ContractId, GroupKey};
+use crate::records::{Job, Record, Request, Spent};
+use crate::timers::Timer;
+
+/// Bounds how often a VO's keeper hears of a change.
+pub const REPORT_GAP: Span = Span::seconds(1);
+
+/// The CPUs that each group's jobs are waiting for.
+pub(crate) type WaitingCpus = BTreeMap<GroupKey, u64>;
+
+/// The quota that a job holds while it has an open permit, or a proposal on its way.
+pub(crate) struct Hold {
+    vo: VoId,
+    pub(crate) group: String,
+    pub(crate) held: Tally,
+    pub(crate) contract: ContractId,
+    /// When its permit was signed, if it may be preempted.
+    since: Time,
+}
+
+#[derive(Default)]
+pub(super) struct Holds {
+    by_job: BTreeMap<JobId, Hold>,
+    /// The jobs whose permits are preemptible, oldest first.
+    preemptible: BTreeMap<VoId, BTreeSet<(Time, JobId)>>,
+}
+
+/// What a job of this size and duration takes from a quota.
+pub(crate) fn quota_needed(amount: Amount, duration: Span) -> Tally {
+    Tally::holding(amount) + Tally::spending(amount, duration)
+}
+
+impl Vos {
+    /// Whether this site may vouch for the user in the group.
+    pub(crate) fn check_member(&self, request: &Request) -> Result<(), Refusal> {
+        let Request { vo, group, user, .. } = request;
+        let Some(charter) = self.charter(*vo).filter(|charter| charter.vouchers.contains(&self.me)) else {
+            return Err(Refusal::never(RuleName::VoVoucher, format!("this site does not vouch for {group}")));
+        };
+        if charter.find(group).is_none() {
+            return Err(Refusal::never(
+                RuleName::VoGroup,
+                format!("there is no group {group}; see `intertie vo show`"),
+            ));
+        }
+        if !request.by_token
+            && !self.spellings(*vo, self.me, user).iter().any(|one| charter.admits(one, group))
+        {
+            let reason =
+                format!("{user} is no member of {group}; a manager can run `intertie vo member add`");
+            return Err(Refusal::never(RuleName::VoMember, reason));
+        }
+        Ok(())
+    }
+
+    /// Whether the quotas allow the request now, for a job that ends by `until`.
+    pub(crate) fn check_quota(&self, request: &Request, amount: Amount, until: Time) -> Result<(), Denial> {
+        self.quotas(request.vo).check(&request.group, quota_needed(amount, request.duration), until)
+    }
+
+    /// Whether the quotas would let the job start within the usual window from `now`.
+    pub(crate) fn check_quota_now(&self, request: &Request, amount: Amount, now: Time) -> Result<(), Denial> {
+        self.check_quota(request, amount, now + START_WITHIN + request.duration)
+    }
+
+    /// Refuses a request that the quotas could never allow.
+    pub(crate) fn check_quota_ever(
+        &self,
+        request: &Request,
+        amount: Amount,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let charter = self.known_charter(request.vo);
+        if charter.keeper != self.me && request.duration + START_WITHIN >= charter.lease {
+            let reason = format!(
+                "needs {}; the VO's lease to this site is {}, which `intertie vo lease` can lengthen",
+                request.duration, charter.lease
+            );
+            return Err(Refusal::never(RuleName::QuotaLease, reason));
+        }
+        match self.check_quota(request, amount, now) {
+            Err(Denial { refusal, .. }) if refusal.outlook == Outlook::Never => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the quotas allow all the parts of a co-allocation together.
+    pub(crate) fn check_quota_of(
+        &self,
+        request: &Request,
+        parts: &[&Proposal],
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let needed = |part: &Proposal| {
+            let held = if part.amends().is_some() { Amount::ZERO } else { part.billed() };
+            Tally::holding(held) + Tally::spending(part.billed(), part.added())
+        };
+        let asked = parts.iter().fold(Tally::ZERO, |sum, part| sum + needed(part));
+        if asked == Tally::ZERO {
+            return Ok(());
+        }
+        let until = parts.iter().map(|part| part.end_by()).max().unwrap_or(now);
+        self.quotas(request.vo).check(&request.group, asked, until).map_err(|denial| denial.refusal)
+    }
+
+    /// Lets `trial` hold quota for a moment, to see what fits together. It must release all that it holds.
+    pub(crate) fn try_out<T>(&mut self, vo: VoId, trial: impl FnOnce(&mut Quotas) -> T) -> T {
+        trial(&mut self.vo_mut(vo).quotas)
+    }
+
+    /// Holds quota for a job under this contract, in place of what the job held before.
+    pub(crate) fn hold(
+        &mut self,
+        cx: &mut Context,
+        contracts: &OpenContracts,
+        job: &Job,
+        contract: ContractId,
+        amount: Amount,
+    ) {
+        self.let_go(cx, job.id);
+        let (vo, group, held) = (job.request.vo, job.request.group.clone(), Tally::holding(amount));
+        self.vo_mut(vo).quotas.hold(&group, held);
+        let preemptible =
+            contracts.get(contract).map(|entry| &entry.contract).filter(|one| one.proposal.preemptible);
+        let since = preemptible.and_then(|contract| contract.permit.as_ref()).map(|permit| permit.issued);
+        if let Some(since) = since {
+            self.holds.preemptible.entry(vo).or_default().insert((since, job.id));
+        }
+        self.holds
+            .by_job
+            .insert(job.id, Hold { vo, group, held, contract, since: since.unwrap_or_default() });
+        self.report_soon(cx, vo);
+    }
+
+    /// Holds what a contract with a permit takes. An amendment holds nothing for as long as the contract before it does.
+    pub(crate) fn hold_permitted(
+        &mut self,
+        cx: &mut Context,
+        contracts: &OpenContracts,
+        job: &Job,
+        id: ContractId,
+    ) {
+        let proposal = contracts.proposal(id);
+        let before = proposal.amends().and_then(|amendment| contracts.get(amendment.last));
+        let is_held =
+            before.is_some_and(|entry| self.holds.by_job.contains_key(&entry.contract.proposal.job));
+        self.hold(cx, contracts, job, id, if is_held { Amount::ZERO } else { proposal.billed() });
+    }
+
+    pub(crate) fn let_go(&mut self, cx: &mut Context, job: JobId) {
+        let Some(Hold { vo, group, held, since, .. }) = self.holds.by_job.remove(&job) else { return };
+        self.vo_mut(vo).quotas.release(&group, held);
+        if let Some(jobs) = self.holds.preemptible.get_mut(&vo) {
+            jobs.remove(&(since, job));
+        }
+        cx.note(Fact::QuotaFreed(vo));
+        self.report_soon(cx, vo);
+    }
+
+    /// What the VO's preemptible jobs hold, newest first.
+    pub(crate) fn preemptible_holds(&self, vo: VoId) -> impl Iterator<Item = &Hold> {
+        self.holds.preemptible.get(&vo).into_iter().flatten().rev().map(|(_, job)| &self.holds.by_job[job])
+    }
+
+    /// Charges all the time of a contract whose permit was signed `at` that time.
+    pub(crate) fn charge(&mut self, cx: &mut Context, proposal: &Proposal, at: Time) {
+        let time = Tally::spending(proposal.billed(), proposal.duration);
+        self.vo_mut(proposal.vo).quotas.spend(&proposal.group, at, time);
+        self.store_spent(cx, proposal, at);
+    }
+
+    /// Gives back what a contract with a receipt has not used. A job that was lost may have used all its time.
+    pub(crate) fn refund(&mut self, cx: &mut Context, contract: &Contract) {
+        let (proposal, Some(permit), Some(receipt)) =
+            (&contract.proposal, &contract.permit, &contract.receipt)
+        else {
+            return;
+        };
+        if self.holds.by_job.get(&proposal.job).is_some_and(|hold| hold.contract == contract.id()) {
+            self.let_go(cx, proposal.job);
+        }
+        let outcome = &receipt.outcome;
+        let ran = outcome.started.map_or(Span::ZERO, |started| outcome.ended - started);
+        let unused =
+            if outcome.ending == Ending::Lost { 0 } else { proposal.duration.0.saturating_sub(ran.0) };
+        let time = Tally::spending(proposal.billed(), Span(unused));
+        self.vo_mut(proposal.vo).quotas.refund(&proposal.group, permit.issued, time);
+        self.store_spent(cx, proposal, permit.issued);
+        cx.note(Fact::QuotaFreed(proposal.vo));
+        self.report_soon(cx, proposal.vo);
+    }
+
+    fn store_spent(&self, cx: &mut Context, Proposal { vo, group, .. }: &Proposal, at: Time) {
+        let (hour, time) = (Time(at.0 - at.0 % Span::hours(1).0), self.quotas(*vo).spent_in(group, at));
+        cx.write(Record::Spent(Spent { vo: *vo, group: group.clone(), hour, time }));
+    }
+
+    /// An hour that no quota's period can reach any more is deleted.
+    pub(crate) fn restore_spent(&mut self, cx: &mut Context, spent: Spent) {
+        if spent.hour + Quota::LONGEST_PERIOD + Span::days(1) < cx.now {
+            return cx.write(Record::Spent(Spent { time: Tally::ZERO, ..spent }));
+        }
+        self.vo_mut(spent.vo).quotas.spend(&spent.group, spent.hour, spent.time);
+    }
+
+    /// Has the VO's keeper told soon of a change in what is used or waited for.
+    pub(crate) fn report_soon(&self, cx: &mut Context, id: VoId) {
+        let vo = &self.all[&id];
+        if vo.is_watched {
+            cx.timers.no_later_than(Timer::Vo(id), vo.last_report + REPORT_GAP);
+        }
+    }
+
+    /// What each group holds, has spent and waits for at this site.
+    pub(crate) fn release_of(&self, vo: VoId, waiting: &WaitingCpus, now: Time) -> Release {
+        let (quotas, charter) = (self.quotas(vo), self.known_charter(vo));
+        let mut cpus = vec![0u64; charter.groups.len()];
+        for ((_, group), count) in waiting.iter().filter(|((of, _), _)| *of == vo) {
+            for index in Group::lineage(group).filter_map(|path| charter.find(path)) {
+                cpus[index] += count;
+            }
+        }
+        let usage = |(index, group): (usize, &Group)| Usage {
+            path: group.path.clone(),
+            used: quotas.reported(index, now),
+            waiting: cpus[index],
+        };
+        let groups = charter.groups.iter().enumerate().map(usage);
+        let groups = groups.filter(|usage| usage.used != Tally::ZERO || usage.waiting > 0).collect();
+        Release { vo, version: charter.version, issued: now, groups }
+    }
+}

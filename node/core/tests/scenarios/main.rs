@@ -1,0 +1,15 @@
+//! Takes contracts, jobs, reservations and agreements through each of their transitions and deadlines, one step at a time.
+//!
+//! The tests play the backend themselves, and choose which messages are lost. Random faults are the simulator's job.
+
+#![allow(clippy::unwrap_used)]
+
+mod agreements;
+mod batch_system;
+mod consumer;
+mod federation;
+mod jobs;
+mod provider;
+mod reservations;
+mod restarts;
+mod transit;

@@ -1,0 +1,49 @@
+//! Shows that the checkers can fail. Each bug is switched on in turn, and the promise that it breaks must be found broken.
+
+use intertie_policy::Bug;
+use intertie_sim::faults;
+
+/// Every bug must show under one of so many seeds.
+const SEEDS: u64 = 1000;
+
+const BUGS: [(Bug, &str); 25] = [
+    (Bug::AllowanceUnreleased, "quotas hold across sites"),
+    (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
+    (Bug::BorrowedTwice, "balances sum to zero"),
+    (Bug::DrainIgnored, "a site can leave on its own"),
+    (Bug::ExpiryIgnored, "no agreement, no service"),
+    (Bug::FeaturesUnchecked, "a job gets all that it asks for"),
+    (Bug::GossipNotRepaired, "a federation is closed, and finds itself"),
+    (Bug::HoldIgnored, "a job waits for its release and its begin time"),
+    (Bug::HomeLeft, "a home-bound job stays at home"),
+    (Bug::KeepIgnored, "home users come first"),
+    (Bug::NoDeadline, "nothing is stuck"),
+    (Bug::NoTeardown, "every set-up has its teardown"),
+    (Bug::OutageIgnored, "the batch system has the last word"),
+    (Bug::PapersNotRepeated, "negotiations end in one version"),
+    (Bug::PartRefused, "all parts or none"),
+    (Bug::PermitLeftOut, "ledgers agree"),
+    (Bug::ReplyBeforeFlush, "nothing acknowledged is lost"),
+    (Bug::RoomForgotten, "no room on a disk is promised twice"),
+    (Bug::ScriptLeft, "no script is left in the batch system"),
+    (Bug::SecondPermit, "no job runs twice"),
+    (Bug::ShrinkIgnoresContents, "parts never exceed the whole"),
+    (Bug::SilentFailure, "every no has a reason"),
+    (Bug::SkewIgnored, "new contracts need a sound footing"),
+    (Bug::SkippedLimit, "no overcommitment"),
+    (Bug::TransitUnasked, "chains are whole"),
+];
+
+#[test]
+fn every_planted_bug_is_caught() {
+    let is_missed = |(bug, promise): &&(Bug, &str)| {
+        bug.plant();
+        let breaks =
+            |seed: &u64| faults::run(*seed, false).broken.is_some_and(|(broken, _)| broken == *promise);
+        let first = (0..SEEDS).find(breaks);
+        println!("{bug:?} breaks \"{promise}\" first under seed {first:?}");
+        first.is_none()
+    };
+    let missed: Vec<_> = BUGS.iter().filter(is_missed).collect();
+    assert!(missed.is_empty(), "no seed has caught {missed:?}");
+}
