@@ -10,7 +10,8 @@ use jiff::{Timestamp, Zoned};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// In milliseconds, and well within an agreement's skew.
+/// The largest step of the system's clock that the site's time follows, in milliseconds. It is well within the skew
+/// that an agreement allows.
 const LARGEST_STEP: u64 = 10_000;
 const UNSET: i64 = i64::MIN;
 
@@ -33,7 +34,7 @@ fn boot() -> Option<String> {
     ))
 }
 
-/// With the milliseconds by which the system's clock is ahead of it.
+/// Returns the site's time, and the milliseconds by which the system's clock is ahead of it.
 fn read() -> (Time, i64) {
     let system = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
     let uptime = clock_gettime(ClockId::Boottime);
@@ -62,7 +63,7 @@ impl Anchor {
         Some(Self { boot: boot()?, booted: BOOTED.load(Ordering::Relaxed) })
     }
 
-    /// Does nothing on another machine, or after a boot.
+    /// Makes this process keep the anchor's time. It does nothing on another machine, or after a reboot.
     pub fn adopt(&self) {
         if boot().as_ref() == Some(&self.boot) {
             BOOTED.store(self.booted, Ordering::Relaxed);

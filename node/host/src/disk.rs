@@ -15,23 +15,23 @@ use serde::{Deserialize, Serialize};
 
 pub const MEBIBYTE: u64 = 1 << 20;
 
-/// A file system at one moment. One that does not tell its size counts as endless.
+/// A file system at one moment. A file system that does not report its size counts as endless.
 #[derive(Clone, Copy, Debug)]
 pub struct Disk {
     pub size: u64,
-    /// The free bytes, or the same share of the size as is free of its files if that is less.
+    /// The free bytes. If a smaller share of the inodes is free, this is that share of the size instead.
     pub free: u64,
-    /// Its size divided by the most files that it can hold.
+    /// The file system's size divided by the most files that it can hold.
     pub bytes_a_file: u64,
 }
 
 /// Whose files are to be written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Whose {
-    /// Of a job of the site's own that runs here.
+    /// The files of one of the site's own jobs that runs here.
     #[default]
     Home,
-    /// Inputs that its users upload and results that come back, which can wait for room as a running job cannot.
+    /// Inputs that the site's users upload, and results that come back. Unlike a running job, these can wait for room.
     Arriving,
     Guest,
 }
@@ -57,7 +57,7 @@ impl Disk {
         Self { size, free, bytes_a_file: size.checked_div(about.f_files).unwrap_or(0) }
     }
 
-    /// With less than this free, the site takes nothing new.
+    /// Returns the free bytes below which the site takes nothing new.
     pub fn low_mark(self) -> u64 {
         (self.size / 50).clamp(8 * MEBIBYTE, 256 * MEBIBYTE)
     }
@@ -66,7 +66,7 @@ impl Disk {
         self.free < self.low_mark()
     }
 
-    /// The free bytes that such files must leave.
+    /// Returns the bytes that must stay free when files of this kind are written.
     pub fn floor(self, whose: Whose) -> u64 {
         match whose {
             Whose::Home => self.low_mark() * 3 / 2,
@@ -79,18 +79,18 @@ impl Disk {
         self.free.saturating_sub(self.floor(whose))
     }
 
-    /// Whether a job that holds so many unbooked bytes must give way. The more it holds, the earlier that is.
+    /// Says whether a job that holds `held` unbooked bytes must give way. The more it holds, the earlier it must.
     pub fn is_short_for(self, whose: Whose, held: u64) -> bool {
         let (floor, held) = (u128::from(self.floor(whose)), u128::from(held));
         u128::from(self.free) < floor + floor * held / (held + 4 * floor)
     }
 
-    /// That part of its size, in whole mebibytes.
+    /// Returns the disk's size divided by `of`, rounded down to whole mebibytes. The result is at least one mebibyte.
     pub fn part(self, of: u64) -> u64 {
         (self.size / of / MEBIBYTE).max(1) * MEBIBYTE
     }
 
-    /// Fails unless so many further bytes fit.
+    /// Fails unless this many further bytes fit.
     pub fn require(self, bytes: u64, whose: Whose) -> io::Result<()> {
         if bytes <= self.room(whose) {
             return Ok(());
@@ -105,7 +105,7 @@ impl Disk {
 
 /// Gives a file the blocks that it needs to reach `size`, unless they would go below the floor. Its length stays.
 pub fn allot(file: &File, size: u64, whose: Whose) -> io::Result<()> {
-    // Two that looked at the same moment would both see the same room.
+    // Two threads that looked at the same moment would both count on the same room.
     static TURN: Mutex<()> = Mutex::new(());
     let missing = size.saturating_sub(file.metadata()?.blocks() * 512);
     if size <= Size::SMALL_FILE || missing == 0 {

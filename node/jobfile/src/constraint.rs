@@ -9,7 +9,7 @@ const DEEPEST: usize = 8;
 
 pub type Sets = Vec<Vec<Name>>;
 
-/// Both must hold. No set at all is no condition.
+/// Combines two conditions into a condition that requires both. An empty list of sets requires nothing.
 pub fn both(one: &Sets, other: &Sets) -> Sets {
     if one.is_empty() || other.is_empty() {
         return [one.clone(), other.clone()].concat();
@@ -19,7 +19,7 @@ pub fn both(one: &Sets, other: &Sets) -> Sets {
         .collect()
 }
 
-/// A pool's nodes are alike, so a count such as `*2` asks it of all.
+/// Reads a constraint. A pool's nodes are alike, so a feature with a count such as `*2` is required of all nodes.
 pub fn read(text: &str) -> Result<Sets, String> {
     let compact: String = text.split_whitespace().collect();
     if compact.is_empty() {
@@ -38,7 +38,7 @@ pub fn read(text: &str) -> Result<Sets, String> {
     })
 }
 
-/// From left to right, as Slurm reads it.
+/// Reads terms and the operators between them from left to right, as Slurm does.
 fn expression(rest: &mut &str, depth: usize) -> Option<Sets> {
     let mut sets = term(rest, depth)?;
     while let Some(more) = rest.strip_prefix(['&', ',', '|']) {

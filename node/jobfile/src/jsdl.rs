@@ -26,9 +26,10 @@ pub(super) struct Definition {
     root: usize,
     description: usize,
     sweeps: Sweeps,
-    /// Most sweeps leave the resources alone, which are the dearest to work out.
+    /// The resources that were last worked out. They are the costliest part of a job to read, and most sweeps leave
+    /// them alone.
     solved: RefCell<Option<clauses::Solved>>,
-    /// So that the jobs of a sweep share their notes.
+    /// The notes that have been made so far, which are kept so that the jobs of a sweep share them.
     notes: RefCell<BTreeMap<(usize, String), Arc<str>>>,
 }
 

@@ -40,15 +40,16 @@ pub enum Way {
 #[derive(Clone, Debug, Default)]
 pub struct Described {
     pub name: Option<String>,
-    /// At least one.
+    /// The job's parts, of which there is at least one.
     pub parts: Vec<Component>,
     pub time: Option<Span>,
-    /// What a flag can replace, and what the file's GPUs or architecture need.
+    /// The condition on the pool that the file states, which a flag can replace.
     pub constraint: constraint::Sets,
+    /// The condition on the pool that follows from the file's GPUs or architecture.
     pub hardware: constraint::Sets,
     pub speeds: Vec<(u32, u32)>,
     pub rerun: bool,
-    /// Whether it is told its size as Slurm would.
+    /// Whether the job is told its size as Slurm would tell it.
     pub has_tasks: bool,
     /// Whether the flags for nodes and GPUs have been read with the file, as `sbatch` would.
     pub is_script: bool,
@@ -62,7 +63,7 @@ pub struct Described {
     pub refusals: Vec<Arc<str>>,
 }
 
-/// By its name in the working folder.
+/// A file that is sent with a job. `name` is its name in the working folder.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Input {
     File { name: String, source: PathBuf, is_program: bool },
@@ -78,7 +79,7 @@ pub struct Circumstances {
     pub variables: Vec<(OsString, OsString)>,
     /// The GPUs in all. Unlike sbatch's `--gpus`, this replaces every count of GPUs in the script.
     pub gpus: Option<u64>,
-    /// Stands for Slurm's job id. An array's jobs count up from it.
+    /// The number that stands for Slurm's job id. An array's jobs count up from it.
     pub number: u32,
     /// The submit folder.
     pub folder: std::path::PathBuf,
@@ -106,7 +107,7 @@ enum Content {
 }
 
 impl JobFile {
-    /// `path` only names the file and its job, and `user` is who submits it.
+    /// Reads a job file from its bytes. `path` only names the file and its job, and `user` is who submits it.
     pub fn parse(path: &Path, bytes: &[u8], user: String, circumstances: Circumstances) -> Result<Self> {
         let (name, text) = (path.display().to_string(), text::decode(bytes));
         ensure!(bytes.len() as u64 <= LARGEST, "{name} is larger than 4M; send data with --input");
@@ -157,7 +158,7 @@ impl JobFile {
         }
     }
 
-    /// Each is made when it is asked for.
+    /// Returns the job with this index. Each job is built only when it is asked for.
     pub fn job(&self, index: usize, way: Way) -> Result<Described> {
         match &self.content {
             Content::Script(script) => script.job(index, way),
@@ -168,7 +169,7 @@ impl JobFile {
     }
 }
 
-/// Reads a little more than a job file may have, so that one which is too large can be told.
+/// Reads a little more than a job file may have, so that a file that is too large can be recognised.
 pub fn read_bytes(from: impl Read) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     from.take(LARGEST + 1).read_to_end(&mut bytes).map(|_| bytes)

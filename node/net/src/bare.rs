@@ -15,19 +15,19 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
 use super::frames::{push_frame, read_frame};
 
-/// Spelled out, so that a libp2p that negotiated otherwise would be noticed.
+/// The bytes that select the protocol. They are spelled out, so that a change in how libp2p negotiates is noticed.
 const NEGOTIATION: &[u8] = b"\x13/multistream/1.0.0\n\x0c/intertie/1\n";
 
-/// Its calls block. The connection moves only during one.
+/// A link to a daemon. Its methods block, and the connection makes progress only during a call.
 pub struct BareLink {
     stream: Compat<SubstreamBox>,
     runtime: Runtime,
-    /// After this a call fails, and leaves the link of no use.
+    /// How long a call may take. A call that takes longer fails, and leaves the link unusable.
     pub patience: Duration,
 }
 
 impl BareLink {
-    /// Proves the key of `secret` to the transport, and says nothing yet.
+    /// Connects and proves the key of `secret` to the transport, but sends no hello.
     pub fn open(address: &str, secret: [u8; 32]) -> Result<Self> {
         let keys = identity::Keypair::ed25519_from_bytes(secret)?;
         let address = super::stack::multiaddr(address.parse()?, crate::Transport::Tcp);
@@ -49,7 +49,7 @@ impl BareLink {
         Ok(Self { stream, runtime, patience: Duration::from_secs(60) })
     }
 
-    /// Opens it, and says hello as that key's site would.
+    /// Opens a link, and says hello as the site with this key would.
     pub fn greet(address: &str, key: &WorkingKey) -> Result<Self> {
         let (mut link, certificate) = (Self::open(address, key.secret())?, key.certificate().clone());
         link.send(&codec::encode(&Opening::Hello { oldest: 1, newest: WIRE_VERSION, certificate }))?;
@@ -65,13 +65,13 @@ impl BareLink {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         Ok(self.runtime.block_on(async {
             tokio::time::timeout(self.patience, self.stream.write_all(bytes)).await??;
-            // Lets the connection's own task put them on the wire.
+            // Yielding lets the connection's own task put the bytes on the wire.
             tokio::task::yield_now().await;
             std::io::Result::Ok(())
         })?)
     }
 
-    /// The next frame, which may be a heartbeat.
+    /// Returns the next frame, which may be a heartbeat.
     pub fn receive(&mut self) -> Result<Vec<u8>> {
         let frame = read_frame(&mut self.stream, codec::LARGEST);
         Ok(self.runtime.block_on(async { tokio::time::timeout(self.patience, frame).await })??)

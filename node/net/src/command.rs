@@ -1,4 +1,4 @@
-//! What other tasks ask of the one that owns the swarm.
+//! What other tasks ask of the task that owns the swarm.
 
 use std::net::SocketAddr;
 

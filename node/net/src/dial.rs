@@ -1,5 +1,5 @@
-//! Reaching a site: at its own addresses, else through a partner of its that relays, else wherever Kademlia has
-//! seen it. libp2p itself never dials again.
+//! Reaches a site at its own addresses, or else through one of its partners that relays, or else wherever Kademlia
+//! has seen it. libp2p itself never dials a second time.
 
 use std::time::Duration;
 
@@ -10,15 +10,15 @@ use tokio::time::{Instant, sleep, timeout};
 use super::command::Command;
 use super::{Link, Net};
 
-/// The head start that each way to a site has over its next.
+/// The head start that each way of reaching a site has over the next way.
 const STAGGER: Duration = Duration::from_millis(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-/// That are tried in one round.
+/// The most relays that are tried in one round.
 const MOST_RELAYS: usize = 4;
 
 impl Net {
-    /// Replaces the site's earlier addresses.
+    /// Keeps dialling the site at these addresses, which replace any that were given earlier.
     pub fn keep_dialling(&self, site: SiteId, addresses: Vec<String>) {
         let dialler = tokio::spawn(self.clone().redial(site, addresses)).abort_handle();
         self.diallers().insert(site, dialler).iter().for_each(AbortHandle::abort);
@@ -28,7 +28,8 @@ impl Net {
         self.diallers().remove(&site).iter().for_each(AbortHandle::abort);
     }
 
-    /// Until it is `wanted` whether the site has a link that no other could better.
+    /// Waits until the site's link is settled or, if `wanted` is false, until it is not. A settled link is direct and
+    /// has the right protocols, so no other link could be better.
     async fn until_settled(&self, site: SiteId, wanted: bool) {
         let (mut links, mut members) = (self.0.links.subscribe(), self.0.members.subscribe());
         while self.link(site).is_some_and(|link| link.is_direct() && self.is_rightly_judged(&link)) != wanted
@@ -86,7 +87,8 @@ impl Net {
         }
     }
 
-    /// Those with a link first, and in another order each time.
+    /// Picks relays through which the site can be reached. Relays to which this site has a direct link come first,
+    /// and otherwise the order is random.
     fn relays_to(&self, site: SiteId) -> Vec<SiteId> {
         let members = self.0.members.borrow();
         let partners = members.card(site).into_iter().flat_map(|card| card.partners.clone());
@@ -98,7 +100,8 @@ impl Net {
         relays
     }
 
-    /// Names go through the system's resolver, so that they mean what they do to every other program here.
+    /// Dials each address over each transport. Names go through the system's resolver, so that they mean the same as
+    /// to every other program on this machine.
     pub async fn dial_each(&self, addresses: &[String]) {
         for address in addresses {
             let Ok(Ok(found)) = timeout(LONGEST_PAUSE, tokio::net::lookup_host(address)).await else {

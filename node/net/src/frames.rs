@@ -7,16 +7,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// An opening or a delivery is far smaller than a message may be.
+/// The most bytes in an opening or a delivery, which are far smaller than a message may be.
 const LARGEST_OPENING: usize = 4096;
 
-/// A frame beyond `largest` is [`io::ErrorKind::FileTooLarge`], and is not read.
+/// Reads one frame. A frame longer than `largest` is not read, and gives [`io::ErrorKind::FileTooLarge`].
 pub(super) async fn read_frame(stream: &mut (impl AsyncRead + Unpin), largest: usize) -> io::Result<Vec<u8>> {
     let length = stream.read_u32_le().await? as usize;
     if length > largest {
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("a frame of {length} bytes")));
     }
-    // It grows with what arrives, so that a length alone costs nothing.
+    // The buffer grows with what arrives, so that a peer cannot use up memory just by announcing a length.
     let mut frame = Vec::with_capacity(length.min(16 << 10));
     match stream.take(length as u64).read_to_end(&mut frame).await? == length {
         true => Ok(frame),
@@ -29,7 +29,7 @@ pub(super) fn push_frame(buffer: &mut Vec<u8>, payload: &[u8]) {
     buffer.extend(payload);
 }
 
-/// A value that does not decode is [`io::ErrorKind::InvalidData`].
+/// Reads one small frame and decodes it. A value that does not decode gives [`io::ErrorKind::InvalidData`].
 pub async fn read_value<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let frame = read_frame(stream, LARGEST_OPENING).await?;
     codec::decode(&frame).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))

@@ -1,4 +1,4 @@
-//! Keeps a libp2p behaviour to the federation's members. To it, no other connection exists.
+//! Restricts a libp2p behaviour to the federation's members. The behaviour sees no other connection.
 //!
 //! A stranger must be able to connect, since that is how it joins. It may not gossip, look up or relay.
 
@@ -21,10 +21,10 @@ use super::members::Members;
 pub(super) struct Gate<B> {
     pub(super) inner: B,
     members: watch::Receiver<Members>,
-    /// A connection is judged once, when it is made.
+    /// The connections that `inner` may see. A connection is judged once, when it is made.
     admitted: HashSet<ConnectionId>,
     established: HashMap<PeerId, Vec<ConnectionId>>,
-    /// Those that `inner` has asked for, and that have not begun.
+    /// The dials that `inner` has asked for, and that have not yet begun.
     dials: HashSet<ConnectionId>,
 }
 

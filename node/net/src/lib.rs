@@ -52,7 +52,8 @@ struct Shared {
     owner: Arc<dyn Owner>,
     commands: mpsc::UnboundedSender<Command>,
     requests: mpsc::Sender<Asked>,
-    /// Two sites that dial each other at once have two links. All are read, and the last, the best, is written to.
+    /// The links to each site. Two sites that dial each other at once have two links. All links are read, and
+    /// messages are written to the last link, which is the best.
     links: watch::Sender<BTreeMap<SiteId, Vec<Link>>>,
     members: watch::Sender<Members>,
     /// This lock keeps the owner's news of links in the order in which they changed.
@@ -128,7 +129,7 @@ impl Net {
         self.0.links.borrow().get(&site)?.last().cloned()
     }
 
-    /// A link that was made before its site joined, or left, has the wrong protocols.
+    /// Says whether the link has the right protocols. It does not if its site has joined or left since it was made.
     fn is_rightly_judged(&self, link: &Link) -> bool {
         link.way().admitted == self.0.members.borrow().has(link.way().peer)
     }
@@ -159,7 +160,7 @@ impl Net {
         self.0.members.send_if_modified(|members| {
             let before = members.peer(site);
             members.set(site, listing);
-            // Those who watch care only for who is a member.
+            // The watchers care only about who is a member.
             before != members.peer(site)
         });
     }
@@ -168,14 +169,15 @@ impl Net {
         self.command(Command::Publish(cards));
     }
 
-    /// This never waits. A message that finds no link is dropped, since all is said again on the next.
+    /// Sends a message without waiting. If there is no link the message is dropped, since the sites repeat everything
+    /// on their next link.
     pub fn send(&self, site: SiteId, message: Message) {
         if let Some(link) = self.link(site) {
             link.send(message);
         }
     }
 
-    /// Opens a stream of its own, as for one file.
+    /// Opens a separate stream to the site, for example to transfer one file.
     pub async fn open(&self, site: SiteId, purpose: Purpose) -> io::Result<Stream> {
         self.link(site).ok_or(io::ErrorKind::NotConnected)?.open(purpose).await
     }

@@ -24,21 +24,26 @@ use crate::pace::Pace;
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(30);
 
-/// In bytes: of messages that the other site has not taken, and of its own that this site has not handled.
+/// The most bytes of messages that may wait to be sent on a link.
 const MOST_UNSENT: usize = 64 << 20;
+/// The most bytes of another site's messages that may wait for this site to handle them.
 const WINDOW: usize = 2 * codec::LARGEST;
-/// A message counts as at least so many bytes of the window, and so many more of what is unsent.
+/// A received message takes at least this many bytes of the window.
 const LEAST_IN_WINDOW: usize = 32 << 10;
+/// A message that waits to be sent counts as this many bytes more than its length.
 const OVERHEAD: usize = 64;
-/// Links of sites that are no members.
+/// The most links with sites that are not members.
 pub(super) const MOST_STRANGERS: usize = 128;
-/// Of a site's pace: a request on a stream of its own or a heartbeat; what does not decode; a whole ledger.
+/// What a heartbeat, or a request on a separate stream, costs of a site's pace.
 const REQUEST: Duration = Duration::from_millis(1);
+/// What a message that does not decode costs of a site's pace.
 const NONSENSE: Duration = Duration::from_millis(5);
+/// What a request for the whole ledger costs of a site's pace.
 const LEDGER: Duration = Duration::from_millis(250);
-/// Both sites' streams together stay below yamux's 512, past which it closes the connection.
+/// The most open streams for transfers of unknown size. Both sites' streams together stay below yamux's 512, past
+/// which it closes the connection.
 const MOST_TRANSFERS: usize = 16;
-/// Files up to each of these sizes have so many places of their own, so that none waits for much larger ones.
+/// Each class has a largest file size and its own number of streams, so that no file waits for much larger files.
 const SIZE_CLASSES: [(u64, usize); 4] = [(256 << 10, 16), (16 << 20, 4), (1 << 30, 4), (u64::MAX, 4)];
 const MOST_FOLLOWED: usize = 128;
 const MOST_SERVED: usize = 256;
@@ -51,9 +56,9 @@ struct Shared {
     way: Way,
     outbox: mpsc::UnboundedSender<(Vec<u8>, OwnedSemaphorePermit)>,
     unsent: Arc<Semaphore>,
-    /// Why it is to end.
+    /// Why the link must end, once that has been decided.
     ending: watch::Sender<Option<&'static str>>,
-    /// These two are shared by all links of the site.
+    /// The window and the pace are shared by all links to the same site.
     window: Arc<Semaphore>,
     pace: Arc<Pace>,
     opener: Opener,
@@ -88,7 +93,8 @@ impl Link {
         self.0.way.direct.is_some()
     }
 
-    /// A site that does not read loses the link rather than one message, so that both say everything again.
+    /// Queues a message. A site that does not read loses the link rather than one message, so that both sites say
+    /// everything again.
     pub(super) fn send(&self, message: Message) {
         let bytes = codec::encode(&message);
         match self.0.unsent.clone().try_acquire_many_owned((bytes.len() + OVERHEAD) as u32) {
@@ -216,7 +222,8 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
     }
 }
 
-/// Where a member calls from, with the port on its card, is worth trying when its card's addresses fail.
+/// Notes the host from which a member calls, with the port on its card. That address is worth trying when the card's
+/// own addresses fail.
 fn note_address(net: &Net, site: SiteId, way: Way) {
     let members = net.0.members.borrow();
     let port = members.card(site).and_then(|card| card.addresses.first()?.rsplit(':').next()?.parse().ok());
@@ -239,7 +246,8 @@ async fn change_links(net: &Net, site: SiteId, change: impl FnOnce(&mut Vec<Link
     count
 }
 
-/// A site that is over its pace or its window is not read from, which holds up nobody else.
+/// Reads the link's messages and hands them to the owner. Reading pauses while the site exceeds its pace or its
+/// window, which holds up no other site.
 async fn receive(net: &Net, site: SiteId, link: &Link, reader: impl AsyncRead + Unpin) -> io::Result<()> {
     let (mut reader, pace) = (BufReader::new(reader), &link.0.pace);
     loop {

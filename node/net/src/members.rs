@@ -10,7 +10,7 @@ use libp2p::identity::{PublicKey, ed25519};
 use crate::owner::Owner;
 
 pub(super) struct Members {
-    /// It has their cards.
+    /// The owner holds the members' cards.
     owner: Arc<dyn Owner>,
     sites: HashMap<SiteId, PeerId>,
     peers: HashSet<PeerId>,
@@ -48,7 +48,7 @@ impl Members {
         self.owner.card(site)
     }
 
-    /// A site can be reached through each of its partners that relays.
+    /// Says whether `relay` relays for `site`. A site can be reached through each of its partners that relays.
     pub(super) fn relays_for(&self, relay: SiteId, site: SiteId) -> bool {
         self.card(relay).is_some_and(|card| card.relays && card.partners.contains(&site))
     }

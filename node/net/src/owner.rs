@@ -21,7 +21,7 @@ pub trait Owner: Send + Sync + 'static {
     fn knows(&self, site: SiteId) -> BoxFuture<'_, bool>;
     /// Takes cards that were gossiped, and says what is to become of their message.
     fn hear_cards(&self, cards: Vec<Listing>) -> BoxFuture<'_, Gossip>;
-    /// Takes a message. The site keeps the ticket until it has dealt with that.
+    /// Takes a message. The site keeps the ticket until it has dealt with the message.
     fn hear(&self, site: SiteId, message: Message, ticket: Ticket) -> BoxFuture<'_, ()>;
     fn note(&self, news: LinkNews) -> BoxFuture<'_, ()>;
     fn drops(&self) -> &Drops;

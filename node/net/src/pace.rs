@@ -1,14 +1,14 @@
-//! Slowing down one caller or one partner, and nobody else.
+//! Slows down one caller or one partner, and nobody else.
 
 use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// So much may be spent at once.
+/// The most time that may be spent at once without waiting.
 const BURST: Duration = Duration::from_secs(5);
 
-/// Time that is spent, and comes back at a second a second.
+/// A budget of time, which refills by one second every second.
 pub struct Pace(Mutex<Instant>);
 
 impl Default for Pace {
@@ -32,7 +32,7 @@ impl Pace {
         self.change(|paid_at| paid_at + time);
     }
 
-    /// Returns when the debt, with this, is within the burst.
+    /// Spends `time`, and waits until the debt is no larger than the burst.
     pub async fn spend(&self, time: Duration) {
         let debt = self.change(|paid_at| paid_at + time) - Instant::now();
         if debt > BURST {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 pub struct Settings {
     pub listen: SocketAddr,
-    /// They are tried in this order.
+    /// The transports, in the order in which they are tried.
     pub transports: Vec<Transport>,
     /// Whether the site takes part in gossip, and looks addresses up in Kademlia.
     pub discovers: bool,

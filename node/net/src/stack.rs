@@ -24,7 +24,7 @@ use super::members::Members;
 use super::streams::Streams;
 use super::{Settings, Transport};
 
-/// What may wait in the kernel to be sent on a TCP connection. It does not limit what is on its way.
+/// The most bytes that may wait in the kernel to be sent on a TCP connection. It does not limit the bytes in flight.
 const UNSENT_BYTES: u32 = 32 << 10;
 
 #[derive(NetworkBehaviour)]
@@ -54,7 +54,7 @@ pub(super) fn multiaddr(socket: SocketAddr, transport: Transport) -> Multiaddr {
     }
 }
 
-/// Cards bear their own signatures, and none is passed on before the site has checked it.
+/// Sets up gossip. Cards bear their own signatures, and none is passed on before the site has checked it.
 fn gossip() -> Result<gossipsub::Behaviour> {
     let config = gossipsub::ConfigBuilder::default()
         .protocol_id("/intertie/gossip/1", gossipsub::Version::V1_1)
@@ -70,7 +70,8 @@ fn gossip() -> Result<gossipsub::Behaviour> {
     Ok(gossip)
 }
 
-/// For addresses only: it stores no record, and asks nobody until a site cannot be reached.
+/// Sets up Kademlia, which serves only to find addresses. It stores no record, and asks nobody until a site cannot be
+/// reached.
 fn kademlia(me: PeerId, answers_lookups: bool) -> kad::Behaviour<MemoryStore> {
     let mut config = kad::Config::new(StreamProtocol::new("/intertie/kad/1"));
     config
@@ -82,7 +83,8 @@ fn kademlia(me: PeerId, answers_lookups: bool) -> kad::Behaviour<MemoryStore> {
     kad
 }
 
-/// By default a circuit ends after two minutes or 128 KiB. Only members get here, and their files are of any size.
+/// Sets up the relay. By default a circuit would end after two minutes or 128 KiB, but only members can use the
+/// relay, and their files may have any size.
 fn relay(me: PeerId) -> relay::Behaviour {
     let config = relay::Config {
         max_reservations: 4096,
@@ -158,7 +160,7 @@ pub(super) fn listen(
     for transport in transports {
         swarm.listen_on(multiaddr(listen, *transport)).with_context(failed)?;
     }
-    // A relay grants no reservation until it has an address to name in it. Nobody dials that one.
+    // A relay grants no reservation until it has an address to name in it. Nobody dials this placeholder.
     swarm.add_external_address(Protocol::Memory(0).into());
     Ok(swarm)
 }

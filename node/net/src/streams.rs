@@ -43,10 +43,10 @@ type Wanted = oneshot::Sender<Stream>;
 pub(super) struct Way {
     pub(super) peer: PeerId,
     pub(super) dialled: bool,
-    /// Where it comes from, unless it is relayed.
+    /// Where the connection comes from, unless it is relayed.
     pub(super) direct: Option<(IpAddr, Transport)>,
     pub(super) relay: Option<PeerId>,
-    /// Whether it has the protocols that are for members.
+    /// Whether the connection has the protocols that are for members.
     pub(super) admitted: bool,
 }
 
@@ -93,7 +93,7 @@ pub(super) struct Streams {
 }
 
 pub(super) struct Handler {
-    /// Until the swarm has accepted the connection.
+    /// The connection is kept here until the swarm has accepted it.
     unannounced: Option<Connection>,
     wanted: mpsc::UnboundedReceiver<Wanted>,
     inbound: mpsc::UnboundedSender<Stream>,
@@ -158,7 +158,7 @@ impl ConnectionHandler for Handler {
         SubstreamProtocol::new(PROTOCOL, ()).with_timeout(OPEN_WITHIN)
     }
 
-    /// The connection's task closes it.
+    /// The connection is always kept alive, since its own task closes it.
     fn connection_keep_alive(&self) -> bool {
         true
     }

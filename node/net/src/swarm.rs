@@ -19,7 +19,8 @@ use super::{Net, Transport, link};
 use crate::command::Command;
 use crate::owner::{Drops, Gossip};
 
-/// Gossip past this is ignored, and made up for when two sites next compare their cards.
+/// The most gossiped messages that may wait to be checked. Further gossip is ignored, and is made up for when two
+/// sites next compare their cards.
 const MOST_UNCHECKED: usize = 64;
 
 struct Driver {
@@ -29,7 +30,8 @@ struct Driver {
     unchecked: Arc<Semaphore>,
 }
 
-/// Through a relay to which there is a link already, so its own address does not matter.
+/// Returns the address of a circuit through a relay. There is already a link to the relay, so the relay's own address
+/// does not matter.
 fn circuit(relay: PeerId) -> Multiaddr {
     [Protocol::Memory(0), Protocol::P2p(relay), Protocol::P2pCircuit].into_iter().collect()
 }
@@ -73,7 +75,7 @@ impl Driver {
                 self.protocols().kad.as_mut().map(|kad| kad.add_address(&peer, multiaddr(socket, transport)));
             }
             Command::Close(connection) => drop(self.swarm.close_connection(connection)),
-            // With nobody to hear it yet, the card goes out when a link is made.
+            // If nobody can hear the card yet, it goes out when a link is made.
             Command::Publish(cards) => {
                 self.protocols().gossip.as_mut().map(|gossip| gossip.publish(topic(), codec::encode(&cards)));
             }

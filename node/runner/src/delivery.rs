@@ -20,9 +20,9 @@ use crate::selection::{FROM_HOME, Selection};
 use crate::tarball;
 use crate::tarball::{Item, Kind};
 
-/// In one archive. A host sends a tenth of that at most.
+/// The most entries that are accepted in one archive. An honest host sends at most a tenth of that.
 const MOST_ENTRIES: usize = 1_000_000;
-/// A note names so many of the files that were set aside.
+/// A note names at most this many of the files that were set aside.
 const MOST_NAMED: usize = 5;
 
 /// Where a job file wants one of the job's results.
@@ -54,7 +54,7 @@ pub struct Plan<'a> {
     pub job: JobId,
     pub into: &'a Path,
     pub before: &'a Before,
-    /// Where no stamps were taken, an output may replace a file that has not changed since then.
+    /// Where no stamps were taken, an output may replace a file that has not changed since this time.
     pub unstamped_until: Option<SystemTime>,
     /// The places that the job file names for its streams and outputs.
     pub deliveries: &'a [Destination],
@@ -63,7 +63,7 @@ pub struct Plan<'a> {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Delivered {
     pub files: Vec<String>,
-    /// For the user. It is empty if every result has its own name.
+    /// A note for the user. It is empty if every result was written under its own name.
     pub note: String,
 }
 
@@ -74,7 +74,8 @@ struct Courier<'a> {
     inputs: Selection,
 }
 
-/// `streams` are standard output and standard error, if the job has started.
+/// Writes a job's streams and the files of its archive into the user's folder. `streams` are standard output and
+/// standard error, if the job has started.
 pub fn deliver(
     plan: &Plan,
     streams: Option<[&mut dyn Read; 2]>,
@@ -153,7 +154,7 @@ impl Courier<'_> {
         self.folder.set_aside(&item, content, objection)
     }
 
-    /// An output that no delivery names keeps its name.
+    /// Writes an output to each place that the job file names for it. If it names none, the output keeps its name.
     fn write(&mut self, item: &Item, content: &mut dyn Read) -> Result<()> {
         let target = |delivery: &Destination| {
             let Destination { from: Source::Output(named), .. } = delivery else { return None };

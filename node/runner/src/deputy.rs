@@ -37,7 +37,8 @@ use crate::order::Order;
 pub(crate) const ERRAND: &str = "intertie-errand";
 /// The most files that an errand takes along: a mandate, a job's pipes and its cgroups.
 pub(crate) const MOST_FILES: usize = 16;
-/// An errand's user can stop it, and so can a file system that hangs. Only one that moves files may take longer.
+/// How long an errand may take to answer, since its user can stop it and so can a file system that hangs. Only an
+/// errand that moves files may take longer.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(40);
 
 /// The argument of an errand that the deputy has started.
@@ -108,7 +109,8 @@ pub fn check_service(site: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A batch system's config can name programs to load, so no other user takes one that the daemon could have written.
+/// Returns the path of a batch system's config, if it can be trusted. A config can name programs to load, so no other
+/// user is given a config that the daemon could have written.
 pub fn trusted_config(named: &Path, daemon: u32) -> Result<PathBuf> {
     let real = named.canonicalize().with_context(|| format!("cannot read {}", named.display()))?;
     let is_daemons = |path: &Path| path.metadata().map_or(true, |about| about.uid() == daemon);
@@ -143,8 +145,8 @@ impl Proxy {
         answer
     }
 
-    /// Returns with the errand's answer, though its process may go on. That process is this one's child, unless the
-    /// deputy has started it.
+    /// Starts the errand and returns its answer, though its process may go on. That process is a child of this
+    /// process, unless the deputy has started it.
     pub(crate) fn begin<T: DeserializeOwned>(
         &self,
         errand: &Errand,

@@ -191,7 +191,7 @@ impl Agent {
             return Ok(format!("it could not write {}", absent.display()));
         }
         if mandate.script.as_ref().is_some_and(|script| script.streams.append) {
-            // Its last lines may be another job's.
+            // The last lines of a file that is appended to may be another job's.
             return Ok(String::new());
         }
         let path = error.or(output).filter(|path| path.is_file()).context("the job prints to no file")?;

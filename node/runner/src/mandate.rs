@@ -47,7 +47,7 @@ pub struct Mandate {
     pub before: Before,
     /// The script's tasks, and the files that they print to.
     pub(crate) script: Option<Printing>,
-    /// `None` for a portable job.
+    /// What a home-bound job runs. This is `None` for a portable job.
     pub home: Option<HomeJob>,
 }
 
@@ -62,12 +62,13 @@ pub struct Printing {
 /// All that a home-bound job runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HomeJob {
-    /// `None` for a plain command.
+    /// The text of the script, or `None` for a plain command.
     pub text: Option<Raw>,
     /// The command, or the script's arguments.
     pub words: Vec<String>,
-    /// The submitter's whole environment, and what `--export` lets through.
+    /// The submitter's whole environment.
     pub variables: Vec<(Raw, Raw)>,
+    /// What `--export` lets through to the job.
     pub export: Export,
     /// The variables that `--env` and the directives set.
     pub settings: Vec<(Raw, Raw)>,

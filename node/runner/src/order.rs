@@ -17,33 +17,33 @@ pub const LONGEST_GRACE: Span = Span::minutes(5);
 pub struct Order {
     pub command: Vec<String>,
     pub env: Vec<(String, String)>,
-    /// This is an untrusted tar archive, or for a home-bound job its mandate.
+    /// The path of an untrusted tar archive of inputs, or for a home-bound job the path of its mandate.
     pub inputs: Option<PathBuf>,
-    /// Untrusted relative paths of files or folders.
+    /// The files or folders to send back, as untrusted relative paths.
     pub outputs: Vec<String>,
     /// The most bytes that stdout, stderr and the archive of outputs may have together.
     pub output_limit: u64,
-    /// A memory of zero sets no limit.
+    /// The resources that the job may use. A memory of zero sets no limit.
     pub amount: Amount,
-    /// The wrapper waits until then.
+    /// The wrapper does not start the job before this time.
     pub not_before: Time,
     pub start_by: Time,
     pub duration: Span,
     pub sandbox: bool,
-    /// A sandboxed job's user and group on the host, in place of ids of its own.
+    /// The user and group that a sandboxed job has on the host, in place of spare ids.
     #[serde(rename = "account")]
     pub run_as: Option<(u32, u32)>,
     /// The job's groups of tasks, each with its count of nodes.
     pub parts: Vec<Ranks>,
-    /// Whether `amount` is that of one of those nodes, and not of all.
+    /// Whether `amount` describes one of those nodes, and not all of them together.
     pub is_one_node: bool,
     pub is_virtual: bool,
-    /// Whether a sandbox leaves it the machine's network.
+    /// Whether a sandboxed job keeps the machine's network.
     pub is_networked: bool,
     pub cluster: Option<Surroundings>,
     /// The site's time, for a wrapper on the daemon's machine.
     pub clock: Option<intertie_host::clock::Anchor>,
-    /// The time between SIGTERM and SIGKILL. An order that was written by the first release lacks this and what follows.
+    /// The time between SIGTERM and SIGKILL. An order that the first release wrote lacks this field and the fields below.
     #[serde(default = "usual_grace")]
     pub grace: Span,
     #[serde(default)]
@@ -88,7 +88,7 @@ impl Order {
 /// What the jobs of one virtual private cluster share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Surroundings {
-    /// Of 24 bits. It gives them one user id, so that they can change each other's files.
+    /// The cluster's number, which has 24 bits. It gives the jobs one user id, so that they can change each other's files.
     pub number: u32,
     pub netns: Option<PathBuf>,
     pub scratch: Option<PathBuf>,

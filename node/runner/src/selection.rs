@@ -11,7 +11,8 @@ use intertie_host::paths::beneath;
 pub const EVERYTHING: &str = ".";
 /// In an archive of results, the folder for what the job has written in its home folder.
 pub(crate) const FROM_HOME: &str = ".intertie-home";
-/// Further patterns are taken as plain names, since each is tried on every file.
+/// The most outputs that count as patterns. Any further patterns are taken as plain names, since each pattern is
+/// tried on every file.
 pub(crate) const MOST_PATTERNS: usize = 256;
 
 pub struct Selection {
@@ -41,7 +42,7 @@ impl Selection {
         Self { names, patterns }
     }
 
-    /// The outputs as paths. The empty one is the whole folder.
+    /// Returns the outputs as paths. The empty path stands for the whole folder.
     pub fn names(&self) -> &BTreeSet<PathBuf> {
         &self.names
     }

@@ -14,17 +14,18 @@ use intertie_host::paths::abridged;
 use tar::{Archive, Builder, EntryType, Header};
 
 pub(crate) const BLOCK: u64 = 512;
-/// The tar reader holds long names and extended headers in memory, however large they claim to be.
+/// The most bytes that an entry's headers may take. The tar reader holds long names and extended headers in memory,
+/// however large they claim to be.
 const LONGEST_HEADER: u64 = 256 * 1024;
-/// A longer name or link takes a header of its own.
+/// The longest name or link target that fits a plain header. Anything longer takes a header of its own.
 const LONGEST_PLAIN_NAME: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
     Folder,
-    /// With its size.
+    /// A regular file, with its size.
     File(u64),
-    /// With its target.
+    /// A symbolic link, with its target.
     Link(PathBuf),
     /// A hard link, a device or a FIFO, which Intertie never writes.
     Other,
@@ -37,7 +38,7 @@ pub struct Item {
     pub kind: Kind,
     /// The permission bits, without the set-id bits.
     pub mode: u32,
-    /// The time of its last change, since 1970.
+    /// The time of the entry's last change, counted from 1970.
     pub modified: Duration,
 }
 
@@ -55,7 +56,7 @@ impl Item {
         matches!(self.kind, Kind::File(_)) && self.modified.subsec_nanos() > 0
     }
 
-    /// The bytes that it takes in an archive.
+    /// Returns the bytes that the entry takes in an archive.
     pub(crate) fn bytes(&self) -> u64 {
         let long = |name: &Path| match name.as_os_str().len() {
             ..=LONGEST_PLAIN_NAME => 0,
@@ -69,7 +70,7 @@ impl Item {
         BLOCK + long(&self.path) + content + if self.has_fraction() { 2 * BLOCK } else { 0 }
     }
 
-    /// For a file, `content` must give exactly its size.
+    /// Adds the entry to an archive. For a file, `content` must give exactly the file's size.
     pub fn append(&self, archive: &mut Builder<impl Write>, content: impl Read) -> io::Result<()> {
         if self.has_fraction() {
             let time = format!("{}.{:09}", self.modified.as_secs(), self.modified.subsec_nanos());

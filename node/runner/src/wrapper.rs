@@ -54,7 +54,8 @@ pub use self::suspension::leave_out;
 /// The program names under which the daemon starts the binary for this module.
 pub const WRAPPER: &str = "intertie-wrapper";
 pub const PROBE: &str = "intertie-probe";
-/// A batch system cannot choose the program's name, so this is its argument. The order is in the current folder.
+/// The argument that starts the wrapper under a batch system, which cannot choose the program's name. The order is in
+/// the current folder.
 pub const IN_BATCH: &str = "--wrap-batch-job";
 
 /// The commands of Slurm that this binary stands in for.
@@ -78,7 +79,7 @@ fn link_stand_ins(folder: &Path, program: &Path) -> io::Result<PathBuf> {
 /// What this machine can enforce, in words for its admin. A limit that is `None` is not enforced.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Abilities {
-    /// An error gives the cause and a remedy.
+    /// Whether a sandbox works here. An error gives the cause and a remedy.
     pub sandbox: Result<(), String>,
     pub memory: Option<String>,
     pub cpu: Option<String>,
@@ -91,7 +92,7 @@ pub struct Abilities {
 pub struct Host {
     pub site: PathBuf,
     pub share: Vec<PathBuf>,
-    /// Folders besides the site's that a sandbox covers.
+    /// The folders that a sandbox hides, besides the site's folder.
     pub hidden: Vec<PathBuf>,
     pub gpus: u64,
     pub cgroups: Vec<Hierarchy>,

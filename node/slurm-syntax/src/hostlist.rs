@@ -44,7 +44,7 @@ pub fn expand(list: &str) -> Result<Vec<String>, String> {
     hosts.iter().all(is_plain).then_some(hosts).ok_or_else(wrong)
 }
 
-/// Keeps their order.
+/// Writes the hosts as such a list, and keeps their order.
 pub fn compress<'a>(hosts: impl IntoIterator<Item = &'a String>) -> String {
     let split = |host: &'a String| host.split_at(host.trim_end_matches(|c: char| c.is_ascii_digit()).len());
     let follows = |one: &(&str, &str), next: &(&str, &str)| {

@@ -35,7 +35,7 @@ impl Indices {
     }
 }
 
-/// Rising, and each once.
+/// Reads a list and returns its indices in rising order, without duplicates.
 pub fn read(list: &str) -> Result<Vec<u32>, String> {
     let indices = Indices::parse(list)?;
     let count = indices.count();

@@ -1,6 +1,6 @@
 //! Slurm's patterns for the names of files, such as `%x-%4a.out`.
 
-/// For the task of this rank. `variable` gives the job's own.
+/// Returns the file name that a pattern gives for the task of this rank. `variable` looks up the job's variables.
 pub fn expand(pattern: &str, rank: u32, variable: &dyn Fn(&str) -> Option<String>) -> String {
     if pattern.contains('\\') {
         return pattern.replace('\\', "");

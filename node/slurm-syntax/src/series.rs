@@ -53,7 +53,7 @@ pub struct Streams {
 
 /// A file that one of a job's streams is written to.
 pub struct Log {
-    /// If this is false, it takes standard output.
+    /// Whether the file takes standard error. Otherwise it takes standard output.
     pub is_stderr: bool,
     /// The path from the submit folder.
     pub path: String,

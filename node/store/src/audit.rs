@@ -1,4 +1,4 @@
-//! Reading the whole store against its sum, a stretch at a time, while it is in use.
+//! Checks the whole store against its checksum, a few keys at a time, while the store is in use.
 
 use std::ops::Bound;
 
@@ -9,7 +9,7 @@ use super::{FORMAT_KEY, HEAD_KEY, Store};
 
 const STRETCH: usize = 128;
 
-/// Writes to what it has already read correct its sum.
+/// The progress of an audit. A write to a key that the audit has already read corrects the audit's sum.
 #[derive(Default)]
 pub(super) struct Audit {
     pub(super) read_to: Vec<u8>,
@@ -17,7 +17,7 @@ pub(super) struct Audit {
 }
 
 impl Store {
-    /// Goes on with the audit, or begins one. `true` once it has found the store whole.
+    /// Continues the audit, or begins a new audit. Returns `true` once it has read the whole store and found it intact.
     pub fn audit(&self) -> Result<bool> {
         let mut state = self.write();
         let mut audit = state.audit.take().unwrap_or_default();
@@ -38,7 +38,7 @@ impl Store {
         Ok(false)
     }
 
-    /// Also decodes every record, and returns how many there are.
+    /// Audits the whole store and decodes every record. Returns the number of records.
     pub fn check(&self) -> Result<u64> {
         self.write().audit = None;
         while !self.audit()? {}

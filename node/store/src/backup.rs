@@ -1,4 +1,4 @@
-//! A store as lines of JSON, and a store from such lines. `docs/recovery.md` gives the format.
+//! Writes a store as lines of JSON, and reads such a backup. `docs/recovery.md` gives the format.
 
 use std::io::{BufRead, Read, Write};
 
@@ -12,12 +12,13 @@ use sha2::{Digest, Sha256};
 use super::{Store, format};
 
 const FORMAT: &str = "intertie-backup/2";
-/// Its lines are records of format 1 as JSON. It is no longer written, and is read for good.
+/// The first format of backups, whose lines are records of format 1 as JSON. It is no longer written, but every
+/// release must read it.
 const FIRST_FORMAT: &str = "intertie-backup/1";
-/// Many times the largest record.
+/// The most bytes that are read as one line, which is many times the size of the largest record.
 const LONGEST_LINE: u64 = 64 << 20;
 
-/// A later version may add to it, and is still told apart by `format`.
+/// The first line of a backup. A later version may add fields to it, and is still recognised by `format`.
 #[derive(Serialize, Deserialize)]
 struct Beginning {
     format: String,
@@ -56,7 +57,8 @@ pub struct Summary {
 }
 
 impl Store {
-    /// The store as it is when this ends: what is written meanwhile is repeated last. One at a time.
+    /// Writes a backup of the store as it is when this call ends. Records that change in the meantime are written
+    /// again at the end. Only one backup may run at a time.
     pub fn back_up(&self, site: SiteId, taken: Time, to: &mut impl Write) -> Result<()> {
         let (mut sum, mut lines) = (Sha256::new(), 0);
         let mut line = |text: String| {
@@ -80,7 +82,7 @@ impl Store {
     }
 }
 
-/// Gives `take` each record. They count only if this succeeds.
+/// Reads a backup and passes each record to `take`. The caller must discard the records if this fails.
 pub fn read(
     mut from: impl BufRead,
     site: SiteId,

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 const REMEDY: &str =
     "nothing is served from it; `intertie restore --help` shows the ways to bring the site back";
 
-/// sled panics on some damaged files, and on any of its threads.
+/// Whether a store is being opened. sled panics on some damaged files, and may do so on any of its threads.
 static IS_OPENING: AtomicBool = AtomicBool::new(false);
 
 static STOP: OnceLock<fn(&anyhow::Error) -> !> = OnceLock::new();

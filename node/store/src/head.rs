@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Head {
-    /// Random, and new with each restore.
+    /// A random number that changes with each restore.
     pub(super) epoch: u64,
     pub(super) commits: u64,
-    /// Of [`weigh`] over all keys but its own and that of the format.
+    /// The sum of [`weigh`] over all keys except those that hold the head and the format.
     pub(super) sum: u64,
 }
 
@@ -24,7 +24,8 @@ pub(super) fn weigh(key: &[u8], value: &[u8]) -> u64 {
     1 << 32 | u64::from(sum.finalize())
 }
 
-/// It is written after each sync and is not synced itself, so it may lag and is never ahead.
+/// The file beside the store that repeats its epoch and its count of commits. It is written after each sync and is
+/// not synced itself, so it may lag behind the store but is never ahead.
 pub(super) struct Mark(File);
 
 fn path_of(store: &Path) -> PathBuf {
@@ -37,7 +38,7 @@ impl Mark {
         Ok(Self(file.with_context(|| format!("cannot write {}", path_of(store).display()))?))
     }
 
-    /// Always of one length, so that it needs no room on a full disk.
+    /// Overwrites the mark. The text always has the same length, so the write needs no room on a full disk.
     pub(super) fn write(&self, head: Head) -> std::io::Result<()> {
         self.0.write_all_at(format!("{:020} {:020}\n", head.epoch, head.commits).as_bytes(), 0)
     }

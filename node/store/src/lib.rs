@@ -33,9 +33,9 @@ const HEAD_KEY: &[u8] = b"head";
 const RECORD: u8 = b'r';
 
 const ORDER: u8 = b'o';
-/// sled moves pages of larger values to files that it never syncs.
+/// The most bytes that are stored under one key. sled moves pages of larger values to files that it never syncs.
 const PIECE: usize = 4000;
-/// The kinds that have an order, and are packed once they are over.
+/// The kinds of record that are listed in order, and are packed once they are over.
 const LISTED: [u8; 3] = [Entry::KIND, Job::RESERVATION, Job::KIND];
 /// The most bytes that may wait for a flush. sled can deadlock once seven segments of its file wait to be written.
 const MOST_UNFLUSHED: usize = 128 << 10;
@@ -43,7 +43,7 @@ const MOST_UNFLUSHED: usize = 128 << 10;
 const PACKED_TOGETHER: usize = if cfg!(test) { 5 } else { 64 };
 
 type Id = [u8; 32];
-/// A key, and its new value if it stays.
+/// A key with its new value, or with `None` if the key is to be removed.
 type Change = (Vec<u8>, Option<Vec<u8>>);
 
 #[derive(Clone)]
@@ -59,13 +59,13 @@ struct Shared {
     unflushed: AtomicUsize,
     /// This counter rises as each commit begins and as it ends.
     pulse: AtomicU64,
-    /// Its lock also keeps a reader from seeing half of a record's pieces.
+    /// The lock on this state also keeps a reader from seeing only some of a record's pieces.
     state: RwLock<State>,
 }
 
 struct State {
     head: Head,
-    /// The newest format that any of its records may have.
+    /// The newest format that any of the store's records may have.
     format: u32,
     audit: Option<audit::Audit>,
     /// The records that have changed since a running backup began.
@@ -231,7 +231,7 @@ impl Store {
         self.commit(state, changes)
     }
 
-    /// Gives a name its value, in pieces. An empty one removes it.
+    /// Adds the changes that store `value` under `name`, in pieces. An empty value removes the name.
     fn put(&self, name: &[u8], value: &[u8], changes: &mut Vec<Change>) -> Result<()> {
         let pieces = value.chunks(PIECE).enumerate();
         changes.extend(pieces.map(|(index, piece)| (piece_key(name, index), Some(piece.to_vec()))));
@@ -282,7 +282,8 @@ impl Store {
         Ok(())
     }
 
-    /// Returns once a commit has taken at least that long. A single very large one can still deadlock sled.
+    /// Blocks until some commit has been running for at least `patience`. A single very large commit can still
+    /// deadlock sled.
     pub fn until_stuck(&self, patience: std::time::Duration) {
         loop {
             let before = self.shared.pulse.load(Ordering::Relaxed);

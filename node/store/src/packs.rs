@@ -10,18 +10,19 @@ use super::{Change, Id, State, Store, key};
 
 const PACK: u8 = b'p';
 const HINTS: u8 = b'x';
-/// Before compression, unless one record is larger.
+/// The size in bytes, before compression, up to which a pack is filled. A pack's last record may go beyond it.
 const LARGEST_PACK: usize = 48 << 10;
-/// Of a record, as far as packs are filled. It keeps a pack's hints within one piece.
+/// A record counts as at least this many bytes when packs are filled. That keeps a pack's hints within one piece.
 const LEAST_SIZE: usize = 256;
 
-/// A record's order, big-endian, and its id.
+/// A record's position in the listings: its order as a big-endian number, followed by its id.
 pub(super) type Place = [u8; 40];
 pub(super) type Pack = BTreeMap<Place, Vec<u8>>;
-/// The beginning of a place. Each pack's are stored beside it.
+/// The first bytes of a place. The hints of a pack's records are stored beside the pack.
 type Hint = [u8; 15];
-/// Of all packed records: the kind and the first seven bytes of the id, and the order. It is kept in memory, since
-/// writes at random keys would leave something alive in every segment of sled's file.
+/// The index of all packed records. An entry's first number holds the record's kind and the first seven bytes of its
+/// id, and the second is its order. The index is kept in memory, since writes at random keys would leave something
+/// alive in every segment of sled's file.
 pub(super) type Index = BTreeSet<(u64, u64)>;
 
 pub(super) fn id_in(place: &Place) -> &Id {
@@ -80,21 +81,22 @@ fn decode(bytes: &[u8]) -> Option<Pack> {
     Some(pack)
 }
 
-/// Those who call these hold the store's lock.
+/// Callers of these methods must hold the store's lock.
 impl Store {
-    /// Packs are kept under their first places, and do not overlap. Gives the one with this sled key.
+    /// Returns the pack to which this sled key belongs, or an empty pack if there is no key. Each pack is stored
+    /// under its first place, and packs do not overlap.
     fn pack_with(&self, found: Option<sled::Result<sled::IVec>>) -> Result<Pack> {
         let Some(piece) = found.transpose()? else { return Ok(Pack::new()) };
         decode(&self.assemble(&piece[..piece.len() - 2])?).context("a pack of records cannot be read")
     }
 
-    /// The last that begins at or before the place; empty if there is none.
+    /// Returns the last pack that begins at or before `place`, or an empty pack if there is none.
     fn pack_at(&self, kind: u8, place: &[u8]) -> Result<Pack> {
         let last = key(PACK, kind, &[place, &[u8::MAX; 42]].concat());
         self.pack_with(self.db.range(key(PACK, kind, &[])..last).keys().next_back())
     }
 
-    /// What the last pack with anything before the place has before it.
+    /// Finds the last pack that has records before the place `before`, and returns those records.
     pub(super) fn pack_before(&self, kind: u8, before: &[u8]) -> Result<Pack> {
         let earlier = key(PACK, kind, &[])..key(PACK, kind, before);
         let mut pack = self.pack_with(self.db.range(earlier).keys().next_back())?;
@@ -102,7 +104,7 @@ impl Store {
         Ok(pack)
     }
 
-    /// What the first pack with anything after the place has after it.
+    /// Finds the first pack that has records after the place `after`, and returns those records.
     pub(super) fn pack_after(&self, kind: u8, after: &[u8]) -> Result<Pack> {
         let mut pack =
             if after.len() < size_of::<Place>() { Pack::new() } else { self.pack_at(kind, after)? };
@@ -118,7 +120,7 @@ impl Store {
         self.pack_with(self.db.range(later).keys().next())
     }
 
-    /// A place from which on the packs hold at least so many; `None` if that would leave none out.
+    /// Returns a place from which on the packs hold at least `count` records, or `None` if that takes all the packs.
     pub(super) fn place_of_newest(&self, kind: u8, count: usize) -> Result<Option<Place>> {
         let is_first_piece =
             |key: &sled::Result<sled::IVec>| !key.as_ref().is_ok_and(|key| !key.ends_with(&[0, 0]));
@@ -133,7 +135,8 @@ impl Store {
         Ok(None)
     }
 
-    /// The first `most` whose ids lie from `lowest` to `highest`, and which are `wanted`.
+    /// Returns the packed records whose ids lie from `lowest` to `highest` and which are `wanted`. It stops looking
+    /// once it has found `most` of them.
     pub(super) fn packed(
         &self,
         state: &State,
@@ -157,7 +160,7 @@ impl Store {
         Ok(found)
     }
 
-    /// Puts records into their packs, and with `None` takes them out.
+    /// Puts records into their packs. An edit that is `None` takes the record at its place out.
     pub(super) fn repack(
         &self,
         state: &mut State,
@@ -192,7 +195,7 @@ impl Store {
     }
 }
 
-/// Into as few runs as will do, of about one size.
+/// Cuts a pack into runs of about equal size, as few as [`LARGEST_PACK`] allows.
 fn cut(pack: Pack) -> Vec<Vec<(Place, Vec<u8>)>> {
     let all: usize = pack.values().map(|record| record.len().max(LEAST_SIZE)).sum();
     let each = all.div_ceil(all.div_ceil(LARGEST_PACK).max(1));

@@ -1,4 +1,5 @@
-//! Finding and listing records, loose or packed. A loose one is newer than its copy in a pack.
+//! Finds and lists records. A record is either packed or *loose*, which means stored under keys of its own. A loose
+//! record is newer than its copy in a pack.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -10,9 +11,9 @@ use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId}
 use super::packs::{Pack, Place, id_in, indexed};
 use super::{Id, LISTED, ORDER, RECORD, State, Store, format, key, or_stop, place_of};
 
-/// Of loose records that are read under one lock.
+/// The most loose records that are read while the lock is held once.
 const STRETCH: usize = 64;
-/// Of packed records that are looked at for a short id.
+/// The most packed records that are looked at to complete a short id.
 const MOST_CANDIDATES: usize = 256;
 const KINDS: std::ops::RangeInclusive<u8> = b'a'..=b'z';
 
@@ -37,7 +38,8 @@ impl Store {
         self.db.scan_prefix([RECORD, kind]).keys().map(first).filter_map(Result::transpose)
     }
 
-    /// Also notes those that are over, and were left loose.
+    /// Returns the records that are not yet over. It also notes the finished records that are still loose, so that
+    /// they are packed later.
     pub fn live_records(&self) -> Result<Vec<Record>> {
         let all = KINDS.filter(|kind| *kind != Record::EDITION).flat_map(|kind| self.loose(kind));
         let mut records = all.collect::<Result<Vec<_>>>()?;
@@ -47,7 +49,8 @@ impl Store {
         Ok(records)
     }
 
-    /// The next few after a place; none at the end. Packs up to `skipped` are left out.
+    /// Returns the next few records after the place `after`, or none at the end. Packed records up to the place
+    /// `skipped` are left out.
     fn stretch(&self, kind: u8, after: &[u8], skipped: &[u8]) -> Result<Pack> {
         let _whole = self.read();
         let mut stretch = self.pack_after(kind, after.max(skipped))?;
@@ -71,7 +74,7 @@ impl Store {
         Ok(stretch)
     }
 
-    /// Returns the place at which it stopped, if there may be more.
+    /// Adds up to [`STRETCH`] loose records to `stretch`. Returns the place at which it stopped, if there may be more.
     fn add_loose(
         &self,
         kind: u8,
@@ -106,12 +109,12 @@ impl Store {
         std::iter::from_fn(move || next().transpose())
     }
 
-    /// Jobs or contracts, oldest first, each with the cursor that continues after it.
+    /// Lists jobs or contracts, oldest first, each with the cursor that continues after it.
     pub fn page(&self, kind: u8, after: &[u8]) -> impl Iterator<Item = (Vec<u8>, Record)> + use<'_> {
         self.rows(kind, after, vec![]).map(or_stop)
     }
 
-    /// The same, newest first. An empty cursor is the end.
+    /// Lists records as [`Self::page`] does, but newest first. An empty cursor starts at the newest record.
     pub fn page_back(&self, kind: u8, before: &[u8]) -> impl Iterator<Item = (Vec<u8>, Record)> + use<'_> {
         let mut before = if before.is_empty() { vec![u8::MAX; 40] } else { before.to_vec() };
         let mut stretch = Pack::new();
@@ -126,7 +129,8 @@ impl Store {
         std::iter::from_fn(move || or_stop(next()))
     }
 
-    /// As [`Self::page`], of those that are live or among the `newest`, or a few more; and whether that leaves any out.
+    /// Lists records as [`Self::page`] does, but only the live records and at least the `newest` most recent. Also
+    /// returns whether older records may have been left out.
     pub fn recent_page(
         &self,
         kind: u8,
@@ -137,7 +141,7 @@ impl Store {
             let _whole = self.read();
             or_stop(self.place_of_newest(kind, newest))
         };
-        // An order alone comes before every place that has it.
+        // The bytes of an order alone sort before every place that begins with them.
         let line = first.map_or(vec![], |place| place[..8].to_vec());
         let rows = self.rows(kind, after, line.clone()).map(or_stop);
         (rows.filter(move |(place, record)| *place > line || record.is_live()), first.is_some())
@@ -161,8 +165,8 @@ impl Store {
         self.page(Entry::KIND, &after.unwrap_or_default()).filter_map(contract)
     }
 
-    /// Up to two ids of that kind that begin with these lower-case hexadecimal digits, and may be seen. Where
-    /// there are too many to look at, the first and the last such id stand for them.
+    /// Returns up to two ids of `visible` records of this kind that begin with these lower-case hexadecimal digits.
+    /// If there are too many candidates to look at, it returns the lowest and the highest possible id instead.
     pub fn complete(&self, kind: u8, digits: &str, visible: impl Fn(&Record) -> bool) -> Vec<Id> {
         let bounds = [format!("{digits:0<64}"), format!("{digits:f<64}")].map(hex::FromHex::from_hex);
         let [Ok(lowest), Ok(highest)]: [Result<Id, _>; 2] = bounds else { return vec![] };

@@ -8,7 +8,7 @@ use super::Store;
 use crate::backup;
 use crate::format::tests::sample;
 
-/// Several have one order, or ids that begin alike; some are larger than a piece or a pack.
+/// Makes a job. Several such jobs share an order or have ids that begin alike, and some are larger than a piece or a pack.
 fn job(number: u8, rng: &mut fastrand::Rng) -> Job {
     let mut id = Hash::of(&[number]).0;
     id[..usize::from(number % 7)].fill(7);
@@ -80,7 +80,7 @@ fn a_record_of_every_kind_comes_back_from_the_store_and_from_a_backup() {
     let folder = tempfile::tempdir().unwrap();
     let (store, site) = (Store::create(&folder.path().join("store")).unwrap(), SiteId([1; 32]));
     let mut expected = BTreeMap::new();
-    // The store drops a tenancy that is over.
+    // The store drops a hosted reservation that is over.
     for record in sample::of_format_2().into_iter().filter(|one| one.is_live() || one.key().0 != b'n') {
         store.apply(std::slice::from_ref(&record)).unwrap();
         expected.insert(record.key(), record);

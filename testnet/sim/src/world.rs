@@ -42,7 +42,7 @@ pub enum Fact<'a> {
     Stepped(&'a Site, Time),
     Began(&'a Signed<Proposal>, &'a Program),
     Finished(&'a Signed<Proposal>, &'a Outcome),
-    /// With the site's clock.
+    /// The site has been given a survey of its batch system, at this time on its own clock.
     Surveyed(&'a Survey, Time),
     Reserved(Hash),
     /// The job's script has been taken out of the batch system's queue.
@@ -50,13 +50,13 @@ pub enum Fact<'a> {
     /// Hooks have changed what a cluster has on the machine.
     Built(Hash, Build),
     Crashed,
-    /// Its disk has been replaced with this one.
+    /// The site's disk has been replaced with this disk.
     Restored(&'a Disk),
     DiskLow(bool),
     /// The bytes that jobs may fill.
     DiskRoom(u64),
     Reloaded(&'a SiteConfig),
-    /// With what its disk holds.
+    /// The daemon has started, with this config and this disk.
     Started(&'a SiteConfig, &'a Disk),
 }
 
@@ -77,13 +77,13 @@ pub trait Observer {
 pub struct Plan {
     pub identity: Identity,
     pub policy: SiteConfig,
-    /// What its disk holds at first.
+    /// What the site's disk holds at first.
     pub records: Vec<Record>,
-    /// How far its clock is ahead.
+    /// How far the site's clock is ahead.
     pub skew: Span,
     /// The longest that a sync or a launch takes.
     pub slowness: Span,
-    /// The batch system of all its pools, whatever they become.
+    /// The batch system of all the site's pools, however the pools are reconfigured.
     pub queue: Option<Queue>,
 }
 
@@ -136,7 +136,7 @@ struct Daemon {
 struct Node {
     plan: Plan,
     daemon: Option<Daemon>,
-    /// Counts crashes, so that what a dead daemon had begun does not reach the next.
+    /// Counts crashes, so that what a dead daemon had begun does not reach the next daemon.
     life: u32,
     disk: Disk,
     is_disk_low: bool,
@@ -147,7 +147,7 @@ struct Node {
 
 enum Happening {
     Step,
-    /// A sync that began with so many batches held has ended.
+    /// A sync has ended, which makes this many of the held batches durable.
     Synced(usize),
     Chore(Chore),
     Transfer(Hash),
@@ -159,11 +159,12 @@ enum Happening {
     Link(usize),
     /// A job's process ends, whatever has become of the daemon.
     Exit(Hash),
-    /// So does a job's wait at the batch system.
+    /// The batch system reviews its queue, whatever has become of the daemon.
     Queue,
 }
 
-/// At one instant a site takes in every event before it steps, as the daemon does with a batch.
+/// A happening's place in the agenda: its time, whether it is a step, and a serial number. At one instant a site thus
+/// takes in every event before it steps, as the daemon does with a batch.
 type Turn = (Time, bool, u64);
 
 pub struct World<O> {
@@ -214,7 +215,7 @@ impl<O: Observer> World<O> {
         &self.nodes[site].disk
     }
 
-    /// `None` while its daemon is down.
+    /// Returns the site's state machine, or `None` while its daemon is down.
     pub fn site(&self, site: usize) -> Option<&Site> {
         self.nodes[site].daemon.as_ref().map(|daemon| &daemon.site)
     }
@@ -234,7 +235,7 @@ impl<O: Observer> World<O> {
         self.now + self.nodes[site].plan.skew
     }
 
-    /// Does what a call to the API would; `None` while the daemon is down.
+    /// Does what a call to the API would do. Returns `None` while the daemon is down.
     pub fn call<T>(&mut self, site: usize, call: impl FnOnce(&mut Site, Time) -> T) -> Option<T> {
         let now = self.clock(site);
         let answer = call(&mut self.nodes[site].daemon.as_mut()?.site, now);
@@ -242,7 +243,7 @@ impl<O: Observer> World<O> {
         Some(answer)
     }
 
-    /// Gives the answer once all before it is durable.
+    /// Gives the answer once all that was written before it is durable.
     pub fn answer(&mut self, site: usize, answer: Answer) {
         self.nodes[site].daemon.iter_mut().for_each(|daemon| daemon.asking.push(answer));
     }
@@ -253,7 +254,7 @@ impl<O: Observer> World<O> {
         }
     }
 
-    /// Does nothing to a site that is up.
+    /// Starts the site's daemon, unless it is already up.
     pub fn start(&mut self, site: usize) {
         let now = self.clock(site);
         let Node { plan, daemon: daemon @ None, disk, .. } = &mut self.nodes[site] else { return };
@@ -277,14 +278,14 @@ impl<O: Observer> World<O> {
         self.review_links(site);
     }
 
-    /// Takes effect when the daemon next starts.
+    /// Changes the site's config. The change takes effect when the daemon next starts.
     pub fn reconfigure(&mut self, site: usize, policy: SiteConfig) {
         let Plan { policy: old, queue, .. } = &mut self.nodes[site].plan;
         *old = SiteConfig { addresses: old.addresses.clone(), ..policy };
         old.pools.iter_mut().for_each(|pool| pool.queue = *queue);
     }
 
-    /// Does nothing while the daemon is down.
+    /// Changes the site's config and has its daemon reload it. It does nothing while the daemon is down.
     pub fn reload(&mut self, site: usize, policy: SiteConfig) {
         if self.site(site).is_some() {
             // What was decided under the old policy is judged under it.
@@ -329,7 +330,7 @@ impl<O: Observer> World<O> {
         self.now = self.now.max(time);
     }
 
-    /// `false` if nothing is left to happen.
+    /// Runs the next happening. Returns `false` if nothing is left to happen.
     pub fn run_one(&mut self) -> bool {
         let Some(((time, ..), (site, life, happening))) = self.agenda.pop_first() else { return false };
         self.now = time;
@@ -415,7 +416,7 @@ impl<O: Observer> World<O> {
         }
     }
 
-    /// Write, then speak.
+    /// Makes the first `batches` durable, and only then lets out the outputs and answers that waited for them.
     fn release(&mut self, site: usize, batches: usize) {
         self.make_durable(site, batches);
         self.daemon(site).syncing = false;

@@ -10,7 +10,7 @@ use super::range::Set;
 use super::xml::Node;
 use crate::{Fault, Input, fault};
 
-/// The element, its flag of `ulimit`, and how many of the element's units that counts as one.
+/// Each entry has an element's name, its flag of `ulimit`, and how many of the element's units make one unit of `ulimit`.
 const LIMITS: [(&str, char, u64); 8] = [
     ("FileSizeLimit", 'f', 512),
     ("CoreDumpLimit", 'c', 512),
@@ -32,7 +32,7 @@ pub(super) struct Application {
     pub(super) input: Option<String>,
     pub(super) output: Option<String>,
     pub(super) error: Option<String>,
-    /// Beneath the working folder.
+    /// The folder in which the command starts, beneath the job's working folder.
     pub(super) folder: Option<String>,
     limits: String,
     pub(super) wall_time: Option<u64>,
@@ -49,7 +49,7 @@ struct Spmd {
     is_mpi: bool,
 }
 
-/// Every file system but the root is the job's working folder.
+/// Returns the path that an element names. Every file system but the root stands for the job's working folder.
 fn path(node: Node, text: &str) -> String {
     match node.attribute("filesystemName") {
         Some("ROOT") => format!("/{}", text.trim_start_matches('/')),
@@ -59,7 +59,7 @@ fn path(node: Node, text: &str) -> String {
 }
 
 impl Application {
-    /// Adds what it says of the job's size.
+    /// Adds to `clause` what the application says of the job's size.
     pub(super) fn bound(&self, clause: &mut Clause) {
         let from = |least| Set::between(least, u64::MAX);
         if let Some(bytes) = self.memory.filter(|_| {
@@ -188,7 +188,7 @@ impl Reading<'_> {
         Ok(read)
     }
 
-    /// Once the job's size and its inputs are known.
+    /// Builds the job's command. The job's size and its inputs must be known by now.
     pub(super) fn command(
         &mut self,
         Application { mut command, input, folder, mut limits, spmd, .. }: Application,

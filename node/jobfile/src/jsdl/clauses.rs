@@ -7,7 +7,7 @@ use intertie_protocol::Pool;
 
 use super::range::Set;
 
-/// Of each clause beneath another, so many of the smallest layouts are tried.
+/// This many of the smallest layouts are tried for each clause that lies beneath another.
 const MOST_LAYOUTS: usize = 64;
 const MOST_SUMS: usize = 512;
 const LARGEST_NODE: u64 = Pool::LARGEST_NODE.cpus;
@@ -35,7 +35,7 @@ pub(super) struct Clause {
 /// A clause with its parts, or with a line and why it has none.
 pub(super) type Solved = (Clause, Result<Vec<Component>, (usize, String)>);
 
-/// By their sum of CPUs and of nodes: for each clause without children, its CPUs and nodes.
+/// Layouts by their total CPUs and nodes. Each layout lists the CPUs and nodes of every clause without children.
 type Layouts = BTreeMap<(u64, u64), Vec<(u64, u64)>>;
 
 impl Bounds {
@@ -47,7 +47,7 @@ impl Bounds {
         self.each.is_open() && self.total.is_open()
     }
 
-    /// On each node and in all, as a part names them.
+    /// Returns the amount on each node and the amount in all, of which a part names at most one.
     fn amounts(&self, nodes: u64, pick: fn(&Set) -> Option<u64>) -> (Option<u64>, Option<u64>) {
         if self.each.is_open() { (None, pick(&self.total)) } else { (pick(&self.on(nodes)), None) }
     }
@@ -68,7 +68,7 @@ impl Clause {
         Ok(parts)
     }
 
-    /// The CPUs that each of so many nodes may have.
+    /// Returns the numbers of CPUs that each node may have if there are this many nodes.
     fn cpus_on(&self, nodes: u64) -> impl Iterator<Item = u64> {
         let (grain, is_possible) = (self.grain.unwrap_or(1), |bounds: &Bounds| {
             bounds.each.is_open() || !bounds.on(nodes).0.is_empty()
@@ -78,7 +78,7 @@ impl Clause {
         tasks.take(if is_possible { usize::MAX } else { 0 }).map(move |tasks| tasks * grain)
     }
 
-    /// For a clause without children.
+    /// Returns the `wanted` smallest layouts of a clause without children.
     fn smallest(&self, wanted: usize) -> Layouts {
         let (mut best, least) = (BTreeSet::new(), self.cpus.total.members().next().unwrap_or(0));
         let most = self.cpus.total.0.last().map_or(0, |(_, most)| *most).min(Pool::MOST_NODES.into());
@@ -108,7 +108,7 @@ impl Clause {
                 .map(|(sum, (one, other))| (sum, [&one[..], other].concat()))
                 .collect();
         }
-        // A total far above those sums is met by one clause that takes all that the others' least leave.
+        // A total far above those sums is met by giving the other clauses their smallest layouts, and one clause the rest.
         let least: Vec<_> = each.iter().filter_map(Layouts::first_key_value).collect();
         let all = least.iter().fold((0, 0), |sum, (own, _)| (sum.0 + own.0, sum.1 + own.1));
         for (index, child) in
@@ -202,7 +202,7 @@ impl Clause {
             .ok_or_else(|| unmet("TotalGPUCount"))
     }
 
-    /// Lets a pool of smaller nodes use more of them, as far as every even split is allowed.
+    /// Lets a pool with smaller nodes use more nodes, as far as every even split of the CPUs is allowed.
     fn widen(&self, part: &mut Component) {
         let (cpus, least) = (part.all_cpus(), u64::from(part.least_nodes()));
         let is_tied = |bounds: &Bounds| !bounds.each.is_open() && !bounds.total.is_open();
@@ -219,7 +219,7 @@ impl Clause {
     }
 }
 
-/// Gives what a total leaves to the parts that name none, by their CPUs.
+/// Divides what is left of a total among the parts that name no amount, in proportion to their CPUs.
 fn share(
     parts: &mut [Component],
     total: &Set,

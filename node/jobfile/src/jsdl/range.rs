@@ -6,7 +6,7 @@ use crate::{Fault, fault};
 
 const MOST_PARTS: usize = 64;
 
-/// Closed intervals that rise and do not touch.
+/// A set of numbers, as closed intervals that rise and do not touch.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Set(pub(super) Vec<(u64, u64)>);
 
@@ -45,7 +45,7 @@ impl Set {
         Self::union(self.0.iter().flat_map(overlaps).collect())
     }
 
-    /// The numbers that are in it when multiplied by `factor`.
+    /// Returns the numbers that are in this set when multiplied by `factor`.
     pub(super) fn over(&self, factor: u64) -> Self {
         let part = |(low, high): &(u64, u64)| {
             (low.div_ceil(factor), if *high == u64::MAX { *high } else { high / factor })
@@ -57,19 +57,21 @@ impl Set {
         self.0.clone().into_iter().flat_map(|(low, high)| low..=high)
     }
 
-    /// The numbers that are in it when `less` is added.
+    /// Returns the numbers that are in this set when `less` is added to them.
     pub(super) fn less(&self, less: u64) -> Self {
         let part = |(low, high): &(u64, u64)| Some((low.saturating_sub(less), high.checked_sub(less)?));
         if self.is_open() { self.clone() } else { Self::union(self.0.iter().filter_map(part).collect()) }
     }
 
-    /// How many bytes to ask for: the least that it names, unless no job could live in that. `None` if any will do.
+    /// Returns how many bytes to ask for: the least that the set names, unless no job could live in that. Returns
+    /// `None` if any amount will do.
     pub(super) fn amount(&self) -> Option<u64> {
         let ends = || self.0.iter().flat_map(|(low, high)| [*low, *high]);
         ends().find(|end| *end >= 1 << 20).or(ends().next_back()).filter(|end| (1..u64::MAX).contains(end))
     }
 
-    /// How many seconds: its upper bound, or with none its lower, but at least an hour.
+    /// Returns how many seconds to ask for, which is the set's upper bound. Without an upper bound it is the lower
+    /// bound, but at least an hour.
     pub(super) fn longest(&self) -> Option<u64> {
         self.0
             .last()

@@ -86,7 +86,7 @@ impl Reading<'_> {
         let swappable = bounds("IndividualVirtualMemory", "TotalVirtualMemory", &Set::default())?;
         let time = bounds("IndividualCPUTime", "TotalCPUTime", &whole.cpu_time.each)?;
         whole.cpu_time = Bounds { total: time.total.and(&whole.cpu_time.total), ..time };
-        // A job has no swap, so its virtual memory is its physical.
+        // A job has no swap, so its virtual memory is its physical memory.
         for (real, swappable) in [(&mut memory.each, swappable.each), (&mut memory.total, swappable.total)] {
             let least = swappable.members().next().unwrap_or(0);
             *real = if real.is_open() {
@@ -177,7 +177,7 @@ impl Reading<'_> {
         Ok(())
     }
 
-    /// For what no site books: only a value that any amount satisfies can be honoured.
+    /// Reads a resource that no site books. Only a range that includes zero can be honoured.
     fn unmeasured<'a>(&mut self, parent: Node<'a>, name: &'a str) -> Result<(), Fault> {
         match (self.range(parent, name, 1.0)?, parent.only(name)?) {
             (set, Some(node)) if !set.has(0) => {

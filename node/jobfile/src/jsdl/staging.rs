@@ -85,7 +85,7 @@ impl Reading<'_> {
         Ok(())
     }
 
-    /// With no URI, the file has the same name at the submitter's.
+    /// Returns the submitter's path for a source or a target. Without a URI, the file has the same name there as in the job.
     fn local_path(&mut self, end: Option<Node>, file: Node) -> Result<Option<String>, Fault> {
         let Some(end) = end else { return Ok(None) };
         self.pass_over(end, "URI");
@@ -96,7 +96,7 @@ impl Reading<'_> {
         let Ok(url) = url::Url::parse(uri.text()) else { return Ok(Some(uri.text().into())) };
         let path = Some(&url).filter(|url| url.scheme() == "file").and_then(|url| url.to_file_path().ok());
         if path.is_none() {
-            // The rest of a URL may hold a password.
+            // Only the scheme is quoted, since the rest of a URL may hold a password.
             let why = format!(
                 "only local files are staged, not {} ones; copy the file yourself, and name it by a path or a file: URI",
                 quoted(url.scheme())

@@ -9,7 +9,7 @@ use super::xpath::{self, Target};
 use crate::{Fault, fault};
 
 const MOST_TARGETS: usize = 256;
-/// Jobs times the elements and kibibytes that describe each.
+/// The limit on the number of jobs times the size of their description, which counts its elements and its kibibytes of text.
 const MOST_WORK: u64 = 50_000_000;
 
 #[derive(Default)]
@@ -28,7 +28,8 @@ struct Sweep {
 
 enum Values {
     Listed(Vec<String>),
-    /// Counted in units of the last decimal, without the steps at these rising positions.
+    /// A loop whose numbers are counted in units of the last decimal. `skipped` has the positions that are left out,
+    /// in rising order.
     Loop {
         start: i128,
         step: i128,
@@ -104,7 +105,7 @@ impl Sweeps {
         jobs(&self.top)
     }
 
-    /// What differs in the job of this index.
+    /// Returns the values that the sweeps replace in the job with this index.
     pub(super) fn values(&self, mut index: u64) -> Swept {
         let (mut changes, mut level) = (BTreeMap::<_, Vec<_>>::new(), &self.top[..]);
         while let Some((sweep, rest)) = level.split_first() {

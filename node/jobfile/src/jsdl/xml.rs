@@ -76,7 +76,7 @@ impl<'a> Node<'a> {
         Self { element: element.expect("the index is from this document"), ..self }
     }
 
-    /// Indices rise in the document's order.
+    /// Returns the element's index. Indices rise in the document's order.
     pub(super) fn index(self) -> usize {
         self.element.id().get_usize()
     }
@@ -90,7 +90,7 @@ impl<'a> Node<'a> {
         first_line + line_ends.partition_point(|end| *end < self.element.range().start)
     }
 
-    /// Says whether it belongs neither to JSDL and its standard extensions nor to Intertie's.
+    /// Says whether the element belongs neither to JSDL and its standard extensions nor to Intertie's extension.
     pub(super) fn is_foreign(self) -> bool {
         let namespace = self.element.tag_name().namespace();
         namespace.is_some_and(|uri| !uri.is_empty() && uri != EXTENSION && !uri.contains("gf.org/jsdl/"))
@@ -124,7 +124,7 @@ impl<'a> Node<'a> {
         self.element.children().filter(|node| node.is_element()).map(move |element| Self { element, ..self })
     }
 
-    /// Returns itself and all elements within it, in the document's order.
+    /// Returns this element and all elements within it, in the document's order.
     pub(super) fn descendants(self) -> impl Iterator<Item = Self> {
         self.element
             .descendants()
@@ -147,7 +147,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Reads a number from `text`, which is its own or that of one of its attributes.
+    /// Reads a number from `text`, which is the element's own text or the value of one of its attributes.
     pub(super) fn number(self, text: &str) -> Result<f64, Fault> {
         let number = text.parse::<f64>().ok().filter(|number| !number.is_nan());
         number.map_or_else(

@@ -15,7 +15,8 @@ pub(super) struct Target {
     pub(super) bytes: Range<usize>,
 }
 
-/// Prefixes are not heeded, since real documents bind them wrongly and no two of JSDL's siblings share a name.
+/// Finds what an expression names. Prefixes are not heeded, since real documents bind them wrongly and no two of
+/// JSDL's siblings share a name.
 pub(super) fn select(root: Node, expression: &str) -> Result<Target, String> {
     let unreadable = || {
         format!(
@@ -103,7 +104,7 @@ fn outside_brackets(text: &str, separator: char) -> Vec<&str> {
     text.split(separates).collect()
 }
 
-/// Those of one parent's children that the step names.
+/// Returns the elements of `family`, the children of one parent, that the step names.
 fn pick<'a>(mut family: Vec<Node<'a>>, step: &str) -> Option<Vec<Node<'a>>> {
     let mut pieces = step.split('[');
     let name = local(pieces.next()?);

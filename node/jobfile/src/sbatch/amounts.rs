@@ -3,7 +3,7 @@
 use intertie_protocol::{ParseError, Size};
 use intertie_slurm_syntax::text::quoted;
 
-/// Keeps every product of two counts far from overflowing.
+/// The largest count that is accepted. It keeps every product of two counts far from overflowing.
 pub(super) const LARGEST_COUNT: u64 = 1 << 24;
 
 pub(super) fn whole(text: &str) -> Result<u64, String> {

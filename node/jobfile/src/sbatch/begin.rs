@@ -11,7 +11,7 @@ const UNITS: [(&str, i64); 5] =
 /// A day whose year may be left open.
 type Day = (Option<i16>, i8, i8);
 
-/// The text is read in the zone of `now`. A time without a day, or a day without a year, is the next such.
+/// Reads a time in the zone of `now`. A time without a day, or a day without a year, means its next occurrence.
 pub(super) fn read(text: &str, now: &Zoned) -> Result<Timestamp, &'static str> {
     instant(&text.trim().to_ascii_lowercase(), now)
         .ok_or("write a time like now+1hour, 16:00, 4pm, tomorrow, 03/01/27 or 2027-03-01T09:00")

@@ -42,7 +42,7 @@ fn resources(given: &ComponentOptions, option: &str) -> Vec<(String, String)> {
         .collect()
 }
 
-/// What a list of resources says of one of them, if it names that one.
+/// Returns what a list of resources says of `resource`, if the list names it.
 fn named(given: &ComponentOptions, option: &str, resource: &str) -> Option<String> {
     let items: Vec<_> = resources(given, option)
         .into_iter()

@@ -5,7 +5,7 @@ use intertie_slurm_syntax::indices;
 
 use super::amounts::count;
 
-/// The numbers are rising, and there is at least one.
+/// The allowed numbers of nodes, in rising order. There is at least one.
 pub(super) struct Counts(Vec<u32>);
 
 impl Counts {

@@ -12,7 +12,7 @@ use crate::{Described, Input, Way, text};
 const SCRIPT: &str = ".intertie-script";
 const INPUT: &str = ".intertie-input";
 
-/// The folder that `--chdir` names. One within the submit folder is given as a path from there.
+/// Returns the folder that `--chdir` names. A folder within the submit folder is given as a path from there.
 pub(super) fn chdir(given: &ComponentOptions, submit_folder: &Path) -> Option<String> {
     let named = text::readable(given.text("chdir")?);
     match Path::new(&named).strip_prefix(submit_folder) {

@@ -13,9 +13,9 @@ use crate::owner::LinkNews;
 use crate::{Net, read_value, write_value};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(60);
-/// Time for a link's replacement to be made, and for what is on its way to arrive.
+/// The time that is allowed for a link's replacement to be made, and for messages under way to arrive.
 const GRACE: Duration = Duration::from_secs(5);
-/// For a stranger to join, and for a search to end.
+/// The time that is allowed for a stranger to join, for a search to end, and for a measurement to be answered.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The next multiple of the period. All links keep the same beat, so that an idle daemon wakes once for them.
@@ -34,7 +34,7 @@ pub(super) async fn measure(net: &Net, site: SiteId, link: &Link) -> std::conver
         let offset = (theirs.0 as i64).saturating_sub((sent.0 + round_trip / 2000) as i64);
         io::Result::Ok(LinkNews::Measured { site, round_trip, offset })
     };
-    // The first is for `peers`, and the second is not slowed by all that a new link has to say.
+    // The first measurement is made at once, for `peers`. The second is not slowed by all that a new link has to say.
     for pause in [GRACE].into_iter().chain(std::iter::repeat(MEASURE_EVERY)) {
         if let Ok(Ok(measured)) = timeout(PATIENCE, ask()).await {
             net.0.owner.note(measured).await;
@@ -44,7 +44,7 @@ pub(super) async fn measure(net: &Net, site: SiteId, link: &Link) -> std::conver
     unreachable!("the pauses never end")
 }
 
-/// Returns, with the reason, when the link should be closed.
+/// Waits until the link should be closed, and returns the reason.
 pub(super) async fn outlive(net: &Net, site: SiteId, link: &Link) -> &'static str {
     let (mut was_replaceable, mut last_use) = (false, Instant::now());
     loop {

@@ -27,7 +27,7 @@ pub(super) struct Target {
     base: PathBuf,
     /// The part that the host has chosen.
     rest: PathBuf,
-    /// Whether the user has asked for it by name, and not by a pattern or as whatever is new.
+    /// Whether the user has asked for the result by name, and not by a pattern or as whatever is new.
     is_asked_by_name: bool,
     appends: bool,
     overwrites: bool,
@@ -36,7 +36,7 @@ pub(super) struct Target {
 #[derive(Default)]
 pub(super) struct Written {
     pub(super) files: Vec<String>,
-    /// Each name with the reason.
+    /// The name of each result that was set aside, with the reason.
     pub(super) set_aside: Vec<String>,
     pub(super) kept: Vec<String>,
 }
@@ -79,7 +79,7 @@ impl<'a> Folder<'a> {
         format!("{ASIDE}{}", self.plan.job.short()).into()
     }
 
-    /// A result whose place cannot be had is set aside, so that the others still arrive.
+    /// Writes one result. A result whose place cannot be had is set aside, so that the others still arrive.
     pub(super) fn write(&mut self, target: &Target, item: &Item, content: &mut dyn Read) -> Result<()> {
         let mut counted = content.take(u64::MAX);
         match self.put(target, item, &mut counted) {
@@ -123,7 +123,7 @@ impl<'a> Folder<'a> {
                 self.made.push((path, item.mode));
                 return Ok(());
             }
-            // What lies in the folder is judged by itself.
+            // The folder exists already, and each entry within it is judged separately.
             (Kind::Folder, Some(_)) => return Ok(()),
             (Kind::Link(link), _) if !self.stays_inside(&path, link) => {
                 return self.set_aside(
@@ -174,7 +174,7 @@ impl<'a> Folder<'a> {
             self.note_file(&name);
             return Ok(());
         };
-        // Looked at again, since writing the draft may have taken long.
+        // The file is looked at again, since writing the draft may have taken long.
         if may_replace(&path.symlink_metadata()?) {
             if matches!(item.kind, Kind::File(_)) {
                 File::open(&draft).and_then(|file| file.sync_all()).or_else(unless_unreadable)?;
@@ -267,7 +267,7 @@ impl<'a> Folder<'a> {
     }
 
     pub(super) fn finish(self) -> Result<Written> {
-        // The deepest first, since a folder's mode may forbid entering it. Its owner can always clear it out.
+        // The deepest folder goes first, since a folder's mode may forbid entering it. Its owner can always clear it out.
         for (path, mode) in self.made.iter().rev() {
             let inherited = path.metadata()?.mode() & 0o2000;
             fs::set_permissions(path, Permissions::from_mode(inherited | mode & !self.umask | 0o700))
@@ -321,7 +321,7 @@ fn draft(folder: &Path, item: &Item, mask: u32, content: &mut dyn Read) -> io::R
     Ok(file.into_temp_path())
 }
 
-/// Gives the draft back if the name is taken.
+/// Moves the draft to `path` without replacing anything. Gives the draft back if the name is taken.
 fn place_new(draft: TempPath, path: &Path) -> io::Result<Option<TempPath>> {
     match draft.persist_noclobber(path) {
         Ok(()) => Ok(None),
@@ -330,7 +330,7 @@ fn place_new(draft: TempPath, path: &Path) -> io::Result<Option<TempPath>> {
     }
 }
 
-/// If that fails, the file is left as long as it was.
+/// Appends to a file. If that fails, the file is cut back to its earlier length.
 fn append(path: &Path, content: &mut dyn Read) -> io::Result<()> {
     let mut file = File::options().append(true).open(path)?;
     let length = file.metadata()?.len();

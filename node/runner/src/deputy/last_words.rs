@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-/// So many of the last bytes are looked at.
+/// Only this many bytes at the end of the output are looked at.
 const TAIL: u64 = 4096;
-/// A script often prints some more after the line that tells of its failure.
+/// The words that mark a line as telling of a failure. A script often prints some more after that line.
 const SIGNS: [&str; 11] = [
     "aborted",
     "cannot",
@@ -27,7 +27,7 @@ pub fn cause(mut file: File) -> io::Result<String> {
     file.take(TAIL).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
     let lines = || text.lines().map(str::trim).filter(|line| !line.is_empty());
-    // Of a task that has failed, srun only repeats the status.
+    // When a task has failed, srun's own line only repeats the status.
     let is_telling = |line: &&str| {
         SIGNS.iter().any(|sign| line.to_lowercase().contains(sign)) && !line.contains("Exited with exit code")
     };

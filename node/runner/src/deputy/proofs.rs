@@ -17,7 +17,7 @@ fn folder(site: &Path) -> PathBuf {
     site.join(super::service::FOLDER).join(FOLDER)
 }
 
-/// Gives the proof's path.
+/// Leaves the proof for a mandate, and returns the proof's path.
 pub fn leave(site: &Path, mandate: Hash) -> io::Result<PathBuf> {
     let path = folder(site).join(mandate.to_string());
     File::options().write(true).create_new(true).mode(0o600).open(&path).map(|_| path)

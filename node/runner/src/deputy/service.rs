@@ -14,10 +14,10 @@ use rustix::io::Errno;
 
 use super::proofs;
 
-/// Within the site's folder. It belongs to root.
+/// The deputy's folder within the site's folder. It belongs to root.
 pub(super) const FOLDER: &str = "deputy";
 pub(super) const SOCKET: &str = "socket";
-/// Each home-bound job that runs on the daemon's machine is one errand.
+/// The most errands that may run at once. Each home-bound job that runs on the daemon's machine is one errand.
 const MOST_ERRANDS: usize = 4096;
 
 /// Opens a folder of root's within one that the daemon may be able to change.

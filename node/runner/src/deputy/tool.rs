@@ -47,7 +47,7 @@ pub fn run(
     Ok((String::from_utf8_lossy(&output.stdout).into(), complaint))
 }
 
-/// Returns `None`, and kills the child, if it has not ended in time.
+/// Gives the child its input and collects its output. Returns `None`, and kills the child, if it has not ended in time.
 fn finish(mut child: Child, input: &[u8], patience: Duration) -> io::Result<Option<Output>> {
     let output = exchange(&mut child, input, Instant::now() + patience);
     if !matches!(output, Ok(Some(_))) {
@@ -76,7 +76,7 @@ fn exchange(child: &mut Child, mut input: &[u8], deadline: Instant) -> io::Resul
             match pipe.write(input) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Ok(written) if written < input.len() => input = &input[written..],
-                // A command that leaves without reading says why by itself.
+                // A command that exits without reading its input reports the reason itself.
                 _ => stdin = None,
             }
         }

@@ -43,10 +43,11 @@ const HOME_PATIENCE: Duration = Duration::from_secs(100);
 struct Ration {
     whose: Whose,
     stored: u64,
-    /// The disk is looked at again once so much is stored.
+    /// The disk is looked at again once `stored` reaches this number.
     look_at: u64,
     short_since: Option<Instant>,
-    /// The job's files give back their room as they are packed, so the job takes no more than it held.
+    /// Whether the outputs are being packed. The job's files give back their room as they are packed, so the job then
+    /// takes no more than it held.
     is_packing: bool,
 }
 
@@ -75,7 +76,7 @@ impl Ration {
     }
 }
 
-/// Another job may be filling the disk, and is then about to be ended. So a write that finds it full is tried again.
+/// Runs a write, and tries it again if the disk is full. Another job may be filling the disk, and is then about to be ended.
 fn with_patience<T>(mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let until = Instant::now() + SHORTAGE_PATIENCE;
     loop {
@@ -97,7 +98,8 @@ struct Stream {
 }
 
 impl Capture {
-    /// With `streams`, stdout and stderr go to the wrapper's own, which its batch system sends home.
+    /// Creates the pipes and their files. With `streams`, stdout and stderr go to the wrapper's own streams, which
+    /// its batch system sends home.
     pub(super) fn new(folder: &Folder, order: &Order, streams: bool) -> io::Result<(Self, Pipes)> {
         let open = |part| -> io::Result<_> {
             let (reader, writer) = io::pipe()?;
@@ -181,7 +183,7 @@ impl Capture {
         self.ration.is_packing = true;
     }
 
-    /// Half an archive is of no use to anyone.
+    /// Discards the archive of outputs, since half an archive is of no use to anyone.
     pub(super) fn discard_outputs(&mut self) {
         let [_, _, outputs] = &mut self.streams;
         outputs.size = 0;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tree::{self, Process, figure};
 
-/// Version 2 lets a group have processes or limited children, not both, so the daemon moves here.
+/// The child group into which the daemon moves. Version 2 lets a group have processes or limited children, but not both.
 const DAEMON_LEAF: &str = "intertie-daemon";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
@@ -24,7 +24,7 @@ pub struct Hierarchy {
     controllers: Vec<String>,
 }
 
-/// The groups of one job; none where the daemon may not create any.
+/// The groups of one job. There are none if the daemon may not create any.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cgroups(Vec<Hierarchy>);
 
@@ -128,7 +128,7 @@ pub(super) fn describe(homes: &[Hierarchy], controller: &str) -> Option<String> 
 }
 
 impl Cgroups {
-    /// Only names the groups, so that the claim can list them before they exist.
+    /// Names a job's groups without creating them, so that the claim can list them before they exist.
     pub(super) fn plan(homes: &[Hierarchy], mark: &str) -> Self {
         let child =
             |home: &Hierarchy| Hierarchy { path: home.path.join(format!("intertie-{mark}")), ..home.clone() };
@@ -205,7 +205,7 @@ impl Hierarchy {
             let quota = amount.cpus.clamp(1, 1 << 16) * CPU_PERIOD_MICROSECONDS;
             if self.version == 1 {
                 self.set("cpu.cfs_period_us", CPU_PERIOD_MICROSECONDS)?;
-                // A quota above the daemon's own is refused, and the daemon's then binds.
+                // A quota above the daemon's own is refused, and the daemon's quota then binds the job.
                 excuse(self.set("cpu.cfs_quota_us", quota), ErrorKind::InvalidInput)?;
             } else {
                 self.set("cpu.max", format_args!("{quota} {CPU_PERIOD_MICROSECONDS}"))?;

@@ -10,7 +10,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// From the wrapper.
+/// A message from the wrapper to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Instruction {
     Start,
@@ -23,14 +23,14 @@ pub(super) enum Instruction {
     },
 }
 
-/// From the supervisor.
+/// A message from the supervisor to the wrapper.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
-    /// The inputs take so many bytes.
+    /// The unpacked inputs take this many bytes.
     Unpacked(u64),
     /// The inputs are in place.
     Ready,
-    /// The job's folders are in memory, and take so many bytes.
+    /// The job's folders are in memory, and take this many bytes.
     Holds(u64),
     /// The command has not run, and the supervisor gives up.
     Failed {
@@ -52,7 +52,7 @@ pub(super) enum Report {
 
 pub(super) struct Channel<Out, In>(OwnedFd, PhantomData<(Out, In)>);
 
-/// Holds the longest note even if JSON escapes every byte of it.
+/// The most bytes in a message. That is enough for the longest note, even if JSON escapes every byte of it.
 const LONGEST_MESSAGE: usize = 8 * intertie_protocol::Outcome::LONGEST_NOTE;
 
 pub(super) fn pair<A, B>() -> io::Result<(Channel<A, B>, Channel<B, A>)> {
@@ -61,7 +61,7 @@ pub(super) fn pair<A, B>() -> io::Result<(Channel<A, B>, Channel<B, A>)> {
 }
 
 impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
-    /// A dead peer is noticed on receiving, after whatever it said last.
+    /// Sends a message and ignores a failure. A dead peer is noticed on receiving, after whatever it said last.
     pub(super) fn send(&self, message: &Out) {
         if let Ok(bytes) = serde_json::to_vec(message) {
             let _ = retry_on_intr(|| net::send(&self.0, &bytes, SendFlags::NOSIGNAL));

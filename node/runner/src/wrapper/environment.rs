@@ -13,7 +13,8 @@ use crate::order::Order;
 
 pub(super) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The folders as the job sees them. `tools` holds the stand-in for `srun`, unless the job has the real one.
+/// Returns a portable job's variables. The paths are those that the job sees. `tools` holds the stand-in for `srun`,
+/// unless the job has the real `srun`.
 pub(super) fn of(
     order: &Order,
     work: &Path,

@@ -19,14 +19,14 @@ pub const CLAIM: &str = "claim";
 const SOCKET: &str = "socket";
 pub const STARTED: &str = "started";
 pub const OUTCOME: &str = "outcome";
-/// Only in the folder of a batch system's job.
+/// The name of the file that holds the order. Only the folder of a batch system's job has it.
 pub const ORDER: &str = "order";
 
 #[derive(Serialize, Deserialize)]
 pub enum Claim {
     /// The daemon came first, so the command never runs.
     Withdrawn(Outcome),
-    /// A wrapper came first. These find what it leaves behind if it is killed.
+    /// A wrapper came first. The mark and the cgroups serve to find what it leaves behind if it is killed.
     Wrapper { mark: String, cgroups: Cgroups },
     /// The batch system's job of this number came first.
     Batch(String),
@@ -73,7 +73,7 @@ impl Folder {
         Self(path)
     }
 
-    /// Only the daemon creates the folder, so a wrapper that comes after a purge finds nothing to claim.
+    /// Creates the folder. Only the daemon does so, so a wrapper that comes after a purge finds nothing to claim.
     pub fn create(&self) -> io::Result<()> {
         create_private(&self.0)
     }
@@ -82,12 +82,12 @@ impl Folder {
         self.0.join(name_of(part))
     }
 
-    /// A file of the backend's own.
+    /// Returns the path of a file that the backend keeps in this folder for its own use.
     pub fn beside(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
-    /// Holds all that the job may write.
+    /// Returns the folder that holds all that the job may write.
     pub fn scratch(&self) -> PathBuf {
         self.0.join("scratch")
     }
@@ -118,7 +118,8 @@ impl Folder {
         Ok(Some(listener))
     }
 
-    /// For a wrapper on another machine than the daemon's, where neither a lock nor a socket would reach.
+    /// Claims the contract for a wrapper on another machine than the daemon's, where neither a lock nor a socket
+    /// would reach. Returns whether the contract was still unclaimed.
     pub(crate) fn claim_alone(&self) -> io::Result<bool> {
         let number = std::env::var("SLURM_JOB_ID").unwrap_or_default();
         match self.draft(&Claim::Batch(number))?.persist_noclobber(self.0.join(CLAIM)) {
@@ -132,7 +133,7 @@ impl Folder {
         self.take_claim(&Claim::Withdrawn(Outcome::bare(Ending::NotStarted, now(), note))).map(drop)
     }
 
-    /// Says whether it was free.
+    /// Writes the claim unless the contract is already claimed. Returns whether it wrote the claim.
     pub fn take_claim(&self, claim: &Claim) -> io::Result<bool> {
         if self.is_claimed()? {
             return Ok(false);
@@ -153,7 +154,7 @@ impl Folder {
         self.read(OUTCOME)
     }
 
-    /// Only a lost job's outcome needs this, so it is not worth a sync.
+    /// Records when the job started. Only a lost job's outcome needs this, so it is not worth a sync.
     pub(crate) fn note_start(&self, time: Time) {
         let _ = fs::write(self.0.join(STARTED), time.0.to_string());
     }
@@ -233,7 +234,8 @@ impl Folder {
         Ok(draft)
     }
 
-    /// A file that power loss left torn says nothing, which leads to the safe answer: lost.
+    /// Reads one of the folder's records. A file that a power loss left torn counts as missing, which leads to the
+    /// safe answer that the job is lost.
     fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
         match fs::read(self.0.join(name)) {
             Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),

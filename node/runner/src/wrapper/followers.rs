@@ -25,7 +25,8 @@ impl Followers {
         Ok(Self { listener: Some(listener), ..Self::default() })
     }
 
-    /// For a wrapper that a batch system cancels. That signals the supervisor too, which inherits the handler and so lives on.
+    /// Listens for signals instead of daemons, for a wrapper that a batch system cancels. The batch system signals
+    /// the supervisor too, which inherits the handler and so lives on.
     pub(super) fn of_signals() -> io::Result<Self> {
         let followers = Self::default();
         signal_hook::flag::register(libc::SIGTERM, followers.signalled.clone())?;

@@ -17,11 +17,11 @@ pub(super) const LISTS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVIC
 
 #[derive(Default)]
 pub(super) struct Gpus {
-    /// Those that this machine really has.
+    /// The job's GPUs, as far as this machine really has them.
     own: Vec<Gpu>,
-    /// The devices of the parts of GPUs, if the job has those.
+    /// The devices of the job's MIG instances, which are parts of GPUs.
     mig: Vec<PathBuf>,
-    /// Each with its index.
+    /// The lock on each of the job's GPUs, with the GPU's index.
     locks: Vec<(u64, File)>,
 }
 
@@ -45,7 +45,8 @@ impl Gpus {
         }
     }
 
-    /// Those that the batch system has given to the job. Its cgroup, if it has one for devices, knows that best.
+    /// Returns the GPUs that the batch system has given to the job. The job's cgroup for devices, if it has one, is
+    /// the best source for that.
     fn as_chosen(wanted: u64) -> Result<Self> {
         let (all, visible) =
             (devices::all(), LISTS.into_iter().find_map(|name| env::var(name).ok()).unwrap_or_default());
@@ -96,7 +97,7 @@ impl Gpus {
         }
         let free = locks.len() as u64;
         if free < wanted {
-            // Released within the turn.
+            // The locks are released before this job's turn ends, so that the next job finds them free.
             locks.clear();
         }
         ensure!(free == wanted, "the job needs {wanted} GPUs and {free} are free");

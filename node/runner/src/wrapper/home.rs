@@ -23,7 +23,7 @@ use crate::deputy::{Absent, Errand, Proxy};
 use crate::mandate::{HomeJob, Mandate, Printing};
 use crate::order::Order;
 
-/// Of all variables that the site chooses, a job that has its user's rights takes only these.
+/// A job that has its user's rights takes only those of the site's variables whose names start like this.
 const SITES_VARIABLES: [&str; 3] = ["INTERTIE_", "CUDA_", "ROCR_"];
 
 /// Has the supervisor's work done by a process with the user's rights, and gives that process.
@@ -133,7 +133,8 @@ pub(super) fn program(
     Ok((Program { words, environment: environment.into_iter().collect(), streams }, private))
 }
 
-/// The submitter's variables that `--export` lets through. Without all of them, the job gets those of a login.
+/// Returns the submitter's variables that `--export` lets through. If it does not let all through, the job also gets
+/// the variables of a login.
 fn inherited(home: &HomeJob, uid: u32) -> BTreeMap<OsString, OsString> {
     let mut all = BTreeMap::from([("PATH".into(), environment::DEFAULT_PATH.into())]);
     if home.export.all {

@@ -17,7 +17,8 @@ use rustix::io::Errno;
 use crate::tarball;
 use crate::tarball::{Item, Kind};
 
-/// Entries that are remembered, which is as many as a job may bring. Any beyond would come back as if they were new.
+/// The most entries that are remembered, which is as many as a job may bring. Any further entry would come back as if
+/// it were new.
 const MOST_REMEMBERED: usize = 1_000_000;
 
 /// What was unpacked, by which the job's own files are told from it afterwards.
@@ -39,7 +40,7 @@ pub(super) fn is_sites_fault(error: &anyhow::Error) -> bool {
     causes.any(|cause| OF_THE_SITE.contains(&cause))
 }
 
-/// Gives also the bytes that the files take.
+/// Unpacks the archive into `work`. Returns what was unpacked, and the bytes that the files take.
 pub(super) fn unpack(archive: File, work: &Path) -> Result<(Unpacked, u64)> {
     let (mut unpacked, mut bytes) = (Unpacked::new(), 0);
     tarball::read(archive, |item, content| {

@@ -16,9 +16,9 @@ use super::process::checked;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sockets {
     Usual,
-    /// Only those of the Unix family.
+    /// The guest may make only sockets of the Unix family.
     Unix,
-    /// Only pairs that are connected to each other for good.
+    /// The guest may make only pairs of sockets that are connected to each other for good.
     Pairs,
 }
 
@@ -35,8 +35,9 @@ pub(super) fn leave() -> Result<bool> {
     }
 }
 
-/// For a process that must stay in the machine's network namespace. Unix sockets with abstract names belong to that
-/// namespace, and only Landlock (Linux 6.12 and later) can keep a process from those of others.
+/// Confines a process that must stay in the machine's network namespace, and returns the sockets that it may make.
+/// Unix sockets with abstract names belong to that namespace, and only Landlock (Linux 6.12 and later) can keep a
+/// process from the sockets of other processes.
 pub(super) fn do_without() -> Sockets {
     let restrict = || -> Result<_, RulesetError> {
         let rules = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);

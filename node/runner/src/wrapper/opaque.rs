@@ -15,7 +15,7 @@ fn try_lock(name: &str) -> Option<UnixDatagram> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()
 }
 
-/// Keeps this process and all that it starts to so many CPUs, those with the fewest such jobs.
+/// Keeps this process and all that it starts to this many CPUs. It picks the CPUs with the fewest other virtual jobs.
 pub(super) fn pin(cpus: u64) -> io::Result<(usize, Vec<UnixDatagram>)> {
     let allowed = sched_getaffinity(None)?;
     let wanted = cpus.min(allowed.count().into()) as u32;

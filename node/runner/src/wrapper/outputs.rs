@@ -22,14 +22,14 @@ use crate::selection::{FROM_HOME, Selection};
 use crate::tarball::{BLOCK, Item, Kind};
 
 const MOST_ENTRIES: usize = 100_000;
-/// Entries that are looked at for matches of the patterns, and for what is left behind.
+/// The most entries that are looked at for matches of the patterns, and for what is left behind.
 const MOST_SEARCHED: usize = 2_000_000;
 const DEEPEST: usize = 64;
 const TRAILER: u64 = 2 * BLOCK;
 
 #[derive(Default)]
 pub(super) struct Packed {
-    /// Names what was left out.
+    /// A note that names what was left out.
     pub(super) note: String,
     /// Something did not fit.
     pub(super) overflowed: bool,
@@ -38,9 +38,9 @@ pub(super) struct Packed {
 /// Where a job may have written.
 pub(super) struct Folders<'a> {
     pub(super) work: &'a File,
-    /// Its home folder, if that is another. It was empty at the start.
+    /// The job's home folder, if that is not its working folder. It was empty at the start.
     pub(super) home: Option<&'a File>,
-    /// The path from there to the working folder. Hidden names on it are the user's own, and no program's cache.
+    /// The path from the home folder to the working folder. Hidden names on it are the user's own, and no program's cache.
     pub(super) from_home: &'a Path,
     pub(super) inputs: &'a Unpacked,
 }
@@ -93,7 +93,7 @@ pub(super) fn pack(
 /// A result that gives its blocks back as it is read. The disk may have no room for it beside its copy in the archive.
 struct Consumed {
     file: File,
-    /// The same file, if it is large and has no other name.
+    /// The same file opened for writing, if it is large and has no other name.
     writable: Option<File>,
     read: u64,
     freed: u64,
@@ -157,7 +157,7 @@ struct Packer<'a, W: Write> {
     work: &'a File,
     inputs: &'a Unpacked,
     selection: &'a Selection,
-    /// Moves into `archive` with the first entry.
+    /// Where the archive is written. It moves into `archive` with the first entry.
     sink: Option<W>,
     archive: Option<Builder<W>>,
     room: u64,
@@ -176,7 +176,7 @@ struct Packer<'a, W: Write> {
 }
 
 impl<W: Write> Packer<'_, W> {
-    /// Opens a link itself, and nothing behind one.
+    /// Opens a path in the working folder. It opens a symbolic link itself, and nothing that lies behind a link.
     fn open(&self, path: &Path) -> Result<File, Errno> {
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
         let open = |flags| {
@@ -236,7 +236,7 @@ impl<W: Write> Packer<'_, W> {
         Ok(())
     }
 
-    /// Fails only if the archive itself is spoilt.
+    /// Packs the file or folder at `path`, or notes why it is left out. It fails only if the archive itself is spoilt.
     fn visit(&mut self, path: &Path) -> io::Result<()> {
         let opened = self.open(path).map(|file| (file.metadata(), file));
         let is_unchanged = matches!(&opened, Ok((Ok(about), _)) if self.is_unchanged(path, about));
@@ -258,7 +258,8 @@ impl<W: Write> Packer<'_, W> {
                         .add(format!("\"~/{}\"", abridged(path).escape_debug()), Outcome::LONGEST_NOTE / 4);
                     return Ok(());
                 }
-                // A job file may stage a file in and out again under another name, so one that is named comes back.
+                // A job file may stage a file in and out again under another name, so an unchanged file that is named
+                // comes back.
                 _ if is_unchanged && !self.selection.names().contains(path) => return Ok(()),
                 about if about.is_symlink() => {
                     let target = OsString::from_vec(readlinkat(&file, "", Vec::new())?.into_bytes());
@@ -269,7 +270,7 @@ impl<W: Write> Packer<'_, W> {
                 about if about.nlink() == 1 && !self.packed.insert((about.dev(), about.ino())) => {
                     return Ok(());
                 }
-                // Exactly the size in the header, even if something outside the job changes the file.
+                // Exactly the size in the header is written, even if something outside the job changes the file.
                 about => {
                     let content = Consumed::of(file, &about).chain(io::repeat(0)).take(about.len());
                     return self.append(Item::new(path, Kind::File(about.len()), &about), content);
@@ -315,7 +316,8 @@ impl<W: Write> Packer<'_, W> {
         self.archive.as_mut().map_or(Ok(()), |archive| item.append(archive, content))
     }
 
-    /// Build tools link their own products, so only a name outside the folder counts against a file.
+    /// Says whether the file also has a name outside the working folder. Build tools link their own products, so
+    /// further names within the folder do not count against a file.
     fn is_linked_outside(&mut self, about: &Metadata) -> bool {
         if about.nlink() == 1 {
             return false;

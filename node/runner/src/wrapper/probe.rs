@@ -62,7 +62,7 @@ fn attempt(host: &Host, scratch: &Path, cgroups: &Cgroups) -> Result<Result<(), 
     let sandbox = Sandbox::new(host, scratch, AMOUNT, &Default::default(), None)?;
     let secrets = secrets(host, sandbox.view.hidden());
     let (from_job, to_probe) = channel::pair::<(), Result<(), String>>()?;
-    // Looked up out here, since a sandbox has settings of its own.
+    // The remedy is looked up outside the sandbox, since a sandbox has settings of its own.
     let remedy = remedy();
     let with_remedy = |error: &anyhow::Error| format!("{error:#}; {remedy}");
     let keep: Vec<_> = doors.iter().map(File::as_raw_fd).chain([to_probe.as_fd().as_raw_fd()]).collect();

@@ -12,7 +12,7 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{self, Pid};
 
-/// Leaves the daemon's session too.
+/// Leaves the daemon's session, and then does what [`shed`] does.
 pub(crate) fn detach() -> io::Result<()> {
     process::setsid()?;
     shed()
@@ -104,7 +104,7 @@ unsafe fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
     keep.sort_unstable();
     for kept in keep.into_iter().chain([RawFd::MAX]) {
         if first < kept {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has promised that nothing uses these descriptors again.
             checked(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
         }
         first = first.max(kept.saturating_add(1));

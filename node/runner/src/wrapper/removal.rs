@@ -10,8 +10,8 @@ use rustix::io::{Errno, Result};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// Never descends more than one level: what lies deeper is moved to the top for the next pass. It
-/// follows no link and enters no mount. The job's processes must be gone.
+/// Removes the folder and all that it holds. It never descends more than one level: what lies deeper is moved to the
+/// top for the next pass. It follows no link and enters no mount. The job's processes must be gone.
 pub fn remove(path: &Path) -> io::Result<()> {
     let top = match fs::openat(CWD, path, FOLDER, Mode::empty()) {
         Err(Errno::NOENT) => return Ok(()),
@@ -58,7 +58,7 @@ fn unlink(parent: BorrowedFd<'_>, name: &CStr) -> Result<bool> {
     }
 }
 
-/// Says whether the folder had any entry.
+/// Calls `visit` with the name of each entry, and says whether the folder had any.
 fn each_entry(folder: &OwnedFd, mut visit: impl FnMut(&CStr) -> Result<()>) -> Result<bool> {
     let mut any = false;
     for entry in Dir::read_from(folder)? {

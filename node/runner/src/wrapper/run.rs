@@ -48,7 +48,7 @@ pub(crate) fn for_daemon(mark: &str) -> Result<()> {
     Wrapper { host, order, mark, folder, cgroups }.finish(followers).map(drop)
 }
 
-/// The batch system holds the job's processes, and cancels it with SIGTERM.
+/// Runs the wrapper under a batch system, which holds the job's processes and cancels the job with SIGTERM.
 pub(crate) fn for_batch_system() -> Result<()> {
     process::shed()?;
     let (followers, is_told_to_end) = (Followers::of_signals()?, Arc::new(AtomicBool::new(false)));
@@ -58,7 +58,7 @@ pub(crate) fn for_batch_system() -> Result<()> {
     let (host, order): (Host, Order) =
         serde_json::from_slice(&fs::read(folder::ORDER).context("cannot read the order")?)?;
     order.clock.iter().for_each(intertie_host::clock::Anchor::adopt);
-    // Before the claim, so that the daemon can still withdraw it.
+    // The wait comes before the claim, so that the daemon can still withdraw the contract.
     std::thread::sleep((order.not_before - now()).into());
     if folder.claim_alone().context("cannot claim the contract")? {
         let (cgroups, starter) = (Cgroups::plan(&[], &mark), host.starter);
@@ -69,7 +69,7 @@ pub(crate) fn for_batch_system() -> Result<()> {
             let left = [folder::name_of(Part::Outputs), folder::OUTCOME].map(Path::new);
             left.into_iter().filter(|file| file.exists()).try_for_each(chirp::send_home)?;
         }
-        // So that the batch system's own accounts tell a failure.
+        // The wrapper exits with the job's status, so that the batch system's own accounts show a failure.
         match ending {
             Ending::Exited(status) => std::process::exit(status.into()),
             _ => std::process::exit(1),
@@ -102,7 +102,7 @@ impl Wrapper<'_> {
         Ok(outcome.ending)
     }
 
-    /// Fails only before the supervisor is told to start the command.
+    /// Prepares the job and runs it. It can fail only before the supervisor is told to start the command.
     fn run(&self, followers: &mut Followers) -> Result<Outcome> {
         let Self { host, order, folder, cgroups, .. } = self;
         ensure!(now() <= order.start_by, TOO_LATE);
@@ -231,7 +231,7 @@ impl Wrapper<'_> {
             .context("the site could not start a process")
     }
 
-    /// `None` under Slurm, whose own `srun` serves a job outside a sandbox.
+    /// Makes the folder of the stand-ins. Returns `None` under Slurm, whose own `srun` serves a job outside a sandbox.
     fn link_tools(&self, scratch: &Path) -> io::Result<Option<PathBuf>> {
         let program = PathBuf::from(format!("/proc/{}/exe", std::process::id()));
         (self.host.starter != Starter::Slurm).then(|| super::link_stand_ins(scratch, &program)).transpose()

@@ -35,7 +35,7 @@ pub(super) struct Sandbox {
     amount: Amount,
     has_network: bool,
     space: Option<Space>,
-    /// The guest's user and group on the host. Only root can give it others than its own.
+    /// The guest's user and group on the host. Only a wrapper that is root can give the guest ids other than its own.
     host_id: Option<(u32, u32)>,
 }
 
@@ -65,7 +65,7 @@ impl Sandbox {
         })
     }
 
-    /// Opening `/dev/stdout` checks who owns the pipe behind it.
+    /// Makes the guest the owner of a pipe, because opening `/dev/stdout` checks who owns the pipe behind it.
     pub(super) fn hand_over(&self, pipe: impl AsFd) -> io::Result<()> {
         let (user, group) = self.host_id.unzip();
         fchown(pipe, user, group)
@@ -139,7 +139,7 @@ impl Sandbox {
     }
 }
 
-/// A container may have too few ids for one.
+/// Returns the spare id with this number, or the id of `nobody` in a container that has too few ids.
 fn spare_id(number: u32) -> u32 {
     let id = SPARE_IDS.start + number;
     let covers = |line: &str| {

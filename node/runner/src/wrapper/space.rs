@@ -20,18 +20,18 @@ use crate::order::{Allowance, Order};
 
 /// A disk up to this size is small.
 const SMALL_DISK: u64 = 1024 * MEBIBYTE;
-/// So much may be kept in memory for a job, or a quarter of the job's memory if that is more.
+/// This many bytes may be kept in memory for a job, or a quarter of the job's memory if that is more.
 const IN_MEMORY: u64 = 128 * MEBIBYTE;
-/// For folders and for the rounding of files to blocks.
+/// The bytes that are allowed on top for folders, and for the rounding of files to blocks.
 const SLACK: u64 = 64 << 10;
-/// Bytes a second that jobs can write at most, from which follows how often the disk must be looked at.
+/// The most bytes a second that jobs can write. It decides how often the disk must be looked at.
 const FASTEST: u64 = 4 << 30;
 /// A job that is not itself filling the disk is ended only if the shortage lasts so long.
 pub(super) const SHORTAGE_PATIENCE: Duration = Duration::from_secs(10);
-/// What lies deeper in a job's folders is not counted.
+/// Files that lie deeper than this in a job's folders are not counted.
 const DEEPEST: usize = 256;
 
-/// What that comes to on the disk where the job runs.
+/// What a job's allowance comes to on the disk where the job runs.
 #[derive(Clone, Copy)]
 pub(super) struct Space {
     allowance: Allowance,
@@ -47,7 +47,7 @@ pub(super) struct Space {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Excess {
     OverLimit,
-    /// It holds more than its share of a disk that is running out.
+    /// The job holds more than its share of a disk that is running out.
     Shortage,
 }
 
@@ -102,7 +102,7 @@ impl Space {
 struct Usage {
     bytes: u64,
     files: u64,
-    /// Whether some are out of sight, in a folder that is closed or too deep.
+    /// Whether some files are out of sight, in a folder that is closed or too deep.
     is_partial: bool,
 }
 
@@ -114,7 +114,7 @@ impl Usage {
         usage
     }
 
-    /// It follows no link, so the job cannot lead it out of its folders.
+    /// Adds up the files beneath a folder. It follows no link, so the job cannot lead it out of its folders.
     fn add_folder(&mut self, folder: rustix::io::Result<OwnedFd>, depth: usize) {
         let opened = folder.and_then(|folder| Ok((Dir::read_from(&folder)?, folder)));
         let (entries, folder) = match opened {
@@ -130,7 +130,7 @@ impl Usage {
                     self.count(about.st_blocks as u64 * 512);
                     self.add_folder(open_folder(&folder, name), depth + 1);
                 }
-                // Each name of a file bears its part.
+                // A file with several names is counted in equal shares, one for each name.
                 Ok(about) => self.count((about.st_blocks as u64 * 512).div_ceil(about.st_nlink.max(1) as _)),
                 Err(error) => self.is_partial |= error == Errno::ACCESS,
             }
@@ -163,7 +163,7 @@ struct Watched {
 }
 
 impl Gauge {
-    /// `wake` is called when the job must end. No process may be forked after this.
+    /// Starts the thread. `wake` is called when the job must end. No process may be forked after this.
     pub(super) fn start(
         space: Space,
         scratch: PathBuf,
@@ -188,7 +188,7 @@ impl Gauge {
         self.found.try_recv().ok()
     }
 
-    /// For a job that has ended, perhaps between two looks.
+    /// Measures the job's files now. This is for a job that has ended, perhaps between two of the thread's looks.
     pub(super) fn is_over_limit(&self) -> bool {
         self.watched.is_over_limit(Usage::of(&self.watched.scratch, self.watched.supervisor))
     }

@@ -54,7 +54,8 @@ pub(super) fn feed(folder: &Folder, starter: Starter, stderr: &PipeWriter) -> io
 }
 
 impl Read for Growing {
-    /// A failure is tried again, since the job would take an early end for all of its input.
+    /// Waits for more input. A read that fails is tried again, since the job would mistake an early end for the end
+    /// of its input.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut pause = Duration::from_millis(1);
         loop {
@@ -80,7 +81,7 @@ impl Read for Growing {
 impl Source {
     fn read_at(&mut self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         match self {
-            // It is opened anew each time, since only then does NFS show what has been added.
+            // The file is opened anew each time, since only then does NFS show what has been added.
             Self::Shared(path) => File::open(path)?.read_at(buffer, offset),
             Self::Chirp(open) => {
                 let opened = open.take().map_or_else(|| RemoteFile::open(name_of(Part::Stdin)), Ok);

@@ -29,7 +29,7 @@ use crate::order::Order;
 
 pub(super) const TOO_LATE: &str = "its latest start time had passed";
 
-/// The exit codes that a shell gives.
+/// The exit codes that a shell gives for a command that it cannot run, and for a command that it cannot find.
 const CANNOT_RUN: Ending = Ending::Exited(126);
 const NOT_FOUND: Ending = Ending::Exited(127);
 
@@ -41,7 +41,7 @@ pub(super) struct Supervisor<'a> {
     pub(super) channel: Channel<Report, Instruction>,
     pub(super) pipes: Pipes,
     pub(super) stdin: Option<PipeReader>,
-    /// Writing to these joins the job's cgroups.
+    /// A process joins the job's cgroups by writing to these files.
     pub(super) cgroups: Vec<File>,
     /// Whether the job's folders are in memory, where the wrapper cannot see them.
     pub(super) is_in_memory: bool,
@@ -141,7 +141,7 @@ impl Supervisor<'_> {
         self.channel.send(&Report::Failed { ending, note });
     }
 
-    /// The outer error is the site's. The inner one is the job's, and ends it as a shell would.
+    /// Starts the command. The outer error is the site's fault. The inner error is the job's, and ends it as a shell would.
     fn start(&mut self, Program { words, environment, streams }: Program) -> Result<Result<Pid, Ending>> {
         let program = words.first().cloned().unwrap_or_default();
         let mut command = Command::new(&program);

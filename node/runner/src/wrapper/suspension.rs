@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use intertie_protocol::{Outcome, Span};
 
-/// The wrapper's loop comes round four times in this time.
+/// The shortest gap that counts as a suspension. The wrapper's loop normally comes round four times in this time.
 const SHORTEST: Duration = Duration::from_secs(1);
 
 pub(super) struct Suspension {
@@ -24,7 +24,7 @@ impl Suspension {
         Ok(Self { was_continued, last_turn: Instant::now() })
     }
 
-    /// For how long this process has been stopped since the last call.
+    /// Returns for how long this process has been stopped since the last call.
     pub(super) fn take(&mut self) -> Duration {
         let turn = Instant::now();
         let gap = turn - std::mem::replace(&mut self.last_turn, turn);

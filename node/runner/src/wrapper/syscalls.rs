@@ -25,7 +25,7 @@ const REFUSED: [libc::c_long; 10] = [
     libc::SYS_io_uring_register,
 ];
 
-/// Others, such as vsock, reach past a network namespace.
+/// The families of sockets that a guest may use. Other families, such as vsock, reach past a network namespace.
 const SOCKET_FAMILIES: [libc::c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
 /// On x86-64, a call has a second number with this bit set.
@@ -37,7 +37,8 @@ pub(super) fn restrict(sockets: Sockets) -> Result<()> {
     let families = if sockets == Sockets::Usual { &SOCKET_FAMILIES[..] } else { &[libc::AF_UNIX] };
     let unknown_family = families.iter().map(|family| first(SeccompCmpOp::Ne, *family as u64));
     let unknown_family = SeccompRule::new(unknown_family.collect::<Result<_, _>>()?)?;
-    // One of a pair for datagrams can still send to any name. The Unix family treats a raw socket as such a one.
+    // A datagram socket can send to any name even if it is one of a pair. The Unix family treats a raw socket as a
+    // datagram socket.
     let of_type = |kind| {
         SeccompRule::new(vec![SeccompCondition::new(
             1,

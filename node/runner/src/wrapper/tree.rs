@@ -14,14 +14,14 @@ use super::WRAPPER;
 /// The variable that marks a job's processes, for when its wrapper and supervisor are both killed.
 pub const MARK: &str = "INTERTIE_RUN";
 
-/// How long a killed process may take to go. One stuck in a dead file system never does.
+/// How long a killed process may take to go. A process that is stuck in a dead file system never goes.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub(super) struct Process {
     pid: Pid,
     parent: i32,
-    /// Tells this process from a later one with the same id.
+    /// When the process started, which tells it from a later process with the same id.
     born: u64,
     dead: bool,
 }

@@ -20,7 +20,8 @@ use super::{Host, etc, submit_folder};
 
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
-/// In the job's scratch folder: its working folder, its temporary folder, and the home of a job with a submit folder.
+/// The folders within the job's scratch folder: its working folder, its temporary folder, and the home folder of a
+/// job with a submit folder.
 pub(super) const WRITABLE_FOLDERS: [&str; 3] = ["work", "tmp", "home"];
 
 pub(super) const SCRATCH: &str = "/scratch";
@@ -45,7 +46,7 @@ pub(super) const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV)
 
 pub(super) struct View {
     binds: Vec<Bind>,
-    /// The job's home and its submit folder. They are attached last, at places that the job's home has chosen.
+    /// The job's home folder and its submit folder. They are attached last, at places that the job's home site has chosen.
     chosen: Vec<Bind>,
     links: Vec<(PathBuf, PathBuf)>,
     /// Every place where a bind would show the site folder.
@@ -58,14 +59,15 @@ pub(super) struct View {
 #[derive(Default)]
 pub(super) struct Extras {
     pub(super) gpus: Vec<PathBuf>,
-    /// Further folders of the system that it may read, where the machine has them.
+    /// Further folders of the system that the job may read, where the machine has them.
     pub(super) folders: Vec<PathBuf>,
-    /// Each a file in the current folder, and the place that it covers.
+    /// Each pair is a file in the current folder, and the place that the file covers.
     pub(super) files: Vec<(PathBuf, PathBuf)>,
-    /// Whether it keeps the wrapper's network.
+    /// Whether the job keeps the wrapper's network.
     pub(super) has_network: bool,
-    /// The number of its cluster, and the folder that it shares with that.
+    /// The number of the job's cluster.
     pub(super) cluster: Option<u32>,
+    /// The folder that the job shares with the other jobs of its cluster.
     pub(super) scratch: Option<PathBuf>,
     pub(super) submit_folder: Option<SubmitFolder>,
     pub(super) space: Option<Space>,
@@ -102,7 +104,8 @@ pub fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
 }
 
 impl View {
-    /// `work` and `tmp` are taken from the current folder, whose path the sandbox may be unable to walk.
+    /// Lists what the sandbox will show. `work` and `tmp` are taken from the current folder, whose path the sandbox
+    /// may be unable to walk.
     pub(super) fn plan(
         host: &Host,
         Extras { gpus, folders, files, scratch, submit_folder, has_network, .. }: &Extras,
@@ -168,7 +171,8 @@ impl View {
         &self.hidden
     }
 
-    /// The first half, in the new mount namespace but still with the daemon's access to the host.
+    /// Copies the mounts that the sandbox will show. This first half of building the view runs in the new mount
+    /// namespace, but still with the daemon's access to the host.
     pub(super) fn gather(&self) -> Result<Gathered> {
         mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .context("cannot make mounts private")?;
@@ -187,8 +191,8 @@ impl View {
             .map(Gathered)
     }
 
-    /// The second half, as the guest's user. The host's root is gone before anything is attached, so
-    /// no link in a shared folder can lead a mount astray.
+    /// Moves into the new root and attaches the mounts. This second half runs as the guest's user. The host's root is
+    /// gone before anything is attached, so no link in a shared folder can lead a mount astray.
     pub(super) fn enter(
         &self,
         mut gathered: Gathered,
@@ -286,7 +290,7 @@ pub(super) fn attach(tree: File, place: &Path) -> io::Result<()> {
     Ok(mount::move_mount(tree, "", CWD, place, flags)?)
 }
 
-/// Unlike a remount, this reaches the mounts beneath `tree` too.
+/// Sets mount attributes on `tree`. Unlike a remount, this reaches the mounts beneath it too.
 #[allow(unsafe_code)]
 fn restrict(tree: &OwnedFd, attributes: u64) -> io::Result<()> {
     let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };

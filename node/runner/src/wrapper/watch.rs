@@ -45,7 +45,7 @@ pub(super) struct Watch<'a> {
     channel: Channel<Instruction, Report>,
     capture: Capture,
     stage: Stage,
-    /// When this stage has lasted too long.
+    /// The time at which this stage will have lasted too long.
     due: Option<Instant>,
     /// Why the wrapper ended the job. It overrides the command's own ending.
     verdict: Option<Ending>,
@@ -56,10 +56,11 @@ pub(super) struct Watch<'a> {
     notes: Vec<String>,
     /// What the job's folders may take. A home-bound job has none.
     space: Option<Space>,
-    /// With the pipe by which it wakes this thread.
+    /// The watch on the job's folders, with the pipe by which it wakes this thread.
     gauge: Option<(Gauge, PipeReader)>,
-    /// The bytes of the unpacked inputs, and those that the job has added to them in memory.
+    /// The bytes of the unpacked inputs.
     inputs: u64,
+    /// The bytes that the job has added to its folders, if those are in memory.
     files_in_memory: u64,
     excess: Option<Excess>,
     /// Only a batch system suspends jobs.

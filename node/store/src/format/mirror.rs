@@ -50,7 +50,7 @@ macro_rules! mirror {
     };
 }
 
-/// Implements [`Mirror`] for types that are stored as they are. No type of the core or of the policy may be one.
+/// Implements [`Mirror`] for types that are stored as they are. No type of the core or of the policy may be listed.
 macro_rules! verbatim {
     ($($type:ty),* $(,)?) => {$(
         impl Mirror<Self> for $type {

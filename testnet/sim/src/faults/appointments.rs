@@ -10,20 +10,21 @@ use super::dice::Dice;
 use super::script::{Act, Script, named};
 use crate::world::START;
 
-/// Above the number of any plain job.
+/// The first number for these requests, which is above the number of any plain job.
 const FIRST_INDEX: usize = 1000;
 
 /// What a holder does with a reservation.
 #[derive(Clone, Debug)]
 pub enum Use {
-    /// A job, or a sublet to a group.
+    /// Submits a job, or a sublet to a group, into the reservation.
     Enter(Box<Submission>),
     Resize(Resizing),
-    /// The other site takes it up with this, once that has the sublease.
+    /// Sublets to another site, which takes the sublet up with this submission once it has the sublease.
     Sublet(usize, Sublet, Box<Submission>),
 }
 
-/// Every site offers it. It has one provisioning service, and too few ids and addresses for many clusters.
+/// Returns the cluster profile that every site offers. It has one provisioning service, and too few ids and addresses
+/// for many clusters.
 pub(super) fn profile() -> Profile {
     let extra = |name, units, kind, count, phase| ProfileExtra {
         supply: Supply { resource: Resource { name: named(name), units, kind }, naming: Naming::Numbers },
@@ -107,7 +108,7 @@ impl Script {
                     if dice.chance(0.1) {
                         self.acts.push((when + dice.span(0..=300), Act::Cancel(site, index)));
                     }
-                    // Into what may have become a sublet.
+                    // If the last act was a sublet, the other site goes on to use what it may have got.
                     if let Some((_, Act::Use(_, _, Use::Sublet(other, ..)))) = self.acts.last().cloned() {
                         let (sublet, step) = (index, self.usage(dice, other, &mut index));
                         self.acts.push((when + dice.span(10..=120), Act::Use(other, sublet, step)));

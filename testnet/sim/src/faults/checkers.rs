@@ -38,10 +38,10 @@ pub type Broken = (&'static str, String);
 type Finding = Result<(), String>;
 
 trait Checker {
-    /// A batch is already in `sites` when its `Wrote` is seen.
+    /// Checks one fact. A batch is already in `sites` when its `Wrote` is seen.
     fn see(&mut self, sites: &[Seen], now: Time, site: usize, fact: &Fact) -> Finding;
 
-    /// After the healing.
+    /// Checks the final state, after the healing.
     fn conclude(&mut self, _sites: &[Seen]) -> Finding {
         Ok(())
     }
@@ -55,11 +55,11 @@ struct Seen {
     policy: SiteConfig,
     agreements: BTreeMap<Hash, Agreement>,
     papers: BTreeMap<Hash, Paper>,
-    /// The offers that its admin has made or accepted.
+    /// The offers that the site's admin has made or accepted.
     by_admin: BTreeSet<Hash>,
     members: BTreeSet<SiteId>,
     accounts: BTreeMap<SiteId, PartnerBalance>,
-    /// By partner: the time before which contracts have left the store.
+    /// For each partner, the time before which contracts have left the store.
     archived: BTreeMap<SiteId, Time>,
     jobs: BTreeMap<JobId, Job>,
     entries: BTreeMap<Hash, Entry>,
@@ -103,7 +103,7 @@ impl Seen {
             .map(|slot| &slot.nodes[..])
     }
 
-    /// The entries of a batch, and those of the reservations in it.
+    /// Returns the entries that a batch has written, and the entries of the hosted reservations that it has written.
     fn touched<'a>(&'a self, fact: &Fact<'a>) -> impl Iterator<Item = &'a Entry> + use<'a> {
         let records = if let Fact::Wrote(records) = fact { *records } else { &[] };
         records.iter().filter_map(|record| match record {
@@ -113,7 +113,7 @@ impl Seen {
         })
     }
 
-    /// Open contracts for its own nodes.
+    /// Returns the open contracts that this site provides on its own nodes.
     fn hosted(&self) -> impl Iterator<Item = &Entry> {
         self.provided().filter(|entry| entry.contract.proposal.onward.is_empty())
     }
@@ -138,7 +138,7 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Finding {
 pub(super) struct Panel {
     sites: Vec<Seen>,
     checkers: Vec<(&'static str, Box<dyn Checker>)>,
-    /// The first, since the rest may only follow from it.
+    /// The first promise that was broken. Later violations are not kept, since they may only follow from the first.
     pub(super) broken: Option<Broken>,
 }
 

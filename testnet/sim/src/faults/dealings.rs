@@ -11,7 +11,7 @@ use super::script::{Act, Script};
 /// What an admin does about another site.
 #[derive(Clone, Debug)]
 pub enum Move {
-    /// With `expires` counted from the time of the move.
+    /// Proposes a deal, whose `expires` counts from the time of the move.
     Propose(Box<Deal>),
     /// Counters the last offer, or amends the agreement.
     Counter(Box<Deal>),
@@ -68,7 +68,7 @@ impl Move {
 }
 
 impl Dice {
-    /// Most ranges overlap, so that chains of them can be paid.
+    /// Draws a range of prices. Most ranges overlap, so that chains of them can be paid.
     fn prices(&mut self) -> (Rates, Rates) {
         let least = if self.chance(0.3) { 0 } else { self.0.u64(..1_000_000) };
         let top = least + if self.chance(0.15) { 0 } else { self.0.u64(..4_000_000) };

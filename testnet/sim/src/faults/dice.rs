@@ -23,7 +23,7 @@ impl Dice {
         if self.chance(0.33) { 0 } else { self.0.usize(1..=most) }
     }
 
-    /// As likely short as long.
+    /// Draws a span from the range. Each order of magnitude is about equally likely.
     pub(super) fn span(&mut self, seconds: RangeInclusive<u64>) -> Span {
         let (least, most) = (Span::seconds(*seconds.start()).0.max(1), Span::seconds(*seconds.end()).0);
         let top = (least << self.0.u32(0..=(most / least).ilog2() + 1)).min(most);

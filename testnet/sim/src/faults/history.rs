@@ -7,7 +7,7 @@ use super::Counts;
 use crate::world::{Answer, Build, Fact, Plan, START, Weather};
 
 const MOST_LINES: usize = 60;
-/// Marks what bears on any violation.
+/// The mark on those lines of the history that may bear on any violation.
 const FAULT: &str = "! ";
 
 pub(super) struct History {
@@ -30,7 +30,7 @@ impl History {
         history
     }
 
-    /// Something that is done to a site.
+    /// Counts and narrates something that is done to a site.
     pub(super) fn note(
         &mut self,
         now: Time,
@@ -254,7 +254,7 @@ fn kind_of_booking(record: &Record) -> Option<&'static str> {
     }
 }
 
-/// Each is counted at the site that signs last.
+/// Returns the kind under which a stored paper is counted. Each paper is counted only at the site that signs last.
 fn kind_of_paper(record: &Record, site: SiteId) -> Option<&'static str> {
     let Record::Paper(paper) = record else { return None };
     let (kind, signer) = match paper {

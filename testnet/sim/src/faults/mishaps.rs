@@ -13,7 +13,7 @@ pub enum Mishap {
     Rotate,
     Revoke,
     DiskLow(bool),
-    /// So many bytes are all that jobs may fill.
+    /// Jobs may fill only this many bytes of the disk.
     DiskRoom(u64),
     Archive,
     BackUp,

@@ -12,7 +12,7 @@ use crate::world::{Program, START};
 /// A task repeats its extras in this variable, so that a checker at the host can tell whether all have arrived.
 pub(super) const EXTRAS: &str = "EXTRAS";
 
-/// The part of the jobs that asks for each thing.
+/// The share of the jobs that ask for each thing.
 #[derive(Clone, Copy)]
 struct Odds {
     extras: f64,

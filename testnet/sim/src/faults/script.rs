@@ -21,25 +21,25 @@ pub enum Act {
     /// The first site invites the second, whose admin tries until it works.
     Invite(usize, usize, Invite),
     Submit(usize, Submission),
-    /// By the job's number in the script.
+    /// Cancels the job that has this number in the script.
     Cancel(usize, usize),
     /// Holds the job of that number, or with `false` releases it.
     Hold(usize, usize, bool),
-    /// By the reservation's number.
+    /// Uses the reservation that has this number in the script.
     Use(usize, usize, Use),
     Kill(usize),
     CutPower(usize),
-    /// With a changed config, if any.
+    /// Starts the site's daemon, with a changed config if one is given.
     Start(usize, Option<SiteConfig>),
     Reload(usize, SiteConfig),
     /// The first site makes the VO that spans the sites.
     Found,
-    /// A manager at the site asks for a change to a group of it.
+    /// A manager at the site asks for a change to one of that VO's groups.
     Govern(usize, &'static str, Change),
-    /// From, to, and whether the sites notice.
+    /// Cuts the way from the first site to the second. The flag says whether the sites notice.
     Cut(usize, usize, bool),
     Mend(usize, usize),
-    /// After it next takes a permit, the site says nothing for so long.
+    /// After it next takes a permit, the site says nothing for this long.
     FallSilent(usize, Span),
     /// The first site asks the second for what no agreement gives it.
     Intrude(usize, usize),
@@ -47,7 +47,7 @@ pub enum Act {
     Deal(usize, usize, Move),
     /// The site's backend begins, or ceases, to lose every job.
     Swallow(usize, bool),
-    /// Its batch system begins, or ceases, to have trouble.
+    /// The site's batch system begins, or ceases, to have trouble.
     Trouble(usize, Trouble, bool),
     Mishap(usize, super::mishaps::Mishap),
 }
@@ -59,9 +59,9 @@ pub struct Script {
     pub acts: Vec<(Span, Act)>,
     /// When the network heals, and every site is started.
     pub storm: Span,
-    /// The part of the jobs that belong to the VO that spans the sites.
+    /// The share of the jobs that belong to the VO that spans the sites.
     pub in_vo: f64,
-    /// The part of the jobs and of the terms that allow transit.
+    /// The share of the jobs and of the terms that allow transit.
     pub transit: f64,
     pub has_restores: bool,
 }
@@ -160,7 +160,7 @@ impl Script {
     pub fn draw(seed: u64) -> Self {
         let mut dice = Dice(Rng::with_seed(seed));
         let plan = |dice: &mut Dice, name| Plan {
-            // Within what an agreement allows, which is all that the promises cover.
+            // The skew stays within what an agreement allows, which is all that the promises cover.
             skew: if dice.chance(0.5) { dice.before(Span::seconds(60)) } else { Span::ZERO },
             slowness: dice.span(0..=2),
             ..Plan::new(&named(name), dice.policy())
@@ -188,7 +188,7 @@ impl Script {
         script.draw_agreements(&mut dice);
         script.draw_jobs(&mut dice);
         script.draw_dealings(&mut dice);
-        // With dice of their own, half of the seeds have none.
+        // Appointments are drawn with separate dice, and half of the seeds have none.
         if seed % 2 == 1 {
             script.draw_appointments(&mut Dice(Rng::with_seed(seed.rotate_left(32))));
         }
@@ -209,7 +209,7 @@ impl Script {
         // A VO's keeper needs each vouching site as its partner.
         let mut pairs: Vec<_> =
             (1..count).map(|site| (if self.in_vo > 0.0 { 0 } else { site - 1 }, site)).collect();
-        // Chains need sites that are joined, and not each to each.
+        // Chains need sites that are connected, but are not all partners of each other.
         pairs.retain(|_| self.in_vo + self.transit > 0.0);
         let spokes = pairs.len();
         let more =
@@ -278,7 +278,7 @@ impl Script {
 
     fn draw_faults(&mut self, dice: &mut Dice) {
         let (count, busy) = (self.plans.len(), self.acts.len());
-        // Most strike just after something was asked, while its messages and writes are under way.
+        // Most faults strike just after something was asked, while its messages and writes are under way.
         let when = |dice: &mut Dice, acts: &[(Span, Act)]| match dice.chance(0.7) {
             true => (acts[dice.0.usize(..busy)].0 + dice.span(0..=5), dice.0.usize(..count)),
             false => (dice.before(self.storm), dice.0.usize(..count)),

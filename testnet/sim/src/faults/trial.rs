@@ -16,10 +16,11 @@ use super::mishaps::Mishap;
 use super::script::{Act, Script};
 use crate::world::{Answer, Fact, Observer, Program, START, Weather, World};
 
-/// Longer than every job could take, one after another, and than files are kept.
+/// The time that is allowed for healing. It is longer than all jobs could take one after another, and longer than
+/// files are kept.
 const HEALING: Span = Span::days(8);
 const JOIN_AGAIN: Span = Span::seconds(20);
-/// Within one second. Only sites that answer each other's answers for ever hear so many.
+/// The most messages within one second. Only sites that answer each other's answers for ever exceed it.
 const MOST_MESSAGES: u32 = 5000;
 
 /// How one trial ended.
@@ -44,9 +45,9 @@ struct Witness {
     /// Sites that will fall silent, and for how long.
     armed: BTreeMap<usize, Span>,
     sprung: Vec<(usize, Span)>,
-    /// The last that each site sent, to forge others from.
+    /// The last proposal that each site sent, from which others are forged.
     proposals: BTreeMap<usize, Signed<Proposal>>,
-    /// Standing rules go on renewing agreements for ever.
+    /// When a paper was last seen. Standing rules go on renewing agreements for ever.
     last_paper: Time,
     /// The present second, and the messages in it.
     heard: (u64, u32),
@@ -174,7 +175,7 @@ impl Trial {
         self.world.observer.panel.conclude(busy);
     }
 
-    /// Or until a promise is broken.
+    /// Runs the world for `span`, or until a promise is broken.
     fn run_for(&mut self, span: Span) {
         let end = self.world.now + span;
         while self.world.next_time().is_some_and(|next| next < end)
@@ -185,7 +186,7 @@ impl Trial {
         self.world.now = end;
     }
 
-    /// Its admin has their teardown tried again.
+    /// Has the site's admin release the clusters that are held back, so that their teardown is tried again.
     fn release_clusters(&mut self, site: usize) {
         let all = self.world.site(site).into_iter().flat_map(|site| site.reservations());
         let held: Vec<_> =
@@ -263,7 +264,7 @@ impl Trial {
     fn act(&mut self, act: Act) {
         match act {
             Act::Invite(site, other, invite) => {
-                // The inviter may yet lose it in a crash, as if its admin had been shown it too soon.
+                // The inviter may yet lose the invitation in a crash, as if its admin had been shown it too soon.
                 let invitation = self.world.call(site, |site, now| site.execute(now, invite));
                 invitation
                     .into_iter()
@@ -411,7 +412,8 @@ impl Trial {
         self.world.observer.panel.see_rejection(site, rejection);
     }
 
-    /// Forges a proposal under some agreement of the other site. It is another site's, or this one's and exceeded.
+    /// Forges a proposal under some agreement of the other site. Either that agreement is with a third site, or it is
+    /// with this site and the proposal exceeds it.
     fn intrude(&mut self, site: usize, other: usize) {
         let agreements = self.world.disk(other).records().into_iter();
         let mut offers: Vec<_> = agreements

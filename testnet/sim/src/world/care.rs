@@ -13,7 +13,7 @@ impl<O: Observer> World<O> {
         self.nodes[site].backup = self.disk(site).records().into_iter().map(read_back).collect();
     }
 
-    /// From its last backup, or from nothing but its keys. Its jobs' processes go on.
+    /// Restores the site from its last backup, or from nothing but its keys if it has none. Its jobs' processes go on.
     pub fn restore(&mut self, site: usize) {
         self.crash(site);
         // A restore takes longer than a connection's last packets.

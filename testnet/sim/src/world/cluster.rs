@@ -11,16 +11,16 @@ const SURVEY_EVERY: Span = Span::minutes(1);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Trouble {
-    /// Its own users hold every node.
+    /// The batch system's own users hold every node.
     Crowd,
     Outage,
 }
 
 #[derive(Default)]
 pub(super) struct Cluster {
-    /// How many of each trouble it has.
+    /// How many troubles of each kind the batch system has now.
     troubles: [u32; 2],
-    /// The job that it has placed by itself. That takes all nodes, so it never collides with a booking.
+    /// The job that the batch system has placed by itself. Such a job takes all nodes, so it never collides with a booking.
     placed: Option<Hash>,
     is_surveyed_again: bool,
 }
@@ -35,7 +35,8 @@ fn is_ruled_out(duration: Span) -> bool {
     (duration.0 / 1000).is_multiple_of(23)
 }
 
-/// What the batch system makes of a job that it has in its queue. Its limits go by the job's id, which no question holds.
+/// Returns the batch system's refusal of a job in its queue, if any. Its limits go by the job's id, so asking
+/// beforehand cannot reveal them.
 fn refusal_of(launch: &Launch) -> Option<Refusal> {
     let Proposal { job, attempt, duration, appointment, .. } = &*launch.proposal;
     let is_script = launch.own.as_ref().is_some_and(|job| job.request.slurm_id().is_some());

@@ -61,7 +61,7 @@ impl Disk {
         self.content().unsynced.clear();
     }
 
-    /// The durable ones.
+    /// Returns the records that are durable.
     pub fn records(&self) -> Vec<Record> {
         self.content().durable.values().cloned().collect()
     }

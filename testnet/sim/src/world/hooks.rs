@@ -9,7 +9,7 @@ use super::{Fact, Happening, Observer, World};
 /// What hooks have left on a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Build {
-    /// Under the daemon of this life.
+    /// A hook has begun under the daemon whose `life` is this number.
     Begun(u32),
     Standing,
     Broken,

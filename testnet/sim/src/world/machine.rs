@@ -19,9 +19,9 @@ pub struct Program {
     pub runs_for: Span,
     pub status: u8,
     pub prints: u64,
-    /// How long it takes to die when it is told to.
+    /// How long the job takes to die when it is told to.
     pub lingers: Span,
-    /// The speed of nodes at which `runs_for` holds. Without one it holds at any.
+    /// The speed of nodes at which `runs_for` holds. With `None` it holds at any speed.
     pub speed: Option<u32>,
     /// The bytes that each part exchanges with the others, if it is split.
     pub exchange: u64,
@@ -38,7 +38,7 @@ impl Program {
     }
 }
 
-/// What takes `span` at the `usual` speed, at another.
+/// Returns how long work that takes `span` at the `usual` speed takes at `speed`.
 pub fn scaled(span: Span, usual: u32, speed: u32) -> Span {
     Span((u128::from(span.0) * u128::from(usual) / u128::from(speed.max(1))) as u64)
 }
@@ -69,7 +69,7 @@ pub(super) enum Claim {
 pub(super) struct Process {
     proposal: Signed<Proposal>,
     program: Program,
-    /// By the site's clock.
+    /// When the job started, by the site's clock.
     started: Time,
     exit: (Time, Ending),
 }
@@ -81,7 +81,7 @@ pub(super) struct Machine {
     pub(super) builds: BTreeMap<Hash, Build>,
     /// The contracts whose end the present daemon waits for.
     pub(super) followed: BTreeSet<Hash>,
-    /// How many faults make it lose each job as it starts.
+    /// The number of faults in force that make the backend lose each job as it starts.
     swallows: u32,
 }
 

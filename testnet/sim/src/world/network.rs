@@ -7,28 +7,29 @@ use intertie_protocol::{Amount, Message, Span, Step, Time, codec};
 
 use super::{Fact, Happening, Observer, World};
 
-/// As long as the daemon bears with a link that has gone quiet.
+/// How long the daemon bears with a link that has gone quiet.
 const SILENCE: Span = Span::seconds(30);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Wire {
-    /// One way.
+    /// The time that a message takes in one direction.
     pub latency: Span,
-    /// Bytes a second, for each file.
+    /// The bytes a second at which each file travels.
     pub bandwidth: u64,
 }
 
-/// Chances, for each message. TCP is kinder than this, but a link that breaks and is made again does all of it.
+/// The chances that things go wrong, mostly for each message. TCP is kinder than this, but a link that breaks and is
+/// made again can lose, repeat and reorder messages.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Weather {
     pub loss: f64,
     pub duplication: f64,
-    /// Of being held up by as much as `longest_delay`, and so overtaken.
+    /// The chance that a message is held up by as much as `longest_delay`, and so is overtaken.
     pub delay: f64,
     pub longest_delay: Span,
-    /// Of an advert promising endless room, which leaves the provider alone to keep its limits.
+    /// The chance that an advert promises endless room, which leaves the provider alone to keep its limits.
     pub boasting: f64,
-    /// Of a cluster's set-up or teardown.
+    /// The chance that a cluster's set-up or teardown fails.
     pub failing_hooks: f64,
 }
 
@@ -41,9 +42,9 @@ fn pair(one: usize, other: usize) -> Pair {
 pub(super) struct Network {
     usual: Wire,
     wires: BTreeMap<Pair, Wire>,
-    /// Both ways round.
+    /// The pairs of sites that have a link. Each pair is listed both ways round.
     linked: BTreeSet<Pair>,
-    /// From, to; with how many cuts lie on that way.
+    /// The number of cuts on the way from the first site of each pair to the second.
     cuts: BTreeMap<Pair, u32>,
 }
 

@@ -53,7 +53,7 @@ impl<O: Observer> World<O> {
         self.event(site, Event::Probed(asked, is_served.then_some(self.network.wire(site, other).bandwidth)));
     }
 
-    /// Whether the file is given, through any sites in between. `None` while a link on its way is down.
+    /// Says whether the file is given, through any sites in between. Returns `None` while a link on its way is down.
     fn gives(&self, site: usize, Transfer { from, part }: Transfer, contract: Hash) -> Option<bool> {
         let sender = self.site(from).filter(|_| from == site || self.network.carries(site, from))?;
         match sender.file_for(self.plan(site).id(), contract, part) {

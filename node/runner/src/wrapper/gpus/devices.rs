@@ -21,7 +21,7 @@ const FOLDERS: [&str; 7] = [
 pub struct Gpu {
     pub(super) device: PathBuf,
     pub(super) uuid: Option<String>,
-    /// Its own folder under `/sys/devices`.
+    /// The GPU's own folder under `/sys/devices`.
     folder: Option<PathBuf>,
 }
 
@@ -68,12 +68,13 @@ fn amd() -> Vec<Gpu> {
         .collect()
 }
 
-/// In the order in which their maker's libraries number them. A machine that has NVIDIA's is taken to compute on those.
+/// Returns the machine's GPUs, in the order in which their maker's libraries number them. A machine that has NVIDIA
+/// GPUs is taken to compute on those alone.
 pub fn all() -> Vec<Gpu> {
     Some(nvidia()).filter(|all| !all.is_empty()).unwrap_or_else(amd)
 }
 
-/// False for a device from which a batch system's cgroup keeps this process.
+/// Says whether this process may use the device. A batch system's cgroup may forbid that.
 pub(super) fn is_allowed(device: &Path) -> bool {
     access(device, Access::READ_OK) != Err(rustix::io::Errno::PERM)
 }

@@ -14,7 +14,7 @@ use rustix::io::{Errno, ioctl_fionbio, read, retry_on_intr};
 
 use super::output::Stream;
 
-/// The fastest reader waits when it is so many bytes ahead of the slowest. Often only one rank reads at all.
+/// The fastest reader waits when it is this many bytes ahead of the slowest. Often only one rank reads at all.
 const MOST_AHEAD: usize = 16 << 20;
 
 #[derive(Default)]

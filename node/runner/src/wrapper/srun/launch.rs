@@ -37,9 +37,9 @@ pub(super) struct Launcher<'a> {
 struct Task<'a> {
     piece: &'a Piece<'a>,
     rank: u32,
-    /// Its place among the tasks of its piece.
+    /// The task's place among the tasks of its piece.
     index: u32,
-    /// The GPUs of its piece.
+    /// The GPUs of the task's piece.
     gpus: &'a [usize],
 }
 
@@ -115,7 +115,7 @@ impl<'a> Launcher<'a> {
     fn variables(&self, task: &Task) -> Variables {
         let Piece { options, ranks, gpus, .. } = task.piece;
         let mut variables = exported(options.value("export").unwrap_or("ALL"));
-        // Those of an outer step would lead an MPI program to the wrong ranks.
+        // The PMI variables of an outer step would lead an MPI program to the wrong ranks.
         variables.retain(|name, _| !PMI_VARIABLES.iter().any(|own| name == own));
         let (per_node, tasks) = (ranks.count.div_ceil(ranks.nodes), u64::from(self.step.tasks));
         let mut facts = vec![

@@ -11,13 +11,13 @@ const HONOURED: &str = "chdir cpus-per-gpu cpus-per-task epilog error exclude ex
     nodelist nodes ntasks ntasks-per-gpu ntasks-per-node open-mode output overcommit overlap preserve-env prolog \
     task-epilog task-prolog time usage version wait";
 
-/// These say where or how fast tasks run, and not what they do.
+/// These options say where or how fast tasks run, and not what they do.
 const HINTS: &str = "accel-bind compress contiguous core-spec cores-per-socket cpu-bind cpu_bind cpu-freq \
     distribution exact exclusive extra-node-info gpu-bind gpu-freq gres-flags hint mem mem-bind mem-per-cpu \
     mem-per-gpu mincpus network ntasks-per-core ntasks-per-socket oversubscribe relative sockets-per-node \
     spread-job switches thread-spec threads threads-per-core tres-bind use-min-nodes";
 
-/// These describe a new job, what Slurm records or prints, or what the stand-in does in any case.
+/// These options describe a new job, what Slurm records or prints, or what the stand-in does in any case.
 const WITHOUT_EFFECT: &str = "account acctg-freq bb bbf begin cluster cluster-constraint clusters comment \
     constraint deadline delay-boot dependency disable-status hold licenses mail-type mail-user mcs-label nice \
     no-kill partition power prefer priority profile propagate qos quiet quit-on-interrupt reboot reservation \

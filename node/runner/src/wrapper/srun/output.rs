@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 
 use super::options::Options;
 
-/// A longer line is labelled as several.
+/// A line with more bytes than this is labelled as several lines.
 const LONGEST_LINE: u64 = 64 << 10;
 
 #[derive(Default)]

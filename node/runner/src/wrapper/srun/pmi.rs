@@ -32,11 +32,11 @@ pub(super) struct Failure {
 struct Rank {
     socket: Option<UnixStream>,
     unread: Vec<u8>,
-    /// This is set from the rank's `init` to its `finalize`.
+    /// The version of PMI that the rank speaks. It is set from the rank's `init` to its `finalize`.
     version: Option<Version>,
     /// A request that only other ranks can bring an answer to.
     waiting: Option<(Wait, Message)>,
-    /// The exit status of its task.
+    /// The exit status of the rank's task, once that has ended.
     ended: Option<u8>,
 }
 
@@ -77,7 +77,7 @@ impl Server {
         self.failure.take().or_else(|| self.deadlock())
     }
 
-    /// Returns whether the task has left in the middle of its MPI program.
+    /// Notes that a task has ended, and returns whether it left in the middle of its MPI program.
     pub(super) fn task_ended(&mut self, rank: usize, status: u8) -> bool {
         self.receive(rank);
         self.ranks[rank].ended = Some(status);

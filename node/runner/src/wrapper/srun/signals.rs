@@ -36,7 +36,8 @@ impl Signals {
         Ok(Self { delivery, held: None, continued: None, any_came: false })
     }
 
-    /// Serves a step without tasks yet. It drops every signal that does not ask the step to end.
+    /// Returns a signal that asks the step to end, if one has come, and drops other signals. It is for a step that
+    /// has no tasks yet.
     pub(super) fn request_to_end(&mut self) -> Option<Signal> {
         self.delivery.pending().find_map(|info| ENDING.into_iter().find(|one| one.as_raw() == info.si_signo))
     }
@@ -82,7 +83,8 @@ impl AsFd for Signals {
     }
 }
 
-/// A sender outside the sandbox has the id 0. The supervisor has the same name as the wrapper.
+/// Says whether a signal comes from outside the job. A sender outside the sandbox has the id 0. The supervisor has
+/// the same name as the wrapper.
 fn is_from_outside(info: &libc::siginfo_t) -> bool {
     #[allow(unsafe_code)]
     // SAFETY: the kernel fills in the whole structure, and any bits are a valid process id.

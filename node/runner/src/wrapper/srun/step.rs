@@ -19,7 +19,7 @@ pub(super) enum Request<'a> {
 }
 
 pub(super) struct Step<'a> {
-    /// There is at least one. A heterogeneous job may have several, with `:` between them.
+    /// The step has at least one piece. In a heterogeneous job it may have several, with `:` between them.
     pub(super) pieces: Vec<Piece<'a>>,
     pub(super) tasks: u32,
     pub(super) cpus: u64,
@@ -35,7 +35,7 @@ pub(super) struct Piece<'a> {
     pub(super) options: Options,
     pub(super) command: &'a [OsString],
     pub(super) ranks: Ranks,
-    /// `None` leaves the tasks all the job's GPUs.
+    /// The number of GPUs for the piece. With `None`, its tasks have all the job's GPUs.
     pub(super) gpus: Option<u32>,
 }
 

@@ -15,7 +15,7 @@ pub(super) use crate::wrapper::gpus::LISTS as GPU_LISTS;
 use crate::wrapper::process::wait_for;
 use crate::wrapper::tree::MARK;
 
-/// Steps take turns by at most so many shares of the job's CPUs, since each share is an open file.
+/// The job's CPUs are divided into at most this many shares, for which steps take turns. Each share is an open file.
 const MOST_SHARES: u64 = 256;
 /// The folder that has a file for each of the job's steps so far.
 const NUMBERS: &str = "numbers";
@@ -34,7 +34,7 @@ pub(super) fn job_gpus() -> usize {
 }
 
 impl Turn {
-    /// The inner error is a signal that has ended the wait.
+    /// Waits until the step can have its CPUs and GPUs. The inner error is a signal that has ended the wait.
     pub(super) fn wait(step: &Step, signals: &mut Signals) -> Result<Result<Self, Signal>> {
         let job = env::temp_dir().join(format!(".intertie-steps-{}", env::var(MARK).unwrap_or_default()));
         std::fs::create_dir_all(job.join(NUMBERS))
@@ -74,7 +74,7 @@ impl Turn {
     }
 }
 
-/// The lock ends with its process.
+/// Locks the file, unless it is locked already. The lock ends with its process.
 fn try_lock(path: &Path) -> Option<File> {
     File::create(path).ok().filter(|file| file.try_lock().is_ok())
 }

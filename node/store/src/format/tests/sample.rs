@@ -209,7 +209,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
     records
 }
 
-/// Those records, and further ones in which everything that format 2 has added is set.
+/// Returns the records of format 1, and further records in which everything that format 2 has added is set.
 pub(crate) fn of_format_2() -> Vec<Record> {
     let extras = ["Folder", "Links", "Patterns", "Stdin", "Signal", "Variable"];
     let extras = extras.map(|kind| vector(&format!("Extra.{kind}"))).into();

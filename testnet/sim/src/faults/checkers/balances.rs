@@ -21,7 +21,7 @@ fn cost(contract: &Contract, span: Span) -> i128 {
         + i128::from(if is_void && span == Span::ZERO { 0 } else { proposal.charges().fee })
 }
 
-/// All of its time, until there is a receipt.
+/// Returns the time that a contract is charged for. Until there is a receipt, that is its whole duration.
 fn held(contract: &Contract) -> Span {
     let outcome = contract.receipt.as_ref().map(|receipt| &receipt.outcome);
     let ran = outcome.map(|outcome| outcome.started.map_or(Span::ZERO, |started| outcome.ended - started));
@@ -42,7 +42,7 @@ fn paid_by(own: &Seen, other: SiteId) -> i128 {
     own.papers.values().map(payment).sum()
 }
 
-/// By the receipts that `own` holds countersigned.
+/// Returns what `other` owes to `own`, by the countersigned receipts and the payments that `own` holds.
 fn owed_by(own: &Seen, other: SiteId) -> i128 {
     let settled = |consumer, provider| {
         let all = between(own, consumer, provider).filter(|contract| contract.received.is_some());

@@ -14,7 +14,8 @@ type Place = (usize, JobId, SiteId, Name);
 
 #[derive(Default)]
 pub(super) struct Batch {
-    /// By site and its own clock: whether it was told that its batch system is down, and that it is full.
+    /// For each site and time on its clock, whether the site was told that its batch system is down, and whether it
+    /// was told that it is full.
     told: BTreeMap<(usize, Time), (bool, bool)>,
     reserved: BTreeSet<Hash>,
     /// When a job's home has learnt that the batch system of a pool refuses the job.
@@ -60,7 +61,7 @@ impl Checker for Batch {
             Fact::Surveyed(survey, clock) => drop(
                 self.told.insert((site, *clock), (survey.outage.is_some(), !survey.load.taken.is_empty())),
             ),
-            // It may have other pools now, of which it has heard nothing.
+            // After a reload the site may have other pools, of which it has heard nothing.
             Fact::Reloaded(_) => drop(self.told.insert((site, now + host.skew), (false, false))),
             // A site remembers the refusals only while it runs.
             Fact::Started(..) => self.refused.retain(|(home, ..), _| *home != site),

@@ -16,7 +16,7 @@ pub(super) struct Deferral {
     known: BTreeSet<JobId>,
 }
 
-/// The job that its user has submitted, which for a part is the whole.
+/// Returns the job that the user has submitted. For a part, that is its co-allocation.
 fn submitted(home: &Seen, job: JobId) -> Option<&Job> {
     let job = home.jobs.get(&job)?;
     if let Role::SubJob(whole) = job.role { home.jobs.get(&whole) } else { Some(job) }

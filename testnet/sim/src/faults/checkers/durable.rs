@@ -10,13 +10,13 @@ use crate::world::{Answer, Fact};
 
 #[derive(Default)]
 pub(super) struct Durable {
-    /// By site: the ids of jobs and documents, with words for each.
+    /// For each site, the ids of the jobs and documents that it has told of, each with the words and the id for a report.
     told: BTreeMap<usize, BTreeMap<Hash, (&'static str, Hash)>>,
 }
 
 fn ids(record: &Record) -> Vec<Hash> {
     match record {
-        // The second stands for its cancel, which a job that is over does not need.
+        // The second id stands for the job's cancel. A job that is over counts as having it, since it needs no cancel.
         Record::Job(job) if job.cancelled || !job.is_live() => vec![Hash(job.id.0), Hash::of(&job.id.0)],
         Record::Job(job) => vec![Hash(job.id.0)],
         Record::Paper(paper @ Paper::Agreement(agreement)) => vec![agreement.id(), paper.id()],

@@ -53,7 +53,7 @@ impl Checker for Footing {
                         .iter()
                         .find(|one| one.id == new.consumer())
                         .map(|one| one.skew.0.abs_diff(own.skew.0));
-                    // Its reading may be off by the link's latency.
+                    // The site's reading of the other clock may be off by the link's latency.
                     require(apart <= Some(61_000), || {
                         format!("contract {id} is granted in spite of the clocks")
                     })?;

@@ -8,7 +8,7 @@ use crate::world::Fact;
 
 #[derive(Default)]
 pub(super) struct HomeBound {
-    /// The jobs that have been offered to a partner. A part is stored only once its whole is booked.
+    /// The jobs that have been offered to a partner. A part is stored only once its co-allocation is booked.
     offered: std::collections::BTreeSet<JobId>,
 }
 

@@ -11,9 +11,9 @@ use crate::world::Fact;
 
 #[derive(Default)]
 pub(super) struct HomeFirst {
-    /// By site: the start that each waiting job was last shown, since its last attempt.
+    /// For each site, the start that each waiting job was last shown since its last attempt.
     planned: BTreeMap<usize, BTreeMap<(JobId, Option<u32>), Time>>,
-    /// By site: its drains, and the clusters whose nodes are held back. Either takes room away from home jobs too.
+    /// For each site, its drains and the clusters whose nodes are held back. Either takes room away from home jobs too.
     closed: BTreeMap<usize, (Vec<Drain>, Vec<Hash>)>,
     launched: BTreeSet<Hash>,
 }

@@ -9,7 +9,7 @@ use intertie_protocol::{Hash, Paper, SiteId, Span, Time};
 use super::{Checker, Finding, Seen, entries, require};
 use crate::world::Fact;
 
-/// All by site, and as of its earlier batches.
+/// What the sites had stored before the batch that is being checked.
 #[derive(Default)]
 pub(super) struct Leaving {
     granted: BTreeSet<Hash>,

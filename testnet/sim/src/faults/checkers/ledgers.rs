@@ -12,7 +12,8 @@ use crate::world::Fact;
 pub(super) struct Ledgers {
     /// The first copy of each contract's documents, wherever it was written.
     documents: BTreeMap<(Hash, &'static str), Hash>,
-    /// The versions of charters that each site has kept. Without its own, a contract can be neither exported nor recalled.
+    /// The versions of charters that each site has kept. A contract can be neither exported nor recalled without its
+    /// charter.
     editions: BTreeSet<(usize, Hash)>,
 }
 
@@ -53,7 +54,8 @@ pub(super) fn agree(sites: &[Seen]) -> Finding {
 
         for (id, entry) in &one.entries {
             let shared = [entry.contract.consumer(), entry.contract.provider()].contains(&other.id);
-            // One that lapsed unheard of, in a time that has been archived since, counts for nothing and is not stored.
+            // A contract that lapsed unheard of, in a time that has been archived since, counts for nothing and is
+            // not stored.
             let is_void = entry.contract.permit.is_none()
                 && other.archived.get(&one.id) > Some(&entry.contract.grant.issued);
             let same = other.entries.get(id).map_or(is_void, |theirs| theirs.contract == entry.contract);

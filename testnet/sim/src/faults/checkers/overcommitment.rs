@@ -10,7 +10,7 @@ use crate::world::Fact;
 
 #[derive(Default)]
 pub(super) struct Overcommitment {
-    /// By site: what its present daemon has granted for a start now. A restart may move a booking within its window.
+    /// For each site, what its present daemon has granted for a start now. A restart may move a booking within its window.
     granted: BTreeMap<usize, BTreeSet<Hash>>,
     known: BTreeSet<Hash>,
     launched: BTreeSet<Hash>,

@@ -8,7 +8,7 @@ use intertie_protocol::{Ending, JobId, Span, Time};
 use super::{Checker, Finding, Seen, require};
 use crate::world::Fact;
 
-/// Twice the skew, and the margin for a job's end.
+/// How long after its deadline something must be over. This allows for twice the skew, and the margin for a job's end.
 const SURELY_OVER: Span = Span::minutes(4);
 
 #[derive(Default)]
@@ -68,12 +68,12 @@ impl Checker for Progress {
 
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
         for site in sites {
-            // A whole is as its parts were.
+            // A co-allocation is left out, since its state follows from its parts.
             for job in site.jobs.values().filter(|job| job.coallocation().is_none()) {
                 let ending = self.endings.get(&job.id);
                 let truthful = match job.state {
                     JobState::Waiting | JobState::Placed | JobState::Partial(_) => false,
-                    // A part of a reservation.
+                    // A job that is done without having run must be a part of a reservation.
                     JobState::Done(_) if ending.is_none() => job
                         .attempt
                         .iter()

@@ -10,11 +10,11 @@ use crate::world::Fact;
 
 #[derive(Default)]
 pub(super) struct Quotas {
-    /// Every version.
+    /// Every version of each VO's charter.
     charters: BTreeMap<(VoId, u64), Signed<Charter>>,
-    /// The version that each site holds.
+    /// The version of each charter that each site holds.
     known: BTreeMap<(usize, VoId), u64>,
-    /// For each permit: its home, and the version that this held when it signed.
+    /// For each permit, its home site and the version of the charter that the site held when it signed.
     permits: BTreeMap<Hash, (usize, u64)>,
 }
 

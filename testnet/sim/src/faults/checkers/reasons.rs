@@ -40,7 +40,7 @@ impl Checker for Reasons {
                     && !own_doing;
                 require(!silent, || format!("job {} ended {:?} without a word", job.id.short(), job.state))
             }),
-            // One job a step keeps this cheap.
+            // Checking only one job in each step keeps this cheap.
             Fact::Stepped(daemon, clock) => {
                 let waiting: Vec<_> = daemon.live_jobs().filter(|job| !job.is_running()).collect();
                 let Some(job) = waiting.get(clock.0 as usize % waiting.len().max(1)) else { return Ok(()) };

@@ -10,7 +10,7 @@ use crate::world::Fact;
 
 #[derive(Default)]
 pub(super) struct Restores {
-    /// Their homes may forget that.
+    /// The jobs that may be rerun. They are noted here because a restored home site may forget them.
     rerunnable: BTreeSet<JobId>,
     running: BTreeSet<JobId>,
     starts: BTreeMap<JobId, BTreeSet<Hash>>,

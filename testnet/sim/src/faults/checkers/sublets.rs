@@ -1,5 +1,5 @@
-//! Parts never exceed the whole: what is booked in a reservation fits its nodes and its time, and comes from its
-//! holder or with its holder's sublease.
+//! Parts never exceed their reservation: what is booked in a reservation fits its nodes and its time, and comes from
+//! its holder or with its holder's sublease.
 
 use std::collections::BTreeSet;
 
@@ -61,7 +61,7 @@ impl Checker for Sublets {
                 })?;
                 fits(host, whole)?;
             }
-            // It may have been amended, or have ended.
+            // The reservation may have been amended, or have ended.
             if host.tenancies.contains_key(&proposal.tenancy()) {
                 fits(host, proposal.tenancy())?;
             }

@@ -11,7 +11,7 @@ use crate::world::{Build, Fact};
 
 #[derive(Default)]
 pub(super) struct Teardown {
-    /// By site: what is on its machine.
+    /// What each cluster has on each site's machine.
     builds: BTreeMap<(usize, Hash), Build>,
 }
 
@@ -43,7 +43,8 @@ impl Checker for Teardown {
                     require(units(own).iter().all(|unit| !units(other).contains(unit)), || {
                         format!("{} share an id or address", names())
                     })?;
-                    // The one provisioning service. Hooks whose time is up have been stopped.
+                    // There is only one provisioning service, so no two set-ups may run at once. Hooks whose time is
+                    // up have been stopped.
                     let is_due = |one: &HostedReservation| {
                         one.cluster.iter().any(|cluster| cluster.setup.contains(&(now + host.skew)))
                     };

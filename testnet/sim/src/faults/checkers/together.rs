@@ -9,7 +9,8 @@ use intertie_protocol::{Contract, Ending, Hash, JobId, Span, Time};
 use super::{Checker, Finding, Seen, entries, require};
 use crate::world::Fact;
 
-/// For every try of every request that may be before it in its site's turn.
+/// How long a reservation may wait for its answer. This allows for every try of every request that may be ahead of it
+/// at its site.
 const ANSWERED_WITHIN: Span = Span::minutes(20);
 
 #[derive(Default)]
@@ -96,7 +97,7 @@ impl Checker for Together {
                 _ if job.request.reserve().is_some() => true,
                 JobState::Done(_) => runs.iter().all(|run| *run == Some(&Some(Ending::Exited(0)))),
                 JobState::Partial(_) => runs.iter().any(Option::is_some),
-                // Its parts are those of its last attempt, and it may have waited in vain for another.
+                // The job's parts belong to its last attempt, and it may have waited in vain for another attempt.
                 JobState::Failed(_) => !is_some || job.request.rerun,
                 JobState::Lost(_) => true,
             };

@@ -8,7 +8,7 @@ use intertie_protocol::{Hash, Offer, Paper, Signed, Terms, Time};
 use super::{Checker, Finding, Seen, require};
 use crate::world::Fact;
 
-/// Far more than two rules need.
+/// The most rounds in a negotiation, which is far more than two standing rules need.
 const MOST_ROUNDS: u8 = 8;
 
 pub(super) struct Versions;
@@ -31,7 +31,7 @@ fn by_rule(own: &Seen, offer: &Signed<Offer>) -> Finding {
     require(offer.round <= MOST_ROUNDS, || format!("offer {} is one round too many", offer.id().short()))
 }
 
-/// For each series that has been signed and not ended, its highest version.
+/// Returns the highest version of each series that has been signed and not ended.
 fn standing(own: &Seen, other: &Seen) -> BTreeMap<Hash, (u32, Hash)> {
     let offers = own.agreements.values().map(|agreement| &agreement.offer);
     let mut offers: Vec<_> =

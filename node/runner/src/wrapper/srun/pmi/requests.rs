@@ -6,7 +6,7 @@ use super::{Failure, Server, Wait};
 const LONGEST_KEY: usize = 64;
 const LONGEST_VALUE: usize = 1024;
 const LONGEST_NAME: usize = 256;
-/// This bounds all tables together. An entry counts as its key, its value and `ENTRY_COST`.
+/// The most bytes in all tables together. An entry counts as its key, its value and `ENTRY_COST`.
 const MOST_BYTES: usize = 64 << 20;
 const ENTRY_COST: usize = 128;
 
@@ -21,7 +21,7 @@ pub(super) enum Table {
 }
 
 impl Server {
-    /// An error says what the task has done that ends the step.
+    /// Handles one request of a rank. An error says what the task has done that ends the step.
     pub(super) fn handle(&mut self, rank: usize, request: Message) -> Result<(), String> {
         let command = request.text("cmd");
         match (self.ranks[rank].version, command.as_str()) {
@@ -178,7 +178,7 @@ impl Server {
         }
     }
 
-    /// `key` and `value` name the fields of the request that hold them.
+    /// Stores an entry in a table. `key` and `value` name the fields of the request that hold its key and its value.
     fn put(&mut self, table: Table, request: &Message, key: &str, value: &str) -> Fields {
         let (key, value) = (request.get(key)?, request.get(value)?);
         let longest_key = if table == Table::Services { LONGEST_NAME } else { LONGEST_KEY };
@@ -203,7 +203,8 @@ impl Server {
         Some(Vec::new())
     }
 
-    /// Version 1 has no request for the job's attributes, so they are found among the keys too.
+    /// Looks up the key that a request names. Version 1 has no request for the job's attributes, so they are found
+    /// among the keys too.
     fn key(&self, request: &Message) -> Option<Vec<u8>> {
         self.get(Table::Keys, request, "key").or_else(|| self.job_attribute(request))
     }

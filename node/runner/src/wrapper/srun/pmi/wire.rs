@@ -45,7 +45,7 @@ impl Message {
         self.fields.iter().find_map(|field| field.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
     }
 
-    /// A missing field reads as empty.
+    /// Returns a field as text. A missing field reads as empty.
     pub(super) fn text(&self, name: &str) -> String {
         String::from_utf8_lossy(self.get(name).unwrap_or_default()).into_owned()
     }
