@@ -17,13 +17,14 @@ use crate::ids::SeriesId;
 use crate::records::{Archived, Drawn, PartnerBalance, Record};
 use crate::table::Table;
 
-/// The most receipts that one consumer may leave without a countersignature. Each stays in memory until it has one.
+/// The most receipts that one consumer may leave without a countersignature. A contract stays in memory until it is
+/// countersigned.
 pub(crate) const MOST_UNSETTLED: u32 = 16_384;
 
 pub(crate) struct Accounts {
     me: SiteId,
     balances: Table<SiteId, PartnerBalance>,
-    /// For each consumer, the most that its contracts that are not settled could cost.
+    /// For each consumer, the most that its unsettled contracts could cost.
     exposure: BTreeMap<SiteId, i128>,
     archived: BTreeMap<SiteId, Archived>,
     /// The hosts that have lost jobs or not started them.
@@ -74,7 +75,7 @@ impl Accounts {
         self.balances.insert(partner, balance);
     }
 
-    /// What the partner has paid this site, less what it has been paid.
+    /// What the partner has paid this site, less what this site has paid the partner.
     pub(crate) fn paid_by(&self, agreements: &Agreements, partner: SiteId) -> i128 {
         let signed = |Settlement { statement, .. }: &Settlement| {
             i128::from(statement.paid) * if statement.signer() == self.me { 1 } else { -1 }
@@ -98,7 +99,7 @@ impl Accounts {
 
     fn drawn(&self, consumer: SiteId, series: SeriesId, since: Time) -> Drawn {
         let mut all = self.balances.get(&consumer).into_iter().flat_map(|balance| &balance.drawn);
-        // An amendment to a longer period must not forget what the shorter one has seen.
+        // If an amendment has lengthened the budget's period, what was drawn in the shorter period must still count.
         let found = all.find(|(of, drawn)| *of == series && drawn.since >= since);
         found.map_or(Drawn { since, ..Drawn::default() }, |(_, drawn)| *drawn)
     }
@@ -170,7 +171,8 @@ impl Accounts {
         self.change_drawn(agreements, contract, unused, u64::saturating_sub);
     }
 
-    /// Applies `change` to what is drawn and to the contract's size times `span`, unless the contract's period is over.
+    /// Adds the contract's size times `span` to what is drawn from its budget, or subtracts it, as `change` decides. Does
+    /// nothing if a later budget period has replaced the period in which the contract was granted.
     fn change_drawn(
         &mut self,
         agreements: &Agreements,
@@ -192,7 +194,8 @@ impl Accounts {
         }
     }
 
-    /// Enters a contract that has just been countersigned, at either of its sites.
+    /// Adds a contract that has just been countersigned to the balance with its partner. Both of the contract's sites do
+    /// this.
     pub(crate) fn enter_settled(&mut self, contract: &Contract) {
         let (consumer, provider, last) = (contract.consumer(), contract.provider(), Some(contract.id()));
         let totals = Totals::of(contract);

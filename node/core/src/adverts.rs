@@ -10,19 +10,20 @@ use intertie_protocol::{
 use crate::base::Base;
 use crate::timers::Timer;
 
-/// The least time between two adverts, so that a burst of changes makes one.
+/// The least time between two adverts, so that a burst of changes leads to a single advert.
 const LEAST_GAP: Span = Span(10);
 /// How often a site says again what a lost message would otherwise leave unsaid.
 pub(crate) const REFRESH: Span = Span::minutes(5);
 /// How long an advert stands. It outlasts one lost refresh.
 const LASTS: Span = Span::minutes(11);
-/// The most steps over all the pools that lie beyond, so that an advert stays well below the largest message.
+/// The most steps that an advert lists for all the pools beyond this site. It keeps an advert well below the largest
+/// message.
 const MOST_STEPS_BEYOND: usize = 8192;
 
 #[derive(Default)]
 pub(crate) struct Adverts {
     sent: BTreeMap<SiteId, Advert>,
-    /// Whether anything has changed since those were last compared with the calendar.
+    /// Whether anything has changed since the adverts in `sent` were last compared with the calendar.
     needs_review: bool,
     not_before: Time,
 }
@@ -32,7 +33,7 @@ impl Adverts {
         self.needs_review = true;
     }
 
-    /// Has the site sent an advert even if that is the same as the last one.
+    /// Makes sure that the site is sent an advert, even if nothing in it has changed.
     pub(crate) fn send_afresh(&mut self, site: SiteId) {
         self.sent.remove(&site);
         self.needs_review = true;
@@ -59,7 +60,7 @@ impl Adverts {
     }
 }
 
-/// A partner's advert, and the time at which it changes by itself.
+/// Returns the advert for a partner, and the time at which it will change even if nothing else happens.
 fn advert_for(base: &Base, site: SiteId, seeking: bool) -> (Advert, Time) {
     let (mut pools, mut changes) = (Vec::new(), Time::NEVER);
     for index in 0..base.cx.config.pools.len() {
@@ -85,7 +86,8 @@ fn vacancy_for(base: &Base, site: SiteId, index: usize) -> Option<Vacancy> {
     Some(Vacancy { pace: measured.copied().unwrap_or(vacancy.pace), ..vacancy })
 }
 
-/// The room at each site that the partner has been told of, as far as its agreement with this site goes.
+/// Returns the room at each host beyond this site that the partner has been told of, limited to what the partner's agreement
+/// with this site has left.
 fn room_beyond(base: &Base, site: SiteId) -> Vec<(SiteId, Vec<Vacancy>)> {
     let (told, now) = (base.routes.told(site), base.cx.now);
     if told.is_empty() || base.capacity.check_serving(None, true).is_err() {
@@ -104,8 +106,8 @@ fn room_beyond(base: &Base, site: SiteId) -> Vec<(SiteId, Vec<Vacancy>)> {
     told.iter().filter_map(room_at).collect()
 }
 
-/// Takes what has just come free out of a partner's view of a pool, while partners with more favour wait for room. Gives
-/// the time at which that next changes.
+/// Hides room that has just come free from a partner's view of a pool, while partners with more favour wait for room.
+/// Returns the time at which some of that room is next shown again.
 fn withhold(base: &Base, site: SiteId, pool: usize, vacancy: &mut Vacancy) -> Time {
     if base.capacity.freed().is_empty() {
         return Time::NEVER;
@@ -122,7 +124,8 @@ fn withhold(base: &Base, site: SiteId, pool: usize, vacancy: &mut Vacancy) -> Ti
     kept.map(|freed| freed.at + wait).min().unwrap_or(Time::NEVER)
 }
 
-/// Refuses a proposal to start now in room that is withheld from its sender. It may have crossed the advert, or ignored it.
+/// Refuses a proposal to start now in room that is withheld from its sender. The proposal may have been sent before the
+/// advert arrived, or may ignore the advert.
 pub(crate) fn check_favours(base: &Base, proposal: &Proposal, pool: usize) -> Result<(), Refusal> {
     let site = proposal.consumer();
     if base.capacity.freed().is_empty() {

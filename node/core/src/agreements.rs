@@ -24,7 +24,7 @@ use crate::peers::Peers;
 
 /// The most agreements in force with one site. It keeps a [`Message::Standing`] well below the largest message.
 const MOST_AGREEMENTS: usize = 32;
-/// The most papers between two sites. An agreement can still be accepted or ended beyond it.
+/// The most papers between two sites. Even beyond this limit, an agreement can still be accepted or ended.
 const MOST_PAPERS: usize = 4096;
 /// How long a site goes on dialling a former partner, which may not have heard of the end.
 const FAREWELL: Span = Span::days(30);
@@ -32,7 +32,7 @@ const FAREWELL: Span = Span::days(30);
 pub(crate) struct Agreements {
     me: SiteId,
     logs: BTreeMap<SiteId, AgreementLog>,
-    /// Every version that both sites have signed, since contracts name them.
+    /// Every version of an agreement that both sites have signed. Old versions are kept, since contracts name them.
     signed: BTreeMap<OfferId, Agreement>,
     invitations: Invitations,
 }
@@ -46,7 +46,7 @@ impl Agreements {
         self.signed.get(&id)
     }
 
-    /// Every version that both sites have signed.
+    /// Every version of an agreement that both sites have signed.
     pub(crate) fn all(&self) -> impl Iterator<Item = &Agreement> {
         self.signed.values()
     }
@@ -116,7 +116,7 @@ impl Agreements {
         self.logs.get(&partner).map_or(&[], AgreementLog::settlements)
     }
 
-    /// Finds this site or a partner by its name. No two of them have the same.
+    /// Finds this site or a partner by its name. No two of these sites have the same name.
     pub(crate) fn site_named(&self, peers: &Peers, name: &str) -> Option<SiteId> {
         [self.me].into_iter().chain(peers.known()).find(|site| {
             peers.keys().name(*site).is_some_and(|known| known.matches(name))
@@ -124,8 +124,8 @@ impl Agreements {
         })
     }
 
-    /// Whether a rule that grants something to this label grants it to the site. Anyone can take any name. So a name means
-    /// the partner that has it, and any other site only while that has no namesake.
+    /// Whether a rule that grants something to this label grants it to the site. Any site can take any name, so a bare name
+    /// means the partner of that name. It means a site that is no partner only while no other known site has the same name.
     pub(crate) fn is_meant_by(&self, peers: &Peers, label: &Label, site: SiteId) -> bool {
         let has_namesake = || {
             let known = [self.me].into_iter().chain(peers.known());
@@ -137,7 +137,7 @@ impl Agreements {
         peers.is_named(label, site) && (is_sure() || !has_namesake())
     }
 
-    /// Whether this site could sign a first or further agreement with that one.
+    /// Checks that this site may sign a first or a further agreement with `site`.
     pub(crate) fn check_newcomer(
         &self,
         cx: &Context,
@@ -164,7 +164,8 @@ impl Agreements {
     }
 }
 
-/// An amount that `lender` would lend, with a figure for its memory where that was left to be in proportion.
+/// Returns an amount that `lender` would lend. If its memory was left to be in proportion to its CPUs, the figure is worked
+/// out from the lender's pools.
 pub(crate) fn lent_at(cx: &Context, peers: &Peers, lender: SiteId, amount: Amount) -> Amount {
     if lender == cx.me {
         return with_memory(amount, &cx.config.pools);

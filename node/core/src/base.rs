@@ -21,7 +21,8 @@ use crate::restore::Restore;
 use crate::routes::Routes;
 use crate::vos::Vos;
 
-/// These machines know nothing of the provider, the consumer or the jobs. Each may use only those that are listed before it.
+/// The machines that know nothing of the provider, the consumer or the jobs. Each machine may use only the machines that are
+/// listed before it.
 pub(crate) struct Base {
     pub(crate) cx: Context,
     pub(crate) peers: Peers,
@@ -44,7 +45,7 @@ impl Base {
         paths_under(&self.cx, &self.peers, &self.agreements, offer)
     }
 
-    /// The planner, for a change that partners are to hear of.
+    /// Returns the planner so that it can be changed, and notes that partners' adverts may need updating.
     pub(crate) fn plan(&mut self) -> &mut Planner<Holder> {
         self.capacity.plan(&mut self.cx)
     }
@@ -106,8 +107,8 @@ impl Base {
         )
     }
 
-    /// When, by this site's clock, a job under the contract is surely over by the other site's. A site that has just started
-    /// gives the news a moment to arrive.
+    /// Returns the time, by this site's clock, at which a job under the contract is surely over by the other site's clock
+    /// too. A site that has just started allows a moment more for news of the job to arrive.
     pub(crate) fn surely_over(&self, proposal: &Proposal) -> Time {
         (proposal.end_by() + self.skew_of(proposal) * 2).max(self.cx.opened) + END_MARGIN
     }
@@ -117,7 +118,7 @@ impl Base {
         self.agreements.offer_of(self.contracts.proposal(id)).map_or(Span::ZERO, |offer| offer.notice)
     }
 
-    /// The sites with an agreement in force, or with contracts that are still draining.
+    /// Returns the sites with which an agreement is in force, and the former partners that still have unsettled contracts.
     pub(crate) fn present_partners(&self) -> Vec<SiteId> {
         let (mut present, former): (BTreeSet<_>, BTreeSet<_>) =
             self.peers.known().partition(|site| self.agreements.is_active_with(*site, self.cx.now));
@@ -159,8 +160,8 @@ impl Base {
     }
 }
 
-/// When the files of a contract with a receipt are given up. Those of a site's own job never are, however long its daemon
-/// was down.
+/// Returns when the files of a contract with a receipt are given up. The files of a job that ran at its own home are never
+/// given up, however long the daemon was down.
 pub(crate) fn retained_until(contract: &Contract) -> Option<Time> {
     let ended = contract.receipt.as_ref()?.outcome.ended.min(contract.proposal.end_by() + END_MARGIN);
     let until = ended + contract.proposal.work?.retention;

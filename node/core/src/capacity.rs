@@ -21,11 +21,12 @@ use crate::interface::{Question, Survey};
 use crate::records::{Drain, Job};
 use crate::vos::Vos;
 
-/// A batch system's load is entered again this often, since what waits in it has not started as planned.
+/// How often a batch system's load is entered into the calendar even if it has not changed. The jobs that still wait in its
+/// queue have not started as the calendar had planned.
 const REENTER: Span = Span::minutes(1);
 
-/// Says whose a booking is. Bookings move up in this order: home jobs first, then guests by their priority, and the oldest
-/// of equals.
+/// Says whose a booking is. Bookings move up in this order: home jobs first, then guests by their priority, and among equals
+/// the oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Holder {
     Job(u64, JobId),
@@ -87,7 +88,7 @@ impl Capacity {
         &self.planner
     }
 
-    /// The planner, for a change that partners are to hear of.
+    /// Returns the planner so that it can be changed, and notes that partners' adverts may need updating.
     pub(crate) fn plan(&mut self, cx: &mut Context) -> &mut Planner<Holder> {
         cx.note(Fact::CapacityChanged);
         &mut self.planner
@@ -103,7 +104,7 @@ impl Capacity {
         self.planner.take_due(now)
     }
 
-    /// Whether a waiting job could start by `latest` if those bookings ended. The calendar stays as it is.
+    /// Whether a waiting job could start by `latest` if the bookings in `ending` ended. The calendar stays as it is.
     pub(crate) fn could_start(&mut self, job: Holder, ending: &[Holder], latest: Time, now: Time) -> bool {
         self.planner.could_start(job, ending, latest, now)
     }
@@ -148,7 +149,8 @@ impl Capacity {
         cx.note(Fact::LoadEntered);
     }
 
-    /// A survey that has failed means that the load is unknown. It never means that the machines are empty.
+    /// Refuses new work while the batch system does not answer. A failed survey means that the load is unknown, and never
+    /// that the machines are empty.
     pub(crate) fn check_batch_system(&self) -> Result<(), Refusal> {
         if self.survey.outage.is_none() {
             return Ok(());
@@ -165,7 +167,7 @@ impl Capacity {
         &self.freed
     }
 
-    /// Forgets what was freed long ago, and remembers this if several partners want it.
+    /// Forgets room that was freed long ago, and remembers `freed` if several partners are waiting for room.
     pub(crate) fn note_freed(&mut self, freed: Freed, is_contested: bool) {
         while self.freed.pop_front_if(|old| old.at + head_start(usize::MAX) <= freed.at).is_some() {}
         if is_contested {

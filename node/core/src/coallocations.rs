@@ -1,8 +1,8 @@
 //! Booking reservations and split jobs from their home site.
 //!
-//! Every part is proposed for one start, and only when all are ready are the permits signed, in one batch. Nothing waits
-//! while it holds anything. At the first refusal all is let go and tried again after a random pause, so two sites that race
-//! for the same nodes cannot deadlock.
+//! Every part is proposed for the same start. The permits are signed only when all parts are ready, and in one batch. A
+//! co-allocation never waits for room while it holds other room. At the first refusal it lets go of every part and tries
+//! again after a random pause, so two sites that race for the same nodes cannot deadlock.
 
 mod availability;
 mod booked;
@@ -38,13 +38,14 @@ pub(crate) struct Booker<'a> {
     pub(crate) base: &'a mut Base,
     pub(crate) links: &'a Links,
     pub(crate) consumer: &'a mut Consumer,
-    /// It is asked only for quotes. Proposals reach it through the consumer, as they would reach another site's.
+    /// The provider is asked only for quotes. Proposals to this site itself reach it through the consumer, as they would
+    /// reach another site's provider.
     pub(crate) provider: &'a Provider,
     pub(crate) jobs: &'a mut Jobs,
 }
 
-/// The line in which a co-allocation waits: that of a reservation, or with `None` that of the open federation. Each books one
-/// co-allocation at a time, or they would get in each other's way.
+/// The line in which a co-allocation waits. Each reservation has a line for what goes into it, and `None` is the line for
+/// all other requests. A line books one co-allocation at a time, so that they do not get in each other's way.
 type Line = Option<JobId>;
 
 #[derive(Default)]
@@ -69,10 +70,11 @@ struct Pending {
     due: Time,
     has_begun: bool,
     tries: u32,
-    /// How often a proposal was refused, and how often one came too late.
+    /// How often a proposal has failed, and how many of its tries have failed for lack of time.
     collisions: u32,
     lapses: u32,
-    /// The pools that have refused it for another reason than room, and those refusals.
+    /// The pools that are left out of the next tries, and their refusals. A pool is shunned if it refuses for another reason
+    /// than room or time, or for lack of room after many tries.
     shunned: BTreeSet<(SiteId, Name)>,
     grudges: Refusals,
     /// The refusals of the last try.
@@ -140,7 +142,7 @@ impl Coallocations {
         let reason =
             match job.parts().find(|part| !part.is_live() && !matches!(part.state, JobState::Done(_))) {
                 _ if job.cancelled => format!("being cancelled at {live}"),
-                _ if job.coallocation().is_some_and(|booked| booked.is_called_off) => {
+                _ if job.coallocation().is_some_and(|coallocation| coallocation.is_called_off) => {
                     format!("being called off at {live}: {}", job.note)
                 }
                 Some(part) => words_on(peers, part),
@@ -151,7 +153,7 @@ impl Coallocations {
         (reason, job.parts().map(|part| part.start).min().filter(|_| !job.is_running()))
     }
 
-    /// The refusals that its last try has met.
+    /// Returns the refusals that a waiting co-allocation met in its last try.
     pub(crate) fn refusals_of(&self, id: JobId) -> &[(SiteId, Refusal)] {
         self.waiting.get(&id).map_or(&[], |pending| &pending.refusals)
     }

@@ -1,4 +1,4 @@
-//! What the driver tells the site when it opens it: who it is, and what its admin has decided.
+//! What the driver tells a site when opening it: the site's keys, and what its admin has decided.
 
 mod profiles;
 
@@ -16,10 +16,10 @@ pub use self::profiles::{Hooks, MOST_VALUES, Naming, Profile, ProfileExtra, Supp
 #[derive(Clone)]
 pub struct Identity {
     pub key: WorkingKey,
-    /// The first charter of the VO that holds the site's own users, and its key.
+    /// The first charter of the VO that holds the site's own users. `vo_secret` is that VO's key.
     pub charter: Signed<Charter>,
     pub vo_secret: [u8; 32],
-    /// Of the keys that it has had before.
+    /// The certificates of the working keys that the site has had before.
     pub earlier: Vec<Signed<Certificate>>,
     pub revocation: Option<Signed<Revocation>>,
 }
@@ -29,12 +29,12 @@ pub struct Identity {
 pub struct SiteConfig {
     pub addresses: Vec<String>,
     pub pools: Vec<Pool>,
-    /// Pools that should sandbox a job and cannot, with the cause.
+    /// The pools that should sandbox a job and cannot, each with the cause.
     pub unsafe_pools: BTreeMap<Name, String>,
-    /// Of the pools that name theirs.
+    /// The host names of each pool's nodes, for the pools that name their nodes.
     pub hosts: BTreeMap<Name, Vec<String>>,
     pub leases: Leases,
-    /// What the site can do for a job.
+    /// The features that the site offers to jobs.
     pub features: Vec<Feature>,
     pub profiles: Vec<Profile>,
     pub probing: Probing,
@@ -43,14 +43,14 @@ pub struct SiteConfig {
     pub output_limit: u64,
     /// The most room on the disk that one job may book.
     pub disk_limit: u64,
-    /// Bytes a second that are assumed when weighing a transfer against a wait.
+    /// The bandwidth, in bytes a second, that is assumed when weighing a transfer against a wait.
     pub transfer_rate: u64,
     pub default_time: Span,
     pub longest_wait: Span,
     pub most_waiting: usize,
     pub limits: Limits,
     pub plan_depth: usize,
-    /// Of past usage, in fair share.
+    /// The time after which past usage counts half as much in fair share.
     pub half_life: Span,
     pub federation: Federation,
 }
@@ -59,14 +59,14 @@ pub struct SiteConfig {
 #[derive(Clone, Debug)]
 pub struct Federation {
     pub discovery: Discovery,
-    /// Whether it carries connections between members.
+    /// Whether the site relays connections between other members.
     pub relays: bool,
-    /// The most contracts in a chain that it starts or passes on.
+    /// The most contracts in a chain that the site starts or passes on.
     pub hops: usize,
     pub choice: Choice,
     pub broker: Strategy,
     pub favour_lenders: bool,
-    /// The first that names a site applies.
+    /// The standing rules. The first rule that names a site applies to that site.
     pub standing: Vec<StandingRule>,
 }
 
@@ -81,16 +81,16 @@ impl Default for Federation {
 pub enum Discovery {
     #[default]
     On,
-    /// It hears cards and passes none on, so that the federations on its two sides stay apart.
+    /// The site takes in other sites' cards but does not pass them on, so that the federations on its two sides stay apart.
     Gateway,
-    /// It knows its partners only.
+    /// The site knows only its partners.
     Off,
 }
 
 /// How much the site spends on measuring its links.
 #[derive(Clone, Copy, Debug)]
 pub struct Probing {
-    /// The bytes that it fetches in a day, and those that it serves.
+    /// The most bytes that the site fetches for probes in a day. It also serves at most this many bytes to partners' probes.
     pub budget: u64,
     pub every: Span,
 }
@@ -104,9 +104,10 @@ impl Default for Probing {
 /// How much of the site one user or one partner may take up.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Jobs and reservations that are not over.
+    /// The most jobs and reservations that one user may have that are not over.
     pub user_jobs: usize,
-    /// Bytes of inputs, and of results that it has not collected.
+    /// The most bytes that are kept for one partner's jobs, counting their inputs and the results that the partner has not
+    /// collected.
     pub partner_files: u64,
 }
 
@@ -120,32 +121,32 @@ impl Default for Limits {
 #[derive(Clone, Debug, Default)]
 pub struct Leases {
     pub accounts: u64,
-    /// Where every confined job needs one. Elsewhere only one of several nodes does.
+    /// The pools in which every confined job needs a leased account. In other pools, only a job with several nodes does.
     pub always: Vec<Name>,
 }
 
 /// The admin's rule for the VOs that one label names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SiteRule {
-    /// What holds for every home site.
+    /// The part of the rule that is the same for every home site.
     pub rule: Rule,
     pub banned_sites: Vec<Label>,
-    /// Each with the home site, if only one is meant.
+    /// The names of banned users. If a name comes with a label, the ban applies only to jobs whose home site has that label.
     pub banned_users: Vec<(String, Option<Label>)>,
     pub priority: i32,
     pub share: u32,
-    /// The user and group ids that its sandboxed jobs have on this machine.
+    /// The user and group ids that the VO's sandboxed jobs have on this machine.
     pub account: Option<(u32, u32)>,
     pub billing: Billing,
-    /// The partners that home jobs may go to; `None` is all.
+    /// The sites that the VO's jobs may be sent to or through. `None` allows every site.
     pub forward: Option<Vec<Label>>,
-    /// If the rule names its VO without an id, and grants it more than the rule for `*` does: what is left of it for the
-    /// other VOs of that name.
+    /// The rule for other VOs that have the same name. It is set if this rule names its VO without an id, and grants that VO
+    /// more than the rule for `*` does.
     pub namesakes: Option<Box<SiteRule>>,
 }
 
 impl SiteRule {
-    /// Changes nothing.
+    /// Returns a rule for these VOs that restricts nothing and leaves every setting at its default.
     pub fn open(vo: Label) -> Self {
         let rule = Rule { vo, ..Rule::OPEN.clone() };
         Self {
@@ -176,9 +177,10 @@ pub struct Billing {
 pub struct StandingRule {
     pub sites: Vec<Label>,
     pub except: Vec<Label>,
-    /// The site makes offers until it has so many partners, and renews what it has.
+    /// The site makes offers by itself until it has this many partners. Unless this is 0, it also renews its agreements.
     pub approach: usize,
-    /// The most in each direction, with the range of prices. Their VOs are left empty.
+    /// The most that the site lends and the most that it borrows, each with its range of prices. The lists of VOs in these
+    /// terms are left empty, since `own_vos` and `vos` say which VOs are covered.
     pub give: Terms,
     pub take: Terms,
     pub least_take: Amount,

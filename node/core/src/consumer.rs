@@ -32,31 +32,32 @@ enum Consumed {
     Permitted(Heard),
     /// If the job has had its notice, this says when it is preempted.
     Running { since: Time, preempted_at: Option<Time> },
-    /// The receipt has come, and the files are being fetched. If they lack room, this has the last time and the figures.
+    /// The receipt has come, and the files are being fetched. If the disk lacks room for them, `stalled` says when that was
+    /// last reported, and gives the figures.
     Collecting { stalled: Option<(Time, String)> },
 }
 
 /// What the provider has last said of a contract that has not started.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Heard {
-    /// It has said nothing since this site started.
+    /// The provider has said nothing about the contract since this site started.
     Nothing,
     Staging,
     Ready,
-    /// It has the permit, and plans the start for this time.
+    /// The provider has the permit, and plans the start for this time.
     Queued(Time),
 }
 
 /// Who wants a contract.
 #[derive(Clone)]
 pub(crate) enum Owner {
-    /// The contract is cancelled at the next chance, unless it backs one that this site has passed on.
+    /// The contract is cancelled at the next chance, unless it backs a contract that this site has passed on.
     Nobody,
-    /// A waiting job will give it a permit once it is ready.
+    /// A waiting job will give the contract a permit once the contract is ready.
     WaitingJob,
-    /// This co-allocation will give it a permit once all its parts are ready.
+    /// This co-allocation will give the contract a permit once all its parts are ready.
     Coallocation(JobId),
-    /// It is the present attempt of a job with this task.
+    /// The contract is the present attempt of a job with this task.
     Attempt(Arc<Task>),
 }
 
@@ -96,7 +97,8 @@ impl Consumer {
         self.contracts.get_mut(&id).expect("a contract that this site consumes has a state")
     }
 
-    /// Begins to follow a contract that is stored. One that was proposed keeps its owner.
+    /// Begins to follow a contract that is stored. If this site was waiting for the answer to its proposal, the contract
+    /// keeps the proposal's owner.
     pub(crate) fn enter(&mut self, contract: &Contract) {
         let state = match (&contract.receipt, &contract.permit) {
             (Some(_), _) => Consumed::Collecting { stalled: None },
@@ -194,7 +196,7 @@ impl Consumer {
         self.claim(id, Owner::Nobody);
     }
 
-    /// The only place where a permit is signed, for a partner or for this site itself.
+    /// Signs the permit for a contract with a partner or with this site itself. No permit is signed anywhere else.
     pub(crate) fn permit(
         &mut self,
         base: &mut Base,

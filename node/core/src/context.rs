@@ -14,7 +14,7 @@ pub(crate) struct Context {
     pub(crate) me: SiteId,
     pub(crate) identity: Identity,
     pub(crate) config: SiteConfig,
-    /// It never runs backwards, even if the clock does.
+    /// The present time. It never runs backwards, even if the clock does.
     pub(crate) now: Time,
     /// When the site was opened.
     pub(crate) opened: Time,
@@ -88,7 +88,7 @@ impl Context {
         self.effects.outputs.push(output);
     }
 
-    /// A message for a site without a link is dropped. Whatever matters is said again on the next link.
+    /// Sends a message, or drops it if there is no link to the site. Whatever matters is said again on the next link.
     pub(crate) fn send(&mut self, to: SiteId, message: Message) {
         if self.is_connected(to) {
             self.emit(Output::Send(to, message));

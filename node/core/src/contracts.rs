@@ -15,12 +15,12 @@ use crate::table::Table;
 pub(crate) struct OpenContracts {
     entries: Table<ContractId, Entry>,
     edits: u64,
-    /// The contracts for reservations, each after the id that its reservation has at the host.
+    /// The contracts for reservations, each paired with the id that its reservation has at the host.
     reserved: BTreeSet<(ReservationId, ContractId)>,
 }
 
 impl OpenContracts {
-    /// A contract that is settled stays here until the end of its batch.
+    /// Returns the entry of a contract that is in memory. A settled contract stays in memory until the end of its batch.
     pub(crate) fn get(&self, id: ContractId) -> Option<&Entry> {
         self.entries.get(&id)
     }
@@ -82,13 +82,13 @@ impl OpenContracts {
         self.entries.insert(entry.contract.id(), entry);
     }
 
-    /// The entry is written with the present batch.
+    /// Returns the entry so that it can be changed. It is written with the present batch.
     pub(crate) fn edit(&mut self, id: ContractId) -> &mut Entry {
         self.edits += 1;
         self.entries.edit(id)
     }
 
-    /// Gives each entry that has changed to `write`, and lets go of those that are settled.
+    /// Gives each entry that has changed to `write`, and removes the settled entries from memory.
     pub(crate) fn flush(&mut self, mut write: impl FnMut(&Entry)) {
         self.entries.flush(Entry::is_live, |entry| {
             if !entry.is_live() {

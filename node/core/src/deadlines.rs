@@ -5,18 +5,19 @@ use intertie_protocol::{Blob, Offer, Refusal, RuleName, Span, Time};
 /// How long a provider keeps files that home has not collected.
 pub(crate) const RETENTION: Span = Span::days(7);
 
-/// A contract lapses unless its inputs arrive at so many bytes a second.
+/// The slowest transfer that is allowed for, in bytes a second. A contract lapses if its inputs arrive more slowly.
 const SLOWEST_TRANSFER: u64 = 1 << 20;
 
-/// Covers the grace between asking a job to end and killing it, and the time to report that.
+/// The time allowed after a job's end. It covers the grace between asking the job to end and killing it, and the report.
 pub(crate) const END_MARGIN: Span = Span::minutes(2);
 /// How long a site waits for the answer to a proposal, for each contract of the chain.
 pub(crate) const ANSWER_WITHIN: Span = Span::seconds(10);
 /// The time from a proposal without inputs to the end of its start window.
 pub(crate) const START_WITHIN: Span = Span::seconds(90);
-/// A batch system gets a part of a split job so much early, and the job's wrapper waits for the start.
+/// How long before its start a part of a split job is given to a batch system. The job's wrapper waits for the start.
 pub(crate) const PRELUDE: Span = Span::seconds(5);
-/// A batch system's reservation lasts so much longer, since the time limits within it are in whole minutes.
+/// How much longer a reservation lasts in a batch system than in its contract. The time limits of the jobs within it are in
+/// whole minutes.
 pub const TAIL: Span = Span::minutes(3);
 
 /// How long a contract waits for its permit, apart from clock skew.

@@ -24,7 +24,7 @@ use crate::records::Request;
 /// Another site's pool that could serve a job.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RemotePool {
-    /// The partner that the path to it begins with, and the agreement with that partner.
+    /// The partner that the path to the pool begins with, and the agreement with that partner.
     pub(crate) site: SiteId,
     pub(crate) agreement: OfferId,
     pub(crate) host: SiteId,
@@ -39,7 +39,8 @@ impl RemotePool {
         (self.site, self.host)
     }
 
-    /// The path is always there, since a waiting job's pools are worked out anew whenever a path changes.
+    /// Returns the path to the pool. It always exists, since a waiting job's pools are worked out anew whenever a path
+    /// changes.
     pub(crate) fn path<'a>(&self, base: &'a Base) -> Path<'a> {
         let agreement = base.agreements.get(self.agreement).expect("agreements are kept for good");
         base.paths_under(&agreement.offer)
@@ -55,9 +56,10 @@ impl RemotePool {
 #[derive(Default)]
 pub(crate) struct Eligibility {
     pub(crate) home: Vec<Fit>,
-    /// A pool at home that is drained or whose batch system is down, with the job's shape there.
+    /// Set if a pool at home could serve the job but takes no new work for now, as when it is drained or its batch system is
+    /// down. It holds the refusal, and the shape that the job would have there.
     pub(crate) paused: Option<(Refusal, Shape)>,
-    /// They are in the order of their hosts.
+    /// The pools at other sites that could serve the request, sorted by their hosts.
     pub(crate) away: Vec<RemotePool>,
     /// Why each other site or pool could not serve the request.
     pub(crate) refusals: Refusals,
@@ -132,7 +134,7 @@ pub(crate) fn check_features(
             base.peers.has_feature((partner, host), *feature)
         }
     };
-    // A sandbox would keep the job from its other nodes, so it has none there.
+    // A sandbox would keep the job from its other nodes, so a job on several nodes of a batch system gets no sandbox.
     let spans_a_cluster = shape.nodes > 1 && pool.queue.is_some();
     let is_lacking = |feature: &&Feature| !has(feature) || spans_a_cluster && **feature == Feature::SamePath;
     let books_disk = request.disk.map(|_| &Feature::Disk);
@@ -163,7 +165,8 @@ pub(crate) fn check_covered(terms: &Terms, vo: VoId, forwarded: bool) -> Result<
     terms.covers(vo, forwarded).then_some(()).ok_or_else(refusal)
 }
 
-/// The pool as a reservation sees it. It may have several nodes even where a job could not, for lack of an account to lease.
+/// Returns the pool as it counts for a reservation or for a job. A reservation may span several nodes even where a confined
+/// job could not, for lack of an account to lease.
 pub(crate) fn as_booked(pool: &Pool, is_reservation: bool) -> Cow<'_, Pool> {
     match pool.queue.filter(|queue| is_reservation && !queue.spans_confined) {
         Some(queue) => {
@@ -173,7 +176,7 @@ pub(crate) fn as_booked(pool: &Pool, is_reservation: bool) -> Cow<'_, Pool> {
     }
 }
 
-/// The choices that work, or else why each does not.
+/// Returns the choices that work. If no choice works, returns the distinct refusals.
 pub(crate) fn any_of<T>(ways: impl Iterator<Item = Result<T, Refusal>>) -> Result<Vec<T>, Vec<Refusal>> {
     let (mut found, mut refusals) = (Vec::new(), Vec::new());
     for way in ways {
@@ -183,7 +186,7 @@ pub(crate) fn any_of<T>(ways: impl Iterator<Item = Result<T, Refusal>>) -> Resul
             Err(_) => {}
         }
     }
-    // That another agreement is over, or is for other VOs, is no news.
+    // A refusal that an agreement is over, or is for other VOs, is left out if there is a more telling refusal.
     for rule in [RuleName::AgreementEnded, RuleName::AgreementVo] {
         if refusals.iter().any(|refusal| refusal.rule != rule) {
             refusals.retain(|refusal| refusal.rule != rule);

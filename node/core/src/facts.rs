@@ -24,21 +24,21 @@ pub(crate) enum Fact {
     CardListed(SiteId),
     /// This site has signed a new card.
     CardIssued,
-    /// A partner's features differ from those that it had told of.
+    /// A partner has told of other features than it did before.
     FeaturesChanged,
 
     // From `agreements`.
-    /// A paper between this site and that one has been stored.
+    /// A paper between this site and the named site has been stored.
     PaperFiled(SiteId),
     /// An agreement with that site has been signed or ended.
     AgreementChanged(SiteId),
-    /// This site has begun or ceased to join another.
+    /// This site has begun or ceased to join another site.
     JoinsChanged,
-    /// A site that has joined this one already has asked again, so it has missed the answer.
+    /// A site that has already joined this site has asked again, so it has missed the answer.
     JoinRepeated(SiteId),
 
     // From `vos`.
-    /// A newer charter has been stored. A new edition is one that a manager has changed.
+    /// A newer charter has been stored. It is a new edition if the VO was unknown, or if a manager has changed the charter.
     CharterAdopted {
         vo: VoId,
         is_new_edition: bool,
@@ -76,7 +76,7 @@ pub(crate) enum Fact {
     /// There is news of a contract that this co-allocation has asked for.
     DraftChanged(JobId),
     JobStarted(ContractId, Time),
-    /// There is news of the contract that backs this upstream one.
+    /// There is news of a downstream contract. The id names the upstream contract, whose consumer is to be told.
     ProgressToForward(ContractId, Progress),
     /// A contract that this site consumes has its receipt.
     ContractEnded(ContractId),
@@ -88,7 +88,7 @@ pub(crate) enum Fact {
     ReceiptOverdue(ContractId),
 
     // From `provider`.
-    /// What a provider would tell its consumer, where that is this site itself.
+    /// The provider reports progress on a contract whose consumer is this site itself.
     ReportedAtHome(ContractId, Progress),
     /// The job of this contract is to go to the backend.
     Launched(ContractId),
@@ -98,11 +98,12 @@ pub(crate) enum Fact {
     NodesFreed,
     /// A reservation keeps its nodes after a failed teardown.
     NodesHeldBack,
-    /// A consumer has said what it wants of a contract that this site has passed on. A permit has been checked.
+    /// A consumer has said what it wants of a contract that this site has passed on. If the want brings a new permit, that
+    /// permit has been checked and is given too.
     WantToForward(Box<Want>, Option<Signed<Permit>>),
     /// That partner has given up a proposal of which this site has no contract.
     ProposalDisowned(SiteId, ContractId),
-    /// The upstream contract that this one backs is settled.
+    /// An upstream contract is settled. The id names the downstream contract that backs it.
     UpstreamSettled(ContractId),
 
     // From `jobs`.

@@ -2,9 +2,10 @@
 
 use intertie_protocol::{Hash, Refusal, SiteId, VoId};
 
-/// The id of a contract, which is that of its proposal.
+/// The id of a contract. It is the same as the id of the contract's proposal.
 pub(crate) type ContractId = Hash;
-/// The id of a reservation at its host. It is that of the reservation's first contract, and stays the same through amendments.
+/// The id of a reservation at its host. It is the id of the reservation's first contract, and stays the same through
+/// amendments.
 pub(crate) type ReservationId = Hash;
 /// The id of an offer. An offer that both sites have signed is one version of an agreement.
 pub(crate) type OfferId = Hash;

@@ -18,7 +18,7 @@ use crate::records::{Entry, HostedReservation, Job, Record};
 /// Something that has happened outside the site.
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// A link is up to the holder of the certified key. It may replace an earlier one, whose messages may be lost.
+    /// A link is up to the holder of the certified key. It may replace an earlier link, whose messages may have been lost.
     Connected(Signed<Certificate>),
     Disconnected(SiteId),
     Message(SiteId, Message),
@@ -28,19 +28,20 @@ pub enum Event {
         round_trip: u64,
         offset: i64,
     },
-    /// The answer to [`Output::Probe`], in bytes a second.
+    /// The answer to [`Output::Probe`]: the bandwidth in bytes a second, or `None` if the probe has failed.
     Probed(SiteId, Option<u64>),
-    /// The same of a file that has come from that site.
+    /// A file has come from that site at this bandwidth, in bytes a second.
     Transferred(SiteId, u64),
     Surveyed(Survey),
     DiskLow(bool),
     DiskRoom(DiskRoom),
-    /// An [`Output::Collect`] waits for room on the disk. It says so every second, with the figures.
+    /// An [`Output::Collect`] waits for room on the disk. The driver reports this every second, with a text that gives the
+    /// figures.
     Stalled(Hash, String),
     /// The answers to [`Output::SetUp`] and [`Output::TearDown`].
     SetUp(Hash, Result<(), String>),
     TornDown(Hash, Result<(), String>),
-    /// The answer to [`Output::Judge`]. No refusal means yes, or that the batch system could not tell.
+    /// The answer to [`Output::Judge`]. `None` means that the batch system would run the job, or that it could not tell.
     Judged(Question, Option<Refusal>),
     /// The answer to [`Output::Reserve`].
     Reserved(Hash, Result<(), String>),
@@ -62,28 +63,29 @@ pub enum Event {
 pub struct Arrival {
     /// Says which results could not be written under their own names.
     pub note: String,
-    /// The line of its errors that best says why the job has failed, if it has.
+    /// If the job has failed, the line of its error output that best says why.
     pub last_words: String,
 }
 
-/// Something that the driver is to do. Each is safe to repeat, and is repeated after a restart if it still matters.
+/// Something that the driver is to do. Each output is safe to repeat, and is repeated after a restart if it still matters.
 #[derive(Clone, Debug)]
 pub enum Output {
     Send(SiteId, Message),
     /// Keep a link to the site, at these addresses or through a relay.
     Dial(SiteId, Vec<String>),
-    /// Stop trying.
+    /// Stop keeping the link to the site that [`Output::Dial`] asked for.
     HangUp(SiteId),
-    /// A member's newest card; `None` once it is no member.
+    /// Tells the driver of a member's newest card. `None` means that the site is no longer a member.
     Member(SiteId, Option<Listing>),
     /// Gossip these cards, which others take in with [`Hear`](crate::command::Hear).
     Publish(Vec<Listing>),
-    /// How taking up an invitation ended: the agreement's id, or why there is none.
+    /// Tells how taking up an invitation has ended. The result is the agreement's id, or the reason why there is no
+    /// agreement.
     Joined {
         invitation: Hash,
         result: Result<Hash, Refusal>,
     },
-    /// A partner's answer to a petition, a question or a statement; no refusal is yes.
+    /// A partner has answered a petition, a question or a statement. An answer without a refusal means yes.
     Answered {
         from: SiteId,
         id: u64,
@@ -91,15 +93,16 @@ pub enum Output {
     },
     /// The site has changed a VO as a manager at that partner asked.
     Petitioned(SiteId, Box<Petition>),
-    /// With no admin's word the site has closed this offer, or ended an agreement, with that partner and for that reason.
+    /// The site has closed this offer with that partner, for that reason, without an admin's order. [`Output::EndedByRule`]
+    /// says the same about ending an agreement.
     DeclinedByRule(SiteId, Hash, String),
     EndedByRule(SiteId, String),
-    /// How booking or amending a whole has ended.
+    /// Tells how booking or amending a co-allocation has ended.
     Booked(JobId, Result<(), Vec<(SiteId, Refusal)>>),
     Availability(JobId, Box<Availability>),
-    /// Fetch so many bytes from a partner, and time them.
+    /// Fetch this many bytes from a partner, and measure how long that takes.
     Probe(SiteId, u64),
-    /// Run a cluster's set-up hooks unless they were ever begun, and report whether it stands.
+    /// Run a cluster's set-up hooks unless they were ever begun, and report whether the cluster is set up.
     SetUp(Box<HostedReservation>),
     /// End the set-up if it still runs, and run the teardown hooks.
     TearDown(Box<HostedReservation>),
@@ -110,13 +113,14 @@ pub enum Output {
         home: SiteId,
         inputs: Blob,
     },
-    /// Ask the batch system whether it would run such a job. Before the answer, bring its survey up to date.
+    /// Ask the batch system whether it would run such a job. Send a fresh survey before the answer.
     Judge(Question),
-    /// Have the batch system keep the slot free, until the job has run or is purged. A later one for the same reservation replaces it.
+    /// Have the batch system keep the slot free until the job has run or is purged. A later `Reserve` for the same
+    /// reservation replaces the earlier slot.
     Reserve(Signed<Proposal>, Slot),
     /// Run the job unless it was ever started or stopped, and report how it ended.
     Launch(Launch),
-    /// Stop it only if it has not started.
+    /// Stop the contract's job, but only if it has not started.
     Withdraw(Hash),
     Stop(Hash),
     /// Take the script of this job, which is over, out of Slurm's queue.
@@ -130,8 +134,8 @@ pub enum Output {
     Abandon(Hash),
     /// Delete what a launch left.
     Purge(Hash),
-    /// This partner has shown, with this contract, that the store has lost something. Open the site again, before
-    /// any other output is carried out.
+    /// This partner has shown, with this contract, that the store has lost something. Open the site again before any other
+    /// output is carried out.
     RolledBack(SiteId, Hash),
 }
 
@@ -141,26 +145,28 @@ pub struct Launch {
     pub proposal: Signed<Proposal>,
     pub permit: Signed<Permit>,
     pub task: Arc<Task>,
-    /// The reservation that has its nodes from the site.
+    /// If the job runs in a reservation, the outermost reservation around it, which has its nodes from the site itself.
     pub reservation: Option<Box<HostedReservation>>,
-    /// Whether it may not have the daemon's rights.
+    /// Whether the job must not have the daemon's rights.
     pub confined: bool,
-    /// Its user and group ids on this machine, if its VO has an account.
+    /// The job's user and group ids on this machine, if its VO has an account.
     pub account: Option<(u32, u32)>,
-    /// Whether it is confined by a leased account, in place of a sandbox.
+    /// Whether the job is confined by a leased account, in place of a sandbox.
     pub leased: bool,
     pub billing: Billing,
-    /// Where the calendar has it. With no nodes, the batch system chooses.
+    /// The time and the nodes that the calendar has given the job. If it lists no nodes, the batch system chooses them.
     pub slot: Slot,
-    /// The job is withdrawn first, so that it is only followed if it has started.
+    /// Whether the contract is doubted after a restore. The job is then withdrawn first, so that the backend follows it if
+    /// it has started, and never starts it.
     pub is_doubted: bool,
     /// The job, if this site is its home.
     pub own: Option<Box<Job>>,
 }
 
 impl Launch {
-    /// The latest start. A guest that has waited for its place has a long window, but the calendar has given it one time
-    /// within that. If it started much later, as after a crash, it would hold its nodes while others are planned on them.
+    /// Returns the latest time at which the job may start. A guest that has waited for its place has a long window, but the
+    /// calendar has given it one time within that window. If it started much later, as after a crash, it would hold its
+    /// nodes while other jobs are planned on them.
     pub fn start_by(&self) -> Time {
         let Proposal { start_by, permit_by, work, appointment, agreement, .. } = &*self.proposal;
         if start_by == permit_by || appointment.is_some() || agreement.is_none() {
@@ -178,13 +184,13 @@ pub struct Effects {
     pub outputs: Vec<Output>,
 }
 
-/// Reads the records that the site has written, whether or not they are synced. The site keeps only live ones in memory.
+/// Reads the records that the site has written, whether or not they are synced. The site keeps only live records in memory.
 pub trait StoreReader: Send {
     fn listing(&self, site: SiteId) -> Option<Listing>;
     fn job(&self, id: JobId) -> Option<Job>;
     fn entry(&self, id: Hash) -> Option<Entry>;
     fn edition(&self, id: Hash) -> Option<Signed<Charter>>;
-    /// In the order of their places.
+    /// Returns at most `most` contracts that come after the place `after`, in the order of their places in the ledger.
     fn contracts(&self, after: Option<Place>, most: usize) -> Vec<Contract>;
 }
 

@@ -38,7 +38,8 @@ use crate::records::{Attempt, Binding, Job, JobState, Record, Request, Role};
 use crate::table::Table;
 use crate::timers::Timer;
 
-/// So many lost or unstarted attempts end a job, since the cause is then likely its own.
+/// The most attempts of one job that may be lost or not started. Beyond that the job ends, since the cause likely lies with
+/// the job itself.
 pub(crate) const MOST_SETBACKS: u32 = 20;
 
 #[derive(Default)]
@@ -57,32 +58,33 @@ pub(crate) struct Jobs {
     refused: BTreeMap<JobId, Vec<Refused>>,
     /// The last contract for a later start that each host was asked for.
     ahead: BTreeMap<SiteId, ContractId>,
-    /// The contracts that are being withdrawn, each with where its job goes if that is in time.
+    /// The contracts that are being withdrawn so that their jobs can move. Each comes with the path that its job takes if
+    /// the withdrawal is in time.
     withdrawn_for: BTreeMap<ContractId, PathEnds>,
 }
 
 impl Jobs {
-    /// A job that is over stays here until the end of its batch.
+    /// Returns a job that is in memory. A job that is over stays in memory until the end of its batch.
     pub(crate) fn get(&self, id: JobId) -> Option<&Job> {
         self.all.get(&id)
     }
 
-    /// A job that is known to be here.
+    /// Returns a job that is known to be in memory.
     pub(crate) fn job(&self, id: JobId) -> &Job {
         &self.all[&id]
     }
 
-    /// Any job, from the store if it is over.
+    /// Returns any job, and reads it from the store if it has left memory.
     pub(crate) fn look_up(&self, cx: &Context, id: JobId) -> Option<Job> {
         self.get(id).cloned().or_else(|| cx.store.job(id))
     }
 
-    /// The live jobs, and those whose scripts are still in Slurm's queue.
+    /// The live jobs, and the jobs that are over but whose scripts are still in Slurm's queue.
     pub(crate) fn in_care(&self) -> impl Iterator<Item = &Job> {
         self.all.values().filter(|job| job.needs_care())
     }
 
-    /// The job is written with the present batch.
+    /// Returns the job so that it can be changed. It is written with the present batch.
     pub(crate) fn edit(&mut self, id: JobId) -> &mut Job {
         self.all.edit(id)
     }
@@ -233,7 +235,8 @@ impl Jobs {
         }
     }
 
-    /// A job that is cancelled still brings its files home, unless they find no room.
+    /// Gives up the results of a cancelled job if the disk has no room for them. Otherwise a cancelled job still brings its
+    /// files home.
     pub(crate) fn give_up_if_stalled(&self, base: &mut Base, consumer: &mut Consumer, contract: ContractId) {
         if let Some(why) = consumer.why_stalled(contract, base.cx.now)
             && self.get(base.contracts.proposal(contract).job).is_some_and(|job| job.cancelled)
@@ -243,8 +246,8 @@ impl Jobs {
         }
     }
 
-    /// Whether a job that has started changes its user's folder even if it leaves no files. One that has printed nothing
-    /// still leaves an empty slurm-ID.out, and one at home may have last words.
+    /// Whether a job that has started changes its user's folder even if it leaves no files. A job that has printed nothing
+    /// still leaves an empty slurm-ID.out, and a home-bound job may have last words to report.
     pub(crate) fn touches_folder(&self, cx: &Context, id: JobId) -> bool {
         let personal = self.look_up(cx, id).and_then(|job| job.request.personal);
         personal.is_some_and(|one| one.is_delivered || one.binding != Binding::Portable)
@@ -287,7 +290,7 @@ fn order_at(time: Time) -> u64 {
     time.0 << 12
 }
 
-/// When a job that begins to wait now fails if it is still waiting.
+/// Returns the time at which a job that begins to wait now fails if it is still waiting.
 fn wait_ends(cx: &Context, request: &Request) -> Time {
     cx.now.max(request.begin.unwrap_or_default()) + cx.config.longest_wait
 }

@@ -1,10 +1,12 @@
 //! The state machine of a site. It has no socket, disk, clock or ambient randomness. Events and commands go in with the
 //! time, and records and outputs come out. The daemon and the simulator drive this same code.
 //!
-//! A driver owes it one thing: to carry out no output until every record that was taken before or with it is durable.
+//! A driver must keep one rule: it carries out no output until every record that was taken before or with that output is
+//! durable.
 //!
-//! It is made of small machines. Each has a module, keeps its fields private, and may use only the machines that come before
-//! it in `base` and `state`. What the others must hear of, it notes as a fact, and `router` hands that on.
+//! The state machine is made of small machines. Each machine has a module, keeps its fields private, and may use only the
+//! machines that come before it in `base` and `state`. When the other machines must hear of something, it notes a fact, and
+//! `router` hands that fact on.
 //!
 //! This is a part of the `intertie` program, and promises no interface of its own.
 

@@ -10,17 +10,18 @@ use crate::context::Context;
 use crate::interface::{Dropped, Output};
 use crate::timers::Timer;
 
-/// A transfer of less says more of the latency than of the bandwidth.
+/// The fewest bytes in a probe. A smaller transfer says more about the latency than about the bandwidth.
 pub const SMALLEST_PROBE: u64 = 512 << 10;
 const LARGEST_PROBE: u64 = 4 << 20;
 
-/// The first probe comes so long after a link is up, when the link has said what it had to.
+/// How long after a link comes up it is first probed. By then the messages that follow a new link have been sent.
 const FIRST_AFTER: Span = Span::seconds(15);
 
-/// The first probes come sooner: this far apart, and then twice as far each time.
+/// The time between a link's first two probes. It doubles with each probe, up to the interval in the config.
 const FIRST_GAP: Span = Span::minutes(1);
 const GIVE_UP: Span = Span::minutes(2);
-/// A quarter of a day's budget can be spent at once, and the rest comes in evenly.
+/// Keeps the bytes of probes within a daily budget. A quarter of the budget can be spent at once, and the rest becomes
+/// available evenly over the day.
 #[derive(Default)]
 struct Purse {
     spent: u64,
@@ -28,7 +29,7 @@ struct Purse {
 }
 
 impl Purse {
-    /// Spends, or says when it could.
+    /// Spends `bytes` if the budget allows that now. Otherwise the error is the time at which it will.
     fn spend(&mut self, bytes: u64, budget: u64, now: Time) -> Result<(), Time> {
         let (most, daily) = (budget / 4, u128::from(budget - budget / 4));
         let day = u128::from(Span::days(1).0);
@@ -51,7 +52,7 @@ struct Link {
     round_trip: Forecaster,
     due: Time,
     probes: u32,
-    /// The bandwidth that partners were last told.
+    /// The bandwidth that partners were last told for this link.
     told: u64,
 }
 
@@ -60,7 +61,7 @@ pub(crate) struct Links {
     own: BTreeMap<SiteId, Link>,
     /// What each partner has told of its own links.
     heard: BTreeMap<SiteId, BTreeMap<SiteId, Forecast>>,
-    /// The site that is being probed, and until when.
+    /// The site that is being probed, and the time at which that probe is given up.
     probing: Option<(SiteId, Time)>,
     fetched: Purse,
     served: Purse,
@@ -69,10 +70,10 @@ pub(crate) struct Links {
 /// One direction of one link.
 pub struct LinkState {
     pub from: SiteId,
-    /// The site that has measured it.
+    /// The receiving site, which has measured the link.
     pub to: SiteId,
     pub forecast: Forecast,
-    /// Where that is this site.
+    /// The details of the bandwidth's forecast. They are known only if this site has measured the link itself.
     pub prediction: Option<Prediction>,
 }
 
@@ -96,8 +97,9 @@ impl Links {
             .collect()
     }
 
-    /// Bytes a second, as measured in that direction or else in the other. A link that nobody has measured is as fast as the
-    /// config assumes, and no faster than either end's link to this site, since a slow site is mostly slow to all.
+    /// Returns the bandwidth from one site to another in bytes a second, as measured in that direction or else in the other.
+    /// A link that nobody has measured is taken to be as fast as the config assumes, but no faster than either end's link to
+    /// this site, since a slow site is usually slow for everyone.
     pub(crate) fn bandwidth(&self, cx: &Context, from: SiteId, to: SiteId) -> u64 {
         let measured = |from: SiteId, to: SiteId| match to == cx.me {
             true => Some(self.own.get(&from)?.bandwidth.predict()?.value),
@@ -145,13 +147,13 @@ impl Links {
         self.on_timed(cx, site, bandwidth);
     }
 
-    /// Takes in the speed of a probe or a transfer. A transfer saves the next probe.
+    /// Takes in the speed of a probe or a file transfer. A transfer postpones the next probe, just as a probe does.
     pub(crate) fn on_timed(&mut self, cx: &mut Context, site: SiteId, bandwidth: Option<u64>) {
         let Some(link) = self.own.get_mut(&site) else { return };
         let gap = (FIRST_GAP * (1 << link.probes.min(20))).min(cx.config.probing.every);
         (link.probes, link.due) = (link.probes + 1, cx.now + gap);
         let Some(bandwidth) = bandwidth else {
-            // The partner may only have been serving another site.
+            // The partner may only have been busy serving another site, so the probe is soon tried again.
             link.due = cx.now + Span(gap.0 / 12);
             return;
         };
@@ -198,7 +200,8 @@ impl Links {
         }
     }
 
-    /// How many bytes a partner's probe gets.
+    /// Returns how many bytes a partner's probe is served. Returns `None` if no agreement is in force or the budget is
+    /// spent.
     pub(crate) fn serve_probe(
         &mut self,
         cx: &Context,

@@ -30,7 +30,7 @@ impl<'a> Path<'a> {
         self.reach.map_or(&[], |reach| &reach.via)
     }
 
-    /// The sites after the partner.
+    /// The sites on the path after the partner. The last of them is the host.
     pub(crate) fn onward(self) -> Vec<SiteId> {
         self.via().iter().map(|(site, _)| *site).collect()
     }
@@ -47,8 +47,8 @@ impl<'a> Path<'a> {
         self.offer.lent_by(self.site)
     }
 
-    /// What all its agreements allow. No contract on it costs less than `rates`, and the host charges at most
-    /// `top_rates`.
+    /// Returns the terms that all the agreements on the path allow together. No contract on the path costs less than their
+    /// `rates`, and the host may charge at most their `top_rates`.
     pub(crate) fn terms(self) -> Terms {
         let first = self.first_terms();
         self.reach.map_or_else(|| first.clone(), |reach| narrow(first, &reach.terms))
@@ -68,7 +68,8 @@ impl<'a> Path<'a> {
         rule.filter(|rule| charter.vo() != self.card.vo || rule.vo.precision() > 0).unwrap_or(Rule::OPEN)
     }
 
-    /// Each site on the way charges what it pays, or the least that its agreement names.
+    /// Returns the rates that this site would pay when the host has this load. Each site on the way charges what it pays
+    /// itself, or its agreement's lowest rates if those are higher.
     pub(crate) fn price(self, rule: &Rule, load: u16) -> Result<Rates, Refusal> {
         let (asked, first) = (rates(rule, self.range(), load)?, self.first_terms());
         let Some(reach) = self.reach else { return Ok(asked) };
@@ -83,7 +84,8 @@ impl<'a> Path<'a> {
         Err(Refusal::never(RuleName::TransitPrice, format!("its price is {price}; {which} allows {top}")))
     }
 
-    /// As this site would tell it. `None` if nothing could be passed on without a loss.
+    /// Describes the path as this site would offer it to another partner. `name` is the name of the partner that the path
+    /// begins with. Returns `None` if no job could be passed on along the path without a loss.
     pub(crate) fn told(self, name: Name) -> Option<Reach> {
         let terms = Terms { vos: vec![], budget: None, credit: None, ..self.terms() };
         let public = |rule: &Rule| Rule { banned_users: vec![], ..rule.clone() };
@@ -99,7 +101,8 @@ impl<'a> Path<'a> {
     }
 }
 
-/// The paths under one agreement: to the partner itself, and with transit to what lies beyond it.
+/// Returns the paths under one agreement. One path leads to the partner itself. If the agreement allows transit, further
+/// paths lead to the hosts beyond the partner.
 pub(crate) fn paths_under<'a>(
     cx: &'a Context,
     peers: &'a Peers,

@@ -20,9 +20,9 @@ use crate::records::{Peer, Record};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Contact {
     pub last: Time,
-    /// In microseconds.
+    /// The link's round trip, in microseconds.
     pub round_trip: Option<u64>,
-    /// The milliseconds by which its clock is ahead.
+    /// The milliseconds by which the other site's clock is ahead of this site's.
     pub offset: Option<i64>,
 }
 
@@ -30,24 +30,26 @@ pub(crate) struct Peers {
     me: SiteId,
     /// This site's own card.
     card: Signed<Card>,
-    /// The keys of this site, of the known sites, and of the sites in its contracts. A stranger's key is not kept beyond its link.
+    /// The keys of this site, of the known sites, and of the sites in its contracts. A stranger's key is not kept beyond its
+    /// link.
     keys: Keyring,
-    /// How many of those belong to sites that this one has met only in a chain of contracts.
+    /// How many of the certificates in `keys` were stored on their own, as for a site that was met only in a chain of
+    /// contracts.
     learned: usize,
     /// The sites with which a paper has been exchanged.
     known: BTreeMap<SiteId, Peer>,
-    /// What those sites have said of their features.
+    /// What the known sites have said of their features.
     features: BTreeMap<SiteId, Features>,
     /// The key with which each connected site has said hello.
     links: BTreeMap<SiteId, Signed<Certificate>>,
-    /// The earlier keys of a connected site that is not known. Its old agreements may bear them.
+    /// The earlier keys of each connected site that is not known. Its old agreements may be signed with them.
     shown: BTreeMap<SiteId, Vec<Signed<Certificate>>>,
     contacts: BTreeMap<SiteId, Contact>,
     directory: Directory,
 }
 
 impl Peers {
-    /// `issued` is the time of the card that the site had when it last ran.
+    /// Begins with no known site. `issued` is the time of the card that this site had when it last ran.
     pub(crate) fn new(cx: &Context, issued: Time) -> Self {
         let mut keys = Keyring::default();
         for certificate in cx.identity.earlier.iter().chain([cx.identity.key.certificate()]) {
@@ -80,7 +82,7 @@ impl Peers {
         self.known.keys().copied()
     }
 
-    /// Whether the site is a member of the federation, or has exchanged a paper with this one.
+    /// Whether the site is a member of the federation, or has exchanged a paper with this site.
     pub(crate) fn knows(&self, site: SiteId) -> bool {
         self.is_member(site) || self.known.contains_key(&site)
     }
@@ -96,7 +98,7 @@ impl Peers {
         self.known.insert(peer.about.card.signer(), peer);
     }
 
-    /// Checks what a connected site says of itself. Gives its record, and a keyring for it and for this site.
+    /// Checks what a connected site says of itself. Returns its record, and a keyring with its keys and this site's keys.
     pub(crate) fn vet(&self, site: SiteId, about: About) -> Result<(Peer, Keyring), Dropped> {
         let mut keys = Keyring::default();
         let linked = self.links.get(&site).ok_or(Dropped::Unauthorised("a message without a hello"))?;
@@ -113,7 +115,8 @@ impl Peers {
         let mut peer = Peer { certificates: keys.certificates(site).cloned().collect(), about };
         if let Some(known) = self.get(site) {
             authorise(known.about.card.vo == peer.about.card.vo, "a site may not change its own VO")?;
-            // One of the same age still counts, since a site that joins cannot yet say which of its rules name the other.
+            // A description of the same age still replaces the stored description, since a site that joins cannot yet say
+            // which of its rules name the other site.
             let order = |about: &About| (about.card.key_serial(), about.card.issued, about.revision);
             if order(&known.about) > order(&peer.about) {
                 peer.about = known.about.clone();

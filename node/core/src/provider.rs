@@ -46,15 +46,15 @@ enum Provided {
     /// The inputs are being fetched.
     Staging,
     AwaitingPermit,
-    /// It has its permit, and waits for its nodes or for its time.
+    /// The contract has its permit, and waits for its nodes or for its time.
     Queued,
     /// The backend has the job, and from now on only the backend can say how it ended.
     Launched(Launched),
-    /// It is a reservation that has been in use since this time.
+    /// The contract is for a reservation that has been in use since this time.
     Open(Time),
     /// This site passes the job on. This is what it has last heard from the next site.
     Forwarded(Option<Progress>),
-    /// It comes from a restored store or a partner's ledger, and the backend is not being asked about it.
+    /// The contract comes from a restored store or a partner's ledger, and the backend is not being asked about it.
     Doubted,
     /// The receipt is signed, and is repeated until it is countersigned.
     Ended {
@@ -111,7 +111,7 @@ pub(crate) struct Provider {
     contracts: BTreeMap<ContractId, Provision>,
     /// For each agreement, how many contracts are granted and neither launched nor over.
     unstarted: BTreeMap<OfferId, u32>,
-    /// The jobs that pass through this site and count among those.
+    /// The jobs that pass through this site and are counted in `unstarted`.
     unstarted_passages: BTreeSet<ContractId>,
     /// The running guests that may be given notice, by their start.
     preemptible: BTreeSet<(Time, ContractId)>,
@@ -156,14 +156,15 @@ impl Provider {
         self.contracts.remove(&id);
     }
 
-    /// Counts a contract against its agreement's limit on those that have not started.
+    /// Counts a contract against its agreement's limit on contracts that have not started.
     fn count_in(&mut self, proposal: &Proposal) {
         if let Some(agreement) = proposal.agreement {
             *self.unstarted.entry(agreement).or_default() += 1;
         }
     }
 
-    /// Undoes that for a job that stops waiting for its start, or a reservation that stops waiting for its permit.
+    /// Undoes [`Self::count_in`] for a job that stops waiting for its start, or a reservation that stops waiting for its
+    /// permit.
     fn count_out(&mut self, proposal: &Proposal) {
         if let Some(count) = proposal.agreement.and_then(|agreement| self.unstarted.get_mut(&agreement)) {
             *count -= 1;
@@ -215,7 +216,7 @@ impl Provider {
         }
     }
 
-    /// What the consumer is told. A site in between knows only what it has heard since it started.
+    /// Returns the progress to tell the consumer. A site in between knows only what it has heard since it started.
     fn progress(&self, base: &Base, entry: &Entry) -> Option<Progress> {
         let contract = &entry.contract;
         if let Some(receipt) = &contract.receipt {

@@ -1,4 +1,4 @@
-//! Questions to the site. None changes anything.
+//! Questions that a driver can ask the site. No question changes anything.
 
 mod federation;
 mod hosting;
@@ -52,7 +52,7 @@ impl State {
         self.jobs.look_up(&self.base.cx, id)
     }
 
-    /// The live jobs, and those whose scripts are still in Slurm's queue.
+    /// The live jobs, and the jobs that are over but whose scripts are still in Slurm's queue.
     pub fn jobs_in_care(&self) -> impl Iterator<Item = &Job> {
         self.jobs.in_care()
     }
@@ -77,7 +77,8 @@ impl State {
         self.jobs.scripts()
     }
 
-    /// The user's other jobs and arrays of this name that have no contract yet, which `--dependency=singleton` waits for.
+    /// Returns the user's other scripts and arrays of this name that have no contract yet. `--dependency=singleton` waits
+    /// for them.
     pub fn waiting_namesakes(
         &self,
         user: &str,
@@ -98,7 +99,7 @@ impl State {
         self.base.capacity.place_at_home(job)
     }
 
-    /// Says in short why a live job has not started or ended, and when it is expected to start. Nobody is asked.
+    /// Says briefly why a live job has not started or ended, and when it is expected to start. No other site is asked.
     pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
         if job.coallocation().is_some() && !self.jobs.is_deferred(job.id) {
             return self.coallocations.why_waiting(&self.base.peers, job);
@@ -106,7 +107,7 @@ impl State {
         self.jobs.why_waiting(&self.base, &self.consumer, job)
     }
 
-    /// Whether nothing is left: no job, contract, booking, count or deadline.
+    /// Whether the site has no job, contract, booking, count or deadline left.
     pub fn is_idle(&self) -> bool {
         let Base { cx, contracts, vos, capacity, accounts, .. } = &self.base;
         contracts.live().next().is_none()

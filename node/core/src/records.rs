@@ -23,7 +23,7 @@ pub use self::request::{After, Binding, Delivery, Origin, Personal, Request, Slu
 pub(crate) use self::reservation::pool_of;
 pub use self::reservation::{Assigned, Cluster, HostedReservation, Stage};
 
-/// A later record with the same kind and key replaces an earlier one.
+/// One item in the store. A later record with the same kind and key replaces the earlier record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(clippy::large_enum_variant, reason = "nearly all records are of the large kinds")]
 pub enum Record {
@@ -34,29 +34,29 @@ pub enum Record {
     Invitation(Issued),
     Job(Job),
     Entry(Entry),
-    /// The newest of a VO.
+    /// The newest charter of a VO.
     Charter(Signed<Charter>),
     /// A version of a charter that a contract names.
     Edition(Signed<Charter>),
     /// The key of a VO that this site keeps.
     Secret(VoId, [u8; 32]),
-    /// A site's last that moved an allowance.
+    /// The release that a home site had last sent when this site, as the VO's keeper, signed a new version of the charter.
     Release(Signed<Release>),
     Spent(Spent),
-    /// A member's card; `None` once it is no member.
+    /// A member's card. `None` means that the site is no longer a member.
     Listing(SiteId, Option<Listing>),
-    /// Of a site that is known only from a chain of contracts.
+    /// A certificate that is stored on its own, as for a site that is known only from a chain of contracts.
     Certificate(Signed<Certificate>),
     Account(PartnerBalance),
     Drains(Vec<Drain>),
-    /// An offer that a standing rule has made or accepted.
+    /// The id of an offer that a standing rule has made or accepted.
     ByRule(Hash),
     Reservation(HostedReservation),
     Recovery(Recovery),
     Archived(Archived),
     /// What a partner has last said of its features.
     Features(Features),
-    /// What opens the names of the people of a VO that this site vouches for.
+    /// The key that decrypts the names of the people in a VO that this site vouches for.
     PeopleKey(VoId, [u8; 32]),
 }
 
@@ -64,7 +64,7 @@ impl Record {
     pub const EDITION: u8 = b'h';
     pub const LISTING: u8 = b'm';
 
-    /// A letter for the kind, and the key within it.
+    /// Returns a letter for the record's kind, and the record's key among the records of that kind.
     pub fn key(&self) -> (u8, [u8; 32]) {
         match self {
             Self::Card(card) => (b's', card.signer().0),
@@ -92,7 +92,7 @@ impl Record {
         }
     }
 
-    /// Whether [`Site::open`](crate::Site::open) needs it.
+    /// Whether [`Site::open`](crate::Site::open) needs this record.
     pub fn is_live(&self) -> bool {
         match self {
             Self::Job(job) => job.needs_care(),
@@ -114,7 +114,7 @@ pub struct Spent {
     pub time: Tally,
 }
 
-/// A site with which this one has exchanged a paper.
+/// A site with which this site has exchanged a paper.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub certificates: Vec<Signed<Certificate>>,
@@ -145,16 +145,17 @@ impl Issued {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartnerBalance {
     pub partner: SiteId,
-    /// Over contracts that are settled.
+    /// The totals of the settled contracts that this site has provided, and of the settled contracts that it has consumed.
     pub lent: Totals,
     pub borrowed: Totals,
-    /// For each agreement with a budget, by its series: what guests have drawn in its latest period.
+    /// What guests have drawn from each agreement's budget in its latest period, paired with the agreement's series.
     pub drawn: Vec<(Hash, Drawn)>,
     /// The contract that was settled last.
     pub last: Option<Hash>,
 }
 
-/// What guests have drawn from a budget. All of a job's time is drawn with the grant, and the receipt gives back the rest.
+/// What guests have drawn from a budget. All of a job's time is drawn with the grant, and the receipt gives back the time
+/// that was not used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Drawn {
     pub since: Time,
@@ -162,14 +163,15 @@ pub struct Drawn {
     pub gpu_ms: u64,
 }
 
-/// All the contracts with one site, or with itself, that were granted before a time.
+/// A summary of the archived contracts with one site, which may be this site itself. It covers all the contracts that were
+/// granted before the time `before`.
 ///
-/// A ledger file holds this as JSON, so the names of its fields and of those of `Totals` must stay.
+/// A ledger file holds this as JSON, so its fields and the fields of `Totals` must keep their names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Archived {
     pub partner: SiteId,
     pub before: Time,
-    /// None of their proposals could be granted after this.
+    /// The latest permit deadline among the archived contracts. None of their proposals could be granted after this time.
     pub lapsed: Time,
     pub lent: Totals,
     pub borrowed: Totals,
@@ -186,22 +188,22 @@ impl Archived {
 /// An admin's order that nothing new is granted or planned at the site or in a pool. What has a contract goes on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Drain {
-    /// `None` is the whole site, which then passes no jobs on either.
+    /// The pool that is drained. `None` drains the whole site, which then passes no jobs on either.
     pub pool: Option<Name>,
-    /// Whether home jobs still start.
+    /// Whether only guests are kept out, so that home jobs still start.
     pub guests_only: bool,
 }
 
 /// How far the site has caught up with its partners. It is stored from the site's first restore or revocation on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Recovery {
-    /// Whether the live records have yet to be doubted, which the next start does.
+    /// Whether the live records have yet to be marked as doubted. The next start-up does that.
     pub is_due: bool,
     pub since: Time,
-    /// The partners whose ledgers have been taken in since.
+    /// The partners whose ledgers have been taken in since this recovery began.
     pub heard: BTreeSet<SiteId>,
-    /// The highest revoked key that has been looked into.
+    /// The serial number of the newest revoked key that a recovery has been begun for.
     pub revoked: u32,
-    /// Where to call while no partner is known.
+    /// The addresses to dial while no partner has been heard.
     pub addresses: Vec<String>,
 }

@@ -38,7 +38,8 @@ impl CatchUp {
         }
     }
 
-    /// Whether this is the answer to the open question. It is dropped if it holds what its sender has no part in.
+    /// Whether this is the answer to the open question. An answer is dropped if it holds a contract that is not between its
+    /// sender and this site.
     pub(crate) fn is_awaited(
         &self,
         me: SiteId,
@@ -55,7 +56,8 @@ impl CatchUp {
         authorise(answer.contracts.iter().all(is_shared), "a contract between other sites").map(|()| true)
     }
 
-    /// Goes on after an answer whose contracts have been taken in. Without a `last` place, the partner has been heard.
+    /// Asks for the next stretch once the contracts of an answer have been taken in. If the answer has no `last` place, the
+    /// partner's ledger is complete, and the partner counts as heard.
     pub(crate) fn go_on(&mut self, base: &mut Base, from: SiteId, last: Option<Place>) {
         if last.is_some() {
             self.asked.entry(from).and_modify(|(_, after)| *after = last);
@@ -67,7 +69,7 @@ impl CatchUp {
     }
 }
 
-/// Whether a partner's word on this contract must wait. Its sender will repeat it.
+/// Whether a partner's message about this contract must be ignored until the site has caught up. Its sender will repeat it.
 pub(crate) fn is_too_soon(base: &Base, from: SiteId, contract: ContractId) -> bool {
     let restore = &base.restore;
     restore.recovery().is_some()
@@ -99,7 +101,8 @@ pub(crate) fn answer_recall(base: &mut Base, from: SiteId, id: u64, after: Optio
     );
 }
 
-/// Shows a partner the last contract that was settled, and the newest that has a permit and is not settled.
+/// Sends a partner the last contract that was settled with it, and the newest unsettled contract that has a permit. From
+/// these the partner can tell whether its store has lost something.
 pub(crate) fn send_latest(base: &mut Base, site: SiteId) {
     let live = base.contracts.live().map(|entry| &entry.contract);
     let open = live.filter(|one| one.permit.is_some() && is_between(one, base.cx.me, site));
@@ -123,7 +126,8 @@ pub(crate) fn check_latest(base: &mut Base, from: SiteId, latest: &[Contract]) -
     Ok(())
 }
 
-/// A site says nothing that it has not stored. So if it is shown its own signature and lacks it, it has lost something.
+/// Whether a partner's copy of a contract proves that this site's store has lost something. A site sends nothing that it has
+/// not stored, so the proof is a document with this site's own signature that the store lacks.
 fn shows_loss(base: &Base, from: SiteId, theirs: &Contract) -> bool {
     let (keys, since) =
         (base.peers.keys(), base.restore.recovery().map_or(Time(0), |recovery| recovery.since));

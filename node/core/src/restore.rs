@@ -86,7 +86,8 @@ impl Restore {
         }
     }
 
-    /// At a site in between, both of a job's contracts wait for both neighbours.
+    /// Whether a doubted contract must wait until a neighbour in its chain has been heard. At a site in between, both of a
+    /// job's contracts wait for both neighbours.
     pub(crate) fn is_frozen(&self, entry: &Entry) -> bool {
         let is_unheard = |route: Vec<SiteId>| {
             route
@@ -105,7 +106,7 @@ fn doubt(record: &mut Record, now: Time) -> bool {
         Record::Entry(entry) => entry.is_doubted = true,
         Record::Job(job) => {
             job.is_doubted = true;
-            // It may have run here, or have been cancelled, and no partner would know.
+            // The job may have run here, or have been cancelled, and no partner would know.
             if job.state == JobState::Waiting && !is_planted(Bug::BackupTrusted) {
                 (job.state, job.note) = (JobState::Lost(now), format!("{RESTORED}; it may have run"));
                 if let Some(id) = job.request.slurm_id() {
@@ -114,7 +115,7 @@ fn doubt(record: &mut Record, now: Time) -> bool {
                 }
             }
         }
-        // It may have been amended or cancelled, and its nodes given to another.
+        // The reservation may have been amended or cancelled, and its nodes given to other work.
         Record::Reservation(reservation) => {
             reservation.next = None;
             reservation.stage = match (&reservation.stage, &reservation.cluster) {
@@ -125,7 +126,7 @@ fn doubt(record: &mut Record, now: Time) -> bool {
                 _ => Stage::Over,
             }
         }
-        // It may have been used since, by a site that is not known.
+        // The invitation may have been used since, by a site that the store does not know.
         Record::Invitation(issued) if issued.used_by.is_none() => issued.used_by = Some(Issued::NOBODY),
         _ => return false,
     }

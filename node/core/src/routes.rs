@@ -25,7 +25,7 @@ pub(crate) struct Routes {
     /// The paths that each partner was last told of.
     told: BTreeMap<SiteId, Vec<Reach>>,
     revision: u64,
-    /// Whether an agreement, a card, a link or a partner's reach has changed since then.
+    /// Whether an agreement, a card, a link or a partner's reach has changed since `told` was last checked.
     needs_review: bool,
     /// Each partner's advert with its expiry, less what this site has proposed since.
     heard: BTreeMap<SiteId, (Time, Advert)>,
@@ -64,7 +64,7 @@ impl Routes {
         self.told.get(&partner).map_or(&[], Vec::as_slice)
     }
 
-    /// What this site says of itself to that one. The paths in it count as told from now on.
+    /// Returns what this site says of itself to the site `to`. The paths in it count as told from now on.
     pub(crate) fn about(
         &mut self,
         cx: &Context,
@@ -85,7 +85,7 @@ impl Routes {
         }
     }
 
-    /// Sends this site's features, and those of the hosts that it has told the partner of.
+    /// Sends this site's features, and the features of the hosts that it has told the partner of.
     ///
     /// The card that all members pass around lists no features, since one site that could not read it would drop every
     /// message that holds it. Only partners place jobs here, so they alone get the card with its list.
@@ -115,7 +115,7 @@ impl Routes {
         self.needs_review = true;
     }
 
-    /// The connected partners that have been told of other paths than there are now.
+    /// Returns the connected partners whose paths have changed since they were last told of them.
     pub(crate) fn take_outdated(
         &mut self,
         cx: &Context,
@@ -130,7 +130,8 @@ impl Routes {
         partners
     }
 
-    /// Takes in an advert. It was made before the proposals that are still `unanswered` arrived, so those are subtracted.
+    /// Takes in an advert. The partner made it before the `unanswered` proposals arrived there, so they are subtracted from
+    /// it.
     pub(crate) fn on_advert<'a>(
         &mut self,
         cx: &mut Context,
@@ -196,7 +197,7 @@ impl Routes {
             .map(|(site, _)| *site)
     }
 
-    /// What the partner's cap leaves a VO.
+    /// How much more the VO's jobs may hold at the partner, by the cap in the partner's advert.
     pub(crate) fn left_for(&self, site: SiteId, vo: VoId) -> Amount {
         let capped =
             self.heard.get(&site).and_then(|(_, advert)| advert.capped.iter().find(|capped| capped.0 == vo));

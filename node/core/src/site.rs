@@ -1,4 +1,4 @@
-//! The one door to the state machine.
+//! The only way to open the state machine and to change it.
 
 use std::collections::BTreeSet;
 
@@ -34,7 +34,8 @@ impl Site {
         Self::open_sparing(identity, config, store, (records, &BTreeSet::new()), seed, now)
     }
 
-    /// Does the same. If a restore is due, the contracts in `current` and their jobs are known to be up to date, and go on.
+    /// Opens a site as [`Self::open`] does. If a restore is due, the contracts in `current` and their jobs are known to be
+    /// up to date, so they go on and are not doubted.
     pub fn open_sparing(
         identity: Identity,
         config: SiteConfig,
@@ -74,7 +75,8 @@ impl Site {
         cx.timers.next().into_iter().chain(capacity.planner().next_start(cx.now)).min()
     }
 
-    /// The records are one atomic batch, which the store's reader must show before the site is called again.
+    /// Takes the records and outputs that have been produced since the last call. The records are one atomic batch, which
+    /// the store's reader must show before the site is called again.
     pub fn take_effects(&mut self) -> Effects {
         let State { base, consumer, provider, jobs, .. } = &mut self.state;
         let Base { cx, peers, contracts, capacity, accounts, .. } = base;

@@ -21,8 +21,8 @@ const BY_RULE: &str = "by a standing rule";
 pub(crate) struct StandingRules {
     /// The sites about which something has changed.
     due: BTreeSet<SiteId>,
-    /// The sites that have been approached since the config was loaded, each with the time of its own config. A site is
-    /// asked once for each of its configs.
+    /// The sites that have been approached since the config was loaded, each with the time at which that site's own config
+    /// was loaded. A site is asked once for each of its configs.
     approached: BTreeMap<SiteId, Time>,
     /// The offers that a rule has made or accepted.
     signed: BTreeSet<OfferId>,
@@ -35,7 +35,7 @@ fn rule_towards(base: &Base, site: SiteId) -> Option<&StandingRule> {
     })
 }
 
-/// The terms that this site has signed, and that are or could come in force.
+/// Returns the terms that this site is committed to: its own open offer, or else the version in force.
 fn commitment<'a>(cx: &Context, versions: &'a AgreementVersions) -> Option<&'a Signed<Offer>> {
     let offered = versions.open_offer(cx.now).filter(|offer| offer.signer() == cx.me);
     offered.or(versions.in_force(cx.now).map(|agreement| &agreement.offer))
@@ -71,7 +71,7 @@ impl StandingRules {
         versions.offers().rfind(is_signed).is_some_and(|offer| !self.signed.contains(&offer.id()))
     }
 
-    /// What the rule leaves for one agreement, or why an admin must decide.
+    /// Returns the limits within which the standing rule may settle one agreement, or the reason why an admin must decide.
     fn bounds(&self, base: &Base, site: SiteId, series: Option<SeriesId>) -> Result<Bounds, String> {
         let Base { cx, peers, agreements, .. } = base;
         let rule = rule_towards(base, site).ok_or("no standing rule names the site")?;

@@ -28,13 +28,13 @@ pub struct State {
     pub(crate) catch_up: CatchUp,
 }
 
-/// Gives the machine for co-allocations, and the machines that it works with.
+/// Returns the machine for co-allocations, and the machines that it works with.
 pub(crate) fn booking(state: &mut State) -> (&mut Coallocations, Booker<'_>) {
     let State { base, links, consumer, provider, jobs, coallocations, .. } = state;
     (coallocations, Booker { base, links, consumer, provider, jobs })
 }
 
-/// Gives the machine for VOs, and what it needs in order to govern one.
+/// Returns the machine for VOs, and what it needs in order to govern a VO.
 pub(crate) fn governing(State { base, jobs, .. }: &mut State) -> (&mut Vos, Governing<'_>) {
     let Base { cx, peers, agreements, restore, vos, .. } = base;
     (vos, Governing { cx, peers, agreements, restore, waiting: jobs.waiting_cpus() })

@@ -1,4 +1,4 @@
-//! Live records in memory. Whatever is changed gets written, and whatever is final then leaves.
+//! Live records in memory. A changed record is written at the next flush, and then leaves memory if it is final.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;

@@ -17,7 +17,7 @@ pub(crate) enum Timer {
     Forwarded(ContractId),
     Coallocation(JobId),
     Reservation(ReservationId),
-    /// Waiting jobs are offered to partners again. This timer and those below it go on even at an idle site.
+    /// Waiting jobs are offered to partners again. This timer and the timers below it may be set even at an idle site.
     Offers,
     Probe,
     Recall(SiteId),
@@ -78,7 +78,7 @@ impl Timers {
     }
 }
 
-/// The pause after so many tries. It starts at a second, and doubles up to a minute.
+/// Returns the pause after this many tries. It starts at a second, and doubles up to a minute.
 pub(crate) fn back_off(tries: u32) -> Span {
     Span::seconds(1 << tries.min(6)).min(Span::minutes(1))
 }
@@ -97,7 +97,7 @@ impl Retry {
         Self { tries: 0, at }
     }
 
-    /// Counts one more try, and sets the time of the next.
+    /// Counts one more try, and sets the time of the next try.
     pub(crate) fn again(&mut self, now: Time) {
         self.tries += 1;
         self.at = now + back_off(self.tries);

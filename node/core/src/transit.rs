@@ -1,8 +1,8 @@
 //! A site in the middle of a chain.
 //!
-//! It provides one contract, the *upstream* one, and consumes another that backs it, the *downstream* one. It grants
-//! upstream only what it holds downstream, and passes permits and receipts on without being able to make either. The job's
-//! home and its host do all the repeating.
+//! It provides the *upstream* contract, and consumes the *downstream* contract that backs it. It grants upstream only what
+//! it holds downstream, and passes permits and receipts on without being able to make either. Only the job's home and its
+//! host repeat lost messages.
 
 mod onward;
 
@@ -29,12 +29,12 @@ const MOST_PENDING: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct Transit {
-    /// The upstream proposals that wait for the next site's answer, by the id of the downstream one.
+    /// The upstream proposals that wait for the next site's answer, keyed by the id of the downstream proposal.
     pending: BTreeMap<ContractId, Signed<Proposal>>,
-    /// The id of each downstream proposal, by that of the upstream one.
+    /// The id of each pending downstream proposal, keyed by the id of its upstream proposal.
     downstream: BTreeMap<ContractId, ContractId>,
-    /// The questions that were passed on, by the site that was asked and their number. Each has the site that wants to know,
-    /// its own number for the question, and the time until which it waits.
+    /// The questions that were passed on, keyed by the site that was asked and the question's number. The value holds the
+    /// site that wants to know, that site's own number for the question, and the time until which the answer is awaited.
     questions: BTreeMap<(SiteId, u64), (SiteId, u64, Time)>,
     /// The charters that each site has been sent on its present link.
     shown: BTreeMap<SiteId, BTreeMap<VoId, CharterId>>,
@@ -45,7 +45,7 @@ impl Transit {
         self.pending.is_empty()
     }
 
-    /// The proposal that has made this site send the downstream one, while that has no answer.
+    /// Returns the upstream proposal behind a downstream proposal that has had no answer yet.
     pub(crate) fn upstream_of(&self, downstream: ContractId) -> Option<&Signed<Proposal>> {
         self.pending.get(&downstream)
     }
@@ -68,7 +68,7 @@ impl Transit {
         self.pending.len().max(self.questions.len()) >= MOST_PENDING
     }
 
-    /// Proposes to the next site what a partner has proposed to this one, or says why not.
+    /// Passes a partner's proposal on to the next site, or says why this site will not.
     pub(crate) fn forward(
         &mut self,
         base: &mut Base,
@@ -165,7 +165,7 @@ impl Transit {
         }
     }
 
-    /// Grants the upstream contract for a downstream one that has just been stored. Both are written in one batch.
+    /// Grants the upstream contract for a downstream contract that has just been stored. Both are written in one batch.
     pub(crate) fn on_granted(&mut self, base: &mut Base, provider: &mut Provider, downstream: ContractId) {
         let Some(upstream) = self.take_pending(&mut base.cx, downstream) else { return };
         if let Err(refusal) = check_still_passing(base, &upstream) {
@@ -208,7 +208,7 @@ impl Transit {
         Ok(())
     }
 
-    /// If this site has passed that question on, gives the site that wants to know and its number for the question.
+    /// If this site has passed that question on, returns the site that wants to know and its number for the question.
     pub(crate) fn take_question(&mut self, from: SiteId, id: u64) -> Option<(SiteId, u64)> {
         self.questions.remove(&(from, id)).map(|(asker, id, _)| (asker, id))
     }
@@ -231,7 +231,8 @@ pub(crate) fn pass_want(
 ) {
     let Contract { onward, proposal, permit: known, .. } = &base.contracts.entry(want.contract).contract;
     let (downstream, next) = (onward[0].proposal.id(), onward[0].proposal.provider);
-    // A restored site gets its two contracts from two ledgers, and only the upstream one may hold the permit.
+    // A restored site gets its two contracts from two ledgers, so the upstream contract may have the permit while the
+    // downstream contract lacks it.
     let permit =
         permit.or(known.clone().filter(|_| base.contracts.entry(downstream).contract.permit.is_none()));
     let is_in_time = base.cx.now < proposal.permit_by && is_passage_booked(base, want.contract);

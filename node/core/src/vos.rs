@@ -26,14 +26,14 @@ struct Vo {
     quotas: Quotas,
     /// The VO's key, if this site keeps the VO.
     secret: Option<[u8; 32]>,
-    /// At its other vouching sites, the key that opens the names of its people.
+    /// The key that decrypts the names of the VO's people. The keeper sends it to the other vouching sites.
     people_key: Option<[u8; 32]>,
-    /// At its keeper, what each other home site has last said of its usage.
+    /// What each other home site has last said of its usage. Only the VO's keeper has these reports.
     releases: BTreeMap<SiteId, Signed<Release>>,
     last_report: Time,
-    /// Whether its keeper needs to hear of each change in usage.
+    /// Whether the VO's keeper needs to hear of each change in usage.
     is_watched: bool,
-    /// Whether this version of the charter is in the store for good, as one that a contract names must be.
+    /// Whether this version of the charter is in the store for good, as every version that a contract names must be.
     is_archived: bool,
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Vos {
     holds: Holds,
     /// The config's rules, as they apply to the VOs that the site knows.
     rules: Vec<SiteRule>,
-    /// Whether a new charter or agreement may have given a name in the rules its VO.
+    /// Whether a new charter or agreement may have bound a name in the rules to a VO.
     may_rebind: bool,
 }
 
@@ -99,7 +99,7 @@ impl Vos {
         self.vo_mut(release.vo).releases.insert(release.signer(), release);
     }
 
-    /// At a VO's keeper, what the other home sites have last said.
+    /// Returns what each other home site has last reported of its usage. Only the VO's keeper gets these reports.
     pub(crate) fn releases(&self, vo: VoId) -> impl Iterator<Item = (SiteId, &Release)> {
         self.all.get(&vo).into_iter().flat_map(|vo| &vo.releases).map(|(site, release)| (*site, &**release))
     }
@@ -109,7 +109,8 @@ impl Vos {
     }
 }
 
-/// The key for a new VO follows from that of the site's own VO, so that a site with nothing but its keys has it again.
+/// Returns the key for a new VO. It is derived from the key of the site's own VO, so that a site that has lost everything
+/// but its keys can derive it again.
 pub(crate) fn secret_for(cx: &Context, name: &Name) -> [u8; 32] {
     Hash::of(&codec::encode(&("intertie/vo-key/1", cx.identity.vo_secret, name))).0
 }

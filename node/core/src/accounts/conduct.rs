@@ -1,4 +1,5 @@
-//! How a host's past conduct counts. A site that swallows jobs gets one at a time, ever more rarely, until one runs.
+//! How a host's past conduct counts. A host that loses jobs or does not start them is given one job at a time, with ever
+//! longer pauses, until a job runs there.
 
 use intertie_protocol::{Contract, Ending, Refusal, RuleName, SiteId, Time, Wish};
 
@@ -8,7 +9,7 @@ use crate::records::{Entry, Request};
 use crate::timers::Timer;
 
 impl Accounts {
-    /// Counts against the host of a home job that it has taken the permit and made nothing of it.
+    /// Records a strike against a host that was given the permit for a home job and has made nothing of it.
     pub(crate) fn suspect(&mut self, cx: &mut Context, contract: &Contract) {
         let host = contract.proposal.host();
         let Some(permit) = contract.permit.as_ref().filter(|_| host != self.me) else { return };
@@ -17,7 +18,7 @@ impl Accounts {
         cx.timers.no_later_than(Timer::Offers, suspicion.until.max(cx.now));
     }
 
-    /// Notes that the host is given a job. If it is suspected, that is its one trial for now.
+    /// Notes that the host is given a job. If the host is under suspicion, this job is its only trial for now.
     pub(crate) fn note_permit(&mut self, host: SiteId, now: Time) {
         if let Some(suspicion) = self.suspects.get_mut(&host) {
             suspicion.probe(now);
@@ -28,7 +29,8 @@ impl Accounts {
     pub(crate) fn judge_host(&mut self, cx: &mut Context, Entry { contract, wish, .. }: &Entry) {
         let (Some(permit), Some(receipt)) = (&contract.permit, &contract.receipt) else { return };
         match receipt.outcome.ending {
-            // The holder's own doings end these too.
+            // A reservation, or a job within a reservation, may end through its holder's own doing, so the host is not
+            // blamed.
             _ if contract.proposal.is_reservation() || contract.proposal.within().is_some() => {}
             Ending::NotStarted if receipt.outcome.refusal().is_some() => {}
             Ending::Lost => self.suspect(cx, contract),
@@ -47,12 +49,12 @@ impl Accounts {
         self.suspects.clear();
     }
 
-    /// When a site that is being left alone is next tried.
+    /// Returns when the host is next given a job, if this site is avoiding it because of its past conduct.
     pub(crate) fn backed_off_until(&self, host: SiteId, now: Time) -> Option<Time> {
         self.suspects.get(&host).map(|suspicion| suspicion.until).filter(|until| *until > now)
     }
 
-    /// Refuses a host that is being left alone. A user who names the site still gets it.
+    /// Refuses a host that this site is avoiding because of its past conduct, unless the user has named the site to run at.
     pub(crate) fn check_host(&self, request: &Request, host: SiteId, now: Time) -> Result<(), Refusal> {
         let Some(until) = self.backed_off_until(host, now).filter(|_| request.at.is_none()) else {
             return Ok(());

@@ -17,8 +17,8 @@ use crate::peers::Peers;
 use crate::records::PartnerBalance;
 
 impl Accounts {
-    /// Asks a partner to endorse the balance, and gives the number that [`Output::Answered`] will bear with the statement's
-    /// id. The statement is stored only once both have signed.
+    /// Asks a partner to endorse the balance. Returns the number that [`Output::Answered`] will carry, and the statement's
+    /// id. The statement is stored only once both sites have signed.
     pub(crate) fn state_balance(
         &self,
         cx: &mut Context,
@@ -60,10 +60,10 @@ impl Accounts {
         Ok(peers.keys().verify(statement, from)?)
     }
 
-    /// Endorses a statement if it matches this site's own figures. `is_heard` says whether those are up to date.
+    /// Endorses a statement if it matches this site's own figures. `is_heard` says whether those figures are up to date.
     ///
-    /// All that the sender has countersigned came before its statement. What this site has countersigned may still be on its
-    /// way. The statement lists those contracts as `unsettled`, and they are left out again.
+    /// Every countersignature from the sender has arrived before its statement, but this site's own countersignatures may
+    /// still be on their way. The statement lists those contracts as `unsettled`, and they are left out of the comparison.
     pub(crate) fn endorse(
         &self,
         cx: &mut Context,

@@ -36,7 +36,7 @@ pub struct Invite {
 }
 
 impl Invite {
-    /// Free of charge, for the two sites' own VOs, without end.
+    /// Returns the terms for an agreement that is free of charge, covers the two sites' own VOs, and never expires.
     pub fn simple(give: Amount, take: Amount, secret: [u8; 16]) -> Self {
         let [give, take] = [give, take].map(|at_once| Terms::lending(at_once, vec![]));
         Self { give, take, own_vos: true, notice: Span::ZERO, valid_for: Span::days(1), lasts: None, secret }
@@ -134,14 +134,14 @@ impl Agreements {
         Ok(())
     }
 
-    /// Asks again on a new link.
+    /// Repeats the open requests to join the site, now that there is a new link to it.
     pub(crate) fn resume_joins(&self, cx: &mut Context, site: SiteId) {
         for (id, _) in self.invitations.joining.iter().filter(|(_, joining)| joining.offer.partner == site) {
             cx.wake(Timer::Join(*id));
         }
     }
 
-    /// Gives the offer that is to be sent to the inviter now, unless the join is over.
+    /// Returns the offer that is to be sent to the inviter now. Returns `None` if the join is over or has just timed out.
     pub(crate) fn review_join(&mut self, cx: &mut Context, id: InvitationId) -> Option<Signed<Offer>> {
         let Joining { invitation, offer } = self.invitations.joining.get(&id)?;
         if cx.now < offer.issued + JOIN_WITHIN {
@@ -196,7 +196,8 @@ impl Agreements {
         offer: Signed<Offer>,
         about: About,
     ) -> Result<(), Dropped> {
-        // It is looked up before any signature is checked, so that a stranger without an invitation costs little.
+        // The invitation is looked up before any signature is checked, so that a stranger without an invitation costs
+        // little.
         let issued = offer.invitation.and_then(|id| self.invitations.issued.get(&id)).cloned();
         let Issued { invitation, used_by } = issued.ok_or(Dropped::Unauthorised("an unknown invitation"))?;
         let (peer, keys) = peers.vet(from, about)?;

@@ -9,7 +9,7 @@ use crate::ids::SeriesId;
 /// An agreement with the offers that led to it and its amendments, or offers that have led to no agreement.
 #[derive(Default)]
 pub struct AgreementVersions {
-    /// By rank.
+    /// All the offers, signed by one site or by both, keyed by their rank: the version, and then the id.
     offers: BTreeMap<(u32, Hash), Signed<Offer>>,
     signed: BTreeMap<(u32, Hash), Agreement>,
     declines: Vec<Signed<Decline>>,
@@ -20,20 +20,20 @@ pub struct AgreementVersions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OfferStatus<'a> {
     Open,
-    /// Unsigned, and followed by this higher offer.
+    /// The offer was not accepted, and this offer of a higher rank has followed it.
     Countered(&'a Signed<Offer>),
     Declined(&'a Signed<Decline>),
-    /// Unsigned when its time was up, or when the agreement that it would amend was ended.
+    /// The offer had not been accepted when its time was up, or when the agreement that it would amend was ended.
     Lapsed,
     Active,
-    /// Signed, and replaced by this version.
+    /// The offer was accepted, and this later version of the agreement has replaced it.
     Amended(&'a Signed<Offer>),
     Expired,
     Terminated(&'a Signed<Termination>),
 }
 
 impl AgreementVersions {
-    /// Lowest first.
+    /// Returns all the offers, from the lowest rank to the highest.
     pub fn offers(&self) -> impl DoubleEndedIterator<Item = &Signed<Offer>> {
         self.offers.values()
     }
@@ -42,7 +42,7 @@ impl AgreementVersions {
         self.signed.get(&offer.rank())
     }
 
-    /// The highest version that both have signed.
+    /// The highest version that both sites have signed.
     pub fn current(&self) -> Option<&Agreement> {
         self.signed.values().next_back()
     }
@@ -86,7 +86,7 @@ pub(super) struct AgreementLog {
     series: BTreeMap<SeriesId, AgreementVersions>,
     settlements: Vec<Settlement>,
     ids: BTreeSet<Hash>,
-    /// The exclusive or of the papers' ids.
+    /// The exclusive or of the papers' ids. Two sites compare it to see whether they hold the same papers.
     digest: [u8; 32],
 }
 
@@ -111,14 +111,15 @@ impl AgreementLog {
         self.ids.len()
     }
 
-    /// An offer by its id, with its series.
+    /// Finds an offer by its id. Returns all the versions in the offer's series, and the offer itself.
     pub(super) fn find(&self, id: Hash) -> Option<(&AgreementVersions, &Signed<Offer>)> {
         self.series
             .values()
             .find_map(|series| Some((series, series.offers().find(|offer| offer.id() == id)?)))
     }
 
-    /// Whether it says anything new about something that is known here. Each site counts once on each matter.
+    /// Whether the paper adds anything to the log. A decline must name a known offer, and a termination a known series. Only
+    /// each site's first decline of an offer, and its first termination of a series, count.
     pub(super) fn is_news(&self, paper: &Paper) -> bool {
         !self.ids.contains(&paper.id())
             && match paper {
@@ -139,7 +140,7 @@ impl AgreementLog {
             }
     }
 
-    /// Only news may be added.
+    /// Adds a paper to the log. The caller must have checked it with [`Self::is_news`].
     pub(super) fn add(&mut self, paper: Paper) {
         if let Paper::Agreement(agreement) = &paper {
             self.add(Paper::Offer(agreement.offer.clone()));
@@ -170,7 +171,8 @@ impl AgreementLog {
         }
     }
 
-    /// Each after those that it names. The highest offer comes first, so that nobody answers an earlier one.
+    /// Returns all the papers, each after the papers that it names. Within a series, higher offers come before lower offers,
+    /// so that the receiver does not answer an offer that has been superseded.
     pub(super) fn papers(&self) -> Vec<Paper> {
         let mut papers = Vec::new();
         for series in self.series.values() {

@@ -158,7 +158,7 @@ impl Agreements {
         self.file(cx, Paper::Decline(decline));
     }
 
-    /// Closes an offer without an admin's word, and tells the driver so.
+    /// Declines or withdraws an offer without an admin's order, and tells the driver so.
     pub(crate) fn decline_by_rule(
         &mut self,
         cx: &mut Context,
@@ -179,7 +179,7 @@ impl Agreements {
         }
     }
 
-    /// Ends every version of an agreement, which needs nobody's consent. Gives its other site and its series.
+    /// Ends every version of an agreement, which needs nobody's consent. Returns the agreement's other site and its series.
     pub(crate) fn end(
         &mut self,
         cx: &mut Context,
@@ -203,7 +203,7 @@ impl Agreements {
         Ok((site, series))
     }
 
-    /// Gives false if this site had ended the agreement already.
+    /// Signs, stores and sends a termination. Returns false if this site had already ended the agreement.
     pub(super) fn terminate(
         &mut self,
         cx: &mut Context,

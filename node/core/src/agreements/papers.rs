@@ -43,8 +43,8 @@ impl Agreements {
         self.logs.get(&paper.other(self.me)).unwrap_or(&AgreementLog::default()).is_news(paper)
     }
 
-    /// Stores a paper that this site has just signed, and sends it. One that repeats an earlier one is neither stored nor
-    /// sent, and the answer is then false.
+    /// Stores a paper that this site has just signed, and sends it to the other site. If the paper only repeats an earlier
+    /// paper, it is neither stored nor sent, and the result is false.
     pub(crate) fn file(&mut self, cx: &mut Context, paper: Paper) -> bool {
         let is_news = self.is_news(&paper);
         if is_news {
@@ -116,12 +116,13 @@ impl Agreements {
         Ok(())
     }
 
-    /// The agreements and the digest of papers for a [`Message::Standing`]. A site without papers gets no such message.
+    /// Returns the agreements and the digest of papers for a [`Message::Standing`]. Returns `None` if no paper has been
+    /// exchanged with the site, which then gets no such message.
     pub(crate) fn standing_with(&self, site: SiteId, now: Time) -> Option<(Vec<Agreement>, Hash)> {
         let log = self.logs.get(&site)?;
         let in_force = log.all().filter_map(|(_, versions)| versions.in_force(now));
         let mut agreements: Vec<_> = in_force.take(MOST_AGREEMENTS).cloned().collect();
-        // One that is over still shows a site that has lost its store whom it has dealt with.
+        // If the other site has lost its store, even an agreement that is over shows it whom it has dealt with.
         if agreements.is_empty() {
             agreements.extend(self.last_with(site).next().cloned());
         }

@@ -38,7 +38,7 @@ impl Disk {
 struct Promised {
     each: BTreeMap<ContractId, u64>,
     sum: u128,
-    /// What guests have booked.
+    /// The bytes of disk that each guest has booked.
     lent: BTreeMap<ContractId, u64>,
 }
 
@@ -150,14 +150,15 @@ impl Capacity {
         self.disk.kept.count(me, entry);
     }
 
-    /// A job that has started has its inputs unpacked, and they show in the disk's own figure.
+    /// Stops counting a started job's inputs as promised. They have been unpacked, so the disk's own figure now includes
+    /// them.
     pub(crate) fn note_unpacked(&mut self, contract: &Contract) {
         if self.disk.promised.each.contains_key(&contract.id()) {
             self.disk.promised.set(contract.id(), Some(contract.proposal.disk.unwrap_or(0)));
         }
     }
 
-    /// Whether the disk has room for a guest's files, and its partner may have that many.
+    /// Checks that the disk has room for a guest's files, and that they keep its partner within the limit on stored bytes.
     pub(crate) fn check_files(&self, config: &SiteConfig, proposal: &Proposal) -> Result<(), Refusal> {
         let (consumer, most, kept) = (proposal.consumer(), config.limits.partner_files, &self.disk.kept);
         if !proposal.onward.is_empty() {
@@ -178,7 +179,8 @@ impl Capacity {
         })
     }
 
-    /// A guest's inputs are fetched as an archive of `fetched` bytes, and then unpacked.
+    /// Checks that the disk has room for a guest. Its inputs are fetched as an archive of `fetched` bytes and then unpacked,
+    /// so both copies count.
     fn check_room_for_guest(
         &self,
         config: &SiteConfig,
@@ -225,7 +227,8 @@ impl Capacity {
         self.disk.awaited.remove(&job);
     }
 
-    /// When a waiting job is planned to start at home. Nobody can say when the disk will have room.
+    /// Returns when a waiting job is planned to start at home. Returns `None` for a job that waits for room on the disk,
+    /// since nobody can say when there will be room.
     pub(crate) fn place_at_home(&self, job: &Job) -> Option<Time> {
         self.planner.planned_start(Holder::of(job)).filter(|_| !self.disk.awaited.contains_key(&job.id))
     }

@@ -13,7 +13,7 @@ impl Capacity {
         &self.drains
     }
 
-    /// `earlier` are the pools that the site had when it last ran.
+    /// Takes up the stored drains at start-up. `earlier` are the pools that the site had when it last ran.
     pub(crate) fn restore_drains(&mut self, cx: &mut Context, drains: Vec<Drain>, earlier: &[Pool]) {
         self.drains = drains;
         self.pass_drains_on(cx, earlier);
@@ -25,7 +25,7 @@ impl Capacity {
         self.store_drains(cx);
     }
 
-    /// Ends the drain of one pool, or without a pool every drain.
+    /// Ends the drain of one pool. If no pool is given, it ends every drain.
     pub(crate) fn resume(&mut self, cx: &mut Context, pool: Option<&Name>) {
         self.drains.retain(|drain| pool.is_some() && drain.pool.as_ref() != pool);
         self.store_drains(cx);
@@ -36,7 +36,7 @@ impl Capacity {
         cx.note(Fact::ServiceChanged);
     }
 
-    /// A drained pool that gives way to new ones may only have been renamed, so they are drained in its place.
+    /// Drains the new pools if a drained pool has left the config, since that pool may only have been renamed.
     pub(super) fn pass_drains_on(&mut self, cx: &mut Context, earlier: &[Pool]) {
         let had = |name: &Name| earlier.iter().any(|pool| pool.name == *name);
         let is_gone = |drain: &&Drain| {

@@ -5,16 +5,16 @@ use intertie_protocol::{Refusal, Span, Time};
 use super::Capacity;
 use crate::interface::Question;
 
-/// How long the batch system's yes stands.
+/// How long a verdict stands that the batch system would run a job.
 pub const VERDICT_LASTS: Span = Span::minutes(1);
-/// How long its no stands. An admin who has removed the cause sees the effect after this time.
+/// How long a refusal by the batch system stands. An admin who has removed the cause sees the effect after this time.
 const REFUSAL_LASTS: Span = Span::seconds(10);
 
 /// The most verdicts that are kept.
 const MOST_VERDICTS: usize = 1024;
 
 impl Capacity {
-    /// The answer that still stands, if there is one. An answer without a refusal is a yes.
+    /// Returns the batch system's answer to the question, if it still stands. An answer without a refusal means yes.
     pub(crate) fn verdict(&self, question: &Question, now: Time) -> Option<&Option<Refusal>> {
         let (until, verdict) = self.verdicts.get(question)?;
         (now < *until).then_some(verdict)

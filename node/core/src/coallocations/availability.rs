@@ -14,7 +14,7 @@ use crate::records::Request;
 const MOST_DRY_RUNS: usize = 256;
 
 impl Coallocations {
-    /// Gives the id that [`Output::Availability`] will bear.
+    /// Begins a dry run, and returns the id that [`Output::Availability`] will carry.
     pub(crate) fn begin_dry_run(&mut self, with: &mut Booker, request: Request) -> Result<JobId, Rejection> {
         check_request(&request)?;
         if self.dry_runs.len() >= MOST_DRY_RUNS {

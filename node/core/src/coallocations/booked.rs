@@ -13,32 +13,37 @@ use crate::jobs::MOST_SETBACKS;
 use crate::records::{Job, JobState, SubJob};
 use crate::timers::Timer;
 
-/// How often a split job that is booked ahead looks for an earlier start, and by how much that must end sooner.
+/// How often a split job that is booked ahead looks for an earlier start. It moves only if it would then finish more than
+/// this much sooner.
 const LOOK_EVERY: Span = Span::minutes(5);
 
 impl Coallocations {
     pub(super) fn review_booked(&mut self, with: &mut Booker, id: JobId) {
         let job = with.jobs.job(id).clone();
-        let booked = job.coallocation().expect("it is a co-allocation");
-        if booked.parts.iter().all(|part| !part.is_live()) {
+        let coallocation = job.coallocation().expect("it is a co-allocation");
+        if coallocation.parts.iter().all(|part| !part.is_live()) {
             return self.conclude(with, &job);
         }
         if self.drafts.contains_key(&id) {
             return self.review_draft(with, id);
         }
-        if booked.is_called_off || job.cancelled {
+        if coallocation.is_called_off || job.cancelled {
             return;
         }
         // A reservation that has been confirmed goes on with the parts that it still has.
-        let is_all_or_none = job.request.reserve().is_none() || booked.confirm_by.is_some();
+        let is_all_or_none = job.request.reserve().is_none() || coallocation.confirm_by.is_some();
         let has_failed = |part: &&SubJob| {
             !part.is_live() && (part.started.is_none() || matches!(part.state, JobState::Lost(_)))
         };
-        let silent = booked
+        let silent = coallocation
             .parts
             .iter()
             .find(|part| part.started.is_none() && !with.consumer.is_acknowledged(part.contract));
-        match (booked.parts.iter().find(has_failed).filter(|_| is_all_or_none), booked.confirm_by, silent) {
+        match (
+            coallocation.parts.iter().find(has_failed).filter(|_| is_all_or_none),
+            coallocation.confirm_by,
+            silent,
+        ) {
             (Some(part), ..) => self.call_off(with, id, words_on(&with.base.peers, part)),
             (_, Some(by), Some(part)) if by <= with.base.cx.now => {
                 let cause =
@@ -52,12 +57,12 @@ impl Coallocations {
                 self.wake_line(&mut with.base.cx, id);
                 with.base.cx.wake(Timer::Coallocation(id));
             }
-            (None, None, _) => self.look_for_earlier(with, &job, booked.finish),
+            (None, None, _) => self.look_for_earlier(with, &job, coallocation.finish),
         }
     }
 
-    /// Looks for an earlier start, since the jobs before it seldom take all their time. Its own booking is let go before the
-    /// new one is made, and may be lost to another job.
+    /// Looks for an earlier start for a split job, since the jobs before it seldom take all their time. The present booking
+    /// is let go before the new booking is made, so the job may lose its place to another job.
     fn look_for_earlier(&mut self, with: &mut Booker, job: &Job, finish: Time) {
         let (id, now, Some(start)) = (job.id, with.base.cx.now, job.parts().map(|part| part.start).min())
         else {
@@ -86,7 +91,7 @@ impl Coallocations {
         with.base.cx.timers.no_later_than(Timer::Coallocation(id), self.looks[&id].max(now + Span(1)));
     }
 
-    /// Cancels all parts although the user has not asked for that. Without a cause it is no setback.
+    /// Cancels all parts although the user has not asked for that. With an empty `cause`, this does not count as a setback.
     fn call_off(&mut self, with: &mut Booker, id: JobId, cause: String) {
         let job = with.jobs.edit(id);
         (job.coallocation_mut().is_called_off, job.note) = (true, cause.clone());
@@ -97,7 +102,7 @@ impl Coallocations {
 
     pub(super) fn cancel_parts(&mut self, with: &mut Booker, id: JobId) {
         self.let_go(with, id);
-        let parts = with.jobs.job(id).coallocation().into_iter().flat_map(|booked| &booked.parts);
+        let parts = with.jobs.job(id).coallocation().into_iter().flat_map(|coallocation| &coallocation.parts);
         for part in parts.map(|part| part.job).collect::<Vec<_>>() {
             with.jobs.cancel(with.base, with.consumer, part);
         }
@@ -105,8 +110,8 @@ impl Coallocations {
         with.base.cx.wake(Timer::Coallocation(id));
     }
 
-    /// Takes in that a sub-job has started, is acknowledged, or is over. A late receipt may change a co-allocation that is
-    /// over too. It does nothing for any other job.
+    /// Updates a co-allocation when one of its sub-jobs has started, has been acknowledged, or has ended. A late receipt may
+    /// even change a co-allocation that is over. Does nothing for a job that is no sub-job.
     pub(crate) fn on_part_changed(&mut self, with: &mut Booker, id: JobId) {
         let Some(owner) = with.jobs.get(id).and_then(Job::part_of) else { return };
         let (part, base) = (with.jobs.job(id).clone(), &mut *with.base);
@@ -164,14 +169,14 @@ impl Coallocations {
 
     /// Ends a co-allocation of which every part is over, or books it again.
     fn conclude(&mut self, with: &mut Booker, job: &Job) {
-        let (id, booked, peers) =
+        let (id, coallocation, peers) =
             (job.id, job.coallocation().expect("it is a co-allocation"), &with.base.peers);
-        let (parts, is_job) = (&booked.parts, job.request.reserve().is_none());
+        let (parts, is_job) = (&coallocation.parts, job.request.reserve().is_none());
         let ended = parts.iter().filter_map(|part| part.state.ended()).max().unwrap_or(with.base.cx.now);
         let failed = parts.iter().filter(|part| !matches!(part.state, JobState::Done(_)));
         let worst = failed.min_by_key(|part| matches!(part.state, JobState::Cancelled(_)));
         let note = match worst {
-            _ if booked.is_called_off => job.note.clone(),
+            _ if coallocation.is_called_off => job.note.clone(),
             Some(only) if parts.len() == 1 && only.ending != Some(Ending::NotStarted) => only.note.clone(),
             Some(part) => words_on(peers, part),
             None => parts.iter().map(|part| part.note.clone()).max().unwrap_or_default(),
@@ -181,8 +186,8 @@ impl Coallocations {
         let is_partial = is_job
             && parts.iter().any(|part| part.started.is_some())
             && parts.iter().any(|part| part.started.is_none());
-        let may_repeat =
-            is_job && (none_ran || job.request.rerun && (is_lost || is_partial || booked.is_called_off));
+        let may_repeat = is_job
+            && (none_ran || job.request.rerun && (is_lost || is_partial || coallocation.is_called_off));
         if may_repeat && !job.is_doubted && job.is_live() && !job.cancelled && job.setbacks < MOST_SETBACKS {
             let job = with.jobs.edit(id);
             job.setbacks += u32::from(!note.is_empty());
@@ -192,9 +197,9 @@ impl Coallocations {
         }
         let failed = if is_partial { JobState::Partial(ended) } else { JobState::Failed(ended) };
         let (state, note) = match worst {
-            None => (JobState::Done(ended), if booked.is_called_off { String::new() } else { note }),
+            None => (JobState::Done(ended), if coallocation.is_called_off { String::new() } else { note }),
             Some(_) if job.cancelled => (JobState::Cancelled(ended), String::new()),
-            Some(part) if booked.is_called_off && note.is_empty() => {
+            Some(part) if coallocation.is_called_off && note.is_empty() => {
                 (failed, format!("as it was being moved to an earlier start, {}", words_on(peers, part)))
             }
             Some(_) if !is_partial && (is_lost || may_repeat && job.is_doubted) => {

@@ -19,7 +19,8 @@ use crate::interface::{Output, Plan};
 use crate::records::{Coallocation, Job, JobState, Request, Role, SubJob};
 use crate::timers::Timer;
 
-/// How long before a common start the permits must be signed, and how long before it they must be acknowledged.
+/// How long before a common start the permits must be signed, and how long before that start the hosts must have
+/// acknowledged them.
 const PERMIT_MARGIN: Span = Span::seconds(1);
 const CONFIRM_MARGIN: Span = Span(250);
 /// How long a reservation's hosts have to acknowledge their permits.
@@ -27,26 +28,26 @@ const CONFIRM_WITHIN: Span = Span::seconds(30);
 
 pub(super) struct Draft {
     parts: Vec<DraftPart>,
-    /// The parts that an amendment does without.
+    /// The parts that are cancelled because an amendment shrinks the reservation.
     dropped: Vec<JobId>,
-    /// The start and the end, as they are expected.
+    /// The expected start and end of the co-allocation.
     run: Range<Time>,
     answer_by: Time,
     permit_by: Time,
     refused: Option<(ContractId, Refusal)>,
-    /// Whether it was proposed without a quote, and out of turn.
+    /// Whether the draft was proposed without a quote, and without waiting for its turn.
     is_guess: bool,
 }
 
 struct DraftPart {
     proposal: Signed<Proposal>,
-    /// It is stored only with its permit.
+    /// The sub-job for this part. It is stored only when its permit is signed.
     job: Job,
-    /// The part that it is to replace.
+    /// If this part is an amendment, the sub-job that it is to replace.
     amends: Option<JobId>,
 }
 
-/// What a part's `srun` starts.
+/// Returns the task for one part. For a split job, the task says how many ranks `srun` starts in that part.
 fn task_of(job: &Job, rank: usize, proposal: &Proposal) -> Arc<Task> {
     let spec = spec_of(job);
     let ranks = job.task.parts.get(if spec.parts.is_empty() { 0 } else { rank }).filter(|_| spec.is_split);
@@ -93,7 +94,8 @@ fn draft_part(
 }
 
 impl Draft {
-    /// Until when a part may stay as it is, and the refusal that it counts as after that. Gives `None` for one that is ready.
+    /// Returns `None` for a part that is ready. For any other part, returns the time until which the draft waits for it, and
+    /// the refusal that applies after that time.
     fn obstacle(&self, with: &Booker, id: ContractId) -> Option<(Time, Refusal)> {
         let late = |rule, reason: &str| Refusal::later(rule, reason, None);
         if let Some((_, refusal)) = self.refused.as_ref().filter(|(contract, _)| *contract == id) {
@@ -126,7 +128,8 @@ impl Coallocations {
         self.propose_parts(with, job, start..finish, parts, vec![])
     }
 
-    /// Sends the proposals for all parts. Each comes with the part that it amends, if there is one.
+    /// Sends the proposals for all parts. In `parts`, a proposal that is an amendment comes with the sub-job that it
+    /// replaces.
     pub(super) fn propose_parts(
         &mut self,
         with: &mut Booker,
@@ -173,7 +176,7 @@ impl Coallocations {
         self.drafts.entry(id).and_modify(|draft| draft.is_guess = true);
     }
 
-    /// A host has refused the proposal for one part.
+    /// Notes that a host has refused the proposal for one part.
     pub(crate) fn on_refused(&mut self, cx: &mut Context, id: JobId, contract: ContractId, refusal: Refusal) {
         self.drafts.entry(id).and_modify(|draft| draft.refused = Some((contract, refusal)));
         cx.wake(Timer::Coallocation(id));
@@ -185,7 +188,7 @@ impl Coallocations {
         }
     }
 
-    /// Signs the permits if all parts are ready, and gives the draft up if one has failed.
+    /// Signs the permits if all parts are ready, and gives the draft up if any part has failed.
     pub(super) fn review_draft(&mut self, with: &mut Booker, id: JobId) {
         let (draft, now) = (&self.drafts[&id], with.base.cx.now);
         let obstacle =
@@ -209,7 +212,7 @@ impl Coallocations {
         }
         if let Some(next) = obstacles.iter().map(|((until, _), _)| *until).min() {
             with.base.cx.timers.no_later_than(Timer::Coallocation(id), next);
-            // Once the hosts' calendars show all its parts, the next can be booked while its inputs travel.
+            // Once the hosts' calendars show all the parts, the next co-allocation can be booked while the inputs travel.
             if draft.parts.iter().all(|part| with.consumer.progress(part.proposal.id()).is_some()) {
                 self.step_aside(&mut with.base.cx, with.jobs.job(id));
             }
@@ -242,7 +245,7 @@ impl Coallocations {
         } else if is_guess {
             return with.base.cx.wake(Timer::Coallocation(id));
         }
-        // One that is not waiting is a reservation whose amendment has failed.
+        // If the co-allocation is not waiting, it is a booked reservation whose amendment has failed.
         let Some(pending) = self.waiting.get_mut(&id) else {
             return with.base.cx.emit(Output::Booked(id, Err(refusals)));
         };

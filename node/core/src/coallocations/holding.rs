@@ -13,22 +13,23 @@ use crate::deadlines::time_for_permit;
 use crate::jobs::Jobs;
 use crate::records::{Job, SubJob};
 
-/// A change to a reservation, at all its sites or none.
+/// A change to a reservation. It is made at all of the reservation's sites or at none of them.
 #[derive(Clone, Copy, Debug)]
 pub enum Resizing {
     Longer(Span),
-    /// By so much time, and to so many CPUs. The last parts give up theirs first.
+    /// Shortens the reservation by this span, and shrinks it to this many CPUs if a number is given. The last parts give up
+    /// their CPUs first.
     Smaller(Span, Option<u64>),
 }
 
-/// A part of a reservation, for another site.
+/// A request to sublet a part of a reservation to another site.
 #[derive(Clone, Debug)]
 pub struct Sublet {
     pub to: SiteId,
     pub demand: Demand,
-    /// The site whose part it comes from.
+    /// The host whose part of the reservation is to be sublet. With `None`, any part that is large enough will do.
     pub at: Option<SiteId>,
-    /// By default from now, or the reservation's start, to its end.
+    /// By default the sublet runs from now, or from the reservation's start if that is later, until the reservation's end.
     pub start: Option<Time>,
     pub duration: Option<Span>,
 }
@@ -37,7 +38,7 @@ fn never<T>(reason: impl Into<String>) -> Result<T, Refusal> {
     Err(Refusal::never(RuleName::ReservationAmendment, reason))
 }
 
-/// The fewest alike nodes of a shape that have these CPUs.
+/// Shrinks a shape to the fewest alike nodes that together have `cpus`. Each node's memory and GPUs shrink in proportion.
 fn shrunk(shape: Shape, cpus: u64) -> Shape {
     let nodes = cpus.div_ceil(shape.each.cpus);
     let of = |all: u64| {
@@ -64,7 +65,7 @@ impl Coallocations {
         let base = &*with.base;
         let (job, parts) = held(base, with.jobs, id)?;
         if self.drafts.contains_key(&id)
-            || job.coallocation().is_some_and(|booked| booked.parts.len() > job.parts().count())
+            || job.coallocation().is_some_and(|coallocation| coallocation.parts.len() > job.parts().count())
         {
             return Err(Refusal::later(
                 RuleName::ReservationBusy,
@@ -150,7 +151,7 @@ fn successor(base: &Base, old: &Signed<Proposal>, shape: Shape, duration: Span) 
     })
 }
 
-/// Signs a sublease from the first part of the reservation that has room for it. It holds nothing, and nothing is stored.
+/// Signs a sublease from the first part of the reservation that is large enough. Nothing is booked or stored yet.
 pub(crate) fn sign_sublease(
     base: &mut Base,
     jobs: &Jobs,

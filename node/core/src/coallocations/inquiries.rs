@@ -18,7 +18,8 @@ const QUOTE_WITHIN: Span = Span::seconds(5);
 #[derive(Default)]
 pub(super) struct Inquiries {
     open: BTreeMap<JobId, Inquiry>,
-    /// The open questions, by the site that was asked and their number. Each has its inquiry and the index of its pool.
+    /// The open questions, keyed by the site that was asked and the question's number. The value names the job whose inquiry
+    /// the question belongs to, and the index of the pool in that inquiry.
     questions: BTreeMap<(SiteId, u64), (JobId, usize)>,
     /// The sites that have let a question go unanswered. They are still asked, but not waited for.
     quiet: BTreeSet<SiteId>,
@@ -30,7 +31,7 @@ pub(super) struct Inquiry {
     pub(super) pools: Vec<(BookablePool, Option<Result<Quote, Refusal>>)>,
     pub(super) refusals: Refusals,
     pub(super) give_up: Time,
-    /// How often the time for booking has been too short.
+    /// How many earlier tries have failed because too little time was allowed for booking.
     pub(super) lapses: u32,
 }
 
@@ -43,7 +44,7 @@ impl Inquiries {
         self.open.contains_key(&id)
     }
 
-    /// Asks every pool that could have a part of the job, except those that are `shunned`.
+    /// Asks for a quote from every pool that could have a part of the job, except the pools in `shunned`.
     pub(super) fn open(
         &mut self,
         with: &mut Booker,
@@ -86,7 +87,8 @@ impl Inquiries {
         Some(inquiry)
     }
 
-    /// Gives the job's inquiry once all the sites have answered that are worth waiting for. Until then it sets the timer.
+    /// Closes and returns the job's inquiry once every site that is worth waiting for has answered, or the time is up. Until
+    /// then it sets the timer and returns `None`.
     pub(super) fn take_finished(&mut self, with: &mut Booker, job: &Job) -> Option<Inquiry> {
         let inquiry = self.open.get(&job.id)?;
         let unanswered = inquiry.pools.iter().filter(|(_, quote)| quote.is_none());
@@ -105,7 +107,7 @@ impl Inquiries {
 }
 
 impl Coallocations {
-    /// Notes that the site answers questions, even if this one was asked for another site.
+    /// Notes that the site answers questions again, even if this site had asked on behalf of another site.
     pub(crate) fn note_answering(&mut self, site: SiteId) {
         self.inquiries.quiet.remove(&site);
     }

@@ -16,7 +16,8 @@ use crate::jobs::Jobs;
 use crate::links::Links;
 use crate::records::{Job, Request};
 
-/// An offset between two clocks that is measured as less says more of the measurement than of the clocks.
+/// The smallest offset between two clocks, in milliseconds, that is corrected for. A smaller offset says more about the
+/// measurement than about the clocks.
 const SMALLEST_OFFSET: u64 = 250;
 /// The time from the choice to the common start, for proposals and permits to go there and back.
 const LEAD: Span = Span::seconds(3);
@@ -26,12 +27,12 @@ pub(super) struct BookablePool {
     /// A proposal for the least that the pool could give. Only its size and times are still to be set.
     pub(super) model: Proposal,
     pub(super) pool: Pool,
-    /// The most that one contract may have of it.
+    /// The most that one contract may have of the pool.
     pub(super) share: Amount,
     pub(super) most_nodes: u32,
-    /// The term of its agreements or its reservation, by the host's clock.
+    /// The first and the last time that the agreements or the reservation cover, by the host's clock.
     pub(super) term: (Time, Time),
-    /// The milliseconds by which the host's clock is ahead, as far as that is made up for.
+    /// The milliseconds by which the host's clock is ahead of this site's. It is 0 where no correction is made.
     pub(super) offset: i64,
 }
 
@@ -40,7 +41,7 @@ impl BookablePool {
         self.model.host()
     }
 
-    /// What keeps one contract to `cpus`, where that is not the pool's size.
+    /// Says what limits one contract to `cpus`. The text is empty unless that limit is a share below the pool's size.
     pub(super) fn limit_in_words(&self, cpus: u64, duration: Span) -> String {
         match self.pool.guests {
             _ if cpus != self.share.cpus || cpus >= self.pool.total().cpus => String::new(),
@@ -68,8 +69,8 @@ impl BookablePool {
         Refusal::never(rule, format!("needs {}; {what} ends at {:.0}", job.request.duration, self.term.1))
     }
 
-    /// The first and the last start that the pool could be asked for. Unless `is_wide`, they are only those that the request
-    /// would take. `lapses` says how often the time for booking has been too short.
+    /// Returns the first and the last start that the pool could be asked for. Unless `is_wide` is set, the window has only
+    /// starts that the request would accept. `lapses` says how many tries have failed for lack of time.
     pub(super) fn window(
         &self,
         base: &Base,
@@ -102,7 +103,8 @@ impl BookablePool {
         (first, last.min(first + cx.config.longest_wait))
     }
 
-    /// The proposal for a start by this site's clock. A part that `has_fellows` takes no permit once they may have started.
+    /// Returns the proposal for a start that is given by this site's clock. If the part `has_fellows`, its permit must come
+    /// before the start, since the other parts may be running after that.
     pub(super) fn proposal_at(
         &self,
         base: &Base,
@@ -227,7 +229,7 @@ fn open_pools(base: &Base, job: &Job) -> (Vec<BookablePool>, Refusals) {
     (pools, refusals)
 }
 
-/// Makes a proposal for a start now into one for a set start.
+/// Turns a proposal for a start now into a proposal for a set start.
 pub(super) fn as_appointment(job: &Job, model: Proposal) -> Proposal {
     let reserve = job.request.reserve();
     let appointment =

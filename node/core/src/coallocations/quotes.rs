@@ -15,19 +15,20 @@ use crate::jobs::Jobs;
 use crate::links::Links;
 use crate::records::Job;
 
-/// An inquiry's answers, by this site's clock.
+/// The answers to an inquiry, with their times converted to this site's clock.
 pub(super) struct Quoted<'a> {
     base: &'a Base,
     links: &'a Links,
     job: &'a Job,
     lapses: u32,
-    /// The request's demand, or less where that is a range.
+    /// The request's demand. It may be narrowed if the request accepts a range of CPUs.
     demand: Demand,
     pools: Vec<(BookablePool, Quote)>,
     refusals: Refusals,
 }
 
-/// The plan for a plain reservation that only one pool could have, at one time. No quote could offer a better one.
+/// Returns the plan for a plain reservation that only one pool could have, at only one time. No quote could lead to a better
+/// plan.
 pub(super) fn only_plan(with: &Booker, job: &Job) -> Option<Plan> {
     let (spec, reserve, base) = (spec_of(job), job.request.reserve()?, &*with.base);
     let is_plain =
@@ -163,7 +164,8 @@ impl<'a> Quoted<'a> {
         })
     }
 
-    /// The CPUs that one pool could book, for each start until the next.
+    /// Returns how many CPUs one pool could book, as steps. Each step holds for the starts from its time until the next
+    /// step.
     fn capacities(&self, index: usize, is_wide: bool) -> Vec<(Time, u64)> {
         self.with_broker(&[index], is_wide, |broker| broker.capacities(&broker.venues[0]))
     }
@@ -172,7 +174,8 @@ impl<'a> Quoted<'a> {
         self.choose_among((0..self.pools.len()).collect(), is_wide)
     }
 
-    /// The error holds a refusal if it is the price that stands in the way.
+    /// Has the broker choose a plan from the pools with these indices. The error holds a refusal if the price stands in the
+    /// way.
     fn choose_among(&self, mut among: Vec<usize>, is_wide: bool) -> Result<Plan, Option<Refusal>> {
         let mut too_dear = None;
         loop {
@@ -211,7 +214,8 @@ impl<'a> Quoted<'a> {
         self.demand = Demand { nodes: all.nodes, spread: all.spread, ..all.part(cpus) };
     }
 
-    /// The plan that the quota allows too. A range gives up as few CPUs as the quota and the price need.
+    /// Chooses a plan that the quota allows too. A request for a range of CPUs gets the most CPUs for which there is such a
+    /// plan.
     pub(super) fn choose_allowed(&mut self) -> Result<Plan, Refusals> {
         let (mut enough, mut too_many, base) = (self.least_cpus(), self.demand.cpus, self.base);
         let mut plan_for = |cpus| {
@@ -257,7 +261,8 @@ impl<'a> Quoted<'a> {
         }
     }
 
-    /// A refusal for each pool, in its host's words where that has any, and then those of the other sites.
+    /// Returns a refusal for each pool that gave a quote, followed by the refusals of the other sites. A pool's refusal is
+    /// the obstacle that its host has named, or else is made by `word`.
     fn shortfalls(&self, word: impl Fn(u64) -> Refusal) -> Refusals {
         let of = |(index, (pool, quote)): (usize, &(BookablePool, Quote))| {
             let most = self.capacities(index, false).iter().map(|(_, cpus)| *cpus).max().unwrap_or(0);

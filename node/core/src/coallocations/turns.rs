@@ -11,7 +11,7 @@ use crate::jobs::found_no_place;
 use crate::records::{Job, JobState};
 use crate::timers::{Timer, back_off};
 
-/// The most tries of a reservation that has met another on its way.
+/// The most times that a reservation is tried when its proposals keep being refused, as when it races with another request.
 pub(super) const MOST_TRIES: u32 = 6;
 
 fn turn(job: &Job) -> (Line, bool, u64, JobId) {
@@ -101,8 +101,9 @@ impl Coallocations {
         if pending.due > now {
             return with.base.cx.timers.no_later_than(Timer::Coallocation(id), pending.due);
         }
-        // What leaves nothing to choose is first proposed without a quote. That spares a round trip, and lets many be on
-        // their way together. If it is refused, it takes its turn and asks like any other.
+        // A request that leaves nothing to choose is first proposed without a quote. That spares a round trip, and lets many
+        // requests be on their way together. If it is refused, it waits for its turn and asks for quotes like any other
+        // request.
         if !std::mem::replace(&mut pending.has_begun, true)
             && let Some(plan) = only_plan(with, job)
             && self.propose_plan(with, job, plan).is_ok()
@@ -128,8 +129,8 @@ impl Coallocations {
         }
     }
 
-    /// Ends a try that has failed. A job tries again for as long as it may wait. A reservation's user is told at once,
-    /// unless the reservation has collided with another.
+    /// Ends a try that has failed. A job tries again for as long as it may wait. A reservation fails at once, unless it has
+    /// collided with another request or has met a refusal that will soon pass.
     pub(super) fn set_back(&mut self, with: &mut Booker, id: JobId, mut refusals: Refusals) {
         const PASSING: [RuleName; 4] =
             [RuleName::VoCharter, RuleName::AgreementUnknown, RuleName::SitePrice, RuleName::ReservationBusy];

@@ -12,7 +12,7 @@ use crate::eligibility::{check_features, check_sandbox, draft_at_home};
 use crate::jobs::Jobs;
 use crate::records::{Job, Request, pool_of};
 
-/// Gives `None` for a request that goes into no reservation.
+/// Returns the pools for a request that goes into a reservation or takes up a sublease, and `None` for any other request.
 pub(super) fn reserved_pools(
     base: &Base,
     jobs: &Jobs,
@@ -57,7 +57,7 @@ fn reservation_for<'a>(jobs: &'a Jobs, request: &Request, id: JobId) -> Result<&
     Ok(reservation)
 }
 
-/// The parts of the reservation that could have the job, or else why the first could not.
+/// Returns the parts of the reservation that could have the job. If no part could, returns the first part's refusal.
 fn pools_within(base: &Base, job: &Job, reservation: &Job) -> Result<Vec<BookablePool>, Refusal> {
     let entries = reservation
         .parts()
@@ -141,7 +141,8 @@ fn sublet_pool(base: &Base, job: &Job, sublease: &Signed<Sublease>) -> Result<Bo
     Ok(BookablePool { model, most_nodes: pool.nodes, share: pool.total(), pool, term, offset: 0 })
 }
 
-/// The agreement under which a holder lends a part of its reservation. With `is_further`, another site owns the nodes.
+/// Finds the agreement under which a holder lends a part of its reservation. `is_further` says that the nodes belong to
+/// another site than the holder, so the agreement must allow transit.
 pub(super) fn subletting_agreement(
     base: &Base,
     holder: SiteId,

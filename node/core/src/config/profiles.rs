@@ -13,9 +13,9 @@ pub struct Profile {
     pub name: Name,
     pub setup: Span,
     pub teardown: Span,
-    /// That its pool must have.
+    /// The attributes that a pool must have for this profile.
     pub attributes: Vec<Name>,
-    /// Each list that is given must name the holder.
+    /// The VOs, home sites and users that may ask for the profile. The holder must be in every list that is given.
     pub vos: Option<Vec<Label>>,
     pub sites: Option<Vec<Label>>,
     pub users: Option<Vec<(String, Option<Label>)>>,
@@ -44,18 +44,18 @@ pub struct Supply {
 pub enum Naming {
     Numbers,
     Names(Vec<String>),
-    /// With the length of their network's prefix.
+    /// The units are IPv4 addresses. The number is the length of their network's prefix.
     Addresses(u8),
 }
 
 /// The admin's programs that build a cluster and take it down.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hooks {
-    /// Each a program with its arguments.
+    /// The commands that set a cluster up. Each command is a program with its arguments.
     pub setup: Vec<Vec<String>>,
     pub teardown: Vec<Vec<String>>,
     /// Whether jobs enter the network namespace that has the cluster's name.
     pub netns: bool,
-    /// Jobs get the folder in it that has the cluster's name.
+    /// The folder for scratch space. A cluster's jobs get the subfolder that has the cluster's name.
     pub scratch: Option<PathBuf>,
 }

@@ -14,12 +14,12 @@ use crate::timers::{Retry, Timer};
 
 /// How often the consumer asks after a job that waits at a partner.
 const ASK_EVERY: Span = Span::minutes(5);
-/// So many unanswered permits count against a site that is connected.
+/// The number of unanswered tries to deliver a permit after which a connected host comes under suspicion.
 const SILENCE: u32 = 3;
 
 impl Consumer {
-    /// Checks a provider's status, and stores the contract if it is new. Gives the news for [`Self::on_progress`], which
-    /// must wait until whoever wants a new contract has claimed it.
+    /// Checks a provider's status, and stores the contract if it is new. Returns the progress to pass to
+    /// [`Self::on_progress`]. That call must wait until whoever wants a new contract has claimed it.
     pub(crate) fn on_status(
         &mut self,
         base: &mut Base,
@@ -57,7 +57,8 @@ impl Consumer {
             return Ok(None);
         }
         if is_new && base.accounts.is_archived(&contract) {
-            // Its provider has missed the countersignature, which is worth no new record.
+            // The provider has missed the countersignature of an archived contract. It is signed again, and nothing is
+            // stored.
             let received = receipt.map(|one| base.cx.sign(Received { receipt: one.id() }));
             send_countersignature(base, &Contract { received, ..contract });
             return Ok(None);
@@ -116,7 +117,8 @@ impl Consumer {
         self.watch(base, id);
     }
 
-    /// The provider says that it has no record of the contract. A site in between tells the site before it.
+    /// Notes that the provider says it has no record of the contract. A site in between passes that on to the site before
+    /// it.
     pub(crate) fn on_unknown(
         &mut self,
         base: &mut Base,
@@ -187,7 +189,8 @@ impl Consumer {
 }
 
 impl Consumption {
-    /// Messages may overtake each other, so a job that runs does not go back to waiting.
+    /// Takes in what the provider has said. Messages may overtake each other, so a job that runs does not go back to
+    /// waiting.
     fn hear(&mut self, progress: &Progress) {
         self.is_denied = false;
         match (&mut self.state, progress) {

@@ -10,7 +10,7 @@ use crate::interface::{Arrival, Output};
 use crate::records::Entry;
 use crate::timers::{Retry, Timer};
 
-/// A fetch that lacks room says so again well within this time.
+/// How long a report stands that a fetch lacks room. A fetch that still lacks room reports again well within this time.
 const STALLED_FOR: Span = Span::seconds(5);
 
 impl Consumer {
@@ -78,7 +78,7 @@ impl Consumer {
         }
     }
 
-    /// Signs that the receipt and the files have come, or that the files are given up for this reason.
+    /// Signs that the receipt and the files have come. If `files` is an error, the files are given up for that reason.
     pub(crate) fn countersign(&mut self, base: &mut Base, id: ContractId, files: Result<Arrival, String>) {
         let contract = base.contracts.get(id).map(|entry| &entry.contract);
         let Some(Contract { receipt: Some(receipt), received: None, .. }) = contract else { return };
@@ -108,7 +108,7 @@ impl Consumer {
     }
 }
 
-/// The countersignature travels with the permit, which a provider lacks if the contract lapsed before the permit came.
+/// Sends the countersignature together with the permit. The provider lacks the permit if the contract lapsed before it came.
 pub(super) fn send_countersignature(base: &mut Base, contract: &Contract) {
     let (permit, received) = (contract.permit.clone(), contract.received.clone());
     let want = Want { contract: contract.id(), permit, task: None, wish: Wish::Cancel, received };

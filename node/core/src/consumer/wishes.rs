@@ -10,7 +10,7 @@ use crate::records::Entry;
 use crate::timers::Retry;
 
 impl Consumer {
-    /// Withdraws or cancels a contract that has a permit. One that has ended still brings its files home.
+    /// Withdraws or cancels a contract that has a permit. A contract that has already ended is left to bring its files home.
     pub(crate) fn wish(&mut self, base: &mut Base, id: ContractId, wish: Wish) {
         let contract = &base.contracts.entry(id).contract;
         if contract.receipt.is_some() {
@@ -57,7 +57,7 @@ impl Consumer {
             one.retry = Retry::NEVER;
             return self.watch(base, id);
         }
-        // A site in between only asks, and does so once. It is for the job's home to wish and to insist.
+        // A site in between only asks for the status, and asks once. Only the job's home makes wishes and repeats them.
         if upstream.is_some() {
             one.retry = Retry::NEVER;
         } else {

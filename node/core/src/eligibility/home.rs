@@ -10,7 +10,8 @@ use crate::interface::{Question, Submitter};
 use crate::records::{Binding, Request};
 use crate::vos::check_all;
 
-/// Whether the batch system may choose the start. It would heed neither a VO's hours nor any cap but that on its GPUs.
+/// Whether the batch system may choose the job's start. It may not if the start must be firm, or if the job is subject to a
+/// VO's hours or to any cap except a cap on GPUs, since the batch system would not heed them.
 pub(crate) fn is_unbound(request: &Request, fit: &Fit) -> bool {
     fit.caps.iter().all(|cap| matches!(cap, Cap::Gpus(..)))
         && fit.hours == Week::ALWAYS
@@ -22,7 +23,7 @@ pub(super) fn fits_at_home(base: &Base, request: &Request, rule: &Rule) -> Resul
         (0..base.cx.config.pools.len()).map(move |index| fit_at_home(base, request, rule, index, is_nominal))
     };
     any_of(fits(false)).or_else(|refusals| {
-        // A script may name any partition, and span nodes of several pools. Slurm judges one that no pool holds.
+        // A script may name any partition, and span nodes of several pools. If it fits no pool, Slurm judges it.
         if request.binding() != Binding::Slurm || request.coallocation.is_some() {
             return Err(refusals);
         }
@@ -30,7 +31,8 @@ pub(super) fn fits_at_home(base: &Base, request: &Request, rule: &Rule) -> Resul
     })
 }
 
-/// With `is_nominal` the job need not fit the pool's nodes, since it will have no place in the calendar.
+/// Checks whether one pool at home could serve the request. With `is_nominal` the job need not fit the pool's nodes, since
+/// it will have no place in the calendar.
 fn fit_at_home(
     base: &Base,
     request: &Request,
@@ -62,7 +64,7 @@ fn fit_at_home(
         check_confinement(pool, shape)?;
         fit.caps.extend(cx.config.needs_lease(&pool.name, shape).then_some(Cap::Accounts));
     }
-    // A home job can wait in the batch system's own queue, so only a final no counts for it.
+    // A home job can wait in the batch system's own queue, so only a refusal that waiting cannot help counts.
     match question_at_home(base, request, pool, shape)
         .and_then(|question| base.capacity.verdict(&question, cx.now))
     {
@@ -82,7 +84,8 @@ pub(crate) fn check_sandbox(config: &SiteConfig, request: &Request, pool: &Pool)
     }
 }
 
-/// Gives `None` where no batch system is to be asked. The user's own `sbatch` judges a script that Slurm gets as it is.
+/// Returns what to ask the batch system about a home job, or `None` if there is nothing to ask. A script that Slurm gets as
+/// it is needs no question, since the user's own `sbatch` judges it.
 fn question_at_home(base: &Base, request: &Request, pool: &Pool, shape: Shape) -> Option<Question> {
     if pool.queue.is_none() || request.binding() == Binding::Slurm || request.coallocation.is_some() {
         return None;

@@ -11,20 +11,20 @@ use crate::config::Billing;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Survey {
     pub load: Load,
-    /// Why the batch system could not be asked. `load` is then the last that was known.
+    /// Why the batch system could not be asked, if it could not. `load` is then the last load that was known.
     pub outage: Option<String>,
-    /// By pool: the speed that a job would get.
+    /// For each pool, the speed that a job would get there.
     pub paces: BTreeMap<Name, u32>,
-    /// By contract: the batch system's words for why its job waits, or has been suspended.
+    /// For each contract, the batch system's words for why its job waits or has been suspended.
     pub reasons: BTreeMap<Hash, String>,
 }
 
 /// The bytes of the disk that may still be filled, as the driver last saw them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiskRoom {
-    /// By the archives of guests' inputs.
+    /// The bytes that the archives of guests' inputs may still fill.
     pub inputs: u64,
-    /// By the working folders of guests, and by those of the site's own jobs.
+    /// The bytes that the working folders of guests may still fill. `home` is the same figure for the site's own jobs.
     pub guests: u64,
     pub home: u64,
 }
@@ -48,7 +48,7 @@ pub struct Question {
 /// Says under whose name a job goes into the batch system.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Submitter {
-    /// The `user` of the site's config.
+    /// The account that the site's config names as `user`.
     Site,
     Leased,
     /// The account that the site's rule gives the VO.
@@ -57,11 +57,11 @@ pub enum Submitter {
     User(u32, Vec<String>),
 }
 
-/// The broker's choice, as proposals that lack only their jobs.
+/// The broker's choice of where and when to book, with a proposal for each part. The proposals have no sub-jobs yet.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub start: Time,
-    /// As it is expected.
+    /// The time at which the broker expects the job to finish.
     pub finish: Time,
     pub parts: Vec<Proposal>,
 }
@@ -77,16 +77,16 @@ impl Plan {
 pub struct Vista {
     pub site: SiteId,
     pub pool: intertie_protocol::Name,
-    /// The CPUs that it could book, for each start until the next.
+    /// How many CPUs the pool could book, as steps. Each step holds for the starts from its time until the next step.
     pub steps: Vec<(Time, u64)>,
-    /// If it could serve all of the request.
+    /// The plan that uses only this pool, if the pool could serve all of the request.
     pub alone: Option<Plan>,
 }
 
 /// The answer to a dry run.
 #[derive(Clone, Debug)]
 pub struct Availability {
-    /// What would be booked.
+    /// The plan that would be booked, or `None` if nothing could be booked.
     pub plan: Option<Plan>,
     pub vistas: Vec<Vista>,
     pub refusals: Vec<(SiteId, Refusal)>,

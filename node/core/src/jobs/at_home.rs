@@ -77,8 +77,8 @@ impl Jobs {
         }
     }
 
-    /// Makes a contract with its permit for a start now, or within `stay`. Gives `None` if the job's quotas or the disk do
-    /// not allow it now.
+    /// Makes a contract with this site itself, and its permit, for a start now or within `stay`. Returns `None` if the job's
+    /// quotas or the disk do not allow that now.
     pub(super) fn contract_with_self(
         &mut self,
         base: &mut Base,
@@ -89,7 +89,7 @@ impl Jobs {
         stay: Span,
     ) -> Option<ContractId> {
         if base.capacity.check_room_at_home(&self.job(id).request).is_err() {
-            // Its offers to partners go on meanwhile.
+            // The job keeps its open proposal to a partner while it waits for room.
             let waiting = self.take_out(base, id)?;
             base.capacity.await_room(self.job(id));
             self.line_up(base, id, waiting, base.cx.now + ROOM_EVERY);

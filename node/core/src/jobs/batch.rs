@@ -19,23 +19,25 @@ use crate::provider::Provider;
 use crate::records::{Binding, Job, SlurmId};
 use crate::timers::Timer;
 
-/// A job gives partners so long to take it before it joins the batch system's queue, and that as long to start it.
+/// How long partners have to take a job before it joins the batch system's queue. The batch system then has as long to start
+/// the job before it may be moved.
 pub(super) const HEAD_START: Span = Span::seconds(3);
 /// The shortest start window that is worth a place in the batch system's queue.
 const SHORTEST_STAY: Span = Span::minutes(10);
-/// The most of its users' own scripts that wait in Slurm's queue at once. Slurm holds 10,000 jobs by default.
+/// The most of the users' own scripts that wait in Slurm's queue at once. Slurm holds 10,000 jobs by default.
 const MOST_SCRIPTS: usize = 2000;
 
 #[derive(Default)]
 pub(super) struct InBatchSystem {
     /// The contracts of home jobs that the batch system has, and has not started.
     queued: BTreeSet<ContractId>,
-    /// The same for scripts that Slurm has as they are. Those never move to another pool or site.
+    /// The contracts of scripts that Slurm has as they are, and has not started. These jobs never move to another pool or
+    /// site.
     queued_scripts: BTreeSet<ContractId>,
-    /// All such scripts whose jobs are not over.
+    /// Every script that Slurm has as it is, and whose job is not over.
     scripts: BTreeSet<(SlurmId, JobId)>,
-    /// The jobs that go into the queue without a place in the calendar, in the order of their submission. Each has the
-    /// earliest time for that.
+    /// The jobs that go into the batch system's queue without a place in the calendar, in the order of their submission. The
+    /// value is the earliest time at which the job may be handed over.
     due: BTreeMap<(u64, JobId), Time>,
 }
 
@@ -202,7 +204,7 @@ impl Jobs {
         }
     }
 
-    /// Notes that a job has started or ended, so that another can take its place in the batch system's queue.
+    /// Notes that a job has started or ended, so that another job can take its place in the batch system's queue.
     pub(super) fn leave_batch_queue(&mut self, cx: &mut Context, contract: ContractId) {
         if self.batch.queued.remove(&contract) || self.batch.queued_scripts.remove(&contract) {
             self.offer_soon();

@@ -13,10 +13,10 @@ use crate::records::{Attempt, Binding, Entry, Job, JobState, Role};
 use crate::restore::RESTORED;
 use crate::timers::back_off;
 
-/// The pause before a job goes back to a batch system that has kept it waiting doubles so often.
+/// The most times that the pause is doubled before a job goes back to a batch system that has kept it waiting.
 const MOST_DOUBLINGS: u32 = 5;
 
-/// The final state that an outcome gives a job, and the cause to tell its user. A job that is not started again gets one.
+/// Returns the final state that an outcome gives a job that is not started again, and the cause to tell its user.
 fn final_state(job: &Job, outcome: &Outcome, has_files: bool, is_users_cancel: bool) -> (JobState, String) {
     let (done, failed, cancelled) =
         (JobState::Done(outcome.ended), JobState::Failed(outcome.ended), JobState::Cancelled(outcome.ended));
@@ -63,8 +63,9 @@ fn is_users_cancel(base: &Base, job: &Job, Entry { contract, wish, .. }: &Entry,
 }
 
 impl Jobs {
-    /// Applies a settled contract's outcome to its job, unless a newer attempt has been made. A receipt that comes after the
-    /// job was taken for lost replaces that. `was_overdue` says whether this site has stopped the job because its time was over.
+    /// Applies a settled contract's outcome to its job, unless a newer attempt has been made. If the job was already taken
+    /// for lost, the late receipt replaces that state. `was_overdue` says whether this site has stopped the job because its
+    /// time was over.
     pub(crate) fn conclude(
         &mut self,
         base: &mut Base,
@@ -160,7 +161,7 @@ impl Jobs {
         if let Some(refusal) = refusal.filter(|refusal| is_unasked || refusal.outlook == Outlook::Never) {
             self.on_batch_refusal(base, proposal, refusal);
         } else if is_left_to_queue(proposal) && !(is_unasked && now < proposal.start_by) {
-            // It has only been waiting, so its deadline stands.
+            // The job has only been waiting in the batch system's queue, so its deadline stays as it was.
             self.all.edit(proposal.job).state = JobState::Waiting;
             self.wait_again(base, proposal.job, now);
         } else {
@@ -168,7 +169,8 @@ impl Jobs {
         }
     }
 
-    /// What a batch system decides is no setback, and the job's deadline stands.
+    /// Lets a job wait again after a batch system has refused or delayed it. That does not count as a setback, and the job's
+    /// deadline stays as it was.
     fn on_batch_refusal(&mut self, base: &mut Base, proposal: &Proposal, refusal: Refusal) {
         let (id, now, pause) = (proposal.job, base.cx.now, back_off(proposal.attempt.min(MOST_DOUBLINGS)));
         let job = self.all.edit(id);
@@ -185,7 +187,7 @@ impl Jobs {
         }
     }
 
-    /// Lets a job wait for another attempt. The last one counts against it if there is a `setback`, which says the cause.
+    /// Lets a job wait for another attempt. If `setback` gives a cause, the last attempt counts against the job.
     fn try_again(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId, setback: Option<&str>) {
         let (job, now) = (self.all.edit(id), base.cx.now);
         if let Some(cause) = setback {

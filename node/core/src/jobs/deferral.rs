@@ -46,7 +46,7 @@ impl Jobs {
         if self.deferral(job, cx.now).is_none() {
             return false;
         }
-        // All that wait for other scripts are looked at in the same instant, so that an array's tasks keep their order.
+        // All jobs that wait for other scripts are looked at in the same instant, so that an array's tasks keep their order.
         let next_look = Time((cx.now.0 / 1000 + 1) * 1000);
         let begin = job.request.begin.filter(|begin| *begin > cx.now).unwrap_or(next_look);
         let begin = if job.is_held { Time::NEVER } else { begin };
@@ -75,8 +75,8 @@ impl Jobs {
         }
     }
 
-    /// Holds a job that has not started, or releases it. One that is booked somewhere is taken back, unless it starts before
-    /// its host hears of that.
+    /// Holds a job that has not started, or releases it. A job that is booked somewhere is taken back when it is held,
+    /// unless it starts before its host hears of that.
     pub(crate) fn set_held(
         &mut self,
         base: &mut Base,

@@ -17,9 +17,9 @@ const MOST_QUESTIONS: usize = 8;
 
 /// What one site, or one of its pools, says of a request.
 pub enum Verdict {
-    /// Without a refusal, the request could start now.
+    /// The answer is known already. `None` means that the request could start now.
     Known(Option<Refusal>),
-    /// This partner has been asked, and [`Output::Answered`] will bear this number.
+    /// This partner has been asked, and [`Output::Answered`] will carry this number.
     Asked(SiteId, u64),
 }
 
@@ -117,8 +117,8 @@ impl Jobs {
         }
     }
 
-    /// Says in short why a live job has not started or ended, and when it is expected to start. Nobody is asked. Of a
-    /// co-allocation this knows only whether it is deferred.
+    /// Says briefly why a live job has not started or ended, and when it is expected to start. No other site is asked. For a
+    /// co-allocation, this can only say whether it is deferred.
     pub(crate) fn why_waiting(&self, base: &Base, consumer: &Consumer, job: &Job) -> (String, Option<Time>) {
         let deferral = || self.deferral(job, base.cx.now).map(|why| why.to_string());
         if self.is_deferred(job.id) {

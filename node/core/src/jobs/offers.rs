@@ -14,7 +14,8 @@ use crate::ids::{ContractId, PathEnds};
 use crate::timers::{Timer, back_off};
 
 impl Jobs {
-    /// Asks for a start now, or with `start_by` for a place in the partner's calendar.
+    /// Proposes a job to a partner. It asks for a start now, or for a place in the partner's calendar if `start_by` is
+    /// given.
     pub(super) fn propose(
         &mut self,
         base: &mut Base,
@@ -48,7 +49,8 @@ impl Jobs {
         consumer.propose(&mut base.cx, proposal, Owner::WaitingJob, None);
     }
 
-    /// The job holds its quota meanwhile, so that one free place does not draw many proposals.
+    /// Records a job's open proposal. The job holds its quota meanwhile, so that quota for one job does not lead to many
+    /// proposals.
     fn await_answer(&mut self, base: &mut Base, proposal: &Signed<Proposal>, give_up: Time) {
         let (job, Some(waiting)) = (&self.all[&proposal.job], self.queue.get_mut(proposal.job)) else {
             return;
@@ -67,7 +69,7 @@ impl Jobs {
             .is_some_and(|open| open.contract == proposal.id())
     }
 
-    /// Closes a job's proposal without a word to the partner, since it was refused or is about to get its permit.
+    /// Closes a job's proposal without telling the partner, as when it was refused or is about to get its permit.
     fn close_proposal(
         &mut self,
         base: &mut Base,
@@ -89,7 +91,8 @@ impl Jobs {
         }
     }
 
-    /// A job takes up a contract that a partner has granted if it is still free to, even if it has given up on the answer.
+    /// Lets a waiting job take up a contract that a partner has granted, if the job is still free to. It does so even if it
+    /// had stopped waiting for the answer.
     pub(crate) fn on_granted(&mut self, base: &mut Base, consumer: &mut Consumer, contract: ContractId) {
         let proposal = base.contracts.proposal(contract).clone();
         let Some(waiting) = self.queue.get(proposal.job) else { return };
@@ -143,7 +146,8 @@ impl Jobs {
         }
     }
 
-    /// A contract of one of the site's own jobs has its receipt. If it had no permit yet, that counts as a refusal.
+    /// Takes in the receipt for a contract of one of the site's own jobs. If the contract had no permit yet, the receipt
+    /// counts as a refusal.
     pub(crate) fn on_contract_ended(&mut self, base: &mut Base, consumer: &mut Consumer, id: ContractId) {
         let entry = base.contracts.entry(id);
         base.vos.refund(&mut base.cx, &entry.contract);

@@ -97,8 +97,9 @@ impl Jobs {
         }
     }
 
-    /// A job that its home can never run would starve behind a busy partner's own jobs, so the oldest takes a place in that
-    /// partner's calendar. Only one does so at a time, so that the others stay free to go wherever room comes first.
+    /// Chooses a partner in whose calendar the job is to take a place, and returns the pool and the expected start. A job
+    /// that its home can never run would otherwise starve behind a busy partner's own jobs. Only one job has such a place at
+    /// each host, so that the other jobs stay free to go wherever room comes first.
     fn place_ahead<'a>(
         &self,
         base: &Base,
@@ -172,7 +173,8 @@ impl Jobs {
                 pool.host != proposal.host() && base.accounts.check_host(&job.request, pool.host, now).is_ok()
             };
             if let Some(pool) = best_vacant(base, job, away.iter().filter(is_other)).first() {
-                // This keeps younger jobs out of that room until this one is back.
+                // Subtracting the job from the advert keeps younger jobs out of that room until this job is back in the
+                // queue.
                 let draft = pool.draft(base, job, Rates::default());
                 base.routes.subtract_from_advert(&base.peers, &draft);
                 self.withdrawn_for.insert(contract, pool.ends());

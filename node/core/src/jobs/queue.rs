@@ -13,25 +13,26 @@ use crate::vos::WaitingCpus;
 
 type InOrder = BTreeSet<(u64, JobId)>;
 
-/// How much a job that is only ahead in the queue counts in fair share. If it counted in full, a deep queue would outweigh
-/// what was really used, and a group beyond its share would keep getting places to backfill from.
+/// The weight in fair share of a job that has not started and is only ahead in the queue. If it counted in full, a deep
+/// queue would outweigh what was really used, and a group beyond its share would keep getting places to backfill from.
 const UNSTARTED: f64 = 1.0 / 32.0;
 
 pub(super) struct Waiting {
     pub(super) order: u64,
     pub(super) since: Time,
     pub(super) group: GroupKey,
-    /// The least that it would hold anywhere.
+    /// The least that the job would hold at any site.
     pub(super) size: Amount,
-    /// The CPU-milliseconds that it would use.
+    /// The CPU-milliseconds that the job would use.
     pub(super) cost: f64,
     pub(super) home: Vec<Fit>,
-    /// Why a pool at home that could serve it does not do so for now.
+    /// Why a pool at home that could serve the job takes no new work for now.
     pub(super) paused: Option<Refusal>,
     pub(super) away: Vec<RemotePool>,
     /// A job that a quota blocks has no place at home, and is offered to nobody.
     pub(super) is_quota_blocked: bool,
-    /// The room for which it was taken out of another queue, and which the advert no longer shows.
+    /// The path to the host for whose room the job was taken out of another queue. That room has been subtracted from the
+    /// advert, so the advert no longer shows it.
     pub(super) bound_for: Option<PathEnds>,
     pub(super) proposal: Option<OpenProposal>,
     pub(super) backoffs: BTreeMap<PathEnds, Backoff>,
@@ -59,7 +60,7 @@ pub(super) struct Backoff {
 pub(super) enum Lane {
     Home,
     QuotaBlocked(VoId),
-    /// There is one for each set of sites that could run a job, so that jobs for a silent site stand in nobody else's way.
+    /// Each set of sites that could run a job has its own lane, so that jobs for a silent site block no other jobs.
     Away(Vec<SiteId>),
 }
 
@@ -96,7 +97,8 @@ impl WaitingJobs {
         &self.waiting[&job]
     }
 
-    /// For a change that leaves the job's lanes and size as they are. Any other is made between a removal and an insertion.
+    /// Returns a waiting job for a change that leaves its lanes and size as they are. For any other change, remove the job
+    /// and insert it again.
     pub(super) fn get_mut(&mut self, job: JobId) -> Option<&mut Waiting> {
         self.waiting.get_mut(&job)
     }
@@ -174,7 +176,7 @@ impl WaitingJobs {
         jobs.into_iter().map(|(_, id)| id).collect()
     }
 
-    /// The jobs with what each counts in fair share.
+    /// Pairs each job with the cost that it counts for in fair share.
     pub(super) fn costed<'a>(
         &'a self,
         jobs: impl Iterator<Item = &'a (u64, JobId)> + 'a,
@@ -188,7 +190,7 @@ impl WaitingJobs {
         merged(base, queues.collect()).take(base.cx.config.plan_depth).collect()
     }
 
-    /// The same for all the lanes to partners, in one order.
+    /// Returns the first `plan_depth` jobs of every lane to partners, merged into one fair-share order.
     pub(super) fn in_turn_for_partners(&self, base: &Base) -> Vec<JobId> {
         let lanes: Vec<_> = self.lanes().filter(|lane| matches!(lane, Lane::Away(_))).collect();
         if let [lane] = lanes[..] {
@@ -212,7 +214,8 @@ pub(super) fn ranks_of<'a>(base: &Base, groups: impl Iterator<Item = &'a GroupKe
         let mut ranks = base.vos.quotas(*vo).ranks(group, base.cx.now);
         let (priority, share) = base.vos.site_rule(*vo).map_or((0, 1), |rule| (rule.priority, rule.share));
         ranks[0] = Rank { key: *vos.entry(*vo).or_insert(number), priority, share: share.into(), ..ranks[0] };
-        // Groups that have been removed share the ranks of the one that is left.
+        // A group that has been removed from the charter has the ranks of its nearest remaining ancestor, so one more rank
+        // tells such groups apart.
         ranks.push(Rank { key: number, ..ranks[0] });
         ranks
     };

@@ -15,9 +15,10 @@ use crate::ids::ContractId;
 use crate::timers::Timer;
 use crate::vos::{Hold, quota_needed};
 
-/// Jobs that have passed a quota may be stuck behind a silent site, so those behind them are looked at again this often.
+/// How often the jobs that a quota blocks are looked at again. The jobs that were let in before them may be stuck waiting
+/// for a silent site.
 pub(super) const REVIEW_QUOTAS_EVERY: Span = Span::minutes(1);
-/// Only jobs this near the front of their lane take anything back from others.
+/// How many jobs at the front of a lane may have nodes or quota reclaimed for them.
 pub(super) const FRONT: usize = 16;
 
 #[derive(Default)]
@@ -45,7 +46,8 @@ impl Jobs {
         !self.blocked.to_unblock.is_empty()
     }
 
-    /// Gives the quotas their last word on a proposal, since they may have changed. A job that they do not allow is blocked.
+    /// Checks the quotas once more for a proposal, since they may have changed. Returns false, and blocks the job, if they
+    /// do not allow it.
     pub(super) fn passes_quota(
         &mut self,
         base: &mut Base,
@@ -83,8 +85,8 @@ impl Jobs {
         let (depth, soon) = (base.cx.config.plan_depth, base.cx.now + START_WITHIN);
         base.vos.try_out(vo, |quotas| {
             let mut passed = Vec::new();
-            // Jobs within their own group's quota go first. Otherwise one that borrows would take what has just been
-            // reclaimed for such a job, and be ended for it in turn.
+            // Jobs within their own group's quota go first. Otherwise a job that borrows would take what has just been
+            // reclaimed for such a job, and would then be preempted in turn.
             for may_borrow in [false, true] {
                 let (crowded, earlier) =
                     (&RefCell::new(BTreeSet::new()), BTreeSet::from_iter(passed.clone()));
@@ -152,7 +154,7 @@ impl Jobs {
                     base.cx.now + request.duration,
                 )
             };
-            // No job passes one of its group that is crowded out, so nothing is ended for its sake.
+            // No job overtakes an earlier job of its group that is crowded out, so nothing is preempted for the later job.
             let is_behind = stuck.contains(&request.group);
             if check(&quotas).is_err_and(|denial| denial.crowded) {
                 stuck.insert(&request.group);

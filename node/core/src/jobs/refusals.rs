@@ -31,8 +31,8 @@ impl Jobs {
         refused.push(Refused { host, pool, until: now + STAYS_AWAY, refusal, is_repeated });
     }
 
-    /// Whether a job that a batch system has refused, and that no site can serve, fails without a second try. The limit may
-    /// have been a passing one, but a user who has just submitted the job should hear of it at once.
+    /// Whether a job that a batch system has refused, and that no site can serve, fails without a second try. The batch
+    /// system's limit may be temporary, but a user who has just submitted the job should hear of it at once.
     pub(super) fn has_no_second_try(&self, id: JobId, now: Time) -> bool {
         now - self.job(id).submitted < JUST_SUBMITTED
             || self.refused.get(&id).is_some_and(|all| all.iter().all(|one| one.is_repeated))

@@ -1,7 +1,7 @@
 //! Scripts that Slurm has as they are.
 //!
-//! The user's own command puts each into Slurm's queue, on hold, before it tells the site. A contract lets the job be released
-//! there, and a job that ends without having run must be taken out again.
+//! The user's own command puts each script into Slurm's queue, on hold, before it tells the site. A contract lets the job be
+//! released there, and a job that ends without having run must be taken out again.
 
 use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{Ending, JobId};
@@ -41,7 +41,7 @@ impl Jobs {
         (!is_any || scripts.iter().all(|parent| unplaced(parent).is_some())).then_some(first)
     }
 
-    /// The task of this contract has started, and so has got a job id of its own from Slurm.
+    /// Records the job id that Slurm has given to this contract's script. A task of an array gets its own id when it starts.
     pub(crate) fn on_numbered(&mut self, contracts: &OpenContracts, contract: ContractId, number: u32) {
         let Some(job) = contracts.get(contract).map(|entry| entry.contract.proposal.job) else { return };
         for id in [job].into_iter().chain(self.get(job).and_then(Job::part_of)) {

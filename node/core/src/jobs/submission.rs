@@ -14,7 +14,7 @@ use crate::records::{Binding, Job, JobState, Request, Role};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
-    /// The same user and key name the same job, so that a retry is safe.
+    /// A key that the client chooses. Submissions with the same user and key name the same job, so that a retry is safe.
     pub key: String,
     pub request: Request,
     pub task: Task,
@@ -31,14 +31,15 @@ pub enum Rejection {
 
 /// What a submission has come to.
 pub(crate) enum Submitted {
-    /// It repeats the submission of this job.
+    /// The submission repeats the submission that made this job.
     Before(JobId),
     /// The job has yet to be checked against what the federation could ever serve, and is not stored.
     New(Box<Job>),
 }
 
 impl Jobs {
-    /// `also_waiting` is the number of co-allocations that wait, which count against the same limit as waiting jobs.
+    /// Checks a submission, and makes a job of it unless it is a repeat. `also_waiting` is the number of co-allocations that
+    /// wait, which count against the same limit as waiting jobs.
     pub(crate) fn receive(
         &mut self,
         base: &Base,
@@ -85,7 +86,8 @@ impl Jobs {
         Ok(())
     }
 
-    /// Stores a new job and lets it wait, unless no site could ever serve it. A co-allocation has been checked for that.
+    /// Stores a new job and lets it wait, unless no site could ever serve it. For a co-allocation, the caller has already
+    /// checked that.
     pub(crate) fn accept(&mut self, base: &mut Base, job: Job) -> Result<JobId, Rejection> {
         let (id, eligible) =
             (job.id, job.coallocation().is_none().then(|| Eligibility::of(base, &job.request)));
@@ -109,7 +111,7 @@ impl Jobs {
         Ok(id)
     }
 
-    /// A waiting job that is not stored yet.
+    /// Makes a waiting job, without storing it.
     pub(crate) fn new_job(&self, cx: &Context, id: JobId, request: Request, task: Task) -> Job {
         Job {
             id,
@@ -133,14 +135,14 @@ impl Jobs {
     }
 }
 
-/// The id with its first nine digits replaced by those of the number, so that the number names the job too. A letter
-/// follows them, so that Slurm refuses the id. It would take a dependency on a number that it does not know as met.
+/// Replaces the first nine digits of the id with the number, so that the number names the job too. A letter follows the
+/// digits, so that Slurm refuses the id as a dependency. Slurm would treat a dependency on an unknown number as met.
 fn numbered(id: JobId, number: u32) -> JobId {
     let letter = char::from(b'a' + id.0[4] % 6);
     format!("{number:09}{letter}{}", &id.to_string()[10..]).parse().unwrap_or(id)
 }
 
-/// A request without what differs when the same command is repeated later.
+/// Returns the request without the parts that differ when the same command is repeated later.
 fn essence(request: &Request) -> Request {
     let mut request = Request { begin: request.begin.map(|_| Time(0)), ..request.clone() };
     let script = request.personal.take().and_then(|personal| personal.script);

@@ -19,7 +19,7 @@ use crate::facts::Fact;
 use crate::records::JobState;
 use crate::timers::Timer;
 
-/// How long a job outlasts the last site that could serve it, whose admin may only have made a mistake.
+/// How long a job goes on waiting once no site can serve it any more. A site's admin may only have made a mistake.
 const UNSCHEDULABLE_FOR: Span = Span::hours(1);
 
 impl Jobs {
@@ -34,7 +34,7 @@ impl Jobs {
         }
         let (job, size, is_hopeless) = (self.job(id), eligible.size(), eligible.is_hopeless());
         let (vo, group) = (job.request.vo, (job.request.vo, job.request.group.clone()));
-        // It goes behind its group's blocked jobs, so that small ones do not starve a large one of its quota.
+        // The job goes behind its group's blocked jobs, so that small jobs do not starve a large job of its quota.
         let is_quota_blocked = !is_hopeless
             && (self.queue.has_blocked_jobs(&group)
                 || base.vos.check_quota_now(&job.request, size, base.cx.now).is_err());
@@ -93,7 +93,7 @@ impl Jobs {
         Some(waiting)
     }
 
-    /// The same, and the job gives up its proposal.
+    /// Withdraws a job's proposal to a partner, and takes the job out of its lanes and of its place at home.
     pub(super) fn step_out(
         &mut self,
         base: &mut Base,
@@ -148,7 +148,7 @@ impl Jobs {
         }
     }
 
-    /// Queues a job afresh. If no site could serve it before either, its time to fail stays as it was.
+    /// Queues a job afresh. If no site could serve it before and none can now, the time at which it fails stays as it was.
     fn requeue(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId, eligible: Eligibility) {
         let before = self.step_out(base, consumer, id).and_then(|waiting| waiting.unschedulable);
         self.enqueue(base, id, eligible, Time(0));
@@ -160,7 +160,7 @@ impl Jobs {
         }
     }
 
-    /// Sets the time at which a job fails that no site can serve any more.
+    /// Notes that no site can serve the job any more, and sets the time at which it fails.
     pub(super) fn mark_unschedulable(&mut self, base: &mut Base, id: JobId, refusals: &[(SiteId, Refusal)]) {
         let note = format!("no site can serve it any more: {}", base.peers.list_refusals(refusals));
         let is_refused = refusals.iter().any(|(_, refusal)| refusal.rule == RuleName::BatchRefused);
@@ -172,7 +172,8 @@ impl Jobs {
         }
     }
 
-    /// A waiting job's timer has fired. Its wait may be over, or the partner that it has asked has not answered.
+    /// Looks at a waiting job whose timer has fired. Either its wait is over, or the partner that it has asked has not
+    /// answered.
     pub(crate) fn review(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
         if self.deferred.contains(&id) {
             return self.review_deferred(base, consumer, id);

@@ -23,7 +23,8 @@ const NEIGHBOURS: usize = 12;
 /// The least time between two cards, so that many agreements in a row make one card.
 const LEAST_GAP: Span = Span::seconds(1);
 
-/// Leaves time for a new partner's own new card to arrive, so that both go out together.
+/// How long a new card waits before it is published. A new partner's own new card can arrive meanwhile, so that both cards
+/// go out together.
 const PUBLISH_AFTER: Span = Span(250);
 
 /// The most bytes of cards in one message, unless a single card is larger.
@@ -31,13 +32,14 @@ const MOST_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct Directory {
-    /// Each card's rank and id, and its site's name. The cards themselves are in the store, so that a member costs little memory.
+    /// Each card's rank and id, and its site's name. The cards themselves are in the store, so that a member costs little
+    /// memory.
     listings: BTreeMap<SiteId, ((u32, Time), Hash, Name)>,
     /// The cards of the present batch, which the store does not have yet.
     unstored: BTreeMap<SiteId, Listing>,
     /// The members, with or without a card.
     listed: BTreeSet<SiteId>,
-    /// The id of this site's card before its present one.
+    /// The id of this site's previous card.
     earlier: Option<Hash>,
     /// The partners whose cards go out with this site's next card.
     introduced: Vec<SiteId>,
@@ -101,7 +103,8 @@ impl Peers {
         known.filter(is_listed).cloned().or_else(|| Some(self.member(cx, site)?.card))
     }
 
-    /// All that is known of a member before it has said anything, if there is room for one more known site.
+    /// Makes a record for a member from its gossiped card alone. Returns `None` if there is no card, or no room for one more
+    /// known site.
     pub(crate) fn first_impression(&self, cx: &Context, site: SiteId) -> Option<Peer> {
         let Listing { certificate, card } =
             self.member(cx, site).filter(|_| self.known.len() < 2 * Card::MOST_PARTNERS)?;
@@ -126,7 +129,7 @@ impl Peers {
         self.directory.earlier = id;
     }
 
-    /// The store now has the cards of the present batch.
+    /// Notes that the store now has the cards of the present batch.
     pub(crate) fn flush(&mut self) {
         self.directory.unstored.clear();
     }
@@ -143,7 +146,8 @@ impl Peers {
         }
     }
 
-    /// Says whether the card has lost a partner, so that the members must be counted again.
+    /// Stores a member's card. Returns true if it lacks a partner that the earlier card had, so that the members must be
+    /// counted again.
     fn store_listing(&mut self, cx: &mut Context, listing: Listing) -> bool {
         let site = listing.site();
         let partners: BTreeSet<_> = listing.card.partners.iter().copied().collect();
@@ -209,7 +213,8 @@ impl Peers {
         Ok(())
     }
 
-    /// Takes in gossip, and says whether it may be passed on. It may if all are sound cards of members, and one is the newest.
+    /// Takes in gossip, and says whether it may be passed on. It may be if all its cards are sound and belong to members,
+    /// and at least one card is the newest that this site has of that member.
     pub(crate) fn hear(&mut self, cx: &mut Context, listings: Vec<Listing>) -> Result<bool, Dropped> {
         self.take_in(cx, listings.clone())?;
         let own = self.own_listing(cx);
@@ -223,7 +228,7 @@ impl Peers {
         Ok(is_worth_it && passes_cards_on(cx))
     }
 
-    /// A digest of all cards, with `own` as the id of this site's.
+    /// Returns a digest of all the cards that this site has, taking `own` as the id of this site's card.
     fn digest(&self, own: Hash) -> Hash {
         let cards = self.directory.listings.values().map(|(_, id, _)| id);
         Hash(cards.fold(own.0, |sum, id| std::array::from_fn(|index| sum[index] ^ id.0[index])))
@@ -238,8 +243,8 @@ impl Peers {
         }
     }
 
-    /// Makes up for gossip that the sender has missed, and says whether it had missed any. A site that is no member yet may
-    /// be one in a moment, and is ignored.
+    /// Sends the cards that the sender may have missed in gossip, and says whether its digest differed. A sender that is no
+    /// member is ignored and not refused, since it may become a member in a moment.
     pub(crate) fn on_directory(
         &mut self,
         cx: &mut Context,
@@ -252,7 +257,7 @@ impl Peers {
         if !discovers(cx) || !self.is_member(from) || digest == self.digest(self.card.id()) {
             return Ok(false);
         }
-        // As after every restart, it may lack only this site's new card.
+        // The sender may lack only this site's newest card, as happens after every restart.
         let lacks_more = self.directory.earlier.is_none_or(|earlier| digest != self.digest(earlier));
         let sends_others = lacks_more && passes_cards_on(cx) && !is_planted(Bug::GossipNotRepaired);
         let others = sends_others
@@ -323,7 +328,8 @@ impl Peers {
         self.directory.needs_review
     }
 
-    /// Keeps links to the site's partners and neighbours, to the known sites that `has_business`, and to the `inviters`.
+    /// Keeps links to the site's partners and neighbours, to the known sites for which `has_business` is true, and to the
+    /// `inviters`.
     pub(crate) fn review_links(
         &mut self,
         cx: &mut Context,

@@ -1,4 +1,4 @@
-//! What partners have said of their own features, and of those of the sites beyond them.
+//! What partners have said of their own features, and of the features of the sites beyond them.
 
 use intertie_protocol::{Feature, Features, Name, SiteId};
 
@@ -46,7 +46,8 @@ impl Peers {
         self.features_of(ends).iter().any(|name| name.as_str() == feature.name())
     }
 
-    /// The most disk that one job may book there. A host beyond a partner tells its limit only when it is asked.
+    /// The most disk that one job may book at the host. A host beyond a partner tells its limit only when it is asked, so no
+    /// limit is assumed for it.
     pub(crate) fn disk_limit_of(&self, host: SiteId) -> u64 {
         self.features.get(&host).map_or(u64::MAX, |told| told.card.disk_limit)
     }

@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::interface::{Dropped, authorise};
 use crate::records::Record;
 
-/// The most certificates that are kept of sites that this one has met only in a chain of contracts.
+/// The most certificates that are kept of sites that this site has met only in a chain of contracts.
 const MOST_CERTIFICATES: usize = 65_536;
 
 impl Peers {
@@ -66,8 +66,8 @@ impl Peers {
         authorise(current, "a key that has been replaced")
     }
 
-    /// Sends all the keys of a site that has had several. A partner that was away may have missed one that has signed a
-    /// receipt or a paper meanwhile.
+    /// Sends all the certificates of a site that has had several keys. A partner that was away may have missed a key that
+    /// has signed a receipt or a paper meanwhile.
     pub(crate) fn send_keys(&self, cx: &mut Context, to: SiteId, of: SiteId) {
         let certificates: Vec<_> = self.keys.certificates(of).cloned().collect();
         if certificates.last().is_some_and(|newest| newest.serial > 1) {
@@ -76,8 +76,8 @@ impl Peers {
         }
     }
 
-    /// Sends a want after the keys that its permit needs. A job's home may have signed the permit with a newer key than the
-    /// proposal.
+    /// Sends a want, and before it the keys that are needed to check its permit. A job's home may have signed the permit
+    /// with a newer key than the proposal.
     pub(crate) fn send_want(&self, cx: &mut Context, to: SiteId, want: Want) {
         if let Some(home) = want.permit.as_ref().map(Signed::signer).filter(|home| *home != self.me) {
             self.send_keys(cx, to, home);
@@ -85,7 +85,7 @@ impl Peers {
         cx.send(to, want.into());
     }
 
-    /// Gives the serial number up to which the sender has revoked its keys, if it has.
+    /// Takes in a site's certificates. Returns the serial number up to which the sender has revoked its keys, if it has.
     pub(crate) fn on_keys(
         &mut self,
         cx: &mut Context,

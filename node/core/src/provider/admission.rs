@@ -71,8 +71,8 @@ impl Provider {
     }
 }
 
-/// The agreement that a proposal names. Only the version in force makes new contracts, except within a reservation, which
-/// is paid for.
+/// Finds the agreement that a proposal names. Only the version in force allows new contracts. An earlier version still
+/// serves for a contract within a reservation, since that is already paid for.
 pub(crate) fn agreement_for<'a>(base: &'a Base, proposal: &Proposal) -> Result<&'a Signed<Offer>, Refusal> {
     let active = base.active_with(proposal.consumer()).find(|offer| Some(offer.id()) == proposal.agreement);
     let earlier = || {

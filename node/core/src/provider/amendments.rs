@@ -1,4 +1,4 @@
-//! Making a hosted reservation longer or smaller. Each change is a new contract that replaces the one before it.
+//! Making a hosted reservation longer or smaller. Each change is a new contract that replaces the contract before it.
 
 use intertie_policy::{Bug, Fit, Planner, Slot, is_planted, step};
 use intertie_protocol::{Ending, Outcome, Proposal, Refusal, RuleName, Signed, Span};
@@ -51,7 +51,7 @@ fn check_change(base: &Base, reservation: &HostedReservation, proposal: &Proposa
 }
 
 impl Provider {
-    /// Checks that the reservation could go on under the new contract, and books it for the longer of the two.
+    /// Checks that the reservation could go on under the new contract, and books it for the longer of the two contracts.
     pub(super) fn admit_amendment(
         &mut self,
         base: &mut Base,

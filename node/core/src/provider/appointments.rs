@@ -1,4 +1,5 @@
-//! An *appointment* is a contract for a set start. This decides whether one is taken, and where it is booked.
+//! An *appointment* is a contract for a set start. This module decides whether the site takes an appointment, and where it
+//! is booked.
 
 use intertie_policy::{Planner, Slot};
 use intertie_protocol::{Appointment, Fellow, Leg, Proposal, Refusal, RuleName, Signed, Span, Time};
@@ -104,7 +105,7 @@ impl Provider {
         self.reservations.check_count()
     }
 
-    /// Asks the calendar that the appointment belongs to.
+    /// Calls `ask` with the planner that the appointment belongs in. That is its reservation's planner, or else the site's.
     pub(super) fn in_calendar<T>(
         &self,
         base: &Base,
@@ -117,7 +118,8 @@ impl Provider {
         }
     }
 
-    /// Finds its nodes, by their index in the pool. No set-up begins before `earliest`.
+    /// Finds the nodes for an appointment, by their index in the pool, and plans its cluster if it has a profile. No set-up
+    /// begins before `earliest`.
     pub(super) fn place_appointment(
         &self,
         base: &Base,
@@ -182,7 +184,8 @@ impl Provider {
         Ok(())
     }
 
-    /// Books a job with a set start, as far as it has come.
+    /// Books a job with a set start as running, free to start or only pinned, depending on whether it has been launched and
+    /// has its permit.
     pub(super) fn book_appointment(&mut self, base: &mut Base, id: ContractId) {
         let Entry { contract, slot, booked, .. } = base.contracts.entry(id).clone();
         let hold = match (&slot, &contract.permit) {
@@ -245,13 +248,14 @@ impl Provider {
 /// How an appointment holds its nodes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Booking {
-    /// Its place is kept, but it does not start.
+    /// The appointment's place is kept, but it does not start yet.
     Pinned,
     MayStart,
     Running,
 }
 
-/// The names of these nodes, as many as a grant holds. A pool that names no hosts is the site's own machine.
+/// Returns the host names of these nodes, as many as fit into a grant. For a pool that names no hosts, the site's own
+/// address is used.
 fn hosts_of(config: &SiteConfig, proposal: &Proposal, nodes: &[u32]) -> String {
     let hosts = config
         .addresses

@@ -55,7 +55,7 @@ fn is_open_to(base: &Base, profile: &Profile, proposal: &Proposal) -> bool {
         && profile.users.as_ref().is_none_or(|users| users.iter().any(is_user))
 }
 
-/// The profile that a proposal names, if its holder may have that in this pool.
+/// Returns the profile that a proposal names, if it names any. Refuses a profile that the holder may not have in this pool.
 pub(super) fn profile_for<'a>(
     base: &'a Base,
     proposal: &Proposal,
@@ -90,7 +90,7 @@ pub(super) fn profile_for<'a>(
     Ok(Some(profile))
 }
 
-/// What a cluster holds, and when. One that has been set up keeps its units until it has been torn down.
+/// Returns what a cluster holds, and when. A cluster that has been set up keeps its units until it has been torn down.
 fn claims_of(reservation: &HostedReservation, now: Time) -> impl Iterator<Item = (&Claim, Range<Time>)> {
     let claims = reservation
         .cluster
@@ -115,7 +115,7 @@ fn lasting_claims(reservation: &HostedReservation) -> impl Iterator<Item = &Clai
     claims.filter(|claim| claim.phase == Phase::Always && !claim.units.is_empty())
 }
 
-/// Whether a cluster's claims are free in `stock`, apart from those of a phase that is `past`.
+/// Checks that a cluster's claims are free in `stock`. Claims for the phase that is `past` are left out.
 fn check_claims(
     cx: &Context,
     reservation: &HostedReservation,
@@ -139,7 +139,7 @@ fn check_claims(
 }
 
 impl Reservations {
-    /// What the clusters that `count` hold from now on.
+    /// Returns what is held from now on by the clusters for which `counts` is true.
     pub(super) fn stock(&self, now: Time, counts: impl Fn(&HostedReservation) -> bool) -> Stock<'_> {
         let claims = self.clusters().filter(|one| counts(one)).flat_map(|one| claims_of(one, now));
         Stock(claims.filter(|(_, time)| time.end > now).collect())
@@ -207,7 +207,7 @@ impl Reservations {
         check_claims(cx, reservation, proposal, &others, Some(Phase::Setup))
     }
 
-    /// Whether a cluster that is overdue or held back still has something that is promised to this one.
+    /// Whether a cluster that is overdue or held back still has something that is promised to this reservation.
     pub(super) fn awaits_units(&self, cx: &Context, reservation: &HostedReservation) -> bool {
         if reservation.cluster.is_none() {
             return false;

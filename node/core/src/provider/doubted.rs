@@ -67,7 +67,8 @@ impl Provider {
         base.cx.note(Fact::NodesFreed);
     }
 
-    /// While the contract is frozen its outcome is dropped, and the backend is asked again later.
+    /// Frees what a doubted contract has booked, and signs its receipt. While the contract is frozen, the outcome is dropped
+    /// instead, and the backend is asked again later.
     pub(super) fn close_doubted(&mut self, base: &mut Base, id: ContractId, mut outcome: Outcome) {
         self.unbook_doubted(base, id);
         let entry = base.contracts.entry(id);

@@ -57,7 +57,7 @@ impl Provider {
         if matches!(self.state(id), Some(Provided::Reserving | Provided::Staging)) {
             base.cx.emit(Output::Abandon(id));
         }
-        // A reservation in the batch system has been made in vain.
+        // The job was never launched, so the reservation that the batch system has made for it is deleted.
         if entry.slot.is_none() && !proposal.is_reservation() && self.needs_batch_reservation(base, proposal)
         {
             base.cx.emit(Output::Purge(id));

@@ -36,7 +36,7 @@ impl Provider {
         self.preemptible.iter().rev().map(|(_, id)| *id)
     }
 
-    /// Gives a guest its notice if it is preemptible, runs, and has had none.
+    /// Gives a guest its notice if it is preemptible, is running, and has had no notice yet.
     pub(crate) fn give_notice(&mut self, base: &mut Base, id: ContractId) {
         if base
             .contracts
@@ -62,7 +62,7 @@ impl Provider {
         self.watch(base, id);
     }
 
-    /// Ends a guest whose agreement this site has ended. One that has begun gets the agreement's notice.
+    /// Ends a guest whose agreement this site has ended. A guest that has begun gets the agreement's notice.
     pub(crate) fn evict(&mut self, base: &mut Base, id: ContractId) {
         let Entry { contract, slot, .. } = base.contracts.entry(id);
         let reservation =
@@ -79,8 +79,8 @@ impl Provider {
         }
     }
 
-    /// Ends a guest, whose receipt then carries the reason, or deletes the results of one that has ended. It does nothing to
-    /// any other contract.
+    /// Ends a guest, whose receipt then carries the reason. If the guest has already ended, deletes its results instead.
+    /// Does nothing to any other contract.
     pub(crate) fn turn_out(&mut self, base: &mut Base, id: ContractId, reason: &str) {
         let (Some(entry), me) = (base.contracts.get(id), base.cx.me) else { return };
         if is_guest(me, entry) {
@@ -93,7 +93,8 @@ impl Provider {
         }
     }
 
-    /// Ends what a partner's revoked keys have asked for and has not begun. The partner itself cancels what runs.
+    /// Ends the jobs that a partner has proposed with keys that are now revoked, and that have not been launched. The
+    /// partner itself cancels the jobs that run.
     pub(crate) fn void(&mut self, base: &mut Base, site: SiteId, revoked: u32) {
         let is_void = |entry: &&Entry| {
             let proposal = &entry.contract.proposal;
@@ -111,7 +112,7 @@ impl Provider {
     }
 
     /// Ends the firm jobs that were planned on the nodes of a reservation that is held back. A firm job cannot move to other
-    /// nodes. It would wait for its own in vain, and keep the jobs that are planned after it waiting too.
+    /// nodes. It would wait for its nodes in vain, and keep the jobs that are planned after it waiting too.
     pub(super) fn turn_out_firm_guests(&mut self, base: &mut Base, held_back: ReservationId) {
         let (taken, planner) = (self.reservations.known(held_back), base.capacity.planner());
         let has_lost_nodes = |Entry { contract, slot, .. }: &&Entry| {

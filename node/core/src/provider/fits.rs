@@ -21,7 +21,7 @@ pub(super) fn holder_since(base: &Base, proposal: &Signed<Proposal>, granted: Ti
     )
 }
 
-/// The nodes and the limits that a proposal counts against. Gives `None` if the config no longer has the pool.
+/// Returns the nodes and the limits that a proposal counts against, or `None` if the config no longer has the pool.
 pub(super) fn fit_of(base: &Base, proposal: &Proposal) -> Option<Fit> {
     let (index, pool) = base.cx.config.pool(&proposal.pool)?;
     let mut fit = base.vos.fit_for(proposal.vo, index, proposal.shape);
@@ -34,7 +34,8 @@ pub(super) fn fit_of(base: &Base, proposal: &Proposal) -> Option<Fit> {
     Some(fit)
 }
 
-/// The same, for a job that may have lost its pool. It then still counts against its agreement and its VO.
+/// Like [`fit_of`], but also works for a job whose pool has left the config. That job still counts against its agreement and
+/// its VO.
 pub(super) fn lasting_fit_of(base: &Base, proposal: &Proposal) -> Fit {
     fit_of(base, proposal).unwrap_or_else(|| {
         let mut fit = base.vos.fit_for(proposal.vo, usize::MAX, proposal.shape);
@@ -53,7 +54,8 @@ pub(super) fn fit_of_appointment(base: &Base, proposal: &Proposal) -> Fit {
     fit
 }
 
-/// What a site lends out of its own reservation counts as any other loan does.
+/// Returns the limits that a sublet out of this site's own reservation counts against, which are the same as for any other
+/// loan. Returns `None` for a proposal that is no such sublet.
 pub(super) fn fit_of_sublet(base: &Base, proposal: &Proposal) -> Option<Fit> {
     let offer = base
         .agreements
@@ -64,7 +66,7 @@ pub(super) fn fit_of_sublet(base: &Base, proposal: &Proposal) -> Option<Fit> {
     Some(Fit { caps, ..Fit::new(usize::MAX, proposal.shape) })
 }
 
-/// A job that only passes through takes a part of the upstream agreement, and no node.
+/// Returns what a job takes that only passes through this site. It takes a part of the upstream agreement, and no node.
 pub(crate) fn fit_of_passage(base: &Base, upstream: &Proposal) -> Fit {
     let offer = base.agreements.offer_of(upstream).filter(|_| !upstream.is_prepaid());
     Fit {

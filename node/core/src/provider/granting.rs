@@ -18,7 +18,8 @@ use crate::interface::{Dropped, Output, authorise};
 use crate::records::{Entry, HostedReservation};
 
 impl Provider {
-    /// Checks a partner's proposal, and says whether it is to be decided now. One that is known gets its status again.
+    /// Checks a partner's proposal, and says whether it is to be decided now. A proposal that has been granted before only
+    /// gets its status again.
     pub(crate) fn vet_proposal(
         &mut self,
         base: &mut Base,
@@ -60,7 +61,7 @@ impl Provider {
         } else {
             let need = self.judge(base, proposal)?;
             check_verdict(base, proposal)?;
-            // A window that closes with the permit's asks for a start now.
+            // If the start window ends at the permit's deadline, the proposal asks for a start now.
             let latest =
                 if proposal.start_by == proposal.permit_by { base.cx.now } else { proposal.start_by };
             self.book(base, holder_since(base, proposal, base.cx.now), proposal, need, latest)?;
@@ -188,7 +189,8 @@ impl Provider {
     }
 }
 
-/// Tells a partner why its proposal is not granted. If the two have different charters, it gets this site's.
+/// Tells a partner why its proposal is not granted. If the two sites have different charters, it also sends this site's
+/// charter.
 pub(crate) fn refuse_proposal(base: &mut Base, proposal: &Signed<Proposal>, refusal: Refusal) {
     let from = proposal.signer();
     if refusal.rule == RuleName::VoCharter

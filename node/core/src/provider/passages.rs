@@ -78,8 +78,8 @@ impl Provider {
         base.plan().remove(Holder::Passing(upstream.id()));
     }
 
-    /// Tells the upstream consumer what the next site has said. After a restore, a contract may have ended before the one
-    /// that backs it, and nothing is then passed on.
+    /// Tells the upstream consumer what the next site has said. After a restore, the upstream contract may have ended before
+    /// the downstream contract, and nothing is then passed on.
     pub(crate) fn pass_progress(&mut self, base: &mut Base, upstream: ContractId, progress: Progress) {
         if !base.contracts.is_unended(upstream) {
             return;
@@ -91,7 +91,7 @@ impl Provider {
         self.report(base, upstream);
     }
 
-    /// Signs the upstream receipt from that of the downstream contract.
+    /// Signs the upstream contract's receipt, with the outcome in the downstream contract's receipt.
     pub(crate) fn pass_receipt(&mut self, base: &mut Base, downstream: ContractId, upstream: ContractId) {
         if !base.contracts.is_unended(upstream) {
             return;

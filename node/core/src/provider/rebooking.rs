@@ -19,7 +19,7 @@ fn lost_its_place(why: impl std::fmt::Display) -> String {
 }
 
 impl Provider {
-    /// Takes up a contract from the store at start-up. A doubted one waits for [`Self::resume_doubted`].
+    /// Takes up a contract from the store at start-up. A doubted contract waits for [`Self::resume_doubted`].
     pub(crate) fn restore(&mut self, base: &mut Base, id: ContractId) {
         let entry = base.contracts.entry(id).clone();
         self.follow(base, &entry);
@@ -69,7 +69,7 @@ impl Provider {
         }
     }
 
-    /// Books one open contract. If it has not started and has no place any more, it is ended, and the answer is false.
+    /// Books one open contract again. If it has not started and has no place any more, it is ended, and the result is false.
     fn book_again(&mut self, base: &mut Base, id: ContractId) -> bool {
         let Entry { contract, slot, is_doubted, .. } = base.contracts.entry(id).clone();
         let proposal = &contract.proposal;
@@ -120,7 +120,7 @@ impl Provider {
             self.count_in(proposal);
         }
         if let Some(Err(refusal)) = waiting.map(|slot| check_place(base, proposal, &slot)) {
-            // It is ended only once all else is booked again, since its end may change its reservation.
+            // The contract is ended only once all else is booked again, since its end may change its reservation.
             base.cx.note(Fact::PlaceLost(id, lost_its_place(refusal)));
         }
         if contract.permit.is_some() && slot.is_none() {
@@ -139,8 +139,9 @@ impl Provider {
         }
     }
 
-    /// A job whose pool has been renamed or removed still uses the daemon's own machine, so it is counted against the pools
-    /// that are there now. Beside a batch system, the survey finds it on its nodes.
+    /// Counts the running jobs whose pool has been renamed or removed against the pools that are there now, since they still
+    /// use the daemon's own machine. With a batch system this is not needed, because the survey finds such jobs on their
+    /// nodes.
     pub(crate) fn rehouse(&mut self, base: &mut Base) {
         if base.cx.config.has_batch_system() {
             return;
@@ -167,7 +168,7 @@ impl Provider {
         }
     }
 
-    /// Of reservations that no longer fit side by side, ends those that start later.
+    /// Ends reservations that no longer fit side by side. The reservations that have begun, or that start first, are kept.
     pub(crate) fn shed_reservations(&mut self, base: &mut Base) {
         let mut all: Vec<_> =
             self.reservations().filter(|one| one.depth == 0 && one.stage.is_confirmed()).collect();

@@ -22,17 +22,17 @@ pub(super) struct Reservations {
     clusters: BTreeSet<ReservationId>,
     /// The calendar of each reservation that has had anything in it.
     planners: BTreeMap<ReservationId, Planner<Holder>>,
-    /// Each reservation with each open contract that is within it.
+    /// Every open contract that is within a reservation, paired with that reservation's id.
     contents: BTreeSet<(ReservationId, ContractId)>,
 }
 
 impl Reservations {
-    /// A reservation that is over stays here until the end of its batch.
+    /// Returns a reservation that is in memory. A reservation that is over stays in memory until the end of its batch.
     pub(super) fn get(&self, id: ReservationId) -> Option<&HostedReservation> {
         self.all.get(&id)
     }
 
-    /// A reservation that is known to be here.
+    /// Returns a reservation that is known to be in memory.
     pub(super) fn known(&self, id: ReservationId) -> &HostedReservation {
         &self.all[&id]
     }
@@ -51,7 +51,7 @@ impl Reservations {
         std::iter::successors(around(proposal), move |inner| around(&inner.proposal))
     }
 
-    /// The reservation around a proposal that has its nodes from the site itself.
+    /// The outermost reservation around a proposal, which has its nodes from the site itself.
     pub(super) fn outermost(&self, proposal: &Proposal) -> Option<&HostedReservation> {
         self.around(proposal).last()
     }
@@ -120,7 +120,7 @@ impl Reservations {
         self.planners.remove(&id);
     }
 
-    /// A guest is booked under its priority, which a new config may change.
+    /// Drops the calendars of all reservations. A guest's booking is keyed by its priority, which a new config may change.
     pub(super) fn forget_calendars(&mut self) {
         self.planners.clear();
     }
@@ -129,7 +129,7 @@ impl Reservations {
         self.contents.range((id, Hash([0; 32]))..=(id, Hash([u8::MAX; 32]))).map(|(_, contract)| *contract)
     }
 
-    /// Notes that a contract is open within its reservation, if it has one.
+    /// Notes that a contract is open within its reservation, if it is in a reservation.
     pub(super) fn enter(&mut self, proposal: &Signed<Proposal>) {
         self.contents.extend(proposal.within().map(|around| (around, proposal.id())));
     }

@@ -39,7 +39,8 @@ fn stage_ends(base: &Base, reservation: &HostedReservation) -> Time {
 }
 
 impl Provider {
-    /// Hooks that a crash may have cut short are asked for again, and the driver says what became of them.
+    /// Takes up a reservation from the store at start-up. Hooks that a crash may have cut short are asked for again, and the
+    /// driver says what became of them.
     pub(crate) fn restore_reservation(&mut self, base: &mut Base, reservation: HostedReservation) {
         match reservation.stage {
             _ if reservation.cluster.is_none() => {}
@@ -92,7 +93,7 @@ impl Provider {
         }
     }
 
-    /// The reservation's nodes are free, and its time has come.
+    /// Begins a reservation whose nodes are free and whose time has come. A cluster is first set up.
     pub(super) fn begin_reservation(&mut self, base: &mut Base, id: ReservationId) {
         let reservation = self.reservations.known(id);
         if reservation.cluster.is_none() {
@@ -167,7 +168,7 @@ impl Provider {
         }
     }
 
-    /// Begins to close a reservation. It does nothing to one that is closing already.
+    /// Begins to close a reservation. Does nothing if the reservation is already closing, or was never confirmed.
     pub(super) fn wind_up(&mut self, base: &mut Base, id: ReservationId, ending: Ending, note: &str) {
         let stage = &self.reservations.known(id).stage;
         if stage.is_confirmed() {
@@ -226,8 +227,8 @@ impl Provider {
         }
     }
 
-    /// Ends all that is in a closing reservation. The receipt comes once nothing runs in it, and whatever ends there has the
-    /// reservation looked at again.
+    /// Ends all that is in a closing reservation. The reservation's receipt is signed once nothing runs in it any more.
+    /// Until then, each contract that ends in it causes another review.
     fn clear_out(&mut self, base: &mut Base, id: ReservationId, ending: Ending, note: &str, has_begun: bool) {
         if let Some(next) = self.reservations.known(id).next.as_ref().map(Signed::id) {
             self.close_unstarted(base, next, RESERVATION_OVER);

@@ -6,7 +6,7 @@ use super::Provider;
 use crate::base::Base;
 use crate::interface::{Output, Question, Submitter};
 
-/// The most messages that wait for a verdict. Further jobs are taken without one.
+/// The most messages that wait for a verdict. Further jobs are taken without asking the batch system.
 const MOST_AWAITING: usize = 1024;
 
 fn question_of_guest(base: &Base, proposal: &Proposal) -> Option<Question> {

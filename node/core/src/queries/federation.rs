@@ -20,15 +20,15 @@ use crate::vos::{Governor, secret_for};
 
 pub struct PeerState {
     pub connected: bool,
-    /// The agreements with it that are in force.
+    /// The number of agreements with the site that are in force.
     pub agreements: usize,
     pub contact: Option<Contact>,
-    /// What its advert offers now, over all pools.
+    /// What the site's advert offers now, summed over all its pools.
     pub free: Option<Amount>,
 }
 
 impl State {
-    /// The site's name for a message, or else the beginning of its id.
+    /// Returns the site's name for use in a message. If the name is unknown, returns the beginning of the site's id.
     pub fn name_of(&self, site: SiteId) -> String {
         self.base.peers.name_of(site)
     }
@@ -38,7 +38,7 @@ impl State {
         self.base.agreements.site_named(&self.base.peers, name)
     }
 
-    /// The sites that partners would pass jobs through or to, by the names that they give them.
+    /// The sites that partners would pass jobs through or to, each with the name that the partner gives for it.
     pub fn sites_beyond(&self) -> impl Iterator<Item = &(SiteId, Name)> {
         self.base.peers.reaches().flat_map(|reach| &reach.via)
     }
@@ -48,7 +48,7 @@ impl State {
         self.base.agreements.is_partner(site)
     }
 
-    /// Whether the site is a member of the federation, or has exchanged a paper with this one.
+    /// Whether the site is a member of the federation, or has exchanged a paper with this site.
     pub fn knows(&self, site: SiteId) -> bool {
         self.base.peers.knows(site)
     }
@@ -95,7 +95,7 @@ impl State {
         self.base.check_skew(site)
     }
 
-    /// The sites with an agreement in force that this one has yet to catch up with.
+    /// The partners with an agreement in force whose ledgers this site has yet to take in after a restore or a revocation.
     pub fn unheard(&self) -> impl Iterator<Item = SiteId> {
         let Base { cx, peers, restore, agreements, .. } = &self.base;
         peers
@@ -106,7 +106,7 @@ impl State {
             .filter(|site| restore.is_unheard(*site) && agreements.is_active_with(*site, cx.now))
     }
 
-    /// When a site that is being left alone is next tried.
+    /// Returns when the host is next given a job, if this site is avoiding it because it has lost jobs or not started them.
     pub fn backed_off_until(&self, host: SiteId) -> Option<Time> {
         self.base.accounts.backed_off_until(host, self.base.cx.now)
     }
@@ -128,7 +128,7 @@ impl State {
             .filter(move |one| one.expires > now && one.key_serial() > self.revoked())
     }
 
-    /// Every version that both sites have signed.
+    /// Every version of an agreement that both sites have signed.
     pub fn agreements(&self) -> impl Iterator<Item = &Agreement> {
         self.base.agreements.all()
     }
@@ -146,7 +146,7 @@ impl State {
         status_in_words(&self.base.peers, status)
     }
 
-    /// The offers that wait for an admin, each with the reason.
+    /// The offers that wait for an admin, each with the reason why no standing rule has answered it.
     pub fn inbox(&self) -> impl Iterator<Item = (&Signed<Offer>, String)> {
         self.standing.inbox(&self.base)
     }
@@ -156,12 +156,14 @@ impl State {
         self.base.active_with(site).map(|offer| offer.expires).max()
     }
 
-    /// An amount that `lender` would lend, with a figure for its memory where that was left to be in proportion.
+    /// Returns an amount that `lender` would lend. If its memory was left to be in proportion to its CPUs, the figure is
+    /// worked out from the lender's pools.
     pub fn lent_at(&self, lender: SiteId, amount: Amount) -> Amount {
         lent_at(&self.base.cx, &self.base.peers, lender, amount)
     }
 
-    /// The agreements in force under which this site lends something that it has without a limit.
+    /// The agreements in force that put no limit on the CPUs, memory or GPUs that this site lends. GPUs count only if the
+    /// site has any.
     pub fn lending_without_limit(&self) -> impl Iterator<Item = &Signed<Offer>> {
         let pools = &self.config().pools;
         let has_gpus = pools.iter().any(|pool| pool.node.gpus > 0);
@@ -185,12 +187,12 @@ impl State {
         self.charter(vo).map(|_| self.base.vos.quotas(vo))
     }
 
-    /// The charter with the names that this site can open.
+    /// Returns the charter with its people's names decrypted, as far as this site has the key for them.
     pub fn opened(&self, charter: &Signed<Charter>) -> Charter {
         self.base.vos.opened(charter)
     }
 
-    /// The two ways in which a charter of this VO may name the user.
+    /// Returns the ways in which a charter of this VO may name the user: in plain text, and sealed if this site has the key.
     pub fn spellings(&self, vo: VoId, site: SiteId, user: &str) -> Vec<Person> {
         self.base.vos.spellings(vo, site, user)
     }
@@ -215,7 +217,7 @@ impl State {
         self.base.vos.release_of(vo, self.jobs.waiting_cpus(), self.base.cx.now)
     }
 
-    /// At a VO's keeper, what the other home sites have last said.
+    /// Returns what each other home site has last reported of its usage. Only the VO's keeper gets these reports.
     pub fn releases(&self, vo: VoId) -> impl Iterator<Item = (SiteId, &Release)> {
         self.base.vos.releases(vo)
     }

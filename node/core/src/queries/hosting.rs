@@ -11,7 +11,7 @@ use crate::provider::{holder_of, is_guest, uncollected_bytes};
 use crate::records::{Drain, Entry, HostedReservation, Stage};
 use crate::state::State;
 
-/// The CPUs that are booked for home jobs, for guests, in reservations, and for all else.
+/// Four counts of booked CPUs, in this order: for home jobs, for guests, in reservations, and for all else.
 pub type Booked = [u64; 4];
 
 impl State {
@@ -51,12 +51,13 @@ impl State {
         self.live_entries().filter(|entry| is_guest(self.id(), entry))
     }
 
-    /// How many guests the backend has. A restored site may know that one has ended, and not yet sign for it.
+    /// How many guests the backend has. After a restore, a guest may be known to have ended while its receipt cannot be
+    /// signed yet, and it is then not counted.
     pub fn running_guests(&self) -> usize {
         self.guests().filter(|entry| self.provider.is_launched(entry.contract.id())).count()
     }
 
-    /// The guests that have ended and whose homes have not fetched their results, with the bytes of those.
+    /// The guests that have ended and whose homes have not fetched their results, each with the bytes of its results.
     pub fn uncollected(&self) -> impl Iterator<Item = (&Entry, u64)> {
         self.live_entries().filter_map(|entry| Some((entry, uncollected_bytes(self.id(), entry)?)))
     }
@@ -66,7 +67,7 @@ impl State {
         self.base.vos.check_senders(&self.base.peers, proposal).is_err()
     }
 
-    /// When a guest has started, when it is planned to, and on which nodes of its pool.
+    /// Returns when a guest started if it has, the start of its booking, and its nodes by their index in its pool.
     pub fn whereabouts(
         &self,
         Entry { contract, slot, booked, .. }: &Entry,

@@ -22,13 +22,13 @@ pub fn direction(contract: &Contract, me: SiteId) -> &'static str {
 /// Where a file that a partner may fetch is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// Among the home jobs' inputs.
+    /// The file is the archive with this hash among the home jobs' inputs.
     Inputs(Hash),
-    /// What the user's command has streamed to this job.
+    /// The file is the standard input that the user's command has streamed to this job.
     Stdin(JobId),
-    /// With the backend.
+    /// The backend has the file, since the job was launched at this site.
     Backend,
-    /// At this partner, under this contract.
+    /// This site only passes the job on, and the file must be fetched from this partner under this contract.
     Onward(SiteId, Hash),
 }
 
@@ -47,8 +47,8 @@ impl State {
         self.base.evidence(id)
     }
 
-    /// Where a file is that a partner asks for, if it may have it. A provider may fetch the inputs of a proposal or contract
-    /// with it, and a consumer may fetch what its job wrote.
+    /// Returns where a file is kept that a partner asks for, or `None` if the partner may not have it. A provider may fetch
+    /// the inputs of a job that was proposed to it, and a consumer may fetch what its job wrote.
     pub fn file_for(&self, site: SiteId, id: ContractId, part: Part) -> Option<Source> {
         let entry = self.base.contracts.get(id).filter(|entry| entry.is_live());
         if !matches!(part, Part::Inputs | Part::Stdin) {
@@ -82,12 +82,12 @@ impl State {
         self.base.accounts.owed_by(&self.base.agreements, partner)
     }
 
-    /// What the partner has paid this site, less what it has been paid.
+    /// What the partner has paid this site, less what this site has paid the partner.
     pub fn paid_by(&self, partner: SiteId) -> i128 {
         self.base.accounts.paid_by(&self.base.agreements, partner)
     }
 
-    /// The most that the consumer's contracts that are not settled could cost.
+    /// The most that the consumer's unsettled contracts could cost.
     pub fn exposure(&self, consumer: SiteId) -> i128 {
         self.base.accounts.exposure(consumer)
     }
@@ -118,13 +118,15 @@ impl State {
         self.base.accounts.is_archived(contract)
     }
 
-    /// For each site, how far its archive could reach towards `before`. That is up to the first contract that is not settled.
+    /// Returns, for each site, the time up to which the contracts with that site could be archived. It is no later than
+    /// `before`, and no later than the first contract that is not settled.
     ///
-    /// The driver must also stop at the first contract on which the partner's ledger differs, since a site can no longer send
-    /// its countersignature for a contract that has left its store. So a partner that is away is left out.
+    /// The driver must also stop at the first contract on which the partner's ledger differs, since a site can no longer
+    /// send its countersignature for a contract that has left its store. So a partner that is away is left out.
     pub fn archivable(&self, before: Time) -> BTreeMap<SiteId, Time> {
         let (base, me, now) = (&self.base, self.id(), self.base.cx.now);
-        // What a partner's clock dates earlier, or its grant that is on its way, must not fall behind the line.
+        // A contract that is yet to be granted must not be dated before the archive's end, even if the partner's clock is
+        // behind or its grant is still on its way.
         let line = |site| {
             let unmeasured = if site == me { 0 } else { -(Offer::DEFAULT_SKEW.0 as i64) };
             let offset = base.peers.contact(site).and_then(|contact| contact.offset).unwrap_or(unmeasured);

@@ -10,24 +10,25 @@ use intertie_protocol::{Contract, Hash, Task, Time, Wish};
 pub struct Entry {
     pub contract: Contract,
     pub wish: Wish,
-    /// At the provider, from the permit until the receipt.
+    /// The job's task. Only the provider keeps it here, from the permit until the receipt.
     pub task: Option<Arc<Task>>,
-    /// At the provider, from the launch until its files are given up. No wrapper exists before this is durable.
+    /// The time and the nodes that the job was launched with. The provider keeps this from the launch until the job's files
+    /// are given up. No wrapper exists before this is durable.
     pub slot: Option<Slot>,
-    /// At the provider: where a job's appointment is booked, from the grant on.
+    /// The time and the nodes that are booked for a job with a set start. The provider keeps this from the grant on.
     pub booked: Option<Slot>,
-    /// At the provider: when a job that has had its notice is preempted.
+    /// The time at which the provider preempts a job or reservation that has had its notice.
     pub reclaim_at: Option<Time>,
-    /// At a site that passes the job on: the contract that this one backs.
+    /// The id of the upstream contract that this contract backs. It is set only at a site that passes the job on.
     pub upstream: Option<Hash>,
-    /// It comes from a restored store or from a partner's ledger, and starts nothing.
+    /// Whether the entry comes from a restored store or from a partner's ledger. Such a contract starts nothing.
     pub is_doubted: bool,
-    /// At the provider: what its admin has said in ending the contract.
+    /// The words for the receipt, if an admin of the provider has cancelled the contract. They include the admin's reason.
     pub dismissal: Option<String>,
 }
 
 impl Entry {
-    /// Whether a backend may hold its job.
+    /// Whether a backend may hold the contract's job.
     pub fn is_launched(&self) -> bool {
         self.slot.is_some() && self.contract.receipt.is_none()
     }
@@ -48,7 +49,8 @@ impl Entry {
         }
     }
 
-    /// What runs comes first, and then what cannot move.
+    /// Returns the key by which contracts are sorted when they are booked again. Launched jobs come first, then
+    /// appointments, which cannot move, and then all other contracts.
     pub(crate) fn booking_order(&self) -> (u8, Time) {
         let proposal = &self.contract.proposal;
         (self.slot.as_ref().map_or(1 + u8::from(proposal.appointment.is_none()), |_| 0), proposal.start_by)

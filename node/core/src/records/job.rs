@@ -11,39 +11,40 @@ use super::request::Request;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
     pub id: JobId,
-    /// Rises with each submission.
+    /// The job's position in the order of submission. A later job has a higher number.
     pub order: u64,
     pub submitted: Time,
     pub request: Request,
     pub task: Arc<Task>,
     pub state: JobState,
-    /// When it fails if it is waiting.
+    /// The time at which the job fails if it is still waiting.
     pub wait_until: Time,
     pub cancelled: bool,
-    /// The last permit that was signed; for a whole, that of its first part.
+    /// The attempt under the last permit that was signed. A co-allocation has the attempt of its first part here.
     pub attempt: Option<Attempt>,
-    /// Attempts that were lost or that a provider did not start.
+    /// How many attempts were lost, or were not started by their provider.
     pub setbacks: u32,
-    /// For the user: why it ended as it did, or until then its last setback.
+    /// A note for the user that says why the job ended as it did. Until the job ends, it gives the cause of the last
+    /// setback.
     pub note: String,
     pub role: Role,
-    /// It comes from a restored store or from a partner's ledger, and gets no further attempt.
+    /// Whether the job comes from a restored store or from a partner's ledger. Such a job gets no further attempt.
     pub is_doubted: bool,
-    /// It does not start until its user releases it.
+    /// Whether the job is held. It then does not start until its user releases it.
     pub is_held: bool,
-    /// The `SLURM_JOB_ID` of a script that Slurm has as it is. A task of an array has one from its start on.
+    /// The `SLURM_JOB_ID` of a script that Slurm has as it is. A task of an array gets this id only when it starts.
     pub batch_id: Option<u32>,
-    /// It is over, and its script has yet to be taken out of Slurm's queue.
+    /// Whether the job is over, and its script has yet to be taken out of Slurm's queue.
     pub is_left_in_slurm: bool,
-    /// The line of its errors that best says why it has failed.
+    /// The line of the job's error output that best says why it has failed.
     pub last_words: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobState {
-    /// It has no open permit.
+    /// The job has no open permit.
     Waiting,
-    /// Its last permit is open.
+    /// The job's last permit is open.
     Placed,
     Done(Time),
     Failed(Time),
@@ -69,7 +70,7 @@ impl JobState {
 pub struct Attempt {
     pub number: u32,
     pub contract: Hash,
-    /// The site that runs it, and the partner through which that is reached.
+    /// The site that runs the job. `provider` is the partner through which that site is reached, and may be the same site.
     pub site: SiteId,
     pub provider: SiteId,
     pub started: Option<Time>,
@@ -81,20 +82,20 @@ pub struct Attempt {
 pub enum Role {
     Single,
     Coallocation(Box<Coallocation>),
-    /// It is one part of this co-allocation.
+    /// The job is one part of the co-allocation with this id.
     SubJob(JobId),
 }
 
 impl Job {
     pub const KIND: u8 = b'j';
-    /// The kind of one without a command.
+    /// The letter for the kind of record that stores a reservation, which is a job without a command.
     pub const RESERVATION: u8 = b'g';
 
     pub fn is_live(&self) -> bool {
         matches!(self.state, JobState::Waiting | JobState::Placed)
     }
 
-    /// Whether the site has anything left to do for it.
+    /// Whether the site has anything left to do for the job.
     pub fn needs_care(&self) -> bool {
         self.is_live() || self.is_left_in_slurm
     }
@@ -125,28 +126,35 @@ impl Job {
 
 impl Job {
     pub fn coallocation(&self) -> Option<&Coallocation> {
-        if let Role::Coallocation(booked) = &self.role { Some(booked) } else { None }
+        if let Role::Coallocation(coallocation) = &self.role { Some(coallocation) } else { None }
     }
 
-    /// The whole that this job is a part of.
+    /// The id of the co-allocation that this job is a part of.
     pub fn part_of(&self) -> Option<JobId> {
-        if let Role::SubJob(booked) = self.role { Some(booked) } else { None }
+        if let Role::SubJob(id) = self.role { Some(id) } else { None }
     }
 
     pub(crate) fn coallocation_mut(&mut self) -> &mut Coallocation {
-        let Role::Coallocation(booked) = &mut self.role else { unreachable!("only a booked has parts") };
-        booked
+        let Role::Coallocation(coallocation) = &mut self.role else {
+            unreachable!("only a co-allocation has parts")
+        };
+        coallocation
     }
 
-    /// Those of its present attempt, without amendments that have not taken over.
+    /// Returns the parts of a co-allocation's present attempt, without the amendments that have not taken effect yet.
     pub fn parts(&self) -> impl Iterator<Item = &SubJob> {
-        let booked = self.coallocation().filter(|_| self.state != JobState::Waiting);
-        booked.into_iter().flat_map(|booked| &booked.parts).filter(|part| part.amends.is_none())
+        let coallocation = self.coallocation().filter(|_| self.state != JobState::Waiting);
+        coallocation
+            .into_iter()
+            .flat_map(|coallocation| &coallocation.parts)
+            .filter(|part| part.amends.is_none())
     }
 
-    /// Whether all its parts are booked, and their hosts have said so.
+    /// Whether all the parts of a co-allocation are booked, and no acknowledgement is awaited from their hosts.
     pub fn is_confirmed(&self) -> bool {
         self.state == JobState::Placed
-            && self.coallocation().is_some_and(|booked| booked.confirm_by.is_none() && !booked.is_called_off)
+            && self
+                .coallocation()
+                .is_some_and(|coallocation| coallocation.confirm_by.is_none() && !coallocation.is_called_off)
     }
 }

@@ -19,41 +19,41 @@ pub struct Request {
     pub group: String,
     /// Whether a token, and not the charter, made the user a member.
     pub by_token: bool,
-    /// Whether it needs a sandbox at home too, its user being no admin.
+    /// Whether the job must be confined at home too, because its user is no admin.
     pub confined: bool,
     pub name: Option<String>,
     pub demand: Demand,
     pub traits: Traits,
     pub duration: Span,
-    /// The only site that may run it.
+    /// The only site that may run the job, if the user has named a site.
     pub at: Option<SiteId>,
-    /// Whether partners may pass it on.
+    /// Whether partners may pass the job on to further sites.
     pub transit: bool,
-    /// The most that it may cost if it uses all its time, in millionths of a credit.
+    /// The most that the job may cost if it uses all its time, in millionths of a credit.
     pub top_price: Option<u64>,
-    /// Whether it may start again after being lost.
+    /// Whether the job may start again after it was lost or preempted.
     pub rerun: bool,
     pub inputs: Option<Blob>,
     pub deliveries: Vec<Delivery>,
-    /// Makes it a whole, which is booked for a set start.
+    /// If this is set, the request is a co-allocation, which is booked for a set start.
     pub coallocation: Option<Box<CoallocationSpec>>,
-    /// Whether it gets a sandbox at home wherever there is one, even if its user is an admin.
+    /// Whether the job gets a sandbox at home wherever a sandbox is available, even if its user is an admin.
     pub is_isolated: bool,
-    /// What its task needs of a host.
+    /// The features that the job's task needs of a host.
     pub features: Vec<Feature>,
-    /// The number of nine digits that it sees as `SLURM_JOB_ID`. Its id begins with those digits.
+    /// The number of nine digits that the job sees as `SLURM_JOB_ID`. The job's id begins with those digits.
     pub number: Option<u32>,
-    /// It does not start before then.
+    /// The earliest time at which the job may start.
     pub begin: Option<Time>,
-    /// Whether it is held from its submission on.
+    /// Whether the job is held from its submission on.
     pub hold: bool,
     pub personal: Option<Box<Personal>>,
-    /// The bytes that it books on its host's disk, besides its inputs.
+    /// The bytes that the job books on its host's disk, besides its inputs.
     pub disk: Option<u64>,
 }
 
 impl Request {
-    /// Of a nameless admin, for any site, without files.
+    /// Returns a request from an admin without a name, which may run at any site and has no files.
     pub fn simple(vo: VoId, group: String, demand: Demand, duration: Span) -> Self {
         let (user, name, at, inputs) = Default::default();
         Self {
@@ -83,7 +83,7 @@ impl Request {
         }
     }
 
-    /// The kind that its GPUs must have in a pool whose nodes have several kinds.
+    /// The kind of GPU that the job must get, in a pool whose nodes have several kinds.
     pub(crate) fn gpu_kind(&self, pool: &Pool, shape: Shape) -> Option<Name> {
         self.traits.gpu_kind(pool).filter(|_| shape.each.gpus > 0)
     }
@@ -116,13 +116,14 @@ pub struct Personal {
     pub binding: Binding,
     /// Whether the site writes the results into the submit folder when the job ends.
     pub is_delivered: bool,
-    /// Of the script, where the inputs are whatever the submit folder held and so cannot tell a retry from another job.
+    /// The hash of the submit folder's path and the script. It tells a retry from another job where the inputs cannot, since
+    /// they are whatever the folder held.
     pub script: Option<Hash>,
     /// Options of `sbatch`, such as the account, for when a portable job runs in the home Slurm.
     pub batch_options: Vec<String>,
-    /// What Slurm calls a script that it has as it is.
+    /// The id under which Slurm has the script, if Slurm gets the script as it is.
     pub slurm_id: Option<SlurmId>,
-    /// The scripts that such a script depends on.
+    /// The scripts that this job depends on, if Slurm gets its script as it is.
     pub after: After,
 }
 
@@ -131,9 +132,9 @@ pub struct Personal {
 pub enum Binding {
     #[default]
     Portable,
-    /// It runs at home, as its user and in its folder.
+    /// The job runs at home, as its user and in its own folder.
     Home,
-    /// The same, and Slurm has the script as it is.
+    /// The job runs at home as with [`Self::Home`], and Slurm has its script as it is.
     Slurm,
 }
 
@@ -148,8 +149,8 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Cuts paths to their last part, so that they stay in the folder that is fetched into. Two that differed still do.
-    /// Gives each old path with its new one.
+    /// Cuts each path that `cuts` selects down to its file name, so that it stays in the folder that is fetched into. Paths
+    /// that differed before still differ afterwards. Returns a map from each old path to its new path.
     pub fn keep_names_only(all: &mut [Self], cuts: impl Fn(&Path) -> bool) -> BTreeMap<String, String> {
         let (cut, kept): (Vec<_>, Vec<_>) = all.iter_mut().partition(|one| cuts(Path::new(&one.to)));
         let mut taken: BTreeSet<_> = kept.iter().map(|one| one.to.clone()).collect();
@@ -188,7 +189,7 @@ pub struct SlurmId {
 }
 
 impl SlurmId {
-    /// The id of the array that it is a task of.
+    /// The id of the array, if this id names a task of an array.
     pub fn array(self) -> Option<u32> {
         self.index.map(|_| self.job)
     }
@@ -209,12 +210,12 @@ impl FromStr for SlurmId {
     }
 }
 
-/// What a script's dependency names. Slurm judges the dependency, and the site only keeps the script from taking the quota
-/// that these still need.
+/// The scripts that a script's dependency names. Slurm judges the dependency. The site only keeps the dependent script from
+/// taking quota that these scripts still need.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct After {
     pub scripts: Vec<SlurmId>,
-    /// Whether one of them is enough.
+    /// Whether the dependency is met by any one of the scripts, and does not need all of them.
     pub is_any: bool,
 }
 

@@ -11,52 +11,53 @@ use crate::config::Hooks;
 /// comes before that and a teardown after it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostedReservation {
-    /// That of its first contract.
+    /// The id of the reservation's first contract. It stays the same through amendments.
     pub id: Hash,
-    /// Of the contract in force.
+    /// The proposal of the contract that is in force now.
     pub proposal: Signed<Proposal>,
-    /// Of an amendment that is granted, and lacks its permit.
+    /// The proposal of an amendment that has been granted and still waits for its permit.
     pub next: Option<Signed<Proposal>>,
-    /// From its set-up on. Its end is `after` past that of its contract.
+    /// The nodes and the time that were booked with the first grant, beginning with the set-up. The booking lasts for
+    /// `after` beyond the end of the contract.
     pub slot: Slot,
     pub after: Span,
-    /// How many reservations it lies within.
+    /// How many other reservations this reservation lies within.
     pub depth: u8,
     pub stage: Stage,
-    /// Since when the contract in force is charged.
+    /// The time from which the contract in force is charged. It is `None` until the reservation opens.
     pub opened: Option<Time>,
     pub cluster: Option<Cluster>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// It lacks its permit.
+    /// The reservation is granted, and waits for its permit.
     Granted,
     Booked,
     SettingUp,
-    /// It has its nodes, and waits for its start.
+    /// The reservation has its nodes, and waits for its start.
     Ready,
     Open,
-    /// It waits for what is in it to end, and has had its nodes or not.
+    /// The reservation waits for the jobs and sublets in it to end. `has_begun` says whether it had got its nodes.
     Closing {
         ending: Ending,
         note: String,
         has_begun: bool,
     },
-    /// Its contract has ended. The hooks have until then.
+    /// The reservation's contract has ended, and its teardown hooks have until this time to finish.
     TearingDown(Time),
-    /// Its teardown has failed, for this reason.
+    /// The teardown has failed for this reason, so the reservation keeps its nodes until an admin releases them.
     HeldBack(String),
     Over,
 }
 
 impl Stage {
-    /// Whether it has its nodes.
+    /// Whether the reservation has its nodes.
     pub fn has_begun(&self) -> bool {
         !matches!(self, Self::Granted | Self::Booked | Self::Closing { has_begun: false, .. } | Self::Over)
     }
 
-    /// Whether anything may go into it.
+    /// Whether the reservation has its permit and is not closing, so that jobs and sublets may go into it.
     pub(crate) fn is_confirmed(&self) -> bool {
         matches!(self, Self::Booked | Self::SettingUp | Self::Ready | Self::Open)
     }
@@ -67,7 +68,8 @@ impl HostedReservation {
         self.proposal.not_before + self.proposal.duration
     }
 
-    /// Of its contracts, the one that needs more.
+    /// Returns the proposal that needs the longer booking: a pending amendment if it lengthens the reservation, and
+    /// otherwise the contract in force.
     pub(crate) fn widest(&self) -> &Signed<Proposal> {
         self.next.as_ref().filter(|next| next.duration > self.proposal.duration).unwrap_or(&self.proposal)
     }
@@ -82,7 +84,8 @@ impl HostedReservation {
     }
 }
 
-/// What a profile has come to for one reservation. It holds all that the teardown needs, whatever the config becomes.
+/// The private cluster that a profile gives one reservation. It holds all that the teardown needs, even if the config
+/// changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub profile: Name,

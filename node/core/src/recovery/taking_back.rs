@@ -94,7 +94,7 @@ pub(crate) fn take_back(
     }
 }
 
-/// Goes on with the contracts that were frozen for want of this partner's word, and of no other site's.
+/// Goes on with the contracts that were frozen until this partner was heard, unless they still wait for another site.
 pub(crate) fn thaw(base: &mut Base, consumer: &mut Consumer, provider: &mut Provider, site: SiteId) {
     let is_due = |entry: &&Entry| {
         entry.is_doubted && !base.restore.is_frozen(entry) && entry.contract.proposal.route().contains(&site)
@@ -115,7 +115,7 @@ pub(crate) fn thaw(base: &mut Base, consumer: &mut Consumer, provider: &mut Prov
     }
 }
 
-/// At a site in between, ties an upstream contract to the one that backs it.
+/// At a site in between, ties an upstream contract to the downstream contract that backs it.
 fn join_legs(base: &mut Base, consumer: &mut Consumer, provider: &mut Provider, upstream: &Contract) {
     let Some((leg, onward)) = upstream.onward.split_first() else { return };
     let id = leg.proposal.id();

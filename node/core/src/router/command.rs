@@ -1,4 +1,5 @@
-//! What users, admins and the driver can ask a site to do. Each command is plain data, which [`Site::execute`](crate::Site::execute) takes.
+//! What users, admins and the driver can ask a site to do. Each command is plain data, which
+//! [`Site::execute`](crate::Site::execute) takes.
 
 use intertie_policy::Deal;
 use intertie_protocol::{
@@ -59,7 +60,7 @@ fn submit(
     }
 }
 
-/// Cancels a job or a reservation. It does nothing to one that is over.
+/// Cancels a job or a reservation. Does nothing if it is already over.
 #[derive(Clone, Debug)]
 pub struct Cancel(pub JobId);
 
@@ -94,7 +95,8 @@ route! { Explain => Result<Vec<(SiteId, Verdict)>, Rejection>, |Explain(request)
     Ok(jobs.verdicts(base, &job))
 } }
 
-/// Does the same for a job that has been submitted. A job that is over has no verdicts.
+/// Finds the verdicts for a job that has been submitted, as [`Explain`] does for a request. A job that is over has no
+/// verdicts.
 #[derive(Clone, Debug)]
 pub struct ExplainJob(pub JobId);
 
@@ -116,7 +118,7 @@ fn explain_job(state: &mut State, id: JobId) -> Vec<(SiteId, Verdict)> {
     verdicts.into_iter().map(|(site, refusal)| (site, Verdict::Known(refusal))).collect()
 }
 
-/// Finds what could be booked for a request. [`Output::Availability`] will bear the id that is the reply.
+/// Finds what could be booked for a request. The reply is the id that [`Output::Availability`] will carry.
 #[derive(Clone, Debug)]
 pub struct DryRun(pub Request);
 
@@ -204,7 +206,7 @@ route! { Reject => Result<(), Refusal>, |Reject(offer, refusal), State { base, .
 #[derive(Clone, Debug)]
 pub struct End {
     pub agreement: OfferId,
-    /// Whether the guests under it get its notice instead of their full time.
+    /// Whether the guests under the agreement get only its notice, instead of their full time.
     pub evicts: bool,
     pub reason: String,
 }
@@ -235,8 +237,8 @@ fn end_agreement(state: &mut State, End { agreement, evicts, reason }: End) -> R
     Ok(())
 }
 
-/// Asks a partner to endorse the balance after it has paid so much. The reply is the number that [`Output::Answered`] will
-/// bear, and the statement's id.
+/// Asks a partner to endorse the balance, counting `paid` as a payment from that partner. The reply is the number that
+/// [`Output::Answered`] will carry, and the statement's id.
 #[derive(Clone, Debug)]
 pub struct StateBalance {
     pub partner: SiteId,
@@ -271,8 +273,8 @@ route! { CreateVo => Result<VoId, Refusal>, |CreateVo { name, user, secret }, st
     vos.create(&mut with, name, user, secret)
 } }
 
-/// Changes a VO. The reply is `None` if the change is made. Otherwise the VO's keeper has been asked, and
-/// [`Output::Answered`] will bear that site and number.
+/// Changes a VO. The reply is `None` if the change is made. Otherwise the VO's keeper has been asked, and the reply is the
+/// site and the number that [`Output::Answered`] will carry.
 #[derive(Clone, Debug)]
 pub struct Govern {
     pub who: Governor,
@@ -288,13 +290,13 @@ route! { Govern => Result<Option<(SiteId, u64)>, Refusal>, |Govern { who, vo, gr
 
 route! { Drain => (), |drain, State { base, .. }| base.capacity.drain(&mut base.cx, drain) }
 
-/// Ends the drain of one pool, or without a pool every drain.
+/// Ends the drain of one pool. If no pool is given, it ends every drain.
 #[derive(Clone, Debug)]
 pub struct Resume(pub Option<Name>);
 
 route! { Resume => (), |Resume(pool), State { base, .. }| base.capacity.resume(&mut base.cx, pool.as_ref()) }
 
-/// Ends a guest for this reason, or deletes the results of one that has ended.
+/// Ends a guest for this reason. If the guest has already ended, deletes its results instead.
 #[derive(Clone, Debug)]
 pub struct TurnOut(pub ContractId, pub String);
 
@@ -329,7 +331,7 @@ pub struct ProbeLinks;
 
 route! { ProbeLinks => (), |_, State { base, links, .. }| links.probe_all(&mut base.cx, &base.agreements) }
 
-/// Decides how many of the bytes that a partner's probe asks for it gets.
+/// Decides how many bytes to serve to a partner whose probe asks for this many.
 #[derive(Clone, Debug)]
 pub struct ServeProbe(pub SiteId, pub u64);
 
@@ -345,8 +347,8 @@ route! { NoteArchived => (), |NoteArchived(archived), State { base, .. }| {
     base.accounts.note_archived(&mut base.cx, archived)
 } }
 
-/// Takes in contracts from an archive, which a partner no longer recalls. It takes only those that are settled and between
-/// this site and another. The reply says how many were new.
+/// Takes in contracts from an archive, which a partner can no longer send from its store. Only settled contracts between
+/// this site and another site are taken. The reply says how many were new.
 #[derive(Clone, Debug)]
 pub struct Import(pub Vec<Evidence>);
 

@@ -32,7 +32,8 @@ pub(crate) fn on_event(state: &mut State, event: Event) -> Result<(), Dropped> {
             let awaiting = provider.take_awaiting(&question);
             base.capacity.on_judged(question, refusal, base.cx.now);
             for (from, message) in awaiting {
-                // It was sound when it came, and is dropped only if its sender is no partner any more.
+                // The message was sound when it came, so an error now means that something has changed since, and is
+                // ignored.
                 on_message(state, from, message).ok();
                 hand_out_facts(state);
             }

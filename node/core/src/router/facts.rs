@@ -9,7 +9,7 @@ use crate::state::{State, booking};
 use crate::timers::Timer;
 use crate::transit::pass_want;
 
-/// Hands out the facts that have been noted, and those that they lead to.
+/// Hands out the facts that have been noted, and the further facts that they lead to.
 pub(crate) fn hand_out_facts(state: &mut State) {
     while let Some(fact) = state.base.cx.next_fact() {
         hand_out(state, fact);

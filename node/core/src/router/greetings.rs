@@ -74,7 +74,7 @@ pub(super) fn send_standing(Base { cx, peers, agreements, vos, routes, .. }: &mu
     }
 }
 
-/// Asks the inviting site, or asks it again, to take this one in.
+/// Sends the request to join to the inviting site, for the first time or again.
 pub(super) fn send_join(
     Base { cx, peers, agreements, vos, routes, .. }: &mut Base,
     invitation: InvitationId,

@@ -38,7 +38,7 @@ pub(super) fn on_message(state: &mut State, from: SiteId, message: Message) -> R
             Ok(())
         }
         message if agreements.is_partner(from) => on_partners_message(state, from, message),
-        // A site that has lost its store is its sender's partner, and does not know it yet.
+        // If this site has lost its store, it may be the sender's partner without knowing that yet.
         Message::Latest(_) => Ok(()),
         _ => Err(Dropped::Unauthorised("no agreement with that site")),
     }
@@ -173,7 +173,7 @@ fn on_recollection(state: &mut State, from: SiteId, answer: Recollection) -> Res
     Ok(())
 }
 
-/// Takes in those of the contracts that this site lacks or doubts, and says how many they were.
+/// Takes in the contracts in the list that this site lacks or doubts, and returns their number.
 pub(super) fn take_all_back(state: &mut State, contracts: Vec<Evidence>) -> Result<u64, Dropped> {
     let missing = missing_contracts(&state.base, contracts)?;
     let count = missing.len() as u64;

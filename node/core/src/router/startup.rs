@@ -47,13 +47,13 @@ pub(crate) fn start_up(mut cx: Context, mut records: Vec<Record>, current: &BTre
     state
 }
 
-/// The order in which records are restored. Each needs those before it.
+/// The order in which records are restored. The records of each turn need the records of the turns before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Turn {
     Federation,
-    /// These name other papers.
+    /// Declines and terminations, which name other papers.
     Closures,
-    /// These need their VO's charter.
+    /// The records that need their VO's charter.
     OfVos,
     Reservations,
     RunningContracts,
@@ -95,7 +95,7 @@ fn turn_of(record: &Record) -> (Turn, u64) {
     }
 }
 
-/// `last_pools` are the pools that the site had when it last ran.
+/// Gives every record to its machine. `last_pools` are the pools that the site had when it last ran.
 fn restore_all(state: &mut State, mut records: Vec<Record>, last_pools: &[Pool]) {
     records.sort_by_key(turn_of);
     let mut records = records.into_iter().peekable();

@@ -77,7 +77,7 @@ fn fire(state: &mut State, timer: Timer) {
 
 /// Brings the rules, the agreements, the card and what partners have been told up to date.
 fn review_federation(state: &mut State) {
-    // Bookings were made under the old rules, so all is planned anew when a name has got its VO.
+    // Bookings were made under the old rules, so everything is planned anew when a name in the rules has been bound to a VO.
     if state.base.vos.must_rebind(&state.base.cx.config, &state.base.agreements) {
         put_in_force(state, state.base.cx.config.clone());
         hand_out_facts(state);

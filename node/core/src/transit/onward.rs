@@ -8,7 +8,7 @@ use crate::base::Base;
 use crate::deadlines::check_term;
 use crate::provider::{Provider, agreement_for, check_passage, fit_of_passage};
 
-/// Whether the site's drains and rules let it pass this on.
+/// Checks that the site's drains and rules let it pass the proposal on.
 fn check_passing(base: &Base, proposal: &Proposal) -> Result<(), Refusal> {
     let (next, hops) = (proposal.onward[0], base.cx.config.federation.hops);
     if !proposal.is_prepaid() {
@@ -33,7 +33,7 @@ pub(super) fn check_still_passing(base: &Base, upstream: &Proposal) -> Result<()
     base.accounts.check(&base.agreements, upstream, base.cx.now)
 }
 
-/// The proposal for the next site, if this one would pass the request on.
+/// Returns the proposal for the next site, or the reason why this site would not pass the request on.
 pub(super) fn onward_proposal(
     base: &Base,
     provider: &Provider,

@@ -28,7 +28,8 @@ fn is_covered(agreements: &Agreements, vo: VoId, site: SiteId, now: Time) -> boo
         .any(|offer| offer.give.vos.contains(&vo) || offer.take.vos.contains(&vo))
 }
 
-/// A charter goes only to its own sites and to those whose agreement covers it.
+/// Whether the site is to be sent the charter. It is if the charter names the site, or an agreement with the site covers the
+/// VO.
 fn concerns(agreements: &Agreements, charter: &Signed<Charter>, site: SiteId, now: Time) -> bool {
     names(charter, site) || is_covered(agreements, charter.vo(), site, now)
 }
@@ -182,7 +183,8 @@ impl Vos {
         Ok(())
     }
 
-    /// At the provider, both the charter that a proposal names and the newest one must let the job's home vouch.
+    /// Checks a proposal's charter at the provider. Both the version that the proposal names and the newest version must let
+    /// the job's home vouch, and the named version must have the job's group.
     pub(crate) fn check_charter(&self, cx: &Context, proposal: &Proposal) -> Result<(), Refusal> {
         let stale = || {
             Refusal::later(

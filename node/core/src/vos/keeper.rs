@@ -23,7 +23,8 @@ const REVIEW_EVERY: Span = Span::minutes(5);
 #[derive(Clone, Debug)]
 pub struct Governor {
     pub user: String,
-    /// The keeper's admins can read its key anyway.
+    /// Whether the user is an admin of this site. The keeper's admins may make any change, since they can read the VO's key
+    /// anyway.
     pub is_admin: bool,
 }
 
@@ -102,8 +103,8 @@ impl Vos {
         verdict.unwrap_or_else(|| Err(Refusal::never(RuleName::VoManager, "that is no user's name")))
     }
 
-    /// Gives `None` if the change is made. Otherwise the keeper has been asked, and [`Output::Answered`] will bear that site
-    /// and number.
+    /// Changes a VO, and returns `None`, if this site keeps it. Otherwise asks the keeper, and returns the site and the
+    /// number that [`Output::Answered`] will carry.
     pub(crate) fn govern(
         &mut self,
         with: &mut Governing,
@@ -185,7 +186,7 @@ impl Vos {
         self.issue(with, vo, amended, &own)
     }
 
-    /// Signs the charter with its allowances moved, unless that is the one in force.
+    /// Moves the charter's allowances and signs it as a new version, unless it is then the same as the charter in force.
     fn issue(
         &mut self,
         with: &mut Governing,

@@ -1,8 +1,8 @@
 //! The names of a VO's people.
 //!
-//! A charter is part of every contract and goes to every host, so the names in it are *sealed*: they are encrypted with a key
-//! that only the VO's vouching sites have. One name at one site is always sealed to the same text, so a site finds its user
-//! by sealing that user's name.
+//! A charter is part of every contract and goes to every host, so the names in it are *sealed*: they are encrypted with a
+//! key that only the VO's vouching sites have. One name at one site is always sealed to the same text, so a site finds its
+//! user by sealing that user's name.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
@@ -38,8 +38,8 @@ impl Seal {
         }
     }
 
-    /// The nonce follows from the name, so no two names share one. `*` names nobody, and stays as it is.
-    /// So does a name from the first release that would be too long.
+    /// Seals a person's name. The nonce follows from the name, so no two names share a nonce. `*` names nobody, and stays as
+    /// it is. So does a name from the first release that would be too long once sealed.
     fn close(&self, person: &mut Person) {
         if person.user == "*" || person.user.starts_with(SEALED) || person.user.len() > LONGEST_NAME {
             return;
@@ -56,7 +56,7 @@ impl Seal {
         person.user = format!("{SEALED}{}", STANDARD_NO_PAD.encode([&nonce[..], &bytes].concat()));
     }
 
-    /// Leaves alone what this key has not sealed.
+    /// Decrypts a person's name. A name that this key has not sealed stays as it is.
     fn open(&self, person: &mut Person) {
         let read = || {
             let mut bytes = STANDARD_NO_PAD.decode(person.user.strip_prefix(SEALED)?).ok()?;
@@ -77,7 +77,8 @@ fn people(charter: &mut Charter) -> impl Iterator<Item = &mut Person> {
     charter.groups.iter_mut().flat_map(|group| group.members.iter_mut().chain(&mut group.managers))
 }
 
-/// The key follows from the VO's own, so a keeper that has only its keys left can read the charter that a partner returns.
+/// Derives the key for people's names from the VO's key, so that a keeper that has only its keys left can read the charter
+/// that a partner returns.
 fn key_from(secret: [u8; 32]) -> [u8; 32] {
     Hash::of(&codec::encode(&("intertie/people-key/1", secret))).0
 }
@@ -87,7 +88,7 @@ impl Vos {
         self.all.get(&vo).and_then(|known| known.secret.map(key_from).or(known.people_key))
     }
 
-    /// The charter with the names that this site can open.
+    /// Returns the charter with its people's names decrypted, as far as this site has the key for them.
     pub(crate) fn opened(&self, charter: &Signed<Charter>) -> Charter {
         let mut opened = Charter::clone(charter);
         if let Some(seal) = self.people_key(charter.vo()).map(Seal::new) {
@@ -96,7 +97,7 @@ impl Vos {
         opened
     }
 
-    /// The two ways in which a charter of this VO may name the user.
+    /// Returns the ways in which a charter of this VO may name the user: in plain text, and sealed if this site has the key.
     pub(crate) fn spellings(&self, vo: VoId, site: SiteId, user: &str) -> Vec<Person> {
         // A sealed name is public, and must not serve as the name of a user.
         if user.starts_with(SEALED) {
@@ -109,7 +110,8 @@ impl Vos {
         vec![plain, sealed]
     }
 
-    /// Readies a charter to be signed. A vouching site of the first release could not find its users among sealed names.
+    /// Seals the names in a charter that is about to be signed. If a vouching site lacks the feature for that, the names are
+    /// opened instead, since that site could not find its users among sealed names.
     pub(super) fn seal_people(&self, peers: &Peers, charter: &mut Charter, secret: [u8; 32]) {
         let can_open =
             |site: &SiteId| *site == self.me || peers.has_feature((*site, *site), Feature::SealedPeople);

@@ -16,8 +16,9 @@ use crate::peers::Peers;
 use crate::records::{Binding, Request};
 
 impl Vos {
-    /// The VO of this name that is kept here, or else the first that this site has signed an agreement for. A later VO can
-    /// never take its place, since agreements are kept for good.
+    /// Returns the VO that a name is bound to. That is the VO of this name that is kept here, or else the first VO of this
+    /// name that this site has signed an agreement for. A later agreement can never displace it, since agreements are kept
+    /// for good.
     fn bound_to(&self, agreements: &Agreements, name: &Name) -> Option<VoId> {
         let signed_at = |one: &Agreement| {
             if one.offer.signer() == self.me { one.offer.issued } else { one.acceptance.issued }
@@ -39,7 +40,8 @@ impl Vos {
             .map(|(_, vo)| vo)
     }
 
-    /// A label with enough of an id means the VO that has it. Any other label means the VO that its name is bound to.
+    /// Returns the VO that a label means. A label with enough of an id means the VO that has that id. Any other label means
+    /// the VO that its name is bound to.
     pub(crate) fn meant_by(&self, agreements: &Agreements, label: &Label) -> Option<VoId> {
         let mut matching = self.charters().filter(|charter| label.matches(&charter.name, &charter.vo().0));
         if label.is_exact() {
@@ -49,8 +51,8 @@ impl Vos {
             .filter(|bound| matching.any(|charter| charter.vo() == *bound))
     }
 
-    /// The config's rules. Each that grants something to a name is split in two: one for the VO that the name is bound to,
-    /// and one for its namesakes.
+    /// Returns the config's rules with their names bound. A rule that grants something to a name is split into a rule for
+    /// the VO that the name is bound to, and a rule for the other VOs of that name.
     fn bound_rules(&self, config: &SiteConfig, agreements: &Agreements) -> Vec<SiteRule> {
         let mut rules = Vec::new();
         for rule in &config.rules {
@@ -83,7 +85,7 @@ impl Vos {
         self.may_rebind = true;
     }
 
-    /// Whether a new charter or agreement has given a name its VO since this was last asked.
+    /// Whether a new charter or agreement has bound a name to a VO since this was last asked.
     pub(crate) fn must_rebind(&mut self, config: &SiteConfig, agreements: &Agreements) -> bool {
         std::mem::take(&mut self.may_rebind)
             && config.rules.iter().any(|rule| rule.namesakes.is_some())
@@ -106,7 +108,7 @@ impl Vos {
         self.site_rule(vo).map_or_else(|| Rule::OPEN.clone(), |rule| resolve(peers, rule, home))
     }
 
-    /// The rule for a proposal. A banned site can neither send jobs through others nor bring theirs.
+    /// Returns the rule for a proposal. The job is unwelcome if its home, or any site that it has come through, is banned.
     pub(crate) fn rule_for_senders(&self, peers: &Peers, proposal: &Proposal) -> Rule {
         let mut rule = self.own_rule(peers, proposal.vo, proposal.path[0]);
         rule.welcome &=
@@ -146,7 +148,7 @@ impl Vos {
         self.site_rule(vo).map(|rule| rule.rule.cap).filter(|cap| *cap != Amount::UNLIMITED)
     }
 
-    /// A shape in one of this site's pools, under the VO's cap and hours.
+    /// Returns what a shape takes in one of this site's pools, with the VO's cap and hours.
     pub(crate) fn fit_for(&self, vo: VoId, pool: usize, shape: Shape) -> Fit {
         let hours = self.site_rule(vo).map_or(Rule::OPEN.hours, |rule| rule.rule.hours);
         Fit {
@@ -165,7 +167,8 @@ impl Vos {
         self.site_rule(vo).map(|rule| rule.billing.clone()).unwrap_or_default()
     }
 
-    /// Whether the job has its user's own account at home, and so needs none leased. A VO's `account` comes first.
+    /// Whether the job runs under its user's own account at home, and so needs no leased account. For a portable job, the
+    /// VO's `account` takes precedence.
     pub(crate) fn has_own_account(&self, request: &Request) -> bool {
         request.uid().is_some()
             && (request.binding() != Binding::Portable || self.run_as(request.vo).is_none())

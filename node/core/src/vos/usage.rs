@@ -18,7 +18,7 @@ use crate::ids::{ContractId, GroupKey};
 use crate::records::{Job, Record, Request, Spent};
 use crate::timers::Timer;
 
-/// Bounds how often a VO's keeper hears of a change.
+/// The least time between two reports to a VO's keeper of a change in usage.
 pub const REPORT_GAP: Span = Span::seconds(1);
 
 /// The CPUs that each group's jobs are waiting for.
@@ -30,7 +30,7 @@ pub(crate) struct Hold {
     pub(crate) group: String,
     pub(crate) held: Tally,
     pub(crate) contract: ContractId,
-    /// When its permit was signed, if it may be preempted.
+    /// When the job's permit was signed. It is set only if the job may be preempted.
     since: Time,
 }
 
@@ -148,7 +148,8 @@ impl Vos {
         self.report_soon(cx, vo);
     }
 
-    /// Holds what a contract with a permit takes. An amendment holds nothing for as long as the contract before it does.
+    /// Holds the quota for a contract that has its permit. An amendment holds nothing while the contract before it still
+    /// holds quota.
     pub(crate) fn hold_permitted(
         &mut self,
         cx: &mut Context,
@@ -211,7 +212,7 @@ impl Vos {
         cx.write(Record::Spent(Spent { vo: *vo, group: group.clone(), hour, time }));
     }
 
-    /// An hour that no quota's period can reach any more is deleted.
+    /// Takes up a record of spent time at start-up, or deletes it if no quota's period can reach back to its hour any more.
     pub(crate) fn restore_spent(&mut self, cx: &mut Context, spent: Spent) {
         if spent.hour + Quota::LONGEST_PERIOD + Span::days(1) < cx.now {
             return cx.write(Record::Spent(Spent { time: Tally::ZERO, ..spent }));
