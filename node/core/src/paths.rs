@@ -4,7 +4,8 @@
 
 use intertie_policy::{narrow, rates, rule_for};
 use intertie_protocol::{
-    Card, Charter, Name, Offer, Rates, Reach, Refusal, Rule, RuleName, Signed, SiteId, Span, Terms, Time,
+    About, Card, Charter, Name, Offer, Rates, Reach, Refusal, Rule, RuleName, Signed, SiteId, Span, Terms,
+    Time,
 };
 
 use crate::agreements::Agreements;
@@ -109,8 +110,18 @@ pub(crate) fn paths_under<'a>(
     agreements: &'a Agreements,
     offer: &'a Signed<Offer>,
 ) -> impl Iterator<Item = Path<'a>> {
+    // An agreement that has come with an imported ledger leads nowhere until the partner has sent its card.
+    let about = peers.get(offer.other(cx.me)).map(|peer| &peer.about);
+    about.into_iter().flat_map(move |about| paths_told(cx, agreements, offer, about))
+}
+
+fn paths_told<'a>(
+    cx: &'a Context,
+    agreements: &'a Agreements,
+    offer: &'a Signed<Offer>,
+    about: &'a About,
+) -> impl Iterator<Item = Path<'a>> {
     let site = offer.other(cx.me);
-    let about = &peers.get(site).expect("a partner is known").about;
     let straight = Path { site, offer, host: site, card: &about.card, rules: &about.rules, reach: None };
     let further = about.reach.iter().filter(move |reach| {
         let loops = reach.via.iter().any(|(via, _)| [cx.me, site].contains(via));

@@ -154,7 +154,7 @@ impl Agreements {
         }
         agreements.retain(|agreement| !self.signed.contains_key(&agreement.id()));
         let known = peers.get(from);
-        if known.is_none() && agreements.is_empty() {
+        if known.is_none() && agreements.is_empty() && !self.is_partner(from) {
             return authorise(peers.is_member(from), "no agreement with that site");
         }
         if known.is_none_or(|known| known.about != about) || !agreements.is_empty() {

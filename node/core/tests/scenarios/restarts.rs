@@ -1,6 +1,6 @@
 //! What goes on after a restart, a reload and a restore.
 
-use intertie_core::command::Reload;
+use intertie_core::command::{Import, Reload};
 use intertie_core::{Event, JobState, Output};
 use intertie_protocol::{Ending, Message, Outcome, Span};
 
@@ -110,4 +110,22 @@ fn a_site_that_is_shown_its_own_lost_signature_knows_that_it_was_rolled_back() {
     sites.start(HOST);
     sites.roll_back(HOST, backup);
     assert_eq!(sites.count(HOST, |output| matches!(output, Output::RolledBack(..))), 1);
+}
+
+#[test]
+fn an_agreement_that_is_known_only_from_an_imported_ledger_leads_nowhere_until_the_partner_is_heard() {
+    let mut sites = Federation::line(&[0, 1]);
+    sites.submit(|_| {});
+    let contract = sites.start(HOST);
+    sites.end(HOST, contract, Ending::Exited(0));
+    let evidence = sites.site(HOST).evidence(contract).unwrap();
+    sites.loses = |_, _| true;
+    sites.restore(HOME, Default::default());
+    assert_eq!(sites.execute(HOME, Import(vec![evidence])).unwrap(), 1);
+    assert!(sites.try_submit(HOME, |_| {}).is_err());
+    sites.loses = |_, _| false;
+    sites.link(HOME, HOST);
+    sites.wait(Span::seconds(5));
+    let job = sites.submit(|_| {});
+    assert_eq!(sites.launches(HOST)[0].proposal.job, job);
 }
