@@ -229,10 +229,16 @@ impl Provider {
             Provided::Launched(Launched { running_since: Some(since), .. }) | Provided::Open(since) => {
                 entry.reclaim_at.map_or(Progress::Running(*since), |at| Progress::Noticed(*since, at))
             }
-            _ if contract.proposal.appointment.is_some() => Progress::Queued(contract.proposal.not_before),
-            _ => Progress::Queued(
-                base.capacity.planner().planned_start(holder_of(base, contract)).unwrap_or(base.cx.now),
-            ),
+            Provided::Granted
+            | Provided::Queued
+            | Provided::Launched(_)
+            | Provided::Doubted
+            | Provided::Ended { .. } => Progress::Queued(match contract.proposal.appointment {
+                Some(_) => contract.proposal.not_before,
+                None => {
+                    base.capacity.planner().planned_start(holder_of(base, contract)).unwrap_or(base.cx.now)
+                }
+            }),
         })
     }
 

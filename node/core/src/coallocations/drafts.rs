@@ -101,7 +101,7 @@ impl Draft {
         if let Some((_, refusal)) = self.refused.as_ref().filter(|(contract, _)| *contract == id) {
             return Some((Time(0), refusal.clone()));
         }
-        if let Some(receipt) = with.base.contracts.get(id).and_then(|entry| entry.contract.receipt.as_ref()) {
+        if let Some(receipt) = with.base.look_up(id).and_then(|entry| entry.contract.receipt) {
             return Some((Time(0), late(RuleName::SiteLapsed, &receipt.outcome.note)));
         }
         match with.consumer.progress(id) {

@@ -196,7 +196,7 @@ impl Jobs {
         {
             return;
         }
-        if self.get(proposal.job).is_some_and(|job| job.request.binding() == Binding::Slurm) {
+        if self.look_up(&base.cx, proposal.job).is_some_and(|job| job.request.binding() == Binding::Slurm) {
             self.batch.queued_scripts.insert(contract);
         } else {
             self.batch.queued.insert(contract);

@@ -92,7 +92,7 @@ impl Job {
     pub const RESERVATION: u8 = b'g';
 
     pub fn is_live(&self) -> bool {
-        matches!(self.state, JobState::Waiting | JobState::Placed)
+        self.state.ended().is_none()
     }
 
     /// Whether the site has anything left to do for the job.

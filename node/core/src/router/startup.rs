@@ -157,7 +157,12 @@ fn restore_record(state: &mut State, record: Record, last_pools: &[Pool]) {
 
 fn bind_rules_and_caps(Base { cx, peers, agreements, vos, capacity, .. }: &mut Base) {
     vos.bind_rules(&cx.config, agreements);
-    for site in peers.known() {
+    // An imported ledger brings agreements with sites that have not been heard yet.
+    let mut sites: Vec<_> = agreements.all_versions().map(|(site, _)| site).collect();
+    sites.extend(peers.known());
+    sites.sort();
+    sites.dedup();
+    for site in sites {
         capacity.set_agreement_caps(cx, agreements, site);
     }
     for charter in vos.charters() {

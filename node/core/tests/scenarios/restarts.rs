@@ -129,3 +129,21 @@ fn an_agreement_that_is_known_only_from_an_imported_ledger_leads_nowhere_until_t
     let job = sites.submit(|_| {});
     assert_eq!(sites.launches(HOST)[0].proposal.job, job);
 }
+
+#[test]
+fn an_imported_agreement_still_lends_after_a_restart_before_the_partner_is_heard() {
+    let mut sites = Federation::line(&[0, 1]);
+    sites.submit(|_| {});
+    let contract = sites.start(HOST);
+    sites.end(HOST, contract, Ending::Exited(0));
+    let evidence = sites.site(HOME).evidence(contract).unwrap();
+    sites.loses = |_, _| true;
+    sites.restore(HOST, Default::default());
+    assert_eq!(sites.execute(HOST, Import(vec![evidence])).unwrap(), 1);
+    sites.restart(HOST);
+    sites.loses = |_, _| false;
+    sites.link(HOME, HOST);
+    sites.wait(Span::seconds(5));
+    let job = sites.submit(|_| {});
+    assert_eq!(sites.launches(HOST)[0].proposal.job, job);
+}
