@@ -27,10 +27,12 @@ pub enum Feature {
     Disk,
     /// The job names a kind of GPU, in a pool whose nodes have several.
     GpuKind,
+    /// Several tasks of an array run under one contract.
+    Bundles,
 }
 
 impl Feature {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -41,6 +43,7 @@ impl Feature {
         Self::SealedPeople,
         Self::Disk,
         Self::GpuKind,
+        Self::Bundles,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -57,6 +60,7 @@ impl Feature {
             Self::SealedPeople => "sealed-people",
             Self::Disk => "disk",
             Self::GpuKind => "gpu-kind",
+            Self::Bundles => "bundles",
         }
     }
 

@@ -3,6 +3,7 @@
 //! Start with [`Evidence`]. The hidden items are shared with Intertie's other crates, and are no part of the interface.
 
 mod agreement;
+mod bundle;
 mod card;
 mod change;
 mod charter;
@@ -43,6 +44,7 @@ pub use work::{Blob, Ending, Outcome};
 #[doc(hidden)]
 pub use {
     agreement::Invitation,
+    bundle::{Bundle, Member},
     card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy},
     change::{Change, Petition},
     charter::{Release, Usage},

@@ -5,6 +5,7 @@ use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
+use crate::bundle::Bundle;
 use crate::signed::require;
 use crate::{Feature, Hash, Invalid, Span, codec};
 
@@ -39,6 +40,8 @@ pub enum Extra {
     Signal(Warning),
     /// The name and the value of a variable that is not UTF-8.
     Variable(Vec<u8>, Vec<u8>),
+    /// The command runs once for each member.
+    Bundle(Bundle),
 }
 
 /// The folder from which a job was submitted. The job's working folder appears at its path.
@@ -120,6 +123,7 @@ impl Extra {
                 let is_named = !name.is_empty() && !name.contains(&b'=') && !name.contains(&0);
                 require(is_named && !value.contains(&0), "a variable has no name, or holds a NUL byte")
             }
+            Self::Bundle(bundle) => bundle.check(),
             Self::Links | Self::Patterns | Self::Stdin => Ok(()),
         }
     }
@@ -134,6 +138,7 @@ impl Extra {
             Self::Stdin => &[Feature::Stdin],
             Self::Signal(_) => &[Feature::Signal],
             Self::Variable(..) => &[Feature::RawVariables],
+            Self::Bundle(_) => &[Feature::Bundles],
         };
         extras.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
     }
@@ -149,12 +154,18 @@ pub struct Ranks {
 }
 
 impl Task {
-    const LARGEST: usize = 256 << 10;
+    pub const LARGEST: usize = 256 << 10;
     pub const MOST_PARTS: usize = 128;
 
     pub fn hash(&self) -> Hash {
         let tag = if self.extras.is_empty() { b"intertie/task/1\0" } else { b"intertie/task/2\0" };
         Hash::of(&[tag.as_slice(), &self.encoded()].concat())
+    }
+
+    pub fn bundle(&self) -> Option<&Bundle> {
+        self.extras
+            .iter()
+            .find_map(|extra| if let Extra::Bundle(bundle) = extra { Some(bundle) } else { None })
     }
 
     fn encoded(&self) -> Vec<u8> {

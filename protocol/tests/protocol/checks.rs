@@ -221,3 +221,19 @@ fn a_task_can_be_given_to_exec_and_names_outputs_beneath_its_folder() {
         assert_eq!(verdict(&|t| t.outputs.push(path.into())), Err(reason.into()), "{path:?}");
     }
 }
+
+#[test]
+fn a_bundle_has_members_that_fit_its_variables() {
+    let is_sound = |change: fn(&mut Bundle)| {
+        let mut bundle = bundle();
+        change(&mut bundle);
+        Task { extras: vec![Extra::Bundle(bundle)], ..task() }.check().is_ok()
+    };
+    assert!(is_sound(|_| ()));
+    assert!(!is_sound(|bundle| bundle.members.clear()));
+    assert!(!is_sound(|bundle| bundle.members = vec![bundle.members[0].clone(); Bundle::MOST_MEMBERS + 1]));
+    assert!(!is_sound(|bundle| bundle.variables[0].push('=')));
+    assert!(!is_sound(|bundle| bundle.members[0].values.clear()));
+    assert!(!is_sound(|bundle| bundle.members[0].values[0].push('\0')));
+    assert!(!is_sound(|bundle| bundle.members[1].command = Some(vec![])));
+}

@@ -384,3 +384,11 @@ pub(crate) fn accepted(recipe: Recipe) {
 pub(crate) fn refused(recipe: Recipe, reason: &str) {
     assert_eq!(verdict(&recipe.evidence()), Err(reason.into()));
 }
+
+pub(crate) fn bundle() -> Bundle {
+    let members = vec![
+        Member { values: vec!["1".into()], command: None },
+        Member { values: vec!["2".into()], command: Some(vec!["true".into()]) },
+    ];
+    Bundle { limit: Span::minutes(5), slice: Span::seconds(20), variables: vec!["INDEX".into()], members }
+}

@@ -278,6 +278,7 @@ fn features() -> Vec<Vector> {
         Extra::Stdin,
         Extra::Signal(Warning { signal: 10, before: Span::seconds(90), is_for_script: true }),
         Extra::Variable(b"WHO".into(), b"Jos\xe9".into()),
+        Extra::Bundle(sample::bundle()),
     ];
     let task = Some(Arc::new(sample::task()));
     let want = Want { contract: Hash([0x6a; 32]), permit: None, task, wish: Wish::Run, received: None };
