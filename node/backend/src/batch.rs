@@ -1,7 +1,9 @@
 //! What all jobs at one batch system share: the last survey, the spool, and the leases.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -11,12 +13,14 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use super::leases::{self, Leases};
 use super::spool::Spool;
-use super::system::{Followed, Report, System};
+use super::system::{Followed, Job, Report, System};
 use super::{BatchSettings, Placement, Seen, Territory, Tools, User, on_disk};
 use crate::capabilities::Capabilities;
 
 /// Commands at once, so that a burst of jobs does not flood the controller.
 const MOST_CALLS: usize = 8;
+/// So many jobs with different inputs are written to the spool at once.
+const MOST_COPIES: usize = 4;
 /// A wrapper that has recorded its outcome gets so long to leave. Cancelling it would falsify the batch system's accounts.
 const LEAVES_WITHIN: Duration = Duration::from_secs(15);
 
@@ -31,6 +35,7 @@ pub(super) struct Batch {
     pub(super) wanted: Notify,
     pub(super) line: super::turns::Line,
     calls: Semaphore,
+    copies: Semaphore,
     state: Mutex<State>,
 }
 
@@ -42,9 +47,18 @@ pub(super) struct State {
     pub(super) inspected: Option<Instant>,
     /// When the wrappers of these contracts were seen to have finished.
     pub(super) finished: BTreeMap<Hash, Instant>,
+    /// A lock for each archive of inputs with which jobs are being written to the spool.
+    staging: BTreeMap<PathBuf, Weak<tokio::sync::Mutex<()>>>,
 }
 
 impl State {
+    fn lock_for(&mut self, archive: PathBuf) -> Arc<tokio::sync::Mutex<()>> {
+        self.staging.retain(|_, lock| lock.strong_count() > 0);
+        let lock = self.staging.get(&archive).and_then(Weak::upgrade).unwrap_or_default();
+        self.staging.insert(archive, Arc::downgrade(&lock));
+        lock
+    }
+
     pub(super) fn wish(&mut self, contract: Hash) -> &watch::Sender<Wish> {
         self.wishes.entry(contract).or_insert_with(|| watch::Sender::new(Wish::Run))
     }
@@ -74,12 +88,14 @@ impl Batch {
                     wishes: BTreeMap::new(),
                     inspected: None,
                     finished: BTreeMap::new(),
+                    staging: BTreeMap::new(),
                 }),
                 tools,
                 latest: watch::Sender::new(None),
                 wanted: Notify::new(),
                 line: Default::default(),
                 calls: Semaphore::new(MOST_CALLS),
+                copies: Semaphore::new(MOST_COPIES),
                 system,
                 spool,
                 program,
@@ -102,6 +118,17 @@ impl Batch {
     ) -> Result<T> {
         let (_turn, system) = (self.calls.acquire().await?, self.system.clone());
         tokio::task::spawn_blocking(move || call(&*system)).await?
+    }
+
+    /// Makes a job's folder in the spool. Jobs with the same inputs take turns, so that only the first copies them.
+    pub(super) async fn stage(&self, job: &Arc<Job>) -> io::Result<()> {
+        let (lock, host) =
+            (job.order.inputs.clone().map(|archive| self.state().lock_for(archive)), self.host.clone());
+        let _turn = match &lock {
+            Some(lock) => Some((lock.lock().await, self.copies.acquire().await)),
+            None => None,
+        };
+        on_disk(job, move |job| job.spool.create(&job.user, &host, &job.order)).await
     }
 
     pub(super) async fn survey(&self, pools: Vec<Territory>) -> Result<Seen> {

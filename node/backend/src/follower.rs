@@ -145,13 +145,8 @@ impl<'a> Follower<'a> {
             suspended: Span::ZERO,
             terminated: None,
         };
-        if is_new {
-            let host = batch.host.clone();
-            if let Err(error) =
-                on_disk(&follower.job, move |job| job.spool.create(&job.user, &host, &job.order)).await
-            {
-                return Ok(Err(format!("the site could not write to its spool: {error}")));
-            }
+        if is_new && let Err(error) = batch.stage(&follower.job).await {
+            return Ok(Err(format!("the site could not write to its spool: {error}")));
         }
         on_disk(&follower.job, |job| job.private.create().and_then(|()| job.private.sync_entry())).await?;
         if is_new {

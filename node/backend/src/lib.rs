@@ -31,6 +31,7 @@ use intertie_policy::Load;
 use intertie_protocol::{Hash, Outcome, Part, Refusal, SiteId, Span, Time};
 use intertie_runner::order::Order;
 use intertie_runner::wrapper::Abilities;
+use intertie_runner::wrapper::folder::Folder;
 
 use self::batch::Batch;
 pub use self::capabilities::{Access, Capabilities};
@@ -234,6 +235,13 @@ impl Backend {
             Some(batch) => batch.stop(contract, even_if_started),
             None if even_if_started => self.local.stop(contract).await,
             None => self.local.withdraw(contract).await,
+        }
+        if !even_if_started {
+            let folder = match &self.batch {
+                Some(batch) => Folder::at(batch.spool.of(contract).0),
+                None => Folder::of(&self.local.host().site, contract),
+            };
+            tokio::task::spawn_blocking(move || folder.say_enough()).await.ok();
         }
     }
 

@@ -1,21 +1,19 @@
 //! The local backend: runs jobs on the daemon's own machine.
 
+mod launching;
 mod link;
 
+use std::io;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
-use std::{env, io};
 
 use intertie_host::clock::now;
 use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
 use intertie_runner::order::Order;
 use intertie_runner::wrapper::folder::{Claim, Folder};
-use intertie_runner::wrapper::{Abilities, Host, PROBE, Starter, WRAPPER, cgroup, folder, probe, view};
-use serde::Serialize;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, Command};
+use intertie_runner::wrapper::{Abilities, Host, Starter, cgroup, folder, probe, view};
 
+use self::launching::Launching;
 use super::{contracts_in, on_disk, pause};
 use crate::capabilities::Capabilities;
 
@@ -40,7 +38,7 @@ pub struct Settings {
 
 #[derive(Clone)]
 pub struct Backend {
-    program: PathBuf,
+    launching: Arc<Launching>,
     host: Arc<Host>,
 }
 
@@ -60,7 +58,7 @@ impl Backend {
             cgroups: cgroup::discover()?,
             starter: Starter::Daemon,
         };
-        Ok(Self { program, host: Arc::new(host) })
+        Ok(Self { launching: Arc::new(Launching::new(program)), host: Arc::new(host) })
     }
 
     pub(super) fn host(&self) -> &Host {
@@ -69,10 +67,9 @@ impl Backend {
 
     /// Finds what can be enforced, and tries to reach the site's secrets from inside a sandbox.
     pub async fn probe(&self) -> Abilities {
-        let sandbox = match self.spawn(PROBE, &*self.host).await {
-            Ok((mut child, said)) => {
-                let _ = child.wait().await;
-                serde_json::from_str(&said).unwrap_or_else(|_| Err(self.unusable("it gave no answer")))
+        let sandbox = match self.launching.probe(&*self.host).await {
+            Ok(said) => {
+                serde_json::from_slice(&said).unwrap_or_else(|_| Err(self.unusable("it gave no answer")))
             }
             Err(error) => Err(self.unusable(error)),
         };
@@ -85,24 +82,21 @@ impl Backend {
         let folder = Folder::of(&self.host.site, contract);
         let mut started = Some(started);
         let mut announce = |time| started.take().map_or((), |started| started(time));
-        let wrapper = loop {
+        loop {
             // A wrapper reads the clock after it claims, so the clock is read here before the claim.
             let too_late = now() > order.start_by;
             match self.launch(contract, &order).await {
-                Ok(wrapper) => break wrapper,
+                Ok(()) => break,
                 Err(error) if too_late && matches!(folder.is_claimed(), Ok(false)) => {
                     let note = format!("the site could not write the job's claim: {error}");
                     return Outcome::bare(Ending::NotStarted, order.start_by, &note);
                 }
                 Err(error) => pause(contract, "launch", error).await,
             }
-        };
+        }
         // From here on nothing is launched, even if the claim vanishes.
         while let Err(error) = link::follow(&folder, &mut announce).await {
             pause(contract, "follow", error).await;
-        }
-        if let Some(mut wrapper) = wrapper {
-            let _ = wrapper.wait().await;
         }
         let outcome = loop {
             let (host, order) = (self.host.clone(), order.clone());
@@ -160,47 +154,22 @@ impl Backend {
     }
 
     /// Sees to it that the contract is claimed: by an earlier wrapper, a new one, or else withdrawn.
-    async fn launch(&self, contract: Hash, order: &Order) -> io::Result<Option<Child>> {
+    async fn launch(&self, contract: Hash, order: &Order) -> io::Result<()> {
         let folder = Folder::of(&self.host.site, contract);
         if on_disk(&folder, |folder| folder.create().and_then(|()| folder.is_claimed())).await? {
-            return Ok(None);
+            return Ok(());
         }
-        let (wrapper, complaint) = match self.spawn(WRAPPER, &(&*self.host, contract, order)).await {
-            Ok((child, said)) => (Some(child), said),
-            Err(error) => (None, error.to_string()),
-        };
+        let said = self.launching.wrap(&(&*self.host, contract, order)).await;
+        let complaint = said.unwrap_or_else(|error| error.to_string());
         let complaint = if complaint.is_empty() { "it ended without a word" } else { &complaint };
         let note = format!("the site could not start its job wrapper: {complaint}");
-        on_disk(&folder, move |folder| folder.withdraw(&note)).await?;
-        Ok(wrapper)
-    }
-
-    /// Starts the binary in a role and returns what it says before it closes its stdout. The
-    /// request goes through a pipe, since an order may hold secrets.
-    async fn spawn(&self, role: &str, request: &impl Serialize) -> io::Result<(Child, String)> {
-        let request = serde_json::to_vec(request)?;
-        let mark = intertie_host::random::<16>();
-        let mut child = Command::new(&self.program)
-            .arg0(role)
-            .arg(hex::encode(mark))
-            .env_clear()
-            .envs(["PATH", "HOME", "USER"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))))
-            .current_dir("/")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            stdin.write_all(&request).await?;
-        }
-        let mut said = String::new();
-        if let Some(mut stdout) = child.stdout.take() {
-            stdout.read_to_string(&mut said).await?;
-        }
-        Ok((child, said))
+        on_disk(&folder, move |folder| folder.withdraw(&note)).await
     }
 
     fn unusable(&self, why: impl std::fmt::Display) -> String {
-        format!("cannot run {} as a probe: {why}; it must be the intertie binary", self.program.display())
+        format!(
+            "cannot run {} as a probe: {why}; it must be the intertie binary",
+            self.launching.program.display()
+        )
     }
 }

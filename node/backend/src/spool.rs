@@ -25,6 +25,8 @@ use super::User;
 pub(super) const LOG: &str = "log";
 /// The mode of what the daemon writes for a job. The job's folder keeps all others out.
 const READABLE: u32 = 0o644;
+/// The folder in the spool that has a link to each archive of inputs which a job holds. Only the daemon can enter it.
+const STOCK: &str = ".inputs";
 const WARY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 #[derive(Clone)]
@@ -53,6 +55,7 @@ impl Spool {
                 _ => {}
             }
         }
+        clear_stock(&path.join(STOCK));
         if !path.join(&program).exists() {
             let mut copy = tempfile::NamedTempFile::with_prefix_in("intertie-", path)?;
             io::copy(&mut own, &mut copy)?;
@@ -104,21 +107,27 @@ impl JobFolder {
             None => draft.path().into(),
         };
         let owner = user.deputy().is_none().then_some((user.uid, user.gid)).unzip();
-        let write = |name: &str, content: &mut dyn Read, size: u64| {
+        let write = |name: &str, content: &mut dyn Read, size: u64, (uid, gid)| {
             let mut file = File::create_new(folder.join(name))?;
             disk::allot(&file, size, order.disk.whose)?;
             io::copy(content, &mut file)?;
             file.set_permissions(Permissions::from_mode(READABLE))?;
-            fchown(&file, owner.0, owner.1)?;
+            fchown(&file, uid, gid)?;
             file.sync_all()
         };
-        let inputs = order
-            .inputs
-            .as_ref()
-            .map(|path| write(name_of(Part::Inputs), &mut File::open(path)?, path.metadata()?.len()))
-            .transpose()?;
+        let stage = |path: &PathBuf| {
+            let copy =
+                |owner| write(name_of(Part::Inputs), &mut File::open(path)?, path.metadata()?.len(), owner);
+            if order.personal.is_some_and(|user| user.is_home_bound) {
+                return copy(owner);
+            }
+            // Jobs share the archive, so it stays the daemon's own, and none of them can change it.
+            let stocked = spool.join(STOCK).join(path.file_name().unwrap_or_default());
+            link_or_else(&stocked, &folder.join(name_of(Part::Inputs)), || copy((None, None)))
+        };
+        let inputs = order.inputs.as_ref().map(stage).transpose()?;
         let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), ..order.clone() };
-        write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice(), 0)?;
+        write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice(), 0, owner)?;
         sync(&folder)?;
         if user.deputy().is_none() {
             chown(&folder, owner.0, owner.1)?;
@@ -236,6 +245,29 @@ impl JobFolder {
             moved => moved?,
         }
         fs::remove_file(away.join(folder::ORDER)).ok();
-        removal::remove(&away)
+        removal::remove(&away)?;
+        clear_stock(&self.0.with_file_name(STOCK));
+        Ok(())
     }
+}
+
+/// Gives the stocked archive a further name. If there is none, `copy` makes the file, which is then stocked.
+fn link_or_else(stocked: &Path, name: &Path, copy: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    if fs::hard_link(stocked, name).is_err() {
+        copy()?;
+        // On a file system without hard links each job has its own copy.
+        stocked.parent().and_then(|stock| fs::DirBuilder::new().mode(0o700).create(stock).ok());
+        fs::hard_link(name, stocked).ok();
+    }
+    Ok(())
+}
+
+/// Removes the archives that no job holds any more. What fails here is tried again when the next job is over.
+fn clear_stock(stock: &Path) {
+    for archive in fs::read_dir(stock).into_iter().flatten().flatten() {
+        if archive.metadata().is_ok_and(|about| about.nlink() == 1) {
+            fs::remove_file(archive.path()).ok();
+        }
+    }
+    fs::remove_dir(stock).ok();
 }

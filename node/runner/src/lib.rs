@@ -10,6 +10,7 @@ pub mod delivery;
 pub mod deputy;
 mod errand;
 pub mod identity;
+pub mod journal;
 pub mod mandate;
 pub mod order;
 pub mod selection;
@@ -20,9 +21,9 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use self::wrapper::{IN_BATCH, PROBE, WRAPPER, probe, run, scontrol, srun};
+use self::wrapper::{IN_BATCH, LAUNCHER, PROBE, launcher, probe, run, scontrol, srun};
 
-/// Acts as the wrapper, the probe, an errand or a stand-in if this process was started as one. It forks, so `main` must
+/// Acts as the launcher, a wrapper, the probe, an errand or a stand-in if this process was started as one. It forks, so `main` must
 /// call it before any thread exists.
 pub fn main() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
@@ -35,7 +36,7 @@ pub fn main() -> Option<ExitCode> {
     }
     let first = arguments.next()?.into_string().ok()?;
     let (result, mut complaints): (_, Box<dyn Write>) = match program.to_str()? {
-        WRAPPER => (run::for_daemon(&first), Box::new(io::stdout())),
+        LAUNCHER => (launcher::main(), Box::new(io::stdout())),
         PROBE => (probe::main(&first), Box::new(io::stdout())),
         deputy::ERRAND => (errand::main(&first), Box::new(io::sink())),
         _ if first == IN_BATCH => (run::for_batch_system(), Box::new(io::stderr())),

@@ -146,7 +146,7 @@ impl Mandate {
     pub(crate) fn position(&self, number: Option<u32>) -> Result<usize> {
         let Some(Printing { series, .. }) = &self.script else { return Ok(0) };
         let position = number.and_then(|number| number.checked_sub(series.first)).map(|found| found as usize);
-        let count = series.indices.as_ref().map_or(1, Vec::len);
+        let count = series.count() as usize;
         position.filter(|position| *position < count).context("the mandate has no job of that number")
     }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use intertie_host::disk::Whose;
-use intertie_protocol::{Amount, Extra, Ranks, Span, SubmitFolder, Time, Warning};
+use intertie_protocol::{Amount, Bundle, Extra, Ranks, Span, SubmitFolder, Time, Warning};
 use serde::{Deserialize, Serialize};
 
 /// The usual time between SIGTERM and SIGKILL, which is also Slurm's default.
@@ -78,6 +78,17 @@ impl Order {
         self.extras
             .iter()
             .find_map(|extra| if let Extra::Signal(warning) = extra { Some(*warning) } else { None })
+    }
+
+    pub fn bundle(&self) -> Option<&Bundle> {
+        self.extras
+            .iter()
+            .find_map(|extra| if let Extra::Bundle(bundle) = extra { Some(bundle) } else { None })
+    }
+
+    /// Whether a sandboxed job keeps the machine's network or joins its cluster's.
+    pub(crate) fn shares_network(&self) -> bool {
+        self.is_networked || self.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some())
     }
 
     pub fn has_stdin(&self) -> bool {

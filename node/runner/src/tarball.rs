@@ -99,7 +99,7 @@ impl Item {
 }
 
 /// Gives `take` each entry with its content. Reading a file's content fails if the archive ends within it.
-pub(crate) fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
+pub fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
     let allowance = Cell::new(LONGEST_HEADER);
     let inner = BufReader::with_capacity(64 << 10, from);
     let mut archive = Archive::new(Metered { inner, allowance: &allowance });

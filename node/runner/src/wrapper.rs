@@ -1,7 +1,7 @@
 //! What runs a job on its node, whichever backend has started it.
 //!
 //! ```text
-//! daemon or batch system
+//! launcher or batch system
 //! └ wrapper         claims the contract, holds the clock and the limits, writes the job's files
 //!   └ supervisor    has the job's rights; unpacks, starts the command, reaps, packs
 //!     └ command
@@ -18,6 +18,7 @@ mod followers;
 pub mod gpus;
 mod home;
 mod inputs;
+pub mod launcher;
 mod network;
 mod opaque;
 mod outputs;
@@ -27,6 +28,7 @@ pub mod removal;
 pub mod run;
 mod sandbox;
 pub(crate) mod scontrol;
+mod slate;
 mod space;
 pub(crate) mod srun;
 mod stdin;
@@ -34,6 +36,7 @@ mod submit_folder;
 mod supervisor;
 mod suspension;
 mod syscalls;
+mod tenure;
 pub mod tree;
 pub mod view;
 mod watch;
@@ -51,8 +54,10 @@ pub(crate) use self::process::{detach, hang_up};
 pub use self::sandbox::NO_NAMESPACES;
 pub use self::suspension::leave_out;
 
-/// The program names under which the daemon starts the binary for this module.
+/// The name that a wrapper shows in its command line, unless a batch system has started it.
 pub const WRAPPER: &str = "intertie-wrapper";
+/// The program names under which the daemon starts the binary for this module.
+pub const LAUNCHER: &str = "intertie-launcher";
 pub const PROBE: &str = "intertie-probe";
 /// The argument that starts the wrapper under a batch system, which cannot choose the program's name. The order is in
 /// the current folder.

@@ -71,14 +71,19 @@ fn a_job_waits_for_a_partner_that_is_down() {
     assert_eq!(north.json(&format!("job wait {job}"))["state"], "done");
 }
 
+pub(crate) fn children(parent: i32) -> Vec<i32> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).unwrap();
+    let lists: String =
+        threads.flat_map(|thread| fs::read_to_string(thread?.path().join("children"))).collect();
+    lists.split_whitespace().map(|child| child.parse().unwrap()).collect()
+}
+
 /// Kills what a power cut would: the daemon, and the wrapper of its one running job.
 fn cut_power(site: &mut Site) {
-    let children = fs::read_dir(format!("/proc/{}/task", site.pid())).unwrap();
-    let children: String =
-        children.map(|task| fs::read_to_string(task.unwrap().path().join("children")).unwrap()).collect();
+    let wrappers: Vec<_> = children(site.pid() as i32).into_iter().flat_map(children).collect();
     site.end(Signal::KILL);
-    for child in children.split_whitespace() {
-        kill_process(Pid::from_raw(child.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    for wrapper in wrappers {
+        kill_process(Pid::from_raw(wrapper).unwrap(), Signal::KILL).unwrap();
     }
     site.start();
 }

@@ -1,5 +1,7 @@
 //! The job's stdout, stderr and outputs. The job only ever holds pipes; the wrapper owns the files.
 
+mod journal;
+
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,6 +13,7 @@ use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_protocol::{Blob, Hash, Part, Size};
 use sha2::{Digest, Sha256};
 
+use self::journal::Framer;
 use super::folder::Folder;
 use super::space::SHORTAGE_PATIENCE;
 use crate::order::Order;
@@ -25,8 +28,11 @@ pub(super) struct Pipes {
 }
 
 pub(super) struct Capture {
-    /// Stdout, stderr and outputs.
-    streams: [Stream; 3],
+    /// The pipes for stdout, stderr and outputs, each until its last writer has closed it.
+    pipes: [Option<PipeReader>; 3],
+    files: [Stored; 3],
+    /// A bundle has this, and it puts all three streams into the first file.
+    framer: Option<Framer>,
     buffer: Vec<u8>,
     /// What is left of the output limit.
     pub(super) room: u64,
@@ -90,8 +96,8 @@ fn with_patience<T>(mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     }
 }
 
-struct Stream {
-    pipe: Option<PipeReader>,
+/// One of the contract's files, as far as it is written.
+struct Stored {
     file: File,
     hasher: Sha256,
     size: u64,
@@ -109,11 +115,12 @@ impl Capture {
                 Part::Stderr if streams => io::stderr().as_fd().try_clone_to_owned()?.into(),
                 _ => File::create_new(folder.file(part))?,
             };
-            Ok((Stream { pipe: Some(reader), file, hasher: Sha256::new(), size: 0 }, writer))
+            Ok(((reader, Stored { file, hasher: Sha256::new(), size: 0 }), writer))
         };
         let ((out, stdout), (err, stderr)) = (open(Part::Stdout)?, open(Part::Stderr)?);
         let (archive, outputs) = open(Part::Outputs)?;
-        let streams = [out, err, archive];
+        let (pipes, files) = ([out.0, err.0, archive.0].map(Some), [out.1, err.1, archive.1]);
+        let framer = order.bundle().map(|_| Framer::default());
         let (room, ration) = (
             order.output_limit,
             Ration {
@@ -124,26 +131,31 @@ impl Capture {
                 is_packing: false,
             },
         );
-        let capture =
-            Self { streams, buffer: vec![0; CHUNK], room, overflowed: false, failure: None, ration };
+        let capture = Self {
+            pipes,
+            files,
+            framer,
+            buffer: vec![0; CHUNK],
+            room,
+            overflowed: false,
+            failure: None,
+            ration,
+        };
         Ok((capture, Pipes { stdout, stderr, outputs }))
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let is_reading = self.ration.short_since.is_none() || self.overflowed;
-        self.streams
-            .iter()
-            .filter_map(move |stream| Some(stream.pipe.as_ref().filter(|_| is_reading)?.as_fd()))
+        self.pipes.iter().flatten().filter(move |_| is_reading).map(AsFd::as_fd)
     }
 
     /// Moves at most one chunk of each stream, so that a flood delays no deadline. Says whether
     /// anything was stored.
     pub(super) fn pump(&mut self) -> bool {
-        let [.., outputs] = &self.streams;
+        let [.., outputs] = &self.files;
         // A job that has nothing to write does not wait, however short the disk is.
-        let has_bytes =
-            |stream: &Stream| stream.pipe.iter().any(|pipe| rustix::io::ioctl_fionread(pipe) != Ok(0));
-        if !self.overflowed && self.streams.iter().any(has_bytes) {
+        let has_bytes = |pipe: &PipeReader| rustix::io::ioctl_fionread(pipe) != Ok(0);
+        if !self.overflowed && self.pipes.iter().flatten().any(has_bytes) {
             match self.ration.allows(&outputs.file) {
                 Ok(true) => {}
                 Ok(false) => return false,
@@ -155,15 +167,19 @@ impl Capture {
 
     fn move_chunks(&mut self) -> bool {
         let room = self.room;
-        for stream in &mut self.streams {
-            let Some(pipe) = &mut stream.pipe else { continue };
+        for (index, slot) in self.pipes.iter_mut().enumerate() {
+            let Some(pipe) = slot else { continue };
             match pipe.read(&mut self.buffer) {
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-                Ok(0) | Err(_) => stream.pipe = None,
+                Ok(0) | Err(_) => *slot = None,
                 Ok(_) if self.overflowed => {}
                 Ok(length) => {
                     let kept = &self.buffer[..self.room.min(length as u64) as usize];
-                    self.failure = stream.store(kept).err();
+                    let stored = match &mut self.framer {
+                        Some(framer) => framer.push(&mut self.files[0], index, kept),
+                        None => self.files[index].store(kept),
+                    };
+                    self.failure = stored.err();
                     self.room -= kept.len() as u64;
                     self.overflowed = kept.len() < length || self.failure.is_some();
                 }
@@ -185,13 +201,13 @@ impl Capture {
 
     /// Discards the archive of outputs, since half an archive is of no use to anyone.
     pub(super) fn discard_outputs(&mut self) {
-        let [_, _, outputs] = &mut self.streams;
+        let [_, _, outputs] = &mut self.files;
         outputs.size = 0;
     }
 
     /// Syncs stdout, stderr and outputs, and describes them.
     pub(super) fn finish(self) -> [io::Result<Option<Blob>>; 3] {
-        self.streams.map(|stream| {
+        self.files.map(|stream| {
             if !stream.file.metadata()?.is_file() {
                 return Ok(None);
             }
@@ -203,7 +219,7 @@ impl Capture {
     }
 }
 
-impl Stream {
+impl Stored {
     fn store(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let count @ 1.. = with_patience(|| self.file.write(bytes))? else {

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use intertie_protocol::{Amount, Span};
@@ -51,14 +52,16 @@ fn own_groups() -> io::Result<Vec<(PathBuf, String)>> {
 /// Whether the kernel has killed a process of the batch step that Slurm runs this process in. Slurm then calls the job
 /// out of memory, however its script ends.
 pub(super) fn step_ran_out_of_memory() -> bool {
-    let has_kills = |(path, names): &(PathBuf, String)| {
-        let file = if names.is_empty() { "memory.events" } else { "memory.oom_control" };
-        let in_step = path.ancestors().take_while(|group| group.iter().any(|name| name == "step_batch"));
-        in_step
-            .flat_map(|group| fs::read_to_string(group.join(file)))
-            .any(|table| figure(&table, "oom_kill") > Some(0))
-    };
-    own_groups().unwrap_or_default().iter().any(has_kills)
+    // A bundle asks after each member, and finding the files costs more than reading them.
+    static TABLES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+        let of_tree = |(path, names): (PathBuf, String)| {
+            let file = if names.is_empty() { "memory.events" } else { "memory.oom_control" };
+            let in_step = path.ancestors().take_while(|group| group.iter().any(|name| name == "step_batch"));
+            in_step.map(|group| group.join(file)).filter(|table| table.exists()).collect::<Vec<_>>()
+        };
+        own_groups().unwrap_or_default().into_iter().flat_map(of_tree).collect()
+    });
+    TABLES.iter().flat_map(fs::read_to_string).any(|table| figure(&table, "oom_kill") > Some(0))
 }
 
 /// The groups beneath which this process may limit jobs.

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use intertie_protocol::{Extra, Ranks};
+use intertie_protocol::{Extra, Member, Ranks};
 
 use super::srun;
 use crate::order::Order;
@@ -14,9 +14,10 @@ use crate::order::Order;
 pub(super) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Returns a portable job's variables. The paths are those that the job sees. `tools` holds the stand-in for `srun`,
-/// unless the job has the real `srun`.
+/// unless the job has the real `srun`. A member of a bundle has further variables of its own.
 pub(super) fn of(
     order: &Order,
+    member: Option<&Member>,
     work: &Path,
     tmp: &Path,
     home: Option<&Path>,
@@ -46,6 +47,10 @@ pub(super) fn of(
         if let Extra::Variable(name, value) = extra {
             all.insert(OsString::from_vec(name.clone()), OsString::from_vec(value.clone()));
         }
+    }
+    if let Some((bundle, member)) = order.bundle().zip(member) {
+        let own = bundle.variables.iter().zip(&member.values).filter(|(name, _)| !is_slurms(name));
+        all.extend(own.map(|(name, value)| (name.into(), value.into())));
     }
     if !order.parts.is_empty() {
         all.insert("SLURM_SUBMIT_DIR".into(), work.into());

@@ -19,6 +19,8 @@ pub const CLAIM: &str = "claim";
 const SOCKET: &str = "socket";
 pub const STARTED: &str = "started";
 pub const OUTCOME: &str = "outcome";
+/// While a file of this name exists, a bundle starts no further member.
+const ENOUGH: &str = "enough";
 /// The name of the file that holds the order. Only the folder of a batch system's job has it.
 pub const ORDER: &str = "order";
 
@@ -101,6 +103,15 @@ impl Folder {
         self.0.try_exists()
     }
 
+    /// Has a running bundle hand back the members that it has not started. If this fails, they only run after all.
+    pub fn say_enough(&self) {
+        let _ = File::create_new(self.0.join(ENOUGH));
+    }
+
+    pub(crate) fn has_had_enough(&self) -> bool {
+        self.0.join(ENOUGH).exists()
+    }
+
     pub fn is_claimed(&self) -> io::Result<bool> {
         self.0.join(CLAIM).try_exists()
     }
@@ -163,7 +174,7 @@ impl Folder {
         let draft = self.draft(outcome)?;
         draft.as_file().sync_all()?;
         draft.persist(self.0.join(OUTCOME))?;
-        File::open(&self.0)?.sync_all()
+        self.sync_names()
     }
 
     /// The outcome of a claimed contract whose wrapper, if it had one, is gone.
@@ -219,6 +230,11 @@ impl Folder {
     fn write_claim(&self, claim: &Claim) -> io::Result<()> {
         self.draft(claim)?.persist_noclobber(self.0.join(CLAIM))?.sync_all()?;
         self.sync_entry()
+    }
+
+    /// Makes the names in the folder durable.
+    pub(crate) fn sync_names(&self) -> io::Result<()> {
+        File::open(&self.0)?.sync_all()
     }
 
     /// Makes the folder itself durable, with the names in it.

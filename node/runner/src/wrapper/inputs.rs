@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -41,8 +41,9 @@ pub(super) fn is_sites_fault(error: &anyhow::Error) -> bool {
 }
 
 /// Unpacks the archive into `work`. Returns what was unpacked, and the bytes that the files take.
-pub(super) fn unpack(archive: File, work: &Path) -> Result<(Unpacked, u64)> {
+pub(super) fn unpack(mut archive: &File, work: &Path) -> Result<(Unpacked, u64)> {
     let (mut unpacked, mut bytes) = (Unpacked::new(), 0);
+    archive.rewind()?;
     tarball::read(archive, |item, content| {
         let name = beneath(&item.path).context("it leads out of the working folder")?;
         let path = work.join(&name);

@@ -43,20 +43,21 @@ pub(super) struct Folders<'a> {
     /// The path from the home folder to the working folder. Hidden names on it are the user's own, and no program's cache.
     pub(super) from_home: &'a Path,
     pub(super) inputs: &'a Unpacked,
+    /// What the job's outputs select in these folders.
+    pub(super) selection: &'a Selection,
 }
 
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
 pub(super) fn pack(
-    Folders { work, home, from_home, inputs }: Folders,
+    Folders { work, home, from_home, inputs, selection }: Folders,
     names: &[String],
     room: u64,
     sink: impl Write,
 ) -> io::Result<Packed> {
-    let selection = Selection::new(names);
     let mut packer = Packer {
         work,
         inputs,
-        selection: &selection,
+        selection,
         sink: Some(BufWriter::with_capacity(64 * 1024, sink)),
         archive: None,
         room: room.saturating_sub(TRAILER),

@@ -1,8 +1,10 @@
 //! Detaching, forking and waiting, for the single-threaded wrapper and supervisor.
 #![allow(unsafe_code)]
 
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
 use std::time::Duration;
 use std::{io, mem};
 
@@ -12,6 +14,8 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{self, Pid};
 
+pub(super) const USUAL_UMASK: Mode = Mode::from_raw_mode(0o022);
+
 /// Leaves the daemon's session, and then does what [`shed`] does.
 pub(crate) fn detach() -> io::Result<()> {
     process::setsid()?;
@@ -20,9 +24,8 @@ pub(crate) fn detach() -> io::Result<()> {
 
 /// Sheds all that this process has inherited, except the standard descriptors.
 pub(super) fn shed() -> io::Result<()> {
-    process::umask(Mode::from_raw_mode(0o022));
-    // SAFETY: this runs first in `main`, where nothing owns a descriptor or relies on a signal
-    // handler. A zeroed signal set is empty.
+    process::umask(USUAL_UMASK);
+    // SAFETY: this runs before anything owns a descriptor or relies on a signal handler. A zeroed signal set is empty.
     unsafe {
         close_all_but(&[])?;
         for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
@@ -39,6 +42,41 @@ pub(crate) fn hang_up() -> io::Result<()> {
         // SAFETY: both descriptors stay open, as the standard library expects.
         checked(unsafe { libc::dup2(libc::STDERR_FILENO, pipe) })?;
     }
+    Ok(())
+}
+
+/// Makes a socket this process's standard input and output.
+pub(super) fn talk_over(socket: OwnedFd) -> io::Result<()> {
+    for stream in [libc::STDIN_FILENO, libc::STDOUT_FILENO] {
+        // SAFETY: the descriptor stays open, as the standard library expects.
+        checked(unsafe { libc::dup2(socket.as_raw_fd(), stream) })?;
+    }
+    Ok(())
+}
+
+/// Has the kernel reap each child as it ends.
+pub(super) fn leave_children_to_the_kernel() {
+    // SAFETY: this sets no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Forks, and returns in both processes. The parent is given the child's id.
+pub(super) fn split() -> io::Result<Option<Pid>> {
+    // SAFETY: there is one thread, so no lock is copied while held.
+    Ok(Pid::from_raw(checked(unsafe { libc::fork() })? as i32))
+}
+
+/// Changes what `ps` shows of this process. The words must take as many bytes as those that it was started with.
+pub(super) fn rewrite_command_line(words: &[&str]) -> io::Result<()> {
+    unsafe extern "C" {
+        static program_invocation_name: *mut u8;
+    }
+    let line = words.join("\0") + "\0";
+    if std::env::args_os().map(|word| word.len() + 1).sum::<usize>() != line.len() {
+        return Err(io::Error::other("the launcher was started with the wrong arguments"));
+    }
+    // SAFETY: that points to the first argument, and the kernel has laid the others behind it in writable memory.
+    unsafe { program_invocation_name.copy_from_nonoverlapping(line.as_ptr(), line.len()) };
     Ok(())
 }
 
@@ -75,6 +113,25 @@ pub(super) fn wait_for<'a>(
 pub(super) fn send_signal(process: Pid, signal: u8) {
     // SAFETY: `kill` has no precondition.
     unsafe { libc::kill(process.as_raw_pid(), signal.into()) };
+}
+
+/// Reaps a child that has ended, if one has. It fails if this process has no child at all.
+pub(super) fn reap() -> io::Result<Option<Reaped>> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, and the pointers are valid for the call.
+    let (child, usage) = unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), usage)
+    };
+    let (status, largest_process) = (ExitStatus::from_raw(status), usage.ru_maxrss as u64 * 1024);
+    Ok(Pid::from_raw(checked(child)? as i32).map(|pid| Reaped { pid, status, largest_process }))
+}
+
+pub(super) struct Reaped {
+    pub(super) pid: Pid,
+    pub(super) status: ExitStatus,
+    /// The resident bytes of the largest among the child and the descendants that it has reaped.
+    pub(super) largest_process: u64,
 }
 
 /// The CPU time of all reaped descendants, and the resident bytes of the largest.

@@ -17,9 +17,23 @@ pub fn remove(path: &Path) -> io::Result<()> {
         Err(Errno::NOENT) => return Ok(()),
         top => top?,
     };
-    let mut hoisted = 0u64;
-    while each_entry(&top, |name| dissolve(top.as_fd(), name, &mut hoisted))? {}
+    empty(&top)?;
     std::fs::remove_dir(path)
+}
+
+/// Removes a file or a folder from `parent`, in the same way.
+pub(super) fn remove_entry(parent: BorrowedFd<'_>, name: &CStr) -> Result<()> {
+    if unlink(parent, name)? {
+        return Ok(());
+    }
+    empty(&fs::openat2(parent, name, FOLDER, Mode::empty(), ResolveFlags::NO_XDEV)?)?;
+    fs::unlinkat(parent, name, AtFlags::REMOVEDIR)
+}
+
+fn empty(top: &OwnedFd) -> Result<()> {
+    let mut hoisted = 0u64;
+    while each_entry(top, |name| dissolve(top.as_fd(), name, &mut hoisted))? {}
+    Ok(())
 }
 
 fn dissolve(top: BorrowedFd<'_>, name: &CStr, hoisted: &mut u64) -> Result<()> {
@@ -59,7 +73,7 @@ fn unlink(parent: BorrowedFd<'_>, name: &CStr) -> Result<bool> {
 }
 
 /// Calls `visit` with the name of each entry, and says whether the folder had any.
-fn each_entry(folder: &OwnedFd, mut visit: impl FnMut(&CStr) -> Result<()>) -> Result<bool> {
+pub(super) fn each_entry(folder: impl AsFd, mut visit: impl FnMut(&CStr) -> Result<()>) -> Result<bool> {
     let mut any = false;
     for entry in Dir::read_from(folder)? {
         let entry = entry?;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Amount, Ending, Hash, Outcome, Part};
+use intertie_protocol::{Amount, Bundle, Ending, Hash, Member, Outcome, Part, Size};
 use rustix::process::{Pid, geteuid, getpid, set_child_subreaper};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -19,10 +19,11 @@ use super::followers::Followers;
 use super::gpus::Gpus;
 use super::sandbox::Sandbox;
 use super::space::Space;
-use super::supervisor::{Program, Supervisor, TOO_LATE};
+use super::supervisor::{Places, Program, Supervisor, TOO_LATE};
 use super::view::{self, Extras};
 use super::watch::Watch;
 use super::{Host, Starter, channel, chirp, environment, home, now, opaque, process, removal, stdin, tree};
+use crate::journal::SMALLEST_LIMIT;
 use crate::mandate::Mandate;
 use crate::order::Order;
 
@@ -83,6 +84,25 @@ pub(super) fn create_scratch(scratch: &Path) -> io::Result<()> {
     view::WRITABLE_FOLDERS.into_iter().try_for_each(|name| folder::create_private(&scratch.join(name)))
 }
 
+/// Refuses a bundle that cannot run as one.
+fn check_bundle(order: &Order, bundle: &Bundle) -> Result<()> {
+    let is_home_bound = order.personal.is_some_and(|user| user.is_home_bound);
+    ensure!(
+        !is_home_bound && !order.has_stdin(),
+        "a bundle must be portable, and can have no standard input"
+    );
+    ensure!(
+        (1..=Bundle::MOST_MEMBERS).contains(&bundle.members.len()),
+        "a bundle has too few or too many members"
+    );
+    ensure!(
+        order.output_limit >= SMALLEST_LIMIT,
+        "a bundle needs an output limit of {}",
+        Size(SMALLEST_LIMIT)
+    );
+    Ok(())
+}
+
 impl Wrapper<'_> {
     fn finish(self, mut followers: Followers) -> Result<Ending> {
         let _ = rustix::thread::set_name(c"intertie-wrap");
@@ -106,6 +126,7 @@ impl Wrapper<'_> {
     fn run(&self, followers: &mut Followers) -> Result<Outcome> {
         let Self { host, order, folder, cgroups, .. } = self;
         ensure!(now() <= order.start_by, TOO_LATE);
+        order.bundle().map_or(Ok(()), |bundle| check_bundle(order, bundle))?;
         let inputs = order.inputs.as_ref().map(File::open).transpose();
         let inputs = inputs.context("the site could not open the inputs")?;
         let (scratch, archive) = (folder.scratch(), inputs.as_ref().map(File::metadata).transpose()?);
@@ -164,11 +185,17 @@ impl Wrapper<'_> {
             true => folder.home.as_ref().map(PathBuf::from),
             false => Some(scratch.join("home")),
         });
-        let mut environment = environment::of(order, &work, &tmp, home.as_deref(), tools.as_deref());
-        environment.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
-        let (words, environment) =
-            (order.command.iter().map(Into::into).collect(), environment.into_iter().collect());
-        let program = Program { words, environment, streams: Default::default() };
+        let places = Places { work, tmp, home };
+        let program = |member: Option<&Member>| {
+            let Places { work, tmp, home } = &places;
+            let mut environment =
+                environment::of(order, member, work, tmp, home.as_deref(), tools.as_deref());
+            environment.extend(own.iter().map(|(name, value)| (name.into(), value.into())));
+            let words = member.and_then(|member| member.command.as_ref()).unwrap_or(&order.command);
+            let (words, environment) =
+                (words.iter().map(Into::into).collect(), environment.into_iter().collect());
+            Program { words, environment, streams: Default::default() }
+        };
         let keep = [supervisor.descriptors(), inputs.iter().map(File::as_raw_fd).collect()].concat();
         let supervisor = if order.sandbox {
             let confine = || {
@@ -184,8 +211,7 @@ impl Wrapper<'_> {
                         .collect(),
                     files: described.transpose()?.unwrap_or_default(),
                     scratch: shared,
-                    has_network: order.is_networked
-                        || order.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some()),
+                    has_network: order.shares_network(),
                     cluster: order.cluster.as_ref().map(|cluster| cluster.number),
                     submit_folder: order.submit_folder().cloned(),
                     space,
@@ -194,12 +220,11 @@ impl Wrapper<'_> {
                 sandbox.hand_over(&supervisor.pipes.stdout)?;
                 sandbox.hand_over(&supervisor.pipes.stderr)?;
                 supervisor.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
-                sandbox
-                    .fork(&keep, |confined| supervisor.run(confined, &work, home.as_deref(), inputs, program))
+                sandbox.fork(&keep, |confined| supervisor.run(confined, &places, inputs, program))
             };
             confine().context("the site could not build a sandbox")?
         } else {
-            process::fork(0, &keep, || supervisor.run(Ok(()), &work, home.as_deref(), inputs, program))
+            process::fork(0, &keep, || supervisor.run(Ok(()), &places, inputs, program))
                 .context("the site could not start a process")?
         };
         let mut watch = Watch::new(order, folder, cgroups, supervisor, to_supervisor, capture, host.starter);
@@ -207,7 +232,10 @@ impl Wrapper<'_> {
             .map(|space| watch.measure(space))
             .transpose()
             .context("the site could not watch the job's files")?;
-        Ok(watch.run(followers, || ()))
+        Ok(match order.bundle() {
+            Some(bundle) => watch.run_bundle(bundle, followers),
+            None => watch.run(followers, || ()),
+        })
     }
 
     /// Starts the supervisor of a home-bound job. A batch system has started the wrapper itself as the user.

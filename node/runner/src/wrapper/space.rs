@@ -107,9 +107,15 @@ struct Usage {
 }
 
 impl Usage {
-    fn of(scratch: &Path, supervisor: Pid) -> Self {
+    /// Counts the files that have a name, which are all that a job has once its processes are gone.
+    fn named(scratch: &Path) -> Self {
         let mut usage = Self::default();
         usage.add_folder(open_folder(CWD, scratch), 0);
+        usage
+    }
+
+    fn of(scratch: &Path, supervisor: Pid) -> Self {
+        let mut usage = Self::named(scratch);
         usage.bytes += tree::nameless_bytes(supervisor, scratch);
         usage
     }
@@ -190,7 +196,7 @@ impl Gauge {
 
     /// Measures the job's files now. This is for a job that has ended, perhaps between two of the thread's looks.
     pub(super) fn is_over_limit(&self) -> bool {
-        self.watched.is_over_limit(Usage::of(&self.watched.scratch, self.watched.supervisor))
+        self.watched.is_over_limit(Usage::named(&self.watched.scratch))
     }
 }
 

@@ -8,24 +8,28 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use intertie_host::disk::Disk;
 use intertie_host::paths::abridged;
 use intertie_host::shebang::lacks_interpreter;
-use intertie_protocol::{Ending, Outcome, Warning};
+use intertie_protocol::{Ending, Member, Outcome, Time, Warning};
+use rustix::fs::Mode;
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, set_child_subreaper, wait};
+use rustix::process::{Pid, Signal, umask};
 
 use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
+use super::inputs::Unpacked;
 use super::outputs::Folders;
+use super::slate::Slate;
+use super::tenure::Tenure;
 use super::{inputs, now, outputs, process, tree};
 use crate::order::Order;
+use crate::selection::Selection;
 
 pub(super) const TOO_LATE: &str = "its latest start time had passed";
 
@@ -55,6 +59,23 @@ pub(super) struct Program {
     pub(super) streams: [Option<File>; 3],
 }
 
+/// The folders of a portable job, at the paths where the job sees them.
+pub(super) struct Places {
+    pub(super) work: PathBuf,
+    pub(super) tmp: PathBuf,
+    /// The home folder of a job that has a submit folder.
+    pub(super) home: Option<PathBuf>,
+}
+
+impl Places {
+    /// Returns every folder that is the job's own to write in.
+    fn writable(&self, is_sandboxed: bool) -> Vec<PathBuf> {
+        let home = self.home.clone().filter(|home| *home != self.work);
+        let shared_memory = is_sandboxed.then(|| super::view::SHARED_MEMORY.into());
+        [self.work.clone(), self.tmp.clone()].into_iter().chain(home).chain(shared_memory).collect()
+    }
+}
+
 impl Supervisor<'_> {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
         let pipes = [&self.pipes.stdout, &self.pipes.stderr, &self.pipes.outputs].map(AsFd::as_fd);
@@ -62,71 +83,119 @@ impl Supervisor<'_> {
         files.chain(pipes).chain([self.channel.as_fd()]).map(|descriptor| descriptor.as_raw_fd()).collect()
     }
 
-    /// Runs a portable job. `work` is its working folder and `home` its home folder, as the job sees them.
+    /// Runs a portable job, or the members of a bundle one after another.
     pub(super) fn run(
-        self,
+        mut self,
         confined: Result<()>,
-        work: &Path,
-        home: Option<&Path>,
+        places: &Places,
         inputs: Option<File>,
-        program: Program,
+        program: impl Fn(Option<&Member>) -> Program,
     ) {
-        let enter = || Ok(std::env::set_current_dir(work).and_then(|()| File::open("."))?);
-        let folder = match confined.context("the site could not build a sandbox").and_then(|()| enter()) {
-            Ok(folder) => folder,
-            Err(error) => return self.fail(Ending::NotStarted, &error),
+        let (order, work) = (self.order, places.work.as_path());
+        let enter =
+            || Ok((std::env::set_current_dir(work).and_then(|()| File::open("."))?, Tenure::begin(order)?));
+        let (folder, mut tenure) =
+            match confined.context("the site could not build a sandbox").and_then(|()| enter()) {
+                Ok(entered) => entered,
+                Err(error) => return self.fail(Ending::NotStarted, &error),
+            };
+        let home = places.home.as_deref();
+        let from_home = home.and_then(|home| work.strip_prefix(home).ok()).unwrap_or(Path::new(""));
+        let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
+        let (selection, none) = (Selection::new(&order.outputs), Unpacked::new());
+        let folders =
+            Folders { work: &folder, home: home.as_ref(), from_home, inputs: &none, selection: &selection };
+        let mut run = |this: &mut Self, member| match this.unpack(inputs.as_ref(), work) {
+            Ok(inputs) => this.see_through(
+                &mut tenure,
+                program(member),
+                Some(Folders { inputs: &inputs, ..folders }),
+                (),
+            ),
+            Err(ending) => ending != Ending::NotStarted,
         };
+        let Some(bundle) = order.bundle() else {
+            run(&mut self, None);
+            return;
+        };
+        // The next member is prepared unasked. The wrapper decides whether it starts, and else kills this process.
+        let slate = Slate::note(order, places.writable(order.sandbox));
+        for (index, member) in bundle.members.iter().enumerate() {
+            let wiped = match &slate {
+                _ if index == 0 => Ok(()),
+                Ok(slate) => slate.wipe([&self.pipes.stdout, &self.pipes.stderr]),
+                Err(error) => Err(anyhow!("{error}")),
+            };
+            if let Err(error) = wiped {
+                return self
+                    .fail(Ending::NotStarted, &error.context("its bundle could not be made clean for it"));
+            }
+            if !run(&mut self, Some(member)) {
+                return;
+            }
+        }
+    }
+
+    /// Fills the working folder and sets the job's umask. If that fails, it reports and returns the job's ending.
+    fn unpack(&self, inputs: Option<&File>, work: &Path) -> Result<Unpacked, Ending> {
+        umask(process::USUAL_UMASK);
         let (unpacked, bytes) = match inputs.map(|archive| inputs::unpack(archive, work)).transpose() {
             Ok(unpacked) => unpacked.unwrap_or_default(),
-            Err(error) if inputs::is_sites_fault(&error) => {
-                return self.fail(Ending::NotStarted, &error.context("the site could not unpack the inputs"));
+            Err(error) => {
+                let (ending, words) = match inputs::is_sites_fault(&error) {
+                    true => (Ending::NotStarted, "the site could not unpack the inputs"),
+                    false => (CANNOT_RUN, "cannot unpack the inputs"),
+                };
+                self.fail(ending, &error.context(words));
+                return Err(ending);
             }
-            Err(error) => return self.fail(CANNOT_RUN, &error.context("cannot unpack the inputs")),
         };
         self.channel.send(&Report::Unpacked(bytes));
         if let Some(submitted) = self.order.submit_folder() {
-            rustix::process::umask(rustix::fs::Mode::from_raw_mode(submitted.umask & 0o077));
+            umask(Mode::from_raw_mode(submitted.umask & 0o077));
         }
-        let from_home = home.and_then(|home| work.strip_prefix(home).ok()).unwrap_or(Path::new(""));
-        let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
-        self.see_through(
-            program,
-            Some(Folders { work: &folder, home: home.as_ref(), from_home, inputs: &unpacked }),
-            (),
-        );
+        Ok(unpacked)
     }
 
     /// Runs a home-bound job, which has nothing to unpack or to pack. What `prepare` gives besides is kept until its end.
-    pub(super) fn run_at_home<T>(self, prepare: impl FnOnce() -> Result<(Program, T)>) {
-        match prepare() {
-            Ok((program, kept)) => self.see_through(program, None, kept),
-            Err(error) => self.fail(CANNOT_RUN, &error),
+    pub(super) fn run_at_home<T>(mut self, prepare: impl FnOnce() -> Result<(Program, T)>) {
+        match (prepare(), Tenure::begin(self.order)) {
+            (Ok((program, kept)), Ok(mut tenure)) => {
+                self.see_through(&mut tenure, program, None, kept);
+            }
+            (Err(error), _) => self.fail(CANNOT_RUN, &error),
+            (_, Err(error)) => self.fail(Ending::NotStarted, &error.into()),
         }
     }
 
-    fn see_through<T>(mut self, program: Program, files: Option<Folders>, kept: T) {
-        let child_ended = match watch_children() {
-            Ok(child_ended) => child_ended,
-            Err(error) => return self.fail(Ending::NotStarted, &error.into()),
-        };
+    /// Runs one command to its end and packs its outputs. Says whether all went so well that another could follow.
+    fn see_through<T>(
+        &mut self,
+        tenure: &mut Tenure,
+        program: Program,
+        files: Option<Folders>,
+        kept: T,
+    ) -> bool {
         self.channel.send(&Report::Ready);
         if !matches!(self.channel.receive(), Ok(Instruction::Start)) {
-            return;
+            return false;
         }
         let has_real_srun = program.environment.iter().all(|(name, _)| name != super::srun::PARTS);
-        let ending = match self.start(program) {
-            Ok(Ok(command)) => self.attend(command, has_real_srun, &child_ended),
+        let ending = match self.start(program, tenure.start_by.take()) {
+            Ok(Ok(command)) => self.attend(command, has_real_srun, tenure),
             Ok(Err(ending)) => Ok(ending),
-            Err(error) => return self.fail(Ending::NotStarted, &error),
+            Err(error) => {
+                self.fail(Ending::NotStarted, &error);
+                return false;
+            }
         };
         let are_gone = tree::end_descendants();
         drop(kept);
-        if let (true, Ok(ending)) = (are_gone, ending) {
-            self.report_files();
-            let (cpu_time, largest_process) = process::children_usage();
-            self.channel.send(&Report::Ended { ending, cpu_time, largest_process });
-            let _ = self.pack(files);
-        }
+        let (true, Ok(ending)) = (are_gone, ending) else { return false };
+        self.report_files();
+        let (cpu_time, largest_process) = tenure.take_usage();
+        self.channel.send(&Report::Ended { ending, cpu_time, largest_process });
+        self.pack(files).is_ok()
     }
 
     fn report_files(&self) {
@@ -142,7 +211,11 @@ impl Supervisor<'_> {
     }
 
     /// Starts the command. The outer error is the site's fault. The inner error is the job's, and ends it as a shell would.
-    fn start(&mut self, Program { words, environment, streams }: Program) -> Result<Result<Pid, Ending>> {
+    fn start(
+        &mut self,
+        Program { words, environment, streams }: Program,
+        start_by: Option<Time>,
+    ) -> Result<Result<Pid, Ending>> {
         let program = words.first().cloned().unwrap_or_default();
         let mut command = Command::new(&program);
         command.args(words.iter().skip(1)).env_clear().envs(environment).process_group(0);
@@ -151,14 +224,17 @@ impl Supervisor<'_> {
             .stdin(stdin.or(self.stdin.take().map(Stdio::from)).unwrap_or(Stdio::null()))
             .stdout(stdout.unwrap_or(self.pipes.stdout.try_clone()?.into()))
             .stderr(stderr.unwrap_or(self.pipes.stderr.try_clone()?.into()));
-        let cgroups = std::mem::take(&mut self.cgroups);
+        let cgroups = match self.order.bundle() {
+            Some(_) => self.cgroups.iter().map(File::try_clone).collect::<io::Result<_>>()?,
+            None => std::mem::take(&mut self.cgroups),
+        };
         #[allow(unsafe_code)]
         // SAFETY: the closure only writes to open files, and this process has a single thread.
         unsafe {
             command.pre_exec(move || join(&cgroups).map_err(|_| CGROUP_REFUSED.into()));
         }
         let started = now();
-        ensure!(started <= self.order.start_by, TOO_LATE);
+        ensure!(start_by.is_none_or(|latest| started <= latest), TOO_LATE);
         let spawned = match command.spawn() {
             Ok(child) => Ok(Pid::from_child(&child)),
             Err(error) => match Errno::from_io_error(&error) {
@@ -174,12 +250,12 @@ impl Supervisor<'_> {
     }
 
     /// Reaps until the command has ended. Fails if the wrapper is gone.
-    fn attend(&self, command: Pid, has_real_srun: bool, mut child_ended: &UnixStream) -> io::Result<Ending> {
+    fn attend(&self, command: Pid, has_real_srun: bool, tenure: &mut Tenure) -> io::Result<Ending> {
         let (mut ending, mut in_grace) = (None, false);
         loop {
-            let _ = child_ended.read(&mut [0; 256]);
+            tenure.clear_alarm();
             let all_gone = loop {
-                match wait(WaitOptions::NOHANG) {
+                match tenure.reap() {
                     Ok(Some((pid, status))) if pid == command => ending = ending.or(Some(ending_of(status))),
                     Ok(Some(_)) => {}
                     Ok(None) => break false,
@@ -191,7 +267,7 @@ impl Supervisor<'_> {
                 return Ok(ending);
             }
             let patience = self.is_in_memory.then_some(super::watch::SAMPLING);
-            process::wait_for([self.channel.as_fd(), child_ended.as_fd()], patience)?;
+            process::wait_for([self.channel.as_fd(), tenure.as_fd()], patience)?;
             self.report_files();
             match self.channel.try_receive()? {
                 Some(Instruction::Terminate) => {
@@ -221,15 +297,6 @@ impl Supervisor<'_> {
         self.channel.send(&Report::Packed { note: packed.note, overflowed: packed.overflowed });
         Ok(())
     }
-}
-
-/// Makes this process the parent of every orphan beneath it. The socket becomes readable when a child ends.
-fn watch_children() -> io::Result<UnixStream> {
-    set_child_subreaper(Some(getpid()))?;
-    let (child_ended, on_signal) = UnixStream::pair()?;
-    child_ended.set_nonblocking(true)?;
-    signal_hook::low_level::pipe::register(libc::SIGCHLD, on_signal)?;
-    Ok(child_ended)
 }
 
 /// Sends the signal that `--signal` has asked for: to the script, or else to the tasks of its steps, as Slurm does.
@@ -268,9 +335,9 @@ fn complain(mut stderr: &PipeWriter, program: &Path, error: &io::Error) -> Endin
     ending
 }
 
-fn ending_of(status: WaitStatus) -> Ending {
-    match status.terminating_signal() {
+fn ending_of(status: ExitStatus) -> Ending {
+    match status.signal() {
         Some(signal) => Ending::Signalled(signal as u8),
-        None => Ending::Exited(status.exit_status().unwrap_or_default() as u8),
+        None => Ending::Exited(status.code().unwrap_or_default() as u8),
     }
 }

@@ -20,6 +20,7 @@ use super::{Host, etc, submit_folder};
 
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
+pub(super) const SHARED_MEMORY: &str = "/dev/shm";
 /// The folders within the job's scratch folder: its working folder, its temporary folder, and the home folder of a
 /// job with a submit folder.
 pub(super) const WRITABLE_FOLDERS: [&str; 3] = ["work", "tmp", "home"];
@@ -212,7 +213,7 @@ impl View {
             self.move_to_memory(&mut gathered, size).context("cannot keep the job's folders in memory")?;
         }
         let size = shared_memory.map_or(String::new(), |bytes| format!("size={bytes}"));
-        fresh("tmpfs", "/dev/shm", PLAIN, &std::ffi::CString::new(size)?)?;
+        fresh("tmpfs", SHARED_MEMORY, PLAIN, &std::ffi::CString::new(size)?)?;
         fresh("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, c"ptmxmode=666,max=64")?;
         for (place, target) in &self.links {
             symlink(target, place)?;
