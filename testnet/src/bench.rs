@@ -1,9 +1,11 @@
 //! `intertie-testnet bench`: each benchmark runs beside what it is compared with. `docs/performance.md` has the methods.
 
 mod admission;
+mod arrays;
 mod bed;
 mod booking;
 mod broker;
+mod custody;
 mod daemons;
 mod figure;
 mod flood;
@@ -16,6 +18,7 @@ mod soak;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -29,6 +32,8 @@ pub(crate) struct Bench {
     /// At a hundredth of the size, to try the set-up; the figures then mean little
     #[arg(long)]
     quick: bool,
+    #[arg(long = custody::FLAG, hide = true)]
+    is_in_custody: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -41,6 +46,14 @@ enum Benchmark {
     Throughput,
     /// Short jobs forwarded into Slurm, and the time before `sbatch`, beside Slurm federation and Slurm alone
     Slurm,
+    /// 5,000 short tasks of an array at a partner, beside HyperQueue and xargs
+    Tasks,
+    /// The same into a partner's Slurm, beside that cluster's own array
+    SlurmTasks,
+    /// Submitting and cancelling an array of a million tasks
+    Million,
+    /// How busy 120 tasks of ten seconds keep two partners
+    Sweep,
     /// Durable contracts in a second between two daemons, beside their signatures alone
     Contracts,
     /// The 1,000th and 10,000th reservation at a partner, beside scontrol's 1,000th
@@ -77,10 +90,14 @@ impl Size {
 
 type Measure = fn(Size) -> Result<Vec<Figure>>;
 
-const ALL: [Measure; 10] = [
+const ALL: [Measure; 14] = [
     forwarding::start,
     forwarding::throughput,
     forwarding::slurm,
+    arrays::tasks,
+    arrays::in_slurm,
+    arrays::million,
+    arrays::sweep,
     booking::contracts,
     booking::reservations,
     forwarding::memory,
@@ -91,7 +108,11 @@ const ALL: [Measure; 10] = [
 ];
 
 impl Bench {
-    pub(crate) fn run(self, screen: Screen) -> Result<()> {
+    pub(crate) fn run(self, screen: Screen) -> Result<ExitCode> {
+        if self.is_in_custody { self.measure(screen).map(|()| ExitCode::SUCCESS) } else { custody::run() }
+    }
+
+    fn measure(self, screen: Screen) -> Result<()> {
         if cfg!(debug_assertions) {
             tell("This is a debug build; for figures that mean something, build with --release.");
         }
@@ -107,6 +128,10 @@ impl Bench {
             Benchmark::Start => &[forwarding::start],
             Benchmark::Throughput => &[forwarding::throughput],
             Benchmark::Slurm => &[forwarding::slurm],
+            Benchmark::Tasks => &[arrays::tasks],
+            Benchmark::SlurmTasks => &[arrays::in_slurm],
+            Benchmark::Million => &[arrays::million],
+            Benchmark::Sweep => &[arrays::sweep],
             Benchmark::Contracts => &[booking::contracts],
             Benchmark::Reservations => &[booking::reservations],
             Benchmark::Memory => &[forwarding::memory],

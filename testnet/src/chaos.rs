@@ -7,6 +7,7 @@ mod evidence;
 mod judge;
 mod network;
 mod plan;
+mod sweeps;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -62,6 +63,9 @@ struct Report {
     jobs: usize,
     jobs_at_partners: usize,
     jobs_rerun: usize,
+    /// The tasks of arrays, and those of them that have run in a bundle.
+    tasks: usize,
+    tasks_in_bundles: usize,
     /// With `--disk`: the guests that set out to fill a disk, and the jobs with large files that ran at home.
     greedy_guests: usize,
     large_home_jobs: usize,
@@ -120,6 +124,8 @@ impl Chaos {
                 .filter(|(job, runs)| runs.iter().any(|run| run.site != job.order.home))
                 .count(),
             jobs_rerun: ran().filter(|(_, runs)| runs.len() > 1).count(),
+            tasks: evidence.sweeps.iter().map(|sweep| sweep.tasks.len()).sum(),
+            tasks_in_bundles: evidence.sweeps.iter().map(sweeps::Sweep::bundled).sum(),
             greedy_guests: ran().filter(|(job, _)| job.order.load.is_greedy()).count(),
             large_home_jobs: ran()
                 .filter(|(job, runs)| {
@@ -164,6 +170,7 @@ impl Report {
                     "jobs run",
                     Some(format!("{jobs}: {jobs_at_partners} at partners, {jobs_rerun} more than once")),
                 ),
+                ("tasks of arrays", Some(format!("{}: {} in bundles", self.tasks, self.tasks_in_bundles))),
                 (
                     "on small disks",
                     (*greedy_guests > 0).then(|| {

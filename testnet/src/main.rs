@@ -90,7 +90,7 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
         Command::Replay(replay) => replay.run(screen)?,
         Command::Faults(faults) => return faults.run(screen),
         Command::Chaos(chaos) => return chaos.run(screen),
-        Command::Bench(bench) => bench.run(screen)?,
+        Command::Bench(bench) => return bench.run(screen),
         Command::Completions { shell } => manual::complete(shell, Arguments::command())?,
         Command::ManualPages { folder } => manual::write_pages(Arguments::command(), &folder)?,
         Command::Up(up) => up.run(screen)?,

@@ -1,7 +1,10 @@
-//! What the kernel shows of a process.
+//! What the kernel shows of a process, and ending those that this one has started.
+
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use procfs::ProcResult;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Process(pub(crate) u32);
@@ -53,5 +56,21 @@ impl Process {
             family.push(others.swap_remove(index).0);
         }
         family.into_iter().skip(1).map(Self).collect()
+    }
+}
+
+pub(crate) fn descendants() -> Vec<Pid> {
+    let all = Process(std::process::id()).descendants();
+    all.into_iter().filter_map(|process| Pid::from_raw(process.0.try_into().ok()?)).collect()
+}
+
+/// Kills and reaps all that this process has started. It must be a subreaper, so that none gets away by losing its parent.
+pub(crate) fn end_descendants() {
+    let until = Instant::now() + Duration::from_secs(10);
+    while descendants().into_iter().filter_map(|pid| kill_process(pid, Signal::KILL).ok()).count() > 0
+        && Instant::now() < until
+    {
+        std::thread::sleep(Duration::from_millis(20));
+        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
     }
 }

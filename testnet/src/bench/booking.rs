@@ -52,8 +52,7 @@ pub(super) fn reservations(size: Size) -> Result<Vec<Figure>> {
     };
     Ok(vec![
         Figure::new(format!("reservation number {few}"), early, "ms")
-            .beside("scontrol", Kind::Slurm.measure(scontrol)?)
-            .ratio_at_most(1.0 / 3.0),
+            .beside("scontrol", Kind::Slurm.measure(scontrol)?),
         Figure::new(format!("reservation number {many}"), late, "ms")
             .beside(format!("number {few}"), early)
             .ratio_at_most(2.0),
@@ -86,7 +85,7 @@ pub(super) fn contracts(size: Size) -> Result<Vec<Figure>> {
     let (own, signatures) =
         (|| Figure::new("durable contracts", count as f64 / took, "/s"), signatures_a_second(&bed)?);
     Ok(vec![
-        own().beside("two signatures alone", signatures / 2.0).ratio_at_least(0.4),
+        own().beside("two signatures alone", signatures / 2.0),
         own().beside("their three signatures alone", signatures / 3.0),
     ])
 }

@@ -45,6 +45,10 @@ impl Figure {
         }
     }
 
+    pub(super) fn over(self, limit: f64) -> Self {
+        Self { target: Some(format!("> {limit} {}", self.unit)), met: Some(self.value > limit), ..self }
+    }
+
     pub(super) fn under(self, limit: f64) -> Self {
         Self { target: Some(format!("< {limit} {}", self.unit)), met: Some(self.value < limit), ..self }
     }

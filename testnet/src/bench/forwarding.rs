@@ -47,13 +47,16 @@ fn run_jobs(bed: &Bed, count: usize) -> Result<()> {
 
 pub(super) fn start(size: Size) -> Result<Vec<Figure>> {
     let own = Bed::pair(CPUS).and_then(|bed| delay(size.of(101), 200, || run(&bed, &["date", "+%s.%N"])))?;
-    let beside = |(kind, name): (Kind, &str)| {
+    let beside = |(kind, name, times): (Kind, &str, f64)| {
         let theirs = kind.measure(|peer| peer_delay(peer, size))?;
         Ok(Figure::new("start at a partner, local backend", own, "ms")
             .beside(name, theirs)
-            .ratio_at_most(0.05))
+            .ratio_at_most(1.0 / times))
     };
-    [(Kind::Federation, "Slurm federation"), (Kind::Flocking, "flocking")].into_iter().map(beside).collect()
+    [(Kind::Federation, "Slurm federation", 30.0), (Kind::Flocking, "flocking", 20.0)]
+        .into_iter()
+        .map(beside)
+        .collect()
 }
 
 pub(super) fn throughput(size: Size) -> Result<Vec<Figure>> {
@@ -71,7 +74,7 @@ pub(super) fn throughput(size: Size) -> Result<Vec<Figure>> {
 }
 
 /// With the partner in front of the cluster. Its `sbatch` is the first on `path`.
-fn in_front_of(peer: &Peer, mut bed: Bed, path: String) -> Result<Bed> {
+pub(super) fn in_front_of(peer: &Peer, mut bed: Bed, path: String) -> Result<Bed> {
     bed.add("home", &["--cpus", "1"], &[])?;
     bed.add(
         "partner",

@@ -1,4 +1,4 @@
-//! Real Slurm and HTCondor on loopback, used through their own commands.
+//! Real Slurm, HTCondor and HyperQueue on loopback, used through their own commands.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -20,8 +20,11 @@ const CONDOR_SUBMIT: &str =
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Slurm,
+    /// A Slurm of two CPUs.
+    SmallSlurm,
     Federation,
     Flocking,
+    HyperQueue,
 }
 
 pub(super) struct Peer {
@@ -42,13 +45,35 @@ impl Kind {
         let has_slurm = is_root && ["slurmctld", "slurmd", "munged"].into_iter().all(is_installed);
         let tree = std::env::var(CONDOR_ROOT).ok().filter(|_| is_root && !is_installed("condor_master"));
         let words = match self {
-            Self::Slurm if !has_slurm => return Err("Slurm needs root, and Debian's slurm-wlm and munge"),
+            Self::Slurm | Self::SmallSlurm if !has_slurm => {
+                return Err("Slurm needs root, and Debian's slurm-wlm and munge");
+            }
             Self::Federation if !(has_slurm && is_installed("slurmdbd") && is_installed("mariadbd")) => {
                 return Err(
                     "a Slurm federation needs root, and Debian's slurm-wlm, munge, slurmdbd and mariadb-server",
                 );
             }
-            Self::Slurm | Self::Federation => vec![],
+            Self::Slurm | Self::SmallSlurm | Self::Federation => vec![],
+            Self::HyperQueue => {
+                // It listens on every address, so it gets a network of its own.
+                let words = [
+                    "unshare",
+                    "-Urnu",
+                    "sh",
+                    "-c",
+                    "hostname localhost && ip link set lo up && TQDM_DISABLE=1 exec \"$@\"",
+                    "sh",
+                    "python3",
+                    "-c",
+                ];
+                let tried = Command::new(words[0]).args(&words[1..]).arg("import hyperqueue").output();
+                if !tried.is_ok_and(|output| output.status.success()) {
+                    return Err(
+                        "HyperQueue needs `pip install hyperqueue`, `ip`, and user and network namespaces",
+                    );
+                }
+                words.into()
+            }
             Self::Flocking => {
                 let within = match &tree {
                     Some(tree) => {
@@ -73,10 +98,15 @@ impl Kind {
         std::fs::set_permissions(&dir, std::fs::Permissions::from_mode(0o1777))?;
         let name = match self {
             Self::Slurm => "slurm",
+            Self::SmallSlurm => "small_slurm",
             Self::Federation => "federation",
             Self::Flocking => "flocking",
+            Self::HyperQueue => "hyperqueue",
         };
-        line.extend(["bash", "-c", include_str!("peers.sh"), "peers.sh", name].map(String::from));
+        match self {
+            Self::HyperQueue => line.push(include_str!("short_tasks.py").into()),
+            _ => line.extend(["bash", "-c", include_str!("peers.sh"), "peers.sh", name].map(String::from)),
+        }
         let mut command = Command::new(&line[0]);
         command.args(&line[1..]).arg(dir.path()).arg(crate::ports::free(8)?.to_string()).current_dir("/");
         let mut script = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
@@ -113,13 +143,13 @@ impl Peer {
     /// Returns the time, in seconds since 1970, at which a new job starts: at the other cluster or pool if there is one.
     pub(super) fn start_job(&mut self) -> Result<String> {
         let submit = match self.kind {
-            Kind::Slurm => format!("{SBATCH} --output=stamp --wrap 'date +%s.%N'"),
             Kind::Federation => {
                 format!("{SBATCH} --cluster-constraint=far --output=stamp --wrap 'date +%s.%N'")
             }
             Kind::Flocking => format!(
                 "{CONDOR_SUBMIT} executable=/bin/date arguments=+%s.%N output=stamp -queue 1 -file /dev/null"
             ),
+            _ => format!("{SBATCH} --output=stamp --wrap 'date +%s.%N'"),
         };
         self.sh(&format!("{submit} >/dev/null && await test -s stamp && cat stamp && rm stamp"))
     }
@@ -137,6 +167,12 @@ impl Peer {
         };
         let all = format!("(for _ in {{1..{count}}}; do {submit} >/dev/null || exit; done)");
         self.sh(&format!("{all} && await is_silent {queue}")).map(drop)
+    }
+
+    /// Submits an array to Slurm, and returns when all its tasks are over.
+    pub(super) fn run_array(&mut self, tasks: usize) -> Result<()> {
+        let submit = format!("{SBATCH} --array=1-{tasks} --output=/dev/null --wrap /bin/true");
+        self.sh(&format!("{submit} && await is_silent squeue --noheader")).map(drop)
     }
 
     /// Of all its daemons, in bytes.

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs what Intertie is compared with, tuned, on loopback, with all its state in DIR.
 #   peers.sh slurm DIR PORT         one cluster, east
+#   peers.sh small_slurm DIR PORT   the same with 2 CPUs in place of 16
 #   peers.sh federation DIR PORT    east and west; only west has the cluster feature `far`
 #   peers.sh flocking DIR PORT      a pool without slots that flocks to one with; not as root
 # It then runs each line of standard input as a user at the first, and answers with its output and `status N`.
@@ -57,6 +58,11 @@ cluster() {
 slurm() {
     munge
     cluster east "$port"
+}
+
+small_slurm() {
+    cpus=2
+    slurm
 }
 
 federation() {

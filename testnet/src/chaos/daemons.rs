@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_
 use super::network::Network;
 use crate::federation::link_program;
 use crate::member::Member;
-use crate::process::Process;
+use crate::process::{Process, descendants, end_descendants};
 
 /// For each step of an orderly end.
 const GRACE: Duration = Duration::from_secs(10);
@@ -118,13 +118,6 @@ impl Drop for Daemons<'_> {
             self.kill(site);
         }
         self.wait_until(|_| descendants().is_empty());
-        self.wait_until(|_| {
-            descendants().into_iter().filter_map(|pid| kill_process(pid, Signal::KILL).ok()).count() == 0
-        });
+        end_descendants();
     }
-}
-
-fn descendants() -> Vec<Pid> {
-    let all = Process(std::process::id()).descendants();
-    all.into_iter().filter_map(|process| Pid::from_raw(process.0.try_into().ok()?)).collect()
 }

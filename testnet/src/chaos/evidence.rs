@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::plan::{Load, Order};
+use super::sweeps::{self, Sweep};
 use crate::member::Member;
 
 #[derive(Default, Serialize)]
@@ -14,6 +15,7 @@ pub(super) struct Evidence {
     /// Each site's CPUs.
     pub(super) cpus: BTreeMap<String, u64>,
     pub(super) stories: Vec<Story>,
+    pub(super) sweeps: Vec<Sweep>,
     /// In order of their starts.
     pub(super) runs: Vec<Run>,
     pub(super) ledgers: BTreeMap<String, Ledger>,
@@ -120,7 +122,7 @@ impl Story {
 /// Reads what `job.sh` has written.
 pub(super) fn runs(trace: &str) -> Result<Vec<Run>> {
     let (mut runs, mut latest) = (Vec::new(), BTreeMap::new());
-    for (number, line) in (1..).zip(trace.lines()) {
+    for (number, line) in (1..).zip(trace.lines()).filter(|(_, line)| !line.starts_with(sweeps::LINE)) {
         let garbled = || format!("line {number} of the trace is garbled: {line}");
         let [event, job, site, contract, attempt, process] = line.split(' ').collect::<Vec<_>>()[..] else {
             bail!(garbled())

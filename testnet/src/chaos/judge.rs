@@ -33,7 +33,8 @@ const JOB_CHECKS: [(&str, JobCheck); 8] = [
     ("once", once),
 ];
 
-const CHECKS: [(&str, Check); 7] = [
+const CHECKS: [(&str, Check); 8] = [
+    ("sweeps", super::sweeps::judge),
     ("daemons", daemons),
     ("serving", serving),
     ("capacity", capacity),

@@ -17,6 +17,7 @@ use super::disks::{self, Disks};
 use super::evidence::{self, Evidence, Ledger, Story};
 use super::network::{self, Network};
 use super::plan::{Fault, LENT, Order, Plan, Weather};
+use super::sweeps::{self, Sweep};
 use crate::api;
 use crate::federation::Federation;
 use crate::member::{Member, eventually};
@@ -36,6 +37,9 @@ pub(super) struct Tally {
     /// From the last fault until every job was over and every contract settled.
     pub(super) healing_ms: u64,
 }
+
+/// What the two users of one site have been told.
+type Told = (Vec<Story>, Vec<Sweep>);
 
 struct Trial<'a> {
     dir: &'a Path,
@@ -79,8 +83,8 @@ pub(super) fn run(
     let lent = format!("cpus={LENT}");
     federation.join(&["--give", &lent, "--take", &lent])?;
 
-    let (stories, healed) = trial.torment(plan.orders, &plan.faults, plan.length)?;
-    let evidence = Evidence { cpus: plan.sites.into_iter().collect(), ..trial.collect(stories, healed)? };
+    let (told, healed) = trial.torment(plan.orders, &plan.faults, plan.length)?;
+    let evidence = Evidence { cpus: plan.sites.into_iter().collect(), ..trial.collect(told, healed)? };
     Ok((evidence, trial.tally))
 }
 
@@ -108,17 +112,21 @@ impl Trial<'_> {
         })
     }
 
-    /// Returns each site's stories, and when the faults ended.
+    /// Returns what each site's users have been told, and when the faults ended.
     fn torment(
         &mut self,
         orders: Vec<Vec<Order>>,
         faults: &[(Span, Fault)],
         length: Span,
-    ) -> Result<(Vec<Vec<Story>>, Instant)> {
+    ) -> Result<(Vec<Told>, Instant)> {
         let (began, stop, dir, large) = (Instant::now(), &AtomicBool::new(false), self.shared, self.large);
         std::thread::scope(|scope| {
             let work = |(member, orders)| {
-                scope.spawn(move || Client { member, dir, large }.work(orders, began, stop))
+                let sweeper = scope.spawn(move || sweeps::work(member, dir, length, began, stop));
+                scope.spawn(move || {
+                    let stories = Client { member, dir, large }.work(orders, began, stop);
+                    (stories, sweeper.join().expect("a client does not panic"))
+                })
             };
             let clients: Vec<_> = self.members.iter().zip(orders).map(work).collect();
             let healed = self.follow(faults, began, length).and_then(|healed| {
@@ -177,7 +185,7 @@ impl Trial<'_> {
         self.members.iter().map(count).sum()
     }
 
-    fn collect(&mut self, mut stories: Vec<Vec<Story>>, healed: Instant) -> Result<Evidence> {
+    fn collect(&mut self, told: Vec<Told>, healed: Instant) -> Result<Evidence> {
         let mut evidence = Evidence::default();
         // A proposal that was held up can still make a contract between two exports. They are then made again.
         loop {
@@ -192,7 +200,8 @@ impl Trial<'_> {
             }
             self.idle_until(Instant::now() + Duration::from_millis(500))?;
         }
-        for (member, stories) in self.members.iter().zip(&mut stories) {
+        let trace = std::fs::read_to_string(self.dir.join("trace"))?;
+        for (member, (mut stories, mut sweeps)) in self.members.iter().zip(told) {
             self.idle(Duration::ZERO)?;
             let client = Client { member, dir: self.shared, large: self.large };
             if stories.iter_mut().try_for_each(|story| client.conclude(story)).is_none() {
@@ -200,6 +209,9 @@ impl Trial<'_> {
                     .failures
                     .push(format!("the daemon of {} does not answer after healing", member.name));
             }
+            sweeps.iter_mut().for_each(|sweep| sweep.conclude(member, &trace));
+            evidence.stories.append(&mut stories);
+            evidence.sweeps.append(&mut sweeps);
             evidence
                 .logs
                 .insert(member.name.clone(), String::from_utf8_lossy(&std::fs::read(member.log())?).into());
@@ -207,8 +219,7 @@ impl Trial<'_> {
         self.daemons.reap();
         self.tally.dropped_packets = self.network.map_or(Ok(0), Network::dropped_packets)?;
         evidence.failures.append(&mut self.daemons.deaths);
-        evidence.stories = stories.into_iter().flatten().collect();
-        evidence.runs = evidence::runs(&std::fs::read_to_string(self.dir.join("trace"))?)?;
+        evidence.runs = evidence::runs(&trace)?;
         Ok(evidence)
     }
 }

@@ -38,3 +38,29 @@ fn every_benchmark_measures_itself_and_its_peer_and_leaves_nothing_behind() {
     let left = Command::new("find").arg(scratch.path()).args(["-mindepth", "1"]).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&left.stdout), "");
 }
+
+/// The command lines of the processes that name this folder.
+fn users_of(folder: &std::path::Path) -> Vec<String> {
+    let lines = std::fs::read_dir("/proc").unwrap().flatten().flat_map(|process| {
+        ["cmdline", "environ"]
+            .map(|file| std::fs::read_to_string(process.path().join(file)).unwrap_or_default())
+    });
+    lines.filter(|line| line.contains(folder.to_str().unwrap())).collect()
+}
+
+#[test]
+fn a_benchmark_that_gets_sigterm_leaves_no_process_and_no_file() {
+    if !Command::new("unshare").args(["-Urm", "true"]).status().is_ok_and(|status| status.success()) {
+        return crate::skipped(format_args!("the sandbox needs user namespaces"));
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let mut bench = testnet().args(["bench", "soak"]).env("TMPDIR", scratch.path()).spawn().unwrap();
+    while users_of(scratch.path()).iter().filter(|line| line.ends_with("\0serve\0")).count() < 2 {
+        assert!(bench.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    rustix::process::kill_process(rustix::process::Pid::from_child(&bench), rustix::process::Signal::TERM)
+        .unwrap();
+    assert_eq!(bench.wait().unwrap().code(), Some(1));
+    assert_eq!((users_of(scratch.path()), scratch.path().read_dir().unwrap().count()), (vec![], 0));
+}

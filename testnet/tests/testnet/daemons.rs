@@ -80,6 +80,7 @@ fn chaos_breaks_no_promise_and_leaves_nothing_behind() {
     assert_eq!(report["violations"], serde_json::json!([]));
     let count = |name: &str| report[name].as_u64().unwrap();
     assert!(count("kills") >= 3 && count("jobs") >= 20 && count("jobs_at_partners") > 0, "{report}");
+    assert!(count("tasks") == 300 && count("tasks_in_bundles") > 100, "{report}");
 
     assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
     // Daemons and jobs both have the folder among their arguments.
