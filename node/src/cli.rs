@@ -34,6 +34,7 @@ mod quota;
 mod remote;
 mod reservation;
 mod reserve;
+mod retry;
 mod sbatch_flags;
 mod status;
 mod stdin;

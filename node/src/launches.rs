@@ -49,9 +49,13 @@ impl Launches {
         // A job in a reservation ends with it, and a restore ends every reservation.
         let job = store.job(proposal.job).filter(|_| proposal.appointment.is_none() && !entry.is_doubted);
         let Some((job, charter)) = job.zip(store.edition(proposal.charter)) else { return Ok(()) };
+        let array = job
+            .of_array()
+            .and_then(|array| store.job(array))
+            .map(|array| format::encode(&Record::Job(array)));
         let records = [Record::Job(job), Record::Entry(entry), Record::Edition(charter)];
         self.remove(contract);
-        fs::write(self.path(contract), codec::encode(&records.each_ref().map(format::encode)))
+        fs::write(self.path(contract), codec::encode(&(records.each_ref().map(format::encode), array)))
     }
 
     pub(crate) fn remove(&self, contract: Hash) {
@@ -83,14 +87,24 @@ impl Launches {
         }
         let mut count = 0;
         for contract in self.all(None) {
-            let bytes: Option<[Vec<u8>; 3]> = codec::decode(&fs::read(self.path(contract))?).ok();
+            let (bytes, array) =
+                codec::decode::<([Vec<u8>; 3], Option<Vec<u8>>)>(&fs::read(self.path(contract))?)
+                    .ok()
+                    .unzip();
             let records = bytes.map(|all| all.map(|bytes| format::decode(&bytes)));
+            let is_unknown =
+                |array: &Record| matches!(array, Record::Job(job) if store.job(job.id).is_none());
+            let array = array.flatten().and_then(|bytes| format::decode(&bytes).ok()).filter(is_unknown);
             let Some([Ok(job), Ok(entry), Ok(Record::Edition(charter))]) = records else { continue };
             let has_ended = store.entry(contract).is_some_and(|entry| entry.contract.receipt.is_some());
             if !has_ended && self.is_with_backend(contract)? {
                 let newest = vos.insert(charter.vo()).then(|| Record::Charter(charter.clone()));
                 store.apply(
-                    &[job, entry, Record::Edition(charter)].into_iter().chain(newest).collect::<Vec<_>>(),
+                    &[job, entry, Record::Edition(charter)]
+                        .into_iter()
+                        .chain(newest)
+                        .chain(array)
+                        .collect::<Vec<_>>(),
                 )?;
                 fs::rename(self.path(contract), self.path(contract).with_extension(RESTORED))?;
                 count += 1;

@@ -181,6 +181,10 @@ impl<K: Ord + Copy> Planner<K> {
 
     /// Why a new home job would not start now.
     pub fn forecast(&self, need: &Need, now: Time) -> Result<(), Refusal> {
+        // The calendar does not show the jobs in the backlog, and they would all come first.
+        if !self.backlog.is_empty() {
+            return Err(behind_the_plan());
+        }
         match best(&self.calendar, need, now, Time::NEVER) {
             Some((_, slot)) if slot.start == now => Ok(()),
             found => {
@@ -296,11 +300,7 @@ impl<K: Ord + Copy> Planner<K> {
     /// Why a waiting booking does not start now.
     pub fn why_waiting(&self, key: K, now: Time) -> Option<Refusal> {
         if self.backlog.contains_key(&key) {
-            return Some(Refusal::later(
-                RuleName::PoolBacklog,
-                "earlier jobs hold every place in the plan",
-                None,
-            ));
+            return Some(behind_the_plan());
         }
         let booking = self.waiting.get(&key)?;
         Some(self.refusal(booking.fit(), booking.need.duration, now, Some(booking.slot.start)))
@@ -455,4 +455,8 @@ fn best(calendar: &Calendar, need: &Need, now: Time, latest: Time) -> Option<(us
         }
     }
     best
+}
+
+fn behind_the_plan() -> Refusal {
+    Refusal::later(RuleName::PoolBacklog, "earlier jobs hold every place in the plan", None)
 }

@@ -25,6 +25,12 @@ pub enum Bug {
     HomeLeft,
     /// The calendar lets guests together take what a pool keeps.
     KeepIgnored,
+    /// A parent that is lost counts as failed, although it may yet turn out done.
+    LostTakenForFailed,
+    /// Home takes back one member more than the host has handed back.
+    MemberTakenBack,
+    /// The members that a host hands back are not made again.
+    MembersForgotten,
     /// A contract without a permit never lapses.
     NoDeadline,
     /// A cluster that never opened is not torn down.
@@ -41,6 +47,8 @@ pub enum Bug {
     ReplyBeforeFlush,
     /// Earlier bookings of the disk are forgotten.
     RoomForgotten,
+    /// Room at a partner that was kept for a job is never offered to another.
+    RoomKept,
     /// A cancelled script is not taken out of the batch system's queue.
     ScriptLeft,
     /// A job that is lost is placed again without `--rerun`.

@@ -135,6 +135,12 @@ pub struct NewJob {
     pub begin: Option<String>,
     /// The job does not start until it is released.
     pub hold: bool,
+    /// Makes the job an array. Everything else then describes each of its tasks.
+    pub array: Option<NewArray>,
+    /// The jobs and arrays that it waits for, in Slurm's syntax, such as `afterok:ID:ID,singleton`.
+    pub dependency: Option<String>,
+    /// The jobs and arrays whose results are added to its inputs. Unless `dependency` covers one, it must succeed first.
+    pub input_from: Vec<String>,
     /// Nine digits, with which the job's id will begin.
     pub number: Option<u32>,
     /// Options of `sbatch`, such as `--account=a`, for when the job runs in the home Slurm under your name.
@@ -156,6 +162,78 @@ pub struct NewJob {
     pub slurm_singleton: bool,
 }
 
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewArray {
+    /// As `--array` takes them, such as `1-100` or `0-15:4`.
+    pub indices: String,
+    /// The most tasks that may run at once. A `%N` in `indices` says the same.
+    pub at_once: Option<u32>,
+    /// The hash of an upload with one line of UTF-8 for each task.
+    pub lines: Option<String>,
+    /// Slurm's patterns for the files that take each task's standard output and standard error. They replace `deliveries`.
+    pub stdout: Option<String>,
+    pub stderr: Option<String>,
+    /// Whether those files are appended to.
+    pub append: bool,
+    /// The folder from which those patterns start.
+    pub chdir: Option<String>,
+    /// The tasks' `SLURM_JOB_NAME` and `SLURM_JOB_USER`.
+    pub job_name: Option<String>,
+    pub job_user: Option<String>,
+}
+
+/// The most bytes that the lines of one array may have together.
+pub const MOST_LINE_BYTES: u64 = 16 << 20;
+
+/// How many of an array's tasks are in each state.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+pub struct TasksView {
+    pub waiting: u32,
+    pub running: u32,
+    pub done: u32,
+    pub failed: u32,
+    pub cancelled: u32,
+    pub lost: u32,
+    pub partial: u32,
+}
+
+impl TasksView {
+    pub fn by_state(&self) -> [(JobStatus, u32); 7] {
+        let Self { waiting, running, done, failed, cancelled, lost, partial } = *self;
+        [
+            (JobStatus::Done, done),
+            (JobStatus::Failed, failed),
+            (JobStatus::Cancelled, cancelled),
+            (JobStatus::Lost, lost),
+            (JobStatus::Partial, partial),
+            (JobStatus::Running, running),
+            (JobStatus::Waiting, waiting),
+        ]
+    }
+
+    pub fn total(&self) -> u32 {
+        self.by_state().iter().map(|(_, count)| count).sum()
+    }
+
+    /// Such as `97 done, 3 running`.
+    pub fn words(&self) -> String {
+        let words = self
+            .by_state()
+            .into_iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|(state, count)| format!("{count} {state}"));
+        words.collect::<Vec<_>>().join(", ")
+    }
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retrying {
+    /// Whether the tasks that are done stay so.
+    pub failed: bool,
+}
+
 /// Keeps one call from holding up the state machine.
 pub const MOST_IN_BATCH: usize = 256;
 
@@ -173,6 +251,19 @@ pub struct JobView {
     pub number: Option<u32>,
     /// What Slurm's own commands call a script that Slurm has as it is, such as `77`, or `77_3` for a task of an array.
     pub slurm_id: Option<String>,
+    /// The id of the array that the job is a task of. An array has its own id here.
+    pub array: Option<String>,
+    /// A task's index in its array.
+    pub index: Option<u32>,
+    /// An array's indices, as `--array` takes them.
+    pub indices: Option<String>,
+    /// For an array, how many of its tasks are in each state.
+    pub tasks: Option<TasksView>,
+    /// The job's dependency, in Slurm's syntax, unless Slurm judges that.
+    pub dependency: Option<String>,
+    /// The jobs and arrays whose results it gets as inputs.
+    #[serde(default)]
+    pub input_from: Vec<String>,
     pub name: Option<String>,
     pub user: String,
     pub vo: String,
@@ -221,7 +312,27 @@ pub struct JobView {
 
 impl JobView {
     pub fn title(&self) -> String {
-        self.name.clone().unwrap_or_else(|| crate::preamble::as_typed(&self.command).join(" "))
+        let title = self.name.clone().unwrap_or_else(|| crate::preamble::as_typed(&self.command).join(" "));
+        match (self.tasks, self.index) {
+            (Some(tasks), _) => format!("[{} tasks] {title}", tasks.total()),
+            (None, Some(index)) => format!("[{index}] {title}"),
+            (None, None) => title,
+        }
+    }
+
+    /// The reason, which for an array that is not over begins with the counts of its tasks.
+    pub fn summary(&self) -> String {
+        let counts = self.tasks.filter(|_| !self.is_over()).map(|tasks| tasks.words());
+        counts.into_iter().chain(self.reason.clone()).collect::<Vec<_>>().join("; ")
+    }
+
+    /// Whether the job is in this state, or is an array with a task that is.
+    pub fn has_state(&self, word: &str) -> bool {
+        let of_tasks = self.tasks.iter().flat_map(TasksView::by_state).filter(|(_, count)| *count > 0);
+        of_tasks
+            .map(|(state, _)| state)
+            .chain([self.state])
+            .any(|state| word.eq_ignore_ascii_case(state.as_str()))
     }
 
     /// As it would be typed, so that its words stay apart. No job's word holds the NUL that cannot be quoted.

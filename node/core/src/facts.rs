@@ -112,4 +112,6 @@ pub(crate) enum Fact {
     /// A sub-job has started.
     SubJobStarted(JobId),
     JobEnded(JobId),
+    /// This task or bundle is to be cancelled, since its array has been.
+    JobUnwanted(JobId),
 }

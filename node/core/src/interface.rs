@@ -13,7 +13,7 @@ use intertie_protocol::{
 pub use self::reports::{Availability, DiskRoom, Plan, Question, Submitter, Survey, Vista};
 use crate::config::Billing;
 use crate::deadlines::time_for_permit;
-use crate::records::{Entry, HostedReservation, Job, Record};
+use crate::records::{Entry, HostedReservation, Job, Lines, Record};
 
 /// Something that has happened outside the site.
 #[derive(Clone, Debug)]
@@ -56,6 +56,10 @@ pub enum Event {
     Discarded(JobId),
     /// The answer to [`Output::Collect`].
     Collected(Hash, Result<Arrival, String>),
+    /// The answer to [`Output::Gather`].
+    Gathered(JobId, Result<Gathered, String>),
+    /// The answer to [`Output::Peek`]. The host will start only so many members of the bundle under this contract.
+    HandedBack(Hash, usize),
 }
 
 /// What there is to tell a user once a job's files are home.
@@ -65,6 +69,15 @@ pub struct Arrival {
     pub note: String,
     /// If the job has failed, the line of its error output that best says why.
     pub last_words: String,
+    /// For a bundle, what became of each member.
+    pub members: Vec<(Outcome, Result<Arrival, String>)>,
+}
+
+/// A job's inputs, with the results of its parents added.
+#[derive(Clone, Copy, Debug)]
+pub struct Gathered {
+    pub inputs: Option<Blob>,
+    pub has_links: bool,
 }
 
 /// Something that the driver is to do. Each output is safe to repeat, and is repeated after a restart if it still matters.
@@ -132,6 +145,14 @@ pub enum Output {
         outcome: Outcome,
     },
     Abandon(Hash),
+    /// Lay the results of the job's sources over its inputs.
+    Gather(Box<Job>),
+    /// Read what a running bundle with so many members has written so far. Answer only if it has handed back the rest.
+    Peek {
+        contract: Hash,
+        from: SiteId,
+        members: usize,
+    },
     /// Delete what a launch left.
     Purge(Hash),
     /// This partner has shown, with this contract, that the store has lost something. Open the site again before any other
@@ -188,6 +209,7 @@ pub struct Effects {
 pub trait StoreReader: Send {
     fn listing(&self, site: SiteId) -> Option<Listing>;
     fn job(&self, id: JobId) -> Option<Job>;
+    fn lines(&self, key: Hash) -> Option<Lines>;
     fn entry(&self, id: Hash) -> Option<Entry>;
     fn edition(&self, id: Hash) -> Option<Signed<Charter>>;
     /// Returns at most `most` contracts that come after the place `after`, in the order of their places in the ledger.

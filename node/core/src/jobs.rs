@@ -1,15 +1,19 @@
 //! The site's own jobs, from their submission to a permit and from a receipt to their end.
 
+mod arrays;
 mod at_home;
 mod batch;
+mod bundles;
 mod conclusion;
 mod deferral;
+mod dependencies;
 mod explain;
 mod offers;
 mod placement;
 mod queue;
 mod quotas;
 mod refusals;
+mod retry;
 mod scripts;
 mod submission;
 mod waiting;
@@ -17,24 +21,26 @@ mod waiting;
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::Demand;
-use intertie_protocol::{Fellow, JobId, Permit, Proposal, Signed, SiteId, Task, Time, Wish};
+use intertie_protocol::{Fellow, Hash, JobId, Permit, Proposal, Signed, SiteId, Task, Time, Wish};
 
+use self::arrays::Arrays;
 use self::batch::InBatchSystem;
+use self::dependencies::Dependents;
 pub use self::explain::Verdict;
 use self::queue::WaitingJobs;
 use self::quotas::QuotaReviews;
 use self::refusals::Refused;
 pub use self::refusals::{JUST_SUBMITTED, STAYS_AWAY};
-pub use self::submission::{Rejection, Submission};
+pub use self::submission::{ArraySubmission, Rejection, Submission};
 pub(crate) use self::submission::{Submitted, check_request};
 pub(crate) use self::waiting::found_no_place;
 use crate::base::Base;
 use crate::consumer::{Consumer, Owner};
 use crate::context::Context;
 use crate::facts::Fact;
-use crate::ids::{ContractId, PathEnds};
+use crate::ids::ContractId;
 use crate::interface::Output;
-use crate::records::{Attempt, Binding, Job, JobState, Record, Request, Role};
+use crate::records::{Attempt, Binding, Grouping, Job, JobState, Lines, Record, Request, Role};
 use crate::table::Table;
 use crate::timers::Timer;
 
@@ -58,9 +64,12 @@ pub(crate) struct Jobs {
     refused: BTreeMap<JobId, Vec<Refused>>,
     /// The last contract for a later start that each host was asked for.
     ahead: BTreeMap<SiteId, ContractId>,
-    /// The contracts that are being withdrawn so that their jobs can move. Each comes with the path that its job takes if
-    /// the withdrawal is in time.
-    withdrawn_for: BTreeMap<ContractId, PathEnds>,
+    /// For each live job that has been taken out of a queue for a partner's room, how often a partner has then refused it.
+    vain_moves: BTreeMap<JobId, u32>,
+    arrays: Arrays,
+    /// The lines of the arrays that have been submitted in the present batch.
+    lines: Table<Hash, Lines>,
+    dependents: Dependents,
 }
 
 impl Jobs {
@@ -76,6 +85,14 @@ impl Jobs {
 
     /// Returns any job, and reads it from the store if it has left memory.
     pub(crate) fn look_up(&self, cx: &Context, id: JobId) -> Option<Job> {
+        match self.array_with(cx, id) {
+            Some((array, position)) => self.task(cx, &array, position),
+            None => self.stored(cx, id),
+        }
+    }
+
+    /// Returns a job's own record. A task has none until it is made, and keeps an outdated one when its array is retried.
+    fn stored(&self, cx: &Context, id: JobId) -> Option<Job> {
         self.get(id).cloned().or_else(|| cx.store.job(id))
     }
 
@@ -101,6 +118,7 @@ impl Jobs {
     }
 
     pub(crate) fn flush(&mut self, cx: &mut Context) {
+        self.lines.flush(|_| false, |lines| cx.write(Record::Lines(lines.clone())));
         self.all.flush(Job::needs_care, |job| cx.write(Record::Job(job.clone())));
     }
 
@@ -110,13 +128,31 @@ impl Jobs {
             && self.deferred.is_empty()
             && self.queue.is_empty()
             && self.batch.is_idle()
+            && self.arrays.is_idle()
+            && self.dependents.is_idle()
+            && self.vain_moves.is_empty()
     }
 
-    /// Counts a job that has become live against its user's limit.
+    /// Enters a job that has become live. An array counts as one job against its user's limit.
     fn count_in(&mut self, job: &Job) {
         self.batch.enter_script(job);
-        if job.part_of().is_none() {
+        if let Some(array) = job.of_array() {
+            self.arrays.adopt(array, job.id);
+        } else if job.part_of().is_none() {
             *self.by_user.entry(job.request.user.clone()).or_default() += 1;
+            self.dependents.enter(job);
+        }
+    }
+
+    /// Undoes that for a job that is about to end.
+    fn count_out(&mut self, job: &Job) {
+        if let Some(array) = job.of_array() {
+            self.arrays.let_go(array, job.id);
+        } else if job.part_of().is_none() {
+            self.dependents.leave(job);
+            if let Some((user, count @ 2..)) = self.by_user.remove_entry(&job.request.user) {
+                self.by_user.insert(user, count - 1);
+            }
         }
     }
 
@@ -129,7 +165,14 @@ impl Jobs {
             return base.cx.emit(Output::Discard(job.into()));
         }
         self.count_in(&job);
+        self.replace_soon(id);
+        self.watch_bundle(base, id);
         match (job.state, job.coallocation(), &job.attempt) {
+            // The job's parents may not have been restored yet.
+            (JobState::Waiting, ..) if !job.unmet.is_empty() || job.lacks_results => {
+                self.deferred.insert(id);
+                base.cx.wake(Timer::Job(id));
+            }
             (JobState::Waiting, Some(_), _) => base.cx.note(Fact::CoallocationWaits(id)),
             (_, Some(_), _) => base.cx.wake(Timer::Coallocation(id)),
             (JobState::Waiting, None, _) => self.wait_again(base, id, Time(0)),
@@ -155,6 +198,7 @@ impl Jobs {
         let proposal = base.contracts.proposal(contract).clone();
         assert_eq!(self.job(proposal.job).state, JobState::Waiting, "a job has at most one open permit");
         self.dequeue(base, consumer, proposal.job);
+        self.replace_soon(proposal.job);
         let job = self.all.edit(proposal.job);
         consumer.permit(base, contract, job.task.clone(), rank, fellows);
         (job.state, job.attempt) = (JobState::Placed, Some(Attempt::under(&proposal)));
@@ -199,11 +243,17 @@ impl Jobs {
         base.vos.hold(&mut base.cx, &base.contracts, &job, id, proposal.billed());
         consumer.claim(id, Owner::Attempt(job.task.clone()));
         consumer.watch(base, id);
-        self.store(Job { state: JobState::Placed, attempt, note: String::new(), ..job });
+        let (before, job) = (
+            self.stored(&base.cx, job.id),
+            Job { state: JobState::Placed, attempt, note: String::new(), ..job },
+        );
+        self.count_task(&base.cx, before.as_ref(), &job);
+        self.store(job);
     }
 
     pub(crate) fn on_started(&mut self, base: &mut Base, contract: ContractId, since: Time) {
         self.leave_batch_queue(&mut base.cx, contract);
+        base.routes.release_room(&base.peers, contract);
         let id = base.contracts.proposal(contract).job;
         if self
             .get(id)
@@ -215,6 +265,11 @@ impl Jobs {
             if job.part_of().is_some() {
                 base.cx.note(Fact::SubJobStarted(id));
             }
+            if let Some(array) = job.of_array().and_then(|array| self.edit_array(&base.cx, array)) {
+                array.started.get_or_insert(since);
+            }
+            self.watch_bundle(base, id);
+            self.wake_dependents(&mut base.cx, id);
             self.offer_soon();
         }
     }
@@ -262,17 +317,33 @@ impl Jobs {
         state: JobState,
         note: String,
     ) {
+        match self.job(id).grouping {
+            Grouping::Array(_) => {
+                self.dequeue(base, consumer, id);
+                self.dependents.stop_gathering(id);
+                return self.close_array(base, id, state, note);
+            }
+            Grouping::Bundle(_) => self.dissolve(base, id, state, &note),
+            Grouping::Alone | Grouping::Task(_) => {}
+        }
+        self.finish(base, consumer, id, state, note);
+    }
+
+    /// Does that to the job's own record. The tasks of an array or of a bundle must have been dealt with.
+    fn finish(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId, state: JobState, note: String) {
         self.dequeue(base, consumer, id);
         self.refused.remove(&id);
-        let job = self.all.edit(id);
-        if job.is_live()
-            && job.part_of().is_none()
-            && let Some((user, count @ 2..)) = self.by_user.remove_entry(&job.request.user)
-        {
-            self.by_user.insert(user, count - 1);
+        self.vain_moves.remove(&id);
+        self.dependents.stop_gathering(id);
+        let before = self.job(id).clone();
+        if before.is_live() {
+            self.count_out(&before);
         }
-        (job.state, job.note) = (state, note);
+        let job = Job { state, note, ..before.clone() };
+        self.count_task(&base.cx, Some(&before), &job);
+        self.store(job);
         self.discard_script(&mut base.cx, id);
+        self.wake_dependents(&mut base.cx, id);
         base.cx.note(Fact::JobEnded(id));
     }
 }

@@ -55,17 +55,18 @@ pub use config::{
 };
 pub use deadlines::TAIL;
 pub use interface::{
-    Arrival, Availability, DiskRoom, Dropped, Effects, Event, Launch, Output, Plan, Question, StoreReader,
-    Submitter, Survey, Vista,
+    Arrival, Availability, DiskRoom, Dropped, Effects, Event, Gathered, Launch, Output, Plan, Question,
+    StoreReader, Submitter, Survey, Vista,
 };
-pub use jobs::{JUST_SUBMITTED, Rejection, STAYS_AWAY, Submission, Verdict};
+pub use jobs::{ArraySubmission, JUST_SUBMITTED, Rejection, STAYS_AWAY, Submission, Verdict};
 pub use links::{LinkState, SMALLEST_PROBE};
 pub use peers::Contact;
 pub use queries::{Booked, PeerState, Source, direction};
 pub use records::{
-    After, Archived, Assigned, Attempt, Binding, Cluster, Coallocation, CoallocationSpec, Delivery, Drain,
-    Drawn, Entry, HostedReservation, Issued, Job, JobState, Origin, PartnerBalance, Peer, Personal, Record,
-    Recovery, Request, Reserve, Role, SlurmId, Spent, Stage, SubJob,
+    After, Archived, Array, ArraySpec, Assigned, Attempt, Binding, Bundled, Cluster, Coallocation,
+    CoallocationSpec, Condition, Delivery, Dependency, Drain, Drawn, Entry, Grouping, HostedReservation,
+    Issued, Job, JobState, Lines, Origin, PartnerBalance, Peer, Personal, Record, Recovery, Request, Reserve,
+    Role, SlurmId, Spent, Stage, SubJob, TaskCounts, TaskPlace, task_id,
 };
 pub use router::command;
 pub use site::Site;

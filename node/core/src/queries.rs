@@ -13,7 +13,7 @@ pub use self::hosting::Booked;
 pub use self::ledger::{Source, direction};
 use crate::base::Base;
 use crate::config::SiteConfig;
-use crate::records::{Job, JobState, Recovery, SlurmId};
+use crate::records::{Job, JobState, Recovery, SlurmId, TaskCounts};
 use crate::state::State;
 
 impl State {
@@ -63,13 +63,26 @@ impl State {
 
     /// How many home jobs wait, and how many run.
     pub fn count_jobs(&self) -> (usize, usize) {
-        let jobs = self.live_jobs().filter(|job| job.part_of().is_none() && job.request.reserve().is_none());
-        jobs.fold(
-            (0, 0),
-            |(waiting, running), job| {
-                if job.is_running() { (waiting, running + 1) } else { (waiting + 1, running) }
-            },
-        )
+        let is_counted = |job: &&Job| {
+            job.part_of().is_none() && job.of_array().is_none() && job.request.reserve().is_none()
+        };
+        let (mut waiting, mut running) = (0, 0);
+        for job in self.live_jobs().filter(is_counted) {
+            let tasks = self.count_tasks(job);
+            waiting += tasks.map_or(usize::from(!job.is_running()), |tasks| tasks.waiting as usize);
+            running += tasks.map_or(usize::from(job.is_running()), |tasks| tasks.running as usize);
+        }
+        (waiting, running)
+    }
+
+    /// How many of an array's tasks are in each state.
+    pub fn count_tasks(&self, array: &Job) -> Option<TaskCounts> {
+        self.jobs.count_tasks(array)
+    }
+
+    /// The task at a position in an array, whether or not it has been made.
+    pub fn task(&self, array: &Job, position: u32) -> Option<Job> {
+        self.jobs.task(&self.base.cx, array, position)
     }
 
     /// The jobs that are not over and whose scripts Slurm has, in the order of Slurm's ids.
@@ -101,7 +114,7 @@ impl State {
 
     /// Says briefly why a live job has not started or ended, and when it is expected to start. No other site is asked.
     pub fn why_waiting(&self, job: &Job) -> (String, Option<Time>) {
-        if job.coallocation().is_some() && !self.jobs.is_deferred(job.id) {
+        if job.coallocation().is_some() && self.jobs.get(job.id).is_some() && !self.jobs.is_deferred(job.id) {
             return self.coallocations.why_waiting(&self.base.peers, job);
         }
         self.jobs.why_waiting(&self.base, &self.consumer, job)

@@ -2,7 +2,9 @@
 //!
 //! Records are plain data. Each kind has one machine that owns it, and the others read it through that machine.
 
+mod array;
 mod coallocation;
+mod dependency;
 mod entry;
 mod job;
 mod request;
@@ -16,7 +18,10 @@ use intertie_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::array::{Array, ArraySpec, Bundled, Grouping, Lines, TaskCounts, TaskPlace, task_id};
+pub(crate) use self::array::{Mark, marked, possible_arrays, with_line};
 pub use self::coallocation::{Coallocation, CoallocationSpec, Reserve, SubJob};
+pub use self::dependency::{Condition, Dependency};
 pub use self::entry::Entry;
 pub use self::job::{Attempt, Job, JobState, Role};
 pub use self::request::{After, Binding, Delivery, Origin, Personal, Request, SlurmId};
@@ -58,6 +63,7 @@ pub enum Record {
     Features(Features),
     /// The key that decrypts the names of the people in a VO that this site vouches for.
     PeopleKey(VoId, [u8; 32]),
+    Lines(Lines),
 }
 
 impl Record {
@@ -87,7 +93,9 @@ impl Record {
             Self::Spent(spent) => (b'u', Hash::of(&codec::encode(&(spent.vo, &spent.group, spent.hour))).0),
             Self::Reservation(reservation) => (b'n', reservation.id.0),
             Self::Job(job) if job.request.reserve().is_some() => (Job::RESERVATION, job.id.0),
+            Self::Job(job) if job.of_array().is_some() => (Job::OF_ARRAY, job.id.0),
             Self::Job(job) => (Job::KIND, job.id.0),
+            Self::Lines(lines) => (Lines::KIND, Lines::key(lines.array, lines.first).0),
             Self::Entry(entry) => (Entry::KIND, entry.contract.id().0),
         }
     }
@@ -98,7 +106,7 @@ impl Record {
             Self::Job(job) => job.needs_care(),
             Self::Entry(entry) => entry.is_live(),
             Self::Reservation(reservation) => reservation.stage != Stage::Over,
-            Self::Edition(_) | Self::Listing(_, None) => false,
+            Self::Edition(_) | Self::Lines(_) | Self::Listing(_, None) => false,
             Self::Spent(spent) => spent.time != Tally::ZERO,
             _ => true,
         }

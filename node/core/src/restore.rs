@@ -11,7 +11,7 @@ use intertie_protocol::{Refusal, RuleName, SiteId, Time};
 use crate::context::Context;
 use crate::ids::ContractId;
 use crate::peers::Peers;
-use crate::records::{Entry, Issued, JobState, Record, Recovery, Stage};
+use crate::records::{Entry, Grouping, Issued, JobState, Record, Recovery, Stage};
 
 pub(crate) const RESTORED: &str = "its site was restored from an older state";
 
@@ -107,7 +107,10 @@ fn doubt(record: &mut Record, now: Time) -> bool {
         Record::Job(job) => {
             job.is_doubted = true;
             // The job may have run here, or have been cancelled, and no partner would know.
-            if job.state == JobState::Waiting && !is_planted(Bug::BackupTrusted) {
+            if let Grouping::Array(array) = &mut job.grouping {
+                // The array itself ends once its tasks that are placed have ended.
+                array.rest.get_or_insert((JobState::Lost(now), format!("{RESTORED}; it may have run")));
+            } else if job.state == JobState::Waiting && !is_planted(Bug::BackupTrusted) {
                 (job.state, job.note) = (JobState::Lost(now), format!("{RESTORED}; it may have run"));
                 if let Some(id) = job.request.slurm_id() {
                     job.note +=

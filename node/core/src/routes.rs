@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::subtract;
+use intertie_policy::{Bug, is_planted, subtract};
 use intertie_protocol::{
     About, Advert, Amount, Card, Feature, Features, Message, Name, Proposal, Reach, Signed, SiteId, Time,
     Vacancy, VoId, codec,
@@ -11,7 +11,7 @@ use intertie_protocol::{
 use crate::agreements::Agreements;
 use crate::context::Context;
 use crate::facts::Fact;
-use crate::ids::PathEnds;
+use crate::ids::{ContractId, PathEnds};
 use crate::interface::Dropped;
 use crate::paths::paths_under;
 use crate::peers::Peers;
@@ -29,6 +29,11 @@ pub(crate) struct Routes {
     needs_review: bool,
     /// Each partner's advert with its expiry, less what this site has proposed since.
     heard: BTreeMap<SiteId, (Time, Advert)>,
+    /// The room that is kept for jobs which are being taken out of a queue, by the contract that each has there. It is
+    /// subtracted from the adverts too.
+    kept: BTreeMap<ContractId, Proposal>,
+    /// For each partner at which room is kept, its advert without that subtraction.
+    unkept: BTreeMap<SiteId, Advert>,
 }
 
 /// One path to each site that this one could pass the partner's jobs on to. The partner's own partners are left out, since
@@ -142,9 +147,11 @@ impl Routes {
     ) -> Result<(), Dropped> {
         advert.check()?;
         self.heard.insert(from, (cx.now + advert.lasts, advert));
+        self.unkept.remove(&from);
         for crossed in unanswered.filter(|sent| sent.provider == from && sent.appointment.is_none()) {
             self.subtract_from_advert(peers, crossed);
         }
+        self.apply_kept(peers, from);
         // This site's own adverts tell of the room beyond it.
         if !self.told.is_empty() {
             cx.note(Fact::CapacityChanged);
@@ -153,28 +160,43 @@ impl Routes {
     }
 
     pub(crate) fn forget_advert(&mut self, cx: &mut Context, site: SiteId) {
+        self.unkept.remove(&site);
         if self.heard.remove(&site).is_some() {
             cx.note(Fact::CapacityChanged);
         }
     }
 
     pub(crate) fn subtract_from_advert(&mut self, peers: &Peers, proposal: &Proposal) {
-        let (site, host) = (proposal.provider, proposal.host());
-        let (Some((_, advert)), Some(peer)) = (self.heard.get_mut(&site), peers.get(site)) else { return };
-        let (card, vacancies) = if site == host {
-            for (_, left) in advert.capped.iter_mut().filter(|(vo, _)| *vo == proposal.vo) {
-                *left = *left - proposal.shape.total();
-            }
-            (Some(&*peer.about.card), Some(&mut advert.pools))
-        } else {
-            let reach = peer.about.reach.iter().find(|reach| reach.host() == Some(host));
-            let beyond = advert.beyond.iter_mut().find(|(other, _)| *other == host);
-            (reach.map(|reach| &reach.card), beyond.map(|(_, pools)| pools))
-        };
-        if let Some(pool) = card.iter().flat_map(|card| &card.pools).find(|pool| pool.name == proposal.pool)
-            && let Some(vacancy) = vacancies.into_iter().flatten().find(|vacancy| vacancy.pool == pool.name)
+        let heard = self.heard.get_mut(&proposal.provider).map(|(_, advert)| advert);
+        for advert in heard.into_iter().chain(self.unkept.get_mut(&proposal.provider)) {
+            subtract_proposal(advert, peers, proposal);
+        }
+    }
+
+    /// Keeps other jobs out of the room that this draft would take, until the job is back from its present contract.
+    pub(crate) fn keep_room(&mut self, peers: &Peers, contract: ContractId, draft: Proposal) {
+        let site = draft.provider;
+        self.kept.insert(contract, draft);
+        self.apply_kept(peers, site);
+    }
+
+    /// Gives up the room that is kept for the job of this contract, which is back or has started after all.
+    pub(crate) fn release_room(&mut self, peers: &Peers, contract: ContractId) {
+        if !is_planted(Bug::RoomKept)
+            && let Some(draft) = self.kept.remove(&contract)
         {
-            subtract(vacancy, pool, proposal.shape, proposal.duration);
+            self.apply_kept(peers, draft.provider);
+        }
+    }
+
+    fn apply_kept(&mut self, peers: &Peers, site: SiteId) {
+        let Some((_, advert)) = self.heard.get_mut(&site) else { return };
+        if let Some(whole) = self.unkept.remove(&site) {
+            *advert = whole;
+        }
+        for draft in self.kept.values().filter(|draft| draft.provider == site) {
+            self.unkept.entry(site).or_insert_with(|| advert.clone());
+            subtract_proposal(advert, peers, draft);
         }
     }
 
@@ -202,5 +224,25 @@ impl Routes {
         let capped =
             self.heard.get(&site).and_then(|(_, advert)| advert.capped.iter().find(|capped| capped.0 == vo));
         capped.map_or(Amount::UNLIMITED, |capped| capped.1)
+    }
+}
+
+fn subtract_proposal(advert: &mut Advert, peers: &Peers, proposal: &Proposal) {
+    let (site, host) = (proposal.provider, proposal.host());
+    let Some(peer) = peers.get(site) else { return };
+    let (card, vacancies) = if site == host {
+        for (_, left) in advert.capped.iter_mut().filter(|(vo, _)| *vo == proposal.vo) {
+            *left = *left - proposal.shape.total();
+        }
+        (Some(&*peer.about.card), Some(&mut advert.pools))
+    } else {
+        let reach = peer.about.reach.iter().find(|reach| reach.host() == Some(host));
+        let beyond = advert.beyond.iter_mut().find(|(other, _)| *other == host);
+        (reach.map(|reach| &reach.card), beyond.map(|(_, pools)| pools))
+    };
+    if let Some(pool) = card.iter().flat_map(|card| &card.pools).find(|pool| pool.name == proposal.pool)
+        && let Some(vacancy) = vacancies.into_iter().flatten().find(|vacancy| vacancy.pool == pool.name)
+    {
+        subtract(vacancy, pool, proposal.shape, proposal.duration);
     }
 }

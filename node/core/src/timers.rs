@@ -15,6 +15,8 @@ pub(crate) enum Timer {
     Provided(ContractId),
     /// The next site has had its time to answer a proposal that this site has passed on.
     Forwarded(ContractId),
+    /// More of an array's tasks are made.
+    Array(JobId),
     Coallocation(JobId),
     Reservation(ReservationId),
     /// Waiting jobs are offered to partners again. This timer and the timers below it may be set even at an idle site.

@@ -15,8 +15,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use intertie_api_types::component::Component;
+use intertie_api_types::jobs::MOST_LINE_BYTES;
 use intertie_api_types::preamble::after;
-use intertie_core::Delivery;
+use intertie_core::{Delivery, Lines};
 use intertie_protocol::Span;
 use intertie_slurm_syntax::options;
 
@@ -114,7 +115,7 @@ impl JobFile {
         let content = if is_jsdl(&text) {
             // The caller applies these to a JSDL job itself, and any other option would be lost.
             let mut names = circumstances.options.iter().map(|option| option.name.as_str());
-            match names.find(|name| !["job-name", "mem", "nodes", "time"].contains(name)) {
+            match names.find(|name| !["dependency", "job-name", "mem", "nodes", "time"].contains(name)) {
                 Some("array") => bail!("--array is for sbatch scripts; JSDL has sweeps"),
                 Some(other) => bail!("--{other} is for sbatch scripts and commands, and {name} is JSDL"),
                 None => {}
@@ -180,6 +181,24 @@ pub fn read_text(path: &Path) -> Result<String> {
     let bytes = read_bytes(std::fs::File::open(path)?)?;
     ensure!(bytes.len() as u64 <= LARGEST, "it is larger than 4M");
     Ok(text::readable(&text::decode(&bytes)))
+}
+
+/// Reads the file of `--each-line`. Empty lines are left out, and so is the space at both ends of a line.
+pub fn read_lines(from: impl Read) -> Result<Vec<String>> {
+    let mut bytes = Vec::new();
+    from.take(MOST_LINE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MOST_LINE_BYTES, "it is larger than 16M; split it");
+    let (text, mut lines) = (text::decode(&bytes), Vec::new());
+    for (number, line) in (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty()) {
+        ensure!(
+            text::is_utf8(line) && !line.contains('\0'),
+            "line {number} is not text in UTF-8; save the file so"
+        );
+        ensure!(line.len() <= Lines::LONGEST, "line {number} is longer than {} bytes", Lines::LONGEST);
+        lines.push(line.to_owned());
+    }
+    ensure!(!lines.is_empty(), "it has no lines, so there would be no task");
+    Ok(lines)
 }
 
 fn is_jsdl(text: &str) -> bool {

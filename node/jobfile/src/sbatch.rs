@@ -23,8 +23,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use intertie_protocol::Span;
+use intertie_slurm_syntax::array;
 use intertie_slurm_syntax::export::Export;
-use intertie_slurm_syntax::indices;
 use intertie_slurm_syntax::series::{Series, Streams};
 use jiff::Timestamp;
 
@@ -37,6 +37,8 @@ pub struct Script {
     /// The script in a form that Linux can run. It is empty for a plain command.
     pub text: Arc<[u8]>,
     pub series: Series,
+    /// The most tasks of an array that may run at once.
+    pub at_once: Option<u32>,
     pub streams: Streams,
     pub export: Export,
     pub chdir: Option<String>,
@@ -93,15 +95,9 @@ impl Script {
             size::read(component, given.gpus, &mut job, &mut notes)?;
             job.time = job.time.max(time(component, &mut notes)?);
         }
-        let array = first.value("array", |list| {
-            Some(list).filter(|list| !list.is_empty()).map(indices::array).transpose()
-        })?;
-        let (indices, is_limited) = array.flatten().unzip();
-        if is_limited == Some(true) {
-            let text = "an array's limit on tasks at once (%N) is honoured only for a home-bound script at a site that runs \
-                        Slurm; remove it, or let a VO's quota of `jobs` set the limit";
-            notes.refuse(first.place("array"), WITHOUT_SLURM, text);
-        }
+        let array = first
+            .value("array", |list| Some(list).filter(|list| !list.is_empty()).map(array::read).transpose())?;
+        let (indices, at_once) = array.flatten().unzip();
         job.name = first.text("job-name").map(text::readable).or(name);
         job.rerun = first.is_later("requeue", "no-requeue");
         job.has_tasks = !is_command || indices.is_some() || job.parts[0].cpus.is_some();
@@ -125,9 +121,12 @@ impl Script {
             series: Series {
                 name: job.name.clone().unwrap_or("command".into()),
                 user,
-                first: given.number,
+                first: indices
+                    .as_ref()
+                    .map_or(given.number, |all| array::first_number(given.number, all.count())),
                 indices,
             },
+            at_once: at_once.flatten(),
             export: export::read(first, &given.variables, &mut notes),
             chdir: portable::chdir(first, &given.folder),
             begin,
@@ -152,8 +151,13 @@ impl Script {
             .any(|component| component.has(intertie_slurm_syntax::options::usual_name(name)))
     }
 
+    /// The files that the tasks of a portable array read as standard input, if each has its own. They all travel together.
+    pub fn inputs_of_tasks(&self) -> impl Iterator<Item = super::Input> {
+        portable::inputs_of_tasks(self)
+    }
+
     pub(super) fn count(&self) -> usize {
-        self.series.indices.as_ref().map_or(1, Vec::len)
+        self.series.count() as usize
     }
 
     pub(super) fn job(&self, position: usize, way: Way) -> Result<Described> {

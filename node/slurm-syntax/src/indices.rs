@@ -2,12 +2,12 @@
 
 use crate::text::quoted;
 
-/// The most jobs that one array or sweep may have.
+/// The most numbers that [`read`] gives, and the most jobs that a JSDL sweep may have.
 pub const MOST_JOBS: u64 = 250_000;
 
 /// A list as it was written. Each item has its first index, its last, and the step between them.
 #[derive(Clone, Debug, Default)]
-pub struct Indices(Vec<(u32, u32, u32)>);
+pub struct Indices(pub(crate) Vec<(u32, u32, u32)>);
 
 impl Indices {
     pub fn parse(list: &str) -> Result<Self, String> {
@@ -40,22 +40,11 @@ pub fn read(list: &str) -> Result<Vec<u32>, String> {
     let indices = Indices::parse(list)?;
     let count = indices.count();
     if count > MOST_JOBS {
-        return Err(format!("the array has {count} jobs, and the most is {MOST_JOBS}; split it"));
+        return Err(format!("the list has {count} numbers, and the most is {MOST_JOBS}; split it"));
     }
     let mut all: Vec<_> =
         indices.0.into_iter().flat_map(|(first, last, step)| (first..=last).step_by(step as usize)).collect();
     all.sort_unstable();
     all.dedup();
     Ok(all)
-}
-
-/// Reads the value of `--array`, and says whether it limits how many tasks run at once.
-/// Slurm allows such a limit after any item of the list, and not only at its end.
-pub fn array(value: &str) -> Result<(Vec<u32>, bool), String> {
-    let items = value.split(',').filter(|item| !item.is_empty());
-    let items: Vec<_> = items.map(|item| item.split('%').next().unwrap_or(item)).collect();
-    if let Some(item) = items.iter().find(|item| item.contains(':') && !item.contains('-')) {
-        return Err(format!("{} has a step but no range: write it like 0-15:4", quoted(item)));
-    }
-    Ok((read(&items.join(","))?, value.contains('%')))
 }

@@ -3,6 +3,8 @@
 //!
 //! This crate is internal to Intertie, and its items may change in any release.
 
+pub mod array;
+pub mod dependency;
 pub mod export;
 pub mod features;
 pub mod hostlist;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::array::TaskIndices;
 use crate::pattern::expand;
 
 /// One job, or the tasks of an array.
@@ -13,23 +14,27 @@ pub struct Series {
     pub user: String,
     /// The number of the first job, which stands for Slurm's job id. An array's jobs count up from it.
     pub first: u32,
-    /// The indices of an array, in rising order.
-    pub indices: Option<Vec<u32>>,
+    /// The indices of an array's tasks.
+    pub indices: Option<TaskIndices>,
 }
 
 impl Series {
+    pub fn count(&self) -> u32 {
+        self.indices.as_ref().map_or(1, TaskIndices::count)
+    }
+
     /// The variables by which Slurm would tell the job at this position who it is.
     pub fn variables(&self, position: usize) -> Vec<(String, String)> {
         let number = self.first.wrapping_add(position as u32);
         let mut numbers = vec![("JOB_ID", number), ("JOBID", number)];
-        let all = self.indices.as_deref().unwrap_or_default();
-        if let (Some(&least), Some(&index), Some(&most)) = (all.first(), all.get(position), all.last()) {
-            let step = all.get(1).map(|second| second.wrapping_sub(least));
-            let is_even = |step: &u32| step.checked_mul(all.len() as u32 - 1) == most.checked_sub(least);
+        let (at, count) = (|position| self.indices.as_ref()?.get(position), self.count());
+        if let (Some(least), Some(index), Some(most)) = (at(0), at(position as u32), at(count - 1)) {
+            let step = at(1).map(|second| second - least);
+            let is_even = |step: &u32| step.checked_mul(count - 1) == Some(most - least);
             numbers.extend([
                 ("ARRAY_JOB_ID", self.first),
                 ("ARRAY_TASK_ID", index),
-                ("ARRAY_TASK_COUNT", all.len() as u32),
+                ("ARRAY_TASK_COUNT", count),
                 ("ARRAY_TASK_MIN", least),
                 ("ARRAY_TASK_MAX", most),
                 ("ARRAY_TASK_STEP", step.filter(is_even).unwrap_or(1)),

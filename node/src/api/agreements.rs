@@ -130,7 +130,6 @@ fn refused(site: &Site, refusal: Refusal) -> Failure {
 
 pub(super) async fn list(daemon: State) -> Json<Vec<AgreementView>> {
     let read = |site: &Site| {
-        let site = &*site;
         let all =
             site.all_versions().flat_map(|(_, series)| latest(series).map(|offer| view(site, series, offer)));
         all.collect::<Vec<_>>()

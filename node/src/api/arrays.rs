@@ -1,66 +1,113 @@
-//! Finds the tasks of an array by the array's number. That is the number of its first task, and the others count up.
-//! An array that Slurm has as it is can also be named by Slurm's id for it.
+//! Arrays: what a caller asks of one, finding one by its number, and listing its tasks.
 
 use axum::Json;
 use axum::extract::Path;
-use intertie_api_types::jobs::{MOST_IN_BATCH, NUMBER_DIGITS};
-use intertie_core::{Job, Record, SlurmId, StoreReader, command};
-use intertie_host::clock::now;
-use intertie_protocol::JobId;
+use intertie_api_types::jobs::{JobView, MOST_LINE_BYTES, NUMBER_DIGITS, NewArray, NewJob};
+use intertie_api_types::site::Page;
+use intertie_core::{ArraySpec, Job, JobState, Site};
+use intertie_protocol::Hash;
+use intertie_slurm_syntax::array;
+use intertie_slurm_syntax::series::{Series, Streams};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::access::{Caller, Who};
-use super::jobs::newest_in_slurm;
-use super::{Answer, Failure, State};
+use super::finding::{array_numbered, find};
+use super::job_views::{keeping, view};
+use super::jobs::{gone, look};
+use super::paging::no_cursor;
+use super::{Answer, Failure, PAGE, Params, State};
 use crate::daemon::Daemon;
 use crate::tokens::Right;
 
-fn variable(job: &Job, name: &str) -> Option<u32> {
-    job.task.env.iter().find(|(known, _)| known == name)?.1.parse().ok()
+/// The most tasks that are looked at for one page.
+const MOST_SCANNED: u32 = 2000;
+
+/// Gives the job a number that suits its array. One that comes with none gets it from its key.
+pub(super) fn spec_of(caller: &Caller, job: &NewJob, asked: &NewArray) -> Result<ArraySpec, Failure> {
+    let (indices, at_once) = array::read(&asked.indices).map_err(Failure::invalid)?;
+    let [a, b, c, d, ..] = Hash::of(job.key.as_deref().unwrap_or_default().as_bytes()).0;
+    let drawn =
+        || array::first_number(100_000_000 + u32::from_be_bytes([a, b, c, d]) % 900_000_000, indices.count());
+    let NewArray { stdout: output, stderr: error, append, chdir, job_name, job_user, .. } = asked.clone();
+    Ok(ArraySpec {
+        series: Series {
+            name: job_name.or(job.name.clone()).unwrap_or("command".into()),
+            user: job_user.unwrap_or(caller.user.clone()),
+            first: job.number.unwrap_or_else(drawn),
+            indices: Some(indices),
+        },
+        at_once: asked.at_once.or(at_once),
+        streams: (output.is_some() || error.is_some()).then_some(Streams {
+            input: None,
+            output,
+            error,
+            append,
+        }),
+        chdir,
+        has_lines: asked.lines.is_some(),
+    })
 }
 
-/// The caller's tasks of that array, in order. With an `index`, only that task.
-pub(super) fn tasks(daemon: &Daemon, caller: &Caller, array: u32, index: Option<u32>) -> Vec<JobId> {
-    let is_slurms = |job: &Job| job.request.slurm_id().and_then(SlurmId::array) == Some(array);
-    let slurms =
-        (array.to_string().len() < NUMBER_DIGITS).then(|| newest_in_slurm(daemon, caller, is_slurms));
-    let array = slurms.flatten().and_then(|job| variable(&job, "SLURM_ARRAY_JOB_ID")).unwrap_or(array);
-    let task = |number: u32| {
-        let is_task = |record: &Record| {
-            matches!(record, Record::Job(job) if caller.owns(&job.request.user)
-                && job.request.number == Some(number)
-                && variable(job, "SLURM_ARRAY_JOB_ID") == Some(array))
-        };
-        daemon.store.complete(Job::KIND, &number.to_string(), is_task).pop().map(JobId)
-    };
-    let mut all = (array..u32::MAX).map_while(task);
-    let has_index =
-        |id: &JobId| daemon.store.job(*id).is_some_and(|job| variable(&job, "SLURM_ARRAY_TASK_ID") == index);
-    if index.is_some() { all.find(has_index).into_iter().collect() } else { all.collect() }
+pub(super) fn lines_of(daemon: &Daemon, asked: &NewArray) -> Result<Vec<String>, Failure> {
+    let Some(hash) = &asked.lines else { return Ok(vec![]) };
+    let (me, hash) = (daemon.net.id(), hash.parse().map_err(Failure::invalid)?);
+    match daemon.files.take_upload(me, hash) {
+        Err(_) => Err(Failure::missing("those lines are not here; upload them again")),
+        Ok(bytes) if bytes > MOST_LINE_BYTES => Err(Failure::invalid("an array's lines may have 16M")),
+        Ok(_) => {
+            let text = std::fs::read_to_string(daemon.files.inputs(me, hash));
+            let text =
+                text.map_err(|error| Failure::invalid(format!("the lines cannot be read: {error}")))?;
+            Ok(text.lines().take(array::MOST_TASKS as usize + 1).map(String::from).collect())
+        }
+    }
 }
 
-pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Vec<String>> {
+pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Option<JobView>> {
     caller.may(Right::Read)?;
-    let number = typed.parse().map_err(|_| Failure::invalid("an array's number is decimal digits"))?;
-    let find = move || tasks(&daemon, &caller, number, None).iter().map(ToString::to_string).collect();
-    tokio::task::spawn_blocking(find).await.map(Json).map_err(Failure::failed)
+    let number = typed.parse().ok().filter(|_| typed.len() <= NUMBER_DIGITS);
+    let number = number.ok_or_else(|| Failure::invalid("an array's number has up to nine decimal digits"))?;
+    let Some(array) = array_numbered(&daemon, &caller, number) else { return Ok(Json(None)) };
+    look(&daemon, array.id).await.map(|Json(view)| Json(Some(view)))
 }
 
-pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Vec<String>> {
-    caller.may(Right::Cancel)?;
-    let number = typed.parse().map_err(|_| Failure::invalid("an array's number is decimal digits"))?;
-    let own = daemon.clone();
-    let ids = tokio::task::spawn_blocking(move || tasks(&own, &caller, number, None));
-    let ids = ids.await.map_err(Failure::failed)?;
-    // If Slurm cannot be reached now, each task is cancelled there by itself later.
-    if let Some(task) = ids.last().and_then(|id| daemon.store.job(*id)) {
-        daemon.cancel_array_in_slurm(&task).await.ok();
-    }
-    // The last go first, so that no waiting task takes the place of one that has just been cancelled.
-    for batch in ids.rchunks(MOST_IN_BATCH).map(<[JobId]>::to_vec) {
-        daemon
-            .engine
-            .call(move |site| batch.into_iter().rev().for_each(|id| site.execute(now(), command::Cancel(id))))
-            .await;
-    }
-    Ok(Json(ids.iter().map(ToString::to_string).collect()))
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Which {
+    /// The `next` of the page before.
+    pub(super) after: String,
+    /// Leaves out the tasks that are done.
+    pub(super) undone: bool,
+}
+
+pub(super) async fn tasks(
+    daemon: State,
+    caller: Who,
+    Path(typed): Path<String>,
+    Params(which): Params<Which>,
+) -> Answer<Page<JobView>> {
+    let (id, keeping) = (find(&daemon, &caller, Right::Read, &typed)?, keeping(&daemon));
+    let first: u32 = if which.after.is_empty() { 0 } else { which.after.parse().map_err(|_| no_cursor())? };
+    let list = move |site: &Site| {
+        let array = site.job(id).ok_or_else(gone)?;
+        let not_one = || Failure::invalid(format!("job {} is no array, so it has no tasks", id.short()));
+        let count = array.array().ok_or_else(not_one)?.spec.series.count();
+        let (mut positions, mut items) =
+            (first.min(count)..count.min(first.saturating_add(MOST_SCANNED)), Vec::new());
+        while items.len() < PAGE
+            && let Some(position) = positions.next()
+        {
+            let is_wanted = |task: &Job| !which.undone || !matches!(task.state, JobState::Done(_));
+            items.extend(
+                site.task(&array, position).filter(is_wanted).map(|task| view(site, &task, &keeping)),
+            );
+        }
+        Ok(Json(Page {
+            items,
+            next: (positions.start < count).then(|| positions.start.to_string()),
+            partial: false,
+        }))
+    };
+    daemon.engine.query(list).await
 }

@@ -7,7 +7,7 @@ use intertie_core::{Entry, Job, Record, Site, StoreReader};
 use intertie_protocol::{Contract, Evidence, Hash, JobId, SiteId};
 
 use super::access::{Caller, Who};
-use super::jobs::is_own;
+use super::finding::is_own;
 use super::openapi::{JsonFile, Raw};
 use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
@@ -34,9 +34,9 @@ fn find(daemon: &State, caller: &Caller, typed: &str) -> Result<Hash, Failure> {
             .into_iter()
             .map(Hash)
             .collect();
-        let jobs = store
-            .complete(Job::KIND, digits, |record| is_own(caller, record))
+        let jobs = [Job::KIND, Job::OF_ARRAY]
             .into_iter()
+            .flat_map(|kind| store.complete(kind, digits, |record| is_own(caller, record)))
             .filter(|_| contracts.is_empty());
         let attempts: Vec<_> = jobs.filter_map(|id| Some(store.job(JobId(id))?.attempt?.contract)).collect();
         [contracts, attempts].concat()

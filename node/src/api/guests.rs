@@ -68,7 +68,7 @@ fn views(site: &Site) -> Vec<(Hash, GuestView)> {
 
 pub(super) async fn list(daemon: State) -> Json<Vec<GuestView>> {
     let with_id = |(contract, guest)| GuestView { batch_job: daemon.backend.batch_id(contract), ..guest };
-    let mut guests: Vec<_> = daemon.engine.query(|site| views(site)).await.into_iter().map(with_id).collect();
+    let mut guests: Vec<_> = daemon.engine.query(views).await.into_iter().map(with_id).collect();
     guests.sort_by(|one, other| one.start.cmp(&other.start));
     Json(guests)
 }

@@ -23,7 +23,7 @@ pub(super) fn is_ready(site: &Site) -> bool {
 
 /// The answer passes the state machine and the thread that syncs.
 async fn ask(daemon: State, holds: fn(&Site) -> bool, otherwise: &str) -> Answer<Healthy> {
-    let answer = tokio::time::timeout(PATIENCE, daemon.engine.query(move |site| holds(site))).await;
+    let answer = tokio::time::timeout(PATIENCE, daemon.engine.query(holds)).await;
     let no = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", otherwise);
     (answer == Ok(true)).then_some(Json(Healthy { ok: true })).ok_or_else(no)
 }

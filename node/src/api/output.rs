@@ -8,17 +8,18 @@ use axum::extract::Path;
 use axum::http::header::CONTENT_LENGTH;
 use axum::response::{IntoResponse, Response};
 use intertie_api_types::jobs::{ATTEMPT_HEADER, COMPLETE_HEADER};
-use intertie_core::{Attempt, Job};
+use intertie_core::Job;
 use intertie_protocol::Part;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt, Take};
 use tokio_util::io::ReaderStream;
 
-use super::jobs::{changed, find, gone};
+use super::finding::find;
+use super::jobs::{changed, gone};
 use super::openapi::{Bytes, Raw};
 use super::{Failure, Params, State};
-use crate::daemon::{Daemon, fetch, open_from};
+use crate::daemon::{Daemon, Results, fetch, open_from};
 use crate::tokens::Right;
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -57,6 +58,9 @@ pub(super) async fn read(
     let id = find(&daemon, &caller, Right::Read, &typed)?;
     let mut notices = daemon.dispatcher.notices.subscribe();
     let job = daemon.engine.query(move |site| site.job(id)).await.ok_or_else(gone)?;
+    if job.array().is_some() {
+        return Err(Failure::invalid("an array has no files of its own; ask for those of its tasks"));
+    }
     let body = if !job.is_live() {
         finished(&daemon, &job, part, window.offset).await?
     } else if part == Part::Outputs {
@@ -89,20 +93,17 @@ pub(super) async fn read(
 }
 
 async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result<Response, Failure> {
-    let left = |attempt: &&Attempt| {
-        attempt.outcome.iter().flat_map(|outcome| outcome.files()).any(|file| file.0 == part)
-    };
-    let Some(attempt) = job.current_attempt().filter(left) else { return Ok(nothing()) };
-    open_from(std::fs::File::open(daemon.files.result(attempt.contract, part)), offset)
-        .await
-        .map(stream)
-        .map_err(|_| {
+    let left = Results::of(job).filter(|(_, outcome)| outcome.files().any(|file| file.0 == part));
+    let Some((results, _)) = left else { return Ok(nothing()) };
+    open_from(std::fs::File::open(daemon.files.result(results, part)), offset).await.map(stream).map_err(
+        |_| {
             let keep = daemon.loaded().config.files.keep_results.0;
             Failure::missing(format!(
                 "the job's files are not here: they never arrived, were \
                      deleted, or are older than `keep_results`, {keep}"
             ))
-        })
+        },
+    )
 }
 
 async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io::Result<Option<Response>> {

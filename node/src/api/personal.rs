@@ -10,7 +10,8 @@ use intertie_runner::deputy;
 use intertie_runner::selection::EVERYTHING;
 
 use super::access::{Caller, Who};
-use super::jobs::{find, gone};
+use super::finding::find;
+use super::jobs::gone;
 use super::{Answer, Failure, State};
 use crate::daemon::{Daemon, numbers_of};
 use crate::tokens::Right;

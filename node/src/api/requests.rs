@@ -1,6 +1,7 @@
 //! From what a caller asks for to a request, which is then submitted or explained.
 
 use std::cell::OnceCell;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -11,7 +12,8 @@ use intertie_api_types::component::{Component, Model};
 use intertie_api_types::jobs::{Bound, JobView, MOST_IN_BATCH, NewJob, SeenAs, Signal, Submitted};
 use intertie_api_types::site::VerdictView;
 use intertie_core::{
-    Binding, CoallocationSpec, Job, Personal, Rejection, Request, Site, Submission, Verdict, command,
+    ArraySpec, ArraySubmission, Binding, CoallocationSpec, Job, Personal, Rejection, Request, Site,
+    Submission, Verdict, command,
 };
 use intertie_host::clock::now;
 use intertie_host::random;
@@ -22,10 +24,12 @@ use intertie_protocol::{
 use intertie_runner::selection::is_pattern;
 
 use super::access::{Caller, Who, token_refused};
-use super::jobs::{find, look};
+use super::dependencies::{self, Named};
+use super::finding::find;
+use super::jobs::look;
 use super::naming::{group_named, path_in, site_named, vo_named};
 use super::personal::{self, acting_for};
-use super::{Answer, Failure, Given, State};
+use super::{Answer, Failure, Given, State, arrays};
 use crate::daemon::{Daemon, answers};
 use crate::tokens::{Bearer, Right};
 
@@ -183,6 +187,7 @@ pub(super) fn request(
         hold: job.hold,
         personal: None,
         disk: job.disk_bytes,
+        dependency: None,
     })
 }
 
@@ -196,6 +201,9 @@ struct Prepared {
     job: NewJob,
     inputs: Option<Blob>,
     personal: Option<Box<Personal>>,
+    dependency: Option<Named>,
+    /// An array, with its lines.
+    array: Option<(ArraySpec, Arc<Vec<String>>)>,
 }
 
 pub(super) fn rejected(site: &Site, rejection: Rejection, refused: &str) -> Failure {
@@ -210,6 +218,11 @@ pub(super) fn rejected(site: &Site, rejection: Rejection, refused: &str) -> Fail
                 ),
                 vec![],
             )
+        }
+        Rejection::Refused(refusals)
+            if refusals.iter().any(|(_, refusal)| refusal.rule == RuleName::JobDependency) =>
+        {
+            Failure::refused_by(site, "the job could never start", refusals)
         }
         Rejection::Refused(refusals) => Failure::refused_by(site, refused, refusals),
     }
@@ -247,22 +260,30 @@ fn prepare(
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
     let personal =
         personal::of(daemon, &job, &mut || acting.get_or_init(|| acting_for(daemon, caller)).clone())?;
-    Ok(Prepared { job: with_whole_ids(daemon, caller, job)?, inputs, personal })
+    let job = NewJob { key: Some(job.key.clone().unwrap_or_else(|| hex::encode(random::<16>()))), ..job };
+    let array = |asked| {
+        Ok::<_, Failure>((arrays::spec_of(caller, &job, asked)?, arrays::lines_of(daemon, asked)?.into()))
+    };
+    let (array, dependency) =
+        (job.array.as_ref().map(array).transpose()?, dependencies::named(daemon, caller, &job)?);
+    Ok(Prepared { job: with_whole_ids(daemon, caller, job)?, inputs, personal, dependency, array })
 }
 
 fn enter(
     site: &mut Site,
     caller: &Caller,
-    Prepared { job, inputs, mut personal }: Prepared,
+    Prepared { job, inputs, mut personal, dependency, array }: Prepared,
 ) -> Result<JobId, Failure> {
     if let Some(personal) = personal.as_mut().filter(|_| job.slurm_singleton) {
         personal.after.scripts.extend(site.waiting_namesakes(&caller.user, &job.name, personal.slurm_id));
     }
     let (parts, extras) = (parts(&job)?, extras(&job));
     let refused = if job.bound == Bound::Portable { REFUSED } else { REFUSED_AT_HOME };
+    let binding = personal.as_ref().map_or(Binding::Portable, |personal| personal.binding);
+    let dependency = dependency.map(|named| named.into_dependency(site, binding)).transpose()?;
     let submission = Submission {
-        request: Request { personal, ..request(site, caller, &job, inputs)? },
-        key: job.key.unwrap_or_else(|| hex::encode(random::<16>())),
+        request: Request { personal, dependency, ..request(site, caller, &job, inputs)? },
+        key: job.key.unwrap_or_default(),
         task: Task {
             salt: random(),
             command: job.command,
@@ -273,7 +294,13 @@ fn enter(
             extras,
         },
     };
-    site.execute(now(), submission).map_err(|rejection| rejected(site, rejection, refused))
+    let entered = match array {
+        Some((spec, lines)) => {
+            site.execute(now(), ArraySubmission { submission, spec, lines: Arc::unwrap_or_clone(lines) })
+        }
+        None => site.execute(now(), submission),
+    };
+    entered.map_err(|rejection| rejected(site, rejection, refused))
 }
 
 /// The jobs of a batch are mostly alike, so the first and the last stand for all.
@@ -281,7 +308,7 @@ async fn ask_batch_system(daemon: &Daemon, caller: &Caller, jobs: &[Prepared]) {
     let ends = jobs.first().into_iter().chain(jobs.iter().skip(1).last());
     let (caller, jobs): (_, Vec<_>) = (caller.clone(), ends.cloned().collect());
     let requests = move |site: &mut Site| {
-        let of = |Prepared { job, inputs, personal }| {
+        let of = |Prepared { job, inputs, personal, .. }| {
             Some(Request { personal, ..request(site, &caller, &job, inputs).ok()? })
         };
         jobs.into_iter().filter_map(of).collect()

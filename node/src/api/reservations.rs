@@ -19,7 +19,8 @@ use intertie_protocol::{Contract, JobId, Signed, Span, Sublease, Task, Time};
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
-use super::jobs::{changed, gone, portions};
+use super::job_views::portions;
+use super::jobs::{changed, gone};
 use super::naming::{partner_named, site_named};
 use super::requests::{rejected, request};
 use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};

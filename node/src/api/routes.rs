@@ -39,12 +39,12 @@ fn for_users() -> Routes {
         GET "/v1/submitting" personal::submitting, "The site's backend and input limit, and whether it can act as you";
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
         POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";
-        GET "/v1/jobs" jobs::list, "A page of your jobs";
-        POST "/v1/jobs" requests::submit, "Submit a job";
+        GET "/v1/jobs" jobs::list, "A page of your jobs, with one item for each array";
+        POST "/v1/jobs" requests::submit, "Submit a job or an array";
         POST "/v1/job-batches" requests::submit_batch, "Submit up to 256 jobs, until the first that fails";
-        GET "/v1/arrays/{id}" arrays::show, "The ids of your tasks of the array with that number";
-        POST "/v1/arrays/{id}/cancel" arrays::cancel, "Cancel all those tasks at once";
+        GET "/v1/arrays/{id}" arrays::show, "Your array with that number, or null";
         GET "/v1/jobs/{id}" jobs::show, "A job, at once or when it is over";
+        GET "/v1/jobs/{id}/tasks" arrays::tasks, "A page of an array's tasks";
         GET "/v1/jobs/{id}/deliveries" jobs::deliveries, "Where its job file wants its results";
         GET "/v1/jobs/{id}/folder" personal::folder, "Its submit folder as it was, and its log files";
         GET "/v1/jobs/{id}/explain" requests::explain, "Why it waits, site by site; empty once it is over";
@@ -52,6 +52,7 @@ fn for_users() -> Routes {
         POST "/v1/jobs/{id}/delete" jobs::delete, "Delete the results that the site keeps of a job that is over";
         POST "/v1/jobs/{id}/hold" jobs::hold, "Keep a job from starting";
         POST "/v1/jobs/{id}/release" jobs::release, "Let a held job start";
+        POST "/v1/jobs/{id}/retry" jobs::retry, "Run a job or an array that is over again";
         POST "/v1/jobs/{id}/stdin" stdin::append, "Add up to 1M to its standard input; an empty body ends it";
         GET "/v1/jobs/{id}/files/{part}" output::read, "Its stdout, its stderr, or its outputs as a tar archive";
         POST "/v1/availability" availability::show, "When and where a reservation would fit; nothing is held";

@@ -10,7 +10,8 @@ use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 
 use super::access::Who;
-use super::jobs::{find, gone};
+use super::finding::find;
+use super::jobs::gone;
 use super::openapi::Upload;
 use super::{Answer, Failure, Params, State};
 use crate::daemon::stdin::FRAME;

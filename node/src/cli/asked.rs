@@ -82,6 +82,18 @@ pub(super) struct Asked {
     /// A file, a folder or a pattern such as '*.csv' that comes back; may be repeated [default: all that is new or changed]
     #[arg(long, value_name = "PATH", value_parser = output)]
     pub(super) output: Vec<String>,
+    /// Make an array with a task for each line of this file. The line replaces a word {} of the command, or follows its last
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["array", "home"])]
+    pub(super) each_line: Option<PathBuf>,
+    /// Run at most so many of an array's tasks at once, as --array's %N does
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub(super) at_once: Option<u32>,
+    /// Start only after this job or array has succeeded; may be repeated
+    #[arg(long, value_name = "ID", value_parser = ids)]
+    pub(super) after: Vec<String>,
+    /// The same, and its results are added to this job's inputs; may be repeated
+    #[arg(long, value_name = "ID", value_parser = ids)]
+    pub(super) input_from: Vec<String>,
     /// Set a variable for the job, or with NAME alone pass on yours; may be repeated
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
     pub(super) env: Vec<(OsString, OsString)>,
@@ -101,6 +113,13 @@ fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {
     let name = halves.next().unwrap_or_default();
     let value = halves.next().or_else(|| std::env::var_os(&name));
     Ok((name, value.ok_or("it is not set here; write NAME=VALUE")?))
+}
+
+/// Takes one id, or the lines that `submit` has printed for an array.
+fn ids(text: &str) -> Result<String, &'static str> {
+    let is_id = |word: &str| word.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'_');
+    let is_plain = !text.trim().is_empty() && text.split_whitespace().all(is_id);
+    is_plain.then(|| text.into()).ok_or("give the id of a job or an array, as `submit` has printed it")
 }
 
 fn output(text: &str) -> Result<String, &'static str> {
@@ -149,7 +168,10 @@ impl Asked {
         let is_home = |at: &String| {
             site.is_some_and(|site| site.eq_ignore_ascii_case(at.split('@').next().unwrap_or(at).trim()))
         };
-        let names_files = !self.input.is_empty() || !self.output.is_empty();
+        let names_files = !self.input.is_empty()
+            || !self.output.is_empty()
+            || !self.input_from.is_empty()
+            || self.each_line.is_some();
         self.portable
             || names_files
             || self.transit

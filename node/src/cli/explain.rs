@@ -1,7 +1,6 @@
 //! `intertie explain`.
 
 use anyhow::Result;
-use intertie_api_types::jobs::JobView;
 use intertie_api_types::site::VerdictView;
 
 use super::asked::Asked;
@@ -24,14 +23,11 @@ pub(super) struct Explain {
 impl Explain {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
         let verdicts: Vec<VerdictView> = match &self.id {
-            Some(id) => client.get(&["jobs", &id.0, "explain"], &[])?,
+            Some(id) => client.get(&["jobs", &super::job::whole(client, &id.0)?.id, "explain"], &[])?,
             None => Jobs::of_command(self.asked, self.command)?.explain(client)?,
         };
-        let ended = self
-            .id
-            .filter(|_| verdicts.is_empty())
-            .map(|id| client.get::<JobView>(&["jobs", &id.0], &[]))
-            .transpose()?;
+        let ended =
+            self.id.filter(|_| verdicts.is_empty()).map(|id| super::job::whole(client, &id.0)).transpose()?;
         screen.show(&verdicts, |verdicts| {
             let row = |one: &VerdictView| {
                 let fits = if one.fits == "later" { "not yet" } else { &one.fits };

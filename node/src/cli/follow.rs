@@ -63,11 +63,21 @@ pub(super) fn copy_further_parts(client: &Client, job: &JobView, stdout: &mut im
 
 /// Waits until the job is over, and says why whenever it waits for a new reason.
 pub(super) fn await_end(client: &Client, mut job: JobView) -> Result<JobView> {
-    let mut said = None;
+    let (mut said, bar) = (None, job.tasks.map(|tasks| super::progress::of_tasks(tasks.total())));
     while !job.is_over() {
-        let query = [("wait_s", if job.state == JobStatus::Waiting { "2" } else { "30" }.to_owned())];
-        job = patiently(true, || client.get(&["jobs", &job.id], &query))?;
-        if let Some(reason) = job.reason.as_ref().filter(|_| !job.is_over() && job.reason != said) {
+        if let Some((bar, tasks)) = bar.as_ref().zip(job.tasks) {
+            bar.set_position((tasks.total() - tasks.waiting - tasks.running).into());
+            bar.set_message(tasks.words());
+        }
+        let patience = match job.state {
+            _ if bar.is_some() => "1",
+            JobStatus::Waiting => "2",
+            _ => "30",
+        };
+        job = patiently(true, || client.get(&["jobs", &job.id], &[("wait_s", patience.to_owned())]))?;
+        // Once an array is under way, its reason is that of its next task, and changes all the time.
+        let is_news = !job.is_over() && job.reason != said && (bar.is_none() || job.started.is_none());
+        if let Some(reason) = job.reason.as_ref().filter(|_| is_news) {
             let planned =
                 job.planned_start.as_deref().map(|start| format!("; planned to start by {}", when(start)));
             tell(&format!(

@@ -4,18 +4,22 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use intertie_api_types::jobs::{Bound, JobView, NUMBER_DIGITS};
+use intertie_api_types::jobs::{Bound, JobView, NUMBER_DIGITS, Retrying};
+use intertie_api_types::site::Page;
 use intertie_api_types::states::JobStatus;
 use intertie_protocol::{Size, Span};
 use serde_json::json;
 
-use super::client::{Client, Id};
+use super::client::{Client, Id, patiently};
 use super::fetch::fetch;
 use super::follow::await_end;
-use crate::screen::{Screen, complain, fields, plain, short, tell, when};
+use crate::screen::{Screen, clipped, complain, fields, plain, short, tell, when};
 
 /// Long enough for a job that ignores SIGTERM to be killed.
 const CANCELLED_WITHIN_S: u64 = 40;
+
+/// So many of an array's tasks that are not done are named when it is over.
+const MOST_TOLD: usize = 5;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -45,6 +49,13 @@ pub(super) enum Command {
     Hold(Several),
     /// Let held jobs start
     Release(Several),
+    /// Run a job or an array that is over again, under the same id
+    Retry {
+        id: Id,
+        /// Only the tasks that are not done
+        #[arg(long)]
+        failed: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -57,32 +68,38 @@ fn is_number(typed: &str) -> bool {
     (1..=NUMBER_DIGITS).contains(&typed.len()) && typed.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// The ids of the tasks of the array that has this number. Any other id has none.
-pub(super) fn tasks_of(client: &Client, typed: &str) -> Result<Vec<String>> {
-    if !is_number(typed) {
-        return Ok(vec![]);
-    }
-    client.get(&["arrays", typed], &[])
+/// Looks up a job. An array's number stands for the whole array, as it does in Slurm.
+pub(super) fn whole(client: &Client, typed: &str) -> Result<JobView> {
+    let array = if is_number(typed) { client.get(&["arrays", typed], &[])? } else { None };
+    array.map_or_else(|| client.get(&["jobs", typed], &[]), Ok)
+}
+
+/// The tasks of an array in their order, or with `undone` those that are not done. Any other job is its own only task.
+pub(super) fn tasks_of<'a>(
+    client: &'a Client,
+    job: &'a JobView,
+    undone: bool,
+) -> impl Iterator<Item = Result<JobView>> + 'a {
+    let mut after = job.tasks.map(|_| String::new());
+    let pages = std::iter::from_fn(move || {
+        let query = [("after", after.take()?), ("undone", undone.to_string())];
+        let page = patiently(false, || client.get::<Page<JobView>>(&["jobs", &job.id, "tasks"], &query));
+        after = page.as_ref().ok().and_then(|page| page.next.clone());
+        Some(page.map_or_else(|error| vec![Err(error)], |page| page.items.into_iter().map(Ok).collect()))
+    });
+    let own = job.tasks.is_none() && !(undone && job.state == JobStatus::Done);
+    pages.flatten().chain(own.then(|| Ok(job.clone())))
 }
 
 impl Several {
-    /// An array's number stands for all its tasks, as it does in Slurm. With `only_waiting` it stands for those that
-    /// have not started, if it has any.
-    fn with_tasks(self, client: &Client, only_waiting: bool) -> Result<Self> {
-        let mut ids = Vec::new();
-        for id in self.ids {
-            let mut tasks = tasks_of(client, &id.0)?;
-            let has_started = |id: &&String| {
-                client.get(&["jobs", id], &[]).is_ok_and(|job: JobView| job.state != JobStatus::Waiting)
-            };
-            let waiting: Vec<_> =
-                tasks.iter().filter(|id| only_waiting && !has_started(id)).cloned().collect();
-            if !waiting.is_empty() {
-                tasks = waiting;
-            }
-            if tasks.is_empty() { ids.push(id) } else { ids.extend(tasks.into_iter().map(Id)) }
-        }
-        Ok(Self { ids })
+    /// Puts an array's id in place of its number.
+    fn with_arrays(self, client: &Client) -> Result<Self> {
+        let array = |id: Id| {
+            let found: Option<JobView> =
+                if is_number(&id.0) { client.get(&["arrays", &id.0], &[])? } else { None };
+            Ok(found.map_or(id, |array| Id(array.id)))
+        };
+        Ok(Self { ids: self.ids.into_iter().map(array).collect::<Result<_>>()? })
     }
 
     /// Does `first` for every job before it does `then` for any. One that fails does not keep the others from their
@@ -124,25 +141,44 @@ impl Command {
         let look = |id: &str| client.get::<JobView>(&["jobs", id], &[]);
         let ask = |deed| move |id: &str| client.post::<JobView>(&["jobs", id, deed], &());
         match self {
-            Self::Show { id } => screen.show(&look(&id.0)?, details)?,
+            Self::Show { id } => screen.show(&whole(client, &id.0)?, details)?,
             Self::Wait(jobs) => {
-                let jobs =
-                    jobs.with_tasks(client, false)?.each(screen, look, |job| await_end(client, job))?;
+                let jobs = jobs.with_arrays(client)?.each(screen, look, |job| await_end(client, job))?;
+                let failed = jobs
+                    .iter()
+                    .filter(|job| job.tasks.is_some() && job.state != JobStatus::Done && !screen.json);
+                for task in failed.flat_map(|array| tasks_of(client, array, true).take(MOST_TOLD)) {
+                    tell(&outcome(&task?));
+                }
                 return Ok(if jobs.iter().all(|job| job.state == JobStatus::Done) {
                     ExitCode::SUCCESS
                 } else {
                     ExitCode::FAILURE
                 });
             }
-            Self::Logs { id, follow } => super::logs::show(client, &look(&id.0)?, follow, screen)?,
-            Self::Fetch { id, to } => write_results(client, &look(&id.0)?, to.as_deref(), screen)?,
+            Self::Logs { id, follow } => {
+                let job = whole(client, &id.0)?;
+                ensure!(
+                    job.tasks.is_none() || !screen.json,
+                    "with --json, name one task, such as {}_INDEX",
+                    short(&job.id)
+                );
+                for task in tasks_of(client, &job, false) {
+                    super::logs::show(client, &task?, follow, screen)?;
+                }
+            }
+            Self::Retry { id, failed } => {
+                let job = whole(client, &id.0)?;
+                let earlier = super::retry::delivered_by(client, &job, failed)?;
+                let job: JobView = earlier
+                    .set_aside_for(|| client.post(&["jobs", &job.id, "retry"], &Retrying { failed }))?;
+                screen.show(&job, outcome)?;
+            }
+            Self::Fetch { id, to } => write_results(client, &whole(client, &id.0)?, to.as_deref(), screen)?,
             Self::Cancel(jobs) => {
                 let patience = [("wait_s", CANCELLED_WITHIN_S.to_string())];
                 let ended = |job: JobView| client.get(&["jobs", &job.id], &patience);
-                for array in jobs.ids.iter().filter(|id| is_number(&id.0)) {
-                    client.post::<Vec<String>>(&["arrays", &array.0, "cancel"], &())?;
-                }
-                let jobs = jobs.with_tasks(client, false)?;
+                let jobs = jobs.with_arrays(client)?;
                 // Those that wait go first, or the end of one that runs would let them start.
                 let others = jobs.ids.iter().filter(|_| jobs.ids.len() > 1).filter_map(|id| look(&id.0).ok());
                 let waiting: Vec<_> = others.filter(|job| job.state == JobStatus::Waiting).collect();
@@ -156,10 +192,10 @@ impl Command {
             }
             Self::Delete(jobs) => {
                 let words = |job: &JobView| format!("the results of job {} are deleted", short(&job.id));
-                jobs.with_tasks(client, false)?.each_in_words(screen, ask("delete"), Ok, words)?;
+                jobs.with_arrays(client)?.each_in_words(screen, ask("delete"), Ok, words)?;
             }
-            Self::Hold(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("hold"), Ok)?),
-            Self::Release(jobs) => drop(jobs.with_tasks(client, true)?.each(screen, ask("release"), Ok)?),
+            Self::Hold(jobs) => drop(jobs.with_arrays(client)?.each(screen, ask("hold"), Ok)?),
+            Self::Release(jobs) => drop(jobs.with_arrays(client)?.each(screen, ask("release"), Ok)?),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -174,8 +210,17 @@ fn write_results(client: &Client, job: &JobView, into: Option<&Path>, screen: Sc
             "job {} named no --output; `intertie job logs` has what it printed",
             short(&job.id)
         );
+        ensure!(
+            job.tasks.is_none() || job.is_over(),
+            "the array has not ended; wait for it with `intertie job wait`"
+        );
         job.note.iter().for_each(|note| tell(&format!("job {} {}: {note}", short(&job.id), job.state)));
-        files = fetch(client, job, None, into)?;
+        for task in tasks_of(client, job, false) {
+            let task = task?;
+            if task.started.is_some() || job.tasks.is_none() {
+                files.extend(fetch(client, &task, None, into)?);
+            }
+        }
     } else {
         tell(&format!(
             "job {} is home-bound, so it writes its files in its submit folder itself",
@@ -189,12 +234,14 @@ fn write_results(client: &Client, job: &JobView, into: Option<&Path>, screen: Sc
 pub(super) fn outcome(job: &JobView) -> String {
     let site = job.sites().map(|site| format!(" at {site}"));
     let code = job.exit_code.map(|code| format!(", exit status {code}"));
-    let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
+    let reason = Some(job.summary()).filter(|reason| !reason.is_empty()).map(|reason| format!(": {reason}"));
     let code =
         code.filter(|_| !reason.as_ref().is_some_and(|reason| reason.starts_with(": it exited with status")));
     plain(&format!(
-        "job {} {}{}",
+        "{} {}{} {}{}",
+        if job.tasks.is_some() { "array" } else { "job" },
         short(&job.id),
+        job.index.map(|index| format!(" (task {index})")).unwrap_or_default(),
         job.state,
         [site, code, reason].into_iter().flatten().collect::<String>()
     ))
@@ -214,6 +261,16 @@ fn details(job: &JobView) -> String {
         ("job", Some(job.id.clone())),
         ("number", job.number.map(|number| number.to_string())),
         ("Slurm's id", job.slurm_id.clone().filter(|id| id.contains('_'))),
+        (
+            "array",
+            job.index
+                .zip(job.array.as_ref())
+                .map(|(index, array)| format!("{}, as its task {index}", short(array))),
+        ),
+        ("indices", job.indices.as_deref().map(clipped)),
+        ("tasks", job.tasks.map(|tasks| tasks.words())),
+        ("dependency", job.dependency.clone()),
+        ("inputs from", job.input_from.iter().map(|id| short(id)).reduce(|all, id| format!("{all}, {id}"))),
         ("name", job.name.clone()),
         ("state", Some(job.state.to_string())),
         ("reason", job.reason.clone()),

@@ -21,6 +21,12 @@ pub(super) struct Listing {
     /// Also all that have finished earlier, as --json does
     #[arg(long)]
     all: bool,
+    /// List each task of an array, as --json does, and not one row for the array
+    #[arg(long, conflicts_with = "summary")]
+    tasks: bool,
+    /// With --json, give one entry for each array, and not one for each task
+    #[arg(long)]
+    summary: bool,
     /// Only jobs in these states, such as waiting,running
     #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = STATES)]
     state: Vec<String>,
@@ -53,7 +59,7 @@ fn row(job: &JobView) -> Vec<String> {
         when(&job.submitted),
         or_dash(job.elapsed_s.map(elapsed)),
         clipped(&job.title()),
-        clipped(job.reason.as_deref().unwrap_or_default()),
+        clipped(&job.summary()),
     ]
 }
 
@@ -90,8 +96,7 @@ fn fitted(mut rows: Vec<Vec<String>>, width: usize) -> String {
 
 impl Listing {
     fn admits(&self, job: &JobView) -> bool {
-        (self.state.is_empty()
-            || self.state.iter().any(|state| state.eq_ignore_ascii_case(job.state.as_str())))
+        (self.state.is_empty() || self.state.iter().any(|state| job.has_state(state)))
             && self.name.as_ref().is_none_or(|name| job.name.as_ref() == Some(name))
             && self.user.as_ref().is_none_or(|user| job.user == *user)
     }
@@ -102,7 +107,18 @@ impl Listing {
         for page in client.pages(&["jobs"], recent.as_slice()) {
             let page = page?;
             (is_partial, has_others) = (is_partial || page.partial, has_others || !page.items.is_empty());
-            jobs.extend(page.items.into_iter().filter(|job| self.admits(job)));
+            for job in page.items.into_iter().filter(|job| self.admits(job)) {
+                if self.tasks || screen.json && !self.summary {
+                    let tasks = super::job::tasks_of(client, &job, false);
+                    jobs.extend(
+                        tasks
+                            .filter(|task| !task.as_ref().is_ok_and(|task| !self.admits(task)))
+                            .collect::<Result<Vec<_>>>()?,
+                    );
+                } else {
+                    jobs.push(job);
+                }
+            }
         }
         if is_partial {
             tell(&format!(

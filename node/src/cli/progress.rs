@@ -1,4 +1,4 @@
-//! The bar that a large transfer shows on a terminal.
+//! The bars that a large transfer and an array show on a terminal.
 
 use std::io::Read;
 
@@ -17,4 +17,12 @@ pub(super) fn shown<R: Read>(what: &'static str, bytes: u64, reader: R) -> impl 
         .with_message(what)
         .with_finish(ProgressFinish::AndClear)
         .wrap_read(reader)
+}
+
+/// The bar that counts the tasks of an array which are over.
+pub(super) fn of_tasks(count: u32) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos} of {len} tasks: {msg}");
+    ProgressBar::new(count.into())
+        .with_style(style.expect("it is a template"))
+        .with_finish(ProgressFinish::AndClear)
 }

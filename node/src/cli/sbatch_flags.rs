@@ -10,10 +10,18 @@ const OWN: [&str; 9] =
 /// For each option that the help shows: its name, the name of its value, and what it does.
 const SHOWN: [(&str, &str, &str); 16] = [
     ("account", "NAME", "The account in the home Slurm"),
-    ("array", "INDICES", "Run it once for each of these indices, such as 1-100 or 0-15:4"),
+    (
+        "array",
+        "INDICES",
+        "Run it once for each of these indices, such as 1-100, 0-15:4, or 1-100%8 for 8 at once",
+    ),
     ("begin", "TIME", "Do not start before then, such as now+1hour or 16:00"),
     ("cpus-per-task", "N", "CPUs for each task"),
-    ("dependency", "LIST", "Wait for other jobs, such as afterok:ID; for a home-bound script beside Slurm"),
+    (
+        "dependency",
+        "LIST",
+        "Wait for other jobs, such as afterok:ID, afterany:ID, afternotok:ID, aftercorr:ARRAY or singleton",
+    ),
     ("error", "FILE", "The file for standard error [default: that for standard output]"),
     ("hold", "", "Do not start until `intertie job release`"),
     ("input", "FILE", "The file for standard input; sbatch calls this --input"),
@@ -70,7 +78,7 @@ fn flag(entry: Entry) -> Arg {
 }
 
 fn indices(text: &str) -> Result<String, String> {
-    intertie_slurm_syntax::indices::read(text.split('%').next().unwrap_or(text)).map(|_| text.into())
+    intertie_slurm_syntax::array::read(text).map(|_| text.into())
 }
 
 fn nodes(text: &str) -> Result<String, &'static str> {

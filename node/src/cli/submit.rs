@@ -1,10 +1,12 @@
 //! `intertie submit` and `intertie run`: from a command line and a job file to the jobs that they stand for.
 
+mod array;
 mod before;
 mod dependency;
 mod home;
 mod listing;
 mod missing;
+mod parents;
 mod plan;
 mod run;
 mod sbatch;
@@ -20,9 +22,10 @@ use clap::error::ErrorKind;
 use clap::{Args, FromArgMatches};
 use intertie_api_types::jobs::Submitting;
 use intertie_backend::{Kind, User};
-use intertie_jobfile::{Circumstances, Described, JobFile, Way};
+use intertie_jobfile::{Circumstances, Described, JobFile, Script, Way};
 use intertie_protocol::Hash;
 use intertie_slurm_syntax::indices::MOST_JOBS;
+use intertie_slurm_syntax::options::Given;
 
 use super::asked::Asked;
 use super::words::Words;
@@ -58,6 +61,8 @@ pub(super) struct Jobs {
     /// The command, or the script's arguments.
     words: Vec<String>,
     no_stdin: bool,
+    /// The lines of `--each-line`.
+    lines: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -196,14 +201,29 @@ impl Jobs {
         };
         let variables = std::env::vars_os().filter(|(name, _)| is_meant(name)).collect();
         let folder = std::env::current_dir().context("the current folder is gone")?;
-        let given = Circumstances { options: asked.options(), variables, gpus: asked.gpus, number, folder };
+        let lines = asked.each_line.as_deref().map(array::read_lines).transpose()?.unwrap_or_default();
+        if !lines.is_empty() && words.iter().any(|word| word.contains("{}") && word != "{}") {
+            crate::screen::tell(
+                "warning: only a word that is exactly {} is replaced; within a word, have a shell expand \"$INTERTIE_LINE\"",
+            );
+        }
+        let mut options = asked.options();
+        options.extend(
+            (!lines.is_empty()).then(|| Given { name: "array".into(), value: format!("1-{}", lines.len()) }),
+        );
+        let given = Circumstances { options, variables, gpus: asked.gpus, number, folder };
         let file = match origin {
             Origin::Command => JobFile::of_command(User::own().name, given)?,
             _ => JobFile::parse(name, bytes, User::own().name, given)?,
         };
         ensure!(words.is_empty() || file.is_script(), "a JSDL job takes its arguments from its file");
         ensure!(!asked.home || file.is_script(), "a JSDL job is always portable; --at keeps it at one site");
-        Ok(Self { asked, key, file, origin, words, no_stdin: true })
+        let jobs = Self { asked, key, file, origin, words, no_stdin: true, lines };
+        ensure!(
+            jobs.asked.at_once.is_none() || jobs.array().is_some(),
+            "--at-once is for an array; add --array or --each-line"
+        );
+        Ok(jobs)
     }
 
     pub(super) fn of_command(asked: Asked, words: Vec<String>) -> Result<Self> {
@@ -226,6 +246,22 @@ impl Jobs {
         } else {
             Way::HomeOther
         }
+    }
+
+    /// The script or command, if it stands for an array.
+    fn array(&self) -> Option<&Script> {
+        self.file.script().filter(|script| script.series.indices.is_some())
+    }
+
+    /// The jobs that are sent to the site. Of an array that is only the first task, which stands for all.
+    fn sent(&self, way: Way) -> impl Iterator<Item = Result<Described>> {
+        self.all(way).take(if self.array().is_some() { 1 } else { usize::MAX }).map(move |job| {
+            let mut job = job?;
+            job.inputs.extend(
+                self.array().filter(|_| way == Way::Portable).into_iter().flat_map(Script::inputs_of_tasks),
+            );
+            Ok(job)
+        })
     }
 
     fn all(&self, way: Way) -> impl Iterator<Item = Result<Described>> {

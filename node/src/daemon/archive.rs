@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use intertie_core::{Archived, Entry, Job, Record, Role, Site, StoreReader, command};
+use intertie_core::{Archived, Entry, Job, Lines, Record, Role, Site, StoreReader, command};
 use intertie_host::clock::now;
 use intertie_host::files::{make_private, sync};
 use intertie_protocol::{SiteId, Time};
@@ -49,6 +49,9 @@ impl Daemon {
             Record::Entry(Entry { contract, .. }) => {
                 lines.get(&contract.other(me)).is_some_and(|line| contract.grant.issued < *line)
             }
+            // An array's tasks and lines go when the array has gone.
+            Record::Job(job) if let Some(array) = job.of_array() => store.job(array).is_none(),
+            Record::Lines(lines) => store.job(lines.array).is_none(),
             Record::Job(job) => {
                 let is_open =
                     job.attempt.as_ref().is_some_and(|attempt| store.entry(attempt.contract).is_some());
@@ -59,13 +62,13 @@ impl Daemon {
         };
         tokio::task::block_in_place(|| {
             // Contracts come first, since a job goes only when its own have.
-            for kind in [Entry::KIND, Job::RESERVATION, Job::KIND] {
+            for kind in [Entry::KIND, Job::RESERVATION, Job::KIND, Job::OF_ARRAY, Lines::KIND] {
                 let goes = |record: &Record| !record.is_live() && is_past(record);
                 let mut going =
                     store.records_of(kind).filter(|record| record.as_ref().map_or(true, goes)).peekable();
                 while going.peek().is_some() {
                     let gone = store.remove(kind, going.by_ref().take(PAGE).collect::<Result<_>>()?);
-                    let counts = |record: &&Record| matches!(record, Record::Job(job) if !matches!(job.role, Role::SubJob(_)));
+                    let counts = |record: &&Record| matches!(record, Record::Job(job) if !matches!(job.role, Role::SubJob(_)) && job.array().is_none() && job.bundle().is_none());
                     moved.jobs += gone.iter().filter(counts).count() as u64;
                 }
             }

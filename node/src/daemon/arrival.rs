@@ -12,7 +12,7 @@ use intertie_protocol::{Ending, Hash, Outcome, Part};
 use intertie_runner::deputy::last_words::cause;
 use intertie_runner::deputy::{Absent, Errand, Proxy};
 
-use super::Daemon;
+use super::{Daemon, Results};
 use crate::daemon::numbers_of;
 
 const DEPUTY_EVERY: Duration = Duration::from_secs(2);
@@ -30,9 +30,22 @@ impl Daemon {
             ))
         };
         let Some((job, rank)) = self.engine.query(look).await else { return Ok(Arrival::default()) };
+        match job.bundle() {
+            Some(_) => self.receive_bundle(contract, &job, outcome).await,
+            None => self.receive_job(contract.into(), &job, outcome, rank).await,
+        }
+    }
+
+    pub(super) async fn receive_job(
+        &self,
+        results: Results,
+        job: &Job,
+        outcome: &Outcome,
+        rank: usize,
+    ) -> Result<Arrival, String> {
         let (proxy, mut arrival) = (self.mandates.proxy(&job.request), Arrival::default());
         if matches!(outcome.ending, Ending::Exited(1..) | Ending::Signalled(_)) {
-            arrival.last_words = self.last_words(contract, &job, proxy.clone()).await.unwrap_or_default();
+            arrival.last_words = self.last_words(results, job, proxy.clone()).await.unwrap_or_default();
         }
         // The files of an attempt that is about to be repeated would only be in the way of the next one's.
         let is_repeated =
@@ -42,7 +55,7 @@ impl Daemon {
         if let Some(proxy) = proxy.filter(|_| is_due && outcome.started.is_some()) {
             let id = job.part_of().unwrap_or(job.id);
             let errand = || Errand::Deliver { job: id, number: job.request.number, rank };
-            arrival.note = self.deliver_results(contract, outcome, proxy, errand).await.map_err(|error| {
+            arrival.note = self.deliver_results(results, outcome, proxy, errand).await.map_err(|error| {
                 format!("{error:#}; `intertie job fetch {} --to FOLDER` writes them elsewhere", id.short())
             })?;
         }
@@ -52,7 +65,7 @@ impl Daemon {
     /// Waits for as long as the deputy is down.
     async fn deliver_results(
         &self,
-        contract: Hash,
+        results: Results,
         outcome: &Outcome,
         proxy: Proxy,
         errand: impl Fn() -> Errand,
@@ -62,7 +75,7 @@ impl Daemon {
         let mut has_warned = false;
         loop {
             let open = |part| match outcome.files().any(|(left, _)| left == part) {
-                true => File::open(self.files.result(contract, part)),
+                true => File::open(self.files.result(results, part)),
                 false => File::open("/dev/null"),
             };
             let files = [open(Part::Stdout)?, open(Part::Stderr)?, open(Part::Outputs)?];
@@ -80,14 +93,14 @@ impl Daemon {
         }
     }
 
-    async fn last_words(&self, contract: Hash, job: &Job, proxy: Option<Proxy>) -> Result<String> {
+    async fn last_words(&self, results: Results, job: &Job, proxy: Option<Proxy>) -> Result<String> {
         let request = &job.request;
         let destination =
             |origin| request.deliveries.iter().find(|one| one.from == origin).map(|one| &one.to);
         let is_merged = destination(Origin::Stderr).is_some()
             && destination(Origin::Stderr) == destination(Origin::Stdout);
         let parts = [Part::Stderr].into_iter().chain(is_merged.then_some(Part::Stdout));
-        let captured = { parts }.find_map(|part| File::open(self.files.result(contract, part)).ok());
+        let captured = { parts }.find_map(|part| File::open(self.files.result(results, part)).ok());
         let errand = Errand::LastWords(numbers_of(job));
         let proxy = proxy.filter(|_| request.binding() != Binding::Portable);
         tokio::task::spawn_blocking(move || match (captured, proxy) {

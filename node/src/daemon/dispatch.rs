@@ -8,7 +8,7 @@ use intertie_protocol::{Hash, JobId, Refusal, SiteId};
 use tokio::sync::broadcast;
 use tokio::task::AbortHandle;
 
-use super::Daemon;
+use super::{Daemon, Results};
 use intertie_core::{Availability, Effects, Event, Output, Record};
 
 /// News for API calls that are waiting.
@@ -66,6 +66,13 @@ impl Daemon {
         for record in effects.records {
             if let Record::Job(job) = record {
                 self.dispatcher.notices.send(Notice::Job(job.id)).ok();
+                // The members of a bundle that is over have their own files.
+                if let Some((journal, _)) =
+                    Results::of(&job).filter(|_| job.bundle().is_some() && !job.is_live())
+                {
+                    let files = self.files.clone();
+                    tokio::task::spawn_blocking(move || files.delete_results(journal, false));
+                }
             }
         }
     }
@@ -115,8 +122,18 @@ impl Daemon {
             }),
             Output::Abandon(contract) => {
                 self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort);
-                tokio::task::spawn_blocking(move || daemon.files.delete_results(contract, true));
+                tokio::task::spawn_blocking(move || daemon.files.delete_results(contract.into(), true));
             }
+            Output::Gather(job) => drop(tokio::spawn(async move {
+                let gathered = daemon.gather(&job).await.map_err(|error| format!("{error:#}"));
+                daemon.engine.event(Event::Gathered(job.id, gathered)).await
+            })),
+            Output::Peek { contract, from, members } => drop(tokio::spawn(async move {
+                // The site asks again if this fails.
+                if let Ok(Some(kept)) = daemon.peek(contract, from, members).await {
+                    daemon.engine.event(Event::HandedBack(contract, kept)).await
+                }
+            })),
             Output::Launch(launch) => {
                 // Launches overtake each other from here on, so a script's turn is taken now.
                 let turn = launch.own.as_ref().and_then(|job| self.backend.line_up(job.request.slurm_id()?));

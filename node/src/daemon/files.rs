@@ -34,6 +34,30 @@ pub(crate) struct Files {
     unsubmitted: Arc<Mutex<HashMap<PathBuf, Instant>>>,
 }
 
+/// Names the results of a contract, or those of the task at one position of the bundle that it has run.
+#[derive(Clone, Copy)]
+pub(crate) struct Results {
+    pub(crate) contract: Hash,
+    pub(crate) position: Option<u32>,
+}
+
+impl From<Hash> for Results {
+    fn from(contract: Hash) -> Self {
+        Self { contract, position: None }
+    }
+}
+
+impl Results {
+    /// The results that a job has left in its present attempt, with its outcome.
+    pub(crate) fn of(job: &Job) -> Option<(Self, &Outcome)> {
+        let (attempt, place) = (job.current_attempt()?, job.place().filter(|place| place.is_bundled));
+        Some((
+            Self { contract: attempt.contract, position: place.map(|place| place.position) },
+            attempt.outcome.as_ref()?,
+        ))
+    }
+}
+
 /// What the site keeps for one of its users.
 #[derive(Default)]
 struct Kept {
@@ -48,7 +72,7 @@ pub(super) fn inputs_by_user(site: &Site) -> BTreeSet<(String, Hash, u64)> {
 }
 
 /// Inputs are kept apart by the site that sent them, so that knowing a hash gives no access to another's file.
-fn inputs_name(owner: SiteId, hash: Hash) -> String {
+pub(super) fn inputs_name(owner: SiteId, hash: Hash) -> String {
     format!("{owner}-{hash}")
 }
 
@@ -58,7 +82,8 @@ pub(super) fn inputs_owner(consumer: SiteId, home: SiteId) -> SiteId {
 }
 
 pub(super) fn inputs_in_use(site: &Site) -> HashSet<String> {
-    let jobs = site.live_jobs().filter_map(|job| Some((site.id(), job.request.inputs?)));
+    let of_jobs = site.live_jobs().flat_map(|job| [job.request.inputs, job.own_inputs]).flatten();
+    let jobs = of_jobs.map(|inputs| (site.id(), inputs));
     let unended =
         site.live_entries().map(|entry| &entry.contract).filter(|contract| contract.receipt.is_none());
     let contracts = unended.filter_map(|contract| {
@@ -121,6 +146,7 @@ impl Files {
         used: BTreeSet<(String, Hash, u64)>,
         archive: &impl StoreReader,
         most_results: u64,
+        only_for_retries: &HashSet<String>,
     ) -> io::Result<()> {
         let sized = |file: fs::DirEntry| Some((contract_of(&file.path())?, file.metadata().ok()?.len()));
         let all = || fs::read_dir(&self.results).map(|files| files.flatten().filter_map(sized));
@@ -135,7 +161,9 @@ impl Files {
         let mut users = self.users();
         users.retain(|_, kept| {
             kept.results = 0;
-            kept.inputs.retain(|hash, _| self.inputs(me, *hash).exists());
+            kept.inputs.retain(|hash, _| {
+                self.inputs(me, *hash).exists() && !only_for_retries.contains(&inputs_name(me, *hash))
+            });
             !kept.inputs.is_empty()
         });
         results.into_iter().for_each(|(user, size)| users.entry(user).or_default().results = size);
@@ -150,8 +178,15 @@ impl Files {
         self.inputs.join(inputs_name(owner, hash))
     }
 
-    pub(crate) fn result(&self, contract: Hash, part: Part) -> PathBuf {
-        self.results.join(format!("{contract}-{part:?}").to_lowercase())
+    pub(crate) fn result(&self, of: impl Into<Results>, part: Part) -> PathBuf {
+        let Results { contract, position } = of.into();
+        let member = position.map(|position| format!("-{position}")).unwrap_or_default();
+        self.results.join(format!("{contract}{member}-{part:?}").to_lowercase())
+    }
+
+    /// Makes all the results durable that have been written so far.
+    pub(super) fn sync_results(&self) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(fs::File::open(&self.results)?)?)
     }
 
     /// The size of a file that is complete, which this keeps from the next sweep.
@@ -171,6 +206,13 @@ impl Files {
             lock
         };
         lock.lock_owned().await
+    }
+
+    /// A file that may become a home job's inputs. No sweep takes it while it is being written.
+    pub(super) fn draft_inputs(&self) -> io::Result<tempfile::NamedTempFile> {
+        let draft = tempfile::Builder::new().prefix("").suffix(".part").tempfile_in(&self.inputs)?;
+        self.unsubmitted().insert(draft.path().into(), Instant::now());
+        Ok(draft)
     }
 
     /// Stores a home job's inputs. `None` if they exceed `limit`.
@@ -239,8 +281,8 @@ impl Files {
 
     /// From when on the time for keeping a job's results counts: its end, or their arrival if that was later. `None`
     /// if none of them is here.
-    pub(crate) fn kept_since(&self, contract: Hash, outcome: &Outcome) -> Option<Time> {
-        let arrived = outcome.files().filter_map(|(part, _)| changed(&self.result(contract, part))).max()?;
+    pub(crate) fn kept_since(&self, of: Results, outcome: &Outcome) -> Option<Time> {
+        let arrived = outcome.files().filter_map(|(part, _)| changed(&self.result(of, part))).max()?;
         let arrived = arrived.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         Some(outcome.ended.max(Time(arrived.as_millis() as u64)))
     }
@@ -250,7 +292,7 @@ impl Files {
             let path = file?.path();
             let since = || {
                 let contract = archive.entry(contract_of(&path)?)?.contract;
-                let since = self.kept_since(contract.id(), &contract.receipt.as_ref()?.outcome);
+                let since = self.kept_since(contract.id().into(), &contract.receipt.as_ref()?.outcome);
                 // Until the countersignature, the files have yet to be delivered.
                 if contract.received.is_some() { since } else { Some(intertie_host::clock::now()) }
             };
@@ -264,9 +306,9 @@ impl Files {
     }
 
     /// Deletes a contract's results, or with `only_unfinished` those that were still being fetched. Gives their bytes.
-    pub(crate) fn delete_results(&self, contract: Hash, only_unfinished: bool) -> io::Result<u64> {
+    pub(crate) fn delete_results(&self, of: Results, only_unfinished: bool) -> io::Result<u64> {
         let mut bytes = 0;
-        for path in [Part::Stdout, Part::Stderr, Part::Outputs].map(|part| self.result(contract, part)) {
+        for path in [Part::Stdout, Part::Stderr, Part::Outputs].map(|part| self.result(of, part)) {
             remove(&path.with_extension("part"))?;
             if !only_unfinished {
                 bytes += path.metadata().map_or(0, |about| about.len());

@@ -63,6 +63,13 @@ impl Mandates {
         }
     }
 
+    /// Says whether the site can still act as the job's user, and keeps the job's mandate from the next sweep.
+    pub(crate) fn renew(&self, request: &Request) -> bool {
+        let Some(path) = request.mandate().map(|hash| self.path(hash)) else { return true };
+        let has_proof = |uid: u32| deputy::is_direct(uid) || path.with_extension(uid.to_string()).exists();
+        super::Files::renew(&path).is_ok() && request.uid().is_none_or(has_proof)
+    }
+
     /// The means to act as the job's user, if the site does that for this job.
     pub(super) fn proxy(&self, request: &Request) -> Option<Proxy> {
         let mandate = request.mandate().map(|hash| self.path(hash));

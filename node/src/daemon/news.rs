@@ -62,10 +62,16 @@ fn of_job(site: &Site, job: &Job, earlier: Option<&str>) -> (&'static str, Reade
         user: Some(job.request.user.clone()),
         site: attempt.map(|attempt| site.name_of(attempt.site)),
         note: Some(job.note.clone()).filter(|note| !note.is_empty()),
-        waited: started.filter(|_| earlier == Some("waiting")).map(|started| started - job.submitted),
+        waited: started
+            .filter(|_| earlier == Some("waiting") || earlier.is_none() && job.place().is_some())
+            .map(|started| started - job.submitted),
         ..Facts::default()
     };
-    let kind = if job.request.reserve().is_some() { "reservation" } else { "job" };
+    let kind = match job.array() {
+        Some(_) => "array",
+        None if job.request.reserve().is_some() => "reservation",
+        None => "job",
+    };
     (kind, Readers::Owner(job.request.user.clone()), facts)
 }
 
@@ -115,7 +121,9 @@ impl Reporter {
             _ if state.is_some() && state == earlier => return None,
             // It comes from an import or a partner's copy, and is no news.
             Record::Entry(_) if state == Some("settled") && earlier.is_none() => return None,
-            Record::Job(job) if !matches!(job.role, Role::SubJob(_)) => of_job(site, job, earlier),
+            Record::Job(job) if !matches!(job.role, Role::SubJob(_)) && job.bundle().is_none() => {
+                of_job(site, job, earlier)
+            }
             Record::Entry(entry) => of_contract(site, &entry.contract),
             Record::Paper(paper) => {
                 let partner = paper.other(site.id());
@@ -166,6 +174,7 @@ impl Daemon {
                     self.counts.contracts_settled.with_label_values(&[direction]).inc()
                 });
             }
+            ("array", Some(state)) => tracing::info!(job = %id, user, state, reason, "an array is {state}"),
             ("partner", _) => tracing::info!(partner = site, "{}", reason.unwrap_or_default()),
             ("cluster", _) if reason.is_some() => {
                 tracing::warn!(contract = %id, reason, "the nodes of cluster {} are held back", id.short())

@@ -1,15 +1,37 @@
 //! Deleting what no job or contract needs any more.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use intertie_core::{Site, StoreReader};
+use intertie_core::{Binding, Job, JobState, Record, Site, StoreReader};
+use intertie_host::clock::now;
 use intertie_host::disk::{Disk, Whose};
+use intertie_protocol::Span;
 
 use super::{Daemon, files, mandates};
 
 const EVERY: Duration = Duration::from_secs(300);
 const PRESSED_EVERY: Duration = Duration::from_secs(1);
+
+/// How long the site keeps what a job that is not done would need in order to be retried.
+pub(crate) const RETRY_WITHIN: Span = Span::days(3);
+/// Only so many of the newest jobs and arrays are kept for that.
+const MOST_RETRIED: usize = 10_000;
+
+fn worth_retrying(daemon: &Daemon) -> impl Iterator<Item = Job> {
+    let is_recent = |job: &Job| job.state.ended().is_some_and(|ended| ended + RETRY_WITHIN > now());
+    daemon.store.page_back(Job::KIND, &[]).take(MOST_RETRIED).filter_map(move |(_, record)| match record {
+        Record::Job(job)
+            if !matches!(job.state, JobState::Done(_))
+                && job.request.binding() != Binding::Slurm
+                && is_recent(&job) =>
+        {
+            Some(job)
+        }
+        _ => None,
+    })
+}
 
 /// It also counts what each user keeps.
 pub(super) async fn regularly(daemon: Arc<Daemon>) {
@@ -24,17 +46,23 @@ pub(super) async fn regularly(daemon: Arc<Daemon>) {
         }
         let look =
             |site: &Site| (files::inputs_in_use(site), files::inputs_by_user(site), mandates::in_use(site));
-        let ((needed, used, mandates), own) = (daemon.engine.query(look).await, daemon.clone());
+        let ((mut needed, used, mut mandates), own) = (daemon.engine.query(look).await, daemon.clone());
         let sweep = move || {
             let (config, files) = (&own.loaded().config, &own.files);
             own.launches.sweep(|contract| own.store.entry(contract).is_none_or(|entry| entry.is_purged()));
+            let mut only_for_retries = HashSet::new();
+            for Job { request, own_inputs, .. } in worth_retrying(&own) {
+                let inputs = own_inputs.map(|inputs| files::inputs_name(own.net.id(), inputs.hash));
+                only_for_retries.extend(inputs.filter(|name| needed.insert(name.clone())));
+                mandates.extend(request.mandate());
+            }
             // Files are aged by the system's clock.
             if intertie_host::clock::jump().is_none() {
                 files.sweep_inputs(&needed, SystemTime::now() - files::UNUSED_FOR)?;
                 files.sweep_results(&own.store, config.files.keep_results.0)?;
                 own.mandates.sweep(&mandates, config.files.keep_results.0)?;
             }
-            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0)
+            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0, &only_for_retries)
         };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(sweep).await {
             tracing::warn!("old files could not be deleted: {error}");
@@ -55,7 +83,7 @@ pub(super) async fn when_pressed(daemon: Arc<Daemon>) {
         if tokio::task::spawn_blocking(is_pressed).await.unwrap_or(false) {
             // Whoever takes inputs into use renews them first, and may then be a moment ahead of the state machine.
             let before = SystemTime::now() - Duration::from_secs(3);
-            let needed = daemon.engine.query(|site| files::inputs_in_use(site)).await;
+            let needed = daemon.engine.query(files::inputs_in_use).await;
             let files = daemon.files.clone();
             tokio::task::spawn_blocking(move || files.sweep_inputs(&needed, before)).await.ok();
         }

@@ -36,7 +36,9 @@ const ORDER: u8 = b'o';
 /// The most bytes that are stored under one key. sled moves pages of larger values to files that it never syncs.
 const PIECE: usize = 4000;
 /// The kinds of record that are listed in order, and are packed once they are over.
-const LISTED: [u8; 3] = [Entry::KIND, Job::RESERVATION, Job::KIND];
+const LISTED: [u8; 4] = [Entry::KIND, Job::RESERVATION, Job::KIND, Job::OF_ARRAY];
+/// The other kinds that are kept although the site does not need them when it starts.
+const READ_ON_DEMAND: [u8; 2] = [Record::EDITION, intertie_core::Lines::KIND];
 /// The most bytes that may wait for a flush. sled can deadlock once seven segments of its file wait to be written.
 const MOST_UNFLUSHED: usize = 128 << 10;
 /// Finished records of one kind are packed once there are this many.
@@ -180,7 +182,7 @@ impl Store {
         let (mut state, mut changes) = (self.write(), Vec::new());
         let latest: BTreeMap<_, _> = records.iter().map(|record| (record.key(), record)).collect();
         for ((kind, id), record) in latest {
-            let is_kept = record.is_live() || LISTED.contains(&kind) || kind == Record::EDITION;
+            let is_kept = record.is_live() || LISTED.contains(&kind) || READ_ON_DEMAND.contains(&kind);
             let bytes = if is_kept { format::encode(record) } else { vec![] };
             self.put(&key(RECORD, kind, &id), &bytes, &mut changes)?;
             if let Some(place) = place_of(record) {

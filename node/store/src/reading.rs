@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use anyhow::{Context, Result};
-use intertie_core::{Entry, Job, Record, StoreReader};
+use intertie_core::{Entry, Job, Lines, Record, StoreReader};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Signed, SiteId};
 
 use super::packs::{Pack, Place, id_in, indexed};
@@ -41,7 +41,8 @@ impl Store {
     /// Returns the records that are not yet over. It also notes the finished records that are still loose, so that
     /// they are packed later.
     pub fn live_records(&self) -> Result<Vec<Record>> {
-        let all = KINDS.filter(|kind| *kind != Record::EDITION).flat_map(|kind| self.loose(kind));
+        let all =
+            KINDS.filter(|kind| !crate::READ_ON_DEMAND.contains(kind)).flat_map(|kind| self.loose(kind));
         let mut records = all.collect::<Result<Vec<_>>>()?;
         for record in records.extract_if(.., |record| !record.is_live()) {
             self.write().unpacked.entry(record.key().0).or_default().extend(place_of(&record));
@@ -218,9 +219,12 @@ impl StoreReader for Store {
     }
 
     fn job(&self, id: JobId) -> Option<Job> {
-        let record =
-            [Job::KIND, Job::RESERVATION].into_iter().find_map(|kind| or_stop(self.record(kind, &id.0)));
+        let record = Job::KINDS.into_iter().find_map(|kind| or_stop(self.record(kind, &id.0)));
         if let Record::Job(job) = record? { Some(job) } else { None }
+    }
+
+    fn lines(&self, key: Hash) -> Option<Lines> {
+        if let Record::Lines(lines) = or_stop(self.record(Lines::KIND, &key.0))? { Some(lines) } else { None }
     }
 
     fn entry(&self, id: Hash) -> Option<Entry> {

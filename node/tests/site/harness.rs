@@ -195,6 +195,16 @@ impl Site {
         self.say(&format!("submit {line}")).ok().trim().into()
     }
 
+    /// Waits for an array, and gives the states of its tasks.
+    pub(crate) fn final_states(&self, array: &str) -> Vec<String> {
+        let array = self.json(&format!("job wait {array}"))["id"].clone();
+        self.list("jobs")
+            .iter()
+            .filter(|task| task["array"] == array)
+            .map(|task| text(&task["state"]))
+            .collect()
+    }
+
     pub(crate) fn await_output(&self, job: &str) {
         until(|| !self.say(&format!("job logs {job}")).stdout.is_empty());
     }

@@ -76,6 +76,16 @@ fn the_examples_of_job_files_do_what_the_page_says() {
 }
 
 #[test]
+fn the_page_on_arrays_and_pipelines_can_be_followed() {
+    let (north, _south) = Site::pair("cpus=8");
+    let said = run(&north, &examples("arrays.md", "sh").concat());
+    assert!(
+        ["task 7\n", "5 pear.txt", "the total is 385"].iter().all(|words| said.contains(words)),
+        "{said}"
+    );
+}
+
+#[test]
 fn the_pages_on_reservations_and_split_jobs_can_be_followed() {
     let [south, north, east] = Site::line(["south --cpus 8", "north --cpus 4", "east --cpus 8"], "--transit");
     std::os::unix::fs::symlink(east.dir(), north.home().join("east")).unwrap();

@@ -96,7 +96,8 @@ fn tasks_that_write_the_same_file_all_keep_theirs() {
         north.in_project(&format!("{SUBMIT}; cat results.csv intertie-*/results.csv | sort | xargs")).ok(),
         "1 2 3\n"
     );
-    assert_eq!(north.say("jobs").ok().matches("set aside in intertie-").count(), 2);
+    assert_eq!(north.say("jobs --tasks").ok().matches("set aside in intertie-").count(), 2);
+    assert!(north.say("jobs").ok().contains("2 of its tasks have a note"));
     assert_eq!(north.in_project("ls slurm-*_[123].out | wc -l").ok(), "3\n");
 }
 

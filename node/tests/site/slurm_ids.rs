@@ -38,9 +38,7 @@ fn a_dependency_on_an_array_waits_for_all_its_tasks() {
 
     // Slurm judges a job that it still has, and the site one that it has forgotten.
     let late = after(&format!("aftercorr:{array} -a 1-2 --parsable")).ok();
-    let states: Vec<_> =
-        north.site.list(&format!("job wait {late}")).iter().map(|job| text(&job["state"])).collect();
-    assert_eq!(states, ["done", "cancelled"]);
+    assert_eq!(north.site.final_states(&late), ["done", "cancelled"]);
     let repeatable = format!("afterok:{array} --key again");
     let first = after(&repeatable).ok();
     cluster.sh("echo MinJobAge=2 >> $SLURM_CONF; scontrol reconfigure");
@@ -88,9 +86,7 @@ fn an_array_keeps_its_limit_and_is_submitted_once() {
     north.site.say("quota set /north cpus=4").ok();
     let array = ada("intertie submit --parsable --hold -a 1-2 --wrap true").ok().trim().to_owned();
     ada(&format!("scancel {array}_1; scontrol release {array}")).ok();
-    let states: Vec<_> =
-        north.site.list(&format!("job wait {array}")).iter().map(|job| text(&job["state"])).collect();
-    assert_eq!(states, ["cancelled", "done"]);
+    assert_eq!(north.site.final_states(&array), ["cancelled", "done"]);
 }
 
 #[test]

@@ -61,9 +61,7 @@ fn an_arrays_number_stands_for_all_its_tasks() {
         let array = site.in_project(&submit).ok().trim().to_owned();
         assert_eq!(site.json(&format!("job cancel {array}_5"))["state"], "cancelled");
         site.say(&format!("job release {array}")).ok();
-        let states: Vec<_> =
-            site.list(&format!("job wait {array}")).iter().map(|job| text(&job["state"])).collect();
-        assert_eq!(states, ["done", "cancelled", "failed"]);
+        assert_eq!(site.final_states(&array), ["done", "cancelled", "failed"]);
         site.say(&format!("job show {array}_3")).refused(&["with a task 3"]);
         site.in_project(&format!("test -e slurm-{array}_9.out")).ok();
     }
@@ -111,7 +109,8 @@ fn what_cannot_be_honoured_is_refused_and_a_missing_interpreter_is_named() {
         };
         submit("#!/bin/sh\\n#SBATCH --memory=8G\\n#SBATCH --cpu-per-task=4\\n")
             .refused(&["\"--memory\"", "did you mean --cpus-per-task"]);
-        submit("#!/bin/sh\\n#SBATCH --dependency=afterok:1\\n").refused(&["--dependency cannot be honoured"]);
+        submit("#!/bin/sh\\n#SBATCH --dependency=afterok:1\\n")
+            .refused(&["job 1, which you have not submitted"]);
         assert_eq!(
             submit("#!/bin/sh\\n#SBATCH --export=WHO\\nprintf $WHO | od -An -tx1").ok(),
             " 4a 6f 73 e9\n"

@@ -1,5 +1,6 @@
 //! The production state machine under a virtual clock, network, disk and backend. Everything follows from one seed.
 
+mod bundles;
 mod care;
 mod cluster;
 mod disk;
@@ -16,7 +17,8 @@ use intertie_core::{
 };
 use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{
-    Charter, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span, Time,
+    Charter, Ending, Hash, JobId, Message, Name, Outcome, Proposal, Queue, RootKey, Signed, SiteId, Span,
+    Time,
 };
 
 pub use self::cluster::Trouble;
@@ -42,6 +44,12 @@ pub enum Fact<'a> {
     Stepped(&'a Site, Time),
     Began(&'a Signed<Proposal>, &'a Program),
     Finished(&'a Signed<Proposal>, &'a Outcome),
+    /// A member of a bundle has run for this time. That is told when the bundle ends.
+    Ran(JobId, std::ops::Range<Time>, Ending),
+    /// Home has seen that a running bundle has handed back the rest of its members.
+    Peeked(Hash),
+    /// The site has asked a partner whether it would start this job now. The answer will bear this number.
+    Asked(JobId, u64),
     /// The site has been given a survey of its batch system, at this time on its own clock.
     Surveyed(&'a Survey, Time),
     Reserved(Hash),
@@ -175,6 +183,8 @@ pub struct World<O> {
     places: BTreeMap<SiteId, usize>,
     network: network::Network,
     agenda: BTreeMap<Turn, (usize, u32, Happening)>,
+    /// The bundles that have started, by their job and its attempt.
+    journals: BTreeMap<(JobId, u32), bundles::Journal>,
     scheduled: u64,
     rng: fastrand::Rng,
 }
@@ -200,6 +210,7 @@ impl<O: Observer> World<O> {
             nodes: plans.into_iter().map(node).collect(),
             network: network::Network::new(wire),
             agenda: BTreeMap::new(),
+            journals: BTreeMap::new(),
             scheduled: 0,
             rng: fastrand::Rng::with_seed(seed),
         };
@@ -451,6 +462,12 @@ impl<O: Observer> World<O> {
             Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
+            Output::Gather(job) => {
+                self.soon(site, Happening::Chore(Chore::Gather(job.id, job.request.inputs)))
+            }
+            Output::Peek { contract, from, .. } => {
+                self.soon(site, Happening::Chore(Chore::Peek(contract, self.places[&from])))
+            }
             Output::Launch(launch) => self.soon(site, Happening::Chore(Chore::Launch(launch.into()))),
             Output::Discard(job) => self.soon(site, Happening::Chore(Chore::Discard(job.id))),
             Output::Judge(question) => self.soon(site, Happening::Chore(Chore::Judge(question.into()))),

@@ -6,7 +6,7 @@ use intertie_sim::faults;
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 25] = [
+const BUGS: [(Bug, &str); 29] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
@@ -17,6 +17,9 @@ const BUGS: [(Bug, &str); 25] = [
     (Bug::HoldIgnored, "a job waits for its release and its begin time"),
     (Bug::HomeLeft, "a home-bound job stays at home"),
     (Bug::KeepIgnored, "home users come first"),
+    (Bug::LostTakenForFailed, "a job waits for its dependency"),
+    (Bug::MemberTakenBack, "no task runs twice or vanishes"),
+    (Bug::MembersForgotten, "no task runs twice or vanishes"),
     (Bug::NoDeadline, "nothing is stuck"),
     (Bug::NoTeardown, "every set-up has its teardown"),
     (Bug::OutageIgnored, "the batch system has the last word"),
@@ -25,6 +28,7 @@ const BUGS: [(Bug, &str); 25] = [
     (Bug::PermitLeftOut, "ledgers agree"),
     (Bug::ReplyBeforeFlush, "nothing acknowledged is lost"),
     (Bug::RoomForgotten, "no room on a disk is promised twice"),
+    (Bug::RoomKept, "no job waits beside an idle partner"),
     (Bug::ScriptLeft, "no script is left in the batch system"),
     (Bug::SecondPermit, "no job runs twice"),
     (Bug::ShrinkIgnoresContents, "parts never exceed the whole"),

@@ -88,6 +88,7 @@ fn draft_part(
     let part = Job {
         task,
         role: Role::SubJob(job.id),
+        grouping: Default::default(),
         ..with.jobs.new_job(&with.base.cx, id, request, Task::default())
     };
     DraftPart { proposal: with.base.cx.sign(proposal), job: part, amends }

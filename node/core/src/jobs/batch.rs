@@ -7,6 +7,7 @@ use intertie_policy::Fit;
 use intertie_protocol::{JobId, Span, Time};
 
 use super::Jobs;
+use super::arrays::WINDOW;
 use super::queue::Lane;
 use crate::base::Base;
 use crate::capacity::Holder;
@@ -68,7 +69,8 @@ impl InBatchSystem {
     }
 
     pub(super) fn enter_script(&mut self, job: &Job) {
-        self.scripts.extend(job.request.slurm_id().map(|script| (script, job.id)));
+        self.scripts
+            .extend(job.request.slurm_id().filter(|_| job.array().is_none()).map(|script| (script, job.id)));
     }
 
     pub(super) fn forget_script(&mut self, script: SlurmId, job: JobId) {
@@ -155,6 +157,7 @@ impl Jobs {
             let Some((fit, need)) = planner.booking(Holder::of(job)) else { continue };
             if !may_hand_over(&base.cx.config, job, fit)
                 || planner.planned_start(Holder::of(job)) <= Some(now)
+                || job.of_array().is_some_and(|array| self.count_queued(base, array) >= WINDOW)
             {
                 continue;
             }
@@ -170,6 +173,16 @@ impl Jobs {
                 self.hand_over(base, consumer, provider, id, &fit, stay);
             }
         }
+    }
+
+    /// How many of an array's children wait in the batch system's queue.
+    fn count_queued(&self, base: &Base, array: JobId) -> usize {
+        let jobs = self
+            .batch
+            .queued
+            .iter()
+            .filter_map(|id| self.get(base.contracts.get(*id)?.contract.proposal.job));
+        jobs.filter(|job| job.of_array() == Some(array)).count()
     }
 
     fn hand_over(

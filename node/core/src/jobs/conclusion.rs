@@ -17,7 +17,12 @@ use crate::timers::back_off;
 const MOST_DOUBLINGS: u32 = 5;
 
 /// Returns the final state that an outcome gives a job that is not started again, and the cause to tell its user.
-fn final_state(job: &Job, outcome: &Outcome, has_files: bool, is_users_cancel: bool) -> (JobState, String) {
+pub(super) fn final_state(
+    job: &Job,
+    outcome: &Outcome,
+    has_files: bool,
+    is_users_cancel: bool,
+) -> (JobState, String) {
     let (done, failed, cancelled) =
         (JobState::Done(outcome.ended), JobState::Failed(outcome.ended), JobState::Cancelled(outcome.ended));
     // Where the host has written a note, that says the cause better.
@@ -74,11 +79,12 @@ impl Jobs {
         files: Result<Arrival, String>,
         was_overdue: bool,
     ) {
-        let bound_for = self.withdrawn_for.remove(&contract);
+        base.routes.release_room(&base.peers, contract);
+        self.offer_soon();
         let entry = base.contracts.entry(contract).clone();
         let (id, outcome) =
             (entry.contract.proposal.job, &entry.contract.receipt.as_ref().expect("it is settled").outcome);
-        let Some(mut job) = self.look_up(&base.cx, id).filter(|job| job.attempt_under(contract).is_some())
+        let Some(mut job) = self.stored(&base.cx, id).filter(|job| job.attempt_under(contract).is_some())
         else {
             return;
         };
@@ -97,13 +103,19 @@ impl Jobs {
         let reruns = is_placed && !job.cancelled && job.may_rerun();
         let (state, cause) =
             final_state(&job, outcome, files.is_ok(), is_users_cancel(base, &job, &entry, was_overdue));
+        let is_bundle = job.bundle().is_some();
         self.store(job);
         match outcome.ending {
+            // A bundle that home has taken back is made anew, since its array may have changed.
+            ending
+                if is_bundle
+                    && !(ending == Ending::NotStarted && may_wait_again && entry.wish == Wish::Run) =>
+            {
+                self.conclude_bundle(base, consumer, id, outcome, files)
+            }
             Ending::NotStarted if may_wait_again => {
                 self.on_not_started(base, consumer, &entry, outcome);
-                if let Some(waiting) = self.queue.get_mut(id) {
-                    waiting.bound_for = bound_for;
-                }
+                self.replace_soon(id);
             }
             Ending::Lost if is_placed => {
                 let why = if outcome.note.is_empty() { String::new() } else { format!(": {}", outcome.note) };
@@ -126,6 +138,7 @@ impl Jobs {
         consumer: &mut Consumer,
         contract: ContractId,
     ) {
+        base.routes.release_room(&base.peers, contract);
         let proposal = base.contracts.proposal(contract);
         let (id, cause) =
             (proposal.job, format!("{} sent no receipt in time", base.peers.name_of(proposal.host())));

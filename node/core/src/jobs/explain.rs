@@ -1,14 +1,14 @@
 //! Why a request does not run, site by site, from the code that would admit it.
 
 use intertie_policy::Need;
-use intertie_protocol::{Amount, Message, Outlook, Progress, Rates, Refusal, RuleName, SiteId, Time};
+use intertie_protocol::{Amount, JobId, Message, Outlook, Progress, Rates, Refusal, RuleName, SiteId, Time};
 
 use super::Jobs;
 use super::queue::Waiting;
 use crate::base::Base;
 use crate::capacity::Holder;
 use crate::consumer::Consumer;
-use crate::eligibility::RemotePool;
+use crate::eligibility::{Eligibility, RemotePool};
 use crate::ids::Refusals;
 use crate::records::{Attempt, Job, JobState};
 
@@ -33,12 +33,37 @@ fn open_rates(base: &Base, job: &Job, pool: &RemotePool) -> Result<Rates, Refusa
     pool.present_rates(base, &job.request)
 }
 
+/// Asks the hosts of these pools about a job, unless `held_back` says why it cannot start anywhere.
+fn ask_hosts(
+    base: &mut Base,
+    job: &Job,
+    pools: &[RemotePool],
+    held_back: Option<Refusal>,
+) -> Vec<(SiteId, Verdict)> {
+    let mut verdicts = Vec::new();
+    let by_host = pools.chunk_by(|one, other| one.host == other.host);
+    for pool in by_host.flat_map(|pools| pools.iter().take(MOST_QUESTIONS)) {
+        let verdict = match held_back.clone().map_or_else(|| open_rates(base, job, pool), Err) {
+            Err(refusal) => Verdict::Known(Some(refusal)),
+            Ok(rates) => {
+                let (id, proposal) = (base.cx.rng.u64(..), Box::new(pool.draft(base, job, rates)));
+                base.cx.send(pool.site, Message::Ask { id, proposal });
+                Verdict::Asked(pool.site, id)
+            }
+        };
+        verdicts.push((pool.host, verdict));
+    }
+    verdicts
+}
+
 impl Jobs {
     /// Gives a verdict for each way in which a site could serve a job that is not placed. Nothing is booked.
     pub(crate) fn verdicts(&self, base: &mut Base, job: &Job) -> Vec<(SiteId, Verdict)> {
         let (eligible, me, now) = (self.eligibility_of(base, job), base.cx.me, base.cx.now);
-        let held_back =
-            || self.deferral(job, now).or_else(|| self.quota_in_the_way(base, job, eligible.size()));
+        // A task that has not been made waits for whatever its array does.
+        let array = job.of_array().filter(|_| self.get(job.id).is_none()).and_then(|array| self.get(array));
+        let deferral = || self.deferral(&base.cx, job).or_else(|| self.deferral(&base.cx, array?));
+        let held_back = || deferral().or_else(|| self.quota_in_the_way(base, job, eligible.size()));
         let held_back = (!eligible.is_hopeless()).then(held_back).flatten();
         let refusals = eligible.refusals.into_iter().chain(eligible.paused.map(|(refusal, _)| (me, refusal)));
         let mut verdicts: Vec<_> =
@@ -50,19 +75,20 @@ impl Jobs {
                 || planner.why_waiting(Holder::of(job), now).or_else(|| planner.forecast(&need, now).err());
             verdicts.push((me, Verdict::Known(held_back.clone().or_else(planned))));
         }
-        let by_host = eligible.away.chunk_by(|one, other| one.host == other.host);
-        for pool in by_host.flat_map(|pools| pools.iter().take(MOST_QUESTIONS)) {
-            let verdict = match held_back.clone().map_or_else(|| open_rates(base, job, pool), Err) {
-                Err(refusal) => Verdict::Known(Some(refusal)),
-                Ok(rates) => {
-                    let (id, proposal) = (base.cx.rng.u64(..), Box::new(pool.draft(base, job, rates)));
-                    base.cx.send(pool.site, Message::Ask { id, proposal });
-                    Verdict::Asked(pool.site, id)
-                }
-            };
-            verdicts.push((pool.host, verdict));
-        }
+        verdicts.extend(ask_hosts(base, job, &eligible.away, held_back));
         verdicts
+    }
+
+    /// Gives a verdict for the other sites to which a placed job could still move.
+    pub(crate) fn verdicts_elsewhere(&self, base: &mut Base, job: &Job) -> Vec<(SiteId, Verdict)> {
+        let Eligibility { mut away, refusals, .. } = self.eligibility_of(base, job);
+        let is_other = |site: SiteId| job.attempt.as_ref().is_none_or(|attempt| attempt.site != site);
+        away.retain(|pool| is_other(pool.host));
+        let refused = refusals.into_iter().filter(|(site, _)| is_other(*site));
+        refused
+            .map(|(site, refusal)| (site, Verdict::Known(Some(refusal))))
+            .chain(ask_hosts(base, job, &away, None))
+            .collect()
     }
 
     /// The quota that keeps a job waiting, wherever it might run.
@@ -86,6 +112,27 @@ impl Jobs {
         waiting.is_some_and(|waiting| waiting.is_quota_blocked).then(behind)
     }
 
+    /// The reason of an array, or of a task that has not been made.
+    fn why_in_array(&self, base: &Base, consumer: &Consumer, job: &Job) -> Option<String> {
+        let why = |id: JobId| self.why_waiting(base, consumer, self.job(id)).0;
+        if let Some(array) = job.array() {
+            let waits = self.arrays.children_of(job.id).find(|child| !self.job(*child).is_running());
+            let limit = array.spec.at_once.filter(|_| !array.unmade.is_empty() && array.rest.is_none());
+            let limited = || limit.map(|most| format!("it runs at most {most} tasks at once"));
+            return Some(waits.map(why).or_else(limited).unwrap_or_default());
+        }
+        let place = job.place().filter(|_| self.get(job.id).is_none())?;
+        Some(match self.bundle_with(place.array, place.position).map(|bundle| self.job(bundle)) {
+            Some(bundle) if bundle.is_running() => {
+                let site = bundle.attempt.as_ref().map(|attempt| base.peers.name_of(attempt.site));
+                format!("it is one of several tasks that {} runs in turn", site.unwrap_or_default())
+            }
+            Some(bundle) => why(bundle.id),
+            None if self.is_deferred(place.array) => why(place.array),
+            None => "earlier tasks of its array come first".into(),
+        })
+    }
+
     fn why_placed(&self, base: &Base, consumer: &Consumer, job: &Job, attempt: &Attempt) -> String {
         let (site, id, now) = (base.peers.name_of(attempt.site), attempt.contract, base.cx.now);
         let (Some(entry), said) = (base.contracts.get(id), base.capacity.survey().reasons.get(&id)) else {
@@ -107,7 +154,7 @@ impl Jobs {
             _ if job.cancelled => format!("being cancelled at {site}"),
             Some(Progress::Noticed(_, at)) => format!("it has had its notice, and is preempted at {at:.0}"),
             Some(Progress::Running(_)) => said.cloned().unwrap_or_default(),
-            _ => match (self.deferral(job, now), base.capacity.check_batch_system(), said) {
+            _ => match (self.deferral(&base.cx, job), base.capacity.check_batch_system(), said) {
                 (Some(refusal), ..) => refusal.to_string(),
                 _ if !self.batch.is_queued(id) => format!("booked at {site}"),
                 (_, Err(refusal), _) => format!("{site}: {refusal}"),
@@ -120,12 +167,15 @@ impl Jobs {
     /// Says briefly why a live job has not started or ended, and when it is expected to start. No other site is asked. For a
     /// co-allocation, this can only say whether it is deferred.
     pub(crate) fn why_waiting(&self, base: &Base, consumer: &Consumer, job: &Job) -> (String, Option<Time>) {
-        let deferral = || self.deferral(job, base.cx.now).map(|why| why.to_string());
+        let deferral = || self.deferral(&base.cx, job).map(|why| why.to_string());
         if self.is_deferred(job.id) {
             return (
                 deferral().unwrap_or("it is about to be queued".into()),
                 job.request.begin.filter(|_| !job.is_held),
             );
+        }
+        if let Some(reason) = self.why_in_array(base, consumer, job) {
+            return (reason, None);
         }
         if let (JobState::Placed, Some(attempt)) = (job.state, &job.attempt) {
             return (self.why_placed(base, consumer, job, attempt), consumer.planned_start(attempt.contract));

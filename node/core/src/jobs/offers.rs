@@ -58,8 +58,10 @@ impl Jobs {
         let open =
             OpenProposal { contract: proposal.id(), ends: (proposal.provider, proposal.host()), give_up };
         waiting.proposal = Some(open);
+        let id = job.id;
         base.vos.hold(&mut base.cx, &base.contracts, job, open.contract, proposal.shape.total());
         base.cx.timers.set(Timer::Job(job.id), open.give_up.min(job.wait_until));
+        self.replace_soon(id);
     }
 
     fn is_awaited(&self, proposal: &Signed<Proposal>) -> bool {
@@ -141,7 +143,13 @@ impl Jobs {
         match refusal.outlook {
             Outlook::Never => self.drop_pool(base, proposal, refusal),
             Outlook::Later(_) => {
-                self.back_off(base, consumer, proposal.job, (proposal.provider, proposal.host()), refusal)
+                let ends = (proposal.provider, proposal.host());
+                self.back_off(base, consumer, proposal.job, ends, refusal);
+                if let Some(backoff) =
+                    self.queue.get_mut(proposal.job).and_then(|waiting| waiting.backoffs.get_mut(&ends))
+                {
+                    backoff.is_about_later = proposal.start_by > proposal.permit_by;
+                }
             }
         }
     }
@@ -185,6 +193,7 @@ impl Jobs {
         refusal: Refusal,
     ) {
         self.withdraw_proposal(base, consumer, id);
+        self.vain_moves.entry(id).and_modify(|count| *count += 1);
         let earlier = self.queue.get(id).and_then(|waiting| waiting.backoffs.get(&ends));
         self.avoid(
             &mut base.cx,
@@ -206,7 +215,9 @@ impl Jobs {
     ) {
         let Some(waiting) = self.queue.get_mut(id) else { return };
         let count = waiting.backoffs.get(&ends).map_or(1, |backoff| backoff.count + 1);
-        waiting.backoffs.insert(ends, Backoff { refusal, count, until: cx.now + pause });
+        waiting
+            .backoffs
+            .insert(ends, Backoff { refusal, count, until: cx.now + pause, is_about_later: false });
         cx.timers.no_later_than(Timer::Offers, cx.now + pause);
     }
 }

@@ -15,6 +15,8 @@ use crate::records::{Entry, Job};
 use crate::timers::Timer;
 
 const OFFER_EVERY: Span = Span::minutes(1);
+/// The time that a job stays in a queue before it is moved again doubles at most so often.
+const MOST_DOUBLINGS: u32 = 10;
 /// This is added to the start that a partner has named, so that a little drift does not cost the place.
 pub(super) const SLACK: Span = Span::minutes(10);
 
@@ -76,21 +78,21 @@ impl Jobs {
     }
 
     fn place(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
-        let bound_for = self.queue.get_mut(id).and_then(|waiting| waiting.bound_for.take());
         let Some(waiting) = self.queue.get(id).filter(|waiting| waiting.proposal.is_none()) else { return };
         let (job, now) = (self.job(id), base.cx.now);
+        let backoff =
+            |pool: &RemotePool| waiting.backoffs.get(&pool.ends()).filter(|backoff| backoff.until > now);
         let open = waiting.away.iter().filter(|pool| {
-            waiting.backoffs.get(&pool.ends()).is_none_or(|backoff| backoff.until <= now)
+            backoff(pool).is_none_or(|backoff| backoff.is_about_later)
                 && base.accounts.check_host(&job.request, pool.host, now).is_ok()
                 && base.check_footing(pool.site).is_ok()
         });
         let vacant = best_vacant(base, job, open.clone());
         let choice = if !vacant.is_empty() {
             (!is_sooner_at_home(base, job)).then(|| (vacant[base.cx.rng.usize(..vacant.len())], None))
-        } else if let Some(awaited) = open.clone().find(|pool| Some(pool.ends()) == bound_for) {
-            Some((*awaited, None))
         } else {
-            self.place_ahead(base, consumer, job, open).map(|(pool, start)| (pool, Some(start + SLACK)))
+            self.place_ahead(base, consumer, job, open.filter(|pool| backoff(pool).is_none()))
+                .map(|(pool, start)| (pool, Some(start + SLACK)))
         };
         if let Some((pool, start_by)) = choice {
             self.propose(base, consumer, id, pool, start_by);
@@ -152,11 +154,13 @@ impl Jobs {
         let mut moves_at_home =
             self.batch.movable().iter().any(|id| base.contracts.entry(*id).wish == Wish::Withdraw);
         for contract in queued {
-            let Some(job) =
-                job_of(base, contract).filter(|job| !job.is_doubted && is_slow(base, consumer, contract))
-            else {
-                continue;
+            let is_worth_moving = |job: &&Job| {
+                // Another task of the same array takes free room sooner.
+                !job.is_doubted
+                    && job.of_array().is_none_or(|array| self.unplaced_child(array).is_none())
+                    && is_slow(base, consumer, contract, self.vain_moves.get(&job.id).copied().unwrap_or(0))
             };
+            let Some(job) = job_of(base, contract).filter(is_worth_moving) else { continue };
             let (proposal, now) = (base.contracts.proposal(contract), base.cx.now);
             let Eligibility { away, mut home, .. } = self.eligibility_of(base, job);
             home.retain(|fit| {
@@ -170,14 +174,16 @@ impl Jobs {
                 continue;
             }
             let is_other = |pool: &&RemotePool| {
-                pool.host != proposal.host() && base.accounts.check_host(&job.request, pool.host, now).is_ok()
+                pool.host != proposal.host()
+                    && base.accounts.check_host(&job.request, pool.host, now).is_ok()
+                    && base.check_footing(pool.site).is_ok()
             };
             if let Some(pool) = best_vacant(base, job, away.iter().filter(is_other)).first() {
                 // Subtracting the job from the advert keeps younger jobs out of that room until this job is back in the
                 // queue.
                 let draft = pool.draft(base, job, Rates::default());
-                base.routes.subtract_from_advert(&base.peers, &draft);
-                self.withdrawn_for.insert(contract, pool.ends());
+                base.routes.keep_room(&base.peers, contract, draft);
+                self.vain_moves.entry(job.id).or_default();
                 consumer.wish(base, contract, Wish::Withdraw);
             }
         }
@@ -185,12 +191,15 @@ impl Jobs {
 }
 
 /// Whether a job has waited under this contract for long enough to be moved.
-fn is_slow(base: &Base, consumer: &Consumer, id: ContractId) -> bool {
+fn is_slow(base: &Base, consumer: &Consumer, id: ContractId, vain_moves: u32) -> bool {
     let (Entry { contract, wish, .. }, now) = (base.contracts.entry(id), base.cx.now);
     let is_home = contract.provider() == base.cx.me;
-    // The other site may refuse what its advert promises, so a job that has moved before stays ever longer.
-    let stay = OFFER_EVERY * ((1 << contract.proposal.attempt.min(20)) / 4)
-        + if is_home { HEAD_START } else { Span::ZERO };
+    // A partner may refuse what its advert promises, so a job stays longer each time that it has moved in vain.
+    let stay = if is_home || vain_moves > 0 {
+        HEAD_START * (1 << vain_moves.min(MOST_DOUBLINGS))
+    } else {
+        Span::ZERO
+    };
     let has_stayed = contract.permit.as_ref().is_none_or(|permit| permit.issued + stay <= now);
     *wish == Wish::Run
         && has_stayed

@@ -32,8 +32,6 @@ pub(super) struct Waiting {
     /// A job that a quota blocks has no place at home, and is offered to nobody.
     pub(super) is_quota_blocked: bool,
     /// The path to the host for whose room the job was taken out of another queue. That room has been subtracted from the
-    /// advert, so the advert no longer shows it.
-    pub(super) bound_for: Option<PathEnds>,
     pub(super) proposal: Option<OpenProposal>,
     pub(super) backoffs: BTreeMap<PathEnds, Backoff>,
     /// While no site could ever serve it, this says when it fails and why.
@@ -53,6 +51,8 @@ pub(super) struct Backoff {
     pub(super) refusal: Refusal,
     pub(super) count: u32,
     pub(super) until: Time,
+    /// Whether only a place for a later start was refused. The job may then still take room that the partner advertises.
+    pub(super) is_about_later: bool,
 }
 
 /// A line in which jobs wait for the same thing.
@@ -80,6 +80,8 @@ impl Waiting {
 pub(super) struct WaitingJobs {
     waiting: BTreeMap<JobId, Waiting>,
     lanes: BTreeMap<Lane, BTreeMap<GroupKey, InOrder>>,
+    /// The jobs that a quota blocks and that need no GPU. Any number of jobs that wait for GPUs may be ahead of them.
+    blocked_without_gpus: BTreeSet<(GroupKey, (u64, JobId))>,
     cpus: WaitingCpus,
     /// Whether partners may now take a job that they would not take when the jobs were last offered.
     is_worth_offering: bool,
@@ -122,12 +124,18 @@ impl WaitingJobs {
                 .or_default()
                 .insert((waiting.order, job));
         }
+        if waiting.is_quota_blocked && waiting.size.gpus == 0 {
+            self.blocked_without_gpus.insert((waiting.group.clone(), (waiting.order, job)));
+        }
         *self.cpus.entry(waiting.group.clone()).or_default() += waiting.size.cpus;
         self.waiting.insert(job, waiting);
     }
 
     pub(super) fn remove(&mut self, job: JobId) -> Option<Waiting> {
         let waiting = self.waiting.remove(&job)?;
+        if waiting.is_quota_blocked {
+            self.blocked_without_gpus.remove(&(waiting.group.clone(), (waiting.order, job)));
+        }
         for lane in waiting.lanes() {
             let groups = self.lanes.get_mut(&lane)?;
             let jobs = groups.get_mut(&waiting.group)?;
@@ -162,6 +170,20 @@ impl WaitingJobs {
     /// The groups that have jobs in a lane, each with those jobs.
     pub(super) fn groups(&self, lane: &Lane) -> impl Iterator<Item = (&GroupKey, &InOrder)> + use<'_> {
         self.lanes.get(lane).into_iter().flatten()
+    }
+
+    /// The first `depth` of a group's blocked jobs, and then as many further ones that need no GPU.
+    pub(super) fn front_of_blocked<'a>(
+        &'a self,
+        group: &'a GroupKey,
+        jobs: &'a InOrder,
+        depth: usize,
+    ) -> impl Iterator<Item = &'a (u64, JobId)> {
+        let further = std::iter::once_with(move || jobs.iter().nth(depth)).flatten().flat_map(move |next| {
+            let without_gpus = self.blocked_without_gpus.range((group.clone(), *next)..);
+            without_gpus.take_while(move |(own, _)| own == group).map(|(_, job)| job).take(depth)
+        });
+        jobs.iter().take(depth).chain(further)
     }
 
     pub(super) fn has_blocked_jobs(&self, group: &GroupKey) -> bool {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 use intertie_policy::{Quotas, fair_order, fewest};
-use intertie_protocol::{JobId, Proposal, Span, Tally, Time, VoId, Wish};
+use intertie_protocol::{Amount, JobId, Measure, Proposal, Span, Tally, Time, VoId, Wish};
 
 use super::Jobs;
 use super::queue::{Lane, Waiting, ranks_of};
@@ -12,6 +12,7 @@ use crate::base::Base;
 use crate::consumer::Consumer;
 use crate::deadlines::START_WITHIN;
 use crate::ids::ContractId;
+use crate::records::Job;
 use crate::timers::Timer;
 use crate::vos::{Hold, quota_needed};
 
@@ -27,6 +28,12 @@ pub(super) struct QuotaReviews {
     to_unblock: BTreeSet<VoId>,
     /// The VOs in which borrowed quota may be wanted back.
     to_reclaim: BTreeSet<VoId>,
+}
+
+/// Whether a group's quota has too few GPUs free for a job of this size.
+fn lacks_gpus(quotas: &Quotas, group: &str, size: Amount) -> bool {
+    let gpus = Tally::from_fn(|measure| if measure == Measure::Gpus { size.gpus } else { 0 });
+    size.gpus > 0 && quotas.check(group, gpus, Time(0)).is_err_and(|denial| denial.crowded)
 }
 
 impl Jobs {
@@ -90,10 +97,11 @@ impl Jobs {
             for may_borrow in [false, true] {
                 let (crowded, earlier) =
                     (&RefCell::new(BTreeSet::new()), BTreeSet::from_iter(passed.clone()));
+                // In these groups a job waits for GPUs. It holds back only the jobs that need GPUs too.
+                let mut short_of_gpus = BTreeSet::new();
                 let queues = groups.iter().map(|(group, jobs)| {
-                    self.queue.costed(
-                        jobs.iter().take(depth).take_while(move |_| !crowded.borrow().contains(group)),
-                    )
+                    let front = self.queue.front_of_blocked(group, jobs, depth);
+                    self.queue.costed(front.take_while(move |_| !crowded.borrow().contains(group)))
                 });
                 let mut has_borrowers = false;
                 for id in
@@ -101,6 +109,11 @@ impl Jobs {
                 {
                     let (Waiting { group, size, .. }, duration) =
                         (self.queue.of(id), self.job(id).request.duration);
+                    if size.gpus > 0 && (short_of_gpus.contains(group) || lacks_gpus(quotas, &group.1, *size))
+                    {
+                        short_of_gpus.insert(group);
+                        continue;
+                    }
                     match quotas.check(&group.1, quota_needed(*size, duration), soon + duration) {
                         Ok(()) if !may_borrow && quotas.is_borrowing(&group.1, Tally::holding(*size)) => {
                             has_borrowers = true;
@@ -137,10 +150,13 @@ impl Jobs {
 
     fn borrowers_to_end(&self, base: &Base, vo: VoId) -> Vec<ContractId> {
         let mut quotas = base.vos.quotas(vo).without_history();
-        let (mut candidates, leaving): (Vec<&Hold>, Vec<_>) = base
-            .vos
-            .preemptible_holds(vo)
-            .partition(|hold| base.contracts.entry(hold.contract).wish == Wish::Run);
+        let stays = |hold: &&Hold| {
+            let entry = base.contracts.entry(hold.contract);
+            // A withdrawal does not end a job that has started.
+            let has_started = || self.get(entry.contract.proposal.job).is_some_and(Job::is_running);
+            entry.wish == Wish::Run || entry.wish == Wish::Withdraw && has_started()
+        };
+        let (mut candidates, leaving): (Vec<&Hold>, Vec<_>) = base.vos.preemptible_holds(vo).partition(stays);
         for hold in leaving {
             quotas.release(&hold.group, hold.held);
         }
@@ -155,9 +171,11 @@ impl Jobs {
                 )
             };
             // No job overtakes an earlier job of its group that is crowded out, so nothing is preempted for the later job.
-            let is_behind = stuck.contains(&request.group);
+            let is_behind =
+                [false, size.gpus > 0].iter().any(|for_gpus| stuck.contains(&(&request.group, *for_gpus)));
+            let line = (&request.group, lacks_gpus(&quotas, &request.group, size));
             if check(&quotas).is_err_and(|denial| denial.crowded) {
-                stuck.insert(&request.group);
+                stuck.insert(line);
             }
             if is_behind || quotas.is_borrowing(&request.group, Tally::holding(size)) {
                 continue;
@@ -170,7 +188,7 @@ impl Jobs {
                 quotas.release(&hold.group, hold.held);
             }
             quotas.hold(&request.group, Tally::holding(size));
-            stuck.remove(&request.group);
+            stuck.remove(&line);
             chosen.extend(ending.iter().map(|hold| hold.contract));
             candidates.retain(|hold| !chosen.contains(&hold.contract));
         }

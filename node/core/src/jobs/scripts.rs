@@ -55,7 +55,7 @@ impl Jobs {
     /// may be booked anew.
     pub(super) fn discard_script(&mut self, cx: &mut Context, id: JobId) {
         let job = &self.all[&id];
-        let Some(script) = job.request.slurm_id() else { return };
+        let Some(script) = job.request.slurm_id().filter(|_| job.array().is_none()) else { return };
         self.batch.forget_script(script, id);
         if job.part_of().is_none()
             && !has_ended_in_slurm(job)

@@ -2,15 +2,22 @@
 
 use std::sync::Arc;
 
-use intertie_protocol::{Blob, Extra, Hash, JobId, Refusal, RuleName, SiteId, Span, Task, Time, codec};
+use intertie_protocol::{
+    Blob, Extra, Feature, Hash, JobId, Refusal, RuleName, SiteId, Span, Task, Time, codec,
+};
+use intertie_slurm_syntax::array::first_number;
 
+use super::dependencies::is_left_to_tasks;
 use super::{Jobs, order_at, wait_ends};
 use crate::base::Base;
 use crate::config::SiteConfig;
+use crate::consumer::Consumer;
 use crate::context::Context;
 use crate::eligibility::Eligibility;
-use crate::facts::Fact;
-use crate::records::{Binding, Job, JobState, Request, Role};
+use crate::records::{
+    Array, ArraySpec, Binding, Condition, Dependency, Grouping, Job, JobState, Lines, Mark, Request, Role,
+    marked,
+};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -18,6 +25,15 @@ pub struct Submission {
     pub key: String,
     pub request: Request,
     pub task: Task,
+}
+
+/// The submission of an array. Its request and task are those of each of the array's tasks.
+#[derive(Clone, Debug)]
+pub struct ArraySubmission {
+    pub submission: Submission,
+    pub spec: ArraySpec,
+    /// One line for each task, if the array has lines.
+    pub lines: Vec<String>,
 }
 
 /// Why a submission made no job.
@@ -44,15 +60,29 @@ impl Jobs {
         &mut self,
         base: &Base,
         submission: Submission,
+        array: Option<ArraySpec>,
+        lines: &[String],
         also_waiting: usize,
     ) -> Result<Submitted, Rejection> {
         let (Submission { key, request, task }, cx) = (submission, &base.cx);
-        let request = Request { features: Extra::features(&task.extras), ..request };
+        let number = array.as_ref().map(|spec| spec.series.first).or(request.number);
+        let request = Request { features: Extra::features(&task.extras), number, ..request };
         let plain = JobId(Hash::of(&codec::encode(&(cx.me, &request.user, key))).0);
-        let id = request.number.map_or(plain, |number| numbered(plain, number));
-        if let Some(job) = self.look_up(cx, id).or_else(|| (id != plain).then(|| self.look_up(cx, plain))?) {
-            let is_same = essence(&job.request) == essence(&request)
-                && *job.task == Task { salt: job.task.salt, ..task };
+        let id = match number {
+            Some(number) if array.is_some() => marked(plain, number, Mark::Array),
+            Some(number) => numbered(plain, number),
+            None => plain,
+        };
+        if let Some(job) = self.stored(cx, id).or_else(|| (id != plain).then(|| self.stored(cx, plain))?) {
+            // The results of its parents may have been added to the first job since.
+            let is_gathered =
+                !job.lacks_results && request.dependency.as_ref().is_some_and(|one| !one.sources.is_empty());
+            let mut line_of = self.lines_of(cx, &job);
+            let is_same = (essence(&job.request) == essence(&request)
+                && *job.task == Task { salt: job.task.salt, ..task.clone() }
+                || is_gathered && job.task.command == task.command)
+                && job.array().map(|own| &own.spec) == array.as_ref()
+                && (0..).zip(lines).all(|(position, line)| line_of(position).as_ref() == Some(line));
             return if is_same || job.is_doubted {
                 Ok(Submitted::Before(job.id))
             } else {
@@ -63,16 +93,35 @@ impl Jobs {
             task.check().map_err(|invalid| Rejection::Invalid(invalid.to_string()))?;
         }
         check_request(&request)?;
+        array.iter().try_for_each(|spec| check_array(&request, &task, spec, lines))?;
+        // All the tasks of Slurm's own array wait from the start.
+        let more = array
+            .as_ref()
+            .filter(|_| request.binding() == Binding::Slurm)
+            .map_or(0, |spec| spec.series.count() - 1);
         let has_room = base
             .capacity
             .check_disk()
-            .and_then(|()| self.check_counts(&cx.config, &request.user, also_waiting));
+            .and_then(|()| self.check_counts(&cx.config, &request.user, also_waiting + more as usize));
         has_room.map_err(|refusal| Rejection::Refused(vec![(cx.me, refusal)]))?;
         self.last_order = (self.last_order + 1).max(order_at(cx.now));
-        Ok(Submitted::New(self.new_job(cx, id, request, task).into()))
+        let mut job = self.new_job(cx, id, request, task);
+        if let Some(spec) = array {
+            (job.role, job.batch_id, job.grouping) =
+                (Role::Single, None, Grouping::Array(Array::new(spec).into()));
+            if is_left_to_tasks(&job.request) {
+                (job.unmet, job.lacks_results) = (vec![], false);
+            }
+        }
+        Ok(Submitted::New(job.into()))
     }
 
-    fn check_counts(&self, config: &SiteConfig, user: &str, also_waiting: usize) -> Result<(), Refusal> {
+    pub(super) fn check_counts(
+        &self,
+        config: &SiteConfig,
+        user: &str,
+        also_waiting: usize,
+    ) -> Result<(), Refusal> {
         let most = config.limits.user_jobs;
         if self.by_user.get(user).is_some_and(|count| *count >= most) {
             let reason =
@@ -88,11 +137,20 @@ impl Jobs {
 
     /// Stores a new job and lets it wait, unless no site could ever serve it. For a co-allocation, the caller has already
     /// checked that.
-    pub(crate) fn accept(&mut self, base: &mut Base, job: Job) -> Result<JobId, Rejection> {
+    pub(crate) fn accept(
+        &mut self,
+        base: &mut Base,
+        consumer: &mut Consumer,
+        job: Job,
+        lines: Vec<String>,
+    ) -> Result<JobId, Rejection> {
         let (id, eligible) =
-            (job.id, job.coallocation().is_none().then(|| Eligibility::of(base, &job.request)));
+            (job.id, job.request.coallocation.is_none().then(|| Eligibility::of(base, &job.request)));
         if let Some(eligible) = eligible.as_ref().filter(|eligible| eligible.is_hopeless()) {
             return Err(Rejection::Refused(eligible.refusals.clone()));
+        }
+        if let Err(why) = self.open_conditions(&base.cx, &job) {
+            return Err(Rejection::Refused(vec![(base.cx.me, Refusal::never(RuleName::JobDependency, why))]));
         }
         // A command asks first without Slurm's id, so that Slurm never sees a job that is repeated or refused.
         if job.request.binding() == Binding::Slurm && job.request.slurm_id().is_none() {
@@ -102,11 +160,13 @@ impl Jobs {
                 Refusal::later(RuleName::JobNotInSlurm, reason, None),
             )]));
         }
+        let is_plain = job.request.dependency.is_none();
+        self.store_lines(id, &lines);
         self.count_in(&job);
         self.store(job);
-        match eligible {
+        match eligible.filter(|_| is_plain) {
             Some(eligible) => self.enqueue(base, id, eligible, Time(0)),
-            None => base.cx.note(Fact::CoallocationWaits(id)),
+            None => self.let_wait(base, consumer, id),
         }
         Ok(id)
     }
@@ -120,8 +180,15 @@ impl Jobs {
             role: request.coallocation.as_ref().map_or(Role::Single, |_| Role::Coallocation(Box::default())),
             wait_until: wait_ends(cx, &request),
             is_held: request.hold,
+            own_inputs: request.inputs,
             batch_id: request.slurm_id().filter(|id| id.index.is_none()).map(|id| id.job),
             is_left_in_slurm: false,
+            grouping: Grouping::Alone,
+            unmet: request.dependency.iter().flat_map(|dependency| dependency.conditions.clone()).collect(),
+            lacks_results: request
+                .dependency
+                .as_ref()
+                .is_some_and(|dependency| !dependency.sources.is_empty()),
             request,
             task: Arc::new(task),
             state: JobState::Waiting,
@@ -175,9 +242,67 @@ pub(crate) fn check_request(request: &Request) -> Result<(), Rejection> {
             request.number.is_none_or(|number| (100_000_000..1_000_000_000).contains(&number)),
             "a job's number has nine digits",
         ),
+        (
+            request
+                .dependency
+                .as_ref()
+                .is_none_or(|one| one.conditions.len().max(one.sources.len()) <= Dependency::MOST),
+            "a job may depend on 1,000 others; name an array by its own id, and not by those of its tasks",
+        ),
+        (
+            request.name.is_some()
+                || request
+                    .dependency
+                    .as_ref()
+                    .is_none_or(|one| !one.conditions.contains(&Condition::Singleton)),
+            "singleton waits for your jobs of the same name, so the job needs a --name",
+        ),
         (request.user.len() <= 255, "a user's name may have 255 bytes"),
         (request.name.as_ref().is_none_or(|name| name.len() <= 255), "a job's name may have 255 bytes"),
     ];
+    first_broken(rules)
+}
+
+fn check_array(request: &Request, task: &Task, spec: &ArraySpec, lines: &[String]) -> Result<(), Rejection> {
+    let (series, is_plain) =
+        (&spec.series, |line: &String| line.len() <= Lines::LONGEST && !line.contains('\0'));
+    let texts = (&series.name, &series.user, &spec.streams, &spec.chdir);
+    // Each task adds its variables, and its line in each of the places for it.
+    let places = 2 + task.command.iter().filter(|word| *word == "{}").count();
+    let added = codec::encode(&series.variables(0)).len()
+        + 64
+        + lines.iter().map(String::len).max().unwrap_or(0) * places;
+    first_broken([
+        (series.indices.is_some(), "an array needs indices"),
+        (
+            series.first == first_number(series.first, series.count()),
+            "an array's number must end in a zero for each digit of its count of tasks",
+        ),
+        (
+            lines.len() == if spec.has_lines { series.count() as usize } else { 0 },
+            "an array needs one line for each task",
+        ),
+        (lines.iter().all(is_plain), "a task's line may have 4096 bytes, and no NUL byte"),
+        (!spec.has_lines || request.binding() == Binding::Portable, "only a portable array can have lines"),
+        (spec.at_once != Some(0), "an array must be allowed at least one task at once"),
+        (
+            codec::encode(&texts).len() <= 16 << 10
+                && !series.name.contains('\0')
+                && !series.user.contains('\0'),
+            "an array's name and the names of its files may have 16K, and no NUL byte",
+        ),
+        (
+            codec::encode(&(task, &task.extras)).len() + added <= Task::LARGEST,
+            "a task's command, environment and output names exceed 256K; send a script instead",
+        ),
+        (
+            !request.features.contains(&Feature::Stdin) && request.reserve().is_none(),
+            "an array can neither read standard input nor be a reservation",
+        ),
+    ])
+}
+
+fn first_broken(rules: impl IntoIterator<Item = (bool, &'static str)>) -> Result<(), Rejection> {
     rules
         .into_iter()
         .find(|(holds, _)| !holds)

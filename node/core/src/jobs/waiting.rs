@@ -16,7 +16,7 @@ use crate::config::SiteConfig;
 use crate::consumer::Consumer;
 use crate::eligibility::Eligibility;
 use crate::facts::Fact;
-use crate::records::JobState;
+use crate::records::{Binding, JobState};
 use crate::timers::Timer;
 
 /// How long a job goes on waiting once no site can serve it any more. A site's admin may only have made a mistake.
@@ -29,6 +29,13 @@ impl Jobs {
     }
 
     pub(super) fn enqueue(&mut self, base: &mut Base, id: JobId, eligible: Eligibility, not_before: Time) {
+        if let Some(array) = self.job(id).array() {
+            // Each task of Slurm's own array is held back by itself.
+            if array.rest.is_none() && self.job(id).request.binding() != Binding::Slurm {
+                self.defer(&mut base.cx, id);
+            }
+            return self.fill_soon(id);
+        }
         if self.defer(&mut base.cx, id) {
             return;
         }
@@ -48,7 +55,6 @@ impl Jobs {
             paused: eligible.paused.map(|(refusal, _)| refusal),
             away: eligible.away,
             is_quota_blocked,
-            bound_for: None,
             proposal: None,
             backoffs: BTreeMap::new(),
             unschedulable: None,
@@ -107,6 +113,7 @@ impl Jobs {
     /// Ends a job's wait, if it is waiting.
     pub(super) fn dequeue(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
         self.deferred.remove(&id);
+        self.dependents.forget(id);
         base.capacity.stop_awaiting_room(id);
         if let Some(Waiting { group: (vo, _), is_quota_blocked, .. }) = self.step_out(base, consumer, id) {
             if is_quota_blocked {
@@ -164,7 +171,9 @@ impl Jobs {
     pub(super) fn mark_unschedulable(&mut self, base: &mut Base, id: JobId, refusals: &[(SiteId, Refusal)]) {
         let note = format!("no site can serve it any more: {}", base.peers.list_refusals(refusals));
         let is_refused = refusals.iter().any(|(_, refusal)| refusal.rule == RuleName::BatchRefused);
-        let fails_now = is_refused && self.has_no_second_try(id, base.cx.now);
+        // The members of a bundle may still be served one by one.
+        let fails_now =
+            is_refused && self.has_no_second_try(id, base.cx.now) || self.job(id).bundle().is_some();
         let until = base.cx.now + if fails_now { Span::ZERO } else { UNSCHEDULABLE_FOR };
         if let Some(waiting) = self.queue.get_mut(id) {
             waiting.unschedulable = Some((until, note));
@@ -176,9 +185,9 @@ impl Jobs {
     /// answered.
     pub(crate) fn review(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
         if self.deferred.contains(&id) {
-            return self.review_deferred(base, consumer, id);
+            return self.let_wait(base, consumer, id);
         }
-        let Some(waiting) = self.queue.get(id) else { return };
+        let Some(waiting) = self.queue.get(id) else { return self.peek_into(base, id) };
         let (job, now) = (self.job(id), base.cx.now);
         let until =
             waiting.unschedulable.as_ref().map_or(job.wait_until, |(until, _)| job.wait_until.min(*until));
@@ -203,6 +212,10 @@ impl Jobs {
                 None if job.is_held => held_too_long(&base.cx.config),
                 None => found_no_place(&base.cx.config, &self.why_waiting(base, consumer, job).0),
             };
+            // The tasks that would follow it are no different.
+            if let Some(place) = job.place().filter(|_| job.request.binding() != Binding::Slurm) {
+                self.end(base, consumer, place.array, JobState::Failed(now), note.clone());
+            }
             self.end(base, consumer, id, JobState::Failed(now), note);
         }
     }

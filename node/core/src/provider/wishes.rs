@@ -106,12 +106,16 @@ impl Provider {
             self.close_unstarted(base, id, "");
             return true;
         }
+        // A bundle that is withdrawn while it runs starts no further member.
+        let is_bundle = entry.task.as_ref().is_some_and(|task| task.bundle().is_some());
         match wish {
             Wish::Cancel if entry.wish != Wish::Cancel => {
                 base.contracts.edit(id).wish = Wish::Cancel;
                 base.cx.emit(Output::Stop(id));
             }
-            Wish::Withdraw if entry.wish == Wish::Run && self.contracts[&id].state.is_yet_to_start() => {
+            Wish::Withdraw
+                if entry.wish == Wish::Run && (is_bundle || self.contracts[&id].state.is_yet_to_start()) =>
+            {
                 base.contracts.edit(id).wish = Wish::Withdraw;
                 base.cx.emit(Output::Withdraw(id));
             }

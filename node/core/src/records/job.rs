@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use intertie_protocol::{Hash, JobId, Outcome, SiteId, Task, Time};
+use intertie_protocol::{Blob, Hash, JobId, Outcome, SiteId, Task, Time};
 
+use super::array::Grouping;
 use super::coallocation::{Coallocation, SubJob};
+use super::dependency::Condition;
 use super::request::Request;
 
 /// A job at its home site.
@@ -38,6 +40,13 @@ pub struct Job {
     pub is_left_in_slurm: bool,
     /// The line of the job's error output that best says why it has failed.
     pub last_words: String,
+    pub grouping: Grouping,
+    /// The conditions of the job's dependency that it still waits for.
+    pub unmet: Vec<Condition>,
+    /// Whether the results of its parents have yet to be added to the job's inputs.
+    pub lacks_results: bool,
+    /// The inputs that the job was submitted with. Those of its request also hold the results of its parents.
+    pub own_inputs: Option<Blob>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +99,9 @@ impl Job {
     pub const KIND: u8 = b'j';
     /// The letter for the kind of record that stores a reservation, which is a job without a command.
     pub const RESERVATION: u8 = b'g';
+    /// The kind of an array's tasks and bundles. They are kept apart, so that a large array hides no other job.
+    pub const OF_ARRAY: u8 = b'z';
+    pub const KINDS: [u8; 3] = [Self::KIND, Self::OF_ARRAY, Self::RESERVATION];
 
     pub fn is_live(&self) -> bool {
         self.state.ended().is_none()

@@ -10,6 +10,7 @@ use intertie_protocol::{Blob, Feature, Hash, JobId, Name, Pool, Shape, SiteId, S
 use serde::{Deserialize, Serialize};
 
 use super::coallocation::{CoallocationSpec, Reserve};
+use super::dependency::Dependency;
 
 /// What a user asked for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +51,7 @@ pub struct Request {
     pub personal: Option<Box<Personal>>,
     /// The bytes that the job books on its host's disk, besides its inputs.
     pub disk: Option<u64>,
+    pub dependency: Option<Box<Dependency>>,
 }
 
 impl Request {
@@ -80,6 +82,7 @@ impl Request {
             hold: false,
             personal: None,
             disk: None,
+            dependency: None,
         }
     }
 

@@ -16,8 +16,8 @@ use crate::config::SiteConfig;
 use crate::eligibility::open_questions;
 use crate::ids::{ContractId, OfferId, ReservationId};
 use crate::interface::{Dropped, Question};
-use crate::jobs::{Rejection, Submission, Submitted, Verdict, check_request};
-use crate::records::{Archived, Drain, Entry, JobState, Request};
+use crate::jobs::{ArraySubmission, Rejection, Submission, Submitted, Verdict, check_request};
+use crate::records::{Archived, ArraySpec, Drain, Entry, Job, JobState, Request, Role};
 use crate::state::{State, booking, governing};
 use crate::vos::Governor;
 
@@ -43,19 +43,26 @@ macro_rules! route {
     };
 }
 
-route! { Submission => Result<JobId, Rejection>, |submission, state| submit(state, submission) }
+route! { Submission => Result<JobId, Rejection>, |submission, state| submit(state, submission, None) }
+
+route! { ArraySubmission => Result<JobId, Rejection>, |ArraySubmission { submission, spec, lines }, state| {
+    submit(state, submission, Some((spec, lines)))
+} }
 
 fn submit(
-    State { base, links, jobs, coallocations, .. }: &mut State,
+    State { base, links, consumer, jobs, coallocations, .. }: &mut State,
     submission: Submission,
+    array: Option<(ArraySpec, Vec<String>)>,
 ) -> Result<JobId, Rejection> {
-    match jobs.receive(base, submission, coallocations.count_waiting())? {
+    let (spec, lines) = array.unzip();
+    let lines = lines.unwrap_or_default();
+    match jobs.receive(base, submission, spec, &lines, coallocations.count_waiting())? {
         Submitted::Before(id) => Ok(id),
         Submitted::New(job) => {
-            if job.coallocation().is_some() {
+            if job.request.coallocation.is_some() {
                 check_ever_bookable(base, links, jobs, &job).map_err(Rejection::Refused)?;
             }
-            jobs.accept(base, *job)
+            jobs.accept(base, consumer, *job, lines)
         }
     }
 }
@@ -65,6 +72,9 @@ fn submit(
 pub struct Cancel(pub JobId);
 
 route! { Cancel => (), |Cancel(id), state| {
+    if state.jobs.single_out(&mut state.base, &mut state.consumer, id).is_err() {
+        return state.jobs.cancel_member(&mut state.base, &mut state.consumer, id);
+    }
     let (coallocations, mut with) = booking(state);
     coallocations.cancel(&mut with, id)
 } }
@@ -74,7 +84,19 @@ route! { Cancel => (), |Cancel(id), state| {
 pub struct SetHeld(pub JobId, pub bool);
 
 route! { SetHeld => Result<(), Refusal>, |SetHeld(id, is_held), State { base, consumer, jobs, .. }| {
+    jobs.single_out(base, consumer, id)?;
     jobs.set_held(base, consumer, id, is_held)
+} }
+
+/// Lets a job that is over run again, under the same id. With `only_failed`, whatever is done stays so.
+#[derive(Clone, Debug)]
+pub struct Retry {
+    pub job: JobId,
+    pub only_failed: bool,
+}
+
+route! { Retry => Result<(), Refusal>, |Retry { job, only_failed }, State { base, consumer, jobs, .. }| {
+    jobs.retry(base, consumer, job, only_failed)
 } }
 
 /// Finds what the batch system should be asked before this request is submitted or explained.
@@ -103,8 +125,8 @@ pub struct ExplainJob(pub JobId);
 route! { ExplainJob => Vec<(SiteId, Verdict)>, |ExplainJob(id), state| explain_job(state, id) }
 
 fn explain_job(state: &mut State, id: JobId) -> Vec<(SiteId, Verdict)> {
-    let Some(job) = state.jobs.get(id) else { return vec![] };
-    if job.coallocation().is_none() && job.state == JobState::Waiting {
+    let Some(job) = &state.job(id).filter(Job::is_live) else { return vec![] };
+    if job.request.coallocation.is_none() && job.state == JobState::Waiting {
         return state.jobs.verdicts(&mut state.base, job);
     }
     let (reason, start) = state.why_waiting(job);
@@ -115,7 +137,13 @@ fn explain_job(state: &mut State, id: JobId) -> Vec<(SiteId, Verdict)> {
     if verdicts.is_empty() && job.is_live() {
         verdicts.push((job.current_attempt().map_or(state.id(), |attempt| attempt.site), waits));
     }
-    verdicts.into_iter().map(|(site, refusal)| (site, Verdict::Known(refusal))).collect()
+    let mut verdicts: Vec<_> =
+        verdicts.into_iter().map(|(site, refusal)| (site, Verdict::Known(refusal))).collect();
+    // A job that waits in one site's queue can still move to another.
+    if job.role == Role::Single && !job.is_running() && !job.cancelled {
+        verdicts.extend(state.jobs.verdicts_elsewhere(&mut state.base, job));
+    }
+    verdicts
 }
 
 /// Finds what could be booked for a request. The reply is the id that [`Output::Availability`] will carry.

@@ -51,6 +51,8 @@ pub(crate) fn on_event(state: &mut State, event: Event) -> Result<(), Dropped> {
             consumer.on_stalled(contract, why, base.cx.now);
             jobs.give_up_if_stalled(base, consumer, contract);
         }
+        Event::Gathered(job, result) => jobs.on_gathered(base, consumer, job, result),
+        Event::HandedBack(contract, kept) => jobs.on_handed_back(base, consumer, contract, kept),
         Event::Numbered(contract, number) => jobs.on_numbered(&base.contracts, contract, number),
         Event::Discarded(job) => jobs.on_discarded(job),
     }

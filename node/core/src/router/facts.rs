@@ -134,6 +134,10 @@ fn hand_out(state: &mut State, fact: Fact) {
             let (coallocations, mut with) = booking(state);
             coallocations.on_part_changed(&mut with, job);
         }
+        Fact::JobUnwanted(job) => {
+            let (coallocations, mut with) = booking(state);
+            coallocations.cancel(&mut with, job);
+        }
         Fact::JobEnded(job) => {
             let (coallocations, mut with) = booking(state);
             coallocations.on_job_ended(&mut with, job);

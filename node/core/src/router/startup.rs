@@ -80,6 +80,7 @@ fn turn_of(record: &Record) -> (Turn, u64) {
         | Record::Invitation(_)
         | Record::Charter(_) => (Turn::Federation, 0),
         Record::Edition(_)
+        | Record::Lines(_)
         | Record::Secret(..)
         | Record::PeopleKey(..)
         | Record::Release(_)
@@ -122,7 +123,11 @@ fn restore_all(state: &mut State, mut records: Vec<Record>, last_pools: &[Pool])
 fn restore_record(state: &mut State, record: Record, last_pools: &[Pool]) {
     let State { base, standing, consumer, provider, jobs, .. } = state;
     match record {
-        Record::Card(_) | Record::Edition(_) | Record::Recovery(_) | Record::Listing(_, None) => {}
+        Record::Card(_)
+        | Record::Edition(_)
+        | Record::Lines(_)
+        | Record::Recovery(_)
+        | Record::Listing(_, None) => {}
         Record::Peer(peer) => base.peers.restore(peer),
         Record::Features(features) => base.peers.restore_features(features),
         Record::Listing(_, Some(listing)) => base.peers.restore_listing(&mut base.cx, &listing),

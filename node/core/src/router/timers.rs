@@ -17,6 +17,8 @@ pub(crate) fn do_what_is_due(state: &mut State) {
             hand_out_facts(state);
         }
         review_federation(state);
+        state.jobs.fill_arrays(&mut state.base, &mut state.consumer);
+        hand_out_facts(state);
         state.jobs.unblock(&mut state.base);
         start_what_is_due(state);
         let State { base, consumer, provider, jobs, .. } = state;
@@ -31,6 +33,7 @@ pub(crate) fn do_what_is_due(state: &mut State) {
         if !is_woken
             && !standing.is_due()
             && !jobs.has_quotas_to_review()
+            && !jobs.has_arrays_to_fill()
             && !capacity.planner().is_unsettled()
         {
             break;
@@ -44,6 +47,7 @@ fn fire(state: &mut State, timer: Timer) {
     match timer {
         Timer::Join(invitation) => send_join(base, invitation),
         Timer::Job(job) => jobs.review(base, consumer, job),
+        Timer::Array(array) => jobs.fill_soon(array),
         Timer::Consumed(contract) => consumer.review(base, contract),
         Timer::Provided(contract) => provider.review(base, contract),
         Timer::Forwarded(contract) => transit.give_up(base, consumer, provider, contract),

@@ -1,6 +1,6 @@
 //! A site whose pool belongs to a batch system.
 
-use intertie_core::{Event, JobState, Output, Question, SiteConfig, Survey};
+use intertie_core::{Event, JobState, Output, Question, SiteConfig, Survey, Verdict};
 use intertie_protocol::{Ending, Outcome, Queue, Refusal, RuleName, Span};
 
 use crate::federation::{Federation, HOME, HOST, MOMENT, config};
@@ -102,4 +102,34 @@ fn nothing_starts_while_the_batch_system_does_not_answer() {
     assert!(sites.launches(HOME).is_empty());
     sites.tell(HOME, Event::Surveyed(Survey::default()));
     assert_eq!(sites.launches(HOME).len(), 1);
+}
+
+#[test]
+fn room_that_was_kept_for_a_job_which_starts_at_home_after_all_goes_to_the_next() {
+    let mut sites = Federation::line_of(vec![cluster(), config(1)]);
+    for _ in 0..4 {
+        sites.submit(|_| {});
+    }
+    let (own, guest) = (sites.start(HOME), sites.start(HOST));
+    sites.wait(Span::seconds(10));
+    let queued: Vec<_> = sites.launches(HOME).iter().map(|launch| launch.proposal.id()).collect();
+    sites.end(HOST, guest, Ending::Exited(0));
+    sites.wait(MOMENT);
+    let withdrawn = |sites: &mut Federation| {
+        sites.take(HOME, |output| if let Output::Withdraw(id) = output { Some(*id) } else { None })
+    };
+    assert_eq!(withdrawn(&mut sites), queued[..1]);
+    sites.end(HOME, own, Ending::Exited(0));
+    sites.tell(HOME, Event::Started(queued[0], sites.now));
+    assert_eq!(withdrawn(&mut sites), queued[1..]);
+}
+
+#[test]
+fn the_explanation_of_a_job_in_the_batch_systems_queue_asks_the_partners() {
+    let mut sites = Federation::line_of(vec![cluster(), config(1)]);
+    let [.., job] = [(); 3].map(|()| sites.submit(|_| {}));
+    sites.wait(Span::seconds(10));
+    assert!(sites.why_waiting(job).starts_with("in the queue of the batch system"));
+    let verdicts = sites.execute(HOME, intertie_core::command::ExplainJob(job));
+    assert!(matches!(verdicts[..], [(_, Verdict::Known(Some(_))), (_, Verdict::Asked(..))]));
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use intertie_core::command::{Command, Join};
 use intertie_core::{
-    Entry, Event, Identity, Invite, Job, JobState, Launch, Output, Record, Recovery, Rejection, Request,
-    Site, SiteConfig, StoreReader, Submission,
+    Entry, Event, Identity, Invite, Job, JobState, Launch, Lines, Output, Record, Recovery, Rejection,
+    Request, Site, SiteConfig, StoreReader, Submission,
 };
 use intertie_policy::Demand;
 use intertie_protocol::{
@@ -50,11 +50,15 @@ impl StoreReader for Disk {
     }
 
     fn job(&self, id: JobId) -> Option<Job> {
-        if let Record::Job(job) = self.read(Job::KIND, id.0).or(self.read(Job::RESERVATION, id.0))? {
+        if let Record::Job(job) = Job::KINDS.into_iter().find_map(|kind| self.read(kind, id.0))? {
             Some(job)
         } else {
             None
         }
+    }
+
+    fn lines(&self, key: Hash) -> Option<Lines> {
+        if let Record::Lines(lines) = self.read(Lines::KIND, key.0)? { Some(lines) } else { None }
     }
 
     fn entry(&self, id: Hash) -> Option<Entry> {

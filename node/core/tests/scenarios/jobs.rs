@@ -5,7 +5,7 @@ use intertie_core::{DiskRoom, Drain, Event, Governor, JobState, Rejection};
 use intertie_policy::Demand;
 use intertie_protocol::{Change, Ending, Measure, Mode, Quota, RuleName, Span, Tally};
 
-use crate::federation::{Federation, HOME, HOST, MOMENT};
+use crate::federation::{Federation, HOME, HOST, MOMENT, config};
 
 #[test]
 fn a_job_at_home_has_one_contract_with_the_site_itself() {
@@ -148,4 +148,38 @@ fn only_a_job_that_may_be_rerun_starts_again_after_it_was_lost() {
         sites.wait(Span::minutes(1));
         assert_eq!((sites.launches(HOME).len(), sites.job(job).is_live()), (rerun.into(), rerun));
     }
+}
+
+#[test]
+fn any_number_of_jobs_that_wait_for_gpu_quota_keep_no_job_without_gpus_waiting() {
+    let mut site = config(8);
+    (site.pools[0].node.gpus, site.plan_depth) = (4, 2);
+    let mut sites = Federation::line_of(vec![site]);
+    let limit = Tally::from_fn(|measure| if measure == Measure::Gpus { 1 } else { u64::MAX });
+    let quota = Quota { mode: Mode::Fixed, limit, ..Quota::NONE };
+    let request = sites.submission(HOME, |_| {}).request;
+    let (who, change) = (Governor { user: "ada".into(), is_admin: true }, Change::SetQuota(quota.into()));
+    sites.execute(HOME, Govern { who, vo: request.vo, group: request.group, change }).unwrap();
+    for _ in 0..6 {
+        sites.submit(|request| request.demand = intertie_policy::Demand::new(1, 1, None, 1));
+    }
+    sites.start(HOME);
+    let plain = sites.submit(|_| {});
+    assert_eq!(sites.launches(HOME)[0].proposal.job, plain);
+}
+
+#[test]
+fn no_start_is_promised_behind_jobs_that_have_no_place_in_the_plan() {
+    let mut sites = Federation::line_of(vec![intertie_core::SiteConfig { plan_depth: 2, ..config(1) }]);
+    let outlook = |sites: &mut Federation| {
+        sites.submit(|_| {});
+        let request = sites.submission(HOME, |_| {}).request;
+        match sites.execute(HOME, intertie_core::command::Explain(request)).unwrap().remove(0).1 {
+            intertie_core::Verdict::Known(Some(refusal)) => refusal.outlook,
+            _ => panic!("the site is full"),
+        }
+    };
+    let outlooks =
+        [(); 4].map(|()| matches!(outlook(&mut sites), intertie_protocol::Outlook::Later(Some(_))));
+    assert_eq!(outlooks, [true, true, true, false]);
 }

@@ -5,8 +5,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod agreements;
+mod arrays;
 mod batch_system;
 mod consumer;
+mod dependencies;
 mod federation;
 mod jobs;
 mod provider;

@@ -56,11 +56,38 @@ pub(super) fn complete(script: &Script, position: usize, job: &mut Described) {
         job.command =
             after(&format!("{anchor}cd \"./$1\"; "), vec![folder.clone()], std::mem::take(&mut job.command));
     }
-    let [input, ..] = script.streams.within(&script.series, position, script.chdir.as_deref());
-    if let Some(source) = input.filter(|path| path != "/dev/null") {
+    if has_input_for_each_task(script) {
+        job.command = after(
+            "exec <\"$1-$SLURM_ARRAY_TASK_ID\"; ",
+            vec![INPUT.into()],
+            std::mem::take(&mut job.command),
+        );
+    } else if let Some(source) = input_at(script, position).filter(|path| path != "/dev/null") {
         job.command = after("exec <\"$1\"; ", vec![INPUT.into()], std::mem::take(&mut job.command));
         job.inputs.push(Input::File { name: INPUT.into(), source: source.into(), is_program: false });
     }
     let logs = script.streams.logs(&script.series, position, script.chdir.as_deref());
-    job.deliveries.extend(logs.into_iter().map(super::streams::delivery));
+    job.deliveries.extend(logs.into_iter().map(Into::into));
+}
+
+fn input_at(script: &Script, position: usize) -> Option<String> {
+    script.streams.input.as_ref()?;
+    let [input, ..] = script.streams.within(&script.series, position, script.chdir.as_deref());
+    input
+}
+
+fn has_input_for_each_task(script: &Script) -> bool {
+    script.series.count() > 1 && input_at(script, 0) != input_at(script, 1)
+}
+
+pub(super) fn inputs_of_tasks(script: &Script) -> impl Iterator<Item = Input> {
+    let indices =
+        script.series.indices.iter().filter(|_| has_input_for_each_task(script)).flat_map(|all| all.iter());
+    indices.enumerate().filter_map(|(position, index)| {
+        Some(Input::File {
+            name: format!("{INPUT}-{index}"),
+            source: input_at(script, position)?.into(),
+            is_program: false,
+        })
+    })
 }

@@ -1,7 +1,6 @@
 //! The files that a script names for its streams.
 
-use intertie_core::{Delivery, Origin};
-use intertie_slurm_syntax::series::{Log, Streams};
+use intertie_slurm_syntax::series::Streams;
 
 use super::component::ComponentOptions;
 use super::notes::Mistake;
@@ -26,9 +25,4 @@ pub(super) fn read(given: &ComponentOptions, is_command: bool, is_array: bool) -
         error,
         append: append == Some(true),
     })
-}
-
-pub(super) fn delivery(log: Log) -> Delivery {
-    let from = if log.is_stderr { Origin::Stderr } else { Origin::Stdout };
-    Delivery { from, to: log.path, append: log.append, overwrite: true }
 }

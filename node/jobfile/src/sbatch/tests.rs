@@ -74,7 +74,7 @@ fn warnings_and_refusals_depend_on_the_way() {
         ("--hint=nomultithread", "-ww"),
         ("-n 4 --ntasks-per-socket=2", "-ww"),
         ("--ntasks-per-socket=2", "-rr"),
-        ("-d afterok:1", "-rr"),
+        ("-d afterok:1", "---"),
         ("-L matlab", "-rr"),
         ("--gres=gpu:1,scratch:10G", "-rr"),
         ("--tres-per-task=license/x=1", "-rr"),
@@ -87,7 +87,7 @@ fn warnings_and_refusals_depend_on_the_way() {
         ("-Q\n#PBS -l nodes=2", "wrr"),
         ("--ignore-pbs\n#PBS -l nodes=2", "---"),
         ("-C a&(b", "-ee"),
-        ("-a 1-9%2", "-rr"),
+        ("-a 1-9%2", "---"),
         ("--test-only", "rrr"),
         ("-H -W -b noon --signal=USR1 --requeue -D sub", "---"),
     ];

@@ -30,7 +30,7 @@ use Treatment::*;
 const TREATMENTS: &[(Treatment, &str)] = &[
     (
         Honoured,
-        "array begin chdir constraint cpus-per-gpu cpus-per-task error exclusive export gpus gpus-per-node gpus-per-socket \
+        "array begin chdir constraint cpus-per-gpu cpus-per-task dependency error exclusive export gpus gpus-per-node gpus-per-socket \
          gpus-per-task gres hold ignore-pbs input job-name mem mem-per-cpu mem-per-gpu mincpus no-requeue nodes ntasks \
          ntasks-per-gpu ntasks-per-node open-mode output overcommit parsable quiet requeue signal time tres-per-task \
          use-min-nodes verbose wait",
@@ -44,7 +44,7 @@ const TREATMENTS: &[(Treatment, &str)] = &[
     (Skipped("the job keeps all of its memory"), "mem-update"),
     (Skipped("the job shares its CPUs with no other"), "oversubscribe"),
     (Skipped("a job ends when one of its nodes fails"), "no-kill"),
-    (Skipped("it matters only with --dependency"), "kill-on-invalid-dep"),
+    (Skipped("a job whose dependency can never be met is always cancelled"), "kill-on-invalid-dep"),
     (
         Skipped("the job gets the CPUs that it asks for, and each may be a hardware thread"),
         "hint ntasks-per-core",
@@ -58,12 +58,6 @@ const TREATMENTS: &[(Treatment, &str)] = &[
     (
         Skipped("it changes only how Slurm starts and watches a job"),
         "acctg-freq delay-boot profile stepmgr wait-all-nodes",
-    ),
-    (
-        Refused(
-            "Intertie does not order jobs; run `intertie job wait` on the earlier job before you submit this one",
-        ),
-        "dependency",
     ),
     (Refused("the job might end after its deadline"), "deadline"),
     (
@@ -116,7 +110,7 @@ fn of_value(name: &str, value: &str, given: &ComponentOptions) -> Option<Treatme
     let (value, has_tasks) =
         (value.to_ascii_lowercase(), given.has("ntasks") || given.has("ntasks-per-node"));
     match (name, value.as_str()) {
-        ("dependency" | "exclude" | "licenses" | "nodelist" | "reservation", "") => Some(Honoured),
+        ("exclude" | "licenses" | "nodelist" | "reservation", "") => Some(Honoured),
         ("tmp", "0") | ("propagate", "none") => Some(Honoured),
         ("distribution", _) if value.starts_with("arbitrary") => {
             Some(Refused("it puts each task on a node of one cluster"))
@@ -161,9 +155,6 @@ pub(super) fn judge(given: &ComponentOptions, notes: &mut Notes) {
                 notes.warn(place, WITHOUT_SLURM, &text);
             }
             Some(Skipped(why)) => notes.warn(place, WITHOUT_SLURM, &format!("--{name} is ignored: {why}")),
-            Some(Refused(why)) if name == "dependency" => {
-                notes.refuse(place, WITHOUT_SLURM, &format!("--{name} cannot be honoured: {why}"));
-            }
             Some(Refused(why)) => refuse(place, &format!("--{name}"), why, notes),
             Some(AlwaysRefused(advice)) => {
                 notes.refuse(place, EVERY_WAY, &format!("--{name} cannot be honoured: {advice}"))

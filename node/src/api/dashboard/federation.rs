@@ -86,8 +86,7 @@ fn row(place: &Place) -> Markup {
 }
 
 pub(super) async fn show(daemon: State, caller: Who) -> Shown {
-    let (status, places) =
-        (whole_status(daemon.clone()).await, daemon.engine.query(|site| places(site)).await);
+    let (status, places) = (whole_status(daemon.clone()).await, daemon.engine.query(places).await);
     let cpus: u64 = status.pools.iter().map(|pool| pool.cpus).sum();
     let used: u64 = status.pools.iter().filter_map(|pool| pool.in_use?.cpus).sum();
     let tiles = [

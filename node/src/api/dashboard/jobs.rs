@@ -11,9 +11,14 @@ use serde_json::Value;
 
 use super::parts::{Shown, done, fields, frame, gather, link, state, table, tabs, text, time};
 use crate::api::access::Who;
+use crate::api::arrays::{self, Which};
 use crate::api::{Answer, Params, State, jobs, requests};
 use crate::screen::{clipped, short};
 use crate::tokens::Right;
+
+const HEADINGS: [&str; 9] =
+    ["Job", "Name or command", "State", "User", "Group", "Site", "CPUs", "Submitted", "Reason"];
+const TASKS_SHOWN: usize = 20;
 
 #[derive(Deserialize)]
 pub(super) struct Asked {
@@ -25,7 +30,7 @@ fn row(job: &JobView) -> Markup {
     html! {
         td { (link("jobs", &job.id)) } td { (text(clipped(&job.title()))) } td { (state(job.state.as_str())) }
         td { (text(clipped(&job.user))) } td { (job.group) } td { (job.sites().unwrap_or_default()) } td { (job.cpus) }
-        td { (time(&job.submitted)) } td.faint { (text(clipped(job.reason.as_deref().unwrap_or_default()))) }
+        td { (time(&job.submitted)) } td.faint { (text(clipped(&job.summary()))) }
     }
 }
 
@@ -33,17 +38,15 @@ pub(super) async fn list(daemon: State, caller: Who, Params(asked): Params<Asked
     let (chosen, is_first) = (asked.state.as_deref().unwrap_or("all"), asked.after.is_none());
     let read = |paging| jobs::list(daemon.clone(), caller.clone(), Params(paging));
     let (jobs, older) =
-        gather(asked.after, |job: &JobView| ["all", job.state.as_str()].contains(&chosen), read).await?;
+        gather(asked.after, |job: &JobView| chosen == "all" || job.has_state(chosen), read).await?;
     let none = html! {
         @if chosen == "all" && is_first && older.is_none() {
             "No jobs yet. Run one with " code { "intertie run -- hostname" } ", and it appears here."
         } @else { "No such jobs" @if older.is_some() { " among the newest" } "." }
     };
-    let headings =
-        ["Job", "Name or command", "State", "User", "Group", "Site", "CPUs", "Submitted", "Reason"];
     let body = html! {
         (tabs("State", "#/jobs?state=", ["all", "waiting", "running", "done", "failed", "cancelled", "lost", "partial"], chosen))
-        (table(&headings, jobs.iter().map(row), none))
+        (table(&HEADINGS, jobs.iter().map(row), none))
         @if let Some(older) = older { a href={ "#/jobs?state=" (chosen) "&after=" (older) } { "Older jobs" } }
     };
     frame(&daemon, &caller, "jobs", if caller.is_admin { "Jobs" } else { "Your jobs" }, body)
@@ -58,13 +61,24 @@ fn verdict(one: &VerdictView) -> Markup {
 }
 
 pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Shown {
-    let Json(job) = jobs::look(&daemon, jobs::find(&daemon, &caller, Right::Read, &typed)?).await?;
+    let Json(job) =
+        jobs::look(&daemon, crate::api::finding::find(&daemon, &caller, Right::Read, &typed)?).await?;
     let Json(verdicts) = requests::explain(daemon.clone(), caller.clone(), Path(typed)).await?;
+    let undone = match job.tasks {
+        Some(_) => {
+            let which = Params(Which { undone: true, ..Which::default() });
+            Some(arrays::tasks(daemon.clone(), caller.clone(), Path(job.id.clone()), which).await?.0.items)
+        }
+        None => None,
+    };
     let memory = job.memory_bytes.map(|bytes| format!(",memory={}", Size(bytes))).unwrap_or_default();
     let asked = format!("cpus={}{memory},gpus={} for {}", job.cpus, job.gpus, Span::seconds(job.time_s));
     let facts = fields([
         ("State", Some(state(job.state.as_str()))),
         ("Reason", job.reason.as_ref().map(text)),
+        ("Tasks", job.tasks.map(|tasks| text(tasks.words()))),
+        ("Array", job.index.and(job.array.as_ref()).map(|id| link("jobs", id))),
+        ("Dependency", job.dependency.as_ref().map(text)),
         ("Id", Some(html! { code { (job.id) } })),
         ("Command", Some(html! { code { (text(job.command_line())) } })),
         ("User", Some(text(format!("{} of {}", job.user, job.group)))),
@@ -82,6 +96,10 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
         html! { "The job is over. " code { "intertie job logs " (short(&job.id)) } " prints what it wrote." };
     let body = html! {
         (facts)
+        @if let Some(tasks) = undone {
+            h2 { "The first tasks that are not done" }
+            (table(&HEADINGS, tasks.iter().take(TASKS_SHOWN).map(row), html! { "There are none at the beginning of the array." }))
+        }
         h2 { "Site by site" }
         (table(&["Site", "Fits", "Earliest start", "Rule", "Reason"], verdicts.iter().map(verdict), over))
         @if !job.is_over() {

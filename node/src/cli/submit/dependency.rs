@@ -7,14 +7,18 @@ use intertie_api_types::states::JobStatus;
 use intertie_core::SlurmId;
 
 use crate::cli::client::Client;
-use crate::cli::job::tasks_of;
+use crate::cli::job::{tasks_of, whole};
 use crate::screen::short;
 
 /// Gives Slurm's id for a job or an array, and the jobs that the site knows under it.
 fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {
     let look = |id: &str| client.get::<JobView>(&["jobs", id], &[]).context("in --dependency");
-    let tasks = tasks_of(client, id)?.iter().map(|task| look(task)).collect::<Result<Vec<_>>>()?;
-    let (number, is_array) = (id.split('_').next().unwrap_or_default(), !tasks.is_empty());
+    let array = whole(client, id).ok().filter(|job| job.tasks.is_some());
+    let array = array.filter(|job| {
+        id.len() >= NUMBER_DIGITS || job.slurm_id.as_deref() == Some(id) || id.parse::<u32>().is_err()
+    });
+    let tasks = array.iter().flat_map(|array| tasks_of(client, array, false)).collect::<Result<Vec<_>>>()?;
+    let (number, is_array) = (id.split('_').next().unwrap_or_default(), array.is_some());
     let is_slurms = number.len() < NUMBER_DIGITS && number.bytes().all(|byte| byte.is_ascii_digit());
     let jobs = match (is_array, is_slurms) {
         (true, _) => tasks,
@@ -31,7 +35,7 @@ fn resolve(client: &Client, id: &str) -> Result<(String, Vec<JobView>)> {
     };
     let slurms = match jobs.first().map(|job| job.slurm_id.as_deref()) {
         Some(None) => bail!(
-            "--dependency names job {}, which Slurm does not order; run `intertie job wait {id}` first",
+            "--dependency names job {}, which Slurm does not order, beside a type of dependency that only Slurm knows",
             short(&jobs[0].id)
         ),
         Some(Some(own)) if is_array => own.split('_').next().unwrap_or(own),

@@ -18,7 +18,7 @@ use intertie_runner::selection::{EVERYTHING, is_hidden};
 use reqwest::blocking::Body;
 
 use super::sbatch::Sbatch;
-use super::{Jobs, Origin, before, home, missing, warn};
+use super::{Jobs, Origin, array, before, home, missing, warn};
 use crate::cli::client::Client;
 use crate::cli::inputs::{Inputs, Wanted, place_of};
 use crate::cli::progress;
@@ -34,8 +34,8 @@ pub(super) struct Purpose {
 }
 
 pub(super) struct Plan<'a> {
-    jobs: &'a Jobs,
-    client: &'a Client,
+    pub(super) jobs: &'a Jobs,
+    pub(super) client: &'a Client,
     pub(super) site: Submitting,
     pub(super) way: Way,
     /// The submit folder.
@@ -54,6 +54,8 @@ pub(super) struct Common {
     /// How Slurm gets the script if it gets that as it is, and then its id for the job or the array.
     pub(super) sbatch: Option<Sbatch>,
     pub(super) slurms_id: Option<u32>,
+    /// The dependency, if Slurm judges it.
+    pub(super) slurms_dependency: Option<String>,
 }
 
 impl Jobs {
@@ -67,7 +69,7 @@ impl Jobs {
     /// Asks where the first job would fit.
     pub(in crate::cli) fn explain(&self, client: &Client) -> Result<Vec<VerdictView>> {
         let plan = self.plan(client)?;
-        let job = self.all(plan.way).next().context("the file describes no job")??;
+        let job = self.sent(plan.way).next().context("the file describes no job")??;
         ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
         let inputs = plan.gather(&job.inputs)?;
         let template = NewJob {
@@ -86,7 +88,7 @@ impl Plan<'_> {
 
     /// Whether the submit folder travels although no `--input` names it. With `--portable`, an input that the folder
     /// would not have brought is sent in addition to it.
-    fn takes_folder(&self) -> bool {
+    pub(super) fn takes_folder(&self) -> bool {
         let asked = &self.jobs.asked;
         let is_addition = |path: &PathBuf| {
             let place = place_of(path).unwrap_or_default();
@@ -243,7 +245,7 @@ impl Plan<'_> {
     fn check(&self) -> Result<(Described, BTreeSet<String>, BTreeSet<String>)> {
         let (mut told, mut found, mut first) = (BTreeSet::new(), BTreeSet::new(), None);
         let (mut outputs, mut places) = (BTreeSet::new(), BTreeSet::new());
-        for job in self.jobs.all(self.way) {
+        for job in self.jobs.sent(self.way) {
             let job = job?;
             warn(job.warnings.iter(), &mut told);
             ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
@@ -272,6 +274,10 @@ impl Plan<'_> {
             );
         }
         let (first, outputs, mut places) = self.check()?;
+        let parents = self.parents()?;
+        places.extend(
+            self.jobs.array().filter(|_| self.wants_delivery()).into_iter().flat_map(array::logs_in_the_way),
+        );
         let inputs = self.gather(&first.inputs)?;
         if self.way == Way::Portable
             && (self.jobs.is_script() || inputs.is_some())
@@ -299,6 +305,9 @@ impl Plan<'_> {
 
         let mut template = self.template(inputs.as_ref())?;
         template.deliver = self.wants_delivery() && self.site.cannot_act_as_you.is_none();
+        (template.dependency, template.input_from) = (parents.for_site, parents.input_from);
+        template.array =
+            self.jobs.array().map(|script| self.jobs.new_array(script, self.way, self.client)).transpose()?;
         template.script = self.identity().map(|hash| hash.to_string());
         let uploaded =
             BTreeMap::from([(first.inputs, inputs.map(|inputs| self.upload(inputs)).transpose()?)]);
@@ -320,7 +329,15 @@ impl Plan<'_> {
             }
             template.mandate = Some(hash.to_string());
         }
-        Ok(Common { mandate, template, uploaded, proof, sbatch, slurms_id: None })
+        Ok(Common {
+            mandate,
+            template,
+            uploaded,
+            proof,
+            sbatch,
+            slurms_id: None,
+            slurms_dependency: parents.for_slurm,
+        })
     }
 
     /// What tells a retry from another job, where the inputs are whatever the submit folder holds by then.
@@ -344,7 +361,7 @@ impl Plan<'_> {
         &'r self,
         common: &'r mut Common,
     ) -> impl Iterator<Item = Result<NewJob>> + 'r {
-        (0..).zip(self.jobs.all(self.way)).map(move |(index, job)| {
+        (0..).zip(self.jobs.sent(self.way)).map(move |(index, job)| {
             let mut job = job?;
             let staged = std::mem::take(&mut job.inputs);
             if !common.uploaded.contains_key(&staged) {
@@ -356,9 +373,8 @@ impl Plan<'_> {
             // Only a job that is told its number, or whose files are found by it, has one.
             let is_numbered = job.has_tasks || common.template.deliver || self.way != Way::Portable;
             let number = self.script().filter(|_| is_numbered).map(|script| script.series.first + index);
-            let task = self.script().and_then(|script| script.series.indices.as_ref()?.get(index as usize));
             Ok(NewJob {
-                slurm_id: common.slurms_id.map(|job| SlurmId { job, index: task.copied() }.to_string()),
+                slurm_id: common.slurms_id.map(|job| SlurmId { job, index: None }.to_string()),
                 key: Some(key),
                 inputs,
                 has_links: has_links == Some(true),

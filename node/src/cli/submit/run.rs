@@ -27,7 +27,11 @@ impl Jobs {
         }
         let mut plan = self.plan(client)?;
         let names_input = self.file.script().is_some_and(|script| script.streams.input.is_some());
-        let has_input = !self.no_stdin && !names_input && self.origin != Origin::Stdin && stdin::is_given();
+        let has_input = !self.no_stdin
+            && self.array().is_none()
+            && !names_input
+            && self.origin != Origin::Stdin
+            && stdin::is_given();
         let stored = (has_input && plan.way == Way::HomeSlurm)
             .then(|| stdin::store(&plan.folder))
             .transpose()?

@@ -75,7 +75,7 @@ impl Sbatch {
         Ok(command)
     }
 
-    pub(super) fn dependency(&self, script: &Script, client: &Client) -> Result<Dependency> {
+    pub(super) fn dependency(&self, list: Option<&String>, client: &Client) -> Result<Dependency> {
         let is_in_slurm = |id: &str| {
             let ask = |mut squeue: Command| {
                 Ok(squeue.args(["--noheader", "--states=all", "--jobs", id]).output()?)
@@ -83,7 +83,7 @@ impl Sbatch {
             self.command("squeue").and_then(ask).is_ok_and(|said| !said.stdout.is_empty())
         };
         let translate = |list: &String| dependency::in_slurms_ids(list, client, is_in_slurm);
-        Ok(script.dependency.as_ref().map(translate).transpose()?.unwrap_or_default())
+        Ok(list.map(translate).transpose()?.unwrap_or_default())
     }
 
     /// Gives Slurm's id for the job or the array.
@@ -189,12 +189,15 @@ fn sbatch_options(jobs: &Jobs, plan: &Plan, script: &Script, first: &Described) 
     options.extend(
         asked.memory.map(|size| format!("--mem={}M", size.0.div_ceil(u64::from(part.least_nodes()) << 20))),
     );
+    let limited = script.series.indices.as_ref().zip(asked.at_once);
+    options.extend(limited.map(|(indices, most)| format!("--array={indices}%{most}")));
     options.extend(asked.gpus.map(|gpus| format!("--gpus={gpus}")));
     options.extend(asked.constraint.as_ref().map(|text| format!("--constraint={text}")));
     options.extend((asked.model == Some(Model::Physical)).then(|| "--exclusive".into()));
     options.extend(plan.purpose.stdin_file.as_ref().map(|path| format!("--input={}", path.display())));
     // A job that can never start would otherwise keep its place in the VO's quota for good.
-    let needs_ending = script.dependency.is_some() && !script.has("kill-on-invalid-dep");
+    let needs_ending =
+        (script.dependency.is_some() || !asked.after.is_empty()) && !script.has("kill-on-invalid-dep");
     options.extend(needs_ending.then(|| "--kill-on-invalid-dep=yes".into()));
     Ok(options)
 }

@@ -1,14 +1,15 @@
 //! `intertie submit`: hands the jobs to the site, and prints their ids.
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use intertie_api_types::jobs::{JobView, MOST_IN_BATCH, NUMBER_DIGITS, NewJob, Submitted};
 use intertie_api_types::site::Problem;
 use intertie_api_types::states::JobStatus;
-use intertie_core::SlurmId;
+use intertie_core::{SlurmId, task_id};
 use intertie_jobfile::Way;
-use intertie_protocol::RuleName;
+use intertie_protocol::{JobId, RuleName};
 use serde::Serialize;
 
 use super::Jobs;
@@ -17,6 +18,7 @@ use super::plan::{Common, Plan};
 use super::run::exit_status;
 use crate::cli::client::{Client, patiently};
 use crate::cli::follow::await_end;
+use crate::cli::job::tasks_of;
 use crate::screen::{Screen, short, tell};
 
 #[derive(Serialize)]
@@ -46,18 +48,18 @@ fn send_more(
 }
 
 /// Submits the first job, after its script has gone to Slurm if it goes there. The proof and the script stay unless the
-/// site has refused that job.
+/// site has refused that job. For an array it gives the first task.
 pub(super) fn send_first(client: &Client, plan: &Plan, common: &mut Common) -> Result<(NewJob, JobView)> {
     let send = |common: &mut Common| {
         let request = plan.requests(common).next().context("the file describes no job")??;
         anyhow::Ok((client.submit::<JobView>("jobs", &request), request))
     };
     let ((mut answer, mut request), mut ours) = (send(common)?, None);
-    if let Some((sbatch, script)) = common.sbatch.as_ref().zip(plan.script()) {
+    if let Some(sbatch) = &common.sbatch {
         let problem = answer.as_ref().err().and_then(|error| error.downcast_ref::<Problem>());
         let is_new = problem
             .is_some_and(|problem| problem.refusals.iter().any(|one| one.rule == RuleName::JobNotInSlurm));
-        let dependency = sbatch.dependency(script, client);
+        let dependency = sbatch.dependency(common.slurms_dependency.as_ref(), client);
         // A command that is repeated with its key finds the job of its first run, whose dependency may have failed since.
         let Dependency { list, parents } = if is_new { dependency? } else { dependency.unwrap_or_default() };
         (common.template.slurm_after, common.template.slurm_after_any) = (parents, list.contains('?'));
@@ -83,7 +85,12 @@ pub(super) fn send_first(client: &Client, plan: &Plan, common: &mut Common) -> R
             ));
         }
     }
-    Ok((request, answer?))
+    let job = answer?;
+    let first_task = |number| client.get(&["jobs", &task_id(job.id.parse()?, number).to_string()], &[]);
+    Ok((
+        request.clone(),
+        request.number.filter(|_| job.tasks.is_some()).map(first_task).transpose()?.unwrap_or(job),
+    ))
 }
 
 impl Jobs {
@@ -94,47 +101,67 @@ impl Jobs {
         let slurms_id = common.slurms_id;
         let mut requests = plan.requests(&mut common).skip(1);
         let (mut ids, key) = (vec![first.id.clone()], &self.key);
-        while ids.len() < count {
+        while ids.len() < count && first.array.is_none() {
             send_more(client, &mut requests, &mut ids).with_context(|| {
-                let held = slurms_id.map(|id| format!(", and the rest are on hold in Slurm's array {id}"));
                 format!(
-                    "only {} of {count} jobs were submitted{}; to go on, \
-                         repeat the command with --key {key:?}",
-                    ids.len(),
-                    held.unwrap_or_default()
+                    "only {} of {count} jobs were submitted; to go on, repeat the command with --key {key:?}",
+                    ids.len()
                 )
             })?;
         }
+        let array = first.array.as_deref().map(str::parse::<JobId>).transpose()?;
+        let numbers =
+            self.array().map_or(0..0, |script| script.series.first..script.series.first + count as u32);
+        let tasks = || {
+            numbers
+                .clone()
+                .zip(std::iter::repeat(array))
+                .filter_map(|(number, array)| Some(task_id(array?, number)))
+        };
         if let Some(why) = plan.site.cannot_act_as_you.as_ref().filter(|_| plan.wants_delivery()) {
             tell(&format!(
                 "`intertie job fetch ID` brings the results here. The site cannot write them itself: {why}"
             ));
         }
-        let all = All { first, ids };
         let has = |option| self.file.script().is_some_and(|script| script.has(option));
         if has("verbose") {
             let kind = if plan.way == Way::Portable { "portable" } else { "home-bound" };
             tell(&format!("the job is {kind}, and its submit folder is {}", plan.folder.display()));
         }
-        let shown = match self.file.script().map(|script| &script.series) {
-            _ if has("quiet") => vec![],
-            _ if let Some(id) = slurms_id.filter(|_| has("parsable")) => vec![id.to_string()],
-            Some(series) if has("parsable") && series.indices.is_some() => {
-                vec![all.first.id[..NUMBER_DIGITS].to_owned()]
-            }
-            _ => all.ids.iter().map(|id| short(id)).collect(),
+        let awaited = first.array.clone().map_or(ids.clone(), |array| vec![array]);
+        let shown = |all: &All| match slurms_id {
+            _ if has("quiet") => String::new(),
+            Some(id) if has("parsable") => id.to_string(),
+            _ if array.is_some() && has("parsable") => all.first.id[..NUMBER_DIGITS].to_owned(),
+            _ if array.is_some() => tasks().map(|id| id.short()).collect::<Vec<_>>().join("\n"),
+            _ => all.ids.iter().map(|id| short(id)).collect::<Vec<_>>().join("\n"),
         };
-        screen.show(&all, |_| shown.join("\n"))?;
+        if array.is_some() && screen.json {
+            ids = tasks().map(|id| id.to_string()).collect();
+        }
+        screen.show(&All { first, ids }, shown)?;
+        if let Some(array) =
+            array.filter(|_| !has("quiet") && !screen.json && std::io::stderr().is_terminal())
+        {
+            tell(&format!(
+                "these are the {count} tasks of array {0}; `intertie job wait {0}` waits for them all",
+                array.short()
+            ));
+        }
         let mut status = 0;
-        for id in all.ids.iter().filter(|_| self.file.script().is_some_and(|script| script.wait)) {
-            let job = await_end(client, patiently(true, || client.get(&["jobs", id], &[]))?)?;
-            if plan.wants_delivery() && !job.delivered {
-                crate::cli::fetch::fetch(client, &job, None, None)?;
+        for id in awaited.iter().filter(|_| self.file.script().is_some_and(|script| script.wait)) {
+            let whole = await_end(client, patiently(true, || client.get(&["jobs", id], &[]))?)?;
+            let must_fetch = plan.wants_delivery() && !whole.delivered;
+            for job in tasks_of(client, &whole, !must_fetch && whole.tasks.is_some()) {
+                let job = job?;
+                if must_fetch {
+                    crate::cli::fetch::fetch(client, &job, None, None)?;
+                }
+                if job.state != JobStatus::Done || job.reason.is_some() {
+                    tell(&crate::cli::job::outcome(&job));
+                }
+                status = status.max(exit_status(&job));
             }
-            if job.state != JobStatus::Done || job.reason.is_some() {
-                tell(&crate::cli::job::outcome(&job));
-            }
-            status = status.max(exit_status(&job));
         }
         Ok(status.into())
     }

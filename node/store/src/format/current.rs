@@ -9,6 +9,8 @@ use std::sync::Arc;
 use intertie_core as site;
 use intertie_policy as policy;
 use intertie_protocol::{Feature, Features, Task};
+use intertie_slurm_syntax::array::TaskIndices;
+use intertie_slurm_syntax::series;
 
 use super::mirror::{Mirror, mirror, verbatim};
 use super::v1_json::Embedded;
@@ -18,16 +20,32 @@ mirror! { enum v2::Record = site::Record {
     Card(card), Peer(peer), Paper(paper), Invitation(issued), Job(job), Entry(entry), Charter(charter),
     Edition(charter), Secret(vo, secret), Release(release), Spent(spent), Listing(site, listing),
     Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Reservation(reservation),
-    Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key),
+    Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key), Lines(lines),
 } }
 mirror! { struct v2::Job = site::Job {
     id, order, submitted, request, task, state, wait_until, cancelled, attempt, setbacks, note, role,
-    is_doubted, is_held, batch_id, is_left_in_slurm, last_words,
+    is_doubted, is_held, batch_id, is_left_in_slurm, last_words, grouping, unmet, lacks_results, own_inputs,
 } }
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,
     inputs, deliveries, joint: coallocation, is_isolated, features, number, begin, hold, personal, disk,
+    dependency,
 } }
+mirror! { struct v2::Dependency = site::Dependency { conditions, is_any, sources } }
+mirror! { enum v2::Condition = site::Condition {
+    Started(job, delay), Succeeded(job), Ended(job), Failed(job), Corresponding(job), Singleton,
+} }
+mirror! { enum v2::Grouping = site::Grouping { Alone, Array(array), Task(place), Bundle(bundle) } }
+mirror! { struct v2::Array = site::Array {
+    spec, round, kept_from, unmade, ended, rest, started, timed, bundles, is_unbundled, noted, has_lost_for_good,
+} }
+mirror! { struct v2::ArraySpec = site::ArraySpec { series, at_once, streams, chdir, has_lines } }
+mirror! { struct v2::Series = series::Series { name, user, first, indices } }
+mirror! { struct v2::Streams = series::Streams { input, output, error, append } }
+mirror! { struct v2::TaskCounts = site::TaskCounts { waiting, running, done, failed, cancelled, lost, partial } }
+mirror! { struct v2::TaskPlace = site::TaskPlace { array, position, index, round, is_bundled } }
+mirror! { struct v2::Bundled = site::Bundled { array, positions, cancelled, is_closed } }
+mirror! { struct v2::Lines = site::Lines { array, first, lines } }
 mirror! { struct v2::Personal = site::Personal {
     uid, mandate, binding, is_delivered, script, batch_options, slurm_id, after,
 } }
@@ -77,7 +95,7 @@ mirror! { struct v1::Drain = site::Drain { pool, guests_only } }
 mirror! { struct v1::Recovery = site::Recovery { is_due, since, heard, revoked, addresses } }
 mirror! { struct v1::Archived = site::Archived { partner, before, lapsed, lent, borrowed } }
 
-verbatim!(Features);
+verbatim!(Features, TaskIndices, std::ops::Range<u32>);
 
 impl<T: Clone, Names> Mirror<T> for Embedded<T, Names> {
     fn of(core: &T) -> Self {

@@ -1,10 +1,13 @@
 //! Format 2, which release 0.2 writes, and the upgrade from format 1. It adds to jobs and tasks, and has a record for
 //! a partner's features. Nothing here may change once it is released.
 
+use std::ops::Range;
+
 use intertie_protocol::{
     self as protocol, Card, Certificate, Charter, Extra, Features, Hash, JobId, Release, Signed, SiteId,
     Span, Time, VoId,
 };
+use intertie_slurm_syntax::array::TaskIndices;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -21,12 +24,13 @@ layout! {
         Charter(Signed<Charter>), Edition(Signed<Charter>), Secret(VoId, [u8; 32]), Release(Signed<Release>),
         Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
         Drains(Vec<Drain>), ByRule(Hash), Reservation(Tenancy), Recovery(Recovery), Archived(Archived),
-        Features(Features), PeopleKey(VoId, [u8; 32]),
+        Features(Features), PeopleKey(VoId, [u8; 32]), Lines(Lines),
     }
     struct Job {
         id: JobId, order: u64, submitted: Time, request: Request, task: Task, state: JobState,
         wait_until: Time, cancelled: bool, attempt: Option<Attempt>, setbacks: u32, note: String, role: Role,
         is_doubted: bool, is_held: bool, batch_id: Option<u32>, is_left_in_slurm: bool, last_words: String,
+        grouping: Grouping, unmet: Vec<Condition>, lacks_results: bool, own_inputs: Option<Blob>,
     }
     struct Request {
         user: String, vo: VoId, group: String, by_token: bool, confined: bool, name: Option<String>,
@@ -34,7 +38,26 @@ layout! {
         top_price: Option<u64>, rerun: bool, inputs: Option<Blob>, deliveries: Vec<Delivery>,
         joint: Option<Box<Joint>>, is_isolated: bool, features: Vec<Feature>, number: Option<u32>,
         begin: Option<Time>, hold: bool, personal: Option<Box<Personal>>, disk: Option<u64>,
+        dependency: Option<Box<Dependency>>,
     }
+    struct Dependency { conditions: Vec<Condition>, is_any: bool, sources: Vec<JobId> }
+    enum Condition { Started(JobId, Span), Succeeded(JobId), Ended(JobId), Failed(JobId), Corresponding(JobId), Singleton }
+    enum Grouping { Alone, Array(Box<Array>), Task(TaskPlace), Bundle(Box<Bundled>) }
+    struct Array {
+        spec: ArraySpec, round: u32, kept_from: u32, unmade: Vec<Range<u32>>, ended: TaskCounts,
+        rest: Option<(JobState, String)>, started: Option<Time>, timed: (u32, Span), bundles: u32, is_unbundled: bool,
+        noted: u32, has_lost_for_good: bool,
+    }
+    struct ArraySpec {
+        series: Series, at_once: Option<u32>, streams: Option<Streams>, chdir: Option<String>, has_lines: bool,
+    }
+    /// The indices are stored as runs. Each has its first index, its last and the step between them.
+    struct Series { name: String, user: String, first: u32, indices: Option<TaskIndices> }
+    struct Streams { input: Option<String>, output: Option<String>, error: Option<String>, append: bool }
+    struct TaskCounts { waiting: u32, running: u32, done: u32, failed: u32, cancelled: u32, lost: u32, partial: u32 }
+    struct TaskPlace { array: JobId, position: u32, index: u32, round: u32, is_bundled: bool }
+    struct Bundled { array: JobId, positions: Vec<u32>, cancelled: Vec<u32>, is_closed: bool }
+    struct Lines { array: JobId, first: u32, lines: Vec<String> }
     struct Personal {
         uid: Option<u32>, mandate: Option<Hash>, binding: Binding, is_delivered: bool, script: Option<Hash>,
         batch_options: Vec<String>, slurm_id: Option<SlurmId>, after: After,
@@ -99,6 +122,11 @@ impl From<v1::Job> for Job {
             id: old.id,
             order: old.order,
             submitted: old.submitted,
+            own_inputs: old
+                .request
+                .inputs
+                .as_ref()
+                .map(|inputs| super::v1_json::Embedded(inputs.0, inputs.1)),
             request: old.request.into(),
             task: old.task.into(),
             state: old.state,
@@ -113,6 +141,9 @@ impl From<v1::Job> for Job {
             batch_id: None,
             is_left_in_slurm: false,
             last_words: String::new(),
+            grouping: Grouping::Alone,
+            unmet: vec![],
+            lacks_results: false,
         }
     }
 }
@@ -143,6 +174,7 @@ impl From<v1::Request> for Request {
             hold: false,
             personal: None,
             disk: None,
+            dependency: None,
         }
     }
 }

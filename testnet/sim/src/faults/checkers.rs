@@ -5,11 +5,13 @@ mod balances;
 mod batch;
 mod chains;
 mod deferral;
+mod dependencies;
 mod durable;
 mod features;
 mod footing;
 mod home_bound;
 mod home_first;
+mod idle;
 mod leaving;
 mod ledgers;
 mod members;
@@ -22,6 +24,7 @@ mod restores;
 mod room;
 mod scripts;
 mod sublets;
+mod tasks;
 mod teardown;
 mod together;
 mod versions;
@@ -170,6 +173,7 @@ impl Panel {
             ("new contracts need a sound footing", Box::<footing::Footing>::default()),
             ("no room on a disk is promised twice", Box::<room::Room>::default()),
             ("a job gets all that it asks for", Box::<features::Features>::default()),
+            ("no task runs twice or vanishes", Box::<tasks::Tasks>::default()),
             ("a home-bound job stays at home", Box::<home_bound::HomeBound>::default()),
         ];
         let otherwise: Vec<(_, Box<dyn Checker>)> = vec![
@@ -191,6 +195,8 @@ impl Panel {
             ("parts never exceed the whole", Box::<sublets::Sublets>::default()),
             ("every set-up has its teardown", Box::<teardown::Teardown>::default()),
             ("a job waits for its release and its begin time", Box::<deferral::Deferral>::default()),
+            ("a job waits for its dependency", Box::<dependencies::Dependencies>::default()),
+            ("no job waits beside an idle partner", Box::<idle::Idle>::default()),
             ("no script is left in the batch system", Box::<scripts::Scripts>::default()),
         ];
         let checkers =

@@ -61,6 +61,9 @@ impl History {
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
             Fact::Heard(..) => count("messages"),
             Fact::Discarded(_) => count("scripts taken back from a batch system"),
+            Fact::Ran(..) => count("tasks run in a bundle"),
+            Fact::Peeked(_) => count("bundles that handed back tasks while they ran"),
+            Fact::Spoke(Output::Gather(_)) => count("gatherings of results"),
             Fact::Reserved(_) => count("reservations at batch systems"),
             Fact::Built(_, Build::Begun(_)) => count("set-ups of clusters"),
             Fact::Spoke(Output::Booked(_, Err(_))) => count("bookings refused or called off"),
@@ -126,7 +129,18 @@ impl History {
             Fact::Surveyed(survey, _) => {
                 format!("finds {} nodes taken; outage: {:?}", survey.load.taken.len(), survey.outage)
             }
-            Fact::Spoke(_) | Fact::Stepped(..) | Fact::Restored(_) | Fact::DiskLow(_) | Fact::DiskRoom(_) => {
+            Fact::Ran(task, time, ending) => {
+                format!("has run job {} for {}: {ending:?}", task.short(), time.end - time.start)
+            }
+            Fact::Peeked(contract) => {
+                format!("sees that contract {} starts no further member", contract.short())
+            }
+            Fact::Asked(..)
+            | Fact::Spoke(_)
+            | Fact::Stepped(..)
+            | Fact::Restored(_)
+            | Fact::DiskLow(_)
+            | Fact::DiskRoom(_) => {
                 return vec![];
             }
             Fact::Told(Answer::Cancelled(job)) => format!("confirms the cancel of job {}", job.short()),

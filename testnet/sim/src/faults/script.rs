@@ -21,6 +21,9 @@ pub enum Act {
     /// The first site invites the second, whose admin tries until it works.
     Invite(usize, usize, Invite),
     Submit(usize, Submission),
+    Stage(usize, Box<super::Stage>),
+    /// Cancels the task at this position of the array that has this number in the script.
+    CancelTask(usize, usize, u32),
     /// Cancels the job that has this number in the script.
     Cancel(usize, usize),
     /// Holds the job of that number, or with `false` releases it.
@@ -191,6 +194,9 @@ impl Script {
         // Appointments are drawn with separate dice, and half of the seeds have none.
         if seed % 2 == 1 {
             script.draw_appointments(&mut Dice(Rng::with_seed(seed.rotate_left(32))));
+        }
+        if seed % 5 < 2 {
+            script.draw_pipelines(&mut Dice(Rng::with_seed(seed.rotate_left(24))));
         }
         script.draw_faults(&mut dice);
         script.draw_clusters(&mut dice);

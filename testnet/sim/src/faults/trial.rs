@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use intertie_core::{Governor, Output, Record, Rejection, Stage, command};
+use intertie_core::{Governor, Job, Output, Record, Rejection, Role, Stage, command};
 use intertie_policy::Demand;
 use intertie_protocol::{Amount, Invitation, JobId, Message, Paper, Proposal, Shape, Signed, Span, Time};
 
@@ -168,7 +168,10 @@ impl Trial {
             && self.world.now < deadline
             && self.world.observer.panel.broken.is_none()
         {
-            (0..sites).for_each(|site| self.release_clusters(site));
+            for site in 0..sites {
+                self.release_clusters(site);
+                self.ask_partners(site);
+            }
             self.run_for(Span::minutes(5));
         }
         let busy = busy(&self.world);
@@ -275,13 +278,27 @@ impl Trial {
                 if self.forgotten.contains(&(site, index)) {
                     return;
                 }
-                match self.world.call(site, |site, now| site.execute(now, submission)) {
-                    Some(Ok(job)) => {
-                        self.jobs.insert(index, job);
-                        self.world.answer(site, Answer::Submitted(job));
+                let answer = self.world.call(site, |site, now| site.execute(now, submission));
+                self.tell_user(site, index, answer);
+            }
+            Act::Stage(site, stage) => {
+                let index = Program::of(&stage.submission.task).index;
+                let (submission, array) = stage.resolved(|parent| self.jobs.get(&parent).copied());
+                let answer = self.world.call(site, |site, now| match array {
+                    Some(spec) => {
+                        site.execute(now, intertie_core::ArraySubmission { submission, spec, lines: vec![] })
                     }
-                    Some(Err(rejection)) => self.reject(site, &rejection),
-                    None => {}
+                    None => site.execute(now, submission),
+                });
+                self.tell_user(site, index, answer);
+            }
+            Act::CancelTask(site, index, position) => {
+                let array = self.jobs.get(&index).and_then(|id| self.world.site(site)?.job(*id));
+                if let Some(task) = array.and_then(|array| array.task_id(position)) {
+                    self.note(site, "cancels of one task", || {
+                        format!("is asked to cancel job {}", task.short())
+                    });
+                    self.world.call(site, |site, now| site.execute(now, command::Cancel(task)));
                 }
             }
             Act::Cancel(site, index) => {
@@ -403,6 +420,33 @@ impl Trial {
             Mishap::Restore => {
                 self.forgotten.extend(self.jobs.keys().map(|index| (site, *index)));
                 self.world.restore(site);
+            }
+        }
+    }
+
+    fn tell_user(&mut self, site: usize, index: usize, answer: Option<Result<JobId, Rejection>>) {
+        match answer {
+            Some(Ok(job)) => {
+                self.jobs.insert(index, job);
+                self.world.answer(site, Answer::Submitted(job));
+            }
+            Some(Err(rejection)) => self.reject(site, &rejection),
+            None => {}
+        }
+    }
+
+    /// Asks the partners, as `explain` does, whether they would start the site's oldest job that could go to one of them.
+    fn ask_partners(&mut self, site: usize) {
+        let jobs = self.world.site(site).into_iter().flat_map(|site| site.live_jobs());
+        let is_movable =
+            |job: &&Job| job.role == Role::Single && job.array().is_none() && job.request.personal.is_none();
+        let waiting = jobs.filter(is_movable).filter(|job| !job.is_running() && !job.is_held);
+        let Some(job) = waiting.min_by_key(|job| job.order).map(|job| job.id) else { return };
+        for (_, verdict) in
+            self.world.call(site, |site, now| site.execute(now, command::ExplainJob(job))).unwrap_or_default()
+        {
+            if let intertie_core::Verdict::Asked(_, question) = verdict {
+                self.world.observer.see(self.world.now, site, Fact::Asked(job, question));
             }
         }
     }

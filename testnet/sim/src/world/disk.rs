@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use intertie_core::{Entry, Job, Record, StoreReader};
+use intertie_core::{Entry, Job, Lines, Record, StoreReader};
 use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Place, Signed, SiteId, Span, Time};
 
 type Key = (u8, [u8; 32]);
@@ -108,13 +108,15 @@ impl StoreReader for Disk {
     }
 
     fn job(&self, id: JobId) -> Option<Job> {
-        if let Record::Job(job) =
-            self.read((Job::KIND, id.0)).or_else(|| self.read((Job::RESERVATION, id.0)))?
-        {
+        if let Record::Job(job) = Job::KINDS.into_iter().find_map(|kind| self.read((kind, id.0)))? {
             Some(job)
         } else {
             None
         }
+    }
+
+    fn lines(&self, key: Hash) -> Option<Lines> {
+        if let Record::Lines(lines) = self.read((Lines::KIND, key.0))? { Some(lines) } else { None }
     }
 
     fn entry(&self, id: Hash) -> Option<Entry> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_core::{Event, Launch, StoreReader};
+use intertie_core::{Event, Gathered, Launch, StoreReader};
 use intertie_protocol::{Blob, Ending, Hash, JobId, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,18 @@ impl Program {
     }
 
     pub fn of(task: &Task) -> Self {
-        serde_json::from_str(&task.command[0]).expect("every simulated task is a program")
+        let program: Self =
+            serde_json::from_str(&task.command[0]).expect("every simulated task is a program");
+        let index =
+            task.env.iter().find(|(name, _)| name == "SLURM_ARRAY_TASK_ID" && task.bundle().is_none());
+        index.map_or(program, |(_, index)| program.for_task(index))
+    }
+
+    /// What one task of an array does. A few take a hundred times as long as the others, and a few fail.
+    pub(super) fn for_task(self, index: &str) -> Self {
+        let [length, status, ..] = Hash::of(format!("{} {index}", self.index).as_bytes()).0;
+        let factor = if length < 8 { 100 } else { 1 };
+        Self { runs_for: self.runs_for * factor, status: self.status * u8::from(status < 16), ..self }
     }
 }
 
@@ -54,6 +65,9 @@ pub(super) enum Chore {
     },
     Purge(Hash),
     Discard(JobId),
+    Gather(JobId, Option<Blob>),
+    /// Home looks into the bundle of this contract with that site.
+    Peek(Hash, usize),
     Sweep,
     /// A cluster's hooks have taken their time.
     SetUp(Hash),
@@ -66,6 +80,7 @@ pub(super) enum Claim {
     Over(Outcome),
 }
 
+#[derive(Clone)]
 pub(super) struct Process {
     proposal: Signed<Proposal>,
     program: Program,
@@ -100,6 +115,15 @@ impl<O: Observer> World<O> {
             Chore::Launch(launch) => self.launch(site, *launch),
             Chore::Withdraw(contract) => {
                 self.withdraw(site, contract);
+                if let Some(Claim::Running(process)) = self.nodes[site].machine.claims.get_mut(&contract)
+                    && let Some(journal) =
+                        self.journals.get_mut(&(process.proposal.job, process.proposal.attempt))
+                    && let at = journal.close(self.now)
+                    && at < process.exit.0
+                {
+                    process.exit = (at, Ending::Exited(0));
+                    self.schedule(site, at, Happening::Exit(contract));
+                }
                 self.schedule(site, self.now + SWEEP_EVERY, Happening::Chore(Chore::Sweep));
             }
             Chore::Stop(contract) => {
@@ -117,6 +141,10 @@ impl<O: Observer> World<O> {
                 self.observer.see(self.now, site, Fact::Discarded(job));
                 self.event(site, Event::Discarded(job));
             }
+            Chore::Gather(job, inputs) => {
+                self.event(site, Event::Gathered(job, Ok(Gathered { inputs, has_links: false })))
+            }
+            Chore::Peek(contract, from) => self.peek(site, contract, from),
             Chore::Sweep => self.sweep(site),
             Chore::SetUp(id) => self.finish_set_up(site, id),
             Chore::TearDown(id) => self.finish_teardown(site, id),
@@ -178,8 +206,11 @@ impl<O: Observer> World<O> {
         let claim = if clock > start_by {
             Claim::Over(Outcome::bare(Ending::NotStarted, clock, "its start window had closed"))
         } else {
+            let bundle_ends =
+                launch.task.bundle().map(|bundle| self.begin_bundle(&proposal, program, bundle));
             let exit = match program.runs_for <= proposal.duration {
                 _ if self.nodes[site].machine.swallows > 0 => (self.now, Ending::Lost),
+                _ if let Some(end) = bundle_ends => (end, Ending::Exited(0)),
                 true => (self.now + program.runs_for, Ending::Exited(program.status)),
                 false => (self.now + proposal.duration + program.lingers, Ending::TimedOut),
             };
@@ -209,14 +240,14 @@ impl<O: Observer> World<O> {
 
     fn end_process(&mut self, site: usize, contract: Hash, ending: Ending) {
         let clock = self.clock(site);
-        let claims = &mut self.nodes[site].machine.claims;
-        let Some(Claim::Running(Process { proposal, program, started, .. })) = claims.get(&contract) else {
-            return;
-        };
-        let stdout = (program.prints > 0).then_some(Blob { hash: contract, size: program.prints });
-        let outcome = Outcome { started: Some(*started), stdout, ..Outcome::bare(ending, clock, "") };
-        self.observer.see(self.now, site, Fact::Finished(proposal, &outcome));
-        claims.insert(contract, Claim::Over(outcome));
+        let Some(Claim::Running(process)) = self.nodes[site].machine.claims.get(&contract) else { return };
+        let Process { proposal, program, started, .. } = process.clone();
+        // A bundle always leaves its journal.
+        let size = program.prints.max(self.end_bundle(site, &proposal, ending).into());
+        let stdout = (size > 0).then_some(Blob { hash: contract, size });
+        let outcome = Outcome { started: Some(started), stdout, ..Outcome::bare(ending, clock, "") };
+        self.observer.see(self.now, site, Fact::Finished(&proposal, &outcome));
+        self.nodes[site].machine.claims.insert(contract, Claim::Over(outcome));
         self.report(site, contract);
         if self.nodes[site].plan.queue.is_some() {
             self.schedule(site, self.now, Happening::Queue);

@@ -87,7 +87,7 @@ impl<O: Observer> World<O> {
         let event = if part == Part::Inputs {
             Event::Staged(contract, result)
         } else {
-            Event::Collected(contract, result.map(|()| Default::default()))
+            Event::Collected(contract, result.map(|()| self.files_found(site, contract)))
         };
         self.event(site, event);
     }

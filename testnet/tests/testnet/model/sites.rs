@@ -81,6 +81,11 @@ impl StoreReader for Mounted {
         if let Record::Job(job) = self.read(Job::KIND, id.0)? { Some(job) } else { None }
     }
 
+    /// The model has no arrays.
+    fn lines(&self, _: Hash) -> Option<intertie_core::Lines> {
+        None
+    }
+
     fn entry(&self, id: Hash) -> Option<Entry> {
         if let Record::Entry(entry) = self.read(Entry::KIND, id.0)? { Some(entry) } else { None }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use intertie_core::{Delivery, *};
 use intertie_policy::{Claim, Demand, Phase, Slot, Spread, Traits};
 use intertie_protocol::*;
+use intertie_slurm_syntax::series::{Series, Streams};
 use serde::de::DeserializeOwned;
 
 /// The bytes of one of the protocol's golden vectors.
@@ -70,6 +71,10 @@ fn job(number: u8, state: JobState, role: Role) -> Job {
         batch_id: None,
         is_left_in_slurm: false,
         last_words: String::new(),
+        grouping: Grouping::Alone,
+        unmet: vec![],
+        lacks_results: false,
+        own_inputs: request().inputs,
     }
 }
 
@@ -259,5 +264,61 @@ pub(crate) fn of_format_2() -> Vec<Record> {
     }));
     records.push(Record::Features(features));
     records.push(Record::PeopleKey(intertie_protocol::VoId([88; 32]), [89; 32]));
+    records.extend(groupings().into_iter().zip(7..).map(grouped));
+    records.push(Record::Lines(Lines {
+        array: JobId([90; 32]),
+        first: 128,
+        lines: vec!["one".into(), "two".into()],
+    }));
     records
+}
+
+fn groupings() -> [Grouping; 3] {
+    let (array, text) = (JobId([90; 32]), |text: &str| Some(text.to_owned()));
+    let indices = vec![(1, 91, 2), (200, 201, 1)].try_into().ok();
+    let spec = ArraySpec {
+        series: Series { name: "sweep".into(), user: "ada".into(), first: 920_000_000, indices },
+        at_once: Some(93),
+        streams: Some(Streams { input: text("in"), output: text("out"), error: text("err"), append: true }),
+        chdir: text("folder"),
+        has_lines: true,
+    };
+    let ended = TaskCounts { waiting: 1, running: 2, done: 3, failed: 4, cancelled: 5, lost: 6, partial: 7 };
+    let whole = Array {
+        spec,
+        round: 94,
+        kept_from: 95,
+        unmade: vec![8..9, 10..12],
+        ended,
+        rest: Some((JobState::Cancelled(Time(96)), "rest".into())),
+        started: Some(Time(97)),
+        timed: (98, Span(99)),
+        bundles: 100,
+        is_unbundled: true,
+        noted: 111,
+        has_lost_for_good: false,
+    };
+    [
+        Grouping::Array(whole.into()),
+        Grouping::Task(TaskPlace { array, position: 101, index: 102, round: 103, is_bundled: true }),
+        Grouping::Bundle(
+            Bundled { array, positions: vec![104, 105], cancelled: vec![106], is_closed: true }.into(),
+        ),
+    ]
+}
+
+/// A job of an array, with a dependency that has every kind of condition.
+fn grouped((grouping, number): (Grouping, u8)) -> Record {
+    use Condition::*;
+    let of_parent = [Succeeded, Ended, Failed, Corresponding].map(|kind| kind(JobId([107; 32])));
+    let conditions = [Started(JobId([108; 32]), Span(109)), Singleton].into_iter().chain(of_parent).collect();
+    let mut job = Job {
+        grouping,
+        unmet: vec![Singleton],
+        lacks_results: true,
+        ..job(number, JobState::Waiting, Role::Single)
+    };
+    job.request.dependency =
+        Some(Dependency { conditions, is_any: true, sources: vec![JobId([110; 32])] }.into());
+    Record::Job(job)
 }

@@ -24,6 +24,7 @@ fn needs(extra: &Extra) -> &[Feature] {
         Extra::Stdin => &[Feature::Stdin],
         Extra::Signal(_) => &[Feature::Signal],
         Extra::Variable(..) => &[Feature::RawVariables],
+        Extra::Bundle(_) => &[Feature::Bundles],
     }
 }
 
@@ -36,7 +37,9 @@ impl Checker for Features {
             Fact::Spoke(Output::Launch(launch)) => {
                 let (job, task) = (launch.proposal.job.short(), &launch.task);
                 let sent = task.env.iter().find(|(name, _)| name == EXTRAS).map_or("[]", |(_, value)| value);
-                require(sent == format!("{:?}", task.extras), || {
+                let asked: Vec<_> =
+                    task.extras.iter().filter(|extra| !matches!(extra, Extra::Bundle(_))).collect();
+                require(sent == format!("{asked:?}"), || {
                     format!("job {job} is launched with the extras {:?}, and had {sent}", task.extras)
                 })?;
                 for feature in task.extras.iter().flat_map(needs) {

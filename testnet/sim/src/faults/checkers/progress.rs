@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_core::JobState;
+use intertie_core::{Job, JobState};
 use intertie_protocol::{Ending, JobId, Span, Time};
 
 use super::{Checker, Finding, Seen, require};
@@ -24,13 +24,16 @@ impl Checker for Progress {
         match fact {
             Fact::Started(..) => drop(self.started.insert(site, now + sites[site].skew)),
             Fact::Finished(proposal, outcome) => drop(self.endings.insert(proposal.job, outcome.ending)),
+            Fact::Ran(task, _, ending) => drop(self.endings.insert(*task, *ending)),
             Fact::Stepped(daemon, clock) => {
                 // A batch system may start a job late, which then outlasts its booking.
                 let is_overrun = sites[site].policy.pools.iter().any(|pool| pool.queue.is_some())
                     && sites[site]
                         .hosted()
                         .any(|entry| entry.slot.as_ref().is_some_and(|slot| slot.end < *clock));
-                for job in daemon.live_jobs().filter(|job| job.state == JobState::Waiting) {
+                for job in
+                    daemon.live_jobs().filter(|job| job.state == JobState::Waiting && job.array().is_none())
+                {
                     let due = daemon.place_at_home(job).is_some_and(|start| start + SURELY_OVER < *clock);
                     require(!due || is_overrun, || {
                         let (reason, start) = daemon.why_waiting(job);
@@ -69,7 +72,10 @@ impl Checker for Progress {
     fn conclude(&mut self, sites: &[Seen]) -> Finding {
         for site in sites {
             // A co-allocation is left out, since its state follows from its parts.
-            for job in site.jobs.values().filter(|job| job.coallocation().is_none()) {
+            // So are an array and a bundle, whose tasks have states of their own.
+            let is_plain =
+                |job: &&Job| job.coallocation().is_none() && job.array().is_none() && job.bundle().is_none();
+            for job in site.jobs.values().filter(is_plain) {
                 let ending = self.endings.get(&job.id);
                 let truthful = match job.state {
                     JobState::Waiting | JobState::Placed | JobState::Partial(_) => false,
@@ -81,7 +87,7 @@ impl Checker for Progress {
                         .any(|outcome| matches!(outcome.ending, Ending::Elapsed | Ending::Amended)),
                     JobState::Done(_) => ending == Some(&Ending::Exited(0)),
                     JobState::Lost(_) => matches!(ending, None | Some(Ending::Lost)) || job.request.rerun,
-                    JobState::Cancelled(_) => job.cancelled,
+                    JobState::Cancelled(_) => job.cancelled || !job.unmet.is_empty() && ending.is_none(),
                     JobState::Failed(_) => ending != Some(&Ending::Exited(0)) || job.request.rerun,
                 };
                 require(truthful, || {

@@ -42,7 +42,12 @@ impl Checker for Reasons {
             }),
             // Checking only one job in each step keeps this cheap.
             Fact::Stepped(daemon, clock) => {
-                let waiting: Vec<_> = daemon.live_jobs().filter(|job| !job.is_running()).collect();
+                let waiting: Vec<_> = daemon
+                    .live_jobs()
+                    .filter(|job| {
+                        !job.is_running() && daemon.count_tasks(job).is_none_or(|tasks| tasks.running == 0)
+                    })
+                    .collect();
                 let Some(job) = waiting.get(clock.0 as usize % waiting.len().max(1)) else { return Ok(()) };
                 require(!daemon.why_waiting(job).0.is_empty(), || {
                     format!("job {} waits without a reason", job.id.short())
