@@ -185,6 +185,8 @@ pub struct World<O> {
     agenda: BTreeMap<Turn, (usize, u32, Happening)>,
     /// The bundles that have started, by their job and its attempt.
     journals: BTreeMap<(JobId, u32), bundles::Journal>,
+    /// When each site has all of an archive of inputs that it fetches from another.
+    fetched: BTreeMap<(usize, usize, Hash), Time>,
     scheduled: u64,
     rng: fastrand::Rng,
 }
@@ -211,6 +213,7 @@ impl<O: Observer> World<O> {
             network: network::Network::new(wire),
             agenda: BTreeMap::new(),
             journals: BTreeMap::new(),
+            fetched: BTreeMap::new(),
             scheduled: 0,
             rng: fastrand::Rng::with_seed(seed),
         };

@@ -102,16 +102,25 @@ impl Jobs {
     fn bundled_task(&self, base: &Base, array: &Job, positions: &[u32], slice: Span) -> Option<Task> {
         let (spec, mut line_of) = (&array.array()?.spec, self.lines_of(&base.cx, array));
         let mut task = Task::clone(&array.task_at(positions[0], line_of(positions[0]).as_deref())?.task);
-        let names = ["INTERTIE_JOB", "SLURM_JOB_ID", "SLURM_JOBID", "SLURM_ARRAY_TASK_ID", Lines::VARIABLE];
+        let names = [
+            "INTERTIE_JOB",
+            "SLURM_JOB_ID",
+            "SLURM_JOBID",
+            "SLURM_ARRAY_TASK_ID",
+            "INTERTIE_ATTEMPT",
+            Lines::VARIABLE,
+        ];
         let variables =
-            names[..4 + usize::from(spec.has_lines)].iter().map(|name| name.to_string()).collect();
+            names[..5 + usize::from(spec.has_lines)].iter().map(|name| name.to_string()).collect();
         let mut bundle = Bundle { limit: array.request.duration, slice, variables, members: vec![] };
         let mut room =
             Task::LARGEST.saturating_sub(codec::encode(&(&task, &task.extras, &bundle)).len() + 64);
         for &position in positions {
             let (line, number) = (line_of(position), (spec.series.first + position).to_string());
             let index = spec.series.indices.as_ref()?.get(position)?;
-            let own = [array.task_id(position)?.to_string(), number.clone(), number, index.to_string()];
+            let id = array.task_id(position)?;
+            let attempt = self.stored(&base.cx, id).map_or(1, |earlier| earlier.next_attempt());
+            let own = [id.to_string(), number.clone(), number, index.to_string(), attempt.to_string()];
             let command = line.as_ref().map(|line| with_line(&array.task.command, line));
             let member = Member { values: own.into_iter().chain(line).collect(), command };
             let Some(left) = room.checked_sub(codec::encode(&member).len()) else { break };
@@ -289,6 +298,12 @@ impl Jobs {
                 bundle.cancelled || bundle.bundle().is_some_and(|own| own.cancelled.contains(&position));
             task.is_held = false;
             end(&mut task, result);
+            // A task counts its own attempts, and not those of its bundle.
+            let earlier = self.stored(&base.cx, task.id).and_then(|earlier| earlier.attempt);
+            if let Some(attempt) = &mut task.attempt {
+                attempt.number = earlier
+                    .map_or(1, |earlier| earlier.number + u32::from(earlier.contract != attempt.contract));
+            }
             if let Grouping::Task(place) = &mut task.grouping {
                 place.is_bundled = task.attempt.is_some();
             }

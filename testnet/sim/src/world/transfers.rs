@@ -1,7 +1,7 @@
 //! Files on their way between sites. The sending site decides, as the real one does, whether it gives them.
 
 use intertie_core::{Event, Source, command};
-use intertie_protocol::{Blob, Hash, Outcome, Part, SiteId, Span};
+use intertie_protocol::{Blob, Hash, Outcome, Part, SiteId, Span, Time};
 
 use super::{Happening, Observer, World};
 
@@ -14,26 +14,34 @@ pub(super) struct Transfer {
 }
 
 impl<O: Observer> World<O> {
+    /// Inputs resume where an earlier contract has left them, as they do between real sites.
     pub(super) fn fetch_inputs(&mut self, site: usize, contract: Hash, from: SiteId, inputs: Blob) {
-        self.begin_transfer(
-            site,
-            contract,
-            Transfer { from: self.places[&from], part: Part::Inputs },
-            inputs.size,
-        );
+        let from = self.places[&from];
+        let (soonest, whole) =
+            (self.end_of_transfer(site, from, 0), self.end_of_transfer(site, from, inputs.size));
+        let at = soonest.max(*self.fetched.entry((site, from, inputs.hash)).or_insert(whole));
+        self.begin_transfer(site, contract, Transfer { from, part: Part::Inputs }, at);
     }
 
     pub(super) fn fetch_results(&mut self, site: usize, contract: Hash, from: SiteId, outcome: &Outcome) {
-        let bytes = outcome.files().map(|(_, blob)| blob.size).sum();
-        self.begin_transfer(site, contract, Transfer { from: self.places[&from], part: Part::Stdout }, bytes);
+        let (from, bytes) = (self.places[&from], outcome.files().map(|(_, blob)| blob.size).sum());
+        self.begin_transfer(
+            site,
+            contract,
+            Transfer { from, part: Part::Stdout },
+            self.end_of_transfer(site, from, bytes),
+        );
     }
 
-    fn begin_transfer(&mut self, site: usize, contract: Hash, transfer: Transfer, bytes: u64) {
-        let wire = self.network.wire(site, transfer.from);
+    fn end_of_transfer(&self, site: usize, from: usize, bytes: u64) -> Time {
+        let wire = self.network.wire(site, from);
         let takes = wire.latency * 2 + Span(bytes.saturating_mul(1000) / wire.bandwidth);
+        if from == site { self.now } else { self.now + takes }
+    }
+
+    fn begin_transfer(&mut self, site: usize, contract: Hash, transfer: Transfer, ends: Time) {
         self.daemon(site).transfers.insert(contract, transfer);
-        let at = if transfer.from == site { self.now } else { self.now + takes };
-        self.schedule(site, at, Happening::Transfer(contract));
+        self.schedule(site, ends, Happening::Transfer(contract));
     }
 
     pub(super) fn probe(&mut self, site: usize, other: usize, bytes: u64) {
