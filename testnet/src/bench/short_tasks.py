@@ -6,12 +6,12 @@ and then `status 0`. The tasks' streams are discarded, which is HyperQueue's fas
 
 import sys
 import time
-from pathlib import Path
 
-from hyperqueue import Job, LocalCluster
-from hyperqueue.cluster import WorkerConfig
+from hyperqueue.cluster import LocalCluster, WorkerConfig
+from hyperqueue.job import Job
 
-with LocalCluster(Path(sys.argv[1]), WorkerConfig(cores=2)) as cluster:
+# Its annotation asks for a Path, and it takes only a string.
+with LocalCluster(sys.argv[1], WorkerConfig(cores=2)) as cluster:  # type: ignore[arg-type]
     client = cluster.client()
     print("status 0", flush=True)
     for line in sys.stdin:
