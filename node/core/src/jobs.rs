@@ -333,6 +333,7 @@ impl Jobs {
     fn finish(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId, state: JobState, note: String) {
         self.dequeue(base, consumer, id);
         self.refused.remove(&id);
+        base.cx.timers.set(Timer::Refused(id), Time::NEVER);
         self.vain_moves.remove(&id);
         self.dependents.stop_gathering(id);
         let before = self.job(id).clone();

@@ -11,6 +11,8 @@ use crate::ids::{ContractId, InvitationId, ReservationId};
 pub(crate) enum Timer {
     Join(InvitationId),
     Job(JobId),
+    /// A pool whose batch system has refused the job may be tried again.
+    Refused(JobId),
     Consumed(ContractId),
     Provided(ContractId),
     /// The next site has had its time to answer a proposal that this site has passed on.

@@ -189,7 +189,7 @@ impl Jobs {
         let job = self.all.edit(id);
         (job.state, job.note) = (JobState::Waiting, refusal.reason.clone());
         if refusal.outlook == Outlook::Never {
-            self.stay_away(proposal, refusal, now);
+            self.stay_away(&mut base.cx, proposal, refusal);
             self.wait_again(base, id, now);
         } else if proposal.provider == base.cx.me {
             self.wait_again(base, id, now + pause);

@@ -138,7 +138,7 @@ impl Jobs {
         }
         self.close_proposal(base, consumer, proposal.job);
         if refusal.rule == RuleName::BatchRefused {
-            self.stay_away(proposal, refusal.clone(), base.cx.now);
+            self.stay_away(&mut base.cx, proposal, refusal.clone());
         }
         match refusal.outlook {
             Outlook::Never => self.drop_pool(base, proposal, refusal),

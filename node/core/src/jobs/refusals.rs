@@ -4,8 +4,11 @@ use intertie_protocol::{JobId, Name, Proposal, Refusal, SiteId, Span, Time};
 
 use super::Jobs;
 use crate::base::Base;
+use crate::consumer::Consumer;
+use crate::context::Context;
 use crate::eligibility::Eligibility;
 use crate::records::Job;
+use crate::timers::Timer;
 
 /// How long a job stays away from a pool whose batch system has refused it.
 pub const STAYS_AWAY: Span = Span::hours(1);
@@ -23,12 +26,25 @@ pub(super) struct Refused {
 
 impl Jobs {
     /// Keeps a job from the pool of this proposal, whose batch system has refused it for good.
-    pub(super) fn stay_away(&mut self, proposal: &Proposal, refusal: Refusal, now: Time) {
-        let (host, pool) = (proposal.host(), proposal.pool.clone());
+    pub(super) fn stay_away(&mut self, cx: &mut Context, proposal: &Proposal, refusal: Refusal) {
+        let (host, pool, until) = (proposal.host(), proposal.pool.clone(), cx.now + STAYS_AWAY);
         let refused = self.refused.entry(proposal.job).or_default();
         let is_repeated =
             refused.extract_if(.., |earlier| (earlier.host, &earlier.pool) == (host, &pool)).count() > 0;
-        refused.push(Refused { host, pool, until: now + STAYS_AWAY, refusal, is_repeated });
+        refused.push(Refused { host, pool, until, refusal, is_repeated });
+        cx.timers.no_later_than(Timer::Refused(proposal.job), until);
+    }
+
+    /// Gives a waiting job back the pools from which it has stayed away for long enough. A job that has no other pool gets
+    /// its second try when it would otherwise fail.
+    pub(crate) fn reopen_pools(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
+        let ends = self.refused.get(&id).into_iter().flatten().map(|refused| refused.until);
+        let next = ends.filter(|until| *until > base.cx.now).min();
+        base.cx.timers.set(Timer::Refused(id), next.unwrap_or(Time::NEVER));
+        if self.queue.get(id).is_some_and(|waiting| waiting.unschedulable.is_none()) {
+            self.reroute(base, consumer, id);
+            self.offer_soon();
+        }
     }
 
     /// Whether a job that a batch system has refused, and that no site can serve, fails without a second try. The batch

@@ -139,7 +139,7 @@ impl Jobs {
         }
     }
 
-    fn reroute(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
+    pub(super) fn reroute(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
         let (eligible, waiting) = (self.eligibility_of(base, self.job(id)), self.queue.of(id));
         if eligible.is_hopeless() || waiting.unschedulable.is_some() || waiting.home != eligible.home {
             return self.requeue(base, consumer, id, eligible);

@@ -47,6 +47,7 @@ fn fire(state: &mut State, timer: Timer) {
     match timer {
         Timer::Join(invitation) => send_join(base, invitation),
         Timer::Job(job) => jobs.review(base, consumer, job),
+        Timer::Refused(job) => jobs.reopen_pools(base, consumer, job),
         Timer::Array(array) => jobs.fill_soon(array),
         Timer::Consumed(contract) => consumer.review(base, contract),
         Timer::Provided(contract) => provider.review(base, contract),

@@ -26,6 +26,8 @@ const IN_MEMORY: u64 = 128 * MEBIBYTE;
 const SLACK: u64 = 64 << 10;
 /// The most bytes a second that jobs can write. It decides how often the disk must be looked at.
 const FASTEST: u64 = 4 << 30;
+/// The disk is never looked at more often than this.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 /// A job that is not itself filling the disk is ended only if the shortage lasts so long.
 pub(super) const SHORTAGE_PATIENCE: Duration = Duration::from_secs(10);
 /// Files that lie deeper than this in a job's folders are not counted.
@@ -220,7 +222,9 @@ impl Watched {
         let (mut usage, mut count_at, mut free_at_count) = (Usage::default(), begun, u64::MAX);
         // What the job held when the disk last had room, and when that was.
         let (mut held_before, mut had_room) = (0, begun);
-        loop {
+        // There is nothing to see at first, and a look would compete with the job's start.
+        let mut pause = SHORTEST_PAUSE;
+        while is_alive.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
             let disk = Disk::of(&self.scratch);
             let (floor, now) = (disk.floor(whose), Instant::now());
             let is_filling = disk.room(whose) < floor && free_at_count.saturating_sub(disk.free) > floor / 16;
@@ -241,11 +245,8 @@ impl Watched {
                 return Some(Excess::Shortage);
             }
             let until_floor = Duration::from_secs_f64(disk.room(whose) as f64 / FASTEST as f64);
-            let pause =
-                until_floor.min(count_at.saturating_duration_since(now)).max(Duration::from_millis(20));
-            if is_alive.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
-                return None;
-            }
+            pause = until_floor.min(count_at.saturating_duration_since(now)).max(SHORTEST_PAUSE);
         }
+        None
     }
 }
