@@ -43,12 +43,12 @@ pub enum Bug {
     PartRefused,
     /// The provider does not keep a permit that comes with the countersignature.
     PermitLeftOut,
+    /// A job leaves a partner alone for hours after one refusal.
+    RefusalFinal,
     /// Messages leave before their sync.
     ReplyBeforeFlush,
     /// Earlier bookings of the disk are forgotten.
     RoomForgotten,
-    /// Room at a partner that was kept for a job is never offered to another.
-    RoomKept,
     /// A cancelled script is not taken out of the batch system's queue.
     ScriptLeft,
     /// A job that is lost is placed again without `--rerun`.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::{Bug, is_planted, subtract};
+use intertie_policy::subtract;
 use intertie_protocol::{
     About, Advert, Amount, Card, Feature, Features, Message, Name, Proposal, Reach, Signed, SiteId, Time,
     Vacancy, VoId, codec,
@@ -182,9 +182,7 @@ impl Routes {
 
     /// Gives up the room that is kept for the job of this contract, which is back or has started after all.
     pub(crate) fn release_room(&mut self, peers: &Peers, contract: ContractId) {
-        if !is_planted(Bug::RoomKept)
-            && let Some(draft) = self.kept.remove(&contract)
-        {
+        if let Some(draft) = self.kept.remove(&contract) {
             self.apply_kept(peers, draft.provider);
         }
     }

@@ -1,5 +1,6 @@
 //! A waiting job's proposal to a partner, from sending it to the permit or the refusal.
 
+use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{Contract, JobId, Outlook, Proposal, Refusal, RuleName, Signed, Span, Time};
 
 use super::Jobs;
@@ -40,6 +41,7 @@ impl Jobs {
         }
         base.vos.archive_charter(&mut base.cx, proposal.vo);
         let proposal = base.cx.sign(proposal);
+        self.queue.get_mut(id).into_iter().for_each(|waiting| waiting.tries.count(&pool));
         if start_by.is_some() {
             self.ahead.insert(pool.host, proposal.id());
         } else {
@@ -215,6 +217,7 @@ impl Jobs {
     ) {
         let Some(waiting) = self.queue.get_mut(id) else { return };
         let count = waiting.backoffs.get(&ends).map_or(1, |backoff| backoff.count + 1);
+        let pause = if is_planted(Bug::RefusalFinal) { Span::hours(2) } else { pause };
         waiting
             .backoffs
             .insert(ends, Backoff { refusal, count, until: cx.now + pause, is_about_later: false });

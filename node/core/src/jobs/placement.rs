@@ -6,6 +6,7 @@ use intertie_protocol::{Contract, JobId, Outlook, Rates, Span, Time, Wish};
 
 use super::Jobs;
 use super::batch::HEAD_START;
+use super::queue::Tries;
 use crate::base::Base;
 use crate::consumer::Consumer;
 use crate::deadlines::time_for_permit;
@@ -21,9 +22,16 @@ const MOST_DOUBLINGS: u32 = 10;
 pub(super) const SLACK: Span = Span::minutes(10);
 
 /// The pools whose adverts have room for the job now, and that are best by the site's rule of choice.
-fn best_vacant<'a>(base: &Base, job: &Job, pools: impl Iterator<Item = &'a RemotePool>) -> Vec<RemotePool> {
-    let ranked =
-        |pool: &RemotePool| Some((base.cx.config.federation.choice.rank(candidate(base, job, pool)?), *pool));
+fn best_vacant<'a>(
+    base: &Base,
+    job: &Job,
+    tries: &Tries,
+    pools: impl Iterator<Item = &'a RemotePool>,
+) -> Vec<RemotePool> {
+    let ranked = |pool: &RemotePool| {
+        let rank = base.cx.config.federation.choice.rank(candidate(base, job, pool)?);
+        Some(((tries.rounds(pool), rank), *pool))
+    };
     let vacant: Vec<_> = pools.filter_map(ranked).collect();
     let best = vacant.iter().map(|(rank, _)| *rank).min();
     vacant.into_iter().filter(|(rank, _)| Some(*rank) == best).map(|(_, pool)| pool).collect()
@@ -87,7 +95,7 @@ impl Jobs {
                 && base.accounts.check_host(&job.request, pool.host, now).is_ok()
                 && base.check_footing(pool.site).is_ok()
         });
-        let vacant = best_vacant(base, job, open.clone());
+        let vacant = best_vacant(base, job, &waiting.tries, open.clone());
         let choice = if !vacant.is_empty() {
             (!is_sooner_at_home(base, job)).then(|| (vacant[base.cx.rng.usize(..vacant.len())], None))
         } else {
@@ -126,7 +134,7 @@ impl Jobs {
             Some(Outlook::Later(Some(start))) => (*pool, start.clamp(now, now + base.cx.config.longest_wait)),
             _ => (*pool, now),
         };
-        pools.filter(is_free).map(start).min_by_key(|(_, start)| *start)
+        pools.filter(is_free).map(start).min_by_key(|(pool, start)| (waiting.tries.rounds(pool), *start))
     }
 
     /// At start-up, notes a contract by which a job has a place in a partner's calendar.
@@ -178,7 +186,9 @@ impl Jobs {
                     && base.accounts.check_host(&job.request, pool.host, now).is_ok()
                     && base.check_footing(pool.site).is_ok()
             };
-            if let Some(pool) = best_vacant(base, job, away.iter().filter(is_other)).first() {
+            if let Some(pool) =
+                best_vacant(base, job, &Tries::default(), away.iter().filter(is_other)).first()
+            {
                 // Subtracting the job from the advert keeps younger jobs out of that room until this job is back in the
                 // queue.
                 let draft = pool.draft(base, job, Rates::default());

@@ -8,7 +8,7 @@ use intertie_protocol::{Amount, JobId, Refusal, SiteId, Time, VoId};
 use super::Jobs;
 use crate::base::Base;
 use crate::eligibility::RemotePool;
-use crate::ids::{ContractId, GroupKey, PathEnds};
+use crate::ids::{ContractId, GroupKey, OfferId, PathEnds};
 use crate::vos::WaitingCpus;
 
 type InOrder = BTreeSet<(u64, JobId)>;
@@ -31,9 +31,9 @@ pub(super) struct Waiting {
     pub(super) away: Vec<RemotePool>,
     /// A job that a quota blocks has no place at home, and is offered to nobody.
     pub(super) is_quota_blocked: bool,
-    /// The path to the host for whose room the job was taken out of another queue. That room has been subtracted from the
     pub(super) proposal: Option<OpenProposal>,
     pub(super) backoffs: BTreeMap<PathEnds, Backoff>,
+    pub(super) tries: Tries,
     /// While no site could ever serve it, this says when it fails and why.
     pub(super) unschedulable: Option<(Time, String)>,
 }
@@ -53,6 +53,24 @@ pub(super) struct Backoff {
     pub(super) until: Time,
     /// Whether only a place for a later start was refused. The job may then still take room that the partner advertises.
     pub(super) is_about_later: bool,
+}
+
+/// How often a waiting job has been proposed to each pool under each agreement.
+#[derive(Default)]
+pub(super) struct Tries(BTreeMap<(OfferId, SiteId, usize), u32>);
+
+impl Tries {
+    /// After so many proposals that came to nothing, the job's other choices get their turn.
+    const IN_A_ROUND: u32 = 3;
+
+    pub(super) fn count(&mut self, pool: &RemotePool) {
+        *self.0.entry((pool.agreement, pool.host, pool.pool)).or_default() += 1;
+    }
+
+    /// Pools with fewer rounds are chosen first. An advert cannot show every rule, so the best choice may refuse for ever.
+    pub(super) fn rounds(&self, pool: &RemotePool) -> u32 {
+        self.0.get(&(pool.agreement, pool.host, pool.pool)).map_or(0, |tries| tries / Self::IN_A_ROUND)
+    }
 }
 
 /// A line in which jobs wait for the same thing.

@@ -57,6 +57,7 @@ impl Jobs {
             is_quota_blocked,
             proposal: None,
             backoffs: BTreeMap::new(),
+            tries: Default::default(),
             unschedulable: None,
         };
         base.cx.timers.set(Timer::Job(id), job.wait_until);
