@@ -29,7 +29,7 @@ pub enum Bug {
     LostTakenForFailed,
     /// Home takes back one member more than the host has handed back.
     MemberTakenBack,
-    /// The members that a host hands back are not made again.
+    /// The members that a host hands back count as done.
     MembersForgotten,
     /// A contract without a permit never lapses.
     NoDeadline,

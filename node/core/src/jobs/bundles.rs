@@ -257,13 +257,14 @@ impl Jobs {
     /// Gives members that have not run back to their array. One that its user has cancelled ends instead.
     fn return_members(&mut self, base: &mut Base, id: JobId, positions: Vec<u32>) {
         let Some(Bundled { array, cancelled, .. }) = self.job(id).bundle().cloned() else { return };
+        let forgets = is_planted(Bug::MembersForgotten);
         let (unwanted, wanted): (Vec<_>, Vec<_>) =
-            positions.into_iter().partition(|position| cancelled.contains(position));
-        let state = JobState::Cancelled(base.cx.now);
+            positions.into_iter().partition(|position| cancelled.contains(position) || forgets);
+        let state = if forgets { JobState::Done(base.cx.now) } else { JobState::Cancelled(base.cx.now) };
         self.end_members(base, id, unwanted.into_iter().map(|position| (position, None)), |task, _| {
             task.state = state
         });
-        if let Some(array) = self.edit_array(&base.cx, array).filter(|_| !is_planted(Bug::MembersForgotten)) {
+        if let Some(array) = self.edit_array(&base.cx, array) {
             array.give_back(&wanted);
         }
         self.fill_soon(array);

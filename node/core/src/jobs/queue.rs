@@ -11,6 +11,9 @@ use crate::eligibility::RemotePool;
 use crate::ids::{ContractId, GroupKey, OfferId, PathEnds};
 use crate::vos::WaitingCpus;
 
+/// The most jobs that partners keep refusing and that still let the jobs behind them be offered.
+const MOST_PASSED_OVER: usize = 1024;
+
 type InOrder = BTreeSet<(u64, JobId)>;
 
 /// The weight in fair share of a job that has not started and is only ahead in the queue. If it counted in full, a deep
@@ -65,6 +68,10 @@ impl Tries {
 
     pub(super) fn count(&mut self, pool: &RemotePool) {
         *self.0.entry((pool.agreement, pool.host, pool.pool)).or_default() += 1;
+    }
+
+    fn is_often_refused(&self) -> bool {
+        self.0.values().any(|tries| *tries >= Self::IN_A_ROUND)
     }
 
     /// Pools with fewer rounds are chosen first. An advert cannot show every rule, so the best choice may refuse for ever.
@@ -225,9 +232,22 @@ impl WaitingJobs {
     }
 
     /// The first `plan_depth` jobs of a lane. Fair share decides between groups, and the oldest job comes first within one.
+    /// Jobs that partners keep refusing do not count, since they would keep all others from being offered.
     pub(super) fn in_turn(&self, base: &Base, lane: &Lane) -> Vec<JobId> {
         let queues = self.groups(lane).map(|(group, jobs)| (group, self.costed(jobs.iter())));
-        merged(base, queues.collect()).take(base.cx.config.plan_depth).collect()
+        let (mut front, mut depth, mut passed_over) = (vec![], base.cx.config.plan_depth, 0);
+        for job in merged(base, queues.collect()) {
+            front.push(job);
+            let is_passed_over = matches!(lane, Lane::Away(_)) && self.of(job).tries.is_often_refused();
+            if is_passed_over && passed_over < MOST_PASSED_OVER {
+                passed_over += 1;
+                depth += 1;
+            }
+            if front.len() >= depth {
+                break;
+            }
+        }
+        front
     }
 
     /// Returns the first `plan_depth` jobs of every lane to partners, merged into one fair-share order.
