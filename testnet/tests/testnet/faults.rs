@@ -58,10 +58,8 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("8000025976", "a home job was planned on nodes that a firm guest, long held up, was about to take"),
         ("9000090243", "a split job of which one part ran while it was being moved was not called partial"),
         ("19000004491", "a job never went back to pools that had refused it, while it had another"),
-        (
-            "20000010501",
-            "a job kept asking under an agreement whose credit was spent, and never under another",
-        ),
+        ("20000010501", "a job kept asking under an agreement with no credit left, and under no other"),
+        ("20000054254", "a job that was refused for credit kept the jobs behind it from being offered"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));

@@ -200,7 +200,7 @@ impl Panel {
             ("no script is left in the batch system", Box::<scripts::Scripts>::default()),
         ];
         let checkers =
-            if has_restores { after_restores } else { otherwise }.into_iter().chain(always).collect();
+            always.into_iter().chain(if has_restores { after_restores } else { otherwise }).collect();
         Self { sites: plans.iter().map(seen).collect(), checkers, broken: None }
     }
 
