@@ -60,6 +60,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("19000004491", "a job never went back to pools that had refused it, while it had another"),
         ("20000010501", "a job kept asking under an agreement with no credit left, and under no other"),
         ("20000054254", "a job that was refused for credit kept the jobs behind it from being offered"),
+        ("21000055280", "a cancelled array with a lost task counted as failed, and then turned out done"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));

@@ -393,6 +393,8 @@ impl Jobs {
         let undone: Vec<_> = kinds.into_iter().filter(|(count, ..)| *count > 0).collect();
         let state = match undone.first() {
             None => JobState::Done(at),
+            // All that is undone is lost, so the array may yet turn out done, even if it was cancelled.
+            Some((.., JobState::Lost(_))) => JobState::Lost(at),
             Some(_) if job.cancelled => JobState::Cancelled(at),
             Some((.., state)) => *state,
         };
