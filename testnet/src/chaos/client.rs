@@ -41,7 +41,7 @@ impl Client<'_> {
 
     /// Ends at the first call without an answer, which the next turn repeats.
     fn take_turn(&self, stories: &mut [Story], began: Instant, turn: usize) -> Option<()> {
-        for story in stories.iter_mut().filter(|story| story.order.load != Load::None && !story.is_tidy()) {
+        for story in stories.iter_mut().filter(|story| story.order.load != Load::None && !story.is_deleted) {
             self.look(story)?;
             self.tidy(story)?;
         }
@@ -122,15 +122,18 @@ impl Client<'_> {
         Some(())
     }
 
-    /// Reads and deletes the results of a job with large files, once it is over.
+    /// Reads and deletes the results of a job with large files, once it is over. A lost job may yet turn out done, so
+    /// its output cannot be read yet. That of a greedy job is never checked and would fill the disk, so it is deleted
+    /// at every turn for as long as the job is lost.
     fn tidy(&self, story: &mut Story) -> Option<()> {
         if let Some(id) = story.id.clone().filter(|_| story.is_over()) {
             if !story.is_read {
                 self.conclude(story)?;
                 story.is_read = story.state() != "lost";
             }
-            if story.is_read {
-                story.is_deleted = self.view("POST", &format!("jobs/{id}/delete")).is_some();
+            if story.is_read || story.order.load.is_greedy() {
+                self.view("POST", &format!("jobs/{id}/delete"))?;
+                story.is_deleted = story.is_read;
             }
         }
         Some(())
