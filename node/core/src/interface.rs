@@ -145,6 +145,12 @@ pub enum Output {
         outcome: Outcome,
     },
     Abandon(Hash),
+    /// Delete the files that an attempt has brought home, since its job has gone on and no command can reach them. If the
+    /// job is a task, `position` is its place in the array, which names its files in a bundle's results.
+    DropResults {
+        contract: Hash,
+        position: Option<u32>,
+    },
     /// Lay the results of the job's sources over its inputs.
     Gather(Box<Job>),
     /// Read what a running bundle with so many members has written so far. Answer only if it has handed back the rest.

@@ -201,6 +201,7 @@ impl Jobs {
         self.replace_soon(proposal.job);
         let job = self.all.edit(proposal.job);
         consumer.permit(base, contract, job.task.clone(), rank, fellows);
+        drop_results(&mut base.cx, job);
         (job.state, job.attempt) = (JobState::Placed, Some(Attempt::under(&proposal)));
         base.vos.hold_permitted(&mut base.cx, &base.contracts, job, contract);
         let now = base.cx.now;
@@ -353,6 +354,18 @@ impl Attempt {
     fn under(proposal: &Signed<Proposal>) -> Self {
         let (number, site, provider) = (proposal.attempt, proposal.host(), proposal.provider);
         Self { number, contract: proposal.id(), site, provider, started: None, outcome: None }
+    }
+}
+
+/// Has the files of a job's last attempt deleted, as another attempt takes its place.
+fn drop_results(cx: &mut Context, job: &Job) {
+    if let Some(Attempt { contract, outcome: Some(outcome), .. }) = &job.attempt
+        && outcome.files().next().is_some()
+    {
+        cx.emit(Output::DropResults {
+            contract: *contract,
+            position: job.place().map(|place| place.position),
+        });
     }
 }
 

@@ -124,6 +124,10 @@ impl Daemon {
                 self.dispatcher.transfers().remove(&contract).iter().for_each(AbortHandle::abort);
                 tokio::task::spawn_blocking(move || daemon.files.delete_results(contract.into(), true));
             }
+            Output::DropResults { contract, position } => drop(tokio::task::spawn_blocking(move || {
+                daemon.files.delete_results(contract.into(), false)?;
+                daemon.files.delete_results(Results { contract, position }, false)
+            })),
             Output::Gather(job) => drop(tokio::spawn(async move {
                 let gathered = daemon.gather(&job).await.map_err(|error| format!("{error:#}"));
                 daemon.engine.event(Event::Gathered(job.id, gathered)).await

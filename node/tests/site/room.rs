@@ -243,6 +243,23 @@ fn results_are_kept_from_the_jobs_end_until_they_expire_or_are_deleted() {
 }
 
 #[test]
+fn a_new_attempt_frees_the_room_of_the_one_before() {
+    let (north, _south) = Site::pair("cpus=1");
+    let kept = || north.dir().join("results").read_dir().unwrap().count();
+    // Most tasks of the array run in bundles.
+    for (flags, tasks) in [("", 1), ("--array 1-60", 60)] {
+        let job = north.submit(&format!("--parsable --at south {flags} -- echo $INTERTIE_ATTEMPT"));
+        north.say(&format!("job wait {job}")).ok();
+        north.say(&format!("job retry {job}")).ok();
+        north.say(&format!("job wait {job}")).ok();
+        until(|| kept() == tasks);
+        assert_eq!(north.say(&format!("job logs {job}")).ok(), "2\n".repeat(tasks));
+        north.say(&format!("job delete {job}")).ok();
+        assert_eq!(kept(), 0);
+    }
+}
+
+#[test]
 fn a_home_job_ends_when_the_jobs_have_a_file_system_of_their_own() {
     let mut site = Site::serving("north --cpus 1");
     let Some(_mount) = Mount::at(&mut site, "site/jobs", "100M") else { return };

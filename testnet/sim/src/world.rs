@@ -457,6 +457,7 @@ impl<O: Observer> World<O> {
             | Output::DeclinedByRule(..)
             | Output::EndedByRule(..)
             | Output::Booked(..)
+            | Output::DropResults { .. }
             | Output::RolledBack(..)
             | Output::Availability(..) => {}
             Output::Probe(other, bytes) => self.probe(site, self.places[&other], bytes),

@@ -9,7 +9,7 @@ use intertie_protocol::{
 };
 
 use super::conclusion::final_state;
-use super::{Jobs, MOST_SETBACKS, wait_ends};
+use super::{Jobs, MOST_SETBACKS, drop_results, wait_ends};
 use crate::base::Base;
 use crate::consumer::Consumer;
 use crate::eligibility::Eligibility;
@@ -282,6 +282,7 @@ impl Jobs {
         let Some(array) = bundle.of_array().and_then(|array| self.stored(&base.cx, array)) else { return };
         let mut tasks = Vec::new();
         let mut line_of = self.lines_of(&base.cx, &array);
+        let mut replaced = Vec::new();
         for (position, result) in members {
             let before = self.made_task(&base.cx, &array, position);
             // A late receipt replaces only the verdict of lost that this bundle has left.
@@ -300,7 +301,8 @@ impl Jobs {
             task.is_held = false;
             end(&mut task, result);
             // A task counts its own attempts, and not those of its bundle.
-            let earlier = self.stored(&base.cx, task.id).and_then(|earlier| earlier.attempt);
+            let stored = self.stored(&base.cx, task.id);
+            let earlier = stored.as_ref().and_then(|stored| stored.attempt.as_ref());
             if let Some(attempt) = &mut task.attempt {
                 attempt.number = earlier
                     .map_or(1, |earlier| earlier.number + u32::from(earlier.contract != attempt.contract));
@@ -308,9 +310,12 @@ impl Jobs {
             if let Grouping::Task(place) = &mut task.grouping {
                 place.is_bundled = task.attempt.is_some();
             }
+            let contract_of = |job: &Job| job.attempt.as_ref().map(|attempt| attempt.contract);
+            replaced.extend(stored.filter(|stored| contract_of(stored) != contract_of(&task)));
             tasks.push((before, task));
         }
         drop(line_of);
+        replaced.iter().for_each(|task| drop_results(&mut base.cx, task));
         for (before, task) in tasks {
             self.count_task(&base.cx, before.as_ref(), &task);
             self.wake_dependents(&mut base.cx, task.id);
@@ -399,6 +404,13 @@ impl Jobs {
                 });
             },
         );
+        for (position, _) in back.iter().filter(|(_, (own, _))| own.files().next().is_some()) {
+            let dropped = |attempt: &Attempt| Output::DropResults {
+                contract: attempt.contract,
+                position: Some(*position),
+            };
+            attempt.iter().for_each(|attempt| base.cx.emit(dropped(attempt)));
+        }
         self.return_members(base, id, back.into_iter().map(|(position, _)| position).collect());
         self.finish(base, consumer, id, JobState::Done(outcome.ended), String::new());
     }

@@ -8,7 +8,7 @@ use crate::base::Base;
 use crate::consumer::Consumer;
 use crate::eligibility::is_left_to_queue;
 use crate::ids::ContractId;
-use crate::interface::Arrival;
+use crate::interface::{Arrival, Output};
 use crate::records::{Attempt, Binding, Entry, Job, JobState, Role};
 use crate::restore::RESTORED;
 use crate::timers::back_off;
@@ -84,16 +84,21 @@ impl Jobs {
         let entry = base.contracts.entry(contract).clone();
         let (id, outcome) =
             (entry.contract.proposal.job, &entry.contract.receipt.as_ref().expect("it is settled").outcome);
-        let Some(mut job) = self.stored(&base.cx, id).filter(|job| job.attempt_under(contract).is_some())
-        else {
-            return;
-        };
+        let Some(mut job) = self.stored(&base.cx, id) else { return };
         let is_unfinished = matches!(outcome.ending, Ending::NotStarted | Ending::Lost | Ending::Preempted);
         let is_placed = job.state == JobState::Placed;
-        if !(is_placed
+        let is_open = is_placed
             || matches!(job.state, JobState::Lost(_))
-            || job.state == JobState::Waiting && !is_unfinished)
-        {
+            || job.state == JobState::Waiting && !is_unfinished;
+        if !is_open || job.attempt_under(contract).is_none() {
+            // The job has gone on without this receipt, so nothing will ever name its files.
+            let has_gone_on = |last: &Attempt| {
+                last.number > entry.contract.proposal.attempt
+                    || last.contract == contract && last.outcome.is_none()
+            };
+            if job.attempt.as_ref().is_some_and(has_gone_on) && outcome.files().next().is_some() {
+                base.cx.emit(Output::DropResults { contract, position: None });
+            }
             return;
         }
         if let Some(attempt) = &mut job.attempt {

@@ -28,7 +28,16 @@ fn a_proposal_is_not_stored_and_is_given_up_after_ten_seconds() {
     assert!(sites.contracts(HOME).is_empty());
     sites.loses = |_, _| true;
     sites.wait(MOMENT);
-    assert!(sites.why_waiting(job).contains("site.silent"), "{}", sites.why_waiting(job));
+    assert!(
+        sites.why_waiting(job).contains("site.silent"),
+        "{} {:?}",
+        sites.why_waiting(job),
+        sites
+            .contracts(HOST)
+            .iter()
+            .map(|c| (c.proposal.attempt, c.permit.is_some(), c.receipt.as_ref().map(|r| r.outcome.clone())))
+            .collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -89,6 +98,32 @@ fn a_late_receipt_replaces_the_verdict_of_lost() {
     sites.loses = |_, _| false;
     sites.wait(Span::minutes(1));
     sites.assert_done(job);
+}
+
+#[test]
+fn the_files_of_an_attempt_are_dropped_only_if_another_takes_its_place() {
+    for (rerun, is_late) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut sites = Federation::line(&[0, 1]);
+        sites.submit(|request| request.rerun = rerun);
+        let contract = sites.start(HOST);
+        if is_late {
+            sites.loses = |_, _| true;
+        }
+        sites.tell(
+            HOST,
+            Event::Ended(contract, Outcome { stdout: Some(FILE), ..sites.outcome(Ending::Lost) }),
+        );
+        if is_late {
+            sites.wait(SURELY_OVER);
+            sites.loses = |_, _| false;
+            sites.wait(Span::minutes(1));
+        }
+        sites.tell(HOME, Event::Collected(contract, Ok(Arrival::default())));
+        // A host that has lost a job is left alone for a while.
+        sites.wait(Span::minutes(10));
+        let dropped = sites.count(HOME, |output| matches!(output, Output::DropResults { .. }));
+        assert_eq!(dropped, usize::from(rerun), "rerun: {rerun}, late: {is_late}");
+    }
 }
 
 #[test]
