@@ -144,9 +144,8 @@ impl Base {
     /// A contract with all that is needed to check it offline.
     pub(crate) fn evidence(&self, id: ContractId) -> Option<Evidence> {
         let contract = self.look_up(id)?.contract;
-        let mut sites = vec![contract.proposal.path[0], contract.consumer(), contract.provider()];
-        sites.extend(&contract.proposal.onward);
-        sites.dedup();
+        // Any site on the route may have signed a part of it, such as a sublease.
+        let sites = contract.proposal.route();
         Some(Evidence {
             certificates: sites
                 .into_iter()

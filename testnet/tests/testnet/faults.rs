@@ -61,6 +61,9 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("20000010501", "a job kept asking under an agreement with no credit left, and under no other"),
         ("20000054254", "a job that was refused for credit kept the jobs behind it from being offered"),
         ("21000055280", "a cancelled array with a lost task counted as failed, and then turned out done"),
+        ("22000030690", "a booking that a batch system's load had moved back counted against its agreement"),
+        ("22000078313", "a contract's evidence lacked the certificate of the site that had sublet it"),
+        ("22000087681", "a site that had left a VO gave the permits of a split job in it"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));

@@ -93,6 +93,11 @@ impl Checker for Overcommitment {
         let host = &sites[site];
         match fact {
             Fact::Started(..) | Fact::Reloaded(_) => drop(self.granted.remove(&site)),
+            // A batch system's own load comes first, so a booking on the site's nodes may move back until it is launched.
+            Fact::Surveyed(..) => {
+                let stays = |entry: &Entry| entry.slot.is_some() || !entry.contract.onward.is_empty();
+                self.granted.entry(site).or_default().retain(|id| host.entries.get(id).is_some_and(stays));
+            }
             Fact::Finished(proposal, _) => drop(self.running.remove(&proposal.id())),
             Fact::Began(proposal, _) => {
                 self.running.insert(proposal.id());
