@@ -64,6 +64,7 @@ fn seeds_that_have_found_a_fault_break_no_promise() {
         ("22000030690", "a booking that a batch system's load had moved back counted against its agreement"),
         ("22000078313", "a contract's evidence lacked the certificate of the site that had sublet it"),
         ("22000087681", "a site that had left a VO gave the permits of a split job in it"),
+        ("23000036556", "a job kept leaving its batch system's queue for a pool that would never take it"),
     ] {
         let report = testnet().args(["faults", "--seeds", seed]).output().unwrap();
         assert!(report.status.success(), "{cause}: {}", String::from_utf8_lossy(&report.stdout));

@@ -173,6 +173,8 @@ impl Jobs {
 
     /// Forgets a pool that will never take the job.
     fn drop_pool(&mut self, base: &mut Base, proposal: &Proposal, refusal: Refusal) {
+        // The pool comes back into question whenever the job is placed, so it must not keep luring the job away.
+        self.vain_moves.entry(proposal.job).and_modify(|count| *count += 1);
         let Some(mut waiting) = self.queue.remove(proposal.job) else { return };
         waiting.away.retain(|pool| {
             (Some(pool.agreement), pool.host) != (proposal.agreement, proposal.host())

@@ -116,7 +116,10 @@ impl Vos {
             return Ok(());
         }
         // The user or this site may have left the VO while the hosts were asked, and then has no share of its quotas.
-        self.check_member(request)?;
+        // A sublet or a shrink takes nothing new from them.
+        if parts.iter().any(|part| !part.is_prepaid() && part.added() > Span::ZERO) {
+            self.check_member(request)?;
+        }
         let until = parts.iter().map(|part| part.end_by()).max().unwrap_or(now);
         self.quotas(request.vo).check(&request.group, asked, until).map_err(|denial| denial.refusal)
     }
