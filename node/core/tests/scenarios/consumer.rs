@@ -28,16 +28,7 @@ fn a_proposal_is_not_stored_and_is_given_up_after_ten_seconds() {
     assert!(sites.contracts(HOME).is_empty());
     sites.loses = |_, _| true;
     sites.wait(MOMENT);
-    assert!(
-        sites.why_waiting(job).contains("site.silent"),
-        "{} {:?}",
-        sites.why_waiting(job),
-        sites
-            .contracts(HOST)
-            .iter()
-            .map(|c| (c.proposal.attempt, c.permit.is_some(), c.receipt.as_ref().map(|r| r.outcome.clone())))
-            .collect::<Vec<_>>()
-    );
+    assert!(sites.why_waiting(job).contains("site.silent"), "{}", sites.why_waiting(job));
 }
 
 #[test]
