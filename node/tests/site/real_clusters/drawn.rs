@@ -112,6 +112,15 @@ fn shape(rng: &mut Rng, drawn: &Drawn) -> (String, bool) {
     (options.join(" "), rng.bool() && may_travel)
 }
 
+/// Where Slurm hands out whole sockets, it spreads a job's tasks over those that happen to be free. The same job then gets
+/// more CPUs or fewer from one run to the next, unless it asks for its tasks to be packed.
+fn packed(options: &str, drawn: &Drawn) -> String {
+    match drawn.layout.settings.contains("CR_Socket") {
+        true => options.replace("-N1 --ntasks-per-node=", "-N1 -n") + " -m block:block --ntasks-per-socket=2",
+        false => options.into(),
+    }
+}
+
 /// By the name of each job that has completed, what it was given. A type is left out where a node has only one.
 fn completed(cluster: &Cluster, drawn: &Drawn) -> BTreeMap<String, String> {
     let all = cluster.sh(&format!("squeue -h -t completed -o '%j {GIVEN}'"));
@@ -185,20 +194,17 @@ fn compare(seed: u64) -> Option<[usize; 2]> {
         cluster.sh(&format!("sacctmgr -i modify qos normal set {}", drawn.limits));
     }
     let site = cluster.site("north", "");
-    for (index, (options, is_portable)) in shapes.iter().enumerate() {
-        // How many sockets Slurm gives depends on which are free. A portable job is booked for the fewest that it needs.
-        let is_packed = *is_portable && drawn.layout.settings.contains("CR_Socket");
-        let packed =
-            options.replace("-N1 --ntasks-per-node=", "-N1 -n") + " -m block:block --ntasks-per-socket=2";
-        let options = if is_packed { &packed } else { options };
+    for (index, (options, _)) in shapes.iter().enumerate() {
+        let options = packed(options, &drawn);
         cluster.try_sh(&format!("sbatch -J plain{index}. -o /dev/null {options} --wrap true"));
     }
     let_slurm_finish(&cluster);
 
     site.shell("mkdir project; printf '#!/bin/sh\n' > project/job");
     let submit = |(index, (options, is_portable)): (usize, &(String, bool))| {
-        let way = if *is_portable { "--portable" } else { "" };
-        let mut command = site.command(&format!("submit {way} -J ours{index}. {options} job"));
+        // The site packs a portable job by itself, since it books the fewest sockets that the job needs.
+        let options = if *is_portable { format!("--portable {options}") } else { packed(options, &drawn) };
+        let mut command = site.command(&format!("submit -J ours{index}. {options} job"));
         command.current_dir(site.home().join("project")).output().unwrap().into()
     };
     let submitted: Vec<_> = shapes.iter().enumerate().map(submit).collect();
