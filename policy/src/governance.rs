@@ -1,7 +1,8 @@
 //! A manager's change to a charter: who may make it, and what it does.
 
 use intertie_protocol::{
-    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, RuleName, SiteId, Span,
+    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, RuleName, SiteId,
+    Span, Tally,
 };
 
 fn refuse<T>(rule: RuleName, reason: String) -> Result<T, Refusal> {
@@ -86,7 +87,7 @@ pub fn amend(
             let lists = charter.groups.iter_mut().flat_map(|group| [&mut group.members, &mut group.managers]);
             lists.for_each(|people| people.retain(|person| person.site != *site));
         }
-        Change::SetQuota(quota) => group.quota = checked(quota)?,
+        Change::SetQuota(quota) => group.quota = checked(quota, &group.quota)?,
         Change::SetShare(share) => group.share = *share,
         Change::SetLease(lease) if !(Span::minutes(15)..=Span::LONGEST).contains(lease) => {
             return refuse(RuleName::VoLease, "a lease is from 15m to 3650d".into());
@@ -158,9 +159,15 @@ fn remove(people: &mut Vec<Person>, person: &Person, role: &str, path: &str) -> 
     Ok(())
 }
 
-fn checked(quota: &Quota) -> Result<Quota, Refusal> {
-    quota.check().or_else(|invalid| refuse(RuleName::QuotaPeriod, invalid.to_string()))?;
-    let names = |tally: intertie_protocol::Tally, spent| {
+/// A new cap on borrowing or lending must have an effect. One that the `old` quota has may stay without any, so that it
+/// holds again when a lifted limit or an earlier mode comes back.
+fn checked(asked: &Quota, old: &Quota) -> Result<Quota, Refusal> {
+    asked.check().or_else(|invalid| refuse(RuleName::QuotaPeriod, invalid.to_string()))?;
+    let new = |asked: Tally, old: Tally| {
+        Tally::from_fn(|measure| if asked[measure] == old[measure] { u64::MAX } else { asked[measure] })
+    };
+    let quota = Quota { borrow: new(asked.borrow, old.borrow), lend: new(asked.lend, old.lend), ..*asked };
+    let names = |tally: Tally, spent| {
         Measure::ALL.iter().any(|measure| measure.is_spent() == spent && tally[*measure] != u64::MAX)
     };
     let cause = match quota.mode {
@@ -177,7 +184,7 @@ fn checked(quota: &Quota) -> Result<Quota, Refusal> {
         Mode::None | Mode::Fixed if names(quota.borrow, false) => {
             "only modes extensible and commitment borrow"
         }
-        _ => return Ok(*quota),
+        _ => return Ok(*asked),
     };
     refuse(RuleName::QuotaMode, cause.into())
 }

@@ -143,17 +143,20 @@ fn listing(quotas: &[QuotaView]) -> String {
         let limit = Tally::from(quota.limit);
         let spends = quota.mode == "commitment"
             || Measure::ALL.iter().any(|measure| measure.is_spent() && limit[*measure] != u64::MAX);
-        let extra = |word, limit: Tallies| {
-            Some(Tally::from(limit))
-                .filter(|limit| *limit != Tally::UNLIMITED)
-                .map(|limit| format!("{word} {limit}"))
+        // A cap has no effect while its amount is unlimited, or while the mode does not borrow.
+        let extra = |word, caps: Tallies, is_used: bool| {
+            let caps = Tally::from(caps);
+            [(true, ""), (false, " (not in effect)")].map(|(wanted, remark)| {
+                let is_wanted = |measure| (is_used && limit[measure] != u64::MAX) == wanted;
+                let caps =
+                    Tally::from_fn(|measure| if is_wanted(measure) { caps[measure] } else { u64::MAX });
+                (caps != Tally::UNLIMITED).then(|| format!("{word} {caps}{remark}"))
+            })
         };
+        let borrows = ["extensible", "commitment"].contains(&quota.mode.as_str());
         let period = spends.then(|| format!("every {}", Span::seconds(quota.period_s)));
-        let terms: Vec<_> =
-            [Some(limit.to_string()), period, extra("borrow", quota.borrow), extra("lend", quota.lend)]
-                .into_iter()
-                .flatten()
-                .collect();
+        let caps = [extra("borrow", quota.borrow, borrows), extra("lend", quota.lend, true)].concat();
+        let terms: Vec<_> = [Some(limit.to_string()), period].into_iter().chain(caps).flatten().collect();
         vec![
             quota.group.clone(),
             quota.mode.clone(),

@@ -161,12 +161,20 @@ fn setting_a_quota_changes_only_what_is_named() {
     assert_eq!([&quota["mode"], &quota["period_s"]], [&json!("extensible"), &json!(604_800)]);
     assert_eq!([&quota["borrow"]["cpus"], &quota["lend"]["cpus"]], [1, 2]);
     let quota = set("GPUs=Unlimited");
-    assert!(
-        quota["limit"]["gpus"].is_null() && quota["borrow"]["gpus"].is_null() && quota["limit"]["cpus"] == 6
-    );
-    assert!(set("--mode fixed")["borrow"]["cpus"].is_null());
-    assert_eq!(set("--mode commitment")["borrow"]["cpus"], 6);
+    assert!(quota["limit"]["gpus"].is_null() && quota["limit"]["cpus"] == 6);
+
+    // A cap outlasts a time in which it has no effect, and a new one must have an effect.
+    set("cpus=unlimited");
+    let shown = north.say("quota show north/a").ok().to_owned();
+    assert!(shown.contains("borrow cpus=1,gpus=1 (not in effect); lend cpus=2 (not in effect)"), "{shown}");
+    assert_ne!(north.say("quota set north/a --borrow cpus=2").status, 0);
+    set("cpus=6 --mode fixed");
+    let quota = set("--mode extensible");
+    assert_eq!([&quota["borrow"]["cpus"], &quota["lend"]["cpus"]], [1, 2]);
+
+    assert_eq!(set("--mode commitment --borrow unlimited")["borrow"]["cpus"], 6);
     assert_eq!(set("cpus=3")["borrow"]["cpus"], 3);
+    assert!(set("--mode fixed")["borrow"]["cpus"].is_null());
 
     // Changes that are made at once are all kept.
     let all =

@@ -64,16 +64,13 @@ impl Set {
         let usual =
             if old_mode == "none" && (holds || old_limit == Tally::UNLIMITED) { "fixed" } else { old_mode };
         let mode = self.mode.as_deref().unwrap_or(usual).to_ascii_lowercase();
-        // What only made sense under the old limit or mode goes with it. A commitment's usual burst follows its limit.
-        let kept = |old: Tally, measure, is_moot: bool| {
-            if is_moot || limit[measure] == u64::MAX { u64::MAX } else { old[measure] }
-        };
+        // A commitment's usual burst was never named, so it follows the limit. Only a mode that borrows without a cap of
+        // its own takes it over.
         let borrow = merged(self.borrow, |measure| {
-            let was_usual =
-                old_mode == "commitment" && mode == old_mode && old_borrow[measure] == old_limit[measure];
-            kept(old_borrow, measure, was_usual || ["none", "fixed"].contains(&mode.as_str()))
+            let was_usual = old_mode == "commitment" && old_borrow[measure] == old_limit[measure];
+            if was_usual && mode != "extensible" { u64::MAX } else { old_borrow[measure] }
         });
-        let lend = merged(self.lend, |measure| kept(old_lend, measure, mode == "none"));
+        let lend = merged(self.lend, |measure| old_lend[measure]);
         NewQuota {
             limit: limit.into(),
             mode: Some(mode),
