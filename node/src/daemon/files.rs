@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use intertie_core::{Job, Site, StoreReader};
+use intertie_core::{Attempt, Job, Site, StoreReader};
 use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_host::files::{make_private, sync};
 use intertie_host::random;
-use intertie_protocol::{Blob, Feature, Hash, Outcome, Part, SiteId, Size, Span, Time, codec};
+use intertie_protocol::{Blob, Feature, Hash, Outcome, Part, Proposal, SiteId, Size, Span, Time, codec};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, Take};
 
@@ -55,6 +55,28 @@ impl Results {
             Self { contract: attempt.contract, position: place.map(|place| place.position) },
             attempt.outcome.as_ref()?,
         ))
+    }
+
+    /// The results to which a file belongs, by its name.
+    fn in_file(path: &Path) -> Option<Self> {
+        let mut words = path.file_name()?.to_str()?.split('-');
+        Some(Self { contract: words.next()?.parse().ok()?, position: words.next()?.parse().ok() })
+    }
+
+    /// Whether no job will ever name these results of a settled contract. It gives `None` if the store cannot tell.
+    fn are_unnamed(self, proposal: &Proposal, store: &impl StoreReader) -> Option<bool> {
+        let job = store.job(proposal.job)?;
+        let is_ours = |attempt: &Attempt| attempt.contract == self.contract;
+        match (job.bundle(), self.position) {
+            (None, _) => job.attempt.map(|last| last.number > proposal.attempt),
+            (Some(_), _) if job.is_live() => None,
+            // The members of a bundle that is over have their own files.
+            (Some(_), None) => Some(true),
+            (Some(bundle), Some(position)) => {
+                let task = store.job(store.job(bundle.array)?.task_id(position)?);
+                Some(!task.and_then(|task| task.attempt).is_some_and(|last| is_ours(&last)))
+            }
+        }
     }
 }
 
@@ -305,6 +327,29 @@ impl Files {
         Ok(())
     }
 
+    /// Deletes the results that no job names, of those that were written at `since` or later. It gives the time from which
+    /// the next call must look. Most such results are deleted as their job moves on, but a crash can prevent that.
+    pub(super) fn sweep_unnamed(
+        &self,
+        store: &impl StoreReader,
+        since: SystemTime,
+    ) -> io::Result<SystemTime> {
+        let mut next = SystemTime::now() - UNUSED_FOR;
+        for file in fs::read_dir(&self.results)? {
+            let path = file?.path();
+            let Some((results, written)) = Results::in_file(&path).zip(changed(&path)) else { continue };
+            let Some(entry) = (written >= since).then(|| store.entry(results.contract)).flatten() else {
+                continue;
+            };
+            if entry.contract.received.is_none() {
+                next = next.min(written);
+            } else if results.are_unnamed(&entry.contract.proposal, store) == Some(true) {
+                remove(&path)?;
+            }
+        }
+        Ok(next)
+    }
+
     /// Deletes a contract's results, or with `only_unfinished` those that were still being fetched. Gives their bytes.
     pub(crate) fn delete_results(&self, of: Results, only_unfinished: bool) -> io::Result<u64> {
         let mut bytes = 0;
@@ -327,7 +372,7 @@ impl Files {
 }
 
 fn contract_of(result: &Path) -> Option<Hash> {
-    result.file_name()?.to_str()?.split('-').next()?.parse().ok()
+    Results::in_file(result).map(|results| results.contract)
 }
 
 fn changed(path: &Path) -> Option<SystemTime> {

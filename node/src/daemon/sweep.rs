@@ -35,7 +35,7 @@ fn worth_retrying(daemon: &Daemon) -> impl Iterator<Item = Job> {
 
 /// It also counts what each user keeps.
 pub(super) async fn regularly(daemon: Arc<Daemon>) {
-    let mut reloads = daemon.loaded.subscribe();
+    let (mut reloads, mut unchecked_since) = (daemon.loaded.subscribe(), SystemTime::UNIX_EPOCH);
     loop {
         // A purge that a crash cut short is not asked for again.
         for contract in daemon.backend.contracts().unwrap_or_default() {
@@ -62,10 +62,13 @@ pub(super) async fn regularly(daemon: Arc<Daemon>) {
                 files.sweep_results(&own.store, config.files.keep_results.0)?;
                 own.mandates.sweep(&mandates, config.files.keep_results.0)?;
             }
-            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0, &only_for_retries)
+            let next = files.sweep_unnamed(&own.store, unchecked_since)?;
+            files.count(own.net.id(), used, &own.store, config.limits.user_results.0.0, &only_for_retries)?;
+            std::io::Result::Ok(next)
         };
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(sweep).await {
-            tracing::warn!("old files could not be deleted: {error}");
+        match tokio::task::spawn_blocking(sweep).await.unwrap_or_else(|error| Err(error.into())) {
+            Ok(next) => unchecked_since = next,
+            Err(error) => tracing::warn!("old files could not be deleted: {error}"),
         }
         tokio::time::timeout(EVERY, reloads.changed()).await.ok();
     }

@@ -260,6 +260,27 @@ fn a_new_attempt_frees_the_room_of_the_one_before() {
 }
 
 #[test]
+fn the_results_of_an_earlier_attempt_that_a_crash_has_left_are_deleted() {
+    let (mut north, _south) = Site::pair("cpus=1");
+    let names = |site: &Site| site.shell("ls site/results");
+    let jobs = ["", "--array 1-60"]
+        .map(|flags| north.submit(&format!("--parsable --at south {flags} -- echo $INTERTIE_ATTEMPT")));
+    let all = jobs.join(" ");
+    north.say(&format!("job wait {all}")).ok();
+    north.shell("cp -a site/results earlier");
+    jobs.iter().for_each(|job| drop(north.say(&format!("job retry {job}")).ok()));
+    north.say(&format!("job wait {all}")).ok();
+    until(|| names(&north).lines().count() == 61);
+    let present = names(&north);
+    north.end(Signal::KILL);
+    north.shell("cp -a earlier/. site/results");
+    assert_ne!(names(&north), present);
+    north.start();
+    until(|| names(&north) == present);
+    assert_eq!(north.say(&format!("job logs {}", jobs[1])).ok(), "2\n".repeat(60));
+}
+
+#[test]
 fn a_home_job_ends_when_the_jobs_have_a_file_system_of_their_own() {
     let mut site = Site::serving("north --cpus 1");
     let Some(_mount) = Mount::at(&mut site, "site/jobs", "100M") else { return };
