@@ -169,7 +169,7 @@ impl Command {
             }
             Self::Retry { id, failed } => {
                 let job = whole(client, &id.0)?;
-                let earlier = super::retry::delivered_by(client, &job, failed)?;
+                let earlier = super::retry::keep(client, &job, failed)?;
                 let job: JobView = earlier
                     .set_aside_for(|| client.post(&["jobs", &job.id, "retry"], &Retrying { failed }))?;
                 screen.show(&job, outcome)?;

@@ -205,3 +205,25 @@ fn a_retry_moves_each_tasks_own_earlier_file_out_of_the_way() {
         cat result intertie-*/result* | sort | xargs; cat intertie-*/attempt-1/result | xargs"#;
     assert_eq!(site.in_project(steps).ok(), "21 22 23\n11 12 13\n");
 }
+
+#[test]
+fn a_retry_keeps_what_nobody_has_fetched_and_the_log_of_a_home_bound_script() {
+    let site = Site::serving("north --cpus 1");
+    let steps = r#"again() { intertie job wait $1; intertie job retry $1; intertie job wait $1; } >&2
+        job=$(intertie submit --parsable --output result -- sh -c 'echo r$INTERTIE_ATTEMPT > result; echo o$INTERTIE_ATTEMPT; echo e >&2')
+        again $job; cat intertie-*/attempt-1/result intertie-*/attempt-1.out intertie-*/attempt-1.err
+        rm -r intertie-*; intertie job delete $job >&2; again $job; find . -name 'intertie-*'
+        printf '#!/bin/sh\necho log$INTERTIE_ATTEMPT\n' > job.sh
+        again $(intertie submit --parsable -o log job.sh); cat intertie-*/attempt-1.out log"#;
+    assert_eq!(site.in_project(steps).ok(), "r1\no1\ne\nlog1\nlog2\n");
+}
+
+#[test]
+fn a_retry_is_refused_if_the_earlier_files_cannot_be_kept() {
+    let site = Site::serving("north --cpus 1");
+    let job = site.submit("-- echo only here");
+    site.say(&format!("job wait {job}")).ok();
+    site.shell(&format!("touch intertie-{}", &job[..12]));
+    site.say(&format!("job retry {job}")).refused(&["cannot be kept", "job delete"]);
+    assert_eq!(site.say(&format!("job logs {job}")).ok(), "only here\n");
+}
