@@ -143,8 +143,11 @@ pub(super) async fn delete(daemon: State, caller: Who, Path(typed): Path<String>
         (0..job.array().map_or(1, |array| array.spec.series.count())).step_by(TASKS_AT_ONE_TIME as usize)
     {
         let (files, whole) = (daemon.files.clone(), job.clone());
+        let store = daemon.store.clone();
         let look_up = move |site: &Site| {
-            let tasks = (first..first + TASKS_AT_ONE_TIME).map_while(|position| site.task(&whole, position));
+            // A task that has not run since its array was retried has only the stored record of an earlier round.
+            let ids = (first..first + TASKS_AT_ONE_TIME).map_while(|position| whole.task_id(position));
+            let tasks = ids.filter_map(|id| store.job(id));
             tasks.chain([whole.clone()]).flat_map(|job| left_under(site, &job)).collect::<Vec<_>>()
         };
         let left = daemon

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use intertie_api_types::jobs::{Bound, JobView, SubmitFolderView};
 use intertie_core::{Delivery, Origin};
 use intertie_host::paths::beneath;
-use intertie_host::stamps::Before;
+use intertie_host::stamps::{Before, Stamp};
 use intertie_runner::tarball::{self, Kind};
 
 use super::client::Client;
@@ -36,9 +36,9 @@ pub(super) fn keep(client: &Client, job: &JobView, only_failed: bool) -> Result<
     if !job.is_over() || job.bound == Bound::Slurm || !job.parts.is_empty() {
         return Ok(earlier);
     }
-    let SubmitFolderView { path, before, .. } = client.get(&["jobs", &job.id, "folder"], &[])?;
+    let SubmitFolderView { path, before, is_yours, .. } = client.get(&["jobs", &job.id, "folder"], &[])?;
     let submit_folder = path.filter(|_| client.url().is_none()).map(|path| PathBuf::from(path.as_os_str()));
-    for task in tasks_of(client, job, only_failed) {
+    for task in tasks_of(client, job, only_failed).take_while(|_| is_yours) {
         let task = task?;
         if task.started.is_some() {
             earlier.keep_task(client, &task, submit_folder.as_deref(), &before).with_context(|| {
@@ -52,25 +52,31 @@ pub(super) fn keep(client: &Client, job: &JobView, only_failed: bool) -> Result<
     Ok(earlier)
 }
 
-/// For each of a job's logs and results, its path and its name, if it is as it was delivered. It is in the first of `places`
-/// that has it.
-fn left_by(client: &Client, job: &JobView, places: [&Path; 2]) -> Result<Vec<Option<(PathBuf, PathBuf)>>> {
-    let find = |name: PathBuf, is_it: &dyn Fn(&fs::Metadata) -> bool| {
-        let has_it =
-            |path: &PathBuf| path.symlink_metadata().is_ok_and(|about| about.is_file() && is_it(&about));
-        Some((places.iter().map(|place| place.join(&name)).find(has_it)?, name))
-    };
-    let deliveries: Vec<Delivery> = client.get(&["jobs", &job.id, "deliveries"], &[])?;
-    let logs =
-        deliveries.iter().filter(|one| matches!(one.from, Origin::Stdout | Origin::Stderr) && !one.append);
-    let mut found: Vec<_> = logs.map(|log| find(beneath(log.to.as_ref())?, &|_| true)).collect();
+/// The path and the name of a file that a job has left, if it is as it was written. It is in the first of `places` that has it.
+fn find(
+    places: [&Path; 2],
+    name: &Path,
+    is_it: impl Fn(&fs::Metadata) -> bool,
+) -> Option<(PathBuf, PathBuf)> {
+    let name = beneath(name)?;
+    let has_it = |path: &PathBuf| path.symlink_metadata().is_ok_and(|about| about.is_file() && is_it(&about));
+    Some((places.iter().map(|place| place.join(&name)).find(has_it)?, name))
+}
+
+/// Looks for each of a job's results.
+fn find_results(
+    client: &Client,
+    job: &JobView,
+    places: [&Path; 2],
+) -> Result<Vec<Option<(PathBuf, PathBuf)>>> {
+    let mut found = Vec::new();
     tarball::read(client.open(&["jobs", &job.id, "files", "outputs"], &[])?, |item, _| {
         let is_same = |about: &fs::Metadata| {
             let now = tarball::Item::new(&item.path, Kind::File(about.len()), about);
             (&now.kind, now.modified) == (&item.kind, item.modified)
         };
         if matches!(item.kind, Kind::File(_)) {
-            found.push(beneath(&item.path).and_then(|name| find(name, &is_same)));
+            found.push(find(places, &item.path, is_same));
         }
         Ok(())
     })?;
@@ -85,36 +91,48 @@ impl Earlier {
         submit_folder: Option<&Path>,
         before: &Before,
     ) -> Result<()> {
-        let aside = submit_folder.unwrap_or(Path::new(".")).join(format!("intertie-{}", short(&task.id)));
-        let kept = aside.join(format!("attempt-{}", task.attempt));
-        let delivered = submit_folder.filter(|_| task.delivered);
-        let left = delivered.and_then(|folder| left_by(client, task, [&aside, folder]).ok());
-        let is_all_delivered = left.as_ref().is_some_and(|left| left.iter().all(Option::is_some));
-        for (from, name) in left.into_iter().flatten().flatten() {
-            // A file that was there before the job stays, since the user may need it where it is.
-            if from.starts_with(&aside) || !before.stamps.contains_key(&Before::key(&name)) {
-                self.moves.push((from, kept.join(name)));
+        let folder = submit_folder.unwrap_or(Path::new("."));
+        let aside = folder.join(format!("intertie-{}", short(&task.id)));
+        let (kept, places) = (aside.join(format!("attempt-{}", task.attempt)), [aside.as_path(), folder]);
+        let (is_held, deliveries): (_, Vec<Delivery>) =
+            (task.results_expire.is_some(), client.get(&["jobs", &task.id, "deliveries"], &[])?);
+        let own_logs = match task.bound != Bound::Portable && client.url().is_none() {
+            true => client.get::<SubmitFolderView>(&["jobs", &task.id, "folder"], &[])?.logs,
+            false => Default::default(),
+        };
+        let streams = [(Origin::Stdout, "stdout", "out"), (Origin::Stderr, "stderr", "err")];
+        for ((origin, part, ending), own_log) in streams.into_iter().zip(own_logs) {
+            let own_log = own_log.map(|log| PathBuf::from(log.as_os_str()));
+            if let Some(log) = own_log.filter(|log| log.is_file() && self.logs.insert(log.clone())) {
+                self.copy(File::open(log)?, &kept.with_extension(ending))?;
+            }
+            let delivery = deliveries.iter().find(|one| one.from == origin && !one.append);
+            let written = delivery.and_then(|log| find(places, log.to.as_ref(), |_| true));
+            let is_moved = written.is_some_and(|log| self.plan_move(log, &kept, before));
+            if is_held && !(is_moved && task.delivered && client.url().is_none()) {
+                let log = client.open(&["jobs", &task.id, "files", part], &[])?;
+                self.copy(log, &kept.with_extension(ending))?;
             }
         }
-        let streams = [("stdout", kept.with_extension("out")), ("stderr", kept.with_extension("err"))];
-        if task.bound != Bound::Portable && client.url().is_none() {
-            let SubmitFolderView { logs, .. } = client.get(&["jobs", &task.id, "folder"], &[])?;
-            for (log, (_, to)) in logs.iter().zip(&streams) {
-                let log = log.as_ref().map(|log| PathBuf::from(log.as_os_str()));
-                if let Some(log) = log.filter(|log| log.is_file() && self.logs.insert(log.clone())) {
-                    self.copy(File::open(log)?, to)?;
-                }
-            }
+        let results = if is_held { find_results(client, task, places)? } else { vec![] };
+        if results.contains(&None) {
+            let before = Before { stamps: Default::default(), script: None, ..before.clone() };
+            self.copies +=
+                fetch(client, task, Some(Known { before, deliveries: vec![] }), Some(&kept))?.len();
         }
-        if is_all_delivered || task.results_expire.is_none() {
-            return Ok(());
+        for result in results.into_iter().flatten() {
+            self.plan_move(result, &kept, before);
         }
-        for (part, to) in &streams {
-            self.copy(client.open(&["jobs", &task.id, "files", part], &[])?, to)?;
-        }
-        let before = Before { stamps: Default::default(), script: None, ..before.clone() };
-        self.copies += fetch(client, task, Some(Known { before, deliveries: vec![] }), Some(&kept))?.len();
         Ok(())
+    }
+
+    /// Says whether the file will be moved. One that is as it was before the job stays, since it is the user's own.
+    fn plan_move(&mut self, (from, name): (PathBuf, PathBuf), kept: &Path, before: &Before) -> bool {
+        let size_and_time = |Stamp(size, time, _): Stamp| (size, time);
+        let then = before.stamps.get(&Before::key(&name)).copied().map(size_and_time);
+        let is_the_jobs = from.metadata().is_ok_and(|now| Some(size_and_time(Stamp::of(&now))) != then);
+        self.moves.extend(is_the_jobs.then(|| (from, kept.join(name))));
+        is_the_jobs
     }
 
     /// Writes a log, unless it is empty.

@@ -227,3 +227,16 @@ fn a_retry_is_refused_if_the_earlier_files_cannot_be_kept() {
     site.say(&format!("job retry {job}")).refused(&["cannot be kept", "job delete"]);
     assert_eq!(site.say(&format!("job logs {job}")).ok(), "only here\n");
 }
+
+#[test]
+fn a_retry_keeps_a_stream_that_has_no_file_and_gives_the_new_results_their_names() {
+    let site = Site::serving("north --cpus 1");
+    let steps = r#"again() { intertie job wait $1; intertie job retry $1; intertie job wait $1; } >&2
+        echo old > f; echo mine > unchanged
+        again $(intertie submit --parsable --portable --output f --output unchanged -- sh -c 'echo o; echo f$INTERTIE_ATTEMPT > f')
+        cat intertie-*/attempt-1.out intertie-*/attempt-1/f f unchanged; rm -r intertie-*
+        job=$(intertie submit --parsable --output g -- sh -c 'echo g$INTERTIE_ATTEMPT > g')
+        { intertie job wait $job; intertie job fetch $job; again $job; intertie job fetch $job; } >&2
+        cat intertie-*/attempt-1/g g"#;
+    assert_eq!(site.in_project(steps).ok(), "o\nf1\nf2\nmine\ng1\ng2\n");
+}

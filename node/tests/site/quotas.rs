@@ -174,7 +174,9 @@ fn setting_a_quota_changes_only_what_is_named() {
 
     assert_eq!(set("--mode commitment --borrow unlimited")["borrow"]["cpus"], 6);
     assert_eq!(set("cpus=3")["borrow"]["cpus"], 3);
-    assert!(set("--mode fixed")["borrow"]["cpus"].is_null());
+    assert_eq!(set("cpus=50")["borrow"]["cpus"], 3);
+    set("cpus=3 --mode fixed");
+    assert_eq!(set("--mode extensible")["borrow"]["cpus"], 3);
 
     // Changes that are made at once are all kept.
     let all =

@@ -260,6 +260,16 @@ fn a_new_attempt_frees_the_room_of_the_one_before() {
 }
 
 #[test]
+fn the_results_of_an_array_whose_retry_was_cancelled_can_be_deleted() {
+    let site = Site::serving("north --cpus 1");
+    let array = site.submit("--parsable --array 1-60 -- echo printed");
+    for line in ["job wait ID", "drain", "job retry ID", "job cancel ID", "job delete ID"] {
+        site.say(&line.replace("ID", &array)).ok();
+    }
+    assert_eq!(site.shell("ls site/results"), "");
+}
+
+#[test]
 fn the_results_of_an_earlier_attempt_that_a_crash_has_left_are_deleted() {
     let (mut north, _south) = Site::pair("cpus=1");
     let names = |site: &Site| site.shell("ls site/results");

@@ -310,6 +310,12 @@ impl Jobs {
             if let Grouping::Task(place) = &mut task.grouping {
                 place.is_bundled = task.attempt.is_some();
             }
+            // A member that has not run in this round keeps its earlier attempt, as a cancelled job does after a retry.
+            if let (None, Some(stored), Grouping::Task(place)) = (&task.attempt, &stored, &mut task.grouping)
+            {
+                place.is_bundled = stored.place().is_some_and(|place| place.is_bundled);
+                task.attempt = stored.attempt.clone();
+            }
             let contract_of = |job: &Job| job.attempt.as_ref().map(|attempt| attempt.contract);
             replaced.extend(stored.filter(|stored| contract_of(stored) != contract_of(&task)));
             tasks.push((before, task));

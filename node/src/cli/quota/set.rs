@@ -64,11 +64,11 @@ impl Set {
         let usual =
             if old_mode == "none" && (holds || old_limit == Tally::UNLIMITED) { "fixed" } else { old_mode };
         let mode = self.mode.as_deref().unwrap_or(usual).to_ascii_lowercase();
-        // A commitment's usual burst was never named, so it follows the limit. Only a mode that borrows without a cap of
-        // its own takes it over.
+        // A commitment's usual burst cannot be told from a named one of the same size, so it only follows its limit down.
         let borrow = merged(self.borrow, |measure| {
-            let was_usual = old_mode == "commitment" && old_borrow[measure] == old_limit[measure];
-            if was_usual && mode != "extensible" { u64::MAX } else { old_borrow[measure] }
+            let is_usual =
+                mode == "commitment" && mode == old_mode && old_borrow[measure] == old_limit[measure];
+            old_borrow[measure].min(if is_usual { limit[measure] } else { u64::MAX })
         });
         let lend = merged(self.lend, |measure| old_lend[measure]);
         NewQuota {

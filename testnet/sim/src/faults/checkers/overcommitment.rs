@@ -94,7 +94,7 @@ impl Checker for Overcommitment {
         match fact {
             Fact::Started(..) | Fact::Reloaded(_) => drop(self.granted.remove(&site)),
             // A batch system's own load comes first, so a booking on the site's nodes may move back until it is launched.
-            Fact::Surveyed(..) => {
+            Fact::Surveyed(survey, _) if survey.load != Default::default() => {
                 let stays = |entry: &Entry| entry.slot.is_some() || !entry.contract.onward.is_empty();
                 self.granted.entry(site).or_default().retain(|id| host.entries.get(id).is_some_and(stays));
             }
