@@ -5,6 +5,7 @@ mod agreements;
 mod arrays;
 mod audit;
 mod availability;
+mod cache;
 mod calendar;
 mod clusters;
 mod contracts;

@@ -5,6 +5,7 @@ mod asked;
 mod audit;
 mod availability;
 mod bearer;
+mod cache;
 mod client;
 mod cluster;
 mod contract;
@@ -157,6 +158,11 @@ enum Command {
     /// Look at, wait for, hold or cancel jobs
     #[command(subcommand)]
     Job(job::Command),
+    /// Show the folders that the site keeps for jobs with --with: your own, or to an admin all
+    Cache {
+        #[command(subcommand)]
+        command: Option<cache::Command>,
+    },
     /// Show when and where a reservation would fit, and its price; it holds nothing
     Availability(reserve::Wanted),
     /// Book nodes for a time, here or at partners
@@ -294,6 +300,7 @@ fn run(
         Command::Invite(invite) => invite.run(&client()?, screen)?,
         Command::Invitation(command) => command.run(&client()?, screen)?,
         Command::Guests => guests::list(&client()?, screen)?,
+        Command::Cache { command } => cache::run(command, &client()?, screen)?,
         Command::Guest(command) => command.run(&client()?, screen)?,
         Command::Join(join) => join.run(client, screen)?,
         Command::Agreement(command) => command.run(&client()?, screen)?,

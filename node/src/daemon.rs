@@ -3,7 +3,9 @@
 mod archive;
 mod arrival;
 mod audit;
+pub(crate) mod bridge;
 mod bundles;
+pub(crate) mod cache;
 mod counts;
 mod dispatch;
 mod engine;
@@ -28,6 +30,7 @@ pub(crate) mod stdin;
 mod surveys;
 mod sweep;
 mod transfer;
+mod trees;
 mod verdicts;
 
 use std::sync::Arc;
@@ -86,6 +89,7 @@ pub(crate) struct Daemon {
     surveys: surveys::Surveys,
     trials: verdicts::Trials,
     pub(crate) files: Files,
+    pub(crate) cache: intertie_trees::Cache,
     pub(crate) mandates: mandates::Mandates,
     launches: Launches,
     pub(crate) dispatcher: Dispatcher,
@@ -178,6 +182,7 @@ pub(crate) async fn start<L>(
         surveys: surveys::Surveys::new(std::mem::take(&mut seen.nodes)),
         trials: Default::default(),
         files,
+        cache: intertie_trees::Cache::open(folder.path().join("cache"))?,
         mandates: mandates::Mandates::new(folder)?,
         launches,
         dispatcher: Dispatcher::new(),
@@ -201,6 +206,7 @@ pub(crate) async fn start<L>(
     tokio::spawn(transfer::serve(daemon.clone(), requests));
     tokio::spawn(sweep::regularly(daemon.clone()));
     tokio::spawn(sweep::when_pressed(daemon.clone()));
+    tokio::spawn(cache::keep_bounded(daemon.clone()));
     tokio::spawn(room::watch(daemon.clone(), disk));
     tokio::spawn(health::watch_clock(daemon.clone()));
     tokio::spawn(health::call_partners(daemon.clone()));

@@ -24,6 +24,7 @@ mod references;
 #[doc(hidden)]
 pub mod screen;
 mod serve;
+mod system;
 mod tls;
 mod tokens;
 

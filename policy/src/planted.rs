@@ -17,6 +17,8 @@ pub enum Bug {
     ExpiryIgnored,
     /// A job goes to a host that lacks a feature which it needs.
     FeaturesUnchecked,
+    /// A host does not fetch the trees of a job that has no other inputs.
+    TreesNotStaged,
     /// Lost gossip is not made up for.
     GossipNotRepaired,
     /// A job that is held is queued all the same.

@@ -18,7 +18,10 @@ pub struct Traits {
 }
 
 fn has(pool: &Pool, name: &Name) -> bool {
-    pool.attributes.iter().any(|own| own.matches(name.as_str()))
+    // A newer C library runs the programs of an older one.
+    let glibc = |name: &Name| name.as_str().strip_prefix("glibc-2.")?.parse::<u32>().ok();
+    let wanted = glibc(name);
+    pool.attributes.iter().any(|own| own.matches(name.as_str()) || wanted.is_some() && glibc(own) >= wanted)
 }
 
 impl Traits {

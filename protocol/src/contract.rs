@@ -8,8 +8,8 @@ use self::appointment::check_hosts;
 use crate::codec::{self, Malformed};
 use crate::signed::require;
 use crate::{
-    Appointment, Blob, Document, Ending, Fellow, Hash, Invalid, JobId, Keyring, Name, Outcome, Pool, Rates,
-    Shape, Signed, SiteId, Span, Time, VoId,
+    Appointment, Blob, Document, Ending, Fellow, Hash, Invalid, JobId, Keyring, Mount, Name, Outcome, Pool,
+    Rates, Shape, Signed, SiteId, Span, Time, VoId,
 };
 
 /// The consumer's half of a contract. Its id is the contract's.
@@ -52,6 +52,9 @@ pub struct Proposal {
     /// The attribute of the kind of GPU that the job needs, in a pool whose nodes have several kinds. It follows `disk`.
     #[serde(skip)]
     pub gpu_kind: Option<Name>,
+    /// The trees that the job brings, each by the hash of its manifest and the room that it takes. They follow `gpu_kind`.
+    #[serde(skip)]
+    pub trees: Vec<Blob>,
 }
 
 /// How sure a start is.
@@ -103,6 +106,25 @@ impl Proposal {
         Some(Self { provider: *next, agreement, nonce, path, onward: onward.into(), rates, ..self.clone() })
     }
 
+    /// The archive of the job's inputs, and its trees.
+    pub fn luggage(&self) -> impl Iterator<Item = Blob> {
+        self.work.and_then(|work| work.inputs).into_iter().chain(self.trees.iter().copied())
+    }
+
+    /// The bytes of all that the job brings.
+    pub fn input_bytes(&self) -> u64 {
+        self.luggage().fold(0, |sum, blob| sum.saturating_add(blob.size))
+    }
+
+    /// The proposal as a site is asked about it. That is sent unsigned and so without trees, whose size counts as inputs.
+    pub fn into_question(mut self) -> Box<Self> {
+        let size = self.input_bytes();
+        if let Some((work, tree)) = self.work.as_mut().zip(std::mem::take(&mut self.trees).first()) {
+            work.inputs = Some(Blob { size, ..*tree });
+        }
+        self.into()
+    }
+
     /// The instant by which the job is over, wherever it started in its window.
     pub fn end_by(&self) -> Time {
         match self.is_reservation() {
@@ -133,17 +155,18 @@ impl Document for Proposal {
     const TAG: &'static str = "intertie/proposal/1";
 
     fn write(&self) -> (&'static str, Vec<u8>) {
-        match (self.disk, &self.gpu_kind) {
-            (None, None) => (Self::TAG, codec::encode(self)),
-            (disk, gpu_kind) => (Self::SECOND_TAG, codec::encode(&(self, disk, gpu_kind))),
+        match (self.disk, &self.gpu_kind, &self.trees[..]) {
+            (None, None, []) => (Self::TAG, codec::encode(self)),
+            more => (Self::SECOND_TAG, codec::encode(&(self, more))),
         }
     }
 
     fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
-        let with_more = |(proposal, disk, gpu_kind): (Self, Option<u64>, Option<Name>)| match (disk, gpu_kind)
-        {
-            (None, None) => Err(Malformed("a proposal that adds nothing has the first tag".into())),
-            (disk, gpu_kind) => Ok(Self { disk, gpu_kind, ..proposal }),
+        let with_more = |(proposal, more): (Self, (_, _, Vec<Blob>))| match more {
+            (None, None, trees) if trees.is_empty() => {
+                Err(Malformed("a proposal that adds nothing has the first tag".into()))
+            }
+            (disk, gpu_kind, trees) => Ok(Self { disk, gpu_kind, trees, ..proposal }),
         };
         match tag {
             Self::TAG => Some(codec::decode(body)),
@@ -167,6 +190,8 @@ impl Document for Proposal {
         let sites: std::collections::BTreeSet<_> =
             self.path.iter().chain(&self.onward).chain([&self.provider]).collect();
         require(self.hops() == 1 || sites.len() > self.hops(), "a chain comes to a site twice")?;
+        let most_trees = if self.work.is_some() { Mount::MOST } else { 0 };
+        require(self.trees.len() <= most_trees, "a job has at most 32 trees, and a reservation has none")?;
         self.check_appointment()
     }
 }

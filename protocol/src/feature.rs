@@ -29,10 +29,12 @@ pub enum Feature {
     GpuKind,
     /// Several tasks of an array run under one contract.
     Bundles,
+    /// The job brings folders that travel as trees.
+    Trees,
 }
 
 impl Feature {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -44,6 +46,7 @@ impl Feature {
         Self::Disk,
         Self::GpuKind,
         Self::Bundles,
+        Self::Trees,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -61,6 +64,7 @@ impl Feature {
             Self::Disk => "disk",
             Self::GpuKind => "gpu-kind",
             Self::Bundles => "bundles",
+            Self::Trees => "trees",
         }
     }
 

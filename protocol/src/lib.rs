@@ -26,6 +26,7 @@ mod statement;
 mod task;
 mod terms;
 mod time;
+mod tree;
 mod work;
 
 pub use agreement::{Acceptance, Agreement, Offer};
@@ -65,6 +66,7 @@ pub use {
     statement::{Endorsement, Seal, Settlement, Statement, Totals},
     task::{Extra, Ranks, SubmitFolder, Task, Warning},
     terms::Credits,
+    tree::{Mount, Piece, TreeRecord},
     work::Part,
 };
 

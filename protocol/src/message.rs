@@ -25,6 +25,10 @@ pub enum Opening {
     Ledger { since: Time },
     /// Asks for so many bytes, to time them. The answer is a [`Delivery`].
     Probe { bytes: u64 },
+    /// Asks for the manifest of one of a contract's trees. The answer is whether the other site has it, and then its blocks.
+    Manifest { contract: Hash, tree: Hash },
+    /// Asks for chunks of that tree. Once the other site has said that it has the tree, the asker says which it wants.
+    Chunks { contract: Hash, tree: Hash },
 }
 
 /// A contract's documents by their ids, which is enough to compare two ledgers.

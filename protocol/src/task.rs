@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
 use crate::signed::require;
-use crate::{Feature, Hash, Invalid, Span, codec};
+use crate::{Feature, Hash, Invalid, Mount, Span, codec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
@@ -42,6 +42,8 @@ pub enum Extra {
     Variable(Vec<u8>, Vec<u8>),
     /// The command runs once for each member.
     Bundle(Bundle),
+    /// The job sees one of its contract's trees, read-only.
+    With(Mount),
 }
 
 /// The folder from which a job was submitted. The job's working folder appears at its path.
@@ -95,14 +97,15 @@ impl SubmitFolder {
         held.or(Self::CLOSED.into_iter().find(|closed| path.starts_with(closed) && !is_shared_memory))
     }
 
+    fn is_plain(text: &str) -> bool {
+        let path = Path::new(text);
+        let is_normal = path.components().all(|part| part != Component::ParentDir);
+        text.len() <= 4096 && !text.contains('\0') && path.is_absolute() && is_normal
+    }
+
     fn check(&self) -> Result<(), Invalid> {
-        let is_plain = |text: &String| {
-            let path = Path::new(text);
-            let is_normal = path.components().all(|part| part != Component::ParentDir);
-            text.len() <= 4096 && !text.contains('\0') && path.is_absolute() && is_normal
-        };
         require(
-            self.home.iter().chain([&self.path]).all(is_plain),
+            self.home.iter().chain([&self.path]).all(|path| Self::is_plain(path)),
             "a folder must be absolute, without `..`",
         )?;
         require(
@@ -124,6 +127,10 @@ impl Extra {
                 require(is_named && !value.contains(&0), "a variable has no name, or holds a NUL byte")
             }
             Self::Bundle(bundle) => bundle.check(),
+            Self::With(Mount { path, .. }) => require(
+                SubmitFolder::is_plain(path) && SubmitFolder::obstacle(path.as_ref()).is_none(),
+                "a folder must be absolute, without `..`, and cover no system folder",
+            ),
             Self::Links | Self::Patterns | Self::Stdin => Ok(()),
         }
     }
@@ -139,6 +146,7 @@ impl Extra {
             Self::Signal(_) => &[Feature::Signal],
             Self::Variable(..) => &[Feature::RawVariables],
             Self::Bundle(_) => &[Feature::Bundles],
+            Self::With(_) => &[Feature::Trees, Feature::SamePath],
         };
         extras.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
     }
@@ -168,6 +176,10 @@ impl Task {
             .find_map(|extra| if let Extra::Bundle(bundle) = extra { Some(bundle) } else { None })
     }
 
+    pub fn mounts(&self) -> impl Iterator<Item = &Mount> {
+        self.extras.iter().filter_map(|extra| if let Extra::With(mount) = extra { Some(mount) } else { None })
+    }
+
     fn encoded(&self) -> Vec<u8> {
         if self.extras.is_empty() { codec::encode(self) } else { codec::encode(&(self, &self.extras)) }
     }
@@ -175,6 +187,7 @@ impl Task {
     pub fn check(&self) -> Result<(), Invalid> {
         require(self.command.first().is_some_and(|program| !program.is_empty()), "the command is empty")?;
         self.extras.iter().try_for_each(Extra::check)?;
+        require(self.mounts().count() <= Mount::MOST, "a job has more than 32 folders from --with")?;
         let size = self.encoded().len();
         require(
             size <= Self::LARGEST,

@@ -15,6 +15,7 @@ mod peer;
 mod queue;
 mod sites;
 mod soak;
+mod software;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -54,6 +55,8 @@ enum Benchmark {
     Million,
     /// How busy 120 tasks of ten seconds keep two partners
     Sweep,
+    /// Sending a folder again after a change, beside rsync; and the room that 200 tasks take for shared data
+    Software,
     /// Durable contracts in a second between two daemons, beside their signatures alone
     Contracts,
     /// The 1,000th and 10,000th reservation at a partner, beside scontrol's 1,000th
@@ -90,7 +93,7 @@ impl Size {
 
 type Measure = fn(Size) -> Result<Vec<Figure>>;
 
-const ALL: [Measure; 14] = [
+const ALL: [Measure; 15] = [
     forwarding::start,
     forwarding::throughput,
     forwarding::slurm,
@@ -98,6 +101,7 @@ const ALL: [Measure; 14] = [
     arrays::in_slurm,
     arrays::million,
     arrays::sweep,
+    software::run,
     booking::contracts,
     booking::reservations,
     forwarding::memory,
@@ -132,6 +136,7 @@ impl Bench {
             Benchmark::SlurmTasks => &[arrays::in_slurm],
             Benchmark::Million => &[arrays::million],
             Benchmark::Sweep => &[arrays::sweep],
+            Benchmark::Software => &[software::run],
             Benchmark::Contracts => &[booking::contracts],
             Benchmark::Reservations => &[booking::reservations],
             Benchmark::Memory => &[forwarding::memory],

@@ -120,6 +120,8 @@ pub struct NewJob {
     pub inputs: Option<String>,
     /// In a dry run, which uploads nothing.
     pub input_bytes: Option<u64>,
+    /// The folders that the job sees read-only. A dry run counts their size in `input_bytes`.
+    pub with: Vec<crate::cache::With>,
     /// Whether the inputs hold symbolic links.
     pub has_links: bool,
     /// Names and patterns. `.` selects every new or changed file.

@@ -4,6 +4,7 @@
 //! This crate is internal to Intertie, and its items may change in any release.
 
 pub mod agreements;
+pub mod cache;
 pub mod component;
 pub mod guests;
 pub mod jobs;

@@ -122,13 +122,14 @@ impl Batch {
 
     /// Makes a job's folder in the spool. Jobs with the same inputs take turns, so that only the first copies them.
     pub(super) async fn stage(&self, job: &Arc<Job>) -> io::Result<()> {
-        let (lock, host) =
-            (job.order.inputs.clone().map(|archive| self.state().lock_for(archive)), self.host.clone());
+        let shared = job.order.trees.first().map(|tree| &tree.path).or(job.order.inputs.as_ref());
+        let (lock, host) = (shared.map(|path| self.state().lock_for(path.clone())), self.host.clone());
+        let is_copied = self.capabilities().transfers_files;
         let _turn = match &lock {
             Some(lock) => Some((lock.lock().await, self.copies.acquire().await)),
             None => None,
         };
-        on_disk(job, move |job| job.spool.create(&job.user, &host, &job.order)).await
+        on_disk(job, move |job| job.spool.create(&job.user, &host, &job.order, is_copied)).await
     }
 
     pub(super) async fn survey(&self, pools: Vec<Territory>) -> Result<Seen> {

@@ -13,6 +13,7 @@ pub mod local;
 mod script;
 mod slurm;
 mod spool;
+mod stock;
 mod system;
 mod tool;
 mod trial;

@@ -12,7 +12,7 @@ use intertie_host::disk::Whose;
 use intertie_host::files::sync;
 use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
 use intertie_runner::deputy::{Errand, MADE, Proxy};
-use intertie_runner::order::Order;
+use intertie_runner::order::{Order, Tree};
 use intertie_runner::wrapper::folder::{Claim, Folder, name_of};
 use intertie_runner::wrapper::{Host, capture, folder, removal};
 use rustix::fs::{Mode, OFlags};
@@ -20,14 +20,18 @@ use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 
 use super::User;
+use super::stock::Stock;
 
 /// What the wrapper says if it cannot even record an outcome.
 pub(super) const LOG: &str = "log";
 /// The mode of what the daemon writes for a job. The job's folder keeps all others out.
 const READABLE: u32 = 0o644;
-/// The folder in the spool that has a link to each archive of inputs which a job holds. Only the daemon can enter it.
-const STOCK: &str = ".inputs";
 const WARY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// The name of a job's tree in its folder.
+pub(super) fn name_of_tree(index: usize, is_archive: bool) -> String {
+    format!("tree-{index}{}", if is_archive { ".tar" } else { "" })
+}
 
 #[derive(Clone)]
 pub(super) struct Spool(PathBuf);
@@ -55,7 +59,7 @@ impl Spool {
                 _ => {}
             }
         }
-        clear_stock(&path.join(STOCK));
+        Stock::of(path).clear();
         if !path.join(&program).exists() {
             let mut copy = tempfile::NamedTempFile::with_prefix_in("intertie-", path)?;
             io::copy(&mut own, &mut copy)?;
@@ -85,8 +89,8 @@ impl JobFolder {
         self.0.symlink_metadata().ok().map(|about| about.uid())
     }
 
-    /// It appears whole or not at all.
-    pub(super) fn create(&self, user: &User, host: &Host, order: &Order) -> io::Result<()> {
+    /// It appears whole or not at all. With `is_copied`, the batch system will copy its files to the job's node.
+    pub(super) fn create(&self, user: &User, host: &Host, order: &Order, is_copied: bool) -> io::Result<()> {
         let spool = self.0.parent().unwrap_or(&self.0);
         let draft = tempfile::Builder::new()
             .prefix(".draft-")
@@ -122,11 +126,21 @@ impl JobFolder {
                 return copy(owner);
             }
             // Jobs share the archive, so it stays the daemon's own, and none of them can change it.
-            let stocked = spool.join(STOCK).join(path.file_name().unwrap_or_default());
-            link_or_else(&stocked, &folder.join(name_of(Part::Inputs)), || copy((None, None)))
+            Stock::of(spool).link_or_else(path, &folder.join(name_of(Part::Inputs)), || copy((None, None)))
         };
         let inputs = order.inputs.as_ref().map(stage).transpose()?;
-        let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), ..order.clone() };
+        let stage_tree = |(index, tree): (usize, &Tree)| {
+            let (name, stock) = (PathBuf::from(name_of_tree(index, is_copied)), Stock::of(spool));
+            let path = match is_copied {
+                true => stock.pack_tree(tree, &folder.join(&name), order.disk.whose).map(|()| name),
+                false => stock
+                    .link_tree(tree, &folder.join(&name), order.disk.whose)
+                    .map(|()| name.join(intertie_trees::ROOT)),
+            };
+            path.map(|path| Tree { path, blob: tree.blob })
+        };
+        let trees = order.trees.iter().enumerate().map(stage_tree).collect::<io::Result<_>>()?;
+        let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), trees, ..order.clone() };
         write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice(), 0, owner)?;
         sync(&folder)?;
         if user.deputy().is_none() {
@@ -246,28 +260,7 @@ impl JobFolder {
         }
         fs::remove_file(away.join(folder::ORDER)).ok();
         removal::remove(&away)?;
-        clear_stock(&self.0.with_file_name(STOCK));
+        Stock::of(self.0.parent().unwrap_or(&self.0)).clear();
         Ok(())
     }
-}
-
-/// Gives the stocked archive a further name. If there is none, `copy` makes the file, which is then stocked.
-fn link_or_else(stocked: &Path, name: &Path, copy: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    if fs::hard_link(stocked, name).is_err() {
-        copy()?;
-        // On a file system without hard links each job has its own copy.
-        stocked.parent().and_then(|stock| fs::DirBuilder::new().mode(0o700).create(stock).ok());
-        fs::hard_link(name, stocked).ok();
-    }
-    Ok(())
-}
-
-/// Removes the archives that no job holds any more. What fails here is tried again when the next job is over.
-fn clear_stock(stock: &Path) {
-    for archive in fs::read_dir(stock).into_iter().flatten().flatten() {
-        if archive.metadata().is_ok_and(|about| about.nlink() == 1) {
-            fs::remove_file(archive.path()).ok();
-        }
-    }
-    fs::remove_dir(stock).ok();
 }

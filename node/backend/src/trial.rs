@@ -42,6 +42,7 @@ pub(super) async fn run(
     // The admin may have mended them since.
     batch.system.manner().unfit.forget(&placement.booking.pool.hosts);
     let order = Order {
+        trees: vec![],
         command: vec!["true".into()],
         env: vec![],
         inputs: None,

@@ -1,6 +1,6 @@
 //! The spans of time from which both sites of a contract work out the same deadlines.
 
-use intertie_protocol::{Blob, Offer, Refusal, RuleName, Span, Time};
+use intertie_protocol::{Offer, Refusal, RuleName, Span, Time};
 
 /// How long a provider keeps files that home has not collected.
 pub(crate) const RETENTION: Span = Span::days(7);
@@ -21,8 +21,8 @@ pub(crate) const PRELUDE: Span = Span::seconds(5);
 pub const TAIL: Span = Span::minutes(3);
 
 /// How long a contract waits for its permit, apart from clock skew.
-pub(crate) fn time_for_permit(inputs: Option<Blob>) -> Span {
-    Span::seconds(30 + inputs.map_or(0, |inputs| inputs.size / SLOWEST_TRANSFER))
+pub(crate) fn time_for_permit(input_bytes: u64) -> Span {
+    Span::seconds(30 + input_bytes / SLOWEST_TRANSFER)
 }
 
 /// How far the clocks at the two ends of a chain may differ, when its first agreement allows `skew`.

@@ -145,8 +145,8 @@ pub(crate) fn check_features(
         return check_disk_limit(request.disk, most);
     };
     let reason = if *feature == Feature::SamePath {
-        "the job spells out its folder's path, which needs the feature `same-path`: a sandbox, \
-         which it would not have there; use relative paths or $SLURM_SUBMIT_DIR"
+        "the job has --with or spells out its folder's path, which needs the feature `same-path`: a sandbox, \
+         which it would not have there; use --input, and relative paths or $SLURM_SUBMIT_DIR"
             .into()
     } else {
         format!(

@@ -119,13 +119,8 @@ pub enum Output {
     SetUp(Box<HostedReservation>),
     /// End the set-up if it still runs, and run the teardown hooks.
     TearDown(Box<HostedReservation>),
-    /// Fetch a contract's inputs, trying until [`Output::Abandon`].
-    Stage {
-        contract: Hash,
-        from: SiteId,
-        home: SiteId,
-        inputs: Blob,
-    },
+    /// Fetch a contract's inputs and trees from its consumer, trying until [`Output::Abandon`].
+    Stage(Signed<Proposal>),
     /// Ask the batch system whether it would run such a job. Send a fresh survey before the answer.
     Judge(Question),
     /// Have the batch system keep the slot free until the job has run or is purged. A later `Reserve` for the same
@@ -195,11 +190,11 @@ impl Launch {
     /// calendar has given it one time within that window. If it started much later, as after a crash, it would hold its
     /// nodes while other jobs are planned on them.
     pub fn start_by(&self) -> Time {
-        let Proposal { start_by, permit_by, work, appointment, agreement, .. } = &*self.proposal;
+        let Proposal { start_by, permit_by, appointment, agreement, .. } = &*self.proposal;
         if start_by == permit_by || appointment.is_some() || agreement.is_none() {
             return *start_by;
         }
-        let unpacking = time_for_permit(work.and_then(|work| work.inputs));
+        let unpacking = time_for_permit(self.proposal.input_bytes());
         (self.slot.start + Offer::DEFAULT_SKEW + unpacking).min(*start_by)
     }
 }

@@ -61,7 +61,7 @@ pub use interface::{
 pub use jobs::{ArraySubmission, JUST_SUBMITTED, Rejection, STAYS_AWAY, Submission, Verdict};
 pub use links::{LinkState, SMALLEST_PROBE};
 pub use peers::Contact;
-pub use queries::{Booked, PeerState, Source, direction};
+pub use queries::{Booked, PeerState, Source, TreeSource, direction};
 pub use records::{
     After, Archived, Array, ArraySpec, Assigned, Attempt, Binding, Bundled, Cluster, Coallocation,
     CoallocationSpec, Condition, Delivery, Dependency, Drain, Drawn, Entry, Grouping, HostedReservation,

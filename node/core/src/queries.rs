@@ -10,7 +10,7 @@ use intertie_protocol::{JobId, SiteId, Time, VoId};
 
 pub use self::federation::PeerState;
 pub use self::hosting::Booked;
-pub use self::ledger::{Source, direction};
+pub use self::ledger::{Source, TreeSource, direction};
 use crate::base::Base;
 use crate::config::SiteConfig;
 use crate::records::{Job, JobState, Recovery, SlurmId, TaskCounts};

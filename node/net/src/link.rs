@@ -301,7 +301,11 @@ async fn accept(net: &Net, site: SiteId, link: &Link, mut inbound: mpsc::Unbound
         tokio::spawn(async move {
             match timeout(HEARTBEAT, read_value(&mut stream)).await {
                 Ok(Ok(
-                    opening @ (Opening::Fetch { .. } | Opening::Ledger { .. } | Opening::Probe { .. }),
+                    opening @ (Opening::Fetch { .. }
+                    | Opening::Ledger { .. }
+                    | Opening::Probe { .. }
+                    | Opening::Manifest { .. }
+                    | Opening::Chunks { .. }),
                 )) => {
                     pace.charge(LEDGER * matches!(opening, Opening::Ledger { .. }).into());
                     net.0.requests.send(Asked { site, opening, stream }).await.ok();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use intertie_host::disk::Whose;
-use intertie_protocol::{Amount, Bundle, Extra, Ranks, Span, SubmitFolder, Time, Warning};
+use intertie_protocol::{Amount, Blob, Bundle, Extra, Ranks, Span, SubmitFolder, Time, Warning};
 use serde::{Deserialize, Serialize};
 
 /// The usual time between SIGTERM and SIGKILL, which is also Slurm's default.
@@ -52,6 +52,16 @@ pub struct Order {
     pub personal: Option<AsUser>,
     #[serde(default)]
     pub disk: Allowance,
+    #[serde(default)]
+    pub trees: Vec<Tree>,
+}
+
+/// One of the job's trees, as the site has it. The extras say where the job sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tree {
+    pub blob: Blob,
+    /// The folder with its files. Under a batch system that copies a job's files, it is a tar archive of them.
+    pub path: PathBuf,
 }
 
 fn usual_grace() -> Span {

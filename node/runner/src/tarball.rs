@@ -98,6 +98,24 @@ impl Item {
     }
 }
 
+/// Writes an archive of all that is in a folder which nobody changes.
+pub fn pack(folder: &Path, to: impl Write) -> io::Result<()> {
+    let mut archive = Builder::new(io::BufWriter::with_capacity(64 << 10, to));
+    for entry in walkdir::WalkDir::new(folder).min_depth(1) {
+        let entry = entry?;
+        let (path, about) = (entry.path(), entry.metadata()?);
+        let item = |kind| Item::new(path.strip_prefix(folder).unwrap_or(path), kind, &about);
+        match about.file_type() {
+            kind if kind.is_dir() => item(Kind::Folder).append(&mut archive, io::empty()),
+            kind if kind.is_symlink() => {
+                item(Kind::Link(path.read_link()?)).append(&mut archive, io::empty())
+            }
+            _ => item(Kind::File(about.len())).append(&mut archive, std::fs::File::open(path)?),
+        }?;
+    }
+    archive.into_inner()?.flush()
+}
+
 /// Gives `take` each entry with its content. Reading a file's content fails if the archive ends within it.
 pub fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
     let allowance = Cell::new(LONGEST_HEADER);

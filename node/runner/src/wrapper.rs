@@ -38,6 +38,7 @@ mod suspension;
 mod syscalls;
 mod tenure;
 pub mod tree;
+mod trees;
 pub mod view;
 mod watch;
 
@@ -48,6 +49,7 @@ use intertie_host::clock::now;
 use serde::{Deserialize, Serialize};
 
 use self::cgroup::Hierarchy;
+pub use self::environment::DEFAULT_PATH;
 pub use self::home::end_as_user;
 pub(crate) use self::home::supervise_for_user;
 pub(crate) use self::process::{detach, hang_up};

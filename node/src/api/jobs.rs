@@ -190,6 +190,10 @@ pub(super) async fn retry(
             "needs files that the site keeps for only {RETRY_WITHIN} after a job has failed, and 15 minutes after one is done; submit it again"
         ));
     }
+    let shelf = daemon.shelf_of(&caller.user);
+    if !job.is_live() && !job.request.trees.iter().all(|tree| shelf.renew(tree.hash).is_some()) {
+        return refuse("needs a folder of its --with that has left the site's cache; submit it again".into());
+    }
     let retried = daemon.engine.execute(command::Retry { job: id, only_failed: asked.failed }).await;
     retried.map_err(|refusal| Failure::refusal(daemon.net.name().to_string(), refusal))?;
     look(&daemon, id).await

@@ -29,7 +29,7 @@ use super::finding::find;
 use super::jobs::look;
 use super::naming::{group_named, path_in, site_named, vo_named};
 use super::personal::{self, acting_for};
-use super::{Answer, Failure, Given, State, arrays};
+use super::{Answer, Failure, Given, State, arrays, cache};
 use crate::daemon::{Daemon, answers};
 use crate::tokens::{Bearer, Right};
 
@@ -104,7 +104,7 @@ fn coallocation_of(site: &Site, job: &NewJob) -> Result<Option<Box<CoallocationS
     Ok((coallocation != CoallocationSpec::default()).then(|| coallocation.into()))
 }
 
-fn extras(job: &NewJob) -> Vec<Extra> {
+fn extras(job: &NewJob) -> Result<Vec<Extra>, Failure> {
     let folder = job.seen_as.clone().map(|SeenAs { path, home, is_needed, umask }| {
         Extra::Folder(SubmitFolder { path, home, is_named: is_needed, umask })
     });
@@ -119,7 +119,7 @@ fn extras(job: &NewJob) -> Vec<Extra> {
     let flags = [(job.has_links, Extra::Links), (has_patterns, Extra::Patterns), (job.stdin, Extra::Stdin)];
     let flags = flags.into_iter().filter_map(|(is_set, extra)| is_set.then_some(extra));
     let variables = job.env_bytes.iter().cloned().map(|(name, value)| Extra::Variable(name, value));
-    folder.into_iter().chain(flags).chain(signal).chain(variables).collect()
+    Ok(folder.into_iter().chain(flags).chain(signal).chain(variables).chain(cache::mounts_of(job)?).collect())
 }
 
 fn begin(text: &str) -> Result<Time, Failure> {
@@ -159,6 +159,9 @@ pub(super) fn request(
             "--disk is for a portable job, and this one is home-bound and writes in your own folders; remove it, or add --portable",
         ));
     }
+    if is_home_bound && !job.with.is_empty() {
+        return Err(Failure::invalid("`with` is for a portable job"));
+    }
     // Slurm gives a script its partition's time limit, and the site must not end the job before that.
     let longest =
         site.config().pools.iter().map(|pool| pool.longest).min().filter(|_| job.bound == Bound::Slurm);
@@ -181,13 +184,14 @@ pub(super) fn request(
         inputs,
         coallocation,
         is_isolated: !is_home_bound && !job.command.is_empty(),
-        features: Extra::features(&extras(job)),
+        features: Extra::features(&extras(job)?),
         number: job.number,
         begin: job.begin.as_deref().map(begin).transpose()?,
         hold: job.hold,
         personal: None,
         disk: job.disk_bytes,
         dependency: None,
+        trees: vec![],
     })
 }
 
@@ -200,6 +204,7 @@ const REFUSED_AT_HOME: &str = "this site cannot take the job, and it is bound to
 struct Prepared {
     job: NewJob,
     inputs: Option<Blob>,
+    trees: Vec<Blob>,
     personal: Option<Box<Personal>>,
     dependency: Option<Named>,
     /// An array, with its lines.
@@ -258,6 +263,7 @@ fn prepare(
         ));
     }
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
+    let trees = cache::trees_of(daemon, caller, &job)?;
     let personal =
         personal::of(daemon, &job, &mut || acting.get_or_init(|| acting_for(daemon, caller)).clone())?;
     let job = NewJob { key: Some(job.key.clone().unwrap_or_else(|| hex::encode(random::<16>()))), ..job };
@@ -266,23 +272,23 @@ fn prepare(
     };
     let (array, dependency) =
         (job.array.as_ref().map(array).transpose()?, dependencies::named(daemon, caller, &job)?);
-    Ok(Prepared { job: with_whole_ids(daemon, caller, job)?, inputs, personal, dependency, array })
+    Ok(Prepared { job: with_whole_ids(daemon, caller, job)?, inputs, trees, personal, dependency, array })
 }
 
 fn enter(
     site: &mut Site,
     caller: &Caller,
-    Prepared { job, inputs, mut personal, dependency, array }: Prepared,
+    Prepared { job, inputs, trees, mut personal, dependency, array }: Prepared,
 ) -> Result<JobId, Failure> {
     if let Some(personal) = personal.as_mut().filter(|_| job.slurm_singleton) {
         personal.after.scripts.extend(site.waiting_namesakes(&caller.user, &job.name, personal.slurm_id));
     }
-    let (parts, extras) = (parts(&job)?, extras(&job));
+    let (parts, extras) = (parts(&job)?, extras(&job)?);
     let refused = if job.bound == Bound::Portable { REFUSED } else { REFUSED_AT_HOME };
     let binding = personal.as_ref().map_or(Binding::Portable, |personal| personal.binding);
     let dependency = dependency.map(|named| named.into_dependency(site, binding)).transpose()?;
     let submission = Submission {
-        request: Request { personal, dependency, ..request(site, caller, &job, inputs)? },
+        request: Request { personal, dependency, trees, ..request(site, caller, &job, inputs)? },
         key: job.key.unwrap_or_default(),
         task: Task {
             salt: random(),

@@ -8,9 +8,9 @@ use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
-    Failure, access, agreements, arrays, audit, availability, calendar, clusters, contracts, dashboard,
-    error, events, guests, health, invitations, jobs, ledger, maintenance, metrics, network, openapi, output,
-    personal, requests, reservations, sessions, site, stdin, tokens, usage, vos,
+    Failure, access, agreements, arrays, audit, availability, cache, calendar, clusters, contracts,
+    dashboard, error, events, guests, health, invitations, jobs, ledger, maintenance, metrics, network,
+    openapi, output, personal, requests, reservations, sessions, site, stdin, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -38,6 +38,9 @@ fn for_users() -> Routes {
         POST "/v1/amendments" vos::amend, "Change a VO, as its manager";
         GET "/v1/submitting" personal::submitting, "The site's backend and input limit, and whether it can act as you";
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
+        POST "/v1/trees" cache::upload, "Upload a folder's manifest and chunks, to submit within 15 minutes";
+        GET "/v1/cache" cache::show, "The trees that the site keeps for you, or to an admin for all";
+        POST "/v1/cache/trim" cache::trim, "Remove those that no job needs, the least recently used first";
         POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";
         GET "/v1/jobs" jobs::list, "A page of your jobs, with one item for each array";
         POST "/v1/jobs" requests::submit, "Submit a job or an array";

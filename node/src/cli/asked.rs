@@ -79,6 +79,9 @@ pub(super) struct Asked {
     /// A file or folder that goes into the job's working folder; may be repeated
     #[arg(long, value_name = "PATH")]
     pub(super) input: Vec<PathBuf>,
+    /// A virtual environment, a conda environment or a data set that the job sees read-only at the same path; may be repeated
+    #[arg(long, value_name = "FOLDER")]
+    pub(super) with: Vec<PathBuf>,
     /// A file, a folder or a pattern such as '*.csv' that comes back; may be repeated [default: all that is new or changed]
     #[arg(long, value_name = "PATH", value_parser = output)]
     pub(super) output: Vec<String>,
@@ -170,6 +173,7 @@ impl Asked {
         };
         let names_files = !self.input.is_empty()
             || !self.output.is_empty()
+            || !self.with.is_empty()
             || !self.input_from.is_empty()
             || self.each_line.is_some();
         self.portable

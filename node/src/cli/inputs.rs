@@ -31,6 +31,8 @@ pub(super) struct Wanted<'a> {
     pub(super) staged: &'a [Input],
     /// The folder of the site's keys, which never travel.
     pub(super) keys: &'a Path,
+    /// The places in the working folder where the job sees a folder of `--with`.
+    pub(super) covered: &'a [PathBuf],
 }
 
 /// The inputs, by their name in the working folder, each with the path that it has here.
@@ -47,10 +49,21 @@ struct Gatherer {
     ignored: Gitignore,
     /// The device and inode of each of the site's keys.
     secrets: Vec<(u64, u64)>,
+    covered: Vec<PathBuf>,
 }
 
 fn identity(about: &Metadata) -> (u64, u64) {
     (about.dev(), about.ino())
+}
+
+/// The device and inode of a folder and of all that it holds.
+pub(super) fn identities_in(folder: &Path) -> Vec<(u64, u64)> {
+    WalkDir::new(folder)
+        .into_iter()
+        .flatten()
+        .flat_map(|entry| entry.metadata())
+        .map(|about| identity(&about))
+        .collect()
 }
 
 fn read_ignore_file() -> Result<Gitignore> {
@@ -103,7 +116,13 @@ impl Gatherer {
             let place: PathBuf =
                 name.components().chain(entry.path().strip_prefix(path)?.components()).collect();
             let is_site = is_unnamed && entry.file_type().is_dir() && is_site_folder(entry.path());
-            if entry.depth() > 0 && (is_site || !self.is_wanted(&entry, &place, name.as_os_str().is_empty()))
+            // A folder that is shown beneath a link needs a real folder in that link's place.
+            let is_link = entry.depth() > 0 && entry.file_type().is_symlink();
+            let is_covered =
+                |shown: &PathBuf| place.starts_with(shown) || is_link && shown.starts_with(&place);
+            if self.covered.iter().any(is_covered)
+                || entry.depth() > 0
+                    && (is_site || !self.is_wanted(&entry, &place, name.as_os_str().is_empty()))
             {
                 if entry.file_type().is_dir() {
                     entries.skip_current_dir();
@@ -177,13 +196,13 @@ fn rounded(bytes: u64) -> String {
 }
 
 impl Inputs {
-    pub(super) fn gather(Wanted { takes_folder, named, staged, keys }: Wanted) -> Result<Self> {
-        let secrets = WalkDir::new(keys).into_iter().flatten().flat_map(|key| key.metadata());
+    pub(super) fn gather(Wanted { takes_folder, named, staged, keys, covered }: Wanted) -> Result<Self> {
         let inputs = Self { staged: staged.into(), ..Self::default() };
         let mut gatherer = Gatherer {
             inputs,
             ignored: read_ignore_file()?,
-            secrets: secrets.map(|key| identity(&key)).collect(),
+            secrets: identities_in(keys),
+            covered: covered.into(),
         };
         if takes_folder {
             gatherer.add(Path::new("."), Path::new(""), true)?;

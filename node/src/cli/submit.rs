@@ -11,6 +11,8 @@ mod plan;
 mod run;
 mod sbatch;
 mod send;
+mod trees;
+mod with;
 
 use std::collections::BTreeSet;
 use std::io::IsTerminal;

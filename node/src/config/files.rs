@@ -15,6 +15,7 @@ pub struct Files {
     input_limit: Option<Typed<Size>>,
     output_limit: Option<Typed<Size>>,
     pub(crate) disk_limit: Option<Typed<Size>>,
+    cache_limit: Option<Typed<Size>>,
     pub keep_results: Typed<Span>,
     /// The disk of the site's folder, and the one that jobs work on.
     #[serde(skip)]
@@ -23,9 +24,9 @@ pub struct Files {
 
 impl Default for Files {
     fn default() -> Self {
-        let (input_limit, output_limit, disk_limit) = Default::default();
+        let (input_limit, output_limit, disk_limit, cache_limit) = Default::default();
         let (keep_results, disks) = (Typed(Span::days(30)), [Disk::ENDLESS; 2]);
-        Self { input_limit, output_limit, disk_limit, keep_results, disks }
+        Self { input_limit, output_limit, disk_limit, cache_limit, keep_results, disks }
     }
 }
 
@@ -41,6 +42,10 @@ impl Files {
 
     pub(crate) fn output_limit(&self) -> u64 {
         self.limit(self.output_limit, 3)
+    }
+
+    pub(crate) fn cache_limit(&self) -> u64 {
+        self.cache_limit.map_or(self.disks[0].part(4), |size| size.0.0)
     }
 
     /// The most that one job may book, and all guests together. It is never more than guests may fill of the disk.

@@ -136,8 +136,8 @@ impl PoolConfig {
                 recall: self.recall.map_or(Self::RECALL, |recall| recall.0),
             }),
         };
-        // Every node runs this binary as its wrapper, and so has its architecture.
-        let given = self.portions.iter().take(16).cloned().chain(std::env::consts::ARCH.parse());
+        // Every node runs this binary as its wrapper, and so has its architecture. It is taken to have the same system too.
+        let given = self.portions.iter().take(16).chain(&*crate::system::ATTRIBUTES).cloned();
         let named = self.attributes.iter().map(|name| name.get_ref().0.clone());
         let attributes = named.take(64 - given.clone().count()).chain(given);
         Pool {

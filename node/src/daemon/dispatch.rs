@@ -114,8 +114,8 @@ impl Daemon {
                     daemon.engine.event(Event::TornDown(reservation.id, result)).await
                 });
             }
-            Output::Stage { contract, from, home, inputs } => self.transfer(contract, async move {
-                Event::Staged(contract, daemon.stage(contract, from, home, inputs).await)
+            Output::Stage(proposal) => self.transfer(proposal.id(), async move {
+                Event::Staged(proposal.id(), daemon.stage(&proposal).await)
             }),
             Output::Collect { contract, from, outcome } => self.transfer(contract, async move {
                 Event::Collected(contract, daemon.collect(contract, from, &outcome).await)

@@ -6,8 +6,8 @@ use intertie_backend::{Booking, Placement, Start, Territory, Turn, User};
 use intertie_core::{Binding, Cluster, Event, Launch, Request};
 use intertie_host::disk::Whose;
 use intertie_policy::Slot;
-use intertie_protocol::{Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Time};
-use intertie_runner::order::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings};
+use intertie_protocol::{Blob, Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Time};
+use intertie_runner::order::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Tree};
 
 use super::Daemon;
 use super::files::inputs_owner;
@@ -139,7 +139,13 @@ impl Daemon {
             }),
         };
         let number = request.and_then(|request| request.number);
+        let tree = |blob: &Blob| {
+            let shelf = self.cache.shelf(super::cache::owner_of(&proposal));
+            shelf.renew(blob.hash);
+            Tree { blob: *blob, path: shelf.tree(blob.hash).join(intertie_trees::ROOT) }
+        };
         let mut order = Order {
+            trees: proposal.trees.iter().map(tree).collect(),
             command: task.command.clone(),
             env: task.env.iter().cloned().chain(facts).collect(),
             inputs,

@@ -9,7 +9,7 @@ use intertie_core::{Arrival, Event, Source};
 use intertie_host::disk;
 use intertie_host::disk::Whose;
 use intertie_net::{Asked, Net, Purpose, Stream, read_value, write_value};
-use intertie_protocol::{Blob, Delivery, Hash, Opening, Outcome, Part, SiteId};
+use intertie_protocol::{Blob, Delivery, Hash, Opening, Outcome, Part, Proposal, Signed, SiteId};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Take};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -21,7 +21,7 @@ use super::probes::Stopwatch;
 /// A transfer that moves nothing for this long is started again.
 pub(super) const STALL: Duration = Duration::from_secs(30);
 /// A reader on a slow link asks for more only now and then. One that has gone loses its whole link much sooner.
-const UNREAD: Duration = Duration::from_secs(600);
+pub(super) const UNREAD: Duration = Duration::from_secs(600);
 const PASS_ON_AFTER: Duration = Duration::from_secs(1);
 pub(super) const FOLLOW_FOR: Duration = Duration::from_secs(2);
 const ROOM_EVERY: Duration = Duration::from_secs(1);
@@ -90,6 +90,12 @@ impl Daemon {
         let Opening::Fetch { contract, part, offset, follow } = opening else {
             return match opening {
                 Opening::Probe { bytes } => self.serve_probe(site, bytes, stream).await,
+                Opening::Manifest { contract, tree } => {
+                    self.serve_tree((site, contract), tree, false, stream).await
+                }
+                Opening::Chunks { contract, tree } => {
+                    self.serve_tree((site, contract), tree, true, stream).await
+                }
                 Opening::Ledger { since } => self.list_ledger(site, since, stream).await,
                 _ => Ok(()),
             };
@@ -150,15 +156,12 @@ impl Daemon {
         }
     }
 
-    pub(super) async fn stage(
-        &self,
-        contract: Hash,
-        from: SiteId,
-        home: SiteId,
-        inputs: Blob,
-    ) -> Result<(), String> {
-        let path = self.files.inputs(inputs_owner(from, home), inputs.hash);
-        self.obtain(from, contract, Part::Inputs, inputs, &path).await
+    pub(super) async fn stage(&self, proposal: &Signed<Proposal>) -> Result<(), String> {
+        if let Some(inputs) = proposal.work.and_then(|work| work.inputs) {
+            let path = self.files.inputs(inputs_owner(proposal.consumer(), proposal.path[0]), inputs.hash);
+            self.obtain(proposal.consumer(), proposal.id(), Part::Inputs, inputs, &path).await?;
+        }
+        self.stage_trees(proposal).await
     }
 
     pub(super) async fn collect(

@@ -146,6 +146,7 @@ fn now() -> Time {
 
 fn shell(script: &str, sandbox: bool) -> Order {
     Order {
+        trees: vec![],
         clock: None,
         command: ["sh", "-c", script].map(String::from).into(),
         env: Vec::new(),

@@ -150,7 +150,8 @@ impl Site {
         command
             .env_remove("BEARER_TOKEN")
             .env_remove("BEARER_TOKEN_FILE")
-            .env("XDG_RUNTIME_DIR", self.home());
+            .env("XDG_RUNTIME_DIR", self.home())
+            .env("XDG_CACHE_HOME", self.home().join(".cache"));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

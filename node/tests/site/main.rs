@@ -46,6 +46,7 @@ mod settlement;
 mod sharing;
 mod slurm;
 mod slurm_ids;
+mod software;
 mod split;
 mod steps;
 mod submitting;

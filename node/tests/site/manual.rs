@@ -21,6 +21,7 @@ fn run(site: &Site, script: &str) -> String {
     let programs = Path::new(env!("CARGO_BIN_EXE_intertie")).parent().unwrap().display();
     let mut shell = Command::new("timeout");
     shell.args(["300", "sh", "-exc", script]).current_dir(site.home()).env("INTERTIE_DIR", site.dir());
+    shell.env("XDG_CACHE_HOME", site.home().join(".cache"));
     Said::from(shell.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap())).output().unwrap())
         .ok()
 }
@@ -83,6 +84,19 @@ fn the_page_on_arrays_and_pipelines_can_be_followed() {
         ["task 7\n", "5 pear.txt", "the total is 385"].iter().all(|words| said.contains(words)),
         "{said}"
     );
+}
+
+#[test]
+fn the_page_on_software_and_data_can_be_followed() {
+    let site = Site::serving("north --cpus 2");
+    if crate::has("python3") && site.has_sandbox() {
+        let said =
+            run(&site, &format!("mkdir project; cd project\n{}", examples("software.md", "sh").concat()));
+        assert!(
+            ["project/venv\n", "1000 reference/numbers", "kept"].iter().all(|words| said.contains(words)),
+            "{said}"
+        );
+    }
 }
 
 #[test]

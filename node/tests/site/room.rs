@@ -9,10 +9,10 @@ use serde_json::Value;
 use crate::harness::{Site, text, until};
 
 /// A tmpfs that holds one of a site's folders.
-struct Mount(PathBuf);
+pub(crate) struct Mount(PathBuf);
 
 impl Mount {
-    fn at(site: &mut Site, folder: &str, size: &str) -> Option<Self> {
+    pub(crate) fn at(site: &mut Site, folder: &str, size: &str) -> Option<Self> {
         site.end(Signal::TERM);
         let script = r#"cp -a "$1" old; mount -t tmpfs -o "size=$2" tmpfs "$1"; cp -a old/. "$1"; rm -r old"#;
         let mut mount = Command::new("sh");

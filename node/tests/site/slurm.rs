@@ -29,7 +29,7 @@ fn a_job_goes_from_one_cluster_to_another_while_their_users_keep_submitting() {
         [&pools[0]["name"], &pools[0]["nodes"], &pools[1]["gpus"]],
         [&json!("main"), &json!(2), &json!(2)]
     );
-    assert_eq!(pools[1]["attributes"], json!(["gpu.a100", "nvme", std::env::consts::ARCH]));
+    assert_eq!(pools[1]["attributes"].as_array().unwrap()[..3], ["gpu.a100", "nvme", std::env::consts::ARCH]);
     south.lend("cpus=8,gpus=1", &north);
     alpha.sh(&format!("{FILL}; {FILL} --partition=gpu"));
     beta.sh(&format!("{FILL} --nodelist=n1"));

@@ -199,6 +199,7 @@ fn proposal(provider: SiteId, agreement: Option<Hash>, charter: &Signed<Charter>
     let inputs = Some(Blob { hash: Hash::of(b"inputs"), size: 6 });
     Proposal {
         disk: None,
+        trees: vec![],
         gpu_kind: None,
         provider,
         agreement,

@@ -266,7 +266,10 @@ fn features() -> Vec<Vector> {
         ..sample::card()
     });
     let books_room = sample::Recipe {
-        proposal: |proposal| (proposal.disk, proposal.gpu_kind) = (Some(5 << 30), "gpu.big".parse().ok()),
+        proposal: |proposal| {
+            (proposal.disk, proposal.gpu_kind) = (Some(5 << 30), "gpu.big".parse().ok());
+            proposal.trees = vec![Blob { hash: Hash([0x74; 32]), size: 8192 }];
+        },
         ..sample::SOUND
     };
     let proposal = books_room.evidence().contract.proposal;
@@ -279,6 +282,7 @@ fn features() -> Vec<Vector> {
         Extra::Signal(Warning { signal: 10, before: Span::seconds(90), is_for_script: true }),
         Extra::Variable(b"WHO".into(), b"Jos\xe9".into()),
         Extra::Bundle(sample::bundle()),
+        Extra::With(Mount { tree: Hash([0x74; 32]), path: "/home/ada/env".into() }),
     ];
     let task = Some(Arc::new(sample::task()));
     let want = Want { contract: Hash([0x6a; 32]), permit: None, task, wish: Wish::Run, received: None };
@@ -291,6 +295,14 @@ fn features() -> Vec<Vector> {
         variant(Message::WantWith(want, extras.clone())),
         variant(Message::PeopleKey(intertie_protocol::VoId([2; 32]), [9; 32])),
         variant(Part::Stdin),
+        variant(Opening::Manifest { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
+        variant(Opening::Chunks { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
+        variant(TreeRecord::Folder { depth: 0, name: "bin".into() }),
+        variant(TreeRecord::Link { depth: 1, name: "py".into(), target: "python".into() }),
+        variant(TreeRecord::File { depth: 1, name: "python".into(), is_program: true, modified: (7, 8) }),
+        variant(TreeRecord::Piece(Piece::Hole(9))),
+        variant(Piece::Chunk(Hash([0x63; 32]), 10)),
+        variant(Piece::Hole(9)),
     ];
     vectors.extend(extras.into_iter().map(variant));
     vectors
@@ -346,6 +358,8 @@ fn every_variant_has_a_vector() {
         "Mode.",
         "Change.",
         "Extra.",
+        "TreeRecord.",
+        "Piece.",
     ] {
         let vectors: Vec<_> = all().into_iter().filter(|vector| vector.name.starts_with(kind)).collect();
         let error = (vectors[0].decode)(&u32::MAX.to_le_bytes()).unwrap_err().to_string();

@@ -463,7 +463,7 @@ impl<O: Observer> World<O> {
             Output::Probe(other, bytes) => self.probe(site, self.places[&other], bytes),
             Output::SetUp(tenancy) => self.set_up(site, &tenancy),
             Output::TearDown(tenancy) => self.tear_down(site, &tenancy),
-            Output::Stage { contract, from, inputs, .. } => self.fetch_inputs(site, contract, from, inputs),
+            Output::Stage(proposal) => self.fetch_inputs(site, &proposal),
             Output::Collect { contract, from, outcome } => self.fetch_results(site, contract, from, &outcome),
             Output::Abandon(contract) => drop(self.daemon(site).transfers.remove(&contract)),
             Output::Gather(job) => {

@@ -13,6 +13,7 @@ const BUGS: [(Bug, &str); 29] = [
     (Bug::DrainIgnored, "a site can leave on its own"),
     (Bug::ExpiryIgnored, "no agreement, no service"),
     (Bug::FeaturesUnchecked, "a job gets all that it asks for"),
+    (Bug::TreesNotStaged, "a job gets all that it asks for"),
     (Bug::GossipNotRepaired, "a federation is closed, and finds itself"),
     (Bug::HoldIgnored, "a job waits for its release and its begin time"),
     (Bug::HomeLeft, "a home-bound job stays at home"),

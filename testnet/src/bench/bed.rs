@@ -41,7 +41,9 @@ impl Bed {
 
     /// Makes a site with these flags for `init`, and starts it.
     pub(super) fn add(&mut self, name: &str, flags: &[&str], env: &[(&'static str, String)]) -> Result<()> {
-        let site = Member { env: env.into(), outlives: false, ..Member::new(self.dir(), name) };
+        // The command remembers the hashes of files there.
+        let cache = ("XDG_CACHE_HOME", self.dir().join("cache").display().to_string());
+        let site = Member { env: [env, &[cache]].concat(), outlives: false, ..Member::new(self.dir(), name) };
         site.text(&[&["init", name, "--listen", &crate::ports::free_address()?], flags].concat())?;
         self.sites.push(site);
         let status = self.sites[self.sites.len() - 1].start()?;

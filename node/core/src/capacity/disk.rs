@@ -82,7 +82,7 @@ impl Kept {
             _ if consumer == me || contract.proposal.host() != me => return,
             _ if entry.is_purged() => vec![],
             Some(receipt) => receipt.outcome.files().map(|(_, blob)| blob).collect(),
-            None => contract.proposal.work.and_then(|work| work.inputs).into_iter().collect(),
+            None => contract.proposal.luggage().collect(),
         };
         let bytes = self.bytes.entry(consumer).or_default();
         for blob in &kept {
@@ -165,7 +165,7 @@ impl Capacity {
             return Ok(());
         }
         let is_new = |blob: &Blob| !kept.uses.contains_key(&(consumer, blob.hash, blob.size));
-        let fetched = proposal.work.and_then(|work| work.inputs).filter(is_new).map_or(0, |blob| blob.size);
+        let fetched = proposal.luggage().filter(is_new).fold(0, |sum, blob| blob.size.saturating_add(sum));
         if kept.bytes.get(&consumer).copied().unwrap_or(0) + u128::from(fetched) <= most.into() {
             return proposal.work.map_or(Ok(()), |work| {
                 self.check_room_for_guest(config, work.inputs, proposal.disk, fetched)
@@ -179,8 +179,8 @@ impl Capacity {
         })
     }
 
-    /// Checks that the disk has room for a guest. Its inputs are fetched as an archive of `fetched` bytes and then unpacked,
-    /// so both copies count.
+    /// Checks that the disk has room for a guest. Its trees and the archive of its inputs are `fetched`. The archive is then
+    /// unpacked, so both its copies count.
     fn check_room_for_guest(
         &self,
         config: &SiteConfig,

@@ -147,7 +147,7 @@ impl Coallocations {
         )?;
         let answer_by =
             now + ANSWER_WITHIN * parts.iter().map(|(part, _)| part.hops()).max().unwrap_or(1) as u64;
-        let mut permit_by = now + time_for_permit(job.request.inputs);
+        let mut permit_by = now + time_for_permit(job.request.input_bytes());
         if job.request.reserve().is_none() {
             permit_by = permit_by.min(if parts.len() > 1 {
                 run.start - PERMIT_MARGIN

@@ -138,7 +138,7 @@ fn successor(base: &Base, old: &Signed<Proposal>, shape: Shape, duration: Span) 
         charges: Charges { fee: 0, ..old.charges() },
         ..Appointment::default()
     };
-    let permit_by = base.cx.now + base.skew_of(old) + time_for_permit(None);
+    let permit_by = base.cx.now + base.skew_of(old) + time_for_permit(0);
     Ok(Proposal {
         agreement: agreement.transpose()?,
         charter: base.vos.known_charter(old.vo).id(),

@@ -73,7 +73,7 @@ impl Inquiries {
             if quote.is_none() {
                 let id = base.cx.rng.u64(..);
                 self.questions.insert((provider, id), (job.id, inquiry.pools.len()));
-                base.cx.send(provider, Message::Inquire { id, proposal: proposal.into(), until });
+                base.cx.send(provider, Message::Inquire { id, proposal: proposal.into_question(), until });
             }
             inquiry.pools.push((pool, quote));
         }

@@ -114,7 +114,7 @@ impl BookablePool {
         has_fellows: bool,
     ) -> Proposal {
         let (model, not_before) = (&self.model, self.by_host(start).max(self.term.0));
-        let usual = base.cx.now + base.skew_of(model) + time_for_permit(job.request.inputs);
+        let usual = base.cx.now + base.skew_of(model) + time_for_permit(job.request.input_bytes());
         let last = not_before + Appointment::LEEWAY;
         let (permit_by, start_by) = match model.is_reservation() {
             true => (usual, usual.max(last)),

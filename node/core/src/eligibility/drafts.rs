@@ -10,7 +10,7 @@ use crate::records::Job;
 /// A proposal to this site itself, for a start now.
 pub(crate) fn draft_at_home(base: &Base, job: &Job, pool: &Pool, shape: Shape) -> Proposal {
     let (cx, request) = (&base.cx, &job.request);
-    let start_by = cx.now + Offer::DEFAULT_SKEW + time_for_permit(request.inputs);
+    let start_by = cx.now + Offer::DEFAULT_SKEW + time_for_permit(request.input_bytes());
     Proposal {
         provider: cx.me,
         agreement: None,
@@ -35,6 +35,7 @@ pub(crate) fn draft_at_home(base: &Base, job: &Job, pool: &Pool, shape: Shape) -
         appointment: None,
         disk: request.disk,
         gpu_kind: request.gpu_kind(pool, shape),
+        trees: request.trees.clone(),
         work: Some(Work {
             task: job.task.hash(),
             inputs: request.inputs,
@@ -49,7 +50,7 @@ impl RemotePool {
     pub(crate) fn draft(&self, base: &Base, job: &Job, rates: Rates) -> Proposal {
         let (path, quotas) = (self.path(base), base.vos.quotas(job.request.vo));
         let draft = draft_at_home(base, job, &path.card.pools[self.pool], self.shape);
-        let permit_by = base.cx.now + path.skew() + time_for_permit(job.request.inputs);
+        let permit_by = base.cx.now + path.skew() + time_for_permit(job.request.input_bytes());
         let is_borrowing = || quotas.is_borrowing(&job.request.group, Tally::holding(self.shape.total()));
         Proposal {
             provider: self.site,

@@ -46,7 +46,7 @@ fn ask_hosts(
         let verdict = match held_back.clone().map_or_else(|| open_rates(base, job, pool), Err) {
             Err(refusal) => Verdict::Known(Some(refusal)),
             Ok(rates) => {
-                let (id, proposal) = (base.cx.rng.u64(..), Box::new(pool.draft(base, job, rates)));
+                let (id, proposal) = (base.cx.rng.u64(..), pool.draft(base, job, rates).into_question());
                 base.cx.send(pool.site, Message::Ask { id, proposal });
                 Verdict::Asked(pool.site, id)
             }

@@ -45,7 +45,7 @@ fn candidate(base: &Base, job: &Job, remote: &RemotePool) -> Option<Candidate> {
     let path = remote.path(base);
     let pool = &path.card.pools[remote.pool];
     let vacancy = vacancies.iter().find(|vacancy| vacancy.pool == pool.name)?;
-    let until = now + path.skew() + time_for_permit(request.inputs) + request.duration;
+    let until = now + path.skew() + time_for_permit(request.input_bytes()) + request.duration;
     let room = room_after(vacancy, pool, remote.shape, request.duration, until)?.cpus;
     let hours = path.rule(base.vos.known_charter(request.vo)).hours;
     let is_capped = path.hops() == 1 && !size.within(base.routes.left_for(remote.site, request.vo));

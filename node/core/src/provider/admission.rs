@@ -106,8 +106,9 @@ pub(super) fn welcome(base: &Base, proposal: &Proposal) -> Result<Need, Refusal>
 }
 
 fn check_form(base: &Base, proposal: &Proposal, terms: &Terms) -> Result<(), Refusal> {
-    let files = proposal.work.map(|work| (work.inputs, work.output_limit, work.retention));
-    let ((inputs, output_limit, retention), cx) = (files.unwrap_or_default(), &base.cx);
+    let files = proposal.work.map(|work| (work.output_limit, work.retention));
+    let ((output_limit, retention), inputs, cx) =
+        (files.unwrap_or_default(), proposal.input_bytes(), &base.cx);
     if proposal.hops() > 1 && !terms.transit {
         return Err(Refusal::never(RuleName::AgreementTransit, "the agreement does not allow transit"));
     }
@@ -119,7 +120,7 @@ fn check_form(base: &Base, proposal: &Proposal, terms: &Terms) -> Result<(), Ref
     }
     // A site that passes files on keeps none.
     let keeps_files = proposal.onward.is_empty();
-    check_inputs(inputs.filter(|_| keeps_files).map_or(0, |inputs| inputs.size), cx.config.input_limit)?;
+    check_inputs(if keeps_files { inputs } else { 0 }, cx.config.input_limit)?;
     if keeps_files && output_limit > cx.config.output_limit || retention > RETENTION {
         return Err(Refusal::never(
             RuleName::FilesOutput,

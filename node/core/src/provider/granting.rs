@@ -1,6 +1,6 @@
 //! From a proposal to the point where the contract waits for its permit.
 
-use intertie_policy::{Need, Slot};
+use intertie_policy::{Bug, Need, Slot, is_planted};
 use intertie_protocol::{
     Certificate, Contract, Grade, Grant, Message, Proposal, Refusal, RuleName, Signed, SiteId, Span, Time,
 };
@@ -167,14 +167,13 @@ impl Provider {
 
     fn stage(&mut self, base: &mut Base, id: ContractId) {
         let proposal = base.contracts.proposal(id);
-        let (from, home) = (proposal.consumer(), proposal.path[0]);
-        match proposal.work.and_then(|work| work.inputs).filter(|_| from != base.cx.me) {
-            Some(inputs) => {
-                base.cx.emit(Output::Stage { contract: id, from, home, inputs });
-                self.set_state(base, id, Provided::Staging);
-            }
-            None => self.set_state(base, id, Provided::AwaitingPermit),
+        let is_forgotten =
+            is_planted(Bug::TreesNotStaged) && proposal.work.is_some_and(|work| work.inputs.is_none());
+        if proposal.consumer() == base.cx.me || proposal.luggage().next().is_none() || is_forgotten {
+            return self.set_state(base, id, Provided::AwaitingPermit);
         }
+        base.cx.emit(Output::Stage(proposal.clone()));
+        self.set_state(base, id, Provided::Staging);
     }
 
     pub(crate) fn on_staged(&mut self, base: &mut Base, id: ContractId, result: Result<(), String>) {

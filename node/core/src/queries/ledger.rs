@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{
-    Certificate, Contract, Evidence, Hash, JobId, Offer, Paper, Part, Settlement, Signed, SiteId, Time,
+    Blob, Certificate, Contract, Evidence, Hash, JobId, Offer, Paper, Part, Proposal, Settlement, Signed,
+    SiteId, Time,
 };
 
 use crate::ids::ContractId;
@@ -32,6 +33,15 @@ pub enum Source {
     Onward(SiteId, Hash),
 }
 
+/// Where a tree that a partner may fetch is kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TreeSource {
+    /// It is among the trees of this user of the site's.
+    User(String),
+    /// It must be fetched from this partner under this contract.
+    Onward(SiteId, Hash),
+}
+
 impl State {
     pub fn entry(&self, id: ContractId) -> Option<Entry> {
         self.base.look_up(id)
@@ -57,11 +67,7 @@ impl State {
                 contract.onward.first().map(|leg| Source::Onward(leg.proposal.provider, leg.proposal.id()));
             return onward.or(slot.as_ref().map(|_| Source::Backend));
         }
-        let proposal = entry.map(|entry| &entry.contract.proposal).or(self.consumer.proposed(id));
-        let proposal =
-            proposal.filter(|proposal| proposal.provider == site && proposal.signer() == self.id())?;
-        let upstream =
-            entry.and_then(|entry| entry.upstream).or(self.transit.upstream_of(id).map(Signed::id));
+        let (proposal, upstream) = self.proposed_to(site, id)?;
         match proposal.path[..] {
             [.., earlier, _] => Some(Source::Onward(earlier, upstream?)),
             _ if part == Part::Stdin => {
@@ -70,6 +76,28 @@ impl State {
             }
             _ => Some(Source::Inputs(proposal.work?.inputs?.hash)),
         }
+    }
+
+    /// The same for a tree. A provider may fetch only those that the proposal names.
+    pub fn tree_for(&self, site: SiteId, id: ContractId, tree: Hash) -> Option<(Blob, TreeSource)> {
+        let (proposal, upstream) = self.proposed_to(site, id)?;
+        let tree = *proposal.trees.iter().find(|named| named.hash == tree)?;
+        match proposal.path[..] {
+            [.., earlier, _] => Some((tree, TreeSource::Onward(earlier, upstream?))),
+            _ => Some((tree, TreeSource::User(proposal.user.clone()))),
+        }
+    }
+
+    /// An open proposal of this site's to that site, with the contract under which it has come here, if it is passed on.
+    fn proposed_to(&self, site: SiteId, id: ContractId) -> Option<(&Signed<Proposal>, Option<ContractId>)> {
+        let entry = self.base.contracts.get(id).filter(|entry| entry.is_live());
+        let proposal = entry.map(|entry| &entry.contract.proposal).or(self.consumer.proposed(id));
+        let proposal =
+            proposal.filter(|proposal| proposal.provider == site && proposal.signer() == self.id())?;
+        Some((
+            proposal,
+            entry.and_then(|entry| entry.upstream).or(self.transit.upstream_of(id).map(Signed::id)),
+        ))
     }
 
     /// What this site and the partner have lent each other.

@@ -52,6 +52,8 @@ pub struct Request {
     /// The bytes that the job books on its host's disk, besides its inputs.
     pub disk: Option<u64>,
     pub dependency: Option<Box<Dependency>>,
+    /// The trees that the job brings. Its task says where it sees them.
+    pub trees: Vec<Blob>,
 }
 
 impl Request {
@@ -83,6 +85,7 @@ impl Request {
             personal: None,
             disk: None,
             dependency: None,
+            trees: vec![],
         }
     }
 
@@ -232,7 +235,8 @@ impl Request {
         self.coallocation.as_ref()?.within
     }
 
+    /// The bytes of the job's inputs and trees.
     pub(crate) fn input_bytes(&self) -> u64 {
-        self.inputs.map_or(0, |inputs| inputs.size)
+        self.inputs.iter().chain(&self.trees).fold(0, |sum, blob| sum.saturating_add(blob.size))
     }
 }

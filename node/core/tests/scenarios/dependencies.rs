@@ -148,7 +148,10 @@ fn a_job_is_placed_only_once_its_parents_results_are_among_its_inputs() {
     );
     sites.tell(HOME, Event::Gathered(child, Ok(Gathered { inputs: Some(FILE), has_links: false })));
     sites.wait(MOMENT);
-    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stage { inputs: FILE, .. })), 1);
+    assert_eq!(
+        sites.count(HOST, |output| matches!(output, Output::Stage(one) if one.luggage().eq([FILE]))),
+        1
+    );
 }
 
 #[test]

@@ -23,15 +23,27 @@ fn a_guest_goes_from_its_grant_to_a_receipt_that_both_sites_hold() {
 fn a_guest_gets_no_permit_until_its_inputs_are_staged() {
     let mut sites = Federation::line(&[0, 1]);
     sites.submit(|request| request.inputs = Some(FILE));
-    let staged =
-        sites.take(
-            HOST,
-            |output| if let Output::Stage { contract, .. } = output { Some(*contract) } else { None },
-        );
+    let staged = sites
+        .take(HOST, |output| if let Output::Stage(proposal) = output { Some(proposal.id()) } else { None });
     sites.wait(Span::seconds(20));
     assert!(sites.contracts(HOME)[0].permit.is_none() && sites.launches(HOST).is_empty());
     sites.tell(HOST, Event::Staged(staged[0], Ok(())));
     assert_eq!(sites.launched(HOST), staged[0]);
+}
+
+#[test]
+fn a_host_may_fetch_only_the_trees_of_its_own_open_contract() {
+    let mut sites = Federation::line(&[0, 1]);
+    let job = sites.submit(|request| request.trees = vec![FILE]);
+    let (id, [home, host]) = (sites.contracts(HOST)[0].id(), [HOME, HOST].map(|site| sites.site(site).id()));
+    let given = |sites: &Federation, to, tree| sites.site(HOME).tree_for(to, id, tree).is_some();
+    assert!(given(&sites, host, FILE.hash) && !given(&sites, host, id) && !given(&sites, home, FILE.hash));
+    assert!(sites.launches(HOST).is_empty());
+    sites.tell(HOST, Event::Staged(id, Ok(())));
+    sites.start(HOST);
+    sites.end(HOST, id, Ending::Exited(0));
+    sites.assert_done(job);
+    assert!(!given(&sites, host, FILE.hash));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use intertie_protocol::{Extra, Member, Ranks};
 use super::srun;
 use crate::order::Order;
 
-pub(super) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Returns a portable job's variables. The paths are those that the job sees. `tools` holds the stand-in for `srun`,
 /// unless the job has the real `srun`. A member of a bundle has further variables of its own.

@@ -209,6 +209,10 @@ impl<W: Write> Packer<'_, W> {
             let Some(entry) = entries.next() else { break };
             let Ok(entry) = entry else { continue };
             let path = entry.path().strip_prefix(&work).unwrap_or(entry.path());
+            if entry.file_type().is_dir() && self.open(path).is_err_and(|error| error == Errno::XDEV) {
+                entries.skip_current_dir();
+                continue;
+            }
             let patterns: Vec<_> = selection.matching(path).map(Path::to_owned).collect();
             let is_named = selection.names().contains(path);
             if !is_named && !patterns.is_empty() {
@@ -247,8 +251,8 @@ impl<W: Write> Packer<'_, W> {
             _ if path.components().count() > DEEPEST => "nested too deeply",
             Err(Errno::NOENT | Errno::NOTDIR) => "missing",
             Err(Errno::LOOP) => "behind a symbolic link",
-            // The working folder may be mounted within the home folder.
-            Err(Errno::XDEV) if self.is_in_home => return Ok(()),
+            // The working folder may be mounted within the home folder, and a tree within either.
+            Err(Errno::XDEV) if self.is_in_home || !self.selection.names().contains(path) => return Ok(()),
             Err(Errno::XDEV) => "outside the working folder",
             Err(Errno::NXIO) => "not a regular file",
             Err(_) => "unreadable",

@@ -47,7 +47,7 @@ pub(super) const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV)
 
 pub(super) struct View {
     binds: Vec<Bind>,
-    /// The job's home folder and its submit folder. They are attached last, at places that the job's home site has chosen.
+    /// The job's home folder, its submit folder and its trees. They are attached last, at places that the job's home site has chosen.
     chosen: Vec<Bind>,
     links: Vec<(PathBuf, PathBuf)>,
     /// Every place where a bind would show the site folder.
@@ -72,6 +72,8 @@ pub(super) struct Extras {
     pub(super) scratch: Option<PathBuf>,
     pub(super) submit_folder: Option<SubmitFolder>,
     pub(super) space: Option<Space>,
+    /// Each pair is a folder that the job has brought, and the place where it sees that read-only.
+    pub(super) trees: Vec<(PathBuf, PathBuf)>,
 }
 
 struct Bind {
@@ -109,7 +111,7 @@ impl View {
     /// may be unable to walk.
     pub(super) fn plan(
         host: &Host,
-        Extras { gpus, folders, files, scratch, submit_folder, has_network, .. }: &Extras,
+        Extras { gpus, folders, files, scratch, submit_folder, has_network, trees, .. }: &Extras,
     ) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
         let is_shared = |place: &PathBuf| host.share.iter().any(|shared| shared.starts_with(place));
@@ -126,8 +128,15 @@ impl View {
             view.chosen = places.map(bind).collect();
         }
         // A folder cannot lie within itself.
-        if !view.chosen.iter().any(|bind| bind.place.starts_with(WORK)) {
+        let has_second_name = !view.chosen.iter().any(|bind| bind.place.starts_with(WORK));
+        if has_second_name {
             view.bind("work", WORK, WRITABLE);
+        }
+        for (source, place) in trees {
+            let within = submit_folder.as_ref().and_then(|folder| place.strip_prefix(&folder.path).ok());
+            let places = within.filter(|_| has_second_name).map(|within| Path::new(WORK).join(within));
+            let bind = |place| Bind { source: source.clone(), place, attributes: READ_ONLY };
+            view.chosen.extend([place.clone()].into_iter().chain(places).map(bind));
         }
         view.bind("tmp", TMP, WRITABLE);
         for device in DEVICES.iter().map(Path::new).chain(gpus.iter().map(PathBuf::as_path)) {
@@ -218,7 +227,8 @@ impl View {
         for (place, target) in &self.links {
             symlink(target, place)?;
         }
-        etc::make_up(self.chosen.first().and_then(|home| home.place.to_str()).unwrap_or(WORK))?;
+        let home = self.chosen.first().filter(|bind| bind.attributes == WRITABLE);
+        etc::make_up(home.and_then(|home| home.place.to_str()).unwrap_or(WORK))?;
         let mut trees = gathered.0.into_iter();
         for (bind, tree) in self.binds.iter().zip(&mut trees) {
             attach(tree.into(), &bind.place)

@@ -21,6 +21,7 @@ use tempfile::TempDir;
 /// An order for one shell script that is no bundle.
 pub(crate) fn job(script: &str, sandbox: bool) -> Order {
     Order {
+        trees: vec![],
         command: ["sh", "-c", script].map(String::from).into(),
         env: vec![("N".into(), "the order's".into())],
         inputs: None,

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::with::With;
 use crate::cli::inputs::Inputs;
 use crate::screen::tell;
 
@@ -32,6 +33,7 @@ pub(super) struct Survey<'a> {
     pub(super) variables: &'a [(Vec<u8>, Vec<u8>)],
     pub(super) folder: &'a Path,
     pub(super) inputs: Option<&'a Inputs>,
+    pub(super) with: &'a With,
 }
 
 /// Splits a line roughly as a shell would, and leaves out its comment.
@@ -97,6 +99,9 @@ impl Survey<'_> {
 
     /// Says why the job will not find a file that is there at home.
     fn absence(&self, path: &Path) -> Option<String> {
+        if self.with.covers(path) {
+            return None;
+        }
         let Ok(within) = path.strip_prefix(self.folder) else {
             let is_provided = PROVIDED.iter().any(|system| path.starts_with(system))
                 || path == Path::new("/tmp")
@@ -106,8 +111,8 @@ impl Survey<'_> {
                     && path.parent().is_some_and(|above| above.parent().is_some() && above.exists());
             return (!is_provided && is_there && !self.folder.starts_with(path)).then(|| {
                 format!(
-                    "{} lies outside the submit folder; send it with --input and use \
-                     its last name, or keep the job here with --home",
+                    "{} lies outside the submit folder; bring its folder with --with, send it with \
+                     --input and use its last name, or keep the job here with --home",
                     path.display()
                 )
             });
@@ -134,12 +139,18 @@ impl Survey<'_> {
                 Some(format!("`{}` needs this site's modules", command[..command.len().min(3)].join(" ")))
             }
             ["sbatch", _, ..] => Some("`sbatch` needs this site's Slurm".into()),
-            ["conda" | "mamba" | "micromamba" | "source", "activate", ..] => {
-                Some(format!("`{} activate` needs an environment that is installed here", command[0]))
+            ["conda" | "mamba" | "micromamba" | "source", "activate", ..] if !self.with.has_conda() => {
+                Some(format!(
+                    "`{} activate` needs an environment that is installed here; --with brings one and makes it active, in place of this line",
+                    command[0]
+                ))
             }
             ["source" | ".", file, ..] if file.ends_with("/activate") => {
                 let path = self.path_in(file).filter(|path| path.is_file())?;
-                self.absence(&path).map(|_| format!("the environment that {file} activates is not sent"))
+                self.absence(&path).map(|_| {
+                    let environment = path.ancestors().nth(2).unwrap_or(&path).display();
+                    format!("the environment that {file} activates is not sent; add --with {environment}")
+                })
             }
             _ => None,
         }
@@ -189,11 +200,12 @@ impl Survey<'_> {
             warnings.extend(unsent.map(|name| {
                 format!("the script reads ${name}, and your variables are not sent; add --env {name}")
             }));
-            let active = ACTIVE
-                .into_iter()
-                .filter(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+            let active = ACTIVE.into_iter().filter(|name| {
+                std::env::var_os(name)
+                    .is_some_and(|value| !value.is_empty() && !self.with.covers(value.as_ref()))
+            });
             warnings.extend(active.map(|name| {
-                format!("what your shell has loaded (${name}) does not travel; --home keeps it")
+                format!("what your shell has loaded (${name}) does not travel; --with brings an environment, and --home keeps all")
             }));
         }
         for (place, target) in self.inputs.into_iter().flat_map(Inputs::links) {
@@ -211,7 +223,7 @@ impl Survey<'_> {
         refusals.truncate(MOST_FINDINGS);
         ensure!(
             refusals.is_empty(),
-            "{}\nA portable job has only its host's system and the files that it takes along. Send the software with --input, \
+            "{}\nA portable job has only its host's system and the files that it takes along. Bring the software with --with, --image or --input, \
              or keep the job here with --home. --unchecked sends it as it is.",
             refusals.join("\n")
         );

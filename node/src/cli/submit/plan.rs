@@ -18,7 +18,8 @@ use intertie_runner::selection::{EVERYTHING, is_hidden};
 use reqwest::blocking::Body;
 
 use super::sbatch::Sbatch;
-use super::{Jobs, Origin, array, before, home, missing, warn};
+use super::with::With;
+use super::{Jobs, Origin, array, before, home, missing, trees, warn};
 use crate::cli::client::Client;
 use crate::cli::inputs::{Inputs, Wanted, place_of};
 use crate::cli::progress;
@@ -41,6 +42,7 @@ pub(super) struct Plan<'a> {
     /// The submit folder.
     pub(super) folder: PathBuf,
     pub(super) purpose: Purpose,
+    with: With,
 }
 
 /// What all the requests have in common.
@@ -63,7 +65,12 @@ impl Jobs {
         let site: Submitting = client.get(&["submitting"], &[])?;
         let (way, folder) =
             (self.way(Some(&site)), std::env::current_dir().context("the current folder is gone")?);
-        Ok(Plan { jobs: self, client, site, way, folder, purpose: Purpose::default() })
+        ensure!(
+            self.asked.with.is_empty() || way == Way::Portable,
+            "--with is for a portable job, and a job with --home sees all your folders as they are; remove one of the two"
+        );
+        let with = With::named(&self.asked.with, &folder)?;
+        Ok(Plan { jobs: self, client, site, way, folder, purpose: Purpose::default(), with })
     }
 
     /// Asks where the first job would fit.
@@ -72,8 +79,12 @@ impl Jobs {
         let job = self.sent(plan.way).next().context("the file describes no job")??;
         ensure!(job.refusals.is_empty(), "{}", job.refusals.join("\n"));
         let inputs = plan.gather(&job.inputs)?;
+        let sizes = plan.with.folders.iter().map(|folder| Ok(trees::describe(client, folder)?.size));
+        let sizes = sizes.collect::<Result<Vec<_>>>()?.into_iter().chain(inputs.as_ref().map(Inputs::bytes));
+        let unsent = || Hash([0; 32]).to_string();
         let template = NewJob {
-            input_bytes: inputs.as_ref().map(Inputs::bytes),
+            input_bytes: sizes.reduce(u64::saturating_add),
+            with: plan.with.folders.iter().flat_map(|folder| trees::mounts(folder, unsent())).collect(),
             has_links: inputs.iter().flat_map(Inputs::links).next().is_some(),
             ..plan.template(inputs.as_ref())?
         };
@@ -132,8 +143,10 @@ impl Plan<'_> {
                 self.folder.display()
             );
         }
-        let inputs =
-            Inputs::gather(Wanted { takes_folder, named, staged, keys: &self.client.folder.keys() })?;
+        let covered: Vec<_> =
+            self.with.paths().flat_map(|path| path.strip_prefix(&self.folder)).map(PathBuf::from).collect();
+        let (keys, covered) = (&self.client.folder.keys(), &covered);
+        let inputs = Inputs::gather(Wanted { takes_folder, named, staged, keys, covered })?;
         let (bytes, limit) = (Size(inputs.bytes()), Size(self.site.input_limit_bytes));
         ensure!(
             bytes <= limit,
@@ -149,7 +162,8 @@ impl Plan<'_> {
             self.script().filter(|_| self.way == Way::Portable).map(|script| script.export.named.clone());
         let set =
             self.jobs.asked.env.iter().cloned().map(|(name, value)| (name.into_vec(), value.into_vec()));
-        exported.into_iter().flatten().chain(set).collect::<BTreeMap<_, _>>().into_iter().collect()
+        let all = self.with.variables().into_iter().chain(exported.into_iter().flatten()).chain(set);
+        all.collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
     fn survey<'s>(
@@ -163,7 +177,15 @@ impl Plan<'_> {
         } else {
             "the script".into()
         };
-        missing::Survey { name, text, words: &self.jobs.words, variables, folder: &self.folder, inputs }
+        missing::Survey {
+            name,
+            text,
+            words: &self.jobs.words,
+            variables,
+            folder: &self.folder,
+            inputs,
+            with: &self.with,
+        }
     }
 
     fn template(&self, inputs: Option<&Inputs>) -> Result<NewJob> {
@@ -191,7 +213,8 @@ impl Plan<'_> {
         if self.way != Way::Portable {
             return Ok(job);
         }
-        if (self.takes_folder() || self.jobs.is_script()) && SubmitFolder::obstacle(&self.folder).is_none() {
+        let keeps_path = self.takes_folder() || self.jobs.is_script() || !self.with.folders.is_empty();
+        if keeps_path && SubmitFolder::obstacle(&self.folder).is_none() {
             let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
             let is_within = |home: &Path| home != self.folder && home.starts_with(&self.folder);
             let home = home.filter(|home| !is_within(home) && SubmitFolder::obstacle(home).is_none());
@@ -231,6 +254,10 @@ impl Plan<'_> {
             );
             job.outputs.extend(job.outputs.is_empty().then(|| EVERYTHING.into()));
             job.env.extend(template.env.clone());
+            if !self.with.needs.is_empty() {
+                job.constraint =
+                    intertie_jobfile::constraint::both(&job.constraint, &vec![self.with.needs.clone()]);
+            }
         } else {
             job.outputs.clear();
         }
@@ -308,6 +335,7 @@ impl Plan<'_> {
         (template.dependency, template.input_from) = (parents.for_site, parents.input_from);
         template.array =
             self.jobs.array().map(|script| self.jobs.new_array(script, self.way, self.client)).transpose()?;
+        template.with = trees::send(self.client, &self.with)?;
         template.script = self.identity().map(|hash| hash.to_string());
         let uploaded =
             BTreeMap::from([(first.inputs, inputs.map(|inputs| self.upload(inputs)).transpose()?)]);

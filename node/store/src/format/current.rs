@@ -29,7 +29,7 @@ mirror! { struct v2::Job = site::Job {
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,
     inputs, deliveries, joint: coallocation, is_isolated, features, number, begin, hold, personal, disk,
-    dependency,
+    dependency, trees,
 } }
 mirror! { struct v2::Dependency = site::Dependency { conditions, is_any, sources } }
 mirror! { enum v2::Condition = site::Condition {

@@ -38,7 +38,7 @@ layout! {
         top_price: Option<u64>, rerun: bool, inputs: Option<Blob>, deliveries: Vec<Delivery>,
         joint: Option<Box<Joint>>, is_isolated: bool, features: Vec<Feature>, number: Option<u32>,
         begin: Option<Time>, hold: bool, personal: Option<Box<Personal>>, disk: Option<u64>,
-        dependency: Option<Box<Dependency>>,
+        dependency: Option<Box<Dependency>>, trees: Vec<Blob>,
     }
     struct Dependency { conditions: Vec<Condition>, is_any: bool, sources: Vec<JobId> }
     enum Condition { Started(JobId, Span), Succeeded(JobId), Ended(JobId), Failed(JobId), Corresponding(JobId), Singleton }
@@ -175,6 +175,7 @@ impl From<v1::Request> for Request {
             personal: None,
             disk: None,
             dependency: None,
+            trees: vec![],
         }
     }
 }

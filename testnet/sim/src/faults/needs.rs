@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use intertie_core::{Binding, Personal, SlurmId, Submission};
-use intertie_protocol::{Extra, Feature, SiteId, Span, SubmitFolder, Warning};
+use intertie_protocol::{Blob, Extra, Feature, Hash, Mount, SiteId, Span, SubmitFolder, Warning};
 
 use super::appointments::Use;
 use super::dice::Dice;
@@ -36,6 +36,7 @@ impl Dice {
             Extra::Stdin,
             Extra::Signal(Warning { signal: 10, before: Span::seconds(5), is_for_script: true }),
             Extra::Variable(b"NAME".into(), vec![0xe9]),
+            Extra::With(Mount { tree: Hash([self.0.u8(..4); 32]), path: "/home/ada/env".into() }),
         ];
         all.into_iter().filter(|_| self.chance(0.3)).collect()
     }
@@ -51,6 +52,8 @@ impl Dice {
         if self.chance(odds.extras) {
             task.extras = self.extras();
             task.env.push((EXTRAS.into(), format!("{:?}", task.extras)));
+            let sized = |mount: &Mount| Blob { hash: mount.tree, size: 1 << (8 * mount.tree.0[0]) };
+            request.trees = task.mounts().map(sized).collect();
         }
         request.begin = self.chance(odds.begin).then(|| START + first + self.span(1..=3600));
         request.hold = self.chance(odds.hold);

@@ -1,7 +1,7 @@
 //! Files on their way between sites. The sending site decides, as the real one does, whether it gives them.
 
 use intertie_core::{Event, Source, command};
-use intertie_protocol::{Blob, Hash, Outcome, Part, SiteId, Span, Time};
+use intertie_protocol::{Hash, Outcome, Part, Proposal, Signed, SiteId, Span, Time};
 
 use super::{Happening, Observer, World};
 
@@ -15,11 +15,14 @@ pub(super) struct Transfer {
 
 impl<O: Observer> World<O> {
     /// Inputs resume where an earlier contract has left them, as they do between real sites.
-    pub(super) fn fetch_inputs(&mut self, site: usize, contract: Hash, from: SiteId, inputs: Blob) {
-        let from = self.places[&from];
-        let (soonest, whole) =
-            (self.end_of_transfer(site, from, 0), self.end_of_transfer(site, from, inputs.size));
-        let at = soonest.max(*self.fetched.entry((site, from, inputs.hash)).or_insert(whole));
+    pub(super) fn fetch_inputs(&mut self, site: usize, proposal: &Signed<Proposal>) {
+        let (contract, from) = (proposal.id(), self.places[&proposal.consumer()]);
+        let (mut at, mut bytes) = (self.end_of_transfer(site, from, 0), 0);
+        for blob in proposal.luggage() {
+            let whole = self.end_of_transfer(site, from, bytes + blob.size);
+            let arrives = *self.fetched.entry((site, from, blob.hash)).or_insert(whole);
+            (at, bytes) = (at.max(arrives), bytes + if arrives == whole { blob.size } else { 0 });
+        }
         self.begin_transfer(site, contract, Transfer { from, part: Part::Inputs }, at);
     }
 
@@ -64,7 +67,24 @@ impl<O: Observer> World<O> {
     /// Says whether the file is given, through any sites in between. Returns `None` while a link on its way is down.
     fn gives(&self, site: usize, Transfer { from, part }: Transfer, contract: Hash) -> Option<bool> {
         let sender = self.site(from).filter(|_| from == site || self.network.carries(site, from))?;
-        match sender.file_for(self.plan(site).id(), contract, part) {
+        let asker = self.plan(site).id();
+        let proposal =
+            self.site(site).and_then(|own| own.entry(contract)).map(|entry| entry.contract.proposal);
+        let proposal = proposal.filter(|_| part == Part::Inputs);
+        if proposal
+            .iter()
+            .flat_map(|one| &one.trees)
+            .any(|tree| sender.tree_for(asker, contract, tree.hash).is_none())
+        {
+            return Some(false);
+        }
+        match sender.file_for(asker, contract, part) {
+            None if proposal.is_some_and(|one| {
+                one.work.is_some_and(|work| work.inputs.is_none()) && !one.trees.is_empty()
+            }) =>
+            {
+                Some(true)
+            }
             Some(Source::Onward(next, further)) => {
                 self.gives(from, Transfer { from: self.places[&next], part }, further)
             }

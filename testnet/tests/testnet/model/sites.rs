@@ -272,7 +272,7 @@ impl Sites {
                 });
                 Due::Message { from: site, to: self.place(to), number }
             }
-            Output::Stage { contract, .. } => Due::Transfer(site, Input::Staged(contract)),
+            Output::Stage(proposal) => Due::Transfer(site, Input::Staged(proposal.id())),
             Output::Collect { contract, .. } => Due::Transfer(site, Input::Collected(contract)),
             Output::Launch(launch) => {
                 let chore = Chore::Launch { permit: launch.permit.id(), start_by: launch.proposal.start_by };

@@ -216,7 +216,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
 
 /// Returns the records of format 1, and further records in which everything that format 2 has added is set.
 pub(crate) fn of_format_2() -> Vec<Record> {
-    let extras = ["Folder", "Links", "Patterns", "Stdin", "Signal", "Variable"];
+    let extras = ["Folder", "Links", "Patterns", "Stdin", "Signal", "Variable", "With"];
     let extras = extras.map(|kind| vector(&format!("Extra.{kind}"))).into();
     let task = Arc::new(Task { extras, ..vector("Task") });
     let bound = |(number, binding)| {
@@ -240,6 +240,7 @@ pub(crate) fn of_format_2() -> Vec<Record> {
             begin: Some(Time(82)),
             hold: true,
             personal: Some(personal.into()),
+            trees: vec![intertie_protocol::Blob { hash: Hash([0x74; 32]), size: 88 }],
             ..request()
         };
         let (task, last_words) = (task.clone(), "no such file".into());

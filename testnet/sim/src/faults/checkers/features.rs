@@ -1,9 +1,10 @@
-//! A job gets all that it asks for: its host has every feature that it needs, and its task arrives with its extras.
+//! A job gets all that it asks for: its host has every feature that it needs, its task arrives with its extras, and its
+//! trees are fetched before it starts.
 
 use std::collections::BTreeSet;
 
 use intertie_core::Output;
-use intertie_protocol::{Extra, Feature, Time};
+use intertie_protocol::{Extra, Feature, Hash, Time};
 
 use super::{Checker, Finding, Seen, require};
 use crate::faults::needs::EXTRAS;
@@ -13,6 +14,8 @@ use crate::world::Fact;
 pub(super) struct Features {
     /// Each site with each feature that it has ever had. A home may not yet have heard that one is gone.
     ever: BTreeSet<(usize, Feature)>,
+    /// The contracts whose files their host has set out to fetch.
+    staged: BTreeSet<Hash>,
 }
 
 fn needs(extra: &Extra) -> &[Feature] {
@@ -25,6 +28,7 @@ fn needs(extra: &Extra) -> &[Feature] {
         Extra::Signal(_) => &[Feature::Signal],
         Extra::Variable(..) => &[Feature::RawVariables],
         Extra::Bundle(_) => &[Feature::Bundles],
+        Extra::With(_) => &[Feature::Trees, Feature::SamePath],
     }
 }
 
@@ -34,6 +38,7 @@ impl Checker for Features {
             Fact::Started(policy, _) | Fact::Reloaded(policy) => {
                 self.ever.extend(policy.features.iter().map(|feature| (site, *feature)));
             }
+            Fact::Spoke(Output::Stage(proposal)) => drop(self.staged.insert(proposal.id())),
             Fact::Spoke(Output::Launch(launch)) => {
                 let (job, task) = (launch.proposal.job.short(), &launch.task);
                 let sent = task.env.iter().find(|(name, _)| name == EXTRAS).map_or("[]", |(_, value)| value);
@@ -41,6 +46,13 @@ impl Checker for Features {
                     task.extras.iter().filter(|extra| !matches!(extra, Extra::Bundle(_))).collect();
                 require(sent == format!("{asked:?}"), || {
                     format!("job {job} is launched with the extras {:?}, and had {sent}", task.extras)
+                })?;
+                let proposal = &launch.proposal;
+                let is_here =
+                    proposal.agreement.is_none() || launch.is_doubted || self.staged.contains(&proposal.id());
+                let has = |tree| is_here && proposal.trees.iter().any(|named| named.hash == tree);
+                require(task.mounts().all(|mount| has(mount.tree)), || {
+                    format!("job {job} is launched without its trees")
                 })?;
                 for feature in task.extras.iter().flat_map(needs) {
                     require(self.ever.contains(&(site, *feature)), || {

@@ -1,0 +1,219 @@
+//! A tree while it arrives. Its chunks are written straight into its files, in a folder whose name ends in `.part`. Whoever
+//! goes on with it after a break hashes what is there, so no finished chunk is fetched twice and no torn one is kept.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use intertie_host::disk::{Disk, MEBIBYTE, Whose};
+use intertie_protocol::{Blob, Hash, Size};
+use sha2::{Digest, Sha256};
+
+use crate::manifest::{BLOCK, Content, Entries, Kind, LARGEST};
+use crate::reuse::Reuse;
+use crate::wire::Reader;
+use crate::{MANIFEST, ROOT, SIZE, Shelf, Wanted, invalid};
+
+/// What a site has of a tree whose manifest has come.
+pub enum Arrival {
+    Held(Blob),
+    Partial(Box<Draft>),
+}
+
+pub struct Draft {
+    shelf: Shelf,
+    tree: Blob,
+    folder: PathBuf,
+    wanted: Wanted,
+    room: Room,
+    /// It keeps other writers and the cache's eviction away.
+    _lock: File,
+}
+
+/// Looks at the disk's free space before each mebibyte that is written.
+struct Room {
+    whose: Whose,
+    left: u64,
+}
+
+impl Room {
+    fn spend(&mut self, folder: &Path, bytes: u64) -> io::Result<()> {
+        if bytes > self.left {
+            self.left = bytes.max(MEBIBYTE);
+            Disk::of(folder).require(self.left, self.whose)?;
+        }
+        self.left -= bytes;
+        Ok(())
+    }
+}
+
+fn mode_of(content: &Content) -> u32 {
+    if content.is_program { 0o755 } else { 0o644 }
+}
+
+/// Whether a file has the size, time and permissions of a finished one.
+fn looks_finished(about: &Metadata, content: &Content) -> bool {
+    let is_alike = about.len() == content.length() && about.mode() & 0o777 == mode_of(content);
+    about.is_file() && is_alike && about.modified().ok() == Some(content.modified)
+}
+
+/// A guest has another user id than the daemon, so all may read a tree. The folders above it keep others out.
+pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
+    match fs::create_dir(path) {
+        // On a file system that ignores letter case, the name could be that of a link.
+        Err(error) if error.kind() != ErrorKind::AlreadyExists || !path.symlink_metadata()?.is_dir() => {
+            Err(error)
+        }
+        _ => fs::set_permissions(path, Permissions::from_mode(0o755)),
+    }
+}
+
+fn open_to_write(path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    let no_link = rustix::fs::OFlags::NOFOLLOW.bits() as i32;
+    File::options().read(true).write(true).create(true).truncate(false).custom_flags(no_link).open(path)
+}
+
+fn finish_file(file: &File, content: &Content) -> io::Result<()> {
+    file.set_len(content.length())?;
+    file.set_permissions(Permissions::from_mode(mode_of(content)))?;
+    file.set_modified(content.modified)
+}
+
+impl Shelf {
+    /// Reads a manifest from a stream, and takes all that it can from the owner's other trees. `admit` may refuse the tree
+    /// by its hash and size, and `most` bounds the manifest until those are known.
+    pub fn receive(
+        &self,
+        from: &mut impl Read,
+        (most, whose): (u64, Whose),
+        admit: impl FnOnce(Blob) -> io::Result<()>,
+    ) -> io::Result<Arrival> {
+        let (mut manifest, mut hasher) = (self.temporary_file()?, Sha256::new());
+        let mut room = Room { whose, left: Size::SMALL_FILE };
+        Reader::new(from)?.blocks(most.min(LARGEST), |block| {
+            room.spend(self.path(), block.len() as u64)?;
+            hasher.update(block);
+            manifest.write_all(block)
+        })?;
+        let hash = Hash(hasher.finalize().into());
+        if let Some(tree) = self.renew(hash) {
+            return Ok(Arrival::Held(tree));
+        }
+        let mut entries = Entries::open(manifest.path())?;
+        entries.try_for_each(|entry| entry.map(drop))?;
+        let tree = Blob { hash, size: entries.size };
+        admit(tree)?;
+        let (folder, lock) = self.lock_draft(hash)?;
+        // Another writer may have finished while this one waited.
+        if let Some(tree) = self.renew(hash) {
+            fs::remove_dir(folder).ok();
+            return Ok(Arrival::Held(tree));
+        }
+        manifest.persist(folder.join(MANIFEST))?;
+        fs::write(folder.join(SIZE), tree.size.to_string())?;
+        let mut draft =
+            Draft { shelf: self.clone(), tree, folder, wanted: Wanted::default(), room, _lock: lock };
+        draft.prepare().map(|()| Arrival::Partial(draft.into()))
+    }
+}
+
+impl Draft {
+    pub fn tree(&self) -> Blob {
+        self.tree
+    }
+
+    pub fn wanted(&self) -> &Wanted {
+        &self.wanted
+    }
+
+    fn prepare(&mut self) -> io::Result<()> {
+        let (manifest, root) = (self.folder.join(MANIFEST), self.folder.join(ROOT));
+        let (mut reuse, mut buffer) = (Reuse::find(&manifest, &self.shelf.newest())?, Vec::new());
+        make_folder(&root)?;
+        for entry in Entries::open(&manifest)? {
+            let entry = entry?;
+            let path = root.join(entry.path);
+            self.room.spend(&root, BLOCK)?;
+            match entry.kind {
+                Kind::Folder => make_folder(&path)?,
+                Kind::Link(target) if path.read_link().is_ok_and(|there| there == target) => {}
+                Kind::Link(target) => symlink(target, path)?,
+                Kind::File(content) => self.prepare_file(&path, &content, &mut reuse, &mut buffer)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn prepare_file(
+        &mut self,
+        path: &Path,
+        content: &Content,
+        reuse: &mut Reuse,
+        buffer: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        let mut there = path.symlink_metadata().ok();
+        // A file with several names belongs to a finished tree too, so it is whole and is never written to.
+        if let Some(about) = there.take_if(|about| about.nlink() > 1) {
+            if looks_finished(&about, content) {
+                return Ok(());
+            }
+            fs::remove_file(path)?;
+        }
+        let is_sound =
+            |twin: &&Path| twin.symlink_metadata().is_ok_and(|about| looks_finished(&about, content));
+        if there.is_none()
+            && reuse.twin_of(content).filter(is_sound).is_some_and(|twin| fs::hard_link(twin, path).is_ok())
+        {
+            return Ok(());
+        }
+        let (mut file, mut is_whole) = (there.is_some().then(|| open_to_write(path)).transpose()?, true);
+        for chunk in content.chunks() {
+            if there.is_some() && file.as_ref().is_some_and(|file| chunk.is_at(file, chunk.offset, buffer)) {
+                continue;
+            } else if reuse.read(chunk, buffer) {
+                self.room.spend(path, chunk.size as u64)?;
+                let opened = file.take().map_or_else(|| open_to_write(path), Ok)?;
+                file.insert(opened).write_all_at(buffer, chunk.offset)?;
+            } else {
+                self.wanted.add(chunk.position);
+                is_whole = false;
+            }
+        }
+        if is_whole { finish_file(&file.map_or_else(|| open_to_write(path), Ok)?, content) } else { Ok(()) }
+    }
+
+    /// Reads a series of chunks. If it had all that were wanted, the tree is now in the cache.
+    pub fn fill(mut self, from: &mut impl Read) -> io::Result<Result<Blob, Wanted>> {
+        let (mut reader, mut missing, root) = (Reader::new(from)?, Wanted::default(), self.folder.join(ROOT));
+        let mut next = reader.position()?;
+        for file in Entries::open(&self.folder.join(MANIFEST))?.files() {
+            let ((path, content), mut file, mut is_whole) = (file?, None, true);
+            for chunk in content.chunks() {
+                let is_wanted = self.wanted.has(chunk.position);
+                if next == Some(chunk.position) {
+                    let bytes = reader.block()?;
+                    if bytes.len() != chunk.size || Hash::of(bytes) != chunk.hash {
+                        return Err(invalid("a chunk does not match its hash"));
+                    } else if is_wanted {
+                        self.room.spend(&root, chunk.size as u64)?;
+                        let opened = file.take().map_or_else(|| open_to_write(&root.join(&path)), Ok)?;
+                        file.insert(opened).write_all_at(bytes, chunk.offset)?;
+                    }
+                    next = reader.position()?;
+                } else if is_wanted {
+                    missing.add(chunk.position);
+                    is_whole = false;
+                }
+            }
+            file.filter(|_| is_whole).map_or(Ok(()), |file| finish_file(&file, &content))?;
+        }
+        if next.is_some() {
+            return Err(invalid("a chunk is out of order"));
+        } else if missing != Wanted::default() {
+            return Ok(Err(missing));
+        }
+        self.shelf.publish(&self.folder, self.tree.hash).map(|()| Ok(self.tree))
+    }
+}

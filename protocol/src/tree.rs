@@ -1,0 +1,62 @@
+//! A tree is a folder that travels as chunks, and that a job sees read-only. Its manifest lists all that it holds, and the
+//! manifest's hash names it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Hash;
+
+/// One record of a manifest. Entries come depth first, and those of one folder in the order of their names' bytes. An
+/// entry's `depth` counts the folders between it and the top.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TreeRecord {
+    Folder {
+        depth: u16,
+        name: Vec<u8>,
+    },
+    Link {
+        depth: u16,
+        name: Vec<u8>,
+        target: Vec<u8>,
+    },
+    /// The pieces that follow are its content. `modified` has seconds since 1970, and nanoseconds.
+    File {
+        depth: u16,
+        name: Vec<u8>,
+        is_program: bool,
+        modified: (u64, u32),
+    },
+    Piece(Piece),
+}
+
+/// A stretch of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Piece {
+    /// So many bytes, which have this hash.
+    Chunk(Hash, u32),
+    /// So many zeros, which neither travel nor take room.
+    Hole(u64),
+}
+
+impl Piece {
+    pub const LARGEST_CHUNK: usize = 4 << 20;
+
+    /// How many bytes of the file it stands for.
+    pub fn length(self) -> u64 {
+        match self {
+            Self::Chunk(_, size) => size.into(),
+            Self::Hole(size) => size,
+        }
+    }
+}
+
+/// Where a job sees one of its contract's trees.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub tree: Hash,
+    pub path: String,
+}
+
+impl Mount {
+    /// The most that one job has.
+    pub const MOST: usize = 32;
+}

@@ -1,0 +1,123 @@
+//! Folders that jobs bring with `--with`: sending one again after a change, and sharing one among many tasks.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::bed::Bed;
+use super::figure::Figure;
+use super::{Size, seconds};
+
+const MEGABYTE: usize = 1_000_000;
+
+fn noise(rng: &mut fastrand::Rng, bytes: usize) -> Vec<u8> {
+    let mut noise = vec![0; bytes];
+    rng.fill(&mut noise);
+    noise
+}
+
+/// Gives the bytes that rsync has exchanged. It compares files in parts, as it does between two machines.
+fn rsync(from: &Path, to: &Path) -> Result<f64> {
+    let said = Command::new("rsync")
+        .args(["-a", "--no-whole-file", "--stats", "--no-human-readable"])
+        .arg(from)
+        .arg(to)
+        .output()?;
+    ensure!(said.status.success(), "rsync has failed: {}", String::from_utf8_lossy(&said.stderr));
+    let said = String::from_utf8(said.stdout)?;
+    let totals = said.lines().filter_map(|line| line.strip_prefix("Total bytes ")?.split(": ").nth(1));
+    Ok(totals.map(str::parse::<f64>).sum::<Result<_, _>>()?)
+}
+
+/// The bytes that have crossed the loopback interface, with their packets' headers and whatever else the machine sends.
+fn loopback_bytes() -> Result<f64> {
+    Ok(procfs::net::dev_status()?.get("lo").context("there is no loopback interface")?.sent_bytes as f64)
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    (!values.is_empty()).then(|| super::median(&mut values))
+}
+
+/// The folder has 250 MB that cannot be compressed: one file of 100 MB, and 2,999 of 50 kB.
+fn again(size: Size) -> Result<Vec<Figure>> {
+    let (bed, mut rng) = (Bed::pair(2)?, fastrand::Rng::with_seed(1));
+    let (folder, copy) = (bed.dir().join("set"), bed.dir().join("copy"));
+    for index in 1..size.of(3000) {
+        fs::create_dir_all(folder.join((index / 100).to_string()))?;
+        fs::write(folder.join(format!("{}/{index}", index / 100)), noise(&mut rng, 50_000))?;
+    }
+    let mut largest = noise(&mut rng, size.of(100 * MEGABYTE));
+    fs::write(folder.join("largest"), &largest)?;
+    let named = folder.display().to_string();
+    let run = || bed.home().text(&["run", "--at", "partner", "--with", &named, "--", "true"]).map(drop);
+    // A file that has only just been written is hashed each time.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    run()?;
+    let has_rsync = rsync(&folder, &copy)
+        .inspect_err(|error| eprintln!("skipped: the comparison needs rsync ({error})"))
+        .is_ok();
+    let [mut bytes, mut times, mut their_bytes, mut their_times] = <[Vec<f64>; 4]>::default();
+    for _ in 0..size.of(5) {
+        let at = rng.usize(..largest.len());
+        largest.splice(at..at, *b"one more line\n");
+        fs::write(folder.join("largest"), &largest)?;
+        // Neither is to wait for the other's files to reach the disk.
+        rustix::fs::sync();
+        let before = loopback_bytes()?;
+        times.push(seconds(run)?);
+        bytes.push((loopback_bytes()? - before) / 1e3);
+        if has_rsync {
+            their_times.push(seconds(|| rsync(&folder, &copy).map(|sent| their_bytes.push(sent / 1e3)))?);
+        }
+    }
+    let own = |what, values, unit| {
+        Ok::<_, anyhow::Error>(Figure::new(what, median(values).context("nothing was run")?, unit))
+    };
+    Ok(vec![
+        own("sent after an insertion in 250 MB", bytes, "kB")?
+            .beside("rsync", median(their_bytes))
+            .under(1000.0),
+        own("until that job has run at a partner", times, "s")?
+            .beside("rsync", median(their_times))
+            .ratio_at_most(2.0),
+    ])
+}
+
+/// The megabytes that a folder takes, with a file of several names counted once.
+fn megabytes_in(folder: &Path) -> Result<f64> {
+    let said = String::from_utf8(Command::new("du").args(["-s", "-B1"]).arg(folder).output()?.stdout)?;
+    Ok(said.split_whitespace().next().context("du has said nothing")?.parse::<f64>()? / 1e6)
+}
+
+/// Each task reads the end of the data, and lasts long enough that the sites' folders can be measured while many run.
+fn shared(size: Size) -> Result<Vec<Figure>> {
+    let (bed, bytes) = (Bed::pair(50)?, size.of(200 * MEGABYTE));
+    let folder = bed.dir().join("set");
+    fs::create_dir(&folder)?;
+    fs::write(folder.join("data"), noise(&mut fastrand::Rng::with_seed(2), bytes))?;
+    let (named, indices) = (folder.display().to_string(), format!("1-{}", size.of(200)));
+    let flags = ["submit", "--parsable", "--at", "partner", "--array", &indices, "--with", &named];
+    let array = bed
+        .home()
+        .text(&[&flags[..], &["--", "sh", "-c", "tail -c 1 \"$0/data\" && sleep 1", &named]].concat())?;
+    let mut most = 0f64;
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| bed.home().text(&["job", "wait", array.trim()]));
+        while !waiting.is_finished() {
+            most = bed
+                .sites
+                .iter()
+                .try_fold(most, |most, site| megabytes_in(&site.dir).map(|now| most.max(now)))?;
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        waiting.join().expect("waiting does not panic")
+    })?;
+    let figure = Figure::new("the fuller site's folder while 200 tasks share 200 MB", most, "MB");
+    Ok(vec![figure.beside("the data", bytes as f64 / 1e6).ratio_at_most(1.1)])
+}
+
+pub(super) fn run(size: Size) -> Result<Vec<Figure>> {
+    Ok(again(size)?.into_iter().chain(shared(size)?).collect())
+}
