@@ -158,7 +158,7 @@ enum Command {
     /// Look at, wait for, hold or cancel jobs
     #[command(subcommand)]
     Job(job::Command),
-    /// Show the folders that the site keeps for jobs with --with: your own, or to an admin all
+    /// Show the folders that the site keeps for jobs with --with or --image: your own, or to an admin all
     Cache {
         #[command(subcommand)]
         command: Option<cache::Command>,

@@ -122,6 +122,13 @@ impl Default for Limits {
 #[serde(default, deny_unknown_fields)]
 pub struct Sandbox {
     pub share: Vec<Spanned<PathBuf>>,
+    images: Option<bool>,
+}
+
+impl Sandbox {
+    pub(crate) fn allows_images(&self) -> bool {
+        self.images != Some(false)
+    }
 }
 
 fn unwritten<T>(value: T) -> Spanned<T> {
@@ -277,7 +284,11 @@ impl Config {
     pub fn policy(&self, addresses: Vec<String>, sandbox: &Result<(), String>) -> SiteConfig {
         let unsafe_pool = |pool: &PoolConfig| Some((pool.name.get_ref().0.clone(), sandbox.clone().err()?));
         let sandboxes_all = sandbox.is_ok() && self.pools.iter().all(PoolConfig::is_sandboxed);
-        let has = |feature: &Feature| *feature != Feature::SamePath || sandboxes_all;
+        let has = |feature: &Feature| match feature {
+            Feature::SamePath => sandboxes_all,
+            Feature::Images => self.sandbox.allows_images(),
+            _ => true,
+        };
         SiteConfig {
             unsafe_pools: self
                 .pools

@@ -31,10 +31,12 @@ pub enum Feature {
     Bundles,
     /// The job brings folders that travel as trees.
     Trees,
+    /// The job has a tree in place of its host's system.
+    Images,
 }
 
 impl Feature {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -47,6 +49,7 @@ impl Feature {
         Self::GpuKind,
         Self::Bundles,
         Self::Trees,
+        Self::Images,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -65,6 +68,7 @@ impl Feature {
             Self::GpuKind => "gpu-kind",
             Self::Bundles => "bundles",
             Self::Trees => "trees",
+            Self::Images => "images",
         }
     }
 

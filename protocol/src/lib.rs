@@ -66,7 +66,7 @@ pub use {
     statement::{Endorsement, Seal, Settlement, Statement, Totals},
     task::{Extra, Ranks, SubmitFolder, Task, Warning},
     terms::Credits,
-    tree::{Mount, Piece, TreeRecord},
+    tree::{Image, Mount, Piece, TreeRecord},
     work::Part,
 };
 

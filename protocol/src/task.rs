@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
 use crate::signed::require;
-use crate::{Feature, Hash, Invalid, Mount, Span, codec};
+use crate::{Feature, Hash, Image, Invalid, Mount, Span, codec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
@@ -44,6 +44,7 @@ pub enum Extra {
     Bundle(Bundle),
     /// The job sees one of its contract's trees, read-only.
     With(Mount),
+    Image(Image),
 }
 
 /// The folder from which a job was submitted. The job's working folder appears at its path.
@@ -127,12 +128,20 @@ impl Extra {
                 require(is_named && !value.contains(&0), "a variable has no name, or holds a NUL byte")
             }
             Self::Bundle(bundle) => bundle.check(),
+            Self::Image(image) => require(
+                image.folder.as_deref().is_none_or(SubmitFolder::is_plain),
+                "a folder must be absolute, without `..`",
+            ),
             Self::With(Mount { path, .. }) => require(
                 SubmitFolder::is_plain(path) && SubmitFolder::obstacle(path.as_ref()).is_none(),
                 "a folder must be absolute, without `..`, and cover no system folder",
             ),
             Self::Links | Self::Patterns | Self::Stdin => Ok(()),
         }
+    }
+
+    pub fn image(extras: &[Self]) -> Option<&Image> {
+        extras.iter().find_map(|extra| if let Self::Image(image) = extra { Some(image) } else { None })
     }
 
     /// What a host must have for a task with these extras, each once.
@@ -146,6 +155,7 @@ impl Extra {
             Self::Signal(_) => &[Feature::Signal],
             Self::Variable(..) => &[Feature::RawVariables],
             Self::Bundle(_) => &[Feature::Bundles],
+            Self::Image(_) => &[Feature::Images, Feature::Trees, Feature::SamePath],
             Self::With(_) => &[Feature::Trees, Feature::SamePath],
         };
         extras.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()

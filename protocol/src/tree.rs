@@ -60,3 +60,13 @@ impl Mount {
     /// The most that one job has.
     pub const MOST: usize = 32;
 }
+
+/// One of a contract's trees, which the job has in place of its host's system.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub tree: Hash,
+    /// What the user has named, and the digest that this has led to. It is only shown.
+    pub name: String,
+    /// The folder in which the command starts, if that is not the job's working folder.
+    pub folder: Option<String>,
+}

@@ -21,6 +21,17 @@ pub struct With {
     pub path: String,
 }
 
+/// A tree that a job has in place of its host's system.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewImage {
+    pub tree: String,
+    /// What `job show` calls it.
+    pub name: String,
+    /// The folder in which the command starts, if that is not the job's working folder.
+    pub folder: Option<String>,
+}
+
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct CacheView {
     /// What the whole cache may take.

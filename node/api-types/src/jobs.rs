@@ -122,6 +122,7 @@ pub struct NewJob {
     pub input_bytes: Option<u64>,
     /// The folders that the job sees read-only. A dry run counts their size in `input_bytes`.
     pub with: Vec<crate::cache::With>,
+    pub image: Option<crate::cache::NewImage>,
     /// Whether the inputs hold symbolic links.
     pub has_links: bool,
     /// Names and patterns. `.` selects every new or changed file.
@@ -281,6 +282,10 @@ pub struct JobView {
     pub bound: Bound,
     /// Whether the site writes its results into its submit folder.
     pub delivered: bool,
+    /// The paths of the folders that it has brought with `--with`.
+    pub with: Vec<String>,
+    /// Its image as it was named, and the digest of that image's config.
+    pub image: Option<String>,
     pub site: Option<String>,
     /// The partner through which that site is reached, if it is another.
     pub via: Option<String>,

@@ -43,6 +43,7 @@ pub(super) async fn run(
     batch.system.manner().unfit.forget(&placement.booking.pool.hosts);
     let order = Order {
         trees: vec![],
+        forbids_images: false,
         command: vec!["true".into()],
         env: vec![],
         inputs: None,

@@ -145,9 +145,11 @@ pub(crate) fn check_features(
         return check_disk_limit(request.disk, most);
     };
     let reason = if *feature == Feature::SamePath {
-        "the job has --with or spells out its folder's path, which needs the feature `same-path`: a sandbox, \
+        "the job has --with or --image, or spells out its folder's path, which needs the feature `same-path`: a sandbox, \
          which it would not have there; use --input, and relative paths or $SLURM_SUBMIT_DIR"
             .into()
+    } else if *feature == Feature::Images {
+        "the job has --image, which needs the feature `images`; the admin has turned that off, or has a version before 0.2.0".into()
     } else {
         format!(
             "the job needs the feature `{}`, which {}{} lacks; Intertie has it from version {} on",

@@ -54,6 +54,9 @@ pub struct Order {
     pub disk: Allowance,
     #[serde(default)]
     pub trees: Vec<Tree>,
+    /// Whether the site's admin has forbidden images.
+    #[serde(default)]
+    pub forbids_images: bool,
 }
 
 /// One of the job's trees, as the site has it. The extras say where the job sees it.

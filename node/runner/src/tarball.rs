@@ -31,6 +31,14 @@ pub enum Kind {
     Other,
 }
 
+/// What an entry of the kind [`Kind::Other`] is, if an image's layer has a use for it.
+pub enum Special {
+    /// A further name for the entry at this path.
+    HardLink(PathBuf),
+    /// A file whose holes the archive leaves out. Its content has them as zeros.
+    Sparse,
+}
+
 /// One entry of an archive, without its content.
 #[derive(Clone, Debug)]
 pub struct Item {
@@ -48,7 +56,7 @@ impl Item {
         Self { path: path.into(), kind, mode: about.mode() & 0o777, modified }
     }
 
-    pub(crate) fn time(&self) -> SystemTime {
+    pub fn time(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH.checked_add(self.modified).unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
@@ -118,6 +126,14 @@ pub fn pack(folder: &Path, to: impl Write) -> io::Result<()> {
 
 /// Gives `take` each entry with its content. Reading a file's content fails if the archive ends within it.
 pub fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result<()>) -> Result<()> {
+    read_any(from, |item, _, content| take(item, content))
+}
+
+/// The same for an archive that another program has written.
+pub fn read_any(
+    from: impl Read,
+    mut take: impl FnMut(Item, Option<Special>, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
     let allowance = Cell::new(LONGEST_HEADER);
     let inner = BufReader::with_capacity(64 << 10, from);
     let mut archive = Archive::new(Metered { inner, allowance: &allowance });
@@ -130,6 +146,10 @@ pub fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result
             EntryType::Symlink => entry.link_name()?.map_or(Kind::Other, |target| Kind::Link(target.into())),
             _ => Kind::Other,
         };
+        let special = match entry.header().entry_type() {
+            EntryType::Link => entry.link_name()?.map(|other| Special::HardLink(other.into())),
+            other => other.is_gnu_sparse().then_some(Special::Sparse),
+        };
         let mut extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
         let exact =
             extensions.find(|one| one.key() == Ok("mtime")).and_then(|one| exact_time(one.value().ok()?));
@@ -138,7 +158,7 @@ pub fn read(from: impl Read, mut take: impl FnMut(Item, &mut dyn Read) -> Result
         let name = abridged(&item.path);
         allowance.set(u64::MAX);
         let mut content = Whole { left: entry.size(), inner: &mut entry };
-        take(item, &mut content)
+        take(item, special, &mut content)
             .and_then(|()| Ok(io::copy(&mut content, &mut io::sink())?))
             .with_context(|| format!("{name:?}"))?;
         allowance.set(LONGEST_HEADER);

@@ -3,12 +3,13 @@
 use std::io::{self, ErrorKind};
 
 use axum::Json;
+use axum::extract::Path;
 use axum::http::StatusCode;
-use intertie_api_types::cache::{CacheView, TreeUploaded, TreeView, Trimming, With};
+use intertie_api_types::cache::{CacheView, NewImage, TreeUploaded, TreeView, Trimming, With};
 use intertie_api_types::jobs::NewJob;
 use intertie_core::Site;
 use intertie_host::disk::{self, Whose};
-use intertie_protocol::{Blob, Extra, Mount, Size, Time};
+use intertie_protocol::{Blob, Extra, Image, Mount, Size, Time};
 use intertie_trees::{Arrival, Held};
 use tokio::io::AsyncReadExt;
 
@@ -24,18 +25,30 @@ pub(super) fn mounts_of(job: &NewJob) -> Result<Vec<Extra>, Failure> {
     let mount = |with: &With| {
         Ok(Extra::With(Mount { tree: with.tree.parse().map_err(Failure::invalid)?, path: with.path.clone() }))
     };
-    job.with.iter().map(mount).collect()
+    let image = job.image.clone().map(|NewImage { tree, name, folder }| {
+        Ok(Extra::Image(Image { tree: tree.parse().map_err(Failure::invalid)?, name, folder }))
+    });
+    job.with.iter().map(mount).chain(image).collect()
+}
+
+fn renewed(daemon: &Daemon, caller: &Caller, named: &str) -> Result<Blob, Failure> {
+    let tree = daemon.shelf_of(&caller.user).renew(named.parse().map_err(Failure::invalid)?);
+    tree.ok_or_else(|| Failure::missing("you have no such tree here; upload it again"))
+}
+
+pub(super) async fn renew(daemon: State, caller: Who, Path(named): Path<String>) -> Answer<TreeUploaded> {
+    caller.may(Right::Create)?;
+    Ok(Json(TreeUploaded { tree: renewed(&daemon, &caller, &named)?.hash.to_string(), wanted: None }))
 }
 
 /// The trees that a job names, each once.
 pub(super) fn trees_of(daemon: &Daemon, caller: &Caller, job: &NewJob) -> Result<Vec<Blob>, Failure> {
-    if job.with.len() > Mount::MOST {
+    if job.with.len() + job.image.iter().len() > Mount::MOST {
         return Err(Failure::invalid(format!("a job has at most {} folders from --with", Mount::MOST)));
     }
     let mut trees = Vec::new();
-    for with in &job.with {
-        let tree = daemon.shelf_of(&caller.user).renew(with.tree.parse().map_err(Failure::invalid)?);
-        let tree = tree.ok_or_else(|| Failure::missing("you have no such tree here; upload it again"))?;
+    for named in job.with.iter().map(|with| &with.tree).chain(job.image.iter().map(|image| &image.tree)) {
+        let tree = renewed(daemon, caller, named)?;
         trees.extend((!trees.contains(&tree)).then_some(tree));
     }
     Ok(trees)

@@ -122,6 +122,8 @@ pub(super) fn view(site: &Site, job: &Job, (files, keep): &Keeping) -> JobView {
             Binding::Slurm => Bound::Slurm,
         },
         delivered: job.request.personal.as_ref().is_some_and(|personal| personal.is_delivered),
+        with: job.task.mounts().map(|mount| mount.path.clone()).collect(),
+        image: intertie_protocol::Extra::image(&job.task.extras).map(|image| image.name.clone()),
         site: attempt.map(|attempt| site.name_of(attempt.site)),
         via: attempt
             .filter(|attempt| attempt.provider != attempt.site)

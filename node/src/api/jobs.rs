@@ -192,7 +192,9 @@ pub(super) async fn retry(
     }
     let shelf = daemon.shelf_of(&caller.user);
     if !job.is_live() && !job.request.trees.iter().all(|tree| shelf.renew(tree.hash).is_some()) {
-        return refuse("needs a folder of its --with that has left the site's cache; submit it again".into());
+        return refuse(
+            "needs a folder of its --with or --image that has left the site's cache; submit it again".into(),
+        );
     }
     let retried = daemon.engine.execute(command::Retry { job: id, only_failed: asked.failed }).await;
     retried.map_err(|refusal| Failure::refusal(daemon.net.name().to_string(), refusal))?;

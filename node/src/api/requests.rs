@@ -159,8 +159,14 @@ pub(super) fn request(
             "--disk is for a portable job, and this one is home-bound and writes in your own folders; remove it, or add --portable",
         ));
     }
-    if is_home_bound && !job.with.is_empty() {
-        return Err(Failure::invalid("`with` is for a portable job"));
+    if is_home_bound && (!job.with.is_empty() || job.image.is_some()) {
+        return Err(Failure::invalid("`with` and `image` are for a portable job"));
+    }
+    let has_gpus = |part: &Component| part.gpus.max(part.node_gpus) > Some(0);
+    if job.image.is_some() && parts(job)?.iter().any(has_gpus) {
+        return Err(Failure::invalid(
+            "a job with --image cannot have GPUs, since the image would lack the host's driver; bring a conda environment with --with",
+        ));
     }
     // Slurm gives a script its partition's time limit, and the site must not end the job before that.
     let longest =

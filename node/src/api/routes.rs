@@ -39,6 +39,7 @@ fn for_users() -> Routes {
         GET "/v1/submitting" personal::submitting, "The site's backend and input limit, and whether it can act as you";
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
         POST "/v1/trees" cache::upload, "Upload a folder's manifest and chunks, to submit within 15 minutes";
+        POST "/v1/trees/{id}/renew" cache::renew, "Keep a tree of yours for another 15 minutes, in place of an upload";
         GET "/v1/cache" cache::show, "The trees that the site keeps for you, or to an admin for all";
         POST "/v1/cache/trim" cache::trim, "Remove those that no job needs, the least recently used first";
         POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";

@@ -82,6 +82,12 @@ pub(super) struct Asked {
     /// A virtual environment, a conda environment or a data set that the job sees read-only at the same path; may be repeated
     #[arg(long, value_name = "FOLDER")]
     pub(super) with: Vec<PathBuf>,
+    /// Run in this container image: REGISTRY/NAME:TAG, oci:FOLDER:TAG or docker-archive:FILE
+    #[arg(long, value_name = "REF")]
+    pub(super) image: Option<String>,
+    /// Run the command by itself, and not as the arguments of the image's entry point
+    #[arg(long, requires = "image")]
+    pub(super) no_entrypoint: bool,
     /// A file, a folder or a pattern such as '*.csv' that comes back; may be repeated [default: all that is new or changed]
     #[arg(long, value_name = "PATH", value_parser = output)]
     pub(super) output: Vec<String>,
@@ -174,6 +180,7 @@ impl Asked {
         let names_files = !self.input.is_empty()
             || !self.output.is_empty()
             || !self.with.is_empty()
+            || self.image.is_some()
             || !self.input_from.is_empty()
             || self.each_line.is_some();
         self.portable

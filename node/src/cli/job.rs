@@ -280,6 +280,8 @@ fn details(job: &JobView) -> String {
         ("asked", Some(asked)),
         ("disk", job.disk_bytes.map(|bytes| Size(bytes).to_string())),
         ("outputs", (!job.outputs.is_empty()).then(|| job.outputs.join(", "))),
+        ("with", (!job.with.is_empty()).then(|| job.with.join(", "))),
+        ("image", job.image.clone()),
         ("reservation", job.reservation.as_deref().map(short)),
         ("site", job.sites()),
         ("through", job.via.clone()),

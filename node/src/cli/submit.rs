@@ -4,6 +4,7 @@ mod array;
 mod before;
 mod dependency;
 mod home;
+mod image;
 mod listing;
 mod missing;
 mod parents;
@@ -92,7 +93,9 @@ impl Submit {
                 })?;
                 (Origin::File(path.clone()), path.clone(), bytes)
             }
-            (None, _) if !self.command.is_empty() => (Origin::Command, PathBuf::new(), vec![]),
+            (None, _) if !self.command.is_empty() || self.asked.image.is_some() => {
+                (Origin::Command, PathBuf::new(), vec![])
+            }
             (None, _) if std::io::stdin().is_terminal() => {
                 wrong_usage(ErrorKind::MissingRequiredArgument, NOTHING)
             }

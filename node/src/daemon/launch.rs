@@ -145,6 +145,7 @@ impl Daemon {
             Tree { blob: *blob, path: shelf.tree(blob.hash).join(intertie_trees::ROOT) }
         };
         let mut order = Order {
+            forbids_images: !loaded.config.sandbox.allows_images(),
             trees: proposal.trees.iter().map(tree).collect(),
             command: task.command.clone(),
             env: task.env.iter().cloned().chain(facts).collect(),

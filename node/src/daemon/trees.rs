@@ -74,7 +74,7 @@ impl Daemon {
                 if error.kind() == ErrorKind::InvalidData
                     || is_full && lacks_room_since.get_or_insert_with(Instant::now).elapsed() > ROOM_WITHIN
                 {
-                    return Err(format!("a folder of its --with could not be fetched: {error}"));
+                    return Err(format!("its --with or --image could not be fetched: {error}"));
                 }
                 tracing::warn!("a tree of contract {} will be fetched again: {error}", from.1.short());
                 sleep(pause).await;

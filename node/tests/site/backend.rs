@@ -147,6 +147,7 @@ fn now() -> Time {
 fn shell(script: &str, sandbox: bool) -> Order {
     Order {
         trees: vec![],
+        forbids_images: false,
         clock: None,
         command: ["sh", "-c", script].map(String::from).into(),
         env: Vec::new(),

@@ -19,6 +19,7 @@ mod forwarding;
 mod ganglia;
 mod harness;
 mod home_bound;
+mod images;
 mod jsdl;
 mod keys;
 mod lending;

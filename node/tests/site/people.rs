@@ -82,6 +82,10 @@ impl People {
     }
 
     pub(crate) fn site(&self, cluster: Option<&Cluster>, daemon: Daemon) -> Shared {
+        self.named("north", cluster, daemon)
+    }
+
+    pub(crate) fn named(&self, name: &str, cluster: Option<&Cluster>, daemon: Daemon) -> Shared {
         let (prefix, people) =
             (cluster.map_or(self.prefix(), |cluster| cluster.prefix.clone()), self.dir.path().to_owned());
         let user = if daemon == Daemon::Root { "root" } else { "tie" };
@@ -91,8 +95,10 @@ impl People {
         let own =
             [prefix.clone(), ["sh", "-ec", &as_user, people.to_str().unwrap()].map(String::from).into()]
                 .concat();
-        let mut site =
-            Site::behind(own, if cluster.is_some() { "north --backend slurm" } else { "north --cpus 2" });
+        let mut site = Site::behind(
+            own,
+            &format!("{name} {}", if cluster.is_some() { "--backend slurm" } else { "--cpus 2" }),
+        );
         site.start();
         let mut shared = Shared { site, prefix, people, deputy: None };
         if daemon == Daemon::WithDeputy {

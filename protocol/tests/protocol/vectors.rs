@@ -283,6 +283,7 @@ fn features() -> Vec<Vector> {
         Extra::Variable(b"WHO".into(), b"Jos\xe9".into()),
         Extra::Bundle(sample::bundle()),
         Extra::With(Mount { tree: Hash([0x74; 32]), path: "/home/ada/env".into() }),
+        Extra::Image(Image { tree: Hash([0x75; 32]), name: "tool:1".into(), folder: Some("/app".into()) }),
     ];
     let task = Some(Arc::new(sample::task()));
     let want = Want { contract: Hash([0x6a; 32]), permit: None, task, wish: Wish::Run, received: None };

@@ -1,4 +1,5 @@
-//! Folders that jobs bring with `--with`: sending one again after a change, and sharing one among many tasks.
+//! Folders that jobs bring with `--with`: sending one again after a change, and sharing one among many tasks. And
+//! starting a job in an image.
 
 use std::fs;
 use std::path::Path;
@@ -118,6 +119,37 @@ fn shared(size: Size) -> Result<Vec<Figure>> {
     Ok(vec![figure.beside("the data", bytes as f64 / 1e6).ratio_at_most(1.1)])
 }
 
+/// The image has only a static busybox. runc needs root.
+fn image(size: Size) -> Result<Vec<Figure>> {
+    const BUILD: &str = "umoci init --layout layout; umoci new --image layout:one; mkdir bin; cp /bin/busybox bin/true; \
+        umoci insert --image layout:one bin /bin; umoci config --image layout:one --config.cmd /bin/true; \
+        umoci unpack --image layout:one bundle; sed -i 's/\"terminal\": true/\"terminal\": false/' bundle/config.json";
+    let bed = Bed::pair(2)?;
+    let run = |words: &[&str]| {
+        let said = Command::new(words[0]).args(&words[1..]).current_dir(bed.dir()).output()?;
+        ensure!(said.status.success(), "{}", String::from_utf8_lossy(&said.stderr).trim());
+        Ok(())
+    };
+    let name = format!("intertie-bench-{}", std::process::id());
+    let in_runc = || run(&["runc", "--root", "state", "run", "--bundle", "bundle", &name]);
+    if let Err(error) = run(&["sh", "-ec", BUILD]).and_then(|()| in_runc()) {
+        eprintln!("skipped: the image needs root, umoci, busybox-static and runc ({error})");
+        return Ok(vec![]);
+    }
+    let named = format!("oci:{}/layout:one", bed.dir().display());
+    let at_partner = || bed.home().text(&["run", "--at", "partner", "--image", &named]);
+    at_partner()?;
+    let [own, theirs] = [
+        super::median_of(size.of(50), || seconds(at_partner))?,
+        super::median_of(size.of(50), || seconds(in_runc))?,
+    ];
+    Ok(vec![
+        Figure::new("a whole `run` in a cached image at a partner", own * 1e3, "ms")
+            .beside("runc run", theirs * 1e3)
+            .ratio_at_most(1.0),
+    ])
+}
+
 pub(super) fn run(size: Size) -> Result<Vec<Figure>> {
-    Ok(again(size)?.into_iter().chain(shared(size)?).collect())
+    Ok(again(size)?.into_iter().chain(shared(size)?).chain(image(size)?).collect())
 }

@@ -10,7 +10,7 @@ const SHOWN: &str = "alternatives ld.so.cache ld.so.conf ld.so.conf.d localtime 
     ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust/extracted python3* perl R groff maven/m2.conf maven/logging java* julia \
     octave.conf matplotlibrc texmf ghostscript ImageMagick* openmpi* ucx libibverbs.d OpenCL vulkan glvnd";
 /// The further files that a sandbox with the machine's network is shown, so that it resolves names as the machine does.
-const SHOWN_WITH_NETWORK: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+pub(super) const SHOWN_WITH_NETWORK: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 /// Where programs that were built from source keep their settings.
 pub(super) const EMPTIED: [&str; 2] = ["/usr/etc", "/usr/local/etc"];
 

@@ -148,8 +148,8 @@ impl Wrapper<'_> {
             enter().context("the site could not enter the cluster's network")?;
         }
         create_scratch(&scratch).context("the site could not make a working folder")?;
-        let trees =
-            super::trees::find(order, &scratch).context("the site could not show the folders of --with")?;
+        let trees = super::trees::find(order, &scratch)
+            .context("the site could not show the job's --with or --image")?;
         let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
         let pinned = pinned.context("the site could not pin the job to its CPUs")?;
         let (capture, pipes) = Capture::new(folder, order, host.starter == Starter::Condor)?;

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use intertie_host::disk::Disk;
 use intertie_host::paths::abridged;
 use intertie_host::shebang::lacks_interpreter;
-use intertie_protocol::{Ending, Member, Outcome, Time, Warning};
+use intertie_protocol::{Ending, Extra, Member, Outcome, Time, Warning};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, umask};
@@ -219,6 +219,9 @@ impl Supervisor<'_> {
         let program = words.first().cloned().unwrap_or_default();
         let mut command = Command::new(&program);
         command.args(words.iter().skip(1)).env_clear().envs(environment).process_group(0);
+        if let Some(folder) = Extra::image(&self.order.extras).and_then(|image| image.folder.as_ref()) {
+            command.current_dir(folder).env("PWD", folder);
+        }
         let [stdin, stdout, stderr] = streams.map(|file| file.map(Stdio::from));
         command
             .stdin(stdin.or(self.stdin.take().map(Stdio::from)).unwrap_or(Stdio::null()))

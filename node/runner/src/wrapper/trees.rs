@@ -1,4 +1,4 @@
-//! Finds the folders that a job has brought with `--with`, so that its sandbox can show them.
+//! Finds the folders that a job has brought with `--with` or `--image`, so that its sandbox can show them.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -28,19 +28,31 @@ fn folder_of(tree: &Tree) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Gives each folder as it is reached from `scratch`, with the path where the job sees it. An outer one comes first.
-pub(super) fn find(order: &Order, scratch: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let folders =
+/// A job's trees, each as it is reached from its scratch folder.
+#[derive(Default)]
+pub(super) struct Brought {
+    /// Each with the path where the job sees it. An outer one comes first.
+    pub(super) folders: Vec<(PathBuf, PathBuf)>,
+    pub(super) image: Option<PathBuf>,
+}
+
+pub(super) fn find(order: &Order, scratch: &Path) -> Result<Brought> {
+    let trees =
         order.trees.iter().map(|tree| Ok((tree.blob.hash, way(&scratch.canonicalize()?, &folder_of(tree)?))));
-    let (folders, mut shown) = (folders.collect::<Result<Vec<_>>>()?, Vec::new());
+    let (trees, mut brought) = (trees.collect::<Result<Vec<_>>>()?, Brought::default());
+    let source = |wanted| {
+        ensure!(order.sandbox, "that takes a sandbox");
+        Ok(trees.iter().find(|(hash, _)| *hash == wanted).context("the contract lacks one")?.1.clone())
+    };
     for extra in &order.extras {
         if let Extra::With(mount) = extra {
-            ensure!(order.sandbox, "that takes a sandbox");
-            let (_, folder) =
-                folders.iter().find(|(hash, _)| *hash == mount.tree).context("the contract lacks one")?;
-            shown.push((folder.clone(), PathBuf::from(&mount.path)));
+            brought.folders.push((source(mount.tree)?, PathBuf::from(&mount.path)));
         }
     }
-    shown.sort_by(|one, other| one.1.cmp(&other.1));
-    Ok(shown)
+    brought.folders.sort_by(|one, other| one.1.cmp(&other.1));
+    if let Some(image) = Extra::image(&order.extras) {
+        ensure!(!order.forbids_images, "its admin has forbidden images");
+        brought.image = Some(source(image.tree)?);
+    }
+    Ok(brought)
 }

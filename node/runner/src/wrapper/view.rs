@@ -16,6 +16,7 @@ use rustix::process::{chdir, pivot_root};
 
 use super::process::checked;
 use super::space::Space;
+use super::trees::Brought;
 use super::{Host, etc, submit_folder};
 
 pub(super) const WORK: &str = "/work";
@@ -31,6 +32,10 @@ pub(super) const TOOLS: &str = "/run/intertie";
 
 const SYSTEM: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/sys/devices/system/cpu"];
+/// The entries at the top of an image in whose place a sandbox has its own. No link of the image can lead those astray.
+const NOT_FROM_IMAGE: [&str; 6] = ["dev", "memory", "proc", "run", "sys", "tmp"];
+/// Each entry at the top of an image is a mount.
+const MOST_AT_TOP: usize = 256;
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -54,6 +59,8 @@ pub(super) struct View {
     hidden: Vec<PathBuf>,
     /// Folders of settings within the system's folders, which appear empty.
     emptied: Vec<PathBuf>,
+    /// Whether an image takes the place of the host's system.
+    has_image: bool,
 }
 
 /// What only this job sees.
@@ -72,8 +79,7 @@ pub(super) struct Extras {
     pub(super) scratch: Option<PathBuf>,
     pub(super) submit_folder: Option<SubmitFolder>,
     pub(super) space: Option<Space>,
-    /// Each pair is a folder that the job has brought, and the place where it sees that read-only.
-    pub(super) trees: Vec<(PathBuf, PathBuf)>,
+    pub(super) trees: Brought,
 }
 
 struct Bind {
@@ -116,7 +122,17 @@ impl View {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
         let is_shared = |place: &PathBuf| host.share.iter().any(|shared| shared.starts_with(place));
         let emptied = etc::EMPTIED.iter().map(PathBuf::from).filter(|place| !is_shared(place)).collect();
-        let mut view = Self { binds: Vec::new(), chosen: Vec::new(), links, hidden: Vec::new(), emptied };
+        let mut view = Self {
+            binds: Vec::new(),
+            chosen: Vec::new(),
+            links,
+            hidden: Vec::new(),
+            emptied,
+            has_image: false,
+        };
+        if let Some(image) = &trees.image {
+            view.show_image(image, (submit_folder.is_none(), scratch.is_some()), *has_network)?;
+        }
         if let Some(SubmitFolder { path, home, .. }) = submit_folder {
             let places =
                 home.iter().filter(|home| *home != path).map(|home| ("home", home)).chain([("work", path)]);
@@ -128,11 +144,17 @@ impl View {
             view.chosen = places.map(bind).collect();
         }
         // A folder cannot lie within itself.
-        let has_second_name = !view.chosen.iter().any(|bind| bind.place.starts_with(WORK));
+        let taken = view
+            .chosen
+            .iter()
+            .chain(&view.binds)
+            .map(|bind| &bind.place)
+            .chain(view.links.iter().map(|link| &link.0));
+        let has_second_name = !{ taken }.any(|place| place.starts_with(WORK));
         if has_second_name {
             view.bind("work", WORK, WRITABLE);
         }
-        for (source, place) in trees {
+        for (source, place) in &trees.folders {
             let within = submit_folder.as_ref().and_then(|folder| place.strip_prefix(&folder.path).ok());
             let places = within.filter(|_| has_second_name).map(|within| Path::new(WORK).join(within));
             let bind = |place| Bind { source: source.clone(), place, attributes: READ_ONLY };
@@ -145,24 +167,12 @@ impl View {
         if Path::new("/proc/keys").exists() {
             view.bind("/dev/null", "/proc/keys", DEVICE);
         }
-        for place in SYSTEM.map(Path::new) {
-            match place.canonicalize() {
-                Ok(real) if real != place && real.starts_with("/usr") => {
-                    view.links.push((place.into(), real))
-                }
-                Ok(real) => view.show(real, place, host),
-                Err(_) => {}
+        if view.has_image {
+            for place in SYSTEM.iter().map(Path::new).chain(folders.iter().map(PathBuf::as_path)) {
+                (place.starts_with("/sys") && place.exists()).then(|| view.bind(place, place, READ_ONLY));
             }
-        }
-        for place in etc::shown(*has_network).into_iter().chain(folders.iter().cloned()) {
-            if let Ok(real) = place.canonicalize() {
-                view.show(real, &place, host);
-            }
-        }
-        for place in &host.share {
-            check_share(place, &host.site)?;
-            let real = place.canonicalize().with_context(|| format!("cannot share {}", place.display()))?;
-            view.show(real, place, host);
+        } else {
+            view.show_system(host, folders, *has_network)?;
         }
         scratch.iter().for_each(|folder| view.bind(folder, SCRATCH, WRITABLE));
         files.iter().for_each(|(source, place)| view.bind(source, place, READ_ONLY));
@@ -170,10 +180,67 @@ impl View {
         let program = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
         let real = super::STAND_INS.map(|name| Path::new("/usr/bin").join(name));
         let own = super::STAND_INS.map(|name| Path::new(TOOLS).join(name));
-        for place in own.into_iter().chain(real.into_iter().filter(|real| real.is_file())) {
+        for place in
+            own.into_iter().chain(real.into_iter().filter(|real| trees.image.is_none() && real.is_file()))
+        {
             Path::new(&program).exists().then(|| view.bind(&program, place, READ_ONLY));
         }
         Ok(view)
+    }
+
+    fn show_system(&mut self, host: &Host, folders: &[PathBuf], has_network: bool) -> Result<()> {
+        for place in SYSTEM.map(Path::new) {
+            match place.canonicalize() {
+                Ok(real) if real != place && real.starts_with("/usr") => {
+                    self.links.push((place.into(), real))
+                }
+                Ok(real) => self.show(real, place, host),
+                Err(_) => {}
+            }
+        }
+        for place in etc::shown(has_network).into_iter().chain(folders.iter().cloned()) {
+            if let Ok(real) = place.canonicalize() {
+                self.show(real, &place, host);
+            }
+        }
+        for place in &host.share {
+            check_share(place, &host.site)?;
+            let real = place.canonicalize().with_context(|| format!("cannot share {}", place.display()))?;
+            self.show(real, place, host);
+        }
+        Ok(())
+    }
+
+    /// Shows the entries at the top of an image. A link among them is made anew, and is never followed on the host.
+    fn show_image(
+        &mut self,
+        image: &Path,
+        (needs_work, needs_scratch): (bool, bool),
+        has_network: bool,
+    ) -> Result<()> {
+        (self.has_image, self.emptied) = (true, vec![]);
+        for (count, entry) in fs::read_dir(image)?.enumerate() {
+            anyhow::ensure!(count < MOST_AT_TOP, "the image has more than {MOST_AT_TOP} entries at its top");
+            let (entry, own) = (entry?, [(WORK, needs_work), (SCRATCH, needs_scratch)]);
+            let (name, place) = (entry.file_name(), Path::new("/").join(entry.file_name()));
+            if NOT_FROM_IMAGE.iter().any(|own| name == *own)
+                || own.iter().any(|(own, is_needed)| *is_needed && place == Path::new(own))
+            {
+                continue;
+            }
+            match entry.file_type()?.is_symlink() {
+                true => self.links.push((place, entry.path().read_link()?)),
+                false => self.bind(entry.path(), place, READ_ONLY),
+            }
+        }
+        let is_plain = |path: &Path| path.symlink_metadata().is_ok_and(|about| !about.is_symlink());
+        for place in
+            etc::SHOWN_WITH_NETWORK.into_iter().filter(|place| has_network && Path::new(place).exists())
+        {
+            (is_plain(&image.join("etc")) && is_plain(&image.join(&place[1..])))
+                .then(|| self.bind(place, place, READ_ONLY));
+        }
+        Ok(())
     }
 
     /// The places where a guest would find the site folder if it were not covered.
@@ -228,7 +295,9 @@ impl View {
             symlink(target, place)?;
         }
         let home = self.chosen.first().filter(|bind| bind.attributes == WRITABLE);
-        etc::make_up(home.and_then(|home| home.place.to_str()).unwrap_or(WORK))?;
+        if !self.has_image {
+            etc::make_up(home.and_then(|home| home.place.to_str()).unwrap_or(WORK))?;
+        }
         let mut trees = gathered.0.into_iter();
         for (bind, tree) in self.binds.iter().zip(&mut trees) {
             attach(tree.into(), &bind.place)

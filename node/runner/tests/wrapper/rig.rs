@@ -22,6 +22,7 @@ use tempfile::TempDir;
 pub(crate) fn job(script: &str, sandbox: bool) -> Order {
     Order {
         trees: vec![],
+        forbids_images: false,
         command: ["sh", "-c", script].map(String::from).into(),
         env: vec![("N".into(), "the order's".into())],
         inputs: None,

@@ -15,8 +15,10 @@ use intertie_runner::deputy::proofs;
 use intertie_runner::mandate;
 use intertie_runner::mandate::{Mandate, Printing};
 use intertie_runner::selection::{EVERYTHING, is_hidden};
+use intertie_runner::wrapper::DEFAULT_PATH;
 use reqwest::blocking::Body;
 
+use super::image::Chosen;
 use super::sbatch::Sbatch;
 use super::with::With;
 use super::{Jobs, Origin, array, before, home, missing, trees, warn};
@@ -43,6 +45,7 @@ pub(super) struct Plan<'a> {
     pub(super) folder: PathBuf,
     pub(super) purpose: Purpose,
     with: With,
+    image: Option<Chosen>,
 }
 
 /// What all the requests have in common.
@@ -66,11 +69,11 @@ impl Jobs {
         let (way, folder) =
             (self.way(Some(&site)), std::env::current_dir().context("the current folder is gone")?);
         ensure!(
-            self.asked.with.is_empty() || way == Way::Portable,
-            "--with is for a portable job, and a job with --home sees all your folders as they are; remove one of the two"
+            self.asked.with.is_empty() && self.asked.image.is_none() || way == Way::Portable,
+            "--with and --image are for a portable job, and a job with --home runs on this site's own system; remove one or the other"
         );
-        let with = With::named(&self.asked.with, &folder)?;
-        Ok(Plan { jobs: self, client, site, way, folder, purpose: Purpose::default(), with })
+        let (with, image) = (With::named(&self.asked.with, &folder)?, Chosen::by(self)?);
+        Ok(Plan { jobs: self, client, site, way, folder, purpose: Purpose::default(), with, image })
     }
 
     /// Asks where the first job would fit.
@@ -83,7 +86,10 @@ impl Jobs {
         let sizes = sizes.collect::<Result<Vec<_>>>()?.into_iter().chain(inputs.as_ref().map(Inputs::bytes));
         let unsent = || Hash([0; 32]).to_string();
         let template = NewJob {
-            input_bytes: sizes.reduce(u64::saturating_add),
+            image: plan.image.as_ref().map(|image| image.as_tree(unsent())),
+            input_bytes: sizes
+                .chain(plan.image.as_ref().map(Chosen::least_bytes))
+                .reduce(u64::saturating_add),
             with: plan.with.folders.iter().flat_map(|folder| trees::mounts(folder, unsent())).collect(),
             has_links: inputs.iter().flat_map(Inputs::links).next().is_some(),
             ..plan.template(inputs.as_ref())?
@@ -162,7 +168,12 @@ impl Plan<'_> {
             self.script().filter(|_| self.way == Way::Portable).map(|script| script.export.named.clone());
         let set =
             self.jobs.asked.env.iter().cloned().map(|(name, value)| (name.into_vec(), value.into_vec()));
-        let all = self.with.variables().into_iter().chain(exported.into_iter().flatten()).chain(set);
+        let of_image = || self.image.iter().flat_map(Chosen::variables);
+        let path =
+            of_image().filter(|(name, _)| *name == "PATH").last().map_or(DEFAULT_PATH, |(_, path)| path);
+        let brought =
+            of_image().map(|(name, value)| (name.into(), value.into())).chain(self.with.variables(path));
+        let all = brought.chain(exported.into_iter().flatten()).chain(set);
         all.collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
@@ -213,7 +224,10 @@ impl Plan<'_> {
         if self.way != Way::Portable {
             return Ok(job);
         }
-        let keeps_path = self.takes_folder() || self.jobs.is_script() || !self.with.folders.is_empty();
+        let keeps_path = self.takes_folder()
+            || self.jobs.is_script()
+            || !self.with.folders.is_empty()
+            || self.image.is_some();
         if keeps_path && SubmitFolder::obstacle(&self.folder).is_none() {
             let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
             let is_within = |home: &Path| home != self.folder && home.starts_with(&self.folder);
@@ -247,6 +261,7 @@ impl Plan<'_> {
             let interpreter = self
                 .script()
                 .and_then(|script| intertie_host::shebang::interpreter(&script.text)?.into_iter().next());
+            self.image.iter().for_each(|image| image.complete(&mut job.command, self.jobs.words.len()));
             job.command = intertie_jobfile::launched(
                 job.command,
                 interpreter.as_deref(),
@@ -254,9 +269,13 @@ impl Plan<'_> {
             );
             job.outputs.extend(job.outputs.is_empty().then(|| EVERYTHING.into()));
             job.env.extend(template.env.clone());
-            if !self.with.needs.is_empty() {
-                job.constraint =
-                    intertie_jobfile::constraint::both(&job.constraint, &vec![self.with.needs.clone()]);
+            // An image takes the place of the host's system.
+            let needs = self
+                .image
+                .as_ref()
+                .map_or_else(|| self.with.needs.clone(), |image| vec![image.architecture.clone()]);
+            if !needs.is_empty() {
+                job.constraint = intertie_jobfile::constraint::both(&job.constraint, &vec![needs]);
             }
         } else {
             job.outputs.clear();
@@ -309,6 +328,7 @@ impl Plan<'_> {
         if self.way == Way::Portable
             && (self.jobs.is_script() || inputs.is_some())
             && !self.jobs.asked.unchecked
+            && self.image.is_none()
         {
             self.survey(inputs.as_ref(), &self.variables()).check()?;
         }
@@ -336,6 +356,11 @@ impl Plan<'_> {
         template.array =
             self.jobs.array().map(|script| self.jobs.new_array(script, self.way, self.client)).transpose()?;
         template.with = trees::send(self.client, &self.with)?;
+        template.image = self
+            .image
+            .as_ref()
+            .map(|image| image.send(self.client, self.site.input_limit_bytes))
+            .transpose()?;
         template.script = self.identity().map(|hash| hash.to_string());
         let uploaded =
             BTreeMap::from([(first.inputs, inputs.map(|inputs| self.upload(inputs)).transpose()?)]);

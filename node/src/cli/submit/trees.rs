@@ -17,12 +17,14 @@ use crate::cli::{inputs, progress};
 /// The site may ask again if a tree that it meant to copy from has been evicted.
 const MOST_ROUNDS: usize = 4;
 
-fn memo_of(folder: &Path) -> Option<Memo> {
+/// The folder in which the command remembers what it has hashed.
+pub(super) fn memos() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(Memo::of(
-        &named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("intertie/hashes"),
-        folder,
-    ))
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("intertie/hashes"))
+}
+
+fn memo_of(folder: &Path) -> Option<Memo> {
+    Some(Memo::of(&memos()?, folder))
 }
 
 pub(super) fn describe(client: &Client, folder: &Brought) -> Result<Described> {
@@ -38,7 +40,7 @@ pub(super) fn describe(client: &Client, folder: &Brought) -> Result<Described> {
 }
 
 /// Gives the hash of the tree.
-fn upload(client: &Client, root: &Path, described: &Described) -> Result<String> {
+pub(super) fn upload(client: &Client, root: &Path, described: &Described) -> Result<String> {
     let (manifest, compresses, mut wanted) =
         (described.manifest.path(), client.url().is_some(), Wanted::default());
     for _ in 0..MOST_ROUNDS {

@@ -4,7 +4,6 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie_protocol::{Mount, Name, SubmitFolder};
-use intertie_runner::wrapper::DEFAULT_PATH;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::system;
@@ -174,11 +173,11 @@ impl With {
         self.paths().any(|folder| folder.join("condabin").is_dir())
     }
 
-    /// The variables that make the environments active. The first that is named comes first on the `PATH`.
-    pub(super) fn variables(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+    /// The variables that make the environments active. The first that is named comes first on the `PATH`, and `path` last.
+    pub(super) fn variables(&self, path: &str) -> Vec<(Vec<u8>, Vec<u8>)> {
         let bins: String =
             self.environments.iter().map(|(_, folder)| format!("{}/bin:", folder.display())).collect();
-        let path = (!bins.is_empty()).then(|| ("PATH", bins + DEFAULT_PATH));
+        let path = (!bins.is_empty()).then(|| ("PATH", bins + path));
         let own = self.environments.iter().rev().map(|(name, folder)| (*name, folder.display().to_string()));
         own.chain(path).map(|(name, value)| (name.into(), value.into())).collect()
     }

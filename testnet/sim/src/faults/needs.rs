@@ -2,7 +2,9 @@
 
 use fastrand::Rng;
 use intertie_core::{Binding, Personal, SlurmId, Submission};
-use intertie_protocol::{Blob, Extra, Feature, Hash, Mount, SiteId, Span, SubmitFolder, Warning};
+use intertie_protocol::{
+    Blob, Extra, Feature, Hash, Image, Mount, SiteId, Span, SubmitFolder, Task, Warning,
+};
 
 use super::appointments::Use;
 use super::dice::Dice;
@@ -11,6 +13,10 @@ use crate::world::{Program, START};
 
 /// A task repeats its extras in this variable, so that a checker at the host can tell whether all have arrived.
 pub(super) const EXTRAS: &str = "EXTRAS";
+
+pub(super) fn trees_of(task: &Task) -> impl Iterator<Item = Hash> {
+    task.mounts().map(|mount| mount.tree).chain(Extra::image(&task.extras).map(|image| image.tree))
+}
 
 /// The share of the jobs that ask for each thing.
 #[derive(Clone, Copy)]
@@ -37,6 +43,7 @@ impl Dice {
             Extra::Signal(Warning { signal: 10, before: Span::seconds(5), is_for_script: true }),
             Extra::Variable(b"NAME".into(), vec![0xe9]),
             Extra::With(Mount { tree: Hash([self.0.u8(..4); 32]), path: "/home/ada/env".into() }),
+            Extra::Image(Image { tree: Hash([2; 32]), name: "tool".into(), folder: None }),
         ];
         all.into_iter().filter(|_| self.chance(0.3)).collect()
     }
@@ -52,8 +59,8 @@ impl Dice {
         if self.chance(odds.extras) {
             task.extras = self.extras();
             task.env.push((EXTRAS.into(), format!("{:?}", task.extras)));
-            let sized = |mount: &Mount| Blob { hash: mount.tree, size: 1 << (8 * mount.tree.0[0]) };
-            request.trees = task.mounts().map(sized).collect();
+            let trees: std::collections::BTreeSet<_> = trees_of(task).collect();
+            request.trees = trees.into_iter().map(|hash| Blob { hash, size: 1 << (8 * hash.0[0]) }).collect();
         }
         request.begin = self.chance(odds.begin).then(|| START + first + self.span(1..=3600));
         request.hold = self.chance(odds.hold);

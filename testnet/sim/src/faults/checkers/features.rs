@@ -7,7 +7,7 @@ use intertie_core::Output;
 use intertie_protocol::{Extra, Feature, Hash, Time};
 
 use super::{Checker, Finding, Seen, require};
-use crate::faults::needs::EXTRAS;
+use crate::faults::needs::{EXTRAS, trees_of};
 use crate::world::Fact;
 
 #[derive(Default)]
@@ -28,6 +28,7 @@ fn needs(extra: &Extra) -> &[Feature] {
         Extra::Signal(_) => &[Feature::Signal],
         Extra::Variable(..) => &[Feature::RawVariables],
         Extra::Bundle(_) => &[Feature::Bundles],
+        Extra::Image(_) => &[Feature::Images, Feature::Trees, Feature::SamePath],
         Extra::With(_) => &[Feature::Trees, Feature::SamePath],
     }
 }
@@ -51,9 +52,7 @@ impl Checker for Features {
                 let is_here =
                     proposal.agreement.is_none() || launch.is_doubted || self.staged.contains(&proposal.id());
                 let has = |tree| is_here && proposal.trees.iter().any(|named| named.hash == tree);
-                require(task.mounts().all(|mount| has(mount.tree)), || {
-                    format!("job {job} is launched without its trees")
-                })?;
+                require(trees_of(task).all(has), || format!("job {job} is launched without its trees"))?;
                 for feature in task.extras.iter().flat_map(needs) {
                     require(self.ever.contains(&(site, *feature)), || {
                         format!("job {job} is launched without the feature `{}`", feature.name())
