@@ -195,7 +195,9 @@ impl<'a> Merged<'a> {
         let left = self.most_bytes - self.read;
         let mut layer = layer.take(left);
         self.layer += 1;
-        let taken = tarball::read_any(&mut layer, |item, special, content| self.take(item, special, content));
+        // Some tools end a layer right after its last file's content. Its digest shows whether it is whole.
+        let padded = layer.by_ref().chain(io::repeat(0).take(1024));
+        let taken = tarball::read_any(padded, |item, special, content| self.take(item, special, content));
         let taken = taken.and_then(|()| Ok(io::copy(&mut layer, &mut io::sink())?));
         self.read += left - layer.limit();
         ensure!(layer.limit() > 0, self.too_large());

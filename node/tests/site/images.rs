@@ -12,7 +12,7 @@ layer() { umoci unpack --rootless --image layout:one bundle; (cd bundle/rootfs; 
 layer 'mkdir -p usr/bin app/old home tmp; ln -s usr/bin bin; cp /bin/busybox bin; for name in sh ls cat id pwd touch; do ln -s busybox bin/$name; done
        echo first > app/gone; echo first > app/kept; touch app/old/file'
 layer 'rm app/gone; echo second > app/kept; ln app/kept app/twin; printf "#!/bin/sh\necho entered; exec \"\$@\"" > app/enter; chmod 700 app/enter'
-mkdir fresh; touch fresh/new; umoci insert --rootless --opaque --image layout:one fresh /app/old
+mkdir fresh; echo new > fresh/new; umoci insert --rootless --opaque --image layout:one fresh /app/old
 umoci config --image layout:one --config.env COLOUR=green --config.env PATH=/app:/bin --config.workingdir /app \
     --config.entrypoint enter --config.cmd ls --config.cmd . --config.cmd old"##;
 /// What that image prints by itself.
