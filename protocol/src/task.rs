@@ -140,6 +140,10 @@ impl Extra {
         }
     }
 
+    pub fn mounts(extras: &[Self]) -> impl Iterator<Item = &Mount> {
+        extras.iter().filter_map(|extra| if let Self::With(mount) = extra { Some(mount) } else { None })
+    }
+
     pub fn image(extras: &[Self]) -> Option<&Image> {
         extras.iter().find_map(|extra| if let Self::Image(image) = extra { Some(image) } else { None })
     }
@@ -187,7 +191,7 @@ impl Task {
     }
 
     pub fn mounts(&self) -> impl Iterator<Item = &Mount> {
-        self.extras.iter().filter_map(|extra| if let Extra::With(mount) = extra { Some(mount) } else { None })
+        Extra::mounts(&self.extras)
     }
 
     fn encoded(&self) -> Vec<u8> {

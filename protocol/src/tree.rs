@@ -26,6 +26,12 @@ pub enum TreeRecord {
         modified: (u64, u32),
     },
     Piece(Piece),
+    /// A further name for the file at the path `of` within the tree.
+    HardLink {
+        depth: u16,
+        name: Vec<u8>,
+        of: Vec<u8>,
+    },
 }
 
 /// A stretch of a file.
@@ -69,4 +75,9 @@ pub struct Image {
     pub name: String,
     /// The folder in which the command starts, if that is not the job's working folder.
     pub folder: Option<String>,
+}
+
+impl Image {
+    /// The most entries at the top of its tree. Each is a mount in the sandbox.
+    pub const MOST_AT_TOP: usize = 256;
 }

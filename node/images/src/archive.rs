@@ -41,7 +41,8 @@ impl Archive {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         let (mut archive, mut files, mut links) = (tar::Archive::new(file), HashMap::new(), Vec::new());
         for (count, entry) in archive.entries_with_seek()?.raw(true).enumerate() {
-            let entry = entry.context("it is no tar archive; if it is compressed, decompress it first")?;
+            let entry =
+                entry.ok().context("it is no tar archive; if it is compressed, decompress it first")?;
             ensure!(count < MOST_ENTRIES, "it has more than {MOST_ENTRIES} entries");
             let name = plain(&entry.path()?);
             // A layer that an image has twice is stored once, with a link.

@@ -16,7 +16,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use intertie_host::paths::beneath;
-use intertie_protocol::Size;
+use intertie_protocol::{Image, Size};
 use intertie_runner::tarball::{self, Item, Kind, Special};
 use tempfile::{NamedTempFile, TempPath};
 
@@ -233,6 +233,8 @@ impl<'a> Merged<'a> {
     }
 
     pub(crate) fn write_out(self) -> Result<PathBuf> {
+        let at_top = self.nodes.keys().filter(|path| path.iter().count() == 1).count();
+        ensure!(at_top <= Image::MOST_AT_TOP, "it has more than {} entries at its top", Image::MOST_AT_TOP);
         let root = self.scratch.join("root");
         fs::create_dir(&root)?;
         for (path, (_, node)) in self.nodes {

@@ -1,11 +1,11 @@
 //! Reading from a registry, with the credentials that `docker login` or `podman login` has stored.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::Read;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
-use docker_credential::DockerCredential;
+use docker_credential::{CredentialRetrievalError, DockerCredential};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
 use reqwest::{StatusCode, Url};
@@ -23,6 +23,7 @@ pub(crate) struct Registry {
     base: Url,
     http: Client,
     proof: RefCell<Option<Proof>>,
+    helper_failed: Cell<bool>,
 }
 
 /// What a request shows to the registry.
@@ -53,17 +54,22 @@ impl Registry {
         if is_loopback(&base) && http.head(base.clone()).send().is_err() {
             base = Url::parse(&format!("http://{server}/v2/"))?;
         }
-        Ok(Self { host, repository, base, http, proof: RefCell::default() })
+        Ok(Self { host, repository, base, http, proof: RefCell::default(), helper_failed: Cell::new(false) })
     }
 
     fn credential(&self) -> Option<DockerCredential> {
         let old_name = (self.host == USUAL_REGISTRY).then_some("https://index.docker.io/v1/");
-        let stored = |name| {
-            docker_credential::get_podman_credential(name)
-                .or_else(|_| docker_credential::get_credential(name))
-                .ok()
-        };
-        [self.host.as_str()].into_iter().chain(old_name).find_map(stored)
+        let names = [self.host.as_str()].into_iter().chain(old_name);
+        let stores = [docker_credential::get_podman_credential, docker_credential::get_credential];
+        // A public image needs no credential, so a broken helper is only named if the registry says no.
+        for stored in names.flat_map(|name| stores.iter().map(move |store| store(name))) {
+            match stored {
+                Ok(credential) => return Some(credential),
+                Err(CredentialRetrievalError::HelperCommunicationError) => self.helper_failed.set(true),
+                Err(_) => {}
+            }
+        }
+        None
     }
 
     fn send(&self, request: RequestBuilder) -> Result<Response> {
@@ -107,6 +113,7 @@ impl Registry {
                 self.http.post(realm).form(&fields)
             }
         })?;
+        ensure!(!answer.status().is_server_error(), "the registry's login has answered {}", answer.status());
         let token = answer.status().is_success().then(|| read_document::<Token>(answer, None)).transpose()?;
         Ok(token.and_then(|(token, _)| token.token.or(token.access_token)).map(Proof::Token))
     }
@@ -133,6 +140,11 @@ impl Registry {
         let Self { host, repository, .. } = self;
         match answer.status() {
             StatusCode::OK => Ok(answer),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN if self.helper_failed.get() => {
+                bail!(
+                    "{host} wants a login, and the credential helper that your Docker config names cannot be run"
+                )
+            }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 bail!(
                     "{host} has no {repository}, or does not let you read it; `docker login {host}` or `podman login {host}` stores your credentials"
@@ -141,5 +153,59 @@ impl Registry {
             StatusCode::NOT_FOUND => bail!("{host} has no {name} in {repository}"),
             status => bail!("{host} has answered {status}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// Answers each request with the status line and the headers that `answer` gives for its head and the server's address.
+    fn serve(answer: impl Fn(&str, &str) -> (String, &'static str) + Send + 'static) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let own = address.clone();
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let mut reader = BufReader::new(&stream);
+                // The first try is a TLS handshake.
+                if reader.fill_buf().is_ok_and(|start| start.starts_with(b"GET")) {
+                    let lines = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+                    let (head, body) = answer(&lines.collect::<Vec<_>>().join("\n"), &own);
+                    let length = body.len();
+                    write!(
+                        stream,
+                        "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}"
+                    )
+                    .ok();
+                }
+            }
+        });
+        address
+    }
+
+    #[test]
+    fn a_token_is_fetched_for_the_repository_and_does_not_follow_a_redirect() {
+        let store = serve(|head, _| {
+            ("200 OK".into(), if head.contains("authorization") { "leaked" } else { "layer" })
+        });
+        let address = serve(move |head, own| match head {
+            _ if head.starts_with("GET /token?scope=repository%3Aa%2Fb%3Apull&service=s ") => {
+                ("200 OK".into(), r#"{"token": "t"}"#)
+            }
+            _ if head.starts_with("GET /token") => ("503 Busy".into(), ""),
+            _ if head.contains("authorization: Bearer t") => {
+                (format!("307 Moved\r\nlocation: http://{store}/x"), "")
+            }
+            _ => {
+                (format!("401 No\r\nwww-authenticate: Bearer realm=\"http://{own}/token\",service=\"s\""), "")
+            }
+        });
+        let get = |repository: &str| Registry::new(address.clone(), repository.into())?.get("blobs", "x");
+        assert_eq!(std::io::read_to_string(get("a/b").unwrap()).unwrap(), "layer");
+        assert!(get("c").err().unwrap().to_string().contains("503"));
     }
 }

@@ -106,19 +106,31 @@ impl Item {
     }
 }
 
-/// Writes an archive of all that is in a folder which nobody changes.
+/// Writes an archive of all that is in a folder which nobody changes. A file with several names is in it once.
 pub fn pack(folder: &Path, to: impl Write) -> io::Result<()> {
     let mut archive = Builder::new(io::BufWriter::with_capacity(64 << 10, to));
+    let mut first_names = std::collections::HashMap::<u64, PathBuf>::new();
     for entry in walkdir::WalkDir::new(folder).min_depth(1) {
         let entry = entry?;
         let (path, about) = (entry.path(), entry.metadata()?);
-        let item = |kind| Item::new(path.strip_prefix(folder).unwrap_or(path), kind, &about);
+        let name = path.strip_prefix(folder).unwrap_or(path);
+        let item = |kind| Item::new(name, kind, &about);
         match about.file_type() {
             kind if kind.is_dir() => item(Kind::Folder).append(&mut archive, io::empty()),
             kind if kind.is_symlink() => {
                 item(Kind::Link(path.read_link()?)).append(&mut archive, io::empty())
             }
-            _ => item(Kind::File(about.len())).append(&mut archive, std::fs::File::open(path)?),
+            _ if let Some(first) = first_names.get(&about.ino()) => {
+                let mut header = Header::new_gnu();
+                header.set_metadata(&about);
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                archive.append_link(&mut header, name, first)
+            }
+            _ => {
+                first_names.extend((about.nlink() > 1).then(|| (about.ino(), name.into())));
+                item(Kind::File(about.len())).append(&mut archive, std::fs::File::open(path)?)
+            }
         }?;
     }
     archive.into_inner()?.flush()

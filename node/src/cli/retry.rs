@@ -166,7 +166,7 @@ impl Earlier {
         if retried.is_err() {
             moved.retain(|(from, to)| fs::rename(to, from).is_err());
         }
-        if let count @ 1.. = moved.len() + self.copies {
+        if let count @ 1.. = moved.len() + if retried.is_ok() { self.copies } else { 0 } {
             tell(&format!("{count} files of the earlier attempt are kept as intertie-JOB/attempt-N"));
         }
         retried

@@ -113,6 +113,15 @@ fn an_image_gives_a_job_its_system_its_variables_and_its_entry_point() {
     ));
     assert_eq!(said.ok(), "red\nin\nwith\nin\n");
 
+    let relative = "cp -a other relative; umoci config --image relative:two --config.entrypoint ./enter";
+    assert_eq!(
+        sh(&format!("{relative}; run --image oci:relative --input data -- cat data")).ok(),
+        "entered\nin\n"
+    );
+    let said = sh(
+        "cp -a other variant; umoci config --image variant:two --config.workingdir /tmp/app; run --image oci:variant",
+    );
+    assert!(said.status == 126 && said.stderr.contains("the image's working folder /tmp/app"), "{said:?}");
     sh("run --image oci:other:three").refused(&["name one of its tags", "two"]);
     sh("gzip -k one.tar; run --image docker-archive:one.tar.gz").refused(&["decompress it first"]);
     sh("run --image oci:other --gpus 1").refused(&["cannot have GPUs"]);

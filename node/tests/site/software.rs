@@ -11,10 +11,9 @@ use crate::people::{Daemon, People};
 
 /// Makes the folder `set` with 8M that cannot be compressed, a program, a link and an old file.
 const DATA: &str = "mkdir -p set/bin; head -c 8M /dev/urandom > set/noise; printf '#!/bin/sh\\necho tool' > set/bin/tool; \
-                    chmod 700 set/bin/tool; ln -s bin/tool set/link; touch -d @86400.5 set/old";
+                    chmod 700 set/bin/tool; ln -s bin/tool set/link; ln set/bin/tool set/twin; touch -d @86400.5 set/old";
 /// It prints [`SEEN`] if it finds that folder whole and read-only.
-const LOOK: &str =
-    "$PWD/set/link; stat -c %.1Y /work/set/old; wc -c < set/noise; touch set/new 2>&- || echo read-only";
+const LOOK: &str = "$PWD/set/link; test set/twin -ef set/bin/tool || echo apart; stat -c %.1Y /work/set/old; wc -c < set/noise; touch set/new 2>&- || echo read-only";
 const SEEN: &str = "tool\n86400.5\n8388608\nread-only\n";
 
 fn sandboxed_pair() -> Option<(Site, Site)> {
@@ -73,6 +72,22 @@ fn tasks_share_one_copy_and_a_folder_is_found_through_a_link_and_through_a_site_
     assert_eq!(north.in_project(steps).ok(), "tool\n".repeat(80));
     assert!(cached(&mid).is_empty() && kibibytes(&south, "site/cache site/jobs site/inputs") < 9000);
     assert_eq!(cached(&south)[0]["site"], "north");
+}
+
+#[test]
+fn a_folder_is_found_by_the_path_that_was_typed_and_its_neighbours_stay() {
+    let Some((north, _south)) = sandboxed_pair() else { return };
+    let make = "mkdir -p ../far ../other ref v2/big; echo far > ../far/f; echo other > ../other/f; echo big > v2/big/f; echo near > v2/f
+        ln -s far ../link; ln -s ../../other ref/out; ln -s v2 current";
+    let steps = r"intertie run --portable --with ../link --with ref --with ref/out --with current/big -- cat ../link/f ref/out/f current/big/f current/f
+        printf '#!/bin/sh\n#INTERTIE --with ~/far --output none\ncat ~/far/f' | intertie run -";
+    assert_eq!(north.in_project(&format!("{make}; {steps}")).ok(), "far\nother\nbig\nnear\nfar\n");
+
+    // A parent's result in a read-only folder is the job's fault, and not the site's.
+    let steps = "parent=$(intertie submit --output ref -- sh -c 'mkdir ref; echo new > ref/f')
+        intertie run --at south --input-from $parent --with ref -- true";
+    let said = north.in_project(steps);
+    assert!(said.status != 0 && said.stderr.contains("it would lie in a folder of --with"), "{said:?}");
 }
 
 #[test]

@@ -47,7 +47,7 @@ impl Memo {
     }
 
     /// The pieces of each file, by the hash of its path and stamp.
-    fn load(&self) -> io::Result<HashMap<Hash, Vec<Piece>>> {
+    fn load(&self) -> io::Result<HashMap<Hash, Box<[Piece]>>> {
         let (mut from, mut known) = (BufReader::new(File::open(&self.0)?), HashMap::new());
         while let Some((key, count)) = read_record::<(Hash, usize)>(&mut from)? {
             let piece = |_| read_record(&mut from)?.ok_or(io::ErrorKind::UnexpectedEof.into());
@@ -113,14 +113,17 @@ fn cut(path: &Path, length: u64) -> io::Result<Vec<Piece>> {
     Ok(pieces)
 }
 
-struct Describer {
+struct Describer<'a> {
+    folder: &'a Path,
+    /// The first path of each file that has several names, by its device and inode.
+    linked: HashMap<(u64, u64), Vec<u8>>,
     manifest: BufWriter<NamedTempFile>,
-    known: HashMap<Hash, Vec<Piece>>,
+    known: HashMap<Hash, Box<[Piece]>>,
     /// A memo only saves time, so one that cannot be written is given up.
     memo: Option<BufWriter<NamedTempFile>>,
 }
 
-impl Describer {
+impl Describer<'_> {
     fn add(&mut self, entry: &DirEntry, about: &Metadata) -> io::Result<()> {
         let (depth, name) = ((entry.depth() - 1) as u16, entry.file_name().as_bytes().into());
         if about.is_dir() {
@@ -131,6 +134,12 @@ impl Describer {
         } else if !about.is_file() {
             return Err(io::Error::other("it is neither a file, a folder nor a link"));
         }
+        if let Some(of) = self.linked.get(&(about.dev(), about.ino())).cloned() {
+            return write_record(&mut self.manifest, &TreeRecord::HardLink { depth, name, of });
+        } else if about.nlink() > 1 {
+            let within = entry.path().strip_prefix(self.folder).map_err(io::Error::other)?;
+            self.linked.insert((about.dev(), about.ino()), within.as_os_str().as_bytes().into());
+        }
         let modified = (about.mtime().clamp(0, u32::MAX.into()) as u64, about.mtime_nsec() as u32);
         let file = TreeRecord::File { depth, name, is_program: about.mode() & 0o111 != 0, modified };
         write_record(&mut self.manifest, &file)?;
@@ -139,7 +148,8 @@ impl Describer {
         let changed =
             SystemTime::UNIX_EPOCH + Duration::new(about.ctime().max(0) as u64, about.ctime_nsec() as u32);
         let has_settled = changed.elapsed().is_ok_and(|age| age > SETTLES);
-        let pieces = self.known.remove(&key).map_or_else(|| cut(entry.path(), about.len()), Ok)?;
+        let pieces =
+            self.known.remove(&key).map_or_else(|| cut(entry.path(), about.len()).map(Into::into), Ok)?;
         let remember = |memo: &mut BufWriter<_>| {
             write_record(memo, &(key, pieces.len()))?;
             pieces.iter().try_for_each(|piece| write_record(memo, piece))
@@ -157,6 +167,8 @@ pub fn describe(
     mut inspect: impl FnMut(&Path, &Metadata) -> io::Result<bool>,
 ) -> io::Result<Described> {
     let mut describer = Describer {
+        folder,
+        linked: HashMap::new(),
         manifest: BufWriter::new(NamedTempFile::new()?),
         known: memo.and_then(|memo| memo.load().ok()).unwrap_or_default(),
         memo: memo.and_then(|memo| memo.draft().ok()),

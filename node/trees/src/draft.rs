@@ -5,12 +5,14 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use intertie_host::disk::{Disk, MEBIBYTE, Whose};
 use intertie_protocol::{Blob, Hash, Size};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use sha2::{Digest, Sha256};
 
-use crate::manifest::{BLOCK, Content, Entries, Kind, LARGEST};
+use crate::manifest::{BLOCK, Content, Entries, Entry, Kind, LARGEST};
 use crate::reuse::Reuse;
 use crate::wire::Reader;
 use crate::{MANIFEST, ROOT, SIZE, Shelf, Wanted, invalid};
@@ -71,7 +73,7 @@ pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
 
 fn open_to_write(path: &Path) -> io::Result<File> {
     use std::os::unix::fs::OpenOptionsExt;
-    let no_link = rustix::fs::OFlags::NOFOLLOW.bits() as i32;
+    let no_link = OFlags::NOFOLLOW.bits() as i32;
     File::options().read(true).write(true).create(true).truncate(false).custom_flags(no_link).open(path)
 }
 
@@ -79,6 +81,21 @@ fn finish_file(file: &File, content: &Content) -> io::Result<()> {
     file.set_len(content.length())?;
     file.set_permissions(Permissions::from_mode(mode_of(content)))?;
     file.set_modified(content.modified)
+}
+
+/// Gives a further name to the file at the path `of` within a tree. That path may lead through no link.
+fn link_within(top: &File, of: &Path, name: &Path) -> io::Result<()> {
+    let (within, flags) = (ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS, OFlags::PATH | OFlags::CLOEXEC);
+    let found = rustix::fs::openat2(top, of, flags, Mode::empty(), within).map(File::from);
+    if !found.is_ok_and(|file| file.metadata().is_ok_and(|about| about.is_file())) {
+        return Err(invalid("a hard link in it leads to no file"));
+    }
+    match rustix::fs::linkat(top, of, CWD, name, AtFlags::empty()) {
+        Err(rustix::io::Errno::MLINK) => {
+            Err(invalid("a file in it has more names than the site's disk allows"))
+        }
+        linked => Ok(linked?),
+    }
 }
 
 impl Shelf {
@@ -130,6 +147,9 @@ impl Draft {
 
     fn prepare(&mut self) -> io::Result<()> {
         let (manifest, root) = (self.folder.join(MANIFEST), self.folder.join(ROOT));
+        // The index of a large tree takes much memory, so only one is made at a time.
+        static LARGE: Mutex<()> = Mutex::new(());
+        let _turn = (manifest.metadata()?.len() > 16 * MEBIBYTE).then(|| LARGE.lock());
         let (mut reuse, mut buffer) = (Reuse::find(&manifest, &self.shelf.newest())?, Vec::new());
         make_folder(&root)?;
         for entry in Entries::open(&manifest)? {
@@ -140,6 +160,8 @@ impl Draft {
                 Kind::Folder => make_folder(&path)?,
                 Kind::Link(target) if path.read_link().is_ok_and(|there| there == target) => {}
                 Kind::Link(target) => symlink(target, path)?,
+                // It is made last. One from an earlier try could be a name for a torn file.
+                Kind::HardLink(_) => drop(fs::remove_file(path)),
                 Kind::File(content) => self.prepare_file(&path, &content, &mut reuse, &mut buffer)?,
             }
         }
@@ -162,7 +184,7 @@ impl Draft {
             fs::remove_file(path)?;
         }
         let is_sound =
-            |twin: &&Path| twin.symlink_metadata().is_ok_and(|about| looks_finished(&about, content));
+            |twin: &PathBuf| twin.symlink_metadata().is_ok_and(|about| looks_finished(&about, content));
         if there.is_none()
             && reuse.twin_of(content).filter(is_sound).is_some_and(|twin| fs::hard_link(twin, path).is_ok())
         {
@@ -213,6 +235,16 @@ impl Draft {
             return Err(invalid("a chunk is out of order"));
         } else if missing != Wanted::default() {
             return Ok(Err(missing));
+        }
+        // The files that are linked must not be torn by a power cut, since a file with several names is taken to be whole.
+        let (top, mut is_synced) = (File::open(&root)?, false);
+        for entry in Entries::open(&self.folder.join(MANIFEST))? {
+            if let Entry { path, kind: Kind::HardLink(of) } = entry? {
+                if !std::mem::replace(&mut is_synced, true) {
+                    rustix::fs::syncfs(&top)?;
+                }
+                link_within(&top, &of, &root.join(path))?;
+            }
         }
         self.shelf.publish(&self.folder, self.tree.hash).map(|()| Ok(self.tree))
     }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use intertie_host::paths::beneath;
 use intertie_protocol::{Hash, Piece, TreeRecord, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,6 +37,8 @@ pub(crate) enum Kind {
     Folder,
     Link(PathBuf),
     File(Content),
+    /// Its path is plain, and whoever makes the link must see that it leads to a file and through no link.
+    HardLink(PathBuf),
 }
 
 pub(crate) struct Content {
@@ -211,6 +214,12 @@ impl<R: Read> Entries<R> {
                     path,
                     kind: Kind::File(Content { is_program, modified, pieces: self.pieces()?, first }),
                 }
+            }
+            TreeRecord::HardLink { depth, name, of } if of.len() <= LONGEST_PATH && !of.contains(&0) => {
+                self.size += of.len() as u64;
+                let of = beneath(OsStr::from_bytes(&of).as_ref())
+                    .ok_or_else(|| invalid("a hard link leads out of it"))?;
+                Entry { path: self.path(depth, name)?, kind: Kind::HardLink(of) }
             }
             _ => return Err(invalid("the manifest has a record that is out of range or out of place")),
         };

@@ -12,60 +12,74 @@ use intertie_protocol::Hash;
 use crate::manifest::{Chunk, Content, Entries};
 use crate::{MANIFEST, ROOT};
 
+/// The bounds on the index: the bytes of the paths in it, and its chunks. What it leaves out is only sent again.
+const MOST_NAMED: usize = 256 << 20;
+const MOST_CHUNKS: usize = 1 << 21;
+
 #[derive(Default)]
 pub(crate) struct Reuse {
-    /// For each file of the new tree, by its key, a file that is the same in every respect.
-    files: HashMap<Hash, Option<PathBuf>>,
+    others: Vec<PathBuf>,
+    /// For each file of the new tree, by its key, a file that is the same in every respect. That is given by the index of
+    /// its tree and its path in there.
+    files: HashMap<Hash, Option<(usize, Box<Path>)>>,
     /// For each chunk of its other files, a file and an offset.
     chunks: HashMap<Hash, Option<(Rc<Path>, u64)>>,
     opened: Option<(Rc<Path>, File)>,
 }
 
-/// The files of these trees, with their whole paths. A tree may be evicted at any time, and then gives no more.
-fn files_of(trees: &[PathBuf]) -> impl Iterator<Item = (PathBuf, Content)> {
-    trees.iter().flat_map(|tree| {
+/// The files of these trees, each with the index of its tree. A tree may be evicted at any time, and then gives no more.
+fn files_of(trees: &[PathBuf]) -> impl Iterator<Item = (usize, PathBuf, Content)> {
+    trees.iter().enumerate().flat_map(|(index, tree)| {
         let files = Entries::open(&tree.join(MANIFEST)).into_iter().flat_map(Entries::files);
-        files.map_while(Result::ok).map(move |(path, content)| (tree.join(ROOT).join(path), content))
+        files.map_while(Result::ok).map(move |(path, content)| (index, path, content))
     })
 }
 
 impl Reuse {
     pub(crate) fn find(manifest: &Path, others: &[PathBuf]) -> io::Result<Self> {
-        let mut reuse = Self::default();
+        let mut reuse = Self { others: others.into(), ..Self::default() };
         if others.is_empty() {
             return Ok(reuse);
         }
         for file in Entries::open(manifest)?.files() {
             reuse.files.insert(file?.1.key(), None);
         }
-        let mut unfound = reuse.files.len();
-        for (path, content) in files_of(others) {
+        let (mut unfound, mut named) = (reuse.files.len(), 0);
+        for (index, path, content) in files_of(others) {
             if let Some(place @ None) = reuse.files.get_mut(&content.key()) {
-                (*place, unfound) = (Some(path), unfound - 1);
+                named += path.as_os_str().len();
+                (*place, unfound) = (Some((index, path.as_path().into())), unfound - 1);
             }
-            if unfound == 0 {
+            if unfound == 0 || named > MOST_NAMED {
                 return Ok(reuse);
             }
         }
         for file in Entries::open(manifest)?.files() {
             let content = file?.1;
             if reuse.twin_of(&content).is_none() {
-                reuse.chunks.extend(content.chunks().map(|chunk| (chunk.hash, None)));
+                reuse.chunks.extend(
+                    content.chunks().take(MOST_CHUNKS - reuse.chunks.len()).map(|chunk| (chunk.hash, None)),
+                );
             }
         }
-        for (path, content) in files_of(others) {
-            let path: Rc<Path> = path.into();
+        for (index, path, content) in files_of(others) {
+            let path: Rc<Path> = others[index].join(ROOT).join(path).into();
             for chunk in content.chunks() {
                 if let Some(place @ None) = reuse.chunks.get_mut(&chunk.hash) {
                     *place = Some((path.clone(), chunk.offset));
                 }
             }
+            named += if Rc::strong_count(&path) > 1 { path.as_os_str().len() } else { 0 };
+            if named > MOST_NAMED {
+                break;
+            }
         }
         Ok(reuse)
     }
 
-    pub(crate) fn twin_of(&self, content: &Content) -> Option<&Path> {
-        if self.files.is_empty() { None } else { self.files.get(&content.key())?.as_deref() }
+    pub(crate) fn twin_of(&self, content: &Content) -> Option<PathBuf> {
+        let (index, path) = self.others.first().and_then(|_| self.files.get(&content.key()))?.as_ref()?;
+        Some(self.others[*index].join(ROOT).join(path))
     }
 
     /// Reads the chunk into `buffer`, and says whether it was found whole.

@@ -104,6 +104,18 @@ fn only_what_its_owner_lacks_is_sent_and_files_that_are_alike_are_stored_once() 
 }
 
 #[test]
+fn a_file_with_many_names_travels_and_is_stored_once() {
+    let rig = Rig::new();
+    (0..20).for_each(|number| {
+        fs::hard_link(rig.folder.join("a/large"), rig.folder.join(number.to_string())).unwrap()
+    });
+    let ((tree, sent), copy) = (rig.send(&rig.shelf("ada")), rig.dir.path().join("copy"));
+    crate::copy_twin(&tree.join(ROOT), &copy).unwrap();
+    assert_eq!([tree.join(ROOT), copy].map(|root| root.join("7").metadata().unwrap().nlink()), [21, 21]);
+    assert!(sent < 4 << 20 && rig.cache.list()[0].tree.size < 4 << 20);
+}
+
+#[test]
 fn a_sparse_file_stays_sparse() {
     let rig = Rig::new();
     let file = File::create(rig.folder.join("sparse")).unwrap();
@@ -214,6 +226,7 @@ fn a_hostile_manifest_or_chunk_writes_nothing_outside_its_tree() {
         offer(&rig.shelf("eve"), &manifest)
     };
     let chunk = |size| TreeRecord::Piece(Piece::Chunk(Hash::of(b"abc"), size));
+    let hard_link = |of: &str| TreeRecord::HardLink { depth: 0, name: "b".into(), of: of.into() };
     let hostile = [
         vec![file(0, "../x")],
         vec![folder(0, ".."), file(1, "x")],
@@ -221,7 +234,8 @@ fn a_hostile_manifest_or_chunk_writes_nothing_outside_its_tree() {
         vec![file(1, "x")],
         vec![link.clone(), file(1, "x")],
         vec![link.clone(), folder(0, "a"), file(1, "x")],
-        vec![link, file(0, "a")],
+        vec![link.clone(), file(0, "a")],
+        vec![hard_link("../x")],
         vec![folder(0, "a"), chunk(3)],
         vec![file(0, "a"), chunk(u32::MAX)],
         vec![file(0, "a"), TreeRecord::Piece(Piece::Hole(u64::MAX)), chunk(3)],
@@ -236,6 +250,12 @@ fn a_hostile_manifest_or_chunk_writes_nothing_outside_its_tree() {
     }
     assert!(rig.cache.list().is_empty());
 
+    for of in ["a/a.txt", "a", "", "b"] {
+        let Ok(Arrival::Partial(draft)) = offered(&[link.clone(), hard_link(of)]) else {
+            panic!("its form is sound")
+        };
+        assert_eq!(draft.fill(&mut &[0xff; 8][..]).unwrap_err().kind(), ErrorKind::InvalidData, "{of}");
+    }
     for bytes in [&b"abd"[..], &vec![0; 5 << 20]] {
         let Ok(Arrival::Partial(draft)) = offered(&[file(0, "a"), chunk(3)]) else { panic!("it is sound") };
         let mut stream = Vec::new();

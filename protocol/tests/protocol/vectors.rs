@@ -302,6 +302,7 @@ fn features() -> Vec<Vector> {
         variant(TreeRecord::Link { depth: 1, name: "py".into(), target: "python".into() }),
         variant(TreeRecord::File { depth: 1, name: "python".into(), is_program: true, modified: (7, 8) }),
         variant(TreeRecord::Piece(Piece::Hole(9))),
+        variant(TreeRecord::HardLink { depth: 0, name: "b".into(), of: "bin/a".into() }),
         variant(Piece::Chunk(Hash([0x63; 32]), 10)),
         variant(Piece::Hole(9)),
     ];

@@ -40,13 +40,18 @@ pub(super) fn is_sites_fault(error: &anyhow::Error) -> bool {
     causes.any(|cause| OF_THE_SITE.contains(&cause))
 }
 
-/// Unpacks the archive into `work`. Returns what was unpacked, and the bytes that the files take.
-pub(super) fn unpack(mut archive: &File, work: &Path) -> Result<(Unpacked, u64)> {
+/// Unpacks the archive into `work`. Returns what was unpacked, and the bytes that the files take. The paths in `covered`
+/// are read-only mounts.
+pub(super) fn unpack(mut archive: &File, work: &Path, covered: &[&Path]) -> Result<(Unpacked, u64)> {
     let (mut unpacked, mut bytes) = (Unpacked::new(), 0);
     archive.rewind()?;
     tarball::read(archive, |item, content| {
         let name = beneath(&item.path).context("it leads out of the working folder")?;
         let path = work.join(&name);
+        if covered.iter().any(|mount| path.starts_with(mount)) {
+            ensure!(item.kind == Kind::Folder, "it would lie in a folder of --with, which is read-only");
+            return Ok(());
+        }
         let passed = name.ancestors().skip(usize::from(item.kind != Kind::Folder));
         ensure!(
             { passed }.all(|above| above.as_os_str().is_empty() || !work.join(above).is_symlink()),
@@ -64,7 +69,7 @@ pub(super) fn unpack(mut archive: &File, work: &Path) -> Result<(Unpacked, u64)>
     Ok((unpacked, bytes))
 }
 
-fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<()> {
+pub(super) fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<()> {
     if item.kind == Kind::Folder {
         fs::create_dir_all(path)?;
         // The folder's own files are still to come.

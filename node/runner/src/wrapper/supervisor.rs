@@ -139,17 +139,19 @@ impl Supervisor<'_> {
     /// Fills the working folder and sets the job's umask. If that fails, it reports and returns the job's ending.
     fn unpack(&self, inputs: Option<&File>, work: &Path) -> Result<Unpacked, Ending> {
         umask(process::USUAL_UMASK);
-        let (unpacked, bytes) = match inputs.map(|archive| inputs::unpack(archive, work)).transpose() {
-            Ok(unpacked) => unpacked.unwrap_or_default(),
-            Err(error) => {
-                let (ending, words) = match inputs::is_sites_fault(&error) {
-                    true => (Ending::NotStarted, "the site could not unpack the inputs"),
-                    false => (CANNOT_RUN, "cannot unpack the inputs"),
-                };
-                self.fail(ending, &error.context(words));
-                return Err(ending);
-            }
-        };
+        let covered: Vec<_> = Extra::mounts(&self.order.extras).map(|mount| Path::new(&mount.path)).collect();
+        let (unpacked, bytes) =
+            match inputs.map(|archive| inputs::unpack(archive, work, &covered)).transpose() {
+                Ok(unpacked) => unpacked.unwrap_or_default(),
+                Err(error) => {
+                    let (ending, words) = match inputs::is_sites_fault(&error) {
+                        true => (Ending::NotStarted, "the site could not unpack the inputs"),
+                        false => (CANNOT_RUN, "cannot unpack the inputs"),
+                    };
+                    self.fail(ending, &error.context(words));
+                    return Err(ending);
+                }
+            };
         self.channel.send(&Report::Unpacked(bytes));
         if let Some(submitted) = self.order.submit_folder() {
             umask(Mode::from_raw_mode(submitted.umask & 0o077));
@@ -220,6 +222,17 @@ impl Supervisor<'_> {
         let mut command = Command::new(&program);
         command.args(words.iter().skip(1)).env_clear().envs(environment).process_group(0);
         if let Some(folder) = Extra::image(&self.order.extras).and_then(|image| image.folder.as_ref()) {
+            if !Path::new(folder).is_dir() {
+                let why =
+                    "the sandbox's own folders cover it; with --portable the job starts in the submit folder";
+                let _ = writeln!(
+                    &self.pipes.stderr,
+                    "intertie: the image's working folder {}: {why}",
+                    abridged(folder.as_ref())
+                );
+                self.channel.send(&Report::Started(now()));
+                return Ok(Err(CANNOT_RUN));
+            }
             command.current_dir(folder).env("PWD", folder);
         }
         let [stdin, stdout, stderr] = streams.map(|file| file.map(Stdio::from));

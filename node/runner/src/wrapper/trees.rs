@@ -9,6 +9,7 @@ use intertie_protocol::Extra;
 
 use super::inputs;
 use crate::order::{Order, Tree};
+use crate::tarball::{self, Special};
 
 /// The way from one folder to another. A sandbox may have no right to pass through the folders above both.
 fn way(from: &Path, to: &Path) -> PathBuf {
@@ -24,7 +25,11 @@ fn folder_of(tree: &Tree) -> Result<PathBuf> {
     let folder = path.with_extension("");
     fs::create_dir(&folder)?;
     fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-    inputs::unpack(&File::open(&path)?, &folder)?;
+    // The daemon has made the archive from a tree that it has checked.
+    tarball::read_any(File::open(&path)?, |item, special, content| match special {
+        Some(Special::HardLink(first)) => Ok(fs::hard_link(folder.join(first), folder.join(&item.path))?),
+        _ => inputs::place(&item, content, &folder.join(&item.path)),
+    })?;
     Ok(folder)
 }
 

@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
-use intertie_protocol::SubmitFolder;
+use intertie_protocol::{Image, SubmitFolder};
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -34,8 +34,6 @@ const SYSTEM: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/sys/devices/system/cpu"];
 /// The entries at the top of an image in whose place a sandbox has its own. No link of the image can lead those astray.
 const NOT_FROM_IMAGE: [&str; 6] = ["dev", "memory", "proc", "run", "sys", "tmp"];
-/// Each entry at the top of an image is a mount.
-const MOST_AT_TOP: usize = 256;
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -220,7 +218,7 @@ impl View {
     ) -> Result<()> {
         (self.has_image, self.emptied) = (true, vec![]);
         for (count, entry) in fs::read_dir(image)?.enumerate() {
-            anyhow::ensure!(count < MOST_AT_TOP, "the image has more than {MOST_AT_TOP} entries at its top");
+            anyhow::ensure!(count < Image::MOST_AT_TOP, "the image has too many entries at its top");
             let (entry, own) = (entry?, [(WORK, needs_work), (SCRATCH, needs_scratch)]);
             let (name, place) = (entry.file_name(), Path::new("/").join(entry.file_name()));
             if NOT_FROM_IMAGE.iter().any(|own| name == *own)

@@ -27,7 +27,7 @@ impl Chosen {
             let (image, asked) = (Image::find(typed)?, &jobs.asked);
             // A job file says by itself what runs.
             let is_command = jobs.origin == super::Origin::Command;
-            let entry_point =
+            let mut entry_point: Vec<String> =
                 if is_command && !asked.no_entrypoint { image.settings.entry_point().into() } else { vec![] };
             let has_no_words = is_command && jobs.words.is_empty();
             let usual_words = if has_no_words { image.settings.command().into() } else { vec![] };
@@ -43,6 +43,12 @@ impl Chosen {
                     && asked.input_from.is_empty());
             let (architecture, starts_in_own_folder) =
                 (image.architecture.parse()?, has_no_words || is_command && !has_files);
+            // A relative entry point is meant from the image's own folder.
+            if let Some(program) =
+                entry_point.first_mut().filter(|program| program.contains('/') && !program.starts_with('/'))
+            {
+                *program = format!("{}/{program}", image.settings.folder().unwrap_or_default());
+            }
             Ok(Self {
                 typed: typed.clone(),
                 image,
@@ -59,9 +65,9 @@ impl Chosen {
             .transpose()
     }
 
-    /// The job has a home folder of its own, which it can write in.
+    /// The job has a home folder and a temporary folder of its own, which it can write in.
     pub(super) fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.image.settings.variables().filter(|(name, _)| *name != "HOME")
+        self.image.settings.variables().filter(|(name, _)| !["HOME", "TMPDIR"].contains(name))
     }
 
     /// Completes a command that ends with so many words of the user's.

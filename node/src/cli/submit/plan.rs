@@ -73,7 +73,17 @@ impl Jobs {
             "--with and --image are for a portable job, and a job with --home runs on this site's own system; remove one or the other"
         );
         let (with, image) = (With::named(&self.asked.with, &folder)?, Chosen::by(self)?);
-        Ok(Plan { jobs: self, client, site, way, folder, purpose: Purpose::default(), with, image })
+        if image.is_some() && with.needs_python() {
+            crate::screen::tell(
+                "warning: the virtual environment uses the system's Python, so the image must have that same one",
+            );
+        }
+        let mut plan =
+            Plan { jobs: self, client, site, way, folder, purpose: Purpose::default(), with, image };
+        if plan.takes_folder() {
+            plan.with.rely_on_links_in(&plan.folder);
+        }
+        Ok(plan)
     }
 
     /// Asks where the first job would fit.

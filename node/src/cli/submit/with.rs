@@ -27,6 +27,11 @@ impl Brought {
         self.has_packages || !entry.ends_with("site-packages")
     }
 
+    fn forget_other_paths(&mut self, goes: impl Fn(&Path) -> bool) {
+        let real = self.paths[0].clone();
+        self.paths.retain(|path| *path == real || !goes(path));
+    }
+
     fn files(&self) -> impl Iterator<Item = DirEntry> {
         WalkDir::new(&self.paths[0]).into_iter().filter_entry(|entry| self.takes(entry.path())).flatten()
     }
@@ -58,6 +63,8 @@ impl With {
         let real: Vec<_> = whole.map(|folder| folder.paths[0].clone()).collect();
         let is_inner = |path: &Path| real.iter().any(|outer| path != outer && path.starts_with(outer));
         with.folders.retain(|folder| !folder.paths.iter().all(|path| is_inner(path)));
+        // So is a link within another, and it leads to the real path.
+        with.folders.iter_mut().for_each(|folder| folder.forget_other_paths(is_inner));
         for (_, folder) in with.environments.iter().filter(|(variable, _)| *variable == "VIRTUAL_ENV") {
             with.check_interpreter(folder).with_context(|| format!("--with {}", folder.display()))?;
         }
@@ -71,6 +78,15 @@ impl With {
 
     /// Gives the folders of software that this has added.
     fn add_named(&mut self, typed: &Path, here: &Path) -> Result<Vec<PathBuf>> {
+        // No shell has read a script's `#INTERTIE` lines.
+        let expanded =
+            typed.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+        let typed = expanded.as_deref().unwrap_or(typed);
+        if let Some(system) = SubmitFolder::obstacle(here).filter(|_| typed.is_relative()) {
+            bail!(
+                "a job cannot start in the system folder {system}, so it would not find a relative path; give the absolute one"
+            );
+        }
         let real = self.add(typed, here, true)?;
         let (variable, interpreter) = if real.join("conda-meta").is_dir() {
             ("CONDA_PREFIX", vec![])
@@ -87,15 +103,18 @@ impl With {
     fn add(&mut self, typed: &Path, here: &Path, has_packages: bool) -> Result<PathBuf> {
         let real = typed.canonicalize()?;
         ensure!(real.is_dir(), "it is no folder; name its folder, or send it with --input");
-        let spelled: PathBuf = here.join(typed).components().collect();
-        let spelled = Some(spelled).filter(|path| path.components().all(|part| part != Component::ParentDir));
+        // `..` leads to the real parent of what stands before it.
+        let spelled = here.join(typed).components().try_fold(PathBuf::new(), |path, part| match part {
+            Component::ParentDir => path.join(part).canonicalize(),
+            _ => Ok(path.join(part)),
+        })?;
         let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
         let known = self.folders.iter().position(|folder| folder.paths[0] == real).unwrap_or_else(|| {
             self.folders.push(Brought { paths: vec![], has_packages });
             self.folders.len() - 1
         });
         self.folders[known].has_packages |= has_packages;
-        for path in [real.clone()].into_iter().chain(spelled) {
+        for path in [real.clone(), spelled] {
             if let Some(system) = SubmitFolder::obstacle(&path) {
                 bail!("it would cover the system folder {system} there, or lie within it");
             }
@@ -158,6 +177,17 @@ impl With {
             );
         }
         Ok(())
+    }
+
+    /// For a submit folder that travels. Its own links then lead to the folders within it.
+    pub(super) fn rely_on_links_in(&mut self, here: &Path) {
+        let within = self.folders.iter_mut().filter(|folder| folder.paths[0].starts_with(here));
+        within.for_each(|folder| folder.forget_other_paths(|path| path.starts_with(here)));
+    }
+
+    /// Whether a virtual environment needs a Python that does not travel.
+    pub(super) fn needs_python(&self) -> bool {
+        self.needs.iter().any(|name| name.as_str().contains("python"))
     }
 
     pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
