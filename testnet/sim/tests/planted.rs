@@ -1,12 +1,13 @@
 //! Shows that the checkers can fail. Each bug is switched on in turn, and the promise that it breaks must be found broken.
 
+use intertie_core::Condition;
 use intertie_policy::Bug;
-use intertie_sim::faults;
+use intertie_sim::faults::{self, Act, Script, Stage, at};
 
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 29] = [
+const BUGS: [(Bug, &str); 30] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
@@ -39,13 +40,36 @@ const BUGS: [(Bug, &str); 29] = [
     (Bug::TransitUnasked, "chains are whole"),
 ];
 
+/// A parent's host falls silent until the parent is lost, and then reports it done. Seeds seldom draw that.
+fn lost_parent() -> Script {
+    let mut script = Script::line(&[0, 1]);
+    let parent = script.acts.len();
+    script.submit(at(60), 0, (1, at(10)), |_| {});
+    script.submit(at(61), 0, (1, at(10)), |_| {});
+    let Some((when, Act::Submit(site, submission))) = script.acts.pop() else {
+        panic!("it has just been added")
+    };
+    let child = Stage {
+        submission,
+        array: None,
+        parents: vec![(Condition::Succeeded, parent)],
+        is_any: false,
+        takes_results: false,
+    };
+    script.acts.extend([(when, Act::Stage(site, child.into())), (at(30), Act::FallSilent(1, at(3000)))]);
+    script
+}
+
 #[test]
 fn every_planted_bug_is_caught() {
+    lost_parent().keeps_the_promises(0);
     let is_missed = |(bug, promise): &&(Bug, &str)| {
         bug.plant();
-        let breaks =
-            |seed: &u64| faults::run(*seed, false).broken.is_some_and(|(broken, _)| broken == *promise);
-        let first = (0..SEEDS).find(breaks);
+        let trial = |seed| match bug {
+            Bug::LostTakenForFailed => faults::follow(lost_parent(), seed, false),
+            _ => faults::run(seed, false),
+        };
+        let first = (0..SEEDS).find(|seed| trial(*seed).broken.is_some_and(|(broken, _)| broken == *promise));
         println!("{bug:?} breaks \"{promise}\" first under seed {first:?}");
         first.is_none()
     };

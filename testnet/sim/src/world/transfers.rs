@@ -1,6 +1,6 @@
 //! Files on their way between sites. The sending site decides, as the real one does, whether it gives them.
 
-use intertie_core::{Event, Source, command};
+use intertie_core::{Event, Source, TreeSource, command};
 use intertie_protocol::{Hash, Outcome, Part, Proposal, Signed, SiteId, Span, Time};
 
 use super::{Happening, Observer, World};
@@ -67,30 +67,37 @@ impl<O: Observer> World<O> {
     /// Says whether the file is given, through any sites in between. Returns `None` while a link on its way is down.
     fn gives(&self, site: usize, Transfer { from, part }: Transfer, contract: Hash) -> Option<bool> {
         let sender = self.site(from).filter(|_| from == site || self.network.carries(site, from))?;
-        let asker = self.plan(site).id();
-        let proposal =
-            self.site(site).and_then(|own| own.entry(contract)).map(|entry| entry.contract.proposal);
-        let proposal = proposal.filter(|_| part == Part::Inputs);
-        if proposal
-            .iter()
-            .flat_map(|one| &one.trees)
-            .any(|tree| sender.tree_for(asker, contract, tree.hash).is_none())
-        {
-            return Some(false);
-        }
-        match sender.file_for(asker, contract, part) {
-            None if proposal.is_some_and(|one| {
-                one.work.is_some_and(|work| work.inputs.is_none()) && !one.trees.is_empty()
-            }) =>
-            {
-                Some(true)
-            }
+        match sender.file_for(self.plan(site).id(), contract, part) {
             Some(Source::Onward(next, further)) => {
                 self.gives(from, Transfer { from: self.places[&next], part }, further)
             }
             Some(Source::Backend) => Some(self.nodes[from].machine.has_files(contract)),
             source => Some(source.is_some()),
         }
+    }
+
+    /// The same for a tree.
+    fn gives_tree(&self, site: usize, from: usize, contract: Hash, tree: Hash) -> Option<bool> {
+        let sender = self.site(from).filter(|_| self.network.carries(site, from))?;
+        match sender.tree_for(self.plan(site).id(), contract, tree) {
+            Some((_, TreeSource::Onward(next, further))) => {
+                self.gives_tree(from, self.places[&next], further, tree)
+            }
+            source => Some(source.is_some()),
+        }
+    }
+
+    /// The same for all that a transfer fetches. Staging fetches the inputs if there are any, and each tree.
+    fn gives_all(&self, site: usize, transfer: Transfer, contract: Hash) -> Option<bool> {
+        let staged =
+            self.site(site).filter(|_| transfer.part == Part::Inputs).and_then(|own| own.entry(contract));
+        let Some(proposal) = staged.map(|entry| entry.contract.proposal) else {
+            return self.gives(site, transfer, contract);
+        };
+        let inputs = proposal.work.and_then(|work| work.inputs).map(|_| self.gives(site, transfer, contract));
+        let trees =
+            proposal.trees.iter().map(|tree| self.gives_tree(site, transfer.from, contract, tree.hash));
+        inputs.into_iter().chain(trees).try_fold(true, |all, one| Some(all && one?))
     }
 
     pub(super) fn continue_transfer(&mut self, site: usize, contract: Hash) {
@@ -106,7 +113,7 @@ impl<O: Observer> World<O> {
             self.schedule(site, self.now + Span::seconds(2), Happening::Transfer(contract));
             return self.event(site, Event::Stalled(contract, "the disk has no room".into()));
         }
-        let Some(is_given) = self.gives(site, transfer, contract) else {
+        let Some(is_given) = self.gives_all(site, transfer, contract) else {
             self.schedule(site, self.now + RETRY, Happening::Transfer(contract));
             return;
         };
