@@ -235,6 +235,9 @@ impl TasksView {
 pub struct Retrying {
     /// Whether the tasks that are done stay so.
     pub failed: bool,
+    /// Whether you have kept all that you want of the earlier attempt. A retry deletes the results that the site holds, and a
+    /// home-bound script writes its log anew, so without this the site refuses to retry a job that has left either.
+    pub kept: bool,
 }
 
 /// Keeps one call from holding up the state machine.

@@ -7,8 +7,8 @@ use axum::extract::Path;
 use axum::http::StatusCode;
 use intertie_api_types::jobs::{JobView, Retrying, Uploaded};
 use intertie_api_types::site::Page;
-use intertie_core::{Delivery, Job, Record, Request, Site, StoreReader, command};
-use intertie_protocol::{JobId, Size};
+use intertie_core::{Binding, Delivery, Job, JobState, Record, Request, Site, StoreReader, command};
+use intertie_protocol::{JobId, Outcome, Size};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
@@ -19,7 +19,7 @@ use super::finding::{find, is_own};
 use super::job_views::{keeping, left_under, view};
 use super::openapi::Upload;
 use super::{Answer, Failure, Given, Paging, Params, State, page};
-use crate::daemon::{Daemon, Notice, RETRY_WITHIN};
+use crate::daemon::{Daemon, Notice, RETRY_WITHIN, Results};
 use crate::tokens::Right;
 
 const LONGEST_WAIT_S: u64 = 600;
@@ -131,6 +131,43 @@ pub(super) async fn cancel(daemon: State, caller: Who, Path(typed): Path<String>
     look(&daemon, id).await
 }
 
+/// The first position of each batch of a job's tasks. A job that is no array has one batch.
+fn batches_of(job: &Job) -> impl Iterator<Item = u32> + use<> {
+    (0..job.array().map_or(1, |array| array.spec.series.count())).step_by(TASKS_AT_ONE_TIME as usize)
+}
+
+/// The results that a job has left, or that those tasks of one batch have left which `is_meant` selects.
+async fn left_by(
+    daemon: &Daemon,
+    job: &Job,
+    first: u32,
+    is_meant: impl Fn(&Job) -> bool + Send + 'static,
+) -> Vec<(Results, Outcome)> {
+    let (store, whole) = (daemon.store.clone(), job.clone());
+    let look_up = move |site: &Site| {
+        // A task that has not run since its array was retried has only the stored record of an earlier round.
+        let ids = (first..first + TASKS_AT_ONE_TIME).map_while(|position| whole.task_id(position));
+        let tasks = ids.filter_map(|id| store.job(id));
+        tasks.chain([whole.clone()]).filter(is_meant).flat_map(|job| left_under(site, &job)).collect()
+    };
+    daemon.engine.query(look_up).await
+}
+
+/// Whether a retry would delete results that the site holds, or have a home-bound script write over its log.
+async fn would_lose_files(daemon: &Daemon, job: &Job, only_failed: bool) -> bool {
+    let is_home_bound = job.request.binding() != Binding::Portable;
+    let is_lost = |(results, outcome): &(Results, Outcome)| {
+        is_home_bound && outcome.started.is_some() || daemon.files.kept_since(*results, outcome).is_some()
+    };
+    let is_retried = move |task: &Job| !(only_failed && matches!(task.state, JobState::Done(_)));
+    for first in batches_of(job) {
+        if left_by(daemon, job, first, is_retried).await.iter().any(is_lost) {
+            return true;
+        }
+    }
+    false
+}
+
 /// The job's record stays, and so do the files that were written into its submit folder.
 pub(super) async fn delete(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<JobView> {
     let id = find(&daemon, &caller, Right::Cancel, &typed)?;
@@ -139,23 +176,9 @@ pub(super) async fn delete(daemon: State, caller: Who, Path(typed): Path<String>
         let why = format!("job {} has not ended; `intertie job cancel` ends it", id.short());
         return Err(Failure::refused(why, vec![]));
     }
-    for first in
-        (0..job.array().map_or(1, |array| array.spec.series.count())).step_by(TASKS_AT_ONE_TIME as usize)
-    {
-        let (files, whole) = (daemon.files.clone(), job.clone());
-        let store = daemon.store.clone();
-        let look_up = move |site: &Site| {
-            // A task that has not run since its array was retried has only the stored record of an earlier round.
-            let ids = (first..first + TASKS_AT_ONE_TIME).map_while(|position| whole.task_id(position));
-            let tasks = ids.filter_map(|id| store.job(id));
-            tasks.chain([whole.clone()]).flat_map(|job| left_under(site, &job)).collect::<Vec<_>>()
-        };
-        let left = daemon
-            .engine
-            .query(look_up)
-            .await
-            .into_iter()
-            .filter(|(_, outcome)| outcome.files().next().is_some());
+    for first in batches_of(&job) {
+        let (files, left) = (daemon.files.clone(), left_by(&daemon, &job, first, |_| true).await);
+        let left = left.into_iter().filter(|(_, outcome)| outcome.files().next().is_some());
         let delete = move || {
             left.map(|(results, _)| files.delete_results(results, false)).sum::<std::io::Result<u64>>()
         };
@@ -194,6 +217,12 @@ pub(super) async fn retry(
     if !job.is_live() && !job.request.trees.iter().all(|tree| shelf.renew(tree.hash).is_some()) {
         return refuse(
             "needs a folder of its --with or --image that has left the site's cache; submit it again".into(),
+        );
+    }
+    if !asked.kept && !job.is_live() && would_lose_files(&daemon, &job, asked.failed).await {
+        return refuse(
+            "has left files that a retry would replace; fetch what you want of them, and then give `kept`"
+                .into(),
         );
     }
     let retried = daemon.engine.execute(command::Retry { job: id, only_failed: asked.failed }).await;

@@ -56,7 +56,7 @@ fn for_users() -> Routes {
         POST "/v1/jobs/{id}/delete" jobs::delete, "Delete the results that the site keeps of a job that is over";
         POST "/v1/jobs/{id}/hold" jobs::hold, "Keep a job from starting";
         POST "/v1/jobs/{id}/release" jobs::release, "Let a held job start";
-        POST "/v1/jobs/{id}/retry" jobs::retry, "Run a job or an array that is over again; the new results replace those that the site keeps";
+        POST "/v1/jobs/{id}/retry" jobs::retry, "Run a job or an array that is over again, once you have kept what it has left";
         POST "/v1/jobs/{id}/stdin" stdin::append, "Add up to 1M to its standard input; an empty body ends it";
         GET "/v1/jobs/{id}/files/{part}" output::read, "Its stdout, its stderr, or its outputs as a tar archive";
         POST "/v1/availability" availability::show, "When and where a reservation would fit; nothing is held";

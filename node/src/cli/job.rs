@@ -170,8 +170,9 @@ impl Command {
             Self::Retry { id, failed } => {
                 let job = whole(client, &id.0)?;
                 let earlier = super::retry::keep(client, &job, failed)?;
-                let job: JobView = earlier
-                    .set_aside_for(|| client.post(&["jobs", &job.id, "retry"], &Retrying { failed }))?;
+                let job: JobView = earlier.set_aside_for(|| {
+                    client.post(&["jobs", &job.id, "retry"], &Retrying { failed, kept: true })
+                })?;
                 screen.show(&job, outcome)?;
             }
             Self::Fetch { id, to } => write_results(client, &whole(client, &id.0)?, to.as_deref(), screen)?,

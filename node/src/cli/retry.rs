@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use intertie_api_types::jobs::{Bound, JobView, SubmitFolderView};
 use intertie_core::{Delivery, Origin};
 use intertie_host::paths::beneath;
@@ -36,6 +36,11 @@ pub(super) fn keep(client: &Client, job: &JobView, only_failed: bool) -> Result<
     if !job.is_over() || job.bound == Bound::Slurm || !job.parts.is_empty() {
         return Ok(earlier);
     }
+    ensure!(
+        job.bound == Bound::Portable || client.url().is_none() || job.started.is_none(),
+        "job {} is home-bound, and a retry would write over its log; run this command on the site's machine, where it can keep that log",
+        short(&job.id)
+    );
     let SubmitFolderView { path, before, is_yours, .. } = client.get(&["jobs", &job.id, "folder"], &[])?;
     let submit_folder = path.filter(|_| client.url().is_none()).map(|path| PathBuf::from(path.as_os_str()));
     for task in tasks_of(client, job, only_failed).take_while(|_| is_yours) {
@@ -52,14 +57,14 @@ pub(super) fn keep(client: &Client, job: &JobView, only_failed: bool) -> Result<
     Ok(earlier)
 }
 
-/// The path and the name of a file that a job has left, if it is as it was written. It is in the first of `places` that has it.
+/// The path and the name of an entry that a job has left, if it is as it was written. It is in the first of `places` that has it.
 fn find(
     places: [&Path; 2],
     name: &Path,
-    is_it: impl Fn(&fs::Metadata) -> bool,
+    is_it: impl Fn(&Path, &fs::Metadata) -> bool,
 ) -> Option<(PathBuf, PathBuf)> {
     let name = beneath(name)?;
-    let has_it = |path: &PathBuf| path.symlink_metadata().is_ok_and(|about| about.is_file() && is_it(&about));
+    let has_it = |path: &PathBuf| path.symlink_metadata().is_ok_and(|about| is_it(path, &about));
     Some((places.iter().map(|place| place.join(&name)).find(has_it)?, name))
 }
 
@@ -71,13 +76,16 @@ fn find_results(
 ) -> Result<Vec<Option<(PathBuf, PathBuf)>>> {
     let mut found = Vec::new();
     tarball::read(client.open(&["jobs", &job.id, "files", "outputs"], &[])?, |item, _| {
-        let is_same = |about: &fs::Metadata| {
-            let now = tarball::Item::new(&item.path, Kind::File(about.len()), about);
-            (&now.kind, now.modified) == (&item.kind, item.modified)
+        let is_same = |path: &Path, about: &fs::Metadata| match &item.kind {
+            Kind::File(size) => {
+                about.is_file() && (about.len(), about.modified().ok()) == (*size, Some(item.time()))
+            }
+            Kind::Link(target) => path.read_link().is_ok_and(|there| there == *target),
+            Kind::Folder | Kind::Other => about.is_dir(),
         };
-        if matches!(item.kind, Kind::File(_)) {
-            found.push(find(places, &item.path, is_same));
-        }
+        // A folder that is there stays, since it is in nobody's way.
+        let place = find(places, &item.path, is_same);
+        found.extend((place.is_none() || item.kind != Kind::Folder).then_some(place));
         Ok(())
     })?;
     Ok(found)
@@ -96,7 +104,7 @@ impl Earlier {
         let (kept, places) = (aside.join(format!("attempt-{}", task.attempt)), [aside.as_path(), folder]);
         let (is_held, deliveries): (_, Vec<Delivery>) =
             (task.results_expire.is_some(), client.get(&["jobs", &task.id, "deliveries"], &[])?);
-        let own_logs = match task.bound != Bound::Portable && client.url().is_none() {
+        let own_logs = match task.bound != Bound::Portable {
             true => client.get::<SubmitFolderView>(&["jobs", &task.id, "folder"], &[])?.logs,
             false => Default::default(),
         };
@@ -107,7 +115,7 @@ impl Earlier {
                 self.copy(File::open(log)?, &kept.with_extension(ending))?;
             }
             let delivery = deliveries.iter().find(|one| one.from == origin && !one.append);
-            let written = delivery.and_then(|log| find(places, log.to.as_ref(), |_| true));
+            let written = delivery.and_then(|log| find(places, log.to.as_ref(), |_, about| about.is_file()));
             let is_moved = written.is_some_and(|log| self.plan_move(log, &kept, before));
             if is_held && !(is_moved && task.delivered && client.url().is_none()) {
                 let log = client.open(&["jobs", &task.id, "files", part], &[])?;
@@ -130,7 +138,8 @@ impl Earlier {
     fn plan_move(&mut self, (from, name): (PathBuf, PathBuf), kept: &Path, before: &Before) -> bool {
         let size_and_time = |Stamp(size, time, _): Stamp| (size, time);
         let then = before.stamps.get(&Before::key(&name)).copied().map(size_and_time);
-        let is_the_jobs = from.metadata().is_ok_and(|now| Some(size_and_time(Stamp::of(&now))) != then);
+        let is_the_jobs =
+            from.symlink_metadata().is_ok_and(|now| Some(size_and_time(Stamp::of(&now))) != then);
         self.moves.extend(is_the_jobs.then(|| (from, kept.join(name))));
         is_the_jobs
     }
@@ -156,12 +165,16 @@ impl Earlier {
     /// Moves the files before `retry` is called, since a short task could deliver at once. If that fails, it puts them back.
     pub(super) fn set_aside_for<T>(self, retry: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut moved = Vec::new();
-        let all = self.moves.into_iter().filter(|(from, _)| from.is_file()).try_for_each(|(from, to)| {
-            let result = to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&from, &to));
-            result.with_context(|| format!("{} cannot be moved out of the retry's way", from.display()))?;
-            moved.push((from, to));
-            Ok(())
-        });
+        let all = self.moves.into_iter().filter(|(from, _)| from.symlink_metadata().is_ok()).try_for_each(
+            |(from, to)| {
+                let result =
+                    to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&from, &to));
+                result
+                    .with_context(|| format!("{} cannot be moved out of the retry's way", from.display()))?;
+                moved.push((from, to));
+                Ok(())
+            },
+        );
         let retried = all.and_then(|()| retry());
         if retried.is_err() {
             moved.retain(|(from, to)| fs::rename(to, from).is_err());

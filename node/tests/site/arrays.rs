@@ -240,3 +240,35 @@ fn a_retry_keeps_a_stream_that_has_no_file_and_gives_the_new_results_their_names
         cat intertie-*/attempt-1/g g"#;
     assert_eq!(site.in_project(steps).ok(), "o\nf1\nf2\nmine\ng1\ng2\n");
 }
+
+#[test]
+fn a_retry_keeps_links_and_empty_folders() {
+    let site = Site::serving("north --cpus 1");
+    let steps = r#"again() { intertie job wait $1; intertie job retry $1; intertie job wait $1; } >&2
+        again $(intertie submit --parsable -- sh -c 'mkdir empty$INTERTIE_ATTEMPT'); ls intertie-*/attempt-1; rm -r intertie-*
+        again $(intertie submit --parsable --portable -o log -- sh -c 'ln -s to$INTERTIE_ATTEMPT link')
+        readlink intertie-*/attempt-1/link link"#;
+    assert_eq!(site.in_project(steps).ok(), "empty1\nto1\nto2\n");
+}
+
+#[test]
+fn the_route_for_a_retry_destroys_nothing_unless_it_is_told_that_all_is_kept() {
+    let site = Site::serving("north --cpus 1");
+    let retry = |job: &str, body: &str| {
+        site.say(&format!("job wait {job}"));
+        site.shell(&format!(
+            "curl -s --unix-socket site/api.sock --json '{body}' localhost/v1/jobs/{job}/retry"
+        ))
+    };
+    let script = "[ $SLURM_ARRAY_TASK_ID = 2 ] || echo only here; [ $SLURM_ARRAY_TASK_ID = 1 ]";
+    let array = site.in_project(&format!("intertie submit --parsable --array 1-2 -- sh -c '{script}'")).ok();
+    let array = text(&site.json(&format!("job show {array}"))["id"]);
+    let job = site.submit("-- echo only here");
+    for id in [&job, &array] {
+        assert!(retry(id, "{}").contains("give `kept`"));
+        assert!(site.say(&format!("job logs {id}")).ok().contains("only here"));
+    }
+    // The task that has failed has left nothing.
+    assert!(retry(&array, r#"{"failed": true}"#).contains(r#""state""#));
+    assert!(retry(&job, r#"{"kept": true}"#).contains(r#""state""#));
+}
