@@ -23,6 +23,7 @@ mod ledger;
 mod listeners;
 pub(crate) mod maintenance;
 mod metrics;
+mod modules;
 mod naming;
 mod network;
 mod openapi;

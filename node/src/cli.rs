@@ -26,6 +26,7 @@ mod ledger;
 mod logs;
 mod maintenance;
 pub mod manual;
+mod modules;
 mod moment;
 mod network;
 mod policy;
@@ -158,10 +159,15 @@ enum Command {
     /// Look at, wait for, hold or cancel jobs
     #[command(subcommand)]
     Job(job::Command),
-    /// Show the folders that the site keeps for jobs with --with or --image: your own, or to an admin all
+    /// Show the folders that the site keeps for jobs, such as inputs, environments and images: your own, or to an admin all
     Cache {
         #[command(subcommand)]
         command: Option<cache::Command>,
+    },
+    /// List the modules that a portable script can load, here and at partners
+    Modules {
+        /// Only those whose names contain this
+        part: Option<String>,
     },
     /// Show when and where a reservation would fit, and its price; it holds nothing
     Availability(reserve::Wanted),
@@ -300,6 +306,7 @@ fn run(
         Command::Invite(invite) => invite.run(&client()?, screen)?,
         Command::Invitation(command) => command.run(&client()?, screen)?,
         Command::Guests => guests::list(&client()?, screen)?,
+        Command::Modules { part } => modules::run(part, &client()?, screen)?,
         Command::Cache { command } => cache::run(command, &client()?, screen)?,
         Command::Guest(command) => command.run(&client()?, screen)?,
         Command::Join(join) => join.run(client, screen)?,

@@ -5,6 +5,7 @@ mod federation;
 mod files;
 mod loaded;
 mod mistake;
+mod modules;
 mod pool;
 mod ports;
 mod profiles;
@@ -13,7 +14,7 @@ mod rules;
 mod serving;
 mod values;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -29,6 +30,7 @@ pub use self::federation::{Brokering, Chosen, FederationConfig, Prices, Standing
 pub use self::files::Files;
 pub(crate) use self::loaded::Loaded;
 pub use self::mistake::{Mistake, parse_toml};
+pub use self::modules::{ModulesConfig, Selector};
 pub use self::pool::{PoolConfig, SeveralNodes};
 pub use self::profiles::{ProfileConfig, ResourceConfig};
 pub(crate) use self::roster::{Nodes, Roster};
@@ -59,6 +61,7 @@ pub struct Config {
     pub limits: Limits,
     #[serde(default)]
     pub sandbox: Sandbox,
+    pub modules: Option<ModulesConfig>,
     #[serde(default)]
     pub access: Access,
     #[serde(default, rename = "vo")]
@@ -123,6 +126,7 @@ impl Default for Limits {
 pub struct Sandbox {
     pub share: Vec<Spanned<PathBuf>>,
     images: Option<bool>,
+    closed_networks: Vec<Typed<ipnet::Ipv4Net>>,
 }
 
 impl Sandbox {
@@ -275,6 +279,24 @@ impl Config {
         }
     }
 
+    /// The addresses that no job's outbound network may reach, besides those that its own node closes. On a cluster that node
+    /// is not this machine, and behind NAT it has another address than the one that the site advertises.
+    pub(crate) fn closed_networks(&self) -> std::io::Result<Vec<ipnet::Ipv4Net>> {
+        let advertised = self
+            .network
+            .advertise
+            .iter()
+            .flat_map(|address| address.get_ref().0.to_string().to_socket_addrs());
+        let own = if_addrs::get_if_addrs()?
+            .into_iter()
+            .map(|interface| interface.ip())
+            .chain(advertised.flatten().map(|address| address.ip()));
+        let own = own.filter_map(
+            |address| if let IpAddr::V4(address) = address { Some(address.into()) } else { None },
+        );
+        Ok(self.sandbox.closed_networks.iter().map(|range| range.0).chain(own).collect())
+    }
+
     fn rules(&self) -> Vec<SiteRule> {
         let all = self.vos.iter().find(|vo| vo.name.get_ref().0.precision() == 0);
         self.vos.iter().map(|vo| vo.rule(all)).collect()
@@ -298,6 +320,7 @@ impl Config {
                 .collect(),
             hosts: self.pools.iter().map(PoolConfig::territory).map(|pool| (pool.name, pool.hosts)).collect(),
             leases: self.leases(),
+            modules: self.shared_modules(),
             features: Feature::ALL.into_iter().filter(has).collect(),
             profiles: self.profiles().expect("they were checked when the config was read"),
             probing: Probing {

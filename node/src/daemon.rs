@@ -18,10 +18,12 @@ mod hooks;
 mod launch;
 mod logging;
 mod mandates;
+mod mirror;
 mod monitor;
 mod network;
 mod news;
 pub(crate) mod past;
+mod pieces;
 mod probes;
 mod reload;
 mod room;
@@ -55,6 +57,7 @@ pub(crate) use self::health::{restart, tidy_process, words_on_jump};
 pub(crate) use self::hooks::cluster_name;
 pub(crate) use self::logging::{finish as finish_log, start as start_log};
 pub(crate) use self::mandates::numbers_of;
+pub(crate) use self::mirror::Mirrored;
 pub(crate) use self::monitor::readings_of;
 pub(crate) use self::news::{News, Readers};
 pub(crate) use self::reload::addresses;
@@ -90,6 +93,7 @@ pub(crate) struct Daemon {
     trials: verdicts::Trials,
     pub(crate) files: Files,
     pub(crate) cache: intertie_trees::Cache,
+    fetched: pieces::Fetched,
     pub(crate) mandates: mandates::Mandates,
     launches: Launches,
     pub(crate) dispatcher: Dispatcher,
@@ -182,6 +186,7 @@ pub(crate) async fn start<L>(
         surveys: surveys::Surveys::new(std::mem::take(&mut seen.nodes)),
         trials: Default::default(),
         files,
+        fetched: pieces::Fetched::default(),
         cache: intertie_trees::Cache::open(folder.path().join("cache"))?,
         mandates: mandates::Mandates::new(folder)?,
         launches,

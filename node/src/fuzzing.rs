@@ -92,6 +92,12 @@ pub fn job_file(bytes: &[u8]) {
     }
 }
 
+/// The manifest of a tree, and the list of a single file's pieces.
+pub fn manifest(bytes: &[u8]) {
+    drop(intertie_trees::measure(bytes));
+    drop(intertie_trees::Pieces::read(&mut { bytes }, 1 << 30));
+}
+
 pub fn ganglia(bytes: &[u8]) {
     if let Ok(readings) = ganglia::read(bytes) {
         ganglia::index(&readings)("node1");

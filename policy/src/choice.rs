@@ -21,6 +21,8 @@ pub struct Candidate {
     /// The CPUs that it would have left, and their speed.
     pub room: u64,
     pub pace: u32,
+    /// How long the files that it lacks would take to reach it.
+    pub staging: Span,
     /// Of the whole job.
     pub price: u64,
     /// To the first site on the way, in microseconds, if it has been measured.
@@ -29,17 +31,29 @@ pub struct Candidate {
     pub owes: i128,
 }
 
+/// Jobs that would end within so many milliseconds of each other count as ending together.
+const TOGETHER: u64 = 50;
+
+impl Candidate {
+    /// When the job would end there, if it runs for `run` at the pace `slowest`.
+    pub fn end(&self, run: Span, slowest: u32) -> Span {
+        self.staging
+            + Span((u128::from(run.0) * u128::from(slowest.max(1)) / u128::from(self.pace.max(1))) as u64)
+    }
+}
+
 impl Choice {
-    /// The lowest wins. Fewer hops start sooner, more room is likelier to be there still, and faster CPUs end sooner.
-    pub fn rank(self, candidate: Candidate) -> impl Ord + Copy + use<> {
-        let Candidate { hops, room, pace, price, round_trip, owes } = candidate;
+    /// The lowest wins. Fewer hops start sooner, more room is likelier to be there still, and faster CPUs end sooner. `end` is
+    /// given for a job whose files take a while to travel, and comes before all those.
+    pub fn rank(self, candidate: Candidate, end: Option<Span>) -> impl Ord + Copy + use<> {
+        let Candidate { hops, room, pace, price, round_trip, owes, .. } = candidate;
         let first = match self {
             Self::Soonest => (0, 0),
             Self::Cheapest => (price.into(), 0),
             Self::Nearest => (hops as i128, round_trip.unwrap_or(u64::MAX)),
             Self::Favours => (-owes, 0),
         };
-        (first, hops, Reverse((u128::from(room) + 1) * u128::from(pace)))
+        (first, end.map(|end| end.0 / TOGETHER), hops, Reverse((u128::from(room) + 1) * u128::from(pace)))
     }
 }
 

@@ -19,6 +19,8 @@ pub enum Bug {
     FeaturesUnchecked,
     /// A host does not fetch the trees of a job that has no other inputs.
     TreesNotStaged,
+    /// A host gives a job the outbound network although its rule does not.
+    OutboundUnchecked,
     /// Lost gossip is not made up for.
     GossipNotRepaired,
     /// A job that is held is queued all the same.

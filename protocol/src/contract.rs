@@ -8,8 +8,8 @@ use self::appointment::check_hosts;
 use crate::codec::{self, Malformed};
 use crate::signed::require;
 use crate::{
-    Appointment, Blob, Document, Ending, Fellow, Hash, Invalid, JobId, Keyring, Mount, Name, Outcome, Pool,
-    Rates, Shape, Signed, SiteId, Span, Time, VoId,
+    Appointment, Blob, Document, Ending, Fellow, Hash, InputTree, Invalid, JobId, Keyring, Mount, Name,
+    Outcome, Pool, Rates, Shape, Signed, SiteId, Span, Time, VoId,
 };
 
 /// The consumer's half of a contract. Its id is the contract's.
@@ -52,10 +52,19 @@ pub struct Proposal {
     /// The attribute of the kind of GPU that the job needs, in a pool whose nodes have several kinds. It follows `disk`.
     #[serde(skip)]
     pub gpu_kind: Option<Name>,
-    /// The trees that the job brings, each by the hash of its manifest and the room that it takes. They follow `gpu_kind`.
+    /// The trees that the job sees read-only, each by the hash of its manifest and the room that it takes. They follow `gpu_kind`.
     #[serde(skip)]
     pub trees: Vec<Blob>,
+    /// It follows `trees`.
+    #[serde(skip)]
+    pub input_tree: Option<InputTree>,
+    /// Whether the job may connect to other machines. It follows `input_tree`.
+    #[serde(skip)]
+    pub has_outbound: bool,
 }
+
+/// The fields that a proposal has only under its second tag.
+type Additions = (Option<u64>, Option<Name>, Vec<Blob>, Option<InputTree>, bool);
 
 /// How sure a start is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,9 +115,14 @@ impl Proposal {
         Some(Self { provider: *next, agreement, nonce, path, onward: onward.into(), rates, ..self.clone() })
     }
 
-    /// The archive of the job's inputs, and its trees.
+    /// The trees that the job sees read-only, and that of its inputs.
+    pub fn all_trees(&self) -> impl Iterator<Item = Blob> {
+        self.trees.iter().copied().chain(self.input_tree.map(|inputs| inputs.tree))
+    }
+
+    /// The archive of the job's inputs, and all its trees.
     pub fn luggage(&self) -> impl Iterator<Item = Blob> {
-        self.work.and_then(|work| work.inputs).into_iter().chain(self.trees.iter().copied())
+        self.work.and_then(|work| work.inputs).into_iter().chain(self.all_trees())
     }
 
     /// The bytes of all that the job brings.
@@ -118,10 +132,11 @@ impl Proposal {
 
     /// The proposal as a site is asked about it. That is sent unsigned and so without trees, whose size counts as inputs.
     pub fn into_question(mut self) -> Box<Self> {
-        let size = self.input_bytes();
-        if let Some((work, tree)) = self.work.as_mut().zip(std::mem::take(&mut self.trees).first()) {
-            work.inputs = Some(Blob { size, ..*tree });
+        let (size, first) = (self.input_bytes(), self.all_trees().next());
+        if let Some((work, tree)) = self.work.as_mut().zip(first) {
+            work.inputs = Some(Blob { size, ..tree });
         }
+        (self.trees, self.input_tree) = Default::default();
         self.into()
     }
 
@@ -155,18 +170,21 @@ impl Document for Proposal {
     const TAG: &'static str = "intertie/proposal/1";
 
     fn write(&self) -> (&'static str, Vec<u8>) {
-        match (self.disk, &self.gpu_kind, &self.trees[..]) {
-            (None, None, []) => (Self::TAG, codec::encode(self)),
-            more => (Self::SECOND_TAG, codec::encode(&(self, more))),
+        let more: Additions =
+            (self.disk, self.gpu_kind.clone(), self.trees.clone(), self.input_tree, self.has_outbound);
+        match more == Additions::default() {
+            true => (Self::TAG, codec::encode(self)),
+            false => (Self::SECOND_TAG, codec::encode(&(self, more))),
         }
     }
 
     fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
-        let with_more = |(proposal, more): (Self, (_, _, Vec<Blob>))| match more {
-            (None, None, trees) if trees.is_empty() => {
-                Err(Malformed("a proposal that adds nothing has the first tag".into()))
+        let with_more = |(proposal, more): (Self, Additions)| {
+            if more == Additions::default() {
+                return Err(Malformed("a proposal that adds nothing has the first tag".into()));
             }
-            (disk, gpu_kind, trees) => Ok(Self { disk, gpu_kind, trees, ..proposal }),
+            let (disk, gpu_kind, trees, input_tree, has_outbound) = more;
+            Ok(Self { disk, gpu_kind, trees, input_tree, has_outbound, ..proposal })
         };
         match tag {
             Self::TAG => Some(codec::decode(body)),
@@ -190,8 +208,8 @@ impl Document for Proposal {
         let sites: std::collections::BTreeSet<_> =
             self.path.iter().chain(&self.onward).chain([&self.provider]).collect();
         require(self.hops() == 1 || sites.len() > self.hops(), "a chain comes to a site twice")?;
-        let most_trees = if self.work.is_some() { Mount::MOST } else { 0 };
-        require(self.trees.len() <= most_trees, "a job has at most 32 trees, and a reservation has none")?;
+        require(self.trees.len() <= Mount::MOST, "a job has at most 32 trees")?;
+        require(self.work.is_some() || self.all_trees().next().is_none(), "a reservation has no trees")?;
         self.check_appointment()
     }
 }

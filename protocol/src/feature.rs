@@ -29,14 +29,18 @@ pub enum Feature {
     GpuKind,
     /// Several tasks of an array run under one contract.
     Bundles,
-    /// The job brings folders that travel as trees.
+    /// The job brings folders that travel as trees. A site that has this also gives large files in pieces.
     Trees,
     /// The job has a tree in place of its host's system.
     Images,
+    /// The job loads modules of its host's.
+    Modules,
+    /// The job connects to other machines.
+    Outbound,
 }
 
 impl Feature {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -50,6 +54,8 @@ impl Feature {
         Self::Bundles,
         Self::Trees,
         Self::Images,
+        Self::Modules,
+        Self::Outbound,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -69,6 +75,8 @@ impl Feature {
             Self::Bundles => "bundles",
             Self::Trees => "trees",
             Self::Images => "images",
+            Self::Modules => "modules",
+            Self::Outbound => "outbound",
         }
     }
 

@@ -14,6 +14,7 @@ mod feature;
 mod ids;
 mod keys;
 mod message;
+mod modules;
 mod paper;
 mod quota;
 mod reach;
@@ -56,6 +57,7 @@ pub use {
     message::{
         About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
     },
+    modules::Modules,
     paper::{Decline, Paper, Termination},
     quota::Measure,
     reach::{Features, Reach},
@@ -66,7 +68,7 @@ pub use {
     statement::{Endorsement, Seal, Settlement, Statement, Totals},
     task::{Extra, Ranks, SubmitFolder, Task, Warning},
     terms::Credits,
-    tree::{Image, Mount, Piece, TreeRecord},
+    tree::{Image, InputTree, Mount, Piece, TreeRecord},
     work::Part,
 };
 

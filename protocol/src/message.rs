@@ -29,6 +29,9 @@ pub enum Opening {
     Manifest { contract: Hash, tree: Hash },
     /// Asks for chunks of that tree. Once the other site has said that it has the tree, the asker says which it wants.
     Chunks { contract: Hash, tree: Hash },
+    /// Asks for a contract's file in pieces. The answer is whether the other site gives it so, and then the list of its pieces.
+    /// The asker says which it wants, and gets their chunks.
+    Pieces { contract: Hash, part: Part },
 }
 
 /// A contract's documents by their ids, which is enough to compare two ledgers.

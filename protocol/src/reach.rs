@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
 use crate::{
-    Advert, Card, Document, Feature, Invalid, Name, Proposal, Rates, Rule, Signed, SiteId, Terms, Time,
+    Advert, Card, Document, Feature, Invalid, Label, Modules, Name, Proposal, Rates, Rule, Signed, SiteId,
+    Terms, Time,
 };
 
 /// One way to one site.
@@ -48,13 +49,18 @@ pub struct Features {
     pub revision: u64,
     /// For each host, those of its features that every site on the way can pass on.
     pub beyond: Vec<(SiteId, Vec<Name>)>,
+    /// The labels of those of the sender's rules that let jobs connect to other machines.
+    pub outbound: Vec<Label>,
+    /// The modules that the sender's own pools share.
+    pub modules: Vec<Modules>,
 }
 
 impl Features {
     pub fn check(&self) -> Result<(), Invalid> {
         let is_short = |(_, names): &(SiteId, Vec<Name>)| names.len() <= Feature::MOST;
         let is_small = self.beyond.len() <= Reach::MOST && self.beyond.iter().all(is_short);
-        require(is_small, "a list of features is too long")
+        require(is_small && self.outbound.len() <= Rule::MOST, "a list of features is too long")?;
+        require(Modules::are_sound(&self.modules), "a list of modules is too long, or is not in order")
     }
 
     /// The features of the sender itself, or of a host beyond it.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
 use crate::signed::require;
-use crate::{Feature, Hash, Image, Invalid, Mount, Span, codec};
+use crate::{Feature, Hash, Image, Invalid, Modules, Mount, Span, codec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
@@ -45,6 +45,8 @@ pub enum Extra {
     /// The job sees one of its contract's trees, read-only.
     With(Mount),
     Image(Image),
+    /// The job has the command `module`, with which it loads these modules of its host's.
+    Modules(Vec<String>),
 }
 
 /// The folder from which a job was submitted. The job's working folder appears at its path.
@@ -136,6 +138,10 @@ impl Extra {
                 SubmitFolder::is_plain(path) && SubmitFolder::obstacle(path.as_ref()).is_none(),
                 "a folder must be absolute, without `..`, and cover no system folder",
             ),
+            Self::Modules(names) => require(
+                names.len() <= Modules::MOST_LOADED && names.iter().all(|name| Modules::is_name(name)),
+                "a job loads more than 256 modules, or one whose name is not plain",
+            ),
             Self::Links | Self::Patterns | Self::Stdin => Ok(()),
         }
     }
@@ -146,6 +152,11 @@ impl Extra {
 
     pub fn image(extras: &[Self]) -> Option<&Image> {
         extras.iter().find_map(|extra| if let Self::Image(image) = extra { Some(image) } else { None })
+    }
+
+    /// It is `None` for a job that does not use its host's modules at all.
+    pub fn modules(extras: &[Self]) -> Option<&[String]> {
+        extras.iter().find_map(|extra| if let Self::Modules(names) = extra { Some(&names[..]) } else { None })
     }
 
     /// What a host must have for a task with these extras, each once.
@@ -161,6 +172,7 @@ impl Extra {
             Self::Bundle(_) => &[Feature::Bundles],
             Self::Image(_) => &[Feature::Images, Feature::Trees, Feature::SamePath],
             Self::With(_) => &[Feature::Trees, Feature::SamePath],
+            Self::Modules(_) => &[Feature::Modules],
         };
         extras.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
     }

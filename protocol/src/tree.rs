@@ -1,17 +1,18 @@
-//! A tree is a folder that travels as chunks, and that a job sees read-only. Its manifest lists all that it holds, and the
+//! A tree is a folder that travels as chunks, and that no job can change. Its manifest lists all that it holds, and the
 //! manifest's hash names it.
 
 use serde::{Deserialize, Serialize};
 
-use crate::Hash;
+use crate::{Blob, Hash};
 
 /// One record of a manifest. Entries come depth first, and those of one folder in the order of their names' bytes. An
-/// entry's `depth` counts the folders between it and the top.
+/// entry's `depth` counts the folders between it and the top, and its `mode` has the nine permission bits.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TreeRecord {
     Folder {
         depth: u16,
         name: Vec<u8>,
+        mode: u16,
     },
     Link {
         depth: u16,
@@ -22,7 +23,7 @@ pub enum TreeRecord {
     File {
         depth: u16,
         name: Vec<u8>,
-        is_program: bool,
+        mode: u16,
         modified: (u64, u32),
     },
     Piece(Piece),
@@ -53,6 +54,14 @@ impl Piece {
             Self::Hole(size) => size,
         }
     }
+}
+
+/// The tree with which a job's working folder begins. The archive of its other inputs is unpacked over it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputTree {
+    pub tree: Blob,
+    /// Whether the job may get it as a layer that it shares with other jobs, in place of a copy of its own.
+    pub is_shared: bool,
 }
 
 /// Where a job sees one of its contract's trees.

@@ -55,7 +55,7 @@ enum Benchmark {
     Million,
     /// How busy 120 tasks of ten seconds keep two partners
     Sweep,
-    /// Sending a folder again after a change, beside rsync; 200 tasks that share data; a start in an image, beside runc
+    /// Sending a folder over a long link, beside TCP, and again after a change, beside rsync; 200 tasks that share data; a start in an image, beside runc
     Software,
     /// Durable contracts in a second between two daemons, beside their signatures alone
     Contracts,

@@ -118,6 +118,12 @@ pub struct NewJob {
     pub exchange_bytes: Option<u64>,
     pub reservation: Option<String>,
     pub inputs: Option<String>,
+    /// The hash of an uploaded tree with which the working folder begins. `inputs` is unpacked over it.
+    pub input_tree: Option<String>,
+    /// The modules that the job loads, which its pool must share. A job that names any has the command `module` in bash.
+    pub modules: Vec<String>,
+    /// Whether the job may connect to public addresses. It then runs only where its VO is allowed that.
+    pub internet: bool,
     /// In a dry run, which uploads nothing.
     pub input_bytes: Option<u64>,
     /// The folders that the job sees read-only. A dry run counts their size in `input_bytes`.

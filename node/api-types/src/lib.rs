@@ -10,6 +10,7 @@ pub mod guests;
 pub mod jobs;
 pub mod ledger;
 pub mod maintenance;
+pub mod modules;
 pub mod preamble;
 pub mod reservations;
 pub mod site;

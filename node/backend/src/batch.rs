@@ -122,7 +122,8 @@ impl Batch {
 
     /// Makes a job's folder in the spool. Jobs with the same inputs take turns, so that only the first copies them.
     pub(super) async fn stage(&self, job: &Arc<Job>) -> io::Result<()> {
-        let shared = job.order.trees.first().map(|tree| &tree.path).or(job.order.inputs.as_ref());
+        let tree = job.order.input_tree.as_ref().map(|inputs| &inputs.tree).or(job.order.trees.first());
+        let shared = tree.map(|tree| &tree.path).or(job.order.inputs.as_ref());
         let (lock, host) = (shared.map(|path| self.state().lock_for(path.clone())), self.host.clone());
         let is_copied = self.capabilities().transfers_files;
         let _turn = match &lock {

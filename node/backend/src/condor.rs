@@ -146,7 +146,8 @@ impl Condor {
         // A job under its user's own name is accounted to that user, unless the site's rule says otherwise.
         let usual = job.placement.user.is_none().then(|| format!("intertie.{}", job.placement.vo));
         let group = job.placement.billing.account.clone().or(usual).map(|group| ("accounting_group", group));
-        let trees = (0..job.order.trees.len()).map(|index| super::spool::name_of_tree(index, true));
+        let trees = (0..job.order.trees.len() + job.order.input_tree.iter().len())
+            .map(|index| super::spool::name_of_tree(index, true));
         let inputs = job.order.inputs.iter().map(|_| name_of(Part::Inputs).into()).chain(trees);
         let inputs: String = inputs.map(|name| format!(",{name}")).collect();
         let folder = job.spool.0.display().to_string().replace('$', "$(DOLLAR)");

@@ -12,7 +12,7 @@ use intertie_host::disk::Whose;
 use intertie_host::files::sync;
 use intertie_protocol::{Ending, Hash, Outcome, Part, Time};
 use intertie_runner::deputy::{Errand, MADE, Proxy};
-use intertie_runner::order::{Order, Tree};
+use intertie_runner::order::{InputTree, Order, Tree};
 use intertie_runner::wrapper::folder::{Claim, Folder, name_of};
 use intertie_runner::wrapper::{Host, capture, folder, removal};
 use rustix::fs::{Mode, OFlags};
@@ -129,18 +129,35 @@ impl JobFolder {
             Stock::of(spool).link_or_else(path, &folder.join(name_of(Part::Inputs)), || copy((None, None)))
         };
         let inputs = order.inputs.as_ref().map(stage).transpose()?;
-        let stage_tree = |(index, tree): (usize, &Tree)| {
-            let (name, stock) = (PathBuf::from(name_of_tree(index, is_copied)), Stock::of(spool));
-            let path = match is_copied {
+        let stage_tree = |index, tree: &Tree, is_packed: bool, owner| {
+            let (name, stock) = (PathBuf::from(name_of_tree(index, is_packed)), Stock::of(spool));
+            let path = match is_packed {
                 true => stock.pack_tree(tree, &folder.join(&name), order.disk.whose).map(|()| name),
                 false => stock
-                    .link_tree(tree, &folder.join(&name), order.disk.whose)
+                    .link_tree(tree, &folder.join(&name), order.disk.whose, owner)
                     .map(|()| name.join(intertie_trees::ROOT)),
             };
             path.map(|path| Tree { path, blob: tree.blob })
         };
-        let trees = order.trees.iter().enumerate().map(stage_tree).collect::<io::Result<_>>()?;
-        let order = Order { inputs: inputs.map(|()| name_of(Part::Inputs).into()), trees, ..order.clone() };
+        let trees =
+            order.trees.iter().enumerate().map(|(index, tree)| stage_tree(index, tree, is_copied, None));
+        let trees = trees.collect::<io::Result<_>>()?;
+        // Inputs keep their permissions, so only their owner can read them. Outside a sandbox that owner could also change them.
+        let stage_inputs = |inputs: &InputTree| {
+            let is_owner = user.uid == geteuid().as_raw();
+            let new_owner =
+                (inputs.is_shared && geteuid().is_root() && !is_owner).then_some((user.uid, user.gid));
+            let is_packed = is_copied || !order.sandbox || !is_owner && new_owner.is_none();
+            stage_tree(order.trees.len(), &inputs.tree, is_packed, new_owner)
+                .map(|tree| InputTree { tree, ..*inputs })
+        };
+        let input_tree = order.input_tree.as_ref().map(stage_inputs).transpose()?;
+        let order = Order {
+            inputs: inputs.map(|()| name_of(Part::Inputs).into()),
+            trees,
+            input_tree,
+            ..order.clone()
+        };
         write(folder::ORDER, &mut serde_json::to_vec(&(host, order))?.as_slice(), 0, owner)?;
         sync(&folder)?;
         if user.deputy().is_none() {

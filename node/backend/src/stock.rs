@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use intertie_host::disk::{Disk, Whose};
 use intertie_protocol::Hash;
 use intertie_runner::order::Tree;
-use intertie_runner::tarball;
+use intertie_runner::tree_archive;
 use intertie_trees::{MANIFEST, ROOT, copy_twin, link_twin};
 
 /// It is held while a stocked tree is taken or given up, so that no job gets one that is being removed.
@@ -59,21 +59,29 @@ impl Stock {
         Ok(())
     }
 
-    /// Gives a job an archive of a tree, for a batch system that copies files to its nodes.
+    /// Gives a job an archive of a tree, for a job that cannot read the tree's own files.
     pub(super) fn pack_tree(&self, tree: &Tree, name: &Path, whose: Whose) -> io::Result<()> {
         self.link_or_else(&tree.path, name, || {
             Disk::of(&self.spool).require(tree.blob.size, whose)?;
             let file = File::create_new(name)?;
-            tarball::pack(&tree.path, &file)?;
+            tree_archive::pack(&tree.path, &file, whose)?;
             file.set_permissions(fs::Permissions::from_mode(0o644))?;
             file.sync_all()
         })
     }
 
     /// Gives a job the folder `name`, which has the tree's files in its `root`. They are the cache's own if that is on the
-    /// spool's file system, and else those of one copy in the stock.
-    pub(super) fn link_tree(&self, tree: &Tree, name: &Path, whose: Whose) -> io::Result<()> {
-        let (cached, stocked) = (tree.path.parent().unwrap_or(&tree.path), self.place_of(&tree.path));
+    /// spool's file system, and else those of one copy in the stock. With an `owner`, they are those of one copy that has that
+    /// user and group.
+    pub(super) fn link_tree(
+        &self,
+        tree: &Tree,
+        name: &Path,
+        whose: Whose,
+        owner: Option<(u32, u32)>,
+    ) -> io::Result<()> {
+        let cached = tree.path.parent().unwrap_or(&tree.path);
+        let stocked = self.place_of(&tree.path.join(format!("{owner:?}")));
         // The job's user can change the job's folder, so all is built elsewhere.
         let draft = self.draft()?;
         let (own, copy) = (draft.path().join("own"), draft.path().join("copy"));
@@ -82,13 +90,15 @@ impl Stock {
         // The count of the manifest's names tells whether any job holds the tree.
         let hold = |source: &&Path| fs::hard_link(source.join(MANIFEST), own.join(MANIFEST)).is_ok();
         let turn = TURN.lock();
-        let held = [cached, &stocked].into_iter().find(hold);
+        let held = [cached, &stocked].into_iter().skip(owner.iter().len()).find(hold);
         drop(turn);
         if held.is_none() {
             Disk::of(&self.spool).require(tree.blob.size, whose)?;
-            copy_twin(cached, &copy)?;
+            fs::create_dir(&copy)?;
+            fs::write(copy.join(MANIFEST), "")?;
+            copy_twin(&tree.path, &copy.join(ROOT), owner)?;
         }
-        link_twin(&held.unwrap_or(&copy).join(ROOT), &own.join(ROOT))?;
+        link_twin(&held.unwrap_or(&copy).join(ROOT), &own.join(ROOT), owner)?;
         rustix::fs::syncfs(File::open(&own)?)?;
         if held.is_none() && hold(&copy.as_path()) {
             self.make();

@@ -43,6 +43,9 @@ pub(super) async fn run(
     batch.system.manner().unfit.forget(&placement.booking.pool.hosts);
     let order = Order {
         trees: vec![],
+        input_tree: None,
+        modules: None,
+        outbound: None,
         forbids_images: false,
         command: vec!["true".into()],
         env: vec![],

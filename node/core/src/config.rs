@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use intertie_policy::{Choice, Strategy};
 use intertie_protocol::{
-    Amount, Certificate, Charter, Feature, Label, Name, Pool, Revocation, Rule, Shape, Signed, Span, Terms,
-    WorkingKey,
+    Amount, Certificate, Charter, Feature, Label, Modules, Name, Pool, Revocation, Rule, Shape, Signed, Span,
+    Terms, WorkingKey,
 };
 
 pub use self::profiles::{Hooks, MOST_VALUES, Naming, Profile, ProfileExtra, Supply};
@@ -36,6 +36,7 @@ pub struct SiteConfig {
     pub leases: Leases,
     /// The features that the site offers to jobs.
     pub features: Vec<Feature>,
+    pub modules: Vec<Modules>,
     pub profiles: Vec<Profile>,
     pub probing: Probing,
     pub rules: Vec<SiteRule>,
@@ -140,6 +141,8 @@ pub struct SiteRule {
     pub billing: Billing,
     /// The sites that the VO's jobs may be sent to or through. `None` allows every site.
     pub forward: Option<Vec<Label>>,
+    /// Whether the VO's portable jobs may connect to other machines.
+    pub allows_outbound: bool,
     /// The rule for other VOs that have the same name. It is set if this rule names its VO without an id, and grants that VO
     /// more than the rule for `*` does.
     pub namesakes: Option<Box<SiteRule>>,
@@ -158,6 +161,7 @@ impl SiteRule {
             account: None,
             billing: Billing::default(),
             forward: None,
+            allows_outbound: false,
             namesakes: None,
         }
     }

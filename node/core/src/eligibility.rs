@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use intertie_policy::{Bug, Fit, check_welcome, is_planted};
 use intertie_protocol::{
-    Amount, Feature, Name, Pool, Queue, Refusal, Rule, RuleName, Shape, SiteId, Terms, VoId,
+    Amount, Feature, Modules, Name, Pool, Queue, Refusal, Rule, RuleName, Shape, SiteId, Terms, VoId,
 };
 
 use self::away::pools_by_host;
@@ -139,10 +139,14 @@ pub(crate) fn check_features(
     let is_lacking = |feature: &&Feature| !has(feature) || spans_a_cluster && **feature == Feature::SamePath;
     let books_disk = request.disk.map(|_| &Feature::Disk);
     let names_gpus = request.gpu_kind(pool, shape).map(|_| &Feature::GpuKind);
-    let lacking = request.features.iter().chain(books_disk).chain(names_gpus).find(is_lacking);
+    let has_tree = request.input_tree.map(|_| &Feature::Trees);
+    let connects = request.has_outbound.then_some(&Feature::Outbound);
+    let further = [books_disk, names_gpus, has_tree, connects].into_iter().flatten();
+    let lacking = request.features.iter().chain(further).find(is_lacking);
     let Some(feature) = lacking.filter(|_| !is_planted(Bug::FeaturesUnchecked)) else {
         let most = if is_home { base.cx.config.disk_limit } else { base.peers.disk_limit_of(host) };
-        return check_disk_limit(request.disk, most);
+        let modules = if is_home { &base.cx.config.modules } else { base.peers.modules_of(host) };
+        return check_disk_limit(request.disk, most).and_then(|()| check_modules(request, modules, pool));
     };
     let reason = if *feature == Feature::SamePath {
         "the job has --with or --image, or spells out its folder's path, which needs the feature `same-path`: a sandbox, \
@@ -160,6 +164,16 @@ pub(crate) fn check_features(
         )
     };
     Err(Refusal::never(RuleName::SiteFeature, reason))
+}
+
+fn check_modules(request: &Request, lists: &[Modules], pool: &Pool) -> Result<(), Refusal> {
+    let lacking = Modules::first_lacking(lists, &pool.name, &request.modules);
+    let Some(name) = lacking.filter(|_| !is_planted(Bug::FeaturesUnchecked)) else { return Ok(()) };
+    let reason = format!(
+        "the job loads the module {name}, which pool {} does not share; see `intertie modules`",
+        pool.name
+    );
+    Err(Refusal::never(RuleName::PoolModules, reason))
 }
 
 pub(crate) fn check_covered(terms: &Terms, vo: VoId, forwarded: bool) -> Result<(), Refusal> {

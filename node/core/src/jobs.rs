@@ -8,6 +8,7 @@ mod conclusion;
 mod deferral;
 mod dependencies;
 mod explain;
+mod holdings;
 mod offers;
 mod placement;
 mod queue;
@@ -66,6 +67,7 @@ pub(crate) struct Jobs {
     ahead: BTreeMap<SiteId, ContractId>,
     /// For each live job that has been taken out of a queue for a partner's room, how often a partner has then refused it.
     vain_moves: BTreeMap<JobId, u32>,
+    holdings: holdings::Holdings,
     arrays: Arrays,
     /// The lines of the arrays that have been submitted in the present batch.
     lines: Table<Hash, Lines>,

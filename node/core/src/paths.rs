@@ -4,8 +4,8 @@
 
 use intertie_policy::{narrow, rates, rule_for};
 use intertie_protocol::{
-    About, Card, Charter, Name, Offer, Rates, Reach, Refusal, Rule, RuleName, Signed, SiteId, Span, Terms,
-    Time,
+    About, Card, Charter, Label, Name, Offer, Rates, Reach, Refusal, Rule, RuleName, Signed, SiteId, Span,
+    Terms, Time,
 };
 
 use crate::agreements::Agreements;
@@ -67,6 +67,11 @@ impl<'a> Path<'a> {
     pub(crate) fn rule(self, charter: &Signed<Charter>) -> &'a Rule {
         let rule = rule_for(self.rules, |rule| rule, &charter.name, charter.vo());
         rule.filter(|rule| charter.vo() != self.card.vo || rule.vo.precision() > 0).unwrap_or(Rule::OPEN)
+    }
+
+    /// The label of the host's rule that says whether the VO's jobs may connect to other machines.
+    pub(crate) fn outbound_label(self, charter: &Signed<Charter>) -> Option<&'a Label> {
+        rule_for(self.rules, |rule| rule, &charter.name, charter.vo()).map(|rule| &rule.vo)
     }
 
     /// Returns the rates that this site would pay when the host has this load. Each site on the way charges what it pays

@@ -94,7 +94,7 @@ impl Routes {
     ///
     /// The card that all members pass around lists no features, since one site that could not read it would drop every
     /// message that holds it. Only partners place jobs here, so they alone get the card with its list.
-    pub(crate) fn send_features(&self, cx: &mut Context, peers: &Peers, to: SiteId) {
+    pub(crate) fn send_features(&self, cx: &mut Context, peers: &Peers, vos: &Vos, to: SiteId) {
         let features = Feature::names(cx.config.features.iter().copied());
         let card =
             cx.sign(Card { features, disk_limit: cx.config.disk_limit, ..Card::clone(peers.own_card()) });
@@ -105,14 +105,15 @@ impl Routes {
             Some((host, Feature::names(known)))
         };
         let beyond = self.told(to).iter().filter_map(passed_on).collect();
-        cx.send(to, Message::Features(Features { card, revision: self.revision, beyond }));
+        let (outbound, modules) = (vos.labels_with_outbound(), cx.config.modules.clone());
+        cx.send(to, Message::Features(Features { card, revision: self.revision, beyond, outbound, modules }));
     }
 
     /// Passes on that a partner's features have changed.
-    pub(crate) fn on_features_changed(&mut self, cx: &mut Context, peers: &Peers) {
+    pub(crate) fn on_features_changed(&mut self, cx: &mut Context, peers: &Peers, vos: &Vos) {
         self.revision += 1;
         for partner in self.told.keys() {
-            self.send_features(cx, peers, *partner);
+            self.send_features(cx, peers, vos, *partner);
         }
     }
 

@@ -13,7 +13,7 @@ use intertie_protocol::{Charter, Hash, Name, Release, Signed, SiteId, Time, VoId
 
 pub(crate) use self::keeper::Governing;
 pub use self::keeper::Governor;
-pub(crate) use self::rules::check_all;
+pub(crate) use self::rules::{check_all, check_outbound};
 use self::usage::Holds;
 pub use self::usage::REPORT_GAP;
 pub(crate) use self::usage::{Hold, WaitingCpus, quota_needed};

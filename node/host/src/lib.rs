@@ -6,6 +6,7 @@
 pub mod clock;
 pub mod disk;
 pub mod files;
+pub mod holes;
 pub mod paths;
 pub mod raw;
 pub mod shebang;

@@ -305,7 +305,8 @@ async fn accept(net: &Net, site: SiteId, link: &Link, mut inbound: mpsc::Unbound
                     | Opening::Ledger { .. }
                     | Opening::Probe { .. }
                     | Opening::Manifest { .. }
-                    | Opening::Chunks { .. }),
+                    | Opening::Chunks { .. }
+                    | Opening::Pieces { .. }),
                 )) => {
                     pace.charge(LEDGER * matches!(opening, Opening::Ledger { .. }).into());
                     net.0.requests.send(Asked { site, opening, stream }).await.ok();

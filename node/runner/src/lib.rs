@@ -1,5 +1,5 @@
-//! All of Intertie that runs a job or acts with a user's rights. It has no network, no asynchronous runtime and no state
-//! machine, so that it can be audited alone.
+//! All of Intertie that runs a job or acts with a user's rights. It talks to no other site, and has no asynchronous runtime and
+//! no state machine, so that it can be audited alone.
 //!
 //! A [`wrapper`] runs one [`order`] on its node, for a guest in a sandbox. The [`deputy`] starts errands as a job's user,
 //! and those take their orders from the user's own [`mandate`]. [`delivery`] writes results into the user's folder.
@@ -15,6 +15,7 @@ pub mod mandate;
 pub mod order;
 pub mod selection;
 pub mod tarball;
+pub mod tree_archive;
 pub mod wrapper;
 
 use std::io::{self, Write};

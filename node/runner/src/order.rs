@@ -57,13 +57,41 @@ pub struct Order {
     /// Whether the site's admin has forbidden images.
     #[serde(default)]
     pub forbids_images: bool,
+    /// The tree with which the working folder begins. The archive of inputs is unpacked over it.
+    #[serde(default)]
+    pub input_tree: Option<InputTree>,
+    /// The site's modules, for a job that loads some.
+    #[serde(default)]
+    pub modules: Option<ModuleSystem>,
+    /// It is set for a job that may connect to other machines, and lists the addresses that the site keeps from it. Private
+    /// ranges and the addresses of the job's own node are closed without being listed.
+    #[serde(default)]
+    pub outbound: Option<Vec<ipnet::Ipv4Net>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InputTree {
+    pub tree: Tree,
+    /// Whether the job may get it as a layer that it shares with other jobs, in place of a copy of its own.
+    pub is_shared: bool,
+}
+
+/// A site's environment modules.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModuleSystem {
+    /// The program behind the shell function `module`.
+    pub command: PathBuf,
+    /// The folders of modulefiles.
+    pub paths: Vec<PathBuf>,
+    /// The folders of the software itself.
+    pub folders: Vec<PathBuf>,
 }
 
 /// One of the job's trees, as the site has it. The extras say where the job sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tree {
     pub blob: Blob,
-    /// The folder with its files. Under a batch system that copies a job's files, it is a tar archive of them.
+    /// The folder with its files. For a job that could not read that folder, it is an archive of them.
     pub path: PathBuf,
 }
 

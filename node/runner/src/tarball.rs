@@ -80,10 +80,19 @@ impl Item {
 
     /// Adds the entry to an archive. For a file, `content` must give exactly the file's size.
     pub fn append(&self, archive: &mut Builder<impl Write>, content: impl Read) -> io::Result<()> {
+        self.append_fraction(archive)?;
+        self.append_plain(archive, content)
+    }
+
+    pub(crate) fn append_fraction(&self, archive: &mut Builder<impl Write>) -> io::Result<()> {
         if self.has_fraction() {
             let time = format!("{}.{:09}", self.modified.as_secs(), self.modified.subsec_nanos());
             archive.append_pax_extensions([("mtime", time.as_bytes())])?;
         }
+        Ok(())
+    }
+
+    fn append_plain(&self, archive: &mut Builder<impl Write>, content: impl Read) -> io::Result<()> {
         let mut header = Header::new_gnu();
         header.set_mode(self.mode);
         header.set_mtime(self.modified.as_secs());
@@ -104,36 +113,6 @@ impl Item {
         }
         archive.append_data(&mut header, &self.path, content)
     }
-}
-
-/// Writes an archive of all that is in a folder which nobody changes. A file with several names is in it once.
-pub fn pack(folder: &Path, to: impl Write) -> io::Result<()> {
-    let mut archive = Builder::new(io::BufWriter::with_capacity(64 << 10, to));
-    let mut first_names = std::collections::HashMap::<u64, PathBuf>::new();
-    for entry in walkdir::WalkDir::new(folder).min_depth(1) {
-        let entry = entry?;
-        let (path, about) = (entry.path(), entry.metadata()?);
-        let name = path.strip_prefix(folder).unwrap_or(path);
-        let item = |kind| Item::new(name, kind, &about);
-        match about.file_type() {
-            kind if kind.is_dir() => item(Kind::Folder).append(&mut archive, io::empty()),
-            kind if kind.is_symlink() => {
-                item(Kind::Link(path.read_link()?)).append(&mut archive, io::empty())
-            }
-            _ if let Some(first) = first_names.get(&about.ino()) => {
-                let mut header = Header::new_gnu();
-                header.set_metadata(&about);
-                header.set_entry_type(EntryType::Link);
-                header.set_size(0);
-                archive.append_link(&mut header, name, first)
-            }
-            _ => {
-                first_names.extend((about.nlink() > 1).then(|| (about.ino(), name.into())));
-                item(Kind::File(about.len())).append(&mut archive, std::fs::File::open(path)?)
-            }
-        }?;
-    }
-    archive.into_inner()?.flush()
 }
 
 /// Gives `take` each entry with its content. Reading a file's content fails if the archive ends within it.
@@ -179,7 +158,7 @@ pub fn read_any(
 }
 
 /// Reads seconds with a decimal fraction.
-fn exact_time(text: &str) -> Option<Duration> {
+pub(crate) fn exact_time(text: &str) -> Option<Duration> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     Some(Duration::new(seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?))
 }

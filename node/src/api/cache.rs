@@ -9,7 +9,7 @@ use intertie_api_types::cache::{CacheView, NewImage, TreeUploaded, TreeView, Tri
 use intertie_api_types::jobs::NewJob;
 use intertie_core::Site;
 use intertie_host::disk::{self, Whose};
-use intertie_protocol::{Blob, Extra, Image, Mount, Size, Time};
+use intertie_protocol::{Blob, Extra, Image, InputTree, Mount, Size, Time};
 use intertie_trees::{Arrival, Held};
 use tokio::io::AsyncReadExt;
 
@@ -41,7 +41,20 @@ pub(super) async fn renew(daemon: State, caller: Who, Path(named): Path<String>)
     Ok(Json(TreeUploaded { tree: renewed(&daemon, &caller, &named)?.hash.to_string(), wanted: None }))
 }
 
-/// The trees that a job names, each once.
+/// An array's tasks share a tree of inputs that is larger than this. Any other job has a copy, which behaves exactly as an
+/// ordinary folder does.
+const SHARED_ABOVE: u64 = 8 << 20;
+
+pub(super) fn input_tree_of(
+    daemon: &Daemon,
+    caller: &Caller,
+    job: &NewJob,
+) -> Result<Option<InputTree>, Failure> {
+    let tree = job.input_tree.as_ref().map(|named| renewed(daemon, caller, named)).transpose()?;
+    Ok(tree.map(|tree| InputTree { tree, is_shared: job.array.is_some() && tree.size > SHARED_ABOVE }))
+}
+
+/// The trees that a job sees read-only, each once.
 pub(super) fn trees_of(daemon: &Daemon, caller: &Caller, job: &NewJob) -> Result<Vec<Blob>, Failure> {
     if job.with.len() + job.image.iter().len() > Mount::MOST {
         return Err(Failure::invalid(format!("a job has at most {} folders from --with", Mount::MOST)));

@@ -214,9 +214,9 @@ pub(super) async fn retry(
         ));
     }
     let shelf = daemon.shelf_of(&caller.user);
-    if !job.is_live() && !job.request.trees.iter().all(|tree| shelf.renew(tree.hash).is_some()) {
+    if !job.is_live() && !job.request.all_trees().all(|tree| shelf.renew(tree.hash).is_some()) {
         return refuse(
-            "needs a folder of its --with or --image that has left the site's cache; submit it again".into(),
+            "needs a folder of its inputs, its --with or its --image that has left the site's cache; submit it again".into(),
         );
     }
     if !asked.kept && !job.is_live() && would_lose_files(&daemon, &job, asked.failed).await {

@@ -1,6 +1,7 @@
 //! A job's standard output, standard error and output files, wherever they are at the moment.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -19,7 +20,7 @@ use super::finding::find;
 use super::jobs::{changed, gone};
 use super::openapi::{Bytes, Raw};
 use super::{Failure, Params, State};
-use crate::daemon::{Daemon, Results, fetch, open_from};
+use crate::daemon::{Daemon, Mirrored, Results, fetch, open_from};
 use crate::tokens::Right;
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -106,9 +107,19 @@ async fn finished(daemon: &Daemon, job: &Job, part: Part, offset: u64) -> Result
     )
 }
 
-async fn running(daemon: &Daemon, job: &Job, part: Part, window: &Window) -> io::Result<Option<Response>> {
+async fn running(
+    daemon: &Arc<Daemon>,
+    job: &Job,
+    part: Part,
+    window: &Window,
+) -> io::Result<Option<Response>> {
     let Some(attempt) = job.current_attempt().filter(|_| job.is_running()) else { return Ok(None) };
     if attempt.site != daemon.net.id() {
+        match daemon.mirror(attempt.contract, part, window.offset, window.follow).await? {
+            Mirrored::Bytes(bytes) => return Ok(Some(stream(bytes))),
+            Mirrored::NothingNew if window.follow => return Ok(Some(nothing())),
+            _ => {}
+        }
         let bytes = fetch(
             &daemon.net,
             attempt.provider,

@@ -19,7 +19,8 @@ use intertie_host::clock::now;
 use intertie_host::random;
 use intertie_policy::Traits;
 use intertie_protocol::{
-    Blob, Extra, JobId, Outlook, Refusal, RuleName, SiteId, Span, SubmitFolder, Task, Time, VoId, Warning,
+    Blob, Extra, InputTree, JobId, Outlook, Refusal, RuleName, SiteId, Span, SubmitFolder, Task, Time, VoId,
+    Warning,
 };
 use intertie_runner::selection::is_pattern;
 
@@ -119,7 +120,9 @@ fn extras(job: &NewJob) -> Result<Vec<Extra>, Failure> {
     let flags = [(job.has_links, Extra::Links), (has_patterns, Extra::Patterns), (job.stdin, Extra::Stdin)];
     let flags = flags.into_iter().filter_map(|(is_set, extra)| is_set.then_some(extra));
     let variables = job.env_bytes.iter().cloned().map(|(name, value)| Extra::Variable(name, value));
-    Ok(folder.into_iter().chain(flags).chain(signal).chain(variables).chain(cache::mounts_of(job)?).collect())
+    let modules = (!job.modules.is_empty()).then(|| Extra::Modules(job.modules.clone()));
+    let software = cache::mounts_of(job)?.into_iter().chain(modules);
+    Ok(folder.into_iter().chain(flags).chain(signal).chain(variables).chain(software).collect())
 }
 
 fn begin(text: &str) -> Result<Time, Failure> {
@@ -159,8 +162,18 @@ pub(super) fn request(
             "--disk is for a portable job, and this one is home-bound and writes in your own folders; remove it, or add --portable",
         ));
     }
-    if is_home_bound && (!job.with.is_empty() || job.image.is_some()) {
-        return Err(Failure::invalid("`with` and `image` are for a portable job"));
+    if is_home_bound
+        && (!job.with.is_empty()
+            || job.image.is_some()
+            || job.input_tree.is_some()
+            || !job.modules.is_empty())
+    {
+        return Err(Failure::invalid("`with`, `image`, `input_tree` and `modules` are for a portable job"));
+    }
+    if job.image.is_some() && !job.modules.is_empty() {
+        return Err(Failure::invalid(
+            "a job with `image` does not see its host's system, and so cannot have `modules`",
+        ));
     }
     let has_gpus = |part: &Component| part.gpus.max(part.node_gpus) > Some(0);
     if job.image.is_some() && parts(job)?.iter().any(has_gpus) {
@@ -198,6 +211,10 @@ pub(super) fn request(
         disk: job.disk_bytes,
         dependency: None,
         trees: vec![],
+        input_tree: None,
+        modules: job.modules.clone(),
+        // A home-bound job has its machine's network anyway.
+        has_outbound: job.internet && !is_home_bound,
     })
 }
 
@@ -211,6 +228,7 @@ struct Prepared {
     job: NewJob,
     inputs: Option<Blob>,
     trees: Vec<Blob>,
+    input_tree: Option<InputTree>,
     personal: Option<Box<Personal>>,
     dependency: Option<Named>,
     /// An array, with its lines.
@@ -269,7 +287,8 @@ fn prepare(
         ));
     }
     let inputs = job.inputs.as_deref().map(|hash| uploaded(daemon, hash)).transpose()?;
-    let trees = cache::trees_of(daemon, caller, &job)?;
+    let (trees, input_tree) =
+        (cache::trees_of(daemon, caller, &job)?, cache::input_tree_of(daemon, caller, &job)?);
     let personal =
         personal::of(daemon, &job, &mut || acting.get_or_init(|| acting_for(daemon, caller)).clone())?;
     let job = NewJob { key: Some(job.key.clone().unwrap_or_else(|| hex::encode(random::<16>()))), ..job };
@@ -278,13 +297,21 @@ fn prepare(
     };
     let (array, dependency) =
         (job.array.as_ref().map(array).transpose()?, dependencies::named(daemon, caller, &job)?);
-    Ok(Prepared { job: with_whole_ids(daemon, caller, job)?, inputs, trees, personal, dependency, array })
+    Ok(Prepared {
+        job: with_whole_ids(daemon, caller, job)?,
+        inputs,
+        trees,
+        input_tree,
+        personal,
+        dependency,
+        array,
+    })
 }
 
 fn enter(
     site: &mut Site,
     caller: &Caller,
-    Prepared { job, inputs, trees, mut personal, dependency, array }: Prepared,
+    Prepared { job, inputs, trees, input_tree, mut personal, dependency, array }: Prepared,
 ) -> Result<JobId, Failure> {
     if let Some(personal) = personal.as_mut().filter(|_| job.slurm_singleton) {
         personal.after.scripts.extend(site.waiting_namesakes(&caller.user, &job.name, personal.slurm_id));
@@ -294,7 +321,7 @@ fn enter(
     let binding = personal.as_ref().map_or(Binding::Portable, |personal| personal.binding);
     let dependency = dependency.map(|named| named.into_dependency(site, binding)).transpose()?;
     let submission = Submission {
-        request: Request { personal, dependency, trees, ..request(site, caller, &job, inputs)? },
+        request: Request { personal, dependency, trees, input_tree, ..request(site, caller, &job, inputs)? },
         key: job.key.unwrap_or_default(),
         task: Task {
             salt: random(),

@@ -9,8 +9,8 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
     Failure, access, agreements, arrays, audit, availability, cache, calendar, clusters, contracts,
-    dashboard, error, events, guests, health, invitations, jobs, ledger, maintenance, metrics, network,
-    openapi, output, personal, requests, reservations, sessions, site, stdin, tokens, usage, vos,
+    dashboard, error, events, guests, health, invitations, jobs, ledger, maintenance, metrics, modules,
+    network, openapi, output, personal, requests, reservations, sessions, site, stdin, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -40,6 +40,7 @@ fn for_users() -> Routes {
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
         POST "/v1/trees" cache::upload, "Upload a folder's manifest and chunks, to submit within 15 minutes";
         POST "/v1/trees/{id}/renew" cache::renew, "Keep a tree of yours for another 15 minutes, in place of an upload";
+        GET "/v1/modules" modules::list, "The modules that this site's pools and those of its partners share";
         GET "/v1/cache" cache::show, "The trees that the site keeps for you, or to an admin for all";
         POST "/v1/cache/trim" cache::trim, "Remove those that no job needs, the least recently used first";
         POST "/v1/explain" requests::dry_run, "Where a job would fit; nothing is submitted";

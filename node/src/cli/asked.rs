@@ -88,6 +88,9 @@ pub(super) struct Asked {
     /// Run the command by itself, and not as the arguments of the image's entry point
     #[arg(long, requires = "image")]
     pub(super) no_entrypoint: bool,
+    /// Let a portable job connect to public addresses; it then runs only at sites that allow its VO that
+    #[arg(long)]
+    internet: bool,
     /// A file, a folder or a pattern such as '*.csv' that comes back; may be repeated [default: all that is new or changed]
     #[arg(long, value_name = "PATH", value_parser = output)]
     pub(super) output: Vec<String>,
@@ -295,6 +298,7 @@ impl Asked {
             reservation: self.reservation.as_ref().map(|id| id.0.clone()),
             at: self.at.clone(),
             transit: self.transit,
+            internet: self.internet,
             max_price: self.max_price.map(|price| price.0 as u64),
             rerun: job.rerun,
             outputs: job.outputs,

@@ -1,4 +1,4 @@
-//! The files that travel with a portable job: which they are, and the archive that holds them.
+//! The files that travel with a portable job: which they are, and the tree or the archive that holds them.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
@@ -14,6 +14,7 @@ use intertie_jobfile::Input;
 use intertie_protocol::Size;
 use intertie_runner::selection::is_hidden;
 use intertie_runner::tarball::{Item, Kind};
+use intertie_trees::{Described, Describer, Memo};
 use walkdir::{DirEntry, WalkDir};
 
 const IGNORE_FILE: &str = ".intertieignore";
@@ -261,9 +262,44 @@ impl Inputs {
         links.filter_map(|(place, (source, _))| Some((place.as_path(), source.read_link().ok()?)))
     }
 
+    /// Whether the files travel as a tree. Few bytes are sooner sent whole than compared with what a site has.
+    pub(super) fn is_tree(&self) -> bool {
+        self.bytes() + 512 * self.files.len() as u64 > Size::SMALL_FILE
+    }
+
+    /// Whether there is anything for [`Self::pack`].
+    pub(super) fn has_archive(&self) -> bool {
+        !self.is_tree() || self.staged.iter().any(|input| matches!(input, Input::Script { .. }))
+    }
+
+    fn mode_of(&self, place: &Path, about: &Metadata) -> u32 {
+        let is_program = |input: &Input| matches!(input, Input::File { name, is_program: true, .. } if place == Path::new(name));
+        about.mode() & 0o777 | if self.staged.iter().any(is_program) { 0o700 } else { 0 }
+    }
+
+    pub(super) fn describe(&self, memo: Option<&Memo>) -> Result<Described> {
+        let (mut describer, mut last) = (Describer::new(memo)?, Path::new(""));
+        for (place, (source, about)) in &self.files {
+            // A file that is named comes without the folders above it.
+            let unlisted: Vec<_> =
+                place.ancestors().skip(1).take_while(|above| !last.starts_with(above)).collect();
+            unlisted.into_iter().rev().try_for_each(|folder| describer.add_folder(folder, 0o755))?;
+            let added = describer.add(place, source, about, self.mode_of(place, about));
+            added.with_context(|| format!("cannot read the input {}", source.display()))?;
+            last = place;
+        }
+        describer.finish().context("the inputs cannot be sent")
+    }
+
+    /// The file that has this place in the working folder.
+    pub(super) fn locate(&self, place: &Path) -> PathBuf {
+        self.files.get(place).and_then(|(source, _)| source.canonicalize().ok()).unwrap_or_default()
+    }
+
+    /// Writes the archive of all that does not travel as a tree.
     pub(super) fn pack(&self, to: impl Write) -> Result<()> {
         let mut archive = tar::Builder::new(io::BufWriter::with_capacity(64 << 10, to));
-        for (place, (source, about)) in &self.files {
+        for (place, (source, about)) in (!self.is_tree()).then_some(&self.files).into_iter().flatten() {
             let unreadable = || format!("cannot read the input {}", source.display());
             if !about.is_file() {
                 let kind = if about.is_dir() {
@@ -274,9 +310,8 @@ impl Inputs {
                 Item::new(place, kind, about).append(&mut archive, io::empty())?;
                 continue;
             }
-            let is_program = |input: &Input| matches!(input, Input::File { name, is_program: true, .. } if place == Path::new(name));
-            let mut item = Item::new(place, Kind::File(about.len()), about);
-            item.mode |= if self.staged.iter().any(is_program) { 0o700 } else { 0 };
+            let item =
+                Item { mode: self.mode_of(place, about), ..Item::new(place, Kind::File(about.len()), about) };
             let mut content = File::open(source).with_context(unreadable)?.take(about.len());
             item.append(&mut archive, &mut content)?;
             ensure!(

@@ -7,6 +7,7 @@ mod home;
 mod image;
 mod listing;
 mod missing;
+mod modules;
 mod parents;
 mod plan;
 mod run;

@@ -9,6 +9,7 @@ use intertie_api_types::vos::Difference;
 use intertie_backend::BatchSettings;
 use intertie_host::disk::Disk;
 use intertie_protocol::{Hash, Time};
+use intertie_runner::wrapper::TUN;
 use toml::Value;
 
 use super::{Config, Mistake, Roster, read};
@@ -93,6 +94,19 @@ impl Loaded {
         let batch = config.backend.settings(path.parent().unwrap_or(path), is_root);
         let batch = batch.map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
         let site = path.parent().unwrap_or(path);
+        config.find_modules(site).map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
+        let networked =
+            config.vos.iter().filter_map(|vo| vo.internet.as_ref()).find(|allowed| *allowed.get_ref());
+        // The nodes of a cluster are other machines, and each job finds out for itself.
+        if let Some(allowed) = networked.filter(|_| {
+            !config.backend.kind().is_batch() && config.pools.iter().any(|pool| pool.is_sandboxed())
+        }) && let Err(error) = std::fs::File::options().read(true).write(true).open(TUN)
+        {
+            let cause = format!(
+                "this needs {TUN}, which the daemon cannot open ({error}); most systems give it the mode 0666"
+            );
+            return Err(Mistake::at(&text, path, allowed.span(), cause).into());
+        }
         config.files.disks = [Disk::of(site), batch.work_disk(site)];
         Ok(Self { written: config.clone(), config, roster: Roster::default(), issuers, batch, text, at: now })
     }

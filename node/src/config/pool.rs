@@ -20,6 +20,8 @@ pub struct PoolConfig {
     pub gpus: Option<Spanned<u64>>,
     #[serde(default)]
     pub attributes: Vec<Spanned<Typed<Name>>>,
+    #[serde(default)]
+    pub modules: Vec<Spanned<Typed<super::Selector>>>,
     pub speed: Option<Spanned<u32>>,
     pub longest: Option<Typed<Span>>,
     pub guests: Option<bool>,

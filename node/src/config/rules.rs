@@ -31,6 +31,7 @@ pub struct VoConfig {
     pub account: Option<Spanned<String>>,
     pub batch: Option<Spanned<intertie_core::Billing>>,
     forward: Option<Forward>,
+    pub internet: Option<Spanned<bool>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -120,6 +121,9 @@ impl VoConfig {
                 .map(|billing| billing.get_ref().clone())
                 .unwrap_or_default(),
             forward: layers().find_map(|vo| vo.forward.as_ref()).and_then(forward),
+            allows_outbound: layers()
+                .find_map(|vo| vo.internet.as_ref())
+                .is_some_and(|allowed| *allowed.get_ref()),
             namesakes: None,
         }
     }
@@ -150,6 +154,7 @@ fn least_of(named: &SiteRule, all: &SiteRule) -> SiteRule {
         account: all.account,
         billing: all.billing.clone(),
         forward: common(&named.forward, &all.forward),
+        allows_outbound: named.allows_outbound && all.allows_outbound,
         ..named.clone()
     }
 }

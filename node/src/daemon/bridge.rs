@@ -21,6 +21,10 @@ pub(super) async fn pump(
     let mut buffer = vec![0; BUFFER];
     while let count @ 1.. = timeout(patience, from.read(&mut buffer)).await?? {
         timeout(UNREAD, to.write_all(&buffer[..count])).await??;
+        // The other end may be waiting for exactly these bytes before it sends any more.
+        if count < buffer.len() {
+            timeout(UNREAD, to.flush()).await??;
+        }
     }
     timeout(UNREAD, to.flush()).await?
 }
@@ -29,12 +33,20 @@ pub(crate) async fn reading<T: Send + 'static>(
     from: &mut (impl AsyncRead + Unpin),
     work: impl FnOnce(&mut BufReader<SyncIoBridge<DuplexStream>>) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
+    reading_with(from, STALL, work).await
+}
+
+pub(super) async fn reading_with<T: Send + 'static>(
+    from: &mut (impl AsyncRead + Unpin),
+    patience: Duration,
+    work: impl FnOnce(&mut BufReader<SyncIoBridge<DuplexStream>>) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     let (mut near, far) = duplex(BUFFER);
     let mut far = BufReader::with_capacity(64 << 10, SyncIoBridge::new(far));
     let mut work = spawn_blocking(move || work(&mut far));
     tokio::select! {
         done = &mut work => return done?,
-        _ = pump(from, &mut near, STALL) => {}
+        _ = pump(from, &mut near, patience) => {}
     }
     // The work still takes all that has come, and then sees the end.
     drop(near);

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use intertie_core::Site;
+use intertie_core::{Job, Site};
 use intertie_host::disk::{Disk, Whose};
 use intertie_protocol::{Hash, Proposal, SiteId};
 use intertie_trees::{Held, Owner, Shelf};
@@ -32,11 +32,11 @@ pub(crate) struct InUse(BTreeSet<(Owner, Hash)>);
 impl InUse {
     pub(crate) fn at(site: &Site) -> Self {
         let of_jobs = site.live_jobs().flat_map(|job| {
-            job.request.trees.iter().map(|tree| (own_user(site.id(), &job.request.user), tree.hash))
+            job.request.all_trees().map(|tree| (own_user(site.id(), &job.request.user), tree.hash))
         });
         let unended = site.live_entries().map(|entry| &entry.contract).filter(|one| one.receipt.is_none());
-        let of_contracts = unended
-            .flat_map(|one| one.proposal.trees.iter().map(|tree| (owner_of(&one.proposal), tree.hash)));
+        let of_contracts =
+            unended.flat_map(|one| one.proposal.all_trees().map(|tree| (owner_of(&one.proposal), tree.hash)));
         Self(of_jobs.chain(of_contracts).collect())
     }
 
@@ -88,7 +88,18 @@ impl Daemon {
     }
 }
 
-/// Keeps the cache within its limit. It also gives way as the disk fills, so that it never has more than is still free.
+/// Puts the trees last that a failed job would need in order to be retried.
+fn with_retries_last(daemon: &Daemon, mut trees: Vec<Held>) -> Vec<Held> {
+    let (me, mut needed) = (daemon.net.id(), InUse(BTreeSet::new()));
+    for Job { request, .. } in super::sweep::worth_retrying(daemon) {
+        needed.0.extend(request.all_trees().map(|tree| (own_user(me, &request.user), tree.hash)));
+    }
+    trees.sort_by_cached_key(|held| needed.has(held));
+    trees
+}
+
+/// Keeps the cache within its limit, and free of trees that have been unused for as long as results are kept. It also
+/// gives way as the disk fills, so that it never has more than is still free.
 pub(super) async fn keep_bounded(daemon: Arc<Daemon>) {
     let me = daemon.net.id();
     loop {
@@ -96,13 +107,23 @@ pub(super) async fn keep_bounded(daemon: Arc<Daemon>) {
         let look =
             move || (cache.sweep(UNUSED_FOR).ok(), cache.list(), Disk::of(cache.path()).room(Whose::Guest));
         let Ok((_, trees, room)) = spawn_blocking(look).await else { return };
-        let (bytes, pause) = (bytes_of(&trees), LOOK_EVERY.max(begun.elapsed() * 20));
+        let (bytes, mut pause) = (bytes_of(&trees), LOOK_EVERY.max(begun.elapsed() * 20));
         let most = daemon.loaded().config.files.cache_limit().min(bytes.midpoint(room));
         // A user's upload waits for the job that will name it.
         let is_awaited = move |held: &Held| held.owner.sender == me && is_fresh(held);
-        if bytes > most
-            && let Err(error) = daemon.trim_cache(trees, most, is_awaited).await
-        {
+        let keep = Duration::from(daemon.loaded().config.files.keep_results.0).max(UNUSED_FOR);
+        let is_stale = |held: &Held| held.used.elapsed().is_ok_and(|age| age > keep);
+        let trimmed = if bytes > most {
+            let own = daemon.clone();
+            let Ok(trees) = spawn_blocking(move || with_retries_last(&own, trees)).await else { return };
+            pause = pause.max(begun.elapsed() * 20);
+            daemon.trim_cache(trees, most, is_awaited).await
+        } else if trees.first().is_some_and(is_stale) && intertie_host::clock::jump().is_none() {
+            daemon.trim_cache(trees.into_iter().filter(is_stale).collect(), 0, |_| false).await
+        } else {
+            Ok(())
+        };
+        if let Err(error) = trimmed {
             tracing::warn!("the cache could not be trimmed: {error}");
         }
         tokio::time::sleep(pause).await;

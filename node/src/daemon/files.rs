@@ -218,16 +218,21 @@ impl Files {
         Ok(file.metadata()?.len())
     }
 
+    fn lock_for(&self, path: &Path) -> Arc<tokio::sync::Mutex<()>> {
+        let mut writers = self.writers.lock().expect("a panic ends the process");
+        writers.retain(|_, lock| lock.strong_count() > 0);
+        let lock = writers.get(path).and_then(Weak::upgrade).unwrap_or_default();
+        writers.insert(path.to_owned(), Arc::downgrade(&lock));
+        lock
+    }
+
     /// Several contracts may name the same inputs; one fetches them while the others wait.
     pub(super) async fn exclusive(&self, path: &Path) -> tokio::sync::OwnedMutexGuard<()> {
-        let lock = {
-            let mut writers = self.writers.lock().expect("a panic ends the process");
-            writers.retain(|_, lock| lock.strong_count() > 0);
-            let lock = writers.get(path).and_then(Weak::upgrade).unwrap_or_default();
-            writers.insert(path.to_owned(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
+        self.lock_for(path).lock_owned().await
+    }
+
+    pub(super) fn try_exclusive(&self, path: &Path) -> Option<tokio::sync::OwnedMutexGuard<()>> {
+        self.lock_for(path).try_lock_owned().ok()
     }
 
     /// A file that may become a home job's inputs. No sweep takes it while it is being written.

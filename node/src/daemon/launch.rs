@@ -1,18 +1,22 @@
 //! From a contract to what the backend needs to know of it.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use intertie_backend::{Booking, Placement, Start, Territory, Turn, User};
 use intertie_core::{Binding, Cluster, Event, Launch, Request};
 use intertie_host::disk::Whose;
 use intertie_policy::Slot;
-use intertie_protocol::{Blob, Fellow, Grade, Hash, Permit, Proposal, Ranks, Signed, Time};
-use intertie_runner::order::{Allowance, AsUser, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Tree};
+use intertie_protocol::{Blob, Extra, Fellow, Grade, Hash, Modules, Permit, Proposal, Ranks, Signed, Time};
+use intertie_runner::order::{
+    Allowance, AsUser, InputTree, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Tree,
+};
+use ipnet::Ipv4Net;
 
 use super::Daemon;
 use super::files::inputs_owner;
 use super::hooks::{cluster_name, variables};
-use crate::config::{Isolation, Loaded, PoolConfig};
+use crate::config::{Isolation, Loaded, ModulesConfig, PoolConfig};
 
 fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booking {
     // A job whose pool has left the config may still be running.
@@ -49,6 +53,17 @@ fn fellows(permit: &Permit) -> Vec<(String, String)> {
         facts.map(|(name, value)| (format!("INTERTIE_PART_{rank}_{name}"), value))
     });
     own.into_iter().filter(|_| !permit.fellows.is_empty()).chain(others).collect()
+}
+
+/// If the machine's own addresses cannot be listed, all are closed.
+async fn closed_networks(loaded: Arc<Loaded>) -> Vec<Ipv4Net> {
+    let listed = tokio::task::spawn_blocking(move || loaded.config.closed_networks()).await;
+    listed.map_err(Into::into).flatten().unwrap_or_else(|error| {
+        tracing::warn!(
+            "a job gets no outbound network, since this machine's addresses cannot be listed: {error}"
+        );
+        vec![Ipv4Net::default()]
+    })
 }
 
 impl Daemon {
@@ -144,7 +159,23 @@ impl Daemon {
             shelf.renew(blob.hash);
             Tree { blob: *blob, path: shelf.tree(blob.hash).join(intertie_trees::ROOT) }
         };
+        let wanted = Extra::modules(&task.extras);
+        let is_shared =
+            |names| Modules::first_lacking(&loaded.config.shared_modules(), &proposal.pool, names).is_none();
+        let modules = wanted
+            .filter(|names| is_shared(names))
+            .and(loaded.config.modules.as_ref())
+            .map(ModulesConfig::system);
+        let outbound = match proposal.has_outbound {
+            true => Some(closed_networks(loaded.clone()).await),
+            false => None,
+        };
         let mut order = Order {
+            modules,
+            outbound,
+            input_tree: proposal
+                .input_tree
+                .map(|inputs| InputTree { tree: tree(&inputs.tree), is_shared: inputs.is_shared }),
             forbids_images: !loaded.config.sandbox.allows_images(),
             trees: proposal.trees.iter().map(tree).collect(),
             command: task.command.clone(),

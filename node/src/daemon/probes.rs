@@ -1,12 +1,14 @@
 //! Timing the bytes that come from a partner: those of a probe, and those of a file.
 
 use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use intertie_core::{SMALLEST_PROBE, command};
+use intertie_core::{Event, SMALLEST_PROBE, Site, command};
 use intertie_net::{Stream, read_value, write_value};
-use intertie_protocol::{Delivery, Opening, SiteId};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use intertie_protocol::{Delivery, Hash, Opening, SiteId};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::time::timeout;
 
 use super::Daemon;
@@ -19,26 +21,66 @@ pub(super) struct Stopwatch {
     skips: u64,
     seen: u64,
     since: Option<(Instant, u64)>,
+    last: Instant,
 }
 
 impl Stopwatch {
     pub(super) fn new(bytes: u64) -> Self {
-        Self { skips: bytes / 4, seen: 0, since: None }
+        Self { skips: bytes / 4, seen: 0, since: None, last: Instant::now() }
     }
 
     pub(super) fn see(&mut self, bytes: usize) {
-        self.seen += bytes as u64;
+        (self.seen, self.last) =
+            (self.seen + bytes as u64, if bytes > 0 { Instant::now() } else { self.last });
         self.since = self.since.or((self.seen >= self.skips).then(|| (Instant::now(), self.seen)));
     }
 
     /// In bytes a second.
     pub(super) fn bandwidth(&self) -> Option<u64> {
-        let (since, before) = self.since.filter(|_| self.seen >= SMALLEST_PROBE)?;
-        Some(((self.seen - before) as f64 / since.elapsed().as_secs_f64().max(1e-6)) as u64)
+        let (since, before) =
+            self.since.filter(|(_, before)| self.seen >= SMALLEST_PROBE.max(before + before / 2))?;
+        Some(((self.seen - before) as f64 / self.last.duration_since(since).as_secs_f64().max(1e-6)) as u64)
+    }
+}
+
+/// A stream whose bytes are timed as they are read.
+pub(super) struct Timed {
+    stream: Stream,
+    pub(super) watch: Stopwatch,
+}
+
+impl Timed {
+    /// About so many `bytes` are to come.
+    pub(super) fn new(stream: Stream, bytes: u64) -> Self {
+        Self { stream, watch: Stopwatch::new(bytes) }
+    }
+}
+
+impl AsyncRead for Timed {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let polled = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        self.watch.see(buffer.filled().len() - before);
+        polled
     }
 }
 
 impl Daemon {
+    /// Takes the speed of a contract's transfer for that of the link. Beside others, or from further on, it says nothing of that.
+    pub(super) async fn note_speed(&self, (from, contract): (SiteId, Hash), bandwidth: Option<u64>) {
+        let is_direct =
+            move |site: &Site| site.entry(contract).is_some_and(|one| one.contract.proposal.hops() == 1);
+        if let Some(bandwidth) = bandwidth.filter(|_| self.dispatcher.is_one_transfer())
+            && self.engine.query(is_direct).await
+        {
+            self.engine.event(Event::Transferred(from, bandwidth)).await;
+        }
+    }
+
     pub(super) async fn probe(&self, site: SiteId, bytes: u64) -> Option<u64> {
         let probe = async {
             let mut stream = self.net.open(site, intertie_net::Purpose::Follow).await?;

@@ -19,7 +19,7 @@ pub(crate) const RETRY_WITHIN: Span = Span::days(3);
 /// Only so many of the newest jobs and arrays are kept for that.
 const MOST_RETRIED: usize = 10_000;
 
-fn worth_retrying(daemon: &Daemon) -> impl Iterator<Item = Job> {
+pub(super) fn worth_retrying(daemon: &Daemon) -> impl Iterator<Item = Job> {
     let is_recent = |job: &Job| job.state.ended().is_some_and(|ended| ended + RETRY_WITHIN > now());
     daemon.store.page_back(Job::KIND, &[]).take(MOST_RETRIED).filter_map(move |(_, record)| match record {
         Record::Job(job)

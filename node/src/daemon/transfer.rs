@@ -1,4 +1,5 @@
-//! Moving files between sites. The site that needs a file fetches it, on a stream of its own, and resumes by offset.
+//! Moving files between sites. The site that needs a file fetches it, on a stream of its own, and resumes where it
+//! has stopped.
 
 use std::io;
 use std::path::Path;
@@ -96,6 +97,7 @@ impl Daemon {
                 Opening::Chunks { contract, tree } => {
                     self.serve_tree((site, contract), tree, true, stream).await
                 }
+                Opening::Pieces { contract, part } => self.serve_pieces((site, contract), part, stream).await,
                 Opening::Ledger { since } => self.list_ledger(site, since, stream).await,
                 _ => Ok(()),
             };
@@ -157,11 +159,13 @@ impl Daemon {
     }
 
     pub(super) async fn stage(&self, proposal: &Signed<Proposal>) -> Result<(), String> {
+        // The archive may have chunks of the trees.
+        self.stage_trees(proposal).await?;
         if let Some(inputs) = proposal.work.and_then(|work| work.inputs) {
             let path = self.files.inputs(inputs_owner(proposal.consumer(), proposal.path[0]), inputs.hash);
             self.obtain(proposal.consumer(), proposal.id(), Part::Inputs, inputs, &path).await?;
         }
-        self.stage_trees(proposal).await
+        Ok(())
     }
 
     pub(super) async fn collect(
@@ -251,24 +255,21 @@ impl Daemon {
         self.net.until_connected(from).await;
         let partial = path.with_extension("part");
         let whose = if part == Part::Inputs { Whose::Guest } else { Whose::Arriving };
-        let mut file = open_partial(&partial, blob.size, whose).await?;
-        let offset = file.metadata().await?.len();
-        if offset < blob.size {
+        let offset = std::fs::File::options().create(true).append(true).open(&partial)?.metadata()?.len();
+        let is_in_pieces = match self.fetch_pieces((from, contract), (part, blob), (path, whose)).await {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                return tokio::fs::remove_file(&partial).await.map(|()| false);
+            }
+            fetched => fetched?,
+        };
+        if !is_in_pieces && offset < blob.size {
+            let mut file = open_partial(&partial, blob.size, whose).await?;
             match fetch(&self.net, from, contract, part, offset, Purpose::Bytes(blob.size - offset)).await? {
                 Some(mut bytes) if bytes.limit() == blob.size - offset => {
-                    let (alone, copied) =
+                    let (was_alone, copied) =
                         (self.dispatcher.is_one_transfer(), copy(&mut bytes, &mut file).await);
                     let bandwidth = file.flush().await.and(copied)?.bandwidth();
-                    // Beside others, or from further on, it says nothing of this link.
-                    let is_telling = alone && self.dispatcher.is_one_transfer();
-                    let is_direct = move |site: &intertie_core::Site| {
-                        site.entry(contract).is_some_and(|one| one.contract.proposal.hops() == 1)
-                    };
-                    if let Some(bandwidth) = bandwidth.filter(|_| is_telling)
-                        && self.engine.query(is_direct).await
-                    {
-                        self.engine.event(Event::Transferred(from, bandwidth)).await;
-                    }
+                    self.note_speed((from, contract), bandwidth.filter(|_| was_alone)).await;
                 }
                 _ => return Ok(false),
             }

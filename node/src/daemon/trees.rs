@@ -16,6 +16,7 @@ use super::Daemon;
 use super::bridge::{pump, reading, writing};
 use super::cache::owner_of;
 use super::files::ROOM_WITHIN;
+use super::probes::Timed;
 use super::transfer::{STALL, UNREAD};
 
 fn refusal(why: &str) -> io::Error {
@@ -56,25 +57,28 @@ impl Daemon {
             Arrival::Held(found) => return admit(found),
             Arrival::Partial(draft) => draft,
         };
-        let mut stream =
+        let stream =
             self.ask_for_tree(from, tree, Some(draft.wanted().clone())).await?.ok_or_else(missing)?;
+        let (mut stream, was_alone) =
+            (Timed::new(stream, draft.wanted_bytes()), self.dispatcher.is_one_transfer());
         let filled = reading(&mut stream, |from| draft.fill(from)).await?;
+        self.note_speed(from, stream.watch.bandwidth().filter(|_| was_alone)).await;
         filled.map(drop).map_err(|_| refusal("its home has left out some of it"))
     }
 
     /// Tries until the contract's trees are here, or one cannot be had.
     pub(super) async fn stage_trees(&self, proposal: &Signed<Proposal>) -> Result<(), String> {
         let (shelf, from) = (self.cache.shelf(owner_of(proposal)), (proposal.consumer(), proposal.id()));
-        for tree in &proposal.trees {
+        for tree in proposal.all_trees() {
             let _only_writer = self.files.exclusive(&shelf.tree(tree.hash)).await;
             let (mut pause, mut lacks_room_since) = (Duration::from_millis(100), None);
-            while shelf.renew(tree.hash) != Some(*tree) {
-                let Err(error) = self.fetch_tree(from, shelf.clone(), *tree).await else { break };
+            while shelf.renew(tree.hash) != Some(tree) {
+                let Err(error) = self.fetch_tree(from, shelf.clone(), tree).await else { break };
                 let is_full = disk::is_full(&error);
                 if error.kind() == ErrorKind::InvalidData
                     || is_full && lacks_room_since.get_or_insert_with(Instant::now).elapsed() > ROOM_WITHIN
                 {
-                    return Err(format!("its --with or --image could not be fetched: {error}"));
+                    return Err(format!("a folder that it brings could not be fetched: {error}"));
                 }
                 tracing::warn!("a tree of contract {} will be fetched again: {error}", from.1.short());
                 sleep(pause).await;
@@ -123,8 +127,10 @@ impl Daemon {
 fn send(shelf: &Shelf, hash: Hash, wanted: Option<Wanted>, mut to: Writer<impl io::Write>) -> io::Result<()> {
     let (manifest, root) = (shelf.tree(hash).join(MANIFEST), shelf.tree(hash).join(ROOT));
     let Some(wanted) = wanted else { return to.blocks(File::open(manifest)?) };
-    send_chunks((&manifest, &root), &wanted, &mut to, drop)?.or_else(|changed| {
-        tracing::warn!("{:?} is damaged, so its tree must be uploaded again", root.join(&changed.0));
-        shelf.condemn(hash, &changed)
-    })
+    send_chunks((&manifest, |path: &std::path::Path| root.join(path)), &wanted, &mut to, drop)?.or_else(
+        |changed| {
+            tracing::warn!("{:?} is damaged, so its tree must be uploaded again", root.join(&changed.0));
+            shelf.condemn(hash, &changed)
+        },
+    )
 }

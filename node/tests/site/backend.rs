@@ -147,6 +147,9 @@ fn now() -> Time {
 fn shell(script: &str, sandbox: bool) -> Order {
     Order {
         trees: vec![],
+        input_tree: None,
+        modules: None,
+        outbound: None,
         forbids_images: false,
         clock: None,
         command: ["sh", "-c", script].map(String::from).into(),

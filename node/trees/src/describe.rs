@@ -2,28 +2,22 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
-use std::ops::Range;
+use std::io::{self, BufReader, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use fastcdc::v2020::StreamCDC;
 use intertie_host::stamps::Stamp;
 use intertie_protocol::{Hash, Piece, TreeRecord, codec};
-use rustix::io::Errno;
 use tempfile::NamedTempFile;
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
+use crate::cutting::cut;
 use crate::manifest::{Entries, read_record, write_record};
 
-/// A larger file has chunks sixteen times as large, so that its pieces take little memory.
-const LARGE_FILE: u64 = 1 << 30;
 /// A file that has changed so recently could change again without a new stamp, since file systems' clocks are coarse.
 const SETTLES: Duration = Duration::from_secs(2);
-/// A shorter hole is sent as zeros.
-const SHORTEST_HOLE: u64 = 64 << 10;
 const MEMOS_LAST: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A folder's manifest, in a temporary file.
@@ -37,7 +31,7 @@ pub struct Described {
 pub struct Memo(PathBuf);
 
 impl Memo {
-    /// `memos` is a folder of the user's own, with one file for each folder that they have sent.
+    /// `memos` is a folder of the user's own, with one file for each set of files that they have sent. `folder` names the set.
     pub fn of(memos: &Path, folder: &Path) -> Self {
         Self(memos.join(Hash::of(folder.as_os_str().as_bytes()).to_string()))
     }
@@ -69,128 +63,104 @@ impl Memo {
     }
 }
 
-/// The stretches of a file that are no holes.
-pub(crate) fn stretches(file: &File, length: u64) -> io::Result<Vec<Range<u64>>> {
-    let (mut all, mut at) = (Vec::<Range<u64>>::new(), 0);
-    while at < length {
-        let start = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(at)) {
-            Ok(start) if start < length => start,
-            Ok(_) | Err(Errno::NXIO) => break,
-            Err(error) => return Err(error.into()),
-        };
-        at = rustix::fs::seek(file, rustix::fs::SeekFrom::Hole(start))?.clamp(start + 1, length);
-        match all.last_mut() {
-            Some(last) if start - last.end < SHORTEST_HOLE => last.end = at,
-            _ => all.push(start..at),
-        }
-    }
-    Ok(all)
-}
-
-fn cut(path: &Path, length: u64) -> io::Result<Vec<Piece>> {
-    let (mut file, mut pieces, mut end) = (File::open(path)?, Vec::new(), 0);
-    let usual = if length > LARGE_FILE { Piece::LARGEST_CHUNK / 4 } else { 64 << 10 };
-    let chunk = |bytes: &[u8]| Piece::Chunk(Hash::of(bytes), bytes.len() as u32);
-    for stretch in stretches(&file, length)? {
-        pieces.extend((stretch.start > end).then(|| Piece::Hole(stretch.start - end)));
-        file.seek(SeekFrom::Start(stretch.start))?;
-        let mut bytes = (&file).take(stretch.end - stretch.start);
-        if bytes.limit() <= usual as u64 / 4 {
-            let mut whole = vec![0; bytes.limit() as usize];
-            bytes.read_exact(&mut whole)?;
-            pieces.push(chunk(&whole));
-        } else {
-            for found in StreamCDC::new(&mut bytes, usual / 4, usual, usual * 4) {
-                pieces.push(chunk(&found?.data));
-            }
-        }
-        if bytes.limit() > 0 {
-            return Err(io::Error::other("it shrank while it was read"));
-        }
-        end = stretch.end;
-    }
-    pieces.extend((length > end).then(|| Piece::Hole(length - end)));
-    Ok(pieces)
-}
-
-struct Describer<'a> {
-    folder: &'a Path,
-    /// The first path of each file that has several names, by its device and inode.
-    linked: HashMap<(u64, u64), Vec<u8>>,
+/// Writes a manifest from entries that come in its order: depth first, and by their names' bytes.
+pub struct Describer<'a> {
     manifest: BufWriter<NamedTempFile>,
     known: HashMap<Hash, Box<[Piece]>>,
-    /// A memo only saves time, so one that cannot be written is given up.
-    memo: Option<BufWriter<NamedTempFile>>,
+    /// The next version of the memo. A memo only saves time, so one that cannot be written is given up.
+    memo: Option<(BufWriter<NamedTempFile>, &'a Memo)>,
 }
 
-impl Describer<'_> {
-    fn add(&mut self, entry: &DirEntry, about: &Metadata) -> io::Result<()> {
-        let (depth, name) = ((entry.depth() - 1) as u16, entry.file_name().as_bytes().into());
+fn depth_and_name(place: &Path) -> (u16, Vec<u8>) {
+    let depth = place.components().count().saturating_sub(1).try_into().unwrap_or(u16::MAX);
+    (depth, place.file_name().unwrap_or_default().as_bytes().into())
+}
+
+impl<'a> Describer<'a> {
+    pub fn new(memo: Option<&'a Memo>) -> io::Result<Self> {
+        Ok(Self {
+            manifest: BufWriter::new(NamedTempFile::new()?),
+            known: memo.and_then(|memo| memo.load().ok()).unwrap_or_default(),
+            memo: memo.and_then(|memo| Some((memo.draft().ok()?, memo))),
+        })
+    }
+
+    pub fn add_folder(&mut self, place: &Path, mode: u32) -> io::Result<()> {
+        let (depth, name) = depth_and_name(place);
+        write_record(&mut self.manifest, &TreeRecord::Folder { depth, name, mode: mode as u16 & 0o777 })
+    }
+
+    /// Adds the entry at `source`, as `place` within the tree. It hashes a file that the memo does not know.
+    pub fn add(&mut self, place: &Path, source: &Path, about: &Metadata, mode: u32) -> io::Result<()> {
+        let (depth, name) = depth_and_name(place);
         if about.is_dir() {
-            return write_record(&mut self.manifest, &TreeRecord::Folder { depth, name });
+            return self.add_folder(place, mode);
         } else if about.is_symlink() {
-            let target = entry.path().read_link()?.as_os_str().as_bytes().into();
+            let target = source.read_link()?.as_os_str().as_bytes().into();
             return write_record(&mut self.manifest, &TreeRecord::Link { depth, name, target });
         } else if !about.is_file() {
             return Err(io::Error::other("it is neither a file, a folder nor a link"));
         }
-        if let Some(of) = self.linked.get(&(about.dev(), about.ino())).cloned() {
-            return write_record(&mut self.manifest, &TreeRecord::HardLink { depth, name, of });
-        } else if about.nlink() > 1 {
-            let within = entry.path().strip_prefix(self.folder).map_err(io::Error::other)?;
-            self.linked.insert((about.dev(), about.ino()), within.as_os_str().as_bytes().into());
-        }
         let modified = (about.mtime().clamp(0, u32::MAX.into()) as u64, about.mtime_nsec() as u32);
-        let file = TreeRecord::File { depth, name, is_program: about.mode() & 0o111 != 0, modified };
-        write_record(&mut self.manifest, &file)?;
-        let key =
-            Hash::of(&codec::encode(&(entry.path().as_os_str().as_bytes(), about.ino(), Stamp::of(about))));
+        write_record(
+            &mut self.manifest,
+            &TreeRecord::File { depth, name, mode: mode as u16 & 0o777, modified },
+        )?;
+        let key = Hash::of(&codec::encode(&(source.as_os_str().as_bytes(), about.ino(), Stamp::of(about))));
         let changed =
             SystemTime::UNIX_EPOCH + Duration::new(about.ctime().max(0) as u64, about.ctime_nsec() as u32);
         let has_settled = changed.elapsed().is_ok_and(|age| age > SETTLES);
-        let pieces =
-            self.known.remove(&key).map_or_else(|| cut(entry.path(), about.len()).map(Into::into), Ok)?;
+        let pieces = self.known.remove(&key).map_or_else(|| cut(source, about.len()).map(Into::into), Ok)?;
         let remember = |memo: &mut BufWriter<_>| {
             write_record(memo, &(key, pieces.len()))?;
             pieces.iter().try_for_each(|piece| write_record(memo, piece))
         };
-        self.memo.take_if(|memo| has_settled && remember(memo).is_err());
+        self.memo.take_if(|(memo, _)| has_settled && remember(memo).is_err());
         pieces.iter().try_for_each(|piece| write_record(&mut self.manifest, &TreeRecord::Piece(*piece)))
+    }
+
+    fn add_hard_link(&mut self, place: &Path, of: &Path) -> io::Result<()> {
+        let ((depth, name), of) = (depth_and_name(place), of.as_os_str().as_bytes().into());
+        write_record(&mut self.manifest, &TreeRecord::HardLink { depth, name, of })
+    }
+
+    pub fn finish(mut self) -> io::Result<Described> {
+        if let Some((Ok(draft), memo)) = self.memo.map(|(draft, memo)| (draft.into_inner(), memo)) {
+            draft.persist(&memo.0).ok();
+        }
+        self.manifest.flush()?;
+        let manifest = self.manifest.into_inner()?;
+        Ok(Described { size: Entries::open(manifest.path())?.measure()?, manifest })
     }
 }
 
-/// Lists a folder, and hashes the files that the memo does not know. `inspect` sees each entry first, and may refuse it. If it
-/// says no of a folder, that folder is listed as empty.
+/// Describes a whole folder that a job is to see read-only, and so lets everyone read it. `inspect` sees each entry first, and
+/// may refuse it. If it says no of a folder, that folder is listed as empty.
 pub fn describe(
     folder: &Path,
     memo: Option<&Memo>,
     mut inspect: impl FnMut(&Path, &Metadata) -> io::Result<bool>,
 ) -> io::Result<Described> {
-    let mut describer = Describer {
-        folder,
-        linked: HashMap::new(),
-        manifest: BufWriter::new(NamedTempFile::new()?),
-        known: memo.and_then(|memo| memo.load().ok()).unwrap_or_default(),
-        memo: memo.and_then(|memo| memo.draft().ok()),
-    };
+    // The first place of each file that has several names, by its device and inode.
+    let (mut describer, mut linked) = (Describer::new(memo)?, HashMap::<(u64, u64), PathBuf>::new());
     let mut entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
     while let Some(entry) = entries.next() {
         let entry = entry.map_err(io::Error::other)?;
         let mut add = || {
-            let about = entry.metadata()?;
+            let (about, place) =
+                (entry.metadata()?, entry.path().strip_prefix(folder).map_err(io::Error::other)?);
             if !inspect(entry.path(), &about)? && about.is_dir() {
                 entries.skip_current_dir();
             }
-            describer.add(&entry, &about)
+            if let Some(of) = linked.get(&(about.dev(), about.ino())) {
+                return describer.add_hard_link(place, of);
+            } else if about.is_file() && about.nlink() > 1 {
+                linked.insert((about.dev(), about.ino()), place.into());
+            }
+            let mode = if about.is_dir() || about.mode() & 0o111 != 0 { 0o755 } else { 0o644 };
+            describer.add(place, entry.path(), &about, mode)
         };
         add().map_err(|error| io::Error::other(format!("{}: {error}", entry.path().display())))?;
     }
-    if let Some((draft, memo)) = describer.memo.and_then(|draft| draft.into_inner().ok()).zip(memo) {
-        draft.persist(&memo.0).ok();
-    }
-    describer.manifest.flush()?;
-    let manifest = describer.manifest.into_inner()?;
-    let mut entries = Entries::open(manifest.path())?;
-    entries.try_for_each(|entry| entry.map(drop))?;
-    Ok(Described { size: entries.size, manifest })
+    describer.finish()
 }

@@ -28,6 +28,7 @@ pub struct Draft {
     tree: Blob,
     folder: PathBuf,
     wanted: Wanted,
+    wanted_bytes: u64,
     room: Room,
     /// It keeps other writers and the cache's eviction away.
     _lock: File,
@@ -50,24 +51,19 @@ impl Room {
     }
 }
 
-fn mode_of(content: &Content) -> u32 {
-    if content.is_program { 0o755 } else { 0o644 }
-}
-
 /// Whether a file has the size, time and permissions of a finished one.
 fn looks_finished(about: &Metadata, content: &Content) -> bool {
-    let is_alike = about.len() == content.length() && about.mode() & 0o777 == mode_of(content);
+    let is_alike = about.len() == content.length() && about.mode() & 0o777 == content.mode;
     about.is_file() && is_alike && about.modified().ok() == Some(content.modified)
 }
 
-/// A guest has another user id than the daemon, so all may read a tree. The folders above it keep others out.
-pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
+pub(crate) fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
     match fs::create_dir(path) {
         // On a file system that ignores letter case, the name could be that of a link.
         Err(error) if error.kind() != ErrorKind::AlreadyExists || !path.symlink_metadata()?.is_dir() => {
             Err(error)
         }
-        _ => fs::set_permissions(path, Permissions::from_mode(0o755)),
+        _ => fs::set_permissions(path, Permissions::from_mode(mode)),
     }
 }
 
@@ -79,7 +75,7 @@ fn open_to_write(path: &Path) -> io::Result<File> {
 
 fn finish_file(file: &File, content: &Content) -> io::Result<()> {
     file.set_len(content.length())?;
-    file.set_permissions(Permissions::from_mode(mode_of(content)))?;
+    file.set_permissions(Permissions::from_mode(content.mode))?;
     file.set_modified(content.modified)
 }
 
@@ -118,9 +114,7 @@ impl Shelf {
         if let Some(tree) = self.renew(hash) {
             return Ok(Arrival::Held(tree));
         }
-        let mut entries = Entries::open(manifest.path())?;
-        entries.try_for_each(|entry| entry.map(drop))?;
-        let tree = Blob { hash, size: entries.size };
+        let tree = Blob { hash, size: Entries::open(manifest.path())?.measure()? };
         admit(tree)?;
         let (folder, lock) = self.lock_draft(hash)?;
         // Another writer may have finished while this one waited.
@@ -130,8 +124,15 @@ impl Shelf {
         }
         manifest.persist(folder.join(MANIFEST))?;
         fs::write(folder.join(SIZE), tree.size.to_string())?;
-        let mut draft =
-            Draft { shelf: self.clone(), tree, folder, wanted: Wanted::default(), room, _lock: lock };
+        let mut draft = Draft {
+            shelf: self.clone(),
+            tree,
+            folder,
+            wanted: Wanted::default(),
+            wanted_bytes: 0,
+            room,
+            _lock: lock,
+        };
         draft.prepare().map(|()| Arrival::Partial(draft.into()))
     }
 }
@@ -145,19 +146,24 @@ impl Draft {
         &self.wanted
     }
 
+    pub fn wanted_bytes(&self) -> u64 {
+        self.wanted_bytes
+    }
+
     fn prepare(&mut self) -> io::Result<()> {
         let (manifest, root) = (self.folder.join(MANIFEST), self.folder.join(ROOT));
         // The index of a large tree takes much memory, so only one is made at a time.
         static LARGE: Mutex<()> = Mutex::new(());
         let _turn = (manifest.metadata()?.len() > 16 * MEBIBYTE).then(|| LARGE.lock());
         let (mut reuse, mut buffer) = (Reuse::find(&manifest, &self.shelf.newest())?, Vec::new());
-        make_folder(&root)?;
+        // A guest has another user id than the daemon. The folders above the tree keep others out.
+        make_folder(&root, 0o755)?;
         for entry in Entries::open(&manifest)? {
             let entry = entry?;
             let path = root.join(entry.path);
             self.room.spend(&root, BLOCK)?;
             match entry.kind {
-                Kind::Folder => make_folder(&path)?,
+                Kind::Folder(mode) => make_folder(&path, mode)?,
                 Kind::Link(target) if path.read_link().is_ok_and(|there| there == target) => {}
                 Kind::Link(target) => symlink(target, path)?,
                 // It is made last. One from an earlier try could be a name for a torn file.
@@ -183,6 +189,9 @@ impl Draft {
             }
             fs::remove_file(path)?;
         }
+        if there.as_ref().is_some_and(|about| about.is_file() && about.mode() & 0o200 == 0) {
+            fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        }
         let is_sound =
             |twin: &PathBuf| twin.symlink_metadata().is_ok_and(|about| looks_finished(&about, content));
         if there.is_none()
@@ -200,6 +209,7 @@ impl Draft {
                 file.insert(opened).write_all_at(buffer, chunk.offset)?;
             } else {
                 self.wanted.add(chunk.position);
+                self.wanted_bytes += chunk.size as u64;
                 is_whole = false;
             }
         }

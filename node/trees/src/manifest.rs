@@ -34,7 +34,8 @@ pub(crate) struct Entry {
 }
 
 pub(crate) enum Kind {
-    Folder,
+    /// With the permissions that it has in the cache.
+    Folder(u32),
     Link(PathBuf),
     File(Content),
     /// Its path is plain, and whoever makes the link must see that it leads to a file and through no link.
@@ -42,7 +43,8 @@ pub(crate) enum Kind {
 }
 
 pub(crate) struct Content {
-    pub(crate) is_program: bool,
+    /// The permissions that it has in the cache.
+    pub(crate) mode: u32,
     pub(crate) modified: SystemTime,
     pub(crate) pieces: Vec<Piece>,
     /// How many pieces of the manifest come before this file's.
@@ -60,6 +62,11 @@ pub(crate) struct Chunk {
 }
 
 impl Content {
+    /// The content of a file that is no part of a tree.
+    pub(crate) fn alone(pieces: Vec<Piece>) -> Self {
+        Self { mode: 0, modified: SystemTime::UNIX_EPOCH, pieces, first: 0 }
+    }
+
     pub(crate) fn length(&self) -> u64 {
         self.pieces.iter().map(|piece| piece.length()).sum()
     }
@@ -77,9 +84,7 @@ impl Content {
     /// Files with the same key can be one file with two names.
     pub(crate) fn key(&self) -> Hash {
         let pieces = self.pieces.iter().flat_map(codec::encode);
-        Hash::of(
-            &codec::encode(&(self.is_program, self.modified)).into_iter().chain(pieces).collect::<Vec<_>>(),
-        )
+        Hash::of(&codec::encode(&(self.mode, self.modified)).into_iter().chain(pieces).collect::<Vec<_>>())
     }
 }
 
@@ -90,6 +95,11 @@ impl Chunk {
         std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset).is_ok()
             && Hash::of(buffer) == self.hash
     }
+}
+
+/// The daemon needs the bits `own` in order to keep an entry, and no other user may write to one.
+fn kept_mode(mode: u16, own: u32) -> u32 {
+    u32::from(mode) & 0o775 | own
 }
 
 /// Writes a length of two bytes and the value.
@@ -122,7 +132,7 @@ pub(crate) struct Entries<R> {
     entries: u64,
     pieces: u64,
     /// The room that the entries so far take on a disk, or somewhat more.
-    pub(crate) size: u64,
+    size: u64,
 }
 
 impl Entries<File> {
@@ -135,6 +145,11 @@ impl<R: Read> Entries<R> {
     pub(crate) fn new(from: R) -> Self {
         let from = BufReader::with_capacity(64 << 10, from);
         Self { from, ahead: None, names: vec![], was_folder: false, entries: 0, pieces: 0, size: BLOCK }
+    }
+
+    /// Checks the whole manifest, and gives the room that its tree takes.
+    pub(crate) fn measure(mut self) -> io::Result<u64> {
+        self.try_for_each(|entry| entry.map(drop)).map(|()| self.size)
     }
 
     /// The files alone, each with its path.
@@ -195,7 +210,9 @@ impl<R: Read> Entries<R> {
 
     fn entry(&mut self, record: TreeRecord) -> io::Result<Entry> {
         let entry = match record {
-            TreeRecord::Folder { depth, name } => Entry { path: self.path(depth, name)?, kind: Kind::Folder },
+            TreeRecord::Folder { depth, name, mode: mode @ ..=0o777 } => {
+                Entry { path: self.path(depth, name)?, kind: Kind::Folder(kept_mode(mode, 0o700)) }
+            }
             TreeRecord::Link { depth, name, target }
                 if (1..4096).contains(&target.len()) && !target.contains(&0) =>
             {
@@ -205,14 +222,19 @@ impl<R: Read> Entries<R> {
             TreeRecord::File {
                 depth,
                 name,
-                is_program,
+                mode: mode @ ..=0o777,
                 modified: (seconds @ ..0x3_0000_0000, nanos @ ..1_000_000_000),
             } => {
                 let (path, first) = (self.path(depth, name)?, self.pieces);
                 let modified = SystemTime::UNIX_EPOCH + Duration::new(seconds, nanos);
                 Entry {
                     path,
-                    kind: Kind::File(Content { is_program, modified, pieces: self.pieces()?, first }),
+                    kind: Kind::File(Content {
+                        mode: kept_mode(mode, 0o400),
+                        modified,
+                        pieces: self.pieces()?,
+                        first,
+                    }),
                 }
             }
             TreeRecord::HardLink { depth, name, of } if of.len() <= LONGEST_PATH && !of.contains(&0) => {
@@ -223,7 +245,7 @@ impl<R: Read> Entries<R> {
             }
             _ => return Err(invalid("the manifest has a record that is out of range or out of place")),
         };
-        self.was_folder = matches!(entry.kind, Kind::Folder);
+        self.was_folder = matches!(entry.kind, Kind::Folder(_));
         Ok(entry)
     }
 }

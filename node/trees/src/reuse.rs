@@ -62,19 +62,41 @@ impl Reuse {
                 );
             }
         }
-        for (index, path, content) in files_of(others) {
-            let path: Rc<Path> = others[index].join(ROOT).join(path).into();
-            for chunk in content.chunks() {
-                if let Some(place @ None) = reuse.chunks.get_mut(&chunk.hash) {
-                    *place = Some((path.clone(), chunk.offset));
-                }
-            }
+        reuse.look_in(others, named);
+        Ok(reuse)
+    }
+
+    /// The same for a file that is no part of a tree. Its chunks may also be in other such files.
+    pub(crate) fn for_single<'a>(
+        content: &Content,
+        trees: &[PathBuf],
+        singles: impl Iterator<Item = (&'a Path, &'a Content)>,
+    ) -> Self {
+        let chunks = content.chunks().take(MOST_CHUNKS).map(|chunk| (chunk.hash, None)).collect();
+        let mut reuse = Self { chunks, ..Self::default() };
+        reuse.look_in(trees, 0);
+        singles.for_each(|(path, content)| reuse.note(&path.into(), content));
+        reuse
+    }
+
+    /// Notes where these trees have the chunks that are looked for. The paths in the index have `named` bytes so far.
+    fn look_in(&mut self, trees: &[PathBuf], mut named: usize) {
+        for (index, path, content) in files_of(trees) {
+            let path: Rc<Path> = trees[index].join(ROOT).join(path).into();
+            self.note(&path, &content);
             named += if Rc::strong_count(&path) > 1 { path.as_os_str().len() } else { 0 };
             if named > MOST_NAMED {
                 break;
             }
         }
-        Ok(reuse)
+    }
+
+    fn note(&mut self, path: &Rc<Path>, content: &Content) {
+        for chunk in content.chunks() {
+            if let Some(place @ None) = self.chunks.get_mut(&chunk.hash) {
+                *place = Some((path.clone(), chunk.offset));
+            }
+        }
     }
 
     pub(crate) fn twin_of(&self, content: &Content) -> Option<PathBuf> {

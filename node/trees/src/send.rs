@@ -13,9 +13,10 @@ use crate::{Wanted, Writer};
 #[derive(Debug)]
 pub struct Changed(pub PathBuf);
 
-/// Reads each wanted chunk from the folder `root`, checks it, and sends it. `sent` hears of each chunk's size.
+/// Reads each wanted chunk of a manifest, checks it, and sends it. `locate` says where the file is that has a path within the tree,
+/// and `sent` hears of each chunk's size.
 pub fn send_chunks(
-    (manifest, root): (&Path, &Path),
+    (manifest, locate): (&Path, impl Fn(&Path) -> PathBuf),
     wanted: &Wanted,
     to: &mut Writer<impl Write>,
     mut sent: impl FnMut(usize),
@@ -29,7 +30,7 @@ pub fn send_chunks(
         }
         // Without NONBLOCK, a FIFO that has taken the file's place would wait for a writer.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let file = match rustix::fs::open(root.join(&path), flags, Mode::empty()) {
+        let file = match rustix::fs::open(locate(&path), flags, Mode::empty()) {
             Ok(file) => File::from(file),
             Err(rustix::io::Errno::NOENT | rustix::io::Errno::LOOP) => return Ok(Err(Changed(path))),
             Err(error) => return Err(error.into()),

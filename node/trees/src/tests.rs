@@ -67,7 +67,8 @@ impl Rig {
             Arrival::Held(tree) => return Err(tree),
             Arrival::Partial(draft) => *draft,
         };
-        let (source, mut stream) = ((described.manifest.path(), self.folder.as_path()), Vec::new());
+        let (source, mut stream) =
+            ((described.manifest.path(), |path: &Path| self.folder.join(path)), Vec::new());
         send_chunks(source, draft.wanted(), &mut Writer::new(&mut stream, true).unwrap(), drop)
             .unwrap()
             .unwrap();
@@ -110,7 +111,7 @@ fn a_file_with_many_names_travels_and_is_stored_once() {
         fs::hard_link(rig.folder.join("a/large"), rig.folder.join(number.to_string())).unwrap()
     });
     let ((tree, sent), copy) = (rig.send(&rig.shelf("ada")), rig.dir.path().join("copy"));
-    crate::copy_twin(&tree.join(ROOT), &copy).unwrap();
+    crate::copy_twin(&tree.join(ROOT), &copy, None).unwrap();
     assert_eq!([tree.join(ROOT), copy].map(|root| root.join("7").metadata().unwrap().nlink()), [21, 21]);
     assert!(sent < 4 << 20 && rig.cache.list()[0].tree.size < 4 << 20);
 }
@@ -123,7 +124,7 @@ fn a_sparse_file_stays_sparse() {
     file.set_len(50 << 20).unwrap();
     let (tree, _) = rig.send(&rig.shelf("ada"));
     let copy = rig.dir.path().join("copy");
-    crate::copy_twin(&tree.join(ROOT), &copy).unwrap();
+    crate::copy_twin(&tree.join(ROOT), &copy, None).unwrap();
     assert_eq!(contents(&copy), contents(&rig.folder));
     assert!(
         [tree.join(ROOT), copy].iter().all(|root| root.join("sparse").metadata().unwrap().blocks() < 100)
@@ -156,7 +157,8 @@ fn damage_in_the_cache_is_neither_sent_nor_copied() {
         file.write_all_at(b"rot", 100).and_then(|()| file.set_modified(time)).unwrap();
     };
     damage(&tree);
-    let (source, all) = ((&*tree.join(MANIFEST), &*tree.join(ROOT)), Wanted(vec![0xff; 100]));
+    let (source, all) =
+        ((&*tree.join(MANIFEST), |path: &Path| tree.join(ROOT).join(path)), Wanted(vec![0xff; 100]));
     let changed =
         send_chunks(source, &all, &mut Writer::new(io::sink(), false).unwrap(), drop).unwrap().unwrap_err();
     shelf.condemn(rig.cache.list()[0].tree.hash, &changed).unwrap();
@@ -212,13 +214,9 @@ fn eviction_spares_what_arrives_and_what_has_just_been_used() {
 #[test]
 fn a_hostile_manifest_or_chunk_writes_nothing_outside_its_tree() {
     let rig = Rig::new();
-    let folder = |depth, name: &str| TreeRecord::Folder { depth, name: name.into() };
-    let file = |depth, name: &str| TreeRecord::File {
-        depth,
-        name: name.into(),
-        is_program: false,
-        modified: (0, 0),
-    };
+    let folder = |depth, name: &str| TreeRecord::Folder { depth, name: name.into(), mode: 0o755 };
+    let file =
+        |depth, name: &str| TreeRecord::File { depth, name: name.into(), mode: 0o644, modified: (0, 0) };
     let link = TreeRecord::Link { depth: 0, name: "a".into(), target: rig.folder.to_str().unwrap().into() };
     let offered = |records: &[TreeRecord]| {
         let mut manifest = Vec::new();
@@ -237,6 +235,7 @@ fn a_hostile_manifest_or_chunk_writes_nothing_outside_its_tree() {
         vec![link.clone(), file(0, "a")],
         vec![hard_link("../x")],
         vec![folder(0, "a"), chunk(3)],
+        vec![TreeRecord::File { depth: 0, name: "a".into(), mode: 0o4755, modified: (0, 0) }],
         vec![file(0, "a"), chunk(u32::MAX)],
         vec![file(0, "a"), TreeRecord::Piece(Piece::Hole(u64::MAX)), chunk(3)],
         (0..200).map(|depth| folder(depth, "a")).collect(),
@@ -262,4 +261,37 @@ fn a_hostile_manifest_or_chunk_writes_nothing_outside_its_tree() {
         Writer::new(&mut stream, true).unwrap().chunk(0, bytes, true).unwrap();
         assert_eq!(draft.fill(&mut &stream[..]).unwrap_err().kind(), ErrorKind::InvalidData);
     }
+}
+
+#[test]
+fn a_single_file_takes_its_chunks_from_a_tree_from_another_file_and_from_its_own_beginning() {
+    let rig = Rig::new();
+    let ((tree, _), [source, first]) =
+        (rig.send(&rig.shelf("ada")), ["source", "first"].map(|name| rig.dir.path().join(name)));
+    let content = [vec![7; 512], noise(1, 3 << 20), vec![0; 2 << 20], noise(9, 1 << 20)].concat();
+    fs::write(&source, &content).unwrap();
+    let (source, mut list) = (File::open(source).unwrap(), Vec::new());
+    let inner = 512..512 + (3 << 20);
+    let offered =
+        crate::Pieces::offer(&source, &[inner], &mut Writer::new(&mut list, true).unwrap()).unwrap();
+    let read = |length| crate::Pieces::read(&mut &list[..], length as u64);
+    assert!(read(content.len() - 1).is_err() && read(content.len() + 1).is_err());
+    let pieces = read(content.len()).unwrap();
+    let fetch = |name: &str, trees: &[PathBuf], singles: &[(PathBuf, crate::Pieces)]| {
+        let (path, mut chunks) = (rig.dir.path().join(name), Vec::new());
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path).unwrap();
+        let (wanted, _) = pieces.gather(&file, trees, singles).unwrap();
+        offered.send(&source, &wanted, &mut Writer::new(&mut chunks, true).unwrap()).unwrap();
+        pieces.fill(&file, &wanted, &mut &chunks[..]).unwrap();
+        assert!(fs::read(path).unwrap() == content);
+        chunks.len() >> 20
+    };
+    fs::write(rig.dir.path().join("begun"), &content[..5 << 19]).unwrap();
+    let sent = [
+        fetch("first", &[], &[]),
+        fetch("begun", &[], &[]),
+        fetch("third", &[tree], &[]),
+        fetch("fourth", &[], &[(first, pieces.clone())]),
+    ];
+    assert_eq!(sent, [4, 1, 1, 0]);
 }

@@ -62,12 +62,16 @@ impl<W: Write> Writer<W> {
         self.to.write_all(bytes)
     }
 
+    pub(crate) fn block_at_once(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.block(bytes).and_then(|()| self.to.flush())
+    }
+
     /// Sends all that `from` has, and then an empty block.
     pub fn blocks(&mut self, mut from: impl Read) -> io::Result<()> {
         let mut buffer = Vec::new();
         loop {
             buffer.clear();
-            from.by_ref().take(1 << 20).read_to_end(&mut buffer)?;
+            from.by_ref().take(2 << 20).read_to_end(&mut buffer)?;
             self.block(&buffer)?;
             if buffer.is_empty() {
                 return self.to.flush();

@@ -201,6 +201,8 @@ fn proposal(provider: SiteId, agreement: Option<Hash>, charter: &Signed<Charter>
         disk: None,
         trees: vec![],
         gpu_kind: None,
+        input_tree: None,
+        has_outbound: false,
         provider,
         agreement,
         job: JobId([0x70; 32]),

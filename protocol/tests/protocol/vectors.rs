@@ -269,6 +269,8 @@ fn features() -> Vec<Vector> {
         proposal: |proposal| {
             (proposal.disk, proposal.gpu_kind) = (Some(5 << 30), "gpu.big".parse().ok());
             proposal.trees = vec![Blob { hash: Hash([0x74; 32]), size: 8192 }];
+            let tree = Blob { hash: Hash([0x69; 32]), size: 4096 };
+            (proposal.input_tree, proposal.has_outbound) = (Some(InputTree { tree, is_shared: true }), true);
         },
         ..sample::SOUND
     };
@@ -284,23 +286,32 @@ fn features() -> Vec<Vector> {
         Extra::Bundle(sample::bundle()),
         Extra::With(Mount { tree: Hash([0x74; 32]), path: "/home/ada/env".into() }),
         Extra::Image(Image { tree: Hash([0x75; 32]), name: "tool:1".into(), folder: Some("/app".into()) }),
+        Extra::Modules(vec!["gcc/12".into()]),
     ];
     let task = Some(Arc::new(sample::task()));
     let want = Want { contract: Hash([0x6a; 32]), permit: None, task, wish: Wish::Run, received: None };
     let beyond = vec![(SOUTH.id(), Feature::names([Feature::Stdin]))];
+    let modules = vec![Modules::new("main".parse().unwrap(), ["gcc/12".into()].into())];
     let mut vectors = vec![
         Vector { name: "intertie/card/2".into(), ..document(card.clone()) },
         Vector { name: "intertie/proposal/2".into(), ..document(proposal) },
         value("Hash.task/2", Task { extras: extras.clone(), ..sample::task() }.hash()),
-        variant(Message::Features(Features { card, revision: 4, beyond })),
+        variant(Message::Features(Features {
+            card,
+            revision: 4,
+            beyond,
+            outbound: vec!["atlas".parse().unwrap()],
+            modules,
+        })),
         variant(Message::WantWith(want, extras.clone())),
         variant(Message::PeopleKey(intertie_protocol::VoId([2; 32]), [9; 32])),
         variant(Part::Stdin),
         variant(Opening::Manifest { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
         variant(Opening::Chunks { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
-        variant(TreeRecord::Folder { depth: 0, name: "bin".into() }),
+        variant(Opening::Pieces { contract: Hash([0x6a; 32]), part: Part::Outputs }),
+        variant(TreeRecord::Folder { depth: 0, name: "bin".into(), mode: 0o750 }),
         variant(TreeRecord::Link { depth: 1, name: "py".into(), target: "python".into() }),
-        variant(TreeRecord::File { depth: 1, name: "python".into(), is_program: true, modified: (7, 8) }),
+        variant(TreeRecord::File { depth: 1, name: "python".into(), mode: 0o755, modified: (7, 8) }),
         variant(TreeRecord::Piece(Piece::Hole(9))),
         variant(TreeRecord::HardLink { depth: 0, name: "b".into(), of: "bin/a".into() }),
         variant(Piece::Chunk(Hash([0x63; 32]), 10)),

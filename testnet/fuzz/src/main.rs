@@ -23,6 +23,7 @@ static TARGET: LazyLock<fn(&[u8])> =
         "ledger" => fuzzing::ledger,
         "jsdl" | "sbatch" => fuzzing::job_file,
         "swf" | "sacct" => log,
+        "manifest" => fuzzing::manifest,
         "ganglia" => fuzzing::ganglia,
         other => {
             eprintln!("INTERTIE_FUZZ_TARGET is {other:?}, which is no target; see docs/fuzzing.md");

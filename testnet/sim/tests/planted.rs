@@ -7,7 +7,7 @@ use intertie_sim::faults::{self, Act, Script, Stage, at};
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 30] = [
+const BUGS: [(Bug, &str); 31] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
@@ -15,6 +15,7 @@ const BUGS: [(Bug, &str); 30] = [
     (Bug::ExpiryIgnored, "no agreement, no service"),
     (Bug::FeaturesUnchecked, "a job gets all that it asks for"),
     (Bug::TreesNotStaged, "a job gets all that it asks for"),
+    (Bug::OutboundUnchecked, "a job gets all that it asks for"),
     (Bug::GossipNotRepaired, "a federation is closed, and finds itself"),
     (Bug::HoldIgnored, "a job waits for its release and its begin time"),
     (Bug::HomeLeft, "a home-bound job stays at home"),

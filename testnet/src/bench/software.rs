@@ -1,5 +1,5 @@
-//! Folders that jobs bring with `--with`: sending one again after a change, and sharing one among many tasks. And
-//! starting a job in an image.
+//! Folders that jobs bring: sending one over a long link, sending one again after a change, and sharing one among many tasks.
+//! And starting a job in an image.
 
 use std::fs;
 use std::path::Path;
@@ -41,18 +41,58 @@ fn median(mut values: Vec<f64>) -> Option<f64> {
     (!values.is_empty()).then(|| super::median(&mut values))
 }
 
-/// The folder has 250 MB that cannot be compressed: one file of 100 MB, and 2,999 of 50 kB.
-fn again(size: Size) -> Result<Vec<Figure>> {
-    let (bed, mut rng) = (Bed::pair(2)?, fastrand::Rng::with_seed(1));
-    let (folder, copy) = (bed.dir().join("set"), bed.dir().join("copy"));
+/// Fills a folder with 250 MB that cannot be compressed: 2,999 files of 50 kB, and the file `largest`, whose content it gives.
+fn fill(folder: &Path, size: Size, rng: &mut fastrand::Rng) -> Result<Vec<u8>> {
     for index in 1..size.of(3000) {
         fs::create_dir_all(folder.join((index / 100).to_string()))?;
-        fs::write(folder.join(format!("{}/{index}", index / 100)), noise(&mut rng, 50_000))?;
+        fs::write(folder.join(format!("{}/{index}", index / 100)), noise(rng, 50_000))?;
     }
-    let mut largest = noise(&mut rng, size.of(100 * MEGABYTE));
+    let largest = noise(rng, size.of(100 * MEGABYTE));
     fs::write(folder.join("largest"), &largest)?;
+    Ok(largest)
+}
+
+/// The link has a round trip of 100 ms, and carries 100 Mbit/s.
+fn first(size: Size) -> Result<Vec<Figure>> {
+    if fs::File::options().write(true).open("/dev/net/tun").is_err() || !rustix::process::geteuid().is_root()
+    {
+        eprintln!("skipped: the long link needs root and /dev/net/tun");
+        return Ok(vec![]);
+    }
+    let dir = tempfile::tempdir()?;
+    let folder = dir.path().join("set");
+    let bytes = fill(&folder, size, &mut fastrand::Rng::with_seed(3))?.len() + (size.of(3000) - 1) * 50_000;
+    let said = Command::new("unshare")
+        .args([
+            "--net",
+            "--mount",
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+            "python3",
+            "-c",
+            include_str!("far_link.py"),
+        ])
+        .args([std::env::current_exe()?, folder, bytes.to_string().into()])
+        .env("XDG_CACHE_HOME", dir.path().join("hashes"))
+        .current_dir(&dir)
+        .output()?;
+    ensure!(said.status.success(), "the long link has failed: {}", String::from_utf8_lossy(&said.stderr));
+    let said = String::from_utf8(said.stdout)?;
+    let (own, theirs) = said.trim().split_once(' ').context("the long link has given no times")?;
+    let rate = |seconds: &str| seconds.parse::<f64>().map(|seconds| bytes as f64 / 1e6 / seconds);
+    let figure = Figure::new("the first sending of 250 MB, over a round trip of 100 ms", rate(own)?, "MB/s");
+    Ok(vec![figure.beside("plain TCP", rate(theirs)?).ratio_at_least(0.8)])
+}
+
+/// `flag` is `--with` or `--input`.
+fn again(size: Size, flag: &str) -> Result<Vec<Figure>> {
+    let (bed, mut rng) = (Bed::pair(2)?, fastrand::Rng::with_seed(1));
+    let (folder, copy) = (bed.dir().join("set"), bed.dir().join("copy"));
+    let mut largest = fill(&folder, size, &mut rng)?;
     let named = folder.display().to_string();
-    let run = || bed.home().text(&["run", "--at", "partner", "--with", &named, "--", "true"]).map(drop);
+    let run = || bed.home().text(&["run", "--at", "partner", flag, &named, "--", "true"]).map(drop);
     // A file that has only just been written is hashed each time.
     std::thread::sleep(std::time::Duration::from_secs(3));
     run()?;
@@ -73,14 +113,14 @@ fn again(size: Size) -> Result<Vec<Figure>> {
             their_times.push(seconds(|| rsync(&folder, &copy).map(|sent| their_bytes.push(sent / 1e3)))?);
         }
     }
-    let own = |what, values, unit| {
+    let own = |what: String, values, unit| {
         Ok::<_, anyhow::Error>(Figure::new(what, median(values).context("nothing was run")?, unit))
     };
     Ok(vec![
-        own("sent after an insertion in 250 MB", bytes, "kB")?
+        own(format!("sent after an insertion in 250 MB of {flag}"), bytes, "kB")?
             .beside("rsync", median(their_bytes))
             .under(1000.0),
-        own("until that job has run at a partner", times, "s")?
+        own(format!("until that job with {flag} has run at a partner"), times, "s")?
             .beside("rsync", median(their_times))
             .ratio_at_most(2.0),
     ])
@@ -93,16 +133,17 @@ fn megabytes_in(folder: &Path) -> Result<f64> {
 }
 
 /// Each task reads the end of the data, and lasts long enough that the sites' folders can be measured while many run.
-fn shared(size: Size) -> Result<Vec<Figure>> {
+fn shared(size: Size, flag: &str) -> Result<Vec<Figure>> {
     let (bed, bytes) = (Bed::pair(50)?, size.of(200 * MEGABYTE));
     let folder = bed.dir().join("set");
     fs::create_dir(&folder)?;
     fs::write(folder.join("data"), noise(&mut fastrand::Rng::with_seed(2), bytes))?;
     let (named, indices) = (folder.display().to_string(), format!("1-{}", size.of(200)));
-    let flags = ["submit", "--parsable", "--at", "partner", "--array", &indices, "--with", &named];
+    let flags = ["submit", "--parsable", "--at", "partner", "--array", &indices, flag, &named];
+    let seen = if flag == "--with" { &named } else { "set" };
     let array = bed
         .home()
-        .text(&[&flags[..], &["--", "sh", "-c", "tail -c 1 \"$0/data\" && sleep 1", &named]].concat())?;
+        .text(&[&flags[..], &["--", "sh", "-c", "tail -c 1 \"$0/data\" && sleep 1", seen]].concat())?;
     let mut most = 0f64;
     std::thread::scope(|scope| {
         let waiting = scope.spawn(|| bed.home().text(&["job", "wait", array.trim()]));
@@ -115,7 +156,8 @@ fn shared(size: Size) -> Result<Vec<Figure>> {
         }
         waiting.join().expect("waiting does not panic")
     })?;
-    let figure = Figure::new("the fuller site's folder while 200 tasks share 200 MB", most, "MB");
+    let figure =
+        Figure::new(format!("the fuller site's folder while 200 tasks share 200 MB of {flag}"), most, "MB");
     Ok(vec![figure.beside("the data", bytes as f64 / 1e6).ratio_at_most(1.1)])
 }
 
@@ -151,5 +193,9 @@ fn image(size: Size) -> Result<Vec<Figure>> {
 }
 
 pub(super) fn run(size: Size) -> Result<Vec<Figure>> {
-    Ok(again(size)?.into_iter().chain(shared(size)?).chain(image(size)?).collect())
+    let mut figures = first(size)?;
+    for flag in ["--with", "--input"] {
+        figures.extend(again(size, flag)?.into_iter().chain(shared(size, flag)?));
+    }
+    Ok(figures.into_iter().chain(image(size)?).collect())
 }

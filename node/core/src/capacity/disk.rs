@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 
 use intertie_policy::{Bug, is_planted};
-use intertie_protocol::{Blob, Contract, Hash, JobId, Proposal, Refusal, RuleName, SiteId, Size, Time};
+use intertie_protocol::{
+    Blob, Contract, Hash, InputTree, JobId, Proposal, Refusal, RuleName, SiteId, Size, Time,
+};
 
 use super::{Capacity, Holder};
 use crate::config::SiteConfig;
@@ -49,7 +51,7 @@ impl Promised {
             self.set(id, None);
             self.lent.remove(&id);
         } else if !self.each.contains_key(&id) {
-            let bytes = needed(proposal.work.and_then(|work| work.inputs), proposal.disk);
+            let bytes = needed_under(proposal);
             self.set(id, Some(bytes).filter(|bytes| *bytes > 0));
             self.lent.extend(proposal.disk.filter(|_| contract.consumer() != me).map(|bytes| (id, bytes)));
         }
@@ -103,8 +105,18 @@ impl Kept {
     }
 }
 
-fn needed(inputs: Option<Blob>, disk: Option<u64>) -> u64 {
-    inputs.map_or(0, |inputs| inputs.size).saturating_add(disk.unwrap_or(0))
+/// What a job's own folder takes. A tree that it may share counts too, since its node may have to copy that.
+fn needed(inputs: Option<Blob>, tree: Option<InputTree>, disk: Option<u64>) -> u64 {
+    let copied = inputs.into_iter().chain(tree.map(|inputs| inputs.tree));
+    copied.map(|blob| blob.size).chain(disk).fold(0, u64::saturating_add)
+}
+
+fn needed_under(proposal: &Proposal) -> u64 {
+    needed(proposal.work.and_then(|work| work.inputs), proposal.input_tree, proposal.disk)
+}
+
+fn needed_for(request: &Request) -> u64 {
+    needed(request.inputs, request.input_tree, request.disk)
 }
 
 fn check_fit(needed: u64, left: u64) -> Result<(), Refusal> {
@@ -167,9 +179,7 @@ impl Capacity {
         let is_new = |blob: &Blob| !kept.uses.contains_key(&(consumer, blob.hash, blob.size));
         let fetched = proposal.luggage().filter(is_new).fold(0, |sum, blob| blob.size.saturating_add(sum));
         if kept.bytes.get(&consumer).copied().unwrap_or(0) + u128::from(fetched) <= most.into() {
-            return proposal.work.map_or(Ok(()), |work| {
-                self.check_room_for_guest(config, work.inputs, proposal.disk, fetched)
-            });
+            return proposal.work.map_or(Ok(()), |_| self.check_room_for_guest(config, proposal, fetched));
         }
         let reason = format!("the site keeps at most {} of files for one partner's jobs", Size(most));
         Err(if fetched > most {
@@ -179,16 +189,15 @@ impl Capacity {
         })
     }
 
-    /// Checks that the disk has room for a guest. Its trees and the archive of its inputs are `fetched`. The archive is then
-    /// unpacked, so both its copies count.
+    /// Checks that the disk has room for a guest. Its trees and the archive of its inputs are `fetched`. Its inputs are then
+    /// copied into its own folder, so they count twice.
     fn check_room_for_guest(
         &self,
         config: &SiteConfig,
-        inputs: Option<Blob>,
-        disk: Option<u64>,
+        proposal: &Proposal,
         fetched: u64,
     ) -> Result<(), Refusal> {
-        let Disk { room, promised, awaited, .. } = &self.disk;
+        let (Disk { room, promised, awaited, .. }, disk) = (&self.disk, proposal.disk);
         check_disk_limit(disk, config.disk_limit)?;
         if room.guests == 0 {
             return Err(Refusal::later(
@@ -207,12 +216,12 @@ impl Capacity {
         // A stream of guests must not keep the room from a job of the site's own that waits for it.
         let awaited = awaited.values().find(|bytes| **bytes <= room.home);
         let room = room.guests.min(room.home - awaited.unwrap_or(&0));
-        check_fit(needed(inputs, disk).saturating_add(fetched), promised.left_of(room))
+        check_fit(needed_under(proposal).saturating_add(fetched), promised.left_of(room))
     }
 
     /// Whether the disk would let a job of the site's own start here now.
     pub(crate) fn check_room_at_home(&self, request: &Request) -> Result<(), Refusal> {
-        match needed(request.inputs, request.disk) {
+        match needed_for(request) {
             ..=Size::SMALL_FILE => Ok(()),
             needed => check_fit(needed, self.disk.promised.left_of(self.disk.room.home)),
         }
@@ -220,7 +229,7 @@ impl Capacity {
 
     /// Keeps guests from the room that this job waits for.
     pub(crate) fn await_room(&mut self, job: &Job) {
-        self.disk.awaited.insert(job.id, needed(job.request.inputs, job.request.disk));
+        self.disk.awaited.insert(job.id, needed_for(&job.request));
     }
 
     pub(crate) fn stop_awaiting_room(&mut self, job: JobId) {

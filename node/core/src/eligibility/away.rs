@@ -11,7 +11,7 @@ use crate::base::Base;
 use crate::deadlines::check_term;
 use crate::paths::Path;
 use crate::records::Request;
-use crate::vos::check_all;
+use crate::vos::{check_all, check_outbound};
 
 pub(super) fn pools_by_host(
     base: &Base,
@@ -63,6 +63,11 @@ fn remote_pool(base: &Base, request: &Request, path: Path, index: usize) -> Resu
     request.traits.check(pool)?;
     check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
     check_features(base, request, (path.site, path.host), pool, shape)?;
+    // A host beyond a partner says only when it is asked.
+    check_outbound(request.has_outbound && path.hops() == 1 && !is_planted(Bug::OutboundUnchecked), || {
+        let label = path.outbound_label(base.vos.known_charter(request.vo));
+        label.is_some_and(|label| base.peers.allows_outbound(path.site, label))
+    })?;
     check_price(request, shape, path.price(rule, 0)?)?;
     Ok(RemotePool { site: path.site, agreement: path.offer.id(), host: path.host, pool: index, shape })
 }

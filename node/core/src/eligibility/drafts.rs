@@ -36,6 +36,8 @@ pub(crate) fn draft_at_home(base: &Base, job: &Job, pool: &Pool, shape: Shape) -
         disk: request.disk,
         gpu_kind: request.gpu_kind(pool, shape),
         trees: request.trees.clone(),
+        input_tree: request.input_tree,
+        has_outbound: request.has_outbound,
         work: Some(Work {
             task: job.task.hash(),
             inputs: request.inputs,

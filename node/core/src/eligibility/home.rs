@@ -8,7 +8,7 @@ use crate::base::Base;
 use crate::config::SiteConfig;
 use crate::interface::{Question, Submitter};
 use crate::records::{Binding, Request};
-use crate::vos::check_all;
+use crate::vos::{check_all, check_outbound};
 
 /// Whether the batch system may choose the job's start. It may not if the start must be firm, or if the job is subject to a
 /// VO's hours or to any cap except a cap on GPUs, since the batch system would not heed them.
@@ -57,6 +57,7 @@ fn fit_at_home(
     }
     check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
     check_features(base, request, (cx.me, cx.me), pool, shape)?;
+    check_outbound(request.has_outbound, || vos.allows_outbound(request.vo))?;
     let mut fit = vos.fit_for(request.vo, index, shape);
     fit.caps.extend(request.gpu_kind(pool, shape).and_then(|kind| Cap::of_gpus(index, pool, &kind)));
     check_sandbox(&cx.config, request, pool)?;

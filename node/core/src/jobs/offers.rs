@@ -116,6 +116,7 @@ impl Jobs {
     pub(crate) fn on_ready(&mut self, base: &mut Base, consumer: &mut Consumer, contract: ContractId) {
         let proposal = base.contracts.proposal(contract).clone();
         if self.is_awaited(&proposal) {
+            self.holdings.note(&proposal, base.cx.now);
             self.close_proposal(base, consumer, proposal.job);
             let is_trusted = base
                 .accounts

@@ -2,7 +2,7 @@
 //! advert says that it can start now.
 
 use intertie_policy::{Candidate, Need, room_after};
-use intertie_protocol::{Contract, JobId, Outlook, Rates, Span, Time, Wish};
+use intertie_protocol::{Contract, JobId, Outlook, Rates, Size, Span, Time, Wish};
 
 use super::Jobs;
 use super::batch::HEAD_START;
@@ -12,6 +12,7 @@ use crate::consumer::Consumer;
 use crate::deadlines::time_for_permit;
 use crate::eligibility::{Eligibility, RemotePool};
 use crate::ids::ContractId;
+use crate::links::Links;
 use crate::records::{Entry, Job};
 use crate::timers::Timer;
 
@@ -21,24 +22,33 @@ const MOST_DOUBLINGS: u32 = 10;
 /// This is added to the start that a partner has named, so that a little drift does not cost the place.
 pub(super) const SLACK: Span = Span::minutes(10);
 
-/// The pools whose adverts have room for the job now, and that are best by the site's rule of choice.
+/// The pools whose adverts have room for the job now, and that are best by the site's rule of choice. `staging` says how long
+/// the job's files would take to reach a pool.
 fn best_vacant<'a>(
     base: &Base,
     job: &Job,
-    tries: &Tries,
+    (tries, staging): (&Tries, impl Fn(&RemotePool) -> Span),
     pools: impl Iterator<Item = &'a RemotePool>,
 ) -> Vec<RemotePool> {
-    let ranked = |pool: &RemotePool| {
-        let rank = base.cx.config.federation.choice.rank(candidate(base, job, pool)?);
-        Some(((tries.rounds(pool), rank), *pool))
+    let vacant: Vec<_> =
+        pools.filter_map(|pool| Some((candidate(base, job, pool, &staging)?, *pool))).collect();
+    let slowest = vacant.iter().map(|(candidate, _)| candidate.pace).min().unwrap_or_default();
+    let rank = |(candidate, pool): &(Candidate, RemotePool)| {
+        let end = (job.request.input_bytes() > Size::SMALL_FILE)
+            .then(|| candidate.end(job.request.duration, slowest));
+        (tries.rounds(pool), base.cx.config.federation.choice.rank(*candidate, end))
     };
-    let vacant: Vec<_> = pools.filter_map(ranked).collect();
-    let best = vacant.iter().map(|(rank, _)| *rank).min();
-    vacant.into_iter().filter(|(rank, _)| Some(*rank) == best).map(|(_, pool)| pool).collect()
+    let best = vacant.iter().map(rank).min();
+    vacant.iter().filter(|one| Some(rank(one)) == best).map(|(_, pool)| *pool).collect()
 }
 
 /// What the rule of choice weighs of a pool, if its advert has room for the job now.
-fn candidate(base: &Base, job: &Job, remote: &RemotePool) -> Option<Candidate> {
+fn candidate(
+    base: &Base,
+    job: &Job,
+    remote: &RemotePool,
+    staging: impl Fn(&RemotePool) -> Span,
+) -> Option<Candidate> {
     let (request, now, size) = (&job.request, base.cx.now, remote.shape.total());
     let vacancies = base.routes.vacancies(remote.ends(), now)?;
     vacancies.iter().find(|vacancy| !vacancy.steps.is_empty())?;
@@ -57,35 +67,35 @@ fn candidate(base: &Base, job: &Job, remote: &RemotePool) -> Option<Candidate> {
         hops: path.hops(),
         room,
         pace: vacancy.pace,
+        staging: staging(remote),
         price: remote.present_rates(base, request).ok()?.price(size, request.duration),
         round_trip: base.peers.contact(remote.site).and_then(|contact| contact.round_trip),
         owes: i128::from(lent) - i128::from(borrowed),
     })
 }
 
-/// Whether the job would start at home before its inputs could reach a partner.
-fn is_sooner_at_home(base: &Base, job: &Job) -> bool {
-    let staging = Span(job.request.input_bytes().saturating_mul(1000) / base.cx.config.transfer_rate);
+/// Whether the job would start at home before its files could reach a partner, which takes `staging`.
+fn is_sooner_at_home(base: &Base, job: &Job, staging: Span) -> bool {
     base.capacity.place_at_home(job).is_some_and(|start| start <= base.cx.now + staging)
 }
 
 impl Jobs {
     /// Proposes the jobs at the front of the queue to partners, if anything has changed that makes that worth while.
-    pub(crate) fn place_waiting_jobs(&mut self, base: &mut Base, consumer: &mut Consumer) {
+    pub(crate) fn place_waiting_jobs(&mut self, base: &mut Base, links: &Links, consumer: &mut Consumer) {
         if !self.queue.take_worth_offering() {
             return;
         }
-        self.withdraw_from_slow_queues(base, consumer);
+        self.withdraw_from_slow_queues(base, links, consumer);
         let front = self.queue.in_turn_for_partners(base);
         if !front.is_empty() || !self.batch.movable().is_empty() {
             base.cx.timers.no_later_than(Timer::Offers, base.cx.now + OFFER_EVERY);
         }
         for id in front {
-            self.place(base, consumer, id);
+            self.place(base, links, consumer, id);
         }
     }
 
-    fn place(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
+    fn place(&mut self, base: &mut Base, links: &Links, consumer: &mut Consumer, id: JobId) {
         let Some(waiting) = self.queue.get(id).filter(|waiting| waiting.proposal.is_none()) else { return };
         let (job, now) = (self.job(id), base.cx.now);
         let backoff =
@@ -95,9 +105,11 @@ impl Jobs {
                 && base.accounts.check_host(&job.request, pool.host, now).is_ok()
                 && base.check_footing(pool.site).is_ok()
         });
-        let vacant = best_vacant(base, job, &waiting.tries, open.clone());
-        let choice = if !vacant.is_empty() {
-            (!is_sooner_at_home(base, job)).then(|| (vacant[base.cx.rng.usize(..vacant.len())], None))
+        let staging = |pool: &RemotePool| self.holdings.staging(base, links, &job.request, pool);
+        let vacant = best_vacant(base, job, (&waiting.tries, staging), open.clone());
+        let choice = if let Some(first) = vacant.first() {
+            let is_staying = is_sooner_at_home(base, job, staging(first));
+            (!is_staying).then(|| (vacant[base.cx.rng.usize(..vacant.len())], None))
         } else {
             self.place_ahead(base, consumer, job, open.filter(|pool| backoff(pool).is_none()))
                 .map(|(pool, start)| (pool, Some(start + SLACK)))
@@ -152,7 +164,7 @@ impl Jobs {
 
     /// Takes back a job that waits at one site, or in this site's batch system, when another site or another pool at home
     /// could start it now.
-    fn withdraw_from_slow_queues(&mut self, base: &mut Base, consumer: &mut Consumer) {
+    fn withdraw_from_slow_queues(&mut self, base: &mut Base, links: &Links, consumer: &mut Consumer) {
         let job_of = |base: &Base, contract: ContractId| {
             self.all.get(&base.contracts.get(contract)?.contract.proposal.job)
         };
@@ -186,8 +198,9 @@ impl Jobs {
                     && base.accounts.check_host(&job.request, pool.host, now).is_ok()
                     && base.check_footing(pool.site).is_ok()
             };
+            let staging = |pool: &RemotePool| self.holdings.staging(base, links, &job.request, pool);
             if let Some(pool) =
-                best_vacant(base, job, &Tries::default(), away.iter().filter(is_other)).first()
+                best_vacant(base, job, (&Tries::default(), staging), away.iter().filter(is_other)).first()
             {
                 // Subtracting the job from the advert keeps younger jobs out of that room until this job is back in the
                 // queue.

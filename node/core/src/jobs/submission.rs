@@ -214,6 +214,7 @@ fn essence(request: &Request) -> Request {
     let mut request = Request { begin: request.begin.map(|_| Time(0)), ..request.clone() };
     let script = request.personal.take().and_then(|personal| personal.script);
     request.inputs = script.map(|hash| Blob { hash, size: 0 }).or(request.inputs);
+    request.input_tree = request.input_tree.filter(|_| script.is_none());
     request
 }
 

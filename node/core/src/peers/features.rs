@@ -1,6 +1,6 @@
 //! What partners have said of their own features, and of the features of the sites beyond them.
 
-use intertie_protocol::{Feature, Features, Name, SiteId};
+use intertie_protocol::{Feature, Features, Label, Modules, Name, SiteId};
 
 use super::Peers;
 use crate::context::Context;
@@ -28,7 +28,10 @@ impl Peers {
         }
         features.check()?;
         self.keys.verify(&features.card, from)?;
-        let lists = |told: &Features| (told.card.features.clone(), told.card.disk_limit, told.beyond.clone());
+        let lists = |told: &Features| {
+            let Features { card, beyond, outbound, modules, revision: _ } = told.clone();
+            (card.features.clone(), card.disk_limit, beyond, outbound, modules)
+        };
         if earlier.map(lists) != Some(lists(&features)) {
             cx.write(Record::Features(features.clone()));
             cx.note(Fact::FeaturesChanged);
@@ -44,6 +47,16 @@ impl Peers {
 
     pub(crate) fn has_feature(&self, ends: PathEnds, feature: Feature) -> bool {
         self.features_of(ends).iter().any(|name| name.as_str() == feature.name())
+    }
+
+    /// The modules of a partner's own pools. Those of a host beyond a partner are not known.
+    pub(crate) fn modules_of(&self, host: SiteId) -> &[Modules] {
+        self.features.get(&host).map_or(&[], |told| &told.modules)
+    }
+
+    /// Whether the partner's rule with this label lets jobs connect to other machines.
+    pub(crate) fn allows_outbound(&self, partner: SiteId, rule: &Label) -> bool {
+        self.features.get(&partner).is_some_and(|told| told.outbound.contains(rule))
     }
 
     /// The most disk that one job may book at the host. A host beyond a partner tells its limit only when it is asked, so no

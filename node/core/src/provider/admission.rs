@@ -11,7 +11,7 @@ use crate::base::Base;
 use crate::config::SiteConfig;
 use crate::deadlines::{RETENTION, check_term, time_for_permit};
 use crate::eligibility::{as_booked, check_covered};
-use crate::vos::check_all;
+use crate::vos::{check_all, check_outbound};
 
 impl Provider {
     /// Judges a guest that would run at this site.
@@ -102,6 +102,9 @@ pub(super) fn welcome(base: &Base, proposal: &Proposal) -> Result<Need, Refusal>
         check_firm(pool)?;
     }
     check_all(&base.vos.rule_for_senders(&base.peers, proposal), (group, user), pool, *shape, *duration)?;
+    check_outbound(proposal.has_outbound, || {
+        base.vos.allows_outbound(proposal.vo) || is_planted(Bug::OutboundUnchecked)
+    })?;
     Ok(Need { fits: vec![fit], duration: *duration, not_before: proposal.not_before })
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use intertie_policy::Quotas;
 use intertie_protocol::{
-    Agreement, Amount, Card, Certificate, Change, Charter, Invitation, Listing, Name, Offer, Person, Refusal,
-    Release, Signed, SiteId, Time, VoId,
+    Agreement, Amount, Card, Certificate, Change, Charter, Feature, Invitation, Listing, Modules, Name,
+    Offer, Person, Refusal, Release, Signed, SiteId, Time, VoId,
 };
 
 use crate::agreements::{AgreementVersions, OfferStatus, lent_at, status_in_words};
@@ -41,6 +41,19 @@ impl State {
     /// The sites that partners would pass jobs through or to, each with the name that the partner gives for it.
     pub fn sites_beyond(&self) -> impl Iterator<Item = &(SiteId, Name)> {
         self.base.peers.reaches().flat_map(|reach| &reach.via)
+    }
+
+    /// The modules that this site shares, and those of each partner with which an agreement is in force.
+    pub fn modules(&self) -> Vec<(SiteId, &[Modules])> {
+        let Base { cx, peers, agreements, .. } = &self.base;
+        let partners: BTreeSet<_> = agreements.all_active(cx.now).map(|offer| offer.other(cx.me)).collect();
+        let theirs = partners.into_iter().map(|site| (site, peers.modules_of(site)));
+        [(cx.me, &cx.config.modules[..])].into_iter().chain(theirs).collect()
+    }
+
+    /// Whether a partner has said that it has the feature.
+    pub fn has_feature(&self, partner: SiteId, feature: Feature) -> bool {
+        self.base.peers.has_feature((partner, partner), feature)
     }
 
     /// Whether an agreement with the site is in force, or ever was.

@@ -81,7 +81,7 @@ impl State {
     /// The same for a tree. A provider may fetch only those that the proposal names.
     pub fn tree_for(&self, site: SiteId, id: ContractId, tree: Hash) -> Option<(Blob, TreeSource)> {
         let (proposal, upstream) = self.proposed_to(site, id)?;
-        let tree = *proposal.trees.iter().find(|named| named.hash == tree)?;
+        let tree = proposal.all_trees().find(|named| named.hash == tree)?;
         match proposal.path[..] {
             [.., earlier, _] => Some((tree, TreeSource::Onward(earlier, upstream?))),
             _ => Some((tree, TreeSource::User(proposal.user.clone()))),

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use intertie_policy::{Demand, Traits};
-use intertie_protocol::{Blob, Feature, Hash, JobId, Name, Pool, Shape, SiteId, Span, Time, VoId};
+use intertie_protocol::{Blob, Feature, Hash, InputTree, JobId, Name, Pool, Shape, SiteId, Span, Time, VoId};
 use serde::{Deserialize, Serialize};
 
 use super::coallocation::{CoallocationSpec, Reserve};
@@ -52,8 +52,13 @@ pub struct Request {
     /// The bytes that the job books on its host's disk, besides its inputs.
     pub disk: Option<u64>,
     pub dependency: Option<Box<Dependency>>,
-    /// The trees that the job brings. Its task says where it sees them.
+    /// The trees that the job sees read-only. Its task says where.
     pub trees: Vec<Blob>,
+    pub input_tree: Option<InputTree>,
+    /// The modules that its pool must share.
+    pub modules: Vec<String>,
+    /// Whether it connects to other machines.
+    pub has_outbound: bool,
 }
 
 impl Request {
@@ -86,6 +91,9 @@ impl Request {
             disk: None,
             dependency: None,
             trees: vec![],
+            input_tree: None,
+            modules: vec![],
+            has_outbound: false,
         }
     }
 
@@ -235,8 +243,13 @@ impl Request {
         self.coallocation.as_ref()?.within
     }
 
+    /// The trees that the job sees read-only, and that of its inputs.
+    pub fn all_trees(&self) -> impl Iterator<Item = Blob> {
+        self.trees.iter().copied().chain(self.input_tree.map(|inputs| inputs.tree))
+    }
+
     /// The bytes of the job's inputs and trees.
     pub(crate) fn input_bytes(&self) -> u64 {
-        self.inputs.iter().chain(&self.trees).fold(0, |sum, blob| sum.saturating_add(blob.size))
+        self.inputs.into_iter().chain(self.all_trees()).fold(0, |sum, blob| sum.saturating_add(blob.size))
     }
 }

@@ -35,7 +35,7 @@ fn hand_out(state: &mut State, fact: Fact) {
         Fact::CardIssued => base.routes.review_soon(),
         Fact::FeaturesChanged => {
             jobs.reroute_all(base, consumer, None);
-            base.routes.on_features_changed(&mut base.cx, &base.peers);
+            base.routes.on_features_changed(&mut base.cx, &base.peers, &base.vos);
         }
 
         Fact::PaperFiled(site) => {

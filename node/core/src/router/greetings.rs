@@ -70,7 +70,7 @@ pub(super) fn send_standing(Base { cx, peers, agreements, vos, routes, .. }: &mu
     if let Some((in_force, papers)) = agreements.standing_with(site, cx.now) {
         let about = routes.about(cx, peers, agreements, vos, site);
         cx.send(site, Message::Standing { about, agreements: in_force, papers });
-        routes.send_features(cx, peers, site);
+        routes.send_features(cx, peers, vos, site);
     }
 }
 
@@ -82,6 +82,6 @@ pub(super) fn send_join(
     if let Some(offer) = agreements.review_join(cx, invitation) {
         let (inviter, about) = (offer.partner, routes.about(cx, peers, agreements, vos, offer.partner));
         cx.send(inviter, Message::Join { offer, about });
-        routes.send_features(cx, peers, inviter);
+        routes.send_features(cx, peers, vos, inviter);
     }
 }

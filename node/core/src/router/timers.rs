@@ -21,8 +21,8 @@ pub(crate) fn do_what_is_due(state: &mut State) {
         hand_out_facts(state);
         state.jobs.unblock(&mut state.base);
         start_what_is_due(state);
-        let State { base, consumer, provider, jobs, .. } = state;
-        jobs.place_waiting_jobs(base, consumer);
+        let State { base, links, consumer, provider, jobs, .. } = state;
+        jobs.place_waiting_jobs(base, links, consumer);
         if hands_over {
             jobs.hand_over_waiting_jobs(base, consumer, provider);
         }

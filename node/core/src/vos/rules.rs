@@ -98,6 +98,18 @@ impl Vos {
         Some(rule).filter(|one| vo != self.own || one.rule.vo.precision() > 0)
     }
 
+    /// Whether the VO's jobs may connect to other machines. Here the rule for `*` counts for the site's own VO too, since it
+    /// takes nothing away.
+    pub(crate) fn allows_outbound(&self, vo: VoId) -> bool {
+        let rule =
+            self.charter(vo).and_then(|charter| rule_for(&self.rules, |one| &one.rule, &charter.name, vo));
+        rule.is_some_and(|rule| rule.allows_outbound)
+    }
+
+    pub(crate) fn labels_with_outbound(&self) -> Vec<Label> {
+        self.rules.iter().filter(|rule| rule.allows_outbound).map(|rule| rule.rule.vo.clone()).collect()
+    }
+
     /// The rules that a partner is told of.
     pub(crate) fn rules_for(&self, peers: &Peers, home: SiteId) -> Vec<Rule> {
         self.rules.iter().map(|rule| resolve(peers, rule, home)).collect()
@@ -184,6 +196,11 @@ fn resolve(peers: &Peers, rule: &SiteRule, home: SiteId) -> Rule {
         banned_users: banned.map(|(user, _)| user.clone()).collect(),
         ..rule.rule.clone()
     }
+}
+
+pub(crate) fn check_outbound(is_asked: bool, is_allowed: impl FnOnce() -> bool) -> Result<(), Refusal> {
+    let reason = "the job has --internet, which the site does not allow its VO; the admin can, with `internet = true` in a [[vo]]";
+    if is_asked && !is_allowed() { Err(Refusal::never(RuleName::SiteOutbound, reason)) } else { Ok(()) }
 }
 
 /// Checks a job against all of a rule. `who` is its group and its user.

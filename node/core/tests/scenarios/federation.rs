@@ -105,6 +105,7 @@ pub(crate) fn config(cpus: u64) -> SiteConfig {
         hosts: BTreeMap::new(),
         leases: Default::default(),
         features: Feature::ALL.into(),
+        modules: vec![],
         profiles: vec![],
         probing: Default::default(),
         rules: vec![],

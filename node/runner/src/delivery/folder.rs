@@ -314,8 +314,8 @@ fn draft(folder: &Path, item: &Item, mask: u32, content: &mut dyn Read) -> io::R
     if let Kind::Link(link) = &item.kind {
         return Ok(builder.prefix(DRAFT).make_in(folder, |path| symlink(link, path))?.into_temp_path());
     }
-    let mut file = builder.prefix(DRAFT).tempfile_in(folder)?;
-    io::copy(content, file.as_file_mut())?;
+    let file = builder.prefix(DRAFT).tempfile_in(folder)?;
+    intertie_host::holes::write(content, file.as_file())?;
     file.as_file().set_permissions(Permissions::from_mode(item.mode & !mask))?;
     file.as_file().set_modified(item.time())?;
     Ok(file.into_temp_path())

@@ -22,6 +22,7 @@ pub fn is_provided(path: &Path) -> bool {
         None => rest.starts_with(name),
     };
     SHOWN.split(' ').chain(["passwd", "group", "hosts", "hostname", "nsswitch.conf"]).any(is_shown)
+        || super::modules::PLACES.iter().any(|place| path == *place)
 }
 
 /// The host's files and folders that a sandbox shows at the same paths.

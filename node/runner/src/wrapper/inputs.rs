@@ -1,28 +1,67 @@
-//! Unpacks an untrusted archive into the working folder.
+//! Fills the working folder from the job's tree of inputs and from its archive, which is untrusted.
 //!
-//! The folder is new and the job has not started, so only the archive's own links could lead out of it. No entry is
+//! The folder is new and the job has not started, so only the inputs' own links could lead out of it. No entry is
 //! written through one.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use intertie_host::holes;
 use intertie_host::paths::beneath;
 use intertie_host::stamps::Stamp;
 use rustix::io::Errno;
+use walkdir::WalkDir;
 
-use crate::tarball;
+use super::layers::{Layers, path_of};
 use crate::tarball::{Item, Kind};
+use crate::{tarball, tree_archive};
 
 /// The most entries that are remembered, which is as many as a job may bring. Any further entry would come back as if
 /// it were new.
-const MOST_REMEMBERED: usize = 1_000_000;
+const MOST_REMEMBERED: usize = 2_000_000;
 
-/// What was unpacked, by which the job's own files are told from it afterwards.
-pub(super) type Unpacked = BTreeMap<PathBuf, Stamp>;
+/// Where a job's supervisor finds its inputs.
+#[derive(Default)]
+pub(super) struct Sources {
+    /// The tree, with the room that it takes.
+    pub(super) tree: Option<(TreeSource, u64)>,
+    pub(super) archive: Option<File>,
+}
+
+pub(super) enum TreeSource {
+    Packed(File),
+    Folder(File),
+    /// The working folder shows it already.
+    Beneath(Layers),
+}
+
+impl Sources {
+    pub(super) fn layers(&self) -> Option<&Layers> {
+        if let Some((TreeSource::Beneath(layers), _)) = &self.tree { Some(layers) } else { None }
+    }
+}
+
+/// What the working folder held at the start, by which the job's own files are told from it afterwards.
+#[derive(Default)]
+pub(super) struct Unpacked<'a> {
+    stamps: BTreeMap<PathBuf, Stamp>,
+    pub(super) layers: Option<&'a Layers>,
+    /// What the inputs take, or would take once the job has changed them all.
+    pub(super) bytes: u64,
+}
+
+impl Unpacked<'_> {
+    pub(super) fn is_unchanged(&self, name: &Path, about: &Metadata) -> bool {
+        match self.stamps.get(name) {
+            Some(stamp) => about.is_dir() || *stamp == Stamp::of(about),
+            None => self.layers.is_some_and(|layers| layers.is_unchanged(name, about)),
+        }
+    }
+}
 
 /// Whether unpacking has failed for a cause that lies with the site, and not with the archive.
 pub(super) fn is_sites_fault(error: &anyhow::Error) -> bool {
@@ -36,40 +75,104 @@ pub(super) fn is_sites_fault(error: &anyhow::Error) -> bool {
         Errno::MFILE,
         Errno::NFILE,
     ];
-    let mut causes = error.chain().filter_map(|cause| Errno::from_io_error(cause.downcast_ref()?));
-    causes.any(|cause| OF_THE_SITE.contains(&cause))
+    let is_the_sites = |cause: &io::Error| {
+        intertie_host::disk::is_full(cause)
+            || Errno::from_io_error(cause).is_some_and(|cause| OF_THE_SITE.contains(&cause))
+    };
+    error.chain().filter_map(|cause| cause.downcast_ref()).any(is_the_sites)
 }
 
-/// Unpacks the archive into `work`. Returns what was unpacked, and the bytes that the files take. The paths in `covered`
-/// are read-only mounts.
-pub(super) fn unpack(mut archive: &File, work: &Path, covered: &[&Path]) -> Result<(Unpacked, u64)> {
-    let (mut unpacked, mut bytes) = (Unpacked::new(), 0);
-    archive.rewind()?;
-    tarball::read(archive, |item, content| {
-        let name = beneath(&item.path).context("it leads out of the working folder")?;
-        let path = work.join(&name);
-        if covered.iter().any(|mount| path.starts_with(mount)) {
-            ensure!(item.kind == Kind::Folder, "it would lie in a folder of --with, which is read-only");
+struct Filler<'a> {
+    work: &'a Path,
+    covered: &'a [&'a Path],
+    unpacked: Unpacked<'a>,
+}
+
+impl Filler<'_> {
+    /// Has `make` write one entry at its path.
+    fn put(&mut self, name: &Path, is_folder: bool, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let name = beneath(name).context("it leads out of the working folder")?;
+        let path = self.work.join(&name);
+        if self.covered.iter().any(|mount| path.starts_with(mount)) {
+            ensure!(is_folder, "it would lie in a folder of --with, which is read-only");
             return Ok(());
         }
-        let passed = name.ancestors().skip(usize::from(item.kind != Kind::Folder));
+        let passed = name.ancestors().skip(usize::from(!is_folder));
         ensure!(
-            { passed }.all(|above| above.as_os_str().is_empty() || !work.join(above).is_symlink()),
+            { passed }.all(|above| above.as_os_str().is_empty() || !self.work.join(above).is_symlink()),
             "it lies behind a link"
         );
-        place(&item, content, &path)?;
+        make(&path)?;
         let about = path.symlink_metadata()?;
-        // Some file systems count a file's blocks only once they are written out.
-        bytes += about.len().next_multiple_of(4096).max(about.blocks() * 512);
-        if unpacked.len() < MOST_REMEMBERED {
-            unpacked.insert(name, Stamp::of(&about));
+        self.unpacked.bytes += about.blocks() * 512;
+        if self.unpacked.stamps.len() < MOST_REMEMBERED {
+            self.unpacked.stamps.insert(name, Stamp::of(&about));
         }
         Ok(())
-    })?;
-    Ok((unpacked, bytes))
+    }
+
+    /// Copies a tree that takes `size`. Each name gets a file of its own, since the cache links files that are merely alike.
+    fn copy_tree(&mut self, tree: &TreeSource, size: u64) -> Result<()> {
+        let (work, mut copied) = (self.work, 0);
+        let mut copy = |from: &Path, to: &Path| {
+            let to = File::create_new(to)?;
+            holes::copy(&File::open(from)?, &to)?;
+            copied += to.metadata()?.blocks() * 512;
+            ensure!(
+                copied / 4 <= size,
+                "its files have so many names that their copies would take far more than the tree"
+            );
+            Ok(())
+        };
+        match tree {
+            TreeSource::Beneath(_) => Ok(()),
+            TreeSource::Packed(archive) => tree_archive::read(archive, |mut entry| {
+                self.put(&entry.name.clone(), entry.is_folder(), |path| match entry.first_name()? {
+                    Some(first) => copy(&work.join(first), path),
+                    None => Ok(entry.write(path)?),
+                })
+            }),
+            TreeSource::Folder(folder) => {
+                WalkDir::new(path_of(folder)).min_depth(1).into_iter().try_for_each(|entry| {
+                    let entry = entry.map_err(io::Error::from)?;
+                    let (name, about) = (entry.path().strip_prefix(path_of(folder))?, entry.metadata()?);
+                    let item = |kind| Item::new(name, kind, &about);
+                    self.put(name, about.is_dir(), |path| match about.file_type() {
+                        kind if kind.is_dir() => place(&item(Kind::Folder), &mut io::empty(), path),
+                        kind if kind.is_symlink() => Ok(symlink(entry.path().read_link()?, path)?),
+                        _ => copy(entry.path(), path),
+                    })
+                })
+            }
+        }
+    }
 }
 
-pub(super) fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<()> {
+/// Puts the inputs into `work`. The paths in `covered` are read-only mounts.
+pub(super) fn unpack<'a>(
+    sources: &'a Sources,
+    work: &'a Path,
+    covered: &'a [&'a Path],
+) -> Result<Unpacked<'a>> {
+    let mut filler =
+        Filler { work, covered, unpacked: Unpacked { layers: sources.layers(), ..Unpacked::default() } };
+    // Some file systems count a file's blocks only once they are written out, so the sizes count too.
+    let mut sizes = 0;
+    if let Some((tree, size)) = &sources.tree {
+        filler.copy_tree(tree, *size)?;
+        sizes += size;
+    }
+    if let Some(mut archive) = sources.archive.as_ref() {
+        archive.rewind()?;
+        tarball::read(archive, |item, content| {
+            sizes += if let Kind::File(size) = item.kind { size.next_multiple_of(4096) } else { 4096 };
+            filler.put(&item.path, item.kind == Kind::Folder, |path| place(&item, content, path))
+        })?;
+    }
+    Ok(Unpacked { bytes: filler.unpacked.bytes.max(sizes), ..filler.unpacked })
+}
+
+fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<()> {
     if item.kind == Kind::Folder {
         fs::create_dir_all(path)?;
         // The folder's own files are still to come.
@@ -80,8 +183,8 @@ pub(super) fn place(item: &Item, content: &mut dyn Read, path: &Path) -> Result<
     let _ = fs::remove_file(path);
     match &item.kind {
         Kind::File(_) => {
-            let mut file = File::create_new(path)?;
-            io::copy(content, &mut file)?;
+            let file = File::create_new(path)?;
+            holes::write(content, &file)?;
             file.set_permissions(Permissions::from_mode(item.mode))?;
             Ok(file.set_modified(item.time())?)
         }

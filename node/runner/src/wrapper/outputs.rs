@@ -10,7 +10,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use intertie_host::paths::{abridged, beneath};
-use intertie_host::stamps::Stamp;
 use intertie_protocol::{Outcome, Size};
 use rustix::fs::{Dir, FallocateFlags, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
@@ -42,7 +41,7 @@ pub(super) struct Folders<'a> {
     pub(super) home: Option<&'a File>,
     /// The path from the home folder to the working folder. Hidden names on it are the user's own, and no program's cache.
     pub(super) from_home: &'a Path,
-    pub(super) inputs: &'a Unpacked,
+    pub(super) inputs: &'a Unpacked<'a>,
     /// What the job's outputs select in these folders.
     pub(super) selection: &'a Selection,
 }
@@ -103,9 +102,11 @@ struct Consumed {
 impl Consumed {
     const STEP: u64 = 1 << 20;
 
-    fn of(file: File, about: &Metadata) -> Self {
+    /// A file that `is_shared` with other jobs has no blocks to give back.
+    fn of(file: File, about: &Metadata, is_shared: bool) -> Self {
         let reopen = || File::options().write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
-        let writable = (about.len() > Size::SMALL_FILE && about.nlink() == 1).then(reopen).flatten();
+        let writable =
+            (about.len() > Size::SMALL_FILE && about.nlink() == 1 && !is_shared).then(reopen).flatten();
         Self { file, writable, read: 0, freed: 0 }
     }
 
@@ -156,7 +157,7 @@ impl List {
 
 struct Packer<'a, W: Write> {
     work: &'a File,
-    inputs: &'a Unpacked,
+    inputs: &'a Unpacked<'a>,
     selection: &'a Selection,
     /// Where the archive is written. It moves into `archive` with the first entry.
     sink: Option<W>,
@@ -192,8 +193,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn is_unchanged(&self, path: &Path, about: &Metadata) -> bool {
-        !self.is_in_home
-            && self.inputs.get(path).is_some_and(|stamp| about.is_dir() || *stamp == Stamp::of(about))
+        !self.is_in_home && self.inputs.is_unchanged(path, about)
     }
 
     fn walk(&self) -> (PathBuf, WalkDir) {
@@ -271,13 +271,15 @@ impl<W: Write> Packer<'_, W> {
                     return self.append(Item::new(path, Kind::Link(target.into()), &about), io::empty());
                 }
                 about if !about.is_file() => "not a regular file",
-                about if self.is_linked_outside(&about) => "a hard link to a file outside",
+                about if !is_unchanged && self.is_linked_outside(&about) => "a hard link to a file outside",
                 about if about.nlink() == 1 && !self.packed.insert((about.dev(), about.ino())) => {
                     return Ok(());
                 }
                 // Exactly the size in the header is written, even if something outside the job changes the file.
                 about => {
-                    let content = Consumed::of(file, &about).chain(io::repeat(0)).take(about.len());
+                    let content = Consumed::of(file, &about, is_unchanged && self.inputs.layers.is_some())
+                        .chain(io::repeat(0))
+                        .take(about.len());
                     return self.append(Item::new(path, Kind::File(about.len()), &about), content);
                 }
             },

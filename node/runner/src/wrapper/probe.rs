@@ -66,8 +66,8 @@ fn attempt(host: &Host, scratch: &Path, cgroups: &Cgroups) -> Result<Result<(), 
     let remedy = remedy();
     let with_remedy = |error: &anyhow::Error| format!("{error:#}; {remedy}");
     let keep: Vec<_> = doors.iter().map(File::as_raw_fd).chain([to_probe.as_fd().as_raw_fd()]).collect();
-    let job = move |confined: Result<()>| {
-        let ready = confined.map_err(|error| with_remedy(&error));
+    let job = move |confined: Result<_>| {
+        let ready = confined.map(drop).map_err(|error| with_remedy(&error));
         let joined =
             || supervisor::join(&doors).map_err(|error| format!("cannot join a job's cgroup: {error}"));
         to_probe.send(&ready.and_then(|()| joined()).and_then(|()| try_to_reach(&secrets)));

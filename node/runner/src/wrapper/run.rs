@@ -2,13 +2,15 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
-use intertie_protocol::{Amount, Bundle, Ending, Hash, Member, Outcome, Part, Size};
+use intertie_protocol::{Amount, Bundle, Ending, Extra, Hash, Member, Outcome, Part, Size};
 use rustix::process::{Pid, geteuid, getpid, set_child_subreaper};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -16,16 +18,24 @@ use super::capture::Capture;
 use super::cgroup::{self, Cgroups};
 use super::folder::{self, Folder};
 use super::followers::Followers;
+use super::gateway::Gateway;
 use super::gpus::Gpus;
+use super::inputs::{Sources, TreeSource};
+use super::layers::{Access, Lower};
 use super::sandbox::Sandbox;
 use super::space::Space;
 use super::supervisor::{Places, Program, Supervisor, TOO_LATE};
 use super::view::{self, Extras};
 use super::watch::Watch;
-use super::{Host, Starter, channel, chirp, environment, home, now, opaque, process, removal, stdin, tree};
+use super::{
+    Host, Starter, channel, chirp, environment, home, modules, now, opaque, process, removal, stdin, tree,
+};
 use crate::journal::SMALLEST_LIMIT;
 use crate::mandate::Mandate;
 use crate::order::Order;
+
+/// An open file, with what kind of source it is.
+type Handed = (fn(File) -> TreeSource, File);
 
 struct Wrapper<'a> {
     host: Host,
@@ -132,7 +142,9 @@ impl Wrapper<'_> {
         let (scratch, archive) = (folder.scratch(), inputs.as_ref().map(File::metadata).transpose()?);
         // A home-bound job writes where its user may, and under that user's quotas.
         let is_home_bound = order.personal.is_some_and(|user| user.is_home_bound);
-        let plan = || Space::plan(order, host.starter, &scratch, archive.map_or(0, |about| about.len()));
+        let tree_size = order.input_tree.as_ref().map_or(0, |inputs| inputs.tree.blob.size);
+        let plan =
+            || Space::plan(order, host.starter, &scratch, archive.map_or(0, |about| about.len()) + tree_size);
         let space = (!is_home_bound).then(plan).transpose().context("the site has no room for the job")?;
         // If the supervisor is killed, the job's processes fall to the wrapper.
         set_child_subreaper(Some(getpid()))?;
@@ -150,6 +162,14 @@ impl Wrapper<'_> {
         create_scratch(&scratch).context("the site could not make a working folder")?;
         let trees = super::trees::find(order, &scratch)
             .context("the site could not show the job's --with or --image")?;
+        let access = self.reach_input_tree(&scratch).context("the site could not open the inputs")?;
+        ensure!(
+            order.modules.is_some() || Extra::modules(&order.extras).is_none(),
+            "the site no longer shares the job's modules"
+        );
+        let modules = order.modules.as_ref().map(|system| modules::prepare(system, &scratch, order.sandbox));
+        let modules =
+            modules.transpose().context("the site could not give the job its modules")?.unwrap_or_default();
         let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
         let pinned = pinned.context("the site could not pin the job to its CPUs")?;
         let (capture, pipes) = Capture::new(folder, order, host.starter == Starter::Condor)?;
@@ -168,6 +188,7 @@ impl Wrapper<'_> {
         let seen =
             shared.as_ref().map(|folder| if order.sandbox { Path::new(view::SCRATCH) } else { folder });
         own.extend(seen.map(|folder| ("INTERTIE_SCRATCH".into(), folder.display().to_string())));
+        own.extend(modules.variables);
         if let Some(user) = order.personal.filter(|user| user.is_home_bound) {
             let supervisor = self.start_at_home(supervisor, user.uid, inputs, own)?;
             let end_others = || home::end_as_user(&host.site, order, self.mark);
@@ -198,7 +219,17 @@ impl Wrapper<'_> {
                 (words.iter().map(Into::into).collect(), environment.into_iter().collect());
             Program { words, environment, streams: Default::default() }
         };
-        let keep = [supervisor.descriptors(), inputs.iter().map(File::as_raw_fd).collect()].concat();
+        let (own_tree, input_tree) = access;
+        let files = own_tree.iter().map(|(_, file)| file).chain(&inputs);
+        let keep = [supervisor.descriptors(), files.map(File::as_raw_fd).collect()].concat();
+        let supervise = |supervisor: Supervisor, confined: Result<Option<TreeSource>>| {
+            let (shown, confined) = confined.map_or_else(|error| (None, Err(error)), |shown| (shown, Ok(())));
+            let tree = shown.or(own_tree.map(|(kind, file)| kind(file))).map(|tree| (tree, tree_size));
+            supervisor.run(confined, &places, &Sources { tree, archive: inputs }, program)
+        };
+        // A job outside a sandbox has the machine's network anyway.
+        let closed = order.outbound.clone().filter(|_| order.sandbox && !order.shares_network());
+        let (outbound, to_sandbox) = closed.as_ref().map(|_| UnixStream::pair()).transpose()?.unzip();
         let supervisor = if order.sandbox {
             let confine = || {
                 let described =
@@ -210,26 +241,31 @@ impl Wrapper<'_> {
                         .folders()
                         .into_iter()
                         .chain((!order.is_virtual).then(|| "/sys/devices/system/node".into()))
+                        .chain(modules.folders)
                         .collect(),
-                    files: described.transpose()?.unwrap_or_default(),
+                    files: described.transpose()?.into_iter().flatten().chain(modules.files).collect(),
                     scratch: shared,
                     has_network: order.shares_network(),
                     cluster: order.cluster.as_ref().map(|cluster| cluster.number),
                     submit_folder: order.submit_folder().cloned(),
                     space,
                     trees,
+                    input_tree,
+                    outbound: outbound.map(|socket| Rc::new(socket.into())),
                 };
                 let sandbox = Sandbox::new(host, &scratch, order.amount, &extras, order.run_as)?;
                 sandbox.hand_over(&supervisor.pipes.stdout)?;
                 sandbox.hand_over(&supervisor.pipes.stderr)?;
                 supervisor.stdin.iter().try_for_each(|pipe| sandbox.hand_over(pipe))?;
-                sandbox.fork(&keep, |confined| supervisor.run(confined, &places, inputs, program))
+                sandbox.fork(&keep, |confined| supervise(supervisor, confined))
             };
             confine().context("the site could not build a sandbox")?
         } else {
-            process::fork(0, &keep, || supervisor.run(Ok(()), &places, inputs, program))
+            process::fork(0, &keep, || supervise(supervisor, Ok(None)))
                 .context("the site could not start a process")?
         };
+        let gateway = to_sandbox.zip(closed).map(|(socket, closed)| Gateway::start(socket.into(), closed));
+        let _gateway = gateway.transpose().context("the site could not give the job its outbound network")?;
         let mut watch = Watch::new(order, folder, cgroups, supervisor, to_supervisor, capture, host.starter);
         space
             .map(|space| watch.measure(space))
@@ -238,6 +274,23 @@ impl Wrapper<'_> {
         Ok(match order.bundle() {
             Some(bundle) => watch.run_bundle(bundle, followers),
             None => watch.run(followers, || ()),
+        })
+    }
+
+    /// Gives the job's tree of inputs as a file that its supervisor is handed, or as a folder that its sandbox takes.
+    fn reach_input_tree(&self, scratch: &Path) -> Result<(Option<Handed>, Option<Lower>)> {
+        let Self { host, order, .. } = self;
+        let Some(inputs) = &order.input_tree else { return Ok((None, None)) };
+        if !order.sandbox {
+            let file = File::open(&inputs.tree.path)?;
+            let kind = if file.metadata()?.is_dir() { TreeSource::Folder } else { TreeSource::Packed };
+            return Ok((Some((kind, file)), None));
+        }
+        let guest = Sandbox::guest_id(order.cluster.as_ref().map(|cluster| cluster.number), order.run_as);
+        let unpacks = host.starter == Starter::Condor && inputs.is_shared && order.bundle().is_some();
+        Ok(match Access::find(inputs, scratch, guest, unpacks)? {
+            Access::Packed(archive) => (Some((TreeSource::Packed, archive)), None),
+            Access::Mounted(lower) => (None, Some(lower)),
         })
     }
 

@@ -1,12 +1,13 @@
 //! A guest's namespaces, identity and rights.
 
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{chown, fchown};
 use std::path::Path;
+use std::rc::Rc;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use intertie_protocol::Amount;
 use rustix::io::Errno;
 use rustix::process::{
@@ -15,6 +16,7 @@ use rustix::process::{
 };
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use super::inputs::TreeSource;
 use super::network::{self, Sockets};
 use super::space::Space;
 use super::view::{Extras, View};
@@ -34,6 +36,9 @@ pub(super) struct Sandbox {
     pub(super) view: View,
     amount: Amount,
     has_network: bool,
+    outbound: Option<Rc<OwnedFd>>,
+    /// What the sandbox needs open while it is built.
+    descriptors: Vec<RawFd>,
     space: Option<Space>,
     /// The guest's user and group on the host. Only a wrapper that is root can give the guest ids other than its own.
     host_id: Option<(u32, u32)>,
@@ -49,9 +54,7 @@ impl Sandbox {
         run_as: Option<(u32, u32)>,
     ) -> Result<Self> {
         env::set_current_dir(scratch)?;
-        // No process has an id of 2^22 or more.
-        let spare = || spare_id(extras.cluster.map_or(std::process::id(), |number| (1 << 22) + number));
-        let host_id = geteuid().is_root().then(|| run_as.unwrap_or_else(|| (spare(), spare())));
+        let host_id = Self::guest_id(extras.cluster, run_as);
         let (user, group) = host_id.unzip();
         for folder in super::view::WRITABLE_FOLDERS {
             chown(folder, user, group).context("cannot give the guest a user id other than root's")?;
@@ -60,9 +63,24 @@ impl Sandbox {
             view: View::plan(host, extras)?,
             amount,
             has_network: extras.has_network,
+            outbound: extras.outbound.clone(),
+            descriptors: extras
+                .input_tree
+                .iter()
+                .flat_map(|tree| &tree.mapped)
+                .chain(&extras.outbound)
+                .map(|own| own.as_raw_fd())
+                .collect(),
             space: extras.space,
             host_id,
         })
+    }
+
+    /// The guest's user and group on the host, if they differ from the wrapper's. `cluster` is the number of the job's cluster.
+    pub(super) fn guest_id(cluster: Option<u32>, run_as: Option<(u32, u32)>) -> Option<(u32, u32)> {
+        // No process has an id of 2^22 or more.
+        let spare = || spare_id(cluster.map_or(std::process::id(), |number| (1 << 22) + number));
+        geteuid().is_root().then(|| run_as.unwrap_or_else(|| (spare(), spare())))
     }
 
     /// Makes the guest the owner of a pipe, because opening `/dev/stdout` checks who owns the pipe behind it.
@@ -71,11 +89,11 @@ impl Sandbox {
         fchown(pipe, user, group)
     }
 
-    /// Runs `body` as the first process of the sandbox, with no more rights than the guest. If it is
-    /// given an error it is not confined, and must only report that.
-    pub(super) fn fork(&self, keep: &[RawFd], body: impl FnOnce(Result<()>)) -> Result<Pid> {
+    /// Runs `body` as the first process of the sandbox, with no more rights than the guest. It is given the job's
+    /// tree of inputs, if the sandbox has that. If it is given an error it is not confined, and must only report that.
+    pub(super) fn fork(&self, keep: &[RawFd], body: impl FnOnce(Result<Option<TreeSource>>)) -> Result<Pid> {
         let (mut mapped, mut tell_mapped) = io::pipe()?;
-        let keep = [keep, &[mapped.as_raw_fd()]].concat();
+        let keep = [keep, &self.descriptors, &[mapped.as_raw_fd()]].concat();
         let child = process::fork(NAMESPACES, &keep, move || {
             if mapped.read_exact(&mut [0]).is_ok() {
                 drop(mapped);
@@ -106,13 +124,17 @@ impl Sandbox {
         write("gid_map", &format!("{NOBODY} {group} 1"))
     }
 
-    fn confine(&self) -> Result<()> {
+    fn confine(&self) -> Result<Option<TreeSource>> {
         // When the machine itself runs out of memory, guests should go first.
         let _ = fs::write("/proc/self/oom_score_adj", "500");
         let has_network = self.has_network || network::leave()?;
+        if let Some(wrapper) = &self.outbound {
+            ensure!(has_network, "the job has --internet, and the machine allows no network namespace");
+            network::route_through(wrapper).context("cannot give the job its outbound network")?;
+        }
         let gathered = self.view.gather()?;
         self.become_guest().context("cannot become the guest's user")?;
-        self.view.enter(gathered, cgroup::memory_limit(self.amount), self.space)?;
+        let inputs = self.view.enter(gathered, cgroup::memory_limit(self.amount), self.space)?;
         // Every /etc/hosts resolves this name.
         rustix::system::sethostname(b"localhost")?;
         // A nested user namespace would hand back the capabilities that are dropped below.
@@ -126,7 +148,8 @@ impl Sandbox {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         thread::set_no_new_privs(true)?;
         syscalls::restrict(if has_network { Sockets::Usual } else { network::do_without() })
-            .context("cannot filter system calls")
+            .context("cannot filter system calls")?;
+        Ok(inputs)
     }
 
     fn become_guest(&self) -> Result<(), Errno> {

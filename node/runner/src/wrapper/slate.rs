@@ -7,13 +7,14 @@ use std::io::{self, PipeWriter};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags, fchmod, fcntl_setfl, flistxattr, openat2};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
 
+use super::layers::{Bare, Layers};
 use super::removal;
 use crate::order::Order;
 
@@ -21,8 +22,10 @@ use crate::order::Order;
 const IPC_TABLES: [&str; 3] = ["/proc/sysvipc/shm", "/proc/sysvipc/sem", "/proc/sysvipc/msg"];
 
 /// The state before the first member.
-pub(super) struct Slate {
+pub(super) struct Slate<'a> {
     folders: Vec<Kept>,
+    /// The working folder with its layers, if it has those. It is then none of the `folders`.
+    layered: Option<(&'a Path, &'a Layers, Bare)>,
     ipc_tables: Vec<File>,
     /// The counts of the sockets in the sandbox's network, if it has one to itself.
     sockets: Option<File>,
@@ -37,9 +40,16 @@ struct Kept {
     entries: Vec<CString>,
 }
 
-impl Slate {
+impl<'a> Slate<'a> {
     /// Notes the present state. `writable` are the job's own folders, which hold nothing of the job yet.
-    pub(super) fn note(order: &Order, mut writable: Vec<PathBuf>) -> io::Result<Self> {
+    pub(super) fn note(
+        order: &Order,
+        mut writable: Vec<PathBuf>,
+        layered: Option<(&'a Path, &'a Layers)>,
+    ) -> io::Result<Self> {
+        writable.retain(|path| layered.is_none_or(|(work, _)| work != path));
+        let layered =
+            layered.map(|(work, layers)| layers.note().map(|bare| (work, layers, bare))).transpose()?;
         let mut folders = Vec::new();
         while let Some(path) = writable.pop() {
             let (folder, mut entries) = (File::open(&path)?, Vec::new());
@@ -62,7 +72,7 @@ impl Slate {
             && !order.shares_network()
             && rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None).is_ok();
         let sockets = File::open("/proc/net/sockstat").ok().filter(|_| has_own_network);
-        Ok(Self { folders, ipc_tables, sockets })
+        Ok(Self { folders, layered, ipc_tables, sockets })
     }
 
     /// Restores the noted state, or says why it cannot. The last member's processes must be gone.
@@ -83,7 +93,8 @@ impl Slate {
         }
         // One folder may lie within another, so all are opened up before any is looked for by its path.
         self.folders.iter().try_for_each(Kept::restore_mode)?;
-        self.folders.iter().try_for_each(Kept::empty)
+        self.folders.iter().try_for_each(Kept::empty)?;
+        self.layered.as_ref().map_or(Ok(()), |(work, layers, bare)| layers.wipe(bare, work))
     }
 }
 

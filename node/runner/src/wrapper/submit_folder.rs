@@ -1,7 +1,9 @@
-//! Shows a sandboxed job's working folder at the path that it has at the job's home.
+//! Makes places in a sandbox whose folders are read-only: for the working folder at the path that it has at the job's home, and
+//! for a file that replaces one of an image's.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -22,20 +24,29 @@ pub(super) fn make_room(place: &Path) -> Result<PathBuf> {
     }
     match fs::create_dir_all(&real) {
         Err(error) if matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied) => {
-            add_folder(&base, rest).with_context(|| format!("cannot add it to {}", base.display()))?
+            cover(&base, None, || fs::create_dir_all(&real))
+                .with_context(|| format!("cannot add it to {}", base.display()))?
         }
         made => made?,
     }
     Ok(real)
 }
 
-/// Covers a read-only folder, such as /opt, with one that has the same entries and `rest` besides.
-fn add_folder(base: &Path, rest: &Path) -> Result<()> {
+/// Writes a file in place of whatever has its path.
+pub(super) fn put_file(path: &Path, text: &str) -> Result<()> {
+    let (folder, write) =
+        (path.parent().unwrap_or(path), || File::create_new(path).and_then(|_| fs::write(path, text)));
+    fs::create_dir_all(folder)?;
+    write().or_else(|_| cover(folder, path.file_name(), write))
+}
+
+/// Covers a read-only folder, such as /opt, with one that has the same entries but `left_out`. `add` may write to that.
+fn cover(base: &Path, left_out: Option<&OsStr>, add: impl FnOnce() -> io::Result<()>) -> Result<()> {
     let (covered, entries) = (File::open(base)?, fs::read_dir(base)?.collect::<Result<Vec<_>, _>>()?);
     let entries: Vec<_> =
         entries.iter().map(|entry| (entry.file_name(), entry.path().read_link().ok())).collect();
     mount::mount("tmpfs", base, "tmpfs", PLAIN, c"mode=755,size=1m")?;
-    for (name, link) in entries {
+    for (name, link) in entries.into_iter().filter(|(name, _)| Some(&**name) != left_out) {
         let flags =
             OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
         match link {
@@ -43,6 +54,6 @@ fn add_folder(base: &Path, rest: &Path) -> Result<()> {
             None => attach(mount::open_tree(&covered, &name, flags)?.into(), &base.join(name))?,
         }
     }
-    fs::create_dir_all(base.join(rest))?;
+    add()?;
     Ok(mount::mount_remount(base, PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?)
 }

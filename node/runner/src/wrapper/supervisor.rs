@@ -23,7 +23,7 @@ use rustix::process::{Pid, Signal, umask};
 
 use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
-use super::inputs::Unpacked;
+use super::inputs::{Sources, Unpacked};
 use super::outputs::Folders;
 use super::slate::Slate;
 use super::tenure::Tenure;
@@ -88,7 +88,7 @@ impl Supervisor<'_> {
         mut self,
         confined: Result<()>,
         places: &Places,
-        inputs: Option<File>,
+        sources: &Sources,
         program: impl Fn(Option<&Member>) -> Program,
     ) {
         let (order, work) = (self.order, places.work.as_path());
@@ -102,10 +102,11 @@ impl Supervisor<'_> {
         let home = places.home.as_deref();
         let from_home = home.and_then(|home| work.strip_prefix(home).ok()).unwrap_or(Path::new(""));
         let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
-        let (selection, none) = (Selection::new(&order.outputs), Unpacked::new());
+        let (selection, none) = (Selection::new(&order.outputs), Unpacked::default());
+        let covered: Vec<_> = Extra::mounts(&order.extras).map(|mount| Path::new(&mount.path)).collect();
         let folders =
             Folders { work: &folder, home: home.as_ref(), from_home, inputs: &none, selection: &selection };
-        let mut run = |this: &mut Self, member| match this.unpack(inputs.as_ref(), work) {
+        let mut run = |this: &mut Self, member| match this.unpack(sources, work, &covered) {
             Ok(inputs) => this.see_through(
                 &mut tenure,
                 program(member),
@@ -119,7 +120,8 @@ impl Supervisor<'_> {
             return;
         };
         // The next member is prepared unasked. The wrapper decides whether it starts, and else kills this process.
-        let slate = Slate::note(order, places.writable(order.sandbox));
+        let slate =
+            Slate::note(order, places.writable(order.sandbox), sources.layers().map(|layers| (work, layers)));
         for (index, member) in bundle.members.iter().enumerate() {
             let wiped = match &slate {
                 _ if index == 0 => Ok(()),
@@ -137,22 +139,22 @@ impl Supervisor<'_> {
     }
 
     /// Fills the working folder and sets the job's umask. If that fails, it reports and returns the job's ending.
-    fn unpack(&self, inputs: Option<&File>, work: &Path) -> Result<Unpacked, Ending> {
+    fn unpack<'a>(
+        &self,
+        sources: &'a Sources,
+        work: &'a Path,
+        covered: &'a [&'a Path],
+    ) -> Result<Unpacked<'a>, Ending> {
         umask(process::USUAL_UMASK);
-        let covered: Vec<_> = Extra::mounts(&self.order.extras).map(|mount| Path::new(&mount.path)).collect();
-        let (unpacked, bytes) =
-            match inputs.map(|archive| inputs::unpack(archive, work, &covered)).transpose() {
-                Ok(unpacked) => unpacked.unwrap_or_default(),
-                Err(error) => {
-                    let (ending, words) = match inputs::is_sites_fault(&error) {
-                        true => (Ending::NotStarted, "the site could not unpack the inputs"),
-                        false => (CANNOT_RUN, "cannot unpack the inputs"),
-                    };
-                    self.fail(ending, &error.context(words));
-                    return Err(ending);
-                }
+        let unpacked = inputs::unpack(sources, work, covered).map_err(|error| {
+            let (ending, words) = match inputs::is_sites_fault(&error) {
+                true => (Ending::NotStarted, "the site could not unpack the inputs"),
+                false => (CANNOT_RUN, "cannot unpack the inputs"),
             };
-        self.channel.send(&Report::Unpacked(bytes));
+            self.fail(ending, &error.context(words));
+            ending
+        })?;
+        self.channel.send(&Report::Unpacked(unpacked.bytes));
         if let Some(submitted) = self.order.submit_folder() {
             umask(Mode::from_raw_mode(submitted.umask & 0o077));
         }

@@ -115,9 +115,15 @@ pub(super) fn memory_below(root: Pid, limit: u64) -> u64 {
 pub(super) fn nameless_bytes(root: Pid, folder: &Path) -> u64 {
     let device = folder.metadata().map(|about| about.dev()).ok();
     let open = |process: Process| fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten();
-    let files =
-        descendants(root).into_iter().flat_map(open).filter_map(|file| file.ok()?.path().metadata().ok());
-    let nameless = files.filter(|about| about.nlink() == 0 && Some(about.dev()) == device);
+    // A working folder with layers is a device of its own.
+    let is_layered =
+        |path: &Path| rustix::fs::statfs(path).is_ok_and(|about| about.f_type == libc::OVERLAYFS_SUPER_MAGIC);
+    let nameless = descendants(root).into_iter().flat_map(open).filter_map(|file| {
+        let path = file.ok()?.path();
+        path.metadata()
+            .ok()
+            .filter(|about| about.nlink() == 0 && (Some(about.dev()) == device || is_layered(&path)))
+    });
     nameless.map(|about| (about.ino(), about.blocks() * 512)).collect::<BTreeMap<_, _>>().values().sum()
 }
 

@@ -7,17 +7,17 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use intertie_protocol::Extra;
 
-use super::inputs;
 use crate::order::{Order, Tree};
-use crate::tarball::{self, Special};
+use crate::tree_archive;
 
 /// The way from one folder to another. A sandbox may have no right to pass through the folders above both.
-fn way(from: &Path, to: &Path) -> PathBuf {
+pub(super) fn way(from: &Path, to: &Path) -> PathBuf {
     let shared = from.components().zip(to.components()).take_while(|(one, other)| one == other).count();
     from.components().skip(shared).map(|_| Component::ParentDir).chain(to.components().skip(shared)).collect()
 }
 
-fn folder_of(tree: &Tree) -> Result<PathBuf> {
+/// Unpacks the tree if it has come as an archive.
+pub(super) fn folder_of(tree: &Tree) -> Result<PathBuf> {
     let path = tree.path.canonicalize()?;
     if path.is_dir() {
         return Ok(path);
@@ -25,10 +25,11 @@ fn folder_of(tree: &Tree) -> Result<PathBuf> {
     let folder = path.with_extension("");
     fs::create_dir(&folder)?;
     fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-    // The daemon has made the archive from a tree that it has checked.
-    tarball::read_any(File::open(&path)?, |item, special, content| match special {
-        Some(Special::HardLink(first)) => Ok(fs::hard_link(folder.join(first), folder.join(&item.path))?),
-        _ => inputs::place(&item, content, &folder.join(&item.path)),
+    tree_archive::read(&File::open(&path)?, |mut entry| {
+        let place = folder.join(&entry.name);
+        Ok(entry
+            .first_name()?
+            .map_or_else(|| entry.write(&place), |first| fs::hard_link(folder.join(first), &place))?)
     })?;
     Ok(folder)
 }

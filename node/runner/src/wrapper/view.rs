@@ -14,6 +14,8 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{chdir, pivot_root};
 
+use super::inputs::TreeSource;
+use super::layers::{Lower, Opened};
 use super::process::checked;
 use super::space::Space;
 use super::trees::Brought;
@@ -44,7 +46,7 @@ const LINKS: [(&str, &str); 5] = [
 ];
 
 const WRITABLE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
-const READ_ONLY: u64 = WRITABLE | libc::MOUNT_ATTR_RDONLY;
+pub(super) const READ_ONLY: u64 = WRITABLE | libc::MOUNT_ATTR_RDONLY;
 const DEVICE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC | libc::MOUNT_ATTR_RDONLY;
 pub(super) const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -59,6 +61,8 @@ pub(super) struct View {
     emptied: Vec<PathBuf>,
     /// Whether an image takes the place of the host's system.
     has_image: bool,
+    input_tree: Option<Lower>,
+    has_outbound: bool,
 }
 
 /// What only this job sees.
@@ -78,6 +82,9 @@ pub(super) struct Extras {
     pub(super) submit_folder: Option<SubmitFolder>,
     pub(super) space: Option<Space>,
     pub(super) trees: Brought,
+    pub(super) input_tree: Option<Lower>,
+    /// The job's end of the socket over which it hands its outbound network to the wrapper.
+    pub(super) outbound: Option<std::rc::Rc<OwnedFd>>,
 }
 
 struct Bind {
@@ -87,7 +94,7 @@ struct Bind {
 }
 
 /// A copy of each bind's mounts, not yet attached anywhere.
-pub(super) struct Gathered(Vec<OwnedFd>);
+pub(super) struct Gathered(Vec<OwnedFd>, Option<Opened>);
 
 /// Refuses a shared folder that would show the site or cover what the sandbox provides.
 pub fn check_share(shared: &Path, site: &Path) -> io::Result<()> {
@@ -115,7 +122,9 @@ impl View {
     /// may be unable to walk.
     pub(super) fn plan(
         host: &Host,
-        Extras { gpus, folders, files, scratch, submit_folder, has_network, trees, .. }: &Extras,
+        Extras {
+            gpus, folders, files, scratch, submit_folder, has_network, trees, input_tree, outbound, ..
+        }: &Extras,
     ) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
         let is_shared = |place: &PathBuf| host.share.iter().any(|shared| shared.starts_with(place));
@@ -127,6 +136,8 @@ impl View {
             hidden: Vec::new(),
             emptied,
             has_image: false,
+            input_tree: input_tree.clone(),
+            has_outbound: outbound.is_some(),
         };
         if let Some(image) = &trees.image {
             view.show_image(image, (submit_folder.is_none(), scratch.is_some()), *has_network)?;
@@ -174,14 +185,13 @@ impl View {
         }
         scratch.iter().for_each(|folder| view.bind(folder, SCRATCH, WRITABLE));
         files.iter().for_each(|(source, place)| view.bind(source, place, READ_ONLY));
-        // After an upgrade the name is the new binary's, which serves as well.
-        let program = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
+        let program = super::own_program()?;
         let real = super::STAND_INS.map(|name| Path::new("/usr/bin").join(name));
         let own = super::STAND_INS.map(|name| Path::new(TOOLS).join(name));
         for place in
             own.into_iter().chain(real.into_iter().filter(|real| trees.image.is_none() && real.is_file()))
         {
-            Path::new(&program).exists().then(|| view.bind(&program, place, READ_ONLY));
+            program.exists().then(|| view.bind(&program, place, READ_ONLY));
         }
         Ok(view)
     }
@@ -254,29 +264,34 @@ impl View {
         let copy = |bind: &Bind| -> io::Result<_> {
             let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
             let tree = mount::open_tree(CWD, &bind.source, flags | OpenTreeFlags::AT_RECURSIVE)?;
-            restrict(&tree, bind.attributes)?;
+            restrict(&tree, bind.attributes, None)?;
             Ok(tree)
         };
         let named = |bind: &Bind| format!("cannot bind {}", bind.source.display());
-        self.binds
-            .iter()
-            .chain(&self.chosen)
-            .map(|bind| copy(bind).with_context(|| named(bind)))
-            .collect::<Result<_>>()
-            .map(Gathered)
+        let mounts =
+            self.binds.iter().chain(&self.chosen).map(|bind| copy(bind).with_context(|| named(bind)));
+        let inputs =
+            self.input_tree.as_ref().map(Lower::open).transpose().context("cannot bind the inputs")?;
+        Ok(Gathered(mounts.collect::<Result<_>>()?, inputs))
     }
 
     /// Moves into the new root and attaches the mounts. This second half runs as the guest's user. The host's root is
-    /// gone before anything is attached, so no link in a shared folder can lead a mount astray.
+    /// gone before anything is attached, so no link in a shared folder can lead a mount astray. It gives the
+    /// job's tree of inputs.
     pub(super) fn enter(
         &self,
         mut gathered: Gathered,
         shared_memory: Option<u64>,
         space: Option<Space>,
-    ) -> Result<()> {
+    ) -> Result<Option<TreeSource>> {
         // Any folder would do as the place to build in; this one always exists.
         fresh("tmpfs", "/dev", PLAIN, c"mode=755,size=1m")?;
         chdir("/dev")?;
+        let is_on_disk = space.is_none_or(|space| space.in_memory.is_none());
+        let mounts = self.binds.iter().chain(&self.chosen).zip(&mut gathered.0);
+        let works =
+            mounts.filter(|(bind, _)| is_on_disk && bind.source == Path::new("work")).map(|(_, tree)| tree);
+        let inputs = gathered.1.take().map(|inputs| inputs.lay_beneath(works.collect())).transpose()?;
         // The kernel grants a new /proc only while the old one is in sight.
         fresh("proc", "proc", PLAIN | MountFlags::NOEXEC, c"")?;
         pivot_root(".", ".").context("cannot change the root")?;
@@ -301,6 +316,10 @@ impl View {
             attach(tree.into(), &bind.place)
                 .with_context(|| format!("cannot mount {}", bind.place.display()))?;
         }
+        if self.has_outbound {
+            submit_folder::put_file("/etc/resolv.conf".as_ref(), &super::gateway::resolv_conf())
+                .context("cannot name the job's resolver")?;
+        }
         // UCX, which MPI libraries use, complains on standard output if it cannot list the network devices.
         fs::create_dir_all("/sys/class/net")?;
         for place in self.emptied.iter().filter(|place| place.is_dir()) {
@@ -317,7 +336,8 @@ impl View {
             let show = || anyhow::Ok(attach(tree.into(), &submit_folder::make_room(&bind.place)?)?);
             show().with_context(|| format!("cannot show the job's folder at {}", bind.place.display()))?;
         }
-        Ok(mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?)
+        mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?;
+        Ok(inputs)
     }
 
     /// Replaces the folders that the job may write in by folders of one new file system, which has this size.
@@ -368,10 +388,18 @@ pub(super) fn attach(tree: File, place: &Path) -> io::Result<()> {
     Ok(mount::move_mount(tree, "", CWD, place, flags)?)
 }
 
-/// Sets mount attributes on `tree`. Unlike a remount, this reaches the mounts beneath it too.
+/// Sets mount attributes on `tree`. Unlike a remount, this reaches the mounts beneath it too. With a user namespace, the
+/// owners of its files are mapped as that maps ids.
 #[allow(unsafe_code)]
-fn restrict(tree: &OwnedFd, attributes: u64) -> io::Result<()> {
-    let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
+pub(super) fn restrict(tree: &OwnedFd, attributes: u64, owners: Option<&File>) -> io::Result<()> {
+    let (maps, userns_fd) =
+        owners.map_or((0, 0), |namespace| (libc::MOUNT_ATTR_IDMAP, namespace.as_raw_fd() as u64));
+    let change = libc::mount_attr {
+        attr_set: attributes | maps,
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd,
+    };
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: the path and `change` outlive the call, and the size is that of `change`.
     let result = unsafe {

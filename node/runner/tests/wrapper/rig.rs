@@ -22,6 +22,9 @@ use tempfile::TempDir;
 pub(crate) fn job(script: &str, sandbox: bool) -> Order {
     Order {
         trees: vec![],
+        input_tree: None,
+        modules: None,
+        outbound: None,
         forbids_images: false,
         command: ["sh", "-c", script].map(String::from).into(),
         env: vec![("N".into(), "the order's".into())],

@@ -6,7 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use intertie_api_types::modules::ModulesView;
+use intertie_protocol::Modules;
 
+use super::modules::Use;
 use super::with::With;
 use crate::cli::inputs::Inputs;
 use crate::screen::tell;
@@ -48,6 +51,21 @@ fn commands_of(line: &str) -> impl Iterator<Item = Vec<&str>> {
     code.split([';', '&', '|']).map(|command| {
         words_of(command).skip_while(|word| ["then", "do", "else", "{"].contains(word)).collect()
     })
+}
+
+/// Whether a script asks if it has modules or conda, and so has a way to do without them.
+fn asks_first(text: &str) -> bool {
+    ["command -v module", "type module", "command -v conda"].iter().any(|test| text.contains(test))
+}
+
+/// Whether a line goes on after a command of it has failed.
+fn has_fallback(line: &str) -> bool {
+    line.split_once("||").is_some_and(|(_, rest)| !words_of(rest).any(|word| word == "exit"))
+}
+
+/// The lines whose commands the script cannot do without.
+fn needed_lines(text: &str) -> impl Iterator<Item = &str> {
+    (!asks_first(text)).then(|| text.lines()).into_iter().flatten().filter(|line| !has_fallback(line))
 }
 
 impl Survey<'_> {
@@ -130,14 +148,46 @@ impl Survey<'_> {
             .then(|| format!("{0} is not sent; add --input {0} if the job reads it", within.display()))
     }
 
+    fn has_module_command(&self) -> bool {
+        let text = String::from_utf8_lossy(self.text);
+        let is_bash = text
+            .lines()
+            .next()
+            .is_some_and(|line| words_of(line.trim_start_matches("#!")).any(|word| word.ends_with("bash")));
+        is_bash || ["modules.sh", "lmod.sh"].iter().any(|file| text.contains(file))
+    }
+
+    /// The modules that the script cannot do without.
+    pub(super) fn modules(&self) -> Vec<String> {
+        let text = String::from_utf8_lossy(self.text);
+        let commands = needed_lines(&text).flat_map(commands_of);
+        let loaded =
+            commands.filter_map(
+                |command| if let Use::Loads(names) = Use::of(&command)? { Some(names) } else { None },
+            );
+        loaded
+            .flatten()
+            .filter(|name| Modules::is_name(name))
+            .map(String::from)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
+    }
+
     /// Says why a command cannot work at a partner.
-    fn software(&self, command: &[&str]) -> Option<String> {
+    fn software(&self, command: &[&str], shared: Option<&ModulesView>) -> Option<String> {
+        let quoted = || format!("`{}`", command[..command.len().min(3)].join(" "));
+        if let Some(used) = Use::of(command) {
+            let why = match shared.map(|shared| used.obstacle(shared)) {
+                None => "has no effect, since a script that can do without modules is given none".into(),
+                Some(Some(why)) => why,
+                Some(None) if self.has_module_command() => return None,
+                Some(None) => "works only in bash; begin the script with #!/bin/bash, or add the line `. /etc/profile.d/modules.sh`".into(),
+            };
+            return Some(format!("{} {why}", quoted()));
+        }
         match command {
-            ["module", "load" | "add" | "switch" | "swap" | "restore", ..]
-            | ["ml", _, ..]
-            | ["spack", "load", ..] => {
-                Some(format!("`{}` needs this site's modules", command[..command.len().min(3)].join(" ")))
-            }
+            ["spack", "load", ..] => Some(format!("{} needs this site's Spack", quoted())),
             ["sbatch", _, ..] => Some("`sbatch` needs this site's Slurm".into()),
             ["conda" | "mamba" | "micromamba" | "source", "activate", ..] if !self.with.has_conda() => {
                 Some(format!(
@@ -177,17 +227,18 @@ impl Survey<'_> {
         read
     }
 
-    /// Warns of what may be missing, and fails for what surely is.
-    pub(super) fn check(&self) -> Result<()> {
+    /// Warns of what may be missing, and fails for what surely is. `shared` asks the site which modules are to be had.
+    pub(super) fn check(&self, shared: impl FnOnce() -> Result<ModulesView>) -> Result<()> {
         let (text, mut seen) = (String::from_utf8_lossy(self.text), BTreeSet::new());
-        let (mut refusals, mut warnings) = (Vec::new(), Vec::new());
-        // A script that asks whether it has modules has a way to do without them.
-        let asks_first =
-            ["command -v module", "type module", "command -v conda"].iter().any(|test| text.contains(test));
+        let (mut refusals, mut warnings, asks_first) = (Vec::new(), Vec::new(), asks_first(&text));
+        let uses_modules =
+            needed_lines(&text).flat_map(commands_of).any(|command| Use::of(&command).is_some());
+        let shared = uses_modules.then(shared).transpose()?;
         for (number, line) in (1..).zip(text.lines()) {
             let line = if number == 1 { line.trim_start_matches("#!") } else { line };
-            let software: Vec<_> = commands_of(line).filter_map(|command| self.software(&command)).collect();
-            let found = if asks_first || line.contains("||") { &mut warnings } else { &mut refusals };
+            let software: Vec<_> =
+                commands_of(line).filter_map(|command| self.software(&command, shared.as_ref())).collect();
+            let found = if asks_first || has_fallback(line) { &mut warnings } else { &mut refusals };
             found.extend(software.iter().map(|cause| format!("{}:{number}: {cause}", self.name)));
             let fresh = words_of(line)
                 .filter(|word| software.is_empty() && seen.len() < MOST_PATHS && seen.insert(*word));

@@ -16,7 +16,6 @@ use intertie_runner::mandate;
 use intertie_runner::mandate::{Mandate, Printing};
 use intertie_runner::selection::{EVERYTHING, is_hidden};
 use intertie_runner::wrapper::DEFAULT_PATH;
-use reqwest::blocking::Body;
 
 use super::image::Chosen;
 use super::sbatch::Sbatch;
@@ -24,7 +23,6 @@ use super::with::With;
 use super::{Jobs, Origin, array, before, home, missing, trees, warn};
 use crate::cli::client::Client;
 use crate::cli::inputs::{Inputs, Wanted, place_of};
-use crate::cli::progress;
 
 /// What the caller is going to do with the jobs.
 #[derive(Default)]
@@ -48,12 +46,20 @@ pub(super) struct Plan<'a> {
     image: Option<Chosen>,
 }
 
+/// The uploads that hold a job's inputs, each by its hash.
+#[derive(Clone, Default)]
+struct Sent {
+    tree: Option<String>,
+    archive: Option<String>,
+    has_links: bool,
+}
+
 /// What all the requests have in common.
 pub(super) struct Common {
     pub(super) mandate: Mandate,
     pub(super) template: NewJob,
-    /// The hash of the upload for each set of files that a job file stages, and whether it holds links.
-    uploaded: BTreeMap<Vec<Input>, Option<(String, bool)>>,
+    /// What has been uploaded for each set of files that a job file stages.
+    uploaded: BTreeMap<Vec<Input>, Sent>,
     /// It is removed again if no job is submitted.
     pub(super) proof: Option<tempfile::TempPath>,
     /// How Slurm gets the script if it gets that as it is, and then its id for the job or the array.
@@ -187,6 +193,11 @@ impl Plan<'_> {
         all.collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
+    /// Whether the job is looked at for what it needs of its host.
+    fn is_checked(&self) -> bool {
+        self.way == Way::Portable && !self.jobs.asked.unchecked && self.image.is_none()
+    }
+
     fn survey<'s>(
         &'s self,
         inputs: Option<&'s Inputs>,
@@ -252,6 +263,9 @@ impl Plan<'_> {
                 is_needed,
                 umask: mandate::umask(),
             });
+        }
+        if self.is_checked() {
+            job.modules = self.survey(inputs, &variables).modules();
         }
         for (name, value) in variables {
             match (str::from_utf8(&name), str::from_utf8(&value)) {
@@ -335,12 +349,8 @@ impl Plan<'_> {
             self.jobs.array().filter(|_| self.wants_delivery()).into_iter().flat_map(array::logs_in_the_way),
         );
         let inputs = self.gather(&first.inputs)?;
-        if self.way == Way::Portable
-            && (self.jobs.is_script() || inputs.is_some())
-            && !self.jobs.asked.unchecked
-            && self.image.is_none()
-        {
-            self.survey(inputs.as_ref(), &self.variables()).check()?;
+        if self.is_checked() && (self.jobs.is_script() || inputs.is_some()) {
+            self.survey(inputs.as_ref(), &self.variables()).check(|| self.client.get(&["modules"], &[]))?;
         }
         let printing = self.script().map(|script| Printing {
             series: script.series.clone(),
@@ -372,8 +382,7 @@ impl Plan<'_> {
             .map(|image| image.send(self.client, self.site.input_limit_bytes))
             .transpose()?;
         template.script = self.identity().map(|hash| hash.to_string());
-        let uploaded =
-            BTreeMap::from([(first.inputs, inputs.map(|inputs| self.upload(inputs)).transpose()?)]);
+        let uploaded = BTreeMap::from([(first.inputs.clone(), self.upload(inputs, &first.inputs)?)]);
         let acts_as_user =
             template.deliver || mandate.home.is_some() || Kind::is_batch_word(&self.site.backend);
         let (needs_proof, mut proof) = (self.site.needs_proof && acts_as_user, None);
@@ -409,14 +418,26 @@ impl Plan<'_> {
         Some(Hash::of(&[self.folder.as_os_str().as_bytes(), b"\0", &script.text].concat()))
     }
 
-    fn upload(&self, inputs: Inputs) -> Result<(String, bool)> {
-        let ((reader, writer), bytes, has_links) =
-            (std::io::pipe()?, inputs.bytes(), inputs.links().next().is_some());
-        let packing = std::thread::spawn(move || inputs.pack(writer));
-        let uploaded: Uploaded =
-            self.client.upload(&["inputs"], &[], Body::new(progress::shown("sending", bytes, reader)))?;
-        packing.join().expect("packing does not panic")?;
-        Ok((uploaded.inputs, has_links))
+    fn upload(&self, inputs: Option<Inputs>, staged: &[Input]) -> Result<Sent> {
+        let Some(inputs) = inputs else { return Ok(Sent::default()) };
+        let sources = staged
+            .iter()
+            .filter_map(|input| if let Input::File { source, .. } = input { Some(source) } else { None });
+        let named = self
+            .folder
+            .join(format!("{:?}", self.jobs.asked.input.iter().chain(sources).collect::<Vec<_>>()));
+        let tree =
+            inputs.is_tree().then(|| trees::upload_inputs(self.client, &inputs, &named)).transpose()?;
+        let mut bytes = Vec::new();
+        let upload = || {
+            inputs.pack(&mut bytes)?;
+            anyhow::Ok(self.client.upload::<Uploaded>(&["inputs"], &[], bytes.into())?.inputs)
+        };
+        Ok(Sent {
+            tree,
+            archive: inputs.has_archive().then(upload).transpose()?,
+            has_links: inputs.links().next().is_some(),
+        })
     }
 
     /// Each with its inputs uploaded.
@@ -428,10 +449,10 @@ impl Plan<'_> {
             let mut job = job?;
             let staged = std::mem::take(&mut job.inputs);
             if !common.uploaded.contains_key(&staged) {
-                let uploaded = self.gather(&staged)?.map(|inputs| self.upload(inputs)).transpose()?;
+                let uploaded = self.upload(self.gather(&staged)?, &staged)?;
                 common.uploaded.insert(staged.clone(), uploaded);
             }
-            let (inputs, has_links) = common.uploaded[&staged].clone().unzip();
+            let Sent { tree: input_tree, archive: inputs, has_links } = common.uploaded[&staged].clone();
             let key = if index == 0 { self.jobs.key.clone() } else { format!("{}/{index}", self.jobs.key) };
             // Only a job that is told its number, or whose files are found by it, has one.
             let is_numbered = job.has_tasks || common.template.deliver || self.way != Way::Portable;
@@ -440,7 +461,8 @@ impl Plan<'_> {
                 slurm_id: common.slurms_id.map(|job| SlurmId { job, index: None }.to_string()),
                 key: Some(key),
                 inputs,
-                has_links: has_links == Some(true),
+                input_tree,
+                has_links,
                 number,
                 ..self.request(job, &common.template)
             })

@@ -1,4 +1,4 @@
-//! Sends the folders of `--with` to the site. It is told what a folder holds, and asks for the chunks that it lacks.
+//! Sends trees to the site: large inputs, the folders of `--with`, and images. It is told what a folder holds, and asks for the chunks that it lacks.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,8 @@ use reqwest::blocking::Body;
 
 use super::with::{Brought, With};
 use crate::cli::client::Client;
-use crate::cli::{inputs, progress};
+use crate::cli::inputs::{self, Inputs};
+use crate::cli::progress;
 
 /// The site may ask again if a tree that it meant to copy from has been evicted.
 const MOST_ROUNDS: usize = 4;
@@ -39,8 +40,24 @@ pub(super) fn describe(client: &Client, folder: &Brought) -> Result<Described> {
         .with_context(|| format!("cannot send {}", path.display()))
 }
 
-/// Gives the hash of the tree.
+/// Sends a whole folder, and gives the hash of its tree.
 pub(super) fn upload(client: &Client, root: &Path, described: &Described) -> Result<String> {
+    upload_from(client, |path| root.join(path), memo_of(root), described)
+}
+
+/// Sends a job's inputs, and gives the hash of their tree. `named` tells them from other sets of inputs of the same folder.
+pub(super) fn upload_inputs(client: &Client, inputs: &Inputs, named: &Path) -> Result<String> {
+    let memo = memo_of(named);
+    let described = inputs.describe(memo.as_ref())?;
+    upload_from(client, |place| inputs.locate(place), memo, &described).context("cannot send the inputs")
+}
+
+fn upload_from(
+    client: &Client,
+    locate: impl Fn(&Path) -> PathBuf + Sync,
+    memo: Option<Memo>,
+    described: &Described,
+) -> Result<String> {
     let (manifest, compresses, mut wanted) =
         (described.manifest.path(), client.url().is_some(), Wanted::default());
     for _ in 0..MOST_ROUNDS {
@@ -49,7 +66,7 @@ pub(super) fn upload(client: &Client, root: &Path, described: &Described) -> Res
             let bar = progress::of_bytes("sending", if wanted.0.is_empty() { 0 } else { described.size });
             let mut to = Writer::new(io::BufWriter::with_capacity(64 << 10, writer), compresses)?;
             to.blocks(File::open(manifest)?)?;
-            send_chunks((manifest, root), &wanted, &mut to, |bytes| bar.inc(bytes as u64))
+            send_chunks((manifest, &locate), &wanted, &mut to, |bytes| bar.inc(bytes as u64))
         };
         let (answer, sent) = std::thread::scope(|scope| {
             let sending = scope.spawn(send);
@@ -60,7 +77,7 @@ pub(super) fn upload(client: &Client, root: &Path, described: &Described) -> Res
         });
         match sent {
             Ok(Err(Changed(path))) => {
-                memo_of(root).iter().for_each(Memo::forget);
+                memo.iter().for_each(Memo::forget);
                 bail!("{} changed while it was sent; submit again", path.display())
             }
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),

@@ -29,8 +29,9 @@ mirror! { struct v2::Job = site::Job {
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,
     inputs, deliveries, joint: coallocation, is_isolated, features, number, begin, hold, personal, disk,
-    dependency, trees,
+    dependency, trees, input_tree, modules, has_outbound,
 } }
+mirror! { struct v2::InputTree = intertie_protocol::InputTree { tree, is_shared } }
 mirror! { struct v2::Dependency = site::Dependency { conditions, is_any, sources } }
 mirror! { enum v2::Condition = site::Condition {
     Started(job, delay), Succeeded(job), Ended(job), Failed(job), Corresponding(job), Singleton,

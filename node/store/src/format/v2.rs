@@ -38,8 +38,10 @@ layout! {
         top_price: Option<u64>, rerun: bool, inputs: Option<Blob>, deliveries: Vec<Delivery>,
         joint: Option<Box<Joint>>, is_isolated: bool, features: Vec<Feature>, number: Option<u32>,
         begin: Option<Time>, hold: bool, personal: Option<Box<Personal>>, disk: Option<u64>,
-        dependency: Option<Box<Dependency>>, trees: Vec<Blob>,
+        dependency: Option<Box<Dependency>>, trees: Vec<Blob>, input_tree: Option<InputTree>, modules: Vec<String>,
+        has_outbound: bool,
     }
+    struct InputTree { tree: Blob, is_shared: bool }
     struct Dependency { conditions: Vec<Condition>, is_any: bool, sources: Vec<JobId> }
     enum Condition { Started(JobId, Span), Succeeded(JobId), Ended(JobId), Failed(JobId), Corresponding(JobId), Singleton }
     enum Grouping { Alone, Array(Box<Array>), Task(TaskPlace), Bundle(Box<Bundled>) }
@@ -176,6 +178,9 @@ impl From<v1::Request> for Request {
             disk: None,
             dependency: None,
             trees: vec![],
+            input_tree: None,
+            modules: vec![],
+            has_outbound: false,
         }
     }
 }

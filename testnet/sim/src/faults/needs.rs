@@ -1,9 +1,10 @@
 //! What a seed picks of the things that jobs ask for: features, holds, begin times, and staying at home.
 
 use fastrand::Rng;
-use intertie_core::{Binding, Personal, SlurmId, Submission};
+use intertie_core::{Binding, Personal, SiteRule, SlurmId, Submission};
 use intertie_protocol::{
-    Blob, Extra, Feature, Hash, Image, Mount, SiteId, Span, SubmitFolder, Task, Warning,
+    Blob, Extra, Feature, Hash, Image, InputTree, Modules, Mount, Rule, SiteId, Span, SubmitFolder, Task,
+    Warning,
 };
 
 use super::appointments::Use;
@@ -13,6 +14,12 @@ use crate::world::{Program, START};
 
 /// A task repeats its extras in this variable, so that a checker at the host can tell whether all have arrived.
 pub(super) const EXTRAS: &str = "EXTRAS";
+
+/// A task has this variable if its job asks for the outbound network.
+pub(super) const OUTBOUND: &str = "OUTBOUND";
+/// A task has this variable if its job has a tree of inputs.
+pub(super) const INPUT_TREE: &str = "INPUT_TREE";
+const MODULE: &str = "gcc/12";
 
 pub(super) fn trees_of(task: &Task) -> impl Iterator<Item = Hash> {
     task.mounts().map(|mount| mount.tree).chain(Extra::image(&task.extras).map(|image| image.tree))
@@ -44,6 +51,7 @@ impl Dice {
             Extra::Variable(b"NAME".into(), vec![0xe9]),
             Extra::With(Mount { tree: Hash([self.0.u8(..4); 32]), path: "/home/ada/env".into() }),
             Extra::Image(Image { tree: Hash([2; 32]), name: "tool".into(), folder: None }),
+            Extra::Modules(vec![MODULE.into()]),
         ];
         all.into_iter().filter(|_| self.chance(0.3)).collect()
     }
@@ -61,6 +69,14 @@ impl Dice {
             task.env.push((EXTRAS.into(), format!("{:?}", task.extras)));
             let trees: std::collections::BTreeSet<_> = trees_of(task).collect();
             request.trees = trees.into_iter().map(|hash| Blob { hash, size: 1 << (8 * hash.0[0]) }).collect();
+            let tree = Blob { hash: Hash([self.0.u8(8..10); 32]), size: 8 << 20 };
+            request.input_tree = self.chance(0.3).then(|| InputTree { tree, is_shared: self.chance(0.5) });
+            request.modules = Extra::modules(&task.extras).unwrap_or_default().into();
+            request.has_outbound = self.chance(0.2);
+            let marks = [(request.input_tree.is_some(), INPUT_TREE), (request.has_outbound, OUTBOUND)];
+            task.env.extend(
+                marks.into_iter().filter(|(has, _)| *has).map(|(_, name)| (name.into(), String::new())),
+            );
         }
         request.begin = self.chance(odds.begin).then(|| START + first + self.span(1..=3600));
         request.hold = self.chance(odds.hold);
@@ -90,6 +106,13 @@ impl Script {
         });
         for policy in self.plans.iter_mut().map(|plan| &mut plan.policy).chain(later) {
             policy.features = Feature::ALL.into_iter().filter(|_| !dice.chance(lacking)).collect();
+            let sharing = policy.pools.iter().filter(|_| !dice.chance(lacking));
+            policy.modules =
+                sharing.map(|pool| Modules::new(pool.name.clone(), [MODULE.into()].into())).collect();
+            if !dice.chance(lacking) {
+                policy.rules.extend(policy.rules.is_empty().then(|| SiteRule::open(Rule::OPEN.vo.clone())));
+                policy.rules.iter_mut().for_each(|rule| rule.allows_outbound = true);
+            }
         }
 
         let (mut firsts, mut holds) = (std::collections::BTreeMap::new(), Vec::new());

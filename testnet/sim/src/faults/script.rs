@@ -99,6 +99,7 @@ impl Dice {
             unsafe_pools: Default::default(),
             leases: Default::default(),
             features: Feature::ALL.into(),
+            modules: vec![],
             hosts: Default::default(),
             probing: Default::default(),
             profiles: vec![appointments::profile()],

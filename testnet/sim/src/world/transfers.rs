@@ -96,7 +96,7 @@ impl<O: Observer> World<O> {
         };
         let inputs = proposal.work.and_then(|work| work.inputs).map(|_| self.gives(site, transfer, contract));
         let trees =
-            proposal.trees.iter().map(|tree| self.gives_tree(site, transfer.from, contract, tree.hash));
+            proposal.all_trees().map(|tree| self.gives_tree(site, transfer.from, contract, tree.hash));
         inputs.into_iter().chain(trees).try_fold(true, |all, one| Some(all && one?))
     }
 

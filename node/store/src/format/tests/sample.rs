@@ -241,6 +241,12 @@ pub(crate) fn of_format_2() -> Vec<Record> {
             hold: true,
             personal: Some(personal.into()),
             trees: vec![intertie_protocol::Blob { hash: Hash([0x74; 32]), size: 88 }],
+            input_tree: Some(intertie_protocol::InputTree {
+                tree: intertie_protocol::Blob { hash: Hash([0x69; 32]), size: 89 },
+                is_shared: true,
+            }),
+            modules: vec!["gcc/12".into()],
+            has_outbound: true,
             ..request()
         };
         let (task, last_words) = (task.clone(), "no such file".into());
