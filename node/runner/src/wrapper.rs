@@ -55,6 +55,7 @@ use self::cgroup::Hierarchy;
 pub use self::environment::DEFAULT_PATH;
 pub use self::home::end_as_user;
 pub(crate) use self::home::supervise_for_user;
+pub use self::modules::VERBS as MODULE_VERBS;
 pub use self::network::TUN;
 pub(crate) use self::process::{detach, hang_up};
 pub use self::sandbox::NO_NAMESPACES;

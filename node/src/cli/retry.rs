@@ -180,7 +180,9 @@ impl Earlier {
             moved.retain(|(from, to)| fs::rename(to, from).is_err());
         }
         if let count @ 1.. = moved.len() + if retried.is_ok() { self.copies } else { 0 } {
-            tell(&format!("{count} files of the earlier attempt are kept as intertie-JOB/attempt-N"));
+            tell(&format!(
+                "{count} files of the earlier attempt are kept in each job's folder intertie-ID, under the attempt's number"
+            ));
         }
         retried
     }

@@ -112,19 +112,25 @@ fn a_portable_script_finds_what_its_parents_have_written_in_their_folder() {
 }
 
 #[test]
-fn jobs_that_wait_in_slurm_with_the_same_inputs_share_one_archive() {
+fn jobs_that_wait_in_slurm_with_the_same_inputs_share_one_copy() {
     let Some(cluster) = Cluster::slurm(2) else { return };
     let site = cluster.site("north", "");
-    site.shell("head -c 3000000 /dev/urandom > data");
-    let jobs = [(); 6].map(|()| site.submit("--input data -- test -s data && sleep 600"));
-    let archives = || {
-        let found = site.shell("find site/spool -name inputs.tar 2>/dev/null || true");
-        found.lines().filter_map(|path| site.home().join(path).metadata().ok()).collect::<Vec<_>>()
-    };
-    until(|| archives().len() >= 4 && site.json(&format!("job show {}", jobs[0]))["state"] == "running");
-    assert_eq!(archives().iter().map(MetadataExt::ino).collect::<BTreeSet<_>>().len(), 1);
-    site.say(&format!("job cancel {}", jobs.join(" "))).ok();
-    until(|| site.shell("find site/spool -size +2M -not -name 'intertie-*' 2>/dev/null || true").is_empty());
+    // The small inputs are an archive, and the large ones a tree.
+    for size in [900_000, 3_000_000] {
+        site.shell(&format!("head -c {size} /dev/urandom > data"));
+        let jobs = [(); 6].map(|()| site.submit("--cpus 4 --input data -- test -s data && sleep 600"));
+        let copies = || {
+            let found = site.shell("find site/spool -size +800k -not -name 'intertie-*' 2>/dev/null || true");
+            let files = found.lines().filter_map(|path| site.home().join(path).metadata().ok());
+            files.map(|file| file.ino()).collect::<BTreeSet<_>>().len()
+        };
+        let count = |state: &str| cluster.sh(&format!("squeue -h -t {state}")).lines().count();
+        until(|| count("pending") >= 2 && site.json(&format!("job show {}", jobs[0]))["state"] == "running");
+        // Each of the two jobs that run has a copy of its own.
+        assert!((1..=3).contains(&copies()), "{}", copies());
+        site.say(&format!("job cancel {}", jobs.join(" "))).ok();
+        until(|| copies() <= usize::from(size > 1_000_000));
+    }
 }
 
 #[test]

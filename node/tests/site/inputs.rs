@@ -36,7 +36,7 @@ fn sweep(flags: &str, run: impl Fn(&str) -> String) -> String {
 #[test]
 fn a_job_has_its_own_copy_of_large_inputs_and_only_what_it_has_changed_comes_back() {
     let (north, south) = Site::pair("cpus=8");
-    // The second tree takes its files from the first, and may then have one file for two names.
+    // The second tree takes its files from the first, and two of them are alike.
     north.in_project(&format!("{DATA}; chmod 644 data/two; intertie run --at south --input data -- true; echo > data/x; intertie run --at south --input data -- sh -c 'echo c > data/one; grep -q a data/two' ; rm -r data")).ok();
     let steps = format!(
         "{DATA}; intertie run --at south --input data -- sh -ec '{CHANGE}; perl -e \"rename(q(moved), q(again)) or die\"'
@@ -59,6 +59,17 @@ fn tasks_share_their_inputs_and_none_sees_anothers_changes() {
     assert_eq!(kind == "overlayfs", south.has_sandbox());
     // The first twelve tasks have run in bundles.
     assert!(north.list("contract list").len() < 12);
+}
+
+#[test]
+fn a_task_tells_files_apart_that_are_alike_and_gets_back_what_it_has_linked() {
+    let site = Site::serving("north --cpus 1");
+    let steps = format!(
+        "{DATA}; chmod 644 data/two; intertie run --input data -- true; touch data/more
+        array=$(intertie submit --parsable --array 1 --input data -- sh -ec 'cd data; mkdir o; cp -a one two o; echo b >> o/one; ln key link2; echo c >> key')
+        {{ intertie job wait $array; intertie job fetch $array; }} >&2; cat data/o/two data/key data/link2"
+    );
+    assert_eq!(site.in_project(&steps).ok(), "a\nsecret\nc\nsecret\nc\n");
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn a_script_goes_to_the_pool_that_shares_its_modules() {
 
     let bash = |body: &str, flags: &str| run(&north, "/bin/bash -e", body, flags);
     let said = bash(
-        "module purge; module load tool/1.0 2>/dev/null; ml other || exit 1; tool; other; echo $INTERTIE_SITE",
+        "module purge; module load tool/1.0 > log.txt 2>&1; ml whatis other &> log; ml other || exit 1; tool; other; echo $INTERTIE_SITE",
         "",
     );
     assert_eq!((said.stdout.as_str(), said.stderr.as_str()), ("tool/1.0\nother/3\nsouth\n", ""));
@@ -59,6 +59,8 @@ fn a_script_goes_to_the_pool_that_shares_its_modules() {
         run(&north, "/bin/sh", ". /etc/profile.d/modules.sh; module load other; other", "").ok(),
         "other/3\n"
     );
+    assert_eq!(north.in_project("intertie run -- bash -c 'module load other; other'").ok(), "other/3\n");
+    assert!(bash("module purge || exit 0", "").stderr.contains("not given the command"));
     run(&north, "/bin/sh", "module load other", "").refused(&["job.sh:3", "only in bash"]);
     // The name alone could stand for a version that is not shared.
     bash("module load tool", "").refused(&["job.sh:3", "needs the module tool,", "they share tool/1.0"]);
@@ -69,7 +71,7 @@ fn a_script_goes_to_the_pool_that_shares_its_modules() {
     // A job without modules sees none of their folders.
     assert_eq!(north.say(&format!("run --at south -- test -e {}", folder.path().display())).status, 1);
 
-    south.edit_config("/soft", "/nothing");
+    south.edit_config("/soft']", "/nothing']");
     south.say("policy reload").refused(&["site.toml:", "No such file"]);
 }
 

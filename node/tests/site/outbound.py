@@ -2,8 +2,10 @@
 
 import socket
 import socketserver
+import struct
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -15,6 +17,56 @@ class Echo(socketserver.BaseRequestHandler):
     def handle(self) -> None:
         while data := self.request.recv(1 << 16):
             self.request.sendall(data)
+
+
+class Awkward(socketserver.BaseRequestHandler):
+    """Does what the first byte asks for."""
+
+    last = b""
+
+    def handle(self) -> None:
+        match self.request.recv(1):
+            case b"r":
+                self.request.sendall(b"last words")
+                reset(self.request)
+            case b"k":
+                time.sleep(20)
+            case b"u":
+                Awkward.last = b""
+                time.sleep(1)
+                try:
+                    Awkward.last = b"%d" % len(self.request.makefile("rb").read())
+                except ConnectionResetError:
+                    Awkward.last = b"reset"
+            case _:
+                while not Awkward.last:
+                    time.sleep(0.1)
+                self.request.sendall(Awkward.last)
+
+
+def reset(own: socket.socket) -> None:
+    own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    own.close()
+
+
+def ask(what: bytes) -> socket.socket:
+    own = socket.create_connection((PUBLIC, PORT + 2), 60)
+    own.sendall(what)
+    return own
+
+
+def end_connections() -> None:
+    """Its last upload is still on its way when the job ends."""
+    for _ in range(300):
+        ask(b"k").close()
+    with ask(b"r") as own:
+        time.sleep(0.5)
+        print(own.recv(100).decode())
+    own = ask(b"u")
+    time.sleep(0.5)
+    reset(own)
+    print(ask(b"?").recv(100).decode())
+    ask(b"u" + bytes(2_000_000)).close()
 
 
 class Datagram(socketserver.BaseRequestHandler):
@@ -36,6 +88,7 @@ def serve() -> None:
     socketserver.TCPServer.request_queue_size = 64
     servers = [
         socketserver.ThreadingTCPServer(("", PORT), Echo),
+        socketserver.ThreadingTCPServer(("", PORT + 2), Awkward),
         socketserver.UDPServer(("", PORT), Datagram),
         socketserver.UDPServer(("127.0.0.1", 53), Resolver),
     ]
@@ -74,6 +127,7 @@ def visit(hosts: list[str]) -> None:
             print("name", socket.gethostbyname("data.example"))
             print("closed port", answers(PUBLIC, socket.SOCK_STREAM, PORT + 1))
             print("echoed", all(pool.map(is_echoed, [10_000_000] + [1000] * 400)))
+            end_connections()
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ at south policy reload >&2
 await at home run --internet -- true
 visit
 visit --internet
+bash -c 'exec 3<>/dev/tcp/203.0.113.2/7002; echo -n ? >&3; cat <&3; echo'
 # The host gets a further address while the job runs.
 job="$(at home submit --internet -- bash -c 'echo begun; sleep 2; : </dev/tcp/203.0.113.9/7000 && echo reached')"
 await sh -c "'$program' --dir home job logs $job | grep begun"

@@ -198,7 +198,7 @@ fn a_fetch_onto_a_full_disk_leaves_the_old_file() {
         return crate::skipped(format_args!("it needs user and mount namespaces"));
     }
     let steps = "mount -t tmpfs -o size=64k none disk; cd disk; echo old > result\n\
-                 ! intertie run --output result -- sh -c \"head -c 200k /dev/zero > result\"; cat result; ls -A";
+                 ! intertie run --output result -- sh -c \"head -c 200k /dev/urandom > result\"; cat result; ls -A";
     let said = site.in_project(&format!("mkdir disk; unshare -rm bash -c '{steps}'"));
     assert!(said.stderr.contains("No space left") && said.stderr.contains("job fetch"), "{said:?}");
     assert_eq!(said.stdout, "old\nresult\n");

@@ -1,6 +1,7 @@
 //! A tree while it arrives. Its chunks are written straight into its files, in a folder whose name ends in `.part`. Whoever
 //! goes on with it after a break hashes what is there, so no finished chunk is fetched twice and no torn one is kept.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
@@ -29,6 +30,8 @@ pub struct Draft {
     folder: PathBuf,
     wanted: Wanted,
     wanted_bytes: u64,
+    /// The inodes that it shares with older trees. Each has only one name here, or a job would take two files for one.
+    shared: HashSet<u64>,
     room: Room,
     /// It keeps other writers and the cache's eviction away.
     _lock: File,
@@ -130,6 +133,7 @@ impl Shelf {
             folder,
             wanted: Wanted::default(),
             wanted_bytes: 0,
+            shared: HashSet::new(),
             room,
             _lock: lock,
         };
@@ -184,7 +188,7 @@ impl Draft {
         let mut there = path.symlink_metadata().ok();
         // A file with several names belongs to a finished tree too, so it is whole and is never written to.
         if let Some(about) = there.take_if(|about| about.nlink() > 1) {
-            if looks_finished(&about, content) {
+            if looks_finished(&about, content) && self.shared.insert(about.ino()) {
                 return Ok(());
             }
             fs::remove_file(path)?;
@@ -192,18 +196,23 @@ impl Draft {
         if there.as_ref().is_some_and(|about| about.is_file() && about.mode() & 0o200 == 0) {
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
         }
-        let is_sound =
-            |twin: &PathBuf| twin.symlink_metadata().is_ok_and(|about| looks_finished(&about, content));
-        if there.is_none()
-            && reuse.twin_of(content).filter(is_sound).is_some_and(|twin| fs::hard_link(twin, path).is_ok())
+        let twin = reuse.twin_of(content);
+        let is_free = |twin: &&PathBuf| {
+            twin.symlink_metadata()
+                .is_ok_and(|about| looks_finished(&about, content) && self.shared.insert(about.ino()))
+        };
+        if there.is_none() && twin.iter().find(is_free).is_some_and(|twin| fs::hard_link(twin, path).is_ok())
         {
             return Ok(());
         }
+        let twin = twin.and_then(|twin| File::open(twin).ok());
         let (mut file, mut is_whole) = (there.is_some().then(|| open_to_write(path)).transpose()?, true);
         for chunk in content.chunks() {
             if there.is_some() && file.as_ref().is_some_and(|file| chunk.is_at(file, chunk.offset, buffer)) {
                 continue;
-            } else if reuse.read(chunk, buffer) {
+            } else if twin.as_ref().is_some_and(|twin| chunk.is_at(twin, chunk.offset, buffer))
+                || reuse.read(chunk, buffer)
+            {
                 self.room.spend(path, chunk.size as u64)?;
                 let opened = file.take().map_or_else(|| open_to_write(path), Ok)?;
                 file.insert(opened).write_all_at(buffer, chunk.offset)?;

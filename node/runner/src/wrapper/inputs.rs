@@ -111,7 +111,7 @@ impl Filler<'_> {
         Ok(())
     }
 
-    /// Copies a tree that takes `size`. Each name gets a file of its own, since the cache links files that are merely alike.
+    /// Copies a tree that takes `size`. Each name gets a file of its own.
     fn copy_tree(&mut self, tree: &TreeSource, size: u64) -> Result<()> {
         let (work, mut copied) = (self.work, 0);
         let mut copy = |from: &Path, to: &Path| {

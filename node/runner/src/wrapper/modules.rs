@@ -10,12 +10,16 @@ pub(super) const PLACES: [&str; 3] =
     ["/etc/profile.d/modules.sh", "/etc/profile.d/lmod.sh", "/etc/profile.d/z00_lmod.sh"];
 const FILE: &str = "modules.sh";
 
-/// Both systems print the commands that a shell must run. `ml` is short for `module`, and for `module load`.
+/// The words that `ml` passes on to `module`. Any other word is the name of a module to load.
+pub const VERBS: &str = "add|apropos|av|avail|del|display|help|is-avail|is-loaded|keyword|list|load|overview|purge|refresh|reload|\
+    reset|restore|rm|save|savelist|search|show|spider|swap|switch|try-add|try-load|unload|unuse|update|use|whatis";
+
+/// Both systems print the commands that a shell must run.
 const FUNCTIONS: &str = r#"
 module() { eval "$("$INTERTIE_MODULE_COMMAND" sh "$@" || echo false)"; }
 ml() {
     case "${1-list}" in
-    add | av | avail | del | list | load | purge | rm | show | swap | switch | unload) module "${@:-list}" ;;
+    VERBS) module "${@:-list}" ;;
     *) module load "$@" ;;
     esac
 }
@@ -35,7 +39,7 @@ pub(super) fn prepare(system: &ModuleSystem, scratch: &Path, is_sandboxed: bool)
     for needed in paths.iter().chain(folders).chain([command]) {
         needed.metadata().map_err(|error| io::Error::other(format!("{}: {error}", needed.display())))?;
     }
-    fs::write(scratch.join(FILE), FUNCTIONS)?;
+    fs::write(scratch.join(FILE), FUNCTIONS.replace("VERBS", VERBS))?;
     let text = |path: &Path| path.display().to_string();
     let variables = [
         // bash reads this file before it runs a script.

@@ -271,7 +271,7 @@ impl<W: Write> Packer<'_, W> {
                     return self.append(Item::new(path, Kind::Link(target.into()), &about), io::empty());
                 }
                 about if !about.is_file() => "not a regular file",
-                about if !is_unchanged && self.is_linked_outside(&about) => "a hard link to a file outside",
+                about if self.is_linked_outside(&about) => "a hard link to a file outside",
                 about if about.nlink() == 1 && !self.packed.insert((about.dev(), about.ino())) => {
                     return Ok(());
                 }
@@ -326,7 +326,8 @@ impl<W: Write> Packer<'_, W> {
     /// Says whether the file also has a name outside the working folder. Build tools link their own products, so
     /// further names within the folder do not count against a file.
     fn is_linked_outside(&mut self, about: &Metadata) -> bool {
-        if about.nlink() == 1 {
+        // No link can lead out of an overlay, and its names of one file may differ in their inodes.
+        if about.nlink() == 1 || self.inputs.layers.is_some() {
             return false;
         }
         let (_, walk) = self.walk();

@@ -265,16 +265,17 @@ impl Wrapper<'_> {
                 .context("the site could not start a process")?
         };
         let gateway = to_sandbox.zip(closed).map(|(socket, closed)| Gateway::start(socket.into(), closed));
-        let _gateway = gateway.transpose().context("the site could not give the job its outbound network")?;
+        let gateway = gateway.transpose().context("the site could not give the job its outbound network")?;
         let mut watch = Watch::new(order, folder, cgroups, supervisor, to_supervisor, capture, host.starter);
         space
             .map(|space| watch.measure(space))
             .transpose()
             .context("the site could not watch the job's files")?;
-        Ok(match order.bundle() {
+        let outcome = match order.bundle() {
             Some(bundle) => watch.run_bundle(bundle, followers),
             None => watch.run(followers, || ()),
-        })
+        };
+        Ok(gateway.into_iter().fold(outcome, |outcome, gateway| gateway.finish(outcome)))
     }
 
     /// Gives the job's tree of inputs as a file that its supervisor is handed, or as a folder that its sandbox takes.

@@ -1,6 +1,7 @@
 //! Looks for what a portable job would miss at a partner. It reads a script's words and runs nothing, so it finds the
 //! usual mistakes and not all.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -45,11 +46,13 @@ fn words_of(line: &str) -> impl Iterator<Item = &str> {
     words.filter(|word| !word.is_empty()).take_while(|word| !word.starts_with('#'))
 }
 
-/// The commands of a line, each as its words.
+/// The commands of a line, each as its words up to its first redirection.
 fn commands_of(line: &str) -> impl Iterator<Item = Vec<&str>> {
     let code = line.split(" #").next().filter(|code| !code.trim_start().starts_with('#')).unwrap_or_default();
     code.split([';', '&', '|']).map(|command| {
-        words_of(command).skip_while(|word| ["then", "do", "else", "{"].contains(word)).collect()
+        words_of(command.split(['<', '>']).next().unwrap_or_default())
+            .skip_while(|word| ["then", "do", "else", "{"].contains(word))
+            .collect()
     })
 }
 
@@ -148,8 +151,28 @@ impl Survey<'_> {
             .then(|| format!("{0} is not sent; add --input {0} if the job reads it", within.display()))
     }
 
+    /// The script. Of a command that gives a shell its code, it is that code if it loads modules.
+    fn code(&self) -> Cow<'_, str> {
+        match self.words {
+            [shell, flags, code, ..]
+                if self.text.is_empty()
+                    && shell.ends_with("sh")
+                    && flags.starts_with('-')
+                    && flags.ends_with('c') =>
+            {
+                let loads = code.lines().flat_map(commands_of).any(|command| Use::of(&command).is_some());
+                if loads { format!("#!{shell}\n{code}").into() } else { "".into() }
+            }
+            _ => String::from_utf8_lossy(self.text),
+        }
+    }
+
+    pub(super) fn has_code(&self) -> bool {
+        !self.code().is_empty()
+    }
+
     fn has_module_command(&self) -> bool {
-        let text = String::from_utf8_lossy(self.text);
+        let text = self.code();
         let is_bash = text
             .lines()
             .next()
@@ -159,7 +182,7 @@ impl Survey<'_> {
 
     /// The modules that the script cannot do without.
     pub(super) fn modules(&self) -> Vec<String> {
-        let text = String::from_utf8_lossy(self.text);
+        let text = self.code();
         let commands = needed_lines(&text).flat_map(commands_of);
         let loaded =
             commands.filter_map(
@@ -229,7 +252,7 @@ impl Survey<'_> {
 
     /// Warns of what may be missing, and fails for what surely is. `shared` asks the site which modules are to be had.
     pub(super) fn check(&self, shared: impl FnOnce() -> Result<ModulesView>) -> Result<()> {
-        let (text, mut seen) = (String::from_utf8_lossy(self.text), BTreeSet::new());
+        let (text, mut seen) = (self.code(), BTreeSet::new());
         let (mut refusals, mut warnings, asks_first) = (Vec::new(), Vec::new(), asks_first(&text));
         let uses_modules =
             needed_lines(&text).flat_map(commands_of).any(|command| Use::of(&command).is_some());
@@ -245,7 +268,13 @@ impl Survey<'_> {
             let absent = fresh.filter_map(|word| self.absence(&self.path_in(word)?));
             warnings.extend(absent.map(|cause| format!("{}:{number}: {cause}", self.name)));
         }
-        if !text.is_empty() {
+        let is_module = |command: Vec<&str>| matches!(command[..], ["module" | "ml", ..]);
+        if !uses_modules && warnings.is_empty() && needed_lines(&text).flat_map(commands_of).any(is_module) {
+            warnings.push(
+                "the script has no `module load`, so it is not given the command `module` either".into(),
+            );
+        }
+        if !self.text.is_empty() {
             warnings.extend(self.words.iter().filter_map(|word| self.absence(&self.path_in(word)?)));
             let unsent = self.unsent_variables(&text).into_iter();
             warnings.extend(unsent.map(|name| {

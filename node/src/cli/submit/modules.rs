@@ -2,12 +2,8 @@
 
 use intertie_api_types::modules::ModulesView;
 use intertie_protocol::Modules;
+use intertie_runner::wrapper::MODULE_VERBS;
 
-/// What `ml` passes on to `module`. Any other word is the name of a module.
-const VERBS: [&str; 16] = [
-    "add", "av", "avail", "del", "list", "load", "purge", "reset", "restore", "rm", "show", "spider", "swap",
-    "switch", "unload", "use",
-];
 /// So many other versions are named of a module that no site shares.
 const MOST_NAMED: usize = 6;
 
@@ -20,9 +16,8 @@ pub(super) enum Use<'a> {
 
 impl<'a> Use<'a> {
     pub(super) fn of(command: &[&'a str]) -> Option<Self> {
-        // A redirection has been split into words, so the names end before a number or an absolute path.
-        let is_redirection =
-            |word: &&str| word.starts_with('/') || word.bytes().all(|byte| byte.is_ascii_digit());
+        // The number of a stream may have stood before a redirection.
+        let is_redirection = |word: &&str| word.len() == 1 && word.as_bytes()[0].is_ascii_digit();
         let (program, rest) = command.split_first()?;
         let words: Vec<_> = rest.iter().copied().filter(|word| !word.starts_with('-')).collect();
         let names = |names: &[&'a str]| {
@@ -33,7 +28,7 @@ impl<'a> Use<'a> {
             ("module" | "ml", ["swap" | "switch", _, rest @ ..]) if !rest.is_empty() => Some(names(rest)),
             ("module" | "ml", ["swap" | "switch", rest @ ..]) => Some(names(rest)),
             ("module" | "ml", ["restore" | "use", ..]) => Some(Self::IsPersonal),
-            ("ml", [first, ..]) if !VERBS.contains(first) => Some(names(&words)),
+            ("ml", [first, ..]) if !MODULE_VERBS.split('|').any(|verb| verb == *first) => Some(names(&words)),
             _ => None,
         }
     }

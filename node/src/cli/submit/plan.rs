@@ -349,8 +349,10 @@ impl Plan<'_> {
             self.jobs.array().filter(|_| self.wants_delivery()).into_iter().flat_map(array::logs_in_the_way),
         );
         let inputs = self.gather(&first.inputs)?;
-        if self.is_checked() && (self.jobs.is_script() || inputs.is_some()) {
-            self.survey(inputs.as_ref(), &self.variables()).check(|| self.client.get(&["modules"], &[]))?;
+        let variables = self.variables();
+        let survey = self.survey(inputs.as_ref(), &variables);
+        if self.is_checked() && (survey.has_code() || inputs.is_some()) {
+            survey.check(|| self.client.get(&["modules"], &[]))?;
         }
         let printing = self.script().map(|script| Printing {
             series: script.series.clone(),

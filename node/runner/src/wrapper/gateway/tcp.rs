@@ -22,7 +22,7 @@ use super::{LARGEST_PACKET, RESOLVER};
 /// The most connections that a job has at one time. A further one is refused.
 const MOST_STREAMS: usize = 256;
 /// The bytes that are held for each direction of a connection.
-const WINDOW: usize = 128 << 10;
+const WINDOW: usize = 256 << 10;
 
 /// The job's network device, as the stack sees it.
 struct Line<'a> {
@@ -113,6 +113,19 @@ struct Stream {
     /// Whether the job, and the other machine, have yet to end what they send.
     is_sending: bool,
     is_receiving: bool,
+    /// Whether the other machine has reset the connection. The job hears of that once it has all that came before.
+    is_reset: bool,
+    /// When bytes last came from the other machine.
+    heard: Instant,
+}
+
+impl Drop for Stream {
+    /// The other machine must not take a part of what the job has sent for all of it.
+    fn drop(&mut self) {
+        if self.is_sending {
+            rustix::net::sockopt::set_socket_linger(&self.outer, Some(Duration::ZERO)).ok();
+        }
+    }
 }
 
 fn begin_connecting(to: SocketAddr) -> io::Result<TcpStream> {
@@ -133,20 +146,19 @@ fn begin_connecting(to: SocketAddr) -> io::Result<TcpStream> {
 }
 
 /// Gives the stack the count of the bytes that a call has moved, and the caller its result.
-fn counted(moved: io::Result<usize>) -> (usize, io::Result<Option<usize>>) {
-    match moved {
-        Ok(count) => (count, Ok(Some(count))),
-        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => (0, Ok(None)),
-        Err(error) => (0, Err(error)),
-    }
+fn counted(moved: io::Result<usize>) -> (usize, Result<usize, ErrorKind>) {
+    (*moved.as_ref().unwrap_or(&0), moved.map_err(|error| error.kind()))
 }
 
 impl Stream {
     /// Moves the bytes that can be moved now, in both directions.
-    fn pass_on(&mut self, socket: &mut Socket) -> io::Result<()> {
-        while socket.can_recv()
-            && socket.recv(|bytes| counted(self.outer.write(bytes))).map_err(io::Error::other)??.is_some()
-        {
+    fn pass_on(&mut self, socket: &mut Socket) {
+        while socket.can_recv() && !self.is_reset {
+            match socket.recv(|bytes| counted(self.outer.write(bytes))) {
+                Ok(Ok(_)) => {}
+                Ok(Err(ErrorKind::WouldBlock | ErrorKind::Interrupted)) | Err(_) => break,
+                Ok(Err(_)) => self.is_reset = true,
+            }
         }
         let has_ended =
             matches!(socket.state(), State::CloseWait | State::LastAck | State::Closing | State::TimeWait);
@@ -154,16 +166,19 @@ impl Stream {
             self.outer.shutdown(Shutdown::Write).ok();
         }
         while self.is_receiving && socket.can_send() {
-            match socket.send(|room| counted(self.outer.read(room))).map_err(io::Error::other)?? {
-                Some(0) => {
+            match socket.send(|room| counted(self.outer.read(room))) {
+                Ok(Ok(0)) if !self.is_reset => {
                     self.is_receiving = false;
                     socket.close();
                 }
-                Some(_) => {}
-                None => break,
+                Ok(Ok(1..)) => self.heard = Instant::now(),
+                Ok(Err(ErrorKind::WouldBlock | ErrorKind::Interrupted)) | Err(_) => break,
+                Ok(_) => (self.is_receiving, self.is_reset) = (false, true),
             }
         }
-        Ok(())
+        if self.is_reset && !self.is_receiving && socket.send_queue() == 0 {
+            socket.abort();
+        }
     }
 
     /// Does what is due, and says whether the connection goes on.
@@ -179,9 +194,7 @@ impl Stream {
         };
         self.inner = Inner::Open(handle);
         let socket = stack.sockets.get_mut::<Socket>(handle);
-        if self.pass_on(socket).is_err() {
-            socket.abort();
-        }
+        self.pass_on(socket);
         let is_over = matches!(socket.state(), State::Closed | State::Listen)
             || socket.state() == State::TimeWait && !self.is_sending;
         if is_over {
@@ -209,16 +222,33 @@ impl<'a> Streams<'a> {
         Self { stack: Stack { line, interface, sockets: SocketSet::new(vec![]) }, all: HashMap::new() }
     }
 
+    /// Says whether there is room for a further connection. If need be, it gives up one that the job has closed and whose other end has
+    /// been silent for longest.
+    fn make_room(&mut self) -> bool {
+        let closed =
+            self.all.iter().filter(|(_, stream)| self.all.len() >= MOST_STREAMS && !stream.is_sending);
+        let oldest = closed.min_by_key(|(_, stream)| stream.heard).map(|(key, _)| *key);
+        if let Some(Stream { inner: Inner::Open(handle), .. }) =
+            oldest.and_then(|key| self.all.remove(&key)).as_ref()
+        {
+            self.stack.sockets.get_mut::<Socket>(*handle).abort();
+            self.stack.turn(None);
+            self.stack.sockets.remove(*handle);
+        }
+        self.all.len() < MOST_STREAMS
+    }
+
     pub(super) fn take(&mut self, packet: &Ipv4Packet<&[u8]>, addresses: &Addresses) {
         let Ok(segment) = TcpPacket::new_checked(packet.payload()) else { return };
         let (to, bytes) =
             (SocketAddrV4::new(packet.dst_addr(), segment.dst_port()), packet.as_ref().to_vec());
-        let is_first = segment.syn() && !segment.ack() && self.all.len() < MOST_STREAMS;
+        let is_first = segment.syn() && !segment.ack() && self.make_room();
         match self.all.get(&(segment.src_port(), to)) {
             Some(Stream { inner: Inner::Waiting(_), .. }) => {}
             None if is_first && let Some(Ok(outer)) = addresses.route(to).map(begin_connecting) => {
+                let (inner, heard) = (Inner::Waiting(bytes), Instant::now());
                 let stream =
-                    Stream { inner: Inner::Waiting(bytes), outer, is_sending: true, is_receiving: true };
+                    Stream { inner, outer, is_sending: true, is_receiving: true, is_reset: false, heard };
                 self.all.insert((segment.src_port(), to), stream);
             }
             _ => self.stack.turn(Some(bytes)),
@@ -234,7 +264,9 @@ impl<'a> Streams<'a> {
 
     /// Whether some of what the job has sent may yet have to be passed on.
     pub(super) fn is_sending(&self) -> bool {
-        self.all.values().any(|stream| stream.is_sending && matches!(stream.inner, Inner::Open(_)))
+        self.all
+            .values()
+            .any(|stream| stream.is_sending && !stream.is_reset && matches!(stream.inner, Inner::Open(_)))
     }
 
     pub(super) fn awaited(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -243,7 +275,7 @@ impl<'a> Streams<'a> {
                 return Some(PollFd::new(&stream.outer, PollFlags::OUT));
             };
             let (socket, mut awaited) = (self.stack.sockets.get::<Socket>(handle), PollFlags::empty());
-            awaited.set(PollFlags::OUT, socket.can_recv());
+            awaited.set(PollFlags::OUT, socket.can_recv() && !stream.is_reset);
             awaited.set(PollFlags::IN, stream.is_receiving && socket.can_send());
             (!awaited.is_empty()).then(|| PollFd::new(&stream.outer, awaited))
         })
