@@ -12,6 +12,7 @@ mod profiles;
 mod roster;
 mod rules;
 mod serving;
+mod tes;
 mod values;
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -36,6 +37,7 @@ pub use self::profiles::{ProfileConfig, ResourceConfig};
 pub(crate) use self::roster::{Nodes, Roster};
 pub use self::rules::{Access, IssuerConfig, Limit, UserAt, VoConfig};
 pub(crate) use self::serving::{ApiConfig, LogConfig, LogFormat, SiteUrl};
+pub(crate) use self::tes::{StorageConfig, TesConfig};
 pub use self::values::{Address, Isolation, Listen, Portion, Typed, Word};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -76,6 +78,10 @@ pub struct Config {
     pub resources: Vec<ResourceConfig>,
     #[serde(default, rename = "profile")]
     pub profiles: Vec<ProfileConfig>,
+    #[serde(default)]
+    pub(crate) tes: TesConfig,
+    #[serde(default)]
+    pub(crate) storage: Vec<StorageConfig>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -126,6 +132,7 @@ impl Default for Limits {
 pub struct Sandbox {
     pub share: Vec<Spanned<PathBuf>>,
     images: Option<bool>,
+    terminals: bool,
     closed_networks: Vec<Typed<ipnet::Ipv4Net>>,
 }
 
@@ -241,6 +248,7 @@ impl Config {
         self.federation.check(&self.standing)?;
         self.check_backend()?;
         self.check_api()?;
+        self.storage.iter().try_for_each(StorageConfig::check)?;
         self.profiles()?;
         let is_useful = |budget: &Typed<Size>| budget.0.0 == 0 || budget.0.0 >= 4 * SMALLEST_PROBE;
         rule(&self.network.probe_budget, is_useful, "write 0 for no probes, or at least \"2M\"")?;
@@ -309,6 +317,7 @@ impl Config {
         let has = |feature: &Feature| match feature {
             Feature::SamePath => sandboxes_all,
             Feature::Images => self.sandbox.allows_images(),
+            Feature::Terminal => self.sandbox.terminals,
             _ => true,
         };
         SiteConfig {

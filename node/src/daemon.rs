@@ -2,6 +2,7 @@
 
 mod archive;
 mod arrival;
+mod at_end;
 mod audit;
 pub(crate) mod bridge;
 mod bundles;
@@ -17,6 +18,7 @@ mod health;
 mod hooks;
 mod launch;
 mod logging;
+mod looks;
 mod mandates;
 mod mirror;
 mod monitor;
@@ -101,6 +103,7 @@ pub(crate) struct Daemon {
     pub(crate) counts: counts::Counts,
     pub(crate) audit: audit::Audit,
     pub(crate) tokens: SiteTokens,
+    pub(crate) tasks: crate::tes::Tasks,
     pub(crate) sessions: crate::tokens::sessions::Sessions,
     tls: tokio::sync::watch::Sender<Option<tokio_rustls::TlsAcceptor>>,
     pub(crate) started: Time,
@@ -195,6 +198,7 @@ pub(crate) async fn start<L>(
         counts: counts::Counts::new()?,
         audit: audit::Audit::new(folder.path().join("audit.jsonl")),
         tokens: SiteTokens::open(folder)?,
+        tasks: crate::tes::Tasks::open(folder.path().join("tasks"))?,
         sessions: Default::default(),
         tls: tokio::sync::watch::Sender::new(tls),
         started: now(),
@@ -209,6 +213,7 @@ pub(crate) async fn start<L>(
         restart("a write to the store has taken over a minute")
     })?;
     tokio::spawn(transfer::serve(daemon.clone(), requests));
+    daemon.await_ends()?;
     tokio::spawn(sweep::regularly(daemon.clone()));
     tokio::spawn(sweep::when_pressed(daemon.clone()));
     tokio::spawn(cache::keep_bounded(daemon.clone()));

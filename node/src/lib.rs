@@ -25,6 +25,7 @@ mod references;
 pub mod screen;
 mod serve;
 mod system;
+mod tes;
 mod tls;
 mod tokens;
 

@@ -28,7 +28,7 @@ pub(crate) enum Right {
 }
 
 /// What a sound token says.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, Deserialize)]
 pub(crate) struct Bearer {
     pub(crate) user: String,
     pub(crate) vo: Label,

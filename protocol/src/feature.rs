@@ -37,10 +37,16 @@ pub enum Feature {
     Modules,
     /// The job connects to other machines.
     Outbound,
+    /// The job has its files at paths within its image.
+    Places,
+    /// The job has a terminal.
+    Terminal,
+    /// The site answers questions about a running job's folder. No job needs this.
+    Looks,
 }
 
 impl Feature {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 18] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -56,6 +62,9 @@ impl Feature {
         Self::Images,
         Self::Modules,
         Self::Outbound,
+        Self::Places,
+        Self::Terminal,
+        Self::Looks,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -77,6 +86,9 @@ impl Feature {
             Self::Images => "images",
             Self::Modules => "modules",
             Self::Outbound => "outbound",
+            Self::Places => "places",
+            Self::Terminal => "terminal",
+            Self::Looks => "looks",
         }
     }
 

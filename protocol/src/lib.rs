@@ -13,9 +13,11 @@ mod evidence;
 mod feature;
 mod ids;
 mod keys;
+mod look;
 mod message;
 mod modules;
 mod paper;
+mod places;
 mod quota;
 mod reach;
 mod recovery;
@@ -25,6 +27,7 @@ mod rules;
 mod signed;
 mod statement;
 mod task;
+mod terminal;
 mod terms;
 mod time;
 mod tree;
@@ -54,11 +57,13 @@ pub use {
     contract::appointment::{Quote, Room},
     feature::Feature,
     keys::{Revocation, RootKey, WorkingKey},
+    look::{Look, Seen, Sight},
     message::{
         About, Delivery, Fingerprint, Forecast, Message, Opening, Progress, Status, WIRE_VERSION, Want, Wish,
     },
     modules::Modules,
     paper::{Decline, Paper, Termination},
+    places::Places,
     quota::Measure,
     reach::{Features, Reach},
     recovery::Recollection,
@@ -67,6 +72,7 @@ pub use {
     rules::{Label, Rule, Week},
     statement::{Endorsement, Seal, Settlement, Statement, Totals},
     task::{Extra, Ranks, SubmitFolder, Task, Warning},
+    terminal::Typed,
     terms::Credits,
     tree::{Image, InputTree, Mount, Piece, TreeRecord},
     work::Part,

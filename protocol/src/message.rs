@@ -32,6 +32,8 @@ pub enum Opening {
     /// Asks for a contract's file in pieces. The answer is whether the other site gives it so, and then the list of its pieces.
     /// The asker says which it wants, and gets their chunks.
     Pieces { contract: Hash, part: Part },
+    /// Asks about the working folder of a contract's job. The answer is a [`crate::Sight`].
+    Look { contract: Hash, look: crate::Look },
 }
 
 /// A contract's documents by their ids, which is enough to compare two ledgers.

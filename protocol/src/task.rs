@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
 use crate::signed::require;
-use crate::{Feature, Hash, Image, Invalid, Modules, Mount, Span, codec};
+use crate::{Feature, Hash, Image, Invalid, Modules, Mount, Places, Span, codec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Task {
@@ -47,6 +47,10 @@ pub enum Extra {
     Image(Image),
     /// The job has the command `module`, with which it loads these modules of its host's.
     Modules(Vec<String>),
+    /// The job has its files at these paths of its image. All that its outputs select comes back, changed or not.
+    Places(Places),
+    /// The command has a terminal, and its standard input is a series of [`crate::Typed`].
+    Terminal,
 }
 
 /// The folder from which a job was submitted. The job's working folder appears at its path.
@@ -142,7 +146,8 @@ impl Extra {
                 names.len() <= Modules::MOST_LOADED && names.iter().all(|name| Modules::is_name(name)),
                 "a job loads more than 256 modules, or one whose name is not plain",
             ),
-            Self::Links | Self::Patterns | Self::Stdin => Ok(()),
+            Self::Places(places) => places.check(),
+            Self::Links | Self::Patterns | Self::Stdin | Self::Terminal => Ok(()),
         }
     }
 
@@ -152,6 +157,10 @@ impl Extra {
 
     pub fn image(extras: &[Self]) -> Option<&Image> {
         extras.iter().find_map(|extra| if let Self::Image(image) = extra { Some(image) } else { None })
+    }
+
+    pub fn places(extras: &[Self]) -> Option<&Places> {
+        extras.iter().find_map(|extra| if let Self::Places(places) = extra { Some(places) } else { None })
     }
 
     /// It is `None` for a job that does not use its host's modules at all.
@@ -173,6 +182,8 @@ impl Extra {
             Self::Image(_) => &[Feature::Images, Feature::Trees, Feature::SamePath],
             Self::With(_) => &[Feature::Trees, Feature::SamePath],
             Self::Modules(_) => &[Feature::Modules],
+            Self::Places(_) => &[Feature::Places],
+            Self::Terminal => &[Feature::Terminal],
         };
         extras.iter().flat_map(of).copied().collect::<BTreeSet<_>>().into_iter().collect()
     }

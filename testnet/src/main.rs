@@ -73,7 +73,7 @@ fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    if let Some(status) = intertie_runner::main() {
+    if let Some(status) = intertie_runner::main(intertie::cli::stage) {
         return status;
     }
     // Under that name this program is `intertie`, so a testnet needs no second one to be built or found.

@@ -61,3 +61,6 @@ pub struct Trimming {
     /// Trees are removed until those that you can see take no more than this.
     pub to_bytes: u64,
 }
+
+/// So often a tree is offered before its sender gives up. The site may ask again if a tree that it meant to copy from has been evicted.
+pub const MOST_ROUNDS: usize = 4;

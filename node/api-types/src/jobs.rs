@@ -139,6 +139,11 @@ pub struct NewJob {
     pub seen_as: Option<SeenAs>,
     /// Whether the job reads what is posted to its `stdin` route.
     pub stdin: bool,
+    /// Whether the command has a terminal. Its `stdin` then holds keys and the window's size, as the protocol describes.
+    pub terminal: bool,
+    /// Only a task of GA4GH TES has these.
+    #[serde(skip)]
+    pub places: Option<intertie_protocol::Places>,
     pub signal: Option<Signal>,
     /// The job does not start before this time, in RFC 3339.
     pub begin: Option<String>,
@@ -160,6 +165,8 @@ pub struct NewJob {
     pub mandate: Option<String>,
     /// Whether the site writes the results into the submit folder.
     pub deliver: bool,
+    /// Whether the mandate asks for a command or a mail once the job is over.
+    pub at_end: bool,
     /// A hash that stands in for the inputs when a `key` is used again.
     pub script: Option<String>,
     /// What Slurm calls the script, which waits in its queue on hold. Without it, a new job whose `bound` is `slurm` is only judged.
@@ -375,3 +382,16 @@ pub const ATTEMPT_HEADER: &str = "intertie-attempt";
 
 /// Of the number that `submit` picks for a job. The job's id begins with them.
 pub const NUMBER_DIGITS: usize = 9;
+
+/// An entry of a running job's folder.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct EntryView {
+    pub name: String,
+    /// `file`, `folder`, `link` or `other`.
+    pub kind: String,
+    pub bytes: u64,
+    pub modified: String,
+}
+
+/// On a piece of a running job's file: the size of the whole file.
+pub const SIZE_HEADER: &str = "intertie-size";

@@ -12,6 +12,10 @@ pub struct NewToken {
     /// By default 30 days.
     pub lasts_s: Option<u64>,
     pub metrics_only: bool,
+    /// Whether the token's tasks of GA4GH TES are kept from your files. A token for another user always is.
+    pub no_files: bool,
+    /// For the `intertie` command: the hash of an upload that names the only folder which those tasks may use.
+    pub mandate: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -20,6 +24,8 @@ pub struct TokenView {
     pub name: Option<String>,
     pub user: String,
     pub metrics_only: bool,
+    /// The folder whose files its tasks of GA4GH TES may use, which is `/` for all of its user's.
+    pub files: Option<String>,
     pub created: String,
     pub expires: String,
     /// Only when it is made. The site keeps its hash.

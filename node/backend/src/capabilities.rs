@@ -24,7 +24,7 @@ pub struct Capabilities {
     /// Whether it chooses the account that a job runs under, so that no VO can have its own.
     pub chooses_account: bool,
     /// Whether it copies a job's files to the node and back. Otherwise the nodes share the spool with the daemon.
-    pub(crate) transfers_files: bool,
+    pub transfers_files: bool,
     /// Whether its records say why it has ended a job.
     pub(crate) explains_endings: bool,
     /// What an admin can do if jobs may use more CPUs than they book. It is `None` if that is left to the batch system.

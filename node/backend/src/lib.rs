@@ -33,6 +33,7 @@ use intertie_protocol::{Hash, Outcome, Part, Refusal, SiteId, Span, Time};
 use intertie_runner::order::Order;
 use intertie_runner::wrapper::Abilities;
 use intertie_runner::wrapper::folder::Folder;
+use intertie_runner::wrapper::{folder, looks};
 
 use self::batch::Batch;
 pub use self::capabilities::{Access, Capabilities};
@@ -269,9 +270,30 @@ impl Backend {
 
     /// Opens the file to which a job's standard input is appended. It is not found until the job has its folder.
     pub fn stdin(&self, contract: Hash) -> io::Result<File> {
+        self.append(contract, folder::name_of(Part::Stdin))
+    }
+
+    fn append(&self, contract: Hash, name: &str) -> io::Result<File> {
         match &self.batch {
-            Some(batch) => batch.spool.of(contract).stdin(),
-            None => File::options().create(true).append(true).open(self.file(contract, Part::Stdin)),
+            Some(batch) => batch.spool.of(contract).append(name),
+            None => File::options()
+                .create(true)
+                .append(true)
+                .open(self.file(contract, Part::Stdin).with_file_name(name)),
+        }
+    }
+
+    /// Leaves a question about a running job's working folder for its wrapper, in place of any earlier one.
+    pub fn ask(&self, contract: Hash, question: &[u8]) -> io::Result<()> {
+        let mut file = self.append(contract, looks::QUESTION)?;
+        file.set_len(0).and_then(|()| io::Write::write_all(&mut file, question))
+    }
+
+    /// Opens the wrapper's latest answer.
+    pub fn answer(&self, contract: Hash) -> io::Result<File> {
+        match &self.batch {
+            Some(batch) => batch.spool.of(contract).open(looks::ANSWER),
+            None => File::open(self.file(contract, Part::Stdin).with_file_name(looks::ANSWER)),
         }
     }
 

@@ -169,7 +169,7 @@ impl JobFolder {
 
     /// Only a regular file of the folder's owner, so that no link leads the daemon to one of its own. A claim that the
     /// daemon has taken may be its own, and is only ever read as a claim.
-    fn open(&self, name: &str) -> io::Result<File> {
+    pub(super) fn open(&self, name: &str) -> io::Result<File> {
         let file = File::from(rustix::fs::open(self.0.join(name), OFlags::RDONLY | WARY, Mode::empty())?);
         let about = file.metadata()?;
         let is_own_claim = name == folder::CLAIM && about.uid() == geteuid().as_raw();
@@ -180,11 +180,10 @@ impl JobFolder {
         }
     }
 
-    /// The file to which the daemon appends the job's standard input.
-    pub(super) fn stdin(&self) -> io::Result<File> {
+    /// Opens a file to which the daemon appends for the job's wrapper.
+    pub(super) fn append(&self, name: &str) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | WARY;
-        let file =
-            File::from(rustix::fs::open(self.0.join(name_of(Part::Stdin)), flags, Mode::RUSR | Mode::WUSR)?);
+        let file = File::from(rustix::fs::open(self.0.join(name), flags, Mode::RUSR | Mode::WUSR)?);
         let about = file.metadata()?;
         if !about.is_file() || about.nlink() != 1 || about.uid() != geteuid().as_raw() {
             return Err(ErrorKind::PermissionDenied.into());

@@ -154,6 +154,8 @@ pub(crate) fn check_features(
             .into()
     } else if *feature == Feature::Images {
         "the job has --image, which needs the feature `images`; the admin has turned that off, or has a version before 0.2.0".into()
+    } else if *feature == Feature::Terminal {
+        "the job has --pty, which needs the feature `terminal`; the admin must allow that with `terminals = true` under [sandbox]".into()
     } else {
         format!(
             "the job needs the feature `{}`, which {}{} lacks; Intertie has it from version {} on",

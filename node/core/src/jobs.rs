@@ -32,7 +32,7 @@ use self::queue::WaitingJobs;
 use self::quotas::QuotaReviews;
 use self::refusals::Refused;
 pub use self::refusals::{JUST_SUBMITTED, STAYS_AWAY};
-pub use self::submission::{ArraySubmission, Rejection, Submission};
+pub use self::submission::{ArraySubmission, Rejection, Submission, id_for_key};
 pub(crate) use self::submission::{Submitted, check_request};
 pub(crate) use self::waiting::found_no_place;
 use crate::base::Base;

@@ -58,7 +58,7 @@ pub use interface::{
     Arrival, Availability, DiskRoom, Dropped, Effects, Event, Gathered, Launch, Output, Plan, Question,
     StoreReader, Submitter, Survey, Vista,
 };
-pub use jobs::{ArraySubmission, JUST_SUBMITTED, Rejection, STAYS_AWAY, Submission, Verdict};
+pub use jobs::{ArraySubmission, JUST_SUBMITTED, Rejection, STAYS_AWAY, Submission, Verdict, id_for_key};
 pub use links::{LinkState, SMALLEST_PROBE};
 pub use peers::Contact;
 pub use queries::{Booked, PeerState, Source, TreeSource, direction};

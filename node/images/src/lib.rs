@@ -1,4 +1,4 @@
-//! Container images, from a registry, an OCI folder or a Docker archive. The user's own command reads an image and merges its
+//! Container images, from a registry, an OCI folder or a Docker archive. A process with the user's rights reads an image and merges its
 //! layers into one folder, which then travels as any other tree. So a host never sees a layer, a registry or a credential.
 //!
 //! This crate is internal to Intertie, and its items may change in any release.
@@ -70,6 +70,21 @@ pub struct Image {
     layers: Vec<(String, Digest)>,
     /// The bytes of the layers as they are stored.
     pub stored_bytes: u64,
+}
+
+/// Where a name says that an image is.
+pub enum Origin {
+    Registry(String),
+    Path(PathBuf),
+}
+
+impl Origin {
+    pub fn of(typed: &str) -> Result<Self> {
+        Ok(match Reference::parse(typed)? {
+            Reference::Registry { host, .. } => Self::Registry(host),
+            Reference::Folder(path, _) | Reference::Archive(path) => Self::Path(path),
+        })
+    }
 }
 
 impl Image {

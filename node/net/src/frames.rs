@@ -31,7 +31,14 @@ pub(super) fn push_frame(buffer: &mut Vec<u8>, payload: &[u8]) {
 
 /// Reads one small frame and decodes it. A value that does not decode gives [`io::ErrorKind::InvalidData`].
 pub async fn read_value<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    let frame = read_frame(stream, LARGEST_OPENING).await?;
+    read_larger_value(stream, LARGEST_OPENING).await
+}
+
+pub async fn read_larger_value<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    largest: usize,
+) -> io::Result<T> {
+    let frame = read_frame(stream, largest).await?;
     codec::decode(&frame).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 

@@ -27,7 +27,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use self::command::Command;
-pub use self::frames::{read_value, write_value};
+pub use self::frames::{read_larger_value, read_value, write_value};
 use self::link::Link;
 pub use self::link::Purpose;
 use self::members::Members;

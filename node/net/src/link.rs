@@ -306,7 +306,8 @@ async fn accept(net: &Net, site: SiteId, link: &Link, mut inbound: mpsc::Unbound
                     | Opening::Probe { .. }
                     | Opening::Manifest { .. }
                     | Opening::Chunks { .. }
-                    | Opening::Pieces { .. }),
+                    | Opening::Pieces { .. }
+                    | Opening::Look { .. }),
                 )) => {
                     pace.charge(LEDGER * matches!(opening, Opening::Ledger { .. }).into());
                     net.0.requests.send(Asked { site, opening, stream }).await.ok();

@@ -38,7 +38,7 @@ pub(crate) const ERRAND: &str = "intertie-errand";
 /// The most files that an errand takes along: a mandate, a job's pipes and its cgroups.
 pub(crate) const MOST_FILES: usize = 16;
 /// How long an errand may take to answer, since its user can stop it and so can a file system that hangs. Only an
-/// errand that moves files may take longer.
+/// errand that moves files or runs the user's own command may take longer.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(40);
 
 /// The argument of an errand that the deputy has started.
@@ -64,9 +64,18 @@ pub enum Errand {
     Deliver { job: JobId, number: Option<u32>, rank: usize },
     /// Answers with the line of a home-bound script's errors that best says why it failed.
     LastWords(Numbers),
+    /// Runs the command and sends the mail that the mandate asks for.
+    AtEnd(crate::at_end::Ended),
+    /// Has the program's [`Stager`] read or write a task's files. `site` is the site's folder, which stays closed.
+    Stage { site: PathBuf, request: serde_json::Value },
     /// Removes the mandate's proof, since its jobs are over.
     Retire,
 }
+
+/// Does the work of [`Errand::Stage`], for which this crate lacks the libraries. It is given the request, the site's folder,
+/// the mandate if there is one, and the files that have come along.
+pub type Stager =
+    fn(serde_json::Value, &Path, Option<&crate::mandate::Mandate>, Vec<File>) -> Result<serde_json::Value>;
 
 /// The means to act as one user, for one job.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -162,7 +171,10 @@ impl Proxy {
         };
         let files: Vec<_> = mandate.iter().map(AsFd::as_fd).chain(files.iter().copied()).collect();
         let exchange = || {
-            let moves_files = matches!(errand, Errand::Deliver { .. } | Errand::Clear(_));
+            let moves_files = matches!(
+                errand,
+                Errand::Deliver { .. } | Errand::Clear(_) | Errand::AtEnd(_) | Errand::Stage { .. }
+            );
             link.set_read_timeout((!moves_files).then_some(ANSWERS_WITHIN))?;
             link.set_write_timeout(Some(ANSWERS_WITHIN))?;
             // The user comes first and by itself, so that the rest is read only with that user's rights.

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::delivery::{Destination, Plan};
 use crate::deputy::last_words::cause;
-use crate::deputy::{Errand, GUARDED, MADE, MOST_FILES, proofs, tool};
+use crate::deputy::{Errand, GUARDED, MADE, MOST_FILES, Stager, proofs, tool};
 use crate::mandate::{Mandate, Numbers, Printing};
 use crate::{delivery, deputy, identity, wrapper};
 
@@ -28,7 +28,7 @@ struct Agent {
     files: Vec<File>,
 }
 
-pub(crate) fn main(manner: &str) -> Result<()> {
+pub(crate) fn main(manner: &str, stager: Stager) -> Result<()> {
     wrapper::detach()?;
     let link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut guard = None;
@@ -47,7 +47,7 @@ pub(crate) fn main(manner: &str) -> Result<()> {
             wrapper::supervise_for_user(&order, mandate, variables, agent.files)
         }
         errand => {
-            let result = errand.and_then(|errand| agent.run(errand));
+            let result = errand.and_then(|errand| agent.run(errand, stager));
             agent.answer(result)
         }
     }
@@ -87,8 +87,16 @@ impl Agent {
         }
         let mut line = String::new();
         BufReader::new((&self.link).take(4 << 20)).read_line(&mut line)?;
-        serde_json::from_str(&line)
-            .context("the errand cannot be read; daemon and deputy must be of one version")
+        let errand = serde_json::from_str(&line)
+            .context("the errand cannot be read; daemon and deputy must be of one version")?;
+        let is_for_token = self.mandate.as_ref().map(|(mandate, _)| mandate.is_for_token);
+        let is_allowed = match errand {
+            Errand::Retire => true,
+            Errand::Stage { .. } => is_for_token != Some(false),
+            _ => is_for_token != Some(true),
+        };
+        ensure!(is_allowed, "the mandate does not allow that");
+        Ok(errand)
     }
 
     fn mandate(&self) -> Result<&Mandate> {
@@ -105,7 +113,7 @@ impl Agent {
         deputy::trusted_config(named, *daemon).map(Some)
     }
 
-    fn run(&mut self, errand: Errand) -> Result<Value> {
+    fn run(&mut self, errand: Errand, stager: Stager) -> Result<Value> {
         match errand {
             Errand::Tool { line, input, config } => return self.tool(&line, &input, config).map(Value::from),
             Errand::MakeFolder(draft) => {
@@ -128,6 +136,11 @@ impl Agent {
             Errand::End(mark) => wrapper::tree::end_marked(&mark),
             Errand::Deliver { job, number, rank } => return self.deliver(job, number, rank).map(Value::from),
             Errand::LastWords(numbers) => return Ok(self.last_words(numbers)?.into()),
+            Errand::AtEnd(ended) => crate::at_end::carry_out(self.mandate()?, &ended)?,
+            Errand::Stage { site, request } => {
+                let files = std::mem::take(&mut self.files);
+                return stager(request, &site, self.mandate().ok(), files);
+            }
             Errand::Retire => {
                 if let Some(((proofs, _), (_, hash))) = self.guard.as_ref().zip(self.mandate.as_ref()) {
                     proofs::remove(proofs.as_fd(), *hash)?;

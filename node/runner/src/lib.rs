@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to Intertie, and its items may change in any release.
 
+pub mod at_end;
 pub mod delivery;
 pub mod deputy;
 mod errand;
@@ -26,7 +27,7 @@ use self::wrapper::{IN_BATCH, LAUNCHER, PROBE, launcher, probe, run, scontrol, s
 
 /// Acts as the launcher, a wrapper, the probe, an errand or a stand-in if this process was started as one. It forks, so `main` must
 /// call it before any thread exists.
-pub fn main() -> Option<ExitCode> {
+pub fn main(stager: deputy::Stager) -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
     let program = arguments.next()?;
     if Path::new(&program).ends_with("srun") {
@@ -39,7 +40,7 @@ pub fn main() -> Option<ExitCode> {
     let (result, mut complaints): (_, Box<dyn Write>) = match program.to_str()? {
         LAUNCHER => (launcher::main(), Box::new(io::stdout())),
         PROBE => (probe::main(&first), Box::new(io::stdout())),
-        deputy::ERRAND => (errand::main(&first), Box::new(io::sink())),
+        deputy::ERRAND => (errand::main(&first, stager), Box::new(io::sink())),
         _ if first == IN_BATCH => (run::for_batch_system(), Box::new(io::stderr())),
         _ => return None,
     };

@@ -49,6 +49,22 @@ pub struct Mandate {
     pub(crate) script: Option<Printing>,
     /// What a home-bound job runs. This is `None` for a portable job.
     pub home: Option<HomeJob>,
+    #[serde(default)]
+    pub at_end: Option<AtEnd>,
+    /// Whether the mandate is a token's and no job's. It then allows only reading and writing the files within `folder`.
+    #[serde(default)]
+    pub is_for_token: bool,
+}
+
+/// What is done at home once the job, or the whole array, is over.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AtEnd {
+    /// A line for `sh`.
+    pub command: Option<String>,
+    /// The address to which a mail is sent, and the path of `sendmail`.
+    pub mail: Option<(String, PathBuf)>,
+    /// The submitter's whole environment.
+    pub variables: Vec<(Raw, Raw)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -119,7 +135,17 @@ impl HomeJob {
 impl Mandate {
     pub fn new(folder: PathBuf, before: Before, script: Option<Printing>, home: Option<HomeJob>) -> Self {
         let (salt, folder) = (Hash(intertie_host::random()), folder.into_os_string().into());
-        Self { format: FORMAT, salt, folder, umask: umask(), before, script, home }
+        Self {
+            format: FORMAT,
+            salt,
+            folder,
+            umask: umask(),
+            before,
+            script,
+            home,
+            at_end: None,
+            is_for_token: false,
+        }
     }
 
     pub fn folder(&self) -> &Path {

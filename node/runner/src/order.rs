@@ -132,6 +132,10 @@ impl Order {
         self.is_networked || self.cluster.as_ref().is_some_and(|cluster| cluster.netns.is_some())
     }
 
+    pub(crate) fn has_terminal(&self) -> bool {
+        self.extras.contains(&Extra::Terminal)
+    }
+
     pub fn has_stdin(&self) -> bool {
         self.extras.contains(&Extra::Stdin)
     }

@@ -125,6 +125,18 @@ pub fn read_any(
     from: impl Read,
     mut take: impl FnMut(Item, Option<Special>, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
+    walk(from, |item, special, _, content| take(item, special, content))
+}
+
+/// Gives `take` each entry with the position of its content in the archive.
+pub fn locate(from: impl Read, mut take: impl FnMut(Item, u64) -> Result<()>) -> Result<()> {
+    walk(from, |item, _, position, _| take(item, position))
+}
+
+fn walk(
+    from: impl Read,
+    mut take: impl FnMut(Item, Option<Special>, u64, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
     let allowance = Cell::new(LONGEST_HEADER);
     let inner = BufReader::with_capacity(64 << 10, from);
     let mut archive = Archive::new(Metered { inner, allowance: &allowance });
@@ -146,10 +158,10 @@ pub fn read_any(
             extensions.find(|one| one.key() == Ok("mtime")).and_then(|one| exact_time(one.value().ok()?));
         let modified = exact.unwrap_or(Duration::from_secs(entry.header().mtime().unwrap_or(0)));
         let item = Item { path: entry.path()?.into(), kind, mode: entry.header().mode()? & 0o777, modified };
-        let name = abridged(&item.path);
+        let (name, position) = (abridged(&item.path), entry.raw_file_position());
         allowance.set(u64::MAX);
         let mut content = Whole { left: entry.size(), inner: &mut entry };
-        take(item, special, &mut content)
+        take(item, special, position, &mut content)
             .and_then(|()| Ok(io::copy(&mut content, &mut io::sink())?))
             .with_context(|| format!("{name:?}"))?;
         allowance.set(LONGEST_HEADER);

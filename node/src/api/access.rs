@@ -15,6 +15,7 @@ use intertie_host::clock::now;
 use super::listeners::{Origin, SessionsOnly};
 use super::{Failure, State, sessions};
 use crate::daemon::{Actor, Daemon};
+use crate::tes::Owner;
 use crate::tokens::sessions::Proof;
 use crate::tokens::{self, Bearer, Right, issued};
 
@@ -51,6 +52,40 @@ impl Caller {
     /// `user` is that of a home job.
     pub(super) fn owns(&self, user: &str) -> bool {
         self.is_admin || self.user == user
+    }
+
+    /// Who the caller is, in a form that a task can keep. It holds no secret.
+    pub(super) fn as_owner(&self, daemon: &Daemon) -> Result<Owner, Failure> {
+        Ok(match (&self.proof, &self.token) {
+            (_, Some(bearer)) => Owner::Bearer(bearer.clone()),
+            (&Proof::Unix(uid), _) => Owner::Account { uid, has_files: true, mandate: None },
+            (Proof::SiteToken(text), _) => {
+                let token = daemon
+                    .tokens
+                    .find(text, now())
+                    .map_err(|cause| token_refused(StatusCode::UNAUTHORIZED, &cause))?;
+                Owner::Account { uid: token.uid, has_files: token.files.is_some(), mandate: token.mandate }
+            }
+            _ => return Err(Failure::forbidden("a session of the dashboard cannot create a task")),
+        })
+    }
+
+    /// The caller in whose name a task's jobs are submitted. An account is judged anew each time.
+    pub(super) async fn of_owner(daemon: &Daemon, user: &str, owner: &Owner) -> Result<Self, Failure> {
+        let caller = match owner {
+            &Owner::Account { uid, has_files, .. } => {
+                Self { uid: has_files.then_some(uid), ..Proof::Unix(uid).caller(daemon).await? }
+            }
+            Owner::Bearer(bearer) => Self::with_bearer(bearer.clone(), Proof::IssuersToken(String::new())),
+        };
+        (caller.user == user)
+            .then_some(caller)
+            .ok_or_else(|| Failure::forbidden("its user has been removed or renamed"))
+    }
+
+    fn with_bearer(bearer: Bearer, proof: Proof) -> Self {
+        let (user, via) = (bearer.user.clone(), "issuer's token".into());
+        Self { user, is_admin: false, token: Some(bearer), proof, uid: None, via, is_metrics_only: false }
     }
 
     pub(super) fn actor(&self) -> Actor {
@@ -135,16 +170,7 @@ impl Proof {
                 let useful =
                     bearer.check(Right::Read).or(bearer.check(Right::Cancel)).or(bearer.check(Right::Create));
                 useful.map_err(|cause| token_refused(StatusCode::FORBIDDEN, &cause))?;
-                let (user, via) = (bearer.user.clone(), "issuer's token".into());
-                Ok(Caller {
-                    user,
-                    is_admin: false,
-                    token: Some(bearer),
-                    proof,
-                    uid: None,
-                    via,
-                    is_metrics_only: false,
-                })
+                Ok(Caller::with_bearer(bearer, proof))
             }
             Self::Session(text) => {
                 let opener = daemon.sessions.opener(text).filter(|_| loaded.config.api.dashboard);

@@ -227,6 +227,7 @@ pub(super) async fn retry(
     }
     let retried = daemon.engine.execute(command::Retry { job: id, only_failed: asked.failed }).await;
     retried.map_err(|refusal| Failure::refusal(daemon.net.name().to_string(), refusal))?;
+    daemon.await_next_end_of(id).await.map_err(Failure::failed)?;
     look(&daemon, id).await
 }
 

@@ -97,6 +97,7 @@ pub(crate) async fn refuse_all(listener: UnixListener, why: String) {
 /// Never returns.
 pub(crate) async fn serve(socket: UnixListener, port: Option<TcpListener>, daemon: Arc<Daemon>) {
     let router = router(&daemon);
+    super::tes::resume(&daemon);
     if let Some(port) = port {
         tokio::spawn(serve_tcp(port, router.clone(), move || daemon.tls()));
     }

@@ -95,7 +95,7 @@ impl OperationOutput for Failure {
     type Inner = ErrorBody;
 }
 
-fn document() -> Value {
+fn document(routes: super::routes::Routes) -> Value {
     let mut api = OpenApi::default();
     let bearer = SecurityScheme::Http {
         scheme: "bearer".into(),
@@ -103,7 +103,7 @@ fn document() -> Value {
         description: Some("A site token, or a trusted issuer's. The Unix socket needs none.".into()),
         extensions: Default::default(),
     };
-    drop(super::routes::documented().finish_api_with(&mut api, |api| {
+    drop(routes.finish_api_with(&mut api, |api| {
         api.title("Intertie")
             .version("1")
             .security_scheme("token", bearer)
@@ -128,8 +128,22 @@ fn document() -> Value {
     document
 }
 
-pub(crate) static OPENAPI: LazyLock<String> = LazyLock::new(|| format!("{:#}\n", document()));
+pub(crate) static OPENAPI: LazyLock<String> =
+    LazyLock::new(|| format!("{:#}\n", document(super::routes::documented())));
 
 pub(super) async fn show() -> Raw<JsonFile> {
     Raw::new(OPENAPI.as_str())
+}
+
+/// The router cannot tell `{id}:cancel` from `{id}`, so that call gets its own path only here.
+pub(super) async fn show_tes() -> Raw<JsonFile> {
+    static TEXT: LazyLock<String> = LazyLock::new(|| {
+        let mut document = document(super::routes::for_tes());
+        let task = &mut document["paths"]["/ga4gh/tes/v1/tasks/{id}"];
+        let cancel = json!({ "parameters": task["parameters"], "post": task["post"] });
+        task.as_object_mut().map(|methods| methods.remove("post"));
+        document["paths"]["/ga4gh/tes/v1/tasks/{id}:cancel"] = cancel;
+        format!("{document:#}\n")
+    });
+    Raw::new(TEXT.as_str())
 }

@@ -91,7 +91,7 @@ pub(super) fn of(
     let slurm_id = job.slurm_id.as_ref().map(|id| in_slurm(id).ok_or_else(wrong)).transpose()?;
     let scripts = job.slurm_after.iter().map(in_slurm).collect::<Option<_>>().ok_or_else(wrong)?;
     let after = After { scripts, is_any: job.slurm_after_any };
-    let is_needed = binding != Binding::Portable || job.deliver;
+    let is_needed = binding != Binding::Portable || job.deliver || job.at_end;
     if is_needed && mandate.is_none() {
         return Err(Failure::invalid("a job that is home-bound or delivered needs a `mandate`"));
     }

@@ -117,11 +117,17 @@ fn extras(job: &NewJob) -> Result<Vec<Extra>, Failure> {
         })
     });
     let has_patterns = job.outputs.iter().any(|output| is_pattern(output));
-    let flags = [(job.has_links, Extra::Links), (has_patterns, Extra::Patterns), (job.stdin, Extra::Stdin)];
+    let flags = [
+        (job.has_links, Extra::Links),
+        (has_patterns, Extra::Patterns),
+        (job.stdin, Extra::Stdin),
+        (job.terminal, Extra::Terminal),
+    ];
     let flags = flags.into_iter().filter_map(|(is_set, extra)| is_set.then_some(extra));
     let variables = job.env_bytes.iter().cloned().map(|(name, value)| Extra::Variable(name, value));
     let modules = (!job.modules.is_empty()).then(|| Extra::Modules(job.modules.clone()));
-    let software = cache::mounts_of(job)?.into_iter().chain(modules);
+    let software =
+        cache::mounts_of(job)?.into_iter().chain(modules).chain(job.places.clone().map(Extra::Places));
     Ok(folder.into_iter().chain(flags).chain(signal).chain(variables).chain(software).collect())
 }
 
@@ -169,6 +175,11 @@ pub(super) fn request(
             || !job.modules.is_empty())
     {
         return Err(Failure::invalid("`with`, `image`, `input_tree` and `modules` are for a portable job"));
+    }
+    if job.terminal && (is_home_bound || !job.stdin || job.split) {
+        return Err(Failure::invalid(
+            "a terminal is for a portable job that has `stdin` and is not split; beside Slurm, `srun --pty` gives one at home",
+        ));
     }
     if job.image.is_some() && !job.modules.is_empty() {
         return Err(Failure::invalid(
@@ -358,7 +369,11 @@ async fn ask_batch_system(daemon: &Daemon, caller: &Caller, jobs: &[Prepared]) {
 pub(super) async fn submit(daemon: State, caller: Who, Given(job): Given<NewJob>) -> Answer<JobView> {
     let job = prepare(&daemon, &caller, job, &OnceCell::new())?;
     ask_batch_system(&daemon, &caller, std::slice::from_ref(&job)).await;
+    let has_deed = job.job.at_end;
     let id = daemon.engine.call(move |site| enter(site, &caller, job)).await?;
+    if has_deed {
+        daemon.await_end_of(id).await.map_err(Failure::failed)?;
+    }
     look(&daemon, id).await
 }
 
@@ -369,6 +384,9 @@ pub(super) async fn submit_batch(
 ) -> Answer<Submitted> {
     if jobs.len() > MOST_IN_BATCH {
         return Err(Failure::invalid(format!("a batch has at most {MOST_IN_BATCH} jobs")));
+    }
+    if jobs.iter().any(|job| job.at_end) {
+        return Err(Failure::invalid("a job with `at_end` cannot be part of a batch"));
     }
     let jobs = {
         let acting = OnceCell::new();

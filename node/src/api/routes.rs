@@ -9,8 +9,9 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response};
 
 use super::{
     Failure, access, agreements, arrays, audit, availability, cache, calendar, clusters, contracts,
-    dashboard, error, events, guests, health, invitations, jobs, ledger, maintenance, metrics, modules,
-    network, openapi, output, personal, requests, reservations, sessions, site, stdin, tokens, usage, vos,
+    dashboard, error, events, guests, health, invitations, jobs, ledger, looks, maintenance, metrics,
+    modules, network, openapi, output, personal, requests, reservations, sessions, site, stdin, tes, tokens,
+    usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -60,6 +61,8 @@ fn for_users() -> Routes {
         POST "/v1/jobs/{id}/retry" jobs::retry, "Run a job or an array that is over again, once you have kept what it has left";
         POST "/v1/jobs/{id}/stdin" stdin::append, "Add up to 1M to its standard input; an empty body ends it";
         GET "/v1/jobs/{id}/files/{part}" output::read, "Its stdout, its stderr, or its outputs as a tar archive";
+        GET "/v1/jobs/{id}/entries" looks::list, "A page of the entries of a folder, while the job runs";
+        GET "/v1/jobs/{id}/content" looks::read, "A piece of one of its files, while it runs";
         POST "/v1/availability" availability::show, "When and where a reservation would fit; nothing is held";
         GET "/v1/reservations" reservations::list, "A page of your reservations";
         POST "/v1/reservations" reservations::reserve, "Reserve; answers once all parts are confirmed";
@@ -133,6 +136,18 @@ fn for_admins() -> Routes {
     }
 }
 
+/// These are the standard's routes, and have an OpenAPI document of their own.
+pub(super) fn for_tes() -> Routes {
+    routes! { "users":
+        GET "/ga4gh/tes/v1/service-info" tes::service_info, "The site, its storage and its backend parameters";
+        GET "/ga4gh/tes/v1/tasks" tes::list, "A page of your tasks";
+        POST "/ga4gh/tes/v1/tasks" tes::create, "Create a task";
+        GET "/ga4gh/tes/v1/tasks/{id}" tes::show, "A task";
+        POST "/ga4gh/tes/v1/tasks/{id}" tes::cancel, "Cancel a task";
+        GET "/ga4gh/tes/v1/openapi.json" openapi::show_tes, "This document";
+    }
+}
+
 pub(super) fn documented() -> Routes {
     for_anyone().merge(for_users()).merge(for_readers()).merge(for_admins())
 }
@@ -140,7 +155,7 @@ pub(super) fn documented() -> Routes {
 pub(super) fn router(daemon: &Arc<Daemon>) -> Router {
     let for_admins = Router::from(for_admins()).merge(dashboard::for_admins());
     let for_readers = Router::from(for_readers()).merge(dashboard::for_users());
-    let router = Router::from(for_users())
+    let router = Router::from(for_users().merge(for_tes()))
         .merge(for_readers.route_layer(from_fn(access::readers_only)))
         .merge(for_admins.route_layer(from_fn(access::admins_only)))
         .fallback(async || Failure::missing("there is no such route; /v1/openapi.json lists them"))

@@ -5,10 +5,12 @@ use axum::extract::Path;
 use axum::http::StatusCode;
 use intertie_api_types::tokens::{NewToken, TokenView};
 use intertie_host::clock::now;
-use intertie_protocol::Span;
+use intertie_protocol::{Hash, Span};
+use intertie_runner::deputy;
 
 use super::access::Who;
 use super::{Answer, Failure, Given, State, complete, terms};
+use crate::daemon::Daemon;
 use crate::tokens::issued::SiteToken;
 use crate::tokens::sessions::Proof;
 
@@ -18,6 +20,7 @@ fn view(token: SiteToken) -> TokenView {
         name: token.name,
         user: token.user,
         metrics_only: token.metrics_only,
+        files: token.files,
         created: token.created.to_string(),
         expires: token.expires.to_string(),
         token: None,
@@ -26,6 +29,20 @@ fn view(token: SiteToken) -> TokenView {
 
 fn unwritten(error: std::io::Error) -> Failure {
     Failure::failed(format!("the site's tokens could not be written, and have not changed: {error}"))
+}
+
+/// Keeps a token's mandate, and gives the folder that it names.
+fn adopt(daemon: &Daemon, hash: Hash, uid: u32) -> Result<String, Failure> {
+    let missing = |_| Failure::missing("that mandate is not here; upload it again");
+    daemon.files.take_upload(daemon.net.id(), hash).map_err(missing)?;
+    daemon
+        .mandates
+        .adopt(&daemon.files.inputs(daemon.net.id(), hash), hash, Some(uid))
+        .map_err(Failure::failed)?;
+    let mandate = daemon.mandates.read(hash).ok().filter(|mandate| mandate.is_for_token);
+    mandate
+        .map(|mandate| mandate.folder().display().to_string())
+        .ok_or_else(|| Failure::invalid("that is no mandate for a token"))
 }
 
 pub(super) async fn list(daemon: State, caller: Who) -> Json<Vec<TokenView>> {
@@ -52,8 +69,19 @@ pub(super) async fn create(daemon: State, caller: Who, Given(asked): Given<NewTo
     };
     let user = Proof::Unix(uid).caller(&daemon).await?.user;
     let (secret, id) = SiteToken::secret();
+    // Otherwise an admin would gain every user's files, and root's too.
+    let has_files = uid == own && !asked.no_files && !asked.metrics_only;
+    let mandate = asked.mandate.as_deref().map(str::parse).transpose().map_err(Failure::invalid)?;
+    let files = match mandate {
+        Some(_) if !has_files => {
+            return Err(Failure::invalid("--files is only for a token of your own that can create tasks"));
+        }
+        Some(hash) => Some(tokio::task::block_in_place(|| adopt(&daemon, hash, uid))?),
+        None => (has_files && deputy::is_direct(uid)).then(|| "/".into()),
+    };
     let (name, metrics_only, created) = (asked.name, asked.metrics_only, now());
-    let token = SiteToken { id, name, user, uid, metrics_only, created, expires: created + lasts };
+    let token =
+        SiteToken { id, name, user, uid, metrics_only, files, mandate, created, expires: created + lasts };
     let added = tokio::task::block_in_place(|| daemon.tokens.add(token.clone())).map_err(unwritten)?;
     added.map_err(|limit| {
         Failure::new(StatusCode::TOO_MANY_REQUESTS, "limit", format!("{} {limit}", token.user))

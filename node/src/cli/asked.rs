@@ -109,6 +109,12 @@ pub(super) struct Asked {
     /// Set a variable for the job, or with NAME alone pass on yours; may be repeated
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
     pub(super) env: Vec<(OsString, OsString)>,
+    /// Run this line with `sh` at home, in the submit folder, once the job or the whole array is over
+    #[arg(long, value_name = "COMMAND")]
+    pub(super) on_end: Option<String>,
+    /// Have the home site send a mail to this address then
+    #[arg(long, value_name = "ADDRESS", value_parser = address)]
+    pub(super) mail: Option<String>,
     /// A label for listings
     #[arg(long, short = 'J', visible_alias = "job-name")]
     pub(super) name: Option<String>,
@@ -132,6 +138,14 @@ fn ids(text: &str) -> Result<String, &'static str> {
     let is_id = |word: &str| word.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'_');
     let is_plain = !text.trim().is_empty() && text.split_whitespace().all(is_id);
     is_plain.then(|| text.into()).ok_or("give the id of a job or an array, as `submit` has printed it")
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    let is_plain = |one: char| one.is_ascii_alphanumeric() || "@.+-_=".contains(one);
+    let text = Some(text.trim()).filter(|text| {
+        (1..=254).contains(&text.len()) && !text.starts_with('-') && text.chars().all(is_plain)
+    });
+    text.map(Into::into).ok_or("give one plain address, such as ada@example.org")
 }
 
 fn output(text: &str) -> Result<String, &'static str> {

@@ -18,7 +18,7 @@ use intertie_trees::{Described, Describer, Memo};
 use walkdir::{DirEntry, WalkDir};
 
 const IGNORE_FILE: &str = ".intertieignore";
-const MOST_FILES: usize = 1_000_000;
+pub(super) const MOST_FILES: usize = 1_000_000;
 /// The limits for a submit folder that travels without having been named.
 const LARGEST_FOLDER: u64 = 1 << 30;
 const MOST_IN_FOLDER: usize = 100_000;

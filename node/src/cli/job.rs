@@ -34,6 +34,18 @@ pub(super) enum Command {
         #[arg(long, short)]
         follow: bool,
     },
+    /// List a folder of a portable job while it runs
+    Ls {
+        id: Id,
+        /// Relative to the job's working folder [default: that folder]
+        path: Option<String>,
+    },
+    /// Print a file of a portable job while it runs
+    Cat {
+        id: Id,
+        /// Relative to the job's working folder
+        path: String,
+    },
     /// Write a finished job's results into a folder; one that would replace a changed file is set aside
     Fetch {
         id: Id,
@@ -167,6 +179,8 @@ impl Command {
                     super::logs::show(client, &task?, follow, screen)?;
                 }
             }
+            Self::Ls { id, path } => super::looks::list(client, &id.0, path.unwrap_or_default(), screen)?,
+            Self::Cat { id, path } => super::looks::print(client, &id.0, &path, screen)?,
             Self::Retry { id, failed } => {
                 let job = whole(client, &id.0)?;
                 let earlier = super::retry::keep(client, &job, failed)?;

@@ -1,6 +1,7 @@
 //! `intertie submit` and `intertie run`: from a command line and a job file to the jobs that they stand for.
 
 mod array;
+mod at_end;
 mod before;
 mod dependency;
 mod home;
@@ -13,7 +14,7 @@ mod plan;
 mod run;
 mod sbatch;
 mod send;
-mod trees;
+pub(super) mod trees;
 mod with;
 
 use std::collections::BTreeSet;
@@ -45,6 +46,9 @@ pub(super) struct Submit {
     /// With `run`, do not pass standard input on to the job
     #[arg(long)]
     no_stdin: bool,
+    /// With `run`, give the command a terminal, at a site that allows it [default command: bash]
+    #[arg(long, conflicts_with_all = ["no_stdin", "file", "wrap", "home", "split", "rerun", "array", "each_line"])]
+    pty: bool,
     /// Show what the job file asks for, and submit nothing; needs no daemon
     #[arg(long)]
     pub(super) parse_only: bool,
@@ -65,6 +69,7 @@ pub(super) struct Jobs {
     /// The command, or the script's arguments.
     words: Vec<String>,
     no_stdin: bool,
+    has_terminal: bool,
     /// The lines of `--each-line`.
     lines: Vec<String>,
 }
@@ -150,7 +155,11 @@ impl Submit {
         Ok(both)
     }
 
-    pub(super) fn read(self, words: &Words) -> Result<Jobs> {
+    pub(super) fn read(mut self, words: &Words) -> Result<Jobs> {
+        let has_terminal = self.pty;
+        if has_terminal && self.command.is_empty() && self.asked.image.is_none() {
+            self.command.push("bash".into());
+        }
         if self.asked.home && self.asked.portable {
             wrong_usage(ErrorKind::ArgumentConflict, "a job is either --home or --portable");
         }
@@ -175,7 +184,7 @@ impl Submit {
                  the flag for the file that takes what it prints is -o"
             ));
         }
-        Ok(Jobs { no_stdin, ..jobs })
+        Ok(Jobs { no_stdin, has_terminal, ..jobs })
     }
 }
 
@@ -224,7 +233,7 @@ impl Jobs {
         };
         ensure!(words.is_empty() || file.is_script(), "a JSDL job takes its arguments from its file");
         ensure!(!asked.home || file.is_script(), "a JSDL job is always portable; --at keeps it at one site");
-        let jobs = Self { asked, key, file, origin, words, no_stdin: true, lines };
+        let jobs = Self { asked, key, file, origin, words, no_stdin: true, has_terminal: false, lines };
         ensure!(
             jobs.asked.at_once.is_none() || jobs.array().is_some(),
             "--at-once is for an array; add --array or --each-line"

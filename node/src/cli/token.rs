@@ -1,8 +1,13 @@
 //! `intertie token`.
 
-use anyhow::Result;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use intertie_api_types::jobs::{Submitting, Uploaded};
 use intertie_api_types::tokens::{NewToken, TokenView};
-use intertie_protocol::Span;
+use intertie_protocol::{Hash, Span};
+use intertie_runner::deputy::proofs;
+use intertie_runner::mandate::Mandate;
 
 use super::client::{Client, Id};
 use crate::screen::{Screen, or_dash, short, table, tell, when};
@@ -23,6 +28,12 @@ pub(super) enum Command {
         /// It can only read /metrics, as Prometheus does
         #[arg(long)]
         metrics_only: bool,
+        /// Its tasks of GA4GH TES may use only your files in this folder [default: all, unless the site has a deputy]
+        #[arg(long, value_name = "FOLDER", conflicts_with_all = ["user", "metrics_only"])]
+        files: Option<PathBuf>,
+        /// Its tasks may use none of your files
+        #[arg(long, conflicts_with = "files")]
+        no_files: bool,
     },
     /// List your tokens, or as an admin everyone's
     List,
@@ -33,11 +44,22 @@ pub(super) enum Command {
 impl Command {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
         match self {
-            Self::Create { name, lasts, user, metrics_only } => {
-                let asked = NewToken { name, user, lasts_s: Some(lasts.0 / 1000), metrics_only };
+            Self::Create { name, lasts, user, metrics_only, files, no_files } => {
+                let mandate = files
+                    .map(|folder| {
+                        lend(client, &folder).with_context(|| format!("--files {}", folder.display()))
+                    })
+                    .transpose()?;
+                let asked =
+                    NewToken { name, user, lasts_s: Some(lasts.0 / 1000), metrics_only, no_files, mandate };
                 let made: TokenView = client.post(&["tokens"], &asked)?;
                 let (id, until) = (short(&made.id), when(&made.expires));
                 tell(&format!("token {id} is for {} until {until}; it is shown only now", made.user));
+                if made.files.as_deref() == Some("/") {
+                    tell(
+                        "tasks that come with it can read and write all your files; --files and --no-files narrow that",
+                    );
+                }
                 screen.show(&made, |made| made.token.clone().unwrap_or_default())
             }
             Self::List => screen.show(&client.get(&["tokens"], &[])?, |all: &Vec<_>| listing(all)),
@@ -47,6 +69,23 @@ impl Command {
                 }),
         }
     }
+}
+
+/// Uploads a mandate for the folder, and gives its hash.
+fn lend(client: &Client, folder: &Path) -> Result<String> {
+    let (folder, site) = (folder.canonicalize()?, client.get::<Submitting>(&["submitting"], &[])?);
+    ensure!(folder.is_dir(), "it is no folder");
+    if let Some(why) = site.cannot_act_as_you {
+        bail!("the site cannot act as you: {why}");
+    }
+    let mut mandate = Mandate::new(folder, Default::default(), None, None);
+    mandate.is_for_token = true;
+    let bytes = serde_json::to_vec(&mandate)?;
+    if site.needs_proof {
+        proofs::leave(client.folder.path(), Hash::of(&bytes))
+            .context("cannot leave a proof for the site's deputy")?;
+    }
+    Ok(client.upload::<Uploaded>(&["inputs"], &[], bytes.into())?.inputs)
 }
 
 fn listing(tokens: &[TokenView]) -> String {
@@ -60,9 +99,10 @@ fn listing(tokens: &[TokenView]) -> String {
             one.user.clone(),
             or_dash(one.name.as_ref()),
             scope,
+            or_dash(one.files.as_ref()),
             when(&one.created),
             when(&one.expires),
         ]
     };
-    table(&["id", "user", "name", "for", "created", "expires"], tokens.iter().map(row))
+    table(&["id", "user", "name", "for", "files", "created", "expires"], tokens.iter().map(row))
 }

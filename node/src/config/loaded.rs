@@ -95,6 +95,9 @@ impl Loaded {
         let batch = batch.map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
         let site = path.parent().unwrap_or(path);
         config.find_modules(site).map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
+        for storage in &mut config.storage {
+            storage.read_secret(site).map_err(|(place, cause)| Mistake::at(&text, path, place, cause))?;
+        }
         let networked =
             config.vos.iter().filter_map(|vo| vo.internet.as_ref()).find(|allowed| *allowed.get_ref());
         // The nodes of a cluster are other machines, and each job finds out for itself.

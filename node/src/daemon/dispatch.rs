@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use intertie_protocol::{Hash, JobId, Refusal, SiteId};
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, watch};
 use tokio::task::AbortHandle;
 
 use super::{Daemon, Results};
@@ -44,11 +44,30 @@ pub(crate) async fn answers(
 pub(crate) struct Dispatcher {
     pub(crate) notices: broadcast::Sender<Notice>,
     transfers: Mutex<HashMap<Hash, AbortHandle>>,
+    /// For those who wait long for one job, and would be woken in vain by most notices.
+    followed: Mutex<HashMap<JobId, watch::Sender<()>>>,
 }
 
 impl Dispatcher {
     pub(super) fn new() -> Self {
-        Self { notices: broadcast::channel(1024).0, transfers: Mutex::default() }
+        Self { notices: broadcast::channel(1024).0, transfers: Mutex::default(), followed: Mutex::default() }
+    }
+
+    /// The receiver is told whenever the job's record is written.
+    pub(crate) fn follow(&self, job: JobId) -> watch::Receiver<()> {
+        self.followed().entry(job).or_default().subscribe()
+    }
+
+    fn followed(&self) -> std::sync::MutexGuard<'_, HashMap<JobId, watch::Sender<()>>> {
+        self.followed.lock().expect("a panic ends the process")
+    }
+
+    fn tell_followers(&self, job: &intertie_core::Job) {
+        let mut followed = self.followed();
+        // Dropping the sender tells them too.
+        if !job.is_live() || followed.get(&job.id).is_some_and(|followers| followers.send(()).is_err()) {
+            followed.remove(&job.id);
+        }
     }
 
     pub(super) fn is_one_transfer(&self) -> bool {
@@ -66,6 +85,7 @@ impl Daemon {
         for record in effects.records {
             if let Record::Job(job) = record {
                 self.dispatcher.notices.send(Notice::Job(job.id)).ok();
+                self.dispatcher.tell_followers(&job);
                 // The members of a bundle that is over have their own files.
                 if let Some((journal, _)) =
                     Results::of(&job).filter(|_| job.bundle().is_some() && !job.is_live())

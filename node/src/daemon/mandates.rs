@@ -37,7 +37,7 @@ impl Mandates {
         make_private(&folder).map(|()| Self { site: site.path().into(), folder })
     }
 
-    pub(super) fn path(&self, hash: Hash) -> PathBuf {
+    pub(crate) fn path(&self, hash: Hash) -> PathBuf {
         self.folder.join(hash.to_string())
     }
 

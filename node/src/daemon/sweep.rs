@@ -56,8 +56,12 @@ pub(super) async fn regularly(daemon: Arc<Daemon>) {
                 only_for_retries.extend(inputs.filter(|name| needed.insert(name.clone())));
                 mandates.extend(request.mandate());
             }
+            mandates.extend(own.mandates_of_deeds()?);
+            mandates.extend(own.tokens.all(now()).into_iter().filter_map(|token| token.mandate));
+            mandates.extend(own.tasks.mandates_in_use());
             // Files are aged by the system's clock.
             if intertie_host::clock::jump().is_none() {
+                own.tasks.sweep(config.files.keep_results.0);
                 files.sweep_inputs(&needed, SystemTime::now() - files::UNUSED_FOR)?;
                 files.sweep_results(&own.store, config.files.keep_results.0)?;
                 own.mandates.sweep(&mandates, config.files.keep_results.0)?;

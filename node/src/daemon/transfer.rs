@@ -98,6 +98,7 @@ impl Daemon {
                     self.serve_tree((site, contract), tree, true, stream).await
                 }
                 Opening::Pieces { contract, part } => self.serve_pieces((site, contract), part, stream).await,
+                Opening::Look { contract, look } => self.serve_look((site, contract), look, stream).await,
                 Opening::Ledger { since } => self.list_ledger(site, since, stream).await,
                 _ => Ok(()),
             };

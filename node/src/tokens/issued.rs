@@ -29,6 +29,11 @@ pub(crate) struct SiteToken {
     pub(crate) user: String,
     pub(crate) uid: u32,
     pub(crate) metrics_only: bool,
+    /// The folder whose files its tasks may use. One that is not `/` comes with a mandate, which is what counts.
+    #[serde(default)]
+    pub(crate) files: Option<String>,
+    #[serde(default)]
+    pub(crate) mandate: Option<Hash>,
     pub(crate) created: Time,
     pub(crate) expires: Time,
 }

@@ -188,7 +188,8 @@ impl Site {
 
     #[track_caller]
     pub(crate) fn list(&self, line: &str) -> Vec<Value> {
-        self.json(line).as_array().unwrap().clone()
+        let answer = self.json(line);
+        answer.as_array().unwrap_or_else(|| panic!("{answer}")).clone()
     }
 
     #[track_caller]

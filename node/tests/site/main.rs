@@ -54,8 +54,11 @@ mod software;
 mod split;
 mod steps;
 mod submitting;
+mod tes;
 mod tokens;
+mod watching;
 mod wire;
+mod workflows;
 
 /// Written past the test runner, which hides what a passing test prints.
 fn skipped(why: std::fmt::Arguments) {

@@ -100,6 +100,15 @@ fn the_page_on_software_and_data_can_be_followed() {
 }
 
 #[test]
+fn the_page_on_watching_a_job_can_be_followed() {
+    let said = run(&Site::serving("north --cpus 1"), &examples("watching.md", "sh").concat());
+    assert!(
+        ["progress  file  12", "step 1 of 9\n", "done at north\n"].iter().all(|words| said.contains(words)),
+        "{said}"
+    );
+}
+
+#[test]
 fn the_pages_on_reservations_and_split_jobs_can_be_followed() {
     let [south, north, east] = Site::line(["south --cpus 8", "north --cpus 4", "east --cpus 8"], "--transit");
     std::os::unix::fs::symlink(east.dir(), north.home().join("east")).unwrap();

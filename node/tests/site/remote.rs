@@ -36,6 +36,10 @@ impl Remote {
         if token.is_empty() { request } else { request.bearer_auth(token) }.send().unwrap()
     }
 
+    pub(crate) fn post(&self, path: &str, token: &str, body: &Value) -> Response {
+        self.http.post(format!("{}{path}", self.url)).bearer_auth(token).json(body).send().unwrap()
+    }
+
     /// From a folder that has no site.
     fn say(&self, site: &Site, token: &str, line: &str) -> Said {
         let mut command = Command::new(env!("CARGO_BIN_EXE_intertie"));

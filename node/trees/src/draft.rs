@@ -6,10 +6,10 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use intertie_host::disk::{Disk, MEBIBYTE, Whose};
-use intertie_protocol::{Blob, Hash, Size};
+use intertie_protocol::{Blob, Hash, Size, codec};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use sha2::{Digest, Sha256};
 
@@ -17,6 +17,11 @@ use crate::manifest::{BLOCK, Content, Entries, Entry, Kind, LARGEST};
 use crate::reuse::Reuse;
 use crate::wire::Reader;
 use crate::{MANIFEST, ROOT, SIZE, Shelf, Wanted, invalid};
+
+/// A user's command first asks which chunks are missing, and then sends them. This file in the draft keeps the answer in
+/// between, so that nothing is hashed twice. It begins with [`THIS_RUN`], since a crash may have torn what an earlier run wrote.
+const MISSING: &str = "missing";
+static THIS_RUN: LazyLock<[u8; 16]> = LazyLock::new(intertie_host::random);
 
 /// What a site has of a tree whose manifest has come.
 pub enum Arrival {
@@ -137,7 +142,10 @@ impl Shelf {
             room,
             _lock: lock,
         };
-        draft.prepare().map(|()| Arrival::Partial(draft.into()))
+        if !draft.recall()? {
+            draft.prepare()?;
+        }
+        Ok(Arrival::Partial(draft.into()))
     }
 }
 
@@ -152,6 +160,19 @@ impl Draft {
 
     pub fn wanted_bytes(&self) -> u64 {
         self.wanted_bytes
+    }
+
+    /// Takes up what [`Self::fill`] has just found to be missing, and says whether it could.
+    fn recall(&mut self) -> io::Result<bool> {
+        let Ok(bytes) = fs::read(self.folder.join(MISSING)) else { return Ok(false) };
+        fs::remove_file(self.folder.join(MISSING))?;
+        let Ok((run, wanted, wanted_bytes)) = codec::decode::<([u8; 16], Vec<u8>, u64)>(&bytes) else {
+            return Ok(false);
+        };
+        if run == *THIS_RUN {
+            (self.wanted, self.wanted_bytes) = (Wanted(wanted), wanted_bytes);
+        }
+        Ok(run == *THIS_RUN)
     }
 
     fn prepare(&mut self) -> io::Result<()> {
@@ -228,7 +249,7 @@ impl Draft {
     /// Reads a series of chunks. If it had all that were wanted, the tree is now in the cache.
     pub fn fill(mut self, from: &mut impl Read) -> io::Result<Result<Blob, Wanted>> {
         let (mut reader, mut missing, root) = (Reader::new(from)?, Wanted::default(), self.folder.join(ROOT));
-        let mut next = reader.position()?;
+        let (mut next, mut missing_bytes) = (reader.position()?, 0);
         for file in Entries::open(&self.folder.join(MANIFEST))?.files() {
             let ((path, content), mut file, mut is_whole) = (file?, None, true);
             for chunk in content.chunks() {
@@ -245,6 +266,7 @@ impl Draft {
                     next = reader.position()?;
                 } else if is_wanted {
                     missing.add(chunk.position);
+                    missing_bytes += chunk.size as u64;
                     is_whole = false;
                 }
             }
@@ -253,6 +275,7 @@ impl Draft {
         if next.is_some() {
             return Err(invalid("a chunk is out of order"));
         } else if missing != Wanted::default() {
+            fs::write(self.folder.join(MISSING), codec::encode(&(*THIS_RUN, &missing.0, missing_bytes))).ok();
             return Ok(Err(missing));
         }
         // The files that are linked must not be torn by a power cut, since a file with several names is taken to be whole.

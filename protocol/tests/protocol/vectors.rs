@@ -287,6 +287,13 @@ fn features() -> Vec<Vector> {
         Extra::With(Mount { tree: Hash([0x74; 32]), path: "/home/ada/env".into() }),
         Extra::Image(Image { tree: Hash([0x75; 32]), name: "tool:1".into(), folder: Some("/app".into()) }),
         Extra::Modules(vec!["gcc/12".into()]),
+        Extra::Places(intertie_protocol::Places {
+            folders: vec!["/vol".into()],
+            spare_folders: vec!["/app".into()],
+            files: vec!["/in".into()],
+            streams: [Some("/in".into()), None, None],
+        }),
+        Extra::Terminal,
     ];
     let task = Some(Arc::new(sample::task()));
     let want = Want { contract: Hash([0x6a; 32]), permit: None, task, wish: Wish::Run, received: None };
@@ -309,6 +316,16 @@ fn features() -> Vec<Vector> {
         variant(Opening::Manifest { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
         variant(Opening::Chunks { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
         variant(Opening::Pieces { contract: Hash([0x6a; 32]), part: Part::Outputs }),
+        variant(Opening::Look {
+            contract: Hash([0x6a; 32]),
+            look: Look { path: "out".into(), is_listing: true, offset: 7 },
+        }),
+        variant(Sight::Entries {
+            entries: vec![Seen { name: "a".into(), mode: 0o100_644, size: 5, modified: Time(6) }],
+            has_more: true,
+        }),
+        variant(Sight::Bytes { bytes: "ab".into(), size: 9 }),
+        variant(Sight::Refused("no".into())),
         variant(TreeRecord::Folder { depth: 0, name: "bin".into(), mode: 0o750 }),
         variant(TreeRecord::Link { depth: 1, name: "py".into(), target: "python".into() }),
         variant(TreeRecord::File { depth: 1, name: "python".into(), mode: 0o755, modified: (7, 8) }),

@@ -67,7 +67,7 @@ impl Jobs {
         let (Submission { key, request, task }, cx) = (submission, &base.cx);
         let number = array.as_ref().map(|spec| spec.series.first).or(request.number);
         let request = Request { features: Extra::features(&task.extras), number, ..request };
-        let plain = JobId(Hash::of(&codec::encode(&(cx.me, &request.user, key))).0);
+        let plain = id_for_key(cx.me, &request.user, &key);
         let id = match number {
             Some(number) if array.is_some() => marked(plain, number, Mark::Array),
             Some(number) => numbered(plain, number),
@@ -308,4 +308,9 @@ fn first_broken(rules: impl IntoIterator<Item = (bool, &'static str)>) -> Result
         .into_iter()
         .find(|(holds, _)| !holds)
         .map_or(Ok(()), |(_, cause)| Err(Rejection::Invalid(cause.into())))
+}
+
+/// The id that a job without a number gets.
+pub fn id_for_key(home: SiteId, user: &str, key: &str) -> JobId {
+    JobId(Hash::of(&codec::encode(&(home, user, key))).0)
 }

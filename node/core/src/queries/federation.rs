@@ -56,6 +56,11 @@ impl State {
         self.base.peers.has_feature((partner, partner), feature)
     }
 
+    /// The same for a host beyond a partner. Every site on the way has the feature too.
+    pub fn has_feature_at(&self, partner: SiteId, host: SiteId, feature: Feature) -> bool {
+        self.base.peers.has_feature((partner, host), feature)
+    }
+
     /// Whether an agreement with the site is in force, or ever was.
     pub fn is_partner(&self, site: SiteId) -> bool {
         self.base.agreements.is_partner(site)

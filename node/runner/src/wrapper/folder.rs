@@ -242,11 +242,20 @@ impl Folder {
         self.0.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())
     }
 
+    /// Writes a file for the daemon, which a crash may lose.
+    pub(super) fn leave(&self, name: &str, content: &[u8]) -> io::Result<()> {
+        Ok(self.draft_of(content)?.persist(self.0.join(name)).map(drop)?)
+    }
+
     fn draft(&self, content: &impl Serialize) -> io::Result<NamedTempFile> {
+        self.draft_of(&serde_json::to_vec(content)?)
+    }
+
+    fn draft_of(&self, content: &[u8]) -> io::Result<NamedTempFile> {
         // A daemon that is not root reads a user's records by its group.
         let mut draft =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o640)).tempfile_in(&self.0)?;
-        draft.write_all(&serde_json::to_vec(content)?)?;
+        draft.write_all(content)?;
         Ok(draft)
     }
 

@@ -72,8 +72,15 @@ pub(crate) fn supervise_for_user(
     let mut next = || files.next().map(OwnedFd::from).context("a file is missing");
     let (channel, outputs, stdin) = (next()?.into(), next()?.into(), Some(next()?.into()));
     let pipes = Pipes { outputs, stdout: next()?.into(), stderr: next()?.into() };
-    let supervisor =
-        Supervisor { order, channel, pipes, stdin, cgroups: files.collect(), is_in_memory: false };
+    let supervisor = Supervisor {
+        order,
+        channel,
+        pipes,
+        stdin,
+        cgroups: files.collect(),
+        is_in_memory: false,
+        looker: None,
+    };
     supervisor.run_at_home(|| program(order, &mandate, Starter::Daemon, variables));
     Ok(())
 }

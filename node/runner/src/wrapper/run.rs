@@ -28,7 +28,8 @@ use super::supervisor::{Places, Program, Supervisor, TOO_LATE};
 use super::view::{self, Extras};
 use super::watch::Watch;
 use super::{
-    Host, Starter, channel, chirp, environment, home, modules, now, opaque, process, removal, stdin, tree,
+    Host, Starter, channel, chirp, environment, home, looks, modules, now, opaque, places, process, removal,
+    stdin, tree,
 };
 use crate::journal::SMALLEST_LIMIT;
 use crate::mandate::Mandate;
@@ -137,6 +138,11 @@ impl Wrapper<'_> {
         let Self { host, order, folder, cgroups, .. } = self;
         ensure!(now() <= order.start_by, TOO_LATE);
         order.bundle().map_or(Ok(()), |bundle| check_bundle(order, bundle))?;
+        let own_places = Extra::places(&order.extras);
+        ensure!(
+            own_places.is_none() || Extra::image(&order.extras).is_some() && order.submit_folder().is_none(),
+            "a job with places must have an image, and no submit folder"
+        );
         let inputs = order.inputs.as_ref().map(File::open).transpose();
         let inputs = inputs.context("the site could not open the inputs")?;
         let (scratch, archive) = (folder.scratch(), inputs.as_ref().map(File::metadata).transpose()?);
@@ -173,15 +179,19 @@ impl Wrapper<'_> {
         let pinned = order.is_virtual.then(|| opaque::pin(order.amount.cpus)).transpose();
         let pinned = pinned.context("the site could not pin the job to its CPUs")?;
         let (capture, pipes) = Capture::new(folder, order, host.starter == Starter::Condor)?;
-        let stdin =
-            order.has_stdin().then(|| stdin::feed(folder, host.starter, &pipes.stderr)).transpose()?;
+        let stdin = order
+            .has_stdin()
+            .then(|| stdin::feed(folder, host.starter, &pipes.stderr, order.has_terminal()))
+            .transpose()?;
         let (to_supervisor, channel) = channel::pair()?;
         // Files in memory do not count against the job's own memory.
         let in_memory = space.and_then(|space| space.in_memory);
         let memory = cgroup::memory_limit(order.amount).map(|own| own.saturating_add(in_memory.unwrap_or(0)));
         let doors = cgroups.create(Amount { memory: memory.unwrap_or(0), ..order.amount })?;
-        let supervisor =
-            Supervisor { order, channel, pipes, stdin, cgroups: doors, is_in_memory: in_memory.is_some() };
+        let takes_looks = !is_home_bound && order.bundle().is_none() && host.starter != Starter::Condor;
+        let (porter, looker) = takes_looks.then(looks::pair).transpose()?.unzip();
+        let is_in_memory = in_memory.is_some();
+        let supervisor = Supervisor { order, channel, pipes, stdin, cgroups: doors, is_in_memory, looker };
         // The order may replace the defaults, but not its GPUs or its mark.
         let own = gpus.variables(host, order.sandbox).into_iter().chain([(tree::MARK, self.mark.into())]);
         let mut own: Vec<(String, String)> = own.map(|(name, value)| (name.into(), value)).collect();
@@ -198,7 +208,9 @@ impl Wrapper<'_> {
 
         let (work, tmp, tools): (PathBuf, _, _) = match order.sandbox {
             true => {
-                let work = order.submit_folder().map_or(view::WORK, |folder| &folder.path);
+                let work = order
+                    .submit_folder()
+                    .map_or(own_places.map_or(view::WORK, |_| places::MIRROR), |folder| &folder.path);
                 (work.into(), view::TMP.into(), Some(view::TOOLS.into()))
             }
             false => (scratch.join("work"), scratch.join("tmp"), self.link_tools(&scratch)?),
@@ -248,6 +260,7 @@ impl Wrapper<'_> {
                     has_network: order.shares_network(),
                     cluster: order.cluster.as_ref().map(|cluster| cluster.number),
                     submit_folder: order.submit_folder().cloned(),
+                    places: own_places.cloned(),
                     space,
                     trees,
                     input_tree,
@@ -267,6 +280,7 @@ impl Wrapper<'_> {
         let gateway = to_sandbox.zip(closed).map(|(socket, closed)| Gateway::start(socket.into(), closed));
         let gateway = gateway.transpose().context("the site could not give the job its outbound network")?;
         let mut watch = Watch::new(order, folder, cgroups, supervisor, to_supervisor, capture, host.starter);
+        watch.porter = porter;
         space
             .map(|space| watch.measure(space))
             .transpose()

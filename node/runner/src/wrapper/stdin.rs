@@ -16,11 +16,14 @@ use super::folder::{Folder, name_of};
 use super::{Starter, process};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// Whoever types at a terminal waits for the echo.
+const LONGEST_PAUSE_FOR_KEYS: Duration = Duration::from_millis(10);
 
 /// A file that grows. Reading it waits for more, and never ends.
 struct Growing {
     source: Source,
     offset: u64,
+    longest_pause: Duration,
     /// The job's standard error, until a failure has been told there.
     complaints: Option<PipeWriter>,
 }
@@ -31,7 +34,13 @@ enum Source {
 }
 
 /// Starts the process, and gives the end of the pipe that the job reads.
-pub(super) fn feed(folder: &Folder, starter: Starter, stderr: &PipeWriter) -> io::Result<PipeReader> {
+pub(super) fn feed(
+    folder: &Folder,
+    starter: Starter,
+    stderr: &PipeWriter,
+    is_typed: bool,
+) -> io::Result<PipeReader> {
+    let longest_pause = if is_typed { LONGEST_PAUSE_FOR_KEYS } else { LONGEST_PAUSE };
     let ((reader, mut writer), complaints) = (io::pipe()?, stderr.try_clone()?);
     let source = if starter == Starter::Condor {
         Source::Chirp(None)
@@ -41,8 +50,10 @@ pub(super) fn feed(folder: &Folder, starter: Starter, stderr: &PipeWriter) -> io
     let keep = [writer.as_raw_fd(), complaints.as_raw_fd()];
     process::fork(0, &keep, move || {
         let _ = set_parent_process_death_signal(Some(Signal::KILL));
-        let mut frames =
-            BufReader::with_capacity(64 << 10, Growing { source, offset: 0, complaints: Some(complaints) });
+        let mut frames = BufReader::with_capacity(
+            64 << 10,
+            Growing { source, offset: 0, longest_pause, complaints: Some(complaints) },
+        );
         let mut length = [0; 4];
         while frames.read_exact(&mut length).is_ok() && length != [0; 4] {
             if io::copy(&mut frames.by_ref().take(u32::from_le_bytes(length).into()), &mut writer).is_err() {
@@ -73,7 +84,7 @@ impl Read for Growing {
                 }
             }
             std::thread::sleep(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            pause = (pause * 2).min(self.longest_pause);
         }
     }
 }

@@ -24,10 +24,11 @@ use rustix::process::{Pid, Signal, umask};
 use super::capture::Pipes;
 use super::channel::{Channel, Instruction, Report};
 use super::inputs::{Sources, Unpacked};
+use super::looks::Looker;
 use super::outputs::Folders;
 use super::slate::Slate;
 use super::tenure::Tenure;
-use super::{inputs, now, outputs, process, tree};
+use super::{inputs, now, outputs, places, process, terminal, tree};
 use crate::order::Order;
 use crate::selection::Selection;
 
@@ -49,6 +50,8 @@ pub(super) struct Supervisor<'a> {
     pub(super) cgroups: Vec<File>,
     /// Whether the job's folders are in memory, where the wrapper cannot see them.
     pub(super) is_in_memory: bool,
+    /// A home-bound job and a bundle have none.
+    pub(super) looker: Option<Looker>,
 }
 
 /// What the supervisor starts.
@@ -80,7 +83,8 @@ impl Supervisor<'_> {
     pub(super) fn descriptors(&self) -> Vec<RawFd> {
         let pipes = [&self.pipes.stdout, &self.pipes.stderr, &self.pipes.outputs].map(AsFd::as_fd);
         let files = self.cgroups.iter().map(AsFd::as_fd).chain(self.stdin.iter().map(AsFd::as_fd));
-        files.chain(pipes).chain([self.channel.as_fd()]).map(|descriptor| descriptor.as_raw_fd()).collect()
+        let sockets = self.looker.iter().map(AsFd::as_fd).chain([self.channel.as_fd()]);
+        files.chain(pipes).chain(sockets).map(|descriptor| descriptor.as_raw_fd()).collect()
     }
 
     /// Runs a portable job, or the members of a bundle one after another.
@@ -110,7 +114,10 @@ impl Supervisor<'_> {
             Ok(inputs) => this.see_through(
                 &mut tenure,
                 program(member),
-                Some(Folders { inputs: &inputs, ..folders }),
+                Some(Folders {
+                    inputs: if Extra::places(&order.extras).is_some() { &none } else { &inputs },
+                    ..folders
+                }),
                 (),
             ),
             Err(ending) => ending != Ending::NotStarted,
@@ -186,7 +193,9 @@ impl Supervisor<'_> {
         }
         let has_real_srun = program.environment.iter().all(|(name, _)| name != super::srun::PARTS);
         let ending = match self.start(program, tenure.start_by.take()) {
-            Ok(Ok(command)) => self.attend(command, has_real_srun, tenure),
+            Ok(Ok(command)) => {
+                self.attend(command, has_real_srun, tenure, files.as_ref().map(|files| files.work))
+            }
             Ok(Err(ending)) => Ok(ending),
             Err(error) => {
                 self.fail(Ending::NotStarted, &error);
@@ -222,7 +231,7 @@ impl Supervisor<'_> {
     ) -> Result<Result<Pid, Ending>> {
         let program = words.first().cloned().unwrap_or_default();
         let mut command = Command::new(&program);
-        command.args(words.iter().skip(1)).env_clear().envs(environment).process_group(0);
+        command.args(words.iter().skip(1)).env_clear().envs(environment);
         if let Some(folder) = Extra::image(&self.order.extras).and_then(|image| image.folder.as_ref()) {
             if !Path::new(folder).is_dir() {
                 let why =
@@ -237,8 +246,26 @@ impl Supervisor<'_> {
             }
             command.current_dir(folder).env("PWD", folder);
         }
+        let named = Extra::places(&self.order.extras).map(|places| places::open_streams(&places.streams));
+        let streams = match named.unwrap_or(Ok(streams)) {
+            Ok(streams) => streams,
+            Err(error) => {
+                let _ = writeln!(&self.pipes.stderr, "intertie: {error}");
+                self.channel.send(&Report::Started(now()));
+                return Ok(Err(CANNOT_RUN));
+            }
+        };
+        if let Some(keys) = self.stdin.take_if(|_| self.order.has_terminal()) {
+            let (started, cgroups) = (now(), std::mem::take(&mut self.cgroups));
+            ensure!(start_by.is_none_or(|latest| started <= latest), TOO_LATE);
+            let relay = terminal::start(command, keys, self.pipes.stdout.try_clone()?, cgroups);
+            let relay = relay.context("the site could not give the job a terminal")?;
+            self.channel.send(&Report::Started(started));
+            return Ok(Ok(relay));
+        }
         let [stdin, stdout, stderr] = streams.map(|file| file.map(Stdio::from));
         command
+            .process_group(0)
             .stdin(stdin.or(self.stdin.take().map(Stdio::from)).unwrap_or(Stdio::null()))
             .stdout(stdout.unwrap_or(self.pipes.stdout.try_clone()?.into()))
             .stderr(stderr.unwrap_or(self.pipes.stderr.try_clone()?.into()));
@@ -268,7 +295,13 @@ impl Supervisor<'_> {
     }
 
     /// Reaps until the command has ended. Fails if the wrapper is gone.
-    fn attend(&self, command: Pid, has_real_srun: bool, tenure: &mut Tenure) -> io::Result<Ending> {
+    fn attend(
+        &self,
+        command: Pid,
+        has_real_srun: bool,
+        tenure: &mut Tenure,
+        work: Option<&File>,
+    ) -> io::Result<Ending> {
         let (mut ending, mut in_grace) = (None, false);
         loop {
             tenure.clear_alarm();
@@ -285,7 +318,10 @@ impl Supervisor<'_> {
                 return Ok(ending);
             }
             let patience = self.is_in_memory.then_some(super::watch::SAMPLING);
-            process::wait_for([self.channel.as_fd(), tenure.as_fd()], patience)?;
+            let looker = self.looker.as_ref().zip(work);
+            let watched = looker.map(|(looker, _)| looker.as_fd()).into_iter();
+            process::wait_for(watched.chain([self.channel.as_fd(), tenure.as_fd()]), patience)?;
+            looker.inspect(|(looker, work)| looker.serve(work));
             self.report_files();
             match self.channel.try_receive()? {
                 Some(Instruction::Terminate) => {

@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Image, SubmitFolder};
+use intertie_protocol::{Image, Places, SubmitFolder};
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -19,7 +19,7 @@ use super::layers::{Lower, Opened};
 use super::process::checked;
 use super::space::Space;
 use super::trees::Brought;
-use super::{Host, etc, submit_folder};
+use super::{Host, etc, places, submit_folder};
 
 pub(super) const WORK: &str = "/work";
 pub(super) const TMP: &str = "/tmp";
@@ -63,6 +63,7 @@ pub(super) struct View {
     has_image: bool,
     input_tree: Option<Lower>,
     has_outbound: bool,
+    places: Option<Places>,
 }
 
 /// What only this job sees.
@@ -80,6 +81,7 @@ pub(super) struct Extras {
     /// The folder that the job shares with the other jobs of its cluster.
     pub(super) scratch: Option<PathBuf>,
     pub(super) submit_folder: Option<SubmitFolder>,
+    pub(super) places: Option<Places>,
     pub(super) space: Option<Space>,
     pub(super) trees: Brought,
     pub(super) input_tree: Option<Lower>,
@@ -123,7 +125,17 @@ impl View {
     pub(super) fn plan(
         host: &Host,
         Extras {
-            gpus, folders, files, scratch, submit_folder, has_network, trees, input_tree, outbound, ..
+            gpus,
+            folders,
+            files,
+            scratch,
+            submit_folder,
+            has_network,
+            trees,
+            input_tree,
+            outbound,
+            places,
+            ..
         }: &Extras,
     ) -> Result<Self> {
         let links = LINKS.iter().map(|(place, target)| (place.into(), target.into())).collect();
@@ -138,9 +150,14 @@ impl View {
             has_image: false,
             input_tree: input_tree.clone(),
             has_outbound: outbound.is_some(),
+            places: places.clone(),
         };
         if let Some(image) = &trees.image {
-            view.show_image(image, (submit_folder.is_none(), scratch.is_some()), *has_network)?;
+            view.show_image(
+                image,
+                (submit_folder.is_none() && places.is_none(), scratch.is_some()),
+                *has_network,
+            )?;
         }
         if let Some(SubmitFolder { path, home, .. }) = submit_folder {
             let places =
@@ -159,9 +176,11 @@ impl View {
             .chain(&view.binds)
             .map(|bind| &bind.place)
             .chain(view.links.iter().map(|link| &link.0));
-        let has_second_name = !{ taken }.any(|place| place.starts_with(WORK));
+        let has_second_name = places.is_none() && !{ taken }.any(|place| place.starts_with(WORK));
         if has_second_name {
             view.bind("work", WORK, WRITABLE);
+        } else if places.is_some() {
+            view.bind("work", places::MIRROR, WRITABLE);
         }
         for (source, place) in &trees.folders {
             let within = submit_folder.as_ref().and_then(|folder| place.strip_prefix(&folder.path).ok());
@@ -336,6 +355,7 @@ impl View {
             let show = || anyhow::Ok(attach(tree.into(), &submit_folder::make_room(&bind.place)?)?);
             show().with_context(|| format!("cannot show the job's folder at {}", bind.place.display()))?;
         }
+        self.places.iter().try_for_each(places::show)?;
         mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, "")?;
         Ok(inputs)
     }

@@ -15,6 +15,7 @@ use super::cgroup::{self, Cgroups};
 use super::channel::{Channel, Instruction, Report};
 use super::folder::Folder;
 use super::followers::Followers;
+use super::looks::Porter;
 use super::space::{Excess, Gauge, Space};
 use super::supervisor::TOO_LATE;
 use super::suspension::Suspension;
@@ -50,6 +51,7 @@ pub(super) struct Watch<'a> {
     space: Option<Space>,
     /// The watch on the job's folders, with the pipe by which it wakes this thread.
     gauge: Option<(Gauge, PipeReader)>,
+    pub(super) porter: Option<Porter>,
     /// The bytes of the unpacked inputs.
     inputs: u64,
     /// Only a batch system suspends jobs.
@@ -128,6 +130,7 @@ impl<'a> Watch<'a> {
             limit: order.duration,
             space: None,
             gauge: None,
+            porter: None,
             inputs: 0,
             suspension: (starter != Starter::Daemon).then(Suspension::watch).and_then(Result::ok),
             closes: None,
@@ -173,7 +176,9 @@ impl<'a> Watch<'a> {
 
     /// Waits until something happens or is due, but not beyond `latest`, and deals with it.
     fn turn(&mut self, followers: &mut Followers, latest: Option<Instant>) {
-        let wake = self.run.due.into_iter().chain(latest).fold(self.run.next_sample, Instant::min);
+        let looks = self.porter.iter().map(|porter| porter.due);
+        let wake =
+            self.run.due.into_iter().chain(latest).chain(looks).fold(self.run.next_sample, Instant::min);
         let descriptors = self.capture.descriptors().chain(followers.descriptors());
         let descriptors = descriptors.chain(self.gauge.iter().map(|(_, woken)| woken.as_fd()));
         let timeout = wake.saturating_duration_since(Instant::now());
@@ -189,6 +194,7 @@ impl<'a> Watch<'a> {
             self.enter(Stage::Packing);
         }
         self.listen(followers);
+        self.porter.iter_mut().for_each(|porter| porter.serve(self.folder));
         if let Some(excess) = self.gauge.as_ref().and_then(|(gauge, _)| gauge.excess()) {
             self.gauge = None;
             self.end_for(excess);

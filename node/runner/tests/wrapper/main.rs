@@ -7,7 +7,7 @@ mod rig;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    if let Some(code) = intertie_runner::main() {
+    if let Some(code) = intertie_runner::main(|_, _, _, _| anyhow::bail!("these tests stage nothing")) {
         return code;
     }
     let (flags, wanted): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|word| word.starts_with('-'));

@@ -20,7 +20,7 @@ use intertie_runner::wrapper::DEFAULT_PATH;
 use super::image::Chosen;
 use super::sbatch::Sbatch;
 use super::with::With;
-use super::{Jobs, Origin, array, before, home, missing, trees, warn};
+use super::{Jobs, Origin, array, at_end, before, home, missing, trees, warn};
 use crate::cli::client::Client;
 use crate::cli::inputs::{Inputs, Wanted, place_of};
 
@@ -189,7 +189,10 @@ impl Plan<'_> {
             of_image().filter(|(name, _)| *name == "PATH").last().map_or(DEFAULT_PATH, |(_, path)| path);
         let brought =
             of_image().map(|(name, value)| (name.into(), value.into())).chain(self.with.variables(path));
-        let all = brought.chain(exported.into_iter().flatten()).chain(set);
+        let terminal = std::env::var_os("TERM")
+            .filter(|_| self.jobs.has_terminal)
+            .map(|kind| ("TERM".into(), kind.into_vec()));
+        let all = brought.chain(terminal).chain(exported.into_iter().flatten()).chain(set);
         all.collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
@@ -239,7 +242,8 @@ impl Plan<'_> {
                 .filter(|_| !is_slurms)
                 .map(|script| script.home_options.clone())
                 .unwrap_or_default(),
-            stdin: self.purpose.streams_stdin,
+            stdin: self.purpose.streams_stdin || self.jobs.has_terminal,
+            terminal: self.jobs.has_terminal,
             ..NewJob::default()
         };
         if self.way != Way::Portable {
@@ -343,6 +347,7 @@ impl Plan<'_> {
                  To run it in a sandbox at any site, add `#INTERTIE --portable` to the script or --portable to the command."
             );
         }
+        let at_end = at_end::of(self.jobs, &self.site)?;
         let (first, outputs, mut places) = self.check()?;
         let parents = self.parents()?;
         places.extend(
@@ -370,10 +375,12 @@ impl Plan<'_> {
         }
         let outputs = if home.is_some() { BTreeSet::new() } else { outputs };
         let before = before::take(self.jobs, inputs.as_ref(), outputs, places);
-        let mandate = Mandate::new(self.folder.clone(), before, printing, home);
+        let mut mandate = Mandate::new(self.folder.clone(), before, printing, home);
+        mandate.at_end = at_end;
 
         let mut template = self.template(inputs.as_ref())?;
         template.deliver = self.wants_delivery() && self.site.cannot_act_as_you.is_none();
+        template.at_end = mandate.at_end.is_some();
         (template.dependency, template.input_from) = (parents.for_site, parents.input_from);
         template.array =
             self.jobs.array().map(|script| self.jobs.new_array(script, self.way, self.client)).transpose()?;
@@ -385,10 +392,10 @@ impl Plan<'_> {
             .transpose()?;
         template.script = self.identity().map(|hash| hash.to_string());
         let uploaded = BTreeMap::from([(first.inputs.clone(), self.upload(inputs, &first.inputs)?)]);
-        let acts_as_user =
-            template.deliver || mandate.home.is_some() || Kind::is_batch_word(&self.site.backend);
+        let is_needed = template.deliver || template.at_end || mandate.home.is_some();
+        let acts_as_user = is_needed || Kind::is_batch_word(&self.site.backend);
         let (needs_proof, mut proof) = (self.site.needs_proof && acts_as_user, None);
-        if template.deliver || needs_proof || mandate.home.is_some() || !mandate.before.stamps.is_empty() {
+        if is_needed || needs_proof || !mandate.before.stamps.is_empty() {
             let bytes = serde_json::to_vec(&mandate)?;
             ensure!(
                 bytes.len() as u64 <= mandate::LARGEST,

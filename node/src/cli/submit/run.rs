@@ -14,13 +14,15 @@ use super::{Jobs, Origin};
 use crate::cli::client::Client;
 use crate::cli::fetch::{Known, fetch};
 use crate::cli::follow::{attend, copy_further_parts};
-use crate::cli::stdin;
+use crate::cli::{stdin, terminal};
 use crate::screen::{Relay, Screen, short, tell};
 
 impl Jobs {
     pub(in crate::cli) fn run(&self, client: &Client, screen: Screen) -> Result<ExitCode> {
         let count = self.file.count();
         ensure!(count == 1, "this makes {count} jobs, and `run` follows one; use `intertie submit`");
+        self.has_terminal.then(terminal::require).transpose()?;
+        ensure!(!self.has_terminal || !screen.json, "--pty does not go with --json");
         if client.has_token() {
             // A token that cannot follow the job must not leave one behind. This asks for the page after the last.
             client.open(&["jobs"], &[("after", "ff".repeat(40))])?;
@@ -46,7 +48,10 @@ impl Jobs {
             (request, job) = send_first(client, &plan, &mut common)?;
             Ok(job)
         };
-        let job = attend(client, screen, plan.purpose.streams_stdin, submit)?;
+        let job = match self.has_terminal {
+            true => terminal::attend(client, submit)?,
+            false => attend(client, screen, plan.purpose.streams_stdin, submit)?,
+        };
         match screen.json {
             true => copy_further_parts(client, &job, &mut Relay::new(std::io::stderr()))?,
             false => copy_further_parts(client, &job, &mut Relay::new(std::io::stdout()))?,

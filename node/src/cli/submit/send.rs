@@ -95,6 +95,7 @@ pub(super) fn send_first(client: &Client, plan: &Plan, common: &mut Common) -> R
 
 impl Jobs {
     pub(in crate::cli) fn submit(&self, client: &Client, screen: Screen) -> Result<ExitCode> {
+        anyhow::ensure!(!self.has_terminal, "--pty is for `intertie run`");
         let plan = self.plan(client)?;
         let mut common = plan.prepare()?;
         let (count, (_, first)) = (self.file.count(), send_first(client, &plan, &mut common)?);

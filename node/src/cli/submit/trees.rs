@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use intertie_api_types::cache::{self, TreeUploaded};
+use intertie_api_types::cache::{self, MOST_ROUNDS, TreeUploaded};
 use intertie_trees::{Changed, Described, Memo, Wanted, Writer, send_chunks};
 use reqwest::blocking::Body;
 
@@ -15,16 +15,13 @@ use crate::cli::client::Client;
 use crate::cli::inputs::{self, Inputs};
 use crate::cli::progress;
 
-/// The site may ask again if a tree that it meant to copy from has been evicted.
-const MOST_ROUNDS: usize = 4;
-
 /// The folder in which the command remembers what it has hashed.
 pub(super) fn memos() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("intertie/hashes"))
 }
 
-fn memo_of(folder: &Path) -> Option<Memo> {
+pub(in crate::cli) fn memo_of(folder: &Path) -> Option<Memo> {
     Some(Memo::of(&memos()?, folder))
 }
 
@@ -58,8 +55,18 @@ fn upload_from(
     memo: Option<Memo>,
     described: &Described,
 ) -> Result<String> {
-    let (manifest, compresses, mut wanted) =
-        (described.manifest.path(), client.url().is_some(), Wanted::default());
+    let post = |body| client.upload(&["trees"], &[], Body::new(body));
+    offer((post, client.url().is_some()), locate, memo, described)
+}
+
+/// `post` gives a body to the site's route for trees, and `compresses` says whether that crosses a network.
+pub(in crate::cli) fn offer(
+    (mut post, compresses): (impl FnMut(io::PipeReader) -> Result<TreeUploaded>, bool),
+    locate: impl Fn(&Path) -> PathBuf + Sync,
+    memo: Option<Memo>,
+    described: &Described,
+) -> Result<String> {
+    let (manifest, mut wanted) = (described.manifest.path(), Wanted::default());
     for _ in 0..MOST_ROUNDS {
         let (reader, writer) = io::pipe()?;
         let send = || {
@@ -70,10 +77,7 @@ fn upload_from(
         };
         let (answer, sent) = std::thread::scope(|scope| {
             let sending = scope.spawn(send);
-            (
-                client.upload::<TreeUploaded>(&["trees"], &[], Body::new(reader)),
-                sending.join().expect("sending does not panic"),
-            )
+            (post(reader), sending.join().expect("sending does not panic"))
         });
         match sent {
             Ok(Err(Changed(path))) => {

@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use intertie_core::{Binding, Personal, SiteRule, SlurmId, Submission};
 use intertie_protocol::{
-    Blob, Extra, Feature, Hash, Image, InputTree, Modules, Mount, Rule, SiteId, Span, SubmitFolder, Task,
-    Warning,
+    Blob, Extra, Feature, Hash, Image, InputTree, Modules, Mount, Places, Rule, SiteId, Span, SubmitFolder,
+    Task, Warning,
 };
 
 use super::appointments::Use;
@@ -52,6 +52,8 @@ impl Dice {
             Extra::With(Mount { tree: Hash([self.0.u8(..4); 32]), path: "/home/ada/env".into() }),
             Extra::Image(Image { tree: Hash([2; 32]), name: "tool".into(), folder: None }),
             Extra::Modules(vec![MODULE.into()]),
+            Extra::Places(Places { folders: vec!["/data".into()], ..Places::default() }),
+            Extra::Terminal,
         ];
         all.into_iter().filter(|_| self.chance(0.3)).collect()
     }

@@ -34,6 +34,8 @@ fn needs(extra: &Extra) -> &[Feature] {
         Extra::Image(_) => &[Feature::Images, Feature::Trees, Feature::SamePath],
         Extra::With(_) => &[Feature::Trees, Feature::SamePath],
         Extra::Modules(_) => &[Feature::Modules],
+        Extra::Places(_) => &[Feature::Places],
+        Extra::Terminal => &[Feature::Terminal],
     }
 }
 
@@ -68,8 +70,11 @@ impl Checker for Features {
                     format!("job {job} is launched without its trees")
                 })?;
                 let is_allowed = !proposal.has_outbound || self.with_outbound.contains(&site);
-                require(is_allowed && proposal.has_outbound == is_marked(OUTBOUND), || {
-                    format!("job {job} has the outbound network where it should not, or lacks it")
+                require(is_allowed, || format!("job {job} has the outbound network, which no rule allows"))?;
+                // A contract that is known only from a partner's ledger has no task, and is launched only to learn its end.
+                let is_taskless = launch.is_doubted && task.env.is_empty();
+                require(is_taskless || proposal.has_outbound == is_marked(OUTBOUND), || {
+                    format!("job {job} has the outbound network without asking, or lacks it")
                 })?;
                 let is_shared =
                     |name: &String| self.modules.contains(&(site, proposal.pool.clone(), name.clone()));

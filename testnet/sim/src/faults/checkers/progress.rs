@@ -86,6 +86,12 @@ impl Checker for Progress {
                         .flat_map(|one| &one.outcome)
                         .any(|outcome| matches!(outcome.ending, Ending::Elapsed | Ending::Amended)),
                     JobState::Done(_) => ending == Some(&Ending::Exited(0)),
+                    // Whoever cancels an array on a full disk gives up the journal that says how a bundle's tasks have ended.
+                    JobState::Lost(_)
+                        if job.of_array().is_some() && job.note.contains("results were given up") =>
+                    {
+                        true
+                    }
                     JobState::Lost(_) => matches!(ending, None | Some(Ending::Lost)) || job.request.rerun,
                     JobState::Cancelled(_) => job.cancelled || !job.unmet.is_empty() && ending.is_none(),
                     JobState::Failed(_) => ending != Some(&Ending::Exited(0)) || job.request.rerun,

@@ -1,0 +1,101 @@
+//! Writes a task's outputs to their URLs.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+
+use anyhow::{Error, Result};
+
+use super::errands::{call, require_proxy};
+use crate::daemon::Daemon;
+use crate::tes::document::{Output, OutputLog};
+use crate::tes::outputs::{self, Chosen, Found};
+use crate::tes::staging::{Staging, Unwritten};
+use crate::tes::storage::Allowed;
+use crate::tes::{Head, Location};
+
+/// So many files are named in a task's log.
+const MOST_LOGGED: usize = 10_000;
+
+#[derive(Default)]
+pub(super) struct Delivered {
+    pub(super) files: Vec<OutputLog>,
+    /// Why outputs are missing, and what else the user should know.
+    pub(super) failures: Vec<String>,
+    pub(super) notes: Vec<String>,
+}
+
+fn url_of(outputs: &[Output], chosen: &Chosen) -> String {
+    match (&outputs[chosen.output].url, chosen.within.display().to_string()) {
+        (url, within) if within.is_empty() => url.clone(),
+        (url, within) => format!("{}/{within}", url.trim_end_matches('/')),
+    }
+}
+
+fn is_local(output: &Output) -> bool {
+    matches!(output.url.parse(), Ok(Location::Local(_)))
+}
+
+/// It stops at the first failure, since a server that is down would keep each further file waiting.
+fn upload(outputs: &[Output], found: &Found, archive: &File, allowed: Allowed) -> Result<Vec<Unwritten>> {
+    let is_remote =
+        |(_, chosen): &(usize, &Chosen)| chosen.size.is_some() && !is_local(&outputs[chosen.output]);
+    let mut files = found.chosen.iter().enumerate().filter(is_remote).peekable();
+    let Some(storage) = files.peek().map(|_| allowed.connect()).transpose()? else { return Ok(vec![]) };
+    while let Some((position, chosen)) = files.next() {
+        let url = url_of(outputs, chosen);
+        if let Err(error) =
+            url.parse().map_err(Error::msg).and_then(|remote| storage.write(&remote, chosen.open(archive)?))
+        {
+            let first =
+                Unwritten { position, why: format!("cannot write {url}: {error:#}"), is_by_rule: false };
+            let untried = |(position, chosen)| Unwritten {
+                position,
+                why: format!("{} was not tried", url_of(outputs, chosen)),
+                is_by_rule: false,
+            };
+            return Ok([first].into_iter().chain(files.map(untried)).collect());
+        }
+    }
+    Ok(vec![])
+}
+
+/// It is safe to repeat.
+pub(super) async fn deliver(
+    daemon: &Daemon,
+    head: &Head,
+    outputs: Vec<Output>,
+    archive: File,
+) -> Result<Delivered> {
+    let mut unwritten: Vec<Unwritten> = Vec::new();
+    if outputs.iter().any(is_local) {
+        let (proxy, files) = (require_proxy(daemon, &head.owner)?, vec![archive.try_clone()?.into()]);
+        unwritten = call(proxy, Staging::Write(outputs.clone()), files).await?;
+    }
+    let allowed = Allowed::for_user(&daemon.loaded().config.storage, &head.user);
+    let finish = move || {
+        let found = outputs::find(&outputs, &archive)?;
+        unwritten.extend(upload(&outputs, &found, &archive, allowed)?);
+        let absent: BTreeSet<_> = unwritten.iter().map(|one| one.position).collect();
+        let mut files =
+            found.chosen.iter().enumerate().filter(|(position, _)| !absent.contains(position)).filter_map(
+                |(_, chosen)| {
+                    Some(OutputLog {
+                        size_bytes: chosen.size?.to_string(),
+                        url: url_of(&outputs, chosen),
+                        path: chosen.path.display().to_string(),
+                    })
+                },
+            );
+        let mut delivered =
+            Delivered { files: files.by_ref().take(MOST_LOGGED).collect(), ..Delivered::default() };
+        delivered.notes.extend(
+            files.next().map(|_| format!("only the first {MOST_LOGGED} files are listed in `outputs`")),
+        );
+        (delivered.failures, delivered.notes) = (found.missing, [delivered.notes, found.left_out].concat());
+        for Unwritten { why, is_by_rule, .. } in unwritten {
+            if is_by_rule { &mut delivered.notes } else { &mut delivered.failures }.push(why);
+        }
+        Ok(delivered)
+    };
+    tokio::task::spawn_blocking(finish).await?
+}

@@ -1,0 +1,2 @@
+def sentence(words: list[str]) -> str:
+    return " ".join(words) + "\n"
