@@ -56,8 +56,9 @@ impl Ended {
             .map(|(label, value)| format!("{label}: {value}\n"));
         // A header holds only ASCII.
         let label: String = name.chars().filter(char::is_ascii).take(60).collect();
+        let label = if label.is_empty() { label } else { format!(" ({label})") };
         format!(
-            "To: {address}\nSubject: Intertie job {} ({label}) is {state}\nAuto-Submitted: auto-generated\n\
+            "To: {address}\nSubject: Intertie job {}{label} is {state}\nAuto-Submitted: auto-generated\n\
              MIME-Version: 1.0\nContent-Type: text/plain; charset=utf-8\nContent-Transfer-Encoding: 8bit\n\n{}",
             self.job.short(),
             rows.collect::<String>()

@@ -139,6 +139,7 @@ impl Agent {
             Errand::AtEnd(ended) => crate::at_end::carry_out(self.mandate()?, &ended)?,
             Errand::Stage { site, request } => {
                 let files = std::mem::take(&mut self.files);
+                self.mandate().map(|mandate| rustix::process::umask(Mode::from_raw_mode(mandate.umask))).ok();
                 return stager(request, &site, self.mandate().ok(), files);
             }
             Errand::Retire => {

@@ -58,13 +58,18 @@ impl Caller {
     pub(super) fn as_owner(&self, daemon: &Daemon) -> Result<Owner, Failure> {
         Ok(match (&self.proof, &self.token) {
             (_, Some(bearer)) => Owner::Bearer(bearer.clone()),
-            (&Proof::Unix(uid), _) => Owner::Account { uid, has_files: true, mandate: None },
+            (&Proof::Unix(uid), _) => Owner::Account { uid, has_files: true, mandate: None, token: None },
             (Proof::SiteToken(text), _) => {
                 let token = daemon
                     .tokens
                     .find(text, now())
                     .map_err(|cause| token_refused(StatusCode::UNAUTHORIZED, &cause))?;
-                Owner::Account { uid: token.uid, has_files: token.files.is_some(), mandate: token.mandate }
+                Owner::Account {
+                    uid: token.uid,
+                    has_files: token.files.is_some(),
+                    mandate: token.mandate,
+                    token: Some(token.id),
+                }
             }
             _ => return Err(Failure::forbidden("a session of the dashboard cannot create a task")),
         })

@@ -13,6 +13,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use intertie_runner::deputy::Proxy;
+use intertie_runner::mandate::Mandate;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
@@ -53,7 +55,14 @@ fn find(daemon: &Daemon, caller: &Caller, right: Right, id: &str) -> Result<Head
 
 pub(super) async fn service_info(daemon: State, caller: Who) -> Answer<Value> {
     let (config, name) = (&daemon.loaded().config, daemon.net.name().to_string());
-    let files = errands::proxy_of(&daemon, &caller.as_owner(&daemon)?).map(|_| "file:///".to_owned());
+    let lent = |proxy: Proxy| {
+        let mandate = proxy.mandate.and_then(|path| Mandate::read(&std::fs::File::open(path).ok()?).ok());
+        format!(
+            "file://{}",
+            mandate.map_or("/".into(), |(mandate, _)| mandate.folder().display().to_string())
+        )
+    };
+    let files = errands::proxy_of(&daemon, &caller.as_owner(&daemon)?).map(lent);
     let storage: Vec<_> =
         files.into_iter().chain(Allowed::for_user(&config.storage, &caller.user).urls()).collect();
     Ok(Json(json!({
@@ -104,8 +113,7 @@ pub(super) async fn cancel(daemon: State, caller: Who, Path(named): Path<String>
         .strip_suffix(":cancel")
         .ok_or_else(|| Failure::missing("a task is cancelled at /tasks/ID:cancel"))?;
     let head = find(&daemon, &caller, Right::Cancel, id)?;
-    block_in_place(|| daemon.tasks.change(&head.id, |record| record.head.state = document::State::Canceling))
-        .map_err(unstored)?;
+    block_in_place(|| daemon.tasks.cancel(&head.id)).map_err(unstored)?;
     Ok(Json(Cancelled {}))
 }
 

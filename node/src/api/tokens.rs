@@ -99,6 +99,10 @@ pub(super) async fn revoke(daemon: State, caller: Who, Path(typed): Path<String>
         daemon.tokens.all(now()).into_iter().filter(is_meant).collect()
     })?;
     tokio::task::block_in_place(|| daemon.tokens.remove(token.id)).map_err(unwritten)?;
+    let cancelled = tokio::task::block_in_place(|| daemon.tasks.cancel_those_of(token.id));
+    cancelled.map_err(|error| {
+        Failure::failed(format!("the token is revoked, but its tasks could not be cancelled: {error}"))
+    })?;
     daemon.record(caller.actor().did("token.revoke", token.id.short(), format!("of {}", token.user))).await;
     Ok(Json(view(token)))
 }

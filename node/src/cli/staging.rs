@@ -73,7 +73,9 @@ pub fn stage(request: Value, site: &Path, mandate: Option<&Mandate>, files: Vec<
 fn find(name: &ImageName, rights: &Rights) -> Result<Image> {
     if let Origin::Path(path) = Origin::of(&name.typed)? {
         ensure!(name.is_own, "only a task that may use its user's files can have an image in one");
-        rights.to_read(&path)?;
+        for entry in WalkDir::new(rights.to_read(&path)?).follow_links(true).max_depth(3) {
+            rights.to_read(entry?.path())?;
+        }
     }
     Image::find(&name.typed)
 }

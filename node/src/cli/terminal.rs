@@ -80,9 +80,9 @@ impl Keyboard<'_> {
                 poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Timespec::try_from(LOOK_EVERY).ok().as_ref())
                     == Ok(1);
             let count = if is_ready { rustix::io::read(&stdin, &mut keys).unwrap_or(0) } else { 0 };
-            in_a_row = keys[..count]
-                .iter()
-                .fold(in_a_row, |before, key| if *key == LEAVE.0 { before + 1 } else { 0 });
+            for key in &keys[..count] {
+                in_a_row = if *key == LEAVE.0 || in_a_row >= LEAVE.1 { in_a_row + 1 } else { 0 };
+            }
             if is_ready && count == 0 {
                 break;
             }
@@ -121,7 +121,8 @@ pub(super) fn attend(client: &Client, submit: impl FnOnce() -> Result<JobView>) 
             if !screen.is_finished() {
                 drop(_raw);
                 client.post::<JobView>(&["jobs", &id, "cancel"], &())?;
-                tell(&format!("\ncancelling job {}; press Ctrl-C to leave without waiting", short(&id)));
+                tell("");
+                tell(&format!("cancelling job {}; press Ctrl-C to leave without waiting", short(&id)));
                 signal_hook::flag::register_conditional_shutdown(SIGINT, 130, Arc::new(true.into()))?;
             }
             typed.and(screen.join().expect("copying does not panic"))

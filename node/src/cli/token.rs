@@ -37,7 +37,7 @@ pub(super) enum Command {
     },
     /// List your tokens, or as an admin everyone's
     List,
-    /// Revoke a token, and the dashboard sessions that came from it
+    /// Revoke a token, end the dashboard sessions that came from it, and cancel its TES tasks
     Revoke { id: Id },
 }
 

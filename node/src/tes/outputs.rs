@@ -1,8 +1,10 @@
 //! Finds a task's outputs in the archive that its last job has returned. The host has written that archive, and is not trusted.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +13,9 @@ use intertie_host::paths::{abridged, beneath};
 use intertie_runner::selection::is_hidden;
 use intertie_runner::tarball::{self, Item, Kind};
 
-use super::document::{Output, given};
+use super::document::{FileType, Output, given};
 
+/// A host returns half as many, and outputs that overlap choose an entry more than once.
 const MOST_ENTRIES: usize = 200_000;
 /// Links and outputs that overlap may name one file several times. All that is written is at most so many times the archive.
 const MOST_COPIES: u64 = 16;
@@ -57,7 +60,8 @@ impl<'a> Wildcards<'a> {
             one.iter().zip(self.pattern).any(|(name, wanted)| is_hidden(name) && !is_hidden(wanted))
         };
         path.ancestors().find(|one| self.glob.is_match(one) && !hides(one))?;
-        beneath(Path::new(path.to_str()?.strip_prefix(self.prefix)?.trim_start_matches('/')))
+        let rest = path.as_os_str().as_bytes().strip_prefix(self.prefix.as_bytes())?;
+        beneath(Path::new(OsStr::from_bytes(rest.strip_prefix(b"/").unwrap_or(rest))))
     }
 }
 
@@ -86,8 +90,9 @@ impl Chosen {
 #[derive(Default)]
 pub(crate) struct Found {
     pub(crate) chosen: Vec<Chosen>,
-    /// Sentences on the outputs that are missing, and on the entries of folders that cannot be written.
+    /// Sentences on what is missing.
     pub(crate) missing: Vec<String>,
+    /// Sentences on links to folders that are written anyway, so that nothing is lost.
     pub(crate) left_out: Vec<String>,
 }
 
@@ -96,11 +101,10 @@ type Entries = BTreeMap<PathBuf, (Item, u64)>;
 /// Follows links among the entries. No link is ever written, since it could lead anywhere at home.
 fn resolve<'a>(entries: &'a Entries, path: &Path) -> Option<&'a (Item, u64)> {
     let mut path = path.to_owned();
-    for step in 0..LONGEST_CHAIN_OF_LINKS {
+    for _ in 0..LONGEST_CHAIN_OF_LINKS {
         let entry = entries.get(&path)?;
         match &entry.0.kind {
-            Kind::File(_) => return Some(entry),
-            Kind::Folder if step == 0 => return Some(entry),
+            Kind::File(_) | Kind::Folder => return Some(entry),
             Kind::Link(target) => {
                 path.pop();
                 target.components().for_each(|part| {
@@ -141,13 +145,24 @@ pub(crate) fn find(outputs: &[Output], mut archive: &File) -> Result<Found> {
                 .map_or_else(|| path.strip_prefix(top).ok().map(Into::into), |wild| wild.place_of(path));
             let Some(within) = within else { continue };
             let Some((item, position)) = resolve(&entries, path) else {
-                let list = if path == top { &mut found.missing } else { &mut found.left_out };
-                list.push(format!(
-                    "{} is left out: it is a link, and leads to no file among the outputs",
-                    abridged(path)
-                ));
+                found.missing.push(format!("{} is a link, and leads to no file", abridged(path)));
                 continue;
             };
+            let is_link_to_folder = item.kind == Kind::Folder && entries[path].0.kind != Kind::Folder;
+            if is_link_to_folder {
+                let list = if path == top { &mut found.missing } else { &mut found.left_out };
+                list.push(format!("{} is left out, since it is a link to a folder", abridged(path)));
+                continue;
+            } else if path == top
+                && item.kind == Kind::Folder
+                && output.r#type == Some(FileType::File)
+                && wildcards.is_none()
+            {
+                found
+                    .missing
+                    .push(format!("the output {} is a folder, and its type is FILE", abridged(path)));
+                break;
+            }
             let size = if let Kind::File(size) = item.kind { Some(size) } else { None };
             room = room
                 .checked_sub(size.unwrap_or(0) + 128)

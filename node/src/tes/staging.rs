@@ -43,6 +43,4 @@ pub(crate) struct Unwritten {
     /// The position among those that [`super::outputs::find`] chooses.
     pub(crate) position: usize,
     pub(crate) why: String,
-    /// Whether it is left out on purpose, which does not fail the task.
-    pub(crate) is_by_rule: bool,
 }

@@ -20,6 +20,7 @@ const SIGNED_FOR: Duration = Duration::from_secs(900);
 const PATIENCE: Duration = Duration::from_secs(60);
 /// An upload is given up if it is slower than so many bytes a second.
 const SLOWEST_UPLOAD: u64 = 100_000;
+const PAUSES: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(15)];
 const MOST_REDIRECTS: usize = 5;
 /// A file whose server does not say its size is held in memory.
 const LARGEST_UNSIZED: u64 = 64 << 20;
@@ -102,11 +103,24 @@ fn bucket(place: &StorageConfig, name: &str) -> Result<Bucket> {
     )?)
 }
 
-/// A signed URL is a credential, so no error may show it.
-fn send(request: RequestBuilder) -> Result<Response> {
-    let answer = request.send().map_err(reqwest::Error::without_url)?;
-    ensure!(answer.status().is_success(), "the server has answered {}", answer.status());
-    Ok(answer)
+/// A server that is busy or briefly away is asked again. A signed URL is a credential, so no error may show it.
+fn send(request: impl Fn() -> io::Result<RequestBuilder>) -> Result<Response> {
+    let mut pauses = PAUSES.into_iter();
+    loop {
+        let answer = request()?.send().map_err(reqwest::Error::without_url);
+        let may_pass = answer.as_ref().map_or_else(
+            |error| !error.is_redirect() && !error.is_timeout(),
+            |answer| answer.status().is_server_error(),
+        );
+        match pauses.next().filter(|_| may_pass) {
+            Some(pause) => std::thread::sleep(pause),
+            None => {
+                let answer = answer?;
+                ensure!(answer.status().is_success(), "the server has answered {}", answer.status());
+                return Ok(answer);
+            }
+        }
+    }
 }
 
 impl Storage {
@@ -122,7 +136,7 @@ impl Storage {
                 bucket(place, name)?.get_object(place.credentials.as_ref(), key).sign(SIGNED_FOR)
             }
         };
-        let answer = send(self.http.get(url))?;
+        let answer = send(|| Ok(self.http.get(url.clone())))?;
         if let Some(size) = answer.content_length() {
             return Ok((size, Box::new(answer)));
         }
@@ -151,7 +165,8 @@ impl Storage {
             {
                 listing.query_mut().insert(name, value);
             }
-            let text = io::read_to_string(send(self.http.get(listing.sign(SIGNED_FOR)))?.take(16 << 20))?;
+            let text =
+                io::read_to_string(send(|| Ok(self.http.get(listing.sign(SIGNED_FOR))))?.take(16 << 20))?;
             let page: Listing =
                 quick_xml::de::from_str(&text).context("the server's listing cannot be read")?;
             for key in page.contents.into_iter().map(|object| object.key).filter(|key| !key.ends_with('/')) {
@@ -170,13 +185,13 @@ impl Storage {
         Ok(all)
     }
 
-    pub(crate) fn write(&self, remote: &Remote, content: io::Take<File>) -> Result<()> {
-        let (place, size) = (self.allowed.place_of(remote, true)?, content.limit());
+    pub(crate) fn write(&self, remote: &Remote, open: impl Fn() -> io::Result<io::Take<File>>) -> Result<()> {
+        let (place, size) = (self.allowed.place_of(remote, true)?, open()?.limit());
         let Remote::Bucket { bucket: name, key } = remote else { bail!("it is no s3:// URL") };
         ensure!(!key.is_empty() && !key.ends_with('/'), "it names a folder, and the output is a file");
         ensure!(size <= LARGEST_UPLOAD, "a file of more than 5G cannot be written to s3://");
         let url = bucket(place, name)?.put_object(place.credentials.as_ref(), key).sign(SIGNED_FOR);
         let patience = PATIENCE + Duration::from_secs(size / SLOWEST_UPLOAD);
-        send(self.http.put(url).timeout(patience).body(Body::sized(content, size))).map(drop)
+        send(|| Ok(self.http.put(url.clone()).timeout(patience).body(Body::sized(open()?, size)))).map(drop)
     }
 }

@@ -24,8 +24,8 @@ const FORMAT: u32 = 1;
 /// In whose name a task runs.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Owner {
-    /// `mandate` is that of a token which has only one folder.
-    Account { uid: u32, has_files: bool, mandate: Option<Hash> },
+    /// `token` is the id of the site token that has created the task, and `mandate` says which folder that may use.
+    Account { uid: u32, has_files: bool, mandate: Option<Hash>, token: Option<Hash> },
     /// What an issuer's token has said when the task was created.
     Bearer(Bearer),
 }
@@ -206,6 +206,17 @@ impl Tasks {
 
     pub(crate) fn open_ones(&self) -> impl DoubleEndedIterator<Item = Head> + use<> {
         self.newest(None, usize::MAX, |head| !head.state.is_over()).into_iter().map(|(head, _)| head)
+    }
+
+    pub(crate) fn cancel(&self, id: &str) -> io::Result<()> {
+        self.change(id, |record| record.head.state = State::Canceling)
+    }
+
+    /// Whoever has stolen a token must not keep its rights through its tasks.
+    pub(crate) fn cancel_those_of(&self, revoked: Hash) -> io::Result<()> {
+        let is_its =
+            |head: &Head| matches!(head.owner, Owner::Account { token, .. } if token == Some(revoked));
+        self.open_ones().filter(is_its).try_for_each(|head| self.cancel(&head.id))
     }
 
     pub(crate) fn mandates_in_use(&self) -> impl Iterator<Item = Hash> + use<> {

@@ -258,6 +258,9 @@ impl Drop for Site {
         if std::thread::panicking() {
             eprintln!("{}", self.log());
         }
+        // A disk that discards each freed block at once takes a minute to delete an environment file by file.
+        let remove = "find site/cache -type f -print0 | xargs -0r -n100 -P32 rm -f";
+        Command::new("sh").args(["-c", remove]).current_dir(self.home()).output().ok();
     }
 }
 

@@ -151,6 +151,12 @@ fn what_a_task_cannot_have_is_refused_by_name_when_it_is_created() {
     let job = north.json(&format!("job show {}", text(&log["metadata"]["job.0"])));
     assert!(text(&log["system_logs"][0]).contains("VmSize") && job["site"] == "south", "{log}");
     assert_eq!([&job["time_s"], &job["memory_bytes"]], [180, 512 << 20]);
+
+    let stolen = north.json("token create");
+    let id = Caller(&remote, text(&stolen["token"]))
+        .create(&with("executors", json!([{ "image": image, "command": ["sleep", "600"] }])));
+    north.say(&format!("token revoke {}", text(&stolen["id"]))).ok();
+    caller.ended(&id, "CANCELED");
 }
 
 #[test]
@@ -324,6 +330,7 @@ fn cromwell_runs_a_scatter_and_a_glob_at_a_partner() {
     .unwrap();
     let said = north.in_project(&format!(
         "{}\nexport INTERTIE_URL={} PATH=$PATH:'{}'; echo pear > words
+         export JAVA_HOME=$(realpath $(type -P java) | sed s,/bin/java,,)
          keytool -importcert -noprompt -file ../site/api.pem -keystore trust -storepass unused
          JAVA_TOOL_OPTIONS='-Dconfig.file=config -Djavax.net.ssl.trustStore=trust -Djavax.net.ssl.trustStorePassword=unused' \
          timeout 600 cromwell run {HERE}/clients/scatter.wdl --inputs inputs --metadata-output metadata",

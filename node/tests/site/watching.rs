@@ -91,6 +91,8 @@ fn a_command_and_a_mail_follow_each_end_once_even_across_a_crash() {
         .in_project("intertie submit --array 1-20 --on-end 'echo array $INTERTIE_STATE >> ends' -- true")
         .ok();
     until(|| ends(&north).contains("array done"));
+    north.in_project("intertie submit --on-end 'mv made seen' -- sh -c 'echo a > made'").ok();
+    until(|| north.home().join("project/seen").exists());
     north.in_project(&format!("intertie job retry {job}")).ok();
     until(|| ends(&north).matches("own failed").count() > 1);
     assert_eq!(north.shell("cat project/ends"), "own failed 3 south\narray done\nown failed 3 south\n");

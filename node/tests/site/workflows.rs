@@ -74,6 +74,9 @@ rule greedy:
 rule slow:
     output: "slow"
     shell: "sleep 600"
+rule folder:
+    output: directory("folder")
+    shell: "mkdir {output}; cp {workflow.basedir}/config/word {output}"
 rule far:
     input: "/etc/passwd"
     output: "far"
@@ -81,8 +84,7 @@ rule far:
     std::fs::write(north.home().join("project/Snakefile"), rules).unwrap();
     let run = |words: &str| activated(&north, &format!("snakemake --executor intertie --jobs 5 {words}"));
     let libraries = "$(python -c 'import sysconfig; print(sysconfig.get_config_var(\"DESTSHARED\"))')";
-    let python =
-        "$(realpath $(type -P python)) $(dirname $(type -P python))/../lib/*/site-packages/{rpds,yaml}";
+    let python = "$(realpath $(type -P python)) $(dirname $(type -P python))/../lib";
     activated(&north, &format!("bash {HERE}/system-image.sh {libraries} {python}")).ok();
     run("inside --sdm apptainer").ok();
     assert_eq!(north.shell("cat project/inside"), "from the image\npython of the image\n");
@@ -92,6 +94,18 @@ rule far:
         let said = run(words);
         assert!(said.status == 1 && said.stderr.contains(cause), "{said:?}");
     }
+    north.in_project("mkdir -p config run/folder; touch config/word run/folder/stale").ok();
+    run("--directory run --force folder").ok();
+    assert_eq!(north.shell("ls project/run/folder"), "word\n");
+    north
+        .in_project(
+            r#"echo old > kept; printf 'rule a:\n  output: update("kept")\n  shell: "false"' > updating"#,
+        )
+        .ok();
+    assert!(
+        run("-F --snakefile updating").stderr.contains("localrule: True")
+            && north.shell("cat project/kept") == "old\n"
+    );
     let interrupt = "set -m; snakemake --executor intertie --jobs 5 slow & \
         for _ in $(seq 600); do intertie jobs --state running | grep -q slow && break; sleep 0.2; done; kill -INT %1; wait $! || true";
     activated(&north, interrupt).ok();

@@ -151,7 +151,7 @@ class Client:
         if isinstance(command, str) or not command and not options.get("image"):
             raise TypeError("a command is a list of words, such as ['sh', '-c', 'date > now']")
         flags, variables = as_flags(options)
-        words = ["--json", verb, *flags, "--", *map(os.fspath, command)]
+        words = ["--json", verb, *flags, "--", *(os.fspath(word) for word in command)]
         undo = None if verb != "submit" else lambda printed: self._submitted(json.loads(printed), Path()).cancel()
         printed = self._connection.command(words, options.get("folder"), variables, undo)
         for line in printed.stderr.decode(errors="replace").splitlines():

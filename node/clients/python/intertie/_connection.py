@@ -113,6 +113,8 @@ class Connection:
         undo: Callable[[bytes], object] | None = None,
     ) -> subprocess.CompletedProcess[bytes]:
         """Runs the command. If Ctrl-C comes when it has all but finished, `undo` is given what it has printed."""
+        if folder is not None and not Path(folder).is_dir():
+            raise Error(f"the submit folder {os.fspath(folder)} does not exist")
         inherited = {name: text for name, text in os.environ.items() if not name.startswith("INTERTIE_")}
         try:
             child = subprocess.Popen(

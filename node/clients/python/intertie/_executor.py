@@ -1,6 +1,7 @@
 """An executor of `concurrent.futures`, which runs each call as a job."""
 
 import concurrent.futures
+import os
 import sys
 import tempfile
 import threading
@@ -14,7 +15,7 @@ import cloudpickle
 
 from intertie import _results
 from intertie._client import RESTART_WITHIN_S, Client, Job, Status
-from intertie._connection import Error, StrPath, Unreachable
+from intertie._connection import Error, Unreachable
 from intertie._options import Options, own_environment
 
 P = ParamSpec("P")
@@ -49,7 +50,11 @@ class Executor(concurrent.futures.Executor):
         self._trusts = trust_hosts
         # Each call is submitted from a folder of its own.
         folder = Path(options.get("folder", "")).absolute()
-        self._inputs: list[StrPath] = [folder / path for path in options.get("inputs", ())]
+        self._folder = folder
+        named = [Path(os.path.normpath(folder / path)) for path in options.get("inputs", ())]
+        if folder in named:
+            raise ValueError("name the files or folders that the calls need, and not the whole submit folder")
+        self._inputs = {path for path in named if set(named).isdisjoint(path.parents)}
         options["bring"] = [own_environment(), *(folder / path for path in options.get("bring", ()))]
         self._options = options
         self._lock = threading.Lock()
@@ -64,7 +69,8 @@ class Executor(concurrent.futures.Executor):
         with tempfile.TemporaryDirectory(prefix="intertie-") as folder:
             Path(folder, _results.CALL).write_bytes(cloudpickle.dumps((fn, args, kwargs, self._allowed)))
             options: Options = {"name": getattr(fn, "__name__", "call"), **self._options}
-            options |= {"folder": folder, "inputs": [_results.CALL, *self._inputs], "outputs": [_results.RESULT]}
+            inputs = [self._link(path, Path(folder)) for path in self._inputs]
+            options |= {"folder": folder, "inputs": [_results.CALL, *inputs], "outputs": [_results.RESULT]}
             job = self._client.submit([sys.executable, "-c", "import intertie._results as r; r.main()"], **options)
         future: Future[T] = Future()
         future.add_done_callback(lambda done: job.cancel() if done.cancelled() else None)
@@ -74,6 +80,15 @@ class Executor(concurrent.futures.Executor):
                 self._follower = threading.Thread(target=self._follow, name="intertie-executor")
                 self._follower.start()
         return future
+
+    def _link(self, path: Path, folder: Path) -> Path:
+        """Gives an input the place in a call's folder that it has in the submit folder."""
+        if not path.is_relative_to(self._folder):
+            return path
+        link = folder / path.relative_to(self._folder)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+        return link.relative_to(folder)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
@@ -134,6 +149,7 @@ class Executor(concurrent.futures.Executor):
         except Exception as error:  # noqa: BLE001 (a hostile pickle can raise anything)
             words = f"has raised an exception:\n{traceback}" if traceback else f"has a result that is refused: {error}"
             raise JobError(f"{named} {words}") from None
+        job.delete()
         if traceback:
             cause = JobError(f"{named} has raised an exception:\n{traceback}")
             if isinstance(value, Exception):

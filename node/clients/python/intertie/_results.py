@@ -16,7 +16,22 @@ CALL = "intertie-call"
 RESULT = "intertie-result"
 
 _PLAIN = {
-    "builtins": {"bytearray", "complex", "frozenset", "range", "set", "slice", "int", "float", "list", "dict"},
+    "builtins": {
+        "bool",
+        "bytearray",
+        "bytes",
+        "complex",
+        "dict",
+        "float",
+        "frozenset",
+        "int",
+        "list",
+        "range",
+        "set",
+        "slice",
+        "str",
+        "tuple",
+    },
     "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
     "datetime": {"date", "datetime", "time", "timedelta", "timezone"},
     "decimal": {"Decimal"},
@@ -57,7 +72,8 @@ class _Reader(pickle.Unpickler):
         found = getattr(builtins, name, None) if module == "builtins" else None
         if self._trusts or name in _PLAIN.get(module, ()) or isinstance(found, type) and issubclass(found, Exception):
             return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it holds a {module}.{name}; name that class in `allow`, or set `trust_hosts`")
+        advice = "return plain values, name a class that only holds data in `allow`, or set `trust_hosts`"
+        raise pickle.UnpicklingError(f"it needs {module}.{name}; {advice}")
 
 
 def _dumps(value: object, allowed: Sequence[type]) -> bytes:

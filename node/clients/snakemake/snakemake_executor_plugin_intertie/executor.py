@@ -2,13 +2,16 @@
 
 import re
 import shlex
+import signal
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 import intertie
+from snakemake.io import is_flagged
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
@@ -51,6 +54,13 @@ class Executor(RemoteExecutor):
                 "a host cannot build conda environments or load modules for a rule; install the tools into the "
                 "environment that runs Snakemake, or bring theirs with --intertie-bring"
             )
+        for rule in self.workflow.rules:
+            # Without a shared file system, Snakemake deletes such a file when its job fails.
+            if any(is_flagged(path, "update") for path in rule.output) and not self.workflow.is_local(rule):
+                raise WorkflowError(f"rule {rule.name} updates an output, and must run here; add `localrule: True`")
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            # Once the terminal has closed, nobody would fetch the jobs' results.
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
         try:
             self._client = intertie.Client()
             self._brought = [intertie.own_environment(), *map(files.absolute, self._settings.bring or ())]
@@ -69,7 +79,7 @@ class Executor(RemoteExecutor):
     def get_snakefile(self) -> str:
         return str(files.absolute(self.workflow.main_snakefile))
 
-    def get_job_args(self, job: Any) -> str:
+    def get_job_args(self, job: Any, **kwargs: Any) -> str:
         return f"{super().get_job_args(job)} --cores {max(1, job.threads)}"
 
     def _image(self, job: Any) -> str | None:
@@ -92,7 +102,7 @@ class Executor(RemoteExecutor):
         return line + re.sub(r" --deployment-method '?apptainer'?", "", str(self.format_job_exec(job)))
 
     def _submit(self, job: Any) -> intertie.Job:
-        needed = self._sources | files.inputs(job, self._has_checkpoints)
+        needed = {path for path in self._sources if path.exists()} | files.inputs(job, self._has_checkpoints)
         inputs = sorted(path for path in needed if not any(map(path.is_relative_to, self._brought)))
         outputs = files.outputs(job)
         folder, image, options = files.submit_folder([*inputs, *outputs]), self._image(job), _resources(job)
@@ -113,6 +123,10 @@ class Executor(RemoteExecutor):
         return self._client.submit(["/bin/sh", "-c", self._shell_line(job, bool(image))], **options)
 
     def run_job(self, job: Any) -> None:
+        # Snakemake does this only where the job runs, and a new folder would be merged into the old one.
+        for member in files.members(job):
+            self.workflow.async_run(member.check_protected_output())
+        self.workflow.async_run(job.remove_existing_output())
         try:
             submitted = self._submit(job)
         except (intertie.Error, WorkflowError) as error:
@@ -131,13 +145,16 @@ class Executor(RemoteExecutor):
             # A job that has failed has its rule's log files too.
             written = submitted.fetch()
         if status.state != "done":
-            words = f"Intertie's job {submitted.id[:12]} is {status.state}: {_plain(status.reason or '')}\n"
+            is_rules_own = status.raw["ending"] == "exited" and "WorkflowError" in (status.reason or "")
+            reason = "the rule has failed, and its log says why" if is_rules_own else _plain(status.reason or "")
+            words = f"Intertie's job {submitted.id[:12]} is {status.state} at {status.site}: {reason}\n"
             self.report_job_error(info, msg=words, aux_logs=[str(log)] if log.exists() else [])
             return
         aside = [str(path) for path in written if f"intertie-{submitted.id[:12]}" in path.parts]
         if aside:
             self.report_job_error(info, msg=f"These outputs are set aside: {_plain(', '.join(aside[:10]))}\n")
             return
+        files.touch(info.job)
         submitted.delete()
         self.report_job_success(info)
 

@@ -44,11 +44,14 @@ pub(super) struct Folders<'a> {
     pub(super) inputs: &'a Unpacked<'a>,
     /// What the job's outputs select in these folders.
     pub(super) selection: &'a Selection,
+    /// Whether the job has [`intertie_protocol::Places`]. Its home then takes any note for a loss, so only losses are noted.
+    /// Unless the whole folder comes back, a link to a file is packed as that file.
+    pub(super) has_places: bool,
 }
 
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
 pub(super) fn pack(
-    Folders { work, home, from_home, inputs, selection }: Folders,
+    Folders { work, home, from_home, inputs, selection, has_places }: Folders,
     names: &[String],
     room: u64,
     sink: impl Write,
@@ -57,6 +60,7 @@ pub(super) fn pack(
         work,
         inputs,
         selection,
+        has_places,
         sink: Some(BufWriter::with_capacity(64 * 1024, sink)),
         archive: None,
         room: room.saturating_sub(TRAILER),
@@ -102,7 +106,7 @@ struct Consumed {
 impl Consumed {
     const STEP: u64 = 1 << 20;
 
-    /// A file that `is_shared` with other jobs has no blocks to give back.
+    /// A file that `is_shared` with other jobs, or with links that are packed as files, has no blocks to give back.
     fn of(file: File, about: &Metadata, is_shared: bool) -> Self {
         let reopen = || File::options().write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
         let writable =
@@ -159,6 +163,7 @@ struct Packer<'a, W: Write> {
     work: &'a File,
     inputs: &'a Unpacked<'a>,
     selection: &'a Selection,
+    has_places: bool,
     /// Where the archive is written. It moves into `archive` with the first entry.
     sink: Option<W>,
     archive: Option<Builder<W>>,
@@ -190,6 +195,15 @@ impl<W: Write> Packer<'_, W> {
             opened => opened,
         }
         .map(File::from)
+    }
+
+    /// Opens the file to which a link leads in the job's own view, if that is packed in place of the link.
+    fn file_behind(&self, link: &Path) -> Option<(File, Metadata)> {
+        (self.has_places && !self.selection.names().contains(Path::new(""))).then_some(())?;
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file =
+            File::from(openat2(self.work, link, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS).ok()?);
+        file.metadata().ok().filter(Metadata::is_file).map(|about| (file, about))
     }
 
     fn is_unchanged(&self, path: &Path, about: &Metadata) -> bool {
@@ -266,6 +280,13 @@ impl<W: Write> Packer<'_, W> {
                 // A job file may stage a file in and out again under another name, so an unchanged file that is named
                 // comes back.
                 _ if is_unchanged && !self.selection.names().contains(path) => return Ok(()),
+                about
+                    if about.is_symlink()
+                        && let Some((file, about)) = self.file_behind(path) =>
+                {
+                    let content = file.chain(io::repeat(0)).take(about.len());
+                    return self.append(Item::new(path, Kind::File(about.len()), &about), content);
+                }
                 about if about.is_symlink() => {
                     let target = OsString::from_vec(readlinkat(&file, "", Vec::new())?.into_bytes());
                     return self.append(Item::new(path, Kind::Link(target.into()), &about), io::empty());
@@ -277,9 +298,13 @@ impl<W: Write> Packer<'_, W> {
                 }
                 // Exactly the size in the header is written, even if something outside the job changes the file.
                 about => {
-                    let content = Consumed::of(file, &about, is_unchanged && self.inputs.layers.is_some())
-                        .chain(io::repeat(0))
-                        .take(about.len());
+                    let content = Consumed::of(
+                        file,
+                        &about,
+                        self.has_places || is_unchanged && self.inputs.layers.is_some(),
+                    )
+                    .chain(io::repeat(0))
+                    .take(about.len());
                     return self.append(Item::new(path, Kind::File(about.len()), &about), content);
                 }
             },
@@ -345,6 +370,9 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn omit(&mut self, path: &Path, why: &str) {
+        if self.has_places && ["missing", "nothing matches it", "not a regular file"].contains(&why) {
+            return;
+        }
         // The rest of a note is for what is left behind, and for the wrapper's own words.
         self.omitted.add(format!("{:?} ({why})", abridged(path)), Outcome::LONGEST_NOTE / 2);
     }
@@ -353,7 +381,10 @@ impl<W: Write> Packer<'_, W> {
         if let Some(archive) = self.archive {
             archive.into_inner()?.flush()?;
         }
-        let notes = [self.omitted.note("outputs left out"), self.left_behind.note("left behind")];
+        let notes = [
+            self.omitted.note("outputs left out"),
+            self.left_behind.note("left behind").filter(|_| !self.has_places),
+        ];
         Ok(Packed {
             note: notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
             overflowed: self.overflowed,

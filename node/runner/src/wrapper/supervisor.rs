@@ -108,16 +108,20 @@ impl Supervisor<'_> {
         let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
         let (selection, none) = (Selection::new(&order.outputs), Unpacked::default());
         let covered: Vec<_> = Extra::mounts(&order.extras).map(|mount| Path::new(&mount.path)).collect();
-        let folders =
-            Folders { work: &folder, home: home.as_ref(), from_home, inputs: &none, selection: &selection };
+        let has_places = Extra::places(&order.extras).is_some();
+        let folders = Folders {
+            work: &folder,
+            home: home.as_ref(),
+            from_home,
+            inputs: &none,
+            selection: &selection,
+            has_places,
+        };
         let mut run = |this: &mut Self, member| match this.unpack(sources, work, &covered) {
             Ok(inputs) => this.see_through(
                 &mut tenure,
                 program(member),
-                Some(Folders {
-                    inputs: if Extra::places(&order.extras).is_some() { &none } else { &inputs },
-                    ..folders
-                }),
+                Some(Folders { inputs: if has_places { &none } else { &inputs }, ..folders }),
                 (),
             ),
             Err(ending) => ending != Ending::NotStarted,

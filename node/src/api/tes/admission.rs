@@ -51,7 +51,7 @@ pub(super) async fn admit(daemon: &Daemon, (user, owner): (&str, &Owner), task: 
     }
     for output in task.outputs() {
         if let Location::Local(path) = locate(&output.url, true)? {
-            writes.push((path, output.is_many()));
+            writes.push((path, output.is_many() || output.r#type.is_none() && output.url.ends_with('/')));
         }
     }
     let (positions, mut reads): (Vec<_>, Vec<_>) = reads.into_iter().unzip();

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, ensure};
 
 use super::errands::{call, require_proxy};
 use crate::daemon::Daemon;
@@ -22,12 +24,19 @@ pub(super) struct Delivered {
     /// Why outputs are missing, and what else the user should know.
     pub(super) failures: Vec<String>,
     pub(super) notes: Vec<String>,
+    /// The positions of the outputs that have turned out to be folders.
+    pub(super) folders: BTreeSet<usize>,
 }
 
 fn url_of(outputs: &[Output], chosen: &Chosen) -> String {
-    match (&outputs[chosen.output].url, chosen.within.display().to_string()) {
-        (url, within) if within.is_empty() => url.clone(),
-        (url, within) => format!("{}/{within}", url.trim_end_matches('/')),
+    let url = &outputs[chosen.output].url;
+    let escaped = |top: PathBuf| {
+        reqwest::Url::from_file_path(top.join(&chosen.within)).ok().filter(|_| !url.starts_with('/'))
+    };
+    match url.parse() {
+        _ if chosen.within.as_os_str().is_empty() => url.clone(),
+        Ok(Location::Local(top)) if let Some(url) = escaped(top.clone()) => url.into(),
+        _ => format!("{}/{}", url.trim_end_matches('/'), chosen.within.display()),
     }
 }
 
@@ -35,23 +44,30 @@ fn is_local(output: &Output) -> bool {
     matches!(output.url.parse(), Ok(Location::Local(_)))
 }
 
-/// It stops at the first failure, since a server that is down would keep each further file waiting.
-fn upload(outputs: &[Output], found: &Found, archive: &File, allowed: Allowed) -> Result<Vec<Unwritten>> {
+/// It stops at the first failure, since a server that is down would keep each further file waiting. It also stops once
+/// nobody waits for it.
+fn upload(
+    outputs: &[Output],
+    found: &Found,
+    archive: &File,
+    allowed: Allowed,
+    waiter: &Weak<()>,
+) -> Result<Vec<Unwritten>> {
     let is_remote =
         |(_, chosen): &(usize, &Chosen)| chosen.size.is_some() && !is_local(&outputs[chosen.output]);
     let mut files = found.chosen.iter().enumerate().filter(is_remote).peekable();
     let Some(storage) = files.peek().map(|_| allowed.connect()).transpose()? else { return Ok(vec![]) };
-    while let Some((position, chosen)) = files.next() {
+    while let Some((position, chosen)) = files.next().filter(|_| waiter.strong_count() > 0) {
         let url = url_of(outputs, chosen);
-        if let Err(error) =
-            url.parse().map_err(Error::msg).and_then(|remote| storage.write(&remote, chosen.open(archive)?))
-        {
-            let first =
-                Unwritten { position, why: format!("cannot write {url}: {error:#}"), is_by_rule: false };
+        let write = || {
+            ensure!(chosen.within.to_str().is_some(), "its name is not UTF-8");
+            storage.write(&url.parse().map_err(Error::msg)?, || chosen.open(archive))
+        };
+        if let Err(error) = write() {
+            let first = Unwritten { position, why: format!("cannot write {url}: {error:#}") };
             let untried = |(position, chosen)| Unwritten {
                 position,
                 why: format!("{} was not tried", url_of(outputs, chosen)),
-                is_by_rule: false,
             };
             return Ok([first].into_iter().chain(files.map(untried)).collect());
         }
@@ -59,7 +75,7 @@ fn upload(outputs: &[Output], found: &Found, archive: &File, allowed: Allowed) -
     Ok(vec![])
 }
 
-/// It is safe to repeat.
+/// It is repeated after a crash. A hidden folder that was then only half written fails the task.
 pub(super) async fn deliver(
     daemon: &Daemon,
     head: &Head,
@@ -72,9 +88,11 @@ pub(super) async fn deliver(
         unwritten = call(proxy, Staging::Write(outputs.clone()), files).await?;
     }
     let allowed = Allowed::for_user(&daemon.loaded().config.storage, &head.user);
+    let waiting = Arc::new(());
+    let waiter = Arc::downgrade(&waiting);
     let finish = move || {
         let found = outputs::find(&outputs, &archive)?;
-        unwritten.extend(upload(&outputs, &found, &archive, allowed)?);
+        unwritten.extend(upload(&outputs, &found, &archive, allowed, &waiter)?);
         let absent: BTreeSet<_> = unwritten.iter().map(|one| one.position).collect();
         let mut files =
             found.chosen.iter().enumerate().filter(|(position, _)| !absent.contains(position)).filter_map(
@@ -92,9 +110,9 @@ pub(super) async fn deliver(
             files.next().map(|_| format!("only the first {MOST_LOGGED} files are listed in `outputs`")),
         );
         (delivered.failures, delivered.notes) = (found.missing, [delivered.notes, found.left_out].concat());
-        for Unwritten { why, is_by_rule, .. } in unwritten {
-            if is_by_rule { &mut delivered.notes } else { &mut delivered.failures }.push(why);
-        }
+        delivered.failures.extend(unwritten.into_iter().map(|one| one.why));
+        let tops = found.chosen.iter().filter(|chosen| chosen.within.as_os_str().is_empty());
+        delivered.folders = tops.filter(|chosen| chosen.size.is_none()).map(|chosen| chosen.output).collect();
         Ok(delivered)
     };
     tokio::task::spawn_blocking(finish).await?

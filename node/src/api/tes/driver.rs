@@ -23,7 +23,7 @@ use super::{images, inputs};
 use crate::api::access::Caller;
 use crate::api::{Given, jobs, requests};
 use crate::daemon::{Daemon, Results};
-use crate::tes::document::{ExecutorLog, State, Task, given};
+use crate::tes::document::{ExecutorLog, FileType, State, Task, given};
 use crate::tes::{self, Head, Record};
 
 /// So many of one user's tasks move files at one time. The others hold nothing in memory while they wait.
@@ -118,6 +118,15 @@ impl Driver {
                 }
             }
             (task.log().outputs, task.log().end_time) = (delivered.files.clone(), Some(now().to_string()));
+            for (position, output) in
+                task.outputs.iter_mut().flatten().enumerate().filter(|_| state == State::Complete)
+            {
+                output.r#type.get_or_insert(if delivered.folders.contains(&position) {
+                    FileType::Directory
+                } else {
+                    FileType::File
+                });
+            }
             head.state = state;
         })
         .await
@@ -152,7 +161,8 @@ impl Driver {
                 task.log().logs.len(),
             )
         };
-        let (mut state, mut last) = (State::Complete, None::<(JobId, bool, Option<String>)>);
+        let (mut state, mut last) = (State::Complete, None::<(JobId, bool)>);
+        let mut losses = Vec::new();
         for (position, ignores_error) in ignores_errors.into_iter().enumerate() {
             let id = job_of(&self.daemon, &self.head, position);
             if self.daemon.engine.query(move |site| site.job(id).is_none()).await {
@@ -182,28 +192,39 @@ impl Driver {
             }
             let job = self.await_end(id).await?;
             self.change(|record| log_executor(&mut record.task, position, &job)).await;
-            last = Some((id, job.started.is_some(), job.note.clone()));
-            if let Some(verdict) = verdict(&job, ignores_error) {
+            last = Some((id, job.started.is_some()));
+            // The host notes only files that are lost.
+            let lost =
+                job.note.as_deref().and_then(|note| note.find("outputs left out").map(|at| &note[at..]));
+            losses.extend(lost.map(|lost| format!("executor {position} has {lost}")));
+            if let Some(verdict) = verdict(&job, ignores_error).or(lost.map(|_| State::SystemError)) {
                 state = verdict;
                 break;
             }
         }
-        let Some((id, true, note)) = last.filter(|_| state != State::Canceled) else {
+        let Some((id, true)) = last.filter(|_| state != State::Canceled) else {
             return Ok((state, Delivered::default()));
         };
-        let _turn = self.turns.acquire().await?;
-        let outputs = self.task()?.outputs.unwrap_or_default();
-        let delivered =
-            async { deliver(&self.daemon, &self.head, outputs, self.results(id).await?).await }.await;
+        let delivery = async {
+            let _turn = self.turns.acquire().await?;
+            deliver(
+                &self.daemon,
+                &self.head,
+                self.task()?.outputs.unwrap_or_default(),
+                self.results(id).await?,
+            )
+            .await
+        };
+        let delivered = tokio::select! {
+            biased;
+            () = self.cancelled() => return Ok((State::Canceled, Delivered::default())),
+            delivered = delivery => delivered,
+        };
         let mut delivered = delivered.unwrap_or_else(|error| Delivered {
             failures: vec![format!("{error:#}")],
             ..Delivered::default()
         });
-        // What the job has only left behind is no news, since a task names its outputs.
-        let left_out = note.and_then(|note| {
-            Some(note.split("; ").find(|part| part.starts_with("outputs left out"))?.to_owned())
-        });
-        delivered.notes.extend(left_out);
+        delivered.failures.extend(losses);
         if state == State::Complete && !delivered.failures.is_empty() {
             state = State::SystemError;
             delivered.failures.push(format!(

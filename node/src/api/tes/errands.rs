@@ -30,7 +30,7 @@ static TRANSFERS: ErrandLimit = ErrandLimit::new();
 
 /// The means to act as the task's user, if the task may use that user's files.
 pub(super) fn proxy_of(daemon: &Daemon, owner: &Owner) -> Option<Proxy> {
-    let &Owner::Account { uid, has_files: true, mandate } = owner else { return None };
+    let &Owner::Account { uid, has_files: true, mandate, .. } = owner else { return None };
     let proxy = Proxy {
         site: daemon.folder.path().into(),
         uid,

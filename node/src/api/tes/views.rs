@@ -2,7 +2,7 @@
 
 use std::io;
 
-use intertie_core::Site;
+use intertie_core::{Job, Site};
 use intertie_protocol::Part;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -50,11 +50,16 @@ pub(super) async fn of(daemon: &Daemon, head: Head, view: View) -> io::Result<Ta
         log.stderr = Some(tail(daemon, results, Part::Stderr).await.unwrap_or_default());
     }
     let next = job_of(daemon, &head, task.log().logs.len());
-    let why = move |site: &Site| {
-        site.job(next).filter(|job| job.is_live() && !job.is_running()).map(|job| site.why_waiting(&job).0)
+    let why = move |site: &Site| match site.job(next).filter(Job::is_live) {
+        Some(job) if job.is_running() => None,
+        Some(job) => Some(format!("job {} is waiting: {}", next.short(), site.why_waiting(&job).0)),
+        None => Some(
+            "the site is moving its files or its image, or waits to do so behind four other tasks of yours"
+                .into(),
+        ),
     };
-    if let Some(why) = daemon.engine.query(why).await.filter(|why| !why.is_empty()) {
-        task.note(format!("job {} is waiting: {why}", next.short()));
+    if !head.state.is_over() {
+        daemon.engine.query(why).await.into_iter().for_each(|why| task.note(why));
     }
     Ok(task)
 }

@@ -36,6 +36,10 @@ impl Rights {
     /// Gives the path without links.
     pub(super) fn to_read(&self, path: &Path) -> Result<PathBuf> {
         let judge = || {
+            // What is outside the token's folder must not show whether it exists.
+            path.ancestors()
+                .find_map(|above| above.canonicalize().ok())
+                .map_or(Ok(()), |real| self.permit(&real))?;
             let real = path.canonicalize()?;
             self.permit(&real)?;
             require(&real, Access::READ_OK)?;
@@ -57,6 +61,10 @@ impl Rights {
                 ensure!(found == real && !is_folder, "{} is no folder", there.display());
                 require(found.parent().unwrap_or(&found), Access::WRITE_OK)?;
             }
+            ensure!(
+                is_folder || !path.as_os_str().as_encoded_bytes().ends_with(b"/"),
+                "it names a folder, and the output is a file"
+            );
             if is_folder
                 && std::env::home_dir()
                     .and_then(|home| home.canonicalize().ok())

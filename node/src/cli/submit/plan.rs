@@ -148,7 +148,11 @@ impl Plan<'_> {
             .script()
             .is_some_and(|script| script.streams.output.is_some() || script.streams.error.is_some());
         match self.way {
-            Way::Portable => prints_to_file || self.script().is_some() && self.jobs.asked.portable,
+            Way::Portable => {
+                prints_to_file
+                    || self.script().is_some()
+                        && (self.jobs.asked.portable || self.jobs.asked.on_end.is_some())
+            }
             _ => prints_to_file && self.keeps_streams_apart(),
         }
     }
@@ -189,9 +193,12 @@ impl Plan<'_> {
             of_image().filter(|(name, _)| *name == "PATH").last().map_or(DEFAULT_PATH, |(_, path)| path);
         let brought =
             of_image().map(|(name, value)| (name.into(), value.into())).chain(self.with.variables(path));
-        let terminal = std::env::var_os("TERM")
-            .filter(|_| self.jobs.has_terminal)
-            .map(|kind| ("TERM".into(), kind.into_vec()));
+        // A shell's history would come home as a result.
+        let kind = std::env::var_os("TERM").map(|kind| ("TERM".into(), kind.into_vec()));
+        let terminal = kind
+            .into_iter()
+            .chain([("HISTFILE".into(), "/dev/null".into())])
+            .filter(|_| self.jobs.has_terminal);
         let all = brought.chain(terminal).chain(exported.into_iter().flatten()).chain(set);
         all.collect::<BTreeMap<_, _>>().into_iter().collect()
     }

@@ -61,7 +61,8 @@ use_jobs(intertie.Client(), Path("near"))
 use_jobs(intertie.Client(url=url, token=token, ca_file="../site/api.pem"), Path("far"))
 raises(intertie.Unreachable, "cannot reach", lambda: intertie.Client("/nowhere").submit(["true"]))
 
-with intertie.Executor(allow=[Fit], at="south") as pool:
+with intertie.Executor(allow=[Fit], at="south", inputs=["near/copy"]) as pool:
+    assert pool.submit(Path("near/copy").read_text).result() == "pear"
     fit, failing = pool.submit(lambda: Fit(numpy.arange(3) / 2)), pool.submit(int, "pear")
     hostile, slow = pool.submit(Hostile), pool.submit(time.sleep, 600)
     result = fit.result()

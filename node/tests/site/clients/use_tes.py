@@ -8,7 +8,7 @@ from typing import Any
 import tes
 
 HERE = Path.cwd()
-client = tes.HTTPClient(os.environ["INTERTIE_URL"], token=os.environ["INTERTIE_TOKEN"])
+client: Any = tes.HTTPClient(os.environ["INTERTIE_URL"], token=os.environ["INTERTIE_TOKEN"])
 
 
 def shell(line: str, **more: Any) -> Any:
@@ -42,8 +42,8 @@ whole = create(
     shell("sort; rm /data/set/linked; pwd > /vol/where", stdin="/data/set/linked", stdout="/tmp/sorted", workdir="/w"),
     shell("echo $COLOUR $SIZE; echo oh >&2; exit 4", env={"SIZE": "small"}, ignore_error=True),
     shell(
-        "cat /vol/where /etc/inline /top /app/note /app/added > /result; cp /tmp/sorted /out/a.txt; mkdir /out/sub /kept/.git;"
-        "touch /out/.h.txt /out/b.csv /out/sub/c.txt /kept/.git/hook; ln -s /out/a.txt /out/d.txt; ln -s /etc/passwd /out/e.txt"
+        "cat /vol/where /etc/inline /top /app/note /app/added > /result; cp /tmp/sorted /out/a.txt; mkdir /out/sub;"
+        "touch /out/.h.txt /out/b.csv /out/sub/c.txt; ln -s /out/a.txt /out/d.txt; ln -s /app/note /out/e.txt"
     ),
     name="whole",
     tags={"kind": "long", "lab": "a"},
@@ -56,7 +56,6 @@ whole = create(
         output("result", "/result"),
         output("wild", "/out/*.txt", path_prefix="/out/"),
         output("again", "/data/set", type="DIRECTORY"),
-        output("kept", "/kept", type="DIRECTORY"),
     ],
 )
 failing = create(
@@ -69,10 +68,10 @@ failing = create(
 lazy, huge = create(shell("true"), outputs=[output("never", "/out/x")]), create(shell("true"), cpus=99)
 slow = create(shell("sleep 600"))
 
-log = ended(whole, "COMPLETE", "/out/e.txt is left out")
+log = ended(whole, "COMPLETE")
 assert [(one.exit_code, one.stdout or "", one.stderr or "") for one in log.logs][1] == (4, "green small\n", "oh\n")
 assert Path("result").read_text() == "/w\n/etc/inline\n/top\nfrom the image\n/app/added\n"
-assert files("wild") == {"a.txt": "apple\npear\n", "d.txt": "apple\npear\n"}, files("wild")
+assert files("wild") == {"a.txt": "apple\npear\n", "d.txt": "apple\npear\n", "e.txt": "from the image\n"}, files("wild")
 assert (files("again"), files("kept"), log.metadata["site.2"]) == ({"deep/a b": "pear\napple\n"}, {}, "south")
 assert (f"{HERE}/wild/a.txt", "/out/a.txt", 11) in [(one.url, one.path, one.size_bytes) for one in log.outputs]
 assert [one.exit_code for one in ended(failing, "EXECUTOR_ERROR").logs] == [3] and Path(
@@ -95,4 +94,8 @@ first = client.list_tasks(page_size=3)
 second = client.list_tasks(page_size=3, page_token=first.next_page_token)
 assert [one.id for one in first.tasks + second.tasks][:5] == [slow, huge, lazy, failing, whole]
 assert second.next_page_token is None and client.get_service_info().type["artifact"] == "tes"
+hostile = create(shell("mkdir /kept/.git; touch /kept/.git/hook"), outputs=[output("kept", "/kept", type="DIRECTORY")])
+losing = create(shell("touch /vol/a; chmod 0 /vol/a"), shell("true"), volumes=["/vol"])
+ended(hostile, "SYSTEM_ERROR", "a hidden entry that exists")
+assert len(ended(losing, "SYSTEM_ERROR", "unreadable").logs) == 1 and files("kept") == {}
 print("passed")
