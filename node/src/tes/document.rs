@@ -22,7 +22,7 @@ pub(crate) type Pairs = BTreeMap<String, String>;
 documents! {
     Task {
         ; id: String, state: State, name: String, description: String, inputs: Vec<Input>, outputs: Vec<Output>,
-        resources: Resources, executors: Vec<Executor>, volumes: Vec<String>, tags: Pairs, logs: Vec<TaskLog>,
+        resources: Resources, executors: Vec<Executor>, volumes: Vec<String>, tags: BTreeMap<String, Option<String>>, logs: Vec<TaskLog>,
         creation_time: String
     }
     Input { path: String; name: String, description: String, url: String, r#type: FileType, content: String, streamable: bool }

@@ -35,7 +35,8 @@ pub(crate) fn check(task: &Task) -> Result<(), String> {
             .map_err(|why| format!("{field} {:?}: {why}", abridged(path.as_ref())))
     };
     require((1..=MOST_EXECUTORS).contains(&task.executors().len()), "a task has 1 to 64 `executors`")?;
-    let labels = task.tags.iter().flatten().flat_map(|(key, value)| [key, value]).chain(&task.name);
+    let labels =
+        task.tags.iter().flatten().flat_map(|(key, value)| value.iter().chain([key])).chain(&task.name);
     require(
         labels.map(|text| text.len() + 32).sum::<usize>() <= LONGEST_LABELS,
         "a task's `name` and `tags` may have 16K",

@@ -72,7 +72,14 @@ impl Record {
         let (changed, state) = (now(), State::Queued);
         let id = format!("{:012x}{}", changed.0, hex::encode(intertie_host::random::<10>()));
         (task.id, task.creation_time) = (Some(id.clone()), Some(changed.to_string()));
-        let (name, tags) = (task.name.clone().unwrap_or_default(), task.tags.clone().unwrap_or_default());
+        let (name, tags) = (
+            task.name.clone().unwrap_or_default(),
+            task.tags
+                .iter()
+                .flatten()
+                .filter_map(|(key, value)| Some((key.clone(), value.clone()?)))
+                .collect(),
+        );
         Self { head: Head { format: FORMAT, id, user, owner, name, tags, state, changed }, task }
     }
 

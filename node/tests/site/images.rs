@@ -25,19 +25,21 @@ fn has_tools() -> bool {
         && (is_static() || (crate::skipped(format_args!("it needs busybox-static")), false).1)
 }
 
-/// Debian's `docker-registry` on loopback, which lets only `ada` in.
-struct Registry {
-    address: String,
+/// Debian's `docker-registry` on loopback.
+pub(crate) struct Registry {
+    pub(crate) address: String,
     server: Child,
     _dir: tempfile::TempDir,
 }
 
 impl Registry {
-    fn start() -> Option<Self> {
+    /// Unless it is open, it lets only `ada` in.
+    pub(crate) fn start(is_open: bool) -> Option<Self> {
         ["docker-registry", "htpasswd"].into_iter().all(crate::has).then_some(())?;
         let (dir, address) = (tempfile::tempdir().unwrap(), format!("127.0.0.1:{}", ports(1)));
+        let login = if is_open { "" } else { ", auth: {htpasswd: {realm: test, path: users}}" };
         let config = format!(
-            "{{version: 0.1, storage: {{filesystem: {{rootdirectory: data}}}}, http: {{addr: '{address}'}}, auth: {{htpasswd: {{realm: test, path: users}}}}}}"
+            "{{version: 0.1, storage: {{filesystem: {{rootdirectory: data}}}}, http: {{addr: '{address}'}}{login}}}"
         );
         std::fs::write(dir.path().join("config.yml"), config).unwrap();
         let mut command = Command::new("sh");
@@ -57,7 +59,8 @@ impl Drop for Registry {
 #[test]
 fn an_image_from_a_registry_runs_at_a_plain_and_at_a_slurm_partner_without_root() {
     let Some(people) = People::new().filter(|_| has_tools()) else { return };
-    let Some((registry, cluster)) = Registry::start().zip(Cluster::slurm_behind(people.prefix(), 2)) else {
+    let Some((registry, cluster)) = Registry::start(false).zip(Cluster::slurm_behind(people.prefix(), 2))
+    else {
         return;
     };
     let north = people.site(None, Daemon::WithDeputy);

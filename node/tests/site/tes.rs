@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::ports;
 use crate::harness::{Site, text, until};
+use crate::images::Registry;
 use crate::manual::examples;
 use crate::people::{Daemon, People};
 use crate::remote::{Remote, token};
@@ -54,6 +55,14 @@ fn federation() -> Option<(Site, Site, Remote, String)> {
     let (remote, image) =
         (Remote::open(&mut north, ""), format!("oci:{}/project/image:one", north.home().display()));
     Some((north, south, remote, image))
+}
+
+/// A registry that has the site's image, and the image's name there.
+fn published(site: &Site) -> Option<(Registry, String)> {
+    let registry = Registry::start(true).filter(|_| crate::has("skopeo"))?;
+    let name = format!("{}/tools:1", registry.address);
+    site.in_project(&format!("skopeo copy -q --dest-tls-verify=false oci:image:one docker://{name}")).ok();
+    Some((registry, name))
 }
 
 /// A task that copies one URL to another.
@@ -216,6 +225,22 @@ fn a_task_has_only_its_users_rights_under_root_and_under_a_deputy() {
     }
 }
 
+#[test]
+fn a_caller_without_files_gets_an_image_only_from_a_registry_that_the_admin_has_named() {
+    let Some((north, _south, remote, _)) = federation() else { return };
+    let Some((registry, image)) = published(&north) else { return };
+    let caller = Caller(&remote, token(&north, "--user nobody"));
+    let task = json!({
+        "inputs": [{ "content": "pear", "path": "/in" }],
+        "tags": { "parent_workflow_id": null },
+        "executors": [{ "image": image, "command": ["cat", "/in"] }],
+    });
+    caller.is_refused(&task, "`registries`");
+    north.append_config(&format!("[tes]\nregistries = ['{}']", registry.address));
+    north.say("policy reload").ok();
+    assert_eq!(caller.ended(&caller.create(&task), "COMPLETE")["logs"][0]["stdout"], "pear");
+}
+
 struct Server(Child);
 
 impl Drop for Server {
@@ -318,9 +343,10 @@ fn schemathesis_finds_no_server_error_in_tes() {
 #[test]
 #[ignore = "it needs Cromwell, which is large and slow to start"]
 fn cromwell_runs_a_scatter_and_a_glob_at_a_partner() {
-    let Some((north, _south, remote, image)) = crate::has("cromwell").then(federation).flatten() else {
+    let Some((north, _south, remote, _)) = crate::has("cromwell").then(federation).flatten() else {
         return;
     };
+    let Some((_registry, image)) = published(&north) else { return };
     let project = north.home().join("project");
     std::fs::write(project.join("config"), examples("tes.md", "hocon").concat()).unwrap();
     std::fs::write(
@@ -332,8 +358,8 @@ fn cromwell_runs_a_scatter_and_a_glob_at_a_partner() {
         "{}\nexport INTERTIE_URL={} PATH=$PATH:'{}'; echo pear > words
          export JAVA_HOME=$(realpath $(type -P java) | sed s,/bin/java,,)
          keytool -importcert -noprompt -file ../site/api.pem -keystore trust -storepass unused
-         JAVA_TOOL_OPTIONS='-Dconfig.file=config -Djavax.net.ssl.trustStore=trust -Djavax.net.ssl.trustStorePassword=unused' \
-         timeout 600 cromwell run {HERE}/clients/scatter.wdl --inputs inputs --metadata-output metadata",
+         JAVA_TOOL_OPTIONS='--add-exports=java.base/sun.security.util=ALL-UNNAMED -Dconfig.file=config -Djavax.net.ssl.trustStore=trust -Djavax.net.ssl.trustStorePassword=unused' \
+         timeout -s KILL 600 cromwell run {HERE}/clients/scatter.wdl --inputs inputs --metadata-output metadata",
         examples("tes.md", "sh").concat(),
         remote.url,
         std::env::var("PATH").unwrap()

@@ -82,6 +82,10 @@ class Executor(RemoteExecutor):
     def get_job_args(self, job: Any, **kwargs: Any) -> str:
         return f"{super().get_job_args(job)} --cores {max(1, job.threads)}"
 
+    def additional_general_args(self) -> str:
+        """Snakemake passes --directory on as it was typed, and the job starts in that folder already."""
+        return f"--directory {shlex.quote(str(Path.cwd()))}" if self.workflow.overwrite_workdir else ""
+
     def _image(self, job: Any) -> str | None:
         images = {one.container_img_url for one in files.members(job)} if not self._settings.no_containers else {None}
         if len(images) > 1:

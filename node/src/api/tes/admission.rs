@@ -18,6 +18,8 @@ pub(super) fn shown(url: &str) -> String {
 /// Gives the task as the site keeps it: without the fields that are the server's, and with the type of each input.
 pub(super) async fn admit(daemon: &Daemon, (user, owner): (&str, &Owner), task: Task) -> Result<Task> {
     let mut task = Task { id: None, state: None, logs: None, creation_time: None, ..task };
+    // Cromwell sends null for a tag that it has no value for.
+    task.tags.iter_mut().for_each(|tags| tags.retain(|_, value| value.is_some()));
     tes::check(&task)
         .and_then(|()| tes::sift_parameters(&mut task))
         .and_then(|()| tes::job_with(&task))
