@@ -19,6 +19,7 @@ pub mod fuzzing;
 mod ganglia;
 mod keys;
 mod launches;
+mod location;
 #[cfg(test)]
 mod references;
 #[doc(hidden)]

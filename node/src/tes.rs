@@ -4,7 +4,6 @@
 
 pub(crate) mod document;
 mod layout;
-mod location;
 pub(crate) mod outputs;
 mod resources;
 pub(crate) mod staging;
@@ -12,6 +11,5 @@ pub(crate) mod storage;
 mod tasks;
 
 pub(crate) use self::layout::{check, folders, mirrored, places, selection};
-pub(crate) use self::location::{Location, Remote};
 pub(crate) use self::resources::{PARAMETERS, job_with, sift_parameters};
 pub(crate) use self::tasks::{Head, Owner, Record, Tasks};

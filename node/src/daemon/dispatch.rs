@@ -55,7 +55,14 @@ impl Dispatcher {
 
     /// The receiver is told whenever the job's record is written.
     pub(crate) fn follow(&self, job: JobId) -> watch::Receiver<()> {
-        self.followed().entry(job).or_default().subscribe()
+        let mut followed = self.followed();
+        if followed.len() == followed.capacity() {
+            // Nothing else removes the entry of a job that was over when it was followed.
+            followed.retain(|_, followers| !followers.is_closed());
+            let kept = followed.len();
+            followed.reserve(kept);
+        }
+        followed.entry(job).or_default().subscribe()
     }
 
     fn followed(&self) -> std::sync::MutexGuard<'_, HashMap<JobId, watch::Sender<()>>> {

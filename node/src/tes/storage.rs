@@ -12,8 +12,8 @@ use rusty_s3::{Bucket, S3Action, UrlStyle};
 
 use serde::Deserialize;
 
-use super::Remote;
 use crate::config::StorageConfig;
+use crate::location::Remote;
 
 /// How long a signed request is good for, and how long a server may be silent.
 const SIGNED_FOR: Duration = Duration::from_secs(900);

@@ -5,10 +5,11 @@ use intertie_host::paths::abridged;
 
 use super::{errands, images};
 use crate::daemon::Daemon;
+use crate::location::{Location, Remote};
 use crate::tes::document::{FileType, Task};
 use crate::tes::staging::Staging;
 use crate::tes::storage::Allowed;
-use crate::tes::{self, Location, Owner, Remote};
+use crate::tes::{self, Owner};
 
 /// A URL without its query, which may hold a secret.
 pub(super) fn shown(url: &str) -> String {

@@ -9,11 +9,12 @@ use anyhow::{Error, Result, ensure};
 
 use super::errands::{call, require_proxy};
 use crate::daemon::Daemon;
+use crate::location::Location;
+use crate::tes::Head;
 use crate::tes::document::{Output, OutputLog};
 use crate::tes::outputs::{self, Chosen, Found};
 use crate::tes::staging::{Staging, Unwritten};
 use crate::tes::storage::Allowed;
-use crate::tes::{Head, Location};
 
 /// So many files are named in a task's log.
 const MOST_LOGGED: usize = 10_000;

@@ -17,10 +17,11 @@ use super::errands::{receive_tree, require_proxy, upload};
 use crate::api::access::Caller;
 use crate::api::jobs;
 use crate::daemon::Daemon;
+use crate::location::{Location, Remote};
 use crate::tes::document::{FileType, Input, Task};
 use crate::tes::staging::Staging;
 use crate::tes::storage::{Allowed, Storage};
-use crate::tes::{self, Location, Owner, Remote};
+use crate::tes::{self, Owner};
 
 /// Gives the hash of the tree, if the task has local inputs.
 pub(super) async fn tree(

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use intertie_runner::selection::is_hidden;
 
 use super::rights::Rights;
-use crate::tes::Location;
+use crate::location::Location;
 use crate::tes::document::Output;
 use crate::tes::outputs::{self, Chosen};
 use crate::tes::staging::Unwritten;

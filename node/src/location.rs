@@ -1,4 +1,4 @@
-//! The URLs of a task's inputs and outputs.
+//! The URLs of the inputs and outputs of a task of GA4GH TES.
 
 use std::fmt;
 use std::path::{Component, PathBuf};
