@@ -106,7 +106,8 @@ rule far:
         run("-F --snakefile updating").stderr.contains("localrule: True")
             && north.shell("cat project/kept") == "old\n"
     );
-    let interrupt = "set -m; snakemake --executor intertie --jobs 5 slow & \
+    // Whoever runs the tests in the background has SIGINT ignored, and that is inherited.
+    let interrupt = "set -m; env --default-signal=INT snakemake --executor intertie --jobs 5 slow & \
         for _ in $(seq 600); do intertie jobs --state running | grep -q slow && break; sleep 0.2; done; kill -INT %1; wait $! || true";
     activated(&north, interrupt).ok();
     let slow = north.list("jobs --name slow").pop().unwrap();
