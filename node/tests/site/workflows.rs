@@ -106,6 +106,12 @@ rule far:
         run("-F --snakefile updating").stderr.contains("localrule: True")
             && north.shell("cat project/kept") == "old\n"
     );
+    north
+        .in_project(
+            r#"touch a.py; printf 'rule a:\n  container: "oci:image:one"\n  script: "a.py"' > scripted"#,
+        )
+        .ok();
+    assert!(run("--snakefile scripted").stderr.contains("not its container's"));
     // Whoever runs the tests in the background has SIGINT ignored, and that is inherited.
     let interrupt = "set -m; env --default-signal=INT snakemake --executor intertie --jobs 5 slow & \
         for _ in $(seq 600); do intertie jobs --state running | grep -q slow && break; sleep 0.2; done; kill -INT %1; wait $! || true";

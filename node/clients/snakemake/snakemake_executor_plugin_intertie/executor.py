@@ -58,6 +58,12 @@ class Executor(RemoteExecutor):
             # Without a shared file system, Snakemake deletes such a file when its job fails.
             if any(is_flagged(path, "update") for path in rule.output) and not self.workflow.is_local(rule):
                 raise WorkflowError(f"rule {rule.name} updates an output, and must run here; add `localrule: True`")
+            has_image = rule.container_img and not self._settings.no_containers and not self.workflow.is_local(rule)
+            if has_image and str(rule.script).endswith(".py"):
+                raise WorkflowError(
+                    f"the script of rule {rule.name} would get your own Python, and not its container's; call it from "
+                    "a `shell` rule, or install its packages here and set `container: None` or --intertie-no-containers"
+                )
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
             # Once the terminal has closed, nobody would fetch the jobs' results.
             signal.signal(signal.SIGHUP, signal.default_int_handler)
