@@ -37,6 +37,7 @@ mod routes;
 mod sessions;
 mod site;
 mod stdin;
+mod subleases;
 mod terms;
 mod tes;
 mod tokens;

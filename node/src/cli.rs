@@ -11,6 +11,7 @@ mod cluster;
 mod contract;
 mod dashboard;
 mod doctor;
+mod drain;
 mod explain;
 mod fetch;
 mod follow;
@@ -128,21 +129,10 @@ enum Command {
     /// End guests
     #[command(subcommand)]
     Guest(guests::Command),
-    /// Start nothing new here; what has a contract finishes
-    Drain {
-        /// Only in this pool
-        #[arg(long)]
-        pool: Option<String>,
-        /// Still start this site's own jobs
-        #[arg(long)]
-        guests: bool,
-    },
+    /// Start nothing new here, now or for a planned time; what has a contract finishes
+    Drain(drain::Drain),
     /// Undo `drain`
-    Resume {
-        /// Only the drain of this pool
-        #[arg(long)]
-        pool: Option<String>,
-    },
+    Resume(drain::Resume),
     /// Make and manage virtual organisations
     #[command(subcommand)]
     Vo(vo::Command),
@@ -342,8 +332,8 @@ fn run(
         Command::Contract(command) => command.run(&client()?, screen)?,
         Command::Run(submit) => return submit.read(words)?.run(&client()?, screen),
         Command::Job(command) => return command.run(&client()?, screen),
-        Command::Drain { pool, guests } => status::drain(&client()?, pool, guests, screen)?,
-        Command::Resume { pool } => status::resume(&client()?, pool, screen)?,
+        Command::Drain(drain) => drain.run(&client()?, screen)?,
+        Command::Resume(resume) => resume.run(&client()?, screen)?,
         Command::Usage(usage) => usage.run(&client()?, screen)?,
         Command::Ledger(command) => return command.run(&client()?, screen),
         Command::Verify { file } => return verify::verify(&file, screen),

@@ -12,6 +12,7 @@ mod profiles;
 mod roster;
 mod rules;
 mod serving;
+mod site;
 mod tes;
 mod values;
 
@@ -43,6 +44,8 @@ pub use self::values::{Address, Isolation, Listen, Portion, Typed, Word};
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
+    #[serde(default)]
+    pub(crate) site: site::SiteWide,
     #[serde(default)]
     pub network: Network,
     #[serde(default)]
@@ -307,7 +310,7 @@ impl Config {
 
     fn rules(&self) -> Vec<SiteRule> {
         let all = self.vos.iter().find(|vo| vo.name.get_ref().0.precision() == 0);
-        self.vos.iter().map(|vo| vo.rule(all)).collect()
+        self.vos.iter().map(|vo| vo.rule(all, &self.site.time_zone())).collect()
     }
 
     /// `sandbox` says whether guests can be isolated on this machine, and if not, why.
@@ -340,7 +343,8 @@ impl Config {
             federation: self.federation.with(&self.standing),
             half_life: self.jobs.half_life.get_ref().0,
             addresses,
-            pools: self.pools.iter().map(|pool| pool.pool(&self.backend, sandbox)).collect(),
+            time_zone: self.site.time_zone(),
+            pools: self.pools.iter().map(|pool| pool.pool(&self.site, &self.backend, sandbox)).collect(),
             input_limit: self.files.input_limit(),
             output_limit: self.files.output_limit(),
             disk_limit: self.files.disk_limit(),

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{
-    Amount, Guests, Hash, Name, Pool, Shape, SiteId, Span, Step, Time, Vacancy, VoId, Week,
-};
+use intertie_protocol::{Amount, Guests, Hash, Name, Pool, Shape, SiteId, Span, Step, Time, Vacancy, VoId};
 
 use crate::gauge::Gauge;
+use crate::hours::Hours;
 use crate::planted::{Bug, is_planted};
 use crate::portions::gpu_kinds;
 
@@ -51,13 +50,13 @@ pub struct Fit {
     pub shape: Shape,
     pub caps: Vec<Cap>,
     /// The whole job runs within these.
-    pub hours: Week,
+    pub hours: Hours,
 }
 
 impl Fit {
     /// Under no cap, at any hour.
     pub fn new(pool: usize, shape: Shape) -> Self {
-        Self { pool, shape, caps: vec![], hours: Week::ALWAYS }
+        Self { pool, shape, caps: vec![], hours: Hours::ALWAYS }
     }
 }
 
@@ -204,7 +203,7 @@ impl Calendar {
 
     /// Whether that bound is the answer.
     pub(crate) fn is_simple(&self, fit: &Fit) -> bool {
-        self.pools[fit.pool].sum.is_none() && fit.caps.is_empty() && fit.hours == Week::ALWAYS
+        self.pools[fit.pool].sum.is_none() && fit.caps.is_empty() && fit.hours.is_always()
     }
 
     /// Moves a booking to an earlier start on the same nodes, touching only the times that differ.

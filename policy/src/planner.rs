@@ -308,12 +308,8 @@ impl<K: Ord + Copy> Planner<K> {
 
     /// What stands in the way of a start at `now`.
     pub fn refusal(&self, fit: &Fit, duration: Span, now: Time, earliest: Option<Time>) -> Refusal {
-        if let Some(open) = fit.hours.earliest(now, duration).filter(|open| *open > now) {
-            return Refusal::later(
-                RuleName::SiteHours,
-                format!("the VO's hours at the site next hold it from {open:.0}"),
-                earliest,
-            );
+        if let Err(refusal) = fit.hours.check(now, duration, earliest) {
+            return refusal;
         }
         let (cap, limit, booked) = self.calendar.obstacle(fit, duration, now);
         let (rule, what) = match cap {

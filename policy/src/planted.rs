@@ -31,6 +31,8 @@ pub enum Bug {
     KeepIgnored,
     /// A parent that is lost counts as failed, although it may yet turn out done.
     LostTakenForFailed,
+    /// Work is granted that runs into planned maintenance.
+    MaintenanceIgnored,
     /// Home takes back one member more than the host has handed back.
     MemberTakenBack,
     /// The members that a host hands back count as done.
@@ -51,6 +53,8 @@ pub enum Bug {
     RefusalFinal,
     /// Messages leave before their sync.
     ReplyBeforeFlush,
+    /// A sublease that is revoked can still be taken up.
+    RevocationIgnored,
     /// Earlier bookings of the disk are forgotten.
     RoomForgotten,
     /// A cancelled script is not taken out of the batch system's queue.

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Amount, Quote, Room, Shape, Span, Time, Week};
+use intertie_protocol::{Amount, Quote, Room, Shape, Span, Time};
 
 use crate::calendar::{Calendar, Fit};
 
@@ -15,7 +15,7 @@ impl Calendar {
     /// the calendar changes too often to tell it all, some room is left out, and none is made up.
     pub fn rooms(&self, fit: &Fit, span: Span, from: Time, until: Time) -> Vec<Room> {
         let (nodes, caps) = self.gauges(fit);
-        let mut changes = hour_changes(fit.hours, from, until + span);
+        let mut changes = fit.hours.changes(from, until + span);
         caps.iter().for_each(|gauge| changes.extend(gauge.changes(from, until + span)));
         // Room comes when a booking is over, and goes when one would begin before the end.
         let times =
@@ -47,15 +47,6 @@ impl Calendar {
 /// No room from then on.
 pub fn closed(from: Time) -> Room {
     Room { from, most: Amount::ZERO, nodes: vec![] }
-}
-
-/// For nine days, each with whether the hours open then.
-fn hour_changes(hours: Week, from: Time, until: Time) -> Vec<(Time, bool)> {
-    let hour = Span::hours(1).0;
-    let is_open = |at: Time| hours.earliest(at, Span(1)) == Some(at);
-    let marks = (from.0 / hour + 1..=until.0 / hour).take(if hours == Week::ALWAYS { 0 } else { 9 * 24 });
-    let marks = marks.map(|mark| Time(mark * hour));
-    marks.filter(|at| is_open(*at) != is_open(*at - Span(1))).map(|at| (at, is_open(at))).collect()
 }
 
 /// The widest first. Where there are too many, neighbours are counted as the lesser of the two.

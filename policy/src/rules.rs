@@ -30,17 +30,17 @@ pub fn check_rule(rule: &Rule, pool: &Pool, shape: Shape, duration: Span) -> Res
         return Err(Refusal::never(RuleName::SitePools, format!("pool {} is not open to the VO", pool.name)));
     }
     within(shape.total(), rule.cap, RuleName::SiteCap, || "the site allows the VO".into())?;
+    if rule.hours.earliest(Time(0), duration).is_none() {
+        let reason = format!("needs {duration}; the VO's hours at the site have no stretch so long");
+        return Err(Refusal::never(RuleName::SiteHours, reason));
+    }
     if duration > rule.longest {
         return Err(Refusal::never(
             RuleName::SiteLongest,
             format!("needs {duration}; the site allows the VO {}", rule.longest),
         ));
     }
-    let reason = || format!("needs {duration}; the VO's hours at the site have no stretch so long");
-    rule.hours
-        .earliest(Time(0), duration)
-        .map(drop)
-        .ok_or_else(|| Refusal::never(RuleName::SiteHours, reason()))
+    Ok(())
 }
 
 /// What a guest pays. From an empty pool to a full one, at a `load` of 1000, the price rises through the agreed

@@ -68,7 +68,7 @@ impl Model {
 fn any_fit() -> impl Strategy<Value = Fit> {
     (1..4u32, 1..10u64, 0..14u64, 0..3u64, any::<bool>()).prop_map(|(nodes, cpus, memory, gpus, capped)| {
         Fit {
-            hours: intertie_protocol::Week::ALWAYS,
+            hours: intertie_policy::Hours::ALWAYS,
             pool: 0,
             shape: Shape { nodes, each: Amount { cpus, memory, gpus } },
             caps: capped.then_some(AGREEMENT).into_iter().collect(),

@@ -65,7 +65,7 @@ pub use {
     paper::{Decline, Paper, Termination},
     places::Places,
     quota::Measure,
-    reach::{Features, Reach},
+    reach::{Features, Maintenance, Reach},
     recovery::Recollection,
     refusal::{Outlook, Refusal, RuleName},
     resources::Size,

@@ -53,6 +53,21 @@ pub struct Features {
     pub outbound: Vec<Label>,
     /// The modules that the sender's own pools share.
     pub modules: Vec<Modules>,
+    pub maintenance: Vec<Maintenance>,
+}
+
+/// A time for which a site plans to run no guests.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Maintenance {
+    /// `None` is the whole site.
+    pub pool: Option<Name>,
+    pub from: Time,
+    pub until: Time,
+}
+
+impl Maintenance {
+    /// The most that one site may plan.
+    pub const MOST: usize = 256;
 }
 
 impl Features {
@@ -60,6 +75,10 @@ impl Features {
         let is_short = |(_, names): &(SiteId, Vec<Name>)| names.len() <= Feature::MOST;
         let is_small = self.beyond.len() <= Reach::MOST && self.beyond.iter().all(is_short);
         require(is_small && self.outbound.len() <= Rule::MOST, "a list of features is too long")?;
+        require(
+            self.maintenance.len() <= Maintenance::MOST,
+            "a site plans more than 256 times of maintenance",
+        )?;
         require(Modules::are_sound(&self.modules), "a list of modules is too long, or is not in order")
     }
 

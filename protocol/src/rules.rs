@@ -87,6 +87,7 @@ pub struct Rule {
     pub longest: Span,
     /// The least that guests pay.
     pub price: Rates,
+    /// The hours in which the VO's jobs may ever run. The site itself knows them to the minute.
     pub hours: Week,
 }
 
@@ -118,15 +119,14 @@ impl Rule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Week([u8; 21]);
 
-const DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 const HOUR: u64 = Span::hours(1).0;
 
 impl Week {
     pub const ALWAYS: Self = Self([0xff; 21]);
 
-    /// The hours that are in both.
-    pub fn and(self, other: Self) -> Self {
-        Self(std::array::from_fn(|index| self.0[index] & other.0[index]))
+    /// `is_open` is asked about each hour of the week, counted from Monday 00:00.
+    pub fn from_fn(is_open: impl Fn(usize) -> bool) -> Self {
+        Self(std::array::from_fn(|byte| (0..8).map(|bit| u8::from(is_open(byte * 8 + bit)) << bit).sum()))
     }
 
     /// `hour` counts from 1970, which began on a Thursday.
@@ -150,47 +150,5 @@ impl Week {
             }
         }
         None
-    }
-}
-
-/// Reads `Mon-Fri 18:00-08:00, Sat-Sun`. Hours that pass midnight run into the next day. They also include the morning
-/// of their first day if the evening before it is open, so that a weekend lasts until Monday morning.
-impl FromStr for Week {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let day = |text: &str| DAYS.iter().position(|day| text.len() >= 3 && day.starts_with(text));
-        let hour = |text: &str| {
-            text.strip_suffix(":00").unwrap_or(text).parse().ok().filter(|hour: &usize| *hour <= 24)
-        };
-        let mut week = Self([0; 21]);
-        let mut first_mornings = Vec::new();
-        let mut add = |part: &str| {
-            let (days, hours) = part.split_at(part.find(|c: char| c.is_ascii_digit()).unwrap_or(part.len()));
-            let (first, last) =
-                days.split_once('-').unwrap_or(if days.is_empty() { ("mon", "sun") } else { (days, days) });
-            let (from, until) =
-                if hours.is_empty() && !days.is_empty() { ("0", "24") } else { hours.split_once('-')? };
-            let (first, last, from, until) = (day(first)?, day(last)?, hour(from)?, hour(until)?);
-            first_mornings.extend((until < from).then_some((first * 24, until)));
-            for day in first..=first + (last + 7 - first) % 7 {
-                let hours = from..if until > from { until } else { until + 24 };
-                hours
-                    .map(|hour| (day * 24 + hour) % 168)
-                    .for_each(|hour| week.0[hour / 8] |= 1 << (hour % 8));
-            }
-            Some(())
-        };
-        let clean: String = text.to_ascii_lowercase().split_whitespace().collect();
-        let read = clean.trim_end_matches(',').split(',').try_for_each(&mut add);
-        let given = week;
-        for (midnight, until) in first_mornings {
-            let eve = (midnight + 167) % 168;
-            for hour in (midnight..midnight + until).filter(|_| given.0[eve / 8] >> (eve % 8) & 1 == 1) {
-                week.0[hour / 8] |= 1 << (hour % 8);
-            }
-        }
-        let hint = "write whole hours in UTC, like \"Mon-Fri 18:00-08:00, Sat-Sun\"";
-        read.map(|()| week).ok_or_else(|| ParseError::new(text, "a set of hours", hint))
     }
 }

@@ -193,6 +193,9 @@ pub struct AgreementView {
     /// `proposed`, `active`, `ended` or `rejected`.
     #[schemars(with = "String")]
     pub state: AgreementStatus,
+    /// Whether it is `rejected` only because another offer has followed it.
+    #[serde(default)]
+    pub countered: bool,
     /// Whom it waits for, or how it came to an end.
     pub reason: Option<String>,
     pub version: u32,
@@ -217,6 +220,9 @@ pub struct Version {
     pub offered: String,
     #[schemars(with = "String")]
     pub state: AgreementStatus,
+    /// Whether it is `rejected` only because another offer has followed it.
+    #[serde(default)]
+    pub countered: bool,
     pub reason: Option<String>,
     pub note: String,
     /// Since the last that both had signed, or else the one before.

@@ -31,6 +31,26 @@ pub struct BalanceView {
     pub balance: i128,
     /// The last that both have signed.
     pub statement: Option<StatementView>,
+    /// Set while an admin takes the partner to be gone for good.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub written_off: Option<WriteOffView>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct WriteOffView {
+    pub since: String,
+    /// The contracts that will never be settled. The balance leaves them out.
+    pub contracts: usize,
+    /// What this site's receipts among them charge.
+    pub cost: u64,
+    /// The contracts that could not be written off yet, since their jobs may still run or only pass through.
+    pub still_open: usize,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewWriteOff {
+    pub partner: String,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -42,11 +62,12 @@ pub struct StatementView {
 
 impl BalanceView {
     pub fn in_words(&self) -> String {
-        match self.balance {
+        let words = match self.balance {
             0 => "even".into(),
             1.. => format!("it owes {}", Credits(self.balance)),
             _ => format!("it is owed {}", Credits(-self.balance)),
-        }
+        };
+        words + if self.written_off.is_some() { "; written off" } else { "" }
     }
 
     pub fn of(
@@ -69,6 +90,7 @@ impl BalanceView {
             paid,
             balance: i128::from(lent.cost) - i128::from(borrowed.cost) - paid,
             statement,
+            written_off: None,
         }
     }
 }

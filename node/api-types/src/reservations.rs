@@ -98,6 +98,9 @@ pub struct ReservationView {
     pub within: Option<String>,
     pub sublet_by: Option<String>,
     pub parts: Vec<PortionView>,
+    /// The parts that are offered to other sites.
+    #[serde(default)]
+    pub subleases: Vec<SubleaseView>,
 }
 
 impl ReservationView {
@@ -126,6 +129,10 @@ pub struct NewSublease {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct SubleaseView {
+    pub id: String,
+    pub revoked: bool,
+    /// Whether its partner holds a reservation under it now.
+    pub taken_up: bool,
     pub sublease: String,
     pub to: String,
     #[serde(flatten)]
@@ -222,4 +229,13 @@ pub struct LinkView {
     pub predictor: Option<String>,
     /// That predictor's mean error so far, as a part of the samples.
     pub error: Option<f64>,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Revoking {
+    /// The beginning of a sublease's id, the partner that it is for, or its line. Without it, all are revoked.
+    pub sublease: Option<String>,
+    /// Whether what has been taken up is ended too.
+    pub now: bool,
 }

@@ -236,6 +236,9 @@ pub struct PeerView {
     pub last_contact: Option<String>,
     /// When it gets a job again, if it has swallowed one.
     pub backed_off_until: Option<String>,
+    /// The times for which it has announced that it runs no guests.
+    #[serde(default)]
+    pub maintenance: Vec<DrainView>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -252,6 +255,25 @@ pub struct DrainView {
     /// Null is the whole site.
     pub pool: Option<String>,
     pub guests_only: bool,
+    /// The beginning of planned maintenance. In a request it needs `until`, and is by default now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<jiff::Timestamp>,
+    /// Its end. Without one, the drain lasts until it is lifted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<jiff::Timestamp>,
+}
+
+impl fmt::Display for DrainView {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.pool {
+            Some(pool) => write!(f, "pool {pool}")?,
+            None => f.write_str("the whole site")?,
+        }
+        f.write_str(if self.guests_only { ", for guests" } else { "" })?;
+        self.from
+            .zip(self.until)
+            .map_or(Ok(()), |(from, until)| write!(f, ", from {from:.0} until {until:.0}"))
+    }
 }
 
 impl fmt::Display for Problem {

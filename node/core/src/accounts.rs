@@ -3,6 +3,7 @@
 mod archive;
 mod conduct;
 mod statements;
+mod write_offs;
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ use intertie_protocol::{
 use crate::agreements::Agreements;
 use crate::context::Context;
 use crate::ids::SeriesId;
-use crate::records::{Archived, Drawn, PartnerBalance, Record};
+use crate::records::{Archived, Drawn, PartnerBalance, Record, WriteOff};
 use crate::table::Table;
 
 /// The most receipts that one consumer may leave without a countersignature. A contract stays in memory until it is
@@ -27,6 +28,7 @@ pub(crate) struct Accounts {
     /// For each consumer, the most that its unsettled contracts could cost.
     exposure: BTreeMap<SiteId, i128>,
     archived: BTreeMap<SiteId, Archived>,
+    written_off: BTreeMap<SiteId, WriteOff>,
     /// The hosts that have lost jobs or not started them.
     suspects: BTreeMap<SiteId, Suspicion>,
 }
@@ -41,8 +43,8 @@ fn most_cost(proposal: &Proposal) -> i128 {
 
 impl Accounts {
     pub(crate) fn new(me: SiteId) -> Self {
-        let (balances, exposure, archived, suspects) = Default::default();
-        Self { me, balances, exposure, archived, suspects }
+        let (balances, exposure, archived, written_off, suspects) = Default::default();
+        Self { me, balances, exposure, archived, written_off, suspects }
     }
 
     pub(crate) fn restore(&mut self, balance: PartnerBalance) {
@@ -160,6 +162,11 @@ impl Accounts {
         }
     }
 
+    /// Undoes [`Self::expose`] for another site's contract.
+    pub(crate) fn unexpose(&mut self, contract: &Contract) {
+        *self.exposure.entry(contract.consumer()).or_default() -= most_cost(&contract.proposal);
+    }
+
     /// Draws all of a new contract's time from its agreement's budget.
     pub(crate) fn draw(&mut self, agreements: &Agreements, contract: &Contract) {
         self.change_drawn(agreements, contract, contract.proposal.duration, u64::saturating_add);
@@ -203,7 +210,7 @@ impl Accounts {
             let totals = if is_planted(Bug::BorrowedTwice) { totals.plus(totals) } else { totals };
             self.edit(provider, |one| (one.borrowed, one.last) = (one.borrowed.plus(totals), last));
         } else if consumer != self.me {
-            *self.exposure.entry(consumer).or_default() -= most_cost(&contract.proposal);
+            self.unexpose(contract);
             self.edit(consumer, |one| (one.lent, one.last) = (one.lent.plus(totals), last));
         }
     }

@@ -81,7 +81,16 @@ fn vacancy_for(base: &Base, site: SiteId, index: usize) -> Option<Vacancy> {
     let pool = &base.cx.config.pools[index];
     base.capacity.check_serving(Some(&pool.name), true).ok()?;
     let caps: Vec<_> = base.active_with(site).map(|offer| base.agreements.cap_under(offer)).collect();
-    let vacancy = base.capacity.planner().calendar().vacancy(index, pool, &caps, base.cx.now)?;
+    let mut vacancy = base.capacity.planner().calendar().vacancy(index, pool, &caps, base.cx.now)?;
+    // The room ends where maintenance begins, so partners send only jobs that are over by then.
+    let maintenance = base.capacity.maintenance(Some(&pool.name), true).into_iter();
+    if let Some(closes) =
+        maintenance.filter(|closed| closed.end > base.cx.now).map(|closed| closed.start).min()
+    {
+        let earlier = vacancy.steps.partition_point(|step| step.until < closes);
+        vacancy.steps.truncate(if closes <= base.cx.now { 0 } else { earlier + 1 });
+        vacancy.steps.iter_mut().for_each(|step| step.until = step.until.min(closes));
+    }
     let measured = base.capacity.survey().paces.get(&pool.name).filter(|_| !vacancy.steps.is_empty());
     Some(Vacancy { pace: measured.copied().unwrap_or(vacancy.pace), ..vacancy })
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use intertie_policy::{Bug, Planner, is_planted};
+use intertie_policy::{Bug, Fit, Planner, is_planted};
 use intertie_protocol::{
-    Card, Contract, Evidence, Offer, Proposal, Refusal, RuleName, Signed, SiteId, Span, Time, VoId,
+    Card, Contract, Evidence, Offer, Proposal, Refusal, RuleName, Shape, Signed, SiteId, Span, Time, VoId,
 };
 
 use crate::accounts::Accounts;
@@ -48,6 +48,13 @@ impl Base {
     /// Returns the planner so that it can be changed, and notes that partners' adverts may need updating.
     pub(crate) fn plan(&mut self) -> &mut Planner<Holder> {
         self.capacity.plan(&mut self.cx)
+    }
+
+    /// Returns what a shape takes in the pool with this index, which the config may no longer have.
+    pub(crate) fn fit_for(&self, vo: VoId, is_guest: bool, pool: usize, shape: Shape) -> Fit {
+        let maintenance =
+            self.capacity.maintenance(self.cx.config.pools.get(pool).map(|pool| &pool.name), is_guest);
+        self.vos.fit_for(vo, is_guest, maintenance, pool, shape)
     }
 
     /// The entry of any contract, from the store if it is settled.

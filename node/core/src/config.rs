@@ -4,7 +4,7 @@ mod profiles;
 
 use std::collections::BTreeMap;
 
-use intertie_policy::{Choice, Strategy};
+use intertie_policy::{Choice, Hours, Strategy, TimeZone};
 use intertie_protocol::{
     Amount, Certificate, Charter, Feature, Label, Modules, Name, Pool, Revocation, Rule, Shape, Signed, Span,
     Terms, WorkingKey,
@@ -28,6 +28,8 @@ pub struct Identity {
 #[derive(Clone, Debug)]
 pub struct SiteConfig {
     pub addresses: Vec<String>,
+    /// The zone of the site's own clocks.
+    pub time_zone: TimeZone,
     pub pools: Vec<Pool>,
     /// The pools that should sandbox a job and cannot, each with the cause.
     pub unsafe_pools: BTreeMap<Name, String>,
@@ -131,6 +133,9 @@ pub struct Leases {
 pub struct SiteRule {
     /// The part of the rule that is the same for every home site.
     pub rule: Rule,
+    /// When the jobs of this site's own users may run, and when guests may.
+    pub hours: Hours,
+    pub guest_hours: Hours,
     pub banned_sites: Vec<Label>,
     /// The names of banned users. If a name comes with a label, the ban applies only to jobs whose home site has that label.
     pub banned_users: Vec<(String, Option<Label>)>,
@@ -149,11 +154,17 @@ pub struct SiteRule {
 }
 
 impl SiteRule {
+    pub(crate) fn hours_for(&self, is_guest: bool) -> &Hours {
+        if is_guest { &self.guest_hours } else { &self.hours }
+    }
+
     /// Returns a rule for these VOs that restricts nothing and leaves every setting at its default.
     pub fn open(vo: Label) -> Self {
         let rule = Rule { vo, ..Rule::OPEN.clone() };
         Self {
             rule,
+            hours: Hours::ALWAYS,
+            guest_hours: Hours::ALWAYS,
             banned_sites: vec![],
             banned_users: vec![],
             priority: 0,

@@ -2,13 +2,15 @@
 //!
 //! This holds only what is stored. The provider and the consumer each keep the state of their own side.
 
-use std::collections::BTreeSet;
+mod subleases;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_protocol::{Contract, Hash, Proposal, Signed, SiteId};
 
 use crate::context::Context;
 use crate::ids::{ContractId, ReservationId};
-use crate::records::Entry;
+use crate::records::{Entry, Subleased};
 use crate::table::Table;
 
 #[derive(Default)]
@@ -17,6 +19,8 @@ pub(crate) struct OpenContracts {
     edits: u64,
     /// The contracts for reservations, each paired with the id that its reservation has at the host.
     reserved: BTreeSet<(ReservationId, ContractId)>,
+    /// The subleases that this site has signed, by their ids.
+    subleases: BTreeMap<Hash, Subleased>,
 }
 
 impl OpenContracts {

@@ -103,6 +103,8 @@ pub(crate) enum Fact {
     WantToForward(Box<Want>, Option<Signed<Permit>>),
     /// That partner has given up a proposal of which this site has no contract.
     ProposalDisowned(SiteId, ContractId),
+    /// This site passes a sublet on to the owner of its nodes, and has revoked its sublease.
+    SubletUnwanted(ContractId),
     /// An upstream contract is settled. The id names the downstream contract that backs it.
     UpstreamSettled(ContractId),
 

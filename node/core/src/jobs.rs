@@ -15,6 +15,7 @@ mod queue;
 mod quotas;
 mod refusals;
 mod retry;
+mod savings;
 mod scripts;
 mod submission;
 mod waiting;
@@ -68,6 +69,7 @@ pub(crate) struct Jobs {
     /// For each live job that has been taken out of a queue for a partner's room, how often a partner has then refused it.
     vain_moves: BTreeMap<JobId, u32>,
     holdings: holdings::Holdings,
+    savings: savings::Savings,
     arrays: Arrays,
     /// The lines of the arrays that have been submitted in the present batch.
     lines: Table<Hash, Lines>,
@@ -271,6 +273,7 @@ impl Jobs {
             if let Some(array) = job.of_array().and_then(|array| self.edit_array(&base.cx, array)) {
                 array.started.get_or_insert(since);
             }
+            self.savings.count(&mut base.cx, id, since);
             self.watch_bundle(base, id);
             self.wake_dependents(&mut base.cx, id);
             self.offer_soon();

@@ -66,7 +66,7 @@ pub use records::{
     After, Archived, Array, ArraySpec, Assigned, Attempt, Binding, Bundled, Cluster, Coallocation,
     CoallocationSpec, Condition, Delivery, Dependency, Drain, Drawn, Entry, Grouping, HostedReservation,
     Issued, Job, JobState, Lines, Origin, PartnerBalance, Peer, Personal, Record, Recovery, Request, Reserve,
-    Role, SlurmId, Spent, Stage, SubJob, TaskCounts, TaskPlace, task_id,
+    Role, Saving, SlurmId, Spent, Stage, SubJob, Subleased, TaskCounts, TaskPlace, WriteOff, task_id,
 };
 pub use router::command;
 pub use site::Site;

@@ -11,10 +11,11 @@ mod request;
 mod reservation;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use intertie_protocol::{
-    About, Card, Certificate, Charter, Contract, Features, Hash, Invitation, Listing, Name, Paper, Release,
-    Signed, SiteId, Tally, Time, Totals, VoId, codec,
+    About, Card, Certificate, Charter, Contract, Features, Hash, Invitation, JobId, Listing, Name, Paper,
+    Release, Signed, SiteId, Span, Sublease, Tally, Time, Totals, VoId, codec,
 };
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +65,9 @@ pub enum Record {
     /// The key that decrypts the names of the people in a VO that this site vouches for.
     PeopleKey(VoId, [u8; 32]),
     Lines(Lines),
+    Saving(Saving),
+    WriteOff(WriteOff),
+    Subleased(Subleased),
 }
 
 impl Record {
@@ -91,6 +95,9 @@ impl Record {
             Self::PeopleKey(vo, _) => (b'y', vo.0),
             Self::Release(release) => (b'e', Hash::of(&codec::encode(&(release.vo, release.signer()))).0),
             Self::Spent(spent) => (b'u', Hash::of(&codec::encode(&(spent.vo, &spent.group, spent.hour))).0),
+            Self::Saving(saving) => (Saving::KIND, Hash::of(&codec::encode(&(saving.hour, saving.opened))).0),
+            Self::WriteOff(write_off) => (b'W', write_off.partner.0),
+            Self::Subleased(subleased) => (b'S', subleased.sublease.id().0),
             Self::Reservation(reservation) => (b'n', reservation.id.0),
             Self::Job(job) if job.request.reserve().is_some() => (Job::RESERVATION, job.id.0),
             Self::Job(job) if job.of_array().is_some() => (Job::OF_ARRAY, job.id.0),
@@ -106,7 +113,9 @@ impl Record {
             Self::Job(job) => job.needs_care(),
             Self::Entry(entry) => entry.is_live(),
             Self::Reservation(reservation) => reservation.stage != Stage::Over,
-            Self::Edition(_) | Self::Lines(_) | Self::Listing(_, None) => false,
+            Self::Edition(_) | Self::Lines(_) | Self::Listing(_, None) | Self::Saving(_) => false,
+            Self::WriteOff(write_off) => write_off.contracts.is_some(),
+            Self::Subleased(subleased) => !subleased.is_over,
             Self::Spent(spent) => spent.time != Tally::ZERO,
             _ => true,
         }
@@ -200,6 +209,54 @@ pub struct Drain {
     pub pool: Option<Name>,
     /// Whether only guests are kept out, so that home jobs still start.
     pub guests_only: bool,
+    /// The time of planned maintenance, into which no new work may run. Without it, the drain lasts until it is lifted.
+    pub window: Option<Range<Time>>,
+}
+
+/// The waiting that partners have spared the home jobs which started there in one hour.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Saving {
+    pub hour: Time,
+    /// When the site was opened. Each run of the daemon writes records of its own, and so never has to read one.
+    pub opened: Time,
+    /// The jobs that had a planned start at home, and the sum of how much later that was.
+    pub jobs: u64,
+    pub saved: Span,
+    /// The jobs that were too far back in the queue to have a planned start.
+    pub unplanned: u64,
+    /// The jobs that no pool at home could have run.
+    pub impossible: u64,
+}
+
+impl Saving {
+    pub const KIND: u8 = b'q';
+}
+
+/// An admin's word that a partner is gone for good. It holds until that partner connects again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WriteOff {
+    pub partner: SiteId,
+    pub since: Time,
+    /// The contracts that are no longer waited for. `None` means that the partner has come back.
+    pub contracts: Option<Vec<Hash>>,
+    /// What this site's receipts among them charge, in millionths of a credit.
+    pub cost: u64,
+}
+
+impl WriteOff {
+    /// The most contracts that one record can list.
+    pub const MOST: usize = 30_000;
+}
+
+/// A sublease that this site has signed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subleased {
+    pub sublease: Signed<Sublease>,
+    /// The reservation that it is a part of.
+    pub reservation: JobId,
+    pub is_revoked: bool,
+    /// Whether its time has passed, so that the site may forget it.
+    pub is_over: bool,
 }
 
 /// How far the site has caught up with its partners. It is stored from the site's first restore or revocation on.

@@ -7,6 +7,7 @@ mod greetings;
 mod messages;
 mod startup;
 mod timers;
+mod write_offs;
 pub(crate) use self::events::on_event;
 pub(crate) use self::facts::hand_out_facts;
 pub(crate) use self::startup::start_up;

@@ -9,6 +9,7 @@ use intertie_protocol::{
 };
 
 use crate::agreements::Agreements;
+use crate::capacity::Capacity;
 use crate::context::Context;
 use crate::facts::Fact;
 use crate::ids::{ContractId, PathEnds};
@@ -94,7 +95,14 @@ impl Routes {
     ///
     /// The card that all members pass around lists no features, since one site that could not read it would drop every
     /// message that holds it. Only partners place jobs here, so they alone get the card with its list.
-    pub(crate) fn send_features(&self, cx: &mut Context, peers: &Peers, vos: &Vos, to: SiteId) {
+    pub(crate) fn send_features(
+        &self,
+        cx: &mut Context,
+        peers: &Peers,
+        vos: &Vos,
+        capacity: &Capacity,
+        to: SiteId,
+    ) {
         let features = Feature::names(cx.config.features.iter().copied());
         let card =
             cx.sign(Card { features, disk_limit: cx.config.disk_limit, ..Card::clone(peers.own_card()) });
@@ -106,14 +114,21 @@ impl Routes {
         };
         let beyond = self.told(to).iter().filter_map(passed_on).collect();
         let (outbound, modules) = (vos.labels_with_outbound(), cx.config.modules.clone());
-        cx.send(to, Message::Features(Features { card, revision: self.revision, beyond, outbound, modules }));
+        let (revision, maintenance) = (self.revision, capacity.announced_maintenance());
+        cx.send(to, Message::Features(Features { card, revision, beyond, outbound, modules, maintenance }));
     }
 
     /// Passes on that a partner's features have changed.
-    pub(crate) fn on_features_changed(&mut self, cx: &mut Context, peers: &Peers, vos: &Vos) {
+    pub(crate) fn on_features_changed(
+        &mut self,
+        cx: &mut Context,
+        peers: &Peers,
+        vos: &Vos,
+        capacity: &Capacity,
+    ) {
         self.revision += 1;
         for partner in self.told.keys() {
-            self.send_features(cx, peers, vos, *partner);
+            self.send_features(cx, peers, vos, capacity, *partner);
         }
     }
 

@@ -31,6 +31,8 @@ pub(crate) enum Timer {
     Publish,
     Adverts,
     Refresh,
+    /// Some planned maintenance is over.
+    Maintenance,
     /// Jobs that a quota blocks are looked at again.
     Quotas,
     /// Waiting jobs are handed to the batch system's queue.

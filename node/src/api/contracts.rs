@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::site::Page;
 use intertie_core::{Entry, Job, Record, Site, StoreReader};
-use intertie_protocol::{Contract, Evidence, Hash, JobId, SiteId};
+use intertie_protocol::{Evidence, Hash, JobId, SiteId};
 
 use super::access::{Caller, Who};
 use super::finding::is_own;
@@ -13,9 +13,10 @@ use super::{Answer, Failure, Paging, Params, State, complete, page};
 use crate::export::{self, Summary};
 use crate::tokens::Right;
 
-fn view(site: &Site, contract: &Contract) -> Summary {
+fn view(site: &Site, Entry { contract, is_written_off, .. }: &Entry) -> Summary {
     let vo = site.charter(contract.proposal.vo).map(|charter| charter.name.to_string());
-    Summary::of(contract, vo.unwrap_or_default(), |id| site.name_of(id))
+    let summary = Summary::of(contract, vo.unwrap_or_default(), |id| site.name_of(id));
+    if *is_written_off { Summary { state: "written-off".into(), ..summary } } else { summary }
 }
 
 /// A guest's user is another site's, whatever the name.
@@ -50,7 +51,7 @@ pub(super) async fn list(
 ) -> Answer<Page<Summary>> {
     caller.may(Right::Read)?;
     let view = move |site: &Site, record| match (may_see(&caller, site.id(), &record), record) {
-        (true, Record::Entry(entry)) => Some(view(site, &entry.contract)),
+        (true, Record::Entry(entry)) => Some(view(site, &entry)),
         _ => None,
     };
     page(&daemon, Entry::KIND, paging, view).await
@@ -58,8 +59,7 @@ pub(super) async fn list(
 
 pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<Summary> {
     let id = find(&daemon, &caller, &typed)?;
-    let summary =
-        daemon.engine.query(move |site| site.entry(id).map(|entry| view(site, &entry.contract))).await;
+    let summary = daemon.engine.query(move |site| site.entry(id).map(|entry| view(site, &entry))).await;
     summary.map(Json).ok_or_else(|| Failure::failed("the contract is missing from the store"))
 }
 

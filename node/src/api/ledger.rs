@@ -5,7 +5,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
-use intertie_api_types::ledger::{BalanceView, ComparisonView, Discrepancy, NewStatement};
+use intertie_api_types::ledger::{
+    BalanceView, ComparisonView, Discrepancy, NewStatement, NewWriteOff, WriteOffView,
+};
 use intertie_core::{Entry, Record, Site, command};
 use intertie_host::clock::now;
 use intertie_protocol::{Credits, Refusal, RuleName, SiteId};
@@ -14,7 +16,7 @@ use tokio::sync::mpsc;
 use super::access::Who;
 use super::naming::partner_named;
 use super::openapi::{JsonFile, Raw};
-use super::{Answer, Failure, Given, PAGE, State};
+use super::{Answer, Failure, Given, PAGE, State, audit};
 use crate::daemon::{Daemon, answers};
 use crate::export::ledger::Writer;
 
@@ -22,11 +24,14 @@ const ENDORSED_WITHIN: Duration = Duration::from_secs(10);
 
 fn balance(site: &Site, partner: SiteId) -> BalanceView {
     let account = site.account(partner);
-    BalanceView::of(
-        (site.name_of(partner), partner),
-        (account.lent, account.borrowed),
-        site.settlements(partner),
-    )
+    let written_off = site.write_off_of(partner).map(|one| WriteOffView {
+        since: one.since.to_string(),
+        contracts: one.contracts.as_ref().map_or(0, Vec::len),
+        cost: one.cost,
+        still_open: site.live_entries().filter(|entry| entry.contract.other(site.id()) == partner).count(),
+    });
+    let (name, totals) = (site.name_of(partner), (account.lent, account.borrowed));
+    BalanceView { written_off, ..BalanceView::of((name, partner), totals, site.settlements(partner)) }
 }
 
 pub(super) async fn balances(daemon: State) -> Json<Vec<BalanceView>> {
@@ -70,6 +75,24 @@ pub(super) async fn state(
     let answer = answers(notices, &[(partner, question)], ENDORSED_WITHIN).await.pop().flatten();
     answer.unwrap_or_else(|| Err(Refusal::later(RuleName::SiteSilent, silent, None))).map_err(refused)?;
     Ok(Json(daemon.engine.query(move |site| balance(site, partner)).await))
+}
+
+pub(super) async fn write_off(
+    daemon: State,
+    caller: Who,
+    Given(asked): Given<NewWriteOff>,
+) -> Answer<BalanceView> {
+    let partner = other_site(&daemon, &asked.partner).await?;
+    let write_off = move |site: &mut Site| {
+        let done = site.execute(now(), command::WriteOffPartner(partner));
+        done.map_err(|refusal| Failure::refusal(site.name_of(site.id()), refusal))?;
+        Ok(Json(balance(site, partner)))
+    };
+    let words = |one: &BalanceView| {
+        let count = one.written_off.as_ref().map_or(0, |written_off| written_off.contracts);
+        (one.partner.clone(), format!("{count} contracts; {}", one.in_words()))
+    };
+    audit::change(&daemon, (&caller, "ledger.write-off"), words, write_off).await
 }
 
 pub(super) async fn compare(daemon: State, Path(name): Path<String>) -> Answer<ComparisonView> {

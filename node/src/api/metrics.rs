@@ -49,7 +49,10 @@ impl Scrape {
         self.family("intertie_jobs", "Home jobs, wherever they run.", &["state"], jobs);
         let queued = site.live_jobs().filter(|job| job.state == JobState::Waiting);
         let longest = queued.map(|job| now() - job.submitted).max().unwrap_or_default();
-        let (drains, offers) = (site.drains().len(), site.inbox().count());
+        let (drains, offers) = (
+            site.drains().iter().filter(|drain| !drain.lies_ahead(intertie_host::clock::now())).count(),
+            site.inbox().count(),
+        );
         let plain = [
             ("ready", "Whether it can take and start jobs.", yes(health::is_ready(site))),
             ("disk_low", "Whether the disk is too full for new work.", yes(site.check_disk().is_err())),

@@ -1,33 +1,27 @@
-//! Making, showing, amending, subletting and cancelling reservations.
+//! Making, showing, amending and cancelling reservations.
 
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use intertie_api_types::jobs::NewJob;
-use intertie_api_types::reservations::{NewReservation, NewSublease, ReservationView, Resize, SubleaseView};
+use intertie_api_types::reservations::{NewReservation, ReservationView, Resize};
 use intertie_api_types::site::Page;
 use intertie_api_types::states::BookingStatus;
-use intertie_core::{
-    Job, JobState, Record, Request, Reserve, Resizing, Site, SubJob, Sublet, Submission, command,
-};
+use intertie_core::{Job, JobState, Record, Request, Reserve, Resizing, Site, SubJob, Submission, command};
 use intertie_host::clock::now;
 use intertie_host::random;
-use intertie_protocol::{Contract, JobId, Signed, Span, Sublease, Task, Time};
+use intertie_protocol::{Contract, JobId, Span, Task, Time};
 use tokio::sync::broadcast::Receiver;
 
 use super::access::{Caller, Who};
 use super::job_views::portions;
 use super::jobs::{changed, gone};
-use super::naming::{partner_named, site_named};
 use super::requests::{rejected, request};
-use super::{Answer, Failure, Given, Paging, Params, State, complete, page, pasted};
+use super::{Answer, Failure, Given, Paging, Params, State, complete, page, subleases};
 use crate::daemon::{Daemon, Notice};
 use crate::tokens::Right;
 
-const PREFIX: &str = "sublease1-";
 /// Longer than the state machine takes to give up.
 const DECIDED_WITHIN: Duration = Duration::from_secs(180);
 const CANCELLED_WITHIN: Duration = Duration::from_secs(10);
@@ -87,6 +81,7 @@ fn view(site: &Site, job: &Job) -> ReservationView {
             .and_then(|one| one.sublease.as_ref())
             .map(|sublease| site.name_of(sublease.signer())),
         parts: portions(site, job),
+        subleases: subleases::of(site, job.id),
     }
 }
 
@@ -101,7 +96,12 @@ pub(super) fn find(daemon: &Daemon, caller: &Caller, typed: &str) -> Result<JobI
         .map(JobId)
 }
 
-fn find_own(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Result<JobId, Failure> {
+pub(super) fn find_own(
+    daemon: &Daemon,
+    caller: &Caller,
+    right: Right,
+    typed: &str,
+) -> Result<JobId, Failure> {
     caller.may(right)?;
     let id = find(daemon, caller, typed)?;
     let job = intertie_core::StoreReader::job(&daemon.store, id).ok_or_else(gone)?;
@@ -109,7 +109,7 @@ fn find_own(daemon: &Daemon, caller: &Caller, right: Right, typed: &str) -> Resu
     caller.owns(&job.request.user).then_some(id).ok_or_else(foreign)
 }
 
-async fn look(daemon: &Daemon, id: JobId) -> Answer<ReservationView> {
+pub(super) async fn look(daemon: &Daemon, id: JobId) -> Answer<ReservationView> {
     daemon.engine.query(move |site| site.job(id).map(|job| Json(view(site, &job)))).await.ok_or_else(gone)
 }
 
@@ -117,18 +117,10 @@ pub(super) fn instant(time: jiff::Timestamp) -> Time {
     Time(time.as_millisecond().max(0) as u64)
 }
 
-fn sublease_from_text(text: &str) -> Result<Signed<Sublease>, Failure> {
-    let line = pasted(text);
-    let bytes = line.strip_prefix(PREFIX).and_then(|encoded| URL_SAFE_NO_PAD.decode(encoded).ok());
-    let wrong =
-        || Failure::invalid(format!("that is no whole sublease: one is a line that begins with {PREFIX}"));
-    bytes.and_then(|bytes| Signed::from_bytes(bytes).ok()).ok_or_else(wrong)
-}
-
 /// Checks what needs no site, and gives the job that it would be if it had a command.
 pub(super) fn prepare(daemon: &Daemon, caller: &Caller, asked: NewReservation) -> Result<Asked, Failure> {
     caller.may(Right::Create)?;
-    let sublease = asked.sublease.as_deref().map(sublease_from_text).transpose()?;
+    let sublease = asked.sublease.as_deref().map(subleases::from_text).transpose()?;
     let (from, by) = (asked.start.map(instant), asked.start_by.or(asked.start).map_or(Time::NEVER, instant));
     let is_sized =
         asked.cpus.or(asked.memory_bytes).or(asked.gpus).or(asked.time_s).is_some() || asked.nodes.is_some();
@@ -329,36 +321,4 @@ pub(super) async fn shrink(
 ) -> Answer<ReservationView> {
     resize(&daemon, &caller, &typed, Resizing::Smaller(Span::seconds(asked.by_s.unwrap_or(0)), asked.cpus))
         .await
-}
-
-pub(super) async fn sublease(
-    daemon: State,
-    caller: Who,
-    Path(typed): Path<String>,
-    Given(asked): Given<NewSublease>,
-) -> Answer<SubleaseView> {
-    let id = find_own(&daemon, &caller, Right::Create, &typed)?;
-    if asked.size.all_cpus() == 0 || asked.size.least_nodes() == 0 {
-        return Err(Failure::invalid("a sublet needs at least one CPU and one node"));
-    }
-    let sign = move |site: &mut Site| {
-        let sublet = Sublet {
-            to: partner_named(site, &asked.to)?,
-            demand: asked.size.demand(),
-            at: asked.size.at.as_deref().map(|name| site_named(site, name)).transpose()?,
-            start: asked.start.map(instant),
-            duration: asked.time_s.map(Span::seconds),
-        };
-        let sublease = site
-            .execute(now(), command::SignSublease(id, sublet))
-            .map_err(|refusal| Failure::refusal(site.name_of(site.id()), refusal))?;
-        Ok(Json(SubleaseView {
-            sublease: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(sublease.bytes())),
-            to: site.name_of(sublease.to),
-            size: sublease.shape.into(),
-            start: sublease.start.to_string(),
-            end: (sublease.start + sublease.duration).to_string(),
-        }))
-    };
-    daemon.engine.call(sign).await
 }

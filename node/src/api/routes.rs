@@ -10,8 +10,8 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use super::{
     Failure, access, agreements, arrays, audit, availability, cache, calendar, clusters, contracts,
     dashboard, error, events, guests, health, invitations, jobs, ledger, looks, maintenance, metrics,
-    modules, network, openapi, output, personal, requests, reservations, sessions, site, stdin, tes, tokens,
-    usage, vos,
+    modules, network, openapi, output, personal, requests, reservations, sessions, site, stdin, subleases,
+    tes, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -70,7 +70,8 @@ fn for_users() -> Routes {
         POST "/v1/reservations/{id}/extend" reservations::extend, "Make it longer";
         POST "/v1/reservations/{id}/shrink" reservations::shrink, "Make it shorter or smaller";
         POST "/v1/reservations/{id}/cancel" reservations::cancel, "Cancel it";
-        POST "/v1/reservations/{id}/subleases" reservations::sublease, "Sublet a part of it to a partner";
+        POST "/v1/reservations/{id}/subleases" subleases::sign, "Sublet a part of it to a partner";
+        POST "/v1/reservations/{id}/revocations" subleases::revoke, "Revoke one of its subleases, or all";
         GET "/v1/contracts" contracts::list, "A page of your contracts";
         GET "/v1/contracts/{id}" contracts::show, "A contract, by its id or its job's";
         GET "/v1/contracts/{id}/export" contracts::export, "It as a file that can be verified offline";
@@ -122,6 +123,7 @@ fn for_admins() -> Routes {
         POST "/v1/drain" site::drain, "Start nothing new at the site or in a pool";
         POST "/v1/resume" site::resume, "Undo that";
         POST "/v1/ledger/statements" ledger::state, "Sign a statement of the balance with a partner";
+        POST "/v1/ledger/write-offs" ledger::write_off, "Stop waiting for a partner that is gone to settle its contracts";
         GET "/v1/ledger/compare/{site}" ledger::compare, "Compare the ledger with a partner's";
         GET "/v1/ledger/export" ledger::export, "The whole ledger, sealed";
         GET "/v1/store/backup" maintenance::backup, "A backup of the store";

@@ -1,5 +1,6 @@
 //! The site itself, and its peers.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use axum::Json;
@@ -7,9 +8,11 @@ use intertie_api_types::site::{DrainView, Enforced, PeerView, PoolView, Status, 
 use intertie_api_types::vos::{PolicyChange, PolicyView};
 use intertie_core::{Drain, PeerState, Site, command};
 use intertie_host::clock::now;
-use intertie_protocol::{Card, Name, Signed};
+use intertie_protocol::{Card, Name, Signed, Span, Time};
+use jiff::Timestamp;
 
 use super::access::Who;
+use super::reservations::instant;
 use super::{Answer, Failure, Given, State, audit};
 use crate::config::Loaded;
 use crate::tokens::Right;
@@ -132,7 +135,14 @@ fn warnings(site: &Site) -> Vec<String> {
              `intertie guest cancel --banned` ends them"
         )
     });
-    refusals.chain(crate::daemon::words_on_jump()).chain(held).chain(banned).collect()
+    let late = site.running_into_maintenance();
+    let late = (late > 0).then(|| {
+        format!(
+            "{late} jobs or reservations had their contract before the maintenance was planned, and may run into it; \
+             `intertie guests`, `intertie jobs` and `intertie cluster list` show them"
+        )
+    });
+    refusals.chain(late).chain(crate::daemon::words_on_jump()).chain(held).chain(banned).collect()
 }
 
 pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
@@ -151,6 +161,10 @@ pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
             round_trip_ms: contact.and_then(|contact| Some(contact.round_trip? as f64 / 1000.0)),
             clock_offset_ms: contact.and_then(|contact| contact.offset),
             last_contact: contact.map(|contact| contact.last.to_string()),
+            maintenance: site
+                .maintenance_of(id, now())
+                .map(|one| drain_view(&one.pool, false, Some(one.from..one.until)))
+                .collect(),
             backed_off_until: site.backed_off_until(id).map(|time| time.to_string()),
         };
         site.peers().filter_map(|(id, state)| Some(view((id, state), site.card_of(id)?))).collect::<Vec<_>>()
@@ -160,12 +174,36 @@ pub(super) async fn peers(daemon: State) -> Json<Vec<PeerView>> {
     Json(peers)
 }
 
-fn drains(site: &Site) -> Vec<DrainView> {
-    let view = |drain: &Drain| DrainView {
-        pool: drain.pool.as_ref().map(Name::to_string),
-        guests_only: drain.guests_only,
+fn drain_view(pool: &Option<Name>, guests_only: bool, window: Option<Range<Time>>) -> DrainView {
+    let stamp = |time: Time| {
+        Timestamp::from_millisecond(time.0.try_into().unwrap_or(i64::MAX)).unwrap_or(Timestamp::MAX)
     };
-    site.drains().iter().map(view).collect()
+    let (from, until) = window.map(|window| (stamp(window.start), stamp(window.end))).unzip();
+    DrainView { pool: pool.as_ref().map(Name::to_string), guests_only, from, until }
+}
+
+fn drains(site: &Site) -> Vec<DrainView> {
+    site.drains()
+        .iter()
+        .map(|drain| drain_view(&drain.pool, drain.guests_only, drain.window.clone()))
+        .collect()
+}
+
+fn window(asked: &DrainView) -> Result<Option<Range<Time>>, Failure> {
+    let (from, until) = (asked.from.map(instant), asked.until.map(instant));
+    match (from.unwrap_or(now()), until) {
+        (_, None) if from.is_none() => Ok(None),
+        (_, None) => Err(Failure::invalid(
+            "maintenance needs an end, so that jobs can be planned after it; add `until`",
+        )),
+        (from, Some(until)) if until <= from.max(now()) => Err(Failure::invalid(format!(
+            "maintenance must end after it begins and after now, and this would end at {until:.0}"
+        ))),
+        (_, Some(until)) if until > now() + Span::LONGEST => {
+            Err(Failure::invalid("maintenance is planned at most 3650d ahead"))
+        }
+        (from, Some(until)) => Ok(Some(from..until)),
+    }
 }
 
 /// A drain outlasts a pool that is taken out of the config, and can still be lifted.
@@ -183,12 +221,16 @@ pub(super) async fn drain(
     caller: Who,
     Given(asked): Given<DrainView>,
 ) -> Answer<Vec<DrainView>> {
-    let words = (scope(&asked.pool), if asked.guests_only { "for guests" } else { "for all jobs" }.into());
+    let (window, guests_only) = (window(&asked)?, asked.guests_only);
+    let time = window
+        .iter()
+        .map(|window| format!(", from {:.0} until {:.0}", window.start, window.end))
+        .collect::<String>();
+    let words =
+        (scope(&asked.pool), format!("for {}{time}", if guests_only { "guests" } else { "all jobs" }));
     let drain = move |site: &mut Site| {
-        site.execute(
-            now(),
-            Drain { pool: pool_named(site, asked.pool.as_deref())?, guests_only: asked.guests_only },
-        );
+        let drain = Drain { pool: pool_named(site, asked.pool.as_deref())?, guests_only, window };
+        site.execute(now(), drain).map_err(|refusal| Failure::refusal(site.name_of(site.id()), refusal))?;
         Ok(Json(drains(site)))
     };
     audit::change(&daemon, (&caller, "site.drain"), |_| words, drain).await
@@ -202,6 +244,9 @@ fn scope(pool: &Option<String>) -> String {
 #[serde(deny_unknown_fields)]
 pub(super) struct Resume {
     pool: Option<String>,
+    /// Take back the maintenance that lies ahead, in place of ending what is in force.
+    #[serde(default)]
+    planned: bool,
 }
 
 pub(super) async fn resume(
@@ -209,9 +254,12 @@ pub(super) async fn resume(
     caller: Who,
     Given(asked): Given<Resume>,
 ) -> Answer<Vec<DrainView>> {
-    let words = (scope(&asked.pool), String::new());
+    let words = (scope(&asked.pool), if asked.planned { "planned maintenance" } else { "" }.into());
     let resume = move |site: &mut Site| {
-        site.execute(now(), command::Resume(pool_named(site, asked.pool.as_deref())?));
+        site.execute(
+            now(),
+            command::Resume { pool: pool_named(site, asked.pool.as_deref())?, planned: asked.planned },
+        );
         Ok(Json(drains(site)))
     };
     audit::change(&daemon, (&caller, "site.resume"), |_| words, resume).await

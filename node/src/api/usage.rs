@@ -85,7 +85,7 @@ impl Filter {
 }
 
 /// Hands over each archived contract that the store lacks. It fails if some are missing that may have ended `since`.
-async fn archived<T: Send + 'static>(
+pub(super) async fn archived<T: Send + 'static>(
     daemon: &Daemon,
     since: Time,
     mut sum: T,

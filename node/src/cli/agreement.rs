@@ -114,6 +114,10 @@ impl Command {
     }
 }
 
+fn state_word(state: AgreementStatus, is_countered: bool) -> &'static str {
+    if is_countered { "countered" } else { state.as_str() }
+}
+
 fn listing(agreements: &[AgreementView]) -> String {
     if agreements.is_empty() {
         return "No agreements yet. Make one with `intertie invite` or `intertie join`.".into();
@@ -122,15 +126,27 @@ fn listing(agreements: &[AgreementView]) -> String {
         let (give, take) = (one.give.at_once().to_string(), one.take.at_once().to_string());
         let (expires, reason) =
             (or_dash(one.expires.as_deref().map(when)), one.reason.clone().unwrap_or_default());
-        vec![short(&one.id), one.partner.clone(), one.state.to_string(), give, take, expires, reason]
+        vec![
+            short(&one.id),
+            one.partner.clone(),
+            state_word(one.state, one.countered).into(),
+            give,
+            take,
+            expires,
+            reason,
+        ]
     };
     table(&["id", "partner", "state", "give", "take", "expires", "reason"], agreements.iter().map(row))
 }
 
 fn step(version: &Version) -> String {
     let Version { offered_by, state, .. } = version;
-    let head =
-        format!("{}  offered by {offered_by} at {}, {state}", short(&version.id), when(&version.offered));
+    let head = format!(
+        "{}  offered by {offered_by} at {}, {}",
+        short(&version.id),
+        when(&version.offered),
+        state_word(*state, version.countered)
+    );
     let note = Some(format!("  note: {}", version.note)).filter(|_| !version.note.is_empty());
     let changes =
         version.changes.iter().map(|change| format!("  {}: {} -> {}", change.term, change.old, change.new));
@@ -154,7 +170,7 @@ pub(super) fn details(agreement: &AgreementView) -> String {
     let head = fields([
         (if agreement.signed.is_some() { "agreement" } else { "offer" }, Some(agreement.id.clone())),
         ("partner", Some(format!("{} ({})", agreement.partner, short(&agreement.partner_id)))),
-        ("state", Some(format!("{}{reason}", agreement.state))),
+        ("state", Some(format!("{}{reason}", state_word(agreement.state, agreement.countered)))),
         ("note", Some(agreement.note.clone()).filter(|note| !note.is_empty())),
         ("signed", agreement.signed.as_deref().map(when)),
         ("expires", Some(agreement.expires.as_deref().map_or("never".into(), when))),

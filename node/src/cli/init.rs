@@ -209,6 +209,7 @@ impl Init {
         };
         let text = format!(
             include_str!("../config/site.toml"),
+            time_zone = jiff::tz::TimeZone::system().iana_name().unwrap_or("UTC"),
             name = self.name,
             listen = listen,
             advertise = advertise.join(", "),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use intertie_api_types::ledger::{BalanceView, ComparisonView, NewStatement};
+use intertie_api_types::ledger::{BalanceView, ComparisonView, NewStatement, NewWriteOff};
 use intertie_protocol::{Credits, Name};
 
 use super::client::Client;
@@ -22,6 +22,8 @@ pub(super) enum Command {
     },
     /// Compare the contracts with a partner with its copy of them; fails if they differ
     Compare { site: Name },
+    /// Stop waiting for a partner that is gone for good to settle its contracts; its return undoes this
+    WriteOff { site: Name },
     /// Print the whole ledger, sealed, for `intertie verify`
     Export,
 }
@@ -37,6 +39,10 @@ impl Command {
                 screen.show(&client.post(&["ledger", "statements"], &asked)?, |one| {
                     balances(std::slice::from_ref(one))
                 })?;
+            }
+            Self::WriteOff { site } => {
+                let asked = NewWriteOff { partner: site.to_string() };
+                screen.show(&client.post(&["ledger", "write-offs"], &asked)?, write_off)?;
             }
             Self::Compare { site } => {
                 let found: ComparisonView = client.get(&["ledger", "compare", site.as_str()], &[])?;
@@ -82,6 +88,19 @@ pub(super) fn balances(all: &[BalanceView]) -> String {
         "last statement",
     ];
     table(&headings, all.iter().map(row))
+}
+
+fn write_off(one: &BalanceView) -> String {
+    let Some(done) = &one.written_off else { return String::new() };
+    let open =
+        "their jobs may still run, or only pass through; run this again when their time limits are over";
+    fields([
+        ("partner", Some(one.partner.clone())),
+        ("contracts written off", Some(done.contracts.to_string())),
+        ("credits that they charge", Some(Credits(done.cost.into()).to_string())),
+        ("balance of the settled ones", Some(one.in_words())),
+        ("still open", (done.still_open > 0).then(|| format!("{}: {open}", done.still_open))),
+    ])
 }
 
 fn comparison(found: &ComparisonView) -> String {

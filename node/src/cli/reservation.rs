@@ -3,7 +3,7 @@
 use anyhow::Result;
 use intertie_api_types::component::Component;
 use intertie_api_types::reservations::{
-    NewReservation, NewSublease, PortionView, ReservationView, Resize, SubleaseView,
+    NewReservation, NewSublease, PortionView, ReservationView, Resize, Revoking, SubleaseView,
 };
 use intertie_protocol::{Credits, Size, Span};
 
@@ -44,6 +44,15 @@ pub(super) enum Command {
     Cancel { id: Id },
     /// Give a part of it to a VO group, or print a sublease for another site
     Sublet(Sublet),
+    /// Keep a sublease from being taken up
+    Revoke {
+        id: Id,
+        /// Its id from `reservation show`, the partner that it is for, or its line [default: all of the reservation's]
+        sublease: Option<String>,
+        /// Also end what the partner has taken up, with the jobs in it
+        #[arg(long)]
+        now: bool,
+    },
     /// Take up another site's sublease
     Accept {
         sublease: String,
@@ -101,6 +110,14 @@ impl Command {
             Self::Shrink { id, by, cpus } => change(&id, "shrink", &Resize { by_s: by.map(seconds), cpus }),
             Self::Cancel { id } => change(&id, "cancel", &Resize::default()),
             Self::Sublet(sublet) => sublet.run(client, screen),
+            Self::Revoke { id, sublease, now } => {
+                let after: ReservationView =
+                    client.post(&["reservations", &id.0, "revocations"], &Revoking { sublease, now })?;
+                if !now && after.subleases.iter().any(|one| one.revoked && one.taken_up) {
+                    tell("What has been taken up goes on to its end. --now ends it at once.");
+                }
+                screen.show(&after, details)
+            }
             Self::Accept { sublease, vo, max_price } => {
                 let max_price = max_price.map(|price| price.0 as u64);
                 book(
@@ -218,5 +235,27 @@ pub(super) fn details(one: &ReservationView) -> String {
         ("end", one.end.as_deref().map(when)),
         ("price", (one.price > 0).then(|| format!("{} credits", credits(one.price)))),
     ]);
-    if one.parts.is_empty() { head } else { format!("{head}\n\n{}", portions(&one.parts)) }
+    let parts = (!one.parts.is_empty()).then(|| portions(&one.parts));
+    let subleases = (!one.subleases.is_empty()).then(|| subleases(&one.subleases));
+    [Some(head), parts, subleases].into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+}
+
+fn subleases(all: &[SubleaseView]) -> String {
+    let row = |one: &SubleaseView| {
+        let state = match (one.revoked, one.taken_up) {
+            (false, false) => "offered",
+            (false, true) => "taken up",
+            (true, false) => "revoked",
+            (true, true) => "revoked, and still taken up",
+        };
+        vec![
+            short(&one.id),
+            one.to.clone(),
+            one.size.cpus.to_string(),
+            when(&one.start),
+            when(&one.end),
+            state.into(),
+        ]
+    };
+    table(&["sublease", "to", "cpus", "from", "until", "state"], all.iter().map(row))
 }

@@ -1,11 +1,12 @@
-//! `intertie status`, `peers`, `drain` and `resume`.
+//! `intertie status` and `peers`.
 
 use anyhow::Result;
-use intertie_api_types::site::{DrainView, PeerView, PoolView, Status, Waiting};
+use intertie_api_types::site::{PeerView, PoolView, Status, Waiting};
 use intertie_backend::Kind;
 use intertie_protocol::{Amount, Size};
 
 use super::client::Client;
+use super::drain::in_words;
 use crate::screen::{Screen, fields, or_dash, short, table, when};
 
 /// The daemon tries the sandbox on its own machine. Only a trial job tells of a batch system's nodes.
@@ -72,7 +73,8 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                     hosts(|pool| &pool.unusable)
                         .map(|hosts| format!("{hosts}: down, drained, or not found as site.toml names them")),
                 ),
-                ("drained", drained(&status.drains)),
+                ("drained", in_words(&status.drains, false)),
+                ("maintenance", in_words(&status.drains, true)),
                 (
                     "home jobs",
                     Some(format!("{} running, {} waiting", status.running_jobs, status.waiting_jobs)),
@@ -175,28 +177,12 @@ pub(super) fn peers(client: &Client, screen: Screen) -> Result<()> {
             "clock",
             "last contact",
         ];
-        table(&headings, peers.iter().map(row))
+        let planned = peers
+            .iter()
+            .flat_map(|peer| peer.maintenance.iter().map(|one| vec![peer.name.clone(), one.to_string()]));
+        let planned: Vec<_> = planned.collect();
+        let planned = (!planned.is_empty())
+            .then(|| format!("\n\n{}", table(&["name", "planned maintenance"], planned)));
+        table(&headings, peers.iter().map(row)) + &planned.unwrap_or_default()
     })
-}
-
-fn drained(drains: &[DrainView]) -> Option<String> {
-    let words = |drain: &DrainView| {
-        let what = drain.pool.as_ref().map_or("the whole site".into(), |pool| format!("pool {pool}"));
-        if drain.guests_only { format!("{what}, for guests") } else { what }
-    };
-    (!drains.is_empty()).then(|| drains.iter().map(words).collect::<Vec<_>>().join("; "))
-}
-
-fn show_drains(drains: Vec<DrainView>, screen: Screen) -> Result<()> {
-    screen.show(&drains, |drains| {
-        drained(drains).map_or("Nothing is drained.".into(), |what| format!("Drained: {what}."))
-    })
-}
-
-pub(super) fn drain(client: &Client, pool: Option<String>, guests_only: bool, screen: Screen) -> Result<()> {
-    show_drains(client.post(&["drain"], &DrainView { pool, guests_only })?, screen)
-}
-
-pub(super) fn resume(client: &Client, pool: Option<String>, screen: Screen) -> Result<()> {
-    show_drains(client.post(&["resume"], &serde_json::json!({ "pool": pool }))?, screen)
 }

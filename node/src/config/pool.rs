@@ -5,6 +5,7 @@ use intertie_protocol::{Amount, Guests, Name, Pool, Protection, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::site::SiteWide;
 use super::{BackendConfig, Isolation, Names, Portion, Typed};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -118,7 +119,12 @@ impl PoolConfig {
         }
     }
 
-    pub(super) fn pool(&self, backend: &BackendConfig, sandbox: &Result<(), String>) -> Pool {
+    pub(super) fn pool(
+        &self,
+        site: &SiteWide,
+        backend: &BackendConfig,
+        sandbox: &Result<(), String>,
+    ) -> Pool {
         let listed = self.hosts.as_ref().map(|hosts| hosts.get_ref().0.0.len() as u32);
         let nodes = listed.or(self.nodes.as_ref().map(|nodes| *nodes.get_ref())).unwrap_or(1);
         let total = self.node() * u64::from(nodes);
@@ -133,7 +139,12 @@ impl PoolConfig {
                 Guests::Refused(cause[..cause.floor_char_boundary(1024)].into())
             }
             _ => Guests::Welcome(Protection {
-                keep: self.keep.as_ref().map_or(&Self::KEEP, |keep| &keep.0).of(total, Amount::ZERO),
+                keep: self
+                    .keep
+                    .as_ref()
+                    .map_or(&Self::KEEP, |keep| &keep.0)
+                    .of(total, Amount::ZERO)
+                    .zip(total - site.guest_share(total), u64::max),
                 lend: self.lend.as_ref().map_or(&Self::LEND, |lend| &lend.0).of(total, Amount::UNLIMITED),
                 recall: self.recall.map_or(Self::RECALL, |recall| recall.0),
             }),

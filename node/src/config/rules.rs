@@ -4,7 +4,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use intertie_core::SiteRule;
+use intertie_host::clock::now;
+use intertie_policy::{Hours, Weekly};
 use intertie_protocol::{Amount, Label, Name, ParseError, Rates, Rule, Span, Week};
+use jiff::tz::TimeZone;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -27,7 +30,8 @@ pub struct VoConfig {
     priority: Option<i32>,
     share: Option<std::num::NonZeroU32>,
     price: Option<Typed<Rates>>,
-    hours: Option<Typed<Week>>,
+    hours: Option<Typed<Weekly>>,
+    guest_hours: Option<Typed<Weekly>>,
     pub account: Option<Spanned<String>>,
     pub batch: Option<Spanned<intertie_core::Billing>>,
     forward: Option<Forward>,
@@ -73,16 +77,16 @@ impl VoConfig {
         self.ban_sites.iter().chain(forward).map(|site| &site.0).chain(users)
     }
 
-    pub(super) fn rule(&self, all: Option<&Self>) -> SiteRule {
-        let (own, label) = (self.over(all), &self.name.get_ref().0);
-        let others = all.map_or_else(|| SiteRule::open(label.clone()), |all| all.over(None));
+    pub(super) fn rule(&self, all: Option<&Self>, zone: &TimeZone) -> SiteRule {
+        let (own, label) = (self.over(all, zone), &self.name.get_ref().0);
+        let others = all.map_or_else(|| SiteRule::open(label.clone()), |all| all.over(None, zone));
         let namesakes = least_of(&own, &others);
         let is_by_name = label.precision() > 0 && !label.is_exact();
         SiteRule { namesakes: (is_by_name && namesakes != own).then(|| namesakes.into()), ..own }
     }
 
     /// What it leaves out comes from the rule for `*`, and bans add up.
-    fn over(&self, all: Option<&Self>) -> SiteRule {
+    fn over(&self, all: Option<&Self>, zone: &TimeZone) -> SiteRule {
         let layers = || [self].into_iter().chain(all.filter(|all| !std::ptr::eq(*all, self)));
         let forward = |forward: &Forward| match forward {
             Forward::All(all) => (!all).then(Vec::new),
@@ -104,10 +108,16 @@ impl VoConfig {
             cap: layers().find_map(|vo| vo.cap).map_or(Amount::UNLIMITED, |cap| cap.0.0),
             longest: layers().find_map(|vo| vo.longest).map_or(Span::LONGEST, |longest| longest.0),
             price: layers().find_map(|vo| vo.price).map(|price| price.0).unwrap_or_default(),
-            hours: layers().find_map(|vo| vo.hours).map_or(Week::ALWAYS, |hours| hours.0),
+            hours: Week::ALWAYS,
         };
+        let [hours, guest_hours] =
+            [layers().find_map(|vo| vo.hours.as_ref()), layers().find_map(|vo| vo.guest_hours.as_ref())].map(
+                |typed| typed.map_or(Hours::ALWAYS, |weekly| Hours::weekly(weekly.0.clone(), zone, now())),
+            );
         SiteRule {
             rule,
+            guest_hours: hours.and(&guest_hours),
+            hours,
             banned_sites: layers().flat_map(|vo| &vo.ban_sites).map(|site| site.0.clone()).collect(),
             banned_users: layers()
                 .flat_map(|vo| &vo.ban_users)
@@ -144,11 +154,12 @@ fn least_of(named: &SiteRule, all: &SiteRule) -> SiteRule {
         cap: one.cap.zip(other.cap, u64::min),
         longest: one.longest.min(other.longest),
         price: one.price.zip(other.price, u64::max),
-        hours: one.hours.and(other.hours),
         ..one.clone()
     };
     SiteRule {
         rule,
+        hours: named.hours.and(&all.hours),
+        guest_hours: named.guest_hours.and(&all.guest_hours),
         priority: named.priority.min(all.priority),
         share: named.share.min(all.share),
         account: all.account,

@@ -31,7 +31,7 @@ impl Daemon {
     async fn agreed(&self, before: Time) -> BTreeMap<SiteId, Time> {
         let mut agreed = BTreeMap::new();
         for (site, until) in self.engine.query(move |site| site.archivable(before)).await {
-            if site == self.net.id() {
+            if site == self.net.id() || self.engine.query(move |own| own.write_off_of(site).is_some()).await {
                 agreed.insert(site, until);
             } else if let Ok(comparison) = self.compare(site).await {
                 agreed.insert(site, comparison.alike_until.map_or(until, |alike| alike.min(until)));

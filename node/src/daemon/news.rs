@@ -49,6 +49,7 @@ fn state_of(record: &Record) -> Option<&'static str> {
         Record::Job(job) if job.request.reserve().is_none() => {
             Some(JobStatus::of(job.state, job.is_running()).as_str())
         }
+        Record::Entry(entry) if entry.is_written_off => Some("written-off"),
         Record::Entry(entry) => Some(contract_state(&entry.contract)),
         _ => None,
     }

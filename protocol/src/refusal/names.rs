@@ -64,6 +64,7 @@ rule_names! {
     KeyRevoked = "key.revoked",
     LedgerDiffers = "ledger.differs",
     LedgerUnsettled = "ledger.unsettled",
+    LedgerWriteOff = "ledger.write-off",
     OfferClosed = "offer.closed",
     OfferInvalid = "offer.invalid",
     OfferLapsed = "offer.lapsed",

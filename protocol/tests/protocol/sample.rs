@@ -141,7 +141,7 @@ pub(crate) fn rule() -> Rule {
         cap: amount(8, 16, 0),
         longest: Span::hours(12),
         price: Rates { cpu_hour: 1500, gpu_hour: 0 },
-        hours: "Mon-Fri 18:00-08:00".parse().unwrap(),
+        hours: Week::from_fn(|hour| (18..5 * 24 + 8).contains(&hour) && !(8..18).contains(&(hour % 24))),
     }
 }
 

@@ -183,7 +183,7 @@ fn an_error_quotes_at_most_80_characters() {
 }
 
 #[test]
-fn quotas_prices_and_hours_are_read_as_people_type_them() {
+fn quotas_and_prices_are_read_as_people_type_them_and_hours_hold_whole_jobs() {
     use intertie_protocol::{Rates, Tally, Time, Week};
     let quota = Tally::parse(" CPU=8, mem = 2G, Jobs=3, gpu_hours=1.5,").unwrap();
     assert_eq!(quota.to_string(), "cpus=8,memory=2G,jobs=3,gpu-hours=1.5");
@@ -195,21 +195,8 @@ fn quotas_prices_and_hours_are_read_as_people_type_them() {
     assert_eq!("0.02, GPU-hour=1".parse(), Ok(Rates { cpu_hour: 20_000, gpu_hour: 1_000_000 }));
 
     // 1970 began on a Thursday.
-    let nights: Week = "mon - FRIDAY 18:00-8, Sat-Sun".parse().unwrap();
+    let nights: Week = Week::from_fn(|hour| hour >= 5 * 24 || !(8..18).contains(&(hour % 24)));
     let earliest =
         |hours| nights.earliest(Time(0), Span::hours(hours)).map(|start| start.0 / Span::hours(1).0);
     assert_eq!([8, 9, 15, 62, 63].map(earliest), [Some(0), Some(18), Some(42), Some(42), None]);
-    assert!(["", "Mon 9:30-10", "Mo", "Mon 9", "Mon 9-25"].iter().all(|text| text.parse::<Week>().is_err()));
-}
-
-#[test]
-fn nights_and_weekends_leave_no_gap_on_monday_morning() {
-    use intertie_protocol::{Span, Time, Week};
-    // The first of January 1970 was a Thursday.
-    let friday_evening = Time(0) + Span::hours(24 + 18);
-    let week: Week = "Mon-Fri 18:00-08:00, Sat-Sun".parse().unwrap();
-    assert_eq!(week.earliest(Time(0), Span::hours(62)), Some(friday_evening));
-    assert_eq!(week.earliest(Time(0), Span::hours(63)), None);
-    let (nights, monday): (Week, _) = ("Mon-Fri 18:00-08:00".parse().unwrap(), Time(0) + Span::days(4));
-    assert_eq!(nights.earliest(monday, Span::hours(1)), Some(monday + Span::hours(18)));
 }

@@ -309,6 +309,11 @@ fn features() -> Vec<Vector> {
             beyond,
             outbound: vec!["atlas".parse().unwrap()],
             modules,
+            maintenance: vec![Maintenance {
+                pool: Some(sample::name("main")),
+                from: START,
+                until: START + Span::hours(4),
+            }],
         })),
         variant(Message::WantWith(want, extras.clone())),
         variant(Message::PeopleKey(intertie_protocol::VoId([2; 32]), [9; 32])),

@@ -7,7 +7,7 @@ use intertie_sim::faults::{self, Act, Script, Stage, at};
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 31] = [
+const BUGS: [(Bug, &str); 33] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
@@ -21,6 +21,8 @@ const BUGS: [(Bug, &str); 31] = [
     (Bug::HomeLeft, "a home-bound job stays at home"),
     (Bug::KeepIgnored, "home users come first"),
     (Bug::LostTakenForFailed, "a job waits for its dependency"),
+    (Bug::MaintenanceIgnored, "a site can leave on its own"),
+    (Bug::RevocationIgnored, "a site can leave on its own"),
     (Bug::MemberTakenBack, "no task runs twice or vanishes"),
     (Bug::MembersForgotten, "no task runs twice or vanishes"),
     (Bug::NoDeadline, "nothing is stuck"),

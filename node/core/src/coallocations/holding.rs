@@ -151,20 +151,23 @@ fn successor(base: &Base, old: &Signed<Proposal>, shape: Shape, duration: Span) 
     })
 }
 
-/// Signs a sublease from the first part of the reservation that is large enough. Nothing is booked or stored yet.
+/// Signs a sublease from the first part of the reservation that is large enough. Nothing is booked yet.
 pub(crate) fn sign_sublease(
     base: &mut Base,
     jobs: &Jobs,
     id: JobId,
     sublet: &Sublet,
 ) -> Result<Signed<Sublease>, Refusal> {
+    base.contracts.make_room_for_sublease(&mut base.cx)?;
     let nonce = base.cx.rng.u64(..);
     let (_, parts) = held(base, jobs, id)?;
     let named = parts.iter().filter(|(part, _)| sublet.at.is_none_or(|at| at == part.site));
     let mut found = named.map(|(_, contract)| sublease_of(base, contract, sublet, nonce));
     let first =
         found.next().unwrap_or(Err(Refusal::never(RuleName::ReservationSize, "it has no part at that site")));
-    first.or_else(|refusal| found.find_map(Result::ok).ok_or(refusal)).map(|sublease| base.cx.sign(sublease))
+    let sublease = base.cx.sign(first.or_else(|refusal| found.find_map(Result::ok).ok_or(refusal))?);
+    base.contracts.note_sublease(&mut base.cx, id, sublease.clone(), false);
+    Ok(sublease)
 }
 
 fn sublease_of(base: &Base, contract: &Contract, sublet: &Sublet, nonce: u64) -> Result<Sublease, Refusal> {

@@ -151,6 +151,16 @@ impl Consumer {
         base.cx.timers.set(Timer::Consumed(id), next);
     }
 
+    /// Whether the contract's job is surely over, and nothing at this site waits for it any more.
+    pub(crate) fn is_given_up(&self, base: &Base, id: ContractId) -> bool {
+        matches!(self.contracts[&id].owner, Owner::Nobody)
+            && base.surely_over(base.contracts.proposal(id)) <= base.cx.now
+    }
+
+    pub(crate) fn stop_watching(&self, base: &mut Base, id: ContractId) {
+        base.cx.timers.set(Timer::Consumed(id), Time::NEVER);
+    }
+
     /// Says everything about the contract again, as on a new link.
     pub(crate) fn resume(&mut self, cx: &mut Context, id: ContractId) {
         self.edit(id).retry = Retry::at(cx.now);

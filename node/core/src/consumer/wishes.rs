@@ -57,8 +57,9 @@ impl Consumer {
             one.retry = Retry::NEVER;
             return self.watch(base, id);
         }
-        // A site in between only asks for the status, and asks once. Only the job's home makes wishes and repeats them.
-        if upstream.is_some() {
+        // A site in between only asks for the status, and asks once. Only the job's home makes wishes and repeats them,
+        // except for the holder that ends a sublet.
+        if upstream.is_some() && *wish == Wish::Run {
             one.retry = Retry::NEVER;
         } else {
             one.retry.again(base.cx.now);

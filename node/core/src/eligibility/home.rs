@@ -1,7 +1,7 @@
 //! Which of the site's own pools could serve a request.
 
 use intertie_policy::{Cap, Fit, check_confinement, check_pool};
-use intertie_protocol::{Outlook, Pool, Refusal, Rule, RuleName, Shape, Week};
+use intertie_protocol::{Outlook, Pool, Refusal, Rule, RuleName, Shape};
 
 use super::{Eligibility, any_of, as_booked, check_features, share_under};
 use crate::base::Base;
@@ -13,9 +13,7 @@ use crate::vos::{check_all, check_outbound};
 /// Whether the batch system may choose the job's start. It may not if the start must be firm, or if the job is subject to a
 /// VO's hours or to any cap except a cap on GPUs, since the batch system would not heed them.
 pub(crate) fn is_unbound(request: &Request, fit: &Fit) -> bool {
-    fit.caps.iter().all(|cap| matches!(cap, Cap::Gpus(..)))
-        && fit.hours == Week::ALWAYS
-        && !request.traits.firm
+    fit.caps.iter().all(|cap| matches!(cap, Cap::Gpus(..))) && !fit.hours.is_weekly() && !request.traits.firm
 }
 
 pub(super) fn fits_at_home(base: &Base, request: &Request, rule: &Rule) -> Result<Vec<Fit>, Vec<Refusal>> {
@@ -58,7 +56,7 @@ fn fit_at_home(
     check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
     check_features(base, request, (cx.me, cx.me), pool, shape)?;
     check_outbound(request.has_outbound, || vos.allows_outbound(request.vo))?;
-    let mut fit = vos.fit_for(request.vo, index, shape);
+    let mut fit = base.fit_for(request.vo, false, index, shape);
     fit.caps.extend(request.gpu_kind(pool, shape).and_then(|kind| Cap::of_gpus(index, pool, &kind)));
     check_sandbox(&cx.config, request, pool)?;
     if request.confined && !vos.has_own_account(request) {

@@ -95,13 +95,15 @@ pub(super) fn skips_the_plan(config: &SiteConfig, job: &Job, fits: &[Fit]) -> bo
     job.request.binding() == Binding::Slurm && fits.first().is_some_and(|fit| may_hand_over(config, job, fit))
 }
 
-/// The longest start window that the job's quota allows. No permit outlasts the site's lease on its VO's quota.
+/// The longest start window that the job's quota allows, and that ends in time for planned maintenance. No permit outlasts
+/// the site's lease on its VO's quota.
 fn longest_stay(base: &Base, job: &Job, fit: &Fit) -> Option<Span> {
     let halves = std::iter::successors(Some(job.wait_until - base.cx.now), |stay| Some(Span(stay.0 / 2)));
     let is_allowed = |stay: &Span| {
         base.vos
             .check_quota(&job.request, fit.shape.total(), base.cx.now + *stay + job.request.duration)
             .is_ok()
+            && fit.hours.earliest(base.cx.now, *stay + job.request.duration) == Some(base.cx.now)
     };
     halves.take_while(|stay| *stay >= SHORTEST_STAY).find(is_allowed)
 }
@@ -141,10 +143,12 @@ impl Jobs {
         let (room, now) = (MOST_SCRIPTS.saturating_sub(self.batch.queued_scripts.len()), base.cx.now);
         let due: Vec<_> = self.batch.due.iter().take(room).map(|((_, id), at)| (*id, *at)).collect();
         for (id, not_before) in due {
+            let fit = self.queue.of(id).home[0].clone();
+            let needed = SHORTEST_STAY + self.job(id).request.duration;
+            let not_before = not_before.max(fit.hours.earliest(now, needed).unwrap_or(now));
             if not_before > now {
                 consider_handover(&mut base.cx, not_before);
             } else {
-                let fit = self.queue.of(id).home[0].clone();
                 let stay = longest_stay(base, self.job(id), &fit).unwrap_or(SHORTEST_STAY);
                 self.hand_over(base, consumer, provider, id, &fit, stay);
             }

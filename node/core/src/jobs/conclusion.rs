@@ -85,6 +85,12 @@ impl Jobs {
         let (id, outcome) =
             (entry.contract.proposal.job, &entry.contract.receipt.as_ref().expect("it is settled").outcome);
         let Some(mut job) = self.stored(&base.cx, id) else { return };
+        // A short job may end before its start is reported.
+        match outcome.started {
+            _ if job.attempt_under(contract).is_none() => {}
+            Some(started) => self.savings.count(&mut base.cx, id, started),
+            None => self.savings.forget(id),
+        }
         let is_unfinished = matches!(outcome.ending, Ending::NotStarted | Ending::Lost | Ending::Preempted);
         let is_placed = job.state == JobState::Placed;
         let is_open = is_placed
@@ -147,6 +153,7 @@ impl Jobs {
         let proposal = base.contracts.proposal(contract);
         let (id, cause) =
             (proposal.job, format!("{} sent no receipt in time", base.peers.name_of(proposal.host())));
+        self.savings.forget(id);
         if self
             .get(id)
             .is_some_and(|job| job.state == JobState::Placed && job.attempt_under(contract).is_some())

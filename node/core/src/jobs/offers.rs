@@ -123,6 +123,7 @@ impl Jobs {
                 .check_host(&self.job(proposal.job).request, proposal.host(), base.cx.now)
                 .is_ok();
             if is_trusted && self.passes_quota(base, consumer, &proposal) {
+                self.note_leaving(base, proposal.job);
                 self.permit(base, consumer, contract, 0, vec![]);
             }
         }

@@ -1,6 +1,6 @@
 //! What partners have said of their own features, and of the features of the sites beyond them.
 
-use intertie_protocol::{Feature, Features, Label, Modules, Name, SiteId};
+use intertie_protocol::{Feature, Features, Label, Maintenance, Modules, Name, SiteId};
 
 use super::Peers;
 use crate::context::Context;
@@ -29,8 +29,8 @@ impl Peers {
         features.check()?;
         self.keys.verify(&features.card, from)?;
         let lists = |told: &Features| {
-            let Features { card, beyond, outbound, modules, revision: _ } = told.clone();
-            (card.features.clone(), card.disk_limit, beyond, outbound, modules)
+            let Features { card, beyond, outbound, modules, maintenance, revision: _ } = told.clone();
+            (card.features.clone(), card.disk_limit, beyond, outbound, modules, maintenance)
         };
         if earlier.map(lists) != Some(lists(&features)) {
             cx.write(Record::Features(features.clone()));
@@ -52,6 +52,11 @@ impl Peers {
     /// The modules of a partner's own pools. Those of a host beyond a partner are not known.
     pub(crate) fn modules_of(&self, host: SiteId) -> &[Modules] {
         self.features.get(&host).map_or(&[], |told| &told.modules)
+    }
+
+    /// The maintenance that a partner has announced, which may be over by now.
+    pub(crate) fn maintenance_of(&self, partner: SiteId) -> &[Maintenance] {
+        self.features.get(&partner).map_or(&[], |told| &told.maintenance)
     }
 
     /// Whether the partner's rule with this label lets jobs connect to other machines.

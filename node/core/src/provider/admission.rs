@@ -48,6 +48,7 @@ impl Provider {
         let offer = agreement_for(base, proposal)?;
         let terms = offer.lent_by(base.cx.me);
         base.check_footing(proposal.consumer())?;
+        base.contracts.check_not_revoked(proposal)?;
         check_term(
             if is_planted(Bug::ExpiryIgnored) { Time::NEVER } else { offer.expires },
             proposal.end_by(),

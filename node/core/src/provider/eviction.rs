@@ -7,6 +7,7 @@ use super::ending::give_up_results;
 use super::fits::{fit_of, holder_of};
 use crate::agreements::REVOKED;
 use crate::base::Base;
+use crate::facts::Fact;
 use crate::ids::{ContractId, ReservationId};
 use crate::records::Entry;
 use crate::timers::Timer;
@@ -90,6 +91,17 @@ impl Provider {
             self.obey(base, id, Wish::Cancel);
         } else if uncollected_bytes(me, entry).is_some() {
             give_up_results(base, id);
+        }
+    }
+
+    /// Cancels what a partner has taken up under a sublease that is revoked.
+    pub(crate) fn end_sublet(&mut self, base: &mut Base, id: ContractId) {
+        if base.contracts.entry(id).contract.onward.is_empty() {
+            let holder = base.peers.name_of(base.cx.me);
+            base.contracts.edit(id).dismissal = Some(format!("{holder} has revoked the sublease"));
+            self.obey(base, id, Wish::Cancel);
+        } else {
+            base.cx.note(Fact::SubletUnwanted(id));
         }
     }
 

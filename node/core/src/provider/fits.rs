@@ -24,7 +24,7 @@ pub(super) fn holder_since(base: &Base, proposal: &Signed<Proposal>, granted: Ti
 /// Returns the nodes and the limits that a proposal counts against, or `None` if the config no longer has the pool.
 pub(super) fn fit_of(base: &Base, proposal: &Proposal) -> Option<Fit> {
     let (index, pool) = base.cx.config.pool(&proposal.pool)?;
-    let mut fit = base.vos.fit_for(proposal.vo, index, proposal.shape);
+    let mut fit = base.fit_for(proposal.vo, proposal.path[0] != base.cx.me, index, proposal.shape);
     fit.caps.extend(proposal.gpu_kind.as_ref().and_then(|kind| Cap::of_gpus(index, pool, kind)));
     if let Some(offer) = base.agreements.offer_of(proposal) {
         fit.caps.extend(guest_caps(index, pool, proposal.duration));
@@ -38,7 +38,7 @@ pub(super) fn fit_of(base: &Base, proposal: &Proposal) -> Option<Fit> {
 /// its VO.
 pub(super) fn lasting_fit_of(base: &Base, proposal: &Proposal) -> Fit {
     fit_of(base, proposal).unwrap_or_else(|| {
-        let mut fit = base.vos.fit_for(proposal.vo, usize::MAX, proposal.shape);
+        let mut fit = base.fit_for(proposal.vo, proposal.path[0] != base.cx.me, usize::MAX, proposal.shape);
         fit.caps.extend(base.agreements.offer_of(proposal).map(|offer| base.agreements.cap_under(offer)));
         fit
     })

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use intertie_policy::Quotas;
 use intertie_protocol::{
-    Agreement, Amount, Card, Certificate, Change, Charter, Feature, Invitation, Listing, Modules, Name,
-    Offer, Person, Refusal, Release, Signed, SiteId, Time, VoId,
+    Agreement, Amount, Card, Certificate, Change, Charter, Feature, Invitation, Listing, Maintenance,
+    Modules, Name, Offer, Person, Refusal, Release, Signed, SiteId, Time, VoId,
 };
 
 use crate::agreements::{AgreementVersions, OfferStatus, lent_at, status_in_words};
@@ -107,6 +107,11 @@ impl State {
             let (connected, contact) = (base.cx.is_connected(site), base.peers.contact(site).copied());
             (site, PeerState { connected, agreements: base.active_with(site).count(), contact, free })
         })
+    }
+
+    /// The maintenance that a partner has announced and that is not over.
+    pub fn maintenance_of(&self, partner: SiteId, now: Time) -> impl Iterator<Item = &Maintenance> {
+        self.base.peers.maintenance_of(partner).iter().filter(move |one| one.until > now)
     }
 
     pub fn check_skew(&self, site: SiteId) -> Result<(), Refusal> {

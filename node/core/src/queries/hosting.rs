@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use intertie_protocol::{Amount, Pool, Proposal, Refusal, Span, Time};
 
 use crate::capacity::Holder;
+use crate::eligibility::is_left_to_queue;
 use crate::ids::ReservationId;
 use crate::interface::Survey;
 use crate::provider::{holder_of, is_guest, uncollected_bytes};
@@ -27,6 +28,27 @@ impl State {
 
     pub fn drains(&self) -> &[Drain] {
         self.base.capacity.drains()
+    }
+
+    /// How many of the jobs and reservations that have a contract here may run into planned maintenance.
+    pub fn running_into_maintenance(&self) -> usize {
+        let overlaps = |entry: &&Entry| {
+            let proposal = &entry.contract.proposal;
+            let planned = self.base.capacity.maintenance(Some(&proposal.pool), proposal.path[0] != self.id());
+            let is_here = proposal.host() == self.id()
+                && entry.contract.receipt.is_none()
+                && proposal.within().is_none();
+            is_here
+                && planned.iter().any(|closed| {
+                    let (started, booked, _) = self.whereabouts(entry);
+                    let booked = booked.filter(|_| !is_left_to_queue(proposal));
+                    let (first, last) = started
+                        .or(booked)
+                        .map_or((proposal.not_before, proposal.start_by), |start| (start, start));
+                    first < closed.end && closed.start < last + proposal.duration
+                })
+        };
+        self.live_entries().filter(overlaps).count()
     }
 
     pub fn check_disk(&self) -> Result<(), Refusal> {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use intertie_protocol::{
     Blob, Certificate, Contract, Evidence, Hash, JobId, Offer, Paper, Part, Proposal, Settlement, Signed,
-    SiteId, Time,
+    SiteId, Sublease, Time,
 };
 
 use crate::ids::ContractId;
-use crate::records::{Archived, Entry, PartnerBalance};
+use crate::records::{Archived, Entry, PartnerBalance, Subleased, WriteOff};
 use crate::state::State;
 
 /// Which way a contract goes, as one of its sites sees it.
@@ -120,6 +120,25 @@ impl State {
         self.base.accounts.exposure(consumer)
     }
 
+    pub fn write_off_of(&self, partner: SiteId) -> Option<&WriteOff> {
+        self.base.accounts.write_off_of(partner)
+    }
+
+    /// The subleases that this site has signed for a reservation, each with whether it is taken up.
+    pub fn subleases_of(&self, reservation: JobId) -> impl Iterator<Item = (&Subleased, bool)> {
+        let contracts = &self.base.contracts;
+        let own = contracts.subleases().filter(move |one| one.reservation == reservation);
+        own.map(|one| (one, contracts.sublets_under(&one.sublease).next().is_some()))
+    }
+
+    /// Whether this site has signed the sublease, for a part of that reservation.
+    pub fn is_sublease_of(&self, reservation: JobId, sublease: &Signed<Sublease>) -> bool {
+        let parts = self.jobs.get(reservation).into_iter().flat_map(|job| job.parts());
+        let mut entries = parts.filter_map(|part| self.base.contracts.get(part.contract));
+        entries.any(|entry| entry.contract.last().tenancy() == sublease.within)
+            && self.base.peers.keys().verify(sublease, self.id()).is_ok()
+    }
+
     pub fn settlements(&self, partner: SiteId) -> &[Settlement] {
         self.base.agreements.settlements(partner)
     }
@@ -150,7 +169,8 @@ impl State {
     /// `before`, and no later than the first contract that is not settled.
     ///
     /// The driver must also stop at the first contract on which the partner's ledger differs, since a site can no longer
-    /// send its countersignature for a contract that has left its store. So a partner that is away is left out.
+    /// send its countersignature for a contract that has left its store. So a partner that is away is left out,
+    /// unless it has been written off.
     pub fn archivable(&self, before: Time) -> BTreeMap<SiteId, Time> {
         let (base, me, now) = (&self.base, self.id(), self.base.cx.now);
         // A contract that is yet to be granted must not be dated before the archive's end, even if the partner's clock is
@@ -160,10 +180,17 @@ impl State {
             let offset = base.peers.contact(site).and_then(|contact| contact.offset).unwrap_or(unmeasured);
             (site, before.min(Time(now.0.saturating_add_signed(offset.min(0)))))
         };
-        let partners = base.peers.known().filter(|site| base.check_reachable(*site).is_ok());
+        let partners = base
+            .peers
+            .known()
+            .filter(|site| base.check_reachable(*site).is_ok() || self.write_off_of(*site).is_some());
         let mut reach: BTreeMap<_, _> = partners.chain([me]).map(line).collect();
-        let granted =
-            self.live_entries().map(|entry| (entry.contract.other(me), entry.contract.grant.issued));
+        let written_off =
+            reach.keys().filter_map(|site| self.write_off_of(*site)?.contracts.as_ref()).flatten();
+        let granted = |entry: &Entry| (entry.contract.other(me), entry.contract.grant.issued);
+        let written_off: Vec<_> =
+            written_off.filter_map(|id| self.entry(*id).as_ref().map(granted)).collect();
+        let granted = self.live_entries().map(granted).chain(written_off);
         let asked = self
             .consumer
             .unanswered()

@@ -25,6 +25,8 @@ pub struct Entry {
     pub is_doubted: bool,
     /// The words for the receipt, if an admin of the provider has cancelled the contract. They include the admin's reason.
     pub dismissal: Option<String>,
+    /// Whether an admin has given up waiting for the other site to settle the contract.
+    pub is_written_off: bool,
 }
 
 impl Entry {
@@ -46,6 +48,7 @@ impl Entry {
             upstream: None,
             is_doubted: false,
             dismissal: None,
+            is_written_off: false,
         }
     }
 
@@ -57,7 +60,7 @@ impl Entry {
     }
 
     pub fn is_live(&self) -> bool {
-        self.contract.received.is_none()
+        self.contract.received.is_none() && !self.is_written_off
     }
 
     /// Whether the provider has no more need of what the launch left.

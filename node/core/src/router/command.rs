@@ -10,7 +10,9 @@ use intertie_protocol::{
 use super::facts::hand_out_facts;
 use super::messages::take_all_back;
 use super::startup::put_in_force;
+use super::write_offs::write_off;
 use crate::agreements::Invite;
+use crate::base::Base;
 use crate::coallocations::{Resizing, Sublet, check_ever_bookable, sign_sublease};
 use crate::config::SiteConfig;
 use crate::eligibility::open_questions;
@@ -172,6 +174,21 @@ route! { SignSublease => Result<Signed<Sublease>, Refusal>, |SignSublease(id, su
     sign_sublease(&mut state.base, &state.jobs, id, &sublet)
 } }
 
+/// Keeps a sublease of this reservation from being taken up. With `ends_sublet`, what has been taken up is cancelled too.
+#[derive(Clone, Debug)]
+pub struct RevokeSublease {
+    pub reservation: JobId,
+    pub sublease: Signed<Sublease>,
+    pub ends_sublet: bool,
+}
+
+route! { RevokeSublease => (), |RevokeSublease { reservation, sublease, ends_sublet }, State { base, provider, .. }| {
+    base.contracts.note_sublease(&mut base.cx, reservation, sublease.clone(), true);
+    for id in base.contracts.sublets_under(&sublease).filter(|_| ends_sublet).collect::<Vec<_>>() {
+        provider.end_sublet(base, id);
+    }
+} }
+
 route! { Invite => Signed<Invitation>, |invite, State { base, .. }| {
     base.agreements.invite(&mut base.cx, invite)
 } }
@@ -316,13 +333,38 @@ route! { Govern => Result<Option<(SiteId, u64)>, Refusal>, |Govern { who, vo, gr
     vos.govern(&mut with, who, vo, group, change)
 } }
 
-route! { Drain => (), |drain, State { base, .. }| base.capacity.drain(&mut base.cx, drain) }
+route! { Drain => Result<(), Refusal>, |drain, state| {
+    plan_around(state, |base| base.capacity.drain(&mut base.cx, drain))
+} }
 
-/// Ends the drain of one pool. If no pool is given, it ends every drain.
+/// Lifts the drains of one pool, or if none is given every drain.
+#[derive(Clone, Debug, Default)]
+pub struct Resume {
+    pub pool: Option<Name>,
+    /// Whether it takes back the maintenance that lies ahead, in place of ending what is in force.
+    pub planned: bool,
+}
+
+route! { Resume => (), |Resume { pool, planned }, state| {
+    plan_around(state, |base| base.capacity.resume(&mut base.cx, pool.as_ref(), planned))
+} }
+
+/// Changes the drains. If that changes the maintenance, all that has not started is planned anew, and partners are told.
+fn plan_around<T>(state: &mut State, change: impl FnOnce(&mut Base) -> T) -> T {
+    let planned =
+        |state: &State| Vec::from_iter(state.drains().iter().filter(|drain| drain.window.is_some()).cloned());
+    let (before, result) = (planned(state), change(&mut state.base));
+    if planned(state) != before {
+        put_in_force(state, state.base.cx.config.clone());
+    }
+    result
+}
+
+/// Gives up waiting for a partner to settle its contracts. The reply is the number of contracts that stay open.
 #[derive(Clone, Debug)]
-pub struct Resume(pub Option<Name>);
+pub struct WriteOffPartner(pub SiteId);
 
-route! { Resume => (), |Resume(pool), State { base, .. }| base.capacity.resume(&mut base.cx, pool.as_ref()) }
+route! { WriteOffPartner => Result<usize, Refusal>, |WriteOffPartner(partner), state| write_off(state, partner) }
 
 /// Ends a guest for this reason. If the guest has already ended, deletes its results instead.
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! Which machines react to each fact.
 
-use intertie_protocol::{JobId, Proposal, Refusal, RuleName, Signed, SiteId};
+use intertie_protocol::{JobId, Proposal, Refusal, RuleName, Signed, SiteId, Wish};
 
 use super::greetings::send_standing;
 use crate::facts::Fact;
@@ -35,7 +35,7 @@ fn hand_out(state: &mut State, fact: Fact) {
         Fact::CardIssued => base.routes.review_soon(),
         Fact::FeaturesChanged => {
             jobs.reroute_all(base, consumer, None);
-            base.routes.on_features_changed(&mut base.cx, &base.peers, &base.vos);
+            base.routes.on_features_changed(&mut base.cx, &base.peers, &base.vos, &base.capacity);
         }
 
         Fact::PaperFiled(site) => {
@@ -120,6 +120,12 @@ fn hand_out(state: &mut State, fact: Fact) {
         Fact::NodesHeldBack => jobs.offer_soon(),
         Fact::WantToForward(want, permit) => pass_want(base, consumer, provider, *want, permit),
         Fact::ProposalDisowned(site, id) => transit.on_disowned(base, consumer, provider, site, id),
+        Fact::SubletUnwanted(upstream) => {
+            let downstream = base.contracts.entry(upstream).contract.onward[0].proposal.id();
+            if base.contracts.is_unended(downstream) {
+                consumer.wish(base, downstream, Wish::Cancel);
+            }
+        }
         Fact::UpstreamSettled(downstream) => {
             if base.contracts.get(downstream).is_some() && !base.is_frozen(downstream) {
                 consumer.countersign(base, downstream, Ok(Arrival::default()));

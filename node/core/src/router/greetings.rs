@@ -2,6 +2,7 @@
 
 use intertie_protocol::{Certificate, Message, Signed, SiteId};
 
+use super::write_offs::take_up_again;
 use crate::adverts::REFRESH;
 use crate::base::Base;
 use crate::ids::InvitationId;
@@ -14,6 +15,8 @@ use crate::timers::Timer;
 pub(super) fn on_connected(state: &mut State, certificate: Signed<Certificate>) -> Result<(), Dropped> {
     let (site, base) = (certificate.signer(), &mut state.base);
     base.peers.on_connected(&mut base.cx, certificate)?;
+    take_up_again(state, site);
+    let base = &mut state.base;
     send_latest(base, site);
     base.agreements.resume_joins(&mut base.cx, site);
     state.transit.on_link_changed(site);
@@ -66,22 +69,25 @@ pub(super) fn refresh_links(state: &mut State) {
 }
 
 /// Tells a site with which there are papers what this site is, and which agreements are in force between them.
-pub(super) fn send_standing(Base { cx, peers, agreements, vos, routes, .. }: &mut Base, site: SiteId) {
+pub(super) fn send_standing(
+    Base { cx, peers, agreements, vos, capacity, routes, .. }: &mut Base,
+    site: SiteId,
+) {
     if let Some((in_force, papers)) = agreements.standing_with(site, cx.now) {
         let about = routes.about(cx, peers, agreements, vos, site);
         cx.send(site, Message::Standing { about, agreements: in_force, papers });
-        routes.send_features(cx, peers, vos, site);
+        routes.send_features(cx, peers, vos, capacity, site);
     }
 }
 
 /// Sends the request to join to the inviting site, for the first time or again.
 pub(super) fn send_join(
-    Base { cx, peers, agreements, vos, routes, .. }: &mut Base,
+    Base { cx, peers, agreements, vos, capacity, routes, .. }: &mut Base,
     invitation: InvitationId,
 ) {
     if let Some(offer) = agreements.review_join(cx, invitation) {
         let (inviter, about) = (offer.partner, routes.about(cx, peers, agreements, vos, offer.partner));
         cx.send(inviter, Message::Join { offer, about });
-        routes.send_features(cx, peers, vos, inviter);
+        routes.send_features(cx, peers, vos, capacity, inviter);
     }
 }

@@ -15,7 +15,7 @@ use crate::context::Context;
 use crate::contracts::OpenContracts;
 use crate::ids::ContractId;
 use crate::peers::Peers;
-use crate::records::{JobState, Record};
+use crate::records::{Entry, JobState, Record};
 use crate::restore::Restore;
 use crate::routes::Routes;
 use crate::state::State;
@@ -77,6 +77,9 @@ fn turn_of(record: &Record) -> (Turn, u64) {
         | Record::Archived(_)
         | Record::Features(_)
         | Record::ByRule(_)
+        | Record::Saving(_)
+        | Record::WriteOff(_)
+        | Record::Subleased(_)
         | Record::Invitation(_)
         | Record::Charter(_) => (Turn::Federation, 0),
         Record::Edition(_)
@@ -127,6 +130,7 @@ fn restore_record(state: &mut State, record: Record, last_pools: &[Pool]) {
         | Record::Edition(_)
         | Record::Lines(_)
         | Record::Recovery(_)
+        | Record::Saving(_)
         | Record::Listing(_, None) => {}
         Record::Peer(peer) => base.peers.restore(peer),
         Record::Features(features) => base.peers.restore_features(features),
@@ -144,19 +148,23 @@ fn restore_record(state: &mut State, record: Record, last_pools: &[Pool]) {
         Record::Release(release) => base.vos.restore_release(release),
         Record::Spent(spent) => base.vos.restore_spent(&mut base.cx, spent),
         Record::Reservation(reservation) => provider.restore_reservation(base, reservation),
-        Record::Entry(entry) => {
-            let (id, is_provided) = (entry.contract.id(), entry.contract.provider() == base.cx.me);
-            // The consumer comes first, since the provider may end a contract with the site itself at once.
-            if entry.contract.consumer() == base.cx.me {
-                consumer.restore(&mut base.cx, &entry.contract);
-                jobs.restore_place_ahead(&entry.contract);
-            }
-            base.contracts.restore(entry);
-            if is_provided {
-                provider.restore(base, id);
-            }
-        }
+        Record::WriteOff(write_off) => base.accounts.restore_write_off(write_off),
+        Record::Subleased(subleased) => base.contracts.restore_sublease(&mut base.cx, subleased),
+        Record::Entry(entry) => restore_entry(state, entry),
         Record::Job(job) => jobs.restore(base, consumer, job),
+    }
+}
+
+pub(super) fn restore_entry(State { base, consumer, provider, jobs, .. }: &mut State, entry: Entry) {
+    let (id, is_provided) = (entry.contract.id(), entry.contract.provider() == base.cx.me);
+    // The consumer comes first, since the provider may end a contract with the site itself at once.
+    if entry.contract.consumer() == base.cx.me {
+        consumer.restore(&mut base.cx, &entry.contract);
+        jobs.restore_place_ahead(&entry.contract);
+    }
+    base.contracts.restore(entry);
+    if is_provided {
+        provider.restore(base, id);
     }
 }
 

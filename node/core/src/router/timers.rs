@@ -70,6 +70,7 @@ fn fire(state: &mut State, timer: Timer) {
         Timer::Publish => base.peers.publish_card(&mut base.cx),
         Timer::Adverts => adverts.review_soon(),
         Timer::Refresh => refresh_links(state),
+        Timer::Maintenance => base.capacity.review_maintenance(&mut base.cx),
         Timer::Quotas => jobs.review_all_quotas_soon(),
         // Jobs are handed over only after partners have had their chance in this step.
         Timer::Handover => {}

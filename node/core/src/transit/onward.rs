@@ -1,6 +1,6 @@
 //! Whether this site passes a proposal on, and what it then proposes to the next site.
 
-use intertie_policy::check_terms;
+use intertie_policy::{Hours, check_terms};
 use intertie_protocol::{Proposal, Rates, Refusal, RuleName};
 
 use super::MOST_PENDING;
@@ -13,7 +13,13 @@ fn check_passing(base: &Base, proposal: &Proposal) -> Result<(), Refusal> {
     let (next, hops) = (proposal.onward[0], base.cx.config.federation.hops);
     if !proposal.is_prepaid() {
         base.capacity.check_serving(None, true)?;
+        let (hours, start) = (
+            Hours::ALWAYS.except(base.capacity.maintenance(None, true)),
+            proposal.not_before.max(base.cx.now),
+        );
+        hours.check(start, proposal.end_by() - start, hours.earliest(start, proposal.end_by() - start))?;
     }
+    base.contracts.check_not_revoked(proposal)?;
     base.vos.check_senders(&base.peers, proposal)?;
     base.check_forward(proposal.vo, next).map_err(|refusal| refusal.at(&base.peers.name_of(next)))?;
     if proposal.hops() > hops {

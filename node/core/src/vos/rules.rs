@@ -3,7 +3,9 @@
 //! Anyone can give a VO any name, so a name must not be all that it takes to get what a rule grants. A name in a rule is
 //! therefore *bound* to one VO.
 
-use intertie_policy::{Cap, Fit, check_rule, check_welcome, rule_for};
+use std::ops::Range;
+
+use intertie_policy::{Cap, Fit, Hours, check_rule, check_welcome, rule_for};
 use intertie_protocol::{
     Agreement, Amount, Charter, Label, Name, Pool, Proposal, Refusal, Rule, RuleName, Shape, Signed, SiteId,
     Span, Time, VoId,
@@ -112,12 +114,12 @@ impl Vos {
 
     /// The rules that a partner is told of.
     pub(crate) fn rules_for(&self, peers: &Peers, home: SiteId) -> Vec<Rule> {
-        self.rules.iter().map(|rule| resolve(peers, rule, home)).collect()
+        self.rules.iter().map(|rule| self.resolve(peers, rule, home)).collect()
     }
 
     /// The rule for the VO's jobs that come from `home`.
     pub(crate) fn own_rule(&self, peers: &Peers, vo: VoId, home: SiteId) -> Rule {
-        self.site_rule(vo).map_or_else(|| Rule::OPEN.clone(), |rule| resolve(peers, rule, home))
+        self.site_rule(vo).map_or_else(|| Rule::OPEN.clone(), |rule| self.resolve(peers, rule, home))
     }
 
     /// Returns the rule for a proposal. The job is unwelcome if its home, or any site that it has come through, is banned.
@@ -160,12 +162,19 @@ impl Vos {
         self.site_rule(vo).map(|rule| rule.rule.cap).filter(|cap| *cap != Amount::UNLIMITED)
     }
 
-    /// Returns what a shape takes in one of this site's pools, with the VO's cap and hours.
-    pub(crate) fn fit_for(&self, vo: VoId, pool: usize, shape: Shape) -> Fit {
-        let hours = self.site_rule(vo).map_or(Rule::OPEN.hours, |rule| rule.rule.hours);
+    /// Returns what a shape takes in one of this site's pools, with the VO's cap, and its hours outside `maintenance`.
+    pub(crate) fn fit_for(
+        &self,
+        vo: VoId,
+        is_guest: bool,
+        maintenance: Vec<Range<Time>>,
+        pool: usize,
+        shape: Shape,
+    ) -> Fit {
+        let hours = self.site_rule(vo).map_or(Hours::ALWAYS, |rule| rule.hours_for(is_guest).clone());
         Fit {
             caps: self.cap_of(vo).map(|_| Cap::Vo(vo)).into_iter().collect(),
-            hours,
+            hours: hours.except(maintenance),
             ..Fit::new(pool, shape)
         }
     }
@@ -185,16 +194,19 @@ impl Vos {
         request.uid().is_some()
             && (request.binding() != Binding::Portable || self.run_as(request.vo).is_none())
     }
-}
 
-/// What a rule comes to for one home site.
-fn resolve(peers: &Peers, rule: &SiteRule, home: SiteId) -> Rule {
-    let is_from_home = |site: &Option<Label>| site.as_ref().is_none_or(|site| peers.is_named(site, home));
-    let banned = rule.banned_users.iter().filter(|(_, site)| is_from_home(site));
-    Rule {
-        welcome: rule.rule.welcome && !rule.banned_sites.iter().any(|site| peers.is_named(site, home)),
-        banned_users: banned.map(|(user, _)| user.clone()).collect(),
-        ..rule.rule.clone()
+    /// What a rule comes to for one home site.
+    fn resolve(&self, peers: &Peers, rule: &SiteRule, home: SiteId) -> Rule {
+        let is_from_home = |site: &Option<Label>| site.as_ref().is_none_or(|site| peers.is_named(site, home));
+        let hours = rule.hours_for(home != self.me);
+        let banned = rule.banned_users.iter().filter(|(_, site)| is_from_home(site));
+        Rule {
+            welcome: rule.rule.welcome && !rule.banned_sites.iter().any(|site| peers.is_named(site, home)),
+            banned_users: banned.map(|(user, _)| user.clone()).collect(),
+            hours: hours.outline(),
+            longest: rule.rule.longest.min(hours.longest()),
+            ..rule.rule.clone()
+        }
     }
 }
 

@@ -106,6 +106,7 @@ pub(crate) fn config(cpus: u64) -> SiteConfig {
         leases: Default::default(),
         features: Feature::ALL.into(),
         modules: vec![],
+        time_zone: intertie_policy::TimeZone::UTC,
         profiles: vec![],
         probing: Default::default(),
         rules: vec![],

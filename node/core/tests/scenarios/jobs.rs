@@ -69,17 +69,17 @@ fn a_job_does_not_start_before_its_begin_time() {
 #[test]
 fn a_job_waits_while_its_site_is_drained() {
     let mut sites = Federation::line(&[1]);
-    sites.execute(HOME, Drain { pool: None, guests_only: false });
+    sites.execute(HOME, Drain { pool: None, guests_only: false, window: None }).unwrap();
     let job = sites.submit(|_| {});
     assert!(sites.why_waiting(job).contains("site.drained") && sites.launches(HOME).is_empty());
-    sites.execute(HOME, Resume(None));
+    sites.execute(HOME, Resume::default());
     assert_eq!(sites.launches(HOME).len(), 1);
 }
 
 #[test]
 fn a_job_that_finds_no_place_fails_after_the_longest_wait() {
     let mut sites = Federation::line(&[1]);
-    sites.execute(HOME, Drain { pool: None, guests_only: false });
+    sites.execute(HOME, Drain { pool: None, guests_only: false, window: None }).unwrap();
     let job = sites.submit(|_| {});
     sites.wait(Span::hours(4) - MOMENT);
     assert!(sites.job(job).is_live());

@@ -21,7 +21,12 @@ mirror! { enum v2::Record = site::Record {
     Edition(charter), Secret(vo, secret), Release(release), Spent(spent), Listing(site, listing),
     Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Reservation(reservation),
     Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key), Lines(lines),
+    Saving(saving), WriteOff(write_off), Subleased(subleased),
 } }
+mirror! { struct v2::Drain = site::Drain { pool, guests_only, window } }
+mirror! { struct v2::Saving = site::Saving { hour, opened, jobs, saved, unplanned, impossible } }
+mirror! { struct v2::WriteOff = site::WriteOff { partner, since, contracts, cost } }
+mirror! { struct v2::Subleased = site::Subleased { sublease, reservation, is_revoked, is_over } }
 mirror! { struct v2::Job = site::Job {
     id, order, submitted, request, task, state, wait_until, cancelled, attempt, setbacks, note, role,
     is_doubted, is_held, batch_id, is_left_in_slurm, last_words, grouping, unmet, lacks_results, own_inputs,
@@ -54,7 +59,7 @@ mirror! { struct v2::After = site::After { scripts, is_any } }
 mirror! { struct v2::SlurmId = site::SlurmId { job, index } }
 mirror! { enum v2::Binding = site::Binding { Portable, Home, Slurm } }
 mirror! { struct v2::Entry = site::Entry {
-    contract, wish, task, slot, booked, reclaim_at, upstream, is_doubted, dismissal,
+    contract, wish, task, slot, booked, reclaim_at, upstream, is_doubted, dismissal, is_written_off,
 } }
 
 mirror! { struct v1::Demand = policy::Demand { cpus, nodes, memory, gpus, spread } }
@@ -92,7 +97,6 @@ mirror! { struct v1::Issued = site::Issued { invitation, used_by } }
 mirror! { struct v1::Spent = site::Spent { vo, group, hour, time } }
 mirror! { struct v1::Account = site::PartnerBalance { partner, lent, borrowed, drawn, last } }
 mirror! { struct v1::Drawn = site::Drawn { since, cpu_ms, gpu_ms } }
-mirror! { struct v1::Drain = site::Drain { pool, guests_only } }
 mirror! { struct v1::Recovery = site::Recovery { is_due, since, heard, revoked, addresses } }
 mirror! { struct v1::Archived = site::Archived { partner, before, lapsed, lent, borrowed } }
 

@@ -1,11 +1,11 @@
-//! Format 2, which release 0.2 writes, and the upgrade from format 1. It adds to jobs and tasks, and has a record for
-//! a partner's features. Nothing here may change once it is released.
+//! Format 2, which release 0.2 writes, and the upgrade from format 1. It adds to jobs, contracts and drains, and has
+//! further kinds of record. Nothing here may change once it is released.
 
 use std::ops::Range;
 
 use intertie_protocol::{
-    self as protocol, Card, Certificate, Charter, Extra, Features, Hash, JobId, Release, Signed, SiteId,
-    Span, Time, VoId,
+    self as protocol, Card, Certificate, Charter, Extra, Features, Hash, JobId, Name, Release, Signed,
+    SiteId, Span, Sublease, Time, VoId,
 };
 use intertie_slurm_syntax::array::TaskIndices;
 use serde::de::Error;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::layout::layout;
 use super::v1::{
-    self, Account, Archived, Attempt, Blob, Contract, Delivery, Demand, Drain, Issued, JobState, Joint,
-    Listing, Paper, Peer, Recovery, Role, Slot, Spent, Tenancy, Traits, Wish,
+    self, Account, Archived, Attempt, Blob, Contract, Delivery, Demand, Issued, JobState, Joint, Listing,
+    Paper, Peer, Recovery, Role, Slot, Spent, Tenancy, Traits, Wish,
 };
 
 layout! {
@@ -24,8 +24,13 @@ layout! {
         Charter(Signed<Charter>), Edition(Signed<Charter>), Secret(VoId, [u8; 32]), Release(Signed<Release>),
         Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
         Drains(Vec<Drain>), ByRule(Hash), Reservation(Tenancy), Recovery(Recovery), Archived(Archived),
-        Features(Features), PeopleKey(VoId, [u8; 32]), Lines(Lines),
+        Features(Features), PeopleKey(VoId, [u8; 32]), Lines(Lines), Saving(Saving), WriteOff(WriteOff),
+        Subleased(Subleased),
     }
+    struct Drain { pool: Option<Name>, guests_only: bool, window: Option<Range<Time>> }
+    struct Saving { hour: Time, opened: Time, jobs: u64, saved: Span, unplanned: u64, impossible: u64 }
+    struct WriteOff { partner: SiteId, since: Time, contracts: Option<Vec<Hash>>, cost: u64 }
+    struct Subleased { sublease: Signed<Sublease>, reservation: JobId, is_revoked: bool, is_over: bool }
     struct Job {
         id: JobId, order: u64, submitted: Time, request: Request, task: Task, state: JobState,
         wait_until: Time, cancelled: bool, attempt: Option<Attempt>, setbacks: u32, note: String, role: Role,
@@ -70,6 +75,7 @@ layout! {
     struct Entry {
         contract: Contract, wish: Wish, task: Option<Task>, slot: Option<Slot>, booked: Option<Slot>,
         reclaim_at: Option<Time>, upstream: Option<Hash>, is_doubted: bool, dismissal: Option<String>,
+        is_written_off: bool,
     }
     /// The protocol's encoding of a task leaves out its extras, so they are stored beside it.
     struct Task { plain: v1::Task, extras: Vec<Extra> }
@@ -109,7 +115,7 @@ impl From<v1::Record> for Record {
             v1::Record::Listing(site, listing) => Self::Listing(site, listing),
             v1::Record::Certificate(certificate) => Self::Certificate(certificate),
             v1::Record::Account(account) => Self::Account(account),
-            v1::Record::Drains(drains) => Self::Drains(drains),
+            v1::Record::Drains(drains) => Self::Drains(drains.into_iter().map(Drain::from).collect()),
             v1::Record::ByRule(offer) => Self::ByRule(offer),
             v1::Record::Tenancy(tenancy) => Self::Reservation(tenancy),
             v1::Record::Recovery(recovery) => Self::Recovery(recovery),
@@ -196,6 +202,7 @@ impl From<v1::Entry> for Entry {
             reclaim_at: old.reclaim_at,
             upstream: old.upstream,
             dismissal: None,
+            is_written_off: false,
             is_doubted: old.is_doubted,
         }
     }
@@ -204,5 +211,11 @@ impl From<v1::Entry> for Entry {
 impl From<v1::Task> for Task {
     fn from(plain: v1::Task) -> Self {
         Self { plain, extras: vec![] }
+    }
+}
+
+impl From<v1::Drain> for Drain {
+    fn from(v1::Drain { pool, guests_only }: v1::Drain) -> Self {
+        Self { pool, guests_only, window: None }
     }
 }

@@ -1,12 +1,13 @@
 //! What a seed picks for dealings between sites: terms, standing rules, and what admins do about agreements.
 
-use intertie_core::{Discovery, Drain, Federation, Site, StandingRule, command};
-use intertie_policy::{Choice, Deal};
+use intertie_core::{Discovery, Drain, Federation, Site, SiteRule, StandingRule, command};
+use intertie_policy::{Choice, Deal, Hours, TimeZone};
 use intertie_protocol::{Amount, Budget, Hash, Rates, Refusal, RuleName, SiteId, Span, Terms, Time, VoId};
 
 use super::dice::Dice;
 use super::governance;
-use super::script::{Act, Script};
+use super::script::{Act, Script, named};
+use crate::world::START;
 
 /// What an admin does about another site.
 #[derive(Clone, Debug)]
@@ -25,6 +26,9 @@ pub enum Move {
     },
     Drain(Drain),
     Resume,
+    /// Plans maintenance from so long after the move, for so long.
+    Maintain(Drain, Span, Span),
+    WriteOff,
 }
 
 impl Move {
@@ -61,8 +65,12 @@ impl Move {
                 site.execute(now, command::StateBalance { partner: other, paid }).map(|_| None)
             }
             Self::State { .. } => Ok(None),
-            Self::Drain(drain) => Ok((site.execute(now, drain), None).1),
-            Self::Resume => Ok((site.execute(now, command::Resume(None)), None).1),
+            Self::Drain(drain) => site.execute(now, drain).map(|()| None),
+            Self::Maintain(drain, after, lasts) => site
+                .execute(now, Drain { window: Some(now + after..now + after + lasts), ..drain })
+                .map(|()| None),
+            Self::WriteOff => site.execute(now, command::WriteOffPartner(other)).map(|_| None),
+            Self::Resume => Ok((site.execute(now, command::Resume::default()), None).1),
         }
     }
 }
@@ -134,6 +142,36 @@ impl Script {
         Box::new(Deal { give, take, expires, notice: dice.span(0..=120) })
     }
 
+    /// Adds maintenance, hours for guests, and a partner that stays away for so long that it is written off.
+    pub(super) fn draw_upkeep(&mut self, dice: &mut Dice) {
+        let count = self.plans.len();
+        for _ in 0..dice.times(3) {
+            let (site, pool) = (dice.0.usize(..count), dice.chance(0.5).then(|| named("main")));
+            let drain = Drain { pool, guests_only: dice.chance(0.5), window: None };
+            let step = Move::Maintain(drain, dice.span(0..=900), dice.span(10..=1200));
+            self.acts.push((dice.before(self.storm), Act::Deal(site, dice.other(site, count), step)));
+        }
+        if dice.chance(0.3) {
+            let minute = |span: Span| (START + span).0 % Span::days(1).0 / 60_000;
+            let closes = dice.before(self.storm);
+            let [closes, opens] = [closes, closes + dice.span(120..=1800)].map(minute);
+            let typed = format!("{}:{:02}-{}:{:02}", opens / 60, opens % 60, closes / 60, closes % 60);
+            let guest_hours = Hours::weekly(typed.parse().expect("these are hours"), &TimeZone::UTC, START);
+            let rules = &mut self.plans[dice.0.usize(..count)].policy.rules;
+            *rules = vec![SiteRule { guest_hours, ..SiteRule::open("*".parse().expect("it is a label")) }];
+        }
+        let busy = self.acts.iter().filter(|(_, act)| matches!(act, Act::Submit(..))).map(|(at, _)| *at);
+        if let Some(busy) = dice.0.choice(busy.collect::<Vec<_>>()).filter(|_| dice.chance(0.4)) {
+            let mut pair = [0, 1];
+            dice.0.shuffle(&mut pair);
+            let ([site, gone], at, away) = (pair, busy + dice.span(1..=30), dice.span(600..=3600));
+            self.acts
+                .extend([(at, Act::Kill(gone)), (at + away + dice.span(1..=60), Act::Start(gone, None))]);
+            let moves = [Move::End { evicts: false }, Move::End { evicts: false }, Move::WriteOff];
+            self.acts.extend(moves.map(|step| (at + away, Act::Deal(site, gone, step))));
+        }
+    }
+
     pub(super) fn draw_dealings(&mut self, dice: &mut Dice) {
         let count = self.plans.len();
         let pairs = self.acts.iter().filter_map(|(_, act)| {
@@ -168,7 +206,7 @@ impl Script {
                 _ => {
                     let pool = dice.chance(0.5).then(|| "main".parse().expect("it is a name"));
                     moves.extend([
-                        (0, 1, Move::Drain(Drain { pool, guests_only: dice.chance(0.5) })),
+                        (0, 1, Move::Drain(Drain { pool, guests_only: dice.chance(0.5), window: None })),
                         (0, 900, Move::Resume),
                     ]);
                 }

@@ -97,6 +97,9 @@ impl History {
                     |record: &&Record| matches!(record, Record::Job(Job { state: JobState::Lost(_), .. }));
                 let preempted = |record: &&Record| matches!(record, Record::Entry(entry) if entry.reclaim_at.is_some() && !entry.is_live());
                 records.iter().filter(preempted).for_each(|_| count("notices of preemption"));
+                let written_off =
+                    |record: &&Record| matches!(record, Record::Entry(entry) if entry.is_written_off);
+                records.iter().filter(written_off).for_each(|_| count("contracts written off"));
                 records.iter().filter(lost).for_each(|_| count("jobs lost"));
                 records.iter().filter_map(kind_of_booking).for_each(&mut count);
                 records.iter().filter_map(|record| kind_of_paper(record, self.names[site].0)).for_each(count);

@@ -96,6 +96,7 @@ impl Dice {
         let pools = if self.chance(0.1) { 0 } else { self.0.usize(1..=2) };
         SiteConfig {
             addresses: vec![],
+            time_zone: intertie_policy::TimeZone::UTC,
             unsafe_pools: Default::default(),
             leases: Default::default(),
             features: Feature::ALL.into(),
@@ -203,6 +204,9 @@ impl Script {
         script.draw_clusters(&mut dice);
         if seed % 3 == 2 {
             script.draw_mishaps(&mut Dice(Rng::with_seed(seed.rotate_left(16))));
+        }
+        if seed % 4 == 1 {
+            script.draw_upkeep(&mut Dice(Rng::with_seed(seed.rotate_left(40))));
         }
         script.draw_needs(&mut Dice(Rng::with_seed(!seed.rotate_left(48))));
         if seed % 7 == 2 {

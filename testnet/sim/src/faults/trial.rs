@@ -82,6 +82,7 @@ enum Step {
     Scripted(Act),
     Join(usize, Signed<Invitation>),
     Send(usize, usize, Box<Message>),
+    Revoke(usize, command::RevokeSublease),
     Heal,
 }
 
@@ -215,6 +216,12 @@ impl Trial {
         match step {
             Step::Scripted(act) => self.act(act),
             Step::Send(from, to, message) => self.world.send(from, to, *message),
+            Step::Revoke(site, revoke) => {
+                self.note(site, "subleases revoked", || {
+                    format!("revokes a sublease of reservation {}", revoke.reservation.short())
+                });
+                self.world.call(site, |site, now| site.execute(now, revoke));
+            }
             Step::Heal => self.world.weather = Weather::default(),
             Step::Join(site, invitation) => {
                 let refused = self

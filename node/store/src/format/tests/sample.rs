@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use intertie_core::{Delivery, *};
+use intertie_core::{Delivery, Saving, Subleased, WriteOff, *};
 use intertie_policy::{Claim, Demand, Phase, Slot, Spread, Traits};
 use intertie_protocol::*;
 use intertie_slurm_syntax::series::{Series, Streams};
@@ -138,6 +138,7 @@ fn entry(wish: Wish) -> Entry {
         reclaim_at: Some(Time(44)),
         upstream: Some(HASH),
         is_doubted: true,
+        is_written_off: false,
         dismissal: None,
     }
 }
@@ -202,7 +203,7 @@ pub(super) fn of_format_1() -> Vec<Record> {
         Record::Listing(SITE, Some(Listing { certificate: signed(), card: signed() })),
         Record::Certificate(signed()),
         Record::Account(intertie_core::PartnerBalance { partner, lent, borrowed, drawn, last: Some(HASH) }),
-        Record::Drains(vec![Drain { pool: Some(name("main")), guests_only: true }]),
+        Record::Drains(vec![Drain { pool: Some(name("main")), guests_only: true, window: None }]),
         Record::ByRule(HASH),
         Record::Recovery(Recovery { is_due: true, since: Time(74), heard, revoked: 75, addresses }),
         Record::Archived(Archived { partner, before: Time(76), lapsed: Time(77), lent, borrowed }),
@@ -267,6 +268,7 @@ pub(crate) fn of_format_2() -> Vec<Record> {
     records.push(Record::Entry(Entry {
         task: Some(task),
         dismissal: Some("why".into()),
+        is_written_off: true,
         ..entry(Wish::Run)
     }));
     records.push(Record::Features(features));
@@ -277,6 +279,29 @@ pub(crate) fn of_format_2() -> Vec<Record> {
         first: 128,
         lines: vec!["one".into(), "two".into()],
     }));
+    records.extend([
+        Record::Drains(vec![Drain { pool: None, guests_only: false, window: Some(Time(112)..Time(113)) }]),
+        Record::Saving(Saving {
+            hour: Time(114),
+            opened: Time(115),
+            jobs: 116,
+            saved: Span(117),
+            unplanned: 118,
+            impossible: 119,
+        }),
+        Record::WriteOff(WriteOff {
+            partner: SITE,
+            since: Time(120),
+            contracts: Some(vec![HASH]),
+            cost: 121,
+        }),
+        Record::Subleased(Subleased {
+            sublease: signed(),
+            reservation: JobId([122; 32]),
+            is_revoked: true,
+            is_over: false,
+        }),
+    ]);
     records
 }
 

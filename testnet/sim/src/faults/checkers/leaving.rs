@@ -1,7 +1,8 @@
-//! A site can leave on its own: it grants nothing under an agreement that it knows to be ended or amended, and
-//! nothing while it is drained.
+//! A site can leave on its own: it grants nothing under an agreement that it knows to be ended or amended, nothing
+//! under a sublease that it has revoked, and nothing while it is drained or that would run into its maintenance.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use intertie_core::{Drain, Record};
 use intertie_protocol::{Hash, Paper, SiteId, Span, Time};
@@ -13,6 +14,7 @@ use crate::world::Fact;
 #[derive(Default)]
 pub(super) struct Leaving {
     granted: BTreeSet<Hash>,
+    revoked: BTreeSet<(usize, Hash)>,
     drains: BTreeMap<usize, Vec<Drain>>,
     /// The lowest version of a series with a partner that still holds.
     lowest: BTreeMap<(usize, SiteId, Hash), u32>,
@@ -40,8 +42,23 @@ impl Checker for Leaving {
             })?;
             // A job that passes through was taken on when its proposal came.
             let applies = |drain: &Drain| drain.pool.as_ref().is_none_or(|pool| *pool == proposal.pool);
-            let is_drained = self.drains.get(&site).is_some_and(|all| all.iter().any(applies))
+            // Even the earliest and the latest start that the contract allows would run into the maintenance.
+            let overlaps = |drain: &Drain| {
+                let first = proposal.not_before.max(contract.grant.issued);
+                let is_caught = |closed: &Range<Time>| {
+                    closed.start < first + proposal.duration && proposal.start_by < closed.end
+                };
+                drain.window.as_ref().is_none_or(|closed| {
+                    is_caught(closed) && first < closed.end && proposal.amends().is_none()
+                })
+            };
+            let is_drained = self
+                .drains
+                .get(&site)
+                .is_some_and(|all| all.iter().any(|drain| applies(drain) && overlaps(drain)))
                 && proposal.onward.is_empty();
+            let is_revoked = proposal.sublease().is_some_and(|one| self.revoked.contains(&(site, one.id())));
+            require(!is_revoked, || format!("contract {id} is granted under a sublease that is revoked"))?;
             // What has been reserved stays its holder's to use, and to give back.
             let is_new = proposal.within().is_none() && proposal.added() > Span::ZERO;
             require(changes_drains || !is_drained || !is_new, || {
@@ -52,6 +69,10 @@ impl Checker for Leaving {
             let (paper, series, version) = match record {
                 Record::Paper(paper @ Paper::Termination(ended)) => (paper, ended.series, u32::MAX),
                 Record::Paper(paper @ Paper::Agreement(new)) => (paper, new.offer.series, new.offer.version),
+                Record::Subleased(one) if one.is_revoked => {
+                    self.revoked.insert((site, one.sublease.id()));
+                    continue;
+                }
                 Record::Drains(drains) => {
                     self.drains.insert(site, drains.clone());
                     continue;

@@ -202,6 +202,15 @@ impl Trial {
                 else {
                     return;
                 };
+                if self.rng.u8(..3) == 0 {
+                    let revoke = command::RevokeSublease {
+                        reservation: id,
+                        sublease: sublease.clone(),
+                        ends_sublet: self.rng.bool(),
+                    };
+                    let after = Span(self.rng.u64(..60_000).min(self.rng.u64(..8000)));
+                    self.add(self.world.now + after, Step::Revoke(site, revoke));
+                }
                 let (request, Amount { cpus, memory, gpus }) =
                     (&mut submission.request, sublease.shape.total());
                 (request.demand, request.duration) = (
