@@ -2,6 +2,7 @@
 //! the testnet and the tests, and are no part of that interface.
 
 mod api;
+mod charts;
 #[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub mod cli;

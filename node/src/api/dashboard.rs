@@ -8,10 +8,14 @@ mod balances;
 mod calendar;
 mod contracts;
 mod federation;
+mod guests;
 mod jobs;
 mod map;
 mod parts;
+mod printed;
 mod quotas;
+mod search;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -27,6 +31,8 @@ type Routes = Router<Arc<Daemon>>;
 const CONFINEMENT: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
+const STYLE: &str = concat!(include_str!("../charts.css"), include_str!("dashboard/dashboard.css"));
+
 pub(super) fn for_anyone() -> Routes {
     let asset = |kind: &'static str, text: &'static str| {
         let headers =
@@ -35,8 +41,9 @@ pub(super) fn for_anyone() -> Routes {
     };
     Routes::new()
         .route("/", asset("text/html; charset=utf-8", include_str!("dashboard/frame.html")))
-        .route("/dashboard.css", asset("text/css", include_str!("dashboard/dashboard.css")))
+        .route("/dashboard.css", asset("text/css", STYLE))
         .route("/dashboard.js", asset("text/javascript", include_str!("dashboard/dashboard.js")))
+        .route("/view.js", asset("text/javascript", include_str!("dashboard/view.js")))
         .route("/dashboard/sign-in", post(sessions::sign_in))
 }
 
@@ -62,5 +69,8 @@ pub(super) fn for_admins() -> Routes {
         .route("/dashboard/agreements/{id}/accept", post(agreements::accept))
         .route("/dashboard/agreements/{id}/reject", post(agreements::reject))
         .route("/dashboard/agreements/{id}/counter", post(agreements::counter))
+        .route("/dashboard/guests", get(guests::list))
+        .route("/dashboard/guests/{id}", get(guests::show))
+        .route("/dashboard/guests/{id}/cancel", post(guests::cancel))
         .route("/dashboard/audit", get(audit::show))
 }

@@ -29,10 +29,10 @@ const PAUSE: Duration = Duration::from_millis(500);
 #[serde(deny_unknown_fields)]
 pub(super) struct Window {
     #[serde(default)]
-    offset: u64,
+    pub(super) offset: u64,
     /// Wait a moment if there is nothing new.
     #[serde(default)]
-    follow: bool,
+    pub(super) follow: bool,
 }
 
 fn stream(bytes: Take<impl AsyncRead + Send + 'static>) -> Response {

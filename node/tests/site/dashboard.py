@@ -1,55 +1,15 @@
-"""Uses the dashboard in headless Chromium: dashboard.py SCENE LINK...
-
-With INTERTIE_TEST_SHOTS naming a folder, it leaves a picture of each page there.
-"""
+"""Uses the dashboard in headless Chromium: SCENE=NAME dashboard.py LINK... [WORD]..."""
 
 import os
-import shutil
-import subprocess
 import sys
 
-from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+import dashboard_guests
+import dashboard_jobs
+from browser import chromium, go, intertie, press, row, shows, visit
+from playwright.sync_api import Browser, Page, expect
 
-SECTIONS = ["Federation", "Calendar", "Jobs", "Agreements", "Quotas", "Balances", "Contracts", "Audit"]
-SCENE, *LINKS = sys.argv[1:]
-mishaps: list[str] = []
-
-
-def intertie(*words: str) -> str:
-    return subprocess.check_output([os.environ["INTERTIE"], *words], text=True)
-
-
-def visit(browser: Browser, link: str) -> Page:
-    page = browser.new_context(ignore_https_errors=True, viewport={"width": 1280, "height": 720}).new_page()
-    own = link.split("#")[0]
-    page.on("pageerror", lambda error: mishaps.append(str(error)))
-    page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else mishaps.append(dialog.message))
-    page.on("console", lambda line: mishaps.append(line.text) if "Security Policy" in line.text else None)
-    page.on("request", lambda asked: None if asked.url.startswith(own) else mishaps.append(asked.url))
-    page.goto(link)
-    return page
-
-
-def shows(page: Page, title: str, picture: str) -> None:
-    expect(page.get_by_role("heading", level=1)).to_contain_text(title)
-    assert page.locator("#page script, #page img, #page b").count() == 0
-    if folder := os.environ.get("INTERTIE_TEST_SHOTS"):
-        page.screenshot(path=f"{folder}/{SCENE}-{picture}.png", full_page=True)
-
-
-def press(page: Page, control: Locator) -> None:
-    """Reaches it with Tab alone, and presses Enter."""
-    expect(control).to_be_visible()
-    for _ in range(80):
-        page.keyboard.press("Tab")
-        if control.evaluate("control => control === document.activeElement"):
-            return page.keyboard.press("Enter")
-    raise AssertionError(f"the keyboard does not reach {control}")
-
-
-def go(page: Page, section: str) -> None:
-    press(page, page.get_by_role("navigation", name="Sections").get_by_role("link", name=section))
-    shows(page, section, section.lower())
+SECTIONS = ["Federation", "Calendar", "Jobs", "Guests", "Agreements", "Quotas", "Balances", "Contracts", "Audit"]
+LINKS = sys.argv[1:]
 
 
 def empty(browser: Browser) -> None:
@@ -57,7 +17,7 @@ def empty(browser: Browser) -> None:
     for section in SECTIONS:
         go(page, section)
         if section != "Audit":
-            expect(page.locator(".empty")).to_be_visible()
+            expect(page.locator(".empty").first).to_be_visible()
     assert "sign-in" not in page.url and page.context.cookies() == []
 
     go(page, "Jobs")
@@ -69,10 +29,10 @@ def empty(browser: Browser) -> None:
 
     second = visit(browser, LINKS[0])
     expect(second.get_by_role("alert")).to_contain_text("has been used")
-    shows(second, "Sign in", "signed-out")
+    shows(second, "You are signed out", "signed-out")
     session = page.evaluate("localStorage.getItem('intertie-session')")
     press(page, page.get_by_role("button", name="Sign out"))
-    shows(page, "Sign in", "signed-out")
+    shows(page, "You are signed out", "signed-out")
     asked = page.request.get(f"{page.url.split('#')[0]}v1/status", headers={"authorization": f"Bearer {session}"})
     assert asked.status == 401
 
@@ -117,6 +77,11 @@ def admin(page: Page) -> None:
     page.get_by_label("This site lends").fill("cpus=5")
     press(page, page.get_by_role("button", name="Counter"))
     shows(page, "Offer to west", "counter")
+    expect(row(page, "countered")).to_contain_text("west")
+    press(page, row(page, "countered").get_by_role("link"))
+    shows(page, "Offer from west", "countered")
+    expect(page.locator("dl .state")).to_have_text("countered")
+    page.go_back()
     press(page, page.get_by_role("button", name="Withdraw"))
     expect(page.get_by_role("status")).to_contain_text("closed")
 
@@ -164,17 +129,23 @@ def manager(page: Page) -> None:
     expect(page.get_by_role("alert")).to_contain_text("only a manager of /cms")
     shows(page, "Quota of /cms", "quota-refused")
     page.goto(f"{own}#/audit")
-    expect(page.get_by_role("alert")).to_contain_text("only the site's admins")
+    expect(page.locator("#page main")).to_contain_text("only the site's admins")
     page.goto(f"{own}#/jobs")
     expect(page.locator(".empty")).to_be_visible()
 
 
-with sync_playwright() as playwright:
-    expect.set_options(timeout=60_000)
-    chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-    if SCENE == "empty":
-        empty(chromium)
-    else:
-        admin(visit(chromium, LINKS[0]))
-        manager(visit(chromium, LINKS[1]))
-    assert mishaps == [], mishaps
+with chromium() as browser:
+    match os.environ["SCENE"]:
+        case "empty":
+            empty(browser)
+        case "busy":
+            admin(visit(browser, LINKS[0]))
+            manager(visit(browser, LINKS[1]))
+        case "jobs":
+            dashboard_jobs.play(visit(browser, LINKS[0]))
+        case "guests":
+            dashboard_guests.three_sites(visit(browser, LINKS[0]), visit(browser, LINKS[1]), LINKS[2])
+        case "batch":
+            dashboard_guests.batch_system(visit(browser, LINKS[0]), LINKS[1], LINKS[2])
+        case other:
+            sys.exit(f"there is no scene {other}")

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{
-    Blob, Certificate, Contract, Evidence, Hash, JobId, Offer, Paper, Part, Proposal, Settlement, Signed,
-    SiteId, Sublease, Time,
+    Blob, Certificate, Contract, Evidence, Hash, JobId, Offer, Paper, Part, Progress, Proposal, Settlement,
+    Signed, SiteId, Sublease, Time,
 };
 
 use crate::ids::ContractId;
@@ -50,6 +50,28 @@ impl State {
     /// The contracts that are not settled.
     pub fn live_entries(&self) -> impl Iterator<Item = &Entry> {
         self.base.contracts.live()
+    }
+
+    /// For a contract without a receipt, returns since when its job runs or its reservation is open, and when it is planned
+    /// to start. Of another site's nodes, this site knows only what it has been told.
+    pub fn start_of(&self, entry: &Entry) -> (Option<Time>, Option<Time>) {
+        let (contract, proposal) = (&entry.contract, &entry.contract.proposal);
+        let appointed = proposal.appointment.as_ref().map(|_| proposal.not_before);
+        if proposal.host() == self.id() {
+            let (started, planned, _) = self.whereabouts(entry);
+            return (started, appointed.or(planned));
+        }
+        // A site that passes a job on hears of it under the next contract of the chain.
+        let onward = contract.onward.first().filter(|_| contract.provider() == self.id());
+        match self.consumer.progress(onward.map_or(contract.id(), |leg| leg.proposal.id())) {
+            Some(Progress::Running(since) | Progress::Noticed(since, _)) => (Some(since), appointed),
+            Some(Progress::Queued(planned)) => (None, appointed.or(Some(planned))),
+            // After a restart, only the job's own record has its start until the provider is heard again.
+            _ => (
+                self.jobs.get(proposal.job).and_then(|job| job.attempt_under(contract.id())?.started),
+                appointed,
+            ),
+        }
     }
 
     /// A contract with all that is needed to check it offline.

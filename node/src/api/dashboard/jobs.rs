@@ -5,13 +5,15 @@ use axum::extract::Path;
 use intertie_api_types::jobs::JobView;
 use intertie_api_types::site::VerdictView;
 use intertie_protocol::{Size, Span};
-use maud::{Markup, Render, html};
-use serde::Deserialize;
+use maud::{Markup, html};
 use serde_json::Value;
 
-use super::parts::{Shown, done, fields, frame, gather, link, state, table, tabs, text, time};
+use super::parts::{Shown, done, fields, frame, gather, link, state, table, text, time};
+use super::printed;
+use super::search::Search;
 use crate::api::access::Who;
 use crate::api::arrays::{self, Which};
+use crate::api::finding::find;
 use crate::api::{Answer, Params, State, jobs, requests};
 use crate::screen::{clipped, short};
 use crate::tokens::Right;
@@ -19,12 +21,6 @@ use crate::tokens::Right;
 const HEADINGS: [&str; 9] =
     ["Job", "Name or command", "State", "User", "Group", "Site", "CPUs", "Submitted", "Reason"];
 const TASKS_SHOWN: usize = 20;
-
-#[derive(Deserialize)]
-pub(super) struct Asked {
-    state: Option<String>,
-    after: Option<String>,
-}
 
 fn row(job: &JobView) -> Markup {
     html! {
@@ -34,22 +30,43 @@ fn row(job: &JobView) -> Markup {
     }
 }
 
-pub(super) async fn list(daemon: State, caller: Who, Params(asked): Params<Asked>) -> Shown {
-    let (chosen, is_first) = (asked.state.as_deref().unwrap_or("all"), asked.after.is_none());
+/// The job that these words name as an id. It may be a task of an array, or older than a listing reaches.
+async fn named(daemon: &State, caller: &Who, words: &str) -> Option<JobView> {
+    let id = find(daemon, caller, Right::Read, words).ok()?;
+    jobs::look(daemon, id).await.ok().map(|Json(job)| job)
+}
+
+pub(super) async fn list(daemon: State, caller: Who, Params(search): Params<Search>) -> Shown {
     let read = |paging| jobs::list(daemon.clone(), caller.clone(), Params(paging));
-    let (jobs, older) =
-        gather(asked.after, |job: &JobView| chosen == "all" || job.has_state(chosen), read).await?;
+    let is_wanted = |job: &JobView| search.lets_through(job) && search.finds(job);
+    let (mut jobs, older) = gather(search.after.clone(), is_wanted, read).await?;
+    if search.after.is_none()
+        && let Some(job) = named(&daemon, &caller, &search.words).await
+        && search.lets_through(&job)
+        && jobs.iter().all(|listed| listed.id != job.id)
+    {
+        jobs.insert(0, job);
+    }
     let none = html! {
-        @if chosen == "all" && is_first && older.is_none() {
+        @if search.is_for_all() && search.after.is_none() && older.is_none() {
             "No jobs yet. Run one with " code { "intertie run -- hostname" } ", and it appears here."
         } @else { "No such jobs" @if older.is_some() { " among the newest" } "." }
     };
     let body = html! {
-        (tabs("State", "#/jobs?state=", ["all", "waiting", "running", "done", "failed", "cancelled", "lost", "partial"], chosen))
+        (search.form(caller.is_admin))
         (table(&HEADINGS, jobs.iter().map(row), none))
-        @if let Some(older) = older { a href={ "#/jobs?state=" (chosen) "&after=" (older) } { "Older jobs" } }
+        @if let Some(older) = older { a href=(search.older(&older)) { "Older jobs" } }
     };
     frame(&daemon, &caller, "jobs", if caller.is_admin { "Jobs" } else { "Your jobs" }, body)
+}
+
+/// The status as a shell would give it, and how the job ended unless it exited by itself.
+fn exit_status(job: &JobView) -> Option<Markup> {
+    Some(text(match (job.exit_code, job.ending.as_deref()?) {
+        (Some(code), "exited") => code.to_string(),
+        (Some(code), ending) => format!("{code} ({ending})"),
+        (None, ending) => format!("none ({ending})"),
+    }))
 }
 
 fn verdict(one: &VerdictView) -> Markup {
@@ -61,8 +78,7 @@ fn verdict(one: &VerdictView) -> Markup {
 }
 
 pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) -> Shown {
-    let Json(job) =
-        jobs::look(&daemon, crate::api::finding::find(&daemon, &caller, Right::Read, &typed)?).await?;
+    let Json(job) = jobs::look(&daemon, find(&daemon, &caller, Right::Read, &typed)?).await?;
     let Json(verdicts) = requests::explain(daemon.clone(), caller.clone(), Path(typed)).await?;
     let undone = match job.tasks {
         Some(_) => {
@@ -75,6 +91,7 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
     let asked = format!("cpus={}{memory},gpus={} for {}", job.cpus, job.gpus, Span::seconds(job.time_s));
     let facts = fields([
         ("State", Some(state(job.state.as_str()))),
+        ("Exit status", exit_status(&job)),
         ("Reason", job.reason.as_ref().map(text)),
         ("Tasks", job.tasks.map(|tasks| text(tasks.words()))),
         ("Array", job.index.and(job.array.as_ref()).map(|id| link("jobs", id))),
@@ -90,21 +107,22 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
         ("Planned start", job.planned_start.as_ref().map(time)),
         ("Started", job.started.as_ref().map(time)),
         ("Ended", job.ended.as_ref().map(time)),
-        ("Exit status", job.exit_code.as_ref().map(Render::render)),
     ]);
-    let over =
-        html! { "The job is over. " code { "intertie job logs " (short(&job.id)) } " prints what it wrote." };
+    let printed = printed::both(&daemon, &caller, &job).await;
     let body = html! {
         (facts)
         @if let Some(tasks) = undone {
             h2 { "The first tasks that are not done" }
             (table(&HEADINGS, tasks.iter().take(TASKS_SHOWN).map(row), html! { "There are none at the beginning of the array." }))
         }
-        h2 { "Site by site" }
-        (table(&["Site", "Fits", "Earliest start", "Rule", "Reason"], verdicts.iter().map(verdict), over))
+        @if !verdicts.is_empty() {
+            h2 { "Site by site" }
+            (table(&["Site", "Fits", "Earliest start", "Rule", "Reason"], verdicts.iter().map(verdict), html! {}))
+        }
         @if !job.is_over() {
             form data-to={ "/dashboard/jobs/" (job.id) "/cancel" } data-confirm="Cancel this job?" { button { "Cancel the job" } }
         }
+        (printed)
     };
     frame(
         &daemon,

@@ -17,10 +17,11 @@ pub(super) type Shown = Result<Html<String>, Failure>;
 const ROWS: usize = 50;
 const MOST_PAGES: usize = 25;
 
-const SECTIONS: [(&str, &str); 8] = [
+const SECTIONS: [(&str, &str); 9] = [
     ("Federation", ""),
     ("Calendar", "calendar"),
     ("Jobs", "jobs"),
+    ("Guests", "guests"),
     ("Agreements", "agreements"),
     ("Quotas", "quotas"),
     ("Balances", "balances"),
@@ -29,7 +30,7 @@ const SECTIONS: [(&str, &str); 8] = [
 ];
 
 pub(super) fn frame(daemon: &Daemon, caller: &Caller, section: &str, title: &str, body: Markup) -> Shown {
-    let sections = SECTIONS.iter().filter(|(_, path)| caller.is_admin || *path != "audit");
+    let sections = SECTIONS.iter().filter(|(_, path)| caller.is_admin || !["guests", "audit"].contains(path));
     let page = html! {
         header {
             button #skip { "Skip to the content" }
@@ -87,9 +88,9 @@ pub(super) fn link(section: &str, id: &str) -> Markup {
 pub(super) fn state(word: &str) -> Markup {
     let tone = match word {
         "done" | "active" | "settled" | "now" | "connected" | "valid" => "good",
-        "running" | "permitted" | "open" => "live",
-        "waiting" | "proposed" | "later" | "granted" | "booked" => "waits",
-        "failed" | "lost" | "partial" | "never" | "away" => "bad",
+        "running" | "open" => "live",
+        "waiting" | "proposed" | "later" | "booked" => "waits",
+        "failed" | "lost" | "partial" | "never" | "away" | "banned" | "held-back" => "bad",
         _ => "",
     };
     html! { span class={ "state " (tone) } { (word) } }
@@ -105,17 +106,6 @@ pub(super) fn tabs<'a>(
     html! {
         nav aria-label=(label) {
             @for one in all { a href={ (base) (one) } aria-current=[(one == chosen).then_some("true")] { (one) } }
-        }
-    }
-}
-
-/// What each colour of a picture stands for, by its class.
-pub(super) fn key(colours: &[(&str, &str)]) -> Markup {
-    html! {
-        ul.key {
-            @for (class, meaning) in colours {
-                li { svg viewBox="0 0 1 1" aria-hidden="true" { rect class=(class) width="1" height="1" {} } (meaning) }
-            }
         }
     }
 }
