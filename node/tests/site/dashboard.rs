@@ -32,7 +32,7 @@ fn as_nobody(site: &Site, remote: &Remote) -> String {
 }
 
 /// Starts a job that runs until it is cancelled.
-fn start(site: &Site, flags: &str) -> String {
+pub(crate) fn start(site: &Site, flags: &str) -> String {
     let job = site.submit(&format!("{flags} -- echo up; sleep 600"));
     site.await_output(&job);
     job

@@ -1,6 +1,6 @@
 """The scenes of dashboard.py in which a site has guests."""
 
-from browser import go, press, row, shows, turn_to
+from browser import go, intertie, press, row, shows, turn_to
 from playwright.sync_api import Page, expect
 
 # The least distance, in pixels, from the middle of one agreement's line to that of another or to a site.
@@ -69,7 +69,9 @@ def three_sites(admin: Page, user: Page, guests_user: str) -> None:
 
 
 def batch_system(page: Page, batch_job: str, node: str) -> None:
+    intertie("drain", "--from", "+20h", "--until", "+22h")
     go(page, "Federation")
+    expect(page.locator(".warning.waits")).to_contain_text("Planned maintenance: the whole site, from")
     go(page, "Calendar")
     expect(page.get_by_role("heading", level=2)).to_contain_text(["Pool main", "Pool gpu"])
     for kind in ["guests", "other"]:

@@ -13,9 +13,14 @@ use super::parts::{Shown, done, fields, frame, link, state, table, text, time};
 use crate::api::access::Who;
 use crate::api::{Answer, Failure, Given, State, agreements};
 
+/// The API calls an offer rejected even if it was answered with other terms.
+fn standing(status: AgreementStatus, is_countered: bool) -> Markup {
+    state(if is_countered { "countered" } else { status.as_str() })
+}
+
 fn row(one: &AgreementView) -> Markup {
     html! {
-        td { (link("agreements", &one.id)) } td { (one.partner) } td { (state(one.state.as_str())) }
+        td { (link("agreements", &one.id)) } td { (one.partner) } td { (standing(one.state, one.countered)) }
         td { (one.give.at_once()) } td { (one.take.at_once()) }
         td { @if let Some(end) = &one.expires { (time(end)) } @else { "never" } }
         td.faint { (text(one.reason.as_deref().unwrap_or_default())) }
@@ -36,7 +41,7 @@ pub(super) async fn list(daemon: State, caller: Who) -> Shown {
 
 fn version(one: &Version) -> Markup {
     html! {
-        td { (link("agreements", &one.id)) } td { (one.offered_by) } td { (time(&one.offered)) } td { (state(one.state.as_str())) }
+        td { (link("agreements", &one.id)) } td { (one.offered_by) } td { (time(&one.offered)) } td { (standing(one.state, one.countered)) }
         td { @for change in &one.changes { div { (change.term) ": " (change.old) " → " (change.new) } } }
         td { (text(&one.note)) }
     }
@@ -71,7 +76,7 @@ pub(super) async fn show(daemon: State, caller: Who, id: Path<String>) -> Shown 
         terms.map(|((term, give), (_, take))| html! { td.faint { (term) } td { (give) } td { (take) } });
     let body = html! {
         (fields([
-            ("State", Some(html! { (state(one.state.as_str())) " " (text(one.reason.as_deref().unwrap_or_default())) })),
+            ("State", Some(html! { (standing(one.state, one.countered)) " " (text(one.reason.as_deref().unwrap_or_default())) })),
             ("Id", Some(html! { code { (one.id) } })),
             ("Partner's id", Some(html! { code { (one.partner_id) } })),
             ("Note", Some(&one.note).filter(|note| !note.is_empty()).map(text)),

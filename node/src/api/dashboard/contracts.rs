@@ -17,35 +17,38 @@ pub(super) struct Asked {
     after: Option<String>,
 }
 
-/// What a contract's documents do not tell: when it has started, and when it is planned to. Both are unknown once it has
-/// a receipt.
+/// What a contract's documents do not tell: when it has started and when it is planned to, until it has a receipt, and
+/// whether it has been written off.
 #[derive(Clone, Copy, Default)]
-struct Start {
+struct Standing {
     actual: Option<Time>,
     planned: Option<Time>,
+    is_written_off: bool,
 }
 
-impl Start {
+impl Standing {
     fn of(site: &Site, id: &str) -> Self {
-        let entry = id.parse().ok().and_then(|id| site.entry(id));
-        let open = entry.filter(|entry| entry.contract.receipt.is_none());
-        let (actual, planned) = open.map(|entry| site.start_of(&entry)).unwrap_or_default();
-        Self { actual, planned }
+        let Some(entry) = id.parse().ok().and_then(|id| site.entry(id)) else { return Self::default() };
+        let is_open = entry.is_live() && entry.contract.receipt.is_none();
+        let (actual, planned) = if is_open { site.start_of(&entry) } else { (None, None) };
+        Self { actual, planned, is_written_off: entry.is_written_off }
     }
 
     fn state(self, one: &Summary) -> Markup {
         state(match (&one.receipt, self.actual) {
+            _ if self.is_written_off => "written-off",
             (Some(_), _) => &one.state,
             (None, Some(_)) => "running",
             (None, None) => "booked",
         })
     }
 
-    fn time(self, one: &Summary) -> Markup {
+    fn start(self, one: &Summary) -> Markup {
         match (&one.receipt, self.actual, self.planned) {
             (Some(receipt), ..) => {
                 receipt.started.as_ref().map_or_else(|| html! { span.faint { "never" } }, time)
             }
+            _ if self.is_written_off => html! { span.faint { "not known" } },
             (None, Some(actual), _) => time(actual.to_string()),
             (None, None, Some(planned)) => html! { (time(planned.to_string())) span.faint { ", planned" } },
             (None, None, None) => html! { span.faint { "by " } (time(&one.start_by)) },
@@ -53,11 +56,11 @@ impl Start {
     }
 }
 
-fn row((one, start): (&Summary, Start)) -> Markup {
+fn row((one, standing): (&Summary, Standing)) -> Markup {
     html! {
-        td { (link("contracts", &one.id)) } td { (start.state(one)) } td { (one.kind) } td { (one.consumer) }
+        td { (link("contracts", &one.id)) } td { (standing.state(one)) } td { (one.kind) } td { (one.consumer) }
         td { (one.provider) } td { (text(clipped(&one.user))) } td { (one.vo) } td { (one.cpus) }
-        td { (start.time(one)) } td { @if let Some(receipt) = &one.receipt { (receipt.ending) } }
+        td { (standing.start(one)) } td { @if let Some(receipt) = &one.receipt { (receipt.ending) } }
     }
 }
 
@@ -67,15 +70,15 @@ pub(super) async fn list(daemon: State, caller: Who, Params(asked): Params<Asked
     let open: Vec<_> = all.iter().map(|one| one.receipt.is_none().then(|| one.id.clone())).collect();
     let look_up = move |site: &Site| {
         open.iter()
-            .map(|id| id.as_ref().map(|id| Start::of(site, id)).unwrap_or_default())
+            .map(|id| id.as_ref().map(|id| Standing::of(site, id)).unwrap_or_default())
             .collect::<Vec<_>>()
     };
-    let starts = daemon.engine.query(look_up).await;
+    let standings = daemon.engine.query(look_up).await;
     let headings =
         ["Contract", "State", "Kind", "Consumer", "Provider", "User", "VO", "CPUs", "Start", "Ending"];
     let none = html! { "No contracts to show. Each job that starts has one, and so has each reservation." };
     let body = html! {
-        (table(&headings, all.iter().zip(starts).map(row), none))
+        (table(&headings, all.iter().zip(standings).map(row), none))
         @if let Some(older) = older { a href={ "#/contracts?after=" (older) } { "Older contracts" } }
     };
     frame(&daemon, &caller, "contracts", if caller.is_admin { "Contracts" } else { "Your contracts" }, body)
@@ -118,13 +121,13 @@ fn signatures(Evidence { agreement, contract, charter, .. }: &Evidence, keys: &K
     first.into_iter().chain(onward).chain(last).flatten().collect()
 }
 
-fn facts(one: &Summary, start: Start, is_home: bool) -> Markup {
+fn facts(one: &Summary, standing: Standing, is_home: bool) -> Markup {
     let (receipt, memory, time_limit) =
         (one.receipt.as_ref(), Size(one.memory_bytes), Span::seconds(one.time_s));
     let booked =
         format!("cpus={},memory={memory},gpus={} of pool {} for {time_limit}", one.cpus, one.gpus, one.pool);
     fields([
-        ("State", Some(start.state(one))),
+        ("State", Some(standing.state(one))),
         ("Id", Some(html! { code { (one.id) } })),
         ("Way", Some(text(one.path.join(" → ")))),
         ("Agreement", one.agreement.as_ref().map(|id| link("agreements", id))),
@@ -132,7 +135,7 @@ fn facts(one: &Summary, start: Start, is_home: bool) -> Markup {
         ("User", Some(text(format!("{} of the VO {}", one.user, one.vo)))),
         ("Booked", Some(text(booked))),
         ("Granted", Some(time(&one.granted))),
-        ("Start", Some(start.time(one))),
+        ("Start", Some(standing.start(one))),
         ("Ended", receipt.map(|receipt| html! { (time(&receipt.ended)) ", " (receipt.ending) })),
         ("Cost", receipt.map(|receipt| html! { (Credits(receipt.cost.into())) " credits" })),
     ])
@@ -142,13 +145,13 @@ pub(super) async fn show(daemon: State, caller: Who, Path(typed): Path<String>) 
     let evidence = contracts::evidence(&daemon, &caller, &typed).await?;
     let (contract, id) = (&evidence.contract, evidence.contract.id().to_string());
     let asked = id.clone();
-    let start = daemon.engine.query(move |site| Start::of(site, &asked)).await;
+    let standing = daemon.engine.query(move |site| Standing::of(site, &asked)).await;
     let body = html! {
         @match evidence.verify() {
             Ok(keys) => {
                 p.warning.good { "Every signature, and every link between the documents, has just been checked and holds." }
                 @let summary = Summary::of(contract, evidence.charter.name.to_string(), |site| name_of(&keys, site));
-                (facts(&summary, start, contract.proposal.path[0] == daemon.net.id()))
+                (facts(&summary, standing, contract.proposal.path[0] == daemon.net.id()))
                 (table(&["Document", "Signed by", "Id", "Signature"], signatures(&evidence, &keys), html! {}))
                 p {
                     button data-from={ "/v1/contracts/" (id) "/export" } data-file={ "contract-" (short(&id)) ".json" } { "Download" }

@@ -61,8 +61,11 @@ fn attention(status: &Status) -> Markup {
             p.warning.waits { a href={ "#/agreements/" (offer.id) } { "An offer from " (offer.partner) } " waits for an admin." }
         }
         @for warning in problems.chain(&status.warnings) { p.warning { (text(warning)) } }
-        @if !status.drains.is_empty() {
-            p.warning.waits { "The site or a pool is drained. An admin lifts that with " code { "intertie resume" } "." }
+        @for drain in &status.drains {
+            p.warning.waits {
+                @if drain.until.is_some() { "Planned maintenance: " } @else { "Drained: " } (text(drain.to_string()))
+                ". An admin lifts that with " code { "intertie resume" } "."
+            }
         }
     }
 }
