@@ -31,6 +31,7 @@ mod openapi;
 mod output;
 mod paging;
 mod personal;
+mod report;
 mod requests;
 mod reservations;
 mod routes;

@@ -36,6 +36,7 @@ mod pools;
 mod progress;
 mod quota;
 mod remote;
+mod report;
 mod reservation;
 mod reserve;
 mod retry;
@@ -181,6 +182,8 @@ enum Command {
     },
     /// Sum up what has run, by partner, VO and period; or export it as CSV, JSON or APEL records
     Usage(usage::Usage),
+    /// Write a month's utilisation, lending, waiting saved and balances as one HTML page with plots
+    Report(report::Report),
     /// Show balances, sign statements, and compare or export the ledger
     #[command(subcommand)]
     Ledger(ledger::Command),
@@ -335,6 +338,7 @@ fn run(
         Command::Drain(drain) => drain.run(&client()?, screen)?,
         Command::Resume(resume) => resume.run(&client()?, screen)?,
         Command::Usage(usage) => usage.run(&client()?, screen)?,
+        Command::Report(report) => report.run(&client()?, screen)?,
         Command::Ledger(command) => return command.run(&client()?, screen),
         Command::Verify { file } => return verify::verify(&file, screen),
     }

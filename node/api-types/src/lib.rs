@@ -12,6 +12,7 @@ pub mod ledger;
 pub mod maintenance;
 pub mod modules;
 pub mod preamble;
+pub mod report;
 pub mod reservations;
 pub mod site;
 pub mod states;

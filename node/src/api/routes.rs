@@ -10,8 +10,8 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use super::{
     Failure, access, agreements, arrays, audit, availability, cache, calendar, clusters, contracts,
     dashboard, error, events, guests, health, invitations, jobs, ledger, looks, maintenance, metrics,
-    modules, network, openapi, output, personal, requests, reservations, sessions, site, stdin, subleases,
-    tes, tokens, usage, vos,
+    modules, network, openapi, output, personal, report, requests, reservations, sessions, site, stdin,
+    subleases, tes, tokens, usage, vos,
 };
 use crate::daemon::Daemon;
 
@@ -96,6 +96,7 @@ fn for_readers() -> Routes {
         GET "/v1/vos/{vo}" vos::show, "One VO with its groups and people";
         GET "/v1/quotas" vos::quotas, "Each group's quota, usage and allowances";
         GET "/v1/usage" usage::sums, "What has run, by period, partner, VO and direction";
+        GET "/v1/report" report::show, "A month's utilisation, hours lent and borrowed, waiting saved, and balances";
         GET "/v1/ledger/balances" ledger::balances, "Who owes whom";
         POST "/v1/sign-in-links" sessions::link, "Make a link that signs in to the dashboard once";
     }

@@ -43,6 +43,7 @@ mod recovery;
 mod relay;
 mod releases;
 mod remote;
+mod report;
 mod reservations;
 mod room;
 mod scripts;

@@ -17,7 +17,7 @@ pub(crate) fn examples(page: &str, language: &str) -> Vec<String> {
     blocks
 }
 
-fn run(site: &Site, script: &str) -> String {
+pub(crate) fn run(site: &Site, script: &str) -> String {
     let programs = Path::new(env!("CARGO_BIN_EXE_intertie")).parent().unwrap().display();
     let mut shell = Command::new("timeout");
     shell.args(["300", "sh", "-exc", script]).current_dir(site.home()).env("INTERTIE_DIR", site.dir());
