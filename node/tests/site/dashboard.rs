@@ -168,6 +168,8 @@ fn a_batch_systems_pools_load_and_guests_are_shown_and_a_guest_is_taken_out_of_i
     let greeting = north.submit("--name greeting --gpus 1 -- echo hello from gpu; exit 4");
     assert_eq!(north.json(&format!("job wait {greeting}"))["exit_code"], 4);
     let guest = start(&south, "--at north --cpus 2 --time 1h");
+    // A job can print before the site has noted its id in the batch system.
+    until(|| north.list("guests")[0]["batch_job"].is_string());
     let batch_job = text(&north.list("guests")[0]["batch_job"]);
     let node = cluster.sh(&format!("squeue -h -j {batch_job} -o %N"));
     browse(&north, "batch", &[link(&north, ""), batch_job.clone(), node]);
