@@ -271,7 +271,10 @@ fn run(
     };
     // On the socket, an admin's commands never go by a token.
     let by_token = match &command {
-        Command::Vo(command) => !matches!(command, vo::Command::Create { .. }),
+        Command::Vo(command) => !matches!(
+            command,
+            vo::Command::Create { .. } | vo::Command::Leave { .. } | vo::Command::Rejoin { .. }
+        ),
         Command::Quota(_)
         | Command::Explain(_)
         | Command::Run(_)

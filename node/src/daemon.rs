@@ -7,6 +7,7 @@ mod audit;
 pub(crate) mod bridge;
 mod bundles;
 pub(crate) mod cache;
+mod census;
 mod counts;
 mod dispatch;
 mod engine;

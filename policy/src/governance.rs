@@ -1,9 +1,11 @@
 //! A manager's change to a charter: who may make it, and what it does.
 
 use intertie_protocol::{
-    Allowance, Change, Charter, Group, Measure, Mode, Person, Quota, Refusal, Release, RuleName, SiteId,
-    Span, Tally,
+    Change, Charter, Edit, Group, Heir, Measure, Mode, Person, Quota, Refusal, RuleName, SiteId, Span, Tally,
+    Time,
 };
+
+use crate::allowances::{LEASE_MARGIN, align};
 
 fn refuse<T>(rule: RuleName, reason: String) -> Result<T, Refusal> {
     Err(Refusal::never(rule, reason))
@@ -16,6 +18,11 @@ pub fn check_manager(charter: &Charter, person: &Person, path: &str, change: &Ch
         Change::AddSite(_) | Change::RemoveSite(_) | Change::SetLease(_) | Change::Dissolve => {
             &charter.groups[0].path
         }
+        Change::HandOver(_)
+        | Change::NameHeir(..)
+        | Change::DismissHeir
+        | Change::Forget(_)
+        | Change::Recover => &charter.groups[0].path,
         Change::SetQuota(_) | Change::SetShare(_) | Change::AddGroup | Change::RemoveGroup => {
             Group::lineage(path).nth(1).unwrap_or(path)
         }
@@ -27,25 +34,55 @@ pub fn check_manager(charter: &Charter, person: &Person, path: &str, change: &Ch
     refuse(RuleName::VoManager, format!("only a manager of {over}, or of a group above it, may do that"))
 }
 
-/// Gives the next edition, whose allowances are still to be moved. `demand` has each site's last release.
-pub fn amend(
+/// Returns the next edition, whose allowances are still to be moved. If one edit is refused, none is made.
+pub fn amend(before: &Charter, edits: &[Edit], now: Time) -> Result<Charter, Refusal> {
+    let mut charter = Charter { edition: before.edition + 1, ..before.clone() };
+    for Edit { group, change } in edits {
+        make(&mut charter, before, group, change, now)?;
+    }
+    for Edit { group, change } in edits {
+        if matches!(change, Change::SetQuota(_) | Change::RemoveGroup) {
+            keep_borrower_capped(before, &mut charter, group, edits);
+        }
+    }
+    let is_news = (charter.keeper, charter.lease) != (before.keeper, before.lease)
+        || charter.vouchers.iter().any(|site| !before.vouchers.contains(site))
+        || charter.heir != before.heir;
+    if let Some(heir) = charter.heir.as_mut().filter(|_| is_news) {
+        heir.must_see = before.version + 1;
+        // The keeper cannot renew leases once the heir's time has run out, and the heir must be in time to do so.
+        if !heir.is_dismissed && !(Span::minutes(15)..=Span(charter.lease.0 / 2)).contains(&heir.after) {
+            let reason = format!(
+                "the time after which an heir may take over must be from 15m to half of the lease, which is {}",
+                charter.lease
+            );
+            return refuse(RuleName::VoLease, reason);
+        }
+    }
+    Ok(charter)
+}
+
+fn make(
+    charter: &mut Charter,
     before: &Charter,
     path: &str,
     change: &Change,
-    demand: &[(SiteId, &Release)],
-) -> Result<Charter, Refusal> {
-    let mut charter = Charter { edition: before.edition + 1, ..before.clone() };
+    now: Time,
+) -> Result<(), Refusal> {
     if charter.is_dissolved() {
         return refuse(RuleName::VoDissolved, format!("the VO {} is dissolved", charter.name));
     }
     if matches!(change, Change::AddGroup | Change::SetQuota(_) | Change::SetShare(_)) {
-        for missing in
-            Group::lineage(path).take(Group::DEEPEST + 1).filter(|path| before.find(path).is_none())
-        {
-            charter.groups.push(Group::new(missing.into()));
+        for path in Group::lineage(path).take(Group::DEEPEST + 1) {
+            if let Err(place) = charter.groups.binary_search_by(|group| group.path.as_str().cmp(path)) {
+                charter.groups.insert(place, Group::new(path.into()));
+            }
         }
-        charter.groups.sort_by(|one, other| one.path.cmp(&other.path));
     }
+    if matches!(change, Change::Split(_) | Change::Rebalance) && charter.vouchers.len() > 1 {
+        align(charter, before, now);
+    }
+    let heir = charter.heir.map(|heir| heir.site);
     let Some(index) = charter.find(path) else {
         return refuse(
             RuleName::VoGroup,
@@ -76,13 +113,35 @@ pub fn amend(
         Change::RemoveMember(person) => remove(&mut group.members, person, "member", path)?,
         Change::RemoveManager(person) => remove(&mut group.managers, person, "manager", path)?,
         Change::AddSite(site) => add(&mut charter.vouchers, site),
-        Change::RemoveSite(site) if *site == charter.keeper || !charter.vouchers.contains(site) => {
+        Change::RemoveSite(site) | Change::Forget(site) if *site == charter.keeper => {
             return refuse(
                 RuleName::VoVoucher,
-                "only a vouching site other than the VO's keeper can be removed".into(),
+                "that site keeps the VO; first run `intertie vo handover`".into(),
             );
         }
-        Change::RemoveSite(site) => {
+        Change::RemoveSite(site) if !charter.vouchers.contains(site) => {
+            return refuse(RuleName::VoVoucher, "that site does not vouch for the VO".into());
+        }
+        Change::RemoveSite(site) if heir == Some(*site) => {
+            return refuse(
+                RuleName::VoVoucher,
+                "that site is the VO's heir; first run `intertie vo heir remove`".into(),
+            );
+        }
+        Change::Dissolve if heir.is_some() => {
+            return refuse(
+                RuleName::VoVoucher,
+                "the VO has an heir; first run `intertie vo heir remove`".into(),
+            );
+        }
+        Change::RemoveSite(site) | Change::Forget(site) => {
+            if matches!(change, Change::Forget(_)) {
+                let Some(holder) = charter.holders.iter_mut().find(|holder| holder.site == *site) else {
+                    return refuse(RuleName::VoVoucher, "that site holds nothing of the VO".into());
+                };
+                holder.expires = holder.expires.min(now - LEASE_MARGIN);
+                charter.heir.take_if(|heir| heir.site == *site);
+            }
             charter.vouchers.retain(|voucher| voucher != site);
             let lists = charter.groups.iter_mut().flat_map(|group| [&mut group.members, &mut group.managers]);
             lists.for_each(|people| people.retain(|person| person.site != *site));
@@ -98,31 +157,89 @@ pub fn amend(
             return refuse(RuleName::VoVoucher, "a site in the split does not vouch for the VO".into());
         }
         Change::Split(_) | Change::Rebalance => {
-            let groups: Vec<_> = charter
-                .groups
-                .iter_mut()
-                .filter(|group| beneath(group) && !group.allowances.is_empty())
-                .collect();
+            let groups =
+                charter.groups.iter_mut().filter(|group| beneath(group) && !group.allowances.is_empty());
+            let groups: Vec<_> = groups.collect();
             if groups.is_empty() {
-                return refuse(
-                    RuleName::QuotaSplit,
-                    format!(
-                        "nothing is split: that takes a quota at or beneath {path}, and several vouching sites"
-                    ),
+                let reason = format!(
+                    "nothing is split: that takes a quota at or beneath {path}, and several vouching sites"
                 );
+                return refuse(RuleName::QuotaSplit, reason);
             }
-            groups.into_iter().for_each(|group| weigh(before, group, change, demand));
+            let weight = |site: SiteId| match change {
+                Change::Split(weights) if !weights.is_empty() => {
+                    weights.iter().find(|weight| weight.0 == site).map_or(0, |weight| weight.1)
+                }
+                _ => 1,
+            };
+            for (allowance, holder) in
+                groups.into_iter().flat_map(|group| group.allowances.iter_mut().zip(&charter.holders))
+            {
+                allowance.weight = weight(holder.site);
+            }
+        }
+        Change::SetFloor(floor) => group.floor = checked_floor(*floor, group, charter.vouchers.len() as u64)?,
+        Change::HandOver(site) | Change::NameHeir(site, _) if *site == charter.keeper => {
+            return refuse(RuleName::VoVoucher, "that site keeps the VO already".into());
+        }
+        Change::HandOver(site) | Change::NameHeir(site, _) if !charter.vouchers.contains(site) => {
+            return refuse(
+                RuleName::VoVoucher,
+                "that site does not vouch for the VO; add it with `intertie vo site add`".into(),
+            );
+        }
+        Change::HandOver(site) => {
+            (charter.keeper, charter.handovers) = (*site, charter.handovers.saturating_add(1));
+            charter.heir.take_if(|heir| heir.site == *site);
+        }
+        Change::NameHeir(site, _) if heir.is_some_and(|heir| heir != *site) => {
+            return refuse(
+                RuleName::VoVoucher,
+                "the VO has another heir; first run `intertie vo heir remove`".into(),
+            );
+        }
+        Change::NameHeir(site, after) => {
+            charter.heir = Some(Heir { site: *site, after: *after, must_see: 0, is_dismissed: false });
+        }
+        Change::DismissHeir => match &mut charter.heir {
+            Some(heir) => heir.is_dismissed = true,
+            None => return refuse(RuleName::VoVoucher, "the VO has no heir".into()),
+        },
+        Change::Recover => return refuse(RuleName::VoVoucher, "only the VO's heir can take it over".into()),
+    }
+    Ok(())
+}
+
+/// A new floor must leave room for that of every vouching site. One that the group has may stay after its quota has changed.
+fn checked_floor(floor: Tally, group: &Group, sites: u64) -> Result<Tally, Refusal> {
+    for measure in
+        Measure::ALL.into_iter().filter(|measure| ![0, group.floor[*measure]].contains(&floor[*measure]))
+    {
+        let (whole, each) = (group.quota.cap()[measure], measure.words(floor[measure]));
+        if whole == u64::MAX {
+            return refuse(
+                RuleName::QuotaSplit,
+                format!(
+                    "a floor of {each} has no effect, since the quota of {} does not limit that",
+                    group.path
+                ),
+            );
+        }
+        if floor[measure].saturating_mul(sites) > whole {
+            let reason = format!(
+                "a floor of {each} at each of {sites} sites is more than the {} of {}",
+                measure.words(whole),
+                group.path
+            );
+            return refuse(RuleName::QuotaSplit, reason);
         }
     }
-    if matches!(change, Change::SetQuota(_) | Change::RemoveGroup) {
-        keep_borrower_capped(before, &mut charter, path);
-    }
-    Ok(charter)
+    Ok(floor)
 }
 
 /// A group whose siblings have no quota borrows from idle machines. One that has just lost its last lender must not gain
 /// by that, so it is left with nothing to borrow until a manager says otherwise.
-fn keep_borrower_capped(before: &Charter, charter: &mut Charter, changed: &str) {
+fn keep_borrower_capped(before: &Charter, charter: &mut Charter, changed: &str, edits: &[Edit]) {
     let Some(parent) = Group::lineage(changed).nth(1).and_then(|parent| charter.find(parent)) else { return };
     let Group { path: parent, quota: above, .. } = charter.groups[parent].clone();
     for measure in Measure::ALL.into_iter().filter(|measure| above.nominal()[*measure] == u64::MAX) {
@@ -135,7 +252,10 @@ fn keep_borrower_capped(before: &Charter, charter: &mut Charter, changed: &str) 
         };
         if let [last] = limited(charter)[..]
             && limited(before).len() > 1
-            && matches!(charter.groups[last].quota.mode, Mode::Extensible | Mode::Commitment)
+            && charter.groups[last].quota.borrows()
+            && !edits.iter().any(|edit| {
+                edit.group == charter.groups[last].path && matches!(edit.change, Change::SetQuota(_))
+            })
         {
             charter.groups[last].quota.borrow[measure] = 0;
         }
@@ -187,32 +307,4 @@ fn checked(asked: &Quota, old: &Quota) -> Result<Quota, Refusal> {
         _ => return Ok(*asked),
     };
     refuse(RuleName::QuotaMode, cause.into())
-}
-
-/// By demand, each site gets what it holds and waits for, and an even part of what is left over.
-fn weigh(charter: &Charter, group: &mut Group, change: &Change, releases: &[(SiteId, &Release)]) {
-    let demand = |site: SiteId| {
-        let usage = releases
-            .iter()
-            .find(|release| release.0 == site)
-            .and_then(|release| release.1.usage(&group.path));
-        usage.map_or(0, |usage| usage.used[Measure::Cpus].saturating_add(usage.waiting)).min(1 << 22)
-    };
-    let count = charter.vouchers.len() as u64;
-    let cpus =
-        Some(group.quota.limit[Measure::Cpus]).filter(|cpus| *cpus != u64::MAX).unwrap_or(0).min(1 << 22);
-    let spare = cpus.saturating_sub(charter.vouchers.iter().map(|site| demand(*site)).sum());
-    let weight = |site: SiteId| match change {
-        Change::Split(weights) => weights
-            .iter()
-            .find(|weight| weight.0 == site)
-            .map_or(weights.is_empty().into(), |weight| weight.1),
-        _ => (demand(site) * count + spare) as u32,
-    };
-    let weights: Vec<_> = charter.holders.iter().map(|holder| weight(holder.site)).collect();
-    group
-        .allowances
-        .iter_mut()
-        .zip(weights)
-        .for_each(|(allowance, weight): (&mut Allowance, _)| allowance.weight = weight);
 }

@@ -29,6 +29,8 @@ pub enum Bug {
     HomeLeft,
     /// The calendar lets guests together take what a pool keeps.
     KeepIgnored,
+    /// A keeper goes on signing although its heir may have taken over.
+    KeeperUnfenced,
     /// A parent that is lost counts as failed, although it may yet turn out done.
     LostTakenForFailed,
     /// Work is granted that runs into planned maintenance.

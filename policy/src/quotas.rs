@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use intertie_protocol::{
-    Charter, Group, Measure, Mode, Quota, Refusal, RuleName, Signed, SiteId, Span, Tally, Time,
+    Charter, Group, Measure, Quota, Refusal, RuleName, Signed, SiteId, Span, Tally, Time,
 };
 
 use crate::fair::{Decaying, Rank};
@@ -27,8 +27,12 @@ struct Node {
     /// What it does not lend.
     guaranteed: Tally,
     borrows: bool,
-    /// When the present period began.
+    /// What the keeper has not given to other sites. This site's cap grows into it as they release it.
+    set_aside: Tally,
+    /// When the period before began, when the present period began, and when it ends.
+    before: Time,
     since: Time,
+    until: Time,
     used: Tally,
     /// What was spent in the period before.
     earlier: Tally,
@@ -85,27 +89,56 @@ pub struct Quotas {
 impl Quotas {
     pub fn new(charter: Signed<Charter>, site: SiteId, account: Account, half_life: Span, now: Time) -> Self {
         let place = charter.holders.iter().position(|holder| holder.site == site);
+        let part = |group: &Group| match place.and_then(|place| group.allowances.get(place)) {
+            Some(own) => {
+                let others = group.allowances.iter().enumerate().filter(|(index, _)| Some(*index) != place);
+                (own.nominal, own.cap, others.fold(group.quota.cap(), |left, (_, other)| left - other.cap))
+            }
+            None if group.allowances.is_empty() => (group.quota.nominal(), group.quota.cap(), Tally::ZERO),
+            None => Default::default(),
+        };
+        let expires = place.map_or(Time::NEVER, |place| charter.holders[place].expires);
+        let mut quotas = Self { expires, ..Self::idle(charter, part, half_life, now) };
+        account.held.iter().for_each(|(path, held)| quotas.hold(path, *held));
+        for (path, hours) in &account.spent {
+            let recent = hours.range((now - Quota::LONGEST_PERIOD - Span::hours(2)).0 / HOUR..);
+            recent.for_each(|(hour, spent)| quotas.spend(path, Time(hour * HOUR), *spent));
+        }
+        quotas
+    }
+
+    /// The quotas as they would be if the VO had one home site. `used` has what each group holds.
+    pub(crate) fn of_all_sites(
+        charter: Signed<Charter>,
+        used: impl Iterator<Item = Tally>,
+        now: Time,
+    ) -> Self {
+        let whole = |group: &Group| (group.quota.nominal(), group.quota.cap(), Tally::ZERO);
+        let mut quotas = Self::idle(charter, whole, Span::days(1), now);
+        used.enumerate().for_each(|(index, used)| quotas.adjust_one(index, |node| node.used = used.held()));
+        quotas
+    }
+
+    /// `part` gives the nominal part of a group, its cap, and what is set aside of it.
+    fn idle(
+        charter: Signed<Charter>,
+        part: impl Fn(&Group) -> (Tally, Tally, Tally),
+        half_life: Span,
+        now: Time,
+    ) -> Self {
         let node = |group: &Group| {
-            let quota = &group.quota;
-            let (nominal, cap) = match place.and_then(|place| group.allowances.get(place)) {
-                Some(allowance) => (allowance.nominal, allowance.cap),
-                None if group.allowances.is_empty() => (quota.nominal(), quota.cap()),
-                None => (Tally::ZERO, Tally::ZERO),
-            };
-            let guaranteed = |measure| match (nominal[measure], quota.limit[measure]) {
-                (u64::MAX, _) | (_, 0) => 0,
-                (part, whole) => {
-                    (u128::from(part) * u128::from(whole.saturating_sub(quota.lend[measure]))
-                        / u128::from(whole)) as u64
-                }
-            };
+            let (quota, (nominal, cap, set_aside)) = (&group.quota, part(group));
+            let period = quota.period_around(now);
             Node {
                 parent: Group::lineage(&group.path).nth(1).and_then(|parent| charter.find(parent)),
                 nominal,
                 cap,
-                guaranteed: Tally::from_fn(guaranteed),
-                borrows: matches!(quota.mode, Mode::Extensible | Mode::Commitment),
-                since: Time(now.0 - now.0 % quota.period.0),
+                set_aside,
+                guaranteed: Tally::from_fn(|measure| quota.kept_of(measure, nominal[measure])),
+                borrows: quota.borrows(),
+                before: quota.period_around(period.start - Span(1)).start,
+                since: period.start,
+                until: period.end,
                 ..Node::default()
             }
         };
@@ -117,16 +150,8 @@ impl Quotas {
             sums.nominal = sums.nominal + child.limited(|measure| child.nominal[measure]);
             sums.reserved = sums.reserved + child.reserved();
         }
-        let ends = nodes.iter().zip(&charter.groups).map(|(node, group)| node.since + group.quota.period);
-        let stale_at = ends.min().unwrap_or(Time::NEVER);
-        let expires = place.map_or(Time::NEVER, |place| charter.holders[place].expires);
-        let mut quotas = Self { charter, account: Account::default(), nodes, half_life, expires, stale_at };
-        account.held.iter().for_each(|(path, held)| quotas.hold(path, *held));
-        for (path, hours) in &account.spent {
-            let recent = hours.range((now - Quota::LONGEST_PERIOD - Span::hours(2)).0 / HOUR..);
-            recent.for_each(|(hour, spent)| quotas.spend(path, Time(hour * HOUR), *spent));
-        }
-        quotas
+        let stale_at = nodes.iter().map(|node| node.until).min().unwrap_or(Time::NEVER);
+        Self { charter, account: Account::default(), nodes, half_life, expires: Time::NEVER, stale_at }
     }
 
     pub fn into_account(self) -> Account {
@@ -158,30 +183,34 @@ impl Quotas {
         std::iter::successors(Some(first), |index| self.nodes[*index].parent)
     }
 
-    fn adjust(&mut self, path: &str, change: impl Fn(&mut Node, &Quota)) {
+    fn adjust(&mut self, path: &str, change: impl Fn(&mut Node)) {
         let mut next = self.lineage(path).next();
         while let Some(index) = next {
-            let node = &mut self.nodes[index];
-            let before = (node.taken(), node.reserved());
-            change(node, &self.charter.groups[index].quota);
-            let after = (node.taken(), node.reserved());
-            next = node.parent;
-            if let Some(sums) = next.map(|parent| &mut self.nodes[parent].children) {
-                (sums.taken, sums.reserved) =
-                    (sums.taken - before.0 + after.0, sums.reserved - before.1 + after.1);
-            }
+            self.adjust_one(index, &change);
+            next = self.nodes[index].parent;
+        }
+    }
+
+    fn adjust_one(&mut self, index: usize, change: impl Fn(&mut Node)) {
+        let node = &mut self.nodes[index];
+        let before = (node.taken(), node.reserved());
+        change(node);
+        let after = (node.taken(), node.reserved());
+        if let Some(sums) = node.parent.map(|parent| &mut self.nodes[parent].children) {
+            (sums.taken, sums.reserved) =
+                (sums.taken - before.0 + after.0, sums.reserved - before.1 + after.1);
         }
     }
 
     pub fn hold(&mut self, path: &str, held: Tally) {
         self.account.held.entry(path.into()).and_modify(|sum| *sum = *sum + held).or_insert(held);
-        self.adjust(path, |node, _| node.used = node.used + held);
+        self.adjust(path, |node| node.used = node.used + held);
     }
 
     pub fn release(&mut self, path: &str, held: Tally) {
         let left = self.account.held.remove(path).unwrap_or_default() - held;
         self.account.held.extend((left != Tally::ZERO).then(|| (path.into(), left)));
-        self.adjust(path, |node, _| node.used = node.used - held);
+        self.adjust(path, |node| node.used = node.used - held);
     }
 
     pub fn spend(&mut self, path: &str, at: Time, time: Tally) {
@@ -197,12 +226,12 @@ impl Quotas {
         let (hour, half_life) = (at.0 / HOUR, self.half_life);
         let sum = self.account.spent.entry(path.into()).or_default().entry(hour).or_default();
         *sum = change(*sum);
-        self.adjust(path, |node, quota| {
+        self.adjust(path, |node| {
             node.recent.add(cpu_time, Time(hour * HOUR), half_life);
             // A clock that was ahead may have spent in a later period; that counts too.
             if at >= node.since {
                 node.used = change(node.used);
-            } else if at >= node.since - quota.period {
+            } else if at >= node.before {
                 node.earlier = change(node.earlier);
             }
         });
@@ -223,6 +252,19 @@ impl Quotas {
         let node = &self.nodes[index];
         let overlaps = now < node.since + Span::minutes(10);
         Tally::from_fn(|measure| node.used[measure].max(if overlaps { node.earlier[measure] } else { 0 }))
+    }
+
+    /// What each group's own jobs have spent in each hour, without the groups beneath it.
+    pub fn history(&self) -> impl Iterator<Item = (&str, Time, Tally)> {
+        let groups = self.account.spent.iter();
+        groups.flat_map(|(path, hours)| {
+            hours.iter().map(|(hour, spent)| (path.as_str(), Time(hour * HOUR), *spent))
+        })
+    }
+
+    /// Whether this site's jobs must end within a lease.
+    pub fn is_leased(&self) -> bool {
+        self.expires != Time::NEVER
     }
 
     pub fn is_idle(&self) -> bool {
@@ -295,18 +337,35 @@ impl Quotas {
 
     /// What no end of another job changes.
     fn check_size(&self, index: usize, measure: Measure, ask: u64, until: Time) -> Result<(), Denial> {
-        let (node, Group { path, quota, .. }) = (&self.nodes[index], &self.charter.groups[index]);
+        let (node, Group { path, quota, floor, allowances, .. }) =
+            (&self.nodes[index], &self.charter.groups[index]);
         let (whole, words) = (quota.cap()[measure], |value| measure.words(value));
+        let others = allowances
+            .iter()
+            .filter(|one| one.weight > 0)
+            .count()
+            .min(self.charter.vouchers.len())
+            .saturating_sub(1) as u64;
+        let floors = floor[measure].min(whole / (others + 1)) * others;
         let refusal = if ask > whole {
             let rule = if measure.is_spent() { RuleName::QuotaBudget } else { RuleName::QuotaLimit };
             Refusal::never(rule, format!("needs {}; the quota of {path} allows {}", words(ask), words(whole)))
+        } else if ask > whole - floors {
+            let (whole, floors) = (words(whole), words(floors));
+            let reason = format!(
+                "needs {}; of the {whole} in the quota of {path}, the other sites keep a floor of {floors}",
+                words(ask)
+            );
+            Refusal::never(RuleName::QuotaLimit, reason)
         } else if ask > node.cap[measure] {
             let (part, whole) = (words(node.cap[measure]), words(whole));
             let reason = format!(
-                "needs {}; of the {whole} in the quota of {path}, this site's allowance is {part}, which `intertie quota rebalance` can move",
+                "needs {}; of the {whole} in the quota of {path}, this site's allowance is {part} until the VO's keeper moves more here",
                 words(ask)
             );
-            Refusal::later(RuleName::QuotaAllowance, reason, None)
+            // While the keeper gathers room for this job, smaller jobs must not use it up.
+            let crowded = !measure.is_spent() && ask <= node.set_aside[measure];
+            return Err(Denial { refusal: Refusal::later(RuleName::QuotaAllowance, reason, None), crowded });
         } else if until > self.expires {
             let reason = format!(
                 "this site's lease from the VO of {path} ends at {:.0}, before the job would, unless the VO's keeper renews it",
@@ -338,8 +397,8 @@ impl Quotas {
             return match measure.is_spent() {
                 true => deny(
                     RuleName::QuotaBudget,
-                    format!("{allows} every {}, with {} spent", quota.period, words(used)),
-                    Some(node.since + quota.period),
+                    format!("{allows} every {}, with {} spent", quota.period_in_words(), words(used)),
+                    Some(node.until),
                 ),
                 false => deny(RuleName::QuotaLimit, format!("{allows}, with {} in use", words(used)), None),
             };

@@ -1,11 +1,14 @@
 //! Quotas on the tree, allowances between sites, fair share and preemption.
 #![cfg(test)]
 
-use intertie_policy::{Account, Jobs, Quotas, Rank, amend, check_manager, fair_order, fewest, reallocate};
+use intertie_policy::{
+    Account, Heard, Jobs, Quotas, Rank, amend, check_manager, fair_order, fewest, may_sign, reallocate,
+    recover,
+};
 use intertie_protocol::*;
 
 const NOW: Time = Time(Span::days(3000).0);
-const SITES: [SiteId; 2] = [SiteId([1; 32]), SiteId([2; 32])];
+const SITES: [SiteId; 3] = [SiteId([1; 32]), SiteId([2; 32]), SiteId([3; 32])];
 
 fn tally(text: &str) -> Tally {
     Tally::parse(text).unwrap()
@@ -15,20 +18,87 @@ fn quota(mode: Mode, limit: &str) -> Quota {
     Quota { mode, limit: tally(limit), ..Quota::NONE }
 }
 
-/// As the keeper would, with each site's release of the charter before.
-fn next(before: &Charter, change: Option<(&str, Change)>, used: &[(usize, u64)], now: Time) -> Charter {
-    let release = |cpus| {
-        let usage =
-            Usage { path: "/vo".into(), used: Tally::holding(Amount { cpus, ..Amount::ZERO }), waiting: 0 };
-        Release { vo: VoId([0; 32]), version: before.version, issued: now, groups: vec![usage] }
+/// A site that reports: the CPUs that it uses of each group, and the group and CPUs of each waiting job, oldest first.
+#[derive(Clone, Copy, Default)]
+struct Home<'a> {
+    used: &'a [(&'a str, u64)],
+    waiting: &'a [(&'a str, u64)],
+}
+
+const IDLE: Option<Home> = Some(Home { used: &[], waiting: &[] });
+
+fn cpus(cpus: u64) -> Tally {
+    Tally::holding(Amount { cpus, ..Amount::ZERO })
+}
+
+/// The next version, as the keeper would sign it. A site that is `None` cannot be reached.
+fn signed_next(
+    before: &Charter,
+    change: Option<(&str, Change)>,
+    homes: &[Option<Home>],
+    now: Time,
+) -> Charter {
+    let report = |(site, home): (usize, &Option<Home>)| {
+        let Home { used, waiting } = (*home)?;
+        let groups =
+            used.iter().map(|(path, used)| Usage { path: (*path).into(), used: cpus(*used), waiting: 0 });
+        let lines = waiting.chunk_by(|one, other| one.0 == other.0).map(|jobs| Line {
+            path: jobs[0].0.into(),
+            jobs: jobs.iter().map(|job| (Time(site as u64), cpus(job.1))).collect(),
+        });
+        let release =
+            Release { vo: VoId([0; 32]), version: before.version, issued: now, groups: groups.collect() };
+        Some((SITES[site], release, Vec::from_iter(lines)))
     };
-    let releases: Vec<_> = used.iter().map(|&(site, cpus)| (SITES[site], release(cpus))).collect();
-    let releases: Vec<_> = releases.iter().map(|(site, release)| (*site, release)).collect();
-    let mut charter =
-        change.map_or(before.clone(), |(path, change)| amend(before, path, &change, &releases).unwrap());
-    reallocate(&mut charter, before, &releases, now);
+    let reports: Vec<_> = homes.iter().enumerate().filter_map(report).collect();
+    let heard = reports.iter().map(|(site, release, lines)| Heard {
+        site: *site,
+        release,
+        lines: Some(lines),
+        is_reachable: true,
+    });
+    let edit =
+        |(path, change): (&str, Change)| amend(before, &[Edit { group: path.into(), change }], now).unwrap();
+    let mut charter = change.map_or(before.clone(), edit);
+    reallocate(
+        &mut charter,
+        &RootKey::from_secret(&[3; 32]).sign(before.clone()),
+        &Vec::from_iter(heard),
+        now,
+        now,
+    );
     charter.check().unwrap();
-    charter
+    Charter { version: before.version + 1, ..charter }
+}
+
+/// The same, where these sites use so many CPUs of `/vo`, and no job waits.
+fn next(before: &Charter, change: Option<(&str, Change)>, used: &[(usize, u64)], now: Time) -> Charter {
+    let used = [0, 1].map(|site| used.iter().find(|one| one.0 == site).map(|one| [("/vo", one.1)]));
+    signed_next(
+        before,
+        change,
+        &Vec::from_iter(used.iter().map(|used| Some(Home { used: used.as_ref()?, waiting: &[] }))),
+        now,
+    )
+}
+
+/// The charter once the keeper has no more to sign.
+fn settled(mut charter: Charter, homes: &[Option<Home>]) -> Charter {
+    for _ in 0..8 {
+        let next = signed_next(&charter, None, homes, NOW);
+        if next.groups == charter.groups {
+            return next;
+        }
+        charter = next;
+    }
+    panic!("the allowances keep moving: {:?}", charter.groups)
+}
+
+fn at_three_sites(quotas: &[(&str, Quota)]) -> Charter {
+    let add = |charter, site: &SiteId| {
+        signed_next(&charter, Some(("/vo", Change::AddSite(*site))), &[IDLE; 3], NOW)
+    };
+    settled(SITES[1..].iter().fold(charter(quotas), add), &[IDLE; 3])
 }
 
 fn charter(quotas: &[(&str, Quota)]) -> Charter {
@@ -142,8 +212,87 @@ fn an_allowance_moves_only_by_release_or_expiry() {
 fn after_a_cut_what_one_site_still_holds_comes_off_the_other() {
     let cut = Change::SetQuota(Box::new(quota(Mode::Fixed, "cpus=4")));
     let lowered = next(&shared(), Some(("/vo", cut)), &[(0, 4), (1, 0)], NOW);
-    assert_eq!(caps(&lowered), [2, 0]);
-    assert_eq!(caps(&next(&lowered, None, &[(0, 1), (1, 0)], NOW)), [2, 2]);
+    assert_eq!(caps(&lowered), [4, 0]);
+    assert_eq!(caps(&settled(lowered, &[Some(Home { used: &[("/vo", 1)], waiting: &[] }), IDLE])), [2, 2]);
+}
+
+#[test]
+fn allowances_follow_demand_and_come_back() {
+    let even = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=4,gpu-hours=30"))]);
+    assert_eq!(caps(&even), [2, 1, 1]);
+    let (wide, busy) =
+        (Some(Home { used: &[], waiting: &[("/vo", 4)] }), Some(Home { used: &[("/vo", 1)], waiting: &[] }));
+    let moved = settled(even.clone(), &[IDLE, IDLE, wide]);
+    assert_eq!(caps(&moved), [0, 0, 4]);
+    let hours = |charter: &Charter| {
+        Vec::from_iter(charter.groups[0].allowances.iter().map(|one| one.cap[Measure::GpuTime]))
+    };
+    assert_eq!(hours(&moved), hours(&even), "each resource moves by its own demand");
+    assert_eq!(caps(&settled(moved, &[IDLE; 3])), [2, 1, 1]);
+    assert_eq!(
+        caps(&settled(even.clone(), &[IDLE, busy, wide])),
+        [0, 0, 3],
+        "the room is gathered as jobs end"
+    );
+    assert_eq!(caps(&settled(even, &[IDLE, None, wide])), [2, 1, 1], "what an absent site has cannot be had");
+}
+
+#[test]
+fn a_site_gets_its_part_back_and_keeps_its_floor() {
+    let even = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=12"))]);
+    let (greedy, many) = (
+        Home { used: &[], waiting: &[("/vo", 1); 20] },
+        Home { used: &[("/vo", 12)], waiting: &[("/vo", 1); 8] },
+    );
+    let taken = settled(even.clone(), &[Some(greedy), IDLE, IDLE]);
+    assert_eq!(caps(&taken), [12, 0, 0]);
+    assert_eq!(caps(&settled(taken, &[Some(many), Some(greedy), IDLE])), [8, 0, 0]);
+    let floored =
+        signed_next(&even, Some(("/vo", Change::SetFloor(Tally([2, 0, 0, 0, 0, 0])))), &[IDLE; 3], NOW);
+    assert_eq!(caps(&settled(floored.clone(), &[Some(greedy), IDLE, IDLE])), [8, 2, 2]);
+    let refusal = tree(floored, Account::default(), NOW).check("/vo", cpus(9), NOW).unwrap_err().refusal;
+    assert_eq!(refusal.outlook, Outlook::Never, "{}", refusal.reason);
+}
+
+#[test]
+fn a_lenders_idle_quota_follows_the_borrower() {
+    let even = at_three_sites(&[
+        ("/vo/a", quota(Mode::Extensible, "cpus=9")),
+        ("/vo/b", quota(Mode::Fixed, "cpus=12")),
+    ]);
+    let moved = settled(even, &[Some(Home { used: &[], waiting: &[("/vo/a", 1); 30] }), IDLE, IDLE]);
+    assert_eq!(fill(&mut tree(moved, Account::default(), NOW), "/vo/a"), 21);
+}
+
+#[test]
+fn a_month_is_as_long_as_the_calendar_says() {
+    let (monthly, day) = (Quota { period: Quota::MONTH, ..Quota::NONE }, |days| Time(Span::days(days).0));
+    // These days are 1 February, 29 February and 1 March of 2028.
+    for time in [day(21215), day(21243) + Span::hours(23), day(21244) - Span(1)] {
+        assert_eq!(monthly.period_around(time), day(21215)..day(21244));
+    }
+    assert_eq!(monthly.period_around(day(21244)), day(21244)..day(21275));
+}
+
+#[test]
+fn a_keeper_stops_before_its_heir_begins_and_its_part_stays_set_aside() {
+    let even = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=12"))]);
+    let named = signed_next(&even, Some(("/vo", Change::NameHeir(SITES[1], Span::days(7)))), &[IDLE; 3], NOW);
+    let promise = |version| Release { vo: VoId([0; 32]), version, issued: NOW, groups: vec![] };
+    assert!(!may_sign(&named, Some(&promise(even.version)), NOW), "the heir has not heard of its place");
+    assert!(may_sign(&named, Some(&promise(named.version)), NOW + Span::days(6)));
+    let later = intertie_policy::recoverable_at(&named, NOW).unwrap();
+    assert!(!may_sign(&named, Some(&promise(named.version)), later - Span::minutes(5)));
+
+    let third = Release { issued: later, ..promise(named.version) };
+    let mut charter = recover(&named, SITES[1], &[(SITES[2], &third)], later);
+    let homes = [None, Some(Home { used: &[], waiting: &[("/vo", 1); 20] }), IDLE];
+    for _ in 0..3 {
+        charter = signed_next(&charter, None, &homes, later);
+    }
+    assert_eq!(caps(&charter), [0, 4, 4]);
+    charter = signed_next(&charter, Some(("/vo", Change::Forget(SITES[0]))), &homes, later);
+    assert_eq!(caps(&signed_next(&charter, None, &homes, later)), [12, 0]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::codec::Malformed;
 use crate::signed::require;
 use crate::{Document, Invalid, Name, Quota, Signed, SiteId, Span, Tally, Time, VoId, codec};
 
@@ -24,6 +25,24 @@ pub struct Charter {
     pub holders: Vec<Holder>,
     /// In the order of their paths; the first is the whole VO.
     pub groups: Vec<Group>,
+    /// This and the next field are written only under the second tag.
+    #[serde(skip)]
+    pub heir: Option<Heir>,
+    /// How often the VO has changed its keeper.
+    #[serde(skip)]
+    pub handovers: u32,
+}
+
+/// The vouching site that also has the VO's key, and may take over if the keeper is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heir {
+    pub site: SiteId,
+    /// How long the two must have been out of touch. From then on the keeper signs nothing.
+    pub after: Span,
+    /// The keeper also signs nothing until the heir has released this version or a later one.
+    pub must_see: u64,
+    /// A dismissed heir never takes over. It is dropped once it has heard that.
+    pub is_dismissed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +64,9 @@ pub struct Group {
     pub quota: Quota,
     /// One for each of the charter's holders; none if the quota limits nothing.
     pub allowances: Vec<Allowance>,
+    /// What each vouching site keeps of the quota while it is idle. It is written only under the charter's second tag.
+    #[serde(skip)]
+    pub floor: Tally,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -73,7 +95,8 @@ impl Group {
     pub const DEEPEST: usize = 8;
 
     pub fn new(path: String) -> Self {
-        Self { path, members: vec![], managers: vec![], share: 1, quota: Quota::NONE, allowances: vec![] }
+        let (quota, floor) = (Quota::NONE, Tally::ZERO);
+        Self { path, members: vec![], managers: vec![], share: 1, quota, allowances: vec![], floor }
     }
 
     /// A path, then those above it.
@@ -86,8 +109,9 @@ impl Group {
 
 impl Charter {
     /// Leaves room for it in a message.
-    const LARGEST: usize = 768 << 10;
+    pub const LARGEST: usize = 768 << 10;
     const MOST_SITES: usize = 256;
+    const SECOND_TAG: &str = "intertie/charter/2";
 
     /// The first charter of a VO, with one group and no people.
     pub fn new(name: Name, keeper: SiteId, issued: Time) -> Self {
@@ -102,6 +126,8 @@ impl Charter {
             lease: Span::days(30),
             holders: vec![],
             groups,
+            heir: None,
+            handovers: 0,
         }
     }
 
@@ -110,6 +136,13 @@ impl Charter {
         let mut charter = Self::new(name, site, issued);
         charter.groups[0].members.push(Person { site, user: "*".into() });
         charter
+    }
+
+    /// Whether the charter has anything that only a site with the feature `governance` can read.
+    pub fn needs_governance(&self) -> bool {
+        self.heir.is_some()
+            || self.handovers > 0
+            || self.groups.iter().any(|group| group.floor != Tally::ZERO || group.quota.is_monthly())
     }
 
     pub fn is_dissolved(&self) -> bool {
@@ -146,8 +179,39 @@ impl Signed<Charter> {
 impl Document for Charter {
     const TAG: &'static str = "intertie/charter/1";
 
+    fn write(&self) -> (&'static str, Vec<u8>) {
+        if !self.needs_governance() {
+            return (Self::TAG, codec::encode(self));
+        }
+        let floors: Vec<_> = self.groups.iter().map(|group| group.floor).collect();
+        (Self::SECOND_TAG, codec::encode(&(self, self.heir, self.handovers, floors)))
+    }
+
+    fn read(tag: &str, body: &[u8]) -> Option<Result<Self, Malformed>> {
+        let with_more = |(mut charter, heir, handovers, floors): (Self, _, _, Vec<Tally>)| {
+            if floors.len() != charter.groups.len() {
+                return Err(Malformed("a charter's floors do not match its groups".into()));
+            }
+            charter.groups.iter_mut().zip(floors).for_each(|(group, floor)| group.floor = floor);
+            Ok(Self { heir, handovers, ..charter })
+        };
+        let charter = match tag {
+            Self::TAG => codec::decode(body),
+            Self::SECOND_TAG => codec::decode(body).and_then(with_more),
+            _ => return None,
+        };
+        Some(charter.and_then(|charter| match charter.needs_governance() == (tag == Self::SECOND_TAG) {
+            true => Ok(charter),
+            false => Err(Malformed("a charter does not have the first tag that can hold it".into())),
+        }))
+    }
+
     fn check(&self) -> Result<(), Invalid> {
-        require(codec::encode(self).len() <= Self::LARGEST, "a charter is larger than 768K")?;
+        require(self.write().1.len() <= Self::LARGEST, "a charter is larger than 768K")?;
+        require(
+            self.heir.is_none_or(|heir| heir.site != self.keeper && self.vouchers.contains(&heir.site)),
+            "a charter's heir is its keeper, or does not vouch",
+        )?;
         require(
             self.vouchers.len().max(self.holders.len()) <= Self::MOST_SITES,
             "a charter has more than 256 sites",

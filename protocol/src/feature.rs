@@ -43,10 +43,12 @@ pub enum Feature {
     Terminal,
     /// The site answers questions about a running job's folder. No job needs this.
     Looks,
+    /// The site reads charters with an heir, floors or monthly budgets, and reports its demand to a VO's keeper.
+    Governance,
 }
 
 impl Feature {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 19] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -65,6 +67,7 @@ impl Feature {
         Self::Places,
         Self::Terminal,
         Self::Looks,
+        Self::Governance,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -89,6 +92,7 @@ impl Feature {
             Self::Places => "places",
             Self::Terminal => "terminal",
             Self::Looks => "looks",
+            Self::Governance => "governance",
         }
     }
 

@@ -9,6 +9,7 @@ mod change;
 mod charter;
 pub mod codec;
 mod contract;
+mod demand;
 mod evidence;
 mod feature;
 mod ids;
@@ -18,6 +19,7 @@ mod message;
 mod modules;
 mod paper;
 mod places;
+mod plea;
 mod quota;
 mod reach;
 mod recovery;
@@ -51,10 +53,11 @@ pub use {
     agreement::Invitation,
     bundle::{Bundle, Member},
     card::{Advert, Card, Guests, Listing, Pool, Protection, Queue, Step, Vacancy},
-    change::{Change, Petition},
-    charter::{Release, Usage},
+    change::{Change, Edit, Petition},
+    charter::{Heir, Release, Usage},
     contract::Place,
     contract::appointment::{Quote, Room},
+    demand::{Census, Consumption, Line, Overview, Report},
     feature::Feature,
     keys::{Revocation, RootKey, WorkingKey},
     look::{Look, Seen, Sight},
@@ -64,6 +67,7 @@ pub use {
     modules::Modules,
     paper::{Decline, Paper, Termination},
     places::Places,
+    plea::Plea,
     quota::Measure,
     reach::{Features, Maintenance, Reach},
     recovery::Recollection,

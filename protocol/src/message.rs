@@ -34,6 +34,9 @@ pub enum Opening {
     Pieces { contract: Hash, part: Part },
     /// Asks about the working folder of a contract's job. The answer is a [`crate::Sight`].
     Look { contract: Hash, look: crate::Look },
+    /// Asks what a VO's jobs have used in a span of time. The keeper answers for all home sites, and any other for itself. The
+    /// answer is a [`crate::Census`].
+    Census { vo: crate::VoId, during: std::ops::Range<Time> },
 }
 
 /// A contract's documents by their ids, which is enough to compare two ledgers.
@@ -158,6 +161,14 @@ pub enum Message {
     WantWith(Want, Vec<Extra>),
     /// Follows a `Charter` from its keeper to a vouching site. It opens the names of the VO's people.
     PeopleKey(crate::VoId, [u8; 32]),
+    /// Takes the place of `Release` between sites that have the feature `governance`, as the next messages need too.
+    Report(crate::Report),
+    Overview(crate::Overview),
+    /// A petition with further edits, which are all made in one version or not at all.
+    PetitionWith(Petition, Vec<crate::Edit>),
+    /// The VO's own key, for its keeper or its heir.
+    VoKey(crate::VoId, [u8; 32]),
+    Plea(crate::Plea),
 }
 
 impl From<Want> for Message {

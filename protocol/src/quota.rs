@@ -1,11 +1,12 @@
 //! What a group may hold and spend.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::signed::require;
-use crate::{Amount, Invalid, ParseError, Size, Span};
+use crate::{Amount, Invalid, ParseError, Size, Span, Time};
 
 /// One thing that a quota counts. The first four are held at an instant, the last two spent over a period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +99,16 @@ impl Tally {
         Self([0, 0, 0, 0, (span * amount.cpus).0, (span * amount.gpus).0])
     }
 
+    /// Only what is held at an instant.
+    pub fn held(self) -> Self {
+        Self::from_fn(|measure| if measure.is_spent() { 0 } else { self[measure] })
+    }
+
+    /// Makes each part that is zero unlimited, so that it is left out when the tally is written.
+    pub fn without_zeros(self) -> Self {
+        Self::from_fn(|measure| if self[measure] == 0 { u64::MAX } else { self[measure] })
+    }
+
     pub fn amount(self) -> Amount {
         Amount { cpus: self[Measure::Cpus], memory: self[Measure::Memory], gpus: self[Measure::Gpus] }
     }
@@ -179,7 +190,7 @@ pub struct Quota {
     pub borrow: Tally,
     /// How much of `limit` its siblings may use while it does not.
     pub lend: Tally,
-    /// Periods are counted from 1970.
+    /// Periods are counted from 1970 in UTC, unless this is [`Quota::MONTH`].
     pub period: Span,
 }
 
@@ -192,6 +203,54 @@ impl Quota {
         period: Span::days(30),
     };
     pub const LONGEST_PERIOD: Span = Span::days(366);
+    /// The period that stands for the calendar month in UTC. It is no whole number of hours, as every other period is.
+    pub const MONTH: Span = Span(Span::days(31).0 + 1);
+
+    pub fn is_monthly(&self) -> bool {
+        self.period == Self::MONTH
+    }
+
+    /// Reads `month`, or a duration.
+    pub fn parse_period(text: &str) -> Result<Span, ParseError> {
+        if ["month", "monthly"].iter().any(|word| text.trim().eq_ignore_ascii_case(word)) {
+            return Ok(Self::MONTH);
+        }
+        let span = text.parse::<Span>().ok().filter(|span| *span != Self::MONTH);
+        span.ok_or_else(|| ParseError::new(text, "a period", "write month, or a duration such as 7d"))
+    }
+
+    /// The period as it is typed.
+    pub fn period_in_words(&self) -> String {
+        if self.is_monthly() { "month".into() } else { self.period.to_string() }
+    }
+
+    /// The period in which a time lies.
+    pub fn period_around(&self, time: Time) -> Range<Time> {
+        let month = || {
+            let stamp = jiff::Timestamp::from_millisecond(time.0.try_into().ok()?).ok()?;
+            let first = stamp.to_zoned(jiff::tz::TimeZone::UTC).date();
+            let start = Time(time.0 - time.0 % Span::days(1).0) - Span::days(first.day() as u64 - 1);
+            Some(start..start + Span::days(first.days_in_month() as u64))
+        };
+        let start = Time(time.0 - time.0 % self.period.0);
+        self.is_monthly().then(month).flatten().unwrap_or(start..start + self.period)
+    }
+
+    /// Whether the group may hold more than its limit.
+    pub fn borrows(&self) -> bool {
+        matches!(self.mode, Mode::Extensible | Mode::Commitment)
+    }
+
+    /// How much of one site's `part` of the limit the group does not lend to its siblings.
+    pub fn kept_of(&self, measure: Measure, part: u64) -> u64 {
+        match (part, self.limit[measure]) {
+            (u64::MAX, _) | (_, 0) => 0,
+            (_, whole) => {
+                (u128::from(part) * u128::from(whole.saturating_sub(self.lend[measure])) / u128::from(whole))
+                    as u64
+            }
+        }
+    }
 
     /// What the group may have without borrowing.
     pub fn nominal(&self) -> Tally {
@@ -214,10 +273,16 @@ impl Quota {
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
+        if self.is_monthly() {
+            return require(
+                self.mode != Mode::Commitment,
+                "a commitment needs a period of one length, such as 30d",
+            );
+        }
         let whole = self.period.0.is_multiple_of(Span::hours(1).0);
         require(
             whole && (Span::hours(1)..=Self::LONGEST_PERIOD).contains(&self.period),
-            "a period is whole hours, from 1h to 366d",
+            "a period is a month, or whole hours from 1h to 366d",
         )
     }
 

@@ -1,6 +1,7 @@
 //! `intertie-testnet replay`: what would sites gain, and lose, by federating?
 
 mod central;
+mod gate;
 mod html;
 mod plots;
 mod results;

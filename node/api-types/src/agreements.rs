@@ -210,6 +210,12 @@ pub struct AgreementView {
     /// Every version, oldest first. A listing has none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<Version>,
+    /// Whether it is only a VO manager's request, which becomes an offer when an admin of either site accepts it.
+    #[serde(default)]
+    pub is_request: bool,
+    /// What its end means for the VOs that the two sites share.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

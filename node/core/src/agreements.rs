@@ -4,13 +4,14 @@ mod invitations;
 mod log;
 mod negotiation;
 mod papers;
+mod pleas;
 
 use std::collections::BTreeMap;
 
 use intertie_policy::{Cap, with_memory};
 use intertie_protocol::{
-    Agreement, Amount, Card, Label, Name, Offer, Proposal, Refusal, RuleName, Settlement, Signed, SiteId,
-    Span, Time,
+    Agreement, Amount, Card, Hash, Label, Name, Offer, Plea, Proposal, Refusal, RuleName, Settlement, Signed,
+    SiteId, Span, Time,
 };
 
 use self::invitations::Invitations;
@@ -35,11 +36,18 @@ pub(crate) struct Agreements {
     /// Every version of an agreement that both sites have signed. Old versions are kept, since contracts name them.
     signed: BTreeMap<OfferId, Agreement>,
     invitations: Invitations,
+    pleas: BTreeMap<Hash, Plea>,
 }
 
 impl Agreements {
     pub(crate) fn new(me: SiteId) -> Self {
-        Self { me, logs: BTreeMap::new(), signed: BTreeMap::new(), invitations: Invitations::default() }
+        Self {
+            me,
+            logs: BTreeMap::new(),
+            signed: BTreeMap::new(),
+            invitations: Invitations::default(),
+            pleas: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn get(&self, id: OfferId) -> Option<&Agreement> {
@@ -105,11 +113,12 @@ impl Agreements {
 
     /// Whether there is an agreement with the site, or a paper that it may not have heard of yet.
     pub(crate) fn has_business_with(&self, site: SiteId, now: Time) -> bool {
-        self.versions_with(site).any(|(_, versions)| {
-            let last = versions.offers().next_back().map(|offer| offer.issued);
-            let ended = versions.terminations().iter().map(|termination| termination.issued);
-            versions.in_force(now).is_some() || ended.chain(last).any(|at| now < at + FAREWELL)
-        })
+        self.pleas(now).any(|plea| plea.home == self.me && plea.host == site)
+            || self.versions_with(site).any(|(_, versions)| {
+                let last = versions.offers().next_back().map(|offer| offer.issued);
+                let ended = versions.terminations().iter().map(|termination| termination.issued);
+                versions.in_force(now).is_some() || ended.chain(last).any(|at| now < at + FAREWELL)
+            })
     }
 
     pub(crate) fn settlements(&self, partner: SiteId) -> &[Settlement] {

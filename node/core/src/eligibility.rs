@@ -141,7 +141,9 @@ pub(crate) fn check_features(
     let names_gpus = request.gpu_kind(pool, shape).map(|_| &Feature::GpuKind);
     let has_tree = request.input_tree.map(|_| &Feature::Trees);
     let connects = request.has_outbound.then_some(&Feature::Outbound);
-    let further = [books_disk, names_gpus, has_tree, connects].into_iter().flatten();
+    let is_governed =
+        (!is_home && base.vos.known_charter(request.vo).needs_governance()).then_some(&Feature::Governance);
+    let further = [books_disk, names_gpus, has_tree, connects, is_governed].into_iter().flatten();
     let lacking = request.features.iter().chain(further).find(is_lacking);
     let Some(feature) = lacking.filter(|_| !is_planted(Bug::FeaturesUnchecked)) else {
         let most = if is_home { base.cx.config.disk_limit } else { base.peers.disk_limit_of(host) };

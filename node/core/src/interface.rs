@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use intertie_policy::Slot;
 use intertie_protocol::{
-    Blob, Certificate, Charter, Contract, Hash, Invalid, JobId, Listing, Message, Offer, Outcome, Permit,
-    Petition, Place, Proposal, Refusal, Signed, SiteId, Task, Time,
+    Blob, Certificate, Charter, Contract, Edit, Hash, Invalid, JobId, Listing, Message, Offer, Outcome,
+    Permit, Place, Proposal, Refusal, Signed, SiteId, Task, Time,
 };
 
 pub use self::reports::{Availability, DiskRoom, Plan, Question, Submitter, Survey, Vista};
@@ -105,7 +105,11 @@ pub enum Output {
         refusal: Option<Refusal>,
     },
     /// The site has changed a VO as a manager at that partner asked.
-    Petitioned(SiteId, Box<Petition>),
+    Petitioned {
+        from: SiteId,
+        user: String,
+        edits: Vec<Edit>,
+    },
     /// The site has closed this offer with that partner, for that reason, without an admin's order. [`Output::EndedByRule`]
     /// says the same about ending an agreement.
     DeclinedByRule(SiteId, Hash, String),

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use intertie_protocol::{
     About, Card, Certificate, Charter, Contract, Features, Hash, Invitation, JobId, Listing, Name, Paper,
-    Release, Signed, SiteId, Span, Sublease, Tally, Time, Totals, VoId, codec,
+    Plea, Release, Signed, SiteId, Span, Sublease, Tally, Time, Totals, VoId, codec,
 };
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +68,9 @@ pub enum Record {
     Saving(Saving),
     WriteOff(WriteOff),
     Subleased(Subleased),
+    Stance(Stance),
+    /// A manager's request for resources, with its id. `None` means that it has lapsed.
+    Plea(Hash, Option<Plea>),
 }
 
 impl Record {
@@ -98,6 +101,8 @@ impl Record {
             Self::Saving(saving) => (Saving::KIND, Hash::of(&codec::encode(&(saving.hour, saving.opened))).0),
             Self::WriteOff(write_off) => (b'W', write_off.partner.0),
             Self::Subleased(subleased) => (b'S', subleased.sublease.id().0),
+            Self::Stance(stance) => (b'V', stance.vo.0),
+            Self::Plea(id, _) => (b'P', id.0),
             Self::Reservation(reservation) => (b'n', reservation.id.0),
             Self::Job(job) if job.request.reserve().is_some() => (Job::RESERVATION, job.id.0),
             Self::Job(job) if job.of_array().is_some() => (Job::OF_ARRAY, job.id.0),
@@ -113,7 +118,11 @@ impl Record {
             Self::Job(job) => job.needs_care(),
             Self::Entry(entry) => entry.is_live(),
             Self::Reservation(reservation) => reservation.stage != Stage::Over,
-            Self::Edition(_) | Self::Lines(_) | Self::Listing(_, None) | Self::Saving(_) => false,
+            Self::Edition(_)
+            | Self::Lines(_)
+            | Self::Listing(_, None)
+            | Self::Plea(_, None)
+            | Self::Saving(_) => false,
             Self::WriteOff(write_off) => write_off.contracts.is_some(),
             Self::Subleased(subleased) => !subleased.is_over,
             Self::Spent(spent) => spent.time != Tally::ZERO,
@@ -129,6 +138,16 @@ pub struct Spent {
     pub group: String,
     pub hour: Time,
     pub time: Tally,
+}
+
+/// Where this site stands with a VO, beside what its charter says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stance {
+    pub vo: VoId,
+    /// As the VO's heir, the site has not reported to the keeper later than this.
+    pub promised: Time,
+    /// Whether its admin has stopped vouching for the VO.
+    pub has_left: bool,
 }
 
 /// A site with which this site has exchanged a paper.

@@ -36,6 +36,6 @@ pub(crate) fn booking(state: &mut State) -> (&mut Coallocations, Booker<'_>) {
 
 /// Returns the machine for VOs, and what it needs in order to govern a VO.
 pub(crate) fn governing(State { base, jobs, .. }: &mut State) -> (&mut Vos, Governing<'_>) {
-    let Base { cx, peers, agreements, restore, vos, .. } = base;
-    (vos, Governing { cx, peers, agreements, restore, waiting: jobs.waiting_cpus() })
+    let Base { cx, peers, agreements, contracts, restore, vos, .. } = base;
+    (vos, Governing { cx, peers, agreements, contracts, restore, backlog: jobs })
 }

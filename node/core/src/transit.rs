@@ -59,6 +59,11 @@ impl Transit {
         let shown = self.shown.entry(proposal.provider).or_default().insert(proposal.vo, proposal.charter);
         if shown != Some(proposal.charter)
             && let Some(charter) = base.vos.charter_version(&base.cx, proposal.vo, proposal.charter)
+            && (!charter.needs_governance()
+                || base.peers.has_feature(
+                    (proposal.provider, proposal.provider),
+                    intertie_protocol::Feature::Governance,
+                ))
         {
             base.cx.send(proposal.provider, Message::Charter(charter));
         }
@@ -83,7 +88,7 @@ impl Transit {
         let nonce = base.cx.rng.u64(..);
         let proposal = base.cx.sign(Proposal { nonce, ..onward });
         provider.book_passage(base, upstream);
-        base.vos.archive_charter(&mut base.cx, proposal.vo);
+        base.vos.archive_charter(&mut base.cx, &proposal);
         if proposal.start_by == proposal.permit_by && proposal.appointment.is_none() {
             base.routes.subtract_from_advert(&base.peers, &proposal);
         }

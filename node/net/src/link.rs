@@ -307,9 +307,12 @@ async fn accept(net: &Net, site: SiteId, link: &Link, mut inbound: mpsc::Unbound
                     | Opening::Manifest { .. }
                     | Opening::Chunks { .. }
                     | Opening::Pieces { .. }
+                    | Opening::Census { .. }
                     | Opening::Look { .. }),
                 )) => {
-                    pace.charge(LEDGER * matches!(opening, Opening::Ledger { .. }).into());
+                    pace.charge(
+                        LEDGER * matches!(opening, Opening::Ledger { .. } | Opening::Census { .. }).into(),
+                    );
                     net.0.requests.send(Asked { site, opening, stream }).await.ok();
                 }
                 Ok(Ok(Opening::Clock)) => {

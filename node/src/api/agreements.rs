@@ -1,5 +1,7 @@
 //! Offers and agreements.
 
+pub(super) mod requests;
+
 use axum::Json;
 use axum::extract::Path;
 use intertie_api_types::agreements::{AgreementView, Changed, NewTerms, Parting, Version};
@@ -9,7 +11,7 @@ use intertie_host::clock::now;
 use intertie_policy::Deal;
 use intertie_protocol::{Hash, Offer, Refusal, RuleName, Signed, Span, Time};
 
-use super::access::{Caller, Who};
+use super::access::Who;
 use super::naming::{site_named, vo_label};
 use super::{Answer, Failure, Given, State, audit, complete, terms};
 
@@ -44,6 +46,8 @@ fn view(site: &Site, series: &AgreementVersions, offer: &Signed<Offer>) -> Agree
         signed: series.agreement(offer).map(|agreement| agreement.acceptance.issued.to_string()),
         expires: (offer.expires != Time::NEVER).then(|| offer.expires.to_string()),
         history: vec![],
+        is_request: false,
+        warnings: vec![],
     }
 }
 
@@ -80,7 +84,8 @@ fn with_history(site: &Site, id: Hash) -> Answer<AgreementView> {
             earlier = Some(new);
         }
     }
-    Ok(Json(AgreementView { history, ..view(site, series, offer) }))
+    let warnings = super::vos::warnings::of_partner(site, offer.other(site.id()));
+    Ok(Json(AgreementView { history, warnings, ..view(site, series, offer) }))
 }
 
 /// The last version that both have signed, and the last offer if it is later.
@@ -134,7 +139,7 @@ pub(super) async fn list(daemon: State) -> Json<Vec<AgreementView>> {
     let read = |site: &Site| {
         let all =
             site.all_versions().flat_map(|(_, series)| latest(series).map(|offer| view(site, series, offer)));
-        all.collect::<Vec<_>>()
+        all.chain(site.pleas().map(|plea| requests::view(site, plea))).collect::<Vec<_>>()
     };
     let mut agreements = daemon.engine.query(read).await;
     agreements.sort_by(|one, other| one.offered.cmp(&other.offered));
@@ -142,7 +147,11 @@ pub(super) async fn list(daemon: State) -> Json<Vec<AgreementView>> {
 }
 
 pub(super) async fn show(daemon: State, Path(typed): Path<String>) -> Answer<AgreementView> {
-    daemon.engine.query(move |site| with_history(site, find(site, &typed, open_first)?)).await
+    let show = move |site: &Site| match requests::find(site, &typed) {
+        Some(plea) => Ok(Json(requests::view(site, &plea))),
+        None => with_history(site, find(site, &typed, open_first)?),
+    };
+    daemon.engine.query(show).await
 }
 
 pub(super) async fn propose(
@@ -169,6 +178,9 @@ pub(super) async fn propose(
 /// `counter`, `amend` and `renew` each offer a further version.
 fn follow(site: &mut Site, typed: &str, asked: NewTerms, how: &str) -> Answer<AgreementView> {
     terms::only(&asked, &["note"])?;
+    if let Some(plea) = requests::find(site, typed).filter(|_| how == "counter") {
+        return requests::take_up(site, &plea, asked);
+    }
     let id = find(site, typed, if how == "counter" { open_first } else { in_force_first })?;
     let (_, offer) = site.find_offer(id).map_err(|refusal| refused(site, refusal))?;
     let [give, take] = [site.id(), offer.other(site.id())].map(|lender| offer.lent_by(lender).clone());
@@ -220,25 +232,22 @@ pub(super) async fn renew(
     .await
 }
 
-async fn decide(
-    daemon: State,
-    deed: (&Caller, &'static str),
-    (typed, suits): (String, fn(OfferStatus) -> u8),
-    decision: impl FnOnce(&mut Site, Hash) -> Result<(), Refusal> + Send + 'static,
+fn decide(
+    site: &mut Site,
+    (typed, suits): (&str, fn(OfferStatus) -> u8),
+    decision: impl FnOnce(&mut Site, Hash) -> Result<(), Refusal>,
 ) -> Answer<AgreementView> {
-    let decide = move |site: &mut Site| {
-        let id = find(site, &typed, suits)?;
-        decision(site, id).map_err(|refusal| refused(site, refusal))?;
-        with_history(site, id)
-    };
-    audit::change(&daemon, deed, in_words, decide).await
+    let id = find(site, typed, suits)?;
+    decision(site, id).map_err(|refusal| refused(site, refusal))?;
+    with_history(site, id)
 }
 
 pub(super) async fn accept(daemon: State, caller: Who, Path(typed): Path<String>) -> Answer<AgreementView> {
-    decide(daemon, (&caller, "agreement.accept"), (typed, open_first), |site, id| {
-        site.execute(now(), command::Accept(id))
-    })
-    .await
+    let accept = move |site: &mut Site| match requests::find(site, &typed) {
+        Some(plea) => requests::take_up(site, &plea, NewTerms::default()),
+        None => decide(site, (&typed, open_first), |site, id| site.execute(now(), command::Accept(id))),
+    };
+    audit::change(&daemon, (&caller, "agreement.accept"), in_words, accept).await
 }
 
 pub(super) async fn reject(
@@ -250,11 +259,14 @@ pub(super) async fn reject(
     if asked.now || asked.reason.len() > Offer::LONGEST_NOTE {
         return Err(Failure::invalid("a rejection has only a reason, of at most 1024 bytes"));
     }
-    let refusal = Refusal::never(RuleName::OfferRejected, asked.reason);
-    decide(daemon, (&caller, "agreement.reject"), (typed, open_first), |site, id| {
-        site.execute(now(), command::Reject(id, refusal))
-    })
-    .await
+    let reject = move |site: &mut Site| match requests::find(site, &typed) {
+        Some(plea) => requests::reject(site, plea, asked.reason),
+        None => {
+            let refusal = Refusal::never(RuleName::OfferRejected, asked.reason);
+            decide(site, (&typed, open_first), |site, id| site.execute(now(), command::Reject(id, refusal)))
+        }
+    };
+    audit::change(&daemon, (&caller, "agreement.reject"), in_words, reject).await
 }
 
 pub(super) async fn end(
@@ -263,8 +275,11 @@ pub(super) async fn end(
     Path(typed): Path<String>,
     Given(asked): Given<Parting>,
 ) -> Answer<AgreementView> {
-    decide(daemon, (&caller, "agreement.end"), (typed, in_force_first), move |site, id| {
-        site.execute(now(), command::End { agreement: id, evicts: asked.now, reason: asked.reason })
+    let end = move |site: &mut Site, agreement| {
+        site.execute(now(), command::End { agreement, evicts: asked.now, reason: asked.reason })
+    };
+    audit::change(&daemon, (&caller, "agreement.end"), in_words, move |site| {
+        decide(site, (&typed, in_force_first), end)
     })
     .await
 }

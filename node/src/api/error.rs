@@ -22,6 +22,12 @@ impl Failure {
         Self::new(StatusCode::BAD_REQUEST, "invalid", message)
     }
 
+    /// Says where in a document the mistake is.
+    pub(super) fn at(mut self, place: &str) -> Self {
+        self.1.message = format!("{place}: {}", self.1.message);
+        self
+    }
+
     pub(super) fn forbidden(message: impl ToString) -> Self {
         Self::new(StatusCode::FORBIDDEN, "forbidden", message)
     }

@@ -11,7 +11,10 @@ use intertie_core::Site;
 pub(super) fn vo_label(site: &Site, vo: VoId) -> String {
     let Some(charter) = site.charter(vo) else {
         let owner = site.peers().find(|(id, _)| site.card_of(*id).is_some_and(|card| card.vo == vo));
-        return owner.map_or(vo.short(), |(owner, _)| format!("{}@{}", site.name_of(owner), vo.short()));
+        let name = owner
+            .map(|(owner, _)| site.name_of(owner))
+            .or_else(|| site.name_in_pleas(vo).map(ToString::to_string));
+        return name.map_or(vo.short(), |name| format!("{name}@{}", vo.short()));
     };
     let twin = site
         .charters()
@@ -19,13 +22,14 @@ pub(super) fn vo_label(site: &Site, vo: VoId) -> String {
     if twin { format!("{}@{}", charter.name, vo.short()) } else { charter.name.to_string() }
 }
 
-/// Of several with one name, one that is kept here is meant before one that is vouched for, and that before the rest.
+/// Of several with one name, one that was made here is meant before one that is vouched for, and that before the rest.
 /// So a partner cannot take a name from a VO of this site.
 pub(super) fn vo_named<'a>(site: &'a Site, label: &Label) -> Result<&'a Signed<Charter>, Failure> {
     let living = || site.charters().filter(|charter| !charter.is_dissolved());
     let mut found: Vec<_> =
         living().filter(|charter| label.matches(&charter.name, &charter.vo().0)).collect();
-    let nearness = |charter: &Charter| (charter.keeper == site.id(), charter.vouchers.contains(&site.id()));
+    let nearness =
+        |charter: &Signed<Charter>| (site.is_founded_here(charter), charter.vouchers.contains(&site.id()));
     let nearest = found.iter().map(|charter| nearness(charter)).max();
     found.retain(|charter| Some(nearness(charter)) == nearest);
     let labels = |charters: &[&Signed<Charter>]| {

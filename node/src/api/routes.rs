@@ -36,7 +36,10 @@ fn for_users() -> Routes {
     routes! { "users":
         GET "/v1/openapi.json" openapi::show, "This document";
         GET "/v1/status" site::status, "The site, its pools, and what needs an admin";
-        POST "/v1/amendments" vos::amend, "Change a VO, as its manager";
+        POST "/v1/amendments" vos::changes::amend, "Change a VO, as its manager";
+        POST "/v1/amendment-batches" vos::changes::amend_all, "Make several changes to a VO in one version of its charter";
+        POST "/v1/vo-files" vos::file::apply, "Make a VO match a file, or list what that would change";
+        POST "/v1/vos/{vo}/requests" agreements::requests::make, "Ask a site for resources, as the VO's manager";
         GET "/v1/submitting" personal::submitting, "The site's backend and input limit, and whether it can act as you";
         POST "/v1/inputs" jobs::upload, "Upload a tar archive, to submit within 15 minutes";
         POST "/v1/trees" cache::upload, "Upload a folder's manifest and chunks, to submit within 15 minutes";
@@ -94,7 +97,9 @@ fn for_readers() -> Routes {
         GET "/v1/agreements/{id}" agreements::show, "One with its history, by id or by the partner's name";
         GET "/v1/vos" vos::list, "The VOs that the site knows";
         GET "/v1/vos/{vo}" vos::show, "One VO with its groups and people";
-        GET "/v1/quotas" vos::quotas, "Each group's quota, usage and allowances";
+        GET "/v1/vos/{vo}/file" vos::file::export, "The VO as a file has it";
+        GET "/v1/vos/{vo}/usage" vos::usage::sums, "What its jobs have used, over all its home sites";
+        GET "/v1/quotas" vos::quotas::list, "Each group's quota, usage and allowances";
         GET "/v1/usage" usage::sums, "What has run, by period, partner, VO and direction";
         GET "/v1/report" report::show, "A month's utilisation, hours lent and borrowed, waiting saved, and balances";
         GET "/v1/ledger/balances" ledger::balances, "Who owes whom";
@@ -133,6 +138,8 @@ fn for_admins() -> Routes {
         POST "/v1/store/import" maintenance::import, "Take this site's settled contracts from a ledger file";
         POST "/v1/restart" maintenance::restart, "Start the daemon anew; the status's `started` then changes";
         POST "/v1/vos" vos::create, "Make a VO";
+        POST "/v1/vos/{vo}/leave" vos::leave, "Stop vouching for a VO";
+        POST "/v1/vos/{vo}/rejoin" vos::rejoin, "Let its managers make this site a vouching site again";
         GET "/v1/policy" site::policy, "The config in force";
         POST "/v1/policy/reload" site::reload, "Put site.toml in force";
         GET "/v1/audit" audit::list, "A page of the audit log";

@@ -86,6 +86,11 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             partner: site.name_of(offer.signer()),
             reason,
         });
+        let requests = site.pleas().filter(|plea| plea.rejection.is_none()).map(|plea| Waiting {
+            id: plea.id().to_string(),
+            partner: site.name_of(plea.home),
+            reason: super::agreements::requests::in_short(site, plea),
+        });
         Status {
             name: site.name_of(site.id()),
             id: site.id().to_string(),
@@ -96,7 +101,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
             backend_problem: site.survey().outage.clone(),
             monitor_problem: readings.as_ref().as_ref().err().cloned(),
             members: site.members().count(),
-            inbox: waiting.collect(),
+            inbox: waiting.chain(requests).collect(),
             drains: drains(site),
             partners: partners.len(),
             connected: partners.iter().filter(|(_, state)| state.connected).count(),
@@ -116,7 +121,7 @@ pub(super) async fn whole_status(daemon: State) -> Status {
                 .lending_without_limit()
                 .map(|offer| format!("{} with {}", offer.id().short(), site.name_of(offer.other(site.id()))))
                 .collect(),
-            warnings: [warnings(site), strangers, faults].concat(),
+            warnings: [warnings(site), super::vos::warnings::of_site(site), strangers, faults].concat(),
         }
     };
     daemon.engine.query(read).await

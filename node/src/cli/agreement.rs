@@ -58,7 +58,7 @@ pub(super) enum Command {
     Amend(Further),
     /// Offer another term, as long as the last unless --for says otherwise
     Renew(Further),
-    /// Sign another site's offer
+    /// Sign another site's offer, or make an offer of a VO manager's request
     Accept(Which),
     /// Turn down another site's offer, or withdraw your own
     Reject {
@@ -110,7 +110,9 @@ impl Command {
             Self::Reject { which, reason } => part("reject", which, reason, false),
             Self::End { which, now, reason } => part("end", which, reason, now),
         };
-        screen.show(&agreement?, details)
+        let agreement: AgreementView = agreement?;
+        agreement.warnings.iter().for_each(|warning| crate::screen::tell(&format!("warning: {warning}")));
+        screen.show(&agreement, details)
     }
 }
 
@@ -168,7 +170,16 @@ fn step(version: &Version) -> String {
 pub(super) fn details(agreement: &AgreementView) -> String {
     let reason = agreement.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
     let head = fields([
-        (if agreement.signed.is_some() { "agreement" } else { "offer" }, Some(agreement.id.clone())),
+        (
+            if agreement.signed.is_some() {
+                "agreement"
+            } else if agreement.is_request {
+                "request"
+            } else {
+                "offer"
+            },
+            Some(agreement.id.clone()),
+        ),
         ("partner", Some(format!("{} ({})", agreement.partner, short(&agreement.partner_id)))),
         ("state", Some(format!("{}{reason}", state_word(agreement.state, agreement.countered)))),
         ("note", Some(agreement.note.clone()).filter(|note| !note.is_empty())),

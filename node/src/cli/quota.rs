@@ -10,7 +10,7 @@ use intertie_protocol::{Measure, RuleName, Span, Tally};
 use self::set::Set;
 use super::client::Client;
 use super::vo::amend;
-use crate::screen::{Screen, or_dash, table, tell, when};
+use crate::screen::{Screen, or_dash, plain, table, tell, when};
 
 /// A change is worked out from the present quota, and anew if another has come in between.
 const MOST_ATTEMPTS: u32 = 20;
@@ -33,15 +33,26 @@ pub(super) enum Command {
         #[arg(value_parser = clap::value_parser!(u32).range(1..))]
         weight: u32,
     },
-    /// Split the quotas of a group and those beneath it between the vouching sites
+    /// Set each vouching site's part of the quotas of a group and those beneath it, which it gets back whenever it needs it
     Split {
         group: String,
         /// Such as north=3 south=1; a site that is left out gets nothing [default: evenly]
         #[arg(value_name = "SITE=WEIGHT", value_delimiter = ',', value_parser = weight)]
         weights: Vec<(String, u32)>,
     },
-    /// Split them by what each site holds and waits for now
+    /// Make those parts even again; allowances follow each site's demand by themselves
     Rebalance { group: String },
+    /// Set what each vouching site keeps of a group's quota even while it is idle
+    Floor {
+        group: String,
+        /// Such as cpus=2,gpu-hours=10; what is not named is zero, and `none` removes the floor
+        #[arg(value_parser = floor)]
+        amounts: Tally,
+    },
+}
+
+fn floor(text: &str) -> Result<Tally, intertie_protocol::ParseError> {
+    if text.trim().eq_ignore_ascii_case("none") { Ok(Tally::ZERO) } else { Tally::parse(text) }
 }
 
 fn weight(text: &str) -> Result<(String, u32), &'static str> {
@@ -61,6 +72,7 @@ impl Command {
             Self::Set(asked) => asked.group.clone(),
             Self::Remove { group }
             | Self::Share { group, .. }
+            | Self::Floor { group, .. }
             | Self::Split { group, .. }
             | Self::Rebalance { group } => group.clone(),
         };
@@ -77,9 +89,18 @@ impl Command {
                 Self::Remove { .. } => {
                     let replaces = show(Some(group.clone()))?.first().map(|old| old.revision.clone());
                     let (limit, mode) = (Tally::UNLIMITED.into(), Some("none".into()));
-                    let none = NewQuota { limit, mode, borrow: None, lend: None, period_s: None, replaces };
+                    let none = NewQuota {
+                        limit,
+                        mode,
+                        borrow: None,
+                        lend: None,
+                        period_s: None,
+                        monthly: false,
+                        replaces,
+                    };
                     ChangeView::SetQuota(none.into())
                 }
+                Self::Floor { amounts, .. } => ChangeView::SetFloor((*amounts).into()),
                 Self::Share { weight, .. } => ChangeView::SetShare(*weight),
                 Self::Split { weights, .. } => {
                     let split: std::collections::BTreeMap<_, _> =
@@ -141,8 +162,6 @@ fn usage(used: Tallies, quota: &QuotaView) -> String {
 fn listing(quotas: &[QuotaView]) -> String {
     let row = |quota: &QuotaView| {
         let limit = Tally::from(quota.limit);
-        let spends = quota.mode == "commitment"
-            || Measure::ALL.iter().any(|measure| measure.is_spent() && limit[*measure] != u64::MAX);
         // A cap has no effect while its amount is unlimited, or while the mode does not borrow.
         let extra = |word, caps: Tallies, is_used: bool| {
             let caps = Tally::from(caps);
@@ -154,9 +173,14 @@ fn listing(quotas: &[QuotaView]) -> String {
             })
         };
         let borrows = ["extensible", "commitment"].contains(&quota.mode.as_str());
-        let period = spends.then(|| format!("every {}", Span::seconds(quota.period_s)));
+        let every = if quota.monthly { "month".into() } else { Span::seconds(quota.period_s).to_string() };
+        let period = quota.renews.as_deref().map(|renews| format!("every {every}; renews {}", when(renews)));
+        let floor = Some(Tally::from(quota.floor))
+            .filter(|floor| *floor != Tally::UNLIMITED)
+            .map(|floor| format!("floor {floor}"));
         let caps = [extra("borrow", quota.borrow, borrows), extra("lend", quota.lend, true)].concat();
-        let terms: Vec<_> = [Some(limit.to_string()), period].into_iter().chain(caps).flatten().collect();
+        let terms: Vec<_> =
+            [Some(limit.to_string()), period].into_iter().chain(caps).chain([floor]).flatten().collect();
         vec![
             quota.group.clone(),
             quota.mode.clone(),
@@ -186,11 +210,24 @@ fn listing(quotas: &[QuotaView]) -> String {
             ]
         })
     });
-    match parts.collect::<Vec<_>>() {
+    let tables = match parts.collect::<Vec<_>>() {
         parts if parts.is_empty() => groups,
         parts => format!(
             "{groups}\n\n{}",
             table(&["group", "home site", "allowance", "used", "waiting cpus", "lease ends"], parts)
         ),
-    }
+    };
+    let lacking = quotas
+        .chunk_by(|one, other| one.vo_id == other.vo_id)
+        .map(|vo| &vo[0])
+        .filter(|top| !top.missing.is_empty());
+    let lacking = lacking.map(|top| {
+        format!(
+            "the usage of {} at {} is old or lacking, since it cannot be reached",
+            top.group,
+            top.missing.join(", ")
+        )
+    });
+    let warnings = quotas.iter().filter_map(|quota| quota.warning.clone()).chain(lacking);
+    tables + &warnings.map(|warning| format!("\n\nwarning: {}", plain(&warning))).collect::<String>()
 }

@@ -1,7 +1,7 @@
 //! `intertie usage`.
 
 mod apel;
-mod sheet;
+pub(super) mod sheet;
 
 use std::io::{self, BufWriter, Write};
 

@@ -82,11 +82,14 @@ impl Audit {
             }
             _ => None,
         });
+        let by_managers = effects.outputs.iter().filter_map(|output| match output {
+            Output::Petitioned { from, user, edits } => Some(edits.iter().map(move |edit| {
+                let manager = Actor::new(format!("{user}@{}", site.name_of(*from)), "partner");
+                manager.did("vo.change", &edit.group, change_in_words(site, &edit.change))
+            })),
+            _ => None,
+        });
         let by_outputs = effects.outputs.iter().filter_map(|output| match output {
-            Output::Petitioned(from, petition) => {
-                let manager = Actor::new(format!("{}@{}", petition.user, site.name_of(*from)), "partner");
-                Some(manager.did("vo.change", &petition.group, change_in_words(site, &petition.change)))
-            }
             Output::DeclinedByRule(partner, offer, reason) => {
                 let detail = format!("{}: {reason}", offer.short());
                 Some(rule().did("agreement.reject", site.name_of(*partner), detail))
@@ -96,7 +99,7 @@ impl Audit {
             }
             _ => None,
         });
-        by_records.chain(by_outputs).for_each(|deed| self.note(deed));
+        by_records.chain(by_managers.flatten()).chain(by_outputs).for_each(|deed| self.note(deed));
     }
 
     /// A site does not stop for want of its audit log. The lines then go to its log.
@@ -195,11 +198,11 @@ pub(crate) fn change_in_words(site: &Site, change: &Change) -> String {
         Change::AddSite(id) => format!("add the site {}", site.name_of(*id)),
         Change::RemoveSite(id) => format!("remove the site {}", site.name_of(*id)),
         Change::SetQuota(quota) => {
-            let Quota { mode, limit, borrow, lend, period } = **quota;
+            let Quota { mode, limit, borrow, lend, .. } = **quota;
             let bounds =
                 [("borrow", borrow), ("lend", lend)].into_iter().filter(|one| one.1 != Tally::UNLIMITED);
             let bounds: String = bounds.map(|(word, bound)| format!("; {word} {bound:#}")).collect();
-            format!("set the quota to {limit:#}; {}{bounds}; period {period}", mode.name())
+            format!("set the quota to {limit:#}; {}{bounds}; period {}", mode.name(), quota.period_in_words())
         }
         Change::SetShare(share) => format!("set the share to {share}"),
         Change::Split(weights) if weights.is_empty() => "split evenly".into(),
@@ -208,6 +211,15 @@ pub(crate) fn change_in_words(site: &Site, change: &Change) -> String {
             format!("split as{}", weights.iter().map(weight).collect::<String>())
         }
         Change::Rebalance => "rebalance".into(),
+        Change::SetFloor(floor) if *floor == Tally::ZERO => "remove the floor".into(),
+        Change::SetFloor(floor) => {
+            format!("set the floor to {:#}", floor.without_zeros())
+        }
+        Change::HandOver(id) => format!("hand the VO over to {}", site.name_of(*id)),
+        Change::NameHeir(id, after) => format!("name {} the heir, after {after}", site.name_of(*id)),
+        Change::DismissHeir => "remove the heir".into(),
+        Change::Forget(id) => format!("remove the site {} as gone", site.name_of(*id)),
+        Change::Recover => "take the VO over as its heir".into(),
         Change::SetLease(lease) => format!("set the lease to {lease}"),
         Change::Dissolve => "dissolve the VO".into(),
     }

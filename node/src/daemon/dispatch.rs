@@ -111,7 +111,7 @@ impl Daemon {
             Output::Dial(site, addresses) => self.net.keep_dialling(site, addresses),
             Output::RolledBack(..) => unreachable!("the daemon has started anew"),
             // The audit log has it.
-            Output::Petitioned(..) | Output::DeclinedByRule(..) | Output::EndedByRule(..) => {}
+            Output::Petitioned { .. } | Output::DeclinedByRule(..) | Output::EndedByRule(..) => {}
             Output::HangUp(site) => self.net.hang_up(site),
             Output::Member(site, listing) => self.net.set_member(site, listing),
             Output::Publish(cards) => self.net.publish(cards),

@@ -99,6 +99,7 @@ impl Daemon {
                 }
                 Opening::Pieces { contract, part } => self.serve_pieces((site, contract), part, stream).await,
                 Opening::Look { contract, look } => self.serve_look((site, contract), look, stream).await,
+                Opening::Census { vo, during } => self.serve_census(site, vo, during, stream).await,
                 Opening::Ledger { since } => self.list_ledger(site, since, stream).await,
                 _ => Ok(()),
             };

@@ -15,7 +15,7 @@ use super::{Id, LISTED, ORDER, RECORD, State, Store, format, key, or_stop, place
 const STRETCH: usize = 64;
 /// The most packed records that are looked at to complete a short id.
 const MOST_CANDIDATES: usize = 256;
-const KINDS: std::ops::RangeInclusive<u8> = b'a'..=b'z';
+const KINDS: std::ops::RangeInclusive<u8> = b'A'..=b'z';
 
 impl Store {
     pub(super) fn bytes_of(&self, state: &State, kind: u8, id: &Id) -> Result<Option<Vec<u8>>> {

@@ -157,6 +157,7 @@ rule_names! {
     TransitPrice = "transit.price",
     TransitWay = "transit.way",
     VoCharter = "vo.charter",
+    VoHeir = "vo.heir",
     VoCount = "vo.count",
     VoDissolved = "vo.dissolved",
     VoEdition = "vo.edition",

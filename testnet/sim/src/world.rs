@@ -453,7 +453,7 @@ impl<O: Observer> World<O> {
             Output::Member(..)
             | Output::Joined { .. }
             | Output::Answered { .. }
-            | Output::Petitioned(..)
+            | Output::Petitioned { .. }
             | Output::DeclinedByRule(..)
             | Output::EndedByRule(..)
             | Output::Booked(..)

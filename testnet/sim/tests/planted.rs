@@ -7,7 +7,7 @@ use intertie_sim::faults::{self, Act, Script, Stage, at};
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 33] = [
+const BUGS: [(Bug, &str); 34] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
@@ -20,6 +20,7 @@ const BUGS: [(Bug, &str); 33] = [
     (Bug::HoldIgnored, "a job waits for its release and its begin time"),
     (Bug::HomeLeft, "a home-bound job stays at home"),
     (Bug::KeepIgnored, "home users come first"),
+    (Bug::KeeperUnfenced, "charters never fork"),
     (Bug::LostTakenForFailed, "a job waits for its dependency"),
     (Bug::MaintenanceIgnored, "a site can leave on its own"),
     (Bug::RevocationIgnored, "a site can leave on its own"),

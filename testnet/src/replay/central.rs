@@ -1,11 +1,12 @@
 //! The central baseline: one conservative queue over all pools, in which each job runs whole in one pool.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Fit, Need, Planner, check_pool};
 use intertie_protocol::{Amount, Span, Time};
 use intertie_sim::scaled;
 
+use super::gate::Gate;
 use super::results::{Fate, Stay, Trace, arrivals};
 use super::setting::Setting;
 use crate::workload::Workload;
@@ -21,12 +22,14 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
     let mut trace = Trace::new(setting.sites.len(), arrivals(workloads));
     let mut ends: BTreeSet<(Time, usize)> = BTreeSet::new();
     let (mut now, mut next, speed) = (Time(0), 0, setting.speed());
+    let (mut gate, mut needs) = (Gate::new(setting), BTreeMap::new());
     loop {
         let submit = |index: usize| trace.jobs.get(index).map(|job| Time(job.arrival(workloads).submit.0));
-        let Some(time) = [submit(next), ends.first().map(|end| end.0), planner.next_start(now)]
-            .into_iter()
-            .flatten()
-            .min()
+        let Some(time) =
+            [submit(next), ends.first().map(|end| end.0), planner.next_start(now), gate.next_renewal()]
+                .into_iter()
+                .flatten()
+                .min()
         else {
             return trace;
         };
@@ -42,18 +45,27 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
             let mut fits: Vec<_> = pools.iter().enumerate().filter_map(fit).collect();
             // Of equal starts, the one at home is taken.
             fits.sort_by_key(|fit| owners[fit.pool] != traced.home);
-            if fits.is_empty() {
-                traced.fate = Fate::Refused;
+            let vo = setting.sites[traced.home].vo(job);
+            if fits.first().is_some_and(|fit| gate.arrive(&vo, (next, fit.shape.total(), job.estimate))) {
+                needs.insert(next, Need { fits, duration: job.estimate, not_before: Time(0) });
             } else {
-                planner.enqueue(next, Need { fits, duration: job.estimate, not_before: Time(0) }, now);
+                traced.fate = Fate::Refused;
             }
             next += 1;
             tick();
         }
+        let mut let_through = |gate: &mut Gate, planner: &mut Planner<usize>| {
+            for index in gate.let_through(now) {
+                planner.enqueue(index, needs.remove(&index).expect("it has arrived"), now);
+            }
+        };
+        let_through(&mut gate, &mut planner);
         while let Some(&(end, index)) = ends.first().filter(|end| end.0 == now) {
             ends.remove(&(end, index));
             planner.remove(index);
+            gate.end(index, trace.jobs[index].stays[0].end - trace.jobs[index].stays[0].start);
         }
+        let_through(&mut gate, &mut planner);
         planner.replan(now);
         while let Some((index, fit, slot)) = planner.take_due(now) {
             let traced = &mut trace.jobs[index];

@@ -90,6 +90,8 @@ pub(super) struct Site {
     pub(super) pool: Protection,
     pub(super) log: Option<PathBuf>,
     pub(super) from: Option<Typed<Span>>,
+    /// How much later than they otherwise would the site's jobs arrive.
+    pub(super) after: Option<Typed<Span>>,
     #[serde(rename = "for")]
     pub(super) span: Option<Typed<Span>>,
     pub(super) load: Option<Typed<Load>>,

@@ -42,6 +42,7 @@ pub(super) struct Site {
     pub(super) input: u64,
     log: Option<Arc<Log>>,
     from: Span,
+    after: Span,
     span: Option<Span>,
     load: Option<f64>,
     /// By the log's group.
@@ -270,6 +271,7 @@ impl Site {
             input: site.input.map_or(0, |size| size.0.0),
             log,
             from: site.from.map_or(Span::ZERO, |from| from.0),
+            after: site.after.map_or(Span::ZERO, |after| after.0),
             span: site.span.map(|span| span.0),
             load: site.load.or(scenario.load).map(|load| load.0.0),
             vos,
@@ -283,7 +285,7 @@ impl Site {
 
     fn workload(&self, seed: u64) -> Workload {
         let widest = self.policy.pools.iter().map(|pool| pool.total().cpus).max().unwrap_or(0);
-        match (&self.log, self.load) {
+        let mut workload = match (&self.log, self.load) {
             (_, Some(0.0)) => Workload::default(),
             (Some(log), load) => {
                 let mut workload =
@@ -299,7 +301,9 @@ impl Site {
                 let (load, span) = (load.unwrap_or(SYNTHETIC_LOAD), self.span.unwrap_or(SYNTHETIC_SPAN));
                 synthetic::generate(seed, self.cpus(), widest, load, span)
             }
-        }
+        };
+        workload.jobs.iter_mut().for_each(|job| job.submit = job.submit + self.after);
+        workload
     }
 
     /// On as few nodes as home's largest pool allows.

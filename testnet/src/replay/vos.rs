@@ -37,7 +37,7 @@ impl Vos {
                 before.vouchers.iter().map(|site| Person { site: *site, user: "*".into() }).collect();
             let mut charter = before.clone();
             charter.groups[0].quota = *quota;
-            reallocate(&mut charter, &before, &[], START);
+            reallocate(&mut charter, &signed(before, &secret)?, &[], START, START);
             let charter = signed(charter, &secret)?;
             plans[sites[0]].records.push(Record::Secret(charter.vo(), secret));
             for site in sites {

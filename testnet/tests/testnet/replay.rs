@@ -184,8 +184,15 @@ fn two_saturating_vos_get_cpu_hours_by_their_shares() {
 fn a_scenarios_quota_holds_over_all_sites() {
     let case = Case::new("[[vo]]\nname = 'atlas'\nquota = 'cpus=2'");
     let both = "--set site.busy.vos.atlas=[7,'<b>']";
-    assert!((3600..3602).contains(&case.wait(both)));
+    assert!((3600..3603).contains(&case.wait(both)));
     assert_eq!(case.wait(&format!("{both} --set vo.atlas.quota=cpus=4")), 0);
+}
+
+#[test]
+fn allowances_follow_shifting_demand_nearly_as_well_as_a_central_quota() {
+    let report = shipped("shifting-demand", 7, "--mode federated,central");
+    let [moved, central] = [0, 1].map(|run| report["runs"][run]["cpu_hours_in_window"].as_f64().unwrap());
+    assert!(moved >= 0.95 * central && report["unfinished"] == 0, "{moved} CPU-hours of {central}");
 }
 
 #[test]

@@ -23,7 +23,7 @@ impl Agreements {
         })
     }
 
-    fn check_member(&self, cx: &Context, peers: &Peers, site: SiteId) -> Result<(), Refusal> {
+    pub(super) fn check_member(&self, cx: &Context, peers: &Peers, site: SiteId) -> Result<(), Refusal> {
         self.check_newcomer(cx, peers, site, peers.certified_name(site).ok_or_else(|| stranger(site))?)
     }
 
@@ -36,17 +36,40 @@ impl Agreements {
         deal: Deal,
         note: String,
     ) -> Result<OfferId, Refusal> {
-        self.check_member(cx, peers, site)?;
         // Two sites that propose at once pick the same series, so that one offer prevails.
         let is_used = |series: &SeriesId| self.logs.get(&site).is_some_and(|log| log.get(*series).is_some());
         let mut all = (0u32..).map(|number| Hash::of(&codec::encode(&number)));
         let series = all.find(|series| !is_used(series)).expect("a log is finite");
+        self.open_series(cx, peers, (site, series), deal, note)
+    }
+
+    /// Makes the first offer of a series.
+    pub(super) fn open_series(
+        &mut self,
+        cx: &mut Context,
+        peers: &mut Peers,
+        (site, series): (SiteId, SeriesId),
+        deal: Deal,
+        note: String,
+    ) -> Result<OfferId, Refusal> {
+        self.check_member(cx, peers, site)?;
         let offer = self.draft_offer(cx, site, deal, note, (series, 1, 0))?;
+        self.get_to_know(cx, peers, site)?;
+        Ok(self.make_offer(cx, offer))
+    }
+
+    /// Keeps a record of a member, so that it is dialled.
+    pub(super) fn get_to_know(
+        &self,
+        cx: &mut Context,
+        peers: &mut Peers,
+        site: SiteId,
+    ) -> Result<(), Refusal> {
         if peers.get(site).is_none() {
             let peer = peers.first_impression(cx, site).ok_or_else(|| stranger(site))?;
             peers.remember(cx, peer);
         }
-        Ok(self.make_offer(cx, offer))
+        Ok(())
     }
 
     /// Answers an offer with other terms, or offers to amend or renew an agreement.

@@ -129,8 +129,9 @@ impl Agreements {
         Some((agreements, log.digest()))
     }
 
-    /// Sends this site's open offers, since a site that holds no paper yet does not ask for any.
+    /// Sends this site's open offers and pleas, since a site that holds no paper yet does not ask for any.
     pub(crate) fn send_open_offers(&self, cx: &mut Context, site: SiteId) {
+        self.send_pleas(cx, site);
         let now = cx.now;
         let open = self.versions_with(site).filter_map(|(_, versions)| versions.open_offer(now));
         for offer in open.filter(|offer| offer.partner == site) {

@@ -72,7 +72,7 @@ fn draft_part(
     (proposal.job, proposal.nonce, proposal.attempt) = (id, nonce, job.next_attempt());
     proposal.work.iter_mut().for_each(|work| work.task = task.hash());
     // The charter may have changed while the sites were asked, and only the present version is sure to be kept.
-    proposal.charter = with.base.vos.known_charter(proposal.vo).id();
+    proposal.charter = with.base.vos.cited(proposal.vo);
     let Amount { cpus, memory, gpus } = proposal.shape.total();
     let request = Request {
         demand: Demand::new(cpus, proposal.shape.nodes, Some(memory), gpus),
@@ -155,7 +155,7 @@ impl Coallocations {
                 run.start + Appointment::LEEWAY
             });
         }
-        with.base.vos.archive_charter(&mut with.base.cx, job.request.vo);
+        parts.iter().for_each(|(part, _)| with.base.vos.archive_charter(&mut with.base.cx, part));
         let mut draft =
             Draft { parts: vec![], dropped, run, answer_by, permit_by, refused: None, is_guess: false };
         for (rank, (proposal, amends)) in parts.into_iter().enumerate() {

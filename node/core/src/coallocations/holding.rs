@@ -141,7 +141,7 @@ fn successor(base: &Base, old: &Signed<Proposal>, shape: Shape, duration: Span) 
     let permit_by = base.cx.now + base.skew_of(old) + time_for_permit(0);
     Ok(Proposal {
         agreement: agreement.transpose()?,
-        charter: base.vos.known_charter(old.vo).id(),
+        charter: base.vos.cited(old.vo),
         shape,
         duration,
         permit_by,

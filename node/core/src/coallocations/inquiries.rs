@@ -119,7 +119,7 @@ impl Coallocations {
             return;
         };
         if quote.as_ref().is_err_and(|refusal| refusal.rule == RuleName::VoCharter) {
-            base.vos.send_charter(&mut base.cx, &base.peers, from, pool.model.vo);
+            base.vos.show_cited(&mut base.cx, &base.peers, (from, pool.model.host()), pool.model.vo);
         }
         *answer = Some(quote);
         base.cx.wake(Timer::Coallocation(job));

@@ -2,7 +2,8 @@
 
 use intertie_policy::{Allocation, Broker, Demand, Venue, Wanted};
 use intertie_protocol::{
-    Amount, Credits, Fellow, Outlook, Proposal, Quote, Refusal, Room, RuleName, Shape, SiteId, Span, Time,
+    Amount, Credits, Fellow, Outlook, Proposal, Quote, Refusal, Room, RuleName, Shape, SiteId, Span, Tally,
+    Time,
 };
 
 use super::inquiries::Inquiry;
@@ -14,6 +15,7 @@ use crate::interface::{Availability, Plan, Vista};
 use crate::jobs::Jobs;
 use crate::links::Links;
 use crate::records::Job;
+use crate::vos::quota_needed_by;
 
 /// The answers to an inquiry, with their times converted to this site's clock.
 pub(super) struct Quoted<'a> {
@@ -215,8 +217,8 @@ impl<'a> Quoted<'a> {
     }
 
     /// Chooses a plan that the quota allows too. A request for a range of CPUs gets the most CPUs for which there is such a
-    /// plan.
-    pub(super) fn choose_allowed(&mut self) -> Result<Plan, Refusals> {
+    /// plan. `lacking` gets what the last plan needed that the quota has refused.
+    pub(super) fn choose_allowed(&mut self, lacking: &mut Option<Tally>) -> Result<Plan, Refusals> {
         let (mut enough, mut too_many, base) = (self.least_cpus(), self.demand.cpus, self.base);
         let mut plan_for = |cpus| {
             self.narrow_to(cpus);
@@ -226,6 +228,7 @@ impl<'a> Quoted<'a> {
                 &plan.parts.iter().collect::<Vec<_>>(),
                 base.cx.now,
             );
+            *lacking = allowed.is_err().then(|| quota_needed_by(&plan.parts));
             allowed.map(|()| plan).map_err(|refusal| vec![(base.cx.me, refusal)])
         };
         let mut best = match plan_for(too_many) {
@@ -282,7 +285,7 @@ impl<'a> Quoted<'a> {
             alone: self.choose_among(vec![index], false).ok(),
         };
         let vistas = self.pools.iter().enumerate().map(vista).collect();
-        match self.choose_allowed() {
+        match self.choose_allowed(&mut None) {
             Ok(plan) => Availability { plan: Some(plan), vistas, refusals: self.refusals },
             Err(refusals) => Availability { plan: None, vistas, refusals },
         }

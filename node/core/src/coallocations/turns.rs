@@ -84,7 +84,9 @@ impl Coallocations {
         } else if !self.inquiries.is_open(id) {
             self.begin_try(with, &job);
         } else if let Some(inquiry) = self.inquiries.take_finished(with, &job) {
-            let plan = Quoted::new(with.base, with.links, &job, inquiry).choose_allowed();
+            let mut lacking = None;
+            let plan = Quoted::new(with.base, with.links, &job, inquiry).choose_allowed(&mut lacking);
+            with.base.vos.set_shortfall(&mut with.base.cx, &job, lacking.filter(|_| plan.is_err()));
             let me = with.base.cx.me;
             if let Err(refusals) = plan
                 .and_then(|plan| self.propose_plan(with, &job, plan).map_err(|refusal| vec![(me, refusal)]))
@@ -132,8 +134,13 @@ impl Coallocations {
     /// Ends a try that has failed. A job tries again for as long as it may wait. A reservation fails at once, unless it has
     /// collided with another request or has met a refusal that will soon pass.
     pub(super) fn set_back(&mut self, with: &mut Booker, id: JobId, mut refusals: Refusals) {
-        const PASSING: [RuleName; 4] =
-            [RuleName::VoCharter, RuleName::AgreementUnknown, RuleName::SitePrice, RuleName::ReservationBusy];
+        const PASSING: [RuleName; 5] = [
+            RuleName::QuotaAllowance,
+            RuleName::VoCharter,
+            RuleName::AgreementUnknown,
+            RuleName::SitePrice,
+            RuleName::ReservationBusy,
+        ];
         let job = with.jobs.job(id);
         let (pending, is_reservation) =
             (self.waiting.get_mut(&id).expect("it is waiting"), job.request.reserve().is_some());

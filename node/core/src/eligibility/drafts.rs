@@ -18,7 +18,7 @@ pub(crate) fn draft_at_home(base: &Base, job: &Job, pool: &Pool, shape: Shape) -
         attempt: job.next_attempt(),
         nonce: 0,
         vo: request.vo,
-        charter: base.vos.known_charter(request.vo).id(),
+        charter: base.vos.cited(request.vo),
         group: request.group.clone(),
         user: request.user.clone(),
         path: vec![cx.me],

@@ -39,7 +39,7 @@ impl Jobs {
         if !self.passes_quota(base, consumer, &proposal) {
             return;
         }
-        base.vos.archive_charter(&mut base.cx, proposal.vo);
+        base.vos.archive_charter(&mut base.cx, &proposal);
         let proposal = base.cx.sign(proposal);
         self.queue.get_mut(id).into_iter().for_each(|waiting| waiting.tries.count(&pool));
         if start_by.is_some() {

@@ -9,7 +9,6 @@ use super::Jobs;
 use crate::base::Base;
 use crate::eligibility::RemotePool;
 use crate::ids::{ContractId, GroupKey, OfferId, PathEnds};
-use crate::vos::WaitingCpus;
 
 /// The most jobs that partners keep refusing and that still let the jobs behind them be offered.
 const MOST_PASSED_OVER: usize = 1024;
@@ -107,7 +106,8 @@ pub(super) struct WaitingJobs {
     lanes: BTreeMap<Lane, BTreeMap<GroupKey, InOrder>>,
     /// The jobs that a quota blocks and that need no GPU. Any number of jobs that wait for GPUs may be ahead of them.
     blocked_without_gpus: BTreeSet<(GroupKey, (u64, JobId))>,
-    cpus: WaitingCpus,
+    /// The CPUs that each group's jobs are waiting for.
+    pub(super) cpus: BTreeMap<GroupKey, u64>,
     /// Whether partners may now take a job that they would not take when the jobs were last offered.
     is_worth_offering: bool,
     /// Whether a home job has come, or a job has ended here, since the places at home were given out.
@@ -300,10 +300,6 @@ impl Jobs {
     /// Has the places at home given out afresh before the present step ends.
     pub(crate) fn plan_soon(&mut self) {
         self.queue.is_worth_planning = true;
-    }
-
-    pub(crate) fn waiting_cpus(&self) -> &WaitingCpus {
-        &self.queue.cpus
     }
 
     /// Whether any job waits for room at the site.

@@ -1,20 +1,20 @@
 //! Jobs that a quota blocks: when they are let back in, and which borrowers must give way for them.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use intertie_policy::{Quotas, fair_order, fewest};
-use intertie_protocol::{Amount, JobId, Measure, Proposal, Span, Tally, Time, VoId, Wish};
+use intertie_protocol::{Amount, JobId, Measure, Proposal, Report, Span, Tally, Time, VoId, Wish};
 
 use super::Jobs;
 use super::queue::{Lane, Waiting, ranks_of};
 use crate::base::Base;
 use crate::consumer::Consumer;
 use crate::deadlines::START_WITHIN;
-use crate::ids::ContractId;
+use crate::ids::{ContractId, GroupKey};
 use crate::records::Job;
 use crate::timers::Timer;
-use crate::vos::{Hold, quota_needed};
+use crate::vos::{Backlog, CLAIM_LASTS, Hold, quota_needed};
 
 /// How often the jobs that a quota blocks are looked at again. The jobs that were let in before them may be stuck waiting
 /// for a silent site.
@@ -28,6 +28,28 @@ pub(super) struct QuotaReviews {
     to_unblock: BTreeSet<VoId>,
     /// The VOs in which borrowed quota may be wanted back.
     to_reclaim: BTreeSet<VoId>,
+    /// The jobs that a quota has lately let in, each with the time until which the VO's keeper leaves them their room.
+    let_in: VecDeque<(Time, JobId)>,
+}
+
+impl Backlog for Jobs {
+    fn waiting_cpus(&self) -> &BTreeMap<GroupKey, u64> {
+        &self.queue.cpus
+    }
+
+    fn waiting_for_quota(&self, vo: VoId, now: Time) -> Vec<(&Job, Tally)> {
+        let groups = self.queue.groups(&Lane::QuotaBlocked(vo));
+        let blocked =
+            groups.flat_map(|(group, jobs)| self.queue.front_of_blocked(group, jobs, Report::MOST_JOBS / 2));
+        let jobs: BTreeSet<_> =
+            blocked.map(|(_, id)| *id).chain(self.claims(vo, now).map(|(_, id)| id)).collect();
+        let needed = |job: &Job| quota_needed(self.queue.of(job.id).size, job.request.duration);
+        jobs.into_iter().map(|id| self.job(id)).map(|job| (job, needed(job))).collect()
+    }
+
+    fn next_claim_ends(&self, vo: VoId, now: Time) -> Time {
+        self.claims(vo, now).next().map_or(Time::NEVER, |(until, _)| until)
+    }
 }
 
 /// Whether a group's quota has too few GPUs free for a job of this size.
@@ -37,6 +59,16 @@ fn lacks_gpus(quotas: &Quotas, group: &str, size: Amount) -> bool {
 }
 
 impl Jobs {
+    /// The VO's jobs that were let in a moment ago, and hold no quota yet.
+    fn claims(&self, vo: VoId, now: Time) -> impl Iterator<Item = (Time, JobId)> {
+        self.blocked.let_in.iter().copied().filter(move |(until, id)| {
+            let is_open = |waiting: &Waiting| {
+                waiting.group.0 == vo && !waiting.is_quota_blocked && waiting.proposal.is_none()
+            };
+            now < *until && self.queue.get(*id).is_some_and(is_open)
+        })
+    }
+
     pub(crate) fn review_quota_soon(&mut self, vo: VoId) {
         self.blocked.to_unblock.insert(vo);
     }
@@ -66,15 +98,20 @@ impl Jobs {
         if !is_allowed && let Some(waiting) = self.step_out(base, consumer, id) {
             self.line_up(base, id, Waiting { is_quota_blocked: true, size, ..waiting }, Time(0));
             self.blocked.to_reclaim.insert(proposal.vo);
+            base.vos.report_soon(&mut base.cx, proposal.vo);
         }
         is_allowed
     }
 
     /// Lets in the blocked jobs that their quotas now allow.
     pub(crate) fn unblock(&mut self, base: &mut Base) {
+        let lapsed = self.blocked.let_in.partition_point(|(until, _)| *until <= base.cx.now);
+        self.blocked.let_in.drain(..lapsed);
         for vo in std::mem::take(&mut self.blocked.to_unblock) {
             for id in self.passing(base, vo) {
                 if let Some(waiting) = self.queue.remove(id) {
+                    self.blocked.let_in.push_back((base.cx.now + CLAIM_LASTS, id));
+                    base.vos.report_soon(&mut base.cx, vo);
                     self.line_up(base, id, Waiting { is_quota_blocked: false, ..waiting }, Time(0));
                 }
             }

@@ -106,7 +106,7 @@ impl Provider {
     pub(crate) fn grant(&mut self, base: &mut Base, proposal: Signed<Proposal>, hosts: String) {
         let grant =
             base.cx.sign(Grant { contract: proposal.id(), issued: base.cx.now, downstream: None, hosts });
-        base.vos.archive_charter(&mut base.cx, proposal.vo);
+        base.vos.archive_charter(&mut base.cx, &proposal);
         self.enter(base, Entry::new(Contract::new(proposal, grant)));
     }
 

@@ -237,7 +237,41 @@ impl State {
 
     /// What each group of the VO holds, has spent and waits for at this site.
     pub fn release_of(&self, vo: VoId) -> Release {
-        self.base.vos.release_of(vo, self.jobs.waiting_cpus(), self.base.cx.now)
+        self.base.vos.release_of(vo, &self.jobs, self.base.cx.now)
+    }
+
+    pub fn usage_elsewhere(&self, vo: VoId) -> intertie_protocol::Overview {
+        self.base.vos.usage_elsewhere(&self.base.cx, vo)
+    }
+
+    pub fn is_founded_here(&self, charter: &Signed<Charter>) -> bool {
+        self.base.vos.is_founded_here(charter)
+    }
+
+    /// Whether the admin has stopped vouching for the VO.
+    pub fn has_left(&self, vo: VoId) -> bool {
+        self.base.vos.has_left(vo)
+    }
+
+    /// When this site, if it is the VO's heir, may take it over unless it hears from the keeper.
+    pub fn recoverable_at(&self, vo: VoId) -> Option<Time> {
+        self.base
+            .vos
+            .recoverable_at(vo, self.base.restore.recovery().map_or(Time(0), |recovery| recovery.since))
+    }
+
+    /// The name that a manager's request has given to a VO.
+    pub fn name_in_pleas(&self, vo: VoId) -> Option<&Name> {
+        self.base.agreements.name_in_pleas(vo)
+    }
+
+    pub fn is_connected(&self, site: SiteId) -> bool {
+        self.base.cx.is_connected(site)
+    }
+
+    /// Managers' requests for resources that no admin has made an offer of.
+    pub fn pleas(&self) -> impl Iterator<Item = &intertie_protocol::Plea> {
+        self.base.agreements.pleas(self.base.cx.now)
     }
 
     /// Returns what each other home site has last reported of its usage. Only the VO's keeper gets these reports.

@@ -3,8 +3,8 @@
 
 use intertie_policy::Deal;
 use intertie_protocol::{
-    Change, Evidence, Hash, Invitation, JobId, Listing, Name, Refusal, RuleName, Signed, SiteId, Sublease,
-    Task, VoId, Wish,
+    Edit, Evidence, Hash, Invitation, JobId, Listing, Name, Plea, Refusal, RuleName, Signed, SiteId,
+    Sublease, Task, VoId, Wish,
 };
 
 use super::facts::hand_out_facts;
@@ -324,13 +324,45 @@ route! { CreateVo => Result<VoId, Refusal>, |CreateVo { name, user, secret }, st
 pub struct Govern {
     pub who: Governor,
     pub vo: VoId,
-    pub group: String,
-    pub change: Change,
+    /// They are all made in one version of the charter, or none is.
+    pub edits: Vec<Edit>,
 }
 
-route! { Govern => Result<Option<(SiteId, u64)>, Refusal>, |Govern { who, vo, group, change }, state| {
+route! { Govern => Result<Option<(SiteId, u64)>, Refusal>, |Govern { who, vo, edits }, state| {
     let (vos, mut with) = governing(state);
-    vos.govern(&mut with, who, vo, group, change)
+    vos.govern(&mut with, who, vo, edits)
+} }
+
+/// Stops vouching for a VO, or with `false` lets its charter decide again.
+#[derive(Clone, Debug)]
+pub struct SetLeft(pub VoId, pub bool);
+
+route! { SetLeft => Result<(), Refusal>, |SetLeft(vo, has_left), State { base, .. }| {
+    base.vos.set_left(&mut base.cx, vo, has_left)
+} }
+
+// The caller must have made sure that the user manages the VO.
+route! { Plea => Result<(), Refusal>, |plea, State { base, .. }| {
+    base.agreements.plead(&mut base.cx, &mut base.peers, plea)
+} }
+
+/// Makes an offer of a manager's request.
+#[derive(Clone, Debug)]
+pub struct TakeUpPlea {
+    pub plea: Hash,
+    pub deal: Deal,
+    pub note: String,
+}
+
+route! { TakeUpPlea => Result<OfferId, Refusal>, |TakeUpPlea { plea, deal, note }, State { base, .. }| {
+    base.agreements.take_up_plea(&mut base.cx, &mut base.peers, plea, deal, note)
+} }
+
+#[derive(Clone, Debug)]
+pub struct RejectPlea(pub Hash, pub String);
+
+route! { RejectPlea => Result<(), Refusal>, |RejectPlea(plea, reason), State { base, .. }| {
+    base.agreements.reject_plea(&mut base.cx, plea, reason)
 } }
 
 route! { Drain => Result<(), Refusal>, |drain, state| {

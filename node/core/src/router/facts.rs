@@ -145,6 +145,7 @@ fn hand_out(state: &mut State, fact: Fact) {
             coallocations.cancel(&mut with, job);
         }
         Fact::JobEnded(job) => {
+            base.vos.forget_shortfall(&mut base.cx, job);
             let (coallocations, mut with) = booking(state);
             coallocations.on_job_ended(&mut with, job);
         }
@@ -172,7 +173,7 @@ fn on_refused(state: &mut State, proposal: &Signed<Proposal>, coallocation: Opti
         return transit.on_refused(base, provider, proposal.id(), refusal);
     }
     if refusal.rule == RuleName::VoCharter {
-        base.vos.send_charter(&mut base.cx, &base.peers, proposal.provider, proposal.vo);
+        base.vos.show_cited(&mut base.cx, &base.peers, (proposal.provider, proposal.host()), proposal.vo);
     }
     let refusal =
         if proposal.onward.is_empty() { refusal } else { refusal.at(&base.peers.name_of(proposal.provider)) };

@@ -42,6 +42,7 @@ pub(super) fn on_connected(state: &mut State, certificate: Signed<Certificate>) 
 pub(super) fn on_disconnected(State { base, transit, .. }: &mut State, site: SiteId) {
     base.peers.on_disconnected(&mut base.cx, site);
     base.routes.forget_advert(&mut base.cx, site);
+    base.vos.on_disconnected(&mut base.cx, site);
     transit.on_link_changed(site);
     if base.agreements.is_partner(site) {
         base.routes.review_soon();

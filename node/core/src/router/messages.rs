@@ -20,7 +20,11 @@ pub(super) fn on_message(state: &mut State, from: SiteId, message: Message) -> R
             agreements.on_standing(cx, peers, from, about, signed, papers)
         }
         Message::Paper(paper) => agreements.on_paper(cx, peers, from, paper),
-        Message::PeopleKey(vo, key) => vos.on_people_key(cx, from, vo, key),
+        Message::Plea(plea) => agreements.on_plea(cx, peers, from, plea),
+        Message::PeopleKey(vo, key) => {
+            vos.on_people_key(cx, from, vo, key);
+            Ok(())
+        }
         Message::Features(features) => peers.on_features(cx, from, features),
         Message::Cards(cards) => peers.on_cards(cx, from, cards),
         Message::Directory { own, digest } => {
@@ -119,8 +123,15 @@ fn on_partners_message(state: &mut State, from: SiteId, message: Message) -> Res
         Message::Release(release) => base.vos.on_release(&mut base.cx, &base.peers, from, release)?,
         Message::Petition(petition) => {
             let (vos, mut with) = governing(state);
-            vos.on_petition(&mut with, from, petition)?;
+            vos.on_petition(&mut with, from, petition, vec![])?;
         }
+        Message::PetitionWith(petition, more) => {
+            let (vos, mut with) = governing(state);
+            vos.on_petition(&mut with, from, petition, more)?;
+        }
+        Message::Report(report) => base.vos.on_report(&mut base.cx, &base.peers, from, report)?,
+        Message::Overview(overview) => base.vos.on_overview(from, overview),
+        Message::VoKey(vo, secret) => base.vos.on_vo_key(&mut base.cx, vo, secret)?,
         Message::Statement { id, statement, unsettled } => {
             let Base { cx, peers, restore, contracts, agreements, accounts, .. } = base;
             accounts.vet_statement(peers, from, &statement, &unsettled)?;
@@ -138,6 +149,7 @@ fn on_partners_message(state: &mut State, from: SiteId, message: Message) -> Res
         | Message::Standing { .. }
         | Message::Paper(_)
         | Message::PeopleKey(..)
+        | Message::Plea(_)
         | Message::Features(_)
         | Message::Cards(_)
         | Message::Directory { .. }

@@ -80,6 +80,7 @@ fn turn_of(record: &Record) -> (Turn, u64) {
         | Record::Saving(_)
         | Record::WriteOff(_)
         | Record::Subleased(_)
+        | Record::Plea(..)
         | Record::Invitation(_)
         | Record::Charter(_) => (Turn::Federation, 0),
         Record::Edition(_)
@@ -87,6 +88,7 @@ fn turn_of(record: &Record) -> (Turn, u64) {
         | Record::Secret(..)
         | Record::PeopleKey(..)
         | Record::Release(_)
+        | Record::Stance(_)
         | Record::Spent(_) => (Turn::OfVos, 0),
         Record::Reservation(reservation) => (Turn::Reservations, reservation.depth.into()),
         Record::Entry(entry) => match entry.booking_order() {
@@ -131,7 +133,10 @@ fn restore_record(state: &mut State, record: Record, last_pools: &[Pool]) {
         | Record::Lines(_)
         | Record::Recovery(_)
         | Record::Saving(_)
+        | Record::Plea(_, None)
         | Record::Listing(_, None) => {}
+        Record::Plea(_, Some(plea)) => base.agreements.restore_plea(&mut base.cx, plea),
+        Record::Stance(stance) => base.vos.restore_stance(stance),
         Record::Peer(peer) => base.peers.restore(peer),
         Record::Features(features) => base.peers.restore_features(features),
         Record::Listing(_, Some(listing)) => base.peers.restore_listing(&mut base.cx, &listing),

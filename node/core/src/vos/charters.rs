@@ -1,21 +1,25 @@
 //! How charters are stored, and how they spread.
 
 use intertie_policy::Quotas;
-use intertie_protocol::{Charter, Message, Proposal, Refusal, RootKey, RuleName, Signed, SiteId, Time, VoId};
+use intertie_protocol::{
+    Charter, Feature, Message, Proposal, Refusal, RootKey, RuleName, Signed, SiteId, Time, VoId,
+};
 
 use super::{MOST_VOS, Vo, Vos, secret_for};
 use crate::agreements::Agreements;
 use crate::context::Context;
 use crate::facts::Fact;
-use crate::ids::CharterId;
+use crate::ids::{CharterId, PathEnds};
 use crate::interface::{Dropped, authorise};
 use crate::peers::Peers;
-use crate::records::Record;
+use crate::records::{Record, Stance};
 use crate::restore::Restore;
 use crate::timers::Timer;
 
 /// The most VOs that one partner keeps and this site vouches for.
 const MOST_FROM_ONE: usize = 64;
+/// The most versions of one charter that are remembered because a partner has shown them, or because they are in the store.
+const MOST_REMEMBERED: usize = 8;
 
 /// Whether the site vouches for the VO, or still holds an allowance of it.
 fn names(charter: &Charter, site: SiteId) -> bool {
@@ -34,35 +38,62 @@ fn concerns(agreements: &Agreements, charter: &Signed<Charter>, site: SiteId, no
     names(charter, site) || is_covered(agreements, charter.vo(), site, now)
 }
 
+fn remember<T: PartialEq>(list: &mut std::collections::VecDeque<T>, one: T) {
+    if !list.contains(&one) {
+        list.truncate(MOST_REMEMBERED - 1);
+        list.push_front(one);
+    }
+}
+
+impl Vo {
+    fn version(&self, id: CharterId) -> Option<&Signed<Charter>> {
+        [&self.cited, self.charter()].into_iter().chain(&self.shown).find(|charter| charter.id() == id)
+    }
+}
+
 impl Vos {
     /// Any version of a charter that a contract names.
     pub(crate) fn charter_version(&self, cx: &Context, vo: VoId, id: CharterId) -> Option<Signed<Charter>> {
-        self.charter(vo).filter(|charter| charter.id() == id).cloned().or_else(|| cx.store.edition(id))
+        self.all.get(&vo).and_then(|vo| vo.version(id)).cloned().or_else(|| cx.store.edition(id))
     }
 
     /// Puts a charter in force, and keeps what the VO's jobs hold and have spent.
     pub(crate) fn restore_charter(&mut self, cx: &mut Context, charter: Signed<Charter>) {
-        let (id, earlier) = (charter.vo(), self.all.remove(&charter.vo()));
-        let people_key = earlier.as_ref().and_then(|vo| vo.people_key);
-        let (used, mut secret, releases, is_archived) = match earlier {
-            Some(vo) => {
-                let is_archived = vo.is_archived && *vo.charter() == charter;
-                (vo.quotas.into_account(), vo.secret, vo.releases, is_archived)
+        let (id, me) = (charter.vo(), self.me);
+        let quotas = |account| Quotas::new(charter.clone(), me, account, cx.config.half_life, cx.now);
+        let vo = match self.all.remove(&id) {
+            Some(mut vo) => {
+                if vo.charter().edition != charter.edition {
+                    (vo.cited, vo.shown) = (charter.clone(), Default::default());
+                }
+                if vo.charter().keeper != charter.keeper {
+                    (vo.journal, vo.reports) = Default::default();
+                }
+                Vo { quotas: quotas(vo.quotas.into_account()), last_report: Time(0), ..vo }
             }
-            None => Default::default(),
+            None => {
+                let secret = Some(secret_for(cx, &charter.name))
+                    .filter(|secret| RootKey::from_secret(secret).public() == id.0);
+                Vo {
+                    quotas: quotas(Default::default()),
+                    cited: charter.clone(),
+                    shown: Default::default(),
+                    archived: Default::default(),
+                    is_founded_here: secret.is_some(),
+                    secret,
+                    people_key: None,
+                    stance: Stance { vo: id, promised: Time(0), has_left: false },
+                    journal: Default::default(),
+                    releases: Default::default(),
+                    reports: Default::default(),
+                    overview: None,
+                    last_report: Time(0),
+                    last_overview: Time(0),
+                    repeated: cx.now,
+                }
+            }
         };
-        if secret.is_none() && charter.keeper == self.me {
-            secret = Some(secret_for(cx, &charter.name))
-                .filter(|secret| RootKey::from_secret(secret).public() == id.0);
-        }
-        let matters =
-            charter.groups.iter().any(|group| group.quota.limits()) || !charter.vouchers.contains(&self.me);
-        let is_watched = matters && !charter.holders.is_empty();
-        let quotas = Quotas::new(charter, self.me, used, cx.config.half_life, cx.now);
-        self.all.insert(
-            id,
-            Vo { quotas, secret, people_key, releases, last_report: Time(0), is_watched, is_archived },
-        );
+        self.all.insert(id, vo);
         cx.wake(Timer::Vo(id));
         cx.note(Fact::QuotaFreed(id));
     }
@@ -74,11 +105,27 @@ impl Vos {
         }
     }
 
-    /// Keeps the present version of the charter for good, since a contract is about to name it.
-    pub(crate) fn archive_charter(&mut self, cx: &mut Context, vo: VoId) {
-        if let Some(vo) = self.all.get_mut(&vo).filter(|vo| !vo.is_archived) {
-            vo.is_archived = true;
-            cx.write(Record::Edition(vo.charter().clone()));
+    /// Keeps the version of the charter that a proposal names for good, since a contract may be made of it.
+    pub(crate) fn archive_charter(&mut self, cx: &mut Context, proposal: &Proposal) {
+        if let Some(vo) = self.all.get_mut(&proposal.vo).filter(|vo| !vo.archived.contains(&proposal.charter))
+            && let Some(charter) = vo.version(proposal.charter)
+        {
+            cx.write(Record::Edition(charter.clone()));
+            remember(&mut vo.archived, proposal.charter);
+        }
+    }
+
+    /// Sends the version that proposals name to a site that has refused one for lack of it. A site of the first release takes
+    /// no version that is older than its own, so proposals then go on to name the newest.
+    pub(crate) fn show_cited(&mut self, cx: &mut Context, peers: &Peers, ends: PathEnds, vo: VoId) {
+        let Some(known) = self.all.get_mut(&vo) else { return };
+        if ![(ends.0, ends.0), ends].iter().all(|ends| peers.has_feature(*ends, Feature::Governance)) {
+            known.cited = known.charter().clone();
+        }
+        if known.cited != *known.charter() {
+            cx.send(ends.0, Message::Charter(known.cited.clone()));
+        } else {
+            self.send_charter(cx, peers, ends.0, vo);
         }
     }
 
@@ -94,17 +141,18 @@ impl Vos {
         let (vo, earlier) = (charter.vo(), self.charter(charter.vo()).cloned());
         cx.write(Record::Charter(charter.clone()));
         self.restore_charter(cx, charter.clone());
+        let is_new_edition = earlier.as_ref().is_none_or(|earlier| earlier.edition != charter.edition);
         for site in agreements.connected_partners(cx).into_iter().filter(|site| *site != from) {
-            if [&charter]
-                .into_iter()
-                .chain(&earlier)
-                .any(|version| concerns(agreements, version, site, cx.now))
-            {
+            // A version that only moves allowances matters to their holders alone, who get it from the keeper.
+            let is_due = |version: &Signed<Charter>| match is_new_edition {
+                true => concerns(agreements, version, site, cx.now),
+                false => from == self.me && names(version, site),
+            };
+            if [&charter].into_iter().chain(&earlier).any(is_due) {
                 self.send_charter(cx, peers, site, vo);
             }
         }
         self.may_rebind |= earlier.is_none();
-        let is_new_edition = earlier.is_none_or(|earlier| earlier.edition != charter.edition);
         cx.note(Fact::CharterAdopted { vo, is_new_edition });
     }
 
@@ -118,7 +166,7 @@ impl Vos {
     ) {
         let now = cx.now;
         for charter in self.charters().filter(|charter| concerns(agreements, charter, site, now)) {
-            if charter.keeper == site {
+            if charter.keeper == site || charter.heir.is_some_and(|heir| heir.site == site) {
                 cx.wake(Timer::Vo(charter.vo()));
             }
             self.send_charter(cx, peers, site, charter.vo());
@@ -126,8 +174,12 @@ impl Vos {
     }
 
     pub(crate) fn send_charter(&self, cx: &mut Context, peers: &Peers, site: SiteId, vo: VoId) {
-        if let Some(charter) = self.charter(vo) {
+        let can_read = |charter: &&Signed<Charter>| {
+            !charter.needs_governance() || self.check_governance(peers, site).is_ok()
+        };
+        if let Some(charter) = self.charter(vo).filter(can_read) {
             cx.send(site, Message::Charter(charter.clone()));
+            self.send_vo_key(cx, site, vo);
             self.send_people_key(cx, peers, site, charter);
         }
     }
@@ -148,25 +200,47 @@ impl Vos {
         charter.verify_root()?;
         match self.charter(vo) {
             Some(known) if known.version >= charter.version => {
+                let is_same_edition = known.edition == charter.edition;
                 if known.version > charter.version && concerns(agreements, &charter, from, cx.now) {
                     self.send_charter(cx, peers, from, vo);
+                }
+                if is_same_edition {
+                    remember(&mut self.vo_mut(vo).shown, charter);
                 }
                 return Ok(());
             }
             Some(known) => {
-                let is_same = (known.keeper, &known.name) == (charter.keeper, &charter.name);
+                let is_handed_over = charter.handovers > known.handovers;
+                let is_same =
+                    known.name == charter.name && (known.keeper == charter.keeper || charter.handovers > 0);
                 // A keeper that has been restored gets its own later versions back.
-                let may_come = charter.keeper != self.me || is_restored;
+                let may_come = charter.keeper != self.me || is_restored || is_handed_over;
                 authorise(is_same && may_come, "a charter with another name or keeper")?;
+                // A partner's proposals may still name the version that it has shown.
+                if known.edition == charter.edition && !names(known, self.me) {
+                    let known = known.clone();
+                    remember(&mut self.vo_mut(vo).shown, known);
+                }
             }
             None if charter.keeper == self.me && is_restored => {
                 let is_own = RootKey::from_secret(&secret_for(cx, &charter.name)).public() == vo.0;
-                authorise(is_own, "the charter of a VO whose key this site does not have")?;
+                // The key of a VO that was handed over comes back from its former keeper.
+                authorise(
+                    is_own || charter.handovers > 0 && self.all.len() < MOST_VOS,
+                    "the charter of a VO whose key this site does not have",
+                )?;
             }
             None => {
-                let kept_there = self.charters().filter(|known| known.keeper == from).count();
-                let is_invited =
-                    charter.keeper == from && names(&charter, self.me) && kept_there < MOST_FROM_ONE;
+                let kept_there = self
+                    .charters()
+                    .filter(|known| {
+                        known.keeper == from || known.keeper == self.me && !self.is_founded_here(known)
+                    })
+                    .count();
+                let is_handed_here = charter.keeper == self.me && charter.handovers > 0;
+                let is_invited = (charter.keeper == from || is_handed_here)
+                    && names(&charter, self.me)
+                    && kept_there < MOST_FROM_ONE;
                 // VOs whose jobs are passed on may take up half of the room.
                 let is_passing = self.all.len() < MOST_VOS / 2
                     && !names(&charter, self.me)
@@ -174,7 +248,7 @@ impl Vos {
                 let is_wanted = is_invited || is_passing || is_covered(agreements, vo, from, cx.now);
                 authorise(is_wanted, "the charter of a VO that does not concern this site")?;
                 authorise(
-                    charter.keeper != self.me && self.all.len() < MOST_VOS,
+                    (charter.keeper != self.me || is_handed_here) && self.all.len() < MOST_VOS,
                     "one more charter than this site takes",
                 )?;
             }

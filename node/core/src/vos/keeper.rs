@@ -1,40 +1,28 @@
-//! Governing a VO. Its keeper signs what managers ask for, and moves allowances as home sites release them.
+//! Keeping a VO. Its keeper signs each version of the charter, and moves allowances as home sites need and release them.
 
-use intertie_policy::{amend, check_manager, reallocate};
+use intertie_policy::{Heard, may_sign, reallocate};
 use intertie_protocol::{
-    Change, Charter, Document, Message, Name, Person, Petition, Refusal, Release, RootKey, RuleName, Signed,
-    SiteId, Span, Time, VoId,
+    Change, Charter, Document, Edit, Name, Person, Refusal, RootKey, RuleName, Signed, SiteId, Span, Time,
+    VoId,
 };
 
-use super::people::LONGEST_NAME;
-use super::usage::WaitingCpus;
+use super::reports::Backlog;
 use super::{MOST_VOS, Vos};
 use crate::agreements::Agreements;
 use crate::context::Context;
-use crate::interface::{Dropped, Output, authorise};
+use crate::contracts::OpenContracts;
 use crate::peers::Peers;
 use crate::records::Record;
 use crate::restore::Restore;
-use crate::timers::Timer;
-
-/// How often leases are looked at and renewed.
-const REVIEW_EVERY: Span = Span::minutes(5);
-/// A user of this site who asks for a change.
-#[derive(Clone, Debug)]
-pub struct Governor {
-    pub user: String,
-    /// Whether the user is an admin of this site. The keeper's admins may make any change, since they can read the VO's key
-    /// anyway.
-    pub is_admin: bool,
-}
 
 /// What governing a VO needs from the rest of the site.
 pub(crate) struct Governing<'a> {
     pub(crate) cx: &'a mut Context,
     pub(crate) peers: &'a Peers,
     pub(crate) agreements: &'a Agreements,
+    pub(crate) contracts: &'a OpenContracts,
     pub(crate) restore: &'a Restore,
-    pub(crate) waiting: &'a WaitingCpus,
+    pub(crate) backlog: &'a dyn Backlog,
 }
 
 impl Vos {
@@ -77,126 +65,32 @@ impl Vos {
         Ok(vo)
     }
 
-    pub(crate) fn check_governor(
-        &self,
-        who: &Governor,
-        charter: &Signed<Charter>,
-        group: &str,
-        change: &Change,
-    ) -> Result<(), Refusal> {
-        if who.is_admin && charter.keeper == self.me {
+    /// Whether the VO's heir lets this site sign another version now.
+    pub(super) fn check_fence(&self, peers: &Peers, vo: VoId, now: Time) -> Result<(), Refusal> {
+        let (known, charter) = (&self.all[&vo], self.known_charter(vo));
+        let Some(heir) = charter.heir else { return Ok(()) };
+        if may_sign(charter, known.releases.get(&heir.site).map(|release| &**release), now) {
             return Ok(());
         }
-        self.check_person(charter, (self.me, &who.user), group, change)
-    }
-
-    fn check_person(
-        &self,
-        charter: &Signed<Charter>,
-        (site, user): (SiteId, &str),
-        group: &str,
-        change: &Change,
-    ) -> Result<(), Refusal> {
-        let spellings = self.spellings(charter.vo(), site, user).into_iter();
-        let verdict =
-            spellings.map(|person| check_manager(charter, &person, group, change)).reduce(Result::or);
-        verdict.unwrap_or_else(|| Err(Refusal::never(RuleName::VoManager, "that is no user's name")))
-    }
-
-    /// Changes a VO, and returns `None`, if this site keeps it. Otherwise asks the keeper, and returns the site and the
-    /// number that [`Output::Answered`] will carry.
-    pub(crate) fn govern(
-        &mut self,
-        with: &mut Governing,
-        who: Governor,
-        vo: VoId,
-        group: String,
-        change: Change,
-    ) -> Result<Option<(SiteId, u64)>, Refusal> {
-        let charter = self
-            .charter(vo)
-            .ok_or_else(|| Refusal::never(RuleName::VoUnknown, "this site does not know the VO"))?;
-        let (keeper, edition) = (charter.keeper, charter.edition);
-        self.check_governor(&who, charter, &group, &change)?;
-        if keeper == self.me {
-            return self.enact(with, vo, &group, &change).map(|()| None);
-        }
-        if !with.cx.is_connected(keeper) {
-            let reason = format!("{}, which keeps the VO, cannot be reached", with.peers.name_of(keeper));
-            return Err(Refusal::later(RuleName::SiteUnreachable, reason, None));
-        }
-        let id = with.cx.rng.u64(..);
-        with.cx.send(keeper, Message::Petition(Petition { id, vo, edition, user: who.user, group, change }));
-        Ok(Some((keeper, id)))
-    }
-
-    pub(crate) fn on_petition(
-        &mut self,
-        with: &mut Governing,
-        from: SiteId,
-        petition: Petition,
-    ) -> Result<(), Dropped> {
-        let Petition { id, vo, edition, user, group, change } = petition.clone();
-        let charter =
-            self.charter(vo).filter(|charter| charter.keeper == self.me && charter.vouchers.contains(&from));
-        let charter =
-            charter.ok_or(Dropped::Unauthorised("a petition from a site that does not vouch for the VO"))?;
-        if user.len().max(group.len()) > 255 {
-            return Err(Dropped::Oversized("a petition's user or group"));
-        }
-        let result = if charter.edition == edition {
-            self.check_person(charter, (from, &user), &group, &change)
-                .and_then(|()| self.enact(with, vo, &group, &change))
-        } else {
-            self.send_charter(with.cx, with.peers, from, vo);
-            Err(Refusal::later(
-                RuleName::VoEdition,
-                "the VO was changed meanwhile; look at it, and try again",
-                None,
-            ))
-        };
-        if result.is_ok() {
-            with.cx.emit(Output::Petitioned(from, petition.into()));
-        }
-        with.cx.send(from, Message::Answer { id, refusal: result.err() });
-        Ok(())
-    }
-
-    fn enact(&mut self, with: &mut Governing, vo: VoId, group: &str, change: &Change) -> Result<(), Refusal> {
-        match change {
-            Change::Dissolve if vo == self.own => {
-                return Err(Refusal::never(RuleName::VoOwn, "a site's own VO cannot be dissolved"));
-            }
-            Change::AddSite(site) if *site != self.me && !with.agreements.is_partner(*site) => {
-                let keeper = with.peers.name_of(self.me);
-                let reason = format!("a vouching site must be a partner of {keeper}, which keeps the VO");
-                return Err(Refusal::never(RuleName::VoVoucher, reason));
-            }
-            Change::AddMember(person) | Change::AddManager(person) if person.user.len() > LONGEST_NAME => {
-                return Err(Refusal::never(
-                    RuleName::VoPerson,
-                    format!("a person's name may have {LONGEST_NAME} bytes"),
-                ));
-            }
-            _ => {}
-        }
-        let own = self.release_of(vo, with.waiting, with.cx.now);
-        let releases: Vec<_> = self.releases(vo).chain([(self.me, &own)]).collect();
-        let amended = amend(&self.opened(self.known_charter(vo)), group, change, &releases)?;
-        self.issue(with, vo, amended, &own)
+        let reason = format!(
+            "the VO cannot be changed until its keeper hears from its heir, {0}, which might otherwise take it over; if {0} is gone for good, run `intertie vo site remove {1} {0} --gone`",
+            peers.name_of(heir.site),
+            charter.name
+        );
+        Err(Refusal::later(RuleName::VoHeir, reason, None))
     }
 
     /// Moves the charter's allowances and signs it as a new version, unless it is then the same as the charter in force.
-    fn issue(
+    pub(super) fn issue(
         &mut self,
         with: &mut Governing,
         vo: VoId,
         mut charter: Charter,
-        own: &Release,
     ) -> Result<(), Refusal> {
         let (known, now) = (&self.all[&vo], with.cx.now);
-        let secret =
-            known.secret.ok_or_else(|| Refusal::never(RuleName::VoKey, "this site has lost the VO's key"))?;
+        let secret = known
+            .secret
+            .ok_or_else(|| Refusal::never(RuleName::VoKey, "this site does not have the VO's key"))?;
         let before = known.charter();
         // After a restore, a holder may have a later version than this site has kept. A holder that is away must still not
         // cost the others their lease.
@@ -204,14 +98,26 @@ impl Vos {
         if now < since + Span(before.lease.0 / 4) {
             before.holders.iter().try_for_each(|holder| with.restore.check_heard(with.peers, holder.site))?;
         }
-        let current = known.releases.iter().filter(|(_, release)| release.version == before.version);
-        let releases: Vec<_> =
-            current.clone().map(|(site, release)| (*site, &**release)).chain([(self.me, own)]).collect();
+        let (own, lines) = (self.release_of(vo, with.backlog, now), self.lines_of(vo, with.backlog, now));
+        let others = known.releases.iter().filter_map(|(site, release)| {
+            let (lines, is_reachable) = match known.reports.get(site) {
+                Some(report) => (report.lines.as_deref(), with.cx.is_connected(*site)),
+                None => (None, false),
+            };
+            (*site != self.me).then_some(Heard { site: *site, release, lines, is_reachable })
+        });
+        let own = Heard { site: self.me, release: &own, lines: Some(&lines), is_reachable: true };
+        let heard: Vec<_> = others.chain([own]).collect();
+        // Only a keeper that is about to get a lease of its own needs to know this.
+        let gets_lease = !known.quotas.is_leased() && (charter.heir.is_some() || charter.keeper != self.me);
+        let permits = with.contracts.unended().map(|entry| &entry.contract.proposal);
+        let permits = permits.take_while(|_| gets_lease).filter(|one| one.vo == vo && one.path[0] == self.me);
+        let busy_until = permits.map(|proposal| proposal.end_by()).max().unwrap_or(now);
         self.seal_people(with.peers, &mut charter, secret);
-        reallocate(&mut charter, before, &releases, now);
+        reallocate(&mut charter, before, &heard, busy_until, now);
         if charter != **before {
             charter.check().map_err(|invalid| Refusal::never(RuleName::VoCharter, invalid.to_string()))?;
-            for (_, release) in current {
+            for release in known.releases.values().filter(|release| release.version == before.version) {
                 with.cx.write(Record::Release(release.clone()));
             }
             let charter = RootKey::from_secret(&secret).sign(Charter {
@@ -224,59 +130,21 @@ impl Vos {
         Ok(())
     }
 
-    /// At every home site of a VO, begins new periods of its quotas and tells its keeper what the site holds.
-    pub(crate) fn review(&mut self, with: &mut Governing, vo: VoId) {
-        let (charter, now) = (self.known_charter(vo).clone(), with.cx.now);
-        if self.quotas(vo).stale_at() <= now {
-            self.restore_charter(with.cx, charter.clone());
-        }
-        let is_holder = charter.holders.iter().any(|holder| holder.site == self.me);
-        let again = if is_holder { now + REVIEW_EVERY } else { Time::NEVER };
-        let stale_at = if is_holder || charter.vouchers.contains(&self.me) {
-            self.quotas(vo).stale_at()
-        } else {
-            Time::NEVER
-        };
-        with.cx.timers.set(Timer::Vo(vo), stale_at.min(again));
-        if !is_holder {
+    /// Signs whatever is due without a manager's word: leases, allowances, and the going of a site or an heir.
+    pub(super) fn keep(&mut self, with: &mut Governing, vo: VoId) {
+        if self.check_fence(with.peers, vo, with.cx.now).is_err() {
             return;
         }
-        let release = self.release_of(vo, with.waiting, now);
-        let was_quiet = std::mem::replace(&mut self.vo_mut(vo).last_report, now) + REVIEW_EVERY <= now;
-        if charter.keeper != self.me {
-            return with.cx.send(charter.keeper, Message::Release(with.cx.sign(release)));
-        }
-        self.issue(with, vo, Charter::clone(&charter), &release).ok();
-        // A new version has gone to every holder already, and has cleared the time of the last report.
-        let known = &self.all[&vo];
-        for holder in charter.holders.iter().filter(|_| was_quiet && known.last_report == now) {
-            if known.releases.get(&holder.site).is_none_or(|release| release.version < charter.version) {
-                self.send_charter(with.cx, with.peers, holder.site, vo);
-            }
-        }
-    }
-
-    pub(crate) fn on_release(
-        &mut self,
-        cx: &mut Context,
-        peers: &Peers,
-        from: SiteId,
-        release: Signed<Release>,
-    ) -> Result<(), Dropped> {
-        let charter = self.charter(release.vo).filter(|charter| charter.keeper == self.me);
-        let charter = charter.ok_or(Dropped::Unauthorised("a release for a VO that is not kept here"))?;
-        let (vo, is_holder) = (release.vo, charter.holders.iter().any(|holder| holder.site == from));
-        authorise(release.version <= charter.version, "a release for a version that was never signed")?;
-        peers.keys().verify(&release, from)?;
-        if is_holder && release.version < charter.version {
-            self.send_charter(cx, peers, from, vo);
-        }
-        let is_older =
-            |known: &Signed<Release>| (known.version, known.issued) <= (release.version, release.issued);
-        if is_holder && self.all[&vo].releases.get(&from).is_none_or(is_older) {
-            self.vo_mut(vo).releases.insert(from, release);
-            cx.wake(Timer::Vo(vo));
-        }
-        Ok(())
+        let mut charter = Charter::clone(self.known_charter(vo));
+        let is_leaving =
+            |site: &&SiteId| self.all[&vo].reports.get(site).is_some_and(|report| report.is_leaving);
+        let leaving = charter.vouchers.iter().find(is_leaving).copied();
+        // The fence has shown that a dismissed heir has heard of its dismissal.
+        let change = match (charter.heir.take_if(|heir| heir.is_dismissed), leaving) {
+            (None, Some(site)) if charter.heir.is_some_and(|heir| heir.site == site) => Change::DismissHeir,
+            (None, Some(site)) => Change::RemoveSite(site),
+            _ => return self.issue(with, vo, charter).unwrap_or_default(),
+        };
+        self.enact(with, vo, vec![Edit { group: charter.groups[0].path.clone(), change }]).ok();
     }
 }

@@ -13,7 +13,6 @@ use ring::hmac;
 use super::Vos;
 use crate::context::Context;
 use crate::facts::Fact;
-use crate::interface::{Dropped, authorise};
 use crate::peers::Peers;
 use crate::records::Record;
 
@@ -134,20 +133,14 @@ impl Vos {
         }
     }
 
-    pub(crate) fn on_people_key(
-        &mut self,
-        cx: &mut Context,
-        from: SiteId,
-        vo: VoId,
-        key: [u8; 32],
-    ) -> Result<(), Dropped> {
-        // The charter that came before the key may have been lost.
-        let Some(charter) = self.charter(vo) else { return Ok(()) };
-        authorise(charter.keeper == from, "a key for a VO that its sender does not keep")?;
+    pub(crate) fn on_people_key(&mut self, cx: &mut Context, from: SiteId, vo: VoId, key: [u8; 32]) {
+        // The charter that came before the key may have been lost, and the VO may have changed its keeper.
+        if self.charter(vo).is_none_or(|charter| charter.keeper != from) {
+            return;
+        }
         if self.vo_mut(vo).people_key.replace(key) != Some(key) {
             cx.write(Record::PeopleKey(vo, key));
             cx.note(Fact::PeopleOpened(vo));
         }
-        Ok(())
     }
 }

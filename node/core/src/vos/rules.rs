@@ -18,7 +18,7 @@ use crate::peers::Peers;
 use crate::records::{Binding, Request};
 
 impl Vos {
-    /// Returns the VO that a name is bound to. That is the VO of this name that is kept here, or else the first VO of this
+    /// Returns the VO that a name is bound to. That is the VO of this name that was made here, or else the first VO of this
     /// name that this site has signed an agreement for. A later agreement can never displace it, since agreements are kept
     /// for good.
     fn bound_to(&self, agreements: &Agreements, name: &Name) -> Option<VoId> {
@@ -32,7 +32,7 @@ impl Vos {
             naming.map(signed_at).min()
         };
         let rank = |charter: &Signed<Charter>| {
-            let since = if charter.keeper == self.me { Time(0) } else { first_signed(charter.vo())? };
+            let since = if self.is_founded_here(charter) { Time(0) } else { first_signed(charter.vo())? };
             Some((since, charter.vo()))
         };
         self.charters()

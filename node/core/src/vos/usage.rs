@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Denial, Quotas};
 use intertie_protocol::{
-    Amount, Contract, Ending, Group, JobId, Outlook, Proposal, Quota, Refusal, Release, RuleName, Span,
-    Tally, Time, Usage, VoId,
+    Amount, Contract, Ending, JobId, Outlook, Proposal, Quota, Refusal, RuleName, Span, Tally, Time, VoId,
 };
 
 use super::Vos;
@@ -14,15 +13,8 @@ use crate::context::Context;
 use crate::contracts::OpenContracts;
 use crate::deadlines::START_WITHIN;
 use crate::facts::Fact;
-use crate::ids::{ContractId, GroupKey};
+use crate::ids::ContractId;
 use crate::records::{Job, Record, Request, Spent};
-use crate::timers::Timer;
-
-/// The least time between two reports to a VO's keeper of a change in usage.
-pub const REPORT_GAP: Span = Span::seconds(1);
-
-/// The CPUs that each group's jobs are waiting for.
-pub(crate) type WaitingCpus = BTreeMap<GroupKey, u64>;
 
 /// The quota that a job holds while it has an open permit, or a proposal on its way.
 pub(crate) struct Hold {
@@ -46,11 +38,22 @@ pub(crate) fn quota_needed(amount: Amount, duration: Span) -> Tally {
     Tally::holding(amount) + Tally::spending(amount, duration)
 }
 
+/// What the parts of a co-allocation take from a quota together.
+pub(crate) fn quota_needed_by<'a>(parts: impl IntoIterator<Item = &'a Proposal>) -> Tally {
+    let needed = |part: &Proposal| {
+        let held = if part.amends().is_some() { Amount::ZERO } else { part.billed() };
+        Tally::holding(held) + Tally::spending(part.billed(), part.added())
+    };
+    parts.into_iter().fold(Tally::ZERO, |sum, part| sum + needed(part))
+}
+
 impl Vos {
     /// Whether this site may vouch for the user in the group.
     pub(crate) fn check_member(&self, request: &Request) -> Result<(), Refusal> {
         let Request { vo, group, user, .. } = request;
-        let Some(charter) = self.charter(*vo).filter(|charter| charter.vouchers.contains(&self.me)) else {
+        let Some(charter) =
+            self.charter(*vo).filter(|charter| charter.vouchers.contains(&self.me) && !self.has_left(*vo))
+        else {
             return Err(Refusal::never(RuleName::VoVoucher, format!("this site does not vouch for {group}")));
         };
         if charter.find(group).is_none() {
@@ -87,7 +90,7 @@ impl Vos {
         now: Time,
     ) -> Result<(), Refusal> {
         let charter = self.known_charter(request.vo);
-        if charter.keeper != self.me && request.duration + START_WITHIN >= charter.lease {
+        if self.quotas(request.vo).is_leased() && request.duration + START_WITHIN >= charter.lease {
             let reason = format!(
                 "needs {}; the VO's lease to this site is {}, which `intertie vo lease` can lengthen",
                 request.duration, charter.lease
@@ -107,11 +110,7 @@ impl Vos {
         parts: &[&Proposal],
         now: Time,
     ) -> Result<(), Refusal> {
-        let needed = |part: &Proposal| {
-            let held = if part.amends().is_some() { Amount::ZERO } else { part.billed() };
-            Tally::holding(held) + Tally::spending(part.billed(), part.added())
-        };
-        let asked = parts.iter().fold(Tally::ZERO, |sum, part| sum + needed(part));
+        let asked = quota_needed_by(parts.iter().copied());
         if asked == Tally::ZERO {
             return Ok(());
         }
@@ -223,32 +222,5 @@ impl Vos {
             return cx.write(Record::Spent(Spent { time: Tally::ZERO, ..spent }));
         }
         self.vo_mut(spent.vo).quotas.spend(&spent.group, spent.hour, spent.time);
-    }
-
-    /// Has the VO's keeper told soon of a change in what is used or waited for.
-    pub(crate) fn report_soon(&self, cx: &mut Context, id: VoId) {
-        let vo = &self.all[&id];
-        if vo.is_watched {
-            cx.timers.no_later_than(Timer::Vo(id), vo.last_report + REPORT_GAP);
-        }
-    }
-
-    /// What each group holds, has spent and waits for at this site.
-    pub(crate) fn release_of(&self, vo: VoId, waiting: &WaitingCpus, now: Time) -> Release {
-        let (quotas, charter) = (self.quotas(vo), self.known_charter(vo));
-        let mut cpus = vec![0u64; charter.groups.len()];
-        for ((_, group), count) in waiting.iter().filter(|((of, _), _)| *of == vo) {
-            for index in Group::lineage(group).filter_map(|path| charter.find(path)) {
-                cpus[index] += count;
-            }
-        }
-        let usage = |(index, group): (usize, &Group)| Usage {
-            path: group.path.clone(),
-            used: quotas.reported(index, now),
-            waiting: cpus[index],
-        };
-        let groups = charter.groups.iter().enumerate().map(usage);
-        let groups = groups.filter(|usage| usage.used != Tally::ZERO || usage.waiting > 0).collect();
-        Release { vo, version: charter.version, issued: now, groups }
     }
 }

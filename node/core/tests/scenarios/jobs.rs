@@ -106,7 +106,16 @@ fn a_job_that_its_quota_blocks_starts_when_another_has_ended() {
     let quota = Quota { mode: Mode::Fixed, limit, ..Quota::NONE };
     let request = sites.submission(HOME, |_| {}).request;
     let (who, change) = (Governor { user: "ada".into(), is_admin: true }, Change::SetQuota(quota.into()));
-    sites.execute(HOME, Govern { who, vo: request.vo, group: request.group, change }).unwrap();
+    sites
+        .execute(
+            HOME,
+            Govern {
+                who,
+                vo: request.vo,
+                edits: vec![intertie_protocol::Edit { group: request.group, change }],
+            },
+        )
+        .unwrap();
     let [_, blocked] = [(); 2].map(|()| sites.submit(|_| {}));
     let first = sites.start(HOME);
     assert!(sites.why_waiting(blocked).contains("quota."), "{}", sites.why_waiting(blocked));
@@ -159,7 +168,16 @@ fn any_number_of_jobs_that_wait_for_gpu_quota_keep_no_job_without_gpus_waiting()
     let quota = Quota { mode: Mode::Fixed, limit, ..Quota::NONE };
     let request = sites.submission(HOME, |_| {}).request;
     let (who, change) = (Governor { user: "ada".into(), is_admin: true }, Change::SetQuota(quota.into()));
-    sites.execute(HOME, Govern { who, vo: request.vo, group: request.group, change }).unwrap();
+    sites
+        .execute(
+            HOME,
+            Govern {
+                who,
+                vo: request.vo,
+                edits: vec![intertie_protocol::Edit { group: request.group, change }],
+            },
+        )
+        .unwrap();
     for _ in 0..6 {
         sites.submit(|request| request.demand = intertie_policy::Demand::new(1, 1, None, 1));
     }

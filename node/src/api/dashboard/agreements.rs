@@ -49,12 +49,14 @@ fn version(one: &Version) -> Markup {
 
 /// Each form names this version by its whole id, so an admin signs only what they have read.
 fn answers(offer: &AgreementView) -> Markup {
-    let (to, is_theirs) =
-        (|how| format!("/dashboard/agreements/{}/{how}", offer.id), offer.offered_by == offer.partner);
+    let (to, is_theirs) = (
+        |how| format!("/dashboard/agreements/{}/{how}", offer.id),
+        offer.is_request || offer.offered_by == offer.partner,
+    );
     html! {
         h2 { "Answer" }
         @if is_theirs {
-            form.card data-to=(to("accept")) { button.first { "Accept and sign" } span.faint { "The terms above hold at once." } }
+            form.card data-to=(to("accept")) { button.first { "Accept and sign" } span.faint { @if offer.is_request { "The terms hold once the other site's admin has signed too." } @else { "The terms above hold at once." } } }
             form.card data-to=(to("counter")) {
                 label { "This site lends" input name="give" value=(offer.give.at_once()) required; }
                 label { "This site borrows" input name="take" value=(offer.take.at_once()) required; }
@@ -95,6 +97,7 @@ pub(super) async fn show(daemon: State, caller: Who, id: Path<String>) -> Shown 
     };
     let title = match &one.signed {
         Some(_) => format!("Agreement with {}", one.partner),
+        None if one.is_request => format!("Request from {}", one.offered_by),
         None => {
             format!("Offer {} {}", if one.offered_by == one.partner { "from" } else { "to" }, one.partner)
         }
@@ -107,7 +110,13 @@ fn answered(Json(one): Json<AgreementView>, words: &str) -> Answer<Value> {
 }
 
 pub(super) async fn accept(daemon: State, caller: Who, id: Path<String>) -> Answer<Value> {
-    answered(agreements::accept(daemon, caller, id).await?, "The agreement with SITE is signed.")
+    let one = agreements::accept(daemon, caller, id).await?;
+    let words = if one.signed.is_some() {
+        "The agreement with SITE is signed."
+    } else {
+        "Your terms are offered to SITE."
+    };
+    answered(one, words)
 }
 
 pub(super) async fn reject(

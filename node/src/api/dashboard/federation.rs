@@ -58,7 +58,7 @@ fn attention(status: &Status) -> Markup {
     let problems = [&status.backend_problem, &status.enforced.sandbox_problem].into_iter().flatten();
     html! {
         @for offer in &status.inbox {
-            p.warning.waits { a href={ "#/agreements/" (offer.id) } { "An offer from " (offer.partner) } " waits for an admin." }
+            p.warning.waits { a href={ "#/agreements/" (offer.id) } { "An offer from " (offer.partner) } " waits for an admin: " (text(&offer.reason)) }
         }
         @for warning in problems.chain(&status.warnings) { p.warning { (text(warning)) } }
         @for drain in &status.drains {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use intertie_api_types::vos::{NewQuota, QuotaView};
-use intertie_protocol::{Measure, ParseError, Span, Tally};
+use intertie_protocol::{Measure, ParseError, Quota, Span, Tally};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Set {
@@ -21,8 +21,8 @@ pub(in crate::cli) struct Set {
     /// How much of them its siblings may use while it does not [at first: all]
     #[arg(long, value_name = "AMOUNTS")]
     lend: Option<Named>,
-    /// Over which hours are counted [at first: 30d]
-    #[arg(long, value_name = "DURATION")]
+    /// Over which hours are counted: month for the calendar month in UTC, or a duration [at first: 30d]
+    #[arg(long, value_name = "PERIOD", value_parser = Quota::parse_period)]
     period: Option<Span>,
 }
 
@@ -77,6 +77,7 @@ impl Set {
             borrow: Some(borrow.into()),
             lend: Some(lend.into()),
             period_s: self.period.map(|period| period.0 / 1000).or(old.map(|old| old.period_s)),
+            monthly: self.period.map_or(old.is_some_and(|old| old.monthly), |period| period == Quota::MONTH),
             replaces: old.map(|old| old.revision.clone()),
         }
     }

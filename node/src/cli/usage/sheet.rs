@@ -47,7 +47,7 @@ impl Row for JobRecord {
 }
 
 /// An apostrophe makes a formula text. Some spreadsheets also begin a new cell at a semicolon.
-fn defuse(cell: &str) -> String {
+pub(in crate::cli) fn defuse(cell: &str) -> String {
     let piece = |piece: &str| {
         let is_formula = piece.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);
         format!("{}{piece}", if is_formula { "'" } else { "" })

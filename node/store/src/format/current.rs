@@ -21,8 +21,9 @@ mirror! { enum v2::Record = site::Record {
     Edition(charter), Secret(vo, secret), Release(release), Spent(spent), Listing(site, listing),
     Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Reservation(reservation),
     Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key), Lines(lines),
-    Saving(saving), WriteOff(write_off), Subleased(subleased),
+    Saving(saving), WriteOff(write_off), Subleased(subleased), Stance(stance), Plea(id, plea),
 } }
+mirror! { struct v2::Stance = site::Stance { vo, promised, has_left } }
 mirror! { struct v2::Drain = site::Drain { pool, guests_only, window } }
 mirror! { struct v2::Saving = site::Saving { hour, opened, jobs, saved, unplanned, impossible } }
 mirror! { struct v2::WriteOff = site::WriteOff { partner, since, contracts, cost } }
@@ -100,7 +101,7 @@ mirror! { struct v1::Drawn = site::Drawn { since, cpu_ms, gpu_ms } }
 mirror! { struct v1::Recovery = site::Recovery { is_due, since, heard, revoked, addresses } }
 mirror! { struct v1::Archived = site::Archived { partner, before, lapsed, lent, borrowed } }
 
-verbatim!(Features, TaskIndices, std::ops::Range<u32>);
+verbatim!(Features, intertie_protocol::Plea, TaskIndices, std::ops::Range<u32>);
 
 impl<T: Clone, Names> Mirror<T> for Embedded<T, Names> {
     fn of(core: &T) -> Self {

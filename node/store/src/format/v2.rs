@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use intertie_protocol::{
-    self as protocol, Card, Certificate, Charter, Extra, Features, Hash, JobId, Name, Release, Signed,
+    self as protocol, Card, Certificate, Charter, Extra, Features, Hash, JobId, Name, Plea, Release, Signed,
     SiteId, Span, Sublease, Time, VoId,
 };
 use intertie_slurm_syntax::array::TaskIndices;
@@ -25,8 +25,9 @@ layout! {
         Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
         Drains(Vec<Drain>), ByRule(Hash), Reservation(Tenancy), Recovery(Recovery), Archived(Archived),
         Features(Features), PeopleKey(VoId, [u8; 32]), Lines(Lines), Saving(Saving), WriteOff(WriteOff),
-        Subleased(Subleased),
+        Subleased(Subleased), Stance(Stance), Plea(Hash, Option<Plea>),
     }
+    struct Stance { vo: VoId, promised: Time, has_left: bool }
     struct Drain { pool: Option<Name>, guests_only: bool, window: Option<Range<Time>> }
     struct Saving { hour: Time, opened: Time, jobs: u64, saved: Span, unplanned: u64, impossible: u64 }
     struct WriteOff { partner: SiteId, since: Time, contracts: Option<Vec<Hash>>, cost: u64 }

@@ -4,6 +4,7 @@ mod agreed;
 mod balances;
 mod batch;
 mod chains;
+mod charters;
 mod deferral;
 mod dependencies;
 mod durable;
@@ -182,6 +183,7 @@ impl Panel {
             ("nothing acknowledged is lost", Box::<durable::Durable>::default()),
             ("no job runs twice", Box::<once::Once>::default()),
             ("ledgers agree", Box::<ledgers::Ledgers>::default()),
+            ("charters never fork", Box::<charters::Charters>::default()),
             ("quotas hold across sites", Box::<quotas::Quotas>::default()),
             (NOTHING_STUCK, Box::<progress::Progress>::default()),
             ("home users come first", Box::<home_first::HomeFirst>::default()),

@@ -2,7 +2,9 @@
 
 use intertie_core::{Discovery, Drain, Federation, Site, SiteRule, StandingRule, command};
 use intertie_policy::{Choice, Deal, Hours, TimeZone};
-use intertie_protocol::{Amount, Budget, Hash, Rates, Refusal, RuleName, SiteId, Span, Terms, Time, VoId};
+use intertie_protocol::{
+    Amount, Budget, Hash, Plea, Rates, Refusal, RuleName, SiteId, Span, Terms, Time, VoId,
+};
 
 use super::dice::Dice;
 use super::governance;
@@ -29,6 +31,10 @@ pub enum Move {
     /// Plans maintenance from so long after the move, for so long.
     Maintain(Drain, Span, Span),
     WriteOff,
+    /// A manager asks the other site for these terms.
+    Plead(Box<Terms>),
+    /// The admin makes an offer of such a request, or with `false` turns it down.
+    AnswerPlea(bool),
 }
 
 impl Move {
@@ -69,6 +75,35 @@ impl Move {
             Self::Maintain(drain, after, lasts) => site
                 .execute(now, Drain { window: Some(now + after..now + after + lasts), ..drain })
                 .map(|()| None),
+            Self::Plead(terms) => {
+                let (home, user, vo_name) = (site.id(), governance::USER.into(), named(governance::NAME));
+                let (terms, expires, note) = (*terms, Time::NEVER, String::new());
+                let plea = Plea {
+                    home,
+                    host: other,
+                    user,
+                    vo_name,
+                    terms,
+                    expires,
+                    note,
+                    issued: now,
+                    rejection: None,
+                };
+                site.execute(now, plea).map(|()| None)
+            }
+            Self::AnswerPlea(is_taken_up) => {
+                let Some(plea) = site.pleas().find(|plea| plea.other(site.id()) == other).cloned() else {
+                    return Ok(None);
+                };
+                let (give, take) = (plea.terms.clone(), plea.terms.clone());
+                let deal = Deal { give, take, expires: plea.expires, notice: Span::ZERO };
+                match is_taken_up {
+                    true => site
+                        .execute(now, command::TakeUpPlea { plea: plea.id(), deal, note: plea.note })
+                        .map(Some),
+                    false => site.execute(now, command::RejectPlea(plea.id(), "no".into())).map(|()| None),
+                }
+            }
             Self::WriteOff => site.execute(now, command::WriteOffPartner(other)).map(|_| None),
             Self::Resume => Ok((site.execute(now, command::Resume::default()), None).1),
         }
@@ -140,6 +175,20 @@ impl Script {
         let expires = if dice.chance(0.15) { Time(dice.span(300..=3600).0) } else { Time::NEVER };
         let (give, take) = (dice.terms(vos.clone(), self.transit), dice.terms(vos, self.transit));
         Box::new(Deal { give, take, expires, notice: dice.span(0..=120) })
+    }
+
+    /// Adds a manager's request for resources, which the admins at both ends answer, perhaps at the same time.
+    pub(super) fn draw_plea(&mut self, dice: &mut Dice) {
+        let (home, mut at) = (dice.0.usize(..self.plans.len()), dice.before(self.storm));
+        let pair = [home, dice.other(home, self.plans.len())];
+        let terms = dice.terms(vec![governance::vo()], self.transit);
+        self.acts.push((at, Act::Deal(pair[0], pair[1], Move::Plead(terms.into()))));
+        for turn in 0..4 {
+            let (side, answer) =
+                (dice.0.usize(..2), if turn < 2 { Move::AnswerPlea(dice.chance(0.8)) } else { Move::Accept });
+            at = at + dice.span(0..=20);
+            self.acts.push((at, Act::Deal(pair[side], pair[1 - side], answer)));
+        }
     }
 
     /// Adds maintenance, hours for guests, and a partner that stays away for so long that it is written off.

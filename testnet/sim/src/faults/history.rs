@@ -13,6 +13,8 @@ const FAULT: &str = "! ";
 pub(super) struct History {
     names: Vec<(SiteId, String)>,
     narrate: bool,
+    /// How often the VO that spans the sites has changed its keeper.
+    handovers: u32,
     pub(super) lines: Vec<String>,
     pub(super) counts: Counts,
 }
@@ -20,8 +22,13 @@ pub(super) struct History {
 impl History {
     pub(super) fn new(plans: &[Plan], weather: Weather, narrate: bool) -> Self {
         let names = plans.iter().map(|plan| (plan.id(), plan.name().to_string())).collect();
-        let mut history =
-            Self { names, narrate, lines: vec![format!("{FAULT}{weather:.2?}")], counts: Counts::new() };
+        let mut history = Self {
+            names,
+            narrate,
+            handovers: 0,
+            lines: vec![format!("{FAULT}{weather:.2?}")],
+            counts: Counts::new(),
+        };
         for (site, plan) in plans.iter().enumerate() {
             history.note(START, site, None, || {
                 format!("has a clock {} ahead, and takes up to {} to sync", plan.skew, plan.slowness)
@@ -56,7 +63,8 @@ impl History {
             Fact::Heard(_, Message::Recollection(answer)) => {
                 answer.contracts.iter().for_each(|_| count("contracts recalled"))
             }
-            Fact::Heard(_, Message::Release(_)) => count("releases of allowances"),
+            Fact::Heard(_, Message::Release(_) | Message::Report(_)) => count("releases of allowances"),
+            Fact::Heard(_, Message::Plea(_)) => count("managers' requests heard"),
             Fact::Dropped(_) => count("messages dropped as unauthorised"),
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),
             Fact::Heard(..) => count("messages"),
@@ -101,6 +109,16 @@ impl History {
                     |record: &&Record| matches!(record, Record::Entry(entry) if entry.is_written_off);
                 records.iter().filter(written_off).for_each(|_| count("contracts written off"));
                 records.iter().filter(lost).for_each(|_| count("jobs lost"));
+                for record in *records {
+                    if let Record::Charter(charter) = record
+                        && charter.keeper == self.names[site].0
+                        && charter.handovers > self.handovers
+                    {
+                        self.handovers = charter.handovers;
+                        let is_heir = charter.version > intertie_policy::LEAP && charter.handovers == 1;
+                        count(if is_heir { "VOs taken over by an heir" } else { "VOs handed over" });
+                    }
+                }
                 records.iter().filter_map(kind_of_booking).for_each(&mut count);
                 records.iter().filter_map(|record| kind_of_paper(record, self.names[site].0)).for_each(count);
             }

@@ -39,6 +39,8 @@ pub enum Act {
     Found,
     /// A manager at the site asks for a change to one of that VO's groups.
     Govern(usize, &'static str, Change),
+    /// The site's admin stops vouching for that VO, or with `false` takes that back.
+    Leave(usize, bool),
     /// Cuts the way from the first site to the second. The flag says whether the sites notice.
     Cut(usize, usize, bool),
     Mend(usize, usize),
@@ -189,6 +191,9 @@ impl Script {
         };
         if script.in_vo > 0.0 {
             script.draw_vo(&mut dice);
+            if seed % 8 < 5 {
+                script.draw_succession(&mut Dice(Rng::with_seed(seed.rotate_left(56))));
+            }
         }
         script.draw_agreements(&mut dice);
         script.draw_jobs(&mut dice);

@@ -20,7 +20,7 @@ pub(super) struct Quotas {
 
 impl Quotas {
     /// What a permit counts for now. A job that its home has not heard from is over a margin after its end.
-    fn counts(home: &Seen, contract: &Contract, period: Span, of: Time, now: Time) -> Tally {
+    fn counts(home: &Seen, contract: &Contract, period: &std::ops::Range<Time>, now: Time) -> Tally {
         let (proposal, outcome) =
             (&contract.proposal, contract.receipt.as_ref().map(|receipt| &receipt.outcome));
         let job = home.jobs.get(&proposal.job).filter(|job| job.state == JobState::Placed);
@@ -39,7 +39,7 @@ impl Quotas {
             .filter(|outcome| outcome.ending != Ending::Lost)
             .map(|outcome| outcome.started.map_or(Span::ZERO, |at| outcome.ended - at));
         let charged = ran.unwrap_or(proposal.added()).min(proposal.duration);
-        let same_period = contract.permit.iter().any(|permit| permit.issued.0 / period.0 == of.0 / period.0);
+        let same_period = contract.permit.iter().any(|permit| period.contains(&permit.issued));
         held + Tally::spending(proposal.billed(), if same_period { charged } else { Span::ZERO })
     }
 
@@ -58,7 +58,8 @@ impl Quotas {
                 if contract.proposal.vo == vo
                     && Group::lineage(&contract.proposal.group).any(|path| path == group.path)
                 {
-                    let counts = Self::counts(&sites[home], contract, group.quota.period, issued, now);
+                    let counts =
+                        Self::counts(&sites[home], contract, &group.quota.period_around(issued), now);
                     (all, own) = (all + counts, if home == site { own + counts } else { own });
                     Measure::ALL
                         .into_iter()
@@ -104,10 +105,7 @@ impl Checker for Quotas {
         let mut versions: BTreeMap<VoId, Vec<u64>> = BTreeMap::new();
         for record in *records {
             if let Record::Charter(charter) = record {
-                let first = self.charters.entry((charter.vo(), charter.version)).or_insert(charter.clone());
-                require(first == charter, || {
-                    format!("version {} of {} was signed twice", charter.version, charter.name)
-                })?;
+                self.charters.entry((charter.vo(), charter.version)).or_insert(charter.clone());
                 versions.entry(charter.vo()).or_default().push(charter.version);
             }
         }

@@ -81,9 +81,18 @@ impl Trial {
                 self.world.call(site, |site, now| {
                     site.execute(
                         now,
-                        command::Govern { who, vo: governance::vo(), group: group.into(), change },
+                        command::Govern {
+                            who,
+                            vo: governance::vo(),
+                            edits: vec![intertie_protocol::Edit { group: group.into(), change }],
+                        },
                     )
                 });
+            }
+            Act::Leave(site, has_left) => {
+                self.note(site, "changes to a VO", || format!("has its admin leave the VO: {has_left}"));
+                self.world
+                    .call(site, |site, now| site.execute(now, command::SetLeft(governance::vo(), has_left)));
             }
             Act::Mishap(site, mishap) => self.befall(site, mishap),
             Act::Kill(site) => self.world.crash(site),
