@@ -160,15 +160,19 @@ pub(crate) fn add_demand(charter: &Charter, central: Quotas, groups: &mut [Movab
             let is_behind =
                 [false, ask[Measure::Gpus] > 0].iter().any(|gpus| held_back.contains(&(queue.path, *gpus)));
             let has_room = short.is_empty() && play.central.check(queue.path, ask.held(), Time(0)).is_ok();
-            if short.iter().any(|(_, measure)| measure.is_spent()) {
+            let is_affordable = !short.iter().any(|(_, measure)| measure.is_spent());
+            for index in
+                queue.lineage.iter().filter(|_| claim == Claim::Oldest && is_affordable && !is_behind)
+            {
+                play.groups[*index].claimant.get_or_insert(queue.site);
+            }
+            if !is_affordable {
                 // No job's end brings back a budget, so nothing waits behind this job.
             } else if has_room && (!is_behind || claim < Claim::BeyondPart) {
                 play.take(queue, ask);
             } else {
                 for &(index, measure) in short.iter().filter(|_| !is_behind) {
-                    let group = &mut play.groups[index];
-                    group.next[measure as usize].get_or_insert(queue.site);
-                    group.claimant = group.claimant.or((claim == Claim::Oldest).then_some(queue.site));
+                    play.groups[index].next[measure as usize].get_or_insert(queue.site);
                 }
                 held_back.insert((queue.path, short.iter().any(|(_, measure)| *measure == Measure::Gpus)));
                 // The other sites are cut back for it, so that they start nothing new in the room that their jobs leave.

@@ -255,6 +255,14 @@ fn a_site_gets_its_part_back_and_keeps_its_floor() {
 }
 
 #[test]
+fn the_oldest_job_gets_its_turn_although_it_is_larger_than_its_sites_part() {
+    let even = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=48"))]);
+    let (wide, narrow) =
+        (Home { used: &[], waiting: &[("/vo", 32)] }, Home { used: &[], waiting: &[("/vo", 16)] });
+    assert_eq!(caps(&settled(even, &[Some(wide), Some(narrow), Some(narrow)]))[0], 32);
+}
+
+#[test]
 fn a_lenders_idle_quota_follows_the_borrower() {
     let even = at_three_sites(&[
         ("/vo/a", quota(Mode::Extensible, "cpus=9")),

@@ -52,6 +52,8 @@ struct Vo {
     overview: Option<(SiteId, Overview)>,
     last_report: Time,
     last_overview: Time,
+    /// When the versions that the keeper has signed would be through, had it kept to its pace.
+    paced_until: Time,
     /// When the charter or the key was last sent again, in case it had been lost.
     repeated: Time,
 }

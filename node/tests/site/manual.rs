@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::harness::{Said, Site, until};
+use crate::harness::{Said, Site};
 
 pub(crate) fn examples(page: &str, language: &str) -> Vec<String> {
     let text =
@@ -30,13 +30,23 @@ pub(crate) fn run(site: &Site, script: &str) -> String {
 fn the_vo_managers_guide_can_be_followed() {
     let [north, south, east] =
         ["north", "south", "east"].map(|name| Site::serving(&format!("{name} --cpus 8")));
-    for partner in [&south, &east] {
-        north.lend("cpus=8", partner);
+    for (one, other) in [(&north, &south), (&north, &east), (&south, &east)] {
+        one.lend("cpus=8", other);
     }
-    std::os::unix::fs::symlink(south.dir(), north.home().join("south")).unwrap();
+    for (name, site) in [("south", &south), ("east", &east)] {
+        std::os::unix::fs::symlink(site.dir(), north.home().join(name)).unwrap();
+    }
     let said = run(&north, &examples("vo-manager.md", "sh").concat());
-    assert!(said.contains("the quota of /atlas/analysis allows 7 CPUs"), "{said}");
-    until(|| east.say("vo show atlas").stdout.contains("carol@east"));
+    let expected = [
+        "the quota of /atlas/analysis allows 7 CPUs",
+        "every month; renews",
+        "add the member erin@east",
+        "add the manager grace@east",
+        "has left",
+    ];
+    assert!(expected.iter().all(|words| said.contains(words)), "{said}");
+    let shown = east.json("vo show atlas");
+    assert!(shown["keeper"] == "east" && shown.to_string().contains("carol@east"), "{shown}");
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn a_budget_refunds_what_was_not_used_and_survives_a_restart() {
 }
 
 #[test]
-fn a_second_site_gets_half_and_its_manager_rebalances() {
+fn a_second_site_gets_what_it_needs_unless_the_split_leaves_it_out() {
     let (north, [south]) = atlas(["south --cpus 8"], "");
     let me = text(&north.json("vo show atlas")["groups"][0]["managers"][0]).replace("north", "south");
     for line in ["quota set atlas cpus=4", "vo site add atlas south"] {
@@ -81,12 +81,14 @@ fn a_second_site_gets_half_and_its_manager_rebalances() {
     north.say(&format!("vo manager add atlas {me}")).ok();
     until(|| south.say("run --vo atlas -- true").status == 0);
 
+    south.say("quota split atlas north=1").ok();
     let job = south.submit("--vo atlas --cpus 4 -- true");
     assert_eq!(south.list(&format!("explain {job}"))[0]["rule"], "quota.allowance");
     south.say("quota rebalance atlas").ok();
     assert_eq!(south.json(&format!("job wait {job}"))["state"], "done");
-    let allowances = north.list("quota show atlas")[0]["allowances"].clone();
-    assert_eq!([0, 1].map(|site| allowances[site]["allowance"]["cpus"].clone()), [0, 4]);
+    let allowance =
+        |site: usize| north.list("quota show atlas")[0]["allowances"][site]["allowance"]["cpus"].clone();
+    until(|| [0, 1].map(allowance) == [2, 2]);
 }
 
 #[test]

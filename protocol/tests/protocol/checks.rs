@@ -138,7 +138,7 @@ fn a_charter_is_bounded() {
             it,
             edge,
             |c, n| c.groups[1].quota.period = Span::minutes(n as u64),
-            "a period is whole hours, from 1h to 366d",
+            "a period is a month, or whole hours from 1h to 366d",
         );
     }
     bounded(it, [0, 1], |c, n| c.groups.rotate_left(n), "a charter's groups are out of order");

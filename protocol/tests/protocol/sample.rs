@@ -145,7 +145,7 @@ pub(crate) fn rule() -> Rule {
     }
 }
 
-fn charter() -> Charter {
+pub(crate) fn charter() -> Charter {
     let [nominal, cap, held, excess] = [1, 2, 3, 4].map(|part| Tally([part; 6]));
     let allowances = vec![Allowance { weight: 5, nominal, cap, held, excess }];
     let production = Group {

@@ -52,6 +52,27 @@ fn release() -> Signed<Release> {
     NORTH.key().sign(Release { vo: sample::OTHER_VO, version: 3, issued: START, groups })
 }
 
+fn governed() -> Charter {
+    let mut charter = sample::charter();
+    (charter.groups[0].floor, charter.groups[0].quota.period) = (Tally([1, 0, 0, 0, 2, 0]), Quota::MONTH);
+    let heir = Heir { site: SOUTH.id(), after: Span::days(7), must_see: 2, is_dismissed: true };
+    Charter { heir: Some(heir), handovers: 3, ..charter }
+}
+
+fn plea() -> Plea {
+    Plea {
+        home: NORTH.id(),
+        host: SOUTH.id(),
+        user: "ada".into(),
+        vo_name: sample::name("atlas"),
+        terms: Terms::lending(sample::amount(8, 16, 1), vec![sample::OTHER_VO]),
+        expires: START + Span::days(90),
+        note: "for spring".into(),
+        issued: START,
+        rejection: Some((SOUTH.id(), "busy".into())),
+    }
+}
+
 fn revocation() -> Signed<Revocation> {
     RootKey::from_secret(&[0x69; 32]).sign(Revocation { serial: 1, issued: START })
 }
@@ -317,6 +338,57 @@ fn features() -> Vec<Vector> {
         })),
         variant(Message::WantWith(want, extras.clone())),
         variant(Message::PeopleKey(intertie_protocol::VoId([2; 32]), [9; 32])),
+        Vector {
+            name: "intertie/charter/2".into(),
+            ..document(RootKey::from_secret(&[0x76; 32]).sign(governed()))
+        },
+        variant(Message::Report(Report {
+            release: release(),
+            lines: vec![Line { path: "/atlas".into(), jobs: vec![(START, Tally([1, 2, 3, 4, 5, 6]))] }],
+            is_leaving: true,
+        })),
+        variant(Message::Overview(Overview {
+            vo: sample::OTHER_VO,
+            issued: START,
+            groups: release().groups.clone(),
+            missing: vec![SOUTH.id()],
+        })),
+        variant(Message::PetitionWith(
+            Petition {
+                id: 1,
+                vo: sample::OTHER_VO,
+                edition: 2,
+                user: "ada".into(),
+                group: "/atlas".into(),
+                change: Change::AddGroup,
+            },
+            vec![Edit { group: "/atlas/a".into(), change: Change::SetShare(3) }],
+        )),
+        variant(Message::VoKey(sample::OTHER_VO, [8; 32])),
+        variant(Message::Plea(plea())),
+        value("Plea", plea()),
+        variant(Change::SetFloor(Tally([1, 2, 3, 4, 5, 6]))),
+        variant(Change::HandOver(SOUTH.id())),
+        variant(Change::NameHeir(SOUTH.id(), Span::days(7))),
+        variant(Change::DismissHeir),
+        variant(Change::Forget(SOUTH.id())),
+        variant(Change::Recover),
+        variant(Opening::Census { vo: sample::OTHER_VO, during: START..START + Span::days(1) }),
+        value(
+            "Census",
+            Census {
+                rows: vec![Consumption {
+                    group: "/atlas".into(),
+                    user: "ada".into(),
+                    home: NORTH.id(),
+                    host: SOUTH.id(),
+                    jobs: 1,
+                    cpu_ms: 2,
+                    gpu_ms: 3,
+                }],
+                missing: vec![SOUTH.id()],
+            },
+        ),
         variant(Part::Stdin),
         variant(Opening::Manifest { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),
         variant(Opening::Chunks { contract: Hash([0x6a; 32]), tree: Hash([0x74; 32]) }),

@@ -73,6 +73,7 @@ fn draft_part(
     proposal.work.iter_mut().for_each(|work| work.task = task.hash());
     // The charter may have changed while the sites were asked, and only the present version is sure to be kept.
     proposal.charter = with.base.vos.cited(proposal.vo);
+    with.base.vos.archive_charter(&mut with.base.cx, &proposal);
     let Amount { cpus, memory, gpus } = proposal.shape.total();
     let request = Request {
         demand: Demand::new(cpus, proposal.shape.nodes, Some(memory), gpus),
@@ -155,7 +156,6 @@ impl Coallocations {
                 run.start + Appointment::LEEWAY
             });
         }
-        parts.iter().for_each(|(part, _)| with.base.vos.archive_charter(&mut with.base.cx, part));
         let mut draft =
             Draft { parts: vec![], dropped, run, answer_by, permit_by, refused: None, is_guess: false };
         for (rank, (proposal, amends)) in parts.into_iter().enumerate() {

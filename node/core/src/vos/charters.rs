@@ -89,6 +89,7 @@ impl Vos {
                     overview: None,
                     last_report: Time(0),
                     last_overview: Time(0),
+                    paced_until: Time(0),
                     repeated: cx.now,
                 }
             }

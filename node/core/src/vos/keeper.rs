@@ -14,6 +14,12 @@ use crate::contracts::OpenContracts;
 use crate::peers::Peers;
 use crate::records::Record;
 use crate::restore::Restore;
+use crate::timers::Timer;
+
+/// Once it has signed `BURST` versions in quick succession without a manager's word, the keeper signs one in this time. Every
+/// holder has to store each of them.
+const PACE: Span = Span::seconds(3);
+const BURST: u64 = 64;
 
 /// What governing a VO needs from the rest of the site.
 pub(crate) struct Governing<'a> {
@@ -135,6 +141,19 @@ impl Vos {
         if self.check_fence(with.peers, vo, with.cx.now).is_err() {
             return;
         }
+        let due = self.all[&vo].paced_until - PACE * BURST;
+        if with.cx.now < due {
+            return with.cx.timers.no_later_than(Timer::Vo(vo), due);
+        }
+        let version = self.known_charter(vo).version;
+        self.sign_what_is_due(with, vo);
+        let known = self.vo_mut(vo);
+        if known.charter().version != version {
+            known.paced_until = known.paced_until.max(with.cx.now) + PACE;
+        }
+    }
+
+    fn sign_what_is_due(&mut self, with: &mut Governing, vo: VoId) {
         let mut charter = Charter::clone(self.known_charter(vo));
         let is_leaving =
             |site: &&SiteId| self.all[&vo].reports.get(site).is_some_and(|report| report.is_leaving);

@@ -301,6 +301,8 @@ pub(crate) fn of_format_2() -> Vec<Record> {
             is_revoked: true,
             is_over: false,
         }),
+        Record::Stance(intertie_core::Stance { vo: VO, promised: Time(123), has_left: true }),
+        Record::Plea(HASH, Some(vector("Plea"))),
     ]);
     records
 }
