@@ -220,7 +220,7 @@ fn checked_floor(floor: Tally, group: &Group, sites: u64) -> Result<Tally, Refus
             return refuse(
                 RuleName::QuotaSplit,
                 format!(
-                    "a floor of {each} has no effect, since the quota of {} does not limit that",
+                    "a floor of {each} has no effect, since {} may hold or borrow any amount of that",
                     group.path
                 ),
             );

@@ -92,8 +92,7 @@ pub(super) fn balances(all: &[BalanceView]) -> String {
 
 fn write_off(one: &BalanceView) -> String {
     let Some(done) = &one.written_off else { return String::new() };
-    let open =
-        "their jobs may still run, or only pass through; run this again when their time limits are over";
+    let open = "their jobs may still run, only pass through, or have results that are kept for 7 days; run this again after that";
     fields([
         ("partner", Some(one.partner.clone())),
         ("contracts written off", Some(done.contracts.to_string())),

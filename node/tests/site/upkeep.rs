@@ -53,11 +53,10 @@ fn partners_see_maintenance_ahead_and_send_only_what_ends_before_it() {
     until(|| north.list("peers")[0]["maintenance"].as_array().unwrap().len() == 1);
     north.say("run --at south --time 20m -- true").ok();
     let long = north.submit("--cpus 2 --time 40m -- true");
-    let verdicts = north.list(&format!("explain {long}"));
-    assert!(
-        verdicts.iter().any(|one| one["site"] == "south" && text(&one["reason"]).contains("maintenance")),
-        "{verdicts:?}"
-    );
+    until(|| {
+        let start = north.list(&format!("explain {long}"))[1]["earliest_start"].clone();
+        start.is_string() && crate::reservations::instant(&start) > in_minutes(85)
+    });
     assert_eq!(south.list("explain --time 40m --at south")[0]["fits"], "later");
     assert_eq!(south.json("resume --planned"), json!([]));
     assert_eq!(north.json(&format!("job wait {long}"))["state"], "done");
@@ -71,18 +70,23 @@ fn partners_see_maintenance_ahead_and_send_only_what_ends_before_it() {
 #[test]
 fn a_partner_that_stays_away_is_written_off_and_its_return_undoes_that() {
     let (mut north, mut south) = Site::pair("cpus=8");
-    let job = north.submit("--at south -- echo up; sleep 3");
-    north.await_output(&job);
+    let [silent, loud] =
+        ["sleep 3", "echo up; sleep 3"].map(|script| north.submit(&format!("--at south -- {script}")));
+    north.await_output(&loud);
+    until(|| north.json(&format!("job show {silent}"))["state"] == "running");
     south.say("ledger write-off north").refused(&["is connected"]);
     north.end(Signal::KILL);
     until(|| south.say("ledger write-off north").stderr.contains("agreement end north"));
     south.say("agreement end north").ok();
-    until(|| south.json("ledger write-off north")["written_off"]["contracts"] == 1);
+    until(|| south.list("guests").iter().all(|guest| guest["state"] != "running"));
+    let done = south.json("ledger write-off north")["written_off"].clone();
+    assert_eq!([&done["contracts"], &done["still_open"]], [1, 1], "the results that are owed are kept");
     south.reconfigure("", "");
-    assert_eq!(south.list("contract list")[0]["state"], "written-off");
+    assert_eq!(south.list("contract list").iter().filter(|one| one["state"] == "written-off").count(), 1);
 
     north.start();
-    assert_eq!(settled(&north, &south).len(), 1);
+    assert_eq!(settled(&north, &south).len(), 2);
+    assert_eq!(north.say(&format!("job logs {loud}")).ok(), "up\n");
     assert!(south.list("ledger balance")[0]["written_off"].is_null());
 }
 

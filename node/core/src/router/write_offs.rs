@@ -1,11 +1,21 @@
 //! Giving up on the contracts with a partner that is gone for good, and taking them up again if it comes back after all.
 
-use intertie_protocol::{Refusal, RuleName, SiteId};
+use intertie_protocol::{Contract, Refusal, RuleName, SiteId, Time};
 
 use super::facts::hand_out_facts;
 use super::startup::restore_entry;
+use crate::base::retained_until;
 use crate::records::{Entry, WriteOff};
 use crate::state::State;
+
+/// Whether the contract still binds its host to keep files for the job's user, who may yet come for them.
+fn keeps_results(contract: &Contract, now: Time) -> bool {
+    let files = contract
+        .receipt
+        .iter()
+        .flat_map(|receipt| [receipt.outcome.stdout, receipt.outcome.stderr, receipt.outcome.outputs]);
+    files.flatten().next().is_some() && retained_until(contract).is_some_and(|until| now < until)
+}
 
 /// Writes off the contracts that are surely over, and returns the number of those that stay open.
 pub(super) fn write_off(state: &mut State, partner: SiteId) -> Result<usize, Refusal> {
@@ -44,6 +54,7 @@ pub(super) fn write_off(state: &mut State, partner: SiteId) -> Result<usize, Ref
             false => {
                 contract.onward.is_empty()
                     && contract.receipt.is_some()
+                    && !keeps_results(&contract, now)
                     && provider.reservation(proposal.tenancy()).is_none()
             }
         };

@@ -41,7 +41,7 @@ impl Vos {
                     "{name} is no partner of {}; the VO's keeper and its heir need an agreement with every vouching site",
                     with.peers.name_of(*other)
                 );
-                return Err(Refusal::never(RuleName::VoVoucher, reason));
+                return Err(Refusal::later(RuleName::VoHeir, reason, None));
             }
         }
         Ok(())

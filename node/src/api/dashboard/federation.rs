@@ -64,7 +64,9 @@ fn attention(status: &Status) -> Markup {
         @for drain in &status.drains {
             p.warning.waits {
                 @if drain.until.is_some() { "Planned maintenance: " } @else { "Drained: " } (text(drain.to_string()))
-                ". An admin lifts that with " code { "intertie resume" } "."
+                ". An admin lifts that with " code {
+                    "intertie resume" @if drain.from.is_some_and(|from| from > jiff::Timestamp::now()) { " --planned" }
+                } "."
             }
         }
     }

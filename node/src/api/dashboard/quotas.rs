@@ -105,15 +105,16 @@ fn history(site: &intertie_core::Site, vo: VoId) -> Option<Markup> {
 fn rows((quota, may_edit): (&QuotaView, bool)) -> Vec<Markup> {
     let borrowed = Tally::from(quota.borrowed);
     let group = html! {
-        td { (quota.group) } td { (terms(quota)) }
+        td { (quota.group) }
         td { (usage(quota.used, quota.limit)) @if borrowed != Tally::UNLIMITED { div { "borrowing " (borrowed) } } }
-        td { (quota.waiting_cpus) }
+        td { (terms(quota)) } td { (quota.waiting_cpus) }
         td { @if may_edit { a href={ "#/quotas/edit?group=" (quota.group) } aria-label={ "Edit " (quota.group) } { "Edit" } } }
     };
     let allowances = quota.allowances.iter().map(|part| {
         html! {
-            td.faint { "↳ from " (part.site) } td.faint { "allowance" @if part.releasing { ", being moved" } }
+            td.faint { "↳ from " (part.site) }
             td { @if let Some(used) = part.used { (usage(used, part.allowance)) } @else { (Tally::from(part.allowance)) span.faint { "; its usage is in the sum above" } } }
+            td.faint { "allowance" @if part.releasing { ", being moved" } }
             td { @if let Some(cpus) = part.waiting_cpus { (cpus) } } td {}
         }
     });
@@ -142,7 +143,7 @@ pub(super) async fn list(daemon: State, caller: Who, subtree: Params<Subtree>) -
             @if !vo[0].0.missing.is_empty() {
                 p.warning.waits { "The usage at " (text(vo[0].0.missing.join(", "))) " is old or lacking, since it cannot be reached." }
             }
-            (table(&["Group", "Terms", "Used of its quota, at all sites", "CPUs waiting", "Change"], vo.iter().copied().flat_map(rows), html! {}))
+            (table(&["Group", "Used at all sites", "Terms", "CPUs waiting", "Change"], vo.iter().copied().flat_map(rows), html! {}))
             @if let Some(chart) = charts.get(&vo[0].0.vo_id) { (chart) }
         }
         @if quotas.iter().all(|quota| Tally::from(quota.limit) == Tally::UNLIMITED) {

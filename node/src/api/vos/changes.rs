@@ -21,9 +21,10 @@ use crate::config::UserAt;
 use crate::daemon::{answers, change_in_words};
 
 const KEEPER_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
-/// A change is worked out and tried anew while others come in between, or while the VO's heir has yet to hear of the last.
+/// A change is worked out and tried anew while others come in between, while the VO's heir has yet to hear of the last,
+/// or while word of a new agreement may be on its way.
 const MOST_ATTEMPTS: u32 = 20;
-const PAUSE: Duration = Duration::from_millis(50);
+const PAUSE: Duration = Duration::from_millis(125);
 
 pub(super) fn quota(asked: &NewQuota) -> Result<Quota, Failure> {
     let typed = asked.mode.as_deref().unwrap_or("fixed").trim();
@@ -190,7 +191,7 @@ pub(in crate::api) async fn amend(
         Change::DismissHeir => site.charter(vo).is_none_or(|charter| charter.heir.is_none()),
         _ => true,
     };
-    for _ in 0..5 * MOST_ATTEMPTS {
+    for _ in 0..2 * MOST_ATTEMPTS {
         let change = edits[0].change.clone();
         if daemon.engine.query(move |site| is_settled(site, &change)).await {
             break;
