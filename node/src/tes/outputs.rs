@@ -130,6 +130,7 @@ pub(crate) fn find(outputs: &[Output], mut archive: &File) -> Result<Found> {
         );
         Ok(())
     })?;
+    let mut sources = BTreeMap::new();
     for (index, output) in outputs.iter().enumerate() {
         let wildcards =
             output.has_wildcards().then(|| Wildcards::of(output)).transpose().map_err(anyhow::Error::msg)?;
@@ -164,6 +165,14 @@ pub(crate) fn find(outputs: &[Output], mut archive: &File) -> Result<Found> {
                 break;
             }
             let size = if let Kind::File(size) = item.kind { Some(size) } else { None };
+            let place = Path::new(&output.url).join(&within);
+            if size.is_some() && *sources.entry(place).or_insert(path) != path {
+                found.missing.push(format!(
+                    "{} is not written, since another output goes to the same URL",
+                    abridged(path)
+                ));
+                continue;
+            }
             room = room
                 .checked_sub(size.unwrap_or(0) + 128)
                 .context("the outputs name the same files too often")?;

@@ -69,7 +69,7 @@ fn snakemake_follows_its_page_runs_a_container_and_cancels_on_ctrl_c() {
     shell: "(cat /app/note; python) > {output}"
 rule greedy:
     output: "greedy"
-    resources: gpu=3
+    resources: gpu="3"
     shell: "true"
 rule slow:
     output: "slow"

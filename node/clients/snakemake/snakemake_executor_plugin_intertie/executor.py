@@ -37,7 +37,9 @@ def _resources(job: Any) -> intertie.Options:
         options["memory"] = f"{int(numbers['mem_mb'])}M"
     if "runtime" in numbers:
         options["time"] = f"{int(numbers['runtime'] * 60)}s"
-    if gpus := numbers.get("gpu") or numbers.get("gpus") or numbers.get("nvidia_gpu"):
+    if gpus := resources.get("gpu") or resources.get("gpus") or resources.get("nvidia_gpu"):
+        if not str(gpus).strip().isdecimal():
+            raise WorkflowError(f"rule {job.name} asks for the GPUs {gpus!r}; write their number, such as gpu=1")
         options["gpus"] = int(gpus)
     options["flags"] = shlex.split(str(resources.get("intertie_flags", "")))
     return options

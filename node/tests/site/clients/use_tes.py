@@ -96,6 +96,9 @@ assert [one.id for one in first.tasks + second.tasks][:5] == [slow, huge, lazy, 
 assert second.next_page_token is None and client.get_service_info().type["artifact"] == "tes"
 hostile = create(shell("mkdir /kept/.git; touch /kept/.git/hook"), outputs=[output("kept", "/kept", type="DIRECTORY")])
 losing = create(shell("touch /vol/a; chmod 0 /vol/a"), shell("true"), volumes=["/vol"])
+twice = create(shell("echo a > /out/a; echo b > /out/b"), outputs=[output("one", "/out/a"), output("one", "/out/b")])
+ended(twice, "SYSTEM_ERROR", "/out/b is not written")
+assert Path("one").read_text() == "a\n"
 ended(hostile, "SYSTEM_ERROR", "a hidden entry that exists")
 assert len(ended(losing, "SYSTEM_ERROR", "unreadable").logs) == 1 and files("kept") == {}
 print("passed")
