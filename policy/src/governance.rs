@@ -18,7 +18,9 @@ pub fn check_manager(charter: &Charter, person: &Person, path: &str, change: &Ch
         Change::AddSite(_) | Change::RemoveSite(_) | Change::SetLease(_) | Change::Dissolve => {
             &charter.groups[0].path
         }
-        Change::HandOver(_)
+        // A floor takes room in every group above its own.
+        Change::SetFloor(_)
+        | Change::HandOver(_)
         | Change::NameHeir(..)
         | Change::DismissHeir
         | Change::Forget(_)
@@ -73,7 +75,13 @@ fn make(
         return refuse(RuleName::VoDissolved, format!("the VO {} is dissolved", charter.name));
     }
     if matches!(change, Change::AddGroup | Change::SetQuota(_) | Change::SetShare(_)) {
-        for path in Group::lineage(path).take(Group::DEEPEST + 1) {
+        if Group::lineage(path).count() > Group::DEEPEST || path.len() > 255 {
+            return refuse(
+                RuleName::VoCharter,
+                "groups are more than 8 deep, or a path is longer than 255 bytes".into(),
+            );
+        }
+        for path in Group::lineage(path) {
             if let Err(place) = charter.groups.binary_search_by(|group| group.path.as_str().cmp(path)) {
                 charter.groups.insert(place, Group::new(path.into()));
             }
@@ -103,6 +111,14 @@ fn make(
             return refuse(
                 RuleName::VoVoucher,
                 "that site does not vouch for the VO; add it with `intertie vo site add`".into(),
+            );
+        }
+        Change::AddMember(person) | Change::AddManager(person)
+            if person.user.len() > Person::LONGEST_NAME =>
+        {
+            return refuse(
+                RuleName::VoPerson,
+                format!("a person's name may have {} bytes", Person::LONGEST_NAME),
             );
         }
         Change::AddManager(person) if person.user == "*" => {
@@ -136,10 +152,7 @@ fn make(
         }
         Change::RemoveSite(site) | Change::Forget(site) => {
             if matches!(change, Change::Forget(_)) {
-                let Some(holder) = charter.holders.iter_mut().find(|holder| holder.site == *site) else {
-                    return refuse(RuleName::VoVoucher, "that site holds nothing of the VO".into());
-                };
-                holder.expires = holder.expires.min(now - LEASE_MARGIN);
+                forget(charter, *site, now)?;
                 charter.heir.take_if(|heir| heir.site == *site);
             }
             charter.vouchers.retain(|voucher| voucher != site);
@@ -155,6 +168,9 @@ fn make(
         Change::Dissolve => charter.vouchers.clear(),
         Change::Split(weights) if weights.iter().any(|(site, _)| !charter.vouchers.contains(site)) => {
             return refuse(RuleName::VoVoucher, "a site in the split does not vouch for the VO".into());
+        }
+        Change::Split(weights) if !weights.is_empty() && weights.iter().all(|(_, weight)| *weight == 0) => {
+            return refuse(RuleName::QuotaSplit, "a split must give some site a weight above 0".into());
         }
         Change::Split(_) | Change::Rebalance => {
             let groups =
@@ -206,6 +222,23 @@ fn make(
             None => return refuse(RuleName::VoVoucher, "the VO has no heir".into()),
         },
         Change::Recover => return refuse(RuleName::VoVoucher, "only the VO's heir can take it over".into()),
+    }
+    Ok(())
+}
+
+/// Ends a site's lease now. Its hours stay set aside, since it may have spent them. Where an heir has taken them to be
+/// unlimited, they become what the site was last known to have.
+fn forget(charter: &mut Charter, site: SiteId, now: Time) -> Result<(), Refusal> {
+    let Some(place) = charter.holders.iter().position(|holder| holder.site == site) else {
+        return refuse(RuleName::VoVoucher, "that site holds nothing of the VO".into());
+    };
+    charter.holders[place].expires = charter.holders[place].expires.min(now - LEASE_MARGIN);
+    for one in charter.groups.iter_mut().filter_map(|group| group.allowances.get_mut(place)) {
+        let known = one.cap + one.excess;
+        one.held =
+            Tally::from_fn(
+                |measure| if one.held[measure] == u64::MAX { known[measure] } else { one.held[measure] },
+            );
     }
     Ok(())
 }

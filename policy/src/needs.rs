@@ -19,8 +19,12 @@ pub(crate) struct Movable {
     pub(crate) floor: Tally,
     /// The part of each holder. It is `None` for a holder whose allowance does not follow its demand.
     pub(crate) parts: Vec<Option<Tally>>,
-    /// What each holder needs. It begins as what the holder uses.
+    /// What each holder needs, which is what it uses and what its next jobs would take.
     pub(crate) needs: Vec<Tally>,
+    /// The part of those needs that is for jobs which have no room until jobs at other sites end.
+    pub(crate) pending: Vec<Tally>,
+    /// What each holder uses.
+    pub(crate) used: Vec<Tally>,
     /// For each measure, the holder of the first job that has to wait for it. That holder gets what is left over.
     pub(crate) next: [Option<usize>; 6],
     /// The holder of a job that is larger than its part and whose turn has come. The others give way to it.
@@ -178,6 +182,10 @@ pub(crate) fn add_demand(charter: &Charter, central: Quotas, groups: &mut [Movab
                 // The other sites are cut back for it, so that they start nothing new in the room that their jobs leave.
                 if claim < Claim::BeyondPart && !(borrows && short.is_empty()) {
                     play.take(queue, ask);
+                    for index in &queue.lineage {
+                        let pending = &mut play.groups[*index].pending[queue.site];
+                        *pending = *pending + ask;
+                    }
                 } else if ask[Measure::Gpus] == 0 {
                     queue.jobs.clear();
                 }

@@ -29,6 +29,10 @@ struct Node {
     borrows: bool,
     /// What the keeper has not given to other sites. This site's cap grows into it as they release it.
     set_aside: Tally,
+    /// The sum of the other sites' floors.
+    floors: Tally,
+    /// Whether the managers' split gives this site nothing.
+    is_left_out: bool,
     /// When the period before began, when the present period began, and when it ends.
     before: Time,
     since: Time,
@@ -99,6 +103,16 @@ impl Quotas {
         };
         let expires = place.map_or(Time::NEVER, |place| charter.holders[place].expires);
         let mut quotas = Self { expires, ..Self::idle(charter, part, half_life, now) };
+        let floors = quotas.charter.floors();
+        for ((node, group), floor) in quotas.nodes.iter_mut().zip(&quotas.charter.groups).zip(floors) {
+            let all = quotas.charter.holders.iter().zip(&group.allowances);
+            let weighted =
+                all.filter(|(holder, one)| one.weight > 0 && quotas.charter.vouchers.contains(&holder.site));
+            let others = weighted.filter(|(holder, _)| holder.site != site).count() as u64;
+            node.floors = Tally::from_fn(|measure| floor[measure].saturating_mul(others));
+            node.is_left_out = others > 0
+                && place.and_then(|place| group.allowances.get(place)).is_some_and(|own| own.weight == 0);
+        }
         account.held.iter().for_each(|(path, held)| quotas.hold(path, *held));
         for (path, hours) in &account.spent {
             let recent = hours.range((now - Quota::LONGEST_PERIOD - Span::hours(2)).0 / HOUR..);
@@ -337,16 +351,9 @@ impl Quotas {
 
     /// What no end of another job changes.
     fn check_size(&self, index: usize, measure: Measure, ask: u64, until: Time) -> Result<(), Denial> {
-        let (node, Group { path, quota, floor, allowances, .. }) =
-            (&self.nodes[index], &self.charter.groups[index]);
+        let (node, Group { path, quota, .. }) = (&self.nodes[index], &self.charter.groups[index]);
         let (whole, words) = (quota.cap()[measure], |value| measure.words(value));
-        let others = allowances
-            .iter()
-            .filter(|one| one.weight > 0)
-            .count()
-            .min(self.charter.vouchers.len())
-            .saturating_sub(1) as u64;
-        let floors = floor[measure].min(whole / (others + 1)) * others;
+        let floors = if whole == u64::MAX { 0 } else { node.floors[measure].min(whole) };
         let refusal = if ask > whole {
             let rule = if measure.is_spent() { RuleName::QuotaBudget } else { RuleName::QuotaLimit };
             Refusal::never(rule, format!("needs {}; the quota of {path} allows {}", words(ask), words(whole)))
@@ -357,10 +364,15 @@ impl Quotas {
                 words(ask)
             );
             Refusal::never(RuleName::QuotaLimit, reason)
+        } else if node.is_left_out {
+            let reason = format!(
+                "the split of {path} gives this site nothing; a manager can change that with `intertie quota split`"
+            );
+            Refusal::later(RuleName::QuotaAllowance, reason, None)
         } else if ask > node.cap[measure] {
             let (part, whole) = (words(node.cap[measure]), words(whole));
             let reason = format!(
-                "needs {}; of the {whole} in the quota of {path}, this site's allowance is {part} until the VO's keeper moves more here",
+                "needs {}; of the {whole} in the quota of {path}, this site's allowance is {part} until the VO's keeper moves more here; `intertie quota show` tells which sites hold the rest, and which cannot be reached",
                 words(ask)
             );
             // While the keeper gathers room for this job, smaller jobs must not use it up.

@@ -27,6 +27,7 @@ pub fn recoverable_at(charter: &Charter, promised: Time) -> Option<Time> {
 ///
 /// The keeper may have signed versions that the heir has never seen, and so any holder may have anything until it answers or
 /// a whole lease has passed. A holder that still goes by `last` keeps its allowance, since nobody else can have been given it.
+/// What any other had is remembered as its excess.
 pub fn recover(last: &Charter, heir: SiteId, releases: &[(SiteId, &Release)], now: Time) -> Charter {
     let mut charter = Charter {
         version: last.version + LEAP,
@@ -46,10 +47,11 @@ pub fn recover(last: &Charter, heir: SiteId, releases: &[(SiteId, &Release)], no
             && (holder.site == heir || releases.iter().any(is_current));
         holder.expires = holder.expires.max(now + last.lease);
         for allowance in charter.groups.iter_mut().filter_map(|group| group.allowances.get_mut(index)) {
-            allowance.held = Tally::UNLIMITED;
             if !keeps {
-                (allowance.cap, allowance.nominal) = (Tally::ZERO, Tally::ZERO);
+                (allowance.cap, allowance.nominal, allowance.excess) =
+                    (Tally::ZERO, Tally::ZERO, allowance.held);
             }
+            allowance.held = Tally::UNLIMITED;
         }
     }
     charter

@@ -111,8 +111,11 @@ impl<'a> Division<'a> {
         let weights: Vec<_> = (0..count).map(|site| if follows(site) { all[site] } else { 0 }).collect();
         let used = |site: usize| sites[site].used.as_ref().map(|used| used[index]);
         let mut fixed = Targets { caps: vec![Tally::ZERO; count], nominals: vec![Tally::ZERO; count] };
-        let needs = (0..count).map(|site| used(site).unwrap_or_default()).collect();
-        let (mut movable, mut parts) = (Movable { needs, ..Movable::default() }, vec![Tally::ZERO; count]);
+        let needs: Vec<_> = (0..count).map(|site| used(site).unwrap_or_default()).collect();
+        let (mut movable, mut parts) = (
+            Movable { used: needs.clone(), needs, pending: vec![Tally::ZERO; count], ..Movable::default() },
+            vec![Tally::ZERO; count],
+        );
         let mut is_stuck = [false; 6];
         for measure in Measure::ALL {
             let (whole, nominal) = (group.quota.cap()[measure], group.quota.nominal()[measure]);
@@ -207,6 +210,20 @@ impl<'a> Division<'a> {
     }
 }
 
+/// While some site still uses more than it should have, the others cannot all have their caps. What is free then goes to the jobs
+/// that can start, and after them to the first job that waits. If it were spread, it might be enough for none.
+fn gather(movable: &Movable, measure: Measure, caps: &mut [u64]) {
+    let mut sites: Vec<_> = (0..caps.len()).filter(|site| movable.parts[*site].is_some()).collect();
+    sites.sort_by_key(|site| movable.next[measure as usize] == Some(*site));
+    let taken = sum(sites.iter().map(|site| caps[*site].max(movable.used[*site][measure])));
+    let mut over = taken.saturating_sub(movable.whole[measure]);
+    for site in sites {
+        let due = (movable.needs[site] - movable.pending[site])[measure].max(movable.floor[measure]);
+        let cut = caps[site].saturating_sub(due).min(over);
+        (caps[site], over) = (caps[site] - cut, over - cut);
+    }
+}
+
 /// How much of a site's `part` of a quota its sibling groups may use.
 fn lendable(quota: &Quota, measure: Measure, part: u64) -> u64 {
     part - quota.kept_of(measure, part)
@@ -248,12 +265,7 @@ pub(crate) fn targets(
     now: Time,
 ) -> Vec<Targets> {
     let (children, count) = (children_of(charter), charter.groups.len());
-    // A floor is of no use unless the groups above leave room for it.
-    let mut floors: Vec<_> = charter.groups.iter().map(|group| group.floor).collect();
-    for index in (0..count).rev() {
-        let beneath = children[index].iter().fold(Tally::ZERO, |sum, child| sum + floors[*child]);
-        floors[index] = Tally::from_fn(|measure| floors[index][measure].max(beneath[measure]));
-    }
+    let floors = charter.floors();
     let begin = |(index, group): (usize, &'_ Group)| {
         let shape =
             |group: &Group| (group.quota, Vec::from_iter(group.allowances.iter().map(|one| one.weight)));
@@ -307,13 +319,14 @@ pub(crate) fn targets(
                 }
             }
             let most = wants[index].iter().zip(&own[index]).map(|(want, own)| *want.max(own)).collect();
-            let caps = division.divide(
+            let mut caps = division.divide(
                 movable,
                 measure,
                 movable.whole[measure],
                 &division.present(measure, |one| one.cap),
                 most,
             );
+            gather(movable, measure, &mut caps);
             let nominals = match division.nominal(measure) {
                 whole if whole != u64::MAX && !division.group.quota.borrows() => caps.clone(),
                 whole => division.divide(

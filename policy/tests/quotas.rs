@@ -263,6 +263,33 @@ fn the_oldest_job_gets_its_turn_although_it_is_larger_than_its_sites_part() {
 }
 
 #[test]
+fn what_is_free_is_not_spread_so_thin_that_no_job_starts() {
+    let mut charter = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=48"))]);
+    for (allowance, cpus) in charter.groups[0].allowances.iter_mut().zip([8, 32, 8]) {
+        (allowance.cap[Measure::Cpus], allowance.held[Measure::Cpus]) = (cpus, cpus);
+    }
+    let (waits, runs) =
+        (Home { used: &[], waiting: &[("/vo", 16)] }, Home { used: &[("/vo", 32)], waiting: &[] });
+    assert_eq!(caps(&settled(charter, &[Some(waits), Some(runs), Some(waits)])), [16, 16, 0]);
+}
+
+#[test]
+fn a_floor_takes_no_more_above_than_its_own_lineage_may_use() {
+    let fixed = |cpus| quota(Mode::Fixed, cpus);
+    let charter = at_three_sites(&[
+        ("/vo", fixed("cpus=12")),
+        ("/vo/a", fixed("cpus=3")),
+        ("/vo/a/x", fixed("cpus=3000")),
+    ]);
+    let floor = Change::SetFloor(Tally([1000, 0, 0, 0, 0, 0]));
+    let charter = signed_next(&charter, Some(("/vo/a/x", floor)), &[IDLE; 3], NOW);
+    let charter = settled(charter, &[Some(Home { used: &[], waiting: &[("/vo", 10)] }), IDLE, IDLE]);
+    assert_eq!(caps(&charter), [10, 1, 1]);
+    let refusal = tree(charter, Account::default(), NOW).check("/vo", cpus(11), NOW).unwrap_err().refusal;
+    assert_eq!(refusal.outlook, Outlook::Never);
+}
+
+#[test]
 fn a_lenders_idle_quota_follows_the_borrower() {
     let even = at_three_sites(&[
         ("/vo/a", quota(Mode::Extensible, "cpus=9")),
@@ -284,7 +311,7 @@ fn a_month_is_as_long_as_the_calendar_says() {
 
 #[test]
 fn a_keeper_stops_before_its_heir_begins_and_its_part_stays_set_aside() {
-    let even = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=12"))]);
+    let even = at_three_sites(&[("/vo", quota(Mode::Fixed, "cpus=12,cpu-hours=30"))]);
     let named = signed_next(&even, Some(("/vo", Change::NameHeir(SITES[1], Span::days(7)))), &[IDLE; 3], NOW);
     let promise = |version| Release { vo: VoId([0; 32]), version, issued: NOW, groups: vec![] };
     assert!(!may_sign(&named, Some(&promise(even.version)), NOW), "the heir has not heard of its place");
@@ -300,7 +327,9 @@ fn a_keeper_stops_before_its_heir_begins_and_its_part_stays_set_aside() {
     }
     assert_eq!(caps(&charter), [0, 4, 4]);
     charter = signed_next(&charter, Some(("/vo", Change::Forget(SITES[0]))), &homes, later);
-    assert_eq!(caps(&signed_next(&charter, None, &homes, later)), [12, 0]);
+    assert_eq!(caps(&signed_next(&charter, None, &homes, later)), [0, 12, 0]);
+    let held = charter.groups[0].allowances[0].held[Measure::CpuTime];
+    assert_eq!(held, Span::hours(10).0, "the hours that it may have spent still count");
 }
 
 #[test]
@@ -315,6 +344,7 @@ fn a_manager_touches_only_the_subtree() {
         ("/vo/a", &limit, false),
         ("/vo/ab", &member, false),
         ("/vo/a", &Change::Dissolve, false),
+        ("/vo/a/x", &Change::SetFloor(Tally::ZERO), false),
     ];
     for (path, change, allowed) in cases {
         assert_eq!(check_manager(&charter, &person, path, change).is_ok(), allowed, "{path} {change:?}");

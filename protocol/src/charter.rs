@@ -76,6 +76,11 @@ pub struct Person {
     pub user: String,
 }
 
+impl Person {
+    /// The most bytes of a new name. Once it is encrypted, it takes the 255 that a charter allows.
+    pub const LONGEST_NAME: usize = 158;
+}
+
 /// One home site's part of a group's quota.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allowance {
@@ -143,6 +148,22 @@ impl Charter {
         self.heir.is_some()
             || self.handovers > 0
             || self.groups.iter().any(|group| group.floor != Tally::ZERO || group.quota.is_monthly())
+    }
+
+    /// What each vouching site keeps of each group. A floor is of no use unless the groups above leave room for it, so it counts
+    /// for them too, as far as its own group's quota reaches.
+    pub fn floors(&self) -> Vec<Tally> {
+        let (mut floors, sites) = (vec![Tally::ZERO; self.groups.len()], self.vouchers.len().max(1) as u64);
+        for (index, group) in self.groups.iter().enumerate().rev() {
+            let (beneath, cap) = (floors[index], group.quota.cap());
+            floors[index] = Tally::from_fn(|measure| {
+                group.floor[measure].max(beneath[measure]).min(cap[measure] / sites)
+            });
+            if let Some(parent) = Group::lineage(&group.path).nth(1).and_then(|parent| self.find(parent)) {
+                floors[parent] = floors[parent] + floors[index];
+            }
+        }
+        floors
     }
 
     pub fn is_dissolved(&self) -> bool {

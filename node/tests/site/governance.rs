@@ -135,6 +135,9 @@ fn a_large_vo_is_applied_from_a_file_in_one_version_and_a_second_apply_changes_n
     .unwrap();
     south.say("vo apply wrong.toml").refused(&["/atlas/g7", "west"]);
     assert_eq!(south.list("quota show atlas/g0")[0]["limit"]["cpus"], 9);
+    std::fs::write(south.home().join("deep.toml"), "name = 'cms'\n[[group]]\npath = 'cms/1/2/3/4/5/6/7/8/9'")
+        .unwrap();
+    south.say("vo apply deep.toml").refused(&["8 deep"]);
     std::fs::write(
         south.home().join("cms.toml"),
         "name = 'cms'\n[[group]]\npath = 'CMS/a/b'\nmembers = ['ada']",
@@ -223,6 +226,12 @@ fn a_vo_is_handed_over_and_its_founder_can_then_leave() {
     until(|| south.json("vo show atlas")["sites"] == json!(["south", "east"]));
     north.reconfigure("", "");
     assert_eq!(north.json("vo show atlas")["has_left"], true);
+    north.say("vo rejoin atlas").ok();
+    south.say("vo site add atlas north").ok();
+    south.say("vo member add atlas *@north").ok();
+    until(|| north.say("run --vo atlas -- true").status == 0);
+    south.say("vo site remove atlas north").ok();
+    until(|| south.list("quota show atlas")[0]["allowances"].as_array().unwrap().len() == 2);
     north.end(Signal::TERM);
     east.say("vo member add atlas carol").ok();
     east.say("run --vo atlas --cpus 6 -- true").ok();
@@ -250,12 +259,14 @@ fn the_heir_takes_over_once_the_keeper_has_surely_stopped_and_the_keeper_then_fo
 
     east.start();
     assert!([&mut south, &mut east].into_iter().all(|site| crate::clocks::fake(site, "+90m")));
-    assert_eq!(south.json("vo recover atlas")["keeper"], "south");
+    let recipe = crate::manual::examples("vo-manager.md", "text").concat();
+    let (recover, forget) = recipe.split_once('\n').unwrap();
+    crate::manual::run(&south, recover);
     until(|| east.json("vo show atlas")["keeper"] == "south");
     east.say("vo member add atlas carol").ok();
     let wide = east.submit("--vo atlas --cpus 6 -- true");
     assert_eq!(east.list(&format!("explain {wide}"))[0]["rule"], "quota.allowance");
-    south.say("vo site remove atlas north --gone").ok();
+    crate::manual::run(&south, forget);
     assert_eq!(east.json(&format!("job wait {wide}"))["state"], "done");
 
     north.start();

@@ -77,7 +77,10 @@ fn a_partner_that_stays_away_is_written_off_and_its_return_undoes_that() {
     south.say("ledger write-off north").refused(&["is connected"]);
     north.end(Signal::KILL);
     until(|| south.say("ledger write-off north").stderr.contains("agreement end north"));
-    south.say("agreement end north").ok();
+    crate::manual::run(
+        &south,
+        &crate::manual::examples("site-admin.md", "text").concat().replace("west", "north"),
+    );
     until(|| south.list("guests").iter().all(|guest| guest["state"] != "running"));
     let done = south.json("ledger write-off north")["written_off"].clone();
     assert_eq!([&done["contracts"], &done["still_open"]], [1, 1], "the results that are owed are kept");

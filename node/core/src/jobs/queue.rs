@@ -33,6 +33,8 @@ pub(super) struct Waiting {
     pub(super) away: Vec<RemotePool>,
     /// A job that a quota blocks has no place at home, and is offered to nobody.
     pub(super) is_quota_blocked: bool,
+    /// How often its quota had no room when its place at home was due.
+    pub(super) missed_turns: u32,
     pub(super) proposal: Option<OpenProposal>,
     pub(super) backoffs: BTreeMap<PathEnds, Backoff>,
     pub(super) tries: Tries,

@@ -1,7 +1,7 @@
 //! Jobs that a quota blocks: when they are let back in, and which borrowers must give way for them.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Quotas, fair_order, fewest};
 use intertie_protocol::{Amount, JobId, Measure, Proposal, Report, Span, Tally, Time, VoId, Wish};
@@ -19,6 +19,9 @@ use crate::vos::{Backlog, CLAIM_LASTS, Hold, quota_needed};
 /// How often the jobs that a quota blocks are looked at again. The jobs that were let in before them may be stuck waiting
 /// for a silent site.
 pub(super) const REVIEW_QUOTAS_EVERY: Span = Span::minutes(1);
+/// A job needs its quota and its nodes at the same moment. After it has had the nodes this often without the quota, the quota is
+/// kept for it until its planned start, although it lies idle meanwhile.
+const MOST_MISSED_TURNS: u32 = 2;
 /// How many jobs at the front of a lane may have nodes or quota reclaimed for them.
 pub(super) const FRONT: usize = 16;
 
@@ -29,7 +32,7 @@ pub(super) struct QuotaReviews {
     /// The VOs in which borrowed quota may be wanted back.
     to_reclaim: BTreeSet<VoId>,
     /// The jobs that a quota has lately let in, each with the time until which the VO's keeper leaves them their room.
-    let_in: VecDeque<(Time, JobId)>,
+    let_in: BTreeSet<(Time, JobId)>,
 }
 
 impl Backlog for Jobs {
@@ -96,7 +99,13 @@ impl Jobs {
         let (id, size) = (proposal.job, proposal.shape.total());
         let is_allowed = base.vos.check_quota(&self.job(id).request, size, proposal.end_by()).is_ok();
         if !is_allowed && let Some(waiting) = self.step_out(base, consumer, id) {
-            self.line_up(base, id, Waiting { is_quota_blocked: true, size, ..waiting }, Time(0));
+            let missed_turns = waiting.missed_turns + u32::from(proposal.provider == base.cx.me);
+            self.line_up(
+                base,
+                id,
+                Waiting { is_quota_blocked: true, size, missed_turns, ..waiting },
+                Time(0),
+            );
             self.blocked.to_reclaim.insert(proposal.vo);
             base.vos.report_soon(&mut base.cx, proposal.vo);
         }
@@ -105,14 +114,17 @@ impl Jobs {
 
     /// Lets in the blocked jobs that their quotas now allow.
     pub(crate) fn unblock(&mut self, base: &mut Base) {
-        let lapsed = self.blocked.let_in.partition_point(|(until, _)| *until <= base.cx.now);
-        self.blocked.let_in.drain(..lapsed);
+        self.blocked.let_in = self.blocked.let_in.split_off(&(base.cx.now, JobId([0; 32])));
         for vo in std::mem::take(&mut self.blocked.to_unblock) {
             for id in self.passing(base, vo) {
                 if let Some(waiting) = self.queue.remove(id) {
-                    self.blocked.let_in.push_back((base.cx.now + CLAIM_LASTS, id));
-                    base.vos.report_soon(&mut base.cx, vo);
+                    let has_missed_enough = waiting.missed_turns >= MOST_MISSED_TURNS;
                     self.line_up(base, id, Waiting { is_quota_blocked: false, ..waiting }, Time(0));
+                    let planned = base.capacity.place_at_home(self.job(id)).filter(|_| has_missed_enough);
+                    self.blocked
+                        .let_in
+                        .insert((planned.unwrap_or(Time(0)).max(base.cx.now) + CLAIM_LASTS, id));
+                    base.vos.report_soon(&mut base.cx, vo);
                 }
             }
             if self.queue.groups(&Lane::QuotaBlocked(vo)).next().is_some() {

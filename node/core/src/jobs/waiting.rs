@@ -55,6 +55,7 @@ impl Jobs {
             paused: eligible.paused.map(|(refusal, _)| refusal),
             away: eligible.away,
             is_quota_blocked,
+            missed_turns: 0,
             proposal: None,
             backoffs: BTreeMap::new(),
             tries: Default::default(),

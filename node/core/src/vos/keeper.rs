@@ -79,7 +79,7 @@ impl Vos {
             return Ok(());
         }
         let reason = format!(
-            "the VO cannot be changed until its keeper hears from its heir, {0}, which might otherwise take it over; if {0} is gone for good, run `intertie vo site remove {1} {0} --gone`",
+            "the VO cannot be changed until its keeper hears from its heir, {0}, which might otherwise take it over; only if {0} is gone for good and will never run `vo recover`, run `intertie vo site remove {1} {0} --gone`",
             peers.name_of(heir.site),
             charter.name
         );

@@ -18,9 +18,6 @@ use crate::records::Record;
 
 const SEALED: &str = "sealed:";
 
-/// Once it is sealed, a name of this length takes the 255 bytes that a charter allows.
-pub(super) const LONGEST_NAME: usize = 158;
-
 struct Seal {
     cipher: LessSafeKey,
     nonces: hmac::Key,
@@ -40,7 +37,7 @@ impl Seal {
     /// Seals a person's name. The nonce follows from the name, so no two names share a nonce. `*` names nobody, and stays as
     /// it is. So does a name from the first release that would be too long once sealed.
     fn close(&self, person: &mut Person) {
-        if person.user == "*" || person.user.starts_with(SEALED) || person.user.len() > LONGEST_NAME {
+        if person.user == "*" || person.user.starts_with(SEALED) || person.user.len() > Person::LONGEST_NAME {
             return;
         }
         let digest = hmac::sign(&self.nonces, &codec::encode(person));

@@ -7,7 +7,6 @@ use intertie_protocol::{
     Change, Charter, Edit, Feature, Message, Petition, Refusal, RuleName, Signed, SiteId, VoId,
 };
 
-use super::people::LONGEST_NAME;
 use super::{Governing, Vos};
 use crate::interface::{Dropped, Output};
 
@@ -179,7 +178,12 @@ impl Vos {
         self.check_successors(with, before, &amended)?;
         let edition = amended.edition;
         self.issue(with, vo, amended)?;
-        self.vo_mut(vo).journal.note(edition, edits);
+        let known = self.vo_mut(vo);
+        // A site that was leaving when it last reported may have rejoined since. If not, it says so again.
+        known.reports.retain(|site, told| {
+            !told.is_leaving || !edits.iter().any(|edit| edit.change == Change::AddSite(*site))
+        });
+        known.journal.note(edition, edits);
         Ok(())
     }
 
@@ -203,12 +207,6 @@ impl Vos {
                     with.peers.name_of(*site)
                 );
                 Err(Refusal::never(RuleName::VoVoucher, reason))
-            }
-            Change::AddMember(person) | Change::AddManager(person) if person.user.len() > LONGEST_NAME => {
-                Err(Refusal::never(
-                    RuleName::VoPerson,
-                    format!("a person's name may have {LONGEST_NAME} bytes"),
-                ))
             }
             _ => Ok(()),
         }

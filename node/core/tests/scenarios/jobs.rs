@@ -1,9 +1,9 @@
 //! A job's way through the queue at its home.
 
-use intertie_core::command::{Govern, Resume, SetHeld};
+use intertie_core::command::{CreateVo, Govern, Resume, SetHeld};
 use intertie_core::{DiskRoom, Drain, Event, Governor, JobState, Rejection};
 use intertie_policy::Demand;
-use intertie_protocol::{Change, Ending, Measure, Mode, Quota, RuleName, Span, Tally};
+use intertie_protocol::{Change, Edit, Ending, Measure, Mode, Quota, RuleName, Span, Tally};
 
 use crate::federation::{Federation, HOME, HOST, MOMENT, config};
 
@@ -100,6 +100,39 @@ fn a_job_waits_for_room_on_the_disk() {
 }
 
 #[test]
+fn a_job_that_needs_a_larger_allowance_and_a_busy_pool_gets_both_in_the_end() {
+    let mut sites = Federation::line(&[4, 1]);
+    let vo = sites
+        .execute(HOME, CreateVo { name: "b".parse().unwrap(), user: "ada".into(), secret: [77; 32] })
+        .unwrap();
+    let quota = Quota { mode: Mode::Fixed, limit: Tally::parse("cpus=4").unwrap(), ..Quota::NONE };
+    let changes = [Change::AddSite(sites.site(HOST).id()), Change::SetQuota(quota.into())];
+    let edits = changes.map(|change| Edit { group: "/b".into(), change }).into();
+    sites.execute(HOME, Govern { who: Governor { user: "ada".into(), is_admin: true }, vo, edits }).unwrap();
+    let jobs: Vec<_> = (0..9)
+        .map(|number| {
+            sites.submit(|request| {
+                request.demand = Demand::new(4, 1, None, 0);
+                if number == 1 {
+                    (request.vo, request.group, request.user) = (vo, "/b".into(), "ada".into());
+                }
+            })
+        })
+        .collect();
+    // Each job runs for longer than the keeper leaves an idle site a larger allowance.
+    let mut started = 0;
+    while !sites.job(jobs[1]).is_running() {
+        let contract = sites.start(HOME);
+        started += 1;
+        assert!(started <= 5, "it has been overtaken {started} times");
+        sites.wait(Span::seconds(40));
+        if !sites.job(jobs[1]).is_running() {
+            sites.end(HOME, contract, Ending::Exited(0));
+        }
+    }
+}
+
+#[test]
 fn a_job_that_its_quota_blocks_starts_when_another_has_ended() {
     let mut sites = Federation::line(&[4]);
     let limit = Tally::from_fn(|measure| if measure == Measure::Cpus { 1 } else { u64::MAX });
@@ -107,14 +140,7 @@ fn a_job_that_its_quota_blocks_starts_when_another_has_ended() {
     let request = sites.submission(HOME, |_| {}).request;
     let (who, change) = (Governor { user: "ada".into(), is_admin: true }, Change::SetQuota(quota.into()));
     sites
-        .execute(
-            HOME,
-            Govern {
-                who,
-                vo: request.vo,
-                edits: vec![intertie_protocol::Edit { group: request.group, change }],
-            },
-        )
+        .execute(HOME, Govern { who, vo: request.vo, edits: vec![Edit { group: request.group, change }] })
         .unwrap();
     let [_, blocked] = [(); 2].map(|()| sites.submit(|_| {}));
     let first = sites.start(HOME);
@@ -169,14 +195,7 @@ fn any_number_of_jobs_that_wait_for_gpu_quota_keep_no_job_without_gpus_waiting()
     let request = sites.submission(HOME, |_| {}).request;
     let (who, change) = (Governor { user: "ada".into(), is_admin: true }, Change::SetQuota(quota.into()));
     sites
-        .execute(
-            HOME,
-            Govern {
-                who,
-                vo: request.vo,
-                edits: vec![intertie_protocol::Edit { group: request.group, change }],
-            },
-        )
+        .execute(HOME, Govern { who, vo: request.vo, edits: vec![Edit { group: request.group, change }] })
         .unwrap();
     for _ in 0..6 {
         sites.submit(|request| request.demand = intertie_policy::Demand::new(1, 1, None, 1));

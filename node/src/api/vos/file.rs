@@ -125,6 +125,9 @@ fn wanted_group(
     for (name, weight) in &entry.split {
         weights.insert(vouching(site_in(site, charter, name.trim())?)?, *weight);
     }
+    if !entry.split.is_empty() && weights.values().all(|weight| *weight == 0) {
+        return Err(Failure::invalid("a split must give some site a weight above 0"));
+    }
     if !entry.split.is_empty() && !group.quota.limits() {
         return Err(Failure::invalid("only a quota can be split; give the group one, or leave out `split`"));
     }

@@ -44,6 +44,9 @@ pub(in crate::api) async fn sums(
     let [by_group, by_user, by_site, by_host] = COLUMNS.map(|column| by.contains(&column));
     let [since, until] = [asked.since, asked.until].map(|typed| typed.as_deref().map(instant).transpose());
     let during = since?.unwrap_or_default()..until?.unwrap_or(Time::NEVER);
+    if during.is_empty() {
+        return Err(Failure::invalid("`since` must lie before `until`"));
+    }
     let find = move |site: &Site| {
         let (charter, _) = group_named(site, &typed)?;
         opened_for(site, charter, &caller).map(|_| charter.vo())

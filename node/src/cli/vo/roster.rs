@@ -80,6 +80,10 @@ fn amendments(text: &str, top: &str) -> Result<Vec<Amendment>> {
             !user.contains(char::is_control),
             "the user's cell has several lines, or a quote is not closed"
         );
+        ensure!(
+            site.is_empty() || !user.contains('@') || user.contains('#'),
+            "both {user} and the column `site` name a site; leave one out"
+        );
         let person = if site.is_empty() { user.to_owned() } else { format!("{user}@{site}") };
         person.parse::<UserAt>().map_err(|error| anyhow!("{error}"))?;
         match role.to_ascii_lowercase().as_str() {
