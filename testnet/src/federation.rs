@@ -1,18 +1,21 @@
-//! `intertie-testnet up` and `down`: real daemons on loopback.
+//! Real daemons on loopback, with agreements between them.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use intertie::screen::{Screen, table, tell};
-use serde_json::{Value, json};
+use anyhow::{Context, Result};
+use intertie::screen::tell;
+use serde_json::Value;
 
 use crate::member::{Member, PROGRAM};
 
 /// Lists the sites, one a line. `down` touches no folder without it.
-const ROSTER: &str = "testnet-sites";
+pub(crate) const ROSTER: &str = "testnet-sites";
 
 /// The terms under which the sites of a testnet lend each other all that they have.
 pub(crate) const EVERYTHING: [&str; 4] = ["--give", "unlimited", "--take", "unlimited"];
+
+/// An agreement between the sites of two numbers, with the flags for the first site's `invite`.
+pub(crate) type Link = ((usize, usize), Vec<String>);
 
 pub(crate) struct Federation {
     pub(crate) members: Vec<Member>,
@@ -44,33 +47,52 @@ impl Federation {
         Ok(Self { members })
     }
 
-    fn open(dir: &Path) -> Result<Self> {
+    pub(crate) fn open(dir: &Path) -> Result<Self> {
         let names = std::fs::read_to_string(dir.join(ROSTER)).with_context(|| {
             format!("there is no testnet in {}; name the folder that was given to `up`", dir.display())
         })?;
         Ok(Self { members: names.split_whitespace().map(|name| Member::new(dir, name)).collect() })
     }
 
+    /// A link with these flags between every two sites.
+    pub(crate) fn mesh(&self, terms: &[&str]) -> Vec<Link> {
+        let pairs = (0..self.members.len()).flat_map(|later| (0..later).map(move |earlier| (earlier, later)));
+        pairs.map(|pair| (pair, terms.iter().map(|flag| (*flag).into()).collect())).collect()
+    }
+
     /// Starts the daemons and [joins](Self::join) them. Returns each site's status.
     pub(crate) fn start(&self, terms: &[&str]) -> Result<Vec<Value>> {
+        self.start_with(&self.mesh(terms))
+    }
+
+    pub(crate) fn start_with(&self, links: &[Link]) -> Result<Vec<Value>> {
         let statuses = self.members.iter().map(start_for_guests).collect::<Result<_>>()?;
-        self.join(terms)?;
+        self.link(links)?;
         Ok(statuses)
     }
 
     /// Gives each pair an agreement, with these flags for `invite`, and waits until all have heard each other's adverts.
     pub(crate) fn join(&self, terms: &[&str]) -> Result<()> {
+        self.link(&self.mesh(terms))
+    }
+
+    fn link(&self, links: &[Link]) -> Result<()> {
         for (index, member) in self.members.iter().enumerate() {
             let agreements = member.list(&["agreement", "list"])?;
-            for earlier in &self.members[..index] {
-                if !agreements.iter().any(|one| one["partner"] == earlier.name && one["state"] == "active") {
-                    member.text(&["join", earlier.text(&[&["invite"], terms].concat())?.trim()])?;
+            for ((inviter, _), terms) in links.iter().filter(|((_, joiner), _)| *joiner == index) {
+                let inviter = self.members.get(*inviter).context("a link names a site that is not there")?;
+                if !agreements.iter().any(|one| one["partner"] == inviter.name && one["state"] == "active") {
+                    let invite: Vec<_> =
+                        ["invite"].into_iter().chain(terms.iter().map(String::as_str)).collect();
+                    member.text(&["join", inviter.text(&invite)?.trim()])?;
                 }
             }
         }
-        for member in &self.members {
-            let others: Vec<_> = self.members.iter().filter(|other| other.name != member.name).collect();
-            member.await_adverts(&others)?;
+        for (index, member) in self.members.iter().enumerate() {
+            let ends = links.iter().flat_map(|((one, other), _)| [(*one, *other), (*other, *one)]);
+            let partners =
+                ends.filter(|(own, _)| *own == index).filter_map(|(_, other)| self.members.get(other));
+            member.await_adverts(&partners.collect::<Vec<_>>())?;
         }
         Ok(())
     }
@@ -113,63 +135,4 @@ fn start_for_guests(member: &Member) -> Result<Value> {
     let text = std::fs::read_to_string(&config)?.replace("isolation = \"sandbox\"", "isolation = \"none\"");
     std::fs::write(config, text)?;
     member.start()
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Up {
-    /// How many sites, up to 64 [default: 3, or as many as the folder already holds]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=64))]
-    sites: Option<u64>,
-    /// The folder for the sites; one that `down` left is started again
-    #[arg(long, value_name = "FOLDER")]
-    dir: PathBuf,
-}
-
-impl Up {
-    pub(crate) fn run(self, screen: Screen) -> Result<()> {
-        let dir = std::path::absolute(&self.dir)?;
-        let federation = if dir.join(ROSTER).exists() {
-            Federation::open(&dir)?
-        } else {
-            // Sizes differ, so that some jobs fit only at a partner.
-            let sites: Vec<_> =
-                (0..self.sites.unwrap_or(3)).map(|n| (format!("site{}", n + 1), 1 << (n % 4))).collect();
-            Federation::create(&dir, &sites)?
-        };
-        let count = federation.members.len();
-        ensure!(
-            self.sites.is_none_or(|sites| sites == count as u64),
-            "{} already holds a testnet of {count} sites; leave out --sites, or name another folder",
-            dir.display()
-        );
-        let link = link_program(&dir)?;
-
-        let statuses = federation.start(&EVERYTHING).inspect_err(|_| drop(federation.stop()))?;
-        let view = |(member, status): (&Member, &Value)| {
-            let (cpus, address) = (&status["pools"][0]["cpus"], &status["addresses"][0]);
-            json!({ "name": member.name, "id": status["id"], "cpus": cpus, "address": address, "dir": member.dir })
-        };
-        let sites: Vec<_> = federation.members.iter().zip(&statuses).map(view).collect();
-        screen.show(&sites, |sites| {
-            let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            let columns = ["name", "cpus", "address", "dir"];
-            let rows = sites.iter().map(|site| columns.iter().map(|column| cell(&site[column])).collect());
-            let quoted =
-                |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
-            let (link, first, dir) = (quoted(&link), quoted(&dir.join("site1")), quoted(&dir));
-            format!(
-                "{}\n\nTry:   {link} --dir {first} run --cpus {} -- hostname\n\
-                 Stop:  intertie-testnet down --dir {dir}",
-                table(&columns, rows),
-                count.min(2),
-            )
-        })
-    }
-}
-
-pub(crate) fn down(dir: &Path, screen: Screen) -> Result<()> {
-    let stopped = Federation::open(dir)?.stop()?;
-    screen.show(&json!({ "stopped": stopped }), |_| {
-        format!("Daemons stopped: {stopped}. The sites stay in {}; `up` starts them again.", dir.display())
-    })
 }

@@ -10,6 +10,7 @@ mod member;
 mod ports;
 mod process;
 mod replay;
+mod up;
 mod workload;
 
 use std::ops::Range;
@@ -37,8 +38,8 @@ struct Arguments {
 enum Command {
     /// Start three sites, give the smallest too much work, show where it ran, and clean up
     Demo,
-    /// Start real daemons on loopback, every pair with an agreement, and leave them running
-    Up(federation::Up),
+    /// Start real daemons on loopback, with agreements between them, and leave them running
+    Up(up::Up),
     /// Cancel the jobs and stop the daemons that `up` started; their folders stay
     Down {
         /// The folder that was given to `up`
@@ -94,7 +95,7 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
         Command::Completions { shell } => manual::complete(shell, Arguments::command())?,
         Command::ManualPages { folder } => manual::write_pages(Arguments::command(), &folder)?,
         Command::Up(up) => up.run(screen)?,
-        Command::Down { dir } => federation::down(&dir, screen)?,
+        Command::Down { dir } => up::down(&dir, screen)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 mod central;
 mod gate;
 mod html;
+mod layout;
 mod plots;
 mod results;
 mod scenario;
@@ -20,7 +21,9 @@ use intertie::screen::{Screen, tell};
 use rayon::prelude::*;
 use serde::Serialize;
 
+pub(crate) use self::layout::layout_of;
 use self::results::{Run, Trace};
+pub(crate) use self::scenario::Topology;
 use self::scenario::{Draft, SiteFlag};
 use self::setting::Setting;
 

@@ -43,6 +43,8 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
                 check_pool(pool, shape, job.estimate).ok().map(|()| Fit::new(index, shape))
             };
             let mut fits: Vec<_> = pools.iter().enumerate().filter_map(fit).collect();
+            let may_move = setting.may_move(traced.home, job);
+            fits.retain(|fit| may_move || owners[fit.pool] == traced.home);
             // Of equal starts, the one at home is taken.
             fits.sort_by_key(|fit| owners[fit.pool] != traced.home);
             let vo = setting.sites[traced.home].vo(job);

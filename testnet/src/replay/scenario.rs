@@ -18,6 +18,7 @@ pub(super) struct Scenario {
     #[serde(default)]
     pub(super) seed: u64,
     pub(super) load: Option<Typed<Load>>,
+    pub(super) movable: Option<Typed<Movable>>,
     #[serde(default)]
     pub(super) rerun: bool,
     #[serde(default)]
@@ -95,6 +96,7 @@ pub(super) struct Site {
     #[serde(rename = "for")]
     pub(super) span: Option<Typed<Span>>,
     pub(super) load: Option<Typed<Load>>,
+    pub(super) movable: Option<Typed<Movable>>,
     pub(super) input: Option<Typed<Size>>,
     /// Each VO with the log's groups that belong to it.
     #[serde(default)]
@@ -134,7 +136,7 @@ pub(super) struct Failure {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub(super) enum Topology {
+pub(crate) enum Topology {
     Mesh,
     Line,
     Ring,
@@ -184,6 +186,19 @@ impl FromStr for Load {
             .map(|number: f64| number / scale)
             .filter(|load| (0.0..=10.0).contains(load));
         load.map(Self).ok_or_else(|| format!("{text:?} is no load: write 0 to 10, such as 0.8, or \"80%\""))
+    }
+}
+
+/// The part of a site's jobs that could run at another site.
+#[derive(Clone, Copy)]
+pub(super) struct Movable(pub(super) f64);
+
+impl FromStr for Movable {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let part = text.parse().ok().filter(|Load(part)| *part <= 1.0).map(|Load(part)| Self(part));
+        part.ok_or_else(|| format!("{text:?} is no part of the jobs: write 0 to 1, such as 0.3, or \"30%\""))
     }
 }
 
@@ -283,6 +298,8 @@ impl Draft {
         );
         let unused = scenario.load.is_some() && scenario.sites.iter().all(|site| site.load.is_some());
         ensure!(!unused, "`load` has no effect, since every site names its own; change site.NAME.load");
+        let unused = scenario.movable.is_some() && scenario.sites.iter().all(|site| site.movable.is_some());
+        ensure!(!unused, "`movable` has no effect, since every site names its own; change site.NAME.movable");
         for path in scenario.sites.iter_mut().flat_map(|site| [&mut site.log, &mut site.config]).flatten() {
             *path = self.folder.join(&path);
         }

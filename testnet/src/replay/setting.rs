@@ -45,6 +45,7 @@ pub(super) struct Site {
     after: Span,
     span: Option<Span>,
     load: Option<f64>,
+    movable: f64,
     /// By the log's group.
     vos: BTreeMap<String, String>,
     vo_per_group: bool,
@@ -180,6 +181,13 @@ impl Setting {
         self.sites.iter().flat_map(|site| &site.policy.pools).map(|pool| pool.speed).min().unwrap_or(1)
     }
 
+    /// Whether a job may leave its home. That is drawn for each job, and is the same in every mode.
+    pub(super) fn may_move(&self, home: usize, job: &Arrival) -> bool {
+        let site = &self.sites[home];
+        site.movable >= 1.0
+            || fastrand::Rng::with_seed(seed_from(&(self.seed, &site.name, &job.id))).f64() < site.movable
+    }
+
     /// Each site's. They are made for each run, so that a large sweep holds only those that are playing.
     pub(super) fn workloads(&self) -> Vec<Workload> {
         self.sites.iter().map(|site| site.workload(self.seed)).collect()
@@ -187,7 +195,7 @@ impl Setting {
 }
 
 impl Topology {
-    fn pairs(self, count: usize) -> impl Iterator<Item = (usize, usize)> {
+    pub(crate) fn pairs(self, count: usize) -> impl Iterator<Item = (usize, usize)> {
         let all = (0..count).flat_map(move |one| (one + 1..count).map(move |other| (one, other)));
         all.filter(move |&(one, other)| match self {
             Self::Mesh => true,
@@ -197,6 +205,10 @@ impl Topology {
             Self::None => false,
         })
     }
+}
+
+fn seed_from(what: &impl serde::Serialize) -> u64 {
+    u64::from_le_bytes(*Hash::of(&codec::encode(what)).0.first_chunk().expect("it has 32"))
 }
 
 /// A log knows CPUs and nothing of nodes, and its jobs may be of any length and wait any time.
@@ -274,6 +286,7 @@ impl Site {
             after: site.after.map_or(Span::ZERO, |after| after.0),
             span: site.span.map(|span| span.0),
             load: site.load.or(scenario.load).map(|load| load.0.0),
+            movable: site.movable.or(scenario.movable).map_or(1.0, |movable| movable.0.0),
             vos,
             vo_per_group: site.vo_per_group,
         })
@@ -295,9 +308,7 @@ impl Site {
             }
             (None, load) => {
                 // From the name, so that adding a site leaves the others' jobs as they were.
-                let seed = u64::from_le_bytes(
-                    *Hash::of(&codec::encode(&(seed, &self.name))).0.first_chunk().expect("it has 32"),
-                );
+                let seed = seed_from(&(seed, &self.name));
                 let (load, span) = (load.unwrap_or(SYNTHETIC_LOAD), self.span.unwrap_or(SYNTHETIC_SPAN));
                 synthetic::generate(seed, self.cpus(), widest, load, span)
             }

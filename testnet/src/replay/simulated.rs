@@ -190,7 +190,8 @@ impl Player<'_> {
         let inputs =
             (site.input > 0).then(|| Blob { hash: Hash::of(&index.to_le_bytes()), size: site.input });
         let (vo, group) = self.vos.account(self.setting, home, job);
-        let split = self.split.filter(|split| job.cpus >= split.cpus);
+        let at = (!self.setting.may_move(home, job)).then(|| self.world.plan(home).id());
+        let split = self.split.filter(|split| job.cpus >= split.cpus && at.is_none());
         let rate = split.and_then(|split| split.exchange).map_or(0, |size| size.0.0);
         let exchanged = |span: Span| (span.0 / 1000).saturating_mul(rate);
         // Its user leaves it time for the slowest link, and says what it would exchange in all that time.
@@ -207,6 +208,7 @@ impl Player<'_> {
             request: Request {
                 rerun: self.setting.rerun,
                 transit: self.setting.transit,
+                at,
                 inputs,
                 coallocation: split.map(|_| {
                     CoallocationSpec {

@@ -50,7 +50,7 @@ impl Vos {
             let (site, accounts) = (&setting.sites[index], &mut vos.accounts[index]);
             let (vo, mut own) = (
                 plan.identity.charter.vo(),
-                Charter { version: 2, ..Charter::clone(&plan.identity.charter) },
+                Charter { version: 2, edition: 2, ..Charter::clone(&plan.identity.charter) },
             );
             accounts.entry(site.name.to_string()).or_insert((vo, own.groups[0].path.clone()));
             let names: BTreeSet<_> = workloads[index]

@@ -53,6 +53,45 @@ fn up_leaves_a_federation_and_down_stops_it() {
 }
 
 #[test]
+fn up_takes_sizes_ports_and_a_topology_or_a_scenario() {
+    let dir = tempfile::tempdir().unwrap();
+    let control = |folder: &str, words: &str| {
+        json(testnet().current_dir(&dir).args(words.split(' ')).args(["--dir", folder]))
+    };
+    let agreements = |folder: &str, site: &str| {
+        let (folder, list) = (dir.path().join(folder), ["agreement", "list"]);
+        json(Command::new(folder.join("intertie")).env("INTERTIE_DIR", folder.join(site)).args(list))
+    };
+    // These ports lie below those that the testnet and the kernel hand out.
+    let first = 7000 + std::process::id() % 2000;
+    let sites = control("line", &format!("up --cpus 3,5,7 --topology line --first-port {first}"));
+    control("line", "down");
+    assert_eq!(control("line", "up"), sites);
+    let at_the_end = agreements("line", "site3");
+    control("line", "down");
+    assert_eq!(
+        (&sites[2]["cpus"], &sites[2]["address"]),
+        (&7.into(), &format!("127.0.0.1:{}", first + 2).into())
+    );
+    assert!(
+        at_the_end.as_array().unwrap().len() == 1 && at_the_end[0]["take"]["transit"] == true,
+        "{at_the_end}"
+    );
+
+    let scenario = "site = [{ name = 'lab', cpus = 2 }, { name = 'centre', cpus = 9 }]\n\
+        link = [{ between = ['centre', 'lab'], give = 'cpus=4', price = '0.02..0.08' }]";
+    std::fs::write(dir.path().join("two.toml"), scenario).unwrap();
+    let sites = control("two", "up --scenario two.toml");
+    let terms = agreements("two", "lab")[0]["take"].clone();
+    control("two", "down");
+    assert_eq!((&sites[1]["name"], &sites[1]["cpus"]), (&"centre".into(), &9.into()));
+    assert_eq!(
+        [&terms["cpus"], &terms["price"]["cpu_hour"], &terms["top_price"]["cpu_hour"]],
+        [4, 20_000, 80_000]
+    );
+}
+
+#[test]
 fn greedy_guests_on_small_disks_harm_no_home_job_and_stop_no_site() {
     let has_tools = Command::new("sh").args(["-c", "command -v mkfs.ext4 && losetup --find"]).output();
     if !rustix::process::geteuid().is_root() || !has_tools.is_ok_and(|output| output.status.success()) {

@@ -196,6 +196,25 @@ fn allowances_follow_shifting_demand_nearly_as_well_as_a_central_quota() {
 }
 
 #[test]
+fn only_the_movable_jobs_leave_their_home() {
+    let borrowed = |movable: &str| {
+        let report = shipped("three-sites", 3, &format!("--set movable={movable}"));
+        assert_eq!(report["unfinished"], 0);
+        [0, 1, 2].map(|run| {
+            report["runs"][run]["sites"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|site| site["guests"].as_u64().unwrap())
+                .sum::<u64>()
+        })
+    };
+    let [none, some, all] = ["0", "30%", "1"].map(borrowed);
+    assert_eq!(none, [0; 3]);
+    assert!((1..3).all(|mode| some[mode] > 0 && some[mode] < all[mode]), "{some:?} of {all:?}");
+}
+
+#[test]
 fn a_site_beside_slurm_runs_no_more_than_its_nodes_hold() {
     let case = Case::new("");
     let config = "backend.kind = 'slurm'\npool = [{ name = 'main', hosts = 'n1', cpus = 8, memory = '8G' }]";
