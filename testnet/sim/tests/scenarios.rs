@@ -93,3 +93,12 @@ fn a_guest_whose_launch_a_crash_has_cut_off_does_not_start_after_its_booking() {
     }
     assert!(lapsed > 0);
 }
+
+/// Under these seeds a revoked sublease is taken up just after its end, a partner is written off while it still owes results,
+/// and a job needs a larger part of a budget while its proposal is on its way.
+#[test]
+fn the_seeds_that_draw_rare_races_keep_the_promises() {
+    for seed in [30_000_104_461, 30_000_105_693, 30_000_116_787] {
+        assert_eq!(intertie_sim::faults::run(seed, false).broken, None, "{seed}");
+    }
+}

@@ -221,7 +221,10 @@ impl Coallocations {
         }
         let parts: Vec<_> = draft.parts.iter().map(|part| &*part.proposal).collect();
         match with.base.vos.check_quota_of(&with.jobs.job(id).request, &parts, now) {
-            Ok(()) => self.commit(with, id),
+            Ok(()) => {
+                with.base.vos.forget_shortfall(&mut with.base.cx, id);
+                self.commit(with, id)
+            }
             Err(refusal) => self.fail_draft(with, id, None, refusal),
         }
     }

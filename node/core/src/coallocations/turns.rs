@@ -86,7 +86,10 @@ impl Coallocations {
         } else if let Some(inquiry) = self.inquiries.take_finished(with, &job) {
             let mut lacking = None;
             let plan = Quoted::new(with.base, with.links, &job, inquiry).choose_allowed(&mut lacking);
-            with.base.vos.set_shortfall(&mut with.base.cx, &job, lacking.filter(|_| plan.is_err()));
+            // What has been moved here for a plan must stay until the plan's permits are signed.
+            if plan.is_err() {
+                with.base.vos.set_shortfall(&mut with.base.cx, &job, lacking);
+            }
             let me = with.base.cx.me;
             if let Err(refusals) = plan
                 .and_then(|plan| self.propose_plan(with, &job, plan).map_err(|refusal| vec![(me, refusal)]))

@@ -1,15 +1,17 @@
 //! The subleases that this site has signed. Every proposal under one comes to this site first, so it can revoke them alone.
 
 use intertie_policy::{Bug, is_planted};
-use intertie_protocol::{JobId, Proposal, Refusal, RuleName, Signed, Sublease};
+use intertie_protocol::{JobId, Proposal, Refusal, RuleName, Signed, Span, Sublease};
 
 use super::OpenContracts;
 use crate::context::Context;
 use crate::ids::ContractId;
 use crate::records::{Record, Subleased};
 
-/// The most subleases whose time is not over.
+/// The most subleases that the site remembers.
 const MOST_SUBLEASES: usize = 4096;
+/// A revocation must outlast its sublease, since a start may be granted late and clocks differ.
+const REMEMBERED_FOR: Span = Span::hours(1);
 
 impl OpenContracts {
     pub(crate) fn subleases(&self) -> impl Iterator<Item = &Subleased> {
@@ -18,7 +20,7 @@ impl OpenContracts {
 
     /// Takes up a stored sublease, or lets the store drop it if its time is over.
     pub(crate) fn restore_sublease(&mut self, cx: &mut Context, one: Subleased) {
-        if one.sublease.start + one.sublease.duration <= cx.now {
+        if one.sublease.start + one.sublease.duration + REMEMBERED_FOR <= cx.now {
             return cx.write(Record::Subleased(Subleased { is_over: true, ..one }));
         }
         self.subleases.insert(one.sublease.id(), one);

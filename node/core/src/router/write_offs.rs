@@ -33,7 +33,8 @@ pub(super) fn write_off(state: &mut State, partner: SiteId) -> Result<usize, Ref
         state.live_entries().filter(|entry| entry.contract.other(me) == partner).cloned().collect()
     };
     for Entry { contract, upstream, .. } in open(state) {
-        if contract.consumer() == me && upstream.is_none() && !state.base.is_frozen(contract.id()) {
+        let is_own = contract.consumer() == me && upstream.is_none();
+        if is_own && !keeps_results(&contract, now) && !state.base.is_frozen(contract.id()) {
             state.consumer.countersign(
                 &mut state.base,
                 contract.id(),

@@ -86,9 +86,15 @@ impl Vos {
                 cpus[index] += count;
             }
         }
+        let mut intended = vec![Tally::ZERO; charter.groups.len()];
+        for (group, time) in self.intended(vo) {
+            Group::lineage(group)
+                .filter_map(|path| charter.find(path))
+                .for_each(|index| intended[index] = intended[index] + time);
+        }
         let usage = |(index, group): (usize, &Group)| Usage {
             path: group.path.clone(),
-            used: quotas.reported(index, now),
+            used: quotas.reported(index, now) + intended[index],
             waiting: cpus[index],
         };
         let groups = charter.groups.iter().enumerate().map(usage);

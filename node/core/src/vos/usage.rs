@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Denial, Quotas};
 use intertie_protocol::{
-    Amount, Contract, Ending, JobId, Outlook, Proposal, Quota, Refusal, RuleName, Span, Tally, Time, VoId,
+    Amount, Contract, Ending, JobId, Outlook, Proposal, Quota, Refusal, RuleName, Signed, Span, Tally, Time,
+    VoId,
 };
 
 use super::Vos;
@@ -29,6 +30,8 @@ pub(crate) struct Hold {
 #[derive(Default)]
 pub(super) struct Holds {
     by_job: BTreeMap<JobId, Hold>,
+    /// What the jobs whose proposals are on their way will be charged if those are granted.
+    intended: BTreeMap<JobId, Tally>,
     /// The jobs whose permits are preemptible, oldest first.
     preemptible: BTreeMap<VoId, BTreeSet<(Time, JobId)>>,
 }
@@ -152,6 +155,25 @@ impl Vos {
         self.report_soon(cx, vo);
     }
 
+    /// Holds quota for a job whose proposal is on its way. The VO's keeper is told of its hours as if they were spent, since it
+    /// would otherwise move them to another site before the permit is signed.
+    pub(crate) fn hold_proposed(
+        &mut self,
+        cx: &mut Context,
+        contracts: &OpenContracts,
+        job: &Job,
+        proposal: &Signed<Proposal>,
+    ) {
+        self.hold(cx, contracts, job, proposal.id(), proposal.shape.total());
+        self.holds.intended.insert(job.id, Tally::spending(proposal.billed(), proposal.duration));
+    }
+
+    /// The group and the hours of each such job of a VO.
+    pub(super) fn intended(&self, vo: VoId) -> impl Iterator<Item = (&str, Tally)> {
+        let holds = self.holds.intended.iter().map(|(job, time)| (&self.holds.by_job[job], *time));
+        holds.filter(move |(hold, _)| hold.vo == vo).map(|(hold, time)| (hold.group.as_str(), time))
+    }
+
     /// Holds the quota for a contract that has its permit. An amendment holds nothing while the contract before it still
     /// holds quota.
     pub(crate) fn hold_permitted(
@@ -170,6 +192,7 @@ impl Vos {
 
     pub(crate) fn let_go(&mut self, cx: &mut Context, job: JobId) {
         let Some(Hold { vo, group, held, since, .. }) = self.holds.by_job.remove(&job) else { return };
+        self.holds.intended.remove(&job);
         self.vo_mut(vo).quotas.release(&group, held);
         if let Some(jobs) = self.holds.preemptible.get_mut(&vo) {
             jobs.remove(&(since, job));
