@@ -241,7 +241,8 @@ fn submit_names_what_a_partner_will_lack() {
         assert!(warned.contains(words), "no {words:?} in {warned}");
     }
     assert_eq!(
-        submit("# module load gcc\n/usr/bin/sort job.sh > /tmp/x 2>/dev/null; echo $HOME", "").stderr,
+        submit("# module load gcc\n/usr/bin/sort job.sh > /tmp/not-yet-sorted 2>/dev/null; echo $HOME", "")
+            .stderr,
         ""
     );
     for flags in ["--unchecked", "--home"] {

@@ -61,7 +61,7 @@ impl Jobs {
             OpenProposal { contract: proposal.id(), ends: (proposal.provider, proposal.host()), give_up };
         waiting.proposal = Some(open);
         let id = job.id;
-        base.vos.hold_proposed(&mut base.cx, &base.contracts, job, &proposal);
+        base.vos.hold_proposed(&mut base.cx, &base.contracts, job, proposal);
         base.cx.timers.set(Timer::Job(job.id), open.give_up.min(job.wait_until));
         self.replace_soon(id);
     }
