@@ -17,6 +17,9 @@ pub(crate) const EVERYTHING: [&str; 4] = ["--give", "unlimited", "--take", "unli
 /// An agreement between the sites of two numbers, with the flags for the first site's `invite`.
 pub(crate) type Link = ((usize, usize), Vec<String>);
 
+/// The name and the CPUs of each site, and the links between the sites.
+pub(crate) type Layout = (Vec<(String, u64)>, Vec<Link>);
+
 pub(crate) struct Federation {
     pub(crate) members: Vec<Member>,
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use intertie::screen::{Screen, table, tell};
 use serde_json::{Value, json};
 
-use crate::federation::{EVERYTHING, Federation, Link, ROSTER, link_program};
+use crate::federation::{EVERYTHING, Federation, Layout, Link, ROSTER, link_program};
 use crate::member::Member;
 use crate::replay::{Topology, layout_of};
 
@@ -38,7 +38,7 @@ pub(crate) struct Up {
 
 impl Up {
     /// The names and CPUs of the sites that the flags ask for, and the links between them.
-    fn layout(&self) -> Result<(Vec<(String, u64)>, Vec<Link>)> {
+    fn layout(&self) -> Result<Layout> {
         if let Some(path) = &self.scenario {
             tell(
                 "Only the scenario's sites, their CPUs and their agreements are used. Each site has the default policy, and no jobs.",

@@ -8,10 +8,9 @@ use intertie_protocol::{Credits, Rates};
 
 use super::scenario::Draft;
 use super::setting::{self, Setting};
-use crate::federation::Link;
+use crate::federation::Layout;
 
-/// Returns each site's name and CPUs, and the links between the sites.
-pub(crate) fn layout_of(path: &Path) -> Result<(Vec<(String, u64)>, Vec<Link>)> {
+pub(crate) fn layout_of(path: &Path) -> Result<Layout> {
     let setting = Setting::new(&Draft::new(Some(path), &[])?.scenario()?, None, 0, &mut Default::default())?;
     let terms = |setting::Link { give, take, prices: (least, top), .. }: &setting::Link| {
         let rates = |rates: &Rates| {
