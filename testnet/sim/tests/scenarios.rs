@@ -95,10 +95,10 @@ fn a_guest_whose_launch_a_crash_has_cut_off_does_not_start_after_its_booking() {
 }
 
 /// Under these seeds a revoked sublease is taken up just after its end, a partner is written off while it still owes results,
-/// and a job needs a larger part of a budget while its proposal is on its way.
+/// and a site's hours or its CPUs are wanted elsewhere while its job's proposal is on its way.
 #[test]
 fn the_seeds_that_draw_rare_races_keep_the_promises() {
-    for seed in [30_000_104_461, 30_000_105_693, 30_000_116_787] {
+    for seed in [30_000_104_461, 30_000_105_693, 30_000_116_787, 30_000_207_778] {
         assert_eq!(intertie_sim::faults::run(seed, false).broken, None, "{seed}");
     }
 }

@@ -47,18 +47,34 @@ impl Jobs {
         } else {
             base.routes.subtract_from_advert(&base.peers, &proposal);
         }
-        self.await_answer(base, &proposal, base.cx.now + ANSWER_WITHIN * proposal.hops() as u64);
+        let edition = base.vos.known_charter(proposal.vo).edition;
+        self.await_answer(
+            base,
+            &proposal,
+            base.cx.now + ANSWER_WITHIN * proposal.hops() as u64,
+            Some(edition),
+        );
         consumer.propose(&mut base.cx, proposal, Owner::WaitingJob, None);
     }
 
     /// Records a job's open proposal. The job holds its quota meanwhile, so that quota for one job does not lead to many
     /// proposals.
-    fn await_answer(&mut self, base: &mut Base, proposal: &Signed<Proposal>, give_up: Time) {
+    fn await_answer(
+        &mut self,
+        base: &mut Base,
+        proposal: &Signed<Proposal>,
+        give_up: Time,
+        allowed_by: Option<u64>,
+    ) {
         let (job, Some(waiting)) = (&self.all[&proposal.job], self.queue.get_mut(proposal.job)) else {
             return;
         };
-        let open =
-            OpenProposal { contract: proposal.id(), ends: (proposal.provider, proposal.host()), give_up };
+        let open = OpenProposal {
+            contract: proposal.id(),
+            ends: (proposal.provider, proposal.host()),
+            give_up,
+            allowed_by,
+        };
         waiting.proposal = Some(open);
         let id = job.id;
         base.vos.hold_proposed(&mut base.cx, &base.contracts, job, proposal);
@@ -107,7 +123,8 @@ impl Jobs {
             && self.job(proposal.job).next_attempt() == proposal.attempt
             && base.cx.now < proposal.permit_by
         {
-            self.await_answer(base, &proposal, proposal.permit_by);
+            let allowed_by = waiting.proposal.and_then(|open| open.allowed_by);
+            self.await_answer(base, &proposal, proposal.permit_by, allowed_by);
             consumer.claim(contract, Owner::WaitingJob);
         }
     }
@@ -117,12 +134,17 @@ impl Jobs {
         let proposal = base.contracts.proposal(contract).clone();
         if self.is_awaited(&proposal) {
             self.holdings.note(&proposal, base.cx.now);
-            self.close_proposal(base, consumer, proposal.job);
+            let allowed_by =
+                self.close_proposal(base, consumer, proposal.job).and_then(|open| open.allowed_by);
+            // The keeper has counted what the job holds as used, and so has given it to nobody else. It may have cut this site's
+            // allowance meanwhile, but that must not undo the proposal, or the job might never get to its permit.
+            let has_room = allowed_by == Some(base.vos.known_charter(proposal.vo).edition)
+                && base.vos.can_spend(&proposal);
             let is_trusted = base
                 .accounts
                 .check_host(&self.job(proposal.job).request, proposal.host(), base.cx.now)
                 .is_ok();
-            if is_trusted && self.passes_quota(base, consumer, &proposal) {
+            if is_trusted && (has_room || self.passes_quota(base, consumer, &proposal)) {
                 self.note_leaving(base, proposal.job);
                 self.permit(base, consumer, contract, 0, vec![]);
             }

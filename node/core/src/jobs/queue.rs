@@ -48,6 +48,8 @@ pub(super) struct OpenProposal {
     pub(super) contract: ContractId,
     pub(super) ends: PathEnds,
     pub(super) give_up: Time,
+    /// The edition of its VO's charter whose quotas allowed it, if the job has held its quota ever since.
+    pub(super) allowed_by: Option<u64>,
 }
 
 /// A partner's last refusal of a job, and until when the job leaves that partner alone.

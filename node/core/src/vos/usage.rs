@@ -80,6 +80,12 @@ impl Vos {
         self.quotas(request.vo).check(&request.group, quota_needed(amount, request.duration), until)
     }
 
+    /// Whether the budgets and the site's lease allow a proposal, whatever it would hold.
+    pub(crate) fn can_spend(&self, proposal: &Proposal) -> bool {
+        let time = Tally::spending(proposal.shape.total(), proposal.duration);
+        self.quotas(proposal.vo).check(&proposal.group, time, proposal.end_by()).is_ok()
+    }
+
     /// Whether the quotas would let the job start within the usual window from `now`.
     pub(crate) fn check_quota_now(&self, request: &Request, amount: Amount, now: Time) -> Result<(), Denial> {
         self.check_quota(request, amount, now + START_WITHIN + request.duration)
