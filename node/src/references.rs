@@ -12,6 +12,13 @@ fn docs() -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "../docs"].iter().collect()
 }
 
+/// Lists the manual's pages in a folder and in those beneath it.
+fn pages_in(folder: PathBuf) -> Vec<PathBuf> {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let files = paths.flat_map(|path| if path.is_dir() { pages_in(path) } else { vec![path] });
+    files.filter(|file| file.extension().is_some_and(|kind| kind == "md")).collect()
+}
+
 fn assert_current(name: &str, text: &str) {
     if std::env::var_os("INTERTIE_TEST_UPDATE").is_some() {
         std::fs::write(docs().join(name), text).unwrap();
@@ -67,7 +74,7 @@ fn the_page_of_commands_is_current() {
     command.build();
     let mut page = "# Commands\n\nGenerated from the code, as `--help` and the manual pages are. The flags of `intertie` itself go with any command.\n".to_owned();
     describe(&command, &mut page);
-    assert_current("commands.md", &page);
+    assert_current("reference/commands.md", &page);
 }
 
 #[test]
@@ -84,9 +91,7 @@ fn keys_under(heading: &str) -> Vec<String> {
 
 #[test]
 fn every_key_of_the_config_is_in_the_manual() {
-    let pages = docs().read_dir().unwrap().flatten().map(|page| page.path());
-    let pages = pages.filter(|page| page.extension().is_some_and(|kind| kind == "md"));
-    let manual: String = pages.map(|page| std::fs::read_to_string(page).unwrap()).collect();
+    let manual: String = pages_in(docs()).iter().map(|page| std::fs::read_to_string(page).unwrap()).collect();
     let quoted = manual.lines().flat_map(|line| line.split('`').skip(1).step_by(2));
     let quoted: BTreeSet<_> = quoted.filter_map(|code| code.split(" = ").next()).collect();
     let mut missing = Vec::new();
@@ -108,9 +113,7 @@ fn every_link_in_the_manual_leads_somewhere() {
         let words = line.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
         words.chars().filter(|c| c.is_alphanumeric() || *c == '-').collect::<String>()
     };
-    let pages =
-        docs().read_dir().unwrap().flatten().map(|page| page.path()).chain([docs().join("../README.md")]);
-    for page in pages.filter(|page| page.extension().is_some_and(|kind| kind == "md")) {
+    for page in pages_in(docs()).into_iter().chain([docs().join("../README.md")]) {
         let text = std::fs::read_to_string(&page).unwrap();
         for link in text
             .split("](")

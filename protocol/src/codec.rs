@@ -1,4 +1,4 @@
-//! The byte layout of everything signed, sent or stored. `docs/protocol.md` specifies it without bincode.
+//! The byte layout of everything signed, sent or stored. `docs/reference/protocol.md` specifies it without bincode.
 
 use bincode::config::{self, Config};
 use serde::Serialize;

@@ -1,4 +1,4 @@
-//! What Intertie sites say and sign, and how to check it offline. `docs/protocol.md` is the specification.
+//! What Intertie sites say and sign, and how to check it offline. `docs/reference/protocol.md` is the specification.
 //!
 //! Start with [`Evidence`]. The hidden items are shared with Intertie's other crates, and are no part of the interface.
 

@@ -1,4 +1,4 @@
-//! `intertie-testnet bench`: each benchmark runs beside what it is compared with. `docs/performance.md` has the methods.
+//! `intertie-testnet bench`: each benchmark runs beside what it is compared with. `docs/concepts/performance.md` has the methods.
 
 mod admission;
 mod arrays;

@@ -1,5 +1,5 @@
 //! The *journal* of a bundle, which takes the place of its contract's stdout. It is a stream of frames that only grows,
-//! and it holds the claims and every member's outcome and files. `docs/protocol.md` specifies it.
+//! and it holds the claims and every member's outcome and files. `docs/reference/protocol.md` specifies it.
 //!
 //! The wrapper writes it. The bundle's home reads it with [`split`] and [`handed_back`], and trusts nothing in it.
 

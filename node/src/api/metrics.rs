@@ -1,4 +1,4 @@
-//! Metrics for Prometheus. Most are read from the site at each scrape, and `docs/monitoring.md` lists them.
+//! Metrics for Prometheus. Most are read from the site at each scrape, and `docs/guides/monitoring.md` lists them.
 
 use std::sync::atomic::Ordering;
 

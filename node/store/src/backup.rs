@@ -1,4 +1,4 @@
-//! Writes a store as lines of JSON, and reads such a backup. `docs/recovery.md` gives the format.
+//! Writes a store as lines of JSON, and reads such a backup. `docs/guides/recovery.md` gives the format.
 
 use std::io::{BufRead, Read, Write};
 

@@ -1,4 +1,4 @@
-//! A site's durable records. This is the only crate that knows sled, and `docs/store.md` gives the layout of
+//! A site's durable records. This is the only crate that knows sled, and `docs/development/store.md` gives the layout of
 //! its keys.
 //!
 //! This crate is internal to Intertie, and its items may change in any release.

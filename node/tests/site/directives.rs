@@ -189,7 +189,7 @@ fn every_option_of_the_installed_sbatch_has_a_decision() {
     let help = site.shell(
         "printf 'ClusterName=c\\nSlurmctldHost=localhost\\n' > conf; SLURM_CONF=$PWD/conf sbatch --help",
     );
-    let page = include_str!("../../../docs/sbatch-options.md");
+    let page = include_str!("../../../docs/reference/sbatch-options.md");
     let mut count = 0;
     for line in help.lines().map(str::trim_start).filter(|line| line.starts_with('-')) {
         let Some((_, rest)) = line.split_once("--") else { continue };

@@ -259,7 +259,7 @@ fn the_heir_takes_over_once_the_keeper_has_surely_stopped_and_the_keeper_then_fo
 
     east.start();
     assert!([&mut south, &mut east].into_iter().all(|site| crate::clocks::fake(site, "+90m")));
-    let recipe = crate::manual::examples("vo-manager.md", "text").concat();
+    let recipe = crate::manual::examples("guides/vo-manager.md", "text").concat();
     let (recover, forget) = recipe.split_once('\n').unwrap();
     crate::manual::run(&south, recover);
     until(|| east.json("vo show atlas")["keeper"] == "south");

@@ -36,7 +36,7 @@ fn the_vo_managers_guide_can_be_followed() {
     for (name, site) in [("south", &south), ("east", &east)] {
         std::os::unix::fs::symlink(site.dir(), north.home().join(name)).unwrap();
     }
-    let said = run(&north, &examples("vo-manager.md", "sh").concat());
+    let said = run(&north, &examples("guides/vo-manager.md", "sh").concat());
     let expected = [
         "the quota of /atlas/analysis allows 7 CPUs",
         "every month; renews",
@@ -54,8 +54,8 @@ fn the_policy_references_examples_are_put_in_force() {
     let site = Site::serving("north --cpus 8");
     let before = site.json("status")["policy"]["version"].clone();
     site.edit_config("[access]", "");
-    site.append_config(&examples("policy.md", "toml").concat());
-    let said = run(&site, &examples("policy.md", "sh").concat());
+    site.append_config(&examples("guides/policy.md", "toml").concat());
+    let said = run(&site, &examples("guides/policy.md", "sh").concat());
     assert!(
         ["vo.atlas.hours", "access.admins", "issuer.https"].iter().all(|key| said.contains(key)),
         "{said}"
@@ -71,17 +71,17 @@ fn the_site_admins_guide_can_be_followed() {
     for (name, site) in [("south", &south), ("east", &east)] {
         std::os::unix::fs::symlink(site.dir(), north.home().join(name)).unwrap();
     }
-    let said = run(&north, &examples("site-admin.md", "sh").concat());
+    let said = run(&north, &examples("guides/site-admin.md", "sh").concat());
     assert!(["-> cpus=4,", "Valid", "north ended it"].iter().all(|words| said.contains(words)), "{said}");
-    north.append_config(&examples("site-admin.md", "toml").concat());
+    north.append_config(&examples("guides/site-admin.md", "toml").concat());
     assert!(north.say("policy reload").ok().contains("standing.1.give_price"));
 }
 
 #[test]
 fn the_examples_of_job_files_do_what_the_page_says() {
     let site = Site::serving("north --cpus 8");
-    assert!(run(&site, &examples("job-files.md", "sh").concat()).ends_with("step 2\nstep 2\n"));
-    std::fs::write(site.home().join("job"), examples("job-files.md", "xml").concat()).unwrap();
+    assert!(run(&site, &examples("guides/job-files.md", "sh").concat()).ends_with("step 2\nstep 2\n"));
+    std::fs::write(site.home().join("job"), examples("guides/job-files.md", "xml").concat()).unwrap();
     let job = &site.list("submit --parse-only job")[0];
     assert_eq!([&job["cpus"], &job["nodes"], &job["parts"]], [20, 4, 2]);
 }
@@ -89,7 +89,7 @@ fn the_examples_of_job_files_do_what_the_page_says() {
 #[test]
 fn the_page_on_arrays_and_pipelines_can_be_followed() {
     let (north, _south) = Site::pair("cpus=8");
-    let said = run(&north, &examples("arrays.md", "sh").concat());
+    let said = run(&north, &examples("guides/arrays.md", "sh").concat());
     assert!(
         ["task 7\n", "5 pear.txt", "the total is 385"].iter().all(|words| said.contains(words)),
         "{said}"
@@ -100,8 +100,10 @@ fn the_page_on_arrays_and_pipelines_can_be_followed() {
 fn the_page_on_software_and_data_can_be_followed() {
     let site = Site::serving("north --cpus 2");
     if crate::has("python3") && site.has_sandbox() {
-        let said =
-            run(&site, &format!("mkdir project; cd project\n{}", examples("software.md", "sh").concat()));
+        let said = run(
+            &site,
+            &format!("mkdir project; cd project\n{}", examples("guides/software.md", "sh").concat()),
+        );
         assert!(
             ["project/venv\n", "1000 reference/numbers", "kept"].iter().all(|words| said.contains(words)),
             "{said}"
@@ -111,7 +113,7 @@ fn the_page_on_software_and_data_can_be_followed() {
 
 #[test]
 fn the_page_on_watching_a_job_can_be_followed() {
-    let said = run(&Site::serving("north --cpus 1"), &examples("watching.md", "sh").concat());
+    let said = run(&Site::serving("north --cpus 1"), &examples("guides/watching.md", "sh").concat());
     assert!(
         ["progress  file  12", "step 1 of 9\n", "done at north\n"].iter().all(|words| said.contains(words)),
         "{said}"
@@ -122,21 +124,21 @@ fn the_page_on_watching_a_job_can_be_followed() {
 fn the_pages_on_reservations_and_split_jobs_can_be_followed() {
     let [south, north, east] = Site::line(["south --cpus 8", "north --cpus 4", "east --cpus 8"], "--transit");
     std::os::unix::fs::symlink(east.dir(), north.home().join("east")).unwrap();
-    let said = run(&north, &examples("split-jobs.md", "sh").concat());
+    let said = run(&north, &examples("guides/split-jobs.md", "sh").concat());
     assert!(said.contains("part 1 of 2 at south"), "{said}");
-    let said = run(&north, &examples("reservations.md", "sh").concat());
+    let said = run(&north, &examples("guides/reservations.md", "sh").concat());
     assert!(
         ["It would be booked", "sublet by", "cancelled"].iter().all(|words| said.contains(words)),
         "{said}"
     );
-    south.append_config(&examples("profiles.md", "toml").concat());
+    south.append_config(&examples("guides/profiles.md", "toml").concat());
     assert!(south.say("policy reload").ok().contains("profile.private"));
 }
 
 #[test]
 fn the_runbooks_examples_can_be_followed() {
     let (north, _south) = Site::pair("cpus=8");
-    let said = run(&north, &examples("recovery.md", "sh").concat());
+    let said = run(&north, &examples("guides/recovery.md", "sh").concat());
     assert!(["revoked", "current"].iter().all(|words| said.contains(words)), "{said}");
     assert_eq!(north.say("run --cpus 2 -- echo $INTERTIE_SITE").ok(), "south\n");
 }
@@ -144,7 +146,10 @@ fn the_runbooks_examples_can_be_followed() {
 #[test]
 fn the_users_guide_and_the_accounting_exports_can_be_followed() {
     let (north, _south) = Site::pair("cpus=8");
-    let said = run(&north, &[examples("user.md", "sh"), examples("accounting.md", "sh")].concat().concat());
+    let said = run(
+        &north,
+        &[examples("guides/user.md", "sh"), examples("guides/accounting.md", "sh")].concat().concat(),
+    );
     assert!(said.contains("I ran at south"), "{said}");
     let files = north.shell("cat sorted.txt jobs.csv records");
     assert!(

@@ -43,8 +43,8 @@ fn the_page_and_the_alerts_name_exactly_the_metrics_that_there_are() {
         words.filter(|word| word.starts_with("intertie_") || word.starts_with("process_")).collect()
     };
     let types: Vec<_> = metrics.lines().filter(|line| line.starts_with("# TYPE")).collect();
-    let [page, alerts] =
-        ["monitoring.md", "alerts.yml"].map(|name| fs::read_to_string(format!("{DOCS}/{name}")).unwrap());
+    let [page, alerts] = ["guides/monitoring.md", "alerts.yml"]
+        .map(|name| fs::read_to_string(format!("{DOCS}/{name}")).unwrap());
     let [real, listed, watched]: [std::collections::BTreeSet<_>; 3] =
         [&types.join(" "), &page, &alerts].map(|text| names(text));
     assert_eq!(real, listed);
@@ -63,7 +63,7 @@ fn prometheus_scrapes_a_site_as_the_page_says_and_raises_an_alert() {
     let (mut north, mut south) = Site::pair("cpus=8");
     let (remote, own) = (Remote::open(&mut north, ""), format!("127.0.0.1:{}", crate::cluster::ports(1)));
     fs::write(north.home().join("intertie.token"), token(&north, "--metrics-only")).unwrap();
-    let config = crate::manual::examples("monitoring.md", "yaml").concat();
+    let config = crate::manual::examples("guides/monitoring.md", "yaml").concat();
     let config = config.replace("localhost:7443", &remote.url[8..]).replace("/usr/share/intertie", DOCS);
     let config = config.replace("/var/lib/intertie", "site").replace("/etc/prometheus/", "");
     let often = "global: { scrape_interval: 1s, evaluation_interval: 1s }\n";

@@ -200,7 +200,7 @@ fn the_page_on_the_report_can_be_followed_and_waiting_is_saved_against_the_plan_
     );
     north.say(&format!("job cancel {blocker}")).ok();
 
-    run(&north, &examples("report.md", "sh").concat());
+    run(&north, &examples("guides/report.md", "sh").concat());
     let read = |name| fs::read_to_string(north.home().join(name)).unwrap();
     let waiting = serde_json::from_str::<Value>(&read("so-far.json")).unwrap()["waiting"].clone();
     assert_eq!([&waiting["jobs"], &waiting["unplanned"], &waiting["impossible"]], [1, 0, 1]);

@@ -77,11 +77,12 @@ fn copying(image: &str, from: &str, to: &str) -> Value {
 #[test]
 fn py_tes_runs_tasks_at_a_partner() {
     let Some((north, _south, remote, image)) = environment().and_then(|_| federation()) else { return };
-    std::fs::write(north.home().join("project/page.py"), examples("tes.md", "python").concat()).unwrap();
+    std::fs::write(north.home().join("project/page.py"), examples("guides/tes.md", "python").concat())
+        .unwrap();
     let set = format!("export IMAGE={image} INTERTIE_URL={} REQUESTS_CA_BUNDLE=../site/api.pem", remote.url);
     let script = format!(
         "{}\n{set}; python page.py; python {HERE}/clients/use_tes.py",
-        examples("tes.md", "sh").concat()
+        examples("guides/tes.md", "sh").concat()
     );
     assert_eq!(activated(&north, &script).ok(), "COMPLETE apple\npear\n\npassed\n");
     let caller = Caller(&remote, token(&north, ""));
@@ -289,7 +290,7 @@ fn storage_is_read_and_written_by_home_only_where_the_admin_allows() {
         north.in_project(&format!("{curl}/results -X PUT || true; {curl}/results/probe -X PUT -d a")).status
             == 0
     });
-    let config = examples("tes.md", "toml")
+    let config = examples("guides/tes.md", "toml")
         .concat()
         .replace("https://s3.example.org", &endpoint)
         .replace("data.example.org", &format!("localhost:{web}"));
@@ -348,7 +349,7 @@ fn cromwell_runs_a_scatter_and_a_glob_at_a_partner() {
     };
     let Some((_registry, image)) = published(&north) else { return };
     let project = north.home().join("project");
-    std::fs::write(project.join("config"), examples("tes.md", "hocon").concat()).unwrap();
+    std::fs::write(project.join("config"), examples("guides/tes.md", "hocon").concat()).unwrap();
     std::fs::write(
         project.join("inputs"),
         json!({ "pieces.words": project.join("words"), "pieces.image": image }).to_string(),
@@ -360,7 +361,7 @@ fn cromwell_runs_a_scatter_and_a_glob_at_a_partner() {
          keytool -importcert -noprompt -file ../site/api.pem -keystore trust -storepass unused
          JAVA_TOOL_OPTIONS='--add-exports=java.base/sun.security.util=ALL-UNNAMED -Dconfig.file=config -Djavax.net.ssl.trustStore=trust -Djavax.net.ssl.trustStorePassword=unused' \
          timeout -s KILL 600 cromwell run {HERE}/clients/scatter.wdl --inputs inputs --metadata-output metadata",
-        examples("tes.md", "sh").concat(),
+        examples("guides/tes.md", "sh").concat(),
         remote.url,
         std::env::var("PATH").unwrap()
     ));

@@ -19,7 +19,7 @@ fn set_site(site: &Site, lines: &str) {
 #[test]
 fn guests_together_get_the_share_that_the_page_on_policy_shows() {
     let (north, south) = Site::pair("cpus=8");
-    set_site(&south, &crate::manual::examples("policy.md", "ini").concat());
+    set_site(&south, &crate::manual::examples("guides/policy.md", "ini").concat());
     south.say("policy reload").ok();
     let east = Site::serving("east --cpus 1");
     south.lend("cpus=8", &east);
@@ -79,7 +79,7 @@ fn a_partner_that_stays_away_is_written_off_and_its_return_undoes_that() {
     until(|| south.say("ledger write-off north").stderr.contains("agreement end north"));
     crate::manual::run(
         &south,
-        &crate::manual::examples("site-admin.md", "text").concat().replace("west", "north"),
+        &crate::manual::examples("guides/site-admin.md", "text").concat().replace("west", "north"),
     );
     until(|| south.list("guests").iter().all(|guest| guest["state"] != "running"));
     let done = south.json("ledger write-off north")["written_off"].clone();

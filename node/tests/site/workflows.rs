@@ -62,7 +62,7 @@ fn snakemake_makes_the_same_files_over_a_plain_and_a_slurm_partner_as_here() {
 #[test]
 fn snakemake_follows_its_page_runs_a_container_and_cancels_on_ctrl_c() {
     let Some((north, _south)) = pair().filter(|_| crate::has("umoci")) else { return };
-    assert_eq!(activated(&north, &examples("snakemake.md", "sh").concat()).ok(), "4\n9\n");
+    assert_eq!(activated(&north, &examples("guides/snakemake.md", "sh").concat()).ok(), "4\n9\n");
     let rules = r#"rule inside:
     output: "inside"
     container: "oci:image:one"
@@ -140,7 +140,8 @@ fn the_python_client_follows_its_page_and_works_over_the_socket_and_over_tcp() {
     let Some((mut north, _south)) = pair() else { return };
     let (remote, token) = (Remote::open(&mut north, ""), token(&north, ""));
     north.in_project("true").ok();
-    std::fs::write(north.home().join("project/page.py"), examples("python.md", "python").concat()).unwrap();
+    std::fs::write(north.home().join("project/page.py"), examples("guides/python.md", "python").concat())
+        .unwrap();
     let said = activated(&north, "python page.py").ok();
     assert!(
         ["done at", "apple\npear", "'task 3\\n']", "north never", "the sum is 36"]

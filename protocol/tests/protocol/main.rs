@@ -1,4 +1,4 @@
-//! Holds the crate to `docs/protocol.md`.
+//! Holds the crate to `docs/reference/protocol.md`.
 #![cfg(test)]
 
 mod appointments;

@@ -26,7 +26,7 @@ static TARGET: LazyLock<fn(&[u8])> =
         "manifest" => fuzzing::manifest,
         "ganglia" => fuzzing::ganglia,
         other => {
-            eprintln!("INTERTIE_FUZZ_TARGET is {other:?}, which is no target; see docs/fuzzing.md");
+            eprintln!("INTERTIE_FUZZ_TARGET is {other:?}, which is no target; see docs/development/fuzzing.md");
             std::process::exit(2)
         }
     });

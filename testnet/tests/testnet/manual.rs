@@ -67,7 +67,7 @@ fn without_cargo(blocks: Vec<String>) -> Vec<String> {
 
 #[test]
 fn the_quick_start_can_be_followed() {
-    let Some(said) = follow(&without_cargo(commands("docs/quick-start.md")).concat()) else { return };
+    let Some(said) = follow(&without_cargo(commands("docs/guides/quick-start.md")).concat()) else { return };
     let expected = ["I ran at south", "apple\npear", "Valid", "#sign-in=", "I ran at site4"];
     assert!(expected.iter().all(|words| said.contains(words)), "{said}");
 }

@@ -1,5 +1,5 @@
 //! A model check of contract, permit and receipt: one job, the real state machine, and every run within bounds.
-//! `docs/fuzzing.md` says what that covers.
+//! `docs/development/fuzzing.md` says what that covers.
 
 mod invariants;
 mod sites;

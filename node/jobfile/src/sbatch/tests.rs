@@ -46,7 +46,7 @@ fn portable(file: &JobFile) -> Described {
 
 #[test]
 fn every_option_has_a_treatment_and_the_manual_gives_the_same() {
-    let page = include_str!("../../../../docs/sbatch-options.md");
+    let page = include_str!("../../../../docs/reference/sbatch-options.md");
     for entry in SBATCH.entries() {
         let word = match treatment::of(usual_name(entry.name)).expect(entry.name) {
             Treatment::Honoured => "Honoured",
