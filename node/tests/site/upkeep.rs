@@ -17,9 +17,9 @@ fn set_site(site: &Site, lines: &str) {
 }
 
 #[test]
-fn guests_together_get_the_share_that_the_page_on_policy_shows() {
+fn guests_together_get_the_share_that_the_recipe_shows() {
     let (north, south) = Site::pair("cpus=8");
-    set_site(&south, &crate::manual::examples("guides/policy.md", "ini").concat());
+    set_site(&south, &crate::manual::examples("guides/lend-a-quarter.md", "ini").concat());
     south.say("policy reload").ok();
     let east = Site::serving("east --cpus 1");
     south.lend("cpus=8", &east);
