@@ -77,6 +77,61 @@ fn the_site_admins_guide_can_be_followed() {
     assert!(north.say("policy reload").ok().contains("standing.1.give_price"));
 }
 
+/// Follows a recipe for admins at a site that lends to south, and checks that it prints these words.
+fn follow_as_lender(page: &str, expected: &[&str]) {
+    let [north, south] = ["north", "south"].map(|name| Site::serving(&format!("{name} --cpus 8")));
+    if north.has_sandbox() {
+        north.lend("cpus=8", &south);
+        std::os::unix::fs::symlink(south.dir(), north.home().join("south")).unwrap();
+        let said = run(&north, &examples(page, "sh").concat());
+        assert!(expected.iter().all(|words| said.contains(words)), "{said}");
+    }
+}
+
+#[test]
+fn the_recipe_for_a_first_config_can_be_followed() {
+    follow_as_lender("guides/first-config.md", &["access.users", "vo.*.longest", "could not reach the keys"]);
+}
+
+#[test]
+fn the_recipe_for_lending_a_quarter_can_be_followed() {
+    let expected = ["site.guest_share", "guests of pool main may hold 2 CPUs", "nothing stands in its way"];
+    follow_as_lender("guides/lend-a-quarter.md", &expected);
+}
+
+#[test]
+fn the_recipe_for_stopping_a_guest_can_be_followed() {
+    let expected = ["has cancelled it: it overloads our file server", "ban_users", "No banned guest is here"];
+    follow_as_lender("guides/stop-a-guest.md", &expected);
+}
+
+#[test]
+fn the_recipe_for_maintenance_can_be_followed() {
+    follow_as_lender(
+        "guides/maintenance.md",
+        &["PLANNED MAINTENANCE", "Drained: the whole site, for guests"],
+    );
+}
+
+#[test]
+fn the_recipes_for_a_portable_script_and_a_sweep_can_be_followed() {
+    let (north, _south) = Site::pair("cpus=8");
+    let follow = |name: &str| {
+        run(
+            &north,
+            &format!("mkdir {name}; cd {name}\n{}", examples(&format!("guides/{name}.md"), "sh").concat()),
+        )
+    };
+    if north.has_sandbox() {
+        let said = follow("make-a-script-portable");
+        let expected = ["2 lines match at north", "the trial has failed", "2 lines match at south"];
+        assert!(expected.iter().all(|words| said.contains(words)), "{said}");
+        let said = follow("sweep");
+        let table = said.split_once("rate,years,value,site\n").unwrap().1;
+        assert!(table.contains("5,40,704.00,") && table.contains(",south\n"), "{said}");
+    }
+}
+
 #[test]
 fn the_examples_of_job_files_do_what_the_page_says() {
     let site = Site::serving("north --cpus 8");
