@@ -154,6 +154,9 @@ impl Charter {
     /// for them too, as far as its own group's quota reaches.
     pub fn floors(&self) -> Vec<Tally> {
         let (mut floors, sites) = (vec![Tally::ZERO; self.groups.len()], self.vouchers.len().max(1) as u64);
+        if self.groups.iter().all(|group| group.floor == Tally::ZERO) {
+            return floors;
+        }
         for (index, group) in self.groups.iter().enumerate().rev() {
             let (beneath, cap) = (floors[index], group.quota.cap());
             floors[index] = Tally::from_fn(|measure| {
@@ -168,6 +171,12 @@ impl Charter {
 
     pub fn is_dissolved(&self) -> bool {
         self.vouchers.is_empty()
+    }
+
+    /// The sites that vouch or still hold an allowance. A site may come twice.
+    #[doc(hidden)]
+    pub fn homes(&self) -> impl Iterator<Item = SiteId> {
+        self.vouchers.iter().copied().chain(self.holders.iter().map(|holder| holder.site))
     }
 
     /// An index into `groups`.

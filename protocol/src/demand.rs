@@ -50,6 +50,8 @@ pub struct Census {
     pub rows: Vec<Consumption>,
     /// The home sites whose figures are lacking.
     pub missing: Vec<SiteId>,
+    /// The sites that the answering site knows to have been homes in that time. A new keeper may not know them all.
+    pub others: Vec<SiteId>,
 }
 
 impl Census {

@@ -307,3 +307,8 @@ pub struct Difference {
     pub new: Option<String>,
     pub needs_restart: bool,
 }
+
+impl VoUsageRow {
+    /// What usage can be summed by, in the order of a row's fields.
+    pub const COLUMNS: [&str; 4] = ["group", "user", "site", "host"];
+}

@@ -66,7 +66,8 @@ pub use records::{
     After, Archived, Array, ArraySpec, Assigned, Attempt, Binding, Bundled, Cluster, Coallocation,
     CoallocationSpec, Condition, Delivery, Dependency, Drain, Drawn, Entry, Grouping, HostedReservation,
     Issued, Job, JobState, Lines, Origin, PartnerBalance, Peer, Personal, Record, Recovery, Request, Reserve,
-    Role, Saving, SlurmId, Spent, Stage, Stance, SubJob, Subleased, TaskCounts, TaskPlace, WriteOff, task_id,
+    Role, Saving, SlurmId, Spent, Stage, Stance, SubJob, Subleased, TaskCounts, TaskPlace, WriteOff,
+    may_be_bundle, task_id,
 };
 pub use router::command;
 pub use site::Site;

@@ -19,7 +19,9 @@ use intertie_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::array::{Array, ArraySpec, Bundled, Grouping, Lines, TaskCounts, TaskPlace, task_id};
+pub use self::array::{
+    Array, ArraySpec, Bundled, Grouping, Lines, TaskCounts, TaskPlace, may_be_bundle, task_id,
+};
 pub(crate) use self::array::{Mark, marked, possible_arrays, with_line};
 pub use self::coallocation::{Coallocation, CoallocationSpec, Reserve, SubJob};
 pub use self::dependency::{Condition, Dependency};
@@ -71,11 +73,14 @@ pub enum Record {
     Stance(Stance),
     /// A manager's request for resources, with its id. `None` means that it has lapsed.
     Plea(Hash, Option<Plea>),
+    /// How many of an array's tasks have had their run in the bundle under this contract. It outlasts the archiving of both.
+    TasksRun(Hash, u32),
 }
 
 impl Record {
     pub const EDITION: u8 = b'h';
     pub const LISTING: u8 = b'm';
+    pub const TASKS_RUN: u8 = b'T';
 
     /// Returns a letter for the record's kind, and the record's key among the records of that kind.
     pub fn key(&self) -> (u8, [u8; 32]) {
@@ -103,6 +108,7 @@ impl Record {
             Self::Subleased(subleased) => (b'S', subleased.sublease.id().0),
             Self::Stance(stance) => (b'V', stance.vo.0),
             Self::Plea(id, _) => (b'P', id.0),
+            Self::TasksRun(contract, _) => (Self::TASKS_RUN, contract.0),
             Self::Reservation(reservation) => (b'n', reservation.id.0),
             Self::Job(job) if job.request.reserve().is_some() => (Job::RESERVATION, job.id.0),
             Self::Job(job) if job.of_array().is_some() => (Job::OF_ARRAY, job.id.0),
@@ -122,6 +128,7 @@ impl Record {
             | Self::Lines(_)
             | Self::Listing(_, None)
             | Self::Plea(_, None)
+            | Self::TasksRun(..)
             | Self::Saving(_) => false,
             Self::WriteOff(write_off) => write_off.contracts.is_some(),
             Self::Subleased(subleased) => !subleased.is_over,
@@ -141,13 +148,15 @@ pub struct Spent {
 }
 
 /// Where this site stands with a VO, beside what its charter says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stance {
     pub vo: VoId,
     /// As the VO's heir, the site has not reported to the keeper later than this.
     pub promised: Time,
     /// Whether its admin has stopped vouching for the VO.
     pub has_left: bool,
+    /// The sites that the VO's charter once named as homes of its jobs, each with the time at which it was dropped.
+    pub former_homes: Vec<(SiteId, Time)>,
 }
 
 /// A site with which this site has exchanged a paper.

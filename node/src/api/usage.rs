@@ -18,7 +18,7 @@ use super::access::Who;
 use super::naming::{partner_named, vo_label, vo_named};
 use super::{Answer, Failure, Paging, Params, State, contracts, page};
 use crate::daemon::Daemon;
-use crate::daemon::past::Past;
+use crate::daemon::past::{Past, each_archived};
 use crate::export::exit_code;
 use crate::tokens::Right;
 
@@ -95,22 +95,7 @@ pub(super) async fn archived<T: Send + 'static>(
         (daemon.folder.archive(), |site: &Site| site.all_archived().copied().collect::<Vec<_>>());
     let all = daemon.engine.query(all).await;
     let read = move |store: &Store| {
-        let mut found = 0;
-        Past::open(&folder)?.read((0, 0), usize::MAX, |contract| {
-            found += Totals::of(&contract).contracts;
-            if store.entry(contract.id()).is_none() {
-                add(&mut sum, &contract);
-            }
-        })?;
-        let wanted: u64 = all.iter().map(|one| one.lent.contracts + one.borrowed.contracts).sum();
-        let line = all.iter().map(|one| one.before).max().unwrap_or_default();
-        anyhow::ensure!(
-            found >= wanted || since >= line,
-            "{} archived contracts are not in {}; put their ledger files back, or ask only for the time since {line}",
-            wanted - found,
-            folder.display()
-        );
-        Ok(sum)
+        each_archived((&folder, store, &all), since, |contract| add(&mut sum, contract)).map(|()| sum)
     };
     daemon
         .scan(read)

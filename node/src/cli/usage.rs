@@ -84,7 +84,7 @@ fn sum_table(rows: &[UsageView], has_periods: bool) -> String {
         let sums = [totals.contracts.to_string()].into_iter().chain(hours);
         names.into_iter().chain(sums).chain([Credits(totals.cost.into()).to_string()]).skip(skip).collect()
     };
-    let headings = ["period", "partner", "vo", "direction", "jobs", "cpu-hours", "gpu-hours", "credits"];
+    let headings = ["period", "partner", "vo", "direction", "contracts", "cpu-hours", "gpu-hours", "credits"];
     if rows.is_empty() { NONE.into() } else { table(&headings[skip..], rows.iter().map(row)) }
 }
 

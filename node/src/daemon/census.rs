@@ -1,40 +1,30 @@
 //! Gathers what a VO's jobs have used. Each home site counts its own contracts, and the VO's keeper collects the counts.
 
-use std::collections::BTreeMap;
+mod count;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use intertie_core::{Site, StoreReader};
+use intertie_core::Site;
 use intertie_host::clock::now;
 use intertie_net::{Purpose, Stream, read_larger_value, write_value};
-use intertie_protocol::{Census, Consumption, Contract, Feature, Opening, SiteId, Tally, Time, Totals, VoId};
+use intertie_protocol::{Census, Contract, Feature, Opening, SiteId, Time, VoId};
 use intertie_store::Store;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
+use self::count::Count;
 use super::Daemon;
-use super::past::Past;
+use super::past::each_archived;
 use super::transfer::STALL;
 
-/// How long a home site may take to count. The keeper gets twice as long, since it waits for the others.
+/// How long a home site may take to count. The keeper gets three times as long, since it may wait for others twice.
 const COUNTED_WITHIN: Duration = Duration::from_secs(20);
 
-/// The jobs, CPU-milliseconds and GPU-milliseconds of each group, user and host.
-type Sums = BTreeMap<(String, String, SiteId), [u64; 3]>;
-
-/// Adds the part of a contract's run that lies within `during`.
-fn add(sums: &mut Sums, contract: &Contract, run: Range<Time>, during: &Range<Time>) {
-    let proposal = &contract.proposal;
-    let end = run.end.min(run.start + proposal.duration);
-    if run.start < during.end && end >= during.start {
-        let spent = Tally::spending(proposal.billed(), end.min(during.end) - run.start.max(during.start));
-        let [.., cpu_ms, gpu_ms] = spent.0;
-        let jobs = u64::from(!proposal.is_reservation() && proposal.amends().is_none());
-        let sum = sums.entry((proposal.group.clone(), proposal.user.clone(), proposal.host())).or_default();
-        *sum = [sum[0] + jobs, sum[1].saturating_add(cpu_ms), sum[2].saturating_add(gpu_ms)];
-    }
-}
+/// The most other homes that are taken from one home's answer. A charter names 512 at most, and a site remembers 4,096 more.
+const MOST_OTHERS: usize = 4608;
 
 impl Daemon {
     /// Counts this site's own jobs, whether they run, have ended or have been archived.
@@ -52,92 +42,89 @@ impl Daemon {
         };
         let (started, archived) = self.engine.query(known).await;
         let count = move |store: &Store| {
-            let (mut sums, mut found) = (Sums::new(), 0);
+            let mut count = Count::new(store, during.clone());
             let mut see = |contract: &Contract| {
                 let run = match &contract.receipt {
                     Some(receipt) => receipt.outcome.started.map(|started| started..receipt.outcome.ended),
                     None => started.get(&contract.id()).map(|started| *started..now()),
                 };
-                run.filter(|_| is_own(contract))
-                    .into_iter()
-                    .for_each(|run| add(&mut sums, contract, run, &during));
+                if let Some(run) = run.filter(|_| is_own(contract)) {
+                    count.add(contract, run);
+                }
             };
             store.contracts_after(None).for_each(|contract| see(&contract));
-            let read = Past::open(&folder).and_then(|past| {
-                past.read((0, 0), usize::MAX, |contract| {
-                    found += Totals::of(&contract).contracts;
-                    if store.entry(contract.id()).is_none() {
-                        see(&contract);
-                    }
-                })
-            });
-            let wanted: u64 = archived.iter().map(|one| one.lent.contracts + one.borrowed.contracts).sum();
-            (sums, read.is_ok() && (found >= wanted || archived.iter().all(|one| one.before <= during.start)))
+            let is_whole = each_archived((&folder, store, &archived), during.start, see).is_ok();
+            (count.into_rows(me), is_whole)
         };
-        let (sums, is_whole) = self.scan(count).await.unwrap_or_default();
-        let row = |((group, user, host), [jobs, cpu_ms, gpu_ms]): (_, [u64; 3])| Consumption {
-            group,
-            user,
-            home: me,
-            host,
-            jobs,
-            cpu_ms,
-            gpu_ms,
-        };
-        Census {
-            rows: sums.into_iter().map(row).collect(),
-            missing: Vec::from_iter((!is_whole).then_some(me)),
-        }
+        let (rows, is_whole) = self.scan(count).await.unwrap_or_default();
+        Census { rows, missing: Vec::from_iter((!is_whole).then_some(me)), others: vec![] }
     }
 
-    async fn census_of(&self, site: SiteId, opening: Opening, patience: Duration) -> io::Result<Census> {
+    /// Returns another site's answer, if it gives one within `patience`.
+    async fn census_of(&self, other: SiteId, opening: Opening, patience: Duration) -> Option<Census> {
+        let can_answer =
+            move |site: &Site| site.is_connected(other) && site.has_feature(other, Feature::Governance);
         let ask = async {
-            let mut stream = self.net.open(site, Purpose::Follow).await?;
+            let mut stream = self.net.open(other, Purpose::Follow).await?;
             write_value(&mut stream, &opening).await?;
             read_larger_value(&mut stream, Census::LARGEST).await
         };
-        timeout(patience, ask).await?
+        if self.engine.query(can_answer).await { timeout(patience, ask).await.ok()?.ok() } else { None }
     }
 
-    /// Counts the jobs of all the VO's home sites, but for those of the site that has asked this one to.
-    pub(crate) async fn census(&self, vo: VoId, during: Range<Time>, asker: Option<SiteId>) -> Census {
-        let plan = move |site: &Site| {
-            let charter = site.charter(vo)?;
-            let others = charter.holders.iter().map(|holder| holder.site);
-            let others: Vec<_> =
-                others.filter(|other| *other != site.id() && Some(*other) != asker).collect();
-            let asked: Vec<_> = match (charter.keeper == site.id(), asker) {
-                (true, _) => others.iter().map(|other| (*other, vec![*other])).collect(),
-                (false, None) => vec![(charter.keeper, others)],
-                (false, Some(_)) => vec![],
-            };
-            let can_answer = |other| site.is_connected(other) && site.has_feature(other, Feature::Governance);
-            Some(
-                asked
-                    .into_iter()
-                    .map(|(other, homes)| (other, can_answer(other), homes, other == charter.keeper))
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let ask = async |(site, can_answer, homes, is_keeper): (SiteId, bool, Vec<SiteId>, bool)| {
-            let (opening, patience) =
-                (Opening::Census { vo, during: during.clone() }, COUNTED_WITHIN * (1 + u32::from(is_keeper)));
-            let told = if can_answer { self.census_of(site, opening, patience).await.ok() } else { None };
-            let Some(mut told) = told else { return Census { rows: vec![], missing: homes } };
-            told.rows.retain(|row| homes.contains(&row.home));
-            Census { missing: homes.into_iter().filter(|home| told.missing.contains(home)).collect(), ..told }
-        };
-        let others =
-            futures::future::join_all(self.engine.query(plan).await.unwrap_or_default().into_iter().map(ask));
-        let (mut all, others) = tokio::join!(self.own_census(vo, during.clone()), others);
-        for Census { rows, missing } in others {
-            all.rows.extend(rows);
-            all.missing.extend(missing);
+    /// Asks each of these homes for its own figures, and adds the answers to `all`.
+    async fn ask_homes(&self, homes: &BTreeSet<SiteId>, opening: &Opening, all: &mut Census) {
+        let asked = homes.iter().map(|home| self.census_of(*home, opening.clone(), COUNTED_WITHIN));
+        for (home, told) in homes.iter().zip(futures::future::join_all(asked).await) {
+            all.missing.extend(told.as_ref().is_none_or(|told| told.missing.contains(home)).then_some(home));
+            let Census { rows, others, .. } = told.unwrap_or_default();
+            all.rows.extend(rows.into_iter().filter(|row| row.home == *home));
+            all.others.extend(others.into_iter().take(MOST_OTHERS));
         }
+    }
+
+    /// Gathers the figures of `homes` as the VO's keeper, and then those of the former homes that only they know of. `counted`
+    /// are the sites that count for themselves.
+    async fn collect_census(&self, homes: BTreeSet<SiteId>, counted: &[SiteId], opening: &Opening) -> Census {
+        let (mut all, mut known) = (Census::default(), homes.clone());
+        known.extend(counted);
+        let mut new_among =
+            |others: Vec<SiteId>| others.into_iter().filter(|home| known.insert(*home)).collect();
+        self.ask_homes(&homes, opening, &mut all).await;
+        let further: BTreeSet<_> = new_among(std::mem::take(&mut all.others));
+        self.ask_homes(&further, opening, &mut all).await;
+        all.missing.extend(new_among(std::mem::take(&mut all.others)));
+        Census { others: known.into_iter().collect(), ..all }
+    }
+
+    /// Counts the jobs of all the VO's present and former homes, but for those of the site that has asked this one to.
+    pub(crate) async fn census(&self, vo: VoId, during: Range<Time>, asker: Option<SiteId>) -> Census {
+        let (me, since) = (self.net.id(), during.start);
+        let known = move |site: &Site| Some((site.charter(vo)?.keeper, site.homes_since(vo, since)));
+        let (keeper, mut homes) = self.engine.query(known).await.unwrap_or((me, BTreeSet::new()));
+        let (counted, opening) = ([me, asker.unwrap_or(me)], Opening::Census { vo, during: during.clone() });
+        homes.retain(|home| !counted.contains(home));
+        let elsewhere = async {
+            if keeper == me {
+                return self.collect_census(homes, &counted, &opening).await;
+            } else if asker.is_some() {
+                return Census { others: homes.into_iter().collect(), ..Census::default() };
+            }
+            let told = self.census_of(keeper, opening.clone(), COUNTED_WITHIN * 3).await;
+            let mut told = told.unwrap_or_default();
+            told.rows.retain(|row| row.home != me);
+            // A home that the keeper has neither asked nor named is missing too.
+            let heard_of: BTreeSet<_> = told.others.drain(..).chain(told.missing.iter().copied()).collect();
+            told.missing.extend(homes.difference(&heard_of));
+            told
+        };
+        let (own, mut all) = tokio::join!(self.own_census(vo, during), elsewhere);
+        all.rows.extend(own.rows);
+        all.missing.extend(own.missing);
         all
     }
 
-    /// A home site answers the VO's keeper, and the keeper answers the vouching sites.
+    /// A present or former home answers the VO's keeper, and the keeper answers the vouching sites.
     pub(super) async fn serve_census(
         &self,
         asker: SiteId,
@@ -147,8 +134,7 @@ impl Daemon {
     ) -> io::Result<()> {
         let may_ask = move |site: &Site| {
             site.charter(vo).is_some_and(|charter| {
-                charter.keeper == asker && charter.holders.iter().any(|holder| holder.site == site.id())
-                    || charter.keeper == site.id() && charter.vouchers.contains(&asker)
+                charter.keeper == asker || charter.keeper == site.id() && charter.vouchers.contains(&asker)
             })
         };
         if !self.engine.query(may_ask).await {

@@ -8,11 +8,11 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use intertie_core::{Entry, Record};
+use anyhow::{Context, Result, bail, ensure};
+use intertie_core::{Archived, Entry, Record, StoreReader};
 use intertie_host::files::make_private;
-use intertie_protocol::Contract;
-use intertie_store::format;
+use intertie_protocol::{Contract, Time, Totals};
+use intertie_store::{Store, format};
 
 use crate::export::ledger;
 
@@ -27,6 +27,31 @@ fn ledger_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     files.retain(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ledger-")));
     files.sort();
     Ok(files)
+}
+
+/// Hands over each archived contract that the store lacks. `totals` is what the site knows that it has archived. This fails if
+/// contracts are missing that may have ended `since`.
+pub(crate) fn each_archived(
+    (folder, store, totals): (&Path, &Store, &[Archived]),
+    since: Time,
+    mut each: impl FnMut(&Contract),
+) -> Result<()> {
+    let mut found = 0;
+    Past::open(folder)?.read((0, 0), usize::MAX, |contract| {
+        found += Totals::of(&contract).contracts;
+        if store.entry(contract.id()).is_none() {
+            each(&contract);
+        }
+    })?;
+    let wanted: u64 = totals.iter().map(|one| one.lent.contracts + one.borrowed.contracts).sum();
+    let line = totals.iter().map(|one| one.before).max().unwrap_or_default();
+    ensure!(
+        found >= wanted || since >= line,
+        "{} archived contracts are not in {}; put their ledger files back, or ask only for the time since {line}",
+        wanted - found,
+        folder.display()
+    );
+    Ok(())
 }
 
 impl Past {

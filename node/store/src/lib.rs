@@ -38,7 +38,8 @@ const PIECE: usize = 4000;
 /// The kinds of record that are listed in order, and are packed once they are over.
 const LISTED: [u8; 4] = [Entry::KIND, Job::RESERVATION, Job::KIND, Job::OF_ARRAY];
 /// The other kinds that are kept although the site does not need them when it starts.
-const READ_ON_DEMAND: [u8; 3] = [Record::EDITION, intertie_core::Lines::KIND, intertie_core::Saving::KIND];
+const READ_ON_DEMAND: [u8; 4] =
+    [Record::TASKS_RUN, Record::EDITION, intertie_core::Lines::KIND, intertie_core::Saving::KIND];
 /// The most bytes that may wait for a flush. sled can deadlock once seven segments of its file wait to be written.
 const MOST_UNFLUSHED: usize = 128 << 10;
 /// Finished records of one kind are packed once there are this many.

@@ -25,6 +25,12 @@ impl Store {
         })
     }
 
+    /// How many tasks have had their run under the contract, if it is that of a bundle which has ended.
+    pub fn tasks_run(&self, contract: Hash) -> Option<u32> {
+        let record = or_stop(self.record(Record::TASKS_RUN, &contract.0))?;
+        if let Record::TasksRun(_, tasks) = record { Some(tasks) } else { None }
+    }
+
     fn record(&self, kind: u8, id: &Id) -> Result<Option<Record>> {
         let bytes = self.bytes_of(&self.read(), kind, id)?;
         bytes.map(|bytes| format::decode(&bytes)).transpose()

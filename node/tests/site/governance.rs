@@ -91,6 +91,33 @@ fn usage_is_summed_over_all_sites_and_names_those_that_are_missing() {
 }
 
 #[test]
+fn usage_counts_each_task_and_split_job_once_and_includes_a_site_that_has_been_removed() {
+    let [north, south, mut east] = three_homes();
+    let jobs = |site: &Site| {
+        let usage = site.json("vo usage atlas --by site");
+        let rows = usage["rows"].as_array().unwrap().iter().map(|row| json!([row["site"], row["jobs"]]));
+        json!([rows.collect::<Value>(), usage["missing"]])
+    };
+    let array = east.submit("--vo atlas --array 1-300 -- true");
+    east.say(&format!("job wait {array}")).ok();
+    assert!(east.list("usage --jobs").len() < 300, "no tasks were bundled");
+    south.lend("cpus=8 --vo atlas", &north);
+    until(|| north.say("run --vo atlas --split --cpus 16 --time 1m -- true").status == 0);
+    assert_eq!(north.list("usage --jobs").len(), 2);
+    let all = json!([[["east", 300], ["north", 1]], []]);
+    assert_eq!(jobs(&south), all);
+
+    north.say("quota set atlas cpus=24").ok();
+    north.say("vo site remove atlas east").ok();
+    until(|| north.list("quota show atlas")[0]["allowances"].as_array().unwrap().len() == 2);
+    assert_eq!([jobs(&north), jobs(&south)], [all.clone(), all]);
+    east.end(Signal::TERM);
+    north.say("vo handover atlas south").ok();
+    until(|| [&north, &south].map(jobs).iter().all(|sums| *sums == json!([[["north", 1]], ["east"]])));
+    assert_eq!(south.json("vo usage atlas --since 2999")["missing"], json!([]));
+}
+
+#[test]
 fn a_large_vo_is_applied_from_a_file_in_one_version_and_a_second_apply_changes_nothing() {
     let [north, south, _east] = three_homes();
     let mut file = south.say("vo export atlas").ok();

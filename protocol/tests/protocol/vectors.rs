@@ -387,6 +387,7 @@ fn features() -> Vec<Vector> {
                     gpu_ms: 3,
                 }],
                 missing: vec![SOUTH.id()],
+                others: vec![],
             },
         ),
         variant(Part::Stdin),

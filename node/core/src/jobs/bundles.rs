@@ -16,7 +16,8 @@ use crate::eligibility::Eligibility;
 use crate::ids::ContractId;
 use crate::interface::{Arrival, Output};
 use crate::records::{
-    Array, Attempt, Binding, Bundled, Grouping, Job, JobState, Lines, Mark, Request, marked, with_line,
+    Array, Attempt, Binding, Bundled, Grouping, Job, JobState, Lines, Mark, Record, Request, marked,
+    with_line,
 };
 use crate::timers::Timer;
 
@@ -378,6 +379,10 @@ impl Jobs {
         let (back, over): (Vec<_>, Vec<_>) = members.into_iter().partition(|(_, (own, _))| {
             is_live && own.ending == Ending::NotStarted || reruns && is_cut_short(own)
         });
+        if let Some(attempt) = &attempt {
+            let ran = over.iter().filter(|(_, (own, _))| own.started.is_some()).count();
+            base.cx.write(Record::TasksRun(attempt.contract, ran as u32));
+        }
         // A host that keeps starting nothing would be sent the same members for ever.
         if over.is_empty()
             && outcome.ending == Ending::Exited(0)

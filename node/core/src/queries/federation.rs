@@ -202,6 +202,11 @@ impl State {
         self.base.vos.charter(vo)
     }
 
+    /// The sites that are homes of the VO's jobs now, or that this site has seen to be homes at any time from `since` on.
+    pub fn homes_since(&self, vo: VoId, since: Time) -> std::collections::BTreeSet<SiteId> {
+        self.base.vos.homes_since(vo, since)
+    }
+
     pub fn charters(&self) -> impl Iterator<Item = &Signed<Charter>> {
         self.base.vos.charters()
     }

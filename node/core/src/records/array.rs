@@ -191,6 +191,11 @@ pub(crate) fn marked(id: JobId, number: u32, mark: Mark) -> JobId {
     marked
 }
 
+/// Whether this can be the id of a bundle.
+pub fn may_be_bundle(id: JobId) -> bool {
+    id.0[4] & 0xf == Mark::Bundle as u8
+}
+
 /// The id of an array's task. `number` is the array's number plus the task's position.
 pub fn task_id(array: JobId, number: u32) -> JobId {
     marked(array, number, Mark::Task)

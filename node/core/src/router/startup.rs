@@ -81,6 +81,7 @@ fn turn_of(record: &Record) -> (Turn, u64) {
         | Record::WriteOff(_)
         | Record::Subleased(_)
         | Record::Plea(..)
+        | Record::TasksRun(..)
         | Record::Invitation(_)
         | Record::Charter(_) => (Turn::Federation, 0),
         Record::Edition(_)
@@ -134,6 +135,7 @@ fn restore_record(state: &mut State, record: Record, last_pools: &[Pool]) {
         | Record::Recovery(_)
         | Record::Saving(_)
         | Record::Plea(_, None)
+        | Record::TasksRun(..)
         | Record::Listing(_, None) => {}
         Record::Plea(_, Some(plea)) => base.agreements.restore_plea(&mut base.cx, plea),
         Record::Stance(stance) => base.vos.restore_stance(stance),

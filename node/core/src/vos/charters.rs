@@ -1,5 +1,7 @@
 //! How charters are stored, and how they spread.
 
+use std::collections::BTreeSet;
+
 use intertie_policy::Quotas;
 use intertie_protocol::{
     Charter, Feature, Message, Proposal, Refusal, RootKey, RuleName, Signed, SiteId, Time, VoId,
@@ -20,10 +22,12 @@ use crate::timers::Timer;
 const MOST_FROM_ONE: usize = 64;
 /// The most versions of one charter that are remembered because a partner has shown them, or because they are in the store.
 const MOST_REMEMBERED: usize = 8;
+/// The most former homes that are remembered of one VO. Those that went first are forgotten first.
+const MOST_FORMER_HOMES: usize = 4096;
 
 /// Whether the site vouches for the VO, or still holds an allowance of it.
 fn names(charter: &Charter, site: SiteId) -> bool {
-    charter.vouchers.contains(&site) || charter.holders.iter().any(|holder| holder.site == site)
+    charter.homes().any(|home| home == site)
 }
 
 fn is_covered(agreements: &Agreements, vo: VoId, site: SiteId, now: Time) -> bool {
@@ -82,7 +86,7 @@ impl Vos {
                     is_founded_here: secret.is_some(),
                     secret,
                     people_key: None,
-                    stance: Stance { vo: id, promised: Time(0), has_left: false },
+                    stance: Stance { vo: id, promised: Time(0), has_left: false, former_homes: vec![] },
                     journal: Default::default(),
                     releases: Default::default(),
                     reports: Default::default(),
@@ -142,6 +146,9 @@ impl Vos {
         let (vo, earlier) = (charter.vo(), self.charter(charter.vo()).cloned());
         cx.write(Record::Charter(charter.clone()));
         self.restore_charter(cx, charter.clone());
+        if let Some(earlier) = earlier.as_ref().filter(|earlier| names(earlier, self.me)) {
+            self.note_former_homes(cx, earlier, &charter);
+        }
         let is_new_edition = earlier.as_ref().is_none_or(|earlier| earlier.edition != charter.edition);
         for site in agreements.connected_partners(cx).into_iter().filter(|site| *site != from) {
             // A version that only moves allowances matters to their holders alone, who get it from the keeper.
@@ -155,6 +162,26 @@ impl Vos {
         }
         self.may_rebind |= earlier.is_none();
         cx.note(Fact::CharterAdopted { vo, is_new_edition });
+    }
+
+    /// Remembers the homes that a new version has dropped, since their jobs still count as the VO's usage.
+    fn note_former_homes(&mut self, cx: &mut Context, earlier: &Charter, charter: &Signed<Charter>) {
+        let dropped: BTreeSet<_> = earlier.homes().filter(|home| !names(charter, *home)).collect();
+        if !dropped.is_empty() {
+            let mut stance = self.all[&charter.vo()].stance.clone();
+            let former = &mut stance.former_homes;
+            former.retain(|(home, _)| !dropped.contains(home));
+            former.extend(dropped.into_iter().map(|home| (home, cx.now)));
+            former.drain(..former.len().saturating_sub(MOST_FORMER_HOMES));
+            self.set_stance(cx, stance);
+        }
+    }
+
+    /// The sites that are homes of the VO's jobs now, or that this site has seen to be homes at any time from `since` on.
+    pub(crate) fn homes_since(&self, vo: VoId, since: Time) -> BTreeSet<SiteId> {
+        let Some(known) = self.all.get(&vo) else { return BTreeSet::new() };
+        let former = known.stance.former_homes.iter().filter(|(_, dropped)| *dropped >= since);
+        known.charter().homes().chain(former.map(|(home, _)| *home)).collect()
     }
 
     /// Sends all the charters that concern the site.

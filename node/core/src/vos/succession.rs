@@ -72,19 +72,20 @@ impl Vos {
     }
 
     pub(crate) fn restore_stance(&mut self, stance: Stance) {
-        self.vo_mut(stance.vo).stance = stance;
+        let vo = stance.vo;
+        self.vo_mut(vo).stance = stance;
     }
 
-    fn set_stance(&mut self, cx: &mut Context, stance: Stance) {
-        cx.write(Record::Stance(stance));
+    pub(super) fn set_stance(&mut self, cx: &mut Context, stance: Stance) {
+        cx.write(Record::Stance(stance.clone()));
         self.restore_stance(stance);
     }
 
     /// Notes that this site, as the heir, is about to report to the keeper.
     pub(super) fn promise(&mut self, cx: &mut Context, vo: VoId) {
-        let stance = self.all[&vo].stance;
+        let stance = &self.all[&vo].stance;
         if stance.promised < cx.now {
-            self.set_stance(cx, Stance { promised: cx.now + PROMISE_AHEAD, ..stance });
+            self.set_stance(cx, Stance { promised: cx.now + PROMISE_AHEAD, ..stance.clone() });
         }
     }
 
@@ -141,7 +142,7 @@ impl Vos {
             );
             return Err(Refusal::never(RuleName::VoVoucher, reason));
         }
-        self.set_stance(cx, Stance { has_left, ..known.stance });
+        self.set_stance(cx, Stance { has_left, ..known.stance.clone() });
         cx.wake(Timer::Vo(vo));
         cx.note(Fact::CharterAdopted { vo, is_new_edition: true });
         Ok(())

@@ -60,7 +60,7 @@ fn check_unchanged(site: &Site, charter: &Charter, group: &str, seen: &str) -> R
 
 /// A site of the VO need not be this one's partner, and is then known by its id or by the name that is shown for it.
 pub(super) fn site_in(site: &Site, charter: &Charter, name: &str) -> Result<SiteId, Failure> {
-    let own = || charter.vouchers.iter().copied().chain(charter.holders.iter().map(|holder| holder.site));
+    let own = || charter.homes();
     let by_id = own().find(|id| name.len() >= 12 && id.to_string().starts_with(name));
     let shown = |failure| own().find(|id| site.name_of(*id).eq_ignore_ascii_case(name)).ok_or(failure);
     by_id.map_or_else(|| partner_named(site, name).or_else(shown), Ok)

@@ -16,7 +16,7 @@ use crate::api::naming::group_named;
 use crate::api::usage::instant;
 use crate::api::{Answer, Failure, Params, State};
 
-const COLUMNS: [&str; 4] = ["group", "user", "site", "host"];
+const COLUMNS: [&str; 4] = VoUsageRow::COLUMNS;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

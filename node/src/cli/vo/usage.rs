@@ -14,7 +14,7 @@ enum Format {
     Json,
 }
 
-const COLUMNS: [&str; 4] = ["group", "user", "site", "host"];
+const COLUMNS: [&str; 4] = VoUsageRow::COLUMNS;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Usage {

@@ -22,8 +22,9 @@ mirror! { enum v2::Record = site::Record {
     Certificate(certificate), Account(account), Drains(drains), ByRule(offer), Reservation(reservation),
     Recovery(recovery), Archived(archived), Features(features), PeopleKey(vo, key), Lines(lines),
     Saving(saving), WriteOff(write_off), Subleased(subleased), Stance(stance), Plea(id, plea),
+    TasksRun(contract, tasks),
 } }
-mirror! { struct v2::Stance = site::Stance { vo, promised, has_left } }
+mirror! { struct v2::Stance = site::Stance { vo, promised, has_left, former_homes } }
 mirror! { struct v2::Drain = site::Drain { pool, guests_only, window } }
 mirror! { struct v2::Saving = site::Saving { hour, opened, jobs, saved, unplanned, impossible } }
 mirror! { struct v2::WriteOff = site::WriteOff { partner, since, contracts, cost } }

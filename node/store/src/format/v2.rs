@@ -25,9 +25,9 @@ layout! {
         Spent(Spent), Listing(SiteId, Option<Listing>), Certificate(Signed<Certificate>), Account(Account),
         Drains(Vec<Drain>), ByRule(Hash), Reservation(Tenancy), Recovery(Recovery), Archived(Archived),
         Features(Features), PeopleKey(VoId, [u8; 32]), Lines(Lines), Saving(Saving), WriteOff(WriteOff),
-        Subleased(Subleased), Stance(Stance), Plea(Hash, Option<Plea>),
+        Subleased(Subleased), Stance(Stance), Plea(Hash, Option<Plea>), TasksRun(Hash, u32),
     }
-    struct Stance { vo: VoId, promised: Time, has_left: bool }
+    struct Stance { vo: VoId, promised: Time, has_left: bool, former_homes: Vec<(SiteId, Time)> }
     struct Drain { pool: Option<Name>, guests_only: bool, window: Option<Range<Time>> }
     struct Saving { hour: Time, opened: Time, jobs: u64, saved: Span, unplanned: u64, impossible: u64 }
     struct WriteOff { partner: SiteId, since: Time, contracts: Option<Vec<Hash>>, cost: u64 }

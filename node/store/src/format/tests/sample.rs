@@ -301,7 +301,13 @@ pub(crate) fn of_format_2() -> Vec<Record> {
             is_revoked: true,
             is_over: false,
         }),
-        Record::Stance(intertie_core::Stance { vo: VO, promised: Time(123), has_left: true }),
+        Record::Stance(intertie_core::Stance {
+            vo: VO,
+            promised: Time(123),
+            has_left: true,
+            former_homes: vec![(SiteId([124; 32]), Time(125))],
+        }),
+        Record::TasksRun(HASH, 126),
         Record::Plea(HASH, Some(vector("Plea"))),
     ]);
     records
