@@ -51,9 +51,9 @@ fn end_of(start: Time, until: Option<Time>) -> Time {
     end.min(start + INDEFINITE)
 }
 
-/// A load as it stands in a calendar, each booking with whether it is held now.
+/// A load as it stands in a calendar, each booking with whether it is held now, and the index at which the queued jobs begin.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Entered(Vec<(Fit, Slot, bool)>);
+pub(crate) struct Entered(Vec<(Fit, Slot, bool)>, usize);
 
 impl Entered {
     pub(crate) fn replace(&mut self, calendar: &mut Calendar, load: &Load, pools: &[Pool], now: Time) {
@@ -85,6 +85,7 @@ impl Entered {
             let fit = Fit { caps: Vec::from_iter(cap), ..Fit::new(usize::MAX, shape) };
             self.enter(calendar, fit, Slot { start: now, end: end_of(now, busy.until), nodes: vec![] }, true);
         }
+        self.1 = self.0.len();
         for queued in &load.queued {
             let Some(fit) = index(&queued.pool).map(|pool| Fit::new(pool, queued.shape)) else { continue };
             let duration = queued.duration.unwrap_or(INDEFINITE).min(INDEFINITE);
@@ -96,6 +97,11 @@ impl Entered {
 
     pub(crate) fn bookings(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
         self.0.iter().map(|(fit, slot, _)| (fit, slot))
+    }
+
+    /// The places of the jobs that wait in the batch system's queue, in their order.
+    pub(crate) fn queued(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
+        self.bookings().skip(self.1)
     }
 
     fn enter(&mut self, calendar: &mut Calendar, fit: Fit, slot: Slot, is_held: bool) {

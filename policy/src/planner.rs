@@ -222,8 +222,28 @@ impl<K: Ord + Copy> Planner<K> {
 
     /// Whether a waiting job could start by `latest` if each of these running bookings ended then.
     pub fn could_start(&mut self, key: K, ending: &[K], latest: Time, now: Time) -> bool {
-        let Some(own) = self.waiting.get(&key) else { return false };
-        let tail = |booking: &Booking| Slot { start: latest.min(booking.slot.end), ..booking.slot.clone() };
+        let own = self.waiting.get(&key).cloned();
+        own.is_some_and(|own| self.could_move(&own, ending, latest, now))
+    }
+
+    /// The planned starts of the jobs that wait in a batch system's queue.
+    pub fn queued_starts(&self) -> impl Iterator<Item = Time> {
+        self.load.queued().map(|(_, slot)| slot.start)
+    }
+
+    /// Does what [`Self::could_start`] does, for the job at this place in a batch system's queue.
+    pub fn could_queued_start(&mut self, place: usize, ending: &[K], latest: Time, now: Time) -> bool {
+        let Some((fit, slot)) = self.load.queued().nth(place) else { return false };
+        let mut own = Booking::of(fit.clone(), slot.clone(), Stage::Queued);
+        own.need.not_before = now;
+        self.could_move(&own, ending, latest, now)
+    }
+
+    fn could_move(&mut self, own: &Booking, ending: &[K], latest: Time, now: Time) -> bool {
+        let tail = |Booking { slot, .. }: &Booking| Slot {
+            start: latest.max(slot.start).min(slot.end),
+            ..slot.clone()
+        };
         let others =
             ending.iter().filter_map(|key| self.fixed.get(key)).map(|booking| (booking.fit(), tail(booking)));
         let freed: Vec<_> = others.chain([(own.fit(), own.slot.clone())]).collect();

@@ -13,6 +13,8 @@ pub enum Bug {
     BorrowedTwice,
     /// A drained pool grants.
     DrainIgnored,
+    /// The guests of an opportunistic pool keep their nodes while a home job waits.
+    EvictionForgotten,
     /// The provider grants past the agreement's end.
     ExpiryIgnored,
     /// A job goes to a host that lacks a feature which it needs.

@@ -43,7 +43,7 @@ impl Portions {
     }
 }
 
-fn figure(pool: &Pool, prefix: &str) -> Option<u64> {
+pub(crate) fn figure(pool: &Pool, prefix: &str) -> Option<u64> {
     let number = |name: &Name| name.as_str().strip_prefix(prefix)?.parse::<u32>().ok();
     pool.attributes.iter().find_map(number).filter(|figure| *figure > 0).map(u64::from)
 }

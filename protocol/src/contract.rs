@@ -61,10 +61,13 @@ pub struct Proposal {
     /// Whether the job may connect to other machines. It follows `input_tree`.
     #[serde(skip)]
     pub has_outbound: bool,
+    /// Whether the host may evict the job whenever one of its own jobs needs the nodes. It follows `has_outbound`.
+    #[serde(skip)]
+    pub yields: bool,
 }
 
 /// The fields that a proposal has only under its second tag.
-type Additions = (Option<u64>, Option<Name>, Vec<Blob>, Option<InputTree>, bool);
+type Additions = (Option<u64>, Option<Name>, Vec<Blob>, Option<InputTree>, bool, bool);
 
 /// How sure a start is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -148,14 +151,25 @@ impl Proposal {
         }
     }
 
-    /// The time that an outcome is charged for.
+    /// The time for which an outcome has held its nodes.
     pub fn held(&self, outcome: &Outcome) -> Span {
         outcome.started.map_or(Span::ZERO, |started| outcome.ended - started).min(self.duration)
     }
 
+    /// Whether the outcome is that of a job which has yielded to its host's own jobs. Such a run is free of charge.
+    pub fn was_evicted(&self, outcome: &Outcome) -> bool {
+        self.yields && outcome.ending == Ending::Preempted && outcome.note.starts_with(Outcome::EVICTED)
+    }
+
+    /// The time that an outcome takes from budgets and quotas.
+    pub fn charged(&self, outcome: &Outcome) -> Span {
+        if self.was_evicted(outcome) { Span::ZERO } else { self.held(outcome) }
+    }
+
     /// The charge for an outcome: what was booked, for the time that it was held.
     pub fn cost(&self, outcome: &Outcome) -> u64 {
-        if outcome.ending == Ending::NotStarted { 0 } else { self.price(self.held(outcome)) }
+        let is_free = outcome.ending == Ending::NotStarted || self.was_evicted(outcome);
+        if is_free { 0 } else { self.price(self.held(outcome)) }
     }
 
     /// The charge if it is held for `span`.
@@ -170,8 +184,14 @@ impl Document for Proposal {
     const TAG: &'static str = "intertie/proposal/1";
 
     fn write(&self) -> (&'static str, Vec<u8>) {
-        let more: Additions =
-            (self.disk, self.gpu_kind.clone(), self.trees.clone(), self.input_tree, self.has_outbound);
+        let more: Additions = (
+            self.disk,
+            self.gpu_kind.clone(),
+            self.trees.clone(),
+            self.input_tree,
+            self.has_outbound,
+            self.yields,
+        );
         match more == Additions::default() {
             true => (Self::TAG, codec::encode(self)),
             false => (Self::SECOND_TAG, codec::encode(&(self, more))),
@@ -183,8 +203,8 @@ impl Document for Proposal {
             if more == Additions::default() {
                 return Err(Malformed("a proposal that adds nothing has the first tag".into()));
             }
-            let (disk, gpu_kind, trees, input_tree, has_outbound) = more;
-            Ok(Self { disk, gpu_kind, trees, input_tree, has_outbound, ..proposal })
+            let (disk, gpu_kind, trees, input_tree, has_outbound, yields) = more;
+            Ok(Self { disk, gpu_kind, trees, input_tree, has_outbound, yields, ..proposal })
         };
         match tag {
             Self::TAG => Some(codec::decode(body)),
@@ -210,6 +230,7 @@ impl Document for Proposal {
         require(self.hops() == 1 || sites.len() > self.hops(), "a chain comes to a site twice")?;
         require(self.trees.len() <= Mount::MOST, "a job has at most 32 trees")?;
         require(self.work.is_some() || self.all_trees().next().is_none(), "a reservation has no trees")?;
+        require(!self.yields || self.appointment.is_none(), "a set start does not yield")?;
         self.check_appointment()
     }
 }

@@ -45,10 +45,12 @@ pub enum Feature {
     Looks,
     /// The site reads charters with an heir, floors or monthly budgets, and reports its demand to a VO's keeper.
     Governance,
+    /// The job may be evicted from an opportunistic pool, or goes on with the files that an eviction has left.
+    Eviction,
 }
 
 impl Feature {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -68,6 +70,7 @@ impl Feature {
         Self::Terminal,
         Self::Looks,
         Self::Governance,
+        Self::Eviction,
     ];
     /// The most that one site may list.
     pub const MOST: usize = 128;
@@ -93,6 +96,7 @@ impl Feature {
             Self::Terminal => "terminal",
             Self::Looks => "looks",
             Self::Governance => "governance",
+            Self::Eviction => "eviction",
         }
     }
 

@@ -4,6 +4,7 @@ mod cluster;
 mod jobs;
 mod load;
 mod obstacles;
+mod preemption;
 mod reservations;
 mod submission;
 mod text;

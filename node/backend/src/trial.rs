@@ -47,6 +47,7 @@ pub(super) async fn run(
         modules: None,
         outbound: None,
         forbids_images: false,
+        yields: false,
         command: vec!["true".into()],
         env: vec![],
         inputs: None,

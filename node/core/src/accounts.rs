@@ -174,7 +174,7 @@ impl Accounts {
 
     /// Gives back to the budget the time that a contract has not used.
     pub(crate) fn give_back(&mut self, agreements: &Agreements, contract: &Contract, outcome: &Outcome) {
-        let unused = Span(contract.proposal.duration.0 - contract.proposal.held(outcome).0);
+        let unused = Span(contract.proposal.duration.0 - contract.proposal.charged(outcome).0);
         self.change_drawn(agreements, contract, unused, u64::saturating_sub);
     }
 

@@ -6,7 +6,7 @@ mod home;
 
 use std::borrow::Cow;
 
-use intertie_policy::{Bug, Fit, check_welcome, is_planted};
+use intertie_policy::{Bug, Fit, check_welcome, is_planted, notice_in};
 use intertie_protocol::{
     Amount, Feature, Modules, Name, Pool, Queue, Refusal, Rule, RuleName, Shape, SiteId, Terms, VoId,
 };
@@ -46,6 +46,10 @@ impl RemotePool {
         base.paths_under(&agreement.offer)
             .find(|path| path.host == self.host)
             .expect("a remote pool has a path")
+    }
+
+    pub(crate) fn is_opportunistic(&self, base: &Base) -> bool {
+        notice_in(&self.path(base).card.pools[self.pool]).is_some()
     }
 
     pub(crate) fn name<'a>(&self, base: &'a Base) -> &'a Name {
@@ -143,7 +147,8 @@ pub(crate) fn check_features(
     let connects = request.has_outbound.then_some(&Feature::Outbound);
     let is_governed =
         (!is_home && base.vos.known_charter(request.vo).needs_governance()).then_some(&Feature::Governance);
-    let further = [books_disk, names_gpus, has_tree, connects, is_governed].into_iter().flatten();
+    let yields = notice_in(pool).filter(|_| !is_home).map(|_| &Feature::Eviction);
+    let further = [books_disk, names_gpus, has_tree, connects, is_governed, yields].into_iter().flatten();
     let lacking = request.features.iter().chain(further).find(is_lacking);
     let Some(feature) = lacking.filter(|_| !is_planted(Bug::FeaturesUnchecked)) else {
         let most = if is_home { base.cx.config.disk_limit } else { base.peers.disk_limit_of(host) };

@@ -7,6 +7,7 @@ mod bundles;
 mod conclusion;
 mod deferral;
 mod dependencies;
+mod evicted;
 mod explain;
 mod holdings;
 mod offers;
@@ -18,6 +19,7 @@ mod retry;
 mod savings;
 mod scripts;
 mod submission;
+mod taking_back;
 mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -173,7 +175,7 @@ impl Jobs {
         self.watch_bundle(base, id);
         match (job.state, job.coallocation(), &job.attempt) {
             // The job's parents may not have been restored yet.
-            (JobState::Waiting, ..) if !job.unmet.is_empty() || job.lacks_results => {
+            (JobState::Waiting, ..) if !job.unmet.is_empty() || job.lacks_results || job.is_resuming => {
                 self.deferred.insert(id);
                 base.cx.wake(Timer::Job(id));
             }

@@ -18,6 +18,7 @@ mod reservations;
 mod stages;
 mod verdicts;
 mod wishes;
+mod yielding;
 
 use std::collections::{BTreeMap, BTreeSet};
 

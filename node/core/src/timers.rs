@@ -23,6 +23,8 @@ pub(crate) enum Timer {
     Reservation(ReservationId),
     /// Waiting jobs are offered to partners again. This timer and the timers below it may be set even at an idle site.
     Offers,
+    /// Home jobs that wait beside guests of an opportunistic pool are looked at again.
+    Yield,
     Probe,
     Recall(SiteId),
     Forecasts,

@@ -143,7 +143,7 @@ impl Courier<'_> {
         let is_named =
             self.outputs.names_hidden_parts(&item.path) || self.inputs.names_hidden_parts(&item.path);
         let objection = match &item.kind {
-            _ if item.path.as_os_str().is_empty() => return Ok(()),
+            _ if item.path.as_os_str().is_empty() || crate::checkpoint::is_mark(&item) => return Ok(()),
             Kind::Folder if !self.outputs.covers(&item.path) => return Ok(()),
             Kind::Other => "it is no file, folder or symbolic link",
             _ if !self.outputs.covers(&item.path) => "no output asks for it",

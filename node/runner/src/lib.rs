@@ -7,6 +7,7 @@
 //! This crate is internal to Intertie, and its items may change in any release.
 
 pub mod at_end;
+pub mod checkpoint;
 pub mod delivery;
 pub mod deputy;
 mod errand;

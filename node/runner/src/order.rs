@@ -67,6 +67,10 @@ pub struct Order {
     /// ranges and the addresses of the job's own node are closed without being listed.
     #[serde(default)]
     pub outbound: Option<Vec<ipnet::Ipv4Net>>,
+    /// Whether the job may be evicted. If it is ended from outside, it gets the signal that it has asked for, and its whole
+    /// folder comes home.
+    #[serde(default)]
+    pub yields: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -64,7 +64,7 @@ pub(super) struct Asked {
     /// The most credits that the job may cost if it uses all its time
     #[arg(long, value_name = "CREDITS")]
     max_price: Option<Credits>,
-    /// Start the job again if it is lost; it never runs in two places at once
+    /// Start the job again if it is lost or evicted, and so let it use opportunistic pools; it never runs in two places at once
     #[arg(long)]
     rerun: bool,
     /// Let it run at any site. It takes the submit folder along, and new and changed files come back

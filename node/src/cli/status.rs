@@ -112,6 +112,12 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
             let used = pool.in_use.map_or(Amount::ZERO, Amount::from);
             let guests = match (&pool.no_guests, &pool.isolation) {
                 (Some(why), _) => format!("refused: {why}"),
+                (None, isolation) if let Some(notice) = pool.notice_s => {
+                    format!(
+                        "on idle nodes, evicted with {notice}s of notice, isolation {}",
+                        or_dash(isolation.as_ref())
+                    )
+                }
                 (None, _) if pool.leases_several_nodes => {
                     "welcome, in the sandbox on one node and outside it on several".into()
                 }

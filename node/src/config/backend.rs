@@ -207,6 +207,21 @@ impl Config {
                 !(1..=100_000).contains(&pool.speed()),
                 "a speed is 1 to 100000 MHz",
             )?;
+            refuse(
+                pool.notice.as_ref(),
+                !pool.opportunistic,
+                "only a pool with `opportunistic = true` gives notice",
+            )?;
+            refuse(
+                pool.notice.as_ref(),
+                !(Span::seconds(1)..=Span::minutes(5)).contains(&pool.notice()),
+                "write \"1s\" to \"5m\"; a bare number is minutes",
+            )?;
+            refuse(
+                Some(&pool.name),
+                pool.opportunistic && !is_local && !kind.has_partitions,
+                "`opportunistic` needs the local backend or Slurm, whose waiting jobs Intertie can see",
+            )?;
             refuse(pool.attributes.get(63), true, "a pool has at most 63 attributes")?;
         }
         for (vo, billing) in self.vos.iter().filter_map(|vo| Some((vo, vo.batch.as_ref()?))) {

@@ -1,6 +1,7 @@
 //! `[[pool]]`.
 
 use intertie_backend::Territory;
+use intertie_policy::{USUAL_NOTICE, opportunistic};
 use intertie_protocol::{Amount, Guests, Name, Pool, Protection, Size, Span};
 use serde::Deserialize;
 use toml::Spanned;
@@ -33,6 +34,9 @@ pub struct PoolConfig {
     pub keep: Option<Typed<Portion>>,
     pub lend: Option<Typed<Portion>>,
     pub recall: Option<Typed<Span>>,
+    #[serde(default)]
+    pub opportunistic: bool,
+    pub notice: Option<Spanned<Typed<Span>>>,
     /// These two are as the batch system has them. The first says in which portions it hands out the nodes, and the
     /// second whether it keeps the partition for some of its users.
     #[serde(skip)]
@@ -105,6 +109,11 @@ impl PoolConfig {
         self.speed.as_ref().map_or(1000, |speed| *speed.get_ref())
     }
 
+    /// The time that an evicted guest has to end.
+    pub(crate) fn notice(&self) -> Span {
+        self.notice.as_ref().map_or(USUAL_NOTICE, |notice| notice.get_ref().0)
+    }
+
     pub(super) fn longest(&self) -> Span {
         self.longest.map_or(Span::days(7), |longest| longest.0)
     }
@@ -151,6 +160,7 @@ impl PoolConfig {
         };
         // Every node runs this binary as its wrapper, and so has its architecture. It is taken to have the same system too.
         let given = self.portions.iter().take(16).chain(&*crate::system::ATTRIBUTES).cloned();
+        let given = given.chain(self.opportunistic.then(|| opportunistic(self.notice())));
         let named = self.attributes.iter().map(|name| name.get_ref().0.clone());
         let attributes = named.take(64 - given.clone().count()).chain(given);
         Pool {

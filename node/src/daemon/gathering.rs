@@ -1,4 +1,4 @@
-//! Making a job's inputs from its own and from the results of its parents.
+//! Making a job's inputs from its own, and from the results of its parents or the files with which it was evicted.
 //!
 //! Results keep their paths, and replace inputs of the same name. Where several tasks of one array have left a file of the same
 //! name, none of them has that name: each is in the folder `task-INDEX`.
@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use intertie_core::{Gathered, Job, Site};
 use intertie_host::paths::beneath;
-use intertie_protocol::{JobId, Part, Size};
+use intertie_protocol::{Blob, JobId, Part, Size};
+use intertie_runner::checkpoint;
 use intertie_runner::selection::Selection;
 use intertie_runner::tarball::{self, Item, Kind};
 use tokio::sync::Semaphore;
@@ -102,16 +103,23 @@ impl Source {
     }
 }
 
-/// Writes the new archive, and says whether it holds links.
-fn merge(own: Option<&Path>, sources: &[Source], to: &mut File) -> Result<bool> {
+type Append<'a> = &'a mut dyn FnMut(Item, &mut dyn io::Read) -> Result<()>;
+
+/// Writes an archive of the entries that `fill` appends, and says whether it holds links.
+fn write_archive(to: &mut File, fill: impl FnOnce(Append) -> Result<()>) -> Result<bool> {
     let (mut merged, mut has_links, mut entries) = (tar::Builder::new(BufWriter::new(to)), false, 0);
-    let mut append = |item: Item, content: &mut dyn io::Read| {
+    fill(&mut |item, content| {
         (has_links, entries) = (has_links || matches!(item.kind, Kind::Link(_)), entries + 1);
         ensure!(entries <= MOST_ENTRIES, "there would be more than {MOST_ENTRIES} inputs");
         Ok(item.append(&mut merged, content)?)
-    };
-    if let Some(path) = own {
-        tarball::read(File::open(path).context("its own inputs are gone")?, &mut append)?;
+    })?;
+    merged.into_inner()?.flush()?;
+    Ok(has_links)
+}
+
+fn merge(own: Option<File>, sources: &[Source], append: Append) -> Result<()> {
+    if let Some(own) = own {
+        tarball::read(own, &mut *append)?;
     }
     for source in sources {
         let clashes = source.clashes()?;
@@ -125,8 +133,7 @@ fn merge(own: Option<&Path>, sources: &[Source], to: &mut File) -> Result<bool> 
             }
         })?;
     }
-    merged.into_inner()?.flush()?;
-    Ok(has_links)
+    Ok(())
 }
 
 impl Daemon {
@@ -156,6 +163,13 @@ impl Daemon {
 
     pub(super) async fn gather(&self, job: &Job) -> Result<Gathered> {
         let (_turn, mut sources) = (GATHERINGS.acquire().await?, Vec::new());
+        if let Some(attempt) = job.attempt.as_ref().filter(|_| job.is_resuming) {
+            let results =
+                File::open(self.files.result(attempt.contract, Part::Outputs)).context("they are gone")?;
+            let added = results.metadata()?.len();
+            let fill = move |own, append: Append| checkpoint::resume(own, results, append);
+            return self.make_inputs(job.request.inputs, added, fill).await;
+        }
         for id in job.request.dependency.iter().flat_map(|dependency| &dependency.sources) {
             sources.push(self.source(*id).await?);
         }
@@ -164,20 +178,36 @@ impl Daemon {
         if added == 0 {
             return Ok(Gathered { inputs: job.own_inputs, has_links: false });
         }
-        let (me, bytes) = (self.net.id(), added + job.own_inputs.map_or(0, |inputs| inputs.size));
-        let limit = self.loaded().config.files.input_limit();
-        ensure!(
-            bytes <= limit,
-            "they come to {}, and the site's `input_limit` is {}",
-            Size::roughly(bytes),
-            Size(limit)
-        );
-        self.files.await_room(0, bytes).await?;
-        let own = job.own_inputs.map(|inputs| self.files.inputs(me, inputs.hash));
+        self.make_inputs(job.own_inputs, added, move |own, append| merge(own, &sources, append)).await
+    }
+
+    /// Stores the archive that `fill` makes of the inputs `own` and of so many further bytes.
+    async fn make_inputs(
+        &self,
+        own: Option<Blob>,
+        added: u64,
+        fill: impl FnOnce(Option<File>, Append) -> Result<()> + Send + 'static,
+    ) -> Result<Gathered> {
+        let (me, limit) = (self.net.id(), self.loaded().config.files.input_limit());
+        let check = |bytes| {
+            ensure!(
+                bytes <= limit,
+                "they come to {}, and the site's `input_limit` is {}",
+                Size::roughly(bytes),
+                Size(limit)
+            );
+            Ok(())
+        };
+        check(added)?;
+        self.files.await_room(0, added + own.map_or(0, |inputs| inputs.size)).await?;
+        let own = own.map(|inputs| File::open(self.files.inputs(me, inputs.hash)));
+        let own = own.transpose().context("its own inputs are gone")?;
         let (mut file, draft) = self.files.draft_inputs()?.into_parts();
         let has_links =
-            tokio::task::spawn_blocking(move || merge(own.as_deref(), &sources, &mut file)).await??;
+            tokio::task::spawn_blocking(move || write_archive(&mut file, |append| fill(own, append)))
+                .await??;
         let blob = measure(&draft).await?;
+        check(blob.size)?;
         publish(&draft, &self.files.inputs(me, blob.hash)).await?;
         Ok(Gathered { inputs: Some(blob), has_links })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use intertie_backend::{Booking, Placement, Start, Territory, Turn, User};
 use intertie_core::{Binding, Cluster, Event, Launch, Request};
 use intertie_host::disk::Whose;
-use intertie_policy::Slot;
+use intertie_policy::{Slot, USUAL_NOTICE};
 use intertie_protocol::{Blob, Extra, Fellow, Grade, Hash, Modules, Permit, Proposal, Ranks, Signed, Time};
 use intertie_runner::order::{
     Allowance, AsUser, InputTree, KILL_GRACE, LONGEST_GRACE, Order, Surroundings, Tree,
@@ -173,6 +173,7 @@ impl Daemon {
         let mut order = Order {
             modules,
             outbound,
+            yields: proposal.yields,
             input_tree: proposal
                 .input_tree
                 .map(|inputs| InputTree { tree: tree(&inputs.tree), is_shared: inputs.is_shared }),
@@ -213,7 +214,9 @@ impl Daemon {
             },
         };
         // A job that has asked for an early warning needs that long to end. Its host waits only for a preemptible one's notice.
-        if let Some(warning) = order.warning().filter(|_| !proposal.preemptible) {
+        if proposal.yields {
+            order.grace = pool.map_or(USUAL_NOTICE, PoolConfig::notice);
+        } else if let Some(warning) = order.warning().filter(|_| !proposal.preemptible) {
             order.grace = warning.before.clamp(KILL_GRACE, LONGEST_GRACE);
         }
         let personal = request.and_then(|request| request.personal.as_ref()).filter(|_| user.is_some());

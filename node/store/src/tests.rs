@@ -21,6 +21,8 @@ fn job(number: u8, rng: &mut fastrand::Rng) -> Job {
         grouping: intertie_core::Grouping::Alone,
         unmet: vec![],
         lacks_results: false,
+        evictions: 0,
+        is_resuming: false,
         own_inputs: None,
         id: JobId(id),
         order: u64::from(number / 2),

@@ -151,6 +151,7 @@ fn shell(script: &str, sandbox: bool) -> Order {
         modules: None,
         outbound: None,
         forbids_images: false,
+        yields: false,
         clock: None,
         command: ["sh", "-c", script].map(String::from).into(),
         env: Vec::new(),

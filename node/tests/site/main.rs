@@ -33,6 +33,7 @@ mod modules;
 mod monitoring;
 mod namespaces;
 mod negotiation;
+mod opportunistic;
 mod outbound;
 mod people;
 mod policy;

@@ -83,6 +83,7 @@ rule_names! {
     PoolModules = "pool.modules",
     PoolNetwork = "pool.network",
     PoolNone = "pool.none",
+    PoolOpportunistic = "pool.opportunistic",
     PoolSandbox = "pool.sandbox",
     PoolSize = "pool.size",
     PoolSpeed = "pool.speed",

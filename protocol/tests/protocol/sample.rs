@@ -203,6 +203,7 @@ fn proposal(provider: SiteId, agreement: Option<Hash>, charter: &Signed<Charter>
         gpu_kind: None,
         input_tree: None,
         has_outbound: false,
+        yields: false,
         provider,
         agreement,
         job: JobId([0x70; 32]),

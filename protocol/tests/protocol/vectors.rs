@@ -292,6 +292,7 @@ fn features() -> Vec<Vector> {
             proposal.trees = vec![Blob { hash: Hash([0x74; 32]), size: 8192 }];
             let tree = Blob { hash: Hash([0x69; 32]), size: 4096 };
             (proposal.input_tree, proposal.has_outbound) = (Some(InputTree { tree, is_shared: true }), true);
+            proposal.yields = true;
         },
         ..sample::SOUND
     };

@@ -11,6 +11,7 @@ mod governance;
 mod history;
 mod mishaps;
 mod needs;
+mod opportunism;
 mod pipelines;
 mod scenario;
 mod script;

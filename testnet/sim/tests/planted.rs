@@ -7,11 +7,12 @@ use intertie_sim::faults::{self, Act, Script, Stage, at};
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 34] = [
+const BUGS: [(Bug, &str); 35] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
     (Bug::DrainIgnored, "a site can leave on its own"),
+    (Bug::EvictionForgotten, "guests yield, and only those that may"),
     (Bug::ExpiryIgnored, "no agreement, no service"),
     (Bug::FeaturesUnchecked, "a job gets all that it asks for"),
     (Bug::TreesNotStaged, "a job gets all that it asks for"),

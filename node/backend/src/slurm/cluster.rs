@@ -89,14 +89,17 @@ pub(super) struct Partition {
     pub(super) is_default: bool,
     pub(super) is_up: bool,
     /// Whether the admin keeps it for some users.
-    is_restricted: bool,
+    pub(super) is_restricted: bool,
+    /// Slurm may preempt its jobs for those of a partition with a higher tier, in the way that the mode names.
+    pub(super) tier: u64,
+    pub(super) preempt_mode: String,
     /// Whether every job gets whole nodes.
     is_exclusive: bool,
     /// The QOS whose limits hold for all its jobs.
     pub(super) qos: Option<String>,
     pub(super) hosts: Vec<String>,
     pub(super) node_counts: std::ops::RangeInclusive<u64>,
-    longest: Option<Span>,
+    pub(super) longest: Option<Span>,
     cpus_per_node: Option<u64>,
     cpus_per_socket: Option<u64>,
     memory_per_node: Option<u64>,
@@ -124,6 +127,8 @@ impl Partition {
             name: fields.get("PartitionName")?.into(),
             is_default: is("Default", "YES"),
             is_up: is("State", "UP"),
+            tier: fields.number("PriorityTier").unwrap_or(0),
+            preempt_mode: fields.get("PreemptMode").unwrap_or_default().into(),
             is_restricted: ["Hidden", "RootOnly", "ReqResv"].into_iter().any(|key| is(key, "YES"))
                 || ["AllowGroups", "AllowAccounts", "AllowQos"].into_iter().any(is_limited),
             is_exclusive: is("OverSubscribe", "EXCLUSIVE")

@@ -156,6 +156,11 @@ fn queued(job: &Job, pools: &[Territory], counts_memory: bool) -> Option<Queued>
         let nodes = job.amount.cpus.div_ceil(pool.node.cpus).max(job.nodes.into());
         let each = job.amount.zip(job.amount, |all, _| all.div_ceil(nodes));
         let each = Amount { memory: if counts_memory { each.memory } else { 0 }, ..each };
+        let each = if job.waits_for_whole_nodes {
+            Amount { cpus: each.cpus.max(pool.node.cpus), ..each }
+        } else {
+            each
+        };
         let is_named = pool.partition.as_ref().is_none_or(|name| job.partitions.contains(name));
         let fits = is_named && each.within(pool.node) && nodes <= pool.hosts.len() as u64;
         fits.then(|| Queued {

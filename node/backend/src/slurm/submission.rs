@@ -203,18 +203,31 @@ impl<'a> Submission<'a> {
 }
 
 impl Slurm {
-    /// The script holds nothing that the job's user chose. The flags do only when they go in under that user's name.
+    /// Submits a job. One that yields goes where Slurm can preempt it, unless Slurm refuses it there.
     pub(super) fn sbatch(&self, job: &Job, has_margin: bool) -> Result<()> {
-        let (view, order) = (self.view()?, &job.order);
+        let view = self.view()?;
+        if job.order.yields
+            && let Some(placement) = self.preemptible(&view, &job.placement, job.order.duration + MARGIN)
+        {
+            match self.sbatch_as(job, (&view, &placement), has_margin) {
+                Err(error) if words::of_failure(&error.to_string()).is_some() => {
+                    tracing::warn!(
+                        "Slurm takes no guest where it could preempt it, so the site will evict it: {error}"
+                    );
+                }
+                answer => return answer,
+            }
+        }
+        self.sbatch_as(job, (&view, &job.placement), has_margin)
+    }
+
+    /// The script holds nothing that the job's user chose. The flags do only when they go in under that user's name.
+    fn sbatch_as(&self, job: &Job, (view, placement): (&View, &Placement), has_margin: bool) -> Result<()> {
+        let order = &job.order;
         let longest =
-            if has_margin { job.placement.booking.pool.longest.max(order.duration) } else { order.duration };
-        let submission = Submission::new(
-            self,
-            &view,
-            &job.placement,
-            order.sandbox,
-            (order.duration + MARGIN).min(longest),
-        );
+            if has_margin { placement.booking.pool.longest.max(order.duration) } else { order.duration };
+        let submission =
+            Submission::new(self, view, placement, order.sandbox, (order.duration + MARGIN).min(longest));
         let [folder, log] =
             [format!("--chdir={}", job.spool.0.display()), format!("--output={}", spool::LOG)];
         let flags = ["--parsable", "--no-requeue", "--export=ALL", "--open-mode=append", &folder, &log];
@@ -222,7 +235,9 @@ impl Slurm {
         let script = format!("#!/bin/sh\nexec ../{} {IN_BATCH}\n", job.program);
         match self.manner.tools.run(Some(&job.user), &line, &script) {
             // A job that asks for just the longest time that Slurm allows goes without the margin.
-            Err(error) if has_margin && words::is_about_time(&error.to_string()) => self.sbatch(job, false),
+            Err(error) if has_margin && words::is_about_time(&error.to_string()) => {
+                self.sbatch_as(job, (view, placement), false)
+            }
             answer => answer.map(drop),
         }
     }

@@ -237,6 +237,7 @@ pub(super) fn as_appointment(job: &Job, model: Proposal) -> Proposal {
     Proposal {
         grade: Grade::Firm,
         preemptible: false,
+        yields: false,
         work: model.work.filter(|_| reserve.is_none()),
         appointment: Some(appointment.into()),
         ..model

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use intertie_policy::{Bug, check_guest, check_inputs, guest_share, is_planted};
+use intertie_policy::{Bug, check_guest, check_inputs, check_yields, guest_share, is_planted};
 use intertie_protocol::{Credits, Outlook, Rates, Refusal, RuleName, Shape, SiteId};
 
 use super::{RemotePool, as_booked, check_covered, check_features, share_under};
@@ -60,6 +60,7 @@ fn remote_pool(base: &Base, request: &Request, path: Path, index: usize) -> Resu
     base.vos.check_quota_ever(request, shape.total(), base.cx.now)?;
     check_term(path.expires(), base.cx.now + request.duration)?;
     check_guest(pool, &terms, shape, request.duration)?;
+    check_yields(pool, request.may_yield())?;
     request.traits.check(pool)?;
     check_all(rule, (&request.group, &request.user), pool, shape, request.duration)?;
     check_features(base, request, (path.site, path.host), pool, shape)?;

@@ -1,6 +1,6 @@
 //! The proposal that a job would make to a pool.
 
-use intertie_protocol::{Grade, Offer, Pool, Proposal, Rates, Shape, Tally, Work};
+use intertie_protocol::{Grade, InputTree, Offer, Pool, Proposal, Rates, Shape, Tally, Work};
 
 use super::RemotePool;
 use crate::base::Base;
@@ -38,6 +38,7 @@ pub(crate) fn draft_at_home(base: &Base, job: &Job, pool: &Pool, shape: Shape) -
         trees: request.trees.clone(),
         input_tree: request.input_tree,
         has_outbound: request.has_outbound,
+        yields: false,
         work: Some(Work {
             task: job.task.hash(),
             inputs: request.inputs,
@@ -54,7 +55,14 @@ impl RemotePool {
         let draft = draft_at_home(base, job, &path.card.pools[self.pool], self.shape);
         let permit_by = base.cx.now + path.skew() + time_for_permit(job.request.input_bytes());
         let is_borrowing = || quotas.is_borrowing(&job.request.group, Tally::holding(self.shape.total()));
+        let yields = job.request.may_yield() && self.is_opportunistic(base);
+        // Only a job with its own copy of its inputs can tell which of them it has deleted by the time that it is evicted.
+        let may_share = !yields || job.bundle().is_some();
         Proposal {
+            yields,
+            input_tree: draft
+                .input_tree
+                .map(|tree| InputTree { is_shared: tree.is_shared && may_share, ..tree }),
             provider: self.site,
             onward: path.onward(),
             agreement: Some(self.agreement),

@@ -26,6 +26,9 @@ impl Jobs {
             base.plan().reorder(in_turn.into_iter().map(|id| Holder::of(self.job(id))), now);
         }
         base.capacity.replan(now);
+        if has_changed {
+            self.take_back_nodes(base, provider);
+        }
         if has_changed && provider.preemptible().next().is_some() {
             for id in self.queue.in_turn(base, &Lane::Home).into_iter().take(FRONT) {
                 self.reclaim_nodes_for(base, provider, id);

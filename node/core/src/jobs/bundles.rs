@@ -56,7 +56,13 @@ fn request_for(tasks: &Request, slice: Span) -> Request {
     Request {
         duration,
         top_price: tasks.top_price.map(|price| scaled(price).try_into().unwrap_or(u64::MAX)),
-        features: tasks.features.iter().copied().chain([Feature::Bundles]).collect(),
+        features: tasks
+            .features
+            .iter()
+            .copied()
+            .chain([Feature::Bundles])
+            .chain(tasks.rerun.then_some(Feature::Eviction))
+            .collect(),
         rerun: false,
         deliveries: vec![],
         ..tasks.clone()

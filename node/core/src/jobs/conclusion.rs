@@ -132,6 +132,9 @@ impl Jobs {
                 let why = if outcome.note.is_empty() { String::new() } else { format!(": {}", outcome.note) };
                 self.lose(base, consumer, id, &format!("its site lost track of it{why}"));
             }
+            Ending::Preempted if reruns && entry.contract.proposal.yields => {
+                self.on_yielded(base, consumer, &entry, files.is_ok())
+            }
             Ending::Preempted if reruns => self.try_again(base, consumer, id, None),
             _ => {
                 let arrival = files.unwrap_or_else(|note| Arrival { note, ..Arrival::default() });
@@ -243,7 +246,7 @@ impl Jobs {
     }
 
     /// Keeps a job whose quota was reclaimed from borrowing it again before its owner has taken it.
-    fn give_way(&mut self, base: &mut Base, id: JobId) {
+    pub(super) fn give_way(&mut self, base: &mut Base, id: JobId) {
         let pause = back_off(self.job(id).next_attempt());
         self.wait_again(base, id, base.cx.now + pause);
         let refusal =

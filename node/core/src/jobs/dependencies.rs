@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use intertie_policy::{Bug, is_planted};
-use intertie_protocol::{Extra, JobId, Refusal, RuleName, Time};
+use intertie_protocol::{Extra, Feature, JobId, Refusal, RuleName, Time};
 
 use super::{Jobs, wait_ends};
 use crate::base::Base;
@@ -203,7 +203,12 @@ impl Jobs {
     /// Why a job's dependency keeps it from starting, with the time at which that ends by itself.
     pub(super) fn dependency_in_the_way(&self, cx: &Context, job: &Job) -> Option<(Refusal, Time)> {
         let later = |reason: String| Refusal::later(RuleName::JobDependency, reason, None);
-        if job.unmet.is_empty() {
+        if job.is_resuming {
+            return Some((
+                later("the files of its last attempt are being added to its inputs".into()),
+                Time::NEVER,
+            ));
+        } else if job.unmet.is_empty() {
             return job
                 .lacks_results
                 .then(|| (later("its parents' results are being added to its inputs".into()), Time::NEVER));
@@ -262,10 +267,12 @@ impl Jobs {
         (task.unmet, task.lacks_results) = (dependency.conditions.clone(), !dependency.sources.is_empty());
     }
 
-    /// Asks the driver for the inputs of a job whose dependency is met.
+    /// Asks the driver for the inputs of a job whose dependency is met, or that goes on after an eviction.
     pub(super) fn gather_if_due(&mut self, cx: &mut Context, id: JobId) {
         let job = &self.all[&id];
-        if job.lacks_results && job.unmet.is_empty() && self.dependents.gathering.insert(id) {
+        if (job.lacks_results && job.unmet.is_empty() || job.is_resuming)
+            && self.dependents.gathering.insert(id)
+        {
             cx.emit(Output::Gather(job.clone().into()));
         }
     }
@@ -280,22 +287,30 @@ impl Jobs {
         if !self.dependents.stop_gathering(id) {
             return;
         }
+        if self.job(id).is_resuming {
+            return self.resume(base, consumer, id, result);
+        }
         if self.await_live_sources(&base.cx, id) {
             return self.let_wait(base, consumer, id);
         }
-        let Gathered { inputs, has_links } = match result {
+        let gathered = match result {
             Ok(gathered) => gathered,
             Err(cause) => {
                 let note = format!("its parents' results could not be added to its inputs: {cause}");
                 return self.end(base, consumer, id, JobState::Failed(base.cx.now), note);
             }
         };
+        self.all.edit(id).lacks_results = false;
+        self.replace_inputs(id, gathered);
+        self.let_wait(base, consumer, id);
+    }
+
+    pub(super) fn replace_inputs(&mut self, id: JobId, Gathered { inputs, has_links }: Gathered) {
         let job = self.all.edit(id);
-        (job.request.inputs, job.lacks_results) = (inputs, false);
+        job.request.inputs = inputs;
         if has_links && !job.task.extras.contains(&Extra::Links) {
             Arc::make_mut(&mut job.task).extras.push(Extra::Links);
-            job.request.features = Extra::features(&job.task.extras);
+            job.request.features.push(Feature::Links);
         }
-        self.let_wait(base, consumer, id);
     }
 }

@@ -70,6 +70,7 @@ impl Jobs {
             eligible.away.retain(|remote| remote.host != *host || remote.name(base) != pool);
             eligible.refusals.insert(0, (*host, refusal.clone()));
         }
+        super::evicted::spare(base, job, &mut eligible);
         eligible
     }
 }

@@ -104,6 +104,8 @@ impl Jobs {
             cancelled,
             is_held,
             setbacks,
+            evictions: 0,
+            is_resuming: false,
             ..job
         };
         self.count_in(&job);

@@ -74,9 +74,10 @@ impl Jobs {
             None => plain,
         };
         if let Some(job) = self.stored(cx, id).or_else(|| (id != plain).then(|| self.stored(cx, plain))?) {
-            // The results of its parents may have been added to the first job since.
-            let is_gathered =
-                !job.lacks_results && request.dependency.as_ref().is_some_and(|one| !one.sources.is_empty());
+            // The results of its parents, or the files with which it was evicted, may have been added to the first job since.
+            let is_gathered = !job.lacks_results
+                && request.dependency.as_ref().is_some_and(|one| !one.sources.is_empty())
+                || request.rerun && job.request.features.contains(&Feature::Eviction);
             let mut line_of = self.lines_of(cx, &job);
             let is_same = (essence(&job.request) == essence(&request)
                 && *job.task == Task { salt: job.task.salt, ..task.clone() }
@@ -181,6 +182,8 @@ impl Jobs {
             wait_until: wait_ends(cx, &request),
             is_held: request.hold,
             own_inputs: request.inputs,
+            evictions: 0,
+            is_resuming: false,
             batch_id: request.slurm_id().filter(|id| id.index.is_none()).map(|id| id.job),
             is_left_in_slurm: false,
             grouping: Grouping::Alone,

@@ -1,6 +1,8 @@
 //! Whether this site takes a proposal, to run it or to pass it on. These are all the rules except that there must be room.
 
-use intertie_policy::{Bug, Need, check_firm, check_guest, check_inputs, check_terms, is_planted, rates};
+use intertie_policy::{
+    Bug, Need, check_firm, check_guest, check_inputs, check_terms, check_yields, is_planted, rates,
+};
 use intertie_protocol::{Grade, Offer, Proposal, Refusal, RuleName, Signed, Terms, Time};
 
 use super::Provider;
@@ -35,6 +37,9 @@ impl Provider {
         }
         if proposal.start_by == proposal.permit_by && proposal.appointment.is_none() {
             check_favours(base, proposal, pool)?;
+        } else if proposal.yields {
+            let reason = "the pool lends only nodes that are idle, and books none ahead";
+            return Err(Refusal::later(RuleName::PoolOpportunistic, reason, None));
         }
         Ok(need)
     }
@@ -98,6 +103,9 @@ pub(super) fn welcome(base: &Base, proposal: &Proposal) -> Result<Need, Refusal>
             *shape,
             *duration,
         )?;
+    }
+    if proposal.agreement.is_some() && proposal.within().is_none() {
+        check_yields(pool, proposal.yields)?;
     }
     if proposal.grade == Grade::Firm {
         check_firm(pool)?;

@@ -74,11 +74,17 @@ impl Provider {
         if outcome.ending == Ending::Cancelled && entry.wish != Wish::Cancel && entry.reclaim_at.is_some() {
             outcome.ending = Ending::Preempted;
         }
-        if let Some(words) = &entry.dismissal
-            && matches!(outcome.ending, Ending::Cancelled | Ending::NotStarted | Ending::Lost)
+        // A batch system may preempt a guest by itself, and that is an eviction too.
+        let is_by_batch_system = entry.contract.proposal.yields && entry.reclaim_at.is_none();
+        let evicted = (is_by_batch_system && outcome.ending == Ending::Preempted).then_some(Outcome::EVICTED);
+        if let Some(words) = entry.dismissal.as_deref().or(evicted)
+            && matches!(
+                outcome.ending,
+                Ending::Cancelled | Ending::NotStarted | Ending::Lost | Ending::Preempted
+            )
         {
             let adds_nothing = outcome.ending == Ending::NotStarted || outcome.note.is_empty();
-            let note = if adds_nothing { words.clone() } else { format!("{words}; {}", outcome.note) };
+            let note = if adds_nothing { words.into() } else { format!("{words}; {}", outcome.note) };
             outcome.note = Outcome::bare(outcome.ending, outcome.ended, &note).note;
         }
         outcome

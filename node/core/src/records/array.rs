@@ -281,6 +281,8 @@ impl Job {
             setbacks: 0,
             cancelled: false,
             lacks_results: false,
+            evictions: 0,
+            is_resuming: false,
             ..*self
         })
     }

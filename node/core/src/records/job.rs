@@ -47,6 +47,10 @@ pub struct Job {
     pub lacks_results: bool,
     /// The inputs that the job was submitted with. Those of its request also hold the results of its parents.
     pub own_inputs: Option<Blob>,
+    /// How often the job has been evicted from an opportunistic pool.
+    pub evictions: u32,
+    /// Whether the files that its last attempt has left have yet to be added to the job's inputs.
+    pub is_resuming: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -234,6 +234,11 @@ pub struct After {
 }
 
 impl Request {
+    /// Whether the job may go to an opportunistic pool. A bundle is not run again as a whole, so it has the feature instead.
+    pub(crate) fn may_yield(&self) -> bool {
+        (self.rerun || self.features.contains(&Feature::Eviction)) && self.coallocation.is_none()
+    }
+
     pub fn reserve(&self) -> Option<&Reserve> {
         self.coallocation.as_ref()?.reserve.as_ref()
     }

@@ -64,6 +64,7 @@ fn hand_out(state: &mut State, fact: Fact) {
         Fact::LoadEntered => {
             adverts.review_soon();
             jobs.on_load_entered(&mut base.cx);
+            jobs.take_back_soon(&base.cx.config);
         }
         Fact::AdvertOutdated(site) => adverts.send_afresh(site),
 

@@ -58,6 +58,7 @@ fn fire(state: &mut State, timer: Timer) {
         }
         Timer::Reservation(reservation) => provider.review_reservation(base, reservation),
         Timer::Offers => jobs.offer_soon(),
+        Timer::Yield => jobs.plan_soon(),
         Timer::Probe => links.review(&mut base.cx, &base.agreements),
         Timer::Recall(site) => catch_up.recall(base, site),
         Timer::Forecasts => {

@@ -230,10 +230,9 @@ impl Vos {
             self.let_go(cx, proposal.job);
         }
         let outcome = &receipt.outcome;
-        let ran = outcome.started.map_or(Span::ZERO, |started| outcome.ended - started);
-        let unused =
-            if outcome.ending == Ending::Lost { 0 } else { proposal.duration.0.saturating_sub(ran.0) };
-        let time = Tally::spending(proposal.billed(), Span(unused));
+        let charged =
+            if outcome.ending == Ending::Lost { proposal.duration } else { proposal.charged(outcome) };
+        let time = Tally::spending(proposal.billed(), proposal.duration - charged);
         self.vo_mut(proposal.vo).quotas.refund(&proposal.group, permit.issued, time);
         self.store_spent(cx, proposal, permit.issued);
         cx.note(Fact::QuotaFreed(proposal.vo));

@@ -20,6 +20,8 @@ pub(super) enum Instruction {
     Kill,
     Pack {
         room: u64,
+        /// Whether the job has been cut short, and may go on elsewhere with all its files.
+        is_checkpoint: bool,
     },
 }
 

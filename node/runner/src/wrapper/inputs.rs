@@ -4,8 +4,10 @@
 //! written through one.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Seek};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -17,8 +19,9 @@ use rustix::io::Errno;
 use walkdir::WalkDir;
 
 use super::layers::{Layers, path_of};
+use crate::selection::FROM_HOME;
 use crate::tarball::{Item, Kind};
-use crate::{tarball, tree_archive};
+use crate::{checkpoint, tarball, tree_archive};
 
 /// The most entries that are remembered, which is as many as a job may bring. Any further entry would come back as if
 /// it were new.
@@ -48,7 +51,8 @@ impl Sources {
 /// What the working folder held at the start, by which the job's own files are told from it afterwards.
 #[derive(Default)]
 pub(super) struct Unpacked<'a> {
-    stamps: BTreeMap<PathBuf, Stamp>,
+    /// Each entry's stamp. A folder has none.
+    stamps: BTreeMap<PathBuf, Option<Stamp>>,
     pub(super) layers: Option<&'a Layers>,
     /// What the inputs take, or would take once the job has changed them all.
     pub(super) bytes: u64,
@@ -57,10 +61,26 @@ pub(super) struct Unpacked<'a> {
 impl Unpacked<'_> {
     pub(super) fn is_unchanged(&self, name: &Path, about: &Metadata) -> bool {
         match self.stamps.get(name) {
-            Some(stamp) => about.is_dir() || *stamp == Stamp::of(about),
+            Some(stamp) => *stamp == stamp_of(about),
             None => self.layers.is_some_and(|layers| layers.is_unchanged(name, about)),
         }
     }
+
+    /// Lists the inputs that are no longer in the folder. A file that has become a folder counts too, as does the reverse.
+    pub(super) fn deleted_from(&self, work: &Path) -> impl Iterator<Item = &PathBuf> {
+        let is_there = |name, was_folder| {
+            work.join::<&PathBuf>(name).symlink_metadata().is_ok_and(|about| about.is_dir() == was_folder)
+        };
+        let is_input = |name: &PathBuf| !name.as_os_str().is_empty();
+        self.stamps
+            .iter()
+            .filter(move |(name, stamp)| is_input(name) && !is_there(name, stamp.is_none()))
+            .map(|(name, _)| name)
+    }
+}
+
+fn stamp_of(about: &Metadata) -> Option<Stamp> {
+    (!about.is_dir()).then(|| Stamp::of(about))
 }
 
 /// Whether unpacking has failed for a cause that lies with the site, and not with the archive.
@@ -86,6 +106,8 @@ struct Filler<'a> {
     work: &'a Path,
     covered: &'a [&'a Path],
     unpacked: Unpacked<'a>,
+    /// Whether the entries are by now the work of an earlier attempt, and so must come home as results.
+    is_resuming: bool,
 }
 
 impl Filler<'_> {
@@ -103,10 +125,26 @@ impl Filler<'_> {
             "it lies behind a link"
         );
         make(&path)?;
-        let about = path.symlink_metadata()?;
+        let Ok(about) = path.symlink_metadata() else { return Ok(()) };
         self.unpacked.bytes += about.blocks() * 512;
-        if self.unpacked.stamps.len() < MOST_REMEMBERED {
-            self.unpacked.stamps.insert(name, Stamp::of(&about));
+        if !self.is_resuming && self.unpacked.stamps.len() < MOST_REMEMBERED {
+            self.unpacked.stamps.insert(name, stamp_of(&about));
+        }
+        Ok(())
+    }
+
+    /// Deletes the inputs that a checkpoint's mark lists.
+    fn delete(&mut self, mark: &mut dyn Read) -> Result<()> {
+        let mut names = Vec::new();
+        mark.take(checkpoint::LONGEST_MARK).read_to_end(&mut names)?;
+        let names =
+            names.split(|byte| *byte == 0).filter_map(|name| beneath(Path::new(OsStr::from_bytes(name))));
+        for name in names.filter(|name| !name.as_os_str().is_empty()) {
+            self.put(&name, false, |path| match path.symlink_metadata() {
+                Ok(about) if about.is_dir() => Ok(fs::remove_dir_all(path)?),
+                Ok(_) => Ok(fs::remove_file(path)?),
+                Err(_) => Ok(()),
+            })?;
         }
         Ok(())
     }
@@ -148,14 +186,16 @@ impl Filler<'_> {
     }
 }
 
-/// Puts the inputs into `work`. The paths in `covered` are read-only mounts.
+/// Puts the inputs into `work`, and into `home` what an earlier attempt has written there. The paths in `covered` are read-only mounts.
 pub(super) fn unpack<'a>(
     sources: &'a Sources,
-    work: &'a Path,
+    (work, home): (&'a Path, Option<&'a Path>),
     covered: &'a [&'a Path],
 ) -> Result<Unpacked<'a>> {
-    let mut filler =
-        Filler { work, covered, unpacked: Unpacked { layers: sources.layers(), ..Unpacked::default() } };
+    let unpacked = Unpacked { layers: sources.layers(), ..Unpacked::default() };
+    let mut filler = Filler { work, covered, unpacked, is_resuming: false };
+    let mut at_home =
+        home.map(|work| Filler { work, covered, unpacked: Unpacked::default(), is_resuming: true });
     // Some file systems count a file's blocks only once they are written out, so the sizes count too.
     let mut sizes = 0;
     if let Some((tree, size)) = &sources.tree {
@@ -166,7 +206,15 @@ pub(super) fn unpack<'a>(
         archive.rewind()?;
         tarball::read(archive, |item, content| {
             sizes += if let Kind::File(size) = item.kind { size.next_multiple_of(4096) } else { 4096 };
-            filler.put(&item.path, item.kind == Kind::Folder, |path| place(&item, content, path))
+            if checkpoint::is_mark(&item) {
+                filler.is_resuming = true;
+                return filler.delete(content);
+            }
+            let (filler, name) = match (&mut at_home, item.path.strip_prefix(FROM_HOME)) {
+                (Some(at_home), Ok(name)) if filler.is_resuming => (at_home, name),
+                _ => (&mut filler, item.path.as_path()),
+            };
+            filler.put(name, item.kind == Kind::Folder, |path| place(&item, content, path))
         })?;
     }
     Ok(Unpacked { bytes: filler.unpacked.bytes.max(sizes), ..filler.unpacked })

@@ -17,7 +17,9 @@ use tar::Builder;
 use walkdir::WalkDir;
 
 use super::inputs::Unpacked;
-use crate::selection::{FROM_HOME, Selection};
+use super::layers::path_of;
+use crate::checkpoint;
+use crate::selection::{EVERYTHING, FROM_HOME, Selection};
 use crate::tarball::{BLOCK, Item, Kind};
 
 const MOST_ENTRIES: usize = 100_000;
@@ -35,6 +37,7 @@ pub(super) struct Packed {
 }
 
 /// Where a job may have written.
+#[derive(Clone, Copy)]
 pub(super) struct Folders<'a> {
     pub(super) work: &'a File,
     /// The job's home folder, if that is not its working folder. It was empty at the start.
@@ -50,12 +53,33 @@ pub(super) struct Folders<'a> {
 }
 
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
-pub(super) fn pack(
-    Folders { work, home, from_home, inputs, selection, has_places }: Folders,
+pub(super) fn pack(folders: Folders, names: &[String], room: u64, sink: impl Write) -> io::Result<Packed> {
+    pack_selection(folders, names, room, sink)?.finish()
+}
+
+/// Packs all that is new or changed, and marks the archive as a [`checkpoint`] if all of that fits.
+pub(super) fn pack_checkpoint(folders: Folders, room: u64, sink: impl Write) -> io::Result<Packed> {
+    let (names, Folders { work, inputs, .. }) = ([EVERYTHING.to_owned()], folders);
+    let (selection, mut deleted) = (Selection::new(&names), Vec::new());
+    for name in inputs.deleted_from(&path_of(work)) {
+        deleted.extend(name.as_os_str().as_bytes().iter().chain(&[0]));
+    }
+    let mut packer = pack_selection(Folders { selection: &selection, ..folders }, &names, room, sink)?;
+    if !packer.overflowed && packer.visited <= MOST_ENTRIES {
+        packer.is_in_home = false;
+        let mark =
+            Item::new(Path::new(checkpoint::MARK), Kind::File(deleted.len() as u64), &work.metadata()?);
+        packer.append(mark, deleted.as_slice())?;
+    }
+    packer.finish()
+}
+
+fn pack_selection<'a, W: Write>(
+    Folders { work, home, from_home, inputs, selection, has_places }: Folders<'a>,
     names: &[String],
     room: u64,
-    sink: impl Write,
-) -> io::Result<Packed> {
+    sink: W,
+) -> io::Result<Packer<'a, W>> {
     let mut packer = Packer {
         work,
         inputs,
@@ -91,7 +115,7 @@ pub(super) fn pack(
         (packer.work, packer.is_in_home, packer.links) = (home, true, None);
         packer.visit(Path::new(""))?;
     }
-    packer.finish()
+    Ok(packer)
 }
 
 /// A result that gives its blocks back as it is read. The disk may have no room for it beside its copy in the archive.
@@ -165,8 +189,8 @@ struct Packer<'a, W: Write> {
     selection: &'a Selection,
     has_places: bool,
     /// Where the archive is written. It moves into `archive` with the first entry.
-    sink: Option<W>,
-    archive: Option<Builder<W>>,
+    sink: Option<BufWriter<W>>,
+    archive: Option<Builder<BufWriter<W>>>,
     room: u64,
     /// Whether `work` is by now the job's home folder, of which only plain names count.
     is_in_home: bool,

@@ -105,7 +105,8 @@ impl Supervisor<'_> {
             };
         let home = places.home.as_deref();
         let from_home = home.and_then(|home| work.strip_prefix(home).ok()).unwrap_or(Path::new(""));
-        let home = home.filter(|home| *home != work).and_then(|home| File::open(home).ok());
+        let home_path = home.filter(|home| *home != work);
+        let home = home_path.and_then(|home| File::open(home).ok());
         let (selection, none) = (Selection::new(&order.outputs), Unpacked::default());
         let covered: Vec<_> = Extra::mounts(&order.extras).map(|mount| Path::new(&mount.path)).collect();
         let has_places = Extra::places(&order.extras).is_some();
@@ -117,7 +118,7 @@ impl Supervisor<'_> {
             selection: &selection,
             has_places,
         };
-        let mut run = |this: &mut Self, member| match this.unpack(sources, work, &covered) {
+        let mut run = |this: &mut Self, member| match this.unpack(sources, (work, home_path), &covered) {
             Ok(inputs) => this.see_through(
                 &mut tenure,
                 program(member),
@@ -153,11 +154,11 @@ impl Supervisor<'_> {
     fn unpack<'a>(
         &self,
         sources: &'a Sources,
-        work: &'a Path,
+        folders: (&'a Path, Option<&'a Path>),
         covered: &'a [&'a Path],
     ) -> Result<Unpacked<'a>, Ending> {
         umask(process::USUAL_UMASK);
-        let unpacked = inputs::unpack(sources, work, covered).map_err(|error| {
+        let unpacked = inputs::unpack(sources, folders, covered).map_err(|error| {
             let (ending, words) = match inputs::is_sites_fault(&error) {
                 true => (Ending::NotStarted, "the site could not unpack the inputs"),
                 false => (CANNOT_RUN, "cannot unpack the inputs"),
@@ -345,12 +346,15 @@ impl Supervisor<'_> {
 
     fn pack(&self, files: Option<Folders>) -> io::Result<()> {
         // An order to end the job may have crossed the report that it ended.
-        let room = loop {
-            if let Instruction::Pack { room } = self.channel.receive()? {
-                break room;
+        let (room, is_checkpoint) = loop {
+            if let Instruction::Pack { room, is_checkpoint } = self.channel.receive()? {
+                break (room, is_checkpoint);
             }
         };
-        let pack = |folders| outputs::pack(folders, &self.order.outputs, room, &self.pipes.outputs);
+        let pack = |folders: Folders| match is_checkpoint && !folders.has_places {
+            true => outputs::pack_checkpoint(folders, room, &self.pipes.outputs),
+            false => outputs::pack(folders, &self.order.outputs, room, &self.pipes.outputs),
+        };
         let packed = files.map(pack).transpose()?.unwrap_or_default();
         self.channel.send(&Report::Packed { note: packed.note, overflowed: packed.overflowed });
         Ok(())

@@ -266,6 +266,11 @@ impl<'a> Watch<'a> {
                     }
                 }
                 Ok(Some(Report::Ended { ending, cpu_time, largest_process })) => {
+                    // A batch system signals the command too. One that then saves its work and exits has not finished.
+                    if self.order.yields && followers.serve() {
+                        self.is_cancelled = true;
+                        self.run.verdict.get_or_insert(Ending::Cancelled);
+                    }
                     self.run.outcome.ending = ending;
                     self.run.outcome.ended = now();
                     self.run.outcome.cpu_time = cpu_time;
@@ -297,9 +302,17 @@ impl<'a> Watch<'a> {
         let (instruction, allowed) = match stage {
             Stage::Preparing | Stage::Done => (None, None),
             Stage::Running => (Some(Instruction::Start), Some(self.limit.into())),
-            Stage::Terminating => (Some(Instruction::Terminate), Some(self.grace().into())),
+            Stage::Terminating => {
+                let own = self.run.warning.filter(|_| self.order.yields && self.is_cancelled);
+                (Some(own.map_or(Instruction::Terminate, Instruction::Warn)), Some(self.grace().into()))
+            }
             Stage::Killing => (Some(Instruction::Kill), Some(PATIENCE)),
-            Stage::Packing => (Some(Instruction::Pack { room: self.capture.room }), Some(4 * PATIENCE)),
+            Stage::Packing => {
+                let is_checkpoint = self.order.yields
+                    && self.order.bundle().is_none()
+                    && self.run.verdict == Some(Ending::Cancelled);
+                (Some(Instruction::Pack { room: self.capture.room, is_checkpoint }), Some(4 * PATIENCE))
+            }
         };
         if let Some(instruction) = instruction.filter(|_| stage != self.run.stage) {
             self.channel.send(&instruction);

@@ -26,6 +26,7 @@ pub(crate) fn job(script: &str, sandbox: bool) -> Order {
         modules: None,
         outbound: None,
         forbids_images: false,
+        yields: false,
         command: ["sh", "-c", script].map(String::from).into(),
         env: vec![("N".into(), "the order's".into())],
         inputs: None,

@@ -32,6 +32,7 @@ mirror! { struct v2::Subleased = site::Subleased { sublease, reservation, is_rev
 mirror! { struct v2::Job = site::Job {
     id, order, submitted, request, task, state, wait_until, cancelled, attempt, setbacks, note, role,
     is_doubted, is_held, batch_id, is_left_in_slurm, last_words, grouping, unmet, lacks_results, own_inputs,
+    evictions, is_resuming,
 } }
 mirror! { struct v2::Request = site::Request {
     user, vo, group, by_token, confined, name, demand, traits, duration, at, transit, top_price, rerun,

@@ -37,6 +37,7 @@ layout! {
         wait_until: Time, cancelled: bool, attempt: Option<Attempt>, setbacks: u32, note: String, role: Role,
         is_doubted: bool, is_held: bool, batch_id: Option<u32>, is_left_in_slurm: bool, last_words: String,
         grouping: Grouping, unmet: Vec<Condition>, lacks_results: bool, own_inputs: Option<Blob>,
+        evictions: u32, is_resuming: bool,
     }
     struct Request {
         user: String, vo: VoId, group: String, by_token: bool, confined: bool, name: Option<String>,
@@ -153,6 +154,8 @@ impl From<v1::Job> for Job {
             grouping: Grouping::Alone,
             unmet: vec![],
             lacks_results: false,
+            evictions: 0,
+            is_resuming: false,
         }
     }
 }

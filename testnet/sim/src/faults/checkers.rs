@@ -29,6 +29,7 @@ mod tasks;
 mod teardown;
 mod together;
 mod versions;
+mod yielding;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -187,6 +188,7 @@ impl Panel {
             ("quotas hold across sites", Box::<quotas::Quotas>::default()),
             (NOTHING_STUCK, Box::<progress::Progress>::default()),
             ("home users come first", Box::<home_first::HomeFirst>::default()),
+            ("guests yield, and only those that may", Box::<yielding::Yielding>::default()),
             ("a site can leave on its own", Box::<leaving::Leaving>::default()),
             ("the batch system has the last word", Box::<batch::Batch>::default()),
             ("chains are whole", Box::<chains::Chains>::default()),

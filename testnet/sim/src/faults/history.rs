@@ -105,6 +105,11 @@ impl History {
                     |record: &&Record| matches!(record, Record::Job(Job { state: JobState::Lost(_), .. }));
                 let preempted = |record: &&Record| matches!(record, Record::Entry(entry) if entry.reclaim_at.is_some() && !entry.is_live());
                 records.iter().filter(preempted).for_each(|_| count("notices of preemption"));
+                let evicted = |record: &&Record| {
+                    matches!(record, Record::Entry(Entry { contract, .. }) if contract.received.is_some()
+                        && contract.receipt.as_ref().is_some_and(|receipt| contract.proposal.was_evicted(&receipt.outcome)))
+                };
+                records.iter().filter(evicted).for_each(|_| count("evictions"));
                 let written_off =
                     |record: &&Record| matches!(record, Record::Entry(entry) if entry.is_written_off);
                 records.iter().filter(written_off).for_each(|_| count("contracts written off"));

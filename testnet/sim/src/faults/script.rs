@@ -214,6 +214,9 @@ impl Script {
             script.draw_upkeep(&mut Dice(Rng::with_seed(seed.rotate_left(40))));
         }
         script.draw_needs(&mut Dice(Rng::with_seed(!seed.rotate_left(48))));
+        if seed % 11 < 4 {
+            script.draw_opportunism(&mut Dice(Rng::with_seed(!seed.rotate_left(20))));
+        }
         if seed % 7 == 2 {
             script.draw_disks(&mut Dice(Rng::with_seed(seed.rotate_left(8))));
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_core::{Event, Gathered, Launch, StoreReader};
+use intertie_policy::notice_in;
 use intertie_protocol::{Blob, Ending, Hash, JobId, Outcome, Proposal, Signed, Span, Task, Time};
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +88,8 @@ pub(super) struct Process {
     /// When the job started, by the site's clock.
     started: Time,
     exit: (Time, Ending),
+    /// A job that is evicted takes all of its notice to end, which is the worst for its host.
+    notice: Span,
 }
 
 #[derive(Default)]
@@ -129,9 +132,9 @@ impl<O: Observer> World<O> {
             Chore::Stop(contract) => {
                 self.withdraw(site, contract);
                 if let Some(Claim::Running(process)) = self.nodes[site].machine.claims.get_mut(&contract)
-                    && self.now + process.program.lingers < process.exit.0
+                    && let at = self.now + process.program.lingers.max(process.notice)
+                    && at < process.exit.0
                 {
-                    let at = self.now + process.program.lingers;
                     process.exit = (at, Ending::Cancelled);
                     self.schedule(site, at, Happening::Exit(contract));
                 }
@@ -216,7 +219,9 @@ impl<O: Observer> World<O> {
             };
             self.observer.see(self.now, site, Fact::Began(&proposal, &program));
             self.schedule(site, exit.0, Happening::Exit(contract));
-            Claim::Running(Process { proposal, program, started: clock, exit })
+            let pool = self.plan(site).policy.pools.iter().find(|pool| pool.name == proposal.pool);
+            let notice = pool.and_then(notice_in).filter(|_| proposal.yields).unwrap_or_default();
+            Claim::Running(Process { proposal, program, started: clock, exit, notice })
         };
         self.nodes[site].machine.claims.insert(contract, claim);
         self.report(site, contract);
@@ -245,7 +250,11 @@ impl<O: Observer> World<O> {
         // A bundle always leaves its journal.
         let size = program.prints.max(self.end_bundle(site, &proposal, ending).into());
         let stdout = (size > 0).then_some(Blob { hash: contract, size });
-        let outcome = Outcome { started: Some(started), stdout, ..Outcome::bare(ending, clock, "") };
+        // A job that has printed something also has files to go on with.
+        let outputs = stdout.filter(|_| proposal.yields && ending == Ending::Cancelled && program.prints > 1);
+        let halved = |blob: Blob| Blob { size: blob.size / 2, ..blob };
+        let (stdout, outputs) = (outputs.map(halved).or(stdout), outputs.map(halved));
+        let outcome = Outcome { started: Some(started), stdout, outputs, ..Outcome::bare(ending, clock, "") };
         self.observer.see(self.now, site, Fact::Finished(&proposal, &outcome));
         self.nodes[site].machine.claims.insert(contract, Claim::Over(outcome));
         self.report(site, contract);

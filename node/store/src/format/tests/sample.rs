@@ -74,6 +74,8 @@ fn job(number: u8, state: JobState, role: Role) -> Job {
         grouping: Grouping::Alone,
         unmet: vec![],
         lacks_results: false,
+        evictions: 0,
+        is_resuming: false,
         own_inputs: request().inputs,
     }
 }
@@ -356,6 +358,8 @@ fn grouped((grouping, number): (Grouping, u8)) -> Record {
         grouping,
         unmet: vec![Singleton],
         lacks_results: true,
+        evictions: 127,
+        is_resuming: true,
         ..job(number, JobState::Waiting, Role::Single)
     };
     job.request.dependency =

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use intertie_core::Record;
 use intertie_protocol::{Contract, Ending, Hash, Paper, SiteId, Span, Time};
 
+use super::yielding::is_eviction;
 use super::{Checker, Finding, Seen, entries, require};
 use crate::world::Fact;
 
@@ -24,7 +25,12 @@ fn cost(contract: &Contract, span: Span) -> i128 {
 /// Returns the time that a contract is charged for. Until there is a receipt, that is its whole duration.
 fn held(contract: &Contract) -> Span {
     let outcome = contract.receipt.as_ref().map(|receipt| &receipt.outcome);
-    let ran = outcome.map(|outcome| outcome.started.map_or(Span::ZERO, |started| outcome.ended - started));
+    let ran = outcome.map(|outcome| {
+        outcome
+            .started
+            .filter(|_| !is_eviction(outcome))
+            .map_or(Span::ZERO, |started| outcome.ended - started)
+    });
     ran.unwrap_or(contract.proposal.duration).min(contract.proposal.duration)
 }
 

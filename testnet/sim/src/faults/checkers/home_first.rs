@@ -81,7 +81,7 @@ impl Checker for HomeFirst {
                 Ending::Preempted => {
                     let offer = contract.proposal.agreement.and_then(|id| host.agreements.get(&id));
                     let has_left = offer.is_some_and(|agreement| host.has_ended(&agreement.offer));
-                    (contract.proposal.preemptible || has_left)
+                    (contract.proposal.preemptible || contract.proposal.yields || has_left)
                         && entry.reclaim_at.is_some_and(|at| at <= outcome.ended)
                 }
                 Ending::Cancelled => entry.wish == Wish::Cancel,

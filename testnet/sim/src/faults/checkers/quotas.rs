@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use intertie_core::{JobState, Record};
 use intertie_protocol::{Charter, Contract, Ending, Group, Hash, Measure, Signed, Span, Tally, Time, VoId};
 
+use super::yielding::is_eviction;
 use super::{Checker, Finding, Seen, entries, require};
 use crate::world::Fact;
 
@@ -35,9 +36,9 @@ impl Quotas {
             } else {
                 Tally::ZERO
             };
-        let ran = outcome
-            .filter(|outcome| outcome.ending != Ending::Lost)
-            .map(|outcome| outcome.started.map_or(Span::ZERO, |at| outcome.ended - at));
+        let ran = outcome.filter(|outcome| outcome.ending != Ending::Lost).map(|outcome| {
+            outcome.started.filter(|_| !is_eviction(outcome)).map_or(Span::ZERO, |at| outcome.ended - at)
+        });
         let charged = ran.unwrap_or(proposal.added()).min(proposal.duration);
         let same_period = contract.permit.iter().any(|permit| period.contains(&permit.issued));
         held + Tally::spending(proposal.billed(), if same_period { charged } else { Span::ZERO })

@@ -280,6 +280,7 @@ impl Trial {
             duration,
             rates: offer.lent_by(host.id()).top_rates,
             preemptible: false,
+            yields: false,
             not_before: now,
             start_by: now + Span::minutes(1),
             permit_by: now + Span::minutes(1),
