@@ -65,7 +65,8 @@ pub struct Outcome {
 impl Outcome {
     /// The longest `note` in bytes.
     pub const LONGEST_NOTE: usize = 1024;
-    /// The words with which a host begins the note of a job that it has evicted.
+    /// The words with which a host begins the note of a job that it has evicted. They are a part of the protocol, since the cost
+    /// follows from them.
     pub const EVICTED: &str = "its host needed the nodes back";
 
     /// An outcome with no usage and no files.

@@ -182,6 +182,9 @@ pub struct PoolView {
     /// Whether a guest of several nodes runs outside the sandbox, under a leased account.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub leases_several_nodes: bool,
+    /// The CPUs that guests may hold together, if that is not all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest_cpus: Option<u64>,
     /// The seconds that an evicted guest has to end. Only an opportunistic pool has this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notice_s: Option<u64>,
@@ -198,6 +201,12 @@ impl PoolView {
         let (attributes, speed_mhz) = (pool.attributes.clone(), pool.speed);
         Self {
             leases_several_nodes: false,
+            guest_cpus: match &pool.guests {
+                Guests::Welcome(protection) if protection.keep.cpus > 0 => {
+                    Some(cpus.saturating_sub(protection.keep.cpus))
+                }
+                _ => None,
+            },
             notice_s: intertie_policy::notice_in(pool).map(|notice| notice.0 / 1000),
             tried: None,
             name,

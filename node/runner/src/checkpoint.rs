@@ -39,8 +39,7 @@ pub fn resume(
         }
         Ok(())
     })?;
-    let (mark, deleted) =
-        mark.context("not all of them came home; they may exceed the host's output limit")?;
+    let (mark, deleted) = mark.context("some were unreadable, or they exceed the host's output limit")?;
     // The new results have all that is still wanted of an earlier attempt's.
     let mut is_earlier_work = false;
     if let Some(inputs) = inputs {

@@ -67,7 +67,7 @@ pub struct Order {
     /// ranges and the addresses of the job's own node are closed without being listed.
     #[serde(default)]
     pub outbound: Option<Vec<ipnet::Ipv4Net>>,
-    /// Whether the job may be evicted. If it is ended from outside, it gets the signal that it has asked for, and its whole
+    /// Whether the job may be evicted. If it is ended from outside and has not been withdrawn, it gets the signal that it has asked for, and its whole
     /// folder comes home.
     #[serde(default)]
     pub yields: bool,

@@ -33,7 +33,7 @@ pub(super) fn copy_output(
         };
         let (complete, current) = (header(COMPLETE_HEADER) == "true", header(ATTEMPT_HEADER));
         if std::mem::replace(&mut attempt, current) != attempt && offset > 0 {
-            tell(&format!("the job was lost and runs again; its {part} starts over"));
+            tell(&format!("the job was lost or evicted, and runs again; its {part} starts over"));
             offset = 0;
             return Ok(false);
         }

@@ -181,7 +181,7 @@ impl Earlier {
         }
         if let count @ 1.. = moved.len() + if retried.is_ok() { self.copies } else { 0 } {
             tell(&format!(
-                "{count} files of the earlier attempt are kept in each job's folder intertie-ID, under the attempt's number"
+                "the files of the earlier attempt, {count} in all, are kept in each job's folder intertie-ID, under the attempt's number"
             ));
         }
         retried

@@ -123,6 +123,8 @@ pub(super) fn status(client: &Client, screen: Screen) -> Result<()> {
                 }
                 (None, isolation) => format!("welcome, isolation {}", or_dash(isolation.as_ref())),
             };
+            let guests =
+                guests + &pool.guest_cpus.map_or(String::new(), |most| format!(", at most {most} CPUs"));
             let (cpus, gpus) =
                 (format!("{}/{}", used.cpus, pool.cpus), format!("{}/{}", used.gpus, pool.gpus));
             let memory = format!("{}/{}", Size(used.memory), Size(pool.memory_bytes));

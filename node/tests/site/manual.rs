@@ -95,7 +95,12 @@ fn the_recipe_for_a_first_config_can_be_followed() {
 
 #[test]
 fn the_recipe_for_lending_a_quarter_can_be_followed() {
-    let expected = ["site.guest_share", "guests of pool main may hold 2 CPUs", "nothing stands in its way"];
+    let expected = [
+        "site.guest_share",
+        "at most 2 CPUs",
+        "guests of pool main may hold 2 CPUs",
+        "nothing stands in its way",
+    ];
     follow_as_lender("guides/lend-a-quarter.md", &expected);
 }
 

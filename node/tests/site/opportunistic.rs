@@ -15,12 +15,12 @@ trap 'echo $next $sum > .checkpoint; exit 0' USR1 TERM
 read next sum < .checkpoint || { next=1; sum=0; }
 ticket=$(ls tickets | head -1); rm tickets/$ticket
 echo $INTERTIE_SITE > began-at-$next
-echo $ticket >> ~/tickets
+echo $ticket >> ~/.tickets
 for ((; next <= 1000; next++)); do
     if grep -qx $next stops; then sed -i /^$next$/d stops; echo waits at $next; while :; do sleep 0.05; done; fi
     sum=$((sum + next))
 done
-echo $sum $(cat ~/tickets) > sum
+echo $sum $(cat ~/.tickets) > sum
 "#;
 
 fn make_opportunistic(site: &Site) {
@@ -61,6 +61,7 @@ fn an_evicted_guest_goes_on_elsewhere_with_its_files_and_pays_nothing_for_the_lo
     let blocker = north.submit("--cpus 2 -- sleep 600");
     let lenders = ["south", "east", "west"].map(|name| (name, lender(name, &north)));
     north.say("submit --at south -- true").refused(&["only jobs with --rerun", "pool.opportunistic"]);
+    assert_eq!(north.list("explain --rerun --at south")[0]["fits"], "now");
     let job = submit_sums(&north, "300\\n700\\n");
     let hosts = [300, 700].map(|stop| {
         let name = await_stop(&north, &job, stop);
@@ -97,6 +98,26 @@ fn a_guest_that_ignores_its_signal_is_killed_when_its_notice_is_over() {
     until(|| north.json(&format!("job show {guest}"))["state"] == "waiting");
     south.edit_config("opportunistic = true", "");
     south.say("policy reload").refused(&["only a pool with `opportunistic = true` gives notice"]);
+}
+
+#[test]
+fn a_signal_that_reaches_nobody_is_followed_by_sigterm_and_a_cancel_is_no_eviction() {
+    let north = Site::serving("north --cpus 1");
+    let south = lender("south", &north);
+    south.edit_config("notice = \"10s\"", "notice = \"6s\"");
+    south.say("policy reload").ok();
+    let script = "#!/bin/bash\n#SBATCH --signal=USR1@10 --time=60\n#INTERTIE --portable --rerun --output seen\n\
+        trap 'echo TERM >> seen; exit' TERM; touch scratch; echo waits at $INTERTIE_ATTEMPT; sleep 3600 & wait";
+    let job =
+        north.in_project(&format!("cat > job <<'END'\n{script}\nEND\nintertie submit --cpus 2 job")).ok();
+    let job = job.trim();
+    await_stop(&north, job, 1);
+    let _east = lender("east", &north);
+    south.say("run --at south -- true").ok();
+    assert_eq!(await_stop(&north, job, 2), "east");
+    north.say(&format!("job cancel {job}")).ok();
+    north.say(&format!("job wait {job}"));
+    assert_eq!(north.in_project("cat seen; find . -name scratch").ok(), "TERM\nTERM\n");
 }
 
 #[test]

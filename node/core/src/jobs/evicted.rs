@@ -72,7 +72,7 @@ impl Jobs {
                 self.replace_inputs(id, gathered);
             }
             Err(cause) => {
-                job.note = format!("it starts again without the files of its last attempt: {cause}")
+                job.note = format!("it was evicted, and its files cannot be used to go on: {cause}")
             }
         }
         self.go_on(base, consumer, id);
@@ -86,12 +86,13 @@ impl Jobs {
         let ends = (attempt.provider, attempt.site);
         let pause = (PAUSES.0 * (1 << job.evictions.saturating_sub(1).min(6))).min(PAUSES.1);
         if was_evicted || job.is_resuming {
+            let until = base.cx.now + pause;
             self.let_wait(base, consumer, id);
             self.avoid(
                 &mut base.cx,
                 id,
                 ends,
-                Refusal::later(RuleName::SiteAttempt, Outcome::EVICTED, None),
+                Refusal::later(RuleName::SiteAttempt, "the job keeps away from it for a while", Some(until)),
                 pause,
             );
         } else {

@@ -1,7 +1,7 @@
 //! Whether this site takes a proposal, to run it or to pass it on. These are all the rules except that there must be room.
 
 use intertie_policy::{
-    Bug, Need, check_firm, check_guest, check_inputs, check_terms, check_yields, is_planted, rates,
+    Bug, Need, check_firm, check_guest, check_inputs, check_terms, check_yields, is_planted, notice_in, rates,
 };
 use intertie_protocol::{Grade, Offer, Proposal, Refusal, RuleName, Signed, Terms, Time};
 
@@ -37,7 +37,7 @@ impl Provider {
         }
         if proposal.start_by == proposal.permit_by && proposal.appointment.is_none() {
             check_favours(base, proposal, pool)?;
-        } else if proposal.yields {
+        } else if proposal.yields && notice_in(&base.cx.config.pools[pool]).is_some() {
             let reason = "the pool lends only nodes that are idle, and books none ahead";
             return Err(Refusal::later(RuleName::PoolOpportunistic, reason, None));
         }

@@ -74,10 +74,11 @@ impl Provider {
         if outcome.ending == Ending::Cancelled && entry.wish != Wish::Cancel && entry.reclaim_at.is_some() {
             outcome.ending = Ending::Preempted;
         }
+        let is_cause = |words: &&str| *words != Outcome::EVICTED || entry.wish != Wish::Cancel;
         // A batch system may preempt a guest by itself, and that is an eviction too.
         let is_by_batch_system = entry.contract.proposal.yields && entry.reclaim_at.is_none();
         let evicted = (is_by_batch_system && outcome.ending == Ending::Preempted).then_some(Outcome::EVICTED);
-        if let Some(words) = entry.dismissal.as_deref().or(evicted)
+        if let Some(words) = entry.dismissal.as_deref().filter(is_cause).or(evicted)
             && matches!(
                 outcome.ending,
                 Ending::Cancelled | Ending::NotStarted | Ending::Lost | Ending::Preempted

@@ -2,7 +2,8 @@
 
 use intertie_policy::{Bug, Need, Slot, is_planted};
 use intertie_protocol::{
-    Certificate, Contract, Grade, Grant, Message, Proposal, Refusal, RuleName, Signed, SiteId, Span, Time,
+    Certificate, Contract, Feature, Grade, Grant, Message, Proposal, Refusal, RuleName, Signed, SiteId, Span,
+    Time,
 };
 
 use super::admission::agreement_for;
@@ -81,6 +82,10 @@ impl Provider {
         {
             return;
         }
+        // A question has no room for `yields`. A home that knows of evictions has itself left out the pools that a job may not use.
+        let yields =
+            proposal.appointment.is_none() && base.peers.has_feature((from, from), Feature::Eviction);
+        let proposal = &Proposal { yields, ..proposal.clone() };
         let judged = self.judge(base, proposal).and_then(|need| {
             check_verdict(base, proposal)?;
             base.capacity.planner().place_for(&need, proposal.permit_by, base.cx.now, base.cx.now)

@@ -19,7 +19,7 @@ pub const CLAIM: &str = "claim";
 const SOCKET: &str = "socket";
 pub const STARTED: &str = "started";
 pub const OUTCOME: &str = "outcome";
-/// While a file of this name exists, a bundle starts no further member.
+/// While a file of this name exists, a bundle starts no further member, and a job that is stopped has not been evicted.
 const ENOUGH: &str = "enough";
 /// The name of the file that holds the order. Only the folder of a batch system's job has it.
 pub const ORDER: &str = "order";

@@ -54,18 +54,18 @@ pub(super) struct Folders<'a> {
 
 /// Writes a whole archive of at most `room` bytes, or nothing if there is nothing to put in it.
 pub(super) fn pack(folders: Folders, names: &[String], room: u64, sink: impl Write) -> io::Result<Packed> {
-    pack_selection(folders, names, room, sink)?.finish()
+    pack_selection(folders, names, room, false, sink)?.finish()
 }
 
-/// Packs all that is new or changed, and marks the archive as a [`checkpoint`] if all of that fits.
+/// Packs all that is new or changed, and marks the archive as a [`checkpoint`] if nothing is left out.
 pub(super) fn pack_checkpoint(folders: Folders, room: u64, sink: impl Write) -> io::Result<Packed> {
     let (names, Folders { work, inputs, .. }) = ([EVERYTHING.to_owned()], folders);
     let (selection, mut deleted) = (Selection::new(&names), Vec::new());
     for name in inputs.deleted_from(&path_of(work)) {
         deleted.extend(name.as_os_str().as_bytes().iter().chain(&[0]));
     }
-    let mut packer = pack_selection(Folders { selection: &selection, ..folders }, &names, room, sink)?;
-    if !packer.overflowed && packer.visited <= MOST_ENTRIES {
+    let mut packer = pack_selection(Folders { selection: &selection, ..folders }, &names, room, true, sink)?;
+    if !packer.lacks_a_file {
         packer.is_in_home = false;
         let mark =
             Item::new(Path::new(checkpoint::MARK), Kind::File(deleted.len() as u64), &work.metadata()?);
@@ -78,6 +78,7 @@ fn pack_selection<'a, W: Write>(
     Folders { work, home, from_home, inputs, selection, has_places }: Folders<'a>,
     names: &[String],
     room: u64,
+    is_checkpoint: bool,
     sink: W,
 ) -> io::Result<Packer<'a, W>> {
     let mut packer = Packer {
@@ -89,6 +90,8 @@ fn pack_selection<'a, W: Write>(
         archive: None,
         room: room.saturating_sub(TRAILER),
         is_in_home: false,
+        is_checkpoint,
+        lacks_a_file: false,
         from_home,
         visited: 0,
         packed: BTreeSet::new(),
@@ -194,6 +197,10 @@ struct Packer<'a, W: Write> {
     room: u64,
     /// Whether `work` is by now the job's home folder, of which only plain names count.
     is_in_home: bool,
+    /// Whether hidden names in the home folder count too, since the job is to go on with them.
+    is_checkpoint: bool,
+    /// Whether something that could hold the job's work has been left out.
+    lacks_a_file: bool,
     from_home: &'a Path,
     visited: usize,
     /// Files with one name that are in the archive. Their content is gone, and a name and a pattern may both select one.
@@ -349,7 +356,7 @@ impl<W: Write> Packer<'_, W> {
             let name = entry.file_name().to_bytes();
             let inner = path.join(OsStr::from_bytes(name));
             let is_cache = self.is_in_home && name.starts_with(b".") && !self.from_home.starts_with(&inner);
-            if !(matches!(name, b"." | b"..") || is_cache) {
+            if !(matches!(name, b"." | b"..") || is_cache && !self.is_checkpoint) {
                 self.visit(&inner)?;
             }
         }
@@ -394,6 +401,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn omit(&mut self, path: &Path, why: &str) {
+        self.lacks_a_file |= why != "not a regular file";
         if self.has_places && ["missing", "nothing matches it", "not a regular file"].contains(&why) {
             return;
         }

@@ -77,6 +77,10 @@ struct Run {
     verdict: Option<Ending>,
     /// The signal that the job has asked for, until it is sent.
     warning: Option<Warning>,
+    /// Whether the job is being ended in order to go on elsewhere.
+    is_evicted: bool,
+    /// When an evicted job that has had its own signal gets SIGTERM too.
+    terminate_at: Option<Instant>,
     /// Whether the supervisor has been told to start the command.
     is_let_go: bool,
     is_packed: bool,
@@ -97,6 +101,8 @@ impl Run {
             next_sample: Instant::now() + SAMPLING,
             verdict: None,
             warning: order.warning(),
+            is_evicted: false,
+            terminate_at: None,
             is_let_go: false,
             is_packed: false,
             is_abandoned: false,
@@ -187,7 +193,7 @@ impl<'a> Watch<'a> {
         }
         self.allow_for_suspension();
         if followers.serve() {
-            self.is_cancelled = true;
+            self.note_cancel();
             self.end(Ending::Cancelled, Stage::Terminating);
         }
         if self.capture.pump() && self.run.stage == Stage::Packing {
@@ -210,6 +216,12 @@ impl<'a> Watch<'a> {
         if self.run.due.is_some_and(|due| Instant::now() >= due) {
             self.overdue();
         }
+    }
+
+    fn note_cancel(&mut self) {
+        self.is_cancelled = true;
+        self.run.is_evicted =
+            self.order.yields && self.order.bundle().is_none() && !self.folder.has_had_enough();
     }
 
     /// Whether it is too late for a further member of a bundle to start.
@@ -268,7 +280,7 @@ impl<'a> Watch<'a> {
                 Ok(Some(Report::Ended { ending, cpu_time, largest_process })) => {
                     // A batch system signals the command too. One that then saves its work and exits has not finished.
                     if self.order.yields && followers.serve() {
-                        self.is_cancelled = true;
+                        self.note_cancel();
                         self.run.verdict.get_or_insert(Ending::Cancelled);
                     }
                     self.run.outcome.ending = ending;
@@ -303,14 +315,14 @@ impl<'a> Watch<'a> {
             Stage::Preparing | Stage::Done => (None, None),
             Stage::Running => (Some(Instruction::Start), Some(self.limit.into())),
             Stage::Terminating => {
-                let own = self.run.warning.filter(|_| self.order.yields && self.is_cancelled);
+                // The job's own signal may reach nothing that saves its work, so the last third of the notice is left for SIGTERM.
+                let own = self.run.warning.filter(|_| self.run.is_evicted);
+                self.run.terminate_at = own.map(|_| Instant::now() + Duration::from(self.grace()) * 2 / 3);
                 (Some(own.map_or(Instruction::Terminate, Instruction::Warn)), Some(self.grace().into()))
             }
             Stage::Killing => (Some(Instruction::Kill), Some(PATIENCE)),
             Stage::Packing => {
-                let is_checkpoint = self.order.yields
-                    && self.order.bundle().is_none()
-                    && self.run.verdict == Some(Ending::Cancelled);
+                let is_checkpoint = self.run.is_evicted && self.run.verdict == Some(Ending::Cancelled);
                 (Some(Instruction::Pack { room: self.capture.room, is_checkpoint }), Some(4 * PATIENCE))
             }
         };
@@ -347,6 +359,9 @@ impl<'a> Watch<'a> {
                 self.end(Ending::NotStarted, Stage::Done);
             }
             Stage::Running | Stage::Terminating => {
+                if self.run.terminate_at.take_if(|at| *at <= Instant::now()).is_some() {
+                    self.channel.send(&Instruction::Terminate);
+                }
                 self.capture.flush_early();
                 let limit = cgroup::memory_limit(self.order.amount).unwrap_or(u64::MAX);
                 // A cgroup counts files in memory too, and the supervisor's figure for them comes a moment later.

@@ -89,7 +89,7 @@ pub(super) fn sandbox(patient: &Patient, loaded: &Loaded) -> Vec<Finding> {
     } else {
         "no pool needs one"
     };
-    Finding::all_or(broken.into_iter().chain(open).chain(unlimited), well)
+    Finding::all_or(broken.into_iter().chain(open), well).into_iter().chain(unlimited).collect()
 }
 
 pub(super) fn users(patient: &Patient) -> Finding {

@@ -20,7 +20,8 @@ use crate::screen::{Relay, Screen, short, tell};
 impl Jobs {
     pub(in crate::cli) fn run(&self, client: &Client, screen: Screen) -> Result<ExitCode> {
         let count = self.file.count();
-        ensure!(count == 1, "this makes {count} jobs, and `run` follows one; use `intertie submit`");
+        let or_one = if self.array().is_some() { ", or try one task with `--array INDEX`" } else { "" };
+        ensure!(count == 1, "this makes {count} jobs, and `run` follows one; use `intertie submit`{or_one}");
         self.has_terminal.then(terminal::require).transpose()?;
         ensure!(!self.has_terminal || !screen.json, "--pty does not go with --json");
         if client.has_token() {
