@@ -22,6 +22,7 @@ pub(crate) use self::negotiation::{REVOKED, status_in_words};
 use crate::context::Context;
 use crate::ids::{OfferId, SeriesId};
 use crate::peers::Peers;
+use crate::timers::Timer;
 
 /// The most agreements in force with one site. It keeps a [`Message::Standing`] well below the largest message.
 const MOST_AGREEMENTS: usize = 32;
@@ -100,6 +101,13 @@ impl Agreements {
 
     pub(crate) fn is_active_with(&self, site: SiteId, now: Time) -> bool {
         self.active_with(site, now).next().is_some()
+    }
+
+    /// Sets a timer for the next agreement with the site that runs out. No paper marks that end, yet it changes where
+    /// waiting jobs can go.
+    pub(crate) fn watch_expiry(&self, cx: &mut Context, site: SiteId) {
+        let next = self.active_with(site, cx.now).map(|offer| offer.expires).min();
+        cx.timers.no_later_than(Timer::Expiry(site), next.unwrap_or(Time::NEVER));
     }
 
     /// Whether an agreement with the site is in force, or ever was.

@@ -30,7 +30,7 @@ pub(crate) enum Fact {
     // From `agreements`.
     /// A paper between this site and the named site has been stored.
     PaperFiled(SiteId),
-    /// An agreement with that site has been signed or ended.
+    /// An agreement with that site has been signed or ended, or has run out.
     AgreementChanged(SiteId),
     /// This site has begun or ceased to join another site.
     JoinsChanged,

@@ -25,6 +25,8 @@ pub(crate) enum Timer {
     Offers,
     /// Home jobs that wait beside guests of an opportunistic pool are looked at again.
     Yield,
+    /// An agreement with the site has run out.
+    Expiry(SiteId),
     Probe,
     Recall(SiteId),
     Forecasts,

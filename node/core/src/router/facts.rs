@@ -156,6 +156,7 @@ fn hand_out(state: &mut State, fact: Fact) {
 fn on_agreement_changed(State { base, adverts, consumer, jobs, .. }: &mut State, site: SiteId) {
     let (me, partners) = (base.cx.me, base.present_partners());
     base.capacity.set_agreement_caps(&base.cx, &base.agreements, site);
+    base.agreements.watch_expiry(&mut base.cx, site);
     base.vos.on_agreement_changed();
     base.peers.review_card(&mut base.cx, partners);
     send_standing(base, site);

@@ -184,6 +184,7 @@ fn bind_rules_and_caps(Base { cx, peers, agreements, vos, capacity, .. }: &mut B
     sites.dedup();
     for site in sites {
         capacity.set_agreement_caps(cx, agreements, site);
+        agreements.watch_expiry(cx, site);
     }
     for charter in vos.charters() {
         capacity.set_vo_cap(vos, charter.vo());

@@ -5,6 +5,7 @@ use super::greetings::{refresh_links, send_join, send_standing};
 use super::startup::put_in_force;
 use crate::base::Base;
 use crate::capacity::Holder;
+use crate::facts::Fact;
 use crate::state::{State, booking, governing};
 use crate::timers::Timer;
 
@@ -59,6 +60,7 @@ fn fire(state: &mut State, timer: Timer) {
         Timer::Reservation(reservation) => provider.review_reservation(base, reservation),
         Timer::Offers => jobs.offer_soon(),
         Timer::Yield => jobs.plan_soon(),
+        Timer::Expiry(site) => base.cx.note(Fact::AgreementChanged(site)),
         Timer::Probe => links.review(&mut base.cx, &base.agreements),
         Timer::Recall(site) => catch_up.recall(base, site),
         Timer::Forecasts => {
