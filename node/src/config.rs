@@ -357,6 +357,7 @@ impl Config {
             },
             most_waiting: *self.jobs.most_waiting.get_ref() as usize,
             plan_depth: *self.jobs.plan_depth.get_ref() as usize,
+            order: Default::default(),
         }
     }
 }

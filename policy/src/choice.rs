@@ -18,8 +18,9 @@ pub enum Choice {
 pub struct Candidate {
     /// The agreements on the way.
     pub hops: usize,
-    /// The CPUs that it would have left, and their speed.
+    /// The CPUs that its pool would have left, all the CPUs of that pool, and their speed.
     pub room: u64,
+    pub cpus: u64,
     pub pace: u32,
     /// How long the files that it lacks would take to reach it.
     pub staging: Span,
@@ -34,7 +35,24 @@ pub struct Candidate {
 /// Jobs that would end within so many milliseconds of each other count as ending together.
 const TOGETHER: u64 = 50;
 
+/// How well a job suits the room in a pool. The lowest wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Packing {
+    /// Half of the pool would still be free, so the job is unlikely to be in anybody's way. The most room times pace wins.
+    Ample(Reverse<u128>),
+    /// Room is scarce. Of the fastest pools the one with the least room wins, which keeps the large gaps for wide jobs.
+    Tight(Reverse<u32>, u64),
+}
+
 impl Candidate {
+    fn packing(&self) -> Packing {
+        if self.room >= self.cpus.div_ceil(2) {
+            Packing::Ample(Reverse((u128::from(self.room) + 1) * u128::from(self.pace)))
+        } else {
+            Packing::Tight(Reverse(self.pace), self.room)
+        }
+    }
+
     /// When the job would end there, if it runs for `run` at the pace `slowest`.
     pub fn end(&self, run: Span, slowest: u32) -> Span {
         self.staging
@@ -43,17 +61,17 @@ impl Candidate {
 }
 
 impl Choice {
-    /// The lowest wins. Fewer hops start sooner, more room is likelier to be there still, and faster CPUs end sooner. `end` is
-    /// given for a job whose files take a while to travel, and comes before all those.
+    /// The lowest wins. Fewer hops start sooner, and among equals the room decides. `end` is given for a job whose files take a
+    /// while to travel, and comes before both.
     pub fn rank(self, candidate: Candidate, end: Option<Span>) -> impl Ord + Copy + use<> {
-        let Candidate { hops, room, pace, price, round_trip, owes, .. } = candidate;
+        let Candidate { hops, price, round_trip, owes, .. } = candidate;
         let first = match self {
             Self::Soonest => (0, 0),
             Self::Cheapest => (price.into(), 0),
             Self::Nearest => (hops as i128, round_trip.unwrap_or(u64::MAX)),
             Self::Favours => (-owes, 0),
         };
-        (first, end.map(|end| end.0 / TOGETHER), hops, Reverse((u128::from(room) + 1) * u128::from(pace)))
+        (first, end.map(|end| end.0 / TOGETHER), hops, candidate.packing())
     }
 }
 

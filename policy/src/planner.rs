@@ -6,6 +6,7 @@ use intertie_protocol::{Amount, Pool, Refusal, RuleName, Span, Time};
 
 use crate::calendar::{Calendar, Cap, Fit, Slot};
 use crate::load::{Entered, Load};
+use crate::order::Order;
 use crate::wording::Asked;
 
 /// What a booking needs: any one of `fits`, for `duration`.
@@ -67,7 +68,8 @@ impl Booking {
     }
 }
 
-/// The queue in front of a [`Calendar`]. Smaller keys move up first.
+/// The queue in front of a [`Calendar`]. Home jobs move up first, in its [`Order`], and then guests. Among equals the smaller
+/// key comes first.
 #[derive(Clone, Debug)]
 pub struct Planner<K> {
     calendar: Calendar,
@@ -80,6 +82,7 @@ pub struct Planner<K> {
     backlog: BTreeMap<K, Need>,
     /// How many more home jobs may hold a place.
     places: usize,
+    order: Order,
     capacity_returned: bool,
     load: Entered,
 }
@@ -94,9 +97,14 @@ impl<K: Ord + Copy> Planner<K> {
             starts: BTreeSet::new(),
             backlog: BTreeMap::new(),
             places: depth,
+            order: Order::default(),
             capacity_returned: false,
             load: Entered::default(),
         }
+    }
+
+    pub fn with_order(self, order: Order) -> Self {
+        Self { order, ..self }
     }
 
     pub fn calendar(&self) -> &Calendar {
@@ -368,7 +376,12 @@ impl<K: Ord + Copy> Planner<K> {
     fn move_up(&mut self, now: Time) {
         let mut previous: Option<&Booking> = None;
         let may_move = |booking: &Booking| booking.slot.start > now && booking.stage != Stage::Bound;
-        for (&key, booking) in self.waiting.iter_mut().filter(|(_, booking)| may_move(booking)) {
+        let mut movable: Vec<_> = self.waiting.iter_mut().filter(|(_, booking)| may_move(booking)).collect();
+        movable.sort_by_key(|(_, booking)| match booking.stage {
+            Stage::Queued => (false, self.order.rank(booking.need.duration)),
+            _ => (true, Span::ZERO),
+        });
+        for (&key, booking) in movable {
             let (before, duration) = (booking.slot.start, booking.need.duration);
             // A job cannot get ahead of the like one that has just tried. Most of a long queue is runs of those.
             let alike = previous.filter(|other| other.need == booking.need && other.slot.start <= before);

@@ -1,6 +1,6 @@
 //! The calendar and the planner against a model that tries every start on every node.
 
-use intertie_policy::{Calendar, Cap, Fit, Need, Planner, Slot, room_after};
+use intertie_policy::{Calendar, Cap, Fit, Need, Order, Planner, Slot, room_after};
 use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, SiteId, Span, Time};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -126,8 +126,9 @@ proptest! {
     #[test]
     fn every_job_starts_no_later_than_it_was_first_told_and_no_node_is_overfilled(
         jobs in prop::collection::vec((any_fit(), 1..12u64, 1..12u64, 0..4u64), 1..30),
+        order in prop::sample::select(vec![Order::Shortest, Order::Arrival]),
     ) {
-        let mut planner = Planner::new(&[pool(3)], 100);
+        let mut planner = Planner::new(&[pool(3)], 100).with_order(order);
         let mut running = Model { nodes: 3, cap: Amount::UNLIMITED, booked: vec![] };
         let mut arrivals = jobs.iter().scan(0, |time, job| { *time += job.3; Some(*time) }).enumerate().peekable();
         let (mut promised, mut ends) = (vec![Time(0); jobs.len()], vec![None; jobs.len()]);
@@ -180,6 +181,32 @@ fn a_small_job_passes_a_large_one_only_if_it_is_over_in_time() {
         planner.enqueue(key, need(cpus(size), duration), Time(0));
     }
     assert_eq!(start_due(&mut planner, 0), [0, 3]);
+}
+
+#[test]
+fn room_that_comes_free_goes_to_the_shortest_job_and_the_older_one_keeps_its_place() {
+    for (order, first, other, its_start) in [(Order::Shortest, 2, 1, 15), (Order::Arrival, 1, 2, 55)] {
+        let mut planner = Planner::new(&[pool(1)], 10).with_order(order);
+        for (key, duration) in (0..).zip([100, 50, 10]) {
+            planner.enqueue(key, need(cpus(8), duration), Time(0));
+        }
+        assert_eq!((start_due(&mut planner, 0), planner.planned_start(1)), (vec![0], Some(Time(100))));
+        planner.remove(0);
+        assert_eq!(start_due(&mut planner, 5), [first]);
+        assert_eq!(planner.planned_start(other), Some(Time(its_start)));
+    }
+}
+
+#[test]
+fn a_long_home_job_moves_up_before_a_short_guest() {
+    let mut planner = Planner::new(&[pool(1)], 10);
+    planner.enqueue(0, need(cpus(8), 100), Time(0));
+    assert_eq!(planner.admit(9, need(cpus(8), 10), Time(0), Time::NEVER, Time(0)), Ok(()));
+    planner.confirm(9, Time(0));
+    planner.enqueue(1, need(cpus(8), 50), Time(0));
+    assert_eq!(start_due(&mut planner, 0), [0]);
+    planner.remove(0);
+    assert_eq!(start_due(&mut planner, 5), [1]);
 }
 
 #[test]

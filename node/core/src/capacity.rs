@@ -25,8 +25,8 @@ use crate::vos::Vos;
 /// queue have not started as the calendar had planned.
 const REENTER: Span = Span::minutes(1);
 
-/// Says whose a booking is. Bookings move up in this order: home jobs first, then guests by their priority, and among equals
-/// the oldest first.
+/// Says whose a booking is. Bookings move up in this order: home jobs first, the short before the long, then guests by their
+/// priority, and among equals the oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Holder {
     Job(u64, JobId),
@@ -61,10 +61,14 @@ pub(crate) struct Capacity {
     freed: VecDeque<Freed>,
 }
 
+fn empty_planner(cx: &Context) -> Planner<Holder> {
+    Planner::new(&cx.config.pools, cx.config.plan_depth).with_order(cx.config.order)
+}
+
 impl Capacity {
     pub(crate) fn new(cx: &mut Context) -> Self {
         let mut capacity = Self {
-            planner: Planner::new(&cx.config.pools, cx.config.plan_depth),
+            planner: empty_planner(cx),
             survey: Survey::default(),
             entered: cx.now,
             drains: Vec::new(),
@@ -78,7 +82,7 @@ impl Capacity {
 
     /// Begins an empty calendar for a new config. The other machines then book again what they had.
     pub(crate) fn start_afresh(&mut self, cx: &mut Context, earlier: &[Pool]) {
-        self.planner = Planner::new(&cx.config.pools, cx.config.plan_depth);
+        self.planner = empty_planner(cx);
         self.freed.clear();
         self.pass_drains_on(cx, earlier);
         self.enter_load(cx);

@@ -4,7 +4,7 @@ mod profiles;
 
 use std::collections::BTreeMap;
 
-use intertie_policy::{Choice, Hours, Strategy, TimeZone};
+use intertie_policy::{Choice, Hours, Order, Strategy, TimeZone};
 use intertie_protocol::{
     Amount, Certificate, Charter, Feature, Label, Modules, Name, Pool, Revocation, Rule, Shape, Signed, Span,
     Terms, WorkingKey,
@@ -53,6 +53,8 @@ pub struct SiteConfig {
     pub most_waiting: usize,
     pub limits: Limits,
     pub plan_depth: usize,
+    /// The order in which waiting jobs move up at home and are offered to partners. Only a replay changes it.
+    pub order: Order,
     /// The time after which past usage counts half as much in fair share.
     pub half_life: Span,
     pub federation: Federation,

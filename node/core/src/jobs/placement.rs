@@ -6,7 +6,7 @@ use intertie_protocol::{Contract, JobId, Outlook, Rates, Size, Span, Time, Wish}
 
 use super::Jobs;
 use super::batch::HEAD_START;
-use super::queue::Tries;
+use super::queue::{Tries, Waiting};
 use crate::base::Base;
 use crate::consumer::Consumer;
 use crate::deadlines::time_for_permit;
@@ -66,6 +66,7 @@ fn candidate(
     Some(Candidate {
         hops: path.hops(),
         room,
+        cpus: pool.total().cpus,
         pace: vacancy.pace,
         staging: staging(remote),
         price: remote.present_rates(base, request).ok()?.price(size, request.duration),
@@ -86,13 +87,23 @@ impl Jobs {
             return;
         }
         self.withdraw_from_slow_queues(base, links, consumer);
-        let front = self.queue.in_turn_for_partners(base);
+        let front =
+            self.queue.in_turn_for_partners(base, |id, waiting| self.rank_for_offers(base, id, waiting));
         if !front.is_empty() || !self.batch.movable().is_empty() {
             base.cx.timers.no_later_than(Timer::Offers, base.cx.now + OFFER_EVERY);
         }
         for id in front {
             self.place(base, links, consumer, id);
         }
+    }
+
+    /// Shorter jobs may pass only a job that can run at home, since its place there bounds its wait. A job that was
+    /// taken out of a queue for the sake of a partner's room must not lose that room either.
+    fn rank_for_offers(&self, base: &Base, id: JobId, waiting: &Waiting) -> Span {
+        if waiting.home.is_empty() || self.vain_moves.contains_key(&id) {
+            return Span::ZERO;
+        }
+        base.cx.config.order.rank(self.job(id).request.duration)
     }
 
     fn place(&mut self, base: &mut Base, links: &Links, consumer: &mut Consumer, id: JobId) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Fit, Rank, fair_order};
-use intertie_protocol::{Amount, JobId, Refusal, SiteId, Time, VoId};
+use intertie_protocol::{Amount, JobId, Refusal, SiteId, Span, Time, VoId};
 
 use super::Jobs;
 use crate::base::Base;
@@ -254,20 +254,25 @@ impl WaitingJobs {
         front
     }
 
-    /// Returns the first `plan_depth` jobs of every lane to partners, merged into one fair-share order.
-    pub(super) fn in_turn_for_partners(&self, base: &Base) -> Vec<JobId> {
-        let lanes: Vec<_> = self.lanes().filter(|lane| matches!(lane, Lane::Away(_))).collect();
-        if let [lane] = lanes[..] {
-            return self.in_turn(base, lane);
-        }
+    /// Returns the first `plan_depth` jobs of every lane to partners, merged into one fair-share order. Within a group the
+    /// job with the lowest `rank` comes first, and of equals the oldest.
+    pub(super) fn in_turn_for_partners(
+        &self,
+        base: &Base,
+        rank: impl Fn(JobId, &Waiting) -> Span,
+    ) -> Vec<JobId> {
+        let lanes = self.lanes().filter(|lane| matches!(lane, Lane::Away(_)));
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for job in lanes.into_iter().flat_map(|lane| self.in_turn(base, lane)) {
+        for job in lanes.flat_map(|lane| self.in_turn(base, lane)) {
             let waiting = self.of(job);
-            groups.entry(&waiting.group).or_default().push((waiting.order, job));
+            groups.entry(&waiting.group).or_default().push((rank(job, waiting), (waiting.order, job)));
         }
-        groups.values_mut().for_each(|jobs| jobs.sort_by_key(|(order, _)| *order));
-        merged(base, groups.iter().map(|(group, jobs)| (*group, self.costed(jobs.iter()))).collect())
-            .collect()
+        for jobs in groups.values_mut() {
+            jobs.sort_by_key(|(rank, (order, _))| (*rank, *order));
+        }
+        let queues =
+            groups.iter().map(|(group, jobs)| (*group, self.costed(jobs.iter().map(|(_, job)| job))));
+        merged(base, queues.collect()).collect()
     }
 }
 

@@ -119,6 +119,7 @@ pub(crate) fn config(cpus: u64) -> SiteConfig {
         most_waiting: 100,
         limits: Default::default(),
         plan_depth: 100,
+        order: Default::default(),
         half_life: Span::hours(1),
         federation: Default::default(),
     }

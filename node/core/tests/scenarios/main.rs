@@ -11,6 +11,7 @@ mod consumer;
 mod dependencies;
 mod federation;
 mod jobs;
+mod placement;
 mod provider;
 mod reservations;
 mod restarts;

@@ -30,6 +30,7 @@ impl Script {
                 federation: Default::default(),
                 most_waiting: 100,
                 plan_depth: 100,
+                order: Default::default(),
                 ..dice.policy()
             };
             Plan::new(&named(name), policy)

@@ -119,6 +119,7 @@ impl Dice {
             most_waiting: if self.chance(0.1) { 8 } else { 1000 },
             limits: Default::default(),
             plan_depth: if self.chance(0.3) { self.0.usize(1..=4) } else { 256 },
+            order: Default::default(),
         }
     }
 
