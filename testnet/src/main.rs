@@ -1,5 +1,6 @@
 //! Intertie federations on one machine.
 
+mod advise;
 mod api;
 mod bench;
 mod chaos;
@@ -48,6 +49,8 @@ enum Command {
     },
     /// Simulate sites with their logs, alone and federated, and compare how long jobs wait
     Replay(replay::Replay),
+    /// Try the lending settings on your own job log, and recommend one
+    Advise(advise::Advise),
     /// Simulate sites under random faults, and check every promise
     Faults(faults::Faults),
     /// Run real daemons and jobs under random kills, pauses and network faults, and judge them from outside
@@ -89,6 +92,7 @@ fn run(command: Command, screen: Screen) -> Result<ExitCode> {
     match command {
         Command::Demo => demo::run(screen)?,
         Command::Replay(replay) => replay.run(screen)?,
+        Command::Advise(advise) => advise.run(screen)?,
         Command::Faults(faults) => return faults.run(screen),
         Command::Chaos(chaos) => return chaos.run(screen),
         Command::Bench(bench) => return bench.run(screen),

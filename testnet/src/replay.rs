@@ -10,6 +10,7 @@ mod scenario;
 mod setting;
 mod simulated;
 mod tables;
+mod trials;
 mod vos;
 
 use std::ops::Range;
@@ -18,19 +19,23 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use intertie::screen::{Screen, tell};
+use intertie_policy::Order;
 use rayon::prelude::*;
 use serde::Serialize;
 
 pub(crate) use self::layout::layout_of;
 use self::results::{Run, Trace};
-pub(crate) use self::scenario::Topology;
-use self::scenario::{Draft, SiteFlag};
+use self::scenario::Draft;
+pub(crate) use self::scenario::{Movable, SiteFlag, Topology};
 use self::setting::Setting;
+pub(crate) use self::tables::duration;
+pub(crate) use self::trials::{FirstSite, play_trials};
+use crate::workload::Workload;
 
 const MOST_RUNS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 enum Mode {
     /// Each site alone
     Isolated,
@@ -38,13 +43,32 @@ enum Mode {
     Federated,
     /// One all-seeing queue over every pool, with no latency, failure or host protection
     Central,
+    /// The same queue, in which short jobs move up first
+    CentralShortest,
 }
 
 impl Mode {
-    const ALL: [Self; 3] = [Self::Isolated, Self::Federated, Self::Central];
+    const ALL: [Self; 4] = [Self::Isolated, Self::Federated, Self::Central, Self::CentralShortest];
 
     fn name(self) -> &'static str {
-        ["isolated", "federated", "central"][self as usize]
+        ["isolated", "federated", "central", "central-shortest"][self as usize]
+    }
+
+    /// Plays the workloads to their end, and moves the progress bar on by a thousand steps.
+    fn play(self, setting: &Setting, workloads: &[Workload], progress: &ProgressBar) -> Result<Trace> {
+        let total = workloads.iter().map(|workload| workload.jobs.len() as u64).sum::<u64>().max(1);
+        let mut submitted = 0;
+        let tick = || {
+            submitted += 1;
+            progress.inc(submitted * 1000 / total - (submitted - 1) * 1000 / total);
+        };
+        match self {
+            Self::Isolated | Self::Federated => {
+                simulated::play(setting, workloads, self == Self::Federated, tick)
+            }
+            Self::Central => Ok(central::play(setting, workloads, Order::Arrival, tick)),
+            Self::CentralShortest => Ok(central::play(setting, workloads, Order::Shortest, tick)),
+        }
     }
 }
 
@@ -56,7 +80,7 @@ pub(crate) struct Replay {
     /// A site of so many CPUs, with an SWF or sacct log, or without one for a made-up workload; may be repeated
     #[arg(long, value_name = "NAME=CPUS[:LOG]")]
     site: Vec<SiteFlag>,
-    /// Which to run; may be repeated [default: all three]
+    /// Which to run; may be repeated [default: all four]
     #[arg(long, ignore_case = true, value_delimiter = ',')]
     mode: Vec<Mode>,
     /// Change a key of the scenario, such as pool.lend=25% or site.north.load=0.8; may be repeated
@@ -148,16 +172,7 @@ impl Replay {
         let progress = progress_bar(cases.len() as u64 * 1000);
         let play = |&(setting, mode): &(&Setting, Mode)| {
             let sites = setting.workloads();
-            let total = sites.iter().map(|workload| workload.jobs.len() as u64).sum::<u64>().max(1);
-            let mut submitted = 0;
-            let tick = || {
-                submitted += 1;
-                progress.inc(submitted * 1000 / total - (submitted - 1) * 1000 / total);
-            };
-            let trace: Trace = match mode {
-                Mode::Central => central::play(setting, &sites, tick),
-                _ => simulated::play(setting, &sites, mode == Mode::Federated, tick)?,
-            };
+            let trace = mode.play(setting, &sites, &progress)?;
             let rows = csv.is_some().then(|| tables::csv_rows(setting, mode, &sites, &trace)).transpose()?;
             Ok((Run::of(setting, mode, &sites, &trace), rows.unwrap_or_default()))
         };

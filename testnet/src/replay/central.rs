@@ -1,8 +1,8 @@
-//! The central baseline: one conservative queue over all pools, in which each job runs whole in one pool.
+//! The central baselines: one conservative queue over all pools, in which each job runs whole in one pool.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use intertie_policy::{Fit, Need, Planner, check_pool};
+use intertie_policy::{Fit, Need, Order, Planner, check_pool};
 use intertie_protocol::{Amount, Span, Time};
 use intertie_sim::scaled;
 
@@ -11,14 +11,15 @@ use super::results::{Fate, Stay, Trace, arrivals};
 use super::setting::Setting;
 use crate::workload::Workload;
 
-pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnMut()) -> Trace {
+pub(super) fn play(setting: &Setting, workloads: &[Workload], order: Order, mut tick: impl FnMut()) -> Trace {
     let owned = setting
         .sites
         .iter()
         .enumerate()
         .flat_map(|(index, site)| site.policy.pools.iter().map(move |pool| (index, pool.clone())));
     let (owners, pools): (Vec<_>, Vec<_>) = owned.unzip();
-    let mut planner = Planner::new(&pools, setting.sites.iter().map(|site| site.policy.plan_depth).sum());
+    let depth = setting.sites.iter().map(|site| site.policy.plan_depth).sum();
+    let mut planner = Planner::new(&pools, depth).with_order(order);
     let mut trace = Trace::new(setting.sites.len(), arrivals(workloads));
     let mut ends: BTreeSet<(Time, usize)> = BTreeSet::new();
     let (mut now, mut next, speed) = (Time(0), 0, setting.speed());
@@ -79,6 +80,7 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], mut tick: impl FnM
                 cpus: job.cpus,
                 start: Span(now.0),
                 end: Span(end.0),
+                is_wasted: false,
             });
             ends.insert((end, index));
             planner.occupy(index, fit, slot);

@@ -5,7 +5,8 @@ use plotters::prelude::*;
 use super::Mode;
 
 /// Told apart with any common colour blindness.
-const COLOURS: [RGBColor; 3] = [RGBColor(213, 94, 0), RGBColor(0, 114, 178), RGBColor(130, 130, 130)];
+const COLOURS: [RGBColor; 4] =
+    [RGBColor(213, 94, 0), RGBColor(0, 114, 178), RGBColor(130, 130, 130), RGBColor(0, 158, 115)];
 
 pub(super) fn colour(mode: Mode) -> String {
     let RGBColor(red, green, blue) = COLOURS[mode as usize];

@@ -30,6 +30,8 @@ pub(super) struct Stay {
     pub(super) cpus: u64,
     pub(super) start: Span,
     pub(super) end: Span,
+    /// Whether the run was evicted or lost. A replayed job keeps no checkpoint, so that work is gone.
+    pub(super) is_wasted: bool,
 }
 
 pub(super) struct Traced {
@@ -90,6 +92,9 @@ pub(super) struct Service {
     pub(super) mean_wait_s: f64,
     pub(super) median_wait_s: f64,
     pub(super) p95_wait_s: f64,
+    pub(super) p99_wait_s: f64,
+    /// The mean wait of the tenth of the jobs that have most CPUs, and of all others that are as wide as one of those.
+    pub(super) widest_tenth_wait_s: f64,
     /// From the submission to the end of the last run.
     pub(super) mean_turnaround_s: f64,
     pub(super) mean_bounded_slowdown: f64,
@@ -113,6 +118,8 @@ pub(super) struct Figures {
     /// From the first submission at any site to the last.
     pub(super) utilisation: f64,
     pub(super) cpu_hours_lent: f64,
+    /// The part of the lent hours that went to runs which were evicted or lost.
+    pub(super) cpu_hours_wasted: f64,
     /// Starts of other sites' jobs, lost ones too.
     pub(super) guests: u64,
     pub(super) refusals: u64,
@@ -170,12 +177,19 @@ impl Service {
         let rank = |part: f64| {
             waits.get(((part * count as f64).ceil() as usize).clamp(1, count) - 1).copied().unwrap_or(0.0)
         };
+        let mut widths: Vec<_> = started().map(|(_, job, _)| job.cpus).collect();
+        widths.sort_unstable();
+        let wide = widths.get(widths.len() * 9 / 10).copied().unwrap_or(0);
+        let widest = || started().filter(|(_, job, _)| job.cpus >= wide);
         Self {
             jobs: jobs.len() as u64,
             unfinished: jobs.iter().filter(|job| job.fate != Fate::Done).count() as u64,
             mean_wait_s: total(waits.iter().copied()) / count as f64,
             median_wait_s: rank(0.5),
             p95_wait_s: rank(0.95),
+            p99_wait_s: rank(0.99),
+            widest_tenth_wait_s: total(widest().map(|(_, job, stay)| wait(job, stay)))
+                / widest().count().max(1) as f64,
             mean_turnaround_s: total(
                 started().map(|(_, job, stay)| Span(stay.end.0 - job.submit.0).as_seconds()),
             ) / count as f64,
@@ -203,15 +217,18 @@ impl Run {
         let count = setting.sites.len();
         let (mut by_home, mut by_vo) = (vec![vec![]; count], BTreeMap::<_, Vec<_>>::new());
         let (mut used, mut lent, mut guests) = (vec![0.0; count], vec![0.0; count], vec![0; count]);
+        let mut wasted = vec![0.0; count];
         for job in &trace.jobs {
             let arrival = job.arrival(workloads);
             by_home[job.home].push(job);
             by_vo.entry(setting.sites[job.home].vo(arrival)).or_default().push(job);
-            for Stay { site, cpus, start, end } in job.stays() {
+            for Stay { site, cpus, start, end, is_wasted } in job.stays() {
                 used[site] += cpu_hours(cpus, overlap((start, end), window));
                 if site != job.home {
                     guests[site] += 1;
-                    lent[site] += cpu_hours(cpus, Span(end.0 - start.0));
+                    let hours = cpu_hours(cpus, Span(end.0 - start.0));
+                    lent[site] += hours;
+                    wasted[site] += if is_wasted { hours } else { 0.0 };
                 }
             }
         }
@@ -231,6 +248,7 @@ impl Run {
                     0.0
                 },
                 cpu_hours_lent: total(lent[sites.clone()].iter().copied()),
+                cpu_hours_wasted: total(wasted[sites.clone()].iter().copied()),
                 guests: guests[sites.clone()].iter().sum(),
                 refusals: refusals_by_rule.values().sum(),
                 refusals_by_rule,

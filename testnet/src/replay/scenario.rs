@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use intertie::config::{Brokering, Chosen, Limit, Portion, Prices, Typed, parse_toml};
+use intertie_policy::Order;
 use intertie_protocol::{Name, Size, Span, Tally};
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -24,6 +25,7 @@ pub(super) struct Scenario {
     #[serde(default)]
     pub(super) transit: bool,
     pub(super) split: Option<Split>,
+    pub(super) order: Option<Typed<Ordering>>,
 
     #[serde(default)]
     pub(super) federation: Federation,
@@ -78,6 +80,7 @@ pub(super) struct Protection {
     pub(super) keep: Option<Typed<Portion>>,
     pub(super) lend: Option<Typed<Portion>>,
     pub(super) recall: Option<Typed<Span>>,
+    pub(super) opportunistic: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -170,6 +173,22 @@ impl FromStr for Outage {
     }
 }
 
+/// The order in which waiting jobs take room that has come free.
+#[derive(Clone, Copy)]
+pub(super) struct Ordering(pub(super) Order);
+
+impl FromStr for Ordering {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "shortest" => Ok(Self(Order::Shortest)),
+            "arrival" => Ok(Self(Order::Arrival)),
+            _ => Err(format!("{text:?} is not shortest or arrival")),
+        }
+    }
+}
+
 /// The part of a site's CPU time that its own jobs ask for.
 #[derive(Clone, Copy)]
 pub(super) struct Load(pub(super) f64);
@@ -191,7 +210,7 @@ impl FromStr for Load {
 
 /// The part of a site's jobs that could run at another site.
 #[derive(Clone, Copy)]
-pub(super) struct Movable(pub(super) f64);
+pub(crate) struct Movable(pub(crate) f64);
 
 impl FromStr for Movable {
     type Err = String;
@@ -215,7 +234,7 @@ impl FromStr for Amounts {
 
 /// `--site NAME=CPUS:LOG`.
 #[derive(Clone)]
-pub(super) struct SiteFlag(Table);
+pub(crate) struct SiteFlag(pub(crate) Table);
 
 impl FromStr for SiteFlag {
     type Err = anyhow::Error;
@@ -240,13 +259,15 @@ pub(super) struct Draft {
 }
 
 impl Draft {
+    /// A scenario that has no file, so that its paths are relative to the working directory.
+    pub(super) fn of(table: Table) -> Self {
+        Self { table, folder: "".into() }
+    }
+
     pub(super) fn new(path: Option<&Path>, sites: &[SiteFlag]) -> Result<Self> {
         if !sites.is_empty() {
             let sites: Vec<_> = sites.iter().map(|site| Value::Table(site.0.clone())).collect();
-            return Ok(Self {
-                table: [("site".to_owned(), sites.into())].into_iter().collect(),
-                folder: "".into(),
-            });
+            return Ok(Self::of([("site".to_owned(), sites.into())].into_iter().collect()));
         }
         let read = |path: &Path| {
             std::fs::read_to_string(path)

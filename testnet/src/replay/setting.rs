@@ -239,6 +239,7 @@ impl Site {
                 pool.keep = given.keep.clone().or(pool.keep.take());
                 pool.lend = given.lend.clone().or(pool.lend.take());
                 pool.recall = given.recall.or(pool.recall);
+                pool.opportunistic = given.opportunistic.unwrap_or(pool.opportunistic);
             }
         }
         let groups = site
@@ -255,6 +256,7 @@ impl Site {
             pool.queue = None;
         }
         policy.leases = Default::default();
+        policy.order = scenario.order.map_or(policy.order, |order| order.0.0);
         // A scenario has one VO of each name.
         policy.rules.iter_mut().for_each(|rule| rule.namesakes = None);
         let (own, given) = (&mut policy.federation, &scenario.federation);

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use intertie_core::{
     CoallocationSpec, Invite, JobState, Output, Record, Rejection, Request, Role, Submission, command,
 };
-use intertie_protocol::{Blob, Hash, Message, Span, Time};
+use intertie_protocol::{Blob, Ending, Hash, Message, Span, Time};
 use intertie_sim::{Fact, Observer, Plan, Program, START, World};
 
 use super::results::{Fate, Stay, Trace, arrivals};
@@ -36,11 +36,13 @@ impl Observer for Recorder {
                 let job = &mut trace.jobs[program.index];
                 let cpus = proposal.shape.total().cpus.min(self.cpus[program.index]);
                 self.running.insert(proposal.id(), (program.index, job.stays.len()));
-                job.stays.push(Stay { site, cpus, start: now, end: now });
+                job.stays.push(Stay { site, cpus, start: now, end: now, is_wasted: false });
             }
-            Fact::Finished(proposal, _) => {
-                let running = self.running.remove(&proposal.id());
-                running.into_iter().for_each(|(index, stay)| trace.jobs[index].stays[stay].end = now);
+            Fact::Finished(proposal, outcome) => {
+                if let Some((index, stay)) = self.running.remove(&proposal.id()) {
+                    let stay = &mut trace.jobs[index].stays[stay];
+                    (stay.end, stay.is_wasted) = (now, !matches!(outcome.ending, Ending::Exited(_)));
+                }
             }
             Fact::Spoke(Output::Send(..)) => trace.messages[site] += 1,
             Fact::Heard(_, Message::Refuse { refusal, .. }) => {

@@ -21,7 +21,7 @@ pub(super) struct Table {
 }
 
 /// In the unit that people would use.
-pub(super) fn duration(seconds: f64) -> String {
+pub(crate) fn duration(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.1} s"),
         ..7200.0 => format!("{:.1} min", seconds / 60.0),
@@ -31,7 +31,7 @@ pub(super) fn duration(seconds: f64) -> String {
 }
 
 const SERVICE: [&str; 7] = ["jobs", "unfinished", "mean wait", "median", "95th", "slowdown", "borrowed"];
-const SITE: [&str; 4] = ["lent", "utilisation", "refusals", "messages"];
+const SITE: [&str; 5] = ["lent", "wasted", "utilisation", "refusals", "messages"];
 
 fn service(of: &Service) -> Vec<String> {
     let waits = [of.mean_wait_s, of.median_wait_s, of.p95_wait_s].map(duration);
@@ -46,6 +46,7 @@ fn vo(of: &Service) -> Vec<String> {
 fn site(of: &Figures) -> Vec<String> {
     let own = [
         format!("{:.0}", of.cpu_hours_lent),
+        format!("{:.0}", of.cpu_hours_wasted),
         format!("{:.1}%", of.utilisation * 100.0),
         of.refusals.to_string(),
         of.messages.to_string(),
@@ -119,7 +120,7 @@ fn details(runs: &[Run]) -> Vec<Table> {
         runs.iter().map(move |run| row(&run.sites[index].name, run, site(&run.sites[index].figures)))
     });
     let mut tables = vec![Table {
-        title: "By home site; borrowed and lent are CPU-hours".into(),
+        title: "By home site; borrowed, lent and wasted are CPU-hours".into(),
         headings: owned(&[&["site", "mode"], &SERVICE, &SITE]),
         rows: runs.iter().map(|run| row("(all)", run, site(&run.all))).chain(sites).collect(),
     }];

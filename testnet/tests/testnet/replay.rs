@@ -44,7 +44,7 @@ impl Case {
 }
 
 #[test]
-fn the_three_modes_are_compared_by_site_and_vo() {
+fn the_modes_are_compared_by_site_and_vo() {
     let report = Case::new("").run("--set site.busy.vos.atlas=[7]");
     let [isolated, federated, central] = [0, 1, 2].map(|mode| &report["runs"][mode]);
     assert_eq!((&isolated["mean_wait_s"], &isolated["mean_bounded_slowdown"]), (&json!(1800.0), &json!(1.5)));
@@ -56,6 +56,37 @@ fn the_three_modes_are_compared_by_site_and_vo() {
         [2.0; 2]
     );
     assert_eq!([&isolated["vos"][0]["name"], &isolated["vos"][1]["name"]], ["atlas", "busy"]);
+}
+
+#[test]
+fn short_jobs_move_up_first_unless_the_order_is_that_of_arrival() {
+    let case = Case::new("");
+    let job = |(id, run, limit)| format!("{id} {id} -1 {run} 2 -1 -1 2 {limit} -1 1 1 1 -1 -1 -1 -1 -1\n");
+    let jobs = [(0, 100, 3600), (1, 1000, 1000), (2, 100, 100)];
+    fs::write(case.0.path().join("busy.swf"), jobs.map(job).concat()).unwrap();
+    let waits = |flags| {
+        let report = case.run(&format!("--set movable=0 {flags}"));
+        assert_eq!(report["runs"][3]["mode"], "central-shortest");
+        [0, 1, 2, 3].map(|mode| report["runs"][mode]["mean_wait_s"].as_f64().unwrap().round() as u64)
+    };
+    // The two later jobs wait 199 s and 98 s if the short one goes first, and otherwise 99 s and 1,098 s.
+    assert_eq!(waits(""), [99, 99, 399, 99]);
+    assert_eq!(waits("--set order=arrival"), [399, 399, 399, 99]);
+}
+
+#[test]
+fn the_longest_waits_and_those_of_the_widest_jobs_are_reported() {
+    let case = Case::new("");
+    let job = |id: u64| {
+        let (submit, cpus) = if id < 19 { (id * 1000, 1) } else { (18_040, 2) };
+        format!("{id} {submit} -1 100 {cpus} -1 -1 {cpus} 100 -1 1 1 1 -1 -1 -1 -1 -1\n")
+    };
+    fs::write(case.0.path().join("busy.swf"), (1..=20).map(job).collect::<String>()).unwrap();
+    let report = case.run("--mode central --set movable=0");
+    assert_eq!(
+        [&report["p95_wait_s"], &report["p99_wait_s"], &report["widest_tenth_wait_s"]],
+        [60.0, 160.0, 110.0]
+    );
 }
 
 #[test]
@@ -73,6 +104,20 @@ fn each_key_of_a_scenario_has_its_effect() {
     waits.into_iter().for_each(|(flags, wait)| assert_eq!(case.wait(flags), wait, "{flags}"));
     assert_eq!(Case::new("[[link]]\nbetween = ['idle', 'busy']\ngive = 'cpus=1'").wait(""), 3600);
     assert_eq!(Case::new("[[link]]\nbetween = ['idle', 'busy']\ntake = 'cpus=1'").wait(""), 0);
+}
+
+#[test]
+fn an_opportunistic_pool_costs_its_owner_the_notice_and_its_guest_the_work_so_far() {
+    let case = Case::new("");
+    fs::write(case.0.path().join("own.swf"), "1 1770 -1 60 2 -1 -1 2 60 -1 1 1 1 -1 -1 -1 -1 -1").unwrap();
+    let scenario = SCENARIO.replace("load = 0", "log = 'own.swf'");
+    fs::write(case.0.path().join("case.toml"), format!("rerun = true\n{scenario}")).unwrap();
+    let host = |flags| {
+        let report = case.run(&format!("--mode federated {flags}"));
+        ["mean_wait_s", "cpu_hours_wasted"].map(|field| report["sites"][1][field].as_f64().unwrap().round())
+    };
+    assert_eq!(host(""), [1830.0, 0.0]);
+    assert_eq!(host("--set pool.opportunistic=true"), [30.0, 1.0]);
 }
 
 #[test]
@@ -118,6 +163,7 @@ fn a_mistake_in_a_scenario_is_named() {
         ("[[failure]]\nsite = 'far'\nkind = 'power'\nat = 1\nfor = 1", "", "no [[site]] has that name"),
         ("log = 'absent.swf'", "", "cannot read the log absent.swf"),
         ("", "--set pool.lend=lots", "cannot set pool.lend"),
+        ("", "--set order=best", "is not shortest or arrival"),
         ("", "--sweep site.far.cpus=1,2", "one of the sites' names"),
     ];
     for (more, flags, words) in cases {
