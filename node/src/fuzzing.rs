@@ -8,8 +8,8 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use intertie_jobfile::{Circumstances, JobFile, Way};
 use intertie_protocol::{
     Acceptance, Card, Certificate, Charter, Contract, Decline, Delivery, Document, Endorsement, Grant,
-    Invitation, Listing, Message, Offer, Opening, Permit, Proposal, Receipt, Received, Release, Revocation,
-    Seal, Signed, Statement, Sublease, Termination, codec,
+    Invitation, Message, Offer, Opening, Permit, Proposal, Receipt, Received, Release, Revocation, Seal,
+    Signed, Statement, Sublease, Termination, codec,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,16 +17,17 @@ use serde::de::DeserializeOwned;
 use crate::api::{invitation_from_text, invitation_view};
 use crate::{export, ganglia};
 
-/// A frame of a stream, or a gossiped list of cards.
+/// A frame of a stream.
 pub fn wire(bytes: &[u8]) {
     decoded::<Opening>(bytes);
     decoded::<Delivery>(bytes);
     match decoded(bytes) {
         Some(Message::Latest(contracts)) => contracts.iter().for_each(summarise),
         Some(Message::Recollection(answer)) => answer.contracts.iter().for_each(|one| drop(one.verify())),
+        Some(Message::Cards(cards)) => cards.iter().for_each(|listing| drop(listing.verify())),
+        Some(Message::Gossip(gossip)) => drop(gossip.check()),
         _ => {}
     }
-    decoded::<Vec<Listing>>(bytes).iter().flatten().for_each(|listing| drop(listing.verify()));
 }
 
 /// What a site makes of a contract once its signatures have held.

@@ -73,6 +73,8 @@ pub enum Bug {
     SkewIgnored,
     /// The provider leaves the agreement out of a guest's limits.
     SkippedLimit,
+    /// A site asks only for the cards of members of which it has none.
+    StaleCardKept,
     /// A job is passed on without `--transit`.
     TransitUnasked,
 }

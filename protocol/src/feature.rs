@@ -43,6 +43,8 @@ pub enum Feature {
     Terminal,
     /// The site answers questions about a running job's folder. No job needs this.
     Looks,
+    /// The site fetches cards and probes links only as they are needed. No job needs this.
+    OnDemand,
     /// The site reads charters with an heir, floors or monthly budgets, and reports its demand to a VO's keeper.
     Governance,
     /// The job may be evicted from an opportunistic pool, or goes on with the files that an eviction has left.
@@ -50,7 +52,7 @@ pub enum Feature {
 }
 
 impl Feature {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 21] = [
         Self::Folder,
         Self::SamePath,
         Self::Links,
@@ -69,6 +71,7 @@ impl Feature {
         Self::Places,
         Self::Terminal,
         Self::Looks,
+        Self::OnDemand,
         Self::Governance,
         Self::Eviction,
     ];
@@ -95,6 +98,7 @@ impl Feature {
             Self::Places => "places",
             Self::Terminal => "terminal",
             Self::Looks => "looks",
+            Self::OnDemand => "on-demand",
             Self::Governance => "governance",
             Self::Eviction => "eviction",
         }

@@ -12,6 +12,7 @@ mod contract;
 mod demand;
 mod evidence;
 mod feature;
+mod gossip;
 mod ids;
 mod keys;
 mod look;
@@ -59,6 +60,7 @@ pub use {
     contract::appointment::{Quote, Room},
     demand::{Census, Consumption, Line, Overview, Report},
     feature::Feature,
+    gossip::{Gossip, Mark, Prefix, Revision, Sector, Sketch, Supplied},
     keys::{Revocation, RootKey, WorkingKey},
     look::{Look, Seen, Sight},
     message::{

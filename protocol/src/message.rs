@@ -169,6 +169,10 @@ pub enum Message {
     /// The VO's own key, for its keeper or its heir.
     VoKey(crate::VoId, [u8; 32]),
     Plea(crate::Plea),
+    /// Takes the place of `Directory` and `Cards` between sites that have the feature `on-demand`.
+    Gossip(crate::Gossip),
+    /// Asks a partner to measure its links from these sites, unless it has done so lately. The answer is `Forecasts`.
+    Measure(Vec<SiteId>),
 }
 
 impl From<Want> for Message {

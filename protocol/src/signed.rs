@@ -57,11 +57,15 @@ struct Envelope<T> {
 
 impl<T: Document> Signed<T> {
     pub(crate) fn new(body: T, signer: [u8; 32], serial: u32, key: &SigningKey) -> Self {
-        let (tag, encoded) = body.write();
-        let mut bytes = [tag.as_bytes(), &[0], &signer, &serial.to_le_bytes(), &encoded].concat();
+        let mut bytes = Self::bytes_to_sign(&body, signer, serial);
         let id = Hash::of(&bytes);
         bytes.extend(key.sign(&bytes).to_bytes());
         Self(Arc::new(Envelope { id, signer, serial, body, bytes: bytes.into() }))
+    }
+
+    pub(crate) fn bytes_to_sign(body: &T, signer: [u8; 32], serial: u32) -> Vec<u8> {
+        let (tag, encoded) = body.write();
+        [tag.as_bytes(), &[0], &signer, &serial.to_le_bytes(), &encoded].concat()
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self, Malformed> {

@@ -7,12 +7,15 @@ mod booking;
 mod broker;
 mod custody;
 mod daemons;
+mod directory;
 mod figure;
 mod flood;
 mod forwarding;
 mod history;
+mod joining;
 mod peer;
 mod queue;
+mod ring;
 mod sites;
 mod soak;
 mod software;
@@ -22,7 +25,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use intertie::screen::{Screen, tell};
 
 use self::figure::Figure;
@@ -69,8 +72,12 @@ enum Benchmark {
     Queue,
     /// 100 real daemons, beside 10
     Daemons,
-    /// 1,000 simulated sites, beside 100; needs 6G of memory
+    /// The bytes until 20 real sites all have agreements with each other, beside 10
+    Joining,
+    /// 1,000 simulated sites, beside 100
     Sites,
+    /// The bytes a day for the directory among 5,000 simulated sites; needs 13G of memory
+    Directory,
     /// Half an hour of steady load: its last third, beside its second
     Soak,
     /// Admitting a job with 1,000 groups and 100,000 live contracts, beside 100 and 10,000
@@ -93,7 +100,7 @@ impl Size {
 
 type Measure = fn(Size) -> Result<Vec<Figure>>;
 
-const ALL: [Measure; 15] = [
+const ALL: [Measure; 16] = [
     forwarding::start,
     forwarding::throughput,
     forwarding::slurm,
@@ -108,6 +115,7 @@ const ALL: [Measure; 15] = [
     history::run,
     queue::run,
     daemons::run,
+    joining::run,
     sites::run,
 ];
 
@@ -143,6 +151,8 @@ impl Bench {
             Benchmark::History => &[history::run],
             Benchmark::Queue => &[queue::run],
             Benchmark::Daemons => &[daemons::run],
+            Benchmark::Joining => &[joining::run],
+            Benchmark::Directory => &[directory::run],
             Benchmark::Sites => &[sites::run],
             Benchmark::Soak => &[soak::run],
         };
@@ -173,6 +183,11 @@ fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
 
 fn mebibytes(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
+}
+
+/// The bytes that have crossed the loopback interface, with their packets' headers and whatever else the machine sends.
+fn loopback_bytes() -> Result<f64> {
+    Ok(procfs::net::dev_status()?.get("lo").context("there is no loopback interface")?.sent_bytes as f64)
 }
 
 /// Of the files in that folder.

@@ -90,8 +90,6 @@ pub enum Output {
     HangUp(SiteId),
     /// Tells the driver of a member's newest card. `None` means that the site is no longer a member.
     Member(SiteId, Option<Listing>),
-    /// Gossip these cards, which others take in with [`Hear`](crate::command::Hear).
-    Publish(Vec<Listing>),
     /// Tells how taking up an invitation has ended. The result is the agreement's id, or the reason why there is no
     /// agreement.
     Joined {

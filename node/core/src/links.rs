@@ -1,10 +1,14 @@
-//! What the site knows of the network. It probes its partners one at a time, and shares what it forecasts.
+//! What the site knows of the network. It probes a link when a decision has needed its bandwidth, one link at a time, and
+//! shares what it forecasts.
+
+mod needs;
 
 use std::collections::BTreeMap;
 
 use intertie_policy::{Forecaster, Prediction};
 use intertie_protocol::{Card, Forecast, Message, SiteId, Span, Time};
 
+use self::needs::Needs;
 use crate::agreements::Agreements;
 use crate::context::Context;
 use crate::interface::{Dropped, Output};
@@ -14,12 +18,8 @@ use crate::timers::Timer;
 pub const SMALLEST_PROBE: u64 = 512 << 10;
 const LARGEST_PROBE: u64 = 4 << 20;
 
-/// How long after a link comes up it is first probed. By then the messages that follow a new link have been sent.
-const FIRST_AFTER: Span = Span::seconds(15);
-
-/// The time between a link's first two probes. It doubles with each probe, up to the interval in the config.
-const FIRST_GAP: Span = Span::minutes(1);
 const GIVE_UP: Span = Span::minutes(2);
+
 /// Keeps the bytes of probes within a daily budget. A quarter of the budget can be spent at once, and the rest becomes
 /// available evenly over the day.
 #[derive(Default)]
@@ -50,8 +50,10 @@ impl Purse {
 struct Link {
     bandwidth: Forecaster,
     round_trip: Forecaster,
-    due: Time,
-    probes: u32,
+    /// When the link was last timed, by a probe or by a transfer.
+    timed: Option<Time>,
+    /// Since when a probe has been waiting for its turn.
+    wanted: Option<Time>,
     /// The bandwidth that partners were last told for this link.
     told: u64,
 }
@@ -65,6 +67,7 @@ pub(crate) struct Links {
     probing: Option<(SiteId, Time)>,
     fetched: Purse,
     served: Purse,
+    needs: Needs,
 }
 
 /// One direction of one link.
@@ -97,14 +100,22 @@ impl Links {
             .collect()
     }
 
+    /// The bandwidth from one site to another, as the receiving site has measured it.
+    fn measured(&self, me: SiteId, from: SiteId, to: SiteId) -> Option<u64> {
+        match to == me {
+            true => Some(self.own.get(&from)?.bandwidth.predict()?.value),
+            false => self.heard.get(&to)?.get(&from)?.bandwidth,
+        }
+    }
+
     /// Returns the bandwidth from one site to another in bytes a second, as measured in that direction or else in the other.
     /// A link that nobody has measured is taken to be as fast as the config assumes, but no faster than either end's link to
     /// this site, since a slow site is usually slow for everyone.
-    pub(crate) fn bandwidth(&self, cx: &Context, from: SiteId, to: SiteId) -> u64 {
-        let measured = |from: SiteId, to: SiteId| match to == cx.me {
-            true => Some(self.own.get(&from)?.bandwidth.predict()?.value),
-            false => self.heard.get(&to)?.get(&from)?.bandwidth,
-        };
+    ///
+    /// `bytes` is how much the caller would send that way. If that is much, the link is then measured for later decisions.
+    pub(crate) fn bandwidth(&self, cx: &Context, from: SiteId, to: SiteId, bytes: u64) -> u64 {
+        self.needs.note(cx, (from, to), bytes);
+        let measured = |from, to| self.measured(cx.me, from, to);
         let guessed = || {
             [from, to]
                 .into_iter()
@@ -114,11 +125,23 @@ impl Links {
         measured(from, to).or_else(|| measured(to, from)).unwrap_or_else(guessed).max(1)
     }
 
-    /// Begins to probe a partner whose link is up.
-    pub(crate) fn watch(&mut self, cx: &mut Context, site: SiteId) {
-        let due = cx.now + FIRST_AFTER;
-        let link = self.own.entry(site).or_insert_with(|| Link { due, ..Link::default() });
-        cx.timers.no_later_than(Timer::Probe, link.due.max(due));
+    /// Has a partner's link probed, unless it has been timed lately.
+    fn probe_if_stale(&mut self, cx: &mut Context, agreements: &Agreements, site: SiteId) {
+        if !agreements.is_active_with(site, cx.now) {
+            return;
+        }
+        let link = self.own.entry(site).or_default();
+        if link.timed.is_none_or(|timed| timed + cx.config.probing.every <= cx.now) {
+            link.wanted.get_or_insert(cx.now);
+            cx.wake(Timer::Probe);
+        }
+    }
+
+    /// Goes on with a probe that has waited for the partner's link to come back.
+    pub(crate) fn resume(&self, cx: &mut Context, site: SiteId) {
+        if self.own.get(&site).is_some_and(|link| link.wanted.is_some()) {
+            cx.wake(Timer::Probe);
+        }
     }
 
     pub(crate) fn send_forecasts(&self, cx: &mut Context, site: SiteId) {
@@ -135,8 +158,7 @@ impl Links {
         Ok(())
     }
 
-    pub(crate) fn on_round_trip(&mut self, cx: &mut Context, partner: SiteId, micros: u64) {
-        self.watch(cx, partner);
+    pub(crate) fn on_round_trip(&mut self, partner: SiteId, micros: u64) {
         self.own.entry(partner).or_default().round_trip.add(micros);
     }
 
@@ -144,19 +166,18 @@ impl Links {
         if self.probing.take_if(|(probed, _)| *probed == site).is_some() {
             cx.wake(Timer::Probe);
         }
+        if bandwidth.is_none() {
+            self.needs.note_failure(cx, site);
+        }
         self.on_timed(cx, site, bandwidth);
     }
 
-    /// Takes in the speed of a probe or a file transfer. A transfer postpones the next probe, just as a probe does.
+    /// Takes in the speed of a probe or a file transfer. A transfer makes a probe needless for as long as a probe does.
     pub(crate) fn on_timed(&mut self, cx: &mut Context, site: SiteId, bandwidth: Option<u64>) {
         let Some(link) = self.own.get_mut(&site) else { return };
-        let gap = (FIRST_GAP * (1 << link.probes.min(20))).min(cx.config.probing.every);
-        (link.probes, link.due) = (link.probes + 1, cx.now + gap);
-        let Some(bandwidth) = bandwidth else {
-            // The partner may only have been busy serving another site, so the probe is soon tried again.
-            link.due = cx.now + Span(gap.0 / 12);
-            return;
-        };
+        link.wanted = None;
+        let Some(bandwidth) = bandwidth else { return };
+        link.timed = Some(cx.now);
         link.bandwidth.add(bandwidth);
         let forecast = link.bandwidth.predict().map_or(0, |prediction| prediction.value);
         if forecast.abs_diff(link.told) > link.told / 10 {
@@ -168,7 +189,7 @@ impl Links {
     /// Makes every link due for a probe. The budget still holds.
     pub(crate) fn probe_all(&mut self, cx: &mut Context, agreements: &Agreements) {
         for site in agreements.connected_partners(cx) {
-            self.own.entry(site).or_default().due = Time(0);
+            self.own.entry(site).or_default().wanted = Some(cx.now);
         }
         cx.wake(Timer::Probe);
     }
@@ -185,12 +206,12 @@ impl Links {
             None => {}
         }
         let is_open = |site: SiteId| cx.is_connected(site) && agreements.is_active_with(site, cx.now);
-        let next = self.own.iter().filter(|(site, _)| is_open(**site)).min_by_key(|(_, link)| link.due);
-        let Some((&site, link)) = next else { return };
+        let waiting = self.own.iter().filter(|(site, link)| link.wanted.is_some() && is_open(**site));
+        let Some((&site, link)) = waiting.min_by_key(|(_, link)| link.wanted) else { return };
         // A probe should take half a second.
         let budget = cx.config.probing.budget;
         let bytes = probe_size(link.bandwidth.predict().map_or(0, |one| one.value / 2), budget);
-        match if link.due > cx.now { Err(link.due) } else { self.fetched.spend(bytes, budget, cx.now) } {
+        match self.fetched.spend(bytes, budget, cx.now) {
             Err(later) => cx.timers.set(Timer::Probe, later),
             Ok(()) => {
                 self.probing = Some((site, cx.now + GIVE_UP));

@@ -1,7 +1,10 @@
 //! Other sites: who they are, what they have said of themselves, and when they were last heard.
 
+mod comparison;
 mod directory;
 mod features;
+mod fetching;
+mod gossip;
 mod keys;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,7 +13,10 @@ use intertie_protocol::{
     About, Card, Certificate, Features, Keyring, Label, Name, Reach, Refusal, Rule, Signed, SiteId, Time,
 };
 
+use self::comparison::Comparisons;
 use self::directory::{Directory, card_from_config};
+use self::fetching::Fetching;
+use self::gossip::Spreading;
 use crate::context::Context;
 use crate::facts::Fact;
 use crate::interface::{Dropped, authorise};
@@ -46,6 +52,9 @@ pub(crate) struct Peers {
     shown: BTreeMap<SiteId, Vec<Signed<Certificate>>>,
     contacts: BTreeMap<SiteId, Contact>,
     directory: Directory,
+    spreading: Spreading,
+    comparisons: Comparisons,
+    fetching: Fetching,
 }
 
 impl Peers {
@@ -66,6 +75,9 @@ impl Peers {
             shown: BTreeMap::new(),
             contacts: BTreeMap::new(),
             directory: Directory::default(),
+            spreading: Spreading::new(cx),
+            comparisons: Comparisons::default(),
+            fetching: Fetching::default(),
         }
     }
 
@@ -140,7 +152,7 @@ impl Peers {
         let listing = peer.listing();
         self.restore(peer);
         if let Some(listing) = listing {
-            self.list(cx, listing);
+            self.list(cx, site, listing);
         }
         self.review_directory_soon();
         cx.note(Fact::PeerChanged { site, serves_alike });
@@ -168,6 +180,7 @@ impl Peers {
         cx.set_connected(site, false);
         self.links.remove(&site);
         self.shown.remove(&site);
+        self.spreading.forget(site);
         // Its clock is measured anew on the next link.
         self.contacts.entry(site).and_modify(|contact| contact.offset = None);
         if !self.knows(site) {

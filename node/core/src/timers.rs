@@ -32,7 +32,10 @@ pub(crate) enum Timer {
     Forecasts,
     Standing(SiteId),
     Directory,
+    /// Links are told of new cards.
     Publish,
+    /// Cards that are to be had are asked for.
+    Fetch,
     Adverts,
     Refresh,
     /// Some planned maintenance is over.

@@ -2,15 +2,17 @@
 
 use std::net::SocketAddr;
 
-use intertie_protocol::Listing;
 use libp2p::PeerId;
-use libp2p::gossipsub::{MessageAcceptance, MessageId};
 use libp2p::swarm::ConnectionId;
+use tokio::sync::oneshot;
 
 use crate::settings::Transport;
 
+/// Is dropped once a dial has made a link, or has failed.
+pub(super) type Attempt = oneshot::Sender<()>;
+
 pub(super) enum Command {
-    Dial(SocketAddr, Transport),
+    Dial(SocketAddr, Transport, Attempt),
     Circuit {
         relay: PeerId,
         peer: PeerId,
@@ -19,6 +21,4 @@ pub(super) enum Command {
     Search(PeerId),
     Seen(PeerId, SocketAddr, Transport),
     Close(ConnectionId),
-    Publish(Vec<Listing>),
-    Checked(MessageId, PeerId, MessageAcceptance),
 }

@@ -1,17 +1,21 @@
 //! Reaches a site at its own addresses, or else through one of its partners that relays, or else wherever Kademlia
 //! has seen it. libp2p itself never dials a second time.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use intertie_protocol::SiteId;
+use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::command::Command;
-use super::{Link, Net};
+use super::{Link, Net, Transport};
 
 /// The head start that each way of reaching a site has over the next way.
 const STAGGER: Duration = Duration::from_millis(300);
+/// The further head start of a site that has accepted the connection, and is only slow to answer.
+const HANDSHAKE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// The most relays that are tried in one round.
@@ -109,10 +113,23 @@ impl Net {
             };
             for socket in found.take(4).collect::<Vec<_>>() {
                 for transport in &self.0.transports {
-                    self.command(Command::Dial(socket, *transport));
-                    sleep(STAGGER).await;
+                    self.dial(socket, *transport).await;
                 }
             }
         }
+    }
+
+    /// Dials one address, and returns when the next way should be tried. A busy site is given time, since every further
+    /// connection would make it busier still, and would have both sites say everything again.
+    async fn dial(&self, socket: SocketAddr, transport: Transport) {
+        let (mut reached, (attempt, ended)) = (self.0.reached.subscribe(), oneshot::channel());
+        self.command(Command::Dial(socket, transport, attempt));
+        let is_accepted = async { while reached.recv().await != Ok(socket) {} };
+        let waits = async {
+            if timeout(STAGGER, is_accepted).await.is_ok() {
+                timeout(HANDSHAKE, ended).await.ok();
+            }
+        };
+        tokio::join!(sleep(STAGGER), waits);
     }
 }

@@ -1,6 +1,6 @@
 //! Restricts a libp2p behaviour to the federation's members. The behaviour sees no other connection.
 //!
-//! A stranger must be able to connect, since that is how it joins. It may not gossip, look up or relay.
+//! A stranger must be able to connect, since that is how it joins. It may not look up or relay.
 
 use std::collections::{HashMap, HashSet};
 use std::task::{Context, Poll, ready};

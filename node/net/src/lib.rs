@@ -1,5 +1,5 @@
 //! libp2p: TCP with Noise and yamux, QUIC, and circuits through relays, with one long-lived stream of messages on
-//! each connection. Members also share gossipsub and Kademlia.
+//! each connection. Members also share Kademlia.
 //!
 //! This crate is internal to Intertie, and its items may change in any release.
 
@@ -19,11 +19,12 @@ mod swarm;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use intertie_protocol::{Certificate, Listing, Message, Name, Opening, Signed, SiteId, WorkingKey};
 use libp2p::PeerId;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 use tokio::task::AbortHandle;
 
 use self::command::Command;
@@ -31,7 +32,7 @@ pub use self::frames::{read_larger_value, read_value, write_value};
 use self::link::Link;
 pub use self::link::Purpose;
 use self::members::Members;
-pub use self::owner::{Drops, Gossip, LinkNews, Owner, Ticket};
+pub use self::owner::{Drops, LinkNews, Owner, Ticket};
 pub use self::pace::Pace;
 pub use self::settings::{Settings, Transport};
 pub use self::streams::Stream;
@@ -59,6 +60,8 @@ struct Shared {
     /// This lock keeps the owner's news of links in the order in which they changed.
     announcing: tokio::sync::Mutex<()>,
     diallers: Mutex<HashMap<SiteId, AbortHandle>>,
+    /// Tells of each address that has accepted a TCP connection from this site, before the handshake begins.
+    reached: broadcast::Sender<SocketAddr>,
     strangers: Arc<tokio::sync::Semaphore>,
     /// Why there is no link to each member that speaks none of this site's versions.
     foreign: Mutex<BTreeMap<SiteId, String>>,
@@ -71,7 +74,8 @@ impl Net {
         owner: Arc<dyn Owner>,
     ) -> anyhow::Result<(Self, mpsc::Receiver<Asked>)> {
         let members = watch::Sender::new(Members::new(owner.clone()));
-        let swarm = stack::listen(&settings, key, members.subscribe())?;
+        let reached = broadcast::Sender::new(1024);
+        let swarm = stack::listen(&settings, key, members.subscribe(), reached.clone())?;
         let (commands, orders) = mpsc::unbounded_channel();
         let (requests, asked) = mpsc::channel(64);
         let net = Self(Arc::new(Shared {
@@ -84,6 +88,7 @@ impl Net {
             members,
             announcing: Default::default(),
             diallers: Mutex::default(),
+            reached,
             strangers: Arc::new(tokio::sync::Semaphore::new(link::MOST_STRANGERS)),
             foreign: Mutex::default(),
         }));
@@ -163,10 +168,6 @@ impl Net {
             // The watchers care only about who is a member.
             before != members.peer(site)
         });
-    }
-
-    pub fn publish(&self, cards: Vec<Listing>) {
-        self.command(Command::Publish(cards));
     }
 
     /// Sends a message without waiting. If there is no link the message is dropped, since the sites repeat everything

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
-use super::command::Command;
+use super::command::{Attempt, Command};
 use super::frames::{push_frame, read_frame, read_value, write_value};
 use super::members::peer_id;
 use super::streams::{Connection, Opener, Stream, Way};
@@ -122,13 +122,13 @@ impl Link {
     }
 }
 
-pub(super) async fn run(net: Net, id: ConnectionId, mut connection: Connection) {
+pub(super) async fn run(net: Net, id: ConnectionId, mut connection: Connection, attempt: Option<Attempt>) {
     let is_stranger = !connection.way.admitted && !connection.way.dialled;
     let Ok(_place) = is_stranger.then(|| net.0.strangers.clone().try_acquire_owned()).transpose() else {
         return net.command(Command::Close(id));
     };
     match timeout(HEARTBEAT, greet(&net, &mut connection)).await {
-        Ok(Ok((certificate, stream))) => converse(&net, certificate, stream, connection).await,
+        Ok(Ok((certificate, stream))) => converse(&net, certificate, stream, connection, attempt).await,
         Ok(Err(error)) => count(&net, &error),
         Err(_) => {}
     }
@@ -182,7 +182,13 @@ async fn greet(net: &Net, connection: &mut Connection) -> io::Result<(Signed<Cer
     Ok((certificate, stream))
 }
 
-async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, connection: Connection) {
+async fn converse(
+    net: &Net,
+    certificate: Signed<Certificate>,
+    stream: Stream,
+    connection: Connection,
+    attempt: Option<Attempt>,
+) {
     let (site, name) = (certificate.signer(), certificate.name.clone());
     let ((outbox, unsent), other) = (mpsc::unbounded_channel(), net.link(site));
     let (window, pace) = other.map_or_else(
@@ -207,6 +213,7 @@ async fn converse(net: &Net, certificate: Signed<Certificate>, stream: Stream, c
     if change_links(net, site, |links| links.push(link.clone())).await == 1 {
         tracing::info!("connected to {name}");
     }
+    drop(attempt);
     let ((reader, writer), mut ending) = (tokio::io::split(stream), link.0.ending.subscribe());
     let error = tokio::select! {
         Err(error) = receive(net, site, &link, reader) => error,

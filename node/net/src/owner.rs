@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::future::BoxFuture;
-use intertie_protocol::{Card, Certificate, Listing, Message, Signed, SiteId};
+use intertie_protocol::{Card, Certificate, Message, Signed, SiteId};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::pace::Pace;
@@ -19,20 +19,10 @@ pub trait Owner: Send + Sync + 'static {
     fn may_link(&self, certificate: Signed<Certificate>) -> BoxFuture<'_, Result<(), String>>;
     /// Says whether a site that is no member still has a reason to keep its link.
     fn knows(&self, site: SiteId) -> BoxFuture<'_, bool>;
-    /// Takes cards that were gossiped, and says what is to become of their message.
-    fn hear_cards(&self, cards: Vec<Listing>) -> BoxFuture<'_, Gossip>;
     /// Takes a message. The site keeps the ticket until it has dealt with the message.
     fn hear(&self, site: SiteId, message: Message, ticket: Ticket) -> BoxFuture<'_, ()>;
     fn note(&self, news: LinkNews) -> BoxFuture<'_, ()>;
     fn drops(&self) -> &Drops;
-}
-
-/// What becomes of a gossiped message.
-pub enum Gossip {
-    PassOn,
-    Ignore,
-    /// It is invalid, which counts against the member that sent it.
-    Reject,
 }
 
 pub enum LinkNews {

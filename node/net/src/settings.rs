@@ -6,7 +6,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The transports, in the order in which they are tried.
     pub transports: Vec<Transport>,
-    /// Whether the site takes part in gossip, and looks addresses up in Kademlia.
+    /// Whether the site looks addresses up in Kademlia.
     pub discovers: bool,
     /// Whether it also answers other members' lookups.
     pub answers_lookups: bool,

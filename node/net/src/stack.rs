@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use intertie_protocol::{Hash, WorkingKey, codec};
+use intertie_protocol::WorkingKey;
 use libp2p::connection_limits::{self, ConnectionLimits};
 use libp2p::core::muxing::StreamMuxerBox;
 use libp2p::core::transport::OptionalTransport;
@@ -14,10 +14,8 @@ use libp2p::kad::store::MemoryStore;
 use libp2p::multiaddr::Protocol;
 use libp2p::swarm::NetworkBehaviour;
 use libp2p::swarm::behaviour::toggle::Toggle;
-use libp2p::{
-    Multiaddr, PeerId, StreamProtocol, Swarm, Transport as _, gossipsub, kad, noise, quic, relay, tcp, yamux,
-};
-use tokio::sync::watch;
+use libp2p::{Multiaddr, PeerId, StreamProtocol, Swarm, Transport as _, kad, noise, quic, relay, tcp, yamux};
+use tokio::sync::{broadcast, watch};
 
 use super::gate::Gate;
 use super::members::Members;
@@ -36,14 +34,9 @@ pub(super) struct Behaviour {
 
 #[derive(NetworkBehaviour)]
 pub(super) struct ForMembers {
-    pub(super) gossip: Toggle<gossipsub::Behaviour>,
     pub(super) kad: Toggle<kad::Behaviour<MemoryStore>>,
     relay: Toggle<relay::Behaviour>,
     relayed: relay::client::Behaviour,
-}
-
-pub(super) fn topic() -> gossipsub::IdentTopic {
-    gossipsub::IdentTopic::new("intertie/cards/1")
 }
 
 pub(super) fn multiaddr(socket: SocketAddr, transport: Transport) -> Multiaddr {
@@ -52,22 +45,6 @@ pub(super) fn multiaddr(socket: SocketAddr, transport: Transport) -> Multiaddr {
         Transport::Tcp => host.with(Protocol::Tcp(socket.port())),
         Transport::Quic => host.with(Protocol::Udp(socket.port())).with(Protocol::QuicV1),
     }
-}
-
-/// Sets up gossip. Cards bear their own signatures, and none is passed on before the site has checked it.
-fn gossip() -> Result<gossipsub::Behaviour> {
-    let config = gossipsub::ConfigBuilder::default()
-        .protocol_id("/intertie/gossip/1", gossipsub::Version::V1_1)
-        .validation_mode(gossipsub::ValidationMode::Anonymous)
-        .validate_messages()
-        .heartbeat_interval(Duration::from_secs(3))
-        .message_id_fn(|message| Hash::of(&message.data).0.into())
-        .max_transmit_size(codec::LARGEST)
-        .build()?;
-    let mut gossip = gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config)
-        .map_err(anyhow::Error::msg)?;
-    gossip.subscribe(&topic())?;
-    Ok(gossip)
 }
 
 /// Sets up Kademlia, which serves only to find addresses. It stores no record, and asks nobody until a site cannot be
@@ -104,6 +81,7 @@ pub(super) fn listen(
     settings: &Settings,
     key: &WorkingKey,
     members: watch::Receiver<Members>,
+    reached: broadcast::Sender<SocketAddr>,
 ) -> Result<Swarm<Behaviour>> {
     let Settings { listen, ref transports, discovers, answers_lookups, relays } = *settings;
     let failed = || format!("cannot listen on {listen} (stop what uses it, or change `listen` in site.toml)");
@@ -119,7 +97,12 @@ pub(super) fn listen(
         true => OptionalTransport::some(tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))),
         false => OptionalTransport::none(),
     };
-    let tcp = tcp.map(|stream, _| {
+    let tcp = tcp.map(move |stream, end| {
+        if end.is_dialer()
+            && let Ok(socket) = stream.0.peer_addr()
+        {
+            reached.send(socket).ok();
+        }
         // All streams share the connection, so a message waits behind whatever the kernel has queued of large files.
         socket2::SockRef::from(&stream.0).set_tcp_notsent_lowat(UNSENT_BYTES).ok();
         stream
@@ -145,7 +128,6 @@ pub(super) fn listen(
         .with_max_established_incoming(Some(4096))
         .with_max_established_per_peer(Some(8));
     let for_members = ForMembers {
-        gossip: discovers.then(gossip).transpose()?.into(),
         kad: discovers.then(|| kademlia(me, answers_lookups)).into(),
         relay: relays.then(|| relay(me)).into(),
         relayed,

@@ -1,33 +1,26 @@
 //! The one task that owns the swarm.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use intertie_protocol::codec;
 use libp2p::core::transport::ListenerId;
-use libp2p::gossipsub::{self, MessageAcceptance, MessageId};
 use libp2p::multiaddr::Protocol;
-use libp2p::swarm::SwarmEvent;
 use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
+use libp2p::swarm::{ConnectionId, SwarmEvent};
 use libp2p::{Multiaddr, PeerId, Swarm};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
-use super::stack::{Behaviour, BehaviourEvent, ForMembers, ForMembersEvent, multiaddr, topic};
+use super::stack::{Behaviour, BehaviourEvent, ForMembers, multiaddr};
 use super::{Net, Transport, link};
-use crate::command::Command;
-use crate::owner::{Drops, Gossip};
-
-/// The most gossiped messages that may wait to be checked. Further gossip is ignored, and is made up for when two
-/// sites next compare their cards.
-const MOST_UNCHECKED: usize = 64;
+use crate::command::{Attempt, Command};
 
 struct Driver {
     swarm: Swarm<Behaviour>,
     net: Net,
     reservations: HashMap<PeerId, ListenerId>,
-    unchecked: Arc<Semaphore>,
+    /// The dials whose connections are yet to be made.
+    attempts: HashMap<ConnectionId, Attempt>,
 }
 
 /// Returns the address of a circuit through a relay. There is already a link to the relay, so the relay's own address
@@ -38,8 +31,7 @@ fn circuit(relay: PeerId) -> Multiaddr {
 
 pub(super) async fn drive(swarm: Swarm<Behaviour>, mut commands: mpsc::UnboundedReceiver<Command>, net: Net) {
     net.0.owner.ready().await;
-    let unchecked = Arc::new(Semaphore::new(MOST_UNCHECKED));
-    let mut driver = Driver { swarm, net, reservations: HashMap::new(), unchecked };
+    let mut driver = Driver { swarm, net, reservations: HashMap::new(), attempts: HashMap::new() };
     let mut ticks =
         tokio::time::interval_at(link::upkeep::next_beat(Duration::from_secs(1)), Duration::from_secs(1));
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -60,11 +52,15 @@ impl Driver {
     fn obey(&mut self, command: Command) {
         match command {
             // A site is known by its hello, not by a peer id, which changes with its working key.
-            Command::Dial(socket, transport) => {
+            Command::Dial(socket, transport, attempt) => {
                 let dial = DialOpts::unknown_peer_id().address(multiaddr(socket, transport));
                 // From their listening ports, two TCP dials at once make one connection that neither side accepts.
                 let dial = if transport == Transport::Tcp { dial.allocate_new_port() } else { dial };
-                self.swarm.dial(dial.build()).ok();
+                let dial = dial.build();
+                let id = dial.connection_id();
+                if self.swarm.dial(dial).is_ok() {
+                    self.attempts.insert(id, attempt);
+                }
             }
             Command::Circuit { relay, peer } => {
                 let dial = DialOpts::peer_id(peer).condition(PeerCondition::Always);
@@ -75,16 +71,6 @@ impl Driver {
                 self.protocols().kad.as_mut().map(|kad| kad.add_address(&peer, multiaddr(socket, transport)));
             }
             Command::Close(connection) => drop(self.swarm.close_connection(connection)),
-            // If nobody can hear the card yet, it goes out when a link is made.
-            Command::Publish(cards) => {
-                self.protocols().gossip.as_mut().map(|gossip| gossip.publish(topic(), codec::encode(&cards)));
-            }
-            Command::Checked(id, from, verdict) => {
-                self.protocols()
-                    .gossip
-                    .as_mut()
-                    .map(|all| all.report_message_validation_result(&id, &from, verdict));
-            }
         }
     }
 
@@ -92,11 +78,12 @@ impl Driver {
         match event {
             SwarmEvent::Behaviour(BehaviourEvent::Streams((id, mut connection))) => {
                 connection.way.admitted = self.swarm.behaviour().gate.is_admitted(id);
-                tokio::spawn(link::run(self.net.clone(), id, connection));
+                tokio::spawn(link::run(self.net.clone(), id, connection, self.attempts.remove(&id)));
             }
-            SwarmEvent::Behaviour(BehaviourEvent::Gate(ForMembersEvent::Gossip(
-                gossipsub::Event::Message { propagation_source, message_id, message },
-            ))) => self.check(message_id, propagation_source, &message.data),
+            SwarmEvent::OutgoingConnectionError { connection_id, .. }
+            | SwarmEvent::ConnectionClosed { connection_id, .. } => {
+                drop(self.attempts.remove(&connection_id))
+            }
             SwarmEvent::ListenerClosed { listener_id, reason, .. } => {
                 let relays = self.reservations.extract_if(|_, listener| *listener == listener_id).count();
                 if relays == 0 {
@@ -105,24 +92,6 @@ impl Driver {
             }
             _ => {}
         }
-    }
-
-    fn check(&mut self, id: MessageId, from: PeerId, bytes: &[u8]) {
-        let net = self.net.clone();
-        let cards =
-            codec::decode(bytes).inspect_err(|error| Drops::count(&net.0.owner.drops().malformed, error));
-        let (Ok(cards), Ok(place)) = (cards, self.unchecked.clone().try_acquire_owned()) else {
-            return self.obey(Command::Checked(id, from, MessageAcceptance::Ignore));
-        };
-        tokio::spawn(async move {
-            let verdict = match net.0.owner.hear_cards(cards).await {
-                Gossip::PassOn => MessageAcceptance::Accept,
-                Gossip::Ignore => MessageAcceptance::Ignore,
-                Gossip::Reject => MessageAcceptance::Reject,
-            };
-            net.command(Command::Checked(id, from, verdict));
-            drop(place);
-        });
     }
 
     /// A site cannot know whether others can reach it, so it always listens at its partners too.

@@ -114,7 +114,6 @@ impl Daemon {
             Output::Petitioned { .. } | Output::DeclinedByRule(..) | Output::EndedByRule(..) => {}
             Output::HangUp(site) => self.net.hang_up(site),
             Output::Member(site, listing) => self.net.set_member(site, listing),
-            Output::Publish(cards) => self.net.publish(cards),
             Output::Joined { invitation, result } => {
                 drop(self.dispatcher.notices.send(Notice::Joined(invitation, result)))
             }

@@ -214,7 +214,7 @@ fn release(daemon: &Arc<Daemon>, handle: &Handle, unsynced: &std::sync::mpsc::Re
     }
 }
 
-pub(super) fn count_drop(drops: &Drops, dropped: Dropped) {
+fn count_drop(drops: &Drops, dropped: Dropped) {
     let counter = match dropped {
         Dropped::Unauthorised(_) => &drops.unauthorised,
         Dropped::Invalid(_) => &drops.malformed,

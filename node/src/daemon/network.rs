@@ -2,12 +2,12 @@
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use intertie_core::{Event, StoreReader, command};
-use intertie_net::{Drops, Gossip, LinkNews, Owner, Ticket};
-use intertie_protocol::{Card, Certificate, Listing, Message, Signed, SiteId};
+use intertie_core::{Event, StoreReader};
+use intertie_net::{Drops, LinkNews, Owner, Ticket};
+use intertie_protocol::{Card, Certificate, Message, Signed, SiteId};
 use intertie_store::Store;
 
-use super::engine::{Engine, count_drop};
+use super::engine::Engine;
 
 pub(super) struct Switchboard {
     pub(super) engine: Engine,
@@ -31,19 +31,6 @@ impl Owner for Switchboard {
 
     fn knows(&self, site: SiteId) -> BoxFuture<'_, bool> {
         self.engine.query(move |own| own.knows(site)).boxed()
-    }
-
-    fn hear_cards(&self, cards: Vec<Listing>) -> BoxFuture<'_, Gossip> {
-        Box::pin(async move {
-            match self.engine.execute(command::Hear(cards)).await {
-                Ok(true) => Gossip::PassOn,
-                Ok(false) => Gossip::Ignore,
-                Err(why) => {
-                    count_drop(&self.engine.drops, why);
-                    Gossip::Reject
-                }
-            }
-        })
     }
 
     fn hear(&self, site: SiteId, message: Message, ticket: Ticket) -> BoxFuture<'_, ()> {

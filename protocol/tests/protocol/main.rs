@@ -5,6 +5,7 @@ mod appointments;
 mod checks;
 mod decoding;
 mod evidence;
+mod gossip;
 mod sample;
 mod signatures;
 mod typed;

@@ -417,8 +417,28 @@ fn features() -> Vec<Vector> {
     vectors
 }
 
+/// What sites with the feature `on-demand` say.
+fn on_demand() -> Vec<Vector> {
+    let (site, card) = (Prefix::of(&NORTH.id().0), NORTH.key().sign(sample::card()));
+    let (mark, held) = (Mark { site, rank: (1, START) }, Prefix::of(&card.id().0));
+    vec![
+        variant(Message::Gossip(Gossip::News(vec![]))),
+        variant(Message::Measure(vec![SOUTH.id()])),
+        variant(Gossip::Summary(Hash([0x66; 32]))),
+        variant(Gossip::Compare(vec![(Sector::ALL.part(5), Sketch::Marks(vec![]))])),
+        variant(Gossip::News(vec![mark])),
+        variant(Gossip::Request(vec![(site, Some(held))])),
+        variant(Gossip::Supply(vec![Supplied::Lacking(site)])),
+        variant(Sketch::Marks(vec![mark])),
+        variant(Sketch::Sums(std::array::from_fn(|digit| digit as u64))),
+        variant(Supplied::Whole(Listing { certificate: NORTH.certificate(), card })),
+        variant(Supplied::Revised(crate::gossip::revision())),
+        variant(Supplied::Lacking(site)),
+    ]
+}
+
 pub(crate) fn all() -> Vec<Vector> {
-    [documents(), wire(), small_enums(), features()].into_iter().flatten().collect()
+    [documents(), wire(), small_enums(), features(), on_demand()].into_iter().flatten().collect()
 }
 
 fn lines() -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -469,6 +489,9 @@ fn every_variant_has_a_vector() {
         "Extra.",
         "TreeRecord.",
         "Piece.",
+        "Gossip.",
+        "Sketch.",
+        "Supplied.",
     ] {
         let vectors: Vec<_> = all().into_iter().filter(|vector| vector.name.starts_with(kind)).collect();
         let error = (vectors[0].decode)(&u32::MAX.to_le_bytes()).unwrap_err().to_string();

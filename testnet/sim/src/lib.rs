@@ -9,5 +9,6 @@ pub mod faults;
 mod world;
 
 pub use self::world::{
-    Answer, Build, Disk, Fact, Observer, Plan, Program, START, Trouble, Weather, Wire, World, scaled,
+    Answer, Build, Disk, Fact, Observer, Plan, Program, START, SharedCards, Trouble, Weather, Wire, World,
+    scaled,
 };

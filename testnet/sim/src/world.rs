@@ -4,7 +4,6 @@ mod bundles;
 mod care;
 mod cluster;
 mod disk;
-mod gossip;
 mod hooks;
 mod machine;
 mod network;
@@ -22,7 +21,7 @@ use intertie_protocol::{
 };
 
 pub use self::cluster::Trouble;
-pub use self::disk::Disk;
+pub use self::disk::{Disk, SharedCards};
 pub use self::hooks::Build;
 use self::machine::{Chore, Machine};
 pub use self::machine::{Program, scaled};
@@ -87,6 +86,8 @@ pub struct Plan {
     pub policy: SiteConfig,
     /// What the site's disk holds at first.
     pub records: Vec<Record>,
+    /// The cards that it holds besides.
+    pub cards: SharedCards,
     /// How far the site's clock is ahead.
     pub skew: Span,
     /// The longest that a sync or a launch takes.
@@ -106,6 +107,7 @@ impl Plan {
             identity: Identity { key, charter, vo_secret: secret("vo"), earlier: vec![], revocation: None },
             policy,
             records: vec![],
+            cards: SharedCards::default(),
             skew: Span::ZERO,
             slowness: Span::ZERO,
             queue: None,
@@ -162,7 +164,6 @@ enum Happening {
     /// A probe of this other site has taken its time.
     Probe(usize, u64),
     Arrival(usize, Box<Message>),
-    Gossip(usize, std::rc::Rc<gossip::Rumour>),
     /// The link to this other site is looked at.
     Link(usize),
     /// A job's process ends, whatever has become of the daemon.
@@ -195,7 +196,7 @@ impl<O: Observer> World<O> {
     /// Starts every site. Disks drop final records after `memory`.
     pub fn new(plans: Vec<Plan>, wire: Wire, memory: Span, seed: u64, observer: O) -> Self {
         let node = |plan: Plan| Node {
-            disk: Disk::new(memory, plan.records.clone()),
+            disk: Disk::new(memory, plan.records.clone()).sharing(plan.cards.clone()),
             plan,
             daemon: None,
             life: 0,
@@ -217,7 +218,13 @@ impl<O: Observer> World<O> {
             scheduled: 0,
             rng: fastrand::Rng::with_seed(seed),
         };
-        (0..world.nodes.len()).for_each(|site| world.start(site));
+        for site in 0..world.nodes.len() {
+            world.start(site);
+            // A site that starts has an output for each member, and those of thousands of sites would not fit in memory.
+            if !world.plan(site).cards.is_empty() {
+                world.step(site);
+            }
+        }
         world
     }
 
@@ -272,7 +279,8 @@ impl<O: Observer> World<O> {
     pub fn start(&mut self, site: usize) {
         let now = self.clock(site);
         let Node { plan, daemon: daemon @ None, disk, .. } = &mut self.nodes[site] else { return };
-        let records = disk.records().into_iter().filter(Record::is_live).map(disk::read_back).collect();
+        let records = disk.records().into_iter().filter(Record::is_live).map(disk::read_back);
+        let records = records.chain(disk.shared_records(plan.id())).collect();
         let (identity, policy) = (plan.identity.clone(), plan.policy.clone());
         *daemon = Some(Daemon {
             site: Site::open(identity, policy, Box::new(disk.clone()), records, self.rng.u64(..), now),
@@ -350,7 +358,6 @@ impl<O: Observer> World<O> {
         self.now = time;
         match happening {
             Happening::Arrival(from, message) => self.arrive(from, site, *message),
-            Happening::Gossip(from, rumour) => self.overhear(from, site, &rumour),
             Happening::Link(other) => self.review_link(site, other),
             Happening::Exit(contract) => self.exit(site, contract),
             Happening::Queue => self.review_queue(site),
@@ -449,7 +456,6 @@ impl<O: Observer> World<O> {
             Output::Send(to, message) => self.send(site, self.places[&to], message),
             Output::Dial(other, _) => self.dial(site, self.places[&other], true),
             Output::HangUp(other) => self.dial(site, self.places[&other], false),
-            Output::Publish(cards) => self.publish(site, cards),
             Output::Member(..)
             | Output::Joined { .. }
             | Output::Answered { .. }

@@ -7,7 +7,7 @@ use intertie_sim::faults::{self, Act, Script, Stage, at};
 /// Every bug must show under one of so many seeds.
 const SEEDS: u64 = 1000;
 
-const BUGS: [(Bug, &str); 35] = [
+const BUGS: [(Bug, &str); 36] = [
     (Bug::AllowanceUnreleased, "quotas hold across sites"),
     (Bug::BackupTrusted, "a restore reruns nothing, and catches up"),
     (Bug::BorrowedTwice, "balances sum to zero"),
@@ -42,6 +42,7 @@ const BUGS: [(Bug, &str); 35] = [
     (Bug::SilentFailure, "every no has a reason"),
     (Bug::SkewIgnored, "new contracts need a sound footing"),
     (Bug::SkippedLimit, "no overcommitment"),
+    (Bug::StaleCardKept, "a federation is closed, and finds itself"),
     (Bug::TransitUnasked, "chains are whole"),
 ];
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::bed::Bed;
 use super::figure::Figure;
-use super::{Size, seconds};
+use super::{Size, loopback_bytes, seconds};
 
 const MEGABYTE: usize = 1_000_000;
 
@@ -30,11 +30,6 @@ fn rsync(from: &Path, to: &Path) -> Result<f64> {
     let said = String::from_utf8(said.stdout)?;
     let totals = said.lines().filter_map(|line| line.strip_prefix("Total bytes ")?.split(": ").nth(1));
     Ok(totals.map(str::parse::<f64>).sum::<Result<_, _>>()?)
-}
-
-/// The bytes that have crossed the loopback interface, with their packets' headers and whatever else the machine sends.
-fn loopback_bytes() -> Result<f64> {
-    Ok(procfs::net::dev_status()?.get("lo").context("there is no loopback interface")?.sent_bytes as f64)
 }
 
 fn median(mut values: Vec<f64>) -> Option<f64> {

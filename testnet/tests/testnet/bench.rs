@@ -14,7 +14,7 @@ fn every_benchmark_measures_itself_and_its_peer_and_leaves_nothing_behind() {
     let scratch = tempfile::tempdir().unwrap();
     // HTCondor runs as another user.
     std::fs::set_permissions(&scratch, std::os::unix::fs::PermissionsExt::from_mode(0o711)).unwrap();
-    for (name, least) in [("all", 20), ("soak", 5)] {
+    for (name, least) in [("all", 20), ("soak", 5), ("directory", 9)] {
         let output = testnet()
             .args(["bench", name, "--quick", "--json"])
             .env("TMPDIR", scratch.path())

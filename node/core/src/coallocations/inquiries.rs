@@ -6,7 +6,7 @@ use intertie_protocol::{JobId, Message, Name, Quote, Refusal, RuleName, SiteId, 
 
 use super::pools::{BookablePool, bookable_pools};
 use super::quotes::Quoted;
-use super::{Booker, Coallocations};
+use super::{Booker, Coallocations, spec_of};
 use crate::base::Base;
 use crate::ids::Refusals;
 use crate::records::Job;
@@ -14,6 +14,8 @@ use crate::timers::Timer;
 
 /// How long a site waits for a quote, for each contract of the chain.
 const QUOTE_WITHIN: Span = Span::seconds(5);
+/// How often a job that waits for links to be measured is looked at.
+const LOOK_AGAIN: Span = Span(250);
 
 #[derive(Default)]
 pub(super) struct Inquiries {
@@ -101,9 +103,21 @@ impl Inquiries {
             with.base.cx.timers.no_later_than(Timer::Coallocation(job.id), inquiry.give_up);
             return None;
         }
+        if spec_of(job).exchange > 0 && with.base.cx.now < inquiry.give_up && awaits_links(with, job, inquiry)
+        {
+            with.base.cx.timers.no_later_than(Timer::Coallocation(job.id), with.base.cx.now + LOOK_AGAIN);
+            return None;
+        }
         self.quiet.extend(silent);
         self.close(job.id)
     }
+}
+
+/// Whether the broker would weigh a link that is just being measured for the first time.
+fn awaits_links(with: &Booker, job: &Job, inquiry: &Inquiry) -> bool {
+    // The trial shows which links the broker weighs.
+    let has_plan = Quoted::new(with.base, with.links, job, inquiry.clone()).choose().is_ok();
+    has_plan && with.links.awaits_first_measurement(&with.base.cx)
 }
 
 impl Coallocations {

@@ -92,7 +92,8 @@ impl BookablePool {
             return (first, last.min(by));
         }
         let bytes = if self.host() == cx.me { 0 } else { request.input_bytes() };
-        let staging = Span(bytes.saturating_mul(1500) / links.bandwidth(cx, cx.me, self.model.provider));
+        let staging =
+            Span(bytes.saturating_mul(1500) / links.bandwidth(cx, cx.me, self.model.provider, bytes));
         let round_trip = base.peers.contact(self.model.provider).and_then(|contact| contact.round_trip);
         let lead =
             LEAD + Span(round_trip.unwrap_or(0) / 250) + self.pool.queue.map_or(Span::ZERO, |_| PRELUDE);

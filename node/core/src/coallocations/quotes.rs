@@ -154,7 +154,8 @@ impl<'a> Quoted<'a> {
             false if spec.reserve.is_some() => Wanted::Total { demand, least, most_parts: 1 },
             false => Wanted::Parts(vec![(demand, None)]),
         };
-        let bandwidth = |from: usize, to: usize| self.links.bandwidth(cx, sites[from], sites[to]);
+        let bandwidth =
+            |from: usize, to: usize| self.links.bandwidth(cx, sites[from], sites[to], spec.exchange);
         ask(&Broker {
             venues: &venues,
             wanted: &wanted,

@@ -62,8 +62,10 @@ impl Holdings {
             return Span::ZERO;
         }
         let way: Vec<_> = [base.cx.me, pool.site].into_iter().chain(pool.path(base).onward()).collect();
-        let rate =
-            way.windows(2).map(|link| links.bandwidth(&base.cx, link[0], link[1])).fold(u64::MAX, u64::min);
+        let rate = way
+            .windows(2)
+            .map(|link| links.bandwidth(&base.cx, link[0], link[1], bytes))
+            .fold(u64::MAX, u64::min);
         Span(bytes.saturating_mul(1000) / rate)
     }
 }

@@ -4,45 +4,41 @@
 //! comes from an invitation, so only sites with a chain of invitations are heard.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 
-use intertie_policy::{Bug, is_planted};
-use intertie_protocol::{About, Card, Hash, Listing, Message, Name, Signed, SiteId, Span, Time, codec};
+use intertie_protocol::{About, Card, Hash, Listing, Name, Signed, SiteId, Span, Time};
 
 use super::Peers;
 use crate::config::Discovery;
 use crate::context::Context;
 use crate::facts::Fact;
-use crate::interface::{Dropped, Output, authorise};
+use crate::interface::{Dropped, Output};
 use crate::records::{Peer, Record};
 use crate::timers::Timer;
 
-const MOST_MEMBERS: usize = 16_384;
+pub(super) const MOST_MEMBERS: usize = 16_384;
 /// Besides its partners, a site keeps links to the members that follow it by id, so that gossip needs no hub.
 const NEIGHBOURS: usize = 12;
 
 /// The least time between two cards, so that many agreements in a row make one card.
 const LEAST_GAP: Span = Span::seconds(1);
 
-/// How long a new card waits before it is published. A new partner's own new card can arrive meanwhile, so that both cards
-/// go out together.
-const PUBLISH_AFTER: Span = Span(250);
-
-/// The most bytes of cards in one message, unless a single card is larger.
-const MOST_BYTES: usize = 256 << 10;
+/// A card's [rank](Listing::rank).
+pub(super) type Rank = (u32, Time);
 
 #[derive(Default)]
 pub(super) struct Directory {
     /// Each card's rank and id, and its site's name. The cards themselves are in the store, so that a member costs little
     /// memory.
-    listings: BTreeMap<SiteId, ((u32, Time), Hash, Name)>,
+    listings: BTreeMap<SiteId, (Rank, Hash, Name)>,
+    /// The exclusive or of the ids in `listings`.
+    sum: [u8; 32],
     /// The cards of the present batch, which the store does not have yet.
     unstored: BTreeMap<SiteId, Listing>,
     /// The members, with or without a card.
     listed: BTreeSet<SiteId>,
     /// The id of this site's previous card.
     earlier: Option<Hash>,
-    /// The partners whose cards go out with this site's next card.
-    introduced: Vec<SiteId>,
     /// The sites to which the driver keeps links, with their addresses.
     dialled: BTreeMap<SiteId, Vec<String>>,
     /// Whether the card's partners or the links may have to change.
@@ -67,12 +63,16 @@ pub(super) fn card_from_config(cx: &Context, issued: Time) -> Card {
     }
 }
 
-fn discovers(cx: &Context) -> bool {
+pub(super) fn discovers(cx: &Context) -> bool {
     cx.config.federation.discovery != Discovery::Off
 }
 
-fn passes_cards_on(cx: &Context) -> bool {
+pub(super) fn passes_cards_on(cx: &Context) -> bool {
     cx.config.federation.discovery == Discovery::On
+}
+
+fn xor(sum: [u8; 32], id: Hash) -> [u8; 32] {
+    std::array::from_fn(|index| sum[index] ^ id.0[index])
 }
 
 impl Peers {
@@ -92,6 +92,43 @@ impl Peers {
 
     pub(crate) fn is_member(&self, site: SiteId) -> bool {
         self.directory.listed.contains(&site)
+    }
+
+    /// The members in a range of ids, with or without a card.
+    pub(super) fn members_within(&self, ids: RangeInclusive<SiteId>) -> Vec<SiteId> {
+        self.directory.listed.range(ids).copied().collect()
+    }
+
+    fn own_rank(&self) -> Rank {
+        (self.card.key_serial(), self.card.issued)
+    }
+
+    /// The rank of a member's card, or of this site's own.
+    pub(super) fn rank_of(&self, site: SiteId) -> Option<Rank> {
+        if site == self.me { Some(self.own_rank()) } else { Some(self.directory.listings.get(&site)?.0) }
+    }
+
+    pub(super) fn card_id_of(&self, member: SiteId) -> Option<Hash> {
+        Some(self.directory.listings.get(&member)?.1)
+    }
+
+    /// The site, rank and id of each card in a range that others may be told of. A gateway tells only of its own.
+    pub(super) fn shown(
+        &self,
+        cx: &Context,
+        ids: RangeInclusive<SiteId>,
+    ) -> impl Iterator<Item = (SiteId, Rank, Hash)> {
+        let own = ids.contains(&self.me).then(|| (self.me, self.own_rank(), self.card.id()));
+        let others = passes_cards_on(cx).then(|| self.directory.listings.range(ids)).into_iter().flatten();
+        own.into_iter().chain(others.map(|(site, (rank, id, _))| (*site, *rank, *id)))
+    }
+
+    /// Returns a site's card if others may be given it.
+    pub(super) fn shown_listing(&self, cx: &Context, site: SiteId) -> Option<Listing> {
+        match site == self.me {
+            true => discovers(cx).then(|| self.own_listing(cx)),
+            false => self.member(cx, site).filter(|_| passes_cards_on(cx)),
+        }
     }
 
     /// The newest card of a member or a former partner.
@@ -114,14 +151,20 @@ impl Peers {
         })
     }
 
-    fn own_listing(&self, cx: &Context) -> Listing {
+    pub(super) fn own_listing(&self, cx: &Context) -> Listing {
         Listing { certificate: cx.identity.key.certificate().clone(), card: self.card.clone() }
     }
 
     pub(crate) fn restore_listing(&mut self, cx: &mut Context, listing: &Listing) {
         cx.emit(Output::Member(listing.site(), Some(listing.clone())));
         let name = listing.certificate.name.clone();
-        self.directory.listings.insert(listing.site(), (listing.rank(), listing.card.id(), name));
+        let Directory { listings, sum, .. } = &mut self.directory;
+        *sum = xor(*sum, listing.card.id());
+        if let Some((_, replaced, _)) =
+            listings.insert(listing.site(), (listing.rank(), listing.card.id(), name))
+        {
+            *sum = xor(*sum, replaced);
+        }
     }
 
     /// Notes the id of the card that the site had when it last ran.
@@ -139,21 +182,25 @@ impl Peers {
             && self.directory.listings.get(&listing.site()).is_none_or(|(rank, ..)| *rank < listing.rank())
     }
 
-    /// Stores a checked card if it is news.
-    pub(super) fn list(&mut self, cx: &mut Context, listing: Listing) {
-        if self.is_news(&listing) && self.store_listing(cx, listing) {
+    /// Stores a checked card if it is news. `source` is the site that it came from.
+    pub(super) fn list(&mut self, cx: &mut Context, source: SiteId, listing: Listing) {
+        if self.is_news(&listing) && self.store_listing(cx, source, listing) {
             self.count_members(cx);
         }
     }
 
     /// Stores a member's card. Returns true if it lacks a partner that the earlier card had, so that the members must be
     /// counted again.
-    fn store_listing(&mut self, cx: &mut Context, listing: Listing) -> bool {
+    fn store_listing(&mut self, cx: &mut Context, source: SiteId, listing: Listing) -> bool {
         let site = listing.site();
         let partners: BTreeSet<_> = listing.card.partners.iter().copied().collect();
-        let has_lost = self
-            .member(cx, site)
-            .is_some_and(|old| !old.card.partners.iter().all(|one| partners.contains(one)));
+        let old = self.member(cx, site);
+        let has_lost = old.iter().flat_map(|old| &old.card.partners).any(|one| !partners.contains(one));
+        self.fetching.note_change(old.as_ref(), &listing);
+        self.spreading.tell_soon(cx, site, source);
+        if discovers(cx) {
+            self.fetch_missing(cx, source, &listing.card.partners);
+        }
         cx.write(Record::Listing(site, Some(listing.clone())));
         self.restore_listing(cx, &listing);
         self.directory.unstored.insert(site, listing);
@@ -171,8 +218,9 @@ impl Peers {
     }
 
     /// The sites that chains of cards lead to, nearest first.
-    fn walk(&self, cx: &Context) -> Vec<SiteId> {
-        let (mut found, mut seen) = (Vec::new(), BTreeSet::from([self.me]));
+    #[expect(clippy::disallowed_types, reason = "the set is only looked into, so its order cannot matter")]
+    pub(super) fn walk(&self, cx: &Context) -> Vec<SiteId> {
+        let (mut found, mut seen) = (Vec::new(), std::collections::HashSet::from([self.me]));
         let mut cards = VecDeque::from([self.card.clone()]);
         while let Some(card) = cards.pop_front() {
             let room = MOST_MEMBERS - found.len();
@@ -186,98 +234,51 @@ impl Peers {
 
     /// Forgets the sites that no chain leads to any more, and lists the cards that partners have shown themselves.
     fn count_members(&mut self, cx: &mut Context) {
+        let outsiders: Vec<_> = cx.connected().filter(|site| !self.is_member(*site)).collect();
         let mut has_lost = true;
         while std::mem::take(&mut has_lost) {
             self.directory.listed = self.walk(cx).into_iter().collect();
-            let Directory { listings, listed, .. } = &mut self.directory;
-            for (site, _) in listings.extract_if(.., |site, _| !listed.contains(site)) {
+            let Directory { listings, listed, sum, .. } = &mut self.directory;
+            for (site, (_, id, _)) in listings.extract_if(.., |site, _| !listed.contains(site)) {
+                *sum = xor(*sum, id);
                 cx.write(Record::Listing(site, None));
                 cx.emit(Output::Member(site, None));
             }
             let partners: Vec<_> =
                 self.card.partners.iter().filter_map(|site| self.get(*site)?.listing()).collect();
             for listing in partners {
-                has_lost |= self.is_news(&listing) && self.store_listing(cx, listing);
+                has_lost |= self.is_news(&listing) && self.store_listing(cx, listing.site(), listing);
             }
+        }
+        // Those that have become members are greeted as such.
+        for site in outsiders {
+            self.send_directory(cx, site);
         }
         self.review_directory_soon();
     }
 
-    fn take_in(&mut self, cx: &mut Context, listings: Vec<Listing>) -> Result<(), Dropped> {
-        for listing in listings {
-            if discovers(cx) && self.is_news(&listing) {
-                listing.verify()?;
-                self.list(cx, listing);
-            }
+    /// Checks and stores a card that a member has sent, if it is news.
+    pub(super) fn take_in(
+        &mut self,
+        cx: &mut Context,
+        from: SiteId,
+        listing: Listing,
+    ) -> Result<(), Dropped> {
+        if discovers(cx) && self.is_news(&listing) {
+            listing.verify()?;
+            self.list(cx, from, listing);
         }
         Ok(())
     }
 
-    /// Takes in gossip, and says whether it may be passed on. It may be if all its cards are sound and belong to members,
-    /// and at least one card is the newest that this site has of that member.
-    pub(crate) fn hear(&mut self, cx: &mut Context, listings: Vec<Listing>) -> Result<bool, Dropped> {
-        self.take_in(cx, listings.clone())?;
-        let own = self.own_listing(cx);
-        let held = |listing: &Listing| {
-            self.member(cx, listing.site()).or((listing.site() == self.me).then(|| own.clone()))
-        };
-        let (newest, older): (Vec<_>, Vec<_>) =
-            listings.iter().partition(|listing| held(listing).as_ref() == Some(listing));
-        let is_worth_it = !newest.is_empty() && older.iter().all(|listing| held(listing).is_some());
-        older.iter().filter(|_| is_worth_it).try_for_each(|listing| listing.verify())?;
-        Ok(is_worth_it && passes_cards_on(cx))
-    }
-
     /// Returns a digest of all the cards that this site has, taking `own` as the id of this site's card.
-    fn digest(&self, own: Hash) -> Hash {
-        let cards = self.directory.listings.values().map(|(_, id, _)| id);
-        Hash(cards.fold(own.0, |sum, id| std::array::from_fn(|index| sum[index] ^ id.0[index])))
+    pub(super) fn digest(&self, own: Hash) -> Hash {
+        Hash(xor(self.directory.sum, own))
     }
 
-    pub(crate) fn send_directory(&self, cx: &mut Context, site: SiteId) {
-        if discovers(cx) && self.is_member(site) && cx.is_connected(site) {
-            cx.send(
-                site,
-                Message::Directory { own: self.own_listing(cx), digest: self.digest(self.card.id()) },
-            );
-        }
-    }
-
-    /// Sends the cards that the sender may have missed in gossip, and says whether its digest differed. A sender that is no
-    /// member is ignored and not refused, since it may become a member in a moment.
-    pub(crate) fn on_directory(
-        &mut self,
-        cx: &mut Context,
-        from: SiteId,
-        own: Listing,
-        digest: Hash,
-    ) -> Result<bool, Dropped> {
-        authorise(own.site() == from, "another site's card as its own")?;
-        self.take_in(cx, vec![own])?;
-        if !discovers(cx) || !self.is_member(from) || digest == self.digest(self.card.id()) {
-            return Ok(false);
-        }
-        // The sender may lack only this site's newest card, as happens after every restart.
-        let lacks_more = self.directory.earlier.is_none_or(|earlier| digest != self.digest(earlier));
-        let sends_others = lacks_more && passes_cards_on(cx) && !is_planted(Bug::GossipNotRepaired);
-        let others = sends_others
-            .then(|| self.walk(cx))
-            .into_iter()
-            .flatten()
-            .filter_map(|site| self.member(cx, site));
-        for cards in in_batches([self.own_listing(cx)].into_iter().chain(others)) {
-            cx.send(from, Message::Cards(cards));
-        }
-        Ok(true)
-    }
-
-    pub(crate) fn on_cards(
-        &mut self,
-        cx: &mut Context,
-        from: SiteId,
-        cards: Vec<Listing>,
-    ) -> Result<(), Dropped> {
-        if self.is_member(from) { self.take_in(cx, cards) } else { Ok(()) }
+    /// Returns the digest of a site that lacks nothing but this site's newest card.
+    pub(super) fn earlier_digest(&self) -> Option<Hash> {
+        self.directory.earlier.map(|earlier| self.digest(earlier))
     }
 
     /// Issues a new card if the partners have changed, as soon as it may.
@@ -285,13 +286,10 @@ impl Peers {
         if partners == self.card.partners {
             return;
         }
-        let new: Vec<_> =
-            partners.iter().filter(|site| self.card.partners.binary_search(site).is_err()).collect();
         // A site that has just joined is heard only through this card, so its card does not wait.
-        if cx.now < self.card.issued + LEAST_GAP && new.iter().all(|site| self.is_member(**site)) {
+        if cx.now < self.card.issued + LEAST_GAP && partners.iter().all(|site| self.is_member(*site)) {
             return cx.timers.no_later_than(Timer::Directory, self.card.issued + LEAST_GAP);
         }
-        self.directory.introduced.extend(new);
         self.issue_card(cx, Card { partners, ..Card::clone(&self.card) });
     }
 
@@ -301,22 +299,14 @@ impl Peers {
     }
 
     fn issue_card(&mut self, cx: &mut Context, card: Card) {
+        let earlier = self.own_listing(cx);
         self.directory.earlier = Some(self.card.id());
         self.card = cx.sign(Card { issued: cx.now.max(card.issued + Span(1)), ..card });
         cx.write(Record::Card(self.card.clone()));
+        self.fetching.note_change(Some(&earlier), &self.own_listing(cx));
+        self.spreading.tell_soon(cx, self.me, self.me);
         self.count_members(cx);
         cx.note(Fact::CardIssued);
-        cx.timers.no_later_than(Timer::Publish, cx.now + PUBLISH_AFTER);
-    }
-
-    pub(crate) fn publish_card(&mut self, cx: &mut Context) {
-        let introduced = std::mem::take(&mut self.directory.introduced);
-        let others =
-            introduced.into_iter().filter(|_| passes_cards_on(cx)).filter_map(|site| self.member(cx, site));
-        let cards = [self.own_listing(cx)].into_iter().chain(others);
-        for cards in in_batches(cards.filter(|_| discovers(cx))) {
-            cx.emit(Output::Publish(cards));
-        }
     }
 
     /// Has the card and the links looked at before the present step ends.
@@ -352,20 +342,4 @@ impl Peers {
             cx.emit(Output::Dial(site, addresses));
         }
     }
-}
-
-fn in_batches(listings: impl Iterator<Item = Listing>) -> Vec<Vec<Listing>> {
-    let (mut batches, mut bytes) = (Vec::<Vec<Listing>>::new(), 0);
-    for listing in listings {
-        let size = codec::encode(&listing).len();
-        match batches.last_mut().filter(|_| bytes + size <= MOST_BYTES) {
-            Some(batch) => batch.push(listing),
-            None => {
-                bytes = 0;
-                batches.push(vec![listing]);
-            }
-        }
-        bytes += size;
-    }
-    batches
 }

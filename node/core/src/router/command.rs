@@ -3,8 +3,8 @@
 
 use intertie_policy::Deal;
 use intertie_protocol::{
-    Edit, Evidence, Hash, Invitation, JobId, Listing, Name, Plea, Refusal, RuleName, Signed, SiteId,
-    Sublease, Task, VoId, Wish,
+    Edit, Evidence, Hash, Invitation, JobId, Name, Plea, Refusal, RuleName, Signed, SiteId, Sublease, Task,
+    VoId, Wish,
 };
 
 use super::facts::hand_out_facts;
@@ -420,12 +420,6 @@ route! { ReleaseCluster => Result<(), Refusal>, |ReleaseCluster { id, is_clean }
 pub struct Reload(pub SiteConfig);
 
 route! { Reload => (), |Reload(config), state| put_in_force(state, config) }
-
-/// Takes in gossip. The reply says whether it may be passed on.
-#[derive(Clone, Debug)]
-pub struct Hear(pub Vec<Listing>);
-
-route! { Hear => Result<bool, Dropped>, |Hear(cards), State { base, .. }| base.peers.hear(&mut base.cx, cards) }
 
 /// Makes every link due for a probe, as far as the budget allows.
 #[derive(Clone, Debug)]

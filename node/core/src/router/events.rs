@@ -19,7 +19,7 @@ pub(crate) fn on_event(state: &mut State, event: Event) -> Result<(), Dropped> {
             }
             base.peers.on_measured(&base.cx, site, round_trip, offset);
             if base.agreements.is_partner(site) {
-                links.on_round_trip(&mut base.cx, site, round_trip);
+                links.on_round_trip(site, round_trip);
             }
         }
         Event::Probed(site, bandwidth) => links.on_probed(&mut base.cx, site, bandwidth),

@@ -20,6 +20,7 @@ pub(super) fn on_connected(state: &mut State, certificate: Signed<Certificate>) 
     send_latest(base, site);
     base.agreements.resume_joins(&mut base.cx, site);
     state.transit.on_link_changed(site);
+    state.base.peers.send_directory(&mut state.base.cx, site);
     refresh_link(state, site);
     let State { base, links, consumer, provider, .. } = state;
     if !base.agreements.is_partner(site) {
@@ -27,7 +28,7 @@ pub(super) fn on_connected(state: &mut State, certificate: Signed<Certificate>) 
     }
     base.routes.review_soon();
     base.vos.send_charters(&mut base.cx, &base.peers, &base.agreements, site);
-    links.watch(&mut base.cx, site);
+    links.resume(&mut base.cx, site);
     links.send_forecasts(&mut base.cx, site);
     for Entry { contract, .. } in base.contracts.live() {
         if contract.consumer() == site {
@@ -53,7 +54,6 @@ fn refresh_link(State { base, adverts, catch_up, .. }: &mut State, site: SiteId)
     let me = base.cx.me;
     base.peers.send_keys(&mut base.cx, site, me);
     base.peers.send_keys(&mut base.cx, site, site);
-    base.peers.send_directory(&mut base.cx, site);
     send_standing(base, site);
     catch_up.recall(base, site);
     base.agreements.send_open_offers(&mut base.cx, site);
@@ -64,6 +64,7 @@ fn refresh_link(State { base, adverts, catch_up, .. }: &mut State, site: SiteId)
 pub(super) fn refresh_links(state: &mut State) {
     // Agreements expire and contracts drain, so the card may have to change too.
     state.base.peers.review_directory_soon();
+    state.base.peers.compare_directories(&mut state.base.cx);
     for site in state.base.cx.connected().collect::<Vec<_>>() {
         refresh_link(state, site);
     }

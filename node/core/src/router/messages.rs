@@ -34,6 +34,12 @@ pub(super) fn on_message(state: &mut State, from: SiteId, message: Message) -> R
             }
             Ok(())
         }
+        Message::Gossip(gossip) => {
+            if peers.on_gossip(cx, from, gossip)? {
+                agreements.send_open_offers(cx, from);
+            }
+            Ok(())
+        }
         Message::Keys { certificates, revocation } => {
             if let Some(revoked) = peers.on_keys(cx, from, &certificates, revocation)? {
                 agreements.void_offers(cx, from, revoked);
@@ -57,6 +63,7 @@ fn on_partners_message(state: &mut State, from: SiteId, message: Message) -> Res
             jobs.offer_soon();
         }
         Message::Forecasts(forecasts) => links.on_forecasts(from, forecasts)?,
+        Message::Measure(sites) => links.on_measure(&mut base.cx, &base.agreements, from, sites)?,
 
         Message::Propose { proposal, certificate } => {
             if provider.vet_proposal(base, from, &proposal, certificate)? {
@@ -152,6 +159,7 @@ fn on_partners_message(state: &mut State, from: SiteId, message: Message) -> Res
         | Message::Plea(_)
         | Message::Features(_)
         | Message::Cards(_)
+        | Message::Gossip(_)
         | Message::Directory { .. }
         | Message::Keys { .. } => unreachable!("any site may send these, so they have been routed already"),
     }

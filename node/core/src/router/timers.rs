@@ -29,7 +29,8 @@ pub(crate) fn do_what_is_due(state: &mut State) {
         }
         jobs.reclaim_quota(base, consumer);
         hand_out_facts(state);
-        let State { base: Base { cx, capacity, .. }, standing, jobs, .. } = state;
+        let State { base: Base { cx, peers, agreements, capacity, .. }, links, standing, jobs, .. } = state;
+        links.measure_what_was_needed(cx, peers, agreements);
         let is_woken = cx.timers.next().is_some_and(|next| next <= cx.now);
         if !is_woken
             && !standing.is_due()
@@ -70,7 +71,8 @@ fn fire(state: &mut State, timer: Timer) {
         }
         Timer::Standing(site) => standing.review_soon(site),
         Timer::Directory => base.peers.review_directory_soon(),
-        Timer::Publish => base.peers.publish_card(&mut base.cx),
+        Timer::Publish => base.peers.tell_news(&mut base.cx),
+        Timer::Fetch => base.peers.request_cards(&mut base.cx),
         Timer::Adverts => adverts.review_soon(),
         Timer::Refresh => refresh_links(state),
         Timer::Maintenance => base.capacity.review_maintenance(&mut base.cx),

@@ -194,7 +194,7 @@ impl Panel {
             ("chains are whole", Box::<chains::Chains>::default()),
             ("negotiations end in one version", Box::new(versions::Versions)),
             ("balances sum to zero", Box::<balances::Balances>::default()),
-            ("a federation is closed, and finds itself", Box::new(members::Members)),
+            ("a federation is closed, and finds itself", Box::<members::Members>::default()),
             ("all parts or none", Box::<together::Together>::default()),
             ("parts never exceed the whole", Box::<sublets::Sublets>::default()),
             ("every set-up has its teardown", Box::<teardown::Teardown>::default()),

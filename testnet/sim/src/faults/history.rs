@@ -1,7 +1,7 @@
 //! What happened under one seed, counted and in words.
 
 use intertie_core::{Binding, Entry, HostedReservation, Job, JobState, Output, Record, Role, Stage};
-use intertie_protocol::{Group, Message, Paper, Progress, SiteId, Time};
+use intertie_protocol::{Gossip, Group, Message, Paper, Progress, SiteId, Time};
 
 use super::Counts;
 use crate::world::{Answer, Build, Fact, Plan, START, Weather};
@@ -64,6 +64,9 @@ impl History {
                 answer.contracts.iter().for_each(|_| count("contracts recalled"))
             }
             Fact::Heard(_, Message::Release(_) | Message::Report(_)) => count("releases of allowances"),
+            Fact::Heard(_, Message::Gossip(Gossip::Compare(_))) => count("steps in comparing directories"),
+            Fact::Heard(_, Message::Gossip(Gossip::Supply(_))) => count("requests for cards answered"),
+            Fact::Heard(_, Message::Measure(_)) => count("requests to measure links"),
             Fact::Heard(_, Message::Plea(_)) => count("managers' requests heard"),
             Fact::Dropped(_) => count("messages dropped as unauthorised"),
             Fact::Heard(_, Message::Refuse { .. }) => count("refusals"),

@@ -8,6 +8,9 @@ use intertie_protocol::{Charter, Contract, Hash, JobId, Listing, Place, Signed, 
 
 type Key = (u8, [u8; 32]);
 
+/// Cards that many disks hold from the start. They are kept once, since a copy for each site grows with the square.
+pub type SharedCards = Arc<BTreeMap<SiteId, Listing>>;
+
 #[derive(Clone)]
 pub struct Disk(Arc<Mutex<Content>>);
 
@@ -19,12 +22,27 @@ struct Content {
     memory: Span,
     to_drop: VecDeque<(Time, Key)>,
     archived: Vec<Record>,
+    /// Each of these counts until a record replaces it.
+    shared: SharedCards,
 }
 
 impl Disk {
     pub fn new(memory: Span, records: Vec<Record>) -> Self {
         let durable = records.into_iter().map(|record| (record.key(), record)).collect();
         Self(Arc::new(Mutex::new(Content { memory, durable, ..Content::default() })))
+    }
+
+    pub(super) fn sharing(self, cards: SharedCards) -> Self {
+        self.content().shared = cards;
+        self
+    }
+
+    /// Returns the shared cards that no record has replaced, apart from that of the disk's own site.
+    pub(super) fn shared_records(&self, own: SiteId) -> Vec<Record> {
+        let content = self.content();
+        let counts = |site: SiteId| site != own && !content.durable.contains_key(&(Record::LISTING, site.0));
+        let cards = content.shared.iter().filter(|(site, _)| counts(**site));
+        cards.map(|(site, listing)| Record::Listing(*site, Some(listing.clone()))).collect()
     }
 
     fn content(&self) -> MutexGuard<'_, Content> {
@@ -104,7 +122,10 @@ impl StoreReader for Disk {
     }
 
     fn listing(&self, site: SiteId) -> Option<Listing> {
-        if let Record::Listing(_, listing) = self.read((Record::LISTING, site.0))? { listing } else { None }
+        match self.read((Record::LISTING, site.0)) {
+            Some(Record::Listing(_, listing)) => listing,
+            _ => self.content().shared.get(&site).cloned(),
+        }
     }
 
     fn job(&self, id: JobId) -> Option<Job> {
