@@ -148,6 +148,7 @@ impl Jobs {
             !self.ahead.get(&pool.host).is_some_and(|contract| consumer.is_yet_to_start(*contract))
                 && base.routes.vacancies(pool.ends(), now).is_some_and(|pools| !pools.is_empty())
                 && pool.present_rates(base, &job.request).is_ok()
+                && !pool.is_opportunistic(base)
         };
         let start = |pool: &RemotePool| match waiting
             .backoffs
