@@ -1,7 +1,7 @@
 //! Shows that the checkers can fail. Each bug is switched on in turn, and the promise that it breaks must be found broken.
 
 use intertie_core::Condition;
-use intertie_policy::Bug;
+use intertie_policy::{Bug, opportunistic};
 use intertie_sim::faults::{self, Act, Script, Stage, at};
 
 /// Every bug must show under one of so many seeds.
@@ -66,13 +66,24 @@ fn lost_parent() -> Script {
     script
 }
 
+/// A home job needs the nodes of a long guest in an opportunistic pool. Seeds seldom leave those two alone for minutes.
+fn long_guest() -> Script {
+    let mut script = Script::line(&[0, 2]);
+    script.plans[1].policy.pools[0].attributes.push(opportunistic(at(30)));
+    script.submit(at(60), 0, (2, at(3000)), |request| request.rerun = true);
+    script.submit(at(200), 1, (2, at(10)), |_| {});
+    script
+}
+
 #[test]
 fn every_planted_bug_is_caught() {
     lost_parent().keeps_the_promises(0);
+    long_guest().keeps_the_promises(0);
     let is_missed = |(bug, promise): &&(Bug, &str)| {
         bug.plant();
         let trial = |seed| match bug {
             Bug::LostTakenForFailed => faults::follow(lost_parent(), seed, false),
+            Bug::EvictionForgotten => faults::follow(long_guest(), seed, false),
             _ => faults::run(seed, false),
         };
         let first = (0..SEEDS).find(|seed| trial(*seed).broken.is_some_and(|(broken, _)| broken == *promise));
