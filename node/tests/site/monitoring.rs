@@ -130,6 +130,8 @@ fn the_audit_log_says_who_changed_what_and_how() {
     north.edit_config("# default_time = \"1h\"", "default_time = '2h'");
     kill_process(Pid::from_raw(north.pid() as i32).unwrap(), Signal::HUP).unwrap();
     until(|| north.say("audit").stdout.contains("2h"));
+    // The entry is written first. A second reload changes nothing, and returns only when the first is complete.
+    north.say("policy reload").ok();
     north.end(Signal::KILL);
     north.shell("printf '{\"time\": \"cut sh' >> site/audit.jsonl");
     north.edit_config("'2h'", "'3h'");

@@ -14,8 +14,13 @@ use crate::world::Fact;
 /// A card that is lost is made up for within this time, on each link that it must cross.
 const FOR_EACH_LINK: Span = Span::minutes(6);
 
+/// A message that was written before a reload may wait for the disk until so long after it.
+const LONGEST_SYNC: Span = Span::seconds(5);
+
 #[derive(Default)]
 pub(super) struct Members {
+    /// When each site was last seen with a config that lets it pass cards on.
+    passed_on: BTreeMap<SiteId, Time>,
     /// When each card that a site has issued was made durable, and the time that it bears.
     issued: BTreeMap<SiteId, Vec<(Time, Time)>>,
     /// The time on the card that the first site holds of the second.
@@ -67,8 +72,10 @@ impl Checker for Members {
     fn see(&mut self, sites: &[Seen], now: Time, site: usize, fact: &Fact) -> Finding {
         let own = &sites[site];
         self.now = now;
-        if let Fact::Spoke(Output::Send(_, message)) = fact
-            && own.policy.federation.discovery != Discovery::On
+        if own.policy.federation.discovery == Discovery::On {
+            self.passed_on.insert(own.id, now);
+        } else if let Fact::Spoke(Output::Send(_, message)) = fact
+            && self.passed_on.get(&own.id).is_none_or(|last| *last + LONGEST_SYNC < now)
         {
             let is_discreet = told_of(message).iter().all(|site| *site == Prefix::of(&own.id.0));
             require(is_discreet, || "another site's card is passed on against the config".into())?;
