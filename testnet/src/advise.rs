@@ -10,7 +10,7 @@ use intertie::screen::{Screen, tell};
 use intertie_protocol::Span;
 use toml::{Table, Value};
 
-use self::advice::{Advice, Tried, most_generous};
+use self::advice::{Advice, Tried, judge, most_generous};
 use self::lending::{Lending, SETTINGS};
 use crate::replay::{FirstSite, Movable, SiteFlag, play_trials};
 use crate::workload::Log;
@@ -19,6 +19,8 @@ use crate::workload::Log;
 const PARTNER_LOAD: f64 = 0.9;
 /// Unless the admin says otherwise, the mean wait may grow by this part of itself, or by so many seconds if that is more.
 const TOLERATED: (f64, f64) = (0.1, 60.0);
+/// Each setting is played with so many seeds, and judged by the worst. One draw of a partner's jobs can be far too kind.
+const DRAWS: usize = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Advise {
@@ -43,9 +45,9 @@ fn table_of<const N: usize>(keys: [(&str, Value); N]) -> Table {
 }
 
 /// A scenario whose first site is the admin's. Every job may be run again, so that no pool refuses a guest for lack of that.
-fn scenario(own: Table, partners: &[Table]) -> Table {
+fn scenario(own: Table, partners: &[Table], seed: usize) -> Table {
     let sites: Vec<_> = [own].into_iter().chain(partners.iter().cloned()).collect();
-    table_of([("site", sites.into()), ("rerun", true.into())])
+    table_of([("site", sites.into()), ("rerun", true.into()), ("seed", (seed as i64).into())])
 }
 
 impl Advise {
@@ -62,46 +64,61 @@ impl Advise {
         Ok(table_of([("name", "your-site".into()), ("cpus", cpus.into()), ("log", log.into())]))
     }
 
-    /// The partners, as a scenario describes them. A made-up workload lasts as long as the admin's log.
+    /// The partners, as a scenario describes them. A made-up workload covers the same time as the admin's log.
     fn partners(&self, alone: &FirstSite) -> Vec<Table> {
         let mut partners: Vec<_> = self.partner.iter().map(|partner| partner.0.clone()).collect();
         if partners.is_empty() {
             partners.push(table_of([("name", "partner".into()), ("cpus", (alone.cpus as i64).into())]));
         }
-        let lasts = format!("{}s", alone.submissions.1.max(Span::days(1)).0 / 1000);
+        let (first, last) = alone.submissions;
+        let [after, lasts] =
+            [first, (last - first).max(Span::days(1))].map(|span| Value::from(format!("{}s", span.0 / 1000)));
         for partner in partners.iter_mut().filter(|partner| !partner.contains_key("log")) {
-            partner.extend(table_of([("load", PARTNER_LOAD.into()), ("for", lasts.as_str().into())]));
+            partner.extend(table_of([
+                ("load", PARTNER_LOAD.into()),
+                ("after", after.clone()),
+                ("for", lasts.clone()),
+            ]));
         }
         partners
     }
 
     pub(crate) fn run(self, screen: Screen) -> Result<()> {
         let own = self.own_site()?;
-        let alone = play_trials([scenario(own.clone(), &[])])?.remove(0);
+        let alone = play_trials([scenario(own.clone(), &[], 0)])?.remove(0);
         for note in &alone.notes {
             tell(note);
         }
         ensure!(alone.jobs > 0, "no job is left to replay");
 
         let partners = self.partners(&alone);
-        let trial = |setting: &Lending, movable: f64| {
-            let pool: Table = setting.lines.join("\n").parse().expect("the settings are TOML");
-            let mut own = own.clone();
-            own.extend(table_of([("pool", pool.into()), ("movable", movable.into())]));
-            scenario(own, &partners)
-        };
-        let played = play_trials(SETTINGS.iter().map(|setting| trial(setting, self.movable.0)))?;
-        for note in played[0].notes.iter().filter(|note| !alone.notes.contains(note)) {
-            tell(note);
-        }
         let usual = (alone.mean_wait_s * TOLERATED.0).max(TOLERATED.1);
         let tolerated_s = self.tolerate.map_or(usual, Span::as_seconds);
-        let judged = |(setting, figures)| Tried::new(setting, figures, &alone, tolerated_s);
-        let tried: Vec<_> = SETTINGS.iter().zip(played).map(judged).collect();
+        let try_all = |movable: f64| -> Result<Vec<Tried>> {
+            let trial = |setting: &Lending, seed| {
+                let pool: Table = setting.terms.lines().join("\n").parse().expect("the settings are TOML");
+                let mut own = own.clone();
+                own.extend(table_of([("pool", pool.into()), ("movable", movable.into())]));
+                scenario(own, &partners, seed)
+            };
+            let trial = &trial;
+            let draws = SETTINGS.iter().flat_map(|setting| (0..DRAWS).map(move |seed| trial(setting, seed)));
+            let played = play_trials(draws)?;
+            Ok(judge(SETTINGS.iter().zip(played.chunks(DRAWS)), &alone, tolerated_s))
+        };
+        let tried = try_all(self.movable.0)?;
+        for note in tried[0].figures.notes.iter().filter(|note| !alone.notes.contains(note)) {
+            tell(note);
+        }
         let recommended = most_generous(&tried);
+        let unmoved = if self.movable.0 > 0.0 && recommended.is_some() { &try_all(0.0)? } else { &tried };
+        let is_recommended = |one: &&Tried| recommended.is_some_and(|it| it.setting.name == one.setting.name);
+        let if_no_job_moves = unmoved.iter().find(is_recommended);
         let advice = Advice {
             recommended,
-            if_no_job_moves: play_trials([trial(recommended.setting, 0.0)])?.remove(0),
+            if_no_job_moves,
+            until_jobs_move: most_generous(unmoved)
+                .filter(|_| if_no_job_moves.is_some_and(|one| !one.tolerable)),
             alone: &alone,
             tolerated_s,
             movable: self.movable.0,

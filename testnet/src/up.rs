@@ -74,6 +74,11 @@ impl Up {
             Some(first) => Ok(format!("127.0.0.1:{}", usize::from(first) + index)),
             None => crate::ports::free_address(),
         };
+        // The folder keeps its ports, so it is not made with one that is taken.
+        for port in self.first_port.into_iter().flat_map(|first| first..=last as u16) {
+            std::net::TcpListener::bind(("127.0.0.1", port))
+                .with_context(|| format!("cannot listen on the port {port}; give another --first-port"))?;
+        }
         let federation = Federation::create_at(dir, &sites, address, &[])?;
         std::fs::write(dir.join(LINKS), serde_json::to_vec(&links)?)?;
         Ok((federation, links))

@@ -89,6 +89,8 @@ impl Log {
 
     pub(crate) fn parse(reader: impl BufRead) -> Result<Self> {
         let mut lines = lines(reader).peekable();
+        let has_zeros = matches!(lines.peek(), Some(Ok((_, first))) if first.contains('\0'));
+        ensure!(!has_zeros, "it is UTF-16, or no text at all; save it as UTF-8");
         let is_sacct =
             matches!(lines.peek(), Some(Ok((_, first))) if first.contains('|') && !first.starts_with(';'));
         if !is_sacct && let Some(Ok((_, first))) = lines.peek() {

@@ -149,16 +149,16 @@ pub(super) struct Run {
     pub(super) queue: Vec<(f64, f64)>,
 }
 
-fn cpu_hours(cpus: u64, span: Span) -> f64 {
+pub(super) fn cpu_hours(cpus: u64, span: Span) -> f64 {
     cpus as f64 * span.as_seconds() / 3600.0
 }
 
 /// Unlike `Iterator::sum`, this gives no negative zero for nothing.
-fn total(parts: impl Iterator<Item = f64>) -> f64 {
+pub(super) fn total(parts: impl Iterator<Item = f64>) -> f64 {
     parts.fold(0.0, |sum, part| sum + part)
 }
 
-fn overlap(one: (Span, Span), other: (Span, Span)) -> Span {
+pub(super) fn overlap(one: (Span, Span), other: (Span, Span)) -> Span {
     Span(one.1.min(other.1).0.saturating_sub(one.0.max(other.0).0))
 }
 

@@ -64,6 +64,10 @@ fn up_takes_sizes_ports_and_a_topology_or_a_scenario() {
     };
     // These ports lie below those that the testnet and the kernel hand out.
     let first = 7000 + std::process::id() % 2000;
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    let refused = testnet().current_dir(&dir).args(["up", "--dir", "line", "--first-port", &port]).output();
+    assert!(String::from_utf8_lossy(&refused.unwrap().stderr).contains("give another --first-port"));
     let sites = control("line", &format!("up --cpus 3,5,7 --topology line --first-port {first}"));
     control("line", "down");
     assert_eq!(control("line", "up"), sites);
