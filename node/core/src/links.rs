@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use intertie_policy::{Forecaster, Prediction};
 use intertie_protocol::{Card, Forecast, Message, SiteId, Span, Time};
 
-use self::needs::Needs;
+use self::needs::{AFTER_FAILURE, Needs};
 use crate::agreements::Agreements;
 use crate::context::Context;
 use crate::interface::{Dropped, Output};
@@ -52,6 +52,8 @@ struct Link {
     round_trip: Forecaster,
     /// When the link was last timed, by a probe or by a transfer.
     timed: Option<Time>,
+    /// How many probes in a row have failed, and when the last did.
+    failures: (u32, Time),
     /// Since when a probe has been waiting for its turn.
     wanted: Option<Time>,
     /// The bandwidth that partners were last told for this link.
@@ -125,13 +127,16 @@ impl Links {
         measured(from, to).or_else(|| measured(to, from)).unwrap_or_else(guessed).max(1)
     }
 
-    /// Has a partner's link probed, unless it has been timed lately.
+    /// Has a partner's link probed, unless it has been timed lately. A failed probe costs its bytes too, so the pause
+    /// doubles with each failure.
     fn probe_if_stale(&mut self, cx: &mut Context, agreements: &Agreements, site: SiteId) {
         if !agreements.is_active_with(site, cx.now) {
             return;
         }
         let link = self.own.entry(site).or_default();
-        if link.timed.is_none_or(|timed| timed + cx.config.probing.every <= cx.now) {
+        let (every, (failures, last)) = (cx.config.probing.every, link.failures);
+        let pause = (AFTER_FAILURE * ((1 << failures.min(20)) / 2)).min(every);
+        if link.timed.is_none_or(|timed| timed + every <= cx.now) && last + pause <= cx.now {
             link.wanted.get_or_insert(cx.now);
             cx.wake(Timer::Probe);
         }
@@ -176,8 +181,8 @@ impl Links {
     pub(crate) fn on_timed(&mut self, cx: &mut Context, site: SiteId, bandwidth: Option<u64>) {
         let Some(link) = self.own.get_mut(&site) else { return };
         link.wanted = None;
-        let Some(bandwidth) = bandwidth else { return };
-        link.timed = Some(cx.now);
+        let Some(bandwidth) = bandwidth else { return link.failures = (link.failures.0 + 1, cx.now) };
+        (link.timed, link.failures) = (Some(cx.now), Default::default());
         link.bandwidth.add(bandwidth);
         let forecast = link.bandwidth.predict().map_or(0, |prediction| prediction.value);
         if forecast.abs_diff(link.told) > link.told / 10 {

@@ -14,8 +14,9 @@ use super::{Link, Net, Transport};
 
 /// The head start that each way of reaching a site has over the next way.
 const STAGGER: Duration = Duration::from_millis(300);
-/// The further head start of a site that has accepted the connection, and is only slow to answer.
-const HANDSHAKE: Duration = Duration::from_secs(10);
+/// The further head start of a site that has accepted the connection, and is only slow to answer. All its addresses
+/// share this, so that silent ones cannot use up the time that a `join` has.
+const HANDSHAKE: Duration = Duration::from_secs(8);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// The most relays that are tried in one round.
@@ -78,7 +79,8 @@ impl Net {
             }
             if !self.link(relay).is_some_and(|link| link.is_direct()) {
                 let addresses = self.0.members.borrow().card(relay).map(|card| card.addresses.clone());
-                timeout(STAGGER * 4, self.dial_each(&addresses.unwrap_or_default())).await.ok();
+                let addresses = addresses.unwrap_or_default();
+                timeout(STAGGER * 4, self.dial_all(&addresses, Duration::ZERO)).await.ok();
             }
             if let Some(link) = self.link(relay).filter(Link::is_direct) {
                 self.command(Command::Circuit { relay: link.way().peer, peer });
@@ -107,13 +109,20 @@ impl Net {
     /// Dials each address over each transport. Names go through the system's resolver, so that they mean the same as
     /// to every other program on this machine.
     pub async fn dial_each(&self, addresses: &[String]) {
+        self.dial_all(addresses, HANDSHAKE).await
+    }
+
+    /// `patience` is the time that the handshakes may hold up the next ways, all together.
+    async fn dial_all(&self, addresses: &[String], mut patience: Duration) {
         for address in addresses {
             let Ok(Ok(found)) = timeout(LONGEST_PAUSE, tokio::net::lookup_host(address)).await else {
                 continue;
             };
             for socket in found.take(4).collect::<Vec<_>>() {
                 for transport in &self.0.transports {
-                    self.dial(socket, *transport).await;
+                    let began = Instant::now();
+                    self.dial(socket, *transport, patience).await;
+                    patience = patience.saturating_sub(began.elapsed().saturating_sub(STAGGER));
                 }
             }
         }
@@ -121,13 +130,13 @@ impl Net {
 
     /// Dials one address, and returns when the next way should be tried. A busy site is given time, since every further
     /// connection would make it busier still, and would have both sites say everything again.
-    async fn dial(&self, socket: SocketAddr, transport: Transport) {
+    async fn dial(&self, socket: SocketAddr, transport: Transport, patience: Duration) {
         let (mut reached, (attempt, ended)) = (self.0.reached.subscribe(), oneshot::channel());
         self.command(Command::Dial(socket, transport, attempt));
         let is_accepted = async { while reached.recv().await != Ok(socket) {} };
         let waits = async {
             if timeout(STAGGER, is_accepted).await.is_ok() {
-                timeout(HANDSHAKE, ended).await.ok();
+                timeout(patience, ended).await.ok();
             }
         };
         tokio::join!(sleep(STAGGER), waits);

@@ -94,6 +94,16 @@ fn a_retry_with_the_same_key_is_the_same_job() {
 }
 
 #[test]
+fn a_site_is_joined_although_its_first_addresses_accept_a_connection_and_stay_silent() {
+    let (north, mut south) = (Site::serving("north --cpus 1"), Site::serving("south --cpus 8"));
+    let silent = [(); 3].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let addresses = silent.iter().map(|one| one.local_addr().unwrap().to_string()).chain([south.address()]);
+    south.reconfigure("advertise = []", &format!("advertise = {:?}", Vec::from_iter(addresses)));
+    south.lend("cpus=8", &north);
+    assert_eq!(north.say("run --cpus 2 -- echo $INTERTIE_SITE").ok(), "south\n");
+}
+
+#[test]
 fn a_partner_is_found_by_its_dns_name() {
     let (north, mut south) = (Site::serving("north --cpus 1"), Site::serving("south --cpus 8"));
     let named = south.address().replace("127.0.0.1", "localhost");

@@ -18,7 +18,7 @@ const MOST_LINKS: usize = 4096;
 /// How long a first measurement is taken to be on its way.
 const PATIENCE: Span = Span::seconds(5);
 /// The least time before a link that could not be measured is tried again.
-const AFTER_FAILURE: Span = Span::minutes(1);
+pub(super) const AFTER_FAILURE: Span = Span::minutes(1);
 
 /// The site that sends, and the site that receives.
 type Direction = (SiteId, SiteId);

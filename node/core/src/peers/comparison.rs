@@ -1,6 +1,8 @@
 //! Finding the cards in which two directories differ. The two sites take turns, and each turn narrows the sectors that
 //! differ to a sixteenth, so the cost grows with the differences and hardly with the federation.
 
+use std::collections::BTreeMap;
+
 use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{Gossip, Hash, Mark, Message, Prefix, Sector, SiteId, Sketch, Span, Time};
 
@@ -8,23 +10,36 @@ use super::Peers;
 use super::gossip::send_news;
 use crate::context::Context;
 
-/// A site takes up only as many comparisons within this time as it tells links of a new card. All the links of a site that
+/// A site compares with only as many sites within this time as it tells links of a new card. All the links of a site that
 /// was down come back together, and each would find the same differences.
 const WINDOW: Span = Span::seconds(10);
 
 #[derive(Default)]
 pub(super) struct Comparisons {
     window_ends: Time,
-    begun: usize,
+    /// How many each site has begun in this window.
+    begun: BTreeMap<SiteId, usize>,
+}
+
+impl Comparisons {
+    /// Admits up to `most` sites in a window, and each of them up to `most` times.
+    fn admit(&mut self, site: SiteId, most: usize, now: Time) -> bool {
+        if now >= self.window_ends {
+            *self = Self { window_ends: now + WINDOW, begun: BTreeMap::new() };
+        }
+        if self.begun.len() >= most && !self.begun.contains_key(&site) {
+            return false;
+        }
+        let begun = self.begun.entry(site).or_default();
+        *begun += 1;
+        *begun <= most
+    }
 }
 
 impl Peers {
-    fn may_begin_comparison(&mut self, now: Time) -> bool {
-        if now >= self.comparisons.window_ends {
-            self.comparisons = Comparisons { window_ends: now + WINDOW, begun: 0 };
-        }
-        self.comparisons.begun += 1;
-        self.comparisons.begun <= self.fanout() && !is_planted(Bug::GossipNotRepaired)
+    fn may_begin_comparison(&mut self, from: SiteId, now: Time) -> bool {
+        let most = self.fanout();
+        self.comparisons.admit(from, most, now) && !is_planted(Bug::GossipNotRepaired)
     }
 
     pub(super) fn on_summary(&mut self, cx: &mut Context, from: SiteId, digest: Hash) {
@@ -35,14 +50,16 @@ impl Peers {
         if let Some(listing) = self.member(cx, from) {
             self.fetch_missing(cx, from, &listing.card.partners);
         }
-        if self.may_begin_comparison(cx.now) {
+        if self.may_begin_comparison(from, cx.now) {
             let all = vec![(Sector::ALL, self.sketch(cx, Sector::ALL))];
             cx.send(from, Message::Gossip(Gossip::Compare(all)));
         }
     }
 
     pub(super) fn on_comparison(&mut self, cx: &mut Context, from: SiteId, sectors: Vec<(Sector, Sketch)>) {
-        if sectors.first().is_some_and(|first| first.0 == Sector::ALL) && !self.may_begin_comparison(cx.now) {
+        if sectors.first().is_some_and(|first| first.0 == Sector::ALL)
+            && !self.may_begin_comparison(from, cx.now)
+        {
             return;
         }
         let (mut narrower, mut newer) = (Vec::new(), Vec::new());
@@ -88,5 +105,18 @@ impl Peers {
             sums[sector.digit_of(site)] ^= Prefix::of(&id.0).0;
         }
         sums
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_site_cannot_use_up_the_comparisons_of_the_others() {
+        let mut all = Comparisons::default();
+        let admitted = [1, 1, 1, 1, 2, 3].map(|site| all.admit(SiteId([site; 32]), 2, Time(0)));
+        assert_eq!(admitted, [true, true, false, false, true, false]);
+        assert!(all.admit(SiteId([3; 32]), 2, Time(0) + WINDOW));
     }
 }

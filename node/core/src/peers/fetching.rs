@@ -16,6 +16,10 @@ use crate::timers::Timer;
 const SUPPLY_WITHIN: Span = Span::seconds(10);
 /// The most sites that are kept in mind as holders of one card.
 const MOST_HOLDERS: usize = 4;
+/// For so long a site that did not supply what it had told of comes after all other holders.
+const DOUBTED_FOR: Span = Span::minutes(30);
+/// The wanted cards are gone through at most once in a millisecond for each so many of them.
+const WALKED_IN_A_MILLISECOND: u64 = 256;
 /// The most revisions that are kept. A card whose revision has been dropped is supplied whole.
 const MOST_REVISIONS: usize = 128;
 
@@ -25,12 +29,17 @@ pub(super) struct Fetching {
     wanted: BTreeMap<SiteId, Wanted>,
     /// How the latest cards differ from the cards that they have replaced. The newest comes last.
     revisions: VecDeque<Revision>,
+    /// The sites that have failed to supply a card, each with the time at which that is forgotten. Nothing proves the rank in a
+    /// site's news, so a few sites could otherwise crowd out all honest holders.
+    doubted: BTreeMap<SiteId, Time>,
+    /// The earliest time at which the wanted cards are gone through again.
+    next_walk: Time,
 }
 
 #[derive(Default)]
 struct Wanted {
-    /// The site that has been asked, and the time by which it must answer.
-    asked: Option<(SiteId, Time)>,
+    /// The site that has been asked, the rank that it has told of, and the time at which its turn ends.
+    asked: Option<(SiteId, Rank, Time)>,
     /// The sites that can be asked next, each with the rank that it has told of.
     holders: VecDeque<(SiteId, Rank)>,
 }
@@ -46,22 +55,31 @@ impl Fetching {
     }
 
     fn want(&mut self, cx: &mut Context, site: SiteId, holder: SiteId, rank: Rank) {
+        let worth = |(holder, rank)| (!self.doubted.contains_key(&holder), rank);
         let holders = &mut self.wanted.entry(site).or_default().holders;
         if let Some((_, told)) = holders.iter_mut().find(|(known, _)| *known == holder) {
             *told = rank.max(*told);
         } else if holders.len() < MOST_HOLDERS {
             holders.push_back((holder, rank));
-        } else if let Some(stalest) = holders.iter_mut().min_by_key(|one| one.1).filter(|one| one.1 < rank) {
-            *stalest = (holder, rank);
+        } else if let Some(worst) = holders.iter_mut().min_by_key(|one| worth(**one))
+            && worth(*worst) < worth((holder, rank))
+        {
+            *worst = (holder, rank);
         }
-        cx.wake(Timer::Fetch);
+        self.walk_soon(cx);
     }
 
     fn note_answer(&mut self, cx: &mut Context, from: SiteId, about: Prefix) {
         for (_, wanted) in self.wanted.range_mut(about.sites()) {
-            wanted.asked.take_if(|(asked, _)| *asked == from);
+            if let Some((.., until)) = wanted.asked.as_mut().filter(|(asked, ..)| *asked == from) {
+                *until = cx.now;
+            }
         }
-        cx.wake(Timer::Fetch);
+        self.walk_soon(cx);
+    }
+
+    fn walk_soon(&self, cx: &mut Context) {
+        cx.timers.no_later_than(Timer::Fetch, self.next_walk.max(cx.now));
     }
 }
 
@@ -93,23 +111,30 @@ impl Peers {
     pub(crate) fn request_cards(&mut self, cx: &mut Context) {
         let mut requests = BTreeMap::<SiteId, BTreeMap<Prefix, Option<Prefix>>>::new();
         let mut all = std::mem::take(&mut self.fetching.wanted);
+        let mut doubted = std::mem::take(&mut self.fetching.doubted);
+        doubted.retain(|_, until| *until > cx.now);
+        self.fetching.next_walk = cx.now + Span(all.len() as u64 / WALKED_IN_A_MILLISECOND);
         all.retain(|site, Wanted { asked, holders }| {
-            asked.take_if(|(holder, until)| *until <= cx.now || !self.spreading.asks(*holder));
+            let over = asked.take_if(|(holder, _, until)| *until <= cx.now || !self.spreading.asks(*holder));
+            if let Some((holder, ..)) = over.filter(|(_, rank, _)| self.rank_of(*site) < Some(*rank)) {
+                doubted.insert(holder, cx.now + DOUBTED_FOR);
+            }
             holders
                 .retain(|(holder, rank)| self.spreading.asks(*holder) && self.rank_of(*site) < Some(*rank));
+            let next = holders.iter().position(|(holder, _)| !doubted.contains_key(holder)).unwrap_or(0);
             if asked.is_none()
                 && self.is_member(*site)
-                && let Some((holder, _)) = holders.pop_front()
+                && let Some((holder, rank)) = holders.remove(next)
             {
-                *asked = Some((holder, cx.now + SUPPLY_WITHIN));
+                *asked = Some((holder, rank, cx.now + SUPPLY_WITHIN));
                 let held = self.card_id_of(*site).map(|id| Prefix::of(&id.0));
                 requests.entry(holder).or_default().insert(Prefix::of(&site.0), held);
             }
             asked.is_some()
         });
-        let first_due = all.values().filter_map(|wanted| Some(wanted.asked?.1)).min();
+        let first_due = all.values().filter_map(|wanted| Some(wanted.asked?.2)).min();
         cx.timers.set(Timer::Fetch, first_due.unwrap_or(Time::NEVER));
-        self.fetching.wanted = all;
+        (self.fetching.wanted, self.fetching.doubted) = (all, doubted);
         for (holder, sites) in requests {
             for sites in Vec::from_iter(sites).chunks(Gossip::MOST_ENTRIES) {
                 cx.send(holder, Message::Gossip(Gossip::Request(sites.into())));

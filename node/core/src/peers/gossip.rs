@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Bug, is_planted};
-use intertie_protocol::{Feature, Gossip, Hash, Listing, Mark, Message, Prefix, SiteId, Span, codec};
+use intertie_protocol::{Feature, Gossip, Hash, Listing, Mark, Message, Prefix, SiteId, Span, Time, codec};
 
 use super::Peers;
 use super::directory::{MOST_MEMBERS, discovers, passes_cards_on};
@@ -20,6 +20,9 @@ const TELL_AFTER: Span = Span(250);
 
 /// The most bytes of cards in one message, unless a single card is larger.
 const MOST_BYTES: usize = 256 << 10;
+
+/// Strangers make a site ask older sites for their cards at most this often.
+const ASK_OLDER_EVERY: Span = Span::seconds(10);
 
 /// How a linked site keeps its directory up to date.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,12 +42,14 @@ pub(super) struct Spreading {
     manners: BTreeMap<SiteId, Manner>,
     /// The sites whose new cards are yet to be told of, each with the site from which the card came.
     untold: Vec<(SiteId, SiteId)>,
+    /// When an older site may next be asked because of a stranger.
+    may_ask_older: Time,
 }
 
 impl Spreading {
     pub(super) fn new(cx: &Context) -> Self {
         let is_on_demand = cx.config.features.contains(&Feature::OnDemand);
-        Self { is_on_demand, manners: BTreeMap::new(), untold: Vec::new() }
+        Self { is_on_demand, manners: BTreeMap::new(), untold: Vec::new(), may_ask_older: Time(0) }
     }
 
     /// Whether the site is linked, and has shown that it reads [`Gossip`].
@@ -115,6 +120,20 @@ impl Peers {
         }
         if !self.spreading.asks(site) {
             cx.send(site, Message::Directory { own: self.own_listing(cx), digest });
+        }
+    }
+
+    /// Asks an older site for its cards if a site that is not known as a member has connected. It may have joined through an
+    /// older site, and those announce a newcomer only to each other.
+    pub(crate) fn ask_about_stranger(&mut self, cx: &mut Context, site: SiteId) {
+        if self.is_member(site) || cx.now < self.spreading.may_ask_older {
+            return;
+        }
+        let is_older = |site: &SiteId| self.spreading.manners.get(site) == Some(&Manner::TakesAll);
+        let older: Vec<_> = self.linked_members(cx).1.into_iter().filter(is_older).collect();
+        if let Some(older) = cx.rng.choice(older) {
+            self.spreading.may_ask_older = cx.now + ASK_OLDER_EVERY;
+            self.send_directory(cx, older);
         }
     }
 

@@ -22,7 +22,11 @@ pub(crate) fn on_event(state: &mut State, event: Event) -> Result<(), Dropped> {
                 links.on_round_trip(site, round_trip);
             }
         }
-        Event::Probed(site, bandwidth) => links.on_probed(&mut base.cx, site, bandwidth),
+        Event::Probed(site, bandwidth) => {
+            links.on_probed(&mut base.cx, site, bandwidth);
+            // A job may have stayed at home only because its files were thought to travel slowly.
+            jobs.offer_soon();
+        }
         Event::Transferred(site, bandwidth) => links.on_timed(&mut base.cx, site, Some(bandwidth)),
 
         Event::Surveyed(survey) => base.capacity.on_survey(&mut base.cx, survey),

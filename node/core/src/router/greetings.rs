@@ -21,6 +21,7 @@ pub(super) fn on_connected(state: &mut State, certificate: Signed<Certificate>) 
     base.agreements.resume_joins(&mut base.cx, site);
     state.transit.on_link_changed(site);
     state.base.peers.send_directory(&mut state.base.cx, site);
+    state.base.peers.ask_about_stranger(&mut state.base.cx, site);
     refresh_link(state, site);
     let State { base, links, consumer, provider, .. } = state;
     if !base.agreements.is_partner(site) {

@@ -62,7 +62,10 @@ fn on_partners_message(state: &mut State, from: SiteId, message: Message) -> Res
             base.routes.on_advert(&mut base.cx, &base.peers, from, advert, consumer.unanswered())?;
             jobs.offer_soon();
         }
-        Message::Forecasts(forecasts) => links.on_forecasts(from, forecasts)?,
+        Message::Forecasts(forecasts) => {
+            links.on_forecasts(from, forecasts)?;
+            jobs.offer_soon();
+        }
         Message::Measure(sites) => links.on_measure(&mut base.cx, &base.agreements, from, sites)?,
 
         Message::Propose { proposal, certificate } => {
