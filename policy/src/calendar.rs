@@ -163,6 +163,34 @@ impl Calendar {
         }
     }
 
+    /// The first slot on exactly these nodes that starts in `from..=latest`, whatever the fit's caps and hours.
+    pub(crate) fn earliest_on(
+        &self,
+        fit: &Fit,
+        nodes: &[u32],
+        duration: Span,
+        from: Time,
+        latest: Time,
+    ) -> Option<Slot> {
+        let mut start = from;
+        loop {
+            let on_node = |from, node: &u32| {
+                self.pools[fit.pool].each.get(*node as usize)?.earliest(
+                    fit.shape.each,
+                    duration,
+                    from,
+                    latest,
+                )
+            };
+            match nodes.iter().try_fold(start, on_node)? {
+                same if same == start => {
+                    return Some(Slot { start, end: start + duration, nodes: nodes.into() });
+                }
+                later => start = later,
+            }
+        }
+    }
+
     /// Whether the pool has these nodes at all.
     pub fn has_nodes(&self, fit: &Fit, slot: &Slot) -> bool {
         let has = |node: &u32| {

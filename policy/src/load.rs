@@ -44,6 +44,8 @@ pub struct Queued {
     pub pool: Name,
     pub shape: Shape,
     pub duration: Option<Span>,
+    /// The indices of its nodes in rising order, if it has named them all. Otherwise this is empty.
+    pub nodes: Vec<u32>,
 }
 
 fn end_of(start: Time, until: Option<Time>) -> Time {
@@ -51,13 +53,18 @@ fn end_of(start: Time, until: Option<Time>) -> Time {
     end.min(start + INDEFINITE)
 }
 
-/// A load as it stands in a calendar, each booking with whether it is held now, and the index at which the queued jobs begin.
+/// A load as it stands in a calendar.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Entered(Vec<(Fit, Slot, bool)>, usize);
+pub(crate) struct Entered {
+    /// Each booking, with whether it is held now. Those of the queued jobs come last.
+    all: Vec<(Fit, Slot, bool)>,
+    /// For each queued job, whether it has named its nodes.
+    is_pinned: Vec<bool>,
+}
 
 impl Entered {
     pub(crate) fn replace(&mut self, calendar: &mut Calendar, load: &Load, pools: &[Pool], now: Time) {
-        for (fit, slot, is_held) in self.0.drain(..) {
+        for (fit, slot, is_held) in self.all.drain(..) {
             calendar.release(&fit, &slot);
             is_held.then(|| calendar.let_go(&fit, &slot));
         }
@@ -85,28 +92,38 @@ impl Entered {
             let fit = Fit { caps: Vec::from_iter(cap), ..Fit::new(usize::MAX, shape) };
             self.enter(calendar, fit, Slot { start: now, end: end_of(now, busy.until), nodes: vec![] }, true);
         }
-        self.1 = self.0.len();
+        self.is_pinned.clear();
         for queued in &load.queued {
             let Some(fit) = index(&queued.pool).map(|pool| Fit::new(pool, queued.shape)) else { continue };
             let duration = queued.duration.unwrap_or(INDEFINITE).min(INDEFINITE);
-            if let Some(slot) = calendar.earliest(&fit, duration, now, now + INDEFINITE) {
+            let slot = match &queued.nodes[..] {
+                [] => calendar.earliest(&fit, duration, now, now + INDEFINITE),
+                nodes => calendar.earliest_on(&fit, nodes, duration, now, now + INDEFINITE),
+            };
+            if let Some(slot) = slot {
+                self.is_pinned.push(!queued.nodes.is_empty());
                 self.enter(calendar, fit, slot, false);
             }
         }
     }
 
     pub(crate) fn bookings(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
-        self.0.iter().map(|(fit, slot, _)| (fit, slot))
+        self.all.iter().map(|(fit, slot, _)| (fit, slot))
     }
 
     /// The places of the jobs that wait in the batch system's queue, in their order.
     pub(crate) fn queued(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
-        self.bookings().skip(self.1)
+        self.bookings().skip(self.all.len() - self.is_pinned.len())
+    }
+
+    /// Whether the queued job at this place can run only on the nodes of its slot.
+    pub(crate) fn is_pinned(&self, place: usize) -> bool {
+        self.is_pinned[place]
     }
 
     fn enter(&mut self, calendar: &mut Calendar, fit: Fit, slot: Slot, is_held: bool) {
         calendar.book(&fit, &slot);
         is_held.then(|| calendar.hold(&fit, &slot));
-        self.0.push((fit, slot, is_held));
+        self.all.push((fit, slot, is_held));
     }
 }

@@ -83,6 +83,8 @@ pub struct Planner<K> {
     /// How many more home jobs may hold a place.
     places: usize,
     order: Order,
+    /// Says when the home job with a key was submitted.
+    submitted: fn(K) -> Time,
     capacity_returned: bool,
     load: Entered,
 }
@@ -98,13 +100,15 @@ impl<K: Ord + Copy> Planner<K> {
             backlog: BTreeMap::new(),
             places: depth,
             order: Order::default(),
+            submitted: |_| Time(0),
             capacity_returned: false,
             load: Entered::default(),
         }
     }
 
-    pub fn with_order(self, order: Order) -> Self {
-        Self { order, ..self }
+    /// `submitted` says when the home job with a key was submitted.
+    pub fn with_order(self, order: Order, submitted: fn(K) -> Time) -> Self {
+        Self { order, submitted, ..self }
     }
 
     pub fn calendar(&self) -> &Calendar {
@@ -231,7 +235,7 @@ impl<K: Ord + Copy> Planner<K> {
     /// Whether a waiting job could start by `latest` if each of these running bookings ended then.
     pub fn could_start(&mut self, key: K, ending: &[K], latest: Time, now: Time) -> bool {
         let own = self.waiting.get(&key).cloned();
-        own.is_some_and(|own| self.could_move(&own, ending, latest, now))
+        own.is_some_and(|own| self.could_move(&own, false, ending, latest, now))
     }
 
     /// The planned starts of the jobs that wait in a batch system's queue.
@@ -244,10 +248,17 @@ impl<K: Ord + Copy> Planner<K> {
         let Some((fit, slot)) = self.load.queued().nth(place) else { return false };
         let mut own = Booking::of(fit.clone(), slot.clone(), Stage::Queued);
         own.need.not_before = now;
-        self.could_move(&own, ending, latest, now)
+        self.could_move(&own, self.load.is_pinned(place), ending, latest, now)
     }
 
-    fn could_move(&mut self, own: &Booking, ending: &[K], latest: Time, now: Time) -> bool {
+    fn could_move(
+        &mut self,
+        own: &Booking,
+        keeps_nodes: bool,
+        ending: &[K],
+        latest: Time,
+        now: Time,
+    ) -> bool {
         let tail = |Booking { slot, .. }: &Booking| Slot {
             start: latest.max(slot.start).min(slot.end),
             ..slot.clone()
@@ -256,7 +267,13 @@ impl<K: Ord + Copy> Planner<K> {
             ending.iter().filter_map(|key| self.fixed.get(key)).map(|booking| (booking.fit(), tail(booking)));
         let freed: Vec<_> = others.chain([(own.fit(), own.slot.clone())]).collect();
         freed.iter().for_each(|(fit, slot)| self.calendar.release(fit, slot));
-        let found = best(&self.calendar, &own.need, now, latest).is_some();
+        let found = match keeps_nodes {
+            true => self
+                .calendar
+                .earliest_on(own.fit(), &own.slot.nodes, own.need.duration, now, latest)
+                .is_some(),
+            false => best(&self.calendar, &own.need, now, latest).is_some(),
+        };
         freed.iter().for_each(|(fit, slot)| self.calendar.book(fit, slot));
         found
     }
@@ -377,9 +394,9 @@ impl<K: Ord + Copy> Planner<K> {
         let mut previous: Option<&Booking> = None;
         let may_move = |booking: &Booking| booking.slot.start > now && booking.stage != Stage::Bound;
         let mut movable: Vec<_> = self.waiting.iter_mut().filter(|(_, booking)| may_move(booking)).collect();
-        movable.sort_by_key(|(_, booking)| match booking.stage {
-            Stage::Queued => (false, self.order.rank(booking.need.duration)),
-            _ => (true, Span::ZERO),
+        movable.sort_by_key(|(key, booking)| match booking.stage {
+            Stage::Queued => (false, self.order.rank((self.submitted)(**key), booking.need.duration)),
+            _ => (true, Time(0)),
         });
         for (&key, booking) in movable {
             let (before, duration) = (booking.slot.start, booking.need.duration);

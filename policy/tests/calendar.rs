@@ -126,9 +126,9 @@ proptest! {
     #[test]
     fn every_job_starts_no_later_than_it_was_first_told_and_no_node_is_overfilled(
         jobs in prop::collection::vec((any_fit(), 1..12u64, 1..12u64, 0..4u64), 1..30),
-        order in prop::sample::select(vec![Order::Shortest, Order::Arrival]),
+        order in prop::sample::select(vec![Order::Aged, Order::Shortest, Order::Arrival]),
     ) {
-        let mut planner = Planner::new(&[pool(3)], 100).with_order(order);
+        let mut planner = Planner::new(&[pool(3)], 100).with_order(order, |key| Time(key as u64));
         let mut running = Model { nodes: 3, cap: Amount::UNLIMITED, booked: vec![] };
         let mut arrivals = jobs.iter().scan(0, |time, job| { *time += job.3; Some(*time) }).enumerate().peekable();
         let (mut promised, mut ends) = (vec![Time(0); jobs.len()], vec![None; jobs.len()]);
@@ -184,9 +184,17 @@ fn a_small_job_passes_a_large_one_only_if_it_is_over_in_time() {
 }
 
 #[test]
-fn room_that_comes_free_goes_to_the_shortest_job_and_the_older_one_keeps_its_place() {
-    for (order, first, other, its_start) in [(Order::Shortest, 2, 1, 15), (Order::Arrival, 1, 2, 55)] {
-        let mut planner = Planner::new(&[pool(1)], 10).with_order(order);
+fn room_that_comes_free_goes_to_a_short_job_unless_the_older_one_is_old_enough() {
+    type Clock = fn(u32) -> Time;
+    let (close, far): (Clock, Clock) = (|key| Time(u64::from(key) * 79), |key| Time(u64::from(key) * 81));
+    let cases = [
+        (Order::Aged, close, 2, 1, 15),
+        (Order::Aged, far, 1, 2, 55),
+        (Order::Shortest, far, 2, 1, 15),
+        (Order::Arrival, close, 1, 2, 55),
+    ];
+    for (order, submitted, first, other, its_start) in cases {
+        let mut planner = Planner::new(&[pool(1)], 10).with_order(order, submitted);
         for (key, duration) in (0..).zip([100, 50, 10]) {
             planner.enqueue(key, need(cpus(8), duration), Time(0));
         }

@@ -158,7 +158,7 @@ impl Proposal {
 
     /// Whether the outcome is that of a job which has yielded to its host's own jobs. Such a run is free of charge.
     pub fn was_evicted(&self, outcome: &Outcome) -> bool {
-        self.yields && outcome.ending == Ending::Preempted && outcome.note.starts_with(Outcome::EVICTED)
+        self.yields && outcome.is_eviction()
     }
 
     /// The time that an outcome takes from budgets and quotas.

@@ -230,7 +230,7 @@ pub enum Wish {
     /// End the contract unless the job has started.
     Withdraw,
     Cancel,
-    /// The same, and give a preemptible job that has started its notice.
+    /// Withdraw a job that has not been launched, and give a preemptible one that has been launched its notice.
     Reclaim,
 }
 

@@ -69,6 +69,12 @@ impl Outcome {
     /// follows from them.
     pub const EVICTED: &str = "its host needed the nodes back";
 
+    /// Whether the host says that it has evicted the job.
+    #[doc(hidden)]
+    pub fn is_eviction(&self) -> bool {
+        self.ending == Ending::Preempted && self.note.starts_with(Self::EVICTED)
+    }
+
     /// An outcome with no usage and no files.
     pub fn bare(ending: Ending, ended: Time, note: &str) -> Self {
         Self {

@@ -25,7 +25,7 @@ use crate::vos::Vos;
 /// queue have not started as the calendar had planned.
 const REENTER: Span = Span::minutes(1);
 
-/// Says whose a booking is. Bookings move up in this order: home jobs first, the short before the long, then guests by their
+/// Says whose a booking is. Bookings move up in this order: home jobs first, as the site's `Order` ranks them, then guests by their
 /// priority, and among equals the oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Holder {
@@ -39,6 +39,10 @@ pub(crate) enum Holder {
 impl Holder {
     pub(crate) fn of(job: &Job) -> Self {
         Self::Job(job.order, job.id)
+    }
+
+    fn submitted(self) -> Time {
+        if let Self::Job(order, _) = self { Job::time_of(order) } else { Time(0) }
     }
 }
 
@@ -62,7 +66,7 @@ pub(crate) struct Capacity {
 }
 
 fn empty_planner(cx: &Context) -> Planner<Holder> {
-    Planner::new(&cx.config.pools, cx.config.plan_depth).with_order(cx.config.order)
+    Planner::new(&cx.config.pools, cx.config.plan_depth).with_order(cx.config.order, Holder::submitted)
 }
 
 impl Capacity {

@@ -132,7 +132,11 @@ pub enum Output {
     Launch(Launch),
     /// Stop the contract's job, but only if it has not started.
     Withdraw(Hash),
-    Stop(Hash),
+    /// End the contract's job. The wrapper of a job that yields takes that for an eviction, unless the job is withdrawn first.
+    Stop {
+        contract: Hash,
+        withdraws_first: bool,
+    },
     /// Take the script of this job, which is over, out of Slurm's queue.
     Discard(Box<Job>),
     /// Bring home the outcome's files and deliver them, trying until [`Output::Abandon`].

@@ -181,7 +181,10 @@ impl Jobs {
             }
             (JobState::Waiting, Some(_), _) => base.cx.note(Fact::CoallocationWaits(id)),
             (_, Some(_), _) => base.cx.wake(Timer::Coallocation(id)),
-            (JobState::Waiting, None, _) => self.wait_again(base, id, Time(0)),
+            (JobState::Waiting, None, _) => {
+                self.wait_again(base, id, Time(0));
+                self.restore_pause(base, id);
+            }
             (_, None, Some(Attempt { contract, .. })) => {
                 consumer.claim(*contract, Owner::Attempt(job.task.clone()));
                 if base.contracts.is_unended(*contract) {
@@ -234,7 +237,7 @@ impl Jobs {
             let request = Request { user: proposal.user.clone(), ..request };
             let job = self.new_job(&base.cx, proposal.job, request, Task::default());
             let (submitted, state) = (permit.issued, JobState::Lost(base.cx.now));
-            Job { order: order_at(submitted), submitted, state, is_doubted: true, ..job }
+            Job { order: Job::order_at(submitted), submitted, state, is_doubted: true, ..job }
         });
         if !job.is_doubted || job.role != Role::Single || job.next_attempt() > permit.attempt {
             return;
@@ -374,12 +377,6 @@ fn drop_results(cx: &mut Context, job: &Job) {
             position: job.place().map(|place| place.position),
         });
     }
-}
-
-/// The least order of a job that is submitted at this time. Orders are tied to the clock, so that they keep rising after a
-/// restart that finds no live job.
-fn order_at(time: Time) -> u64 {
-    time.0 << 12
 }
 
 /// Returns the time at which a job that begins to wait now fails if it is still waiting.

@@ -67,7 +67,7 @@ pub use records::{
     CoallocationSpec, Condition, Delivery, Dependency, Drain, Drawn, Entry, Grouping, HostedReservation,
     Issued, Job, JobState, Lines, Origin, PartnerBalance, Peer, Personal, Record, Recovery, Request, Reserve,
     Role, Saving, SlurmId, Spent, Stage, Stance, SubJob, Subleased, TaskCounts, TaskPlace, WriteOff,
-    may_be_bundle, task_id,
+    is_bundle, task_id,
 };
 pub use router::command;
 pub use site::Site;

@@ -20,9 +20,9 @@ use intertie_protocol::{
 use serde::{Deserialize, Serialize};
 
 pub use self::array::{
-    Array, ArraySpec, Bundled, Grouping, Lines, TaskCounts, TaskPlace, may_be_bundle, task_id,
+    Array, ArraySpec, Bundled, Grouping, Lines, TaskCounts, TaskPlace, is_bundle, task_id,
 };
-pub(crate) use self::array::{Mark, marked, possible_arrays, with_line};
+pub(crate) use self::array::{Mark, bundle_id, marked, possible_arrays, with_line};
 pub use self::coallocation::{Coallocation, CoallocationSpec, Reserve, SubJob};
 pub use self::dependency::{Condition, Dependency};
 pub use self::entry::Entry;

@@ -264,6 +264,12 @@ pub(super) fn rejected(site: &Site, rejection: Rejection, refused: &str) -> Fail
         {
             Failure::refused_by(site, "the job could never start", refusals)
         }
+        // A quota holds at every site, so it would not help to make the job portable.
+        Rejection::Refused(refusals)
+            if refusals.iter().any(|(_, refusal)| refusal.rule.starts_with("quota.")) =>
+        {
+            Failure::refused_by(site, REFUSED, refusals)
+        }
         Rejection::Refused(refusals) => Failure::refused_by(site, refused, refusals),
     }
 }

@@ -252,6 +252,8 @@ pub(super) struct Resume {
     /// Take back the maintenance that lies ahead, in place of ending what is in force.
     #[serde(default)]
     planned: bool,
+    /// Take back only the maintenance that begins then.
+    from: Option<jiff::Timestamp>,
 }
 
 pub(super) async fn resume(
@@ -259,12 +261,20 @@ pub(super) async fn resume(
     caller: Who,
     Given(asked): Given<Resume>,
 ) -> Answer<Vec<DrainView>> {
-    let words = (scope(&asked.pool), if asked.planned { "planned maintenance" } else { "" }.into());
+    let (planned, from) = (asked.planned, asked.from.map(instant));
+    let which = from.map(|from| format!(" from {from:.0}")).unwrap_or_default();
+    let words = (scope(&asked.pool), format!("{}{which}", if planned { "planned maintenance" } else { "" }));
     let resume = move |site: &mut Site| {
+        let before = site.drains().len();
         site.execute(
             now(),
-            command::Resume { pool: pool_named(site, asked.pool.as_deref())?, planned: asked.planned },
+            command::Resume { pool: pool_named(site, asked.pool.as_deref())?, planned, from },
         );
+        if from.is_some() && site.drains().len() == before {
+            return Err(Failure::missing(format!(
+                "no such maintenance is planned{which}; see `intertie status`"
+            )));
+        }
         Ok(Json(drains(site)))
     };
     audit::change(&daemon, (&caller, "site.resume"), |_| words, resume).await

@@ -32,6 +32,9 @@ pub(super) struct Resume {
     /// Take back the maintenance that has not begun, and leave what is in force
     #[arg(long)]
     planned: bool,
+    /// Take back only the maintenance that begins then
+    #[arg(long, value_name = "TIME", requires = "planned")]
+    from: Option<Moment>,
 }
 
 /// Lists the drains that are in force, or with `ahead` the maintenance that has not begun.
@@ -69,9 +72,8 @@ impl Drain {
 
 impl Resume {
     pub(super) fn run(self, client: &Client, screen: Screen) -> Result<()> {
-        show(
-            client.post(&["resume"], &serde_json::json!({ "pool": self.pool, "planned": self.planned }))?,
-            screen,
-        )
+        let from = self.from.map(|moment| moment.0);
+        let asked = serde_json::json!({ "pool": self.pool, "planned": self.planned, "from": from });
+        show(client.post(&["resume"], &asked)?, screen)
     }
 }

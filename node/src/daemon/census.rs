@@ -53,7 +53,8 @@ impl Daemon {
                 }
             };
             store.contracts_after(None).for_each(|contract| see(&contract));
-            let is_whole = each_archived((&folder, store, &archived), during.start, see).is_ok();
+            let has_archives = each_archived((&folder, store, &archived), during.start, see).is_ok();
+            let is_whole = has_archives && count.is_exact;
             (count.into_rows(me), is_whole)
         };
         let (rows, is_whole) = self.scan(count).await.unwrap_or_default();

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use intertie_protocol::{Hash, JobId, Refusal, SiteId, Wish};
+use intertie_protocol::{Hash, JobId, Refusal, SiteId};
 use tokio::sync::{broadcast, watch};
 use tokio::task::AbortHandle;
 
 use super::{Daemon, Results};
-use intertie_core::{Availability, Effects, Entry, Event, Output, Record};
+use intertie_core::{Availability, Effects, Event, Output, Record};
 
 /// News for API calls that are waiting.
 #[derive(Clone, Debug)]
@@ -176,10 +176,8 @@ impl Daemon {
             Output::Withdraw(contract) => {
                 drop(tokio::spawn(async move { daemon.backend.stop(contract, false).await }))
             }
-            Output::Stop(contract) => drop(tokio::spawn(async move {
-                // The wrapper of a job that yields takes a stop for an eviction, unless the job has been withdrawn first.
-                let is_unwanted = |entry: Entry| entry.contract.proposal.yields && entry.wish == Wish::Cancel;
-                if daemon.engine.query(move |site| site.entry(contract).is_some_and(is_unwanted)).await {
+            Output::Stop { contract, withdraws_first } => drop(tokio::spawn(async move {
+                if withdraws_first {
                     daemon.backend.stop(contract, false).await;
                 }
                 daemon.backend.stop(contract, true).await

@@ -52,6 +52,8 @@ fn a_job_as_large_as_the_quota_runs_at_any_site_and_only_its_cpus_move() {
     east.say("quota floor atlas cpus=2").refused(&["more than the 4 CPUs"]);
     east.say("quota floor atlas cpus=1").ok();
     east.say("run --vo atlas --cpus 3 -- true").refused(&["keep a floor of 2 CPUs"]);
+    let bound = east.say("run --home --vo atlas --cpus 3 -- true");
+    assert!(bound.stderr.contains("floor") && !bound.stderr.contains("--portable"), "{}", bound.stderr);
     east.say("run --vo atlas --cpus 2 -- true").ok();
 }
 
@@ -118,6 +120,24 @@ fn usage_counts_each_task_and_split_job_once_and_includes_a_site_that_has_been_r
 }
 
 #[test]
+fn usage_counts_the_tasks_of_a_running_bundle_and_warns_of_one_that_only_a_partner_remembers() {
+    let [mut north, south] = ["north", "south"].map(|name| Site::serving(&format!("{name} --cpus 2")));
+    south.lend("cpus=2", &north);
+    let array = north.submit("--at south --array 1-300 -- test $SLURM_ARRAY_TASK_ID != 200 || sleep 600");
+    until(|| north.json("vo usage north")["rows"][0]["jobs"] == 300);
+    north.say(&format!("job cancel {array}")).ok();
+    north.say(&format!("job wait {array}"));
+    assert_eq!(north.json("vo usage north")["missing"], json!([]));
+
+    north.end(Signal::KILL);
+    north.shell("mv site gone; mkdir site; mv gone/keys site");
+    north.say("init north --cpus 2 --isolation none --listen 127.0.0.1:0").ok();
+    north.say(&format!("restore --from-partners --call {}", south.address())).ok();
+    north.start();
+    until(|| north.json("vo usage north")["missing"] == json!(["north"]));
+}
+
+#[test]
 fn a_large_vo_is_applied_from_a_file_in_one_version_and_a_second_apply_changes_nothing() {
     let [north, south, _east] = three_homes();
     let mut file = south.say("vo export atlas").ok();
@@ -165,6 +185,8 @@ fn a_large_vo_is_applied_from_a_file_in_one_version_and_a_second_apply_changes_n
     std::fs::write(south.home().join("deep.toml"), "name = 'cms'\n[[group]]\npath = 'cms/1/2/3/4/5/6/7/8/9'")
         .unwrap();
     south.say("vo apply deep.toml").refused(&["8 deep"]);
+    std::fs::write(south.home().join("bare.toml"), "name = 'atlas'\n[[group]]\npath = '/atlas'").unwrap();
+    south.say("vo apply bare.toml").refused(&["no manager"]);
     std::fs::write(
         south.home().join("cms.toml"),
         "name = 'cms'\n[[group]]\npath = 'CMS/a/b'\nmembers = ['ada']",

@@ -16,6 +16,7 @@ read next sum < .checkpoint || { next=1; sum=0; }
 ticket=$(ls tickets | head -1); rm tickets/$ticket
 echo $INTERTIE_SITE > began-at-$next
 echo $ticket >> ~/.tickets
+mkdir ~/.cache || exit 9; touch ~/.cache/locked; chmod 0 ~/.cache/locked
 for ((; next <= 1000; next++)); do
     if grep -qx $next stops; then sed -i /^$next$/d stops; echo waits at $next; while :; do sleep 0.05; done; fi
     sum=$((sum + next))
@@ -133,7 +134,7 @@ fn the_recipe_for_lending_idle_nodes_can_be_followed() {
 }
 
 /// Has a job that was given straight to Slurm take the place of a guest, and returns the guest's partition, QOS and last state.
-fn yield_to_slurm(cluster: &Cluster) -> String {
+fn yield_to_slurm(cluster: &Cluster, names_node: bool) -> String {
     let (north, south) = (Site::serving("north --cpus 2"), cluster.site("south", ""));
     make_opportunistic(&south);
     south.lend("unlimited", &north);
@@ -141,7 +142,9 @@ fn yield_to_slurm(cluster: &Cluster) -> String {
     let job = submit_sums(&north, "300\\n");
     assert_eq!(await_stop(&north, &job, 300), "south");
     let guest = cluster.sh("squeue -ah -t running -o %i");
-    cluster.sh("timeout 100 srun --exclusive true");
+    let named =
+        if names_node { format!("-w {}", cluster.sh("squeue -ah -t running -o %N")) } else { String::new() };
+    cluster.sh(&format!("timeout 100 srun --exclusive {named} true"));
     north.say(&format!("job cancel {blocker}")).ok();
     north.say(&format!("job wait {job}")).ok();
     assert_eq!(files(&north), "began-at-1:south\nbegan-at-300:north\nsum:500500 a b\n");
@@ -151,14 +154,20 @@ fn yield_to_slurm(cluster: &Cluster) -> String {
 #[test]
 fn a_guest_yields_to_a_job_that_waits_in_slurms_queue() {
     let Some(cluster) = Layout::of(&[NODE], "").start() else { return };
-    assert!(yield_to_slurm(&cluster).starts_with("main "));
+    assert!(yield_to_slurm(&cluster, false).starts_with("main "));
+}
+
+#[test]
+fn a_guest_yields_to_a_job_that_names_its_node_although_another_node_is_free() {
+    let Some(cluster) = Layout::of(&[NODE, NODE], "").start() else { return };
+    assert!(yield_to_slurm(&cluster, true).starts_with("main "));
 }
 
 #[test]
 fn a_guest_goes_into_a_partition_that_slurm_preempts() {
     let spare = "PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\nPartitionName=spare Nodes=ALL PriorityTier=1";
     let Some(cluster) = Layout::of(&[NODE], "PriorityTier=2").with(spare).start() else { return };
-    assert!(yield_to_slurm(&cluster).starts_with("spare "));
+    assert!(yield_to_slurm(&cluster, false).starts_with("spare "));
 }
 
 #[test]
@@ -167,5 +176,5 @@ fn a_guest_gets_a_qos_that_slurm_preempts() {
     let Some(cluster) = layout.accounted("nobody:visitors").start() else { return };
     cluster.sh("sacctmgr -i add qos spare; sacctmgr -i modify qos normal set Preempt=spare");
     cluster.sh("sacctmgr -i modify account root,visitors set qos+=spare");
-    assert_eq!(yield_to_slurm(&cluster), "main spare");
+    assert_eq!(yield_to_slurm(&cluster, false), "main spare");
 }

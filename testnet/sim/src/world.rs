@@ -483,7 +483,7 @@ impl<O: Observer> World<O> {
             Output::Judge(question) => self.soon(site, Happening::Chore(Chore::Judge(question.into()))),
             Output::Reserve(proposal, _) => self.soon(site, Happening::Chore(Chore::Reserve(proposal.id()))),
             Output::Withdraw(contract) => self.soon(site, Happening::Chore(Chore::Withdraw(contract))),
-            Output::Stop(contract) => self.soon(site, Happening::Chore(Chore::Stop(contract))),
+            Output::Stop { contract, .. } => self.soon(site, Happening::Chore(Chore::Stop(contract))),
             Output::Purge(contract) => self.soon(site, Happening::Chore(Chore::Purge(contract))),
         }
     }

@@ -11,6 +11,7 @@ use super::results::{Fate, Stay, Trace, arrivals};
 use super::setting::Setting;
 use crate::workload::Workload;
 
+/// `order` is one that does not ask when a job was submitted.
 pub(super) fn play(setting: &Setting, workloads: &[Workload], order: Order, mut tick: impl FnMut()) -> Trace {
     let owned = setting
         .sites
@@ -19,7 +20,7 @@ pub(super) fn play(setting: &Setting, workloads: &[Workload], order: Order, mut 
         .flat_map(|(index, site)| site.policy.pools.iter().map(move |pool| (index, pool.clone())));
     let (owners, pools): (Vec<_>, Vec<_>) = owned.unzip();
     let depth = setting.sites.iter().map(|site| site.policy.plan_depth).sum();
-    let mut planner = Planner::new(&pools, depth).with_order(order);
+    let mut planner = Planner::new(&pools, depth).with_order(order, |_| Time(0));
     let mut trace = Trace::new(setting.sites.len(), arrivals(workloads));
     let mut ends: BTreeSet<(Time, usize)> = BTreeSet::new();
     let (mut now, mut next, speed) = (Time(0), 0, setting.speed());

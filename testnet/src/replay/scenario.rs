@@ -182,9 +182,10 @@ impl FromStr for Ordering {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.to_ascii_lowercase().as_str() {
+            "aged" => Ok(Self(Order::Aged)),
             "shortest" => Ok(Self(Order::Shortest)),
             "arrival" => Ok(Self(Order::Arrival)),
-            _ => Err(format!("{text:?} is not shortest or arrival")),
+            _ => Err(format!("{text:?} is not aged, shortest or arrival")),
         }
     }
 }

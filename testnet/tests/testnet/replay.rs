@@ -163,7 +163,7 @@ fn a_mistake_in_a_scenario_is_named() {
         ("[[failure]]\nsite = 'far'\nkind = 'power'\nat = 1\nfor = 1", "", "no [[site]] has that name"),
         ("log = 'absent.swf'", "", "cannot read the log absent.swf"),
         ("", "--set pool.lend=lots", "cannot set pool.lend"),
-        ("", "--set order=best", "is not shortest or arrival"),
+        ("", "--set order=best", "is not aged, shortest or arrival"),
         ("", "--sweep site.far.cpus=1,2", "one of the sites' names"),
     ];
     for (more, flags, words) in cases {

@@ -23,6 +23,8 @@ pub(super) struct Job {
     pub(super) uid: u32,
     pub(super) partitions: Vec<String>,
     pub(super) nodes: u32,
+    /// The hosts that it has asked for with `--nodelist`, if it waits.
+    pub(super) named_hosts: std::collections::BTreeSet<String>,
     pub(super) account: String,
     pub(super) qos: String,
     pub(super) reason: String,
@@ -129,6 +131,7 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         "Account",
         "QOS",
         "OverSubscribe",
+        "ReqNodes",
         "Name",
     ];
     let job = |[
@@ -154,8 +157,9 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         account,
         qos,
         sharing,
+        named,
         name,
-    ]: [String; 23]| {
+    ]: [String; 24]| {
         let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (Gres::count_gpus(&per_node).saturating_mul(nodes)).max(Gres::count_gpus(&per_job));
@@ -171,6 +175,7 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
             uid,
             partitions: partitions.split(',').map(Into::into).collect(),
             nodes: nodes as u32,
+            named_hosts: contends.then(|| hostlist::expand(&named)).into_iter().flatten().flatten().collect(),
             account,
             qos,
             waits_for_whole_nodes: state == "PENDING" && sharing == "NO",

@@ -163,7 +163,13 @@ fn queued(job: &Job, pools: &[Territory], counts_memory: bool) -> Option<Queued>
         };
         let is_named = pool.partition.as_ref().is_none_or(|name| job.partitions.contains(name));
         let fits = is_named && each.within(pool.node) && nodes <= pool.hosts.len() as u64;
-        fits.then(|| Queued {
+        let named = (0..).zip(&pool.hosts).take_while(|_| !job.named_hosts.is_empty());
+        let named: Vec<u32> =
+            named.filter(|(_, host)| job.named_hosts.contains(*host)).map(|(index, _)| index).collect();
+        // A job that has named all its nodes, and none of this pool, cannot run here.
+        let is_elsewhere = named.is_empty() && job.named_hosts.len() >= job.nodes as usize;
+        (fits && !is_elsewhere).then(|| Queued {
+            nodes: if named.len() as u64 == nodes { named } else { vec![] },
             pool: pool.name.clone(),
             shape: Shape { nodes: nodes as u32, each },
             duration: job.record.limit,

@@ -48,9 +48,17 @@ impl Capacity {
 
     /// Lifts the drains of one pool, or if none is given every drain. With `planned` it takes back the maintenance that lies
     /// ahead, and otherwise it ends what is in force.
-    pub(crate) fn resume(&mut self, cx: &mut Context, pool: Option<&Name>, planned: bool) {
+    pub(crate) fn resume(
+        &mut self,
+        cx: &mut Context,
+        pool: Option<&Name>,
+        planned: bool,
+        from: Option<Time>,
+    ) {
         self.drains.retain(|drain| {
-            pool.is_some() && drain.pool.as_ref() != pool || drain.lies_ahead(cx.now) != planned
+            let is_other = pool.is_some() && drain.pool.as_ref() != pool
+                || from.is_some() && drain.window.as_ref().map(|window| window.start) != from;
+            is_other || drain.lies_ahead(cx.now) != planned
         });
         self.store_drains(cx);
     }

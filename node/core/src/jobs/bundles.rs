@@ -16,8 +16,7 @@ use crate::eligibility::Eligibility;
 use crate::ids::ContractId;
 use crate::interface::{Arrival, Output};
 use crate::records::{
-    Array, Attempt, Binding, Bundled, Grouping, Job, JobState, Lines, Mark, Record, Request, marked,
-    with_line,
+    Array, Attempt, Binding, Bundled, Grouping, Job, JobState, Lines, Record, Request, bundle_id, with_line,
 };
 use crate::timers::Timer;
 
@@ -155,7 +154,7 @@ impl Jobs {
         };
         own.bundles += 1;
         let unique = JobId(Hash::of(&codec::encode(&(array, own.bundles))).0);
-        let id = marked(unique, own.spec.series.first + first, Mark::Bundle);
+        let id = bundle_id(unique, own.spec.series.first + first);
         let bundled = Bundled { array, positions, cancelled: vec![], is_closed: false };
         let job = Job {
             order: self.job(array).order,
@@ -386,7 +385,7 @@ impl Jobs {
             is_live && own.ending == Ending::NotStarted || reruns && is_cut_short(own)
         });
         if let Some(attempt) = &attempt {
-            let ran = over.iter().filter(|(_, (own, _))| own.started.is_some()).count();
+            let ran = over.iter().filter(|(_, (own, _))| own.ending != Ending::NotStarted).count();
             base.cx.write(Record::TasksRun(attempt.contract, ran as u32));
         }
         // A host that keeps starting nothing would be sent the same members for ever.

@@ -1,6 +1,6 @@
 //! A job that has lost its place in an opportunistic pool. It goes on elsewhere, with the files that it had written.
 
-use intertie_protocol::{Extra, Feature, JobId, Outcome, Refusal, RuleName, Span};
+use intertie_protocol::{Extra, Feature, JobId, Outcome, Refusal, RuleName, Span, Time};
 
 use super::{Jobs, wait_ends};
 use crate::base::Base;
@@ -30,6 +30,11 @@ pub(super) fn spare(base: &Base, job: &Job, eligible: &mut Eligibility) {
         eligible.refusals.extend(unsafe_pools.iter().map(|pool| (pool.host, refusal.clone())));
         eligible.away = safe;
     }
+}
+
+/// The outcome of the job's last attempt, if that was an eviction.
+fn last_eviction(job: &Job) -> Option<&Outcome> {
+    job.attempt.as_ref()?.outcome.as_ref().filter(|outcome| outcome.is_eviction())
 }
 
 impl Jobs {
@@ -80,24 +85,33 @@ impl Jobs {
 
     fn go_on(&mut self, base: &mut Base, consumer: &mut Consumer, id: JobId) {
         let job = self.job(id);
-        let attempt = job.attempt.as_ref().expect("it has had an attempt");
-        let was_evicted =
-            attempt.outcome.as_ref().is_some_and(|outcome| outcome.note.starts_with(Outcome::EVICTED));
-        let ends = (attempt.provider, attempt.site);
-        let pause = (PAUSES.0 * (1 << job.evictions.saturating_sub(1).min(6))).min(PAUSES.1);
-        if was_evicted || job.is_resuming {
-            let until = base.cx.now + pause;
+        if last_eviction(job).is_some() || job.is_resuming {
             self.let_wait(base, consumer, id);
-            self.avoid(
-                &mut base.cx,
-                id,
-                ends,
-                Refusal::later(RuleName::SiteAttempt, "the job keeps away from it for a while", Some(until)),
-                pause,
-            );
+            self.keep_away(base, id, base.cx.now);
         } else {
             self.deferred.remove(&id);
             self.give_way(base, id);
+        }
+    }
+
+    /// Takes up the pause of an evicted job again at start-up.
+    pub(super) fn restore_pause(&mut self, base: &mut Base, id: JobId) {
+        if let Some(outcome) = last_eviction(self.job(id)) {
+            self.keep_away(base, id, outcome.ended.min(base.cx.now));
+        }
+    }
+
+    /// Keeps a waiting job away from its last host, for a pause that has begun at `since`.
+    fn keep_away(&mut self, base: &mut Base, id: JobId, since: Time) {
+        let job = self.job(id);
+        let attempt = job.attempt.as_ref().expect("it has had an attempt");
+        let ends = (attempt.provider, attempt.site);
+        let until = since + (PAUSES.0 * (1 << job.evictions.saturating_sub(1).min(6))).min(PAUSES.1);
+        if until > base.cx.now {
+            let refusal =
+                Refusal::later(RuleName::SiteAttempt, "the job keeps away from it for a while", Some(until));
+            let pause = until - base.cx.now;
+            self.avoid(&mut base.cx, id, ends, refusal, pause);
         }
     }
 }

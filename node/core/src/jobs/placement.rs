@@ -99,11 +99,11 @@ impl Jobs {
 
     /// Shorter jobs may pass only a job that can run at home, since its place there bounds its wait. A job that was
     /// taken out of a queue for the sake of a partner's room must not lose that room either.
-    fn rank_for_offers(&self, base: &Base, id: JobId, waiting: &Waiting) -> Span {
+    fn rank_for_offers(&self, base: &Base, id: JobId, waiting: &Waiting) -> Time {
         if waiting.home.is_empty() || self.vain_moves.contains_key(&id) {
-            return Span::ZERO;
+            return Time(0);
         }
-        base.cx.config.order.rank(self.job(id).request.duration)
+        base.cx.config.order.rank(Job::time_of(waiting.order), self.job(id).request.duration)
     }
 
     fn place(&mut self, base: &mut Base, links: &Links, consumer: &mut Consumer, id: JobId) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Fit, Rank, fair_order};
-use intertie_protocol::{Amount, JobId, Refusal, SiteId, Span, Time, VoId};
+use intertie_protocol::{Amount, JobId, Refusal, SiteId, Time, VoId};
 
 use super::Jobs;
 use crate::base::Base;
@@ -259,7 +259,7 @@ impl WaitingJobs {
     pub(super) fn in_turn_for_partners(
         &self,
         base: &Base,
-        rank: impl Fn(JobId, &Waiting) -> Span,
+        rank: impl Fn(JobId, &Waiting) -> Time,
     ) -> Vec<JobId> {
         let lanes = self.lanes().filter(|lane| matches!(lane, Lane::Away(_)));
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();

@@ -8,7 +8,7 @@ use intertie_protocol::{
 use intertie_slurm_syntax::array::first_number;
 
 use super::dependencies::is_left_to_tasks;
-use super::{Jobs, order_at, wait_ends};
+use super::{Jobs, wait_ends};
 use crate::base::Base;
 use crate::config::SiteConfig;
 use crate::consumer::Consumer;
@@ -74,14 +74,8 @@ impl Jobs {
             None => plain,
         };
         if let Some(job) = self.stored(cx, id).or_else(|| (id != plain).then(|| self.stored(cx, plain))?) {
-            // The results of its parents, or the files with which it was evicted, may have been added to the first job since.
-            let is_gathered = !job.lacks_results
-                && request.dependency.as_ref().is_some_and(|one| !one.sources.is_empty())
-                || request.rerun && job.request.features.contains(&Feature::Eviction);
             let mut line_of = self.lines_of(cx, &job);
-            let is_same = (essence(&job.request) == essence(&request)
-                && *job.task == Task { salt: job.task.salt, ..task.clone() }
-                || is_gathered && job.task.command == task.command)
+            let is_same = was_submitted_as(&job, &request, &task)
                 && job.array().map(|own| &own.spec) == array.as_ref()
                 && (0..).zip(lines).all(|(position, line)| line_of(position).as_ref() == Some(line));
             return if is_same || job.is_doubted {
@@ -105,7 +99,7 @@ impl Jobs {
             .check_disk()
             .and_then(|()| self.check_counts(&cx.config, &request.user, also_waiting + more as usize));
         has_room.map_err(|refusal| Rejection::Refused(vec![(cx.me, refusal)]))?;
-        self.last_order = (self.last_order + 1).max(order_at(cx.now));
+        self.last_order = (self.last_order + 1).max(Job::order_at(cx.now));
         let mut job = self.new_job(cx, id, request, task);
         if let Some(spec) = array {
             (job.role, job.batch_id, job.grouping) =
@@ -210,6 +204,17 @@ impl Jobs {
 fn numbered(id: JobId, number: u32) -> JobId {
     let letter = char::from(b'a' + id.0[4] % 6);
     format!("{number:09}{letter}{}", &id.to_string()[10..]).parse().unwrap_or(id)
+}
+
+/// Whether a job was made from this request and task. The results of its parents, or the files with which it was evicted, may
+/// have been added to its inputs since, together with the features that those need.
+fn was_submitted_as(job: &Job, request: &Request, task: &Task) -> bool {
+    let first = Request { inputs: job.own_inputs, features: request.features.clone(), ..job.request.clone() };
+    let plain = |task: &Task| {
+        let extras = task.extras.iter().filter(|extra| **extra != Extra::Links).cloned().collect();
+        Task { salt: job.task.salt, extras, ..task.clone() }
+    };
+    essence(&first) == essence(request) && plain(&job.task) == plain(task)
 }
 
 /// Returns the request without the parts that differ when the same command is repeated later.

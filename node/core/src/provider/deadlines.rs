@@ -4,12 +4,12 @@ use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{Ending, Outcome, Span, Time};
 
 use super::ending::give_up_results;
+use super::launch::stop;
 use super::passages::passage_ends;
 use super::{Launched, Provided, Provider};
 use crate::base::{Base, retained_until};
 use crate::context::Context;
 use crate::ids::ContractId;
-use crate::interface::Output;
 use crate::records::Entry;
 use crate::timers::{Retry, Timer};
 
@@ -72,7 +72,7 @@ impl Provider {
             && let Provided::Launched(job) = &mut self.edit(id).state
         {
             job.is_preempted = true;
-            base.cx.emit(Output::Stop(id));
+            stop(base, id);
         } else if self.contracts[&id].retry.at <= base.cx.now {
             self.report(base, id);
         }
@@ -89,7 +89,7 @@ impl Provider {
             }
             Provided::Launched(Launched { overdue_since: overdue @ None, .. }) => {
                 *overdue = Some(base.cx.now);
-                base.cx.emit(Output::Stop(id));
+                stop(base, id);
             }
             Provided::Launched(_) => {
                 self.close(base, id, Outcome::bare(Ending::Lost, base.cx.now, "the job could not be ended"))

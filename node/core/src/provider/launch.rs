@@ -74,7 +74,7 @@ impl Provider {
         let has_own_account = request.is_some_and(|request| base.vos.has_own_account(request));
         let account = base.vos.run_as(proposal.vo);
         match wish {
-            Wish::Cancel => base.cx.emit(Output::Stop(id)),
+            Wish::Cancel => stop(base, id),
             Wish::Withdraw => base.cx.emit(Output::Withdraw(id)),
             Wish::Run | Wish::Reclaim => {}
         }
@@ -105,4 +105,11 @@ impl Provider {
             self.report(base, id);
         }
     }
+}
+
+/// Has the backend end a job that has been launched.
+pub(super) fn stop(base: &mut Base, id: ContractId) {
+    let entry = base.contracts.entry(id);
+    let withdraws_first = entry.contract.proposal.yields && entry.wish == Wish::Cancel;
+    base.cx.emit(Output::Stop { contract: id, withdraws_first });
 }

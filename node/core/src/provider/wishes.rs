@@ -6,6 +6,7 @@ use intertie_policy::{Bug, is_planted};
 use intertie_protocol::{Message, SiteId, Task, Want, Wish};
 
 use super::fits::holder_of;
+use super::launch::stop;
 use super::{Provided, Provider};
 use crate::base::Base;
 use crate::facts::Fact;
@@ -111,7 +112,7 @@ impl Provider {
         match wish {
             Wish::Cancel if entry.wish != Wish::Cancel => {
                 base.contracts.edit(id).wish = Wish::Cancel;
-                base.cx.emit(Output::Stop(id));
+                stop(base, id);
             }
             Wish::Withdraw
                 if entry.wish == Wish::Run && (is_bundle || self.contracts[&id].state.is_yet_to_start()) =>

@@ -191,9 +191,17 @@ pub(crate) fn marked(id: JobId, number: u32, mark: Mark) -> JobId {
     marked
 }
 
-/// Whether this can be the id of a bundle.
-pub fn may_be_bundle(id: JobId) -> bool {
-    id.0[4] & 0xf == Mark::Bundle as u8
+/// The last bytes of every bundle's id. By them a bundle is known from its contract alone.
+const BUNDLE_TAIL: &[u8; 8] = b"\0bundle\0";
+
+/// The id of a bundle whose first task has this number.
+pub(crate) fn bundle_id(mut unique: JobId, number: u32) -> JobId {
+    unique.0[24..].copy_from_slice(BUNDLE_TAIL);
+    marked(unique, number, Mark::Bundle)
+}
+
+pub fn is_bundle(id: JobId) -> bool {
+    id.0.ends_with(BUNDLE_TAIL)
 }
 
 /// The id of an array's task. `number` is the array's number plus the task's position.

@@ -100,6 +100,20 @@ pub enum Role {
 }
 
 impl Job {
+    /// So many bits of an order tell apart the jobs of one millisecond.
+    const ORDER_BITS: u32 = 12;
+
+    /// The least order of a job that is submitted at this time. Orders are tied to the clock, so that they keep rising after a
+    /// restart that finds no live job.
+    pub(crate) fn order_at(time: Time) -> u64 {
+        time.0 << Self::ORDER_BITS
+    }
+
+    /// The time at which a job with this order was submitted.
+    pub(crate) fn time_of(order: u64) -> Time {
+        Time(order >> Self::ORDER_BITS)
+    }
+
     pub const KIND: u8 = b'j';
     /// The letter for the kind of record that stores a reservation, which is a job without a command.
     pub const RESERVATION: u8 = b'g';

@@ -4,7 +4,7 @@
 use intertie_policy::Deal;
 use intertie_protocol::{
     Edit, Evidence, Hash, Invitation, JobId, Name, Plea, Refusal, RuleName, Signed, SiteId, Sublease, Task,
-    VoId, Wish,
+    Time, VoId, Wish,
 };
 
 use super::facts::hand_out_facts;
@@ -375,10 +375,12 @@ pub struct Resume {
     pub pool: Option<Name>,
     /// Whether it takes back the maintenance that lies ahead, in place of ending what is in force.
     pub planned: bool,
+    /// Takes back only the maintenance that begins then.
+    pub from: Option<Time>,
 }
 
-route! { Resume => (), |Resume { pool, planned }, state| {
-    plan_around(state, |base| base.capacity.resume(&mut base.cx, pool.as_ref(), planned))
+route! { Resume => (), |Resume { pool, planned, from }, state| {
+    plan_around(state, |base| base.capacity.resume(&mut base.cx, pool.as_ref(), planned, from))
 } }
 
 /// Changes the drains. If that changes the maintenance, all that has not started is planned anew, and partners are told.

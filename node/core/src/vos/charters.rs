@@ -1,6 +1,6 @@
 //! How charters are stored, and how they spread.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::Quotas;
 use intertie_protocol::{
@@ -180,8 +180,13 @@ impl Vos {
     /// The sites that are homes of the VO's jobs now, or that this site has seen to be homes at any time from `since` on.
     pub(crate) fn homes_since(&self, vo: VoId, since: Time) -> BTreeSet<SiteId> {
         let Some(known) = self.all.get(&vo) else { return BTreeSet::new() };
-        let former = known.stance.former_homes.iter().filter(|(_, dropped)| *dropped >= since);
-        known.charter().homes().chain(former.map(|(home, _)| *home)).collect()
+        // Release 0.1 noted no former homes, but its keeper has kept the last report of each. A lease is renewed only after
+        // a report, and no later than a lease after it.
+        let lease = known.charter().lease;
+        let reported = known.releases.iter().map(|(home, last)| (*home, last.issued + lease + lease));
+        let dropped: BTreeMap<_, _> = reported.chain(known.stance.former_homes.iter().copied()).collect();
+        let former = dropped.into_iter().filter(|(_, dropped)| *dropped >= since);
+        known.charter().homes().chain(former.map(|(home, _)| home)).collect()
     }
 
     /// Sends all the charters that concern the site.

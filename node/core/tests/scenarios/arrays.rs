@@ -189,7 +189,7 @@ fn cancelling_the_member_that_runs_on_ends_only_that_one() {
     let mut sites = Federation::line(&[0, 1]);
     let array = sites.array(40, |_, _, _| {});
     let launch = sites.start_bundle();
-    let (members, is_stop) = (indices(&launch), |output: &Output| matches!(output, Output::Stop(_)));
+    let (members, is_stop) = (indices(&launch), |output: &Output| matches!(output, Output::Stop { .. }));
     for index in [members[1], members[3]] {
         sites.execute(HOME, Cancel(sites.task(array, index - 1)));
     }

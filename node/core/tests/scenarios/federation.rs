@@ -134,20 +134,25 @@ impl Federation {
     pub(crate) fn line_of(configs: Vec<SiteConfig>) -> Self {
         let mut federation = Self::of_strangers(configs);
         for inviter in 1..federation.members.len() {
-            let mut invite = Invite::simple(Amount::UNLIMITED, Amount::UNLIMITED, [inviter as u8; 16]);
-            (invite.give.transit, invite.take.transit, invite.notice) = (true, true, Span::seconds(30));
-            let invitation = federation.execute(inviter, invite);
-            federation.execute(inviter - 1, Join(invitation)).unwrap();
+            federation.agree(inviter - 1, inviter);
         }
         federation.wait(Span::seconds(5));
         federation
+    }
+
+    /// Gives two linked sites an agreement that lends everything and allows transit.
+    pub(crate) fn agree(&mut self, joiner: usize, inviter: usize) {
+        let mut invite = Invite::simple(Amount::UNLIMITED, Amount::UNLIMITED, [inviter as u8; 16]);
+        (invite.give.transit, invite.take.transit, invite.notice) = (true, true, Span::seconds(30));
+        let invitation = self.execute(inviter, invite);
+        self.execute(joiner, Join(invitation)).unwrap();
     }
 
     /// Sites without agreements. Each has a link to the next.
     pub(crate) fn of_strangers(configs: Vec<SiteConfig>) -> Self {
         let now = Time(1_893_456_000_000);
         let member = |(index, config): (usize, SiteConfig)| {
-            let name: Name = ["north", "south", "east"][index].parse().unwrap();
+            let name: Name = ["north", "south", "east", "west", "up", "down", "far"][index].parse().unwrap();
             let secret = |role: u8| [3 * index as u8 + role; 32];
             let key = RootKey::from_secret(&secret(0)).certify(name.clone(), 1, &secret(1), now);
             let charter = RootKey::from_secret(&secret(2)).sign(Charter::of_site(name, key.site(), now));

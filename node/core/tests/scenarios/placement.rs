@@ -17,34 +17,38 @@ fn agree(sites: &mut Federation, partner: usize, lasts: Option<Span>) {
     sites.wait(Span::seconds(5));
 }
 
-/// Fills the host and the home with a job each, lets a long and then a short job wait, and frees the host. Returns the
-/// limit in minutes of the job that starts there.
-fn first_to_get_the_hosts_room(home: SiteConfig, at_host_only: bool) -> u64 {
+/// Fills the host and the home with a job each, lets a long job and after `gap` a short job wait, and frees the host.
+/// Returns the limit in minutes of the job that starts there.
+fn first_to_get_the_hosts_room(home: SiteConfig, at_host_only: bool, gap: Span) -> u64 {
     let mut sites = Federation::line_of(vec![home, config(1)]);
-    sites.try_submit(HOST, |request| request.duration = Span::hours(1)).unwrap();
+    sites.try_submit(HOST, |request| request.duration = Span::hours(2)).unwrap();
     let running = sites.start(HOST);
-    sites.submit(|request| request.duration = Span::hours(1));
+    sites.submit(|request| request.duration = Span::hours(2));
     sites.start(HOME);
     sites.wait(MOMENT);
     let at = at_host_only.then(|| sites.site(HOST).id());
-    for minutes in [30, 5] {
+    for (minutes, pause) in [(30, gap), (5, MOMENT)] {
         sites.submit(|request| (request.duration, request.at) = (Span::minutes(minutes), at));
+        sites.wait(pause);
     }
-    sites.wait(MOMENT);
     sites.end(HOST, running, Ending::Exited(0));
     sites.wait(MOMENT);
     sites.launches(HOST)[0].proposal.duration.0 / Span::minutes(1).0
 }
 
 #[test]
-fn a_partners_room_goes_to_the_shortest_job_that_has_a_place_at_home() {
-    assert_eq!(first_to_get_the_hosts_room(config(1), false), 5);
-    assert_eq!(first_to_get_the_hosts_room(SiteConfig { order: Order::Arrival, ..config(1) }, false), 30);
+fn a_partners_room_goes_to_a_short_job_unless_a_long_one_has_waited_long_enough() {
+    assert_eq!(first_to_get_the_hosts_room(config(1), false, Span::minutes(49)), 5);
+    assert_eq!(first_to_get_the_hosts_room(config(1), false, Span::minutes(51)), 30);
+    assert_eq!(
+        first_to_get_the_hosts_room(SiteConfig { order: Order::Arrival, ..config(1) }, false, MOMENT),
+        30
+    );
 }
 
 #[test]
 fn a_job_that_cannot_run_at_home_is_not_passed_by_a_shorter_one() {
-    assert_eq!(first_to_get_the_hosts_room(config(1), true), 30);
+    assert_eq!(first_to_get_the_hosts_room(config(1), true, MOMENT), 30);
 }
 
 #[test]

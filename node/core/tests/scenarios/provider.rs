@@ -136,7 +136,7 @@ fn only_the_backend_ends_a_launched_guest_that_is_cancelled() {
     let contract = sites.launched(HOST);
     sites.execute(HOME, Cancel(job));
     sites.wait(Span::minutes(1));
-    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop(_))), 1);
+    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop { .. })), 1);
     assert!(sites.first_outcome(HOST).is_none());
     sites.end(HOST, contract, Ending::Cancelled);
     assert!(matches!(sites.job(job).state, JobState::Cancelled(_)));
@@ -149,9 +149,9 @@ fn an_overdue_job_is_stopped_and_then_given_up() {
     sites.start(HOST);
     sites.loses = |_, _| true;
     sites.wait(SURELY_OVER - MOMENT);
-    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop(_))), 0);
+    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop { .. })), 0);
     sites.wait(MOMENT);
-    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop(_))), 1);
+    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop { .. })), 1);
     sites.wait(Span::minutes(5) - MOMENT);
     assert!(sites.first_outcome(HOST).is_none());
     sites.wait(MOMENT);
@@ -211,9 +211,9 @@ fn an_evicted_guest_has_its_notice_and_is_then_preempted() {
     sites.execute(HOST, End { agreement, evicts: true, reason: String::new() }).unwrap();
     assert!(sites.why_waiting(job).starts_with("it has had its notice"));
     sites.wait(Span::seconds(29));
-    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop(_))), 0);
+    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop { .. })), 0);
     sites.wait(MOMENT);
-    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop(_))), 1);
+    assert_eq!(sites.count(HOST, |output| matches!(output, Output::Stop { .. })), 1);
     sites.end(HOST, contract, Ending::Cancelled);
     assert_eq!(sites.first_outcome(HOME).unwrap().ending, Ending::Preempted);
 }

@@ -356,7 +356,9 @@ impl<W: Write> Packer<'_, W> {
             let name = entry.file_name().to_bytes();
             let inner = path.join(OsStr::from_bytes(name));
             let is_cache = self.is_in_home && name.starts_with(b".") && !self.from_home.starts_with(&inner);
-            if !(matches!(name, b"." | b"..") || is_cache && !self.is_checkpoint) {
+            // A program must be able to do without `~/.cache`, which is often too large to travel.
+            let is_needed = self.is_checkpoint && inner != Path::new(".cache");
+            if !(matches!(name, b"." | b"..") || is_cache && !is_needed) {
                 self.visit(&inner)?;
             }
         }

@@ -287,11 +287,18 @@ fn name_in(file: &VoFile) -> Result<Name, Failure> {
 /// What the file would change, or what it would make of a new VO.
 fn preview(site: &Site, caller: &Caller, file: &VoFile) -> Result<Applied, Failure> {
     if let Some(charter) = subject(site, file)? {
-        return Ok(applied(
-            site,
-            charter.vo(),
-            &difference(site, &opened_for(site, charter, caller)?, file)?,
-        ));
+        let opened = opened_for(site, charter, caller)?;
+        let edits = difference(site, &opened, file)?;
+        let amended = intertie_policy::amend(&opened, &edits, now());
+        if !charter.groups[0].managers.is_empty()
+            && amended.is_ok_and(|new| new.groups[0].managers.is_empty())
+        {
+            return Err(Failure::invalid(format!(
+                "the file would leave the VO with no manager; list one under `managers` of the group {}",
+                charter.groups[0].path
+            )));
+        }
+        return Ok(applied(site, charter.vo(), &edits));
     }
     let (mut fresh, founder) = (
         Charter::new(name_in(file)?, site.id(), now()),

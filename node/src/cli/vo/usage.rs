@@ -69,7 +69,7 @@ impl Usage {
         }
         if !usage.missing.is_empty() {
             tell(&format!(
-                "warning: these sums lack jobs that were submitted at {}, whose figures could not be had",
+                "warning: these sums lack jobs that were submitted at {}, whose figures could not be had in full",
                 usage.missing.join(", ")
             ));
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use intertie_core::{StoreReader, may_be_bundle};
+use intertie_core::{Job, StoreReader, is_bundle};
 use intertie_protocol::{Consumption, Contract, Ending, JobId, SiteId, Tally, Time};
 use intertie_store::Store;
 
@@ -19,12 +19,14 @@ pub(super) struct Count<'a> {
     interrupted: BTreeMap<JobId, Row>,
     /// The jobs that have been counted for a run that may have followed such an end.
     resumed: BTreeSet<JobId>,
+    /// Whether the number of tasks was known for every bundle.
+    pub(super) is_exact: bool,
 }
 
 impl<'a> Count<'a> {
     pub(super) fn new(store: &'a Store, during: Range<Time>) -> Self {
         let (sums, interrupted, resumed) = Default::default();
-        Self { store, during, sums, interrupted, resumed }
+        Self { store, during, sums, interrupted, resumed, is_exact: true }
     }
 
     /// Adds the part of a contract's run that lies within the time that is asked about.
@@ -47,10 +49,15 @@ impl<'a> Count<'a> {
         if proposal.is_reservation() || permit.is_some_and(|permit| permit.rank > 0) {
             return 0;
         }
-        if may_be_bundle(proposal.job)
-            && let Some(tasks) = self.store.tasks_run(contract.id())
-        {
-            return tasks.into();
+        if is_bundle(proposal.job) {
+            let running = || {
+                let job = self.store.job(proposal.job).filter(Job::is_live)?;
+                Some(job.bundle()?.positions.len() as u64)
+            };
+            // A bundle that has come back from a partner's ledger has neither, since its contract does not list its tasks.
+            let tasks = self.store.tasks_run(contract.id()).map(u64::from).or_else(running);
+            self.is_exact &= tasks.is_some();
+            return tasks.unwrap_or(1);
         }
         let whole = proposal.appointment.as_ref().and_then(|_| self.store.job(proposal.job)?.part_of());
         let job = whole.unwrap_or(proposal.job);

@@ -149,7 +149,7 @@ impl History {
             Fact::Spoke(Output::Launch(launch)) => {
                 format!("launches contract {}", launch.proposal.id().short())
             }
-            Fact::Spoke(Output::Stop(contract)) => format!("stops contract {}", contract.short()),
+            Fact::Spoke(Output::Stop { contract, .. }) => format!("stops contract {}", contract.short()),
             Fact::Spoke(Output::Purge(contract)) => format!("purges contract {}", contract.short()),
             Fact::Spoke(Output::Withdraw(contract)) => format!("withdraws contract {}", contract.short()),
             Fact::Reserved(contract) => format!("reserves nodes for contract {}", contract.short()),

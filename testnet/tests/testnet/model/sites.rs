@@ -279,7 +279,7 @@ impl Sites {
                 Due::Chore(site, launch.proposal.id(), chore)
             }
             Output::Withdraw(contract) => Due::Chore(site, contract, Chore::Withdraw),
-            Output::Stop(contract) => Due::Chore(site, contract, Chore::Stop),
+            Output::Stop { contract, .. } => Due::Chore(site, contract, Chore::Stop),
             Output::Purge(contract) => Due::Chore(site, contract, Chore::Purge),
             Output::RolledBack(..) => panic!("a whole store is taken for rolled back"),
             _ => return None,
