@@ -58,9 +58,9 @@ fn partners_see_maintenance_ahead_and_send_only_what_ends_before_it() {
         start.is_string() && crate::reservations::instant(&start) > in_minutes(85)
     });
     assert_eq!(south.list("explain --time 40m --at south")[0]["fits"], "later");
-    south.say("drain --from 2035-03-01T08:00 --until 2035-03-01T18:00").ok();
+    south.say("drain --from 2035-03-01T08:00:00.25Z --until 2035-03-02").ok();
     south.say("resume --planned --from 2035-03-01T09:00").refused(&["no such maintenance"]);
-    let left = south.list("resume --planned --from 2035-03-01T08:00");
+    let left = south.list("resume --planned --from 2035-03-01T08:00:00Z");
     assert!(left.len() == 1 && !left[0]["from"].to_string().contains("2035"), "{left:?}");
     assert_eq!(south.json("resume --planned"), json!([]));
     assert_eq!(north.json(&format!("job wait {long}"))["state"], "done");

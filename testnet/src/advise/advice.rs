@@ -38,7 +38,8 @@ pub(super) fn judge<'a>(
     tolerated_s: f64,
 ) -> Vec<Tried> {
     let by_harm = |one: &&FirstSite, other: &&FirstSite| {
-        one.unfinished.cmp(&other.unfinished).then(one.mean_wait_s.total_cmp(&other.mean_wait_s))
+        let loses_jobs = |draw: &FirstSite| draw.unfinished > alone.unfinished;
+        loses_jobs(one).cmp(&loses_jobs(other)).then(one.mean_wait_s.total_cmp(&other.mean_wait_s))
     };
     let worst = |(setting, draws): (_, &[FirstSite])| {
         let figures = draws.iter().max_by(by_harm)?.clone();
@@ -121,6 +122,7 @@ impl Advice<'_> {
                     "recommended"
                 }
                 true => "tolerable",
+                false if one.figures.unfinished > self.alone.unfinished => "leaves jobs unfinished",
                 false if one.cost_s <= self.tolerated_s => "not to be relied on",
                 false => "costs too much",
             };
@@ -141,7 +143,7 @@ impl Advice<'_> {
         let (Tried { setting, .. }, tolerated) = (best, duration(self.tolerated_s));
         let reason = if best.useful_hours() > 0.0 {
             format!(
-                "It lends {:.0} useful CPU-hours, the most of all settings that add at most {tolerated} to your users' mean wait.",
+                "It lends {:.0} useful CPU-hours, the most of the tolerable settings. Those add at most {tolerated} to your users' mean wait.",
                 best.useful_hours()
             )
         } else {

@@ -56,8 +56,11 @@ impl Capacity {
         from: Option<Time>,
     ) {
         self.drains.retain(|drain| {
+            // Times are shown to the second.
+            let second = |time: Time| time.0 / 1000;
+            let begins = drain.window.as_ref().map(|window| second(window.start));
             let is_other = pool.is_some() && drain.pool.as_ref() != pool
-                || from.is_some() && drain.window.as_ref().map(|window| window.start) != from;
+                || from.is_some_and(|from| begins != Some(second(from)));
             is_other || drain.lies_ahead(cx.now) != planned
         });
         self.store_drains(cx);

@@ -369,6 +369,7 @@ impl Jobs {
         let (attempt, is_live) = (job.attempt.clone(), job.is_live());
         let ending = if outcome.ending == Ending::NotStarted { Ending::NotStarted } else { Ending::Lost };
         let unknown = Outcome::bare(ending, outcome.ended, files.as_ref().err().unwrap_or(&outcome.note));
+        let has_journal = files.as_ref().is_ok_and(|files| !files.members.is_empty());
         let results = files
             .unwrap_or_default()
             .members
@@ -384,8 +385,9 @@ impl Jobs {
         let (back, over): (Vec<_>, Vec<_>) = members.into_iter().partition(|(_, (own, _))| {
             is_live && own.ending == Ending::NotStarted || reruns && is_cut_short(own)
         });
-        if let Some(attempt) = &attempt {
-            let ran = over.iter().filter(|(_, (own, _))| own.ending != Ending::NotStarted).count();
+        // Without the journal nobody knows how many have run, so no number is kept.
+        if let Some(attempt) = attempt.as_ref().filter(|_| has_journal || over.is_empty()) {
+            let ran = over.iter().filter(|(_, (own, _))| own.started.is_some()).count();
             base.cx.write(Record::TasksRun(attempt.contract, ran as u32));
         }
         // A host that keeps starting nothing would be sent the same members for ever.

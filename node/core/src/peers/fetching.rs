@@ -116,7 +116,9 @@ impl Peers {
         self.fetching.next_walk = cx.now + Span(all.len() as u64 / WALKED_IN_A_MILLISECOND);
         all.retain(|site, Wanted { asked, holders }| {
             let over = asked.take_if(|(holder, _, until)| *until <= cx.now || !self.spreading.asks(*holder));
-            if let Some((holder, ..)) = over.filter(|(_, rank, _)| self.rank_of(*site) < Some(*rank)) {
+            // A holder with the default rank was only guessed, and has told of nothing.
+            let is_broken = |rank: Rank| rank != Rank::default() && self.rank_of(*site) < Some(rank);
+            if let Some((holder, ..)) = over.filter(|(_, rank, _)| is_broken(*rank)) {
                 doubted.insert(holder, cx.now + DOUBTED_FOR);
             }
             holders

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::Quotas;
 use intertie_protocol::{
-    Charter, Feature, Message, Proposal, Refusal, RootKey, RuleName, Signed, SiteId, Time, VoId,
+    Charter, Feature, Message, Proposal, Refusal, RootKey, RuleName, Signed, SiteId, Span, Time, VoId,
 };
 
 use super::{MOST_VOS, Vo, Vos, secret_for};
@@ -181,8 +181,8 @@ impl Vos {
     pub(crate) fn homes_since(&self, vo: VoId, since: Time) -> BTreeSet<SiteId> {
         let Some(known) = self.all.get(&vo) else { return BTreeSet::new() };
         // Release 0.1 noted no former homes, but its keeper has kept the last report of each. A lease is renewed only after
-        // a report, and no later than a lease after it.
-        let lease = known.charter().lease;
+        // a report, and no later than a lease after it. The lease may have been shortened since, from its usual 30 days.
+        let lease = known.charter().lease.max(Span::days(30));
         let reported = known.releases.iter().map(|(home, last)| (*home, last.issued + lease + lease));
         let dropped: BTreeMap<_, _> = reported.chain(known.stance.former_homes.iter().copied()).collect();
         let former = dropped.into_iter().filter(|(_, dropped)| *dropped >= since);

@@ -54,7 +54,7 @@ impl<'a> Count<'a> {
                 let job = self.store.job(proposal.job).filter(Job::is_live)?;
                 Some(job.bundle()?.positions.len() as u64)
             };
-            // A bundle that has come back from a partner's ledger has neither, since its contract does not list its tasks.
+            // A bundle has neither if its journal was lost, or if it has come back from a partner's ledger.
             let tasks = self.store.tasks_run(contract.id()).map(u64::from).or_else(running);
             self.is_exact &= tasks.is_some();
             return tasks.unwrap_or(1);
