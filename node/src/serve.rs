@@ -22,6 +22,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LEAST_ROOM: u64 = 4 << 20;
 
 pub(crate) fn serve(folder: &Folder) -> Result<()> {
+    share_one_heap();
     folder.require_site()?;
     anyhow::ensure!(
         folder.config().exists(),
@@ -43,6 +44,18 @@ pub(crate) fn serve(folder: &Folder) -> Result<()> {
     runtime.shutdown_background();
     finish_log();
     result
+}
+
+/// By default glibc gives each thread a heap of its own, and memory that is freed in one heap is not used for another.
+/// Any thread may fill the store's cache, so in time every heap would grow to the size of that cache. This must be called
+/// before the first thread starts.
+#[allow(unsafe_code)]
+fn share_one_heap() {
+    // SAFETY: the call takes two integers and only changes a setting of the allocator.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
 }
 
 async fn run(folder: &Folder, loaded: Loaded) -> Result<()> {

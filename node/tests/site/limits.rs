@@ -62,3 +62,33 @@ fn a_user_has_only_so_many_connections() {
     drop(held);
     until(|| site.say("status").status == 0);
 }
+
+/// Counts the heaps that glibc has made for single threads. Each is a mapping that begins at a multiple of 64M, and is
+/// followed by a reserve without access that ends at the next multiple.
+#[cfg(target_env = "gnu")]
+fn heaps_of_threads(pid: u32) -> usize {
+    const HEAP: u64 = 64 << 20;
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let mappings = maps.lines().map(|line| {
+        let fields: Vec<_> = line.splitn(4, ['-', ' ']).collect();
+        let [start, end] = [0, 1].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
+        (start, end, line.contains(" ---p "))
+    });
+    let is_heap = |pair: &&[(u64, u64, bool)]| {
+        let ((start, ..), (_, end, is_reserve)) = (pair[0], pair[1]);
+        is_reserve && start % HEAP == 0 && end == start + HEAP
+    };
+    mappings.collect::<Vec<_>>().windows(2).filter(is_heap).count()
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_daemons_threads_share_one_heap_so_that_freed_memory_is_used_again() {
+    let site = Site::serving("north --cpus 1");
+    site.say("run -- true").ok();
+    assert_eq!(heaps_of_threads(site.pid()), 0);
+    assert!(
+        heaps_of_threads(std::process::id()) > 0,
+        "such heaps are not seen even in the tests' own process"
+    );
+}
