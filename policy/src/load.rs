@@ -3,9 +3,10 @@
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
 use crate::calendar::{Calendar, Cap, Fit, Slot};
+use crate::queued::{Queued, Waiting};
 
 /// Stands for an end that is not known.
-const INDEFINITE: Span = Span::days(365);
+pub(crate) const INDEFINITE: Span = Span::days(365);
 /// For what should have ended, and has not.
 const OVERDUE: Span = Span::minutes(2);
 
@@ -39,15 +40,6 @@ pub struct Taken {
     pub until: Option<Time>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Queued {
-    pub pool: Name,
-    pub shape: Shape,
-    pub duration: Option<Span>,
-    /// The indices of its nodes in rising order, if it has named them all. Otherwise this is empty.
-    pub nodes: Vec<u32>,
-}
-
 fn end_of(start: Time, until: Option<Time>) -> Time {
     let end = until.map_or(Time::NEVER, |end| if end > start { end } else { start + OVERDUE });
     end.min(start + INDEFINITE)
@@ -56,15 +48,18 @@ fn end_of(start: Time, until: Option<Time>) -> Time {
 /// A load as it stands in a calendar.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Entered {
-    /// Each booking, with whether it is held now. Those of the queued jobs come last.
-    all: Vec<(Fit, Slot, bool)>,
-    /// For each queued job, whether it has named its nodes.
-    is_pinned: Vec<bool>,
+    /// Each booking of what is taken, with whether it is held now.
+    taken: Vec<(Fit, Slot, bool)>,
+    /// The jobs that wait in the batch system's queue, in their order.
+    pub(crate) queued: Vec<Waiting>,
 }
 
 impl Entered {
     pub(crate) fn replace(&mut self, calendar: &mut Calendar, load: &Load, pools: &[Pool], now: Time) {
-        for (fit, slot, is_held) in self.all.drain(..) {
+        for (fit, slot) in self.queued.drain(..).flat_map(|job| job.place) {
+            calendar.release(&fit, &slot);
+        }
+        for (fit, slot, is_held) in self.taken.drain(..) {
             calendar.release(&fit, &slot);
             is_held.then(|| calendar.let_go(&fit, &slot));
         }
@@ -92,38 +87,17 @@ impl Entered {
             let fit = Fit { caps: Vec::from_iter(cap), ..Fit::new(usize::MAX, shape) };
             self.enter(calendar, fit, Slot { start: now, end: end_of(now, busy.until), nodes: vec![] }, true);
         }
-        self.is_pinned.clear();
-        for queued in &load.queued {
-            let Some(fit) = index(&queued.pool).map(|pool| Fit::new(pool, queued.shape)) else { continue };
-            let duration = queued.duration.unwrap_or(INDEFINITE).min(INDEFINITE);
-            let slot = match &queued.nodes[..] {
-                [] => calendar.earliest(&fit, duration, now, now + INDEFINITE),
-                nodes => calendar.earliest_on(&fit, nodes, duration, now, now + INDEFINITE),
-            };
-            if let Some(slot) = slot {
-                self.is_pinned.push(!queued.nodes.is_empty());
-                self.enter(calendar, fit, slot, false);
-            }
-        }
+        self.queued.extend(load.queued.iter().filter_map(|job| Waiting::book(job, calendar, pools, now)));
     }
 
     pub(crate) fn bookings(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
-        self.all.iter().map(|(fit, slot, _)| (fit, slot))
-    }
-
-    /// The places of the jobs that wait in the batch system's queue, in their order.
-    pub(crate) fn queued(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
-        self.bookings().skip(self.all.len() - self.is_pinned.len())
-    }
-
-    /// Whether the queued job at this place can run only on the nodes of its slot.
-    pub(crate) fn is_pinned(&self, place: usize) -> bool {
-        self.is_pinned[place]
+        let queued = self.queued.iter().flat_map(|job| &job.place).map(|(fit, slot)| (fit, slot));
+        self.taken.iter().map(|(fit, slot, _)| (fit, slot)).chain(queued)
     }
 
     fn enter(&mut self, calendar: &mut Calendar, fit: Fit, slot: Slot, is_held: bool) {
         calendar.book(&fit, &slot);
         is_held.then(|| calendar.hold(&fit, &slot));
-        self.all.push((fit, slot, is_held));
+        self.taken.push((fit, slot, is_held));
     }
 }

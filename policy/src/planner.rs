@@ -234,48 +234,22 @@ impl<K: Ord + Copy> Planner<K> {
 
     /// Whether a waiting job could start by `latest` if each of these running bookings ended then.
     pub fn could_start(&mut self, key: K, ending: &[K], latest: Time, now: Time) -> bool {
-        let own = self.waiting.get(&key).cloned();
-        own.is_some_and(|own| self.could_move(&own, false, ending, latest, now))
+        let Some(own) = self.waiting.get(&key) else { return false };
+        let freed = tails(&self.fixed, ending, latest).chain([(own.fit(), own.slot.clone())]);
+        without(&mut self.calendar, freed, |calendar| best(calendar, &own.need, now, latest).is_some())
     }
 
     /// The planned starts of the jobs that wait in a batch system's queue.
     pub fn queued_starts(&self) -> impl Iterator<Item = Time> {
-        self.load.queued().map(|(_, slot)| slot.start)
+        self.load.queued.iter().map(|job| job.start)
     }
 
     /// Does what [`Self::could_start`] does, for the job at this place in a batch system's queue.
     pub fn could_queued_start(&mut self, place: usize, ending: &[K], latest: Time, now: Time) -> bool {
-        let Some((fit, slot)) = self.load.queued().nth(place) else { return false };
-        let mut own = Booking::of(fit.clone(), slot.clone(), Stage::Queued);
-        own.need.not_before = now;
-        self.could_move(&own, self.load.is_pinned(place), ending, latest, now)
-    }
-
-    fn could_move(
-        &mut self,
-        own: &Booking,
-        keeps_nodes: bool,
-        ending: &[K],
-        latest: Time,
-        now: Time,
-    ) -> bool {
-        let tail = |Booking { slot, .. }: &Booking| Slot {
-            start: latest.max(slot.start).min(slot.end),
-            ..slot.clone()
-        };
-        let others =
-            ending.iter().filter_map(|key| self.fixed.get(key)).map(|booking| (booking.fit(), tail(booking)));
-        let freed: Vec<_> = others.chain([(own.fit(), own.slot.clone())]).collect();
-        freed.iter().for_each(|(fit, slot)| self.calendar.release(fit, slot));
-        let found = match keeps_nodes {
-            true => self
-                .calendar
-                .earliest_on(own.fit(), &own.slot.nodes, own.need.duration, now, latest)
-                .is_some(),
-            false => best(&self.calendar, &own.need, now, latest).is_some(),
-        };
-        freed.iter().for_each(|(fit, slot)| self.calendar.book(fit, slot));
-        found
+        let Some(own) = self.load.queued.get(place) else { return false };
+        let own_slots = own.place.iter().map(|(fit, slot)| (fit, slot.clone()));
+        let freed = tails(&self.fixed, ending, latest).chain(own_slots);
+        without(&mut self.calendar, freed, |calendar| own.earliest(calendar, now, latest).is_some())
     }
 
     /// Ends a running booking sooner.
@@ -501,6 +475,29 @@ fn best(calendar: &Calendar, need: &Need, now: Time, latest: Time) -> Option<(us
         }
     }
     best
+}
+
+/// What the bookings with these keys hold from a time on.
+fn tails<'a, K: Ord>(
+    bookings: &'a BTreeMap<K, Booking>,
+    keys: &'a [K],
+    from: Time,
+) -> impl Iterator<Item = (&'a Fit, Slot)> {
+    let tail = move |slot: &Slot| Slot { start: from.max(slot.start).min(slot.end), ..slot.clone() };
+    keys.iter().filter_map(|key| bookings.get(key)).map(move |booking| (booking.fit(), tail(&booking.slot)))
+}
+
+/// Answers a question about the calendar as it would be without some of its bookings.
+fn without<'a>(
+    calendar: &mut Calendar,
+    freed: impl Iterator<Item = (&'a Fit, Slot)>,
+    question: impl FnOnce(&Calendar) -> bool,
+) -> bool {
+    let freed: Vec<_> = freed.collect();
+    freed.iter().for_each(|(fit, slot)| calendar.release(fit, slot));
+    let answer = question(calendar);
+    freed.iter().for_each(|(fit, slot)| calendar.book(fit, slot));
+    answer
 }
 
 fn behind_the_plan() -> Refusal {

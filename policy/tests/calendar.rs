@@ -1,6 +1,8 @@
 //! The calendar and the planner against a model that tries every start on every node.
 
-use intertie_policy::{Calendar, Cap, Fit, Need, Order, Planner, Slot, room_after};
+use intertie_policy::{
+    Calendar, Candidates, Cap, Fit, Load, Need, Order, Planner, Queued, Slot, Taken, Way, room_after,
+};
 use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, SiteId, Span, Time};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -103,6 +105,39 @@ proptest! {
         }
         model.booked.iter().for_each(|(fit, slot)| calendar.release(fit, slot));
         prop_assert!(calendar.is_idle());
+    }
+
+    #[test]
+    fn a_job_in_a_batch_systems_queue_starts_once_its_named_nodes_and_enough_others_are_free(
+        // Each node of two pools of three is busy for one interval, and is named (0), barred (1) or neither.
+        nodes in prop::collection::vec((0..12u64, 1..9u64, 0..5u8), 6),
+        (wanted, duration) in (1..6usize, 1..9u64),
+    ) {
+        let pools = ["one", "two"].map(|name| Pool { name: name.parse().expect("a name"), ..pool(3) });
+        let taken = nodes.iter().enumerate().map(|(index, (from, length, _))| Taken {
+            pool: pools[index / 3].name.clone(),
+            node: index as u32 % 3,
+            amount: NODE,
+            from: Some(Time(*from)),
+            until: Some(Time(from + length)),
+        });
+        let candidates = pools.iter().zip(nodes.chunks(3)).map(|(pool, nodes)| {
+            let [named, barred] = [0, 1].map(|role| (0..3).filter(|node| nodes[*node as usize].2 == role).collect());
+            (pool.name.clone(), Candidates { each: NODE, named, barred })
+        });
+        let way = Way { nodes: wanted as u32, pools: candidates.collect() };
+        let queued = vec![Queued { ways: vec![way], duration: Some(Span(duration)) }];
+        let mut planner = Planner::<u32>::new(&pools, 10);
+        planner.set_load(&Load { taken: taken.collect(), queued, ..Load::default() }, &pools, Time(0));
+
+        let can_start = |start: &u64| {
+            let is_free = |(from, length, _): &(u64, u64, u8)| start + duration <= *from || from + length <= *start;
+            nodes.iter().all(|node| node.2 != 0 || is_free(node))
+                && nodes.iter().filter(|node| node.2 != 1 && is_free(node)).count() >= wanted
+        };
+        prop_assert_eq!(planner.queued_starts().next(), (0..30).find(can_start).map(Time));
+        planner.set_load(&Load::default(), &pools, Time(0));
+        prop_assert!(planner.calendar().is_idle());
     }
 
     #[test]

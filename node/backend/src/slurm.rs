@@ -5,6 +5,7 @@ mod jobs;
 mod load;
 mod obstacles;
 mod preemption;
+mod queued;
 mod reservations;
 mod submission;
 mod text;
@@ -29,8 +30,8 @@ use crate::capabilities::{Access, Capabilities};
 
 /// A time limit is in whole minutes, and must fit before a reservation or within one.
 const SLACK: Span = intertie_core::TAIL;
-/// The calls of the controller that one survey makes.
-const CALLS_IN_SURVEY: u32 = 4;
+/// The most calls of the controller that one survey makes.
+const CALLS_IN_SURVEY: u32 = 5;
 
 pub(super) struct Slurm {
     manner: Manner,
@@ -143,6 +144,7 @@ impl System for Slurm {
 
     fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Followed>) -> Result<Report> {
         let (view, mut jobs) = (self.look()?, jobs::list(self, None)?);
+        jobs::learn_exclusions(self, &mut jobs)?;
         for job in &mut jobs {
             // The daemon's own user may have submitted jobs before the admin named another.
             let is_sites = job.uid == rustix::process::geteuid().as_raw()

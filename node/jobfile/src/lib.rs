@@ -2,7 +2,6 @@
 //!
 //! This crate is internal to Intertie, and its items may change in any release.
 
-pub mod constraint;
 mod jsdl;
 mod sbatch;
 mod text;
@@ -19,6 +18,7 @@ use intertie_api_types::jobs::MOST_LINE_BYTES;
 use intertie_api_types::preamble::after;
 use intertie_core::{Delivery, Lines};
 use intertie_protocol::Span;
+use intertie_slurm_syntax::constraint;
 use intertie_slurm_syntax::options;
 
 pub use self::sbatch::Script;

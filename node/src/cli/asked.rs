@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use intertie_api_types::component::{Component, Model};
 use intertie_api_types::jobs::NewJob;
-use intertie_jobfile::{Described, constraint};
+use intertie_jobfile::Described;
 use intertie_protocol::{Amount, Credits, Size, Span};
+use intertie_slurm_syntax::constraint;
 use intertie_slurm_syntax::options::Given;
 
 use super::sbatch_flags::SbatchFlags;

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use intertie_api_types::component::Component;
 use intertie_api_types::reservations::NewReservation;
-use intertie_jobfile::constraint;
 use intertie_protocol::{Credits, Name, Size, Span};
+use intertie_slurm_syntax::constraint;
 
 use super::asked::{part, seconds};
 use super::client::Client;

@@ -169,7 +169,7 @@ pub(super) struct Node {
     sockets: u64,
     pub(super) allocated: Amount,
     pub(super) gpus: Vec<Gpus>,
-    features: Vec<Name>,
+    pub(super) features: Vec<Name>,
 }
 
 /// How many GPUs of a kind are shared out through `shard` or `mps`, and so cannot go to a job as a whole.

@@ -3,18 +3,15 @@
 use std::collections::BTreeMap;
 
 use intertie_host::clock::now;
-use intertie_policy::{BusyGpus, Load, Queued, Taken};
-use intertie_protocol::{Amount, Hash, Name, Shape, Span, Time};
+use intertie_policy::{BusyGpus, Load, Taken};
+use intertie_protocol::{Amount, Hash, Name, Span, Time};
 use intertie_slurm_syntax::features::gpu_attribute;
 
-use super::SLACK;
 use super::cluster::Node;
 use super::jobs::Job;
 use super::view::View;
+use super::{SLACK, queued};
 use crate::system::{Followed, Manner, Stage, Territory};
-
-/// Waiting jobs beyond these would only start later still.
-const MOST_QUEUED: usize = 256;
 
 /// The turns of a reservation that repeats are entered for so long ahead, and at most so many times for all its nodes.
 /// The site's own reservations are checked against every turn when they are made.
@@ -98,14 +95,10 @@ pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &V
             load.busy_gpus.extend(busy_gpus(&pool.name, node, here, booked));
         }
     }
-    let counts_memory = view.nodes.iter().any(|node| node.allocated.memory > 0);
     let waiting = jobs.iter().filter(|job| {
         job.contract.is_none_or(|contract| booked.get(&contract).is_some_and(|one| one.booked.is_none()))
     });
-    let queued = |job: &Job| {
-        std::iter::repeat_n(queued(job, pools, counts_memory), job.contenders.min(MOST_QUEUED)).flatten()
-    };
-    load.queued = waiting.flat_map(queued).take(MOST_QUEUED).collect();
+    load.queued = queued::of(waiting, pools, view);
     load
 }
 
@@ -149,31 +142,4 @@ fn busy_gpus(pool: &Name, node: &Node, jobs: &[&Job], booked: &Booked) -> Vec<Bu
         all.extend((count > 0).then(|| BusyGpus { pool: pool.clone(), kind, count, until }));
     }
     all
-}
-
-fn queued(job: &Job, pools: &[Territory], counts_memory: bool) -> Option<Queued> {
-    let in_pool = |pool: &Territory| {
-        let nodes = job.amount.cpus.div_ceil(pool.node.cpus).max(job.nodes.into());
-        let each = job.amount.zip(job.amount, |all, _| all.div_ceil(nodes));
-        let each = Amount { memory: if counts_memory { each.memory } else { 0 }, ..each };
-        let each = if job.waits_for_whole_nodes {
-            Amount { cpus: each.cpus.max(pool.node.cpus), ..each }
-        } else {
-            each
-        };
-        let is_named = pool.partition.as_ref().is_none_or(|name| job.partitions.contains(name));
-        let fits = is_named && each.within(pool.node) && nodes <= pool.hosts.len() as u64;
-        let named = (0..).zip(&pool.hosts).take_while(|_| !job.named_hosts.is_empty());
-        let named: Vec<u32> =
-            named.filter(|(_, host)| job.named_hosts.contains(*host)).map(|(index, _)| index).collect();
-        // A job that has named all its nodes, and none of this pool, cannot run here.
-        let is_elsewhere = named.is_empty() && job.named_hosts.len() >= job.nodes as usize;
-        (fits && !is_elsewhere).then(|| Queued {
-            nodes: if named.len() as u64 == nodes { named } else { vec![] },
-            pool: pool.name.clone(),
-            shape: Shape { nodes: nodes as u32, each },
-            duration: job.record.limit,
-        })
-    };
-    pools.iter().find_map(in_pool)
 }

@@ -2,6 +2,7 @@
 
 use intertie_api_types::component::{Component, Model};
 use intertie_protocol::{Span, Task};
+use intertie_slurm_syntax::constraint;
 use intertie_slurm_syntax::features::attribute;
 use intertie_slurm_syntax::text::quoted;
 
@@ -10,7 +11,7 @@ use super::application::Application;
 use super::clauses::{Bounds, Clause};
 use super::range::Set;
 use super::xml::Node;
-use crate::{Fault, constraint, fault, require};
+use crate::{Fault, fault, require};
 
 const KNOWN: &str = "CandidateHosts FileSystem ExclusiveExecution OperatingSystem CPUArchitecture IndividualCPUSpeed \
     IndividualCPUTime IndividualCPUCount IndividualNetworkBandwidth IndividualPhysicalMemory IndividualVirtualMemory \

@@ -1,6 +1,7 @@
 //! The nodes, tasks, CPUs, memory and GPUs of one part of a script.
 
 use intertie_api_types::component::{Component, Model};
+use intertie_slurm_syntax::constraint;
 
 use super::amounts::{self, LARGEST_COUNT, count, memory};
 use super::component::ComponentOptions;
@@ -8,7 +9,7 @@ use super::gpus::{self, Gpus};
 use super::notes::{Mistake, Notes, Place, WITHOUT_SLURM};
 use super::tasks::Tasks;
 use super::treatment;
-use crate::{Described, constraint, require};
+use crate::{Described, require};
 
 /// Adds the part to the job. `flag_gpus` replaces every count of GPUs in the options.
 pub(super) fn read(

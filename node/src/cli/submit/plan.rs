@@ -310,7 +310,7 @@ impl Plan<'_> {
                 .as_ref()
                 .map_or_else(|| self.with.needs.clone(), |image| vec![image.architecture.clone()]);
             if !needs.is_empty() {
-                job.constraint = intertie_jobfile::constraint::both(&job.constraint, &vec![needs]);
+                job.constraint = intertie_slurm_syntax::constraint::both(&job.constraint, &vec![needs]);
             }
         } else {
             job.outputs.clear();

@@ -1,8 +1,9 @@
 //! Slurm's `--constraint`, as the sets of attributes of which a pool must have one.
 
 use intertie_protocol::Name;
-use intertie_slurm_syntax::features::attribute;
-use intertie_slurm_syntax::text::quoted;
+
+use crate::features::attribute;
+use crate::text::quoted;
 
 const MOST_SETS: usize = 64;
 const DEEPEST: usize = 8;
