@@ -83,41 +83,35 @@ impl Nodes {
     /// The first start in `from..=latest` at which enough nodes are free together, and the first such nodes.
     fn earliest(&self, shape: Shape, duration: Span, from: Time, latest: Time) -> Option<(Time, Vec<u32>)> {
         let wanted = shape.nodes as usize;
-        let start = self.total().earliest(shape.total(), duration, from, latest)?;
+        let mut start = self.total().earliest(shape.total(), duration, from, latest)?;
         if self.sum.is_none() {
             return (wanted == 1).then(|| (start, vec![0]));
         }
-        let free_at = |node: u32, from| self.each[node as usize].earliest(shape.each, duration, from, latest);
-        first_free(0..self.each.len() as u32, wanted, start, free_at)
-    }
-}
-
-/// The first time from `start` on at which so many of the nodes are free together, and the first such nodes. `free_at`
-/// gives the first time at which one node is free, from a given time on.
-pub(crate) fn first_free<N: Copy + Ord>(
-    nodes: impl Iterator<Item = N>,
-    wanted: usize,
-    mut start: Time,
-    free_at: impl Fn(N, Time) -> Option<Time>,
-) -> Option<(Time, Vec<N>)> {
-    let mut candidates: Vec<_> = nodes.map(|node| (Time(0), node)).collect();
-    loop {
-        let (mut ready, mut later) = (Vec::new(), Vec::new());
-        for (known, node) in candidates {
-            match if known > start { Some(known) } else { free_at(node, start) } {
-                Some(time) if time == start => ready.push((time, node)),
-                Some(time) => later.push((time, node)),
-                None => {}
+        let mut candidates: Vec<(Time, u32)> =
+            (0..self.each.len() as u32).map(|node| (Time(0), node)).collect();
+        loop {
+            let (mut ready, mut later) = (Vec::new(), Vec::new());
+            for (known, node) in candidates {
+                let gauge = &self.each[node as usize];
+                match if known > start {
+                    Some(known)
+                } else {
+                    gauge.earliest(shape.each, duration, start, latest)
+                } {
+                    Some(time) if time == start => ready.push((time, node)),
+                    Some(time) => later.push((time, node)),
+                    None => {}
+                }
+                if ready.len() == wanted {
+                    return Some((start, ready.into_iter().map(|(_, node)| node).collect()));
+                }
             }
-            if ready.len() == wanted {
-                return Some((start, ready.into_iter().map(|(_, node)| node).collect()));
-            }
+            // Nothing can start before the last missing node is free.
+            later.sort_unstable();
+            start = later.get(wanted.checked_sub(ready.len() + 1)?)?.0;
+            candidates = [ready, later].concat();
+            candidates.sort_unstable_by_key(|candidate| candidate.1);
         }
-        // Nothing can start before the last missing node is free.
-        later.sort_unstable();
-        start = later.get(wanted.checked_sub(ready.len() + 1)?)?.0;
-        candidates = [ready, later].concat();
-        candidates.sort_unstable_by_key(|candidate| candidate.1);
     }
 }
 

@@ -171,6 +171,11 @@ impl Gauge {
         (start <= latest).then_some(start)
     }
 
+    /// What is free during the whole interval.
+    pub(crate) fn room(&self, from: Time, until: Time) -> Amount {
+        self.limit.zip(self.peak(from, until), u64::saturating_sub)
+    }
+
     /// The most that is booked at any instant of the interval.
     pub(crate) fn peak(&self, from: Time, until: Time) -> Amount {
         let mut peak = Amount::ZERO;

@@ -57,7 +57,7 @@ pub use order::Order;
 pub use planner::{Need, Planner};
 pub use planted::{Bug, is_planted};
 pub use portions::{Portions, gpu_kinds, step};
-pub use queued::{Candidates, Queued, Way};
+pub use queued::{Candidates, Queued, Tasks, Way};
 pub use quotas::{Account, Denial, Quotas};
 pub use reclaim::fewest;
 pub use reliability::Suspicion;

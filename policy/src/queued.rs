@@ -3,11 +3,14 @@
 //! A batch system knows nothing of pools. One of its jobs may be content with the nodes of several pools, even at the same
 //! time, and may insist on some nodes and refuse others.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::ops::RangeInclusive;
 
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
-use crate::calendar::{Calendar, Fit, Slot, first_free};
+use crate::calendar::{Calendar, Fit, Slot};
+use crate::gauge::Gauge;
 use crate::load::INDEFINITE;
 
 /// A job that waits only for room.
@@ -18,28 +21,120 @@ pub struct Queued {
     pub duration: Option<Span>,
 }
 
-/// One way to run a job: on so many nodes, which may come from any of these pools.
+/// One way to run a job: so many tasks are spread, evenly or not, over nodes from any of these pools.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Way<P = Name> {
-    pub nodes: u32,
+    pub tasks: u64,
+    /// How many nodes it may have.
+    pub nodes: RangeInclusive<usize>,
     pub pools: Vec<(P, Candidates)>,
 }
 
 /// What a job may have of one pool. Nodes are given by their indices there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidates {
-    /// What it takes of each node.
-    pub each: Amount,
+    pub tasks: Tasks,
     /// It must have these nodes.
     pub named: BTreeSet<u32>,
     /// It cannot use these nodes.
     pub barred: BTreeSet<u32>,
 }
 
-/// A job's slot in each pool that it uses.
+/// What a job's tasks take of one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tasks {
+    /// They take this together, however many they are.
+    pub once: Amount,
+    /// Each takes this in addition.
+    pub each: Amount,
+    /// How many of them the node may run, if it runs any. The range starts at one or above.
+    pub counts: RangeInclusive<u64>,
+}
+
+impl Tasks {
+    fn amount(&self, count: u64) -> Amount {
+        self.once.zip(self.each, |once, each| once.saturating_add(each.saturating_mul(count)))
+    }
+
+    /// How many of them fit in this room.
+    pub fn fitting(&self, room: Amount) -> u64 {
+        let left = room.zip(self.once, u64::saturating_sub);
+        let by = left.zip(self.each, |left, each| left.checked_div(each).unwrap_or(u64::MAX));
+        let count = by.cpus.min(by.memory).min(by.gpus).min(*self.counts.end());
+        if self.once.within(room) && self.counts.contains(&count) { count } else { 0 }
+    }
+}
+
+/// A job's slots, of which it has one for each pool and each number of tasks on a node.
 type Place = Vec<(Fit, Slot)>;
 
+/// A node that a job could use.
+struct Node<'a> {
+    pool: usize,
+    index: u32,
+    gauge: &'a Gauge,
+    tasks: &'a Tasks,
+    is_named: bool,
+    /// How many tasks it had room for when it was last looked at.
+    room: u64,
+}
+
+/// The room of all the nodes together.
+#[derive(Default)]
+struct Tally {
+    named: usize,
+    named_with_room: usize,
+    room_of_named: u64,
+    /// How many of the other nodes have room for each number of tasks.
+    others: BTreeMap<u64, usize>,
+}
+
+impl Tally {
+    /// Looks at a node's room for a job that runs during this interval.
+    fn look_at(&mut self, node: &mut Node, from: Time, until: Time) {
+        let room = node.tasks.fitting(node.gauge.room(from, until));
+        let before = std::mem::replace(&mut node.room, room);
+        if node.is_named {
+            self.named_with_room = self.named_with_room + usize::from(room > 0) - usize::from(before > 0);
+            self.room_of_named = self.room_of_named + room - before;
+        } else {
+            self.others.entry(before).and_modify(|count| *count -= 1);
+            if room > 0 {
+                *self.others.entry(room).or_default() += 1;
+            }
+        }
+    }
+
+    fn is_enough_for(&self, way: &Way<usize>) -> bool {
+        let (mut nodes, mut tasks) = (self.named, self.room_of_named);
+        for (room, count) in self.others.iter().rev() {
+            let taken = way.nodes.end().saturating_sub(nodes).min(*count);
+            (nodes, tasks) = (nodes + taken, tasks + room * taken as u64);
+        }
+        self.named_with_room == self.named && way.nodes.contains(&nodes) && tasks >= way.tasks
+    }
+}
+
 impl Way<usize> {
+    /// The nodes that the job could use, with the named ones first.
+    fn candidates<'a>(&'a self, calendar: &'a Calendar) -> Vec<Node<'a>> {
+        let in_pool = |(pool, one): &'a (usize, Candidates)| {
+            let allowed =
+                (0..).zip(calendar.nodes_of(*pool)).filter(|(index, _)| !one.barred.contains(index));
+            allowed.map(|(index, gauge)| Node {
+                pool: *pool,
+                index,
+                gauge,
+                tasks: &one.tasks,
+                is_named: one.named.contains(&index),
+                room: 0,
+            })
+        };
+        let mut nodes: Vec<_> = self.pools.iter().flat_map(in_pool).collect();
+        nodes.sort_by_key(|node| !node.is_named);
+        nodes
+    }
+
     /// The first start in `from..=latest`, and the place that the job then has.
     fn earliest(
         &self,
@@ -48,42 +143,79 @@ impl Way<usize> {
         from: Time,
         latest: Time,
     ) -> Option<(Time, Place)> {
-        // A node is known here by the position of its pool in `self.pools`, and by its index in that pool.
-        let (mut named, mut others) = (Vec::new(), Vec::new());
-        for (position, (pool, candidates)) in self.pools.iter().enumerate() {
-            named.extend(candidates.named.iter().map(|node| (position, *node)));
-            let is_other = |node: &u32| !candidates.named.contains(node) && !candidates.barred.contains(node);
-            others.extend(
-                (0..calendar.nodes_of(*pool).len() as u32).filter(is_other).map(|node| (position, node)),
-            );
-        }
-        let free_at = |(position, node): (usize, u32), from| {
-            let (pool, candidates) = &self.pools[position];
-            calendar.nodes_of(*pool).get(node as usize)?.earliest(candidates.each, duration, from, latest)
+        let mut nodes = self.candidates(calendar);
+        let named = self.pools.iter().map(|(_, one)| one.named.len()).sum();
+        let mut tally = Tally { named, ..Tally::default() };
+        let more_room = |node: &Node, from| {
+            let count = (node.room + 1).max(*node.tasks.counts.start());
+            node.tasks.counts.contains(&count).then_some(())?;
+            node.gauge.earliest(node.tasks.amount(count), duration, from, latest)
         };
-        let missing = (self.nodes as usize).saturating_sub(named.len());
-        let mut start = from;
-        loop {
-            let for_named = named.iter().try_fold(start, |from, node| free_at(*node, from))?;
-            let (for_all, chosen) = match missing {
-                0 => (for_named, vec![]),
-                _ => first_free(others.iter().copied(), missing, for_named, free_at)?,
-            };
-            if for_all == start {
-                return Some((start, self.place(named.into_iter().chain(chosen).collect(), start, duration)));
+        for node in &mut nodes {
+            tally.look_at(node, from, from + duration);
+            if tally.is_enough_for(self) {
+                return Some((from, self.place(nodes, from, duration)));
             }
-            start = for_all;
         }
+        // Each node is looked at again when its room grows.
+        let mut next: Vec<_> = nodes.iter().map(|node| more_room(node, from)).collect();
+        let mut growth: BinaryHeap<_> = next
+            .iter()
+            .enumerate()
+            .filter_map(|(position, time)| Some(Reverse(((*time)?, position))))
+            .collect();
+        while let Some(Reverse((start, position))) = growth.pop() {
+            if next[position] != Some(start) {
+                continue;
+            }
+            let mut look_at = |position: usize, node: &mut Node, tally: &mut Tally| {
+                let before = node.room;
+                tally.look_at(node, start, start + duration);
+                if node.room != before {
+                    next[position] = more_room(node, start);
+                    growth.extend(next[position].map(|time| Reverse((time, position))));
+                }
+            };
+            look_at(position, &mut nodes[position], &mut tally);
+            if tally.is_enough_for(self) {
+                // The room that other nodes had earlier may be gone by this start.
+                for (position, node) in nodes.iter_mut().enumerate().filter(|(_, node)| node.room > 0) {
+                    look_at(position, node, &mut tally);
+                }
+                if tally.is_enough_for(self) {
+                    return Some((start, self.place(nodes, start, duration)));
+                }
+            }
+        }
+        None
     }
 
-    fn place(&self, mut nodes: Vec<(usize, u32)>, start: Time, duration: Span) -> Place {
-        nodes.sort_unstable();
-        let in_pool = |nodes: &[(usize, u32)]| {
-            let (pool, candidates) = &self.pools[nodes[0].0];
-            let fit = Fit::new(*pool, Shape { nodes: nodes.len() as u32, each: candidates.each });
-            (fit, Slot { start, end: start + duration, nodes: nodes.iter().map(|(_, node)| *node).collect() })
+    /// Spreads the tasks over the named nodes and as few others as will do. The nodes must have enough room.
+    fn place(&self, mut nodes: Vec<Node>, start: Time, duration: Span) -> Place {
+        nodes.sort_by_key(|node| (!node.is_named, Reverse(node.room)));
+        let (mut count, mut room) = (0, 0);
+        nodes.retain(|node| {
+            let is_needed = node.is_named || count < *self.nodes.start() || room < self.tasks;
+            (count, room) = (count + 1, room + node.room);
+            is_needed
+        });
+        let least = |node: &Node| *node.tasks.counts.start();
+        let mut left = self.tasks.saturating_sub(nodes.iter().map(least).sum());
+        let mut alike = BTreeMap::<_, (Amount, Vec<u32>)>::new();
+        for node in &nodes {
+            let more = left.min(node.room - least(node));
+            left -= more;
+            let each = node.tasks.amount(least(node) + more);
+            alike.entry((node.pool, more)).or_insert((each, vec![])).1.push(node.index);
+        }
+        let slot = |((pool, _), (each, mut nodes)): ((usize, u64), (Amount, Vec<u32>))| {
+            nodes.sort_unstable();
+            (
+                Fit::new(pool, Shape { nodes: nodes.len() as u32, each }),
+                Slot { start, end: start + duration, nodes },
+            )
         };
-        nodes.chunk_by(|one, next| one.0 == next.0).map(in_pool).collect()
+        alike.into_iter().map(slot).collect()
     }
 }
 
@@ -102,8 +234,12 @@ impl Waiting {
         let indexed = |(name, candidates): &(Name, Candidates)| {
             Some((pools.iter().position(|pool| pool.name == *name)?, candidates.clone()))
         };
-        let way = |way: &Way| Way { nodes: way.nodes, pools: way.pools.iter().filter_map(indexed).collect() };
-        let duration = job.duration.unwrap_or(INDEFINITE).min(INDEFINITE);
+        let way = |way: &Way| Way {
+            tasks: way.tasks,
+            nodes: way.nodes.clone(),
+            pools: way.pools.iter().filter_map(indexed).collect(),
+        };
+        let duration = job.duration.unwrap_or(INDEFINITE).clamp(Span(1), INDEFINITE);
         let mut waiting =
             Self { ways: job.ways.iter().map(way).collect(), duration, start: now, place: vec![] };
         (waiting.start, waiting.place) = waiting.earliest(calendar, now, now + INDEFINITE)?;

@@ -1,7 +1,7 @@
 //! The calendar and the planner against a model that tries every start on every node.
 
 use intertie_policy::{
-    Calendar, Candidates, Cap, Fit, Load, Need, Order, Planner, Queued, Slot, Taken, Way, room_after,
+    Calendar, Candidates, Cap, Fit, Load, Need, Order, Planner, Queued, Slot, Taken, Tasks, Way, room_after,
 };
 use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, SiteId, Span, Time};
 use proptest::prelude::*;
@@ -108,32 +108,43 @@ proptest! {
     }
 
     #[test]
-    fn a_job_in_a_batch_systems_queue_starts_once_its_named_nodes_and_enough_others_are_free(
-        // Each node of two pools of three is busy for one interval, and is named (0), barred (1) or neither.
-        nodes in prop::collection::vec((0..12u64, 1..9u64, 0..5u8), 6),
-        (wanted, duration) in (1..6usize, 1..9u64),
+    fn a_job_in_a_batch_systems_queue_starts_once_its_tasks_fit_on_nodes_that_it_accepts(
+        // Each node of two pools of three is named (0), barred (1) or neither.
+        roles in prop::collection::vec(0..7u8, 6),
+        busy in prop::collection::vec((0..6usize, 0..12u64, 1..9u64, 1..=NODE.cpus), 0..16),
+        (tasks, cpus, least, duration) in (1..12u64, 1..3u64, 1..3u64, 1..9u64),
+        (fewest, more) in (1..4usize, 0..4usize),
     ) {
         let pools = ["one", "two"].map(|name| Pool { name: name.parse().expect("a name"), ..pool(3) });
-        let taken = nodes.iter().enumerate().map(|(index, (from, length, _))| Taken {
-            pool: pools[index / 3].name.clone(),
-            node: index as u32 % 3,
-            amount: NODE,
+        let taken = busy.iter().map(|(node, from, length, cpus)| Taken {
+            pool: pools[node / 3].name.clone(),
+            node: *node as u32 % 3,
+            amount: Amount { cpus: *cpus, ..Amount::ZERO },
             from: Some(Time(*from)),
             until: Some(Time(from + length)),
         });
-        let candidates = pools.iter().zip(nodes.chunks(3)).map(|(pool, nodes)| {
-            let [named, barred] = [0, 1].map(|role| (0..3).filter(|node| nodes[*node as usize].2 == role).collect());
-            (pool.name.clone(), Candidates { each: NODE, named, barred })
+        let candidates = pools.iter().zip(roles.chunks(3)).map(|(pool, roles)| {
+            let [named, barred] = [0, 1].map(|role| (0..3).filter(|node| roles[*node as usize] == role).collect());
+            let tasks = Tasks { once: Amount::ZERO, each: Amount { cpus, ..Amount::ZERO }, counts: least..=NODE.cpus };
+            (pool.name.clone(), Candidates { tasks, named, barred })
         });
-        let way = Way { nodes: wanted as u32, pools: candidates.collect() };
+        let way = Way { tasks, nodes: fewest..=fewest + more, pools: candidates.collect() };
         let queued = vec![Queued { ways: vec![way], duration: Some(Span(duration)) }];
         let mut planner = Planner::<u32>::new(&pools, 10);
         planner.set_load(&Load { taken: taken.collect(), queued, ..Load::default() }, &pools, Time(0));
 
+        let room = |node: usize, start: u64| {
+            let used = |at: u64| busy.iter().filter(|one| one.0 == node && (one.1..one.1 + one.2).contains(&at)).map(|one| one.3).sum();
+            NODE.cpus.saturating_sub((start..start + duration).map(used).max().unwrap_or(0)) / cpus
+        };
+        // The model tries every set of nodes.
         let can_start = |start: &u64| {
-            let is_free = |(from, length, _): &(u64, u64, u8)| start + duration <= *from || from + length <= *start;
-            nodes.iter().all(|node| node.2 != 0 || is_free(node))
-                && nodes.iter().filter(|node| node.2 != 1 && is_free(node)).count() >= wanted
+            (0..64u32).filter(|set| (fewest..=fewest + more).contains(&(set.count_ones() as usize))).any(|set| {
+                let chosen = || (0..6).filter(move |node| set >> node & 1 == 1);
+                (0..6).all(|node| roles[node] != 0 || set >> node & 1 == 1)
+                    && chosen().all(|node| roles[node] != 1 && room(node, *start) >= least)
+                    && chosen().map(|node| room(node, *start)).sum::<u64>() >= tasks
+            })
         };
         prop_assert_eq!(planner.queued_starts().next(), (0..30).find(can_start).map(Time));
         planner.set_load(&Load::default(), &pools, Time(0));

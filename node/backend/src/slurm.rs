@@ -10,6 +10,7 @@ mod reservations;
 mod submission;
 mod text;
 mod view;
+mod wishes;
 pub mod words;
 
 use std::collections::BTreeMap;
@@ -144,7 +145,7 @@ impl System for Slurm {
 
     fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Followed>) -> Result<Report> {
         let (view, mut jobs) = (self.look()?, jobs::list(self, None)?);
-        jobs::learn_exclusions(self, &mut jobs)?;
+        let wishes = wishes::of_waiting(self, &jobs)?;
         for job in &mut jobs {
             // The daemon's own user may have submitted jobs before the admin named another.
             let is_sites = job.uid == rustix::process::geteuid().as_raw()
@@ -169,7 +170,7 @@ impl System for Slurm {
             &view,
         );
         let mut report = Report {
-            load: load::of(&self.manner, pools, booked, &view, &jobs),
+            load: load::of(&self.manner, pools, booked, &view, &jobs, &wishes),
             nodes: cluster::offered(&view.nodes, &view.partitions, &view.settings),
             // Half of what the controller allows is left for submitting jobs.
             rest: view.settings.time_for_a_call().unwrap_or_default() * CALLS_IN_SURVEY * 2,

@@ -53,6 +53,7 @@ mod settlement;
 mod sharing;
 mod slurm;
 mod slurm_ids;
+mod slurm_queue;
 mod software;
 mod split;
 mod steps;

@@ -24,7 +24,7 @@ done
 echo $sum $(cat ~/.tickets) > sum
 "#;
 
-fn make_opportunistic(site: &Site) {
+pub(crate) fn make_opportunistic(site: &Site) {
     site.edit_config("# opportunistic = false", "opportunistic = true\nnotice = \"10s\"");
     site.say("policy reload").ok();
 }
@@ -161,47 +161,6 @@ fn a_guest_yields_to_a_job_that_waits_in_slurms_queue() {
 fn a_guest_yields_to_a_job_that_names_its_node_although_another_node_is_free() {
     let Some(cluster) = Layout::of(&[NODE, NODE], "").start() else { return };
     assert!(yield_to_slurm(&cluster, true).starts_with("main "));
-}
-
-#[test]
-fn on_a_cluster_of_unlike_nodes_a_guest_yields_to_just_those_jobs_that_can_use_its_node() {
-    let nodes = [
-        "CPUs=2 RealMemory=4096 Features=slow Gres=gpu:v100:1",
-        "CPUs=4 RealMemory=4096 Features=fast Gres=gpu:a100:1",
-    ];
-    let gres = "NodeName=n1 Name=gpu Type=v100 File=/dev/tty0\nNodeName=n2 Name=gpu Type=a100 File=/dev/tty1";
-    let layout = Layout::of(&nodes, "").with("PartitionName=first Nodes=n1\nPartitionName=second Nodes=n2");
-    let Some(cluster) = Layout { gres: gres.into(), ..layout }.start() else { return };
-    let (north, south) = (Site::serving("north --cpus 1"), cluster.site("south", ""));
-    nodes.iter().for_each(|_| make_opportunistic(&south));
-    south.lend("unlimited", &north);
-    let guest_on_n2 = || {
-        let guest = north.submit("--rerun --cpus 4 --time 20m -- echo up; sleep 1200");
-        north.await_output(&guest);
-        guest
-    };
-    let takes_n2 = |guest: String, flags: &str| {
-        let ran = cluster.try_sh(&format!("timeout 60 srun {flags} printenv SLURMD_NODENAME"));
-        assert!(ran.stdout.contains("n2"), "the guest did not yield to `srun {flags}`");
-        north.say(&format!("job cancel {guest}")).ok();
-    };
-    // The node n1 is idle, but is not what these jobs ask for, or is not enough.
-    for flags in ["-C fast", "-x n1", "-p second", "--gres gpu:a100:1", "-c 3", "-N 1 -n 3", "-N 2"] {
-        takes_n2(guest_on_n2(), flags);
-    }
-
-    cluster.sh("sbatch -w n1 --exclusive --time 30 --wrap 'sleep 1800'");
-    until(|| cluster.sh("squeue -h -t running -o %N") == "n1");
-    let guest = guest_on_n2();
-    let running = || cluster.sh("squeue -h -t running -w n2 -o %i");
-    let before = running();
-    for flags in ["-C slow", "-x n2", "-p first", "--gres gpu:v100:1", "-N 2"] {
-        cluster.sh(&format!("sbatch --time 1 {flags} --wrap true"));
-    }
-    std::thread::sleep(std::time::Duration::from_secs(8));
-    assert_eq!(running(), before, "the guest was evicted for a job that needs n1");
-    cluster.sh("scancel --state pending");
-    takes_n2(guest, "");
 }
 
 #[test]

@@ -170,6 +170,10 @@ pub(super) struct Node {
     pub(super) allocated: Amount,
     pub(super) gpus: Vec<Gpus>,
     pub(super) features: Vec<Name>,
+    /// The names of its generic resources, such as `gpu` or `fpga`.
+    pub(super) generic: Vec<String>,
+    /// The bytes of its temporary disk.
+    pub(super) scratch: u64,
 }
 
 /// How many GPUs of a kind are shared out through `shard` or `mps`, and so cannot go to a job as a whole.
@@ -234,6 +238,8 @@ impl Node {
                 gpus: sum(|one| one.used.min(one.count)),
             },
             features: list("AvailableFeatures").filter_map(attribute).collect(),
+            generic: all.iter().map(|one| one.name.clone()).collect(),
+            scratch: count("TmpDisk").saturating_mul(1 << 20),
             gpus,
         })
     }

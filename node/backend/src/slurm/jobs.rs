@@ -1,7 +1,5 @@
 //! Slurm's jobs, as `squeue` and `sacct` show them.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use intertie_core::SlurmId;
 use intertie_host::clock::now;
@@ -10,9 +8,14 @@ use intertie_slurm_syntax::hostlist;
 use intertie_slurm_syntax::indices::Indices;
 
 use super::Slurm;
-use super::text::{Gres, number, resources, short_table, table, time};
+use super::text::{Gres, number, resources, table, time};
 use crate::system::{Record, Run, Stage};
 use crate::{Tools, User};
+
+/// How the reasons begin that Slurm gives for a job that may wait only for room. It also gives the last two where nodes are
+/// merely busy, or are wanted by a job in another partition.
+const WANT_OF_ROOM: [&str; 5] =
+    ["None", "Resources", "Priority", "ReqNodeNotAvail", "Nodes required for job"];
 
 pub(super) struct Job {
     pub(super) record: Record,
@@ -25,7 +28,6 @@ pub(super) struct Job {
     pub(super) uid: u32,
     pub(super) partitions: Vec<String>,
     pub(super) nodes: u32,
-    pub(super) wishes: Wishes,
     pub(super) account: String,
     pub(super) qos: String,
     pub(super) reason: String,
@@ -37,18 +39,6 @@ pub(super) struct Job {
     pub(super) end: Option<Time>,
     /// How many jobs it stands for that wait only for room.
     pub(super) contenders: usize,
-}
-
-/// What a job asks of its nodes, apart from their size. The texts are in Slurm's notations, and empty if it asks nothing.
-pub(super) struct Wishes {
-    /// The hosts of `--nodelist`.
-    pub(super) named: String,
-    /// The hosts of `--exclude`. Only [`learn_exclusions`] fills this in.
-    pub(super) excluded: String,
-    pub(super) constraint: String,
-    pub(super) gpu_kind: Option<String>,
-    /// The most nodes that it can be spread over.
-    pub(super) most_nodes: u64,
 }
 
 impl Job {
@@ -144,10 +134,6 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         "Account",
         "QOS",
         "OverSubscribe",
-        "ReqNodes",
-        "Feature",
-        "MaxNodes",
-        "MinCpus",
         "Name",
     ];
     let job = |[
@@ -173,20 +159,14 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         account,
         qos,
         sharing,
-        named,
-        constraint,
-        most_nodes,
-        least_cpus,
         name,
-    ]: [String; 27]| {
+    ]: [String; 23]| {
         let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (Gres::count_gpus(&per_node).saturating_mul(nodes)).max(Gres::count_gpus(&per_job));
-        let gres = [&per_node, &per_job].into_iter().flat_map(|text| Gres::list(text));
-        let most_nodes = number(&most_nodes).filter(|most| *most > 0).unwrap_or(u64::MAX);
         let uid = uid.parse().unwrap_or(u32::MAX);
         let contends = state == "PENDING"
-            && ["None", "Resources", "Priority"].contains(&reason.as_str())
+            && WANT_OF_ROOM.iter().any(|words| reason.starts_with(words))
             && reservation == "(null)";
         let tasks = tasks.split('%').next().and_then(|list| Indices::parse(list).ok());
         // The reason of a job on hold may name another cause that it has for waiting.
@@ -196,13 +176,6 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
             uid,
             partitions: partitions.split(',').map(Into::into).collect(),
             nodes: nodes as u32,
-            wishes: Wishes {
-                named,
-                excluded: String::new(),
-                constraint: if constraint == "(null)" { String::new() } else { constraint },
-                gpu_kind: gres.filter(|one| one.name == "gpu").find_map(|one| one.kind),
-                most_nodes: most_nodes.min(counted.cpus / number(&least_cpus).unwrap_or(1).max(1)).max(nodes),
-            },
             account,
             qos,
             waits_for_whole_nodes: state == "PENDING" && sharing == "NO",
@@ -229,17 +202,4 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
     };
     let line = ["squeue", "--states=all", "--sort=-p,i"].into_iter().chain(user.map(|_| "--me"));
     Ok(table(&slurm.manner.tools, user, &line.collect::<Vec<_>>(), fields)?.into_iter().map(job).collect())
-}
-
-/// Learns which hosts the waiting jobs have excluded. That takes a call of its own, since `squeue --Format` has no field
-/// for them in Slurm 22.05.
-pub(super) fn learn_exclusions(slurm: &Slurm, jobs: &mut [Job]) -> Result<()> {
-    if jobs.iter().any(|job| job.contenders > 0) {
-        let rows = short_table(&slurm.manner.tools, &["squeue", "--states=pending"], ["%A", "%x"])?;
-        let mut by_id: BTreeMap<_, _> = rows.into_iter().map(|[id, hosts]| (id, hosts)).collect();
-        for job in jobs {
-            job.wishes.excluded = by_id.remove(&job.record.id).unwrap_or_default();
-        }
-    }
-    Ok(())
 }

@@ -10,6 +10,7 @@ use intertie_slurm_syntax::features::gpu_attribute;
 use super::cluster::Node;
 use super::jobs::Job;
 use super::view::View;
+use super::wishes::Wishes;
 use super::{SLACK, queued};
 use crate::system::{Followed, Manner, Stage, Territory};
 
@@ -39,7 +40,14 @@ fn reserved<'a>(manner: &Manner, view: &'a View) -> BTreeMap<&'a String, Vec<Tur
     reserved
 }
 
-pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &View, jobs: &[Job]) -> Load {
+pub(super) fn of(
+    manner: &Manner,
+    pools: &[Territory],
+    booked: &Booked,
+    view: &View,
+    jobs: &[Job],
+    wishes: &BTreeMap<String, Wishes>,
+) -> Load {
     let (nodes, reserved, mut on_host) =
         (view.by_host(), reserved(manner, view), BTreeMap::<_, Vec<_>>::new());
     jobs.iter()
@@ -98,7 +106,7 @@ pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &V
     let waiting = jobs.iter().filter(|job| {
         job.contract.is_none_or(|contract| booked.get(&contract).is_some_and(|one| one.booked.is_none()))
     });
-    load.queued = queued::of(waiting, pools, view);
+    load.queued = queued::of(waiting, wishes, jobs, pools, view);
     load
 }
 

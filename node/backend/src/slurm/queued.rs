@@ -1,19 +1,20 @@
 //! Which nodes of the site's pools the jobs in Slurm's queue are waiting for.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use intertie_policy::{Candidates, Queued, Way};
-use intertie_protocol::{Amount, Name};
-use intertie_slurm_syntax::features::gpu_attribute;
-use intertie_slurm_syntax::{constraint, hostlist};
+use intertie_protocol::Amount;
 
-use super::cluster::Node;
+use super::cluster::{Node, Partition};
 use super::jobs::Job;
 use super::view::View;
-use crate::system::Territory;
+use super::wishes::Wishes;
+use crate::system::{Stage, Territory};
 
-/// Waiting jobs beyond these would only start later still.
-const MOST_QUEUED: usize = 256;
+/// Each array has an entry for its next task. All arrays together have so many for their further tasks, so that a large
+/// array does not hide the jobs behind it.
+const MOST_FURTHER_TASKS: usize = 256;
 
 /// A pool, with what Slurm says of its nodes.
 struct Members<'a> {
@@ -24,94 +25,110 @@ struct Members<'a> {
     partitions: BTreeSet<&'a String>,
 }
 
-/// What a job asks of its nodes, read from Slurm's notations.
-struct Choice {
-    named: BTreeSet<String>,
-    /// Whether it must have all the named hosts. If it names more than it needs, Slurm chooses among them.
-    needs_all_named: bool,
-    excluded: BTreeSet<String>,
-    features: constraint::Sets,
-    gpu_kind: Option<Name>,
+struct Cluster<'a> {
+    view: &'a View,
+    pools: Vec<Members<'a>>,
+    /// The nodes that are in no pool, have room now, and that no earlier job counts on.
+    spare: Vec<&'a Node>,
+    counts_memory: bool,
 }
 
-impl Choice {
-    fn of(job: &Job) -> Self {
-        let hosts = |list| BTreeSet::from_iter(hostlist::expand(list).unwrap_or_default());
-        let (wishes, named) = (&job.wishes, hosts(&job.wishes.named));
-        // A feature with a count, such as `nvme*2`, is asked of only some of the job's nodes, and so bars none.
-        let features = constraint::read(&wishes.constraint).ok().filter(|_| !wishes.constraint.contains('*'));
-        Self {
-            needs_all_named: named.len() <= job.nodes as usize,
-            named,
-            excluded: hosts(&wishes.excluded),
-            features: features.unwrap_or_default(),
-            gpu_kind: wishes.gpu_kind.as_deref().and_then(gpu_attribute),
+/// Those of the `waiting` jobs that wait only for room and could use the pools, with one entry for each task of an array.
+pub(super) fn of<'a>(
+    waiting: impl Iterator<Item = &'a Job>,
+    wishes: &BTreeMap<String, Wishes>,
+    all: &[Job],
+    pools: &[Territory],
+    view: &View,
+) -> Vec<Queued> {
+    let (mut cluster, mut further, mut queued) = (Cluster::of(pools, view), MOST_FURTHER_TASKS, Vec::new());
+    for (job, wishes) in waiting.filter_map(|job| Some((job, wishes.get(&job.record.id)?))) {
+        let is_running =
+            |other: &&Job| other.family == job.family && matches!(other.record.stage, Stage::Active(_));
+        let allowed = wishes.throttle.map(|most| most.saturating_sub(all.iter().filter(is_running).count()));
+        let count = job.contenders.min(allowed.unwrap_or(usize::MAX)).min(further + 1);
+        let partitions = job.partitions.iter().filter_map(|name| view.partition(Some(name)));
+        let ways: Vec<_> = partitions.flat_map(|partition| cluster.ways(job, wishes, partition)).collect();
+        if count > 0 && !ways.is_empty() {
+            further -= count - 1;
+            queued.extend(std::iter::repeat_n(Queued { ways, duration: job.record.limit }, count));
         }
     }
-
-    fn allows(&self, node: &Node) -> bool {
-        let has_all = |set: &Vec<Name>| set.iter().all(|feature| node.features.contains(feature));
-        (self.needs_all_named || self.named.contains(&node.host))
-            && !self.excluded.contains(&node.host)
-            && (self.features.is_empty() || self.features.iter().any(has_all))
-            && self.gpu_kind.as_ref().is_none_or(|kind| node.gpus_of(kind).is_some())
-    }
-
-    fn needs(&self, node: &Node) -> bool {
-        self.needs_all_named && self.named.contains(&node.host)
-    }
+    queued
 }
 
-/// Those of these jobs that wait only for room and could use the pools, with one entry for each task of an array.
-pub(super) fn of<'a>(jobs: impl Iterator<Item = &'a Job>, pools: &[Territory], view: &View) -> Vec<Queued> {
-    let (by_host, counts_memory) = (view.by_host(), view.nodes.iter().any(|node| node.allocated.memory > 0));
-    let members = pools.iter().map(|pool| {
-        let known =
-            (0..).zip(&pool.hosts).filter_map(|(index, host)| Some((index, *by_host.get(host.as_str())?)));
-        let nodes: Vec<_> = known.collect();
-        Members { pool, partitions: nodes.iter().flat_map(|(_, node)| &node.partitions).collect(), nodes }
-    });
-    let members: Vec<_> = members.collect();
-    let queued = |job: &Job| {
-        let ways: Vec<_> =
-            job.partitions.iter().flat_map(|name| ways(job, name, &members, counts_memory)).collect();
-        let count = if ways.is_empty() { 0 } else { job.contenders };
-        std::iter::repeat_n(Queued { ways, duration: job.record.limit }, count)
-    };
-    jobs.filter(|job| job.contenders > 0).flat_map(queued).take(MOST_QUEUED).collect()
-}
+impl<'a> Cluster<'a> {
+    fn of(pools: &'a [Territory], view: &'a View) -> Self {
+        let mut by_host = view.by_host();
+        let members = |pool: &'a Territory| {
+            let known = (0..)
+                .zip(&pool.hosts)
+                .filter_map(|(index, host)| Some((index, *by_host.get(host.as_str())?)));
+            let nodes: Vec<_> = known.collect();
+            Members { pool, partitions: nodes.iter().flat_map(|(_, node)| &node.partitions).collect(), nodes }
+        };
+        let members = pools.iter().map(members).collect();
+        for host in pools.iter().flat_map(|pool| &pool.hosts) {
+            by_host.remove(host.as_str());
+        }
+        let has_room =
+            |node: &&Node| node.is_usable() && !node.is_reserved() && node.allocated.cpus < node.size.cpus;
+        let counts_memory = view.nodes.iter().any(|node| node.allocated.memory > 0);
+        Self { view, pools: members, spare: by_host.into_values().filter(has_room).collect(), counts_memory }
+    }
 
-/// The ways in which a job could run in one partition. There is one for each number of nodes that it may need, since it
-/// needs more of small nodes than of large ones.
-fn ways(job: &Job, partition: &String, all: &[Members], counts_memory: bool) -> Vec<Way> {
-    let pools = || all.iter().filter(|members| members.partitions.contains(partition));
-    let counts =
-        pools().map(|members| job.amount.cpus.div_ceil(members.pool.node.cpus).max(job.nodes.into()));
-    let counts: BTreeSet<_> = counts.filter(|count| *count <= job.wishes.most_nodes).collect();
-    let choice = std::cell::LazyCell::new(|| Choice::of(job));
-    let way = |count: u64| {
-        let share = job.amount.zip(job.amount, |all, _| all.div_ceil(count));
+    /// The ways in which a job could run in one partition: in the pools alone, and together with spare nodes.
+    fn ways(&mut self, job: &Job, wishes: &Wishes, partition: &Partition) -> Vec<Way> {
+        let most_nodes =
+            wishes.most_nodes.min(usize::try_from(*partition.node_counts.end()).unwrap_or(usize::MAX));
+        let fewest_nodes = wishes.fewest_nodes.max(*partition.node_counts.start() as usize);
+        let is_too_long =
+            job.record.limit.zip(partition.longest).is_some_and(|(limit, longest)| limit > longest);
+        // A job with one partition has passed that partition's limit, or Slurm would give that as its reason.
+        if !partition.is_up || fewest_nodes > most_nodes || (is_too_long && job.partitions.len() > 1) {
+            return vec![];
+        }
+        let (settings, counts_memory) = (&self.view.settings, self.counts_memory);
+        let is_allowed = |node: &Node| node.is_in(Some(&partition.name)) && wishes.allows(node);
+        let tasks_on = |node: &Node, size: Amount| {
+            let is_exclusive =
+                job.waits_for_whole_nodes || node.step_in(partition, settings) == node.size.cpus;
+            wishes.tasks_on(size, is_exclusive, counts_memory)
+        };
         let candidates = |Members { pool, nodes, .. }: &Members| {
-            let each = Amount {
-                cpus: if job.waits_for_whole_nodes { share.cpus.max(pool.node.cpus) } else { share.cpus },
-                memory: if counts_memory { share.memory } else { 0 },
-                ..share
-            };
+            let tasks = tasks_on(nodes.iter().find(|(_, node)| is_allowed(node))?.1, pool.node);
             let indices = |is_wanted: &dyn Fn(&Node) -> bool| {
                 nodes.iter().filter(|(_, node)| is_wanted(node)).map(|(index, _)| *index).collect()
             };
-            each.within(pool.node).then(|| {
-                let barred = indices(&|node| !node.is_in(Some(partition)) || !choice.allows(node));
-                (pool.name.clone(), Candidates { each, named: indices(&|node| choice.needs(node)), barred })
-            })
+            let (named, barred) = (indices(&|node| wishes.needs(node)), indices(&|node| !is_allowed(node)));
+            (tasks.fitting(pool.node) > 0).then(|| (pool.name.clone(), Candidates { tasks, named, barred }))
         };
-        let pools: Vec<_> = pools().filter_map(candidates).collect();
-        // The job gets some of its nodes outside these pools, if it has named any there.
+        let pools = self.pools.iter().filter(|members| members.partitions.contains(&partition.name));
+        let pools: Vec<_> = pools.filter_map(candidates).collect();
+        if pools.is_empty() {
+            return vec![];
+        }
         let named_here: usize = pools.iter().map(|(_, one)| one.named.len()).sum();
-        let elsewhere =
-            if choice.needs_all_named { choice.named.len().saturating_sub(named_here) } else { 0 };
-        let nodes = u32::try_from(count.saturating_sub(elsewhere as u64)).ok()?;
-        (nodes > 0 && !pools.is_empty()).then_some(Way { nodes, pools })
-    };
-    counts.into_iter().filter_map(way).collect()
+        let named_elsewhere = wishes.needed().count().saturating_sub(named_here);
+        let alone = Way { tasks: wishes.tasks, nodes: fewest_nodes..=most_nodes, pools };
+
+        let room = |node: &Node| {
+            tasks_on(node, node.size).fitting(node.size.zip(node.allocated, u64::saturating_sub))
+        };
+        let spare = self.spare.iter().filter(|node| is_allowed(node)).map(|node| (*node, room(node)));
+        let mut spare: Vec<_> = spare.filter(|(_, room)| *room > 0).collect();
+        spare.sort_by_key(|(node, room)| (!wishes.needs(node), Reverse(*room)));
+        spare.truncate(most_nodes.saturating_sub(named_here.max(1)));
+        let tasks = wishes.tasks.saturating_sub(spare.iter().map(|(_, room)| room).sum());
+        let has_named = spare.iter().filter(|(node, _)| wishes.needs(node)).count() == named_elsewhere;
+        // If the spare nodes alone are enough, Slurm has a reason of its own not to start the job on them.
+        let needs_pools = tasks > 0 || fewest_nodes > spare.len() || named_here > 0;
+        let together = (!spare.is_empty() && has_named && needs_pools).then(|| {
+            let taken: BTreeSet<_> = spare.iter().map(|(node, _)| &node.host).collect();
+            self.spare.retain(|node| !taken.contains(&node.host));
+            let nodes = fewest_nodes.saturating_sub(spare.len()).max(1)..=most_nodes - spare.len();
+            Way { tasks, nodes, pools: alone.pools.clone() }
+        });
+        together.into_iter().chain((named_elsewhere == 0).then_some(alone)).collect()
+    }
 }

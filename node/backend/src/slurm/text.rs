@@ -88,40 +88,18 @@ pub(super) fn resources(list: &str) -> Amount {
     }
 }
 
-/// Runs `squeue` or `sinfo` for these fields.
+/// Runs `squeue` or `sinfo` for these fields. A job's name can hold any text, so each field is ended by a mark that nobody
+/// knows beforehand.
 pub(super) fn table<const N: usize>(
     tools: &Tools,
     user: Option<&User>,
     command: &[&str],
     fields: [&str; N],
 ) -> Result<Vec<[String; N]>> {
-    rows(tools, user, command, "--Format", |mark| fields.map(|field| format!("{field}:{mark}")).join(","))
-}
-
-/// Does what [`table`] does, for fields that have only a short name such as `%x`.
-pub(super) fn short_table<const N: usize>(
-    tools: &Tools,
-    command: &[&str],
-    fields: [&str; N],
-) -> Result<Vec<[String; N]>> {
-    rows(tools, None, command, "--format", |mark| fields.map(|field| format!("{field}{mark}")).concat())
-}
-
-/// A job's name can hold any text, so each field is ended by a mark that nobody knows beforehand. `format` gives the
-/// value of the `flag` that asks for that.
-fn rows<const N: usize>(
-    tools: &Tools,
-    user: Option<&User>,
-    command: &[&str],
-    flag: &str,
-    format: impl FnOnce(&str) -> String,
-) -> Result<Vec<[String; N]>> {
     let mark = format!("|{}|", hex::encode(intertie_host::random::<8>()));
-    let text = tools.run(
-        user,
-        &[command, &["--local", "--all", "--noheader", flag, &format(&mark)]].concat(),
-        "",
-    )?;
+    let format = fields.map(|field| format!("{field}:{mark}")).join(",");
+    let text =
+        tools.run(user, &[command, &["--local", "--all", "--noheader", "--Format", &format]].concat(), "")?;
     let cells: Vec<_> = text.split(&mark).map(|cell| cell.trim().to_owned()).collect();
     let (rows, rest) = cells.as_chunks();
     (rest == [""])

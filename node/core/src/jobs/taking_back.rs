@@ -11,7 +11,7 @@ use crate::config::SiteConfig;
 use crate::provider::Provider;
 use crate::timers::Timer;
 
-/// So many waiting jobs are looked at, of the site's own queue and of the batch system's each.
+/// So many jobs of the site's own queue are looked at.
 const MOST_LOOKED_AT: usize = 64;
 /// How often waiting jobs are looked at if nothing happens. The hours of a rule may begin, for one.
 const LOOK_EVERY: Span = Span::minutes(1);
@@ -62,7 +62,7 @@ impl Jobs {
         }
         base.cx.timers.no_later_than(Timer::Yield, now + LOOK_EVERY);
         let mut guests = provider.yielding(base);
-        for place in 0..MOST_LOOKED_AT {
+        for place in 0..base.capacity.planner().queued_starts().count() {
             if !guests.is_empty() && base.capacity.planner().queued_starts().nth(place).is_some_and(is_late) {
                 let chosen =
                     to_evict(&guests, |gone| base.capacity.could_queued_start(place, gone, latest, now));

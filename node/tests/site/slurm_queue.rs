@@ -1,0 +1,143 @@
+//! A guest in an opportunistic pool yields to just those jobs in Slurm's queue that can use its node.
+
+use crate::cluster::{Cluster, Layout};
+use crate::harness::{Site, until};
+use crate::opportunistic::make_opportunistic;
+
+/// A cluster of two unlike nodes. Its guests run on the larger one, n2.
+struct Lender {
+    north: Site,
+    _south: Site,
+    cluster: Cluster,
+}
+
+impl Lender {
+    /// Unless `has_both_nodes`, n1 is in none of the site's pools.
+    fn start(has_both_nodes: bool) -> Option<Self> {
+        let nodes = [
+            "CPUs=2 RealMemory=2048 Features=slow Gres=gpu:v100:1",
+            "CPUs=4 RealMemory=4096 Features=fast Gres=gpu:a100:2,fpga:1 TmpDisk=64",
+        ];
+        let gres = "NodeName=n1 Name=gpu Type=v100 File=/dev/tty0\n\
+            NodeName=n2 Name=gpu Type=a100 File=/dev/tty[1-2]\n\
+            NodeName=n2 Name=fpga Count=1 Flags=CountOnly";
+        let layout = Layout::of(&nodes, "").with(
+            "GresTypes=gpu,fpga\nPartitionName=first Nodes=n1\nPartitionName=second Nodes=n2\n\
+            PartitionName=brief1 Nodes=n1 MaxTime=1\nPartitionName=brief2 Nodes=n2 MaxTime=1\n\
+            PartitionName=closed Nodes=n2 State=DOWN",
+        );
+        let cluster = Layout { gres: gres.into(), ..layout }.start()?;
+        let (north, south) = (Site::serving("north --cpus 1"), cluster.site("south", ""));
+        make_opportunistic(&south);
+        make_opportunistic(&south);
+        if !has_both_nodes {
+            let config = std::fs::read_to_string(south.dir().join("site.toml")).unwrap();
+            let pool = config.split("[[pool]]").skip(1).find(|pool| pool.contains("\"n1\"")).unwrap();
+            south.edit_config(&format!("[[pool]]{}", pool.split("\n[").next().unwrap()), "");
+            south.say("policy reload").ok();
+        }
+        south.lend("unlimited", &north);
+        Some(Self { north, _south: south, cluster })
+    }
+
+    fn guest(&self, cpus: u32) -> String {
+        let guest = self
+            .north
+            .submit(&format!("--rerun --cpus {cpus} --mem 100M -C fast --time 20m -- echo up; sleep 1200"));
+        self.north.await_output(&guest);
+        guest
+    }
+
+    fn sbatch(&self, flags: &str) -> String {
+        self.cluster
+            .sh(&format!("sbatch --parsable --output /dev/null --time 30 {flags} --wrap 'sleep 1800'"))
+    }
+
+    fn runs(&self, job: &str) -> bool {
+        !self.cluster.sh(&format!("squeue -h -t running -j {job}")).is_empty()
+    }
+
+    fn occupy(&self, flags: &str) {
+        let job = self.sbatch(flags);
+        until(|| self.runs(&job));
+    }
+
+    fn guests(&self) -> String {
+        self.cluster.sh("squeue -h -t running -u nobody -o %i")
+    }
+
+    /// Checks for each job that it gets the room of a guest with so many CPUs.
+    fn yields(&self, cpus: u32, jobs: &[&str]) {
+        for flags in jobs {
+            println!("A guest with {cpus} CPUs should yield to `sbatch {flags}`.");
+            let (guest, before) = (self.guest(cpus), self.guests());
+            let job = self.sbatch(flags);
+            until(|| self.runs(&job));
+            assert!(!self.guests().contains(&before), "the job did not need the guest's room");
+            self.north.say(&format!("job cancel {guest}")).ok();
+            self.cluster.sh(&format!("scancel {job}"));
+        }
+    }
+
+    /// Checks that a guest with all of n2 stays while these jobs wait. They go on waiting afterwards.
+    fn stays(&self, jobs: &[&str]) {
+        let (guest, before) = (self.guest(4), self.guests());
+        jobs.iter().for_each(|flags| drop(self.sbatch(flags)));
+        std::thread::sleep(std::time::Duration::from_secs(8));
+        assert_eq!(self.guests(), before, "the guest was evicted for a job that cannot use its room");
+        self.north.say(&format!("job cancel {guest}")).ok();
+    }
+}
+
+#[test]
+fn a_guest_yields_to_a_job_that_does_not_accept_the_idle_node() {
+    let Some(lender) = Lender::start(true) else { return };
+    lender.yields(4, &["-C fast", "-x n1", "-p second", "-p brief1,second", "--tmp 32M", "--gres fpga"]);
+    lender.yields(4, &["--gres gpu:a100:1", "-n 1 --gpus-per-task a100:1", "-n 1 --gpus-per-task 2"]);
+}
+
+#[test]
+fn a_guest_yields_to_a_job_that_needs_more_than_the_free_room_however_slurm_spreads_it() {
+    let Some(lender) = Lender::start(true) else { return };
+    lender.yields(4, &["-c 3", "-N 1 -n 3", "-N 2", "-n 5", "-N 2 -n 6", "--exclusive -n 6", "--gpus 3"]);
+    lender.yields(2, &["-N 1 -n 4"]);
+    lender.occupy("-w n2 -c 2");
+    lender.yields(2, &["-n 4"]);
+}
+
+#[test]
+fn jobs_that_wait_for_another_node_evict_no_guest_and_hide_no_later_job() {
+    let Some(lender) = Lender::start(true) else { return };
+    lender.occupy("-w n1 --exclusive");
+    lender.yields(1, &["--mem 0"]);
+    lender.stays(&[
+        "-C slow",
+        "-x n2",
+        "-p first --array 1-900",
+        "-p first,brief2",
+        "-p first,closed",
+        "--gres gpu:v100:1",
+        "-n 1 --gpus-per-task v100:1",
+        "-w n1 -N 2",
+    ]);
+    lender.yields(4, &["-p second --time 5"]);
+}
+
+#[test]
+fn an_array_takes_the_room_of_only_as_many_guests_as_its_throttle_lets_it_use() {
+    let Some(lender) = Lender::start(true) else { return };
+    let _guests = [lender.guest(2), lender.guest(2)];
+    lender.occupy("-p second --array 1-10%1 -c 2");
+    assert_eq!(lender.guests().lines().count(), 1);
+    let before = lender.guests();
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert_eq!(lender.guests(), before);
+}
+
+#[test]
+fn a_node_outside_the_pools_counts_for_a_job_only_while_it_is_free() {
+    let Some(lender) = Lender::start(false) else { return };
+    lender.yields(4, &["-N 2", "-w n1,n2", "-n 6"]);
+    lender.occupy("-w n1 --exclusive");
+    lender.stays(&["-w n1,n2", "-N 2"]);
+}
