@@ -145,7 +145,7 @@ impl System for Slurm {
 
     fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Followed>) -> Result<Report> {
         let (view, mut jobs) = (self.look()?, jobs::list(self, None)?);
-        let wishes = wishes::of_waiting(self, &jobs)?;
+        let wishes = wishes::of_waiting(self, &jobs, pools, &view)?;
         for job in &mut jobs {
             // The daemon's own user may have submitted jobs before the admin named another.
             let is_sites = job.uid == rustix::process::geteuid().as_raw()

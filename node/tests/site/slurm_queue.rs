@@ -140,4 +140,7 @@ fn a_node_outside_the_pools_counts_for_a_job_only_while_it_is_free() {
     lender.yields(4, &["-N 2", "-w n1,n2", "-n 6"]);
     lender.occupy("-w n1 --exclusive");
     lender.stays(&["-w n1,n2", "-N 2"]);
+    // However many jobs wait in a partition without nodes of the pools, they hide no later job.
+    (0..300).for_each(|_| drop(lender.sbatch("-p first")));
+    lender.yields(4, &["-p second --time 5"]);
 }

@@ -14,6 +14,8 @@ use super::Slurm;
 use super::cluster::Node;
 use super::jobs::Job;
 use super::text::{Fields, Gres, number};
+use super::view::View;
+use crate::system::Territory;
 
 /// So many of the waiting jobs are read, in the order of their priority. Later ones would only start later still.
 const MOST_READ: usize = 256;
@@ -133,9 +135,20 @@ impl Wishes {
     }
 }
 
-/// The wishes of the first jobs that wait only for room, by their ids. Without such a job, Slurm is not asked.
-pub(super) fn of_waiting(slurm: &Slurm, jobs: &[Job]) -> Result<BTreeMap<String, Wishes>> {
-    let waiting = jobs.iter().filter(|job| job.contenders > 0).take(MOST_READ);
+/// The wishes of the first jobs that wait only for room in a partition with nodes of the pools, by their ids. Without such
+/// a job, Slurm is not asked.
+pub(super) fn of_waiting(
+    slurm: &Slurm,
+    jobs: &[Job],
+    pools: &[Territory],
+    view: &View,
+) -> Result<BTreeMap<String, Wishes>> {
+    let hosts: BTreeSet<_> = pools.iter().flat_map(|pool| &pool.hosts).collect();
+    let in_pools = view.nodes.iter().filter(|node| hosts.contains(&node.host));
+    let partitions: BTreeSet<_> = in_pools.flat_map(|node| &node.partitions).collect();
+    let contends =
+        |job: &&Job| job.contenders > 0 && job.partitions.iter().any(|name| partitions.contains(name));
+    let waiting = jobs.iter().filter(contends).take(MOST_READ);
     let ids: BTreeSet<_> = waiting.map(|job| job.record.id.as_str()).collect();
     if ids.is_empty() {
         return Ok(BTreeMap::new());
