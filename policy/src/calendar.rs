@@ -9,6 +9,9 @@ use crate::hours::Hours;
 use crate::planted::{Bug, is_planted};
 use crate::portions::gpu_kinds;
 
+/// Stands for an end that is not known.
+pub(crate) const INDEFINITE: Span = Span::days(365);
+
 /// A limit on a sum of bookings, whichever nodes they are on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]

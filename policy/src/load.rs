@@ -2,11 +2,9 @@
 
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
-use crate::calendar::{Calendar, Cap, Fit, Slot};
+use crate::calendar::{Calendar, Cap, Fit, INDEFINITE, Slot};
 use crate::queued::{Queued, Waiting};
 
-/// Stands for an end that is not known.
-pub(crate) const INDEFINITE: Span = Span::days(365);
 /// For what should have ended, and has not.
 const OVERDUE: Span = Span::minutes(2);
 

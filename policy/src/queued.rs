@@ -9,9 +9,8 @@ use std::ops::RangeInclusive;
 
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
-use crate::calendar::{Calendar, Fit, Slot};
+use crate::calendar::{Calendar, Fit, INDEFINITE, Slot};
 use crate::gauge::Gauge;
-use crate::load::INDEFINITE;
 
 /// A job that waits only for room.
 #[derive(Clone, Debug, PartialEq, Eq)]
