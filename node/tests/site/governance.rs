@@ -218,6 +218,7 @@ fn people_are_imported_as_spreadsheets_save_them() {
         assert_eq!(north.json("vo member import north people.csv")["changes"], json!([]));
         north.say("vo member remove north/lab ada").ok();
     }
+    let before = north.json("vo show north");
     for (sheet, words) in [
         ("ada\nbob\n", "heading `user`"),
         ("user,role\r\nada,\r\n\r\nbob,boss\r\n", "line 4"),
@@ -226,7 +227,9 @@ fn people_are_imported_as_spreadsheets_save_them() {
         std::fs::write(north.home().join("people.csv"), sheet).unwrap();
         north.say("vo member import north people.csv").refused(&[words]);
     }
-    assert!(!north.say("vo show north").ok().contains("ada"));
+    let after = north.json("vo show north");
+    assert_eq!([&after["version"], &after["groups"]], [&before["version"], &before["groups"]]);
+    assert_eq!(after["groups"][1]["members"], json!([]));
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn partners_see_maintenance_ahead_and_send_only_what_ends_before_it() {
     south.say("drain --from 2035-03-01T08:00:00.25Z --until 2035-03-02").ok();
     south.say("resume --planned --from 2035-03-01T09:00").refused(&["no such maintenance"]);
     let left = south.list("resume --planned --from 2035-03-01T08:00:00Z");
-    assert!(left.len() == 1 && !left[0]["from"].to_string().contains("2035"), "{left:?}");
+    assert!(left.len() == 1 && !text(&left[0]["from"]).starts_with("2035"), "{left:?}");
     assert_eq!(south.json("resume --planned"), json!([]));
     assert_eq!(north.json(&format!("job wait {long}"))["state"], "done");
 
