@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use intertie_core::SlurmId;
+use intertie_policy::Load;
 use intertie_protocol::{Ending, Hash, Refusal, RuleName, Span};
 use intertie_runner::wrapper::{Abilities, Starter};
 
@@ -145,7 +146,6 @@ impl System for Slurm {
 
     fn survey(&self, pools: &[Territory], booked: &BTreeMap<Hash, Followed>) -> Result<Report> {
         let (view, mut jobs) = (self.look()?, jobs::list(self, None)?);
-        let wishes = wishes::of_waiting(self, &jobs, pools, &view)?;
         for job in &mut jobs {
             // The daemon's own user may have submitted jobs before the admin named another.
             let is_sites = job.uid == rustix::process::geteuid().as_raw()
@@ -163,6 +163,7 @@ impl System for Slurm {
             };
             job.contract = job.contract.filter(|contract| is_sites || is_users(contract));
         }
+        let queued = queued::of(self, pools, booked, &view, &jobs)?;
         let families: std::collections::BTreeSet<_> =
             booked.values().filter_map(|one| Some(one.id?.job)).collect();
         self.weigh(
@@ -170,7 +171,7 @@ impl System for Slurm {
             &view,
         );
         let mut report = Report {
-            load: load::of(&self.manner, pools, booked, &view, &jobs, &wishes),
+            load: Load { queued, ..load::of(&self.manner, pools, booked, &view, &jobs) },
             nodes: cluster::offered(&view.nodes, &view.partitions, &view.settings),
             // Half of what the controller allows is left for submitting jobs.
             rest: view.settings.time_for_a_call().unwrap_or_default() * CALLS_IN_SURVEY * 2,

@@ -79,6 +79,16 @@ impl Lender {
         }
     }
 
+    /// Checks that one of two guests stays when only one task of an array can run.
+    fn yields_one_of_two(&self, array: &str) {
+        let _guests = [self.guest(2), self.guest(2)];
+        self.occupy(array);
+        assert_eq!(self.guests().lines().count(), 1);
+        let before = self.guests();
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        assert_eq!(self.guests(), before);
+    }
+
     /// Checks that a guest with all of n2 stays while these jobs wait. They go on waiting afterwards.
     fn stays(&self, jobs: &[&str]) {
         let (guest, before) = (self.guest(4), self.guests());
@@ -126,12 +136,13 @@ fn jobs_that_wait_for_another_node_evict_no_guest_and_hide_no_later_job() {
 #[test]
 fn an_array_takes_the_room_of_only_as_many_guests_as_its_throttle_lets_it_use() {
     let Some(lender) = Lender::start(true) else { return };
-    let _guests = [lender.guest(2), lender.guest(2)];
-    lender.occupy("-p second --array 1-10%1 -c 2");
-    assert_eq!(lender.guests().lines().count(), 1);
-    let before = lender.guests();
-    std::thread::sleep(std::time::Duration::from_secs(4));
-    assert_eq!(lender.guests(), before);
+    lender.yields_one_of_two("-p second --array 1-10%1 -c 2");
+}
+
+#[test]
+fn a_free_node_outside_the_pools_counts_for_only_one_task_of_an_array() {
+    let Some(lender) = Lender::start(false) else { return };
+    lender.yields_one_of_two("--array 1-10 -N 2 -n 2 -c 2");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What Slurm holds on each node and has queued, less what the site's calendar has booked already.
+//! What Slurm holds on each node, less what the site's calendar has booked already.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +7,10 @@ use intertie_policy::{BusyGpus, Load, Taken};
 use intertie_protocol::{Amount, Hash, Name, Span, Time};
 use intertie_slurm_syntax::features::gpu_attribute;
 
+use super::SLACK;
 use super::cluster::Node;
 use super::jobs::Job;
 use super::view::View;
-use super::wishes::Wishes;
-use super::{SLACK, queued};
 use crate::system::{Followed, Manner, Stage, Territory};
 
 /// The turns of a reservation that repeats are entered for so long ahead, and at most so many times for all its nodes.
@@ -40,14 +39,7 @@ fn reserved<'a>(manner: &Manner, view: &'a View) -> BTreeMap<&'a String, Vec<Tur
     reserved
 }
 
-pub(super) fn of(
-    manner: &Manner,
-    pools: &[Territory],
-    booked: &Booked,
-    view: &View,
-    jobs: &[Job],
-    wishes: &BTreeMap<String, Wishes>,
-) -> Load {
+pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &View, jobs: &[Job]) -> Load {
     let (nodes, reserved, mut on_host) =
         (view.by_host(), reserved(manner, view), BTreeMap::<_, Vec<_>>::new());
     jobs.iter()
@@ -103,10 +95,6 @@ pub(super) fn of(
             load.busy_gpus.extend(busy_gpus(&pool.name, node, here, booked));
         }
     }
-    let waiting = jobs.iter().filter(|job| {
-        job.contract.is_none_or(|contract| booked.get(&contract).is_some_and(|one| one.booked.is_none()))
-    });
-    load.queued = queued::of(waiting, wishes, jobs, pools, view);
     load
 }
 

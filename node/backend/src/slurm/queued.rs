@@ -3,15 +3,19 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::Result;
 use intertie_policy::{Candidates, Queued, Way};
-use intertie_protocol::Amount;
+use intertie_protocol::{Amount, Hash};
 
+use super::Slurm;
 use super::cluster::{Node, Partition};
 use super::jobs::Job;
 use super::view::View;
-use super::wishes::Wishes;
-use crate::system::{Stage, Territory};
+use super::wishes::{self, Wishes};
+use crate::system::{Followed, Stage, Territory};
 
+/// So many of the waiting jobs are read, in the order of their priority. Later ones would only start later still.
+const MOST_READ: usize = 256;
 /// Each array has an entry for its next task. All arrays together have so many for their further tasks, so that a large
 /// array does not hide the jobs behind it.
 const MOST_FURTHER_TASKS: usize = 256;
@@ -33,28 +37,35 @@ struct Cluster<'a> {
     counts_memory: bool,
 }
 
-/// Those of the `waiting` jobs that wait only for room and could use the pools, with one entry for each task of an array.
-pub(super) fn of<'a>(
-    waiting: impl Iterator<Item = &'a Job>,
-    wishes: &BTreeMap<String, Wishes>,
-    all: &[Job],
+/// The first jobs that wait only for room and could use the pools, with one entry for each task of an array. A job for which
+/// the site's calendar has a booking is left out.
+pub(super) fn of(
+    slurm: &Slurm,
     pools: &[Territory],
+    booked: &BTreeMap<Hash, Followed>,
     view: &View,
-) -> Vec<Queued> {
-    let (mut cluster, mut further, mut queued) = (Cluster::of(pools, view), MOST_FURTHER_TASKS, Vec::new());
-    for (job, wishes) in waiting.filter_map(|job| Some((job, wishes.get(&job.record.id)?))) {
+    jobs: &[Job],
+) -> Result<Vec<Queued>> {
+    let is_unbooked = |contract| booked.get(&contract).is_some_and(|one| one.booked.is_none());
+    let mut waiting =
+        jobs.iter().filter(|job| job.contenders > 0 && job.contract.is_none_or(is_unbooked)).peekable();
+    if waiting.peek().is_none() {
+        return Ok(vec![]);
+    }
+    let mut cluster = Cluster::of(pools, view);
+    let waiting: Vec<_> = waiting.filter(|job| cluster.has_partition_of(job)).take(MOST_READ).collect();
+    let wishes = wishes::of(slurm, &waiting)?;
+    let (mut further, mut queued) = (MOST_FURTHER_TASKS, Vec::new());
+    for (job, wishes) in waiting.iter().filter_map(|job| Some((job, wishes.get(&job.record.id)?))) {
         let is_running =
             |other: &&Job| other.family == job.family && matches!(other.record.stage, Stage::Active(_));
-        let allowed = wishes.throttle.map(|most| most.saturating_sub(all.iter().filter(is_running).count()));
-        let count = job.contenders.min(allowed.unwrap_or(usize::MAX)).min(further + 1);
-        let partitions = job.partitions.iter().filter_map(|name| view.partition(Some(name)));
-        let ways: Vec<_> = partitions.flat_map(|partition| cluster.ways(job, wishes, partition)).collect();
-        if count > 0 && !ways.is_empty() {
-            further -= count - 1;
-            queued.extend(std::iter::repeat_n(Queued { ways, duration: job.record.limit }, count));
-        }
+        let allowed = wishes.throttle.map(|most| most.saturating_sub(jobs.iter().filter(is_running).count()));
+        let (count, before) =
+            (job.contenders.min(allowed.unwrap_or(usize::MAX)).min(further + 1), queued.len());
+        queued.extend((0..count).map_while(|_| cluster.enter(job, wishes)));
+        further -= (queued.len() - before).saturating_sub(1);
     }
-    queued
+    Ok(queued)
 }
 
 impl<'a> Cluster<'a> {
@@ -75,6 +86,17 @@ impl<'a> Cluster<'a> {
             |node: &&Node| node.is_usable() && !node.is_reserved() && node.allocated.cpus < node.size.cpus;
         let counts_memory = view.nodes.iter().any(|node| node.allocated.memory > 0);
         Self { view, pools: members, spare: by_host.into_values().filter(has_room).collect(), counts_memory }
+    }
+
+    fn has_partition_of(&self, job: &Job) -> bool {
+        job.partitions.iter().any(|name| self.pools.iter().any(|members| members.partitions.contains(name)))
+    }
+
+    /// The entry for one task of a job, if it could use the pools. Later tasks cannot count on the spare nodes that it takes.
+    fn enter(&mut self, job: &Job, wishes: &Wishes) -> Option<Queued> {
+        let partitions = job.partitions.iter().filter_map(|name| self.view.partition(Some(name)));
+        let ways: Vec<_> = partitions.flat_map(|partition| self.ways(job, wishes, partition)).collect();
+        (!ways.is_empty()).then_some(Queued { ways, duration: job.record.limit })
     }
 
     /// The ways in which a job could run in one partition: in the pools alone, and together with spare nodes.

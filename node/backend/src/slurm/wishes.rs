@@ -14,11 +14,6 @@ use super::Slurm;
 use super::cluster::Node;
 use super::jobs::Job;
 use super::text::{Fields, Gres, number};
-use super::view::View;
-use crate::system::Territory;
-
-/// So many of the waiting jobs are read, in the order of their priority. Later ones would only start later still.
-const MOST_READ: usize = 256;
 
 pub(super) struct Wishes {
     pub(super) tasks: u64,
@@ -117,7 +112,7 @@ impl Wishes {
 
     pub(super) fn allows(&self, node: &Node) -> bool {
         let has_all = |set: &Vec<Name>| set.iter().all(|feature| node.features.contains(feature));
-        (self.named.len() <= self.most_nodes || self.named.contains(&node.host))
+        (self.takes_all_named() || self.named.contains(&node.host))
             && !self.excluded.contains(&node.host)
             && (self.features.is_empty() || self.features.iter().any(has_all))
             && self.gpu_kind.as_ref().is_none_or(|kind| node.gpus_of(kind).is_some())
@@ -127,29 +122,21 @@ impl Wishes {
 
     /// The hosts that it must have.
     pub(super) fn needed(&self) -> impl Iterator<Item = &String> {
-        self.named.iter().filter(|_| self.named.len() <= self.most_nodes)
+        self.named.iter().filter(|_| self.takes_all_named())
     }
 
     pub(super) fn needs(&self, node: &Node) -> bool {
-        self.named.len() <= self.most_nodes && self.named.contains(&node.host)
+        self.takes_all_named() && self.named.contains(&node.host)
+    }
+
+    fn takes_all_named(&self) -> bool {
+        self.named.len() <= self.most_nodes
     }
 }
 
-/// The wishes of the first jobs that wait only for room in a partition with nodes of the pools, by their ids. Without such
-/// a job, Slurm is not asked.
-pub(super) fn of_waiting(
-    slurm: &Slurm,
-    jobs: &[Job],
-    pools: &[Territory],
-    view: &View,
-) -> Result<BTreeMap<String, Wishes>> {
-    let hosts: BTreeSet<_> = pools.iter().flat_map(|pool| &pool.hosts).collect();
-    let in_pools = view.nodes.iter().filter(|node| hosts.contains(&node.host));
-    let partitions: BTreeSet<_> = in_pools.flat_map(|node| &node.partitions).collect();
-    let contends =
-        |job: &&Job| job.contenders > 0 && job.partitions.iter().any(|name| partitions.contains(name));
-    let waiting = jobs.iter().filter(contends).take(MOST_READ);
-    let ids: BTreeSet<_> = waiting.map(|job| job.record.id.as_str()).collect();
+/// The wishes of these jobs, by their ids. If there are none, Slurm is not asked.
+pub(super) fn of(slurm: &Slurm, jobs: &[&Job]) -> Result<BTreeMap<String, Wishes>> {
+    let ids: BTreeSet<_> = jobs.iter().map(|job| job.record.id.as_str()).collect();
     if ids.is_empty() {
         return Ok(BTreeMap::new());
     }
