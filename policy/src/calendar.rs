@@ -232,6 +232,26 @@ impl Calendar {
         self.each_gauge(fit, slot, |gauge, amount| gauge.release(slot.start, slot.end, amount));
     }
 
+    /// Answers a question about the calendar as it would be without some of its bookings.
+    pub(crate) fn without<'a>(
+        &mut self,
+        freed: impl Iterator<Item = (&'a Fit, &'a Slot)> + Clone,
+        question: impl FnOnce(&mut Self) -> bool,
+    ) -> bool {
+        freed.clone().for_each(|(fit, slot)| self.release(fit, slot));
+        let answer = question(self);
+        freed.for_each(|(fit, slot)| self.book(fit, slot));
+        answer
+    }
+
+    /// Makes one node larger, for good or until a time. The sum of its pool stays as it was.
+    pub(crate) fn enlarge(&mut self, pool: usize, node: u32, by: Amount, until: Option<Time>) {
+        if let Some(gauge) = self.pools[pool].each.get_mut(node as usize) {
+            gauge.limit = gauge.limit + by;
+            until.inspect(|end| gauge.book(*end, *end + INDEFINITE, by));
+        }
+    }
+
     /// What keeps the slot from starting at this moment, whatever the plan says: a cap, or with `None` its nodes.
     pub(crate) fn hindrance(&self, fit: &Fit, slot: &Slot) -> Result<(), Option<Cap>> {
         let is_free =

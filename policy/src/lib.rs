@@ -7,6 +7,7 @@
 mod admission;
 mod allowances;
 mod bargain;
+mod batch_queue;
 mod broker;
 mod calendar;
 mod choice;
@@ -41,6 +42,7 @@ mod wording;
 pub use admission::{check_guest, check_inputs, check_pool, check_terms, guest_caps, guest_share};
 pub use allowances::{Heard, LEASE_MARGIN, reallocate};
 pub use bargain::{Bounds, Deal, Reply, narrow, prices};
+pub use batch_queue::{BatchQueue, Unlent};
 pub use broker::{Allocation, Broker, Strategy, Venue, Wanted};
 pub use calendar::{Calendar, Cap, Fit, Slot};
 pub use choice::{Candidate, Choice, favour, head_start};

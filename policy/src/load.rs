@@ -2,8 +2,8 @@
 
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
+use crate::batch_queue::{BatchQueue, EnteredQueue};
 use crate::calendar::{Calendar, Cap, Fit, INDEFINITE, Slot};
-use crate::queued::{Queued, Waiting};
 
 /// For what should have ended, and has not.
 const OVERDUE: Span = Span::minutes(2);
@@ -13,8 +13,7 @@ pub struct Load {
     pub taken: Vec<Taken>,
     /// By pool and index: the nodes that are down, drained or unknown.
     pub unusable: std::collections::BTreeSet<(Name, u32)>,
-    /// Jobs that wait only for room, in the order in which they will get it.
-    pub queued: Vec<Queued>,
+    pub queue: BatchQueue,
     pub busy_gpus: Vec<BusyGpus>,
 }
 
@@ -48,13 +47,12 @@ fn end_of(start: Time, until: Option<Time>) -> Time {
 pub(crate) struct Entered {
     /// Each booking of what is taken, with whether it is held now.
     taken: Vec<(Fit, Slot, bool)>,
-    /// The jobs that wait in the batch system's queue, in their order.
-    pub(crate) queued: Vec<Waiting>,
+    pub(crate) queue: EnteredQueue,
 }
 
 impl Entered {
     pub(crate) fn replace(&mut self, calendar: &mut Calendar, load: &Load, pools: &[Pool], now: Time) {
-        for (fit, slot) in self.queued.drain(..).flat_map(|job| job.place) {
+        for (fit, slot) in self.queue.booked.drain(..) {
             calendar.release(&fit, &slot);
         }
         for (fit, slot, is_held) in self.taken.drain(..) {
@@ -85,11 +83,11 @@ impl Entered {
             let fit = Fit { caps: Vec::from_iter(cap), ..Fit::new(usize::MAX, shape) };
             self.enter(calendar, fit, Slot { start: now, end: end_of(now, busy.until), nodes: vec![] }, true);
         }
-        self.queued.extend(load.queued.iter().filter_map(|job| Waiting::book(job, calendar, pools, now)));
+        self.queue = EnteredQueue::enter(&load.queue, calendar, pools, now);
     }
 
     pub(crate) fn bookings(&self) -> impl Iterator<Item = (&Fit, &Slot)> {
-        let queued = self.queued.iter().flat_map(|job| &job.place).map(|(fit, slot)| (fit, slot));
+        let queued = self.queue.booked.iter().map(|(fit, slot)| (fit, slot));
         self.taken.iter().map(|(fit, slot, _)| (fit, slot)).chain(queued)
     }
 

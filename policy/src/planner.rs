@@ -235,21 +235,24 @@ impl<K: Ord + Copy> Planner<K> {
     /// Whether a waiting job could start by `latest` if each of these running bookings ended then.
     pub fn could_start(&mut self, key: K, ending: &[K], latest: Time, now: Time) -> bool {
         let Some(own) = self.waiting.get(&key) else { return false };
-        let freed = tails(&self.fixed, ending, latest).chain([(own.fit(), own.slot.clone())]);
-        without(&mut self.calendar, freed, |calendar| best(calendar, &own.need, now, latest).is_some())
+        let tails = tails(&self.fixed, ending, latest);
+        let freed = tails.iter().map(|(_, fit, slot)| (*fit, slot)).chain([(own.fit(), &own.slot)]);
+        self.calendar.without(freed, |calendar| best(calendar, &own.need, now, latest).is_some())
     }
 
     /// The planned starts of the jobs that wait in a batch system's queue.
     pub fn queued_starts(&self) -> impl Iterator<Item = Time> {
-        self.load.queued.iter().map(|job| job.start)
+        self.load.queue.starts.iter().copied()
     }
 
-    /// Does what [`Self::could_start`] does, for the job at this place in a batch system's queue.
-    pub fn could_queued_start(&mut self, place: usize, ending: &[K], latest: Time, now: Time) -> bool {
-        let Some(own) = self.load.queued.get(place) else { return false };
-        let own_slots = own.place.iter().map(|(fit, slot)| (fit, slot.clone()));
-        let freed = tails(&self.fixed, ending, latest).chain(own_slots);
-        without(&mut self.calendar, freed, |calendar| own.earliest(calendar, now, latest).is_some())
+    /// Chooses those of these running bookings that must end at `latest`, so that jobs in a batch system's queue start by then.
+    pub fn to_evict_for_queue(&self, guests: &[K], latest: Time, now: Time) -> Vec<K> {
+        let mut calendar = self.calendar.clone();
+        // The queue comes before all waiting work that can move back.
+        let movable = self.waiting.values().filter(|booking| booking.stage != Stage::Bound);
+        movable.for_each(|booking| calendar.release(booking.fit(), &booking.slot));
+        self.load.queue.booked.iter().for_each(|(fit, slot)| calendar.release(fit, slot));
+        self.load.queue.to_evict(calendar, tails(&self.fixed, guests, latest).iter().collect(), latest, now)
     }
 
     /// Ends a running booking sooner.
@@ -478,26 +481,14 @@ fn best(calendar: &Calendar, need: &Need, now: Time, latest: Time) -> Option<(us
 }
 
 /// What the bookings with these keys hold from a time on.
-fn tails<'a, K: Ord>(
+fn tails<'a, K: Ord + Copy>(
     bookings: &'a BTreeMap<K, Booking>,
-    keys: &'a [K],
+    keys: &[K],
     from: Time,
-) -> impl Iterator<Item = (&'a Fit, Slot)> {
-    let tail = move |slot: &Slot| Slot { start: from.max(slot.start).min(slot.end), ..slot.clone() };
-    keys.iter().filter_map(|key| bookings.get(key)).map(move |booking| (booking.fit(), tail(&booking.slot)))
-}
-
-/// Answers a question about the calendar as it would be without some of its bookings.
-fn without<'a>(
-    calendar: &mut Calendar,
-    freed: impl Iterator<Item = (&'a Fit, Slot)>,
-    question: impl FnOnce(&Calendar) -> bool,
-) -> bool {
-    let freed: Vec<_> = freed.collect();
-    freed.iter().for_each(|(fit, slot)| calendar.release(fit, slot));
-    let answer = question(calendar);
-    freed.iter().for_each(|(fit, slot)| calendar.book(fit, slot));
-    answer
+) -> Vec<(K, &'a Fit, Slot)> {
+    let tail = |slot: &Slot| Slot { start: from.max(slot.start).min(slot.end), ..slot.clone() };
+    let found = keys.iter().filter_map(|key| bookings.get_key_value(key));
+    found.map(|(key, booking)| (*key, booking.fit(), tail(&booking.slot))).collect()
 }
 
 fn behind_the_plan() -> Refusal {

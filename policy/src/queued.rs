@@ -1,4 +1,4 @@
-//! The jobs that wait in a batch system's own queue, and their places in the calendar.
+//! One job that waits in a batch system's own queue, and the first place that the calendar has for it.
 //!
 //! A batch system knows nothing of pools. One of its jobs may be content with the nodes of several pools, even at the same
 //! time, and may insist on some nodes and refuse others.
@@ -18,6 +18,10 @@ pub struct Queued {
     /// It takes whichever of these lets it start first.
     pub ways: Vec<Way>,
     pub duration: Option<Span>,
+    /// Jobs with the same number here are the parts of one job, and start together.
+    pub part_of: Option<u64>,
+    /// How much it takes of some of its queue's limits, which are given by their indices.
+    pub draws: Vec<(usize, u64)>,
 }
 
 /// One way to run a job: so many tasks are spread, evenly or not, over nodes from any of these pools.
@@ -29,14 +33,14 @@ pub struct Way<P = Name> {
     pub pools: Vec<(P, Candidates)>,
 }
 
-/// What a job may have of one pool. Nodes are given by their indices there.
+/// Nodes of one pool that are alike for a job. They are given by their indices there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidates {
     pub tasks: Tasks,
-    /// It must have these nodes.
+    /// It can use these nodes.
+    pub nodes: Vec<u32>,
+    /// It must have these among them.
     pub named: BTreeSet<u32>,
-    /// It cannot use these nodes.
-    pub barred: BTreeSet<u32>,
 }
 
 /// What a job's tasks take of one node.
@@ -46,26 +50,43 @@ pub struct Tasks {
     pub once: Amount,
     /// Each takes this in addition.
     pub each: Amount,
+    /// Their CPUs are rounded up to a multiple of this, such as the CPUs of a core or of the whole node.
+    pub cpu_step: u64,
+    /// They also take this much memory for each of the CPUs that they then have.
+    pub memory_per_cpu: u64,
+    /// So many CPUs must stay free beside them.
+    pub spared_cpus: u64,
     /// How many of them the node may run, if it runs any. The range starts at one or above.
     pub counts: RangeInclusive<u64>,
 }
 
 impl Tasks {
     fn amount(&self, count: u64) -> Amount {
-        self.once.zip(self.each, |once, each| once.saturating_add(each.saturating_mul(count)))
+        let sum = self.once + self.each * count;
+        let cpus = sum.cpus.checked_next_multiple_of(self.cpu_step).unwrap_or(sum.cpus);
+        Amount { cpus, memory: sum.memory.saturating_add(self.memory_per_cpu.saturating_mul(cpus)), ..sum }
+    }
+
+    fn room_for(&self, count: u64) -> Amount {
+        self.amount(count) + Amount { cpus: self.spared_cpus, ..Amount::ZERO }
     }
 
     /// How many of them fit in this room.
     pub fn fitting(&self, room: Amount) -> u64 {
-        let left = room.zip(self.once, u64::saturating_sub);
-        let by = left.zip(self.each, |left, each| left.checked_div(each).unwrap_or(u64::MAX));
-        let count = by.cpus.min(by.memory).min(by.gpus).min(*self.counts.end());
-        if self.once.within(room) && self.counts.contains(&count) { count } else { 0 }
+        let (mut fitting, mut most) = self.counts.clone().into_inner();
+        if fitting > most || !self.room_for(fitting).within(room) {
+            return 0;
+        }
+        while fitting < most {
+            let middle = most - (most - fitting) / 2;
+            if self.room_for(middle).within(room) { fitting = middle } else { most = middle - 1 }
+        }
+        fitting
     }
 }
 
 /// A job's slots, of which it has one for each pool and each number of tasks on a node.
-type Place = Vec<(Fit, Slot)>;
+pub(crate) type Place = Vec<(Fit, Slot)>;
 
 /// A node that a job could use.
 struct Node<'a> {
@@ -118,8 +139,10 @@ impl Way<usize> {
     /// The nodes that the job could use, with the named ones first.
     fn candidates<'a>(&'a self, calendar: &'a Calendar) -> Vec<Node<'a>> {
         let in_pool = |(pool, one): &'a (usize, Candidates)| {
-            let allowed =
-                (0..).zip(calendar.nodes_of(*pool)).filter(|(index, _)| !one.barred.contains(index));
+            let allowed = one
+                .nodes
+                .iter()
+                .filter_map(|index| Some((*index, calendar.nodes_of(*pool).get(*index as usize)?)));
             allowed.map(|(index, gauge)| Node {
                 pool: *pool,
                 index,
@@ -148,7 +171,7 @@ impl Way<usize> {
         let more_room = |node: &Node, from| {
             let count = (node.room + 1).max(*node.tasks.counts.start());
             node.tasks.counts.contains(&count).then_some(())?;
-            node.gauge.earliest(node.tasks.amount(count), duration, from, latest)
+            node.gauge.earliest(node.tasks.room_for(count), duration, from, latest)
         };
         for node in &mut nodes {
             tally.look_at(node, from, from + duration);
@@ -205,9 +228,13 @@ impl Way<usize> {
             let more = left.min(node.room - least(node));
             left -= more;
             let each = node.tasks.amount(least(node) + more);
-            alike.entry((node.pool, more)).or_insert((each, vec![])).1.push(node.index);
+            alike
+                .entry((node.pool, [each.cpus, each.memory, each.gpus]))
+                .or_insert((each, vec![]))
+                .1
+                .push(node.index);
         }
-        let slot = |((pool, _), (each, mut nodes)): ((usize, u64), (Amount, Vec<u32>))| {
+        let slot = |((pool, _), (each, mut nodes)): ((usize, _), (Amount, Vec<u32>))| {
             nodes.sort_unstable();
             (
                 Fit::new(pool, Shape { nodes: nodes.len() as u32, each }),
@@ -218,18 +245,16 @@ impl Way<usize> {
     }
 }
 
-/// A queued job as it stands in the calendar, where pools are known by their indices.
+/// A queued job as the calendar sees it, where pools are known by their indices.
 #[derive(Clone, Debug)]
 pub(crate) struct Waiting {
     ways: Vec<Way<usize>>,
     duration: Span,
-    pub(crate) start: Time,
-    pub(crate) place: Place,
+    pub(crate) draws: Vec<(usize, u64)>,
 }
 
 impl Waiting {
-    /// Books the first place for a job, if the pools can run it at all.
-    pub(crate) fn book(job: &Queued, calendar: &mut Calendar, pools: &[Pool], now: Time) -> Option<Self> {
+    pub(crate) fn of(job: &Queued, pools: &[Pool]) -> Self {
         let indexed = |(name, candidates): &(Name, Candidates)| {
             Some((pools.iter().position(|pool| pool.name == *name)?, candidates.clone()))
         };
@@ -239,11 +264,7 @@ impl Waiting {
             pools: way.pools.iter().filter_map(indexed).collect(),
         };
         let duration = job.duration.unwrap_or(INDEFINITE).clamp(Span(1), INDEFINITE);
-        let mut waiting =
-            Self { ways: job.ways.iter().map(way).collect(), duration, start: now, place: vec![] };
-        (waiting.start, waiting.place) = waiting.earliest(calendar, now, now + INDEFINITE)?;
-        waiting.place.iter().for_each(|(fit, slot)| calendar.book(fit, slot));
-        Some(waiting)
+        Self { ways: job.ways.iter().map(way).collect(), duration, draws: job.draws.clone() }
     }
 
     /// The first start in `from..=latest` by any of its ways, and the place that it then has.

@@ -1,7 +1,8 @@
 //! The calendar and the planner against a model that tries every start on every node.
 
 use intertie_policy::{
-    Calendar, Candidates, Cap, Fit, Load, Need, Order, Planner, Queued, Slot, Taken, Tasks, Way, room_after,
+    BatchQueue, Calendar, Candidates, Cap, Fit, Load, Need, Order, Planner, Queued, Slot, Taken, Tasks,
+    Unlent, Way, room_after,
 };
 use intertie_protocol::{Amount, Guests, Hash, Outlook, Pool, Protection, Shape, SiteId, Span, Time};
 use proptest::prelude::*;
@@ -114,6 +115,7 @@ proptest! {
         busy in prop::collection::vec((0..6usize, 0..12u64, 1..9u64, 1..=NODE.cpus), 0..16),
         (tasks, cpus, least, duration) in (1..12u64, 1..3u64, 1..3u64, 1..9u64),
         (fewest, more) in (1..4usize, 0..4usize),
+        (cpu_step, spared_cpus, unlent) in (1..3u64, 0..2u64, 0..3u64),
     ) {
         let pools = ["one", "two"].map(|name| Pool { name: name.parse().expect("a name"), ..pool(3) });
         let taken = busy.iter().map(|(node, from, length, cpus)| Taken {
@@ -124,18 +126,25 @@ proptest! {
             until: Some(Time(from + length)),
         });
         let candidates = pools.iter().zip(roles.chunks(3)).map(|(pool, roles)| {
-            let [named, barred] = [0, 1].map(|role| (0..3).filter(|node| roles[*node as usize] == role).collect());
-            let tasks = Tasks { once: Amount::ZERO, each: Amount { cpus, ..Amount::ZERO }, counts: least..=NODE.cpus };
-            (pool.name.clone(), Candidates { tasks, named, barred })
+            let with = |wanted: fn(u8) -> bool| (0..3).filter(move |node| wanted(roles[*node as usize]));
+            let (once, each) = (Amount::ZERO, Amount { cpus, ..Amount::ZERO });
+            let tasks = Tasks { once, each, cpu_step, memory_per_cpu: 0, spared_cpus, counts: least..=20 };
+            let (nodes, named) = (with(|role| role != 1).collect(), with(|role| role == 0).collect());
+            (pool.name.clone(), Candidates { tasks, nodes, named })
         });
         let way = Way { tasks, nodes: fewest..=fewest + more, pools: candidates.collect() };
-        let queued = vec![Queued { ways: vec![way], duration: Some(Span(duration)) }];
+        let jobs = vec![Queued { ways: vec![way], duration: Some(Span(duration)), part_of: None, draws: vec![] }];
+        // The first node is larger than its pool has it.
+        let amount = Amount { cpus: unlent, ..Amount::ZERO };
+        let first = Unlent { pool: pools[0].name.clone(), node: 0, amount, until: None };
+        let queue = BatchQueue { jobs, unlent: vec![first], ..BatchQueue::default() };
         let mut planner = Planner::<u32>::new(&pools, 10);
-        planner.set_load(&Load { taken: taken.collect(), queued, ..Load::default() }, &pools, Time(0));
+        planner.set_load(&Load { taken: taken.collect(), queue, ..Load::default() }, &pools, Time(0));
 
         let room = |node: usize, start: u64| {
             let used = |at: u64| busy.iter().filter(|one| one.0 == node && (one.1..one.1 + one.2).contains(&at)).map(|one| one.3).sum();
-            NODE.cpus.saturating_sub((start..start + duration).map(used).max().unwrap_or(0)) / cpus
+            let size = NODE.cpus + if node == 0 { unlent } else { 0 } - spared_cpus;
+            size.saturating_sub((start..start + duration).map(used).max().unwrap_or(0)) / cpu_step * cpu_step / cpus
         };
         // The model tries every set of nodes.
         let can_start = |start: &u64| {

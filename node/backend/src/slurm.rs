@@ -2,6 +2,7 @@
 
 mod cluster;
 mod jobs;
+mod limits;
 mod load;
 mod obstacles;
 mod preemption;
@@ -19,7 +20,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use intertie_core::SlurmId;
-use intertie_policy::Load;
 use intertie_protocol::{Ending, Hash, Refusal, RuleName, Span};
 use intertie_runner::wrapper::{Abilities, Starter};
 
@@ -33,7 +33,7 @@ use crate::capabilities::{Access, Capabilities};
 /// A time limit is in whole minutes, and must fit before a reservation or within one.
 const SLACK: Span = intertie_core::TAIL;
 /// The most calls of the controller that one survey makes.
-const CALLS_IN_SURVEY: u32 = 5;
+const CALLS_IN_SURVEY: u32 = 6;
 
 pub(super) struct Slurm {
     manner: Manner,
@@ -163,7 +163,8 @@ impl System for Slurm {
             };
             job.contract = job.contract.filter(|contract| is_sites || is_users(contract));
         }
-        let queued = queued::of(self, pools, booked, &view, &jobs)?;
+        let mut load = load::of(&self.manner, pools, booked, &view, &jobs);
+        queued::fill(&mut load.queue, self, pools, booked, &view, &jobs)?;
         let families: std::collections::BTreeSet<_> =
             booked.values().filter_map(|one| Some(one.id?.job)).collect();
         self.weigh(
@@ -171,7 +172,7 @@ impl System for Slurm {
             &view,
         );
         let mut report = Report {
-            load: Load { queued, ..load::of(&self.manner, pools, booked, &view, &jobs) },
+            load,
             nodes: cluster::offered(&view.nodes, &view.partitions, &view.settings),
             // Half of what the controller allows is left for submitting jobs.
             rest: view.settings.time_for_a_call().unwrap_or_default() * CALLS_IN_SURVEY * 2,

@@ -169,6 +169,7 @@ pub struct Territory {
     pub partition: Option<String>,
     pub hosts: Vec<String>,
     pub longest: Span,
+    pub is_opportunistic: bool,
 }
 
 /// Nodes for an interval.

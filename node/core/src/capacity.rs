@@ -117,17 +117,6 @@ impl Capacity {
         self.planner.could_start(job, ending, latest, now)
     }
 
-    /// Says the same of the job at this place in the batch system's queue.
-    pub(crate) fn could_queued_start(
-        &mut self,
-        place: usize,
-        ending: &[Holder],
-        latest: Time,
-        now: Time,
-    ) -> bool {
-        self.planner.could_queued_start(place, ending, latest, now)
-    }
-
     /// Limits the site's guests to what its agreements with this site lend.
     pub(crate) fn set_agreement_caps(&mut self, cx: &Context, agreements: &Agreements, site: SiteId) {
         for Agreement { offer, .. } in agreements.last_with(site) {

@@ -125,6 +125,7 @@ impl PoolConfig {
             partition: self.partition(),
             hosts: self.listed_hosts().into(),
             longest: self.longest(),
+            is_opportunistic: self.opportunistic,
         }
     }
 

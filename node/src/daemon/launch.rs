@@ -26,6 +26,7 @@ fn booking(pool: Option<&PoolConfig>, proposal: &Proposal, slot: &Slot) -> Booki
         partition: None,
         hosts: vec![],
         longest: proposal.duration,
+        is_opportunistic: false,
     };
     let pool = pool.map_or_else(gone, PoolConfig::territory);
     let hosts = slot.nodes.iter().filter_map(|node| pool.hosts.get(*node as usize)).cloned().collect();

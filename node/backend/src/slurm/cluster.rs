@@ -76,6 +76,13 @@ impl Settings {
         is_limited.then(|| std::time::Duration::from_millis(period.saturating_mul(1000) / rate.max(1)))
     }
 
+    /// How far ahead Slurm's backfilling keeps nodes free for a waiting job.
+    pub(super) fn backfill_window(&self) -> Span {
+        let minutes =
+            self.items("SchedulerParameters").find_map(|item| number(item.strip_prefix("bf_window=")?));
+        minutes.map_or(Span::days(1), Span::minutes)
+    }
+
     /// Whether `sacct` knows how much CPU time a job has used.
     pub(super) fn accounts_cpu_time(&self) -> bool {
         let gatherer = self.get("JobAcctGatherType");
@@ -174,6 +181,8 @@ pub(super) struct Node {
     pub(super) generic: Vec<String>,
     /// The bytes of its temporary disk.
     pub(super) scratch: u64,
+    /// The id of the user whose jobs keep those of others off it, as with `--exclusive=user`.
+    pub(super) owner: Option<u64>,
 }
 
 /// How many GPUs of a kind are shared out through `shard` or `mps`, and so cannot go to a job as a whole.
@@ -240,6 +249,7 @@ impl Node {
             features: list("AvailableFeatures").filter_map(attribute).collect(),
             generic: all.iter().map(|one| one.name.clone()).collect(),
             scratch: count("TmpDisk").saturating_mul(1 << 20),
+            owner: fields.get("Owner").and_then(|user| number(user.rsplit_once('(')?.1)),
             gpus,
         })
     }
@@ -300,11 +310,16 @@ impl Node {
         if settings.has("SelectTypeParameters", "CR_ONE_TASK_PER_CORE") { self.cpus_per_core } else { 1 }
     }
 
-    /// What the jobs of one partition can have of it.
-    pub(super) fn offered_in(&self, partition: &Partition, settings: &Settings) -> Found {
+    /// How many of its CPUs the jobs of one partition can have together.
+    pub(super) fn cpus_in(&self, partition: &Partition) -> u64 {
         let by_socket = partition.cpus_per_socket.map(|cpus| cpus.saturating_mul(self.sockets));
         let cpus = [partition.cpus_per_node, by_socket].into_iter().flatten().fold(self.size.cpus, u64::min);
-        let cpus = (cpus - cpus % self.cpus_per_core).max(cpus.min(self.cpus_per_core));
+        (cpus - cpus % self.cpus_per_core).max(cpus.min(self.cpus_per_core))
+    }
+
+    /// What the jobs of one partition can have of it.
+    pub(super) fn offered_in(&self, partition: &Partition, settings: &Settings) -> Found {
+        let cpus = self.cpus_in(partition);
         let (per_node, per_cpu) = partition.most_memory(settings);
         let limits = [per_node, per_cpu.map(|bytes| bytes.saturating_mul(cpus))];
         let step = self.step_in(partition, settings).min(cpus);

@@ -31,8 +31,6 @@ pub(super) struct Job {
     pub(super) account: String,
     pub(super) qos: String,
     pub(super) reason: String,
-    /// Whether it waits for nodes of its own, as with `--exclusive`. Its amount then says too little.
-    pub(super) waits_for_whole_nodes: bool,
     pub(super) amount: Amount,
     /// All that it asks for or has, as a list of trackable resources.
     pub(super) tres: String,
@@ -133,7 +131,6 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         "TimeUsed",
         "Account",
         "QOS",
-        "OverSubscribe",
         "Name",
     ];
     let job = |[
@@ -158,9 +155,8 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
         used,
         account,
         qos,
-        sharing,
         name,
-    ]: [String; 23]| {
+    ]: [String; 22]| {
         let (nodes, counted) = (number(&nodes).unwrap_or(1).clamp(1, u32::MAX.into()), resources(&tres));
         // A cluster counts GPUs among a job's resources only if its accounting does.
         let asked = (Gres::count_gpus(&per_node).saturating_mul(nodes)).max(Gres::count_gpus(&per_job));
@@ -178,7 +174,6 @@ pub(super) fn list(slurm: &Slurm, user: Option<&User>) -> Result<Vec<Job>> {
             nodes: nodes as u32,
             account,
             qos,
-            waits_for_whole_nodes: state == "PENDING" && sharing == "NO",
             amount: Amount { gpus: counted.gpus.max(asked), ..counted },
             tres,
             end: time(&end),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use intertie_host::clock::now;
-use intertie_policy::{BusyGpus, Load, Taken};
+use intertie_policy::{BusyGpus, Load, Taken, Unlent};
 use intertie_protocol::{Amount, Hash, Name, Span, Time};
 use intertie_slurm_syntax::features::gpu_attribute;
 
@@ -92,6 +92,9 @@ pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &V
                     Some(*end),
                 );
             }
+            let until = reserved.get(host).into_iter().flatten().map(|(_, start, _)| *start).min();
+            let unlent = || Unlent { pool: pool.name.clone(), node: index, amount: spare, until };
+            load.queue.unlent.extend((spare != Amount::ZERO).then(unlent));
             load.busy_gpus.extend(busy_gpus(&pool.name, node, here, booked));
         }
     }

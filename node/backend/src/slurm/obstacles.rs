@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use intertie_protocol::{Refusal, RuleName, Size};
+use intertie_protocol::{Refusal, RuleName};
 
 use super::cluster::Partition;
 use super::jobs::Job;
-use super::text::{number, resource};
+use super::text::{quantity, resource};
 use super::view::View;
 use super::{Slurm, words};
 use crate::User;
@@ -92,9 +92,7 @@ impl Slurm {
 /// Whether the job asks for more than a list of limits allows. A limit of zero only pauses an account.
 fn exceeds(job: &Job, limits: &str) -> bool {
     let is_over = |(name, asked): (&str, &str)| {
-        let read = |text: &str| {
-            if name == "mem" { text.parse::<Size>().ok().map(|size| size.0) } else { number(text) }
-        };
+        let read = |text| quantity(name, text);
         resource(limits, name)
             .and_then(read)
             .zip(read(asked))

@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use intertie_policy::{Candidates, Queued, Way};
-use intertie_protocol::{Amount, Hash};
+use intertie_policy::{BatchQueue, Candidates, Queued, Unlent, Way};
+use intertie_protocol::{Amount, Hash, Name};
 
 use super::Slurm;
 use super::cluster::{Node, Partition};
 use super::jobs::Job;
+use super::limits::Limits;
 use super::view::View;
-use super::wishes::{self, Wishes};
+use super::wishes::{self, Grain, Wishes};
 use crate::system::{Followed, Stage, Territory};
 
 /// So many of the waiting jobs are read, in the order of their priority. Later ones would only start later still.
@@ -20,83 +21,125 @@ const MOST_READ: usize = 256;
 /// array does not hide the jobs behind it.
 const MOST_FURTHER_TASKS: usize = 256;
 
-/// A pool, with what Slurm says of its nodes.
-struct Members<'a> {
-    pool: &'a Territory,
-    /// Each node that Slurm knows, with its index in the pool.
-    nodes: Vec<(u32, &'a Node)>,
-    /// Partitions often overlap, so the jobs of others than the pool's own may want its nodes too.
-    partitions: BTreeSet<&'a String>,
-}
+/// The nodes that one partition has of the pools, grouped by their pool and their grain. Each has its index in the pool.
+type Members<'a> = BTreeMap<(&'a Name, Grain), Vec<(u32, &'a Node)>>;
 
 struct Cluster<'a> {
     view: &'a View,
-    pools: Vec<Members<'a>>,
+    /// Partitions often overlap, so the jobs of others than a pool's own may want its nodes too.
+    partitions: BTreeMap<&'a String, Members<'a>>,
     /// The nodes that are in no pool, have room now, and that no earlier job counts on.
     spare: Vec<&'a Node>,
+    /// The most that any of the pools' nodes has of each resource.
+    largest: Amount,
     counts_memory: bool,
 }
 
-/// The first jobs that wait only for room and could use the pools, with one entry for each task of an array. A job for which
-/// the site's calendar has a booking is left out.
-pub(super) fn of(
+/// Adds to a queue the first jobs that wait only for room and could use the pools, with one entry for each task of an array.
+/// A job for which the site's calendar has a booking is left out.
+pub(super) fn fill(
+    queue: &mut BatchQueue,
     slurm: &Slurm,
     pools: &[Territory],
     booked: &BTreeMap<Hash, Followed>,
     view: &View,
     jobs: &[Job],
-) -> Result<Vec<Queued>> {
+) -> Result<()> {
     let is_unbooked = |contract| booked.get(&contract).is_some_and(|one| one.booked.is_none());
     let mut waiting =
         jobs.iter().filter(|job| job.contenders > 0 && job.contract.is_none_or(is_unbooked)).peekable();
     if waiting.peek().is_none() {
-        return Ok(vec![]);
+        return Ok(());
     }
-    let mut cluster = Cluster::of(pools, view);
-    let waiting: Vec<_> = waiting.filter(|job| cluster.has_partition_of(job)).take(MOST_READ).collect();
+    let mut cluster = Cluster::of(pools, view, &queue.unlent);
+    let has_members = |job: &&Job| job.partitions.iter().any(|name| cluster.partitions.contains_key(name));
+    let waiting: Vec<_> = waiting.filter(has_members).take(MOST_READ).collect();
     let wishes = wishes::of(slurm, &waiting)?;
-    let (mut further, mut queued) = (MOST_FURTHER_TASKS, Vec::new());
-    for (job, wishes) in waiting.iter().filter_map(|job| Some((job, wishes.get(&job.record.id)?))) {
+    // The limits only decide how many guests are evicted.
+    let may_evict = !booked.is_empty() && pools.iter().any(|pool| pool.is_opportunistic);
+    let accounting = may_evict.then(|| slurm.accounting(&view.settings));
+    let mut limits = accounting.as_ref().map(|accounting| Limits::new(slurm, accounting, view, jobs));
+    let (mut further, mut seen) = (MOST_FURTHER_TASKS, BTreeMap::<_, usize>::new());
+    for (job, wishes) in waiting.iter().filter_map(|job| Some((*job, wishes.get(&job.record.id)?))) {
         let is_running =
             |other: &&Job| other.family == job.family && matches!(other.record.stage, Stage::Active(_));
         let allowed = wishes.throttle.map(|most| most.saturating_sub(jobs.iter().filter(is_running).count()));
-        let (count, before) =
-            (job.contenders.min(allowed.unwrap_or(usize::MAX)).min(further + 1), queued.len());
-        queued.extend((0..count).map_while(|_| cluster.enter(job, wishes)));
-        further -= (queued.len() - before).saturating_sub(1);
+        let mut count = job.contenders.min(allowed.unwrap_or(usize::MAX));
+        if wishes.is_exclusive_to_user && wishes.most_nodes == 1 {
+            // An entry stands for a whole node, and so for all of the user's like jobs that will share it.
+            let (seen, sharing) =
+                (seen.entry((job.uid, &job.partitions, &job.tres)).or_default(), cluster.most_on_a_node(job));
+            let before = std::mem::replace(seen, *seen + count);
+            count = seen.div_ceil(sharing) - before.div_ceil(sharing);
+        }
+        let draws = limits.as_mut().map(|limits| limits.draws(job, &wishes.licences)).unwrap_or_default();
+        let entry = |ways| Queued {
+            ways,
+            duration: wishes.shortest.or(job.record.limit),
+            part_of: wishes.part_of,
+            draws: draws.clone(),
+        };
+        let before = queue.jobs.len();
+        queue.jobs.extend(
+            (0..count.min(further + 1)).map_while(|_| cluster.ways_of_a_task(job, wishes)).map(entry),
+        );
+        further -= (queue.jobs.len() - before).saturating_sub(1);
     }
-    Ok(queued)
+    queue.limits = limits.map(|limits| limits.left).unwrap_or_default();
+    queue.foresight = Some(view.settings.backfill_window());
+    Ok(())
 }
 
 impl<'a> Cluster<'a> {
-    fn of(pools: &'a [Territory], view: &'a View) -> Self {
-        let mut by_host = view.by_host();
-        let members = |pool: &'a Territory| {
+    fn of(pools: &'a [Territory], view: &'a View, unlent: &[Unlent]) -> Self {
+        let unlent: BTreeMap<_, _> =
+            unlent.iter().map(|one| ((&one.pool, one.node), one.amount.cpus)).collect();
+        let (mut by_host, mut partitions) = (view.by_host(), BTreeMap::<_, Members>::new());
+        let mut largest = Amount::ZERO;
+        for pool in pools {
             let known = (0..)
                 .zip(&pool.hosts)
                 .filter_map(|(index, host)| Some((index, *by_host.get(host.as_str())?)));
-            let nodes: Vec<_> = known.collect();
-            Members { pool, partitions: nodes.iter().flat_map(|(_, node)| &node.partitions).collect(), nodes }
-        };
-        let members = pools.iter().map(members).collect();
+            for (index, node) in known {
+                let unlent = unlent.get(&(&pool.name, index)).copied().unwrap_or(0);
+                for partition in node.partitions.iter().filter_map(|name| view.partition(Some(name))) {
+                    let key = (&pool.name, Grain::of(node, partition, &view.settings, unlent));
+                    partitions
+                        .entry(&partition.name)
+                        .or_default()
+                        .entry(key)
+                        .or_default()
+                        .push((index, node));
+                }
+                largest = largest.zip(node.size, u64::max);
+            }
+        }
         for host in pools.iter().flat_map(|pool| &pool.hosts) {
             by_host.remove(host.as_str());
         }
         let has_room =
             |node: &&Node| node.is_usable() && !node.is_reserved() && node.allocated.cpus < node.size.cpus;
         let counts_memory = view.nodes.iter().any(|node| node.allocated.memory > 0);
-        Self { view, pools: members, spare: by_host.into_values().filter(has_room).collect(), counts_memory }
+        Self {
+            view,
+            partitions,
+            spare: by_host.into_values().filter(has_room).collect(),
+            largest,
+            counts_memory,
+        }
     }
 
-    fn has_partition_of(&self, job: &Job) -> bool {
-        job.partitions.iter().any(|name| self.pools.iter().any(|members| members.partitions.contains(name)))
+    /// How many jobs like this one a node can hold at most.
+    fn most_on_a_node(&self, job: &Job) -> usize {
+        let by = self.largest.zip(job.amount, |size, asked| size.checked_div(asked).unwrap_or(u64::MAX));
+        by.cpus.min(by.gpus).min(if self.counts_memory { by.memory } else { u64::MAX }).max(1) as usize
     }
 
-    /// The entry for one task of a job, if it could use the pools. Later tasks cannot count on the spare nodes that it takes.
-    fn enter(&mut self, job: &Job, wishes: &Wishes) -> Option<Queued> {
+    /// The ways for one task of a job, if it could use the pools. Later tasks cannot count on the spare nodes that it takes.
+    fn ways_of_a_task(&mut self, job: &Job, wishes: &Wishes) -> Option<Vec<Way>> {
         let partitions = job.partitions.iter().filter_map(|name| self.view.partition(Some(name)));
         let ways: Vec<_> = partitions.flat_map(|partition| self.ways(job, wishes, partition)).collect();
-        (!ways.is_empty()).then_some(Queued { ways, duration: job.record.limit })
+        (!ways.is_empty()).then_some(ways)
     }
 
     /// The ways in which a job could run in one partition: in the pools alone, and together with spare nodes.
@@ -111,22 +154,17 @@ impl<'a> Cluster<'a> {
             return vec![];
         }
         let (settings, counts_memory) = (&self.view.settings, self.counts_memory);
-        let is_allowed = |node: &Node| node.is_in(Some(&partition.name)) && wishes.allows(node);
-        let tasks_on = |node: &Node, size: Amount| {
-            let is_exclusive =
-                job.waits_for_whole_nodes || node.step_in(partition, settings) == node.size.cpus;
-            wishes.tasks_on(size, is_exclusive, counts_memory)
+        let candidates = |((pool, grain), members): (&(&Name, Grain), &Vec<(u32, &Node)>)| {
+            let (tasks, size) = (wishes.tasks_on(grain, counts_memory), members.first()?.1.size);
+            let allowed = members.iter().filter(|(_, node)| wishes.allows(node));
+            let named =
+                allowed.clone().filter(|(_, node)| wishes.needs(node)).map(|(index, _)| *index).collect();
+            let nodes: Vec<_> = allowed.map(|(index, _)| *index).collect();
+            (!nodes.is_empty() && tasks.fitting(size) > 0)
+                .then(|| ((*pool).clone(), Candidates { tasks, nodes, named }))
         };
-        let candidates = |Members { pool, nodes, .. }: &Members| {
-            let tasks = tasks_on(nodes.iter().find(|(_, node)| is_allowed(node))?.1, pool.node);
-            let indices = |is_wanted: &dyn Fn(&Node) -> bool| {
-                nodes.iter().filter(|(_, node)| is_wanted(node)).map(|(index, _)| *index).collect()
-            };
-            let (named, barred) = (indices(&|node| wishes.needs(node)), indices(&|node| !is_allowed(node)));
-            (tasks.fitting(pool.node) > 0).then(|| (pool.name.clone(), Candidates { tasks, named, barred }))
-        };
-        let pools = self.pools.iter().filter(|members| members.partitions.contains(&partition.name));
-        let pools: Vec<_> = pools.filter_map(candidates).collect();
+        let pools: Vec<_> =
+            self.partitions.get(&partition.name).into_iter().flatten().filter_map(candidates).collect();
         if pools.is_empty() {
             return vec![];
         }
@@ -135,8 +173,11 @@ impl<'a> Cluster<'a> {
         let alone = Way { tasks: wishes.tasks, nodes: fewest_nodes..=most_nodes, pools };
 
         let room = |node: &Node| {
-            tasks_on(node, node.size).fitting(node.size.zip(node.allocated, u64::saturating_sub))
+            wishes
+                .tasks_on(&Grain::of(node, partition, settings, 0), counts_memory)
+                .fitting(node.size - node.allocated)
         };
+        let is_allowed = |node: &Node| node.is_in(Some(&partition.name)) && wishes.allows(node);
         let spare = self.spare.iter().filter(|node| is_allowed(node)).map(|node| (*node, room(node)));
         let mut spare: Vec<_> = spare.filter(|(_, room)| *room > 0).collect();
         spare.sort_by_key(|(node, room)| (!wishes.needs(node), Reverse(*room)));

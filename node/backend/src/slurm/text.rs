@@ -80,12 +80,14 @@ pub(super) fn resource<'a>(list: &'a str, name: &str) -> Option<&'a str> {
     list.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix('='))
 }
 
+/// The value of such an entry. That of memory is in bytes.
+pub(super) fn quantity(name: &str, text: &str) -> Option<u64> {
+    if name == "mem" { text.parse::<Size>().ok().map(|size| size.0) } else { number(text) }
+}
+
 pub(super) fn resources(list: &str) -> Amount {
-    Amount {
-        cpus: resource(list, "cpu").and_then(number).unwrap_or(0),
-        memory: resource(list, "mem").and_then(|size| size.parse::<Size>().ok()).map_or(0, |size| size.0),
-        gpus: resource(list, "gres/gpu").and_then(number).unwrap_or(0),
-    }
+    let of = |name| resource(list, name).and_then(|text| quantity(name, text)).unwrap_or(0);
+    Amount { cpus: of("cpu"), memory: of("mem"), gpus: of("gres/gpu") }
 }
 
 /// Runs `squeue` or `sinfo` for these fields. A job's name can hold any text, so each field is ended by a mark that nobody

@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::Slurm;
 use super::cluster::{Node, Partition, Settings};
+use super::limits::Accounting;
 use super::reservations::{self, Reservation};
 use super::text::table;
 
@@ -51,6 +52,7 @@ pub(super) struct Memory(Mutex<Remembered>);
 #[derive(Default)]
 struct Remembered {
     settings: Option<(Instant, Arc<Settings>)>,
+    accounting: Option<(Instant, Arc<Accounting>)>,
     partitions: Option<(Instant, Arc<Vec<Partition>>)>,
     /// The nodes that Slurm leaves out of its lists, as it has described them alone. Some it does not describe at all.
     unlisted: BTreeMap<String, Option<Node>>,
@@ -77,6 +79,19 @@ impl Slurm {
         let settings = Arc::new(Settings::parse(&self.run(&["scontrol", "show", "config"])?));
         self.remembered().settings = Some((Instant::now(), settings.clone()));
         Ok(settings)
+    }
+
+    /// The limits of the accounting, if Slurm enforces them.
+    pub(super) fn accounting(&self, settings: &Settings) -> Arc<Accounting> {
+        if !settings.has("AccountingStorageEnforce", "limits") {
+            return Arc::default();
+        }
+        if let Some(accounting) = if_younger(&self.remembered().accounting, SETTINGS_LAST) {
+            return accounting;
+        }
+        let accounting = Arc::new(Accounting::read(self, settings.get("ClusterName")));
+        self.remembered().accounting = Some((Instant::now(), accounting.clone()));
+        accounting
     }
 
     fn partitions(&self, nodes: &[Node]) -> Result<Arc<Vec<Partition>>> {

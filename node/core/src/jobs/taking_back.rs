@@ -62,17 +62,10 @@ impl Jobs {
         }
         base.cx.timers.no_later_than(Timer::Yield, now + LOOK_EVERY);
         let mut guests = provider.yielding(base);
-        for place in 0..base.capacity.planner().queued_starts().count() {
-            if guests.is_empty() {
-                return;
-            }
-            // An eviction plans the queue anew, so each start is read only when its turn comes.
-            if base.capacity.planner().queued_starts().nth(place).is_some_and(is_late) {
-                let chosen =
-                    to_evict(&guests, |gone| base.capacity.could_queued_start(place, gone, latest, now));
-                if evict(base, provider, &mut guests, chosen) {
-                    base.capacity.enter_load(&mut base.cx);
-                }
+        if !guests.is_empty() && base.capacity.planner().queued_starts().any(is_late) {
+            let chosen = base.capacity.planner().to_evict_for_queue(&guests, latest, now);
+            if evict(base, provider, &mut guests, chosen) {
+                base.capacity.enter_load(&mut base.cx);
             }
         }
         for id in own {
