@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
 
-use crate::calendar::{Calendar, Fit, INDEFINITE, Slot};
+use crate::calendar::{Calendar, Fit, INDEFINITE, Slot, interval};
 use crate::opportunism::to_evict;
 use crate::queued::{Place, Queued, Waiting};
 
@@ -19,13 +19,21 @@ pub struct BatchQueue {
     pub foresight: Option<Span>,
 }
 
-/// What is free of a node beyond the part that its pool has. Only the batch system's own jobs can use it.
+/// The part of a node that its pool does not have. Only the batch system's own jobs can use it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unlent {
     pub pool: Name,
     pub node: u32,
     pub amount: Amount,
-    pub until: Option<Time>,
+    /// What jobs and reservations have of it, from when and until when. Without a start, they have it now.
+    pub taken: Vec<(Amount, Option<Time>, Option<Time>)>,
+}
+
+impl Unlent {
+    pub fn free_now(&self) -> Amount {
+        let held = self.taken.iter().filter(|(_, from, _)| from.is_none());
+        held.fold(self.amount, |free, (amount, ..)| free - *amount)
+    }
 }
 
 /// A queue as it stands in a calendar.
@@ -55,7 +63,7 @@ impl EnteredQueue {
             foresight: queue.foresight,
             ..Self::default()
         };
-        let (mut whole, mut wholes) = (entered.with_whole_nodes(calendar.clone()), BTreeMap::new());
+        let (mut whole, mut wholes) = (entered.with_whole_nodes(calendar.clone(), now), BTreeMap::new());
         for job in &queue.jobs {
             let (waiting, next) = (Waiting::of(job, pools), entered.jobs.len());
             if let Some((start, place)) = waiting.earliest(&whole, now, now + INDEFINITE) {
@@ -74,9 +82,14 @@ impl EnteredQueue {
     }
 
     /// Adds to the calendar's nodes what their pools do not have of them.
-    fn with_whole_nodes(&self, mut calendar: Calendar) -> Calendar {
-        for (pool, Unlent { node, amount, until, .. }) in &self.unlent {
-            calendar.enlarge(*pool, *node, *amount, *until);
+    fn with_whole_nodes(&self, mut calendar: Calendar, now: Time) -> Calendar {
+        for (pool, unlent) in &self.unlent {
+            let Some(gauge) = calendar.node_mut(*pool, unlent.node) else { continue };
+            gauge.limit = gauge.limit + unlent.amount;
+            for (amount, from, until) in &unlent.taken {
+                let (start, end) = interval(*from, *until, now);
+                gauge.book(start, end, *amount);
+            }
         }
         calendar
     }
@@ -106,7 +119,7 @@ impl EnteredQueue {
         latest: Time,
         now: Time,
     ) -> Vec<K> {
-        let mut calendar = self.with_whole_nodes(calendar);
+        let mut calendar = self.with_whole_nodes(calendar, now);
         // Most jobs would have to wait even without any guest, and this second calendar shows that quickly.
         let mut emptied = calendar.clone();
         guests.iter().for_each(|(_, fit, slot)| emptied.release(fit, slot));

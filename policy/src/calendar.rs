@@ -118,6 +118,15 @@ impl Nodes {
     }
 }
 
+/// The start and end with which a batch system's job or reservation is booked. Without a start, it has begun.
+pub(crate) fn interval(from: Option<Time>, until: Option<Time>, now: Time) -> (Time, Time) {
+    /// What should have ended, and has not, is expected to take this much longer.
+    const OVERDUE: Span = Span::minutes(2);
+    let start = from.unwrap_or(now).clamp(now, now + INDEFINITE);
+    let end = until.map_or(Time::NEVER, |end| if end > start { end } else { start + OVERDUE });
+    (start, end.min(start + INDEFINITE))
+}
+
 /// The bookings of a site's pools.
 #[derive(Clone, Debug)]
 pub struct Calendar {
@@ -244,12 +253,9 @@ impl Calendar {
         answer
     }
 
-    /// Makes one node larger, for good or until a time. The sum of its pool stays as it was.
-    pub(crate) fn enlarge(&mut self, pool: usize, node: u32, by: Amount, until: Option<Time>) {
-        if let Some(gauge) = self.pools[pool].each.get_mut(node as usize) {
-            gauge.limit = gauge.limit + by;
-            until.inspect(|end| gauge.book(*end, *end + INDEFINITE, by));
-        }
+    /// One node's gauge. A change to it leaves the sum of its pool as it was.
+    pub(crate) fn node_mut(&mut self, pool: usize, node: u32) -> Option<&mut Gauge> {
+        self.pools.get_mut(pool)?.each.get_mut(node as usize)
     }
 
     /// What keeps the slot from starting at this moment, whatever the plan says: a cap, or with `None` its nodes.

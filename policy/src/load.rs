@@ -1,12 +1,9 @@
 //! What a batch system holds and plans beside Intertie's bookings.
 
-use intertie_protocol::{Amount, Name, Pool, Shape, Span, Time};
+use intertie_protocol::{Amount, Name, Pool, Shape, Time};
 
 use crate::batch_queue::{BatchQueue, EnteredQueue};
-use crate::calendar::{Calendar, Cap, Fit, INDEFINITE, Slot};
-
-/// For what should have ended, and has not.
-const OVERDUE: Span = Span::minutes(2);
+use crate::calendar::{Calendar, Cap, Fit, Slot, interval};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Load {
@@ -35,11 +32,6 @@ pub struct Taken {
     /// `None` is from now.
     pub from: Option<Time>,
     pub until: Option<Time>,
-}
-
-fn end_of(start: Time, until: Option<Time>) -> Time {
-    let end = until.map_or(Time::NEVER, |end| if end > start { end } else { start + OVERDUE });
-    end.min(start + INDEFINITE)
 }
 
 /// A load as it stands in a calendar.
@@ -71,9 +63,9 @@ impl Entered {
             let Some(pool) = index(&taken.pool).filter(|pool| taken.node < pools[*pool].nodes) else {
                 continue;
             };
-            let start = taken.from.unwrap_or(now).clamp(now, now + INDEFINITE);
+            let (start, end) = interval(taken.from, taken.until, now);
             let fit = Fit::new(pool, Shape { nodes: 1, each: taken.amount.zip(pools[pool].node, u64::min) });
-            let slot = Slot { start, end: end_of(start, taken.until), nodes: vec![taken.node] };
+            let slot = Slot { start, end, nodes: vec![taken.node] };
             self.enter(calendar, fit, slot, start == now);
         }
         for busy in &load.busy_gpus {
@@ -81,7 +73,12 @@ impl Entered {
             let shape = Shape { nodes: 1, each: Amount { gpus: busy.count, ..Amount::ZERO } };
             // The GPUs are among what is taken of their nodes, so this counts against no pool.
             let fit = Fit { caps: Vec::from_iter(cap), ..Fit::new(usize::MAX, shape) };
-            self.enter(calendar, fit, Slot { start: now, end: end_of(now, busy.until), nodes: vec![] }, true);
+            self.enter(
+                calendar,
+                fit,
+                Slot { start: now, end: interval(None, busy.until, now).1, nodes: vec![] },
+                true,
+            );
         }
         self.queue = EnteredQueue::enter(&load.queue, calendar, pools, now);
     }

@@ -134,17 +134,17 @@ proptest! {
         });
         let way = Way { tasks, nodes: fewest..=fewest + more, pools: candidates.collect() };
         let jobs = vec![Queued { ways: vec![way], duration: Some(Span(duration)), part_of: None, draws: vec![] }];
-        // The first node is larger than its pool has it.
+        // The first node is larger than its pool has it, and the rest of it is free from time 5 on.
         let amount = Amount { cpus: unlent, ..Amount::ZERO };
-        let first = Unlent { pool: pools[0].name.clone(), node: 0, amount, until: None };
+        let first = Unlent { pool: pools[0].name.clone(), node: 0, amount, taken: vec![(amount, None, Some(Time(5)))] };
         let queue = BatchQueue { jobs, unlent: vec![first], ..BatchQueue::default() };
         let mut planner = Planner::<u32>::new(&pools, 10);
         planner.set_load(&Load { taken: taken.collect(), queue, ..Load::default() }, &pools, Time(0));
 
         let room = |node: usize, start: u64| {
             let used = |at: u64| busy.iter().filter(|one| one.0 == node && (one.1..one.1 + one.2).contains(&at)).map(|one| one.3).sum();
-            let size = NODE.cpus + if node == 0 { unlent } else { 0 } - spared_cpus;
-            size.saturating_sub((start..start + duration).map(used).max().unwrap_or(0)) / cpu_step * cpu_step / cpus
+            let free = |at: u64| (NODE.cpus + if node == 0 && at >= 5 { unlent } else { 0 }).saturating_sub(used(at));
+            (start..start + duration).map(free).min().unwrap_or(0).saturating_sub(spared_cpus) / cpu_step * cpu_step / cpus
         };
         // The model tries every set of nodes.
         let can_start = |start: &u64| {

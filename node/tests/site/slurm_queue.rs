@@ -232,6 +232,12 @@ fn no_guest_yields_for_tasks_that_share_a_node_or_for_a_part_of_a_job_that_canno
     assert_eq!(lender.guests().lines().count(), 1);
     lender.clear(&guests);
 
+    // A job does not stand for a later one that wants another node.
+    lender.occupy("-w n1 --exclusive --time 60");
+    lender.sbatch("--exclusive=user -w n1");
+    lender.yields(4, &["--exclusive=user -w n2"]);
+    lender.clear(&[]);
+
     let _guests = [lender.guest(4), lender.guest(4)];
     lender.occupy("-w n2 --exclusive --time 60");
     let (before, both) = (lender.guests(), lender.sbatch("-c 4 : --time 30 -c 4"));
@@ -256,4 +262,39 @@ fn an_array_takes_the_room_of_only_as_many_guests_as_slurms_limits_let_it_use() 
     let _guests = [lender.guest(2), lender.guest(2)];
     lender.sbatch("-A one -q many --array 1-4 -c 2");
     until(|| lender.guests().is_empty());
+}
+
+#[test]
+fn a_guest_yields_to_a_job_that_slurms_limits_only_seem_to_hold_back() {
+    let layout = Layout::of(&["CPUs=8 RealMemory=4096 Features=fast"], "");
+    let Some(lender) = Lender::on(layout.accounted("nobody:visitors root:lab root:capped"), |_| ()) else {
+        return;
+    };
+    lender.cluster.sh("sacctmgr -i add account below parent=lab; sacctmgr -i add user root account=below
+        sacctmgr -i modify user root where account=lab set MaxJobs=1
+        sacctmgr -i modify account capped set GrpTRES=cpu=3
+        sacctmgr -i add qos single MaxJobsPA=1; sacctmgr -i add qos twice LimitFactor=2
+        sacctmgr -i modify user root set qos+=single,twice");
+    lender.occupy("-A below -q single");
+    lender.yields(4, &["-c 5 -A lab", "-c 5 -A lab -q single", "-c 5 -A capped -q twice"]);
+}
+
+#[test]
+fn no_guest_overtakes_a_job_that_waits_for_all_of_a_partly_lent_node() {
+    let make_ordinary = |south: &Site| {
+        south.edit_config("opportunistic = true\nnotice = \"10s\"", "");
+        south.edit_config("\ncpus = 4", "\ncpus = 3");
+    };
+    let Some(lender) = Lender::on(Layout::of(&[NODE], ""), make_ordinary) else { return };
+    lender.occupy("-c 1 --time 10");
+    let fits = |time: &str| {
+        lender.north.list(&format!("explain --mem 100M --time {time} --at south"))[0]["fits"].clone()
+    };
+    for flags in ["--exclusive", "-c 4 --mem 0"] {
+        until(|| fits("20m") == "now");
+        let job = lender.sbatch(flags);
+        until(|| fits("20m") == "later");
+        assert_eq!(fits("5m"), "now");
+        lender.cluster.sh(&format!("scancel {job}"));
+    }
 }

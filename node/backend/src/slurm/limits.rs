@@ -30,14 +30,23 @@ fn list(sharing: Sharing, jobs: &str, resources: &str) -> (Sharing, String) {
     (sharing, format!("{JOBS}={jobs},{resources}"))
 }
 
+struct Qos {
+    /// Whether it comes before the QOS of the partition.
+    is_first: bool,
+    /// Whether its limits on resources are percentages of the cluster, which are not worked out here.
+    is_relative: bool,
+    /// The associations' limits on resources are multiplied by this.
+    factor: Option<f64>,
+    lists: Lists,
+}
+
 /// The limits in Slurm's accounting.
 #[derive(Default)]
 pub(super) struct Accounting {
     /// By account, user and partition. The user and the partition may be empty.
     associations: BTreeMap<[String; 3], Lists>,
     parents: BTreeMap<String, String>,
-    /// Each QOS has whether it comes before that of the partition.
-    qos: BTreeMap<String, (bool, Lists)>,
+    qos: BTreeMap<String, Qos>,
 }
 
 impl Accounting {
@@ -62,17 +71,27 @@ impl Accounting {
                     .extend((user.is_empty() && !parent.is_empty()).then(|| (account.into(), parent.into())));
             }
         }
-        let fields = "format=Name,Flags,GrpJobs,GrpTRES,MaxJobsPU,MaxTRESPU,MaxJobsPA,MaxTRESPA";
+        let fields = "format=Name,Flags,LimitFactor,GrpJobs,GrpTRES,MaxJobsPU,MaxTRESPU,MaxJobsPA,MaxTRESPA";
         for row in show(&["qos", fields]).lines() {
-            if let [name, flags, ref pairs @ ..] = Vec::from_iter(row.split('|'))[..] {
+            if let [name, flags, factor, ref pairs @ ..] = Vec::from_iter(row.split('|'))[..] {
                 let lists =
                     [Sharing::All, Sharing::User, Sharing::Account].into_iter().zip(pairs.as_chunks().0);
                 let lists =
                     lists.map(|(sharing, [jobs, resources])| list(sharing, jobs, resources)).collect();
-                all.qos.insert(name.into(), (flags.contains("OverPartQOS"), lists));
+                let (is_first, is_relative) = (flags.contains("OverPartQOS"), flags.contains("Relative"));
+                let factor = factor.parse().ok().filter(|factor| *factor > 0.0);
+                all.qos.insert(name.into(), Qos { is_first, is_relative, factor, lists });
             }
         }
         all
+    }
+
+    /// The association under which a job of the user with this name runs. One for its partition comes first.
+    fn association(&self, job: &Job, user: &str) -> Option<(&[String; 3], &Lists)> {
+        let found = |partition: &str| {
+            self.associations.get_key_value(&[&job.account, user, partition].map(String::from))
+        };
+        found(job.partitions.first()?).or_else(|| found(""))
     }
 
     /// An account and those above it.
@@ -86,9 +105,10 @@ impl Accounting {
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Scope<'a> {
     qos: Option<&'a String>,
-    /// The accounts below it count too.
     account: Option<&'a String>,
-    partition: Option<&'a String>,
+    /// Their account is this one or lies below it.
+    ancestor: Option<&'a String>,
+    association: Option<&'a [String; 3]>,
     uid: Option<u32>,
 }
 
@@ -137,20 +157,19 @@ impl<'a> Limits<'a> {
         // The limits depend on the partition, and it is not known which of several the job will get.
         let [partition] = &job.partitions[..] else { return vec![] };
         let mut names: Vec<_> = self.qos_of(partition).into_iter().chain([&job.qos]).collect();
-        if qos.get(&job.qos).is_some_and(|(is_first, _)| *is_first) {
+        if qos.get(&job.qos).is_some_and(|own| own.is_first) {
             names.reverse();
         }
-        let of_qos = |name| Some((Scope { qos: Some(name), ..Scope::default() }, &qos.get(name)?.1));
+        let factor = names.iter().find_map(|name| qos.get(*name)?.factor);
+        let of_qos = |name| Some((Scope { qos: Some(name), ..Scope::default() }, &qos.get(name)?.lists));
         let mut sources: Vec<_> = names.into_iter().filter_map(of_qos).collect();
-        let user = (!associations.is_empty()).then(|| User::with_id(job.uid)).flatten().map(|user| user.name);
-        sources.extend([Some(partition), None].into_iter().find_map(|partition| {
-            let key = [job.account.clone(), user.clone()?, partition.cloned().unwrap_or_default()];
-            let scope = Scope { account: Some(&job.account), partition, uid: Some(job.uid), qos: None };
-            Some((scope, associations.get(&key)?))
-        }));
+        let user = (!associations.is_empty()).then(|| User::with_id(job.uid)).flatten();
+        sources.extend(user.and_then(|user| self.accounting.association(job, &user.name)).map(
+            |(key, lists)| (Scope { association: Some(key), uid: Some(job.uid), ..Scope::default() }, lists),
+        ));
         sources.extend(self.accounting.lineage(&job.account).filter_map(|account| {
             let lists = associations.get(&[account.clone(), String::new(), String::new()])?;
-            Some((Scope { account: Some(account), ..Scope::default() }, lists))
+            Some((Scope { ancestor: Some(account), ..Scope::default() }, lists))
         }));
 
         let (mut limits, mut settled) = (Vec::new(), Vec::new());
@@ -165,6 +184,12 @@ impl<'a> Limits<'a> {
                 for (name, most) in items.filter_map(|(name, text)| Some((name, quantity(name, text)?))) {
                     // Slurm counts a node once however many jobs share it, so the jobs' nodes cannot be added up.
                     if name != "node" && asked(job, name) > 0 && !settled.contains(&(*sharing, name)) {
+                        let most = match source.qos {
+                            _ if name == JOBS => most,
+                            Some(own) if qos[own].is_relative => u64::MAX,
+                            Some(_) => most,
+                            None => factor.map_or(most, |factor| (most as f64 * factor) as u64),
+                        };
                         limits.push((Limit::Accounted(scope, name, most), asked(job, name)));
                         settled.extend(source.qos.map(|_| (*sharing, name)));
                     }
@@ -184,9 +209,10 @@ impl<'a> Limits<'a> {
         };
         matches!(job.record.stage, Stage::Active(_))
             && scope.uid.is_none_or(|uid| job.uid == uid)
-            && scope.partition.is_none_or(|name| job.partitions.contains(name))
+            && scope.account.is_none_or(|name| job.account == *name)
+            && scope.association.is_none_or(|key| self.accounting.association(job, &key[1]).is_some_and(|own| own.0 == key))
             && scope.qos.is_none_or(has_qos)
-            && scope.account.is_none_or(|name| self.accounting.lineage(&job.account).any(|one| one == name))
+            && scope.ancestor.is_none_or(|name| self.accounting.lineage(&job.account).any(|one| one == name))
             // A guest that goes gives back what it holds of a limit.
             && job.contract.is_none_or(|_| scope.uid.is_some())
     }

@@ -77,24 +77,22 @@ pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &V
             take(pool.node - size, None, None);
             // A pool may be only a part of each node, and Slurm's own jobs use the rest first.
             let mut spare = size - pool.node;
+            let mut unlent = Unlent { pool: pool.name.clone(), node: index, amount: spare, taken: vec![] };
             let known =
                 |contract| Some(booked.get(&contract)?.booked_on(&pool.name, index).unwrap_or_default());
             let here = on_host.get(host).map_or(&[][..], Vec::as_slice);
             for (amount, until) in shares(node, here, known) {
                 take(amount - spare, None, until);
+                unlent.taken.push((amount.zip(spare, u64::min), None, until));
                 spare = spare - amount;
             }
             for (cores, start, end) in reserved.get(host).into_iter().flatten() {
                 let part = |cores| Amount { cpus: cores * node.cpus_per_core, ..Amount::ZERO };
-                take(
-                    cores.map_or(pool.node, part),
-                    Some(*start - SLACK).filter(|from| *from > now()),
-                    Some(*end),
-                );
+                let from = Some(*start - SLACK).filter(|from| *from > now());
+                take(cores.map_or(pool.node, part), from, Some(*end));
+                unlent.taken.extend(cores.is_none().then_some((unlent.amount, from, Some(*end))));
             }
-            let until = reserved.get(host).into_iter().flatten().map(|(_, start, _)| *start).min();
-            let unlent = || Unlent { pool: pool.name.clone(), node: index, amount: spare, until };
-            load.queue.unlent.extend((spare != Amount::ZERO).then(unlent));
+            load.queue.unlent.extend((unlent.amount != Amount::ZERO).then_some(unlent));
             load.busy_gpus.extend(busy_gpus(&pool.name, node, here, booked));
         }
     }

@@ -59,7 +59,7 @@ pub(super) fn fill(
     let may_evict = !booked.is_empty() && pools.iter().any(|pool| pool.is_opportunistic);
     let accounting = may_evict.then(|| slurm.accounting(&view.settings));
     let mut limits = accounting.as_ref().map(|accounting| Limits::new(slurm, accounting, view, jobs));
-    let (mut further, mut seen) = (MOST_FURTHER_TASKS, BTreeMap::<_, usize>::new());
+    let (mut further, mut seen) = (MOST_FURTHER_TASKS, Vec::new());
     for (job, wishes) in waiting.iter().filter_map(|job| Some((*job, wishes.get(&job.record.id)?))) {
         let is_running =
             |other: &&Job| other.family == job.family && matches!(other.record.stage, Stage::Active(_));
@@ -67,10 +67,10 @@ pub(super) fn fill(
         let mut count = job.contenders.min(allowed.unwrap_or(usize::MAX));
         if wishes.is_exclusive_to_user && wishes.most_nodes == 1 {
             // An entry stands for a whole node, and so for all of the user's like jobs that will share it.
-            let (seen, sharing) =
-                (seen.entry((job.uid, &job.partitions, &job.tres)).or_default(), cluster.most_on_a_node(job));
-            let before = std::mem::replace(seen, *seen + count);
-            count = seen.div_ceil(sharing) - before.div_ceil(sharing);
+            let (kind, sharing) = ((wishes, &job.partitions, job.record.limit), cluster.most_on_a_node(job));
+            let before: usize = seen.iter().filter(|(other, _)| *other == kind).map(|(_, count)| count).sum();
+            seen.push((kind, count));
+            count = (before + count).div_ceil(sharing) - before.div_ceil(sharing);
         }
         let draws = limits.as_mut().map(|limits| limits.draws(job, &wishes.licences)).unwrap_or_default();
         let entry = |ways| Queued {
@@ -93,7 +93,7 @@ pub(super) fn fill(
 impl<'a> Cluster<'a> {
     fn of(pools: &'a [Territory], view: &'a View, unlent: &[Unlent]) -> Self {
         let unlent: BTreeMap<_, _> =
-            unlent.iter().map(|one| ((&one.pool, one.node), one.amount.cpus)).collect();
+            unlent.iter().map(|one| ((&one.pool, one.node), one.free_now().cpus)).collect();
         let (mut by_host, mut partitions) = (view.by_host(), BTreeMap::<_, Members>::new());
         let mut largest = Amount::ZERO;
         for pool in pools {

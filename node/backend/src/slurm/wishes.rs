@@ -45,6 +45,7 @@ impl Grain {
     }
 }
 
+#[derive(PartialEq)]
 pub(super) struct Wishes {
     pub(super) tasks: u64,
     pub(super) fewest_nodes: usize,
