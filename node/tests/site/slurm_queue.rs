@@ -1,5 +1,7 @@
 //! A guest in an opportunistic pool yields to just those jobs in Slurm's queue that can use its node.
 
+use std::os::unix::fs::PermissionsExt;
+
 use crate::cluster::{Cluster, Layout};
 use crate::harness::{Site, until};
 use crate::opportunistic::make_opportunistic;
@@ -297,4 +299,27 @@ fn no_guest_overtakes_a_job_that_waits_for_all_of_a_partly_lent_node() {
         assert_eq!(fits("5m"), "now");
         lender.cluster.sh(&format!("scancel {job}"));
     }
+}
+
+#[test]
+fn a_task_that_starts_while_slurm_is_being_asked_makes_no_further_guest_yield() {
+    // The daemon asks for the nodes first. This `scontrol` can go on showing them as they were before the task started.
+    let (folder, path) = (tempfile::tempdir().unwrap(), std::env::var("PATH").unwrap());
+    let dir = folder.path().display();
+    let script = format!(
+        "#!/bin/sh\ncase \"$*\" in *'show node') cat {dir}/nodes 2>/dev/null && exit;; esac\nPATH='{path}' exec scontrol \"$@\""
+    );
+    std::fs::write(folder.path().join("text"), script).unwrap();
+    std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o755)).unwrap();
+    let mut install = std::process::Command::new("install");
+    assert!(install.args(["text", "scontrol"]).current_dir(folder.path()).status().unwrap().success());
+    let prefix = vec!["env".into(), format!("PATH={dir}:{path}")];
+    let Some(lender) = Lender::on(Layout { prefix, ..Layout::of(&[NODE], "") }, |_| ()) else { return };
+    let _guests = [lender.guest(1), lender.guest(1)];
+    lender
+        .cluster
+        .sh(&format!("scontrol --details --oneliner show node > {dir}/new; mv {dir}/new {dir}/nodes"));
+    lender.occupy("-c 3 --array 1-4");
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    assert_eq!(lender.guests().lines().count(), 1);
 }

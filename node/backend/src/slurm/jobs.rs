@@ -49,6 +49,11 @@ impl Job {
     }
 }
 
+/// Whether a job's start or end may have come between two queries of one survey, so that only one of them shows it.
+pub(super) fn is_recent(time: Time) -> bool {
+    time + Span::seconds(5) > now()
+}
+
 /// The states of `squeue`'s manual. One that is not listed may still run.
 fn stage(state: &str, reason: &str) -> Stage {
     match state {

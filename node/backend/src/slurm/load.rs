@@ -9,7 +9,7 @@ use intertie_slurm_syntax::features::gpu_attribute;
 
 use super::SLACK;
 use super::cluster::Node;
-use super::jobs::Job;
+use super::jobs::{Job, is_recent};
 use super::view::View;
 use crate::system::{Followed, Manner, Stage, Territory};
 
@@ -102,13 +102,20 @@ pub(super) fn of(manner: &Manner, pools: &[Territory], booked: &Booked, view: &V
 /// What each job holds of a node that the calendar does not know of, and until when. `known` gives what the calendar has
 /// there for a contract that the site follows.
 fn shares(node: &Node, jobs: &[&Job], known: impl Fn(Hash) -> Option<Amount>) -> Vec<(Amount, Option<Time>)> {
-    let share =
-        |job: &Job| job.amount.zip(node.allocated, |all, here| all.div_ceil(job.nodes.into()).min(here));
+    // A job may have started after Slurm was asked for the nodes, so the node's own figures can be too low.
+    let is_here_alone = |job: &&&Job| job.nodes == 1 && job.record.words.starts_with("RUNNING");
+    let mut least = jobs.iter().filter(is_here_alone).fold(Amount::ZERO, |sum, job| sum + job.amount);
+    if node.allocated.memory == 0 {
+        // The cluster may not count memory at all.
+        least.memory = 0;
+    }
+    let allocated = least.zip(node.size, u64::min).zip(node.allocated, u64::max);
+    let share = |job: &Job| job.amount.zip(allocated, |all, here| all.div_ceil(job.nodes.into()).min(here));
     let mut running: Vec<_> =
         jobs.iter().filter(|job| matches!(job.record.stage, Stage::Active(_))).collect();
     // Slurm does not say how a job is divided between its nodes, so those of several take what the others leave.
     running.sort_by_key(|job| (job.nodes > 1, job.contract.is_none()));
-    let (mut left, mut shares) = (node.allocated, Vec::new());
+    let (mut left, mut shares) = (allocated, Vec::new());
     for (index, job) in running.iter().enumerate() {
         let held =
             if job.nodes > 1 && index + 1 == running.len() { left } else { share(job).zip(left, u64::min) };
@@ -117,8 +124,7 @@ fn shares(node: &Node, jobs: &[&Job], known: impl Fn(Hash) -> Option<Amount>) ->
         shares.push((held - known, job.end));
     }
     // Jobs that `PrivateData` hides. What one of the site's own has held between the two queries is none of those.
-    let has_just_ended =
-        |job: &&Job| !job.record.is_live() && job.end.is_some_and(|end| end + Span::seconds(5) > now());
+    let has_just_ended = |job: &&Job| !job.record.is_live() && job.end.is_some_and(is_recent);
     shares.extend((!jobs.iter().any(has_just_ended)).then_some((left, None)));
     shares
 }

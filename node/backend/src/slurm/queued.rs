@@ -9,7 +9,7 @@ use intertie_protocol::{Amount, Hash, Name};
 
 use super::Slurm;
 use super::cluster::{Node, Partition};
-use super::jobs::Job;
+use super::jobs::{Job, is_recent};
 use super::limits::Limits;
 use super::view::View;
 use super::wishes::{self, Grain, Wishes};
@@ -51,7 +51,7 @@ pub(super) fn fill(
     if waiting.peek().is_none() {
         return Ok(());
     }
-    let mut cluster = Cluster::of(pools, view, &queue.unlent);
+    let mut cluster = Cluster::of(pools, view, jobs, &queue.unlent);
     let has_members = |job: &&Job| job.partitions.iter().any(|name| cluster.partitions.contains_key(name));
     let waiting: Vec<_> = waiting.filter(has_members).take(MOST_READ).collect();
     let wishes = wishes::of(slurm, &waiting)?;
@@ -91,7 +91,7 @@ pub(super) fn fill(
 }
 
 impl<'a> Cluster<'a> {
-    fn of(pools: &'a [Territory], view: &'a View, unlent: &[Unlent]) -> Self {
+    fn of(pools: &'a [Territory], view: &'a View, jobs: &[Job], unlent: &[Unlent]) -> Self {
         let unlent: BTreeMap<_, _> =
             unlent.iter().map(|one| ((&one.pool, one.node), one.free_now().cpus)).collect();
         let (mut by_host, mut partitions) = (view.by_host(), BTreeMap::<_, Members>::new());
@@ -114,7 +114,12 @@ impl<'a> Cluster<'a> {
                 largest = largest.zip(node.size, u64::max);
             }
         }
-        for host in pools.iter().flat_map(|pool| &pool.hosts) {
+        // A node may still be shown with the room that a job has just taken.
+        let is_new = |job: &&Job| {
+            job.record.is_live() && job.record.run.as_ref().is_some_and(|run| is_recent(run.started))
+        };
+        let just_taken = jobs.iter().filter(is_new).flat_map(|job| &job.record.hosts);
+        for host in pools.iter().flat_map(|pool| &pool.hosts).chain(just_taken) {
             by_host.remove(host.as_str());
         }
         let has_room =
