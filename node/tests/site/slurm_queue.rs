@@ -158,6 +158,10 @@ fn jobs_that_wait_for_another_node_evict_no_guest_and_hide_no_later_job() {
         "-w n1 -N 2",
     ]);
     lender.yields(4, &["-p second --time 5"]);
+    lender.clear(&[]);
+    lender.occupy("-w n1 --exclusive");
+    lender.sbatch("--exclusive=user -w n1");
+    lender.yields(4, &["--exclusive=user -w n2"]);
 }
 
 #[test]
@@ -197,21 +201,25 @@ fn a_guest_yields_to_a_job_that_needs_more_of_a_node_than_the_pool_has() {
 }
 
 #[test]
-fn guests_yield_to_the_jobs_that_slurm_would_start_first_or_backfill() {
+fn guests_yield_to_the_first_job_although_a_later_one_is_planned_for_their_nodes() {
     let Some(lender) = Lender::on(Layout::of(&[NODE, NODE], ""), |_| ()) else { return };
-    let guests = [lender.guest(4), lender.guest_with("--cpus 4 --mem 100M --time 5m")];
+    let _guests = [lender.guest(4), lender.guest_with("--cpus 4 --mem 100M --time 5m")];
     let jobs =
         ["-N 2 --exclusive --hold", "-c 4 --time 10 --nice=10 --hold"].map(|flags| lender.sbatch(flags));
     lender.cluster.sh(&format!("scontrol release {}", jobs.join(",")));
-    until(|| lender.runs(&jobs[0]));
-    lender.clear(&guests);
+    // Only the first job needs both nodes.
+    until(|| lender.guests().is_empty());
+}
 
+#[test]
+fn a_guest_yields_to_a_job_that_slurm_would_backfill() {
+    let Some(lender) = Lender::start(true) else { return };
     // The wide job cannot start for two days, and Slurm does not keep nodes for it so far ahead.
-    lender.occupy("-w n1 -c 4 --time 2-0");
+    lender.occupy("-w n1 --exclusive --time 2-0");
     lender.sbatch("-N 2 --exclusive");
     lender.yields(4, &["--time 3-0"]);
     lender.clear(&[]);
-    lender.occupy("-w n1 -c 4 --time 60");
+    lender.occupy("-w n1 --exclusive --time 60");
     lender.sbatch("-N 2 --exclusive");
     lender.yields(4, &["--time 120 --time-min 10"]);
     lender.stays(&["--time 120"]);
@@ -233,12 +241,6 @@ fn no_guest_yields_for_tasks_that_share_a_node_or_for_a_part_of_a_job_that_canno
     lender.occupy("--exclusive=user --array 1-4");
     assert_eq!(lender.guests().lines().count(), 1);
     lender.clear(&guests);
-
-    // A job does not stand for a later one that wants another node.
-    lender.occupy("-w n1 --exclusive --time 60");
-    lender.sbatch("--exclusive=user -w n1");
-    lender.yields(4, &["--exclusive=user -w n2"]);
-    lender.clear(&[]);
 
     let _guests = [lender.guest(4), lender.guest(4)];
     lender.occupy("-w n2 --exclusive --time 60");
